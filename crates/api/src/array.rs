@@ -1,0 +1,186 @@
+//! Array specifications such as `1-100:5,200%10`. An array stays a list of ranges, however many tasks it has.
+
+use std::fmt;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+use crate::limits::MAX_TASKS;
+use crate::text::shorten;
+use crate::{Code, Error};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct Range {
+    first: u32,
+    step: u32,
+    count: u32,
+    /// How many tasks come before it.
+    position: u32,
+}
+
+impl Range {
+    fn index(&self, offset: u32) -> u32 {
+        self.first + offset * self.step
+    }
+
+    fn last(&self) -> u32 {
+        self.index(self.count - 1)
+    }
+}
+
+/// Tasks have an index, which the user chose, and a position, which counts from 0 in the order written.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Array {
+    ranges: Vec<Range>,
+    /// How many may run at once.
+    pub limit: Option<u32>,
+}
+
+impl Array {
+    pub fn count(&self) -> u32 {
+        self.ranges.last().map_or(0, |range| range.position + range.count)
+    }
+
+    pub fn index_at(&self, position: u32) -> u32 {
+        let range = &self.ranges[self.ranges.partition_point(|range| range.position <= position) - 1];
+        range.index(position - range.position)
+    }
+
+    pub fn position_of(&self, index: u32) -> Option<u32> {
+        self.ranges.iter().find_map(|range| {
+            let distance = index.checked_sub(range.first)?;
+            (distance.is_multiple_of(range.step) && index <= range.last())
+                .then(|| range.position + distance / range.step)
+        })
+    }
+
+    pub fn bounds(&self) -> (u32, u32) {
+        self.ranges
+            .iter()
+            .fold((u32::MAX, 0), |(low, high), range| (low.min(range.first), high.max(range.last())))
+    }
+
+    fn repeated_index(&self) -> Option<u32> {
+        if self.ranges.is_sorted_by(|a, b| a.last() < b.first) {
+            return None;
+        }
+        let mut all: Vec<_> =
+            self.ranges.iter().flat_map(|r| (0..r.count).map(|offset| r.index(offset))).collect();
+        all.sort_unstable();
+        all.windows(2).find(|pair| pair[0] == pair[1]).map(|pair| pair[0])
+    }
+}
+
+impl FromStr for Array {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let refuse = |cause: String| {
+            let message = format!("`{}` is not an array: {cause}", shorten(text, 60));
+            Error::invalid(
+                message,
+                "write ranges and lists, such as 1-100, 0-90:10 or 1,5,9, and %4 to run 4 at once",
+            )
+        };
+        let number = |part: &str, least: u32| {
+            let number = part.trim().parse::<u32>().ok().filter(|&number| number >= least);
+            number
+                .ok_or_else(|| refuse(format!("`{part}` is not a whole number from {least} to {}", u32::MAX)))
+        };
+        let (list, limit) = text.split_once('%').map_or((text, None), |(list, limit)| (list, Some(limit)));
+        let mut array = Self { ranges: Vec::new(), limit: limit.map(|limit| number(limit, 1)).transpose()? };
+        for part in list.split(',') {
+            let (span, step) = part.split_once(':').unwrap_or((part, "1"));
+            let (first, last) = span.split_once('-').unwrap_or((span, span));
+            let (first, last, step) = (number(first, 0)?, number(last, 0)?, number(step, 1)?);
+            let width =
+                last.checked_sub(first).ok_or_else(|| refuse(format!("{first}-{last} runs backwards")))?;
+            let count = u64::from(width / step) + 1;
+            if u64::from(array.count()) + count > MAX_TASKS {
+                let message = format!("the array `{}` has more than {MAX_TASKS} tasks", shorten(text, 60));
+                return Err(Error::new(Code::TooLarge, message, "split it into several jobs"));
+            }
+            array.ranges.push(Range { first, step, count: count as u32, position: array.count() });
+        }
+        array.repeated_index().map_or(Ok(array), |index| Err(refuse(format!("it has {index} twice"))))
+    }
+}
+
+impl fmt::Display for Array {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for range in &self.ranges {
+            write!(formatter, "{}{}", if range.position == 0 { "" } else { "," }, range.first)?;
+            match (range.count, range.step) {
+                (1, _) => {}
+                (_, 1) => write!(formatter, "-{}", range.last())?,
+                (_, step) => write!(formatter, "-{}:{step}", range.last())?,
+            }
+        }
+        self.limit.map_or(Ok(()), |limit| write!(formatter, "%{limit}"))
+    }
+}
+
+impl TryFrom<String> for Array {
+    type Error = Error;
+
+    fn try_from(text: String) -> Result<Self, Error> {
+        text.parse()
+    }
+}
+
+impl From<Array> for String {
+    fn from(array: Array) -> Self {
+        array.to_string()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    fn indices(array: &Array) -> Vec<u32> {
+        (0..array.count()).map(|position| array.index_at(position)).collect()
+    }
+
+    #[test]
+    fn ranges_steps_and_lists_expand_in_the_order_written() {
+        let array: Array = "9, 1-3,10-25:5%2".parse().unwrap();
+        assert_eq!(indices(&array), [9, 1, 2, 3, 10, 15, 20, 25]);
+        assert_eq!((array.limit, array.position_of(15), array.position_of(16)), (Some(2), Some(5), None));
+        assert_eq!(indices(&"4294967294-4294967295".parse().unwrap()), [u32::MAX - 1, u32::MAX]);
+    }
+
+    #[test]
+    fn faults_are_named() {
+        for (text, cause) in [
+            ("5-1", "backwards"),
+            ("1-5,3", "3 twice"),
+            ("1-5:0", "`0`"),
+            ("1-5%0", "`0`"),
+            ("a", "`a`"),
+            ("", "``"),
+            ("0-4294967295", "more than 10000000"),
+        ] {
+            let error = text.parse::<Array>().unwrap_err();
+            assert!(error.message.contains(cause), "{text}: {error}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+        #[test]
+        fn what_parses_survives_printing(text in "([0-9]{1,2}(-[0-9]{1,3}(:[0-9])?)?,){0,2}[0-9]{1,3}(%[0-9])?") {
+            if let Ok(array) = text.parse::<Array>() {
+                let again: Array = array.to_string().parse().unwrap();
+                prop_assert_eq!((indices(&again), again.limit), (indices(&array), array.limit));
+                for (position, index) in (0..).zip(indices(&array)) {
+                    prop_assert_eq!(array.position_of(index), Some(position));
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,57 @@
+//! The cluster, its groups and its nodes on the wire.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Labels, Resources};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Cluster {
+    pub version: String,
+    pub pid: u32,
+    pub home: String,
+    pub config: Option<String>,
+    pub capacity: Resources,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Group {
+    pub name: String,
+    pub weight: f64,
+    pub min: Resources,
+    pub max: Resources,
+    pub demand: Resources,
+    pub quota: Resources,
+    pub held: Resources,
+    /// Resources for which the guarantees in demand exceed the capacity, so that it gets less than its `min`.
+    pub unmet_min: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum NodeState {
+    Up,
+    Down,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Node {
+    pub name: String,
+    pub state: NodeState,
+    pub resources: Resources,
+    pub held: Resources,
+    pub labels: Labels,
+    pub grants: u64,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Stop {
+    /// Cancel the jobs that have running tasks, instead of refusing.
+    pub cancel: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Stopped {
+    pub cancelled_jobs: u64,
+    pub queued_jobs: u64,
+}

@@ -1,0 +1,46 @@
+//! Where a cluster keeps its state, and where clients find it.
+
+use std::fs::File;
+use std::os::fd::AsRawFd;
+use std::path::{Path, PathBuf};
+
+use crate::Error;
+
+/// The abstract socket by which a cluster claims this machine. The kernel frees it when the cluster stops.
+pub const MACHINE_SOCKET: &str = "\0weir/machine";
+
+#[derive(Clone, Debug)]
+pub struct Home {
+    pub path: PathBuf,
+    /// `WEIR_HOME` names it, so no other cluster will do.
+    pub chosen: bool,
+}
+
+impl Home {
+    pub const SOCKET: &str = "weir.sock";
+
+    pub fn from_env() -> Result<Self, Error> {
+        let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+        if let Some(path) = variable("WEIR_HOME") {
+            let path = std::path::absolute(&path).map_err(|cause| Error::file("find", &path, cause))?;
+            return Ok(Self { path, chosen: true });
+        }
+        let state = variable("XDG_STATE_HOME").filter(|path| path.is_absolute());
+        let state = state.or_else(|| Some(std::env::home_dir()?.join(".local/state"))).ok_or_else(|| {
+            Error::invalid(
+                "you have no home folder to keep the cluster's state in",
+                "set WEIR_HOME to a folder",
+            )
+        })?;
+        Ok(Self { path: state.join("weir"), chosen: false })
+    }
+
+    pub fn file(&self, name: &str) -> PathBuf {
+        self.path.join(name)
+    }
+}
+
+/// A path to `name` in an open folder that fits a socket address, which holds only 108 bytes.
+pub fn short_path(folder: &File, name: impl AsRef<Path>) -> PathBuf {
+    Path::new(&format!("/proc/self/fd/{}", folder.as_raw_fd())).join(name)
+}

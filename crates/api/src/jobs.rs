@@ -1,0 +1,242 @@
+//! Jobs and tasks on the wire. Times are seconds, and instants are seconds since the Unix epoch.
+
+use serde::{Deserialize, Serialize};
+
+use crate::text::OsText;
+use crate::{Array, Labels, Resources};
+
+pub type JobId = u64;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Output {
+    /// Kept by Weir, for `weir logs`.
+    #[default]
+    Kept,
+    None,
+    /// Written to the file that the pattern names.
+    File(OsText),
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Submission {
+    pub command: Vec<OsText>,
+    pub folder: OsText,
+    /// `NAME=value` entries.
+    pub environment: Vec<OsText>,
+    pub umask: Option<u32>,
+    pub name: Option<String>,
+    pub group: Option<String>,
+    /// For each task. CPU defaults to 1, and memory to the policy's `default_mem`.
+    pub resources: Resources,
+    pub labels: Labels,
+    pub time_limit: Option<f64>,
+    pub array: Option<Array>,
+    /// One task for each line. Task N gets line N, and `array` may choose among them.
+    pub lines: Option<String>,
+    /// How many tasks may run at once.
+    pub at_once: Option<u32>,
+    pub after: Vec<JobId>,
+    pub priority: i32,
+    pub retries: u32,
+    pub output: Output,
+    pub hold: bool,
+    pub park: bool,
+    /// A client follows the job and feeds it input. The job is cancelled if that client goes away.
+    pub attached: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Submitted {
+    pub id: JobId,
+    pub group: String,
+    pub group_is_new: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum State {
+    #[default]
+    Waiting,
+    Running,
+    Succeeded,
+    Failed,
+    Cancelled,
+}
+
+impl State {
+    pub fn has_ended(self) -> bool {
+        !matches!(self, Self::Waiting | Self::Running)
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Waiting => "waiting",
+            Self::Running => "running",
+            Self::Succeeded => "succeeded",
+            Self::Failed => "failed",
+            Self::Cancelled => "cancelled",
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TaskCounts {
+    pub total: u64,
+    pub waiting: u64,
+    pub running: u64,
+    pub succeeded: u64,
+    pub failed: u64,
+    pub cancelled: u64,
+}
+
+/// Why a job waits, or why it did not succeed.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Reason {
+    pub code: String,
+    pub message: String,
+}
+
+impl Reason {
+    pub fn new(code: &str, message: impl Into<String>) -> Self {
+        Self { code: code.into(), message: message.into() }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Job {
+    pub id: JobId,
+    pub name: String,
+    pub group: String,
+    pub user: String,
+    pub state: State,
+    /// That of the first task to fail, or 0. A task that dies of a signal has 128 plus its number.
+    pub exit_code: Option<i32>,
+    pub reason: Option<Reason>,
+    pub tasks: TaskCounts,
+    pub command: Vec<OsText>,
+    pub folder: OsText,
+    pub resources: Resources,
+    pub labels: Labels,
+    pub time_limit: Option<f64>,
+    pub array: Option<Array>,
+    pub after: Vec<JobId>,
+    pub priority: i32,
+    pub retries: u32,
+    pub output: Output,
+    pub held: bool,
+    pub submitted_at: f64,
+    pub started_at: Option<f64>,
+    pub ended_at: Option<f64>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct JobFilter {
+    pub state: Option<State>,
+    /// Only jobs that have ended, or only those that have not.
+    pub ended: Option<bool>,
+    /// With the groups below it.
+    pub group: Option<String>,
+    pub user: Option<String>,
+    /// Only ids below this. Pages run from the newest job to the oldest.
+    pub before: Option<JobId>,
+    pub limit: Option<usize>,
+}
+
+/// One attempt at one task.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Task {
+    pub task: u32,
+    pub attempt: u32,
+    pub node: String,
+    pub state: State,
+    pub exit_code: Option<i32>,
+    pub reason: Option<Reason>,
+    pub started_at: f64,
+    pub ended_at: Option<f64>,
+}
+
+/// A place among a job's attempts and their output. The default is the start.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Cursor {
+    pub position: u32,
+    pub attempt: u32,
+    pub offset: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct TaskPage {
+    pub tasks: Vec<Task>,
+    pub next: Option<Cursor>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct OutputQuery {
+    /// Only this task.
+    pub task: Option<u32>,
+    /// Wait for more, until the job ends.
+    pub follow: bool,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct InputQuery {
+    /// How many bytes came before, so that a repeated call adds nothing.
+    pub offset: u64,
+    pub end: bool,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Selection {
+    pub ids: Vec<JobId>,
+    /// All the caller's jobs.
+    pub all: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Action {
+    Hold,
+    Release,
+    /// SIGTERM, then SIGKILL after the grace period.
+    Cancel,
+    /// SIGKILL.
+    Kill,
+    /// SIGINT, as from a terminal: a task may catch it and go on.
+    Interrupt,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Change {
+    pub jobs: Selection,
+    pub action: Action,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Changed {
+    pub changed: u64,
+    pub already_ended: Vec<JobId>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct WaitFor {
+    pub jobs: Selection,
+    pub timeout: Option<f64>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Waited {
+    pub unfinished_jobs: u64,
+    pub unfinished_tasks: u64,
+    pub running_tasks: u64,
+    /// How many failed or were cancelled, and the newest few of them. Set once all have ended.
+    pub unsuccessful: u64,
+    pub examples: Vec<Job>,
+}

@@ -1,0 +1,121 @@
+//! Users' text: how it is read, named and shown.
+
+use std::borrow::Cow;
+use std::ffi::{OsStr, OsString};
+use std::fs::File;
+use std::io::Read;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::Path;
+
+use serde::{Deserialize, Serialize, Serializer};
+
+use crate::limits::{MAX_GROUP_DEPTH, MAX_NAME_BYTES};
+use crate::{Code, Error, units};
+
+/// An argument, path or variable. It travels as a string, or as a list of bytes if it is not UTF-8.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(from = "bytes::Bytes")]
+pub struct OsText(pub Vec<u8>);
+
+impl OsText {
+    pub fn as_os_str(&self) -> &OsStr {
+        OsStr::from_bytes(&self.0)
+    }
+
+    pub fn lossy(&self) -> Cow<'_, str> {
+        String::from_utf8_lossy(&self.0)
+    }
+}
+
+impl From<bytes::Bytes> for OsText {
+    fn from(bytes: bytes::Bytes) -> Self {
+        Self(bytes.into())
+    }
+}
+
+impl From<OsString> for OsText {
+    fn from(text: OsString) -> Self {
+        Self(text.into_vec())
+    }
+}
+
+impl From<&str> for OsText {
+    fn from(text: &str) -> Self {
+        Self(text.into())
+    }
+}
+
+impl Serialize for OsText {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match str::from_utf8(&self.0) {
+            Ok(text) => serializer.serialize_str(text),
+            Err(_) => serializer.serialize_bytes(&self.0),
+        }
+    }
+}
+
+/// Escapes whatever a terminal would act on.
+pub fn printable(text: &str) -> Cow<'_, str> {
+    let acts = |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    if !text.contains(acts) {
+        return text.into();
+    }
+    text.chars().map(|c| if acts(c) { c.escape_default().to_string() } else { c.to_string() }).collect()
+}
+
+/// The start of a text that may be long.
+pub fn shorten(text: &str, chars: usize) -> Cow<'_, str> {
+    text.char_indices().nth(chars).map_or(text.into(), |(end, _)| format!("{}…", &text[..end]).into())
+}
+
+/// "1 job", "2 jobs".
+pub fn count(number: u64, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+/// The known name that `name` is probably a slip for.
+pub fn nearest<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    let name = name.to_lowercase();
+    let scored =
+        known.into_iter().map(|other| (strsim::damerau_levenshtein(&name, &other.to_lowercase()), other));
+    scored.filter(|&(distance, _)| distance <= name.len() / 3).min().map(|(_, other)| other)
+}
+
+pub fn check_length(what: &str, name: &str) -> Result<(), Error> {
+    if name.len() > MAX_NAME_BYTES {
+        let message = format!("the {what} `{}` is {} bytes long", shorten(name, 40), name.len());
+        return Err(Error::new(Code::TooLarge, message, format!("keep it within {MAX_NAME_BYTES}")));
+    }
+    Ok(())
+}
+
+pub fn check_group_name(name: &str) -> Result<(), Error> {
+    check_length("group name", name)?;
+    if name.split('/').any(|part| part.is_empty() || part.trim() != part || printable(part) != part) {
+        let hint = "use parts that are not empty or padded, joined by `/`, such as `vision/students`";
+        return Err(Error::invalid(format!("`{}` is not a group name", printable(name)), hint));
+    }
+    let depth = name.split('/').count();
+    if depth > MAX_GROUP_DEPTH {
+        let message = format!("the group `{name}` is {depth} levels deep");
+        return Err(Error::new(Code::TooLarge, message, format!("nest at most {MAX_GROUP_DEPTH} levels")));
+    }
+    Ok(())
+}
+
+/// Reads a text file in UTF-8, or in the encoding that its byte-order mark names.
+pub fn read_file(path: &Path, max_bytes: usize) -> Result<String, Error> {
+    let mut bytes = Vec::new();
+    let read = File::open(path).and_then(|file| file.take(max_bytes as u64 + 1).read_to_end(&mut bytes));
+    if read.map_err(|cause| Error::file("read", path, cause))? > max_bytes {
+        let message = format!("{} is larger than {}", path.display(), units::show_size(max_bytes as u64));
+        return Err(Error::new(Code::TooLarge, message, "split it, or check that it is the right file"));
+    }
+    let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
+    if let Some(at) = text.find(|c| c == '\0' || (malformed && c == char::REPLACEMENT_CHARACTER)) {
+        let line = text[..at].matches('\n').count() + 1;
+        let message = format!("{}, line {line}: this is not UTF-8 text", path.display());
+        return Err(Error::invalid(message, "save the file as UTF-8"));
+    }
+    Ok(text.into_owned())
+}

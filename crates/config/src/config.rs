@@ -1,0 +1,137 @@
+//! Turns a file into checked settings.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use weir_api::limits::MAX_GROUPS;
+use weir_api::units::{MEM, Micros, show_resource};
+use weir_api::{Code, Error, text};
+use weir_core::{Amounts, GroupRules, Policy, Rules, RulesFault, SECOND, UNIT_WEIGHT};
+
+use crate::document::{Document, amount, amounts, duration, positive_duration};
+use crate::source::Source;
+
+const MAX_WEIGHT: f64 = 1e12;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Config {
+    pub rules: Rules,
+    /// The groups that list members, in the file's order, each with its users and `@` Unix groups.
+    pub members: Vec<(String, Vec<String>)>,
+    pub grace: Micros,
+    pub default_mem: u64,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self { rules: Rules::default(), members: Vec::new(), grace: 30 * SECOND, default_mem: 0 }
+    }
+}
+
+impl Config {
+    pub fn load(path: &Path) -> Result<Self, Error> {
+        let source = Source::read(path)?;
+        let document: Document = source.parse()?;
+        let demands = document.groups.values().map(|group| ("demand", &group.demand));
+        for (key, value) in demands.chain([("capacity", &document.capacity)]) {
+            let hint = "remove it: a cluster takes its capacity from its nodes and its demand from its jobs";
+            source.check_if_set(value, |_| {
+                Err::<(), _>(Error::invalid(format!("`{key}` is for `weir quota`"), hint))
+            })?;
+        }
+        Self::check(&source, &document)
+    }
+
+    pub(crate) fn check(source: &Source, document: &Document) -> Result<Self, Error> {
+        let (defaults, table) = (Self::default(), &document.policy);
+        let policy = Policy {
+            half_life: source
+                .check_if_set(&table.half_life, positive_duration)?
+                .unwrap_or(defaults.rules.policy.half_life),
+        };
+        let mut listed: Vec<_> = document.groups.iter().collect();
+        listed.sort_by_key(|(name, _)| name.span().start);
+        let members =
+            listed.iter().filter_map(|(name, group)| Some((name.get_ref().clone(), group.members.clone()?)));
+        Ok(Self {
+            rules: rules(source, document, policy)?,
+            members: members.collect(),
+            grace: source.check_if_set(&table.grace, duration)?.unwrap_or(defaults.grace),
+            default_mem: source.check_if_set(&table.default_mem, |value| amount(MEM, value))?.unwrap_or(0),
+        })
+    }
+}
+
+/// A capacity and demands, for `weir quota`.
+#[derive(Clone, Debug)]
+pub struct QuotaFile {
+    pub rules: Rules,
+    pub capacity: Amounts,
+    pub demands: BTreeMap<String, Amounts>,
+}
+
+impl QuotaFile {
+    pub fn load(path: &Path) -> Result<Self, Error> {
+        let source = Source::read(path)?;
+        let document: Document = source.parse()?;
+        let rules = Config::check(&source, &document)?.rules;
+        let Some(capacity) = &document.capacity else {
+            let message = format!("{} has no capacity to share", path.display());
+            return Err(Error::invalid(message, "add a [capacity] table, such as `cpu = 100`"));
+        };
+        let mut demands = BTreeMap::new();
+        for (name, group) in &document.groups {
+            if let Some(demand) = &group.demand {
+                demands.insert(name.get_ref().clone(), amounts(&source, demand.get_ref())?);
+            }
+        }
+        Ok(Self { rules, capacity: amounts(&source, capacity.get_ref())?, demands })
+    }
+}
+
+fn weight(&weight: &f64) -> Result<u64, Error> {
+    if weight != 0.0 && !(1e-6..=MAX_WEIGHT).contains(&weight) {
+        let hint = format!("use 0, or a number from 0.000001 to {MAX_WEIGHT}");
+        return Err(Error::invalid(format!("{weight} is not a weight"), hint));
+    }
+    Ok((weight * UNIT_WEIGHT as f64).round() as u64)
+}
+
+fn rules(source: &Source, document: &Document, policy: Policy) -> Result<Rules, Error> {
+    let mut groups = BTreeMap::new();
+    for (name, table) in &document.groups {
+        source.check(name, |name| text::check_group_name(name))?;
+        if groups.len() == MAX_GROUPS {
+            let message = format!("there are {} groups", document.groups.len());
+            return Err(source
+                .point(name.span(), Error::new(Code::TooLarge, message, format!("keep to {MAX_GROUPS}"))));
+        }
+        let group = GroupRules {
+            weight: source.check_if_set(&table.weight, weight)?.unwrap_or(UNIT_WEIGHT),
+            min: amounts(source, &table.min)?,
+            max: amounts(source, &table.max)?,
+        };
+        groups.insert(name.get_ref().clone(), group);
+    }
+    Rules::new(policy, groups).map_err(|fault| point_at(source, document, &fault))
+}
+
+fn point_at(source: &Source, document: &Document, fault: &RulesFault) -> Error {
+    let (group, resource, message, hint) = match fault {
+        RulesFault::MinAboveMax { group, resource, min, max } => {
+            let (min, max) = (show_resource(resource, *min), show_resource(resource, *max));
+            let message = format!("`{group}` has a min of {min}, which is above its max of {max}");
+            (group, resource, message, "raise the max, or lower the min of the group or of those below it")
+        }
+        RulesFault::MinBelowChildren { group, resource, min, children } => {
+            let (min, children) = (show_resource(resource, *min), show_resource(resource, *children));
+            let message =
+                format!("`{group}` has a min of {min}, but the groups below it are guaranteed {children}");
+            (group, resource, message, "raise it, or leave it out and it will be their sum")
+        }
+    };
+    let table = &document.groups[group.as_str()];
+    let mut bounds = table.min.iter().chain(&table.max);
+    let stated = bounds.find(|(name, _)| name.get_ref().to_lowercase() == *resource);
+    source.point(stated.expect("a fault is about a stated bound").1.span(), Error::invalid(message, hint))
+}

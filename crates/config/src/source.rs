@@ -1,0 +1,67 @@
+//! A file's text, and errors that point into it.
+
+use std::ops::Range;
+use std::path::Path;
+
+use annotate_snippets::{AnnotationKind, Level, Renderer, Snippet};
+use serde::de::DeserializeOwned;
+use toml::Spanned;
+use weir_api::limits::MAX_CONFIG_BYTES;
+use weir_api::{Error, text};
+
+pub struct Source {
+    name: String,
+    text: String,
+}
+
+impl Source {
+    pub fn read(path: &Path) -> Result<Self, Error> {
+        Ok(Self { name: path.display().to_string(), text: text::read_file(path, MAX_CONFIG_BYTES)? })
+    }
+
+    pub fn parse<T: DeserializeOwned>(&self) -> Result<T, Error> {
+        toml::from_str(&self.text).map_err(|error| {
+            let hint = match error.message().strip_prefix("unknown field ") {
+                Some(rest) => {
+                    let mut names = rest.split('`').skip(1).step_by(2);
+                    let meant = text::nearest(names.next().unwrap_or_default(), names);
+                    meant.map_or("remove it, or use one of those".into(), |name| {
+                        format!("did you mean `{name}`?")
+                    })
+                }
+                None => {
+                    "correct that line; the file is TOML, so text and amounts with units need quotes".into()
+                }
+            };
+            let message = error.message().replacen("unknown field", "unknown key", 1);
+            self.point(error.span().unwrap_or_default(), Error::invalid(message, hint))
+        })
+    }
+
+    /// Adds the file, the line number and the line itself to an error.
+    pub fn point(&self, span: Range<usize>, error: Error) -> Error {
+        let line = self.text.as_bytes()[..span.start].iter().filter(|&&byte| byte == b'\n').count() + 1;
+        let title = format!("{}, line {line}: {}", self.name, error.message);
+        let snippet =
+            Snippet::source(&self.text).path(&self.name).annotation(AnnotationKind::Primary.span(span));
+        let report = Level::ERROR.no_name().primary_title(title).element(snippet);
+        Error { message: Renderer::plain().render(&[report]), ..error }
+    }
+
+    /// Checks or converts a value, and points at it if that fails.
+    pub fn check<T, U>(
+        &self,
+        value: &Spanned<T>,
+        check: impl FnOnce(&T) -> Result<U, Error>,
+    ) -> Result<U, Error> {
+        check(value.get_ref()).map_err(|error| self.point(value.span(), error))
+    }
+
+    pub fn check_if_set<T, U>(
+        &self,
+        value: &Option<Spanned<T>>,
+        check: impl FnOnce(&T) -> Result<U, Error>,
+    ) -> Result<Option<U>, Error> {
+        value.as_ref().map(|value| self.check(value, check)).transpose()
+    }
+}

@@ -1,0 +1,102 @@
+//! Core's verdicts as users read them.
+
+use weir_api::units::{GPU, MEM, show_amount, show_resource};
+use weir_api::{Code, Error, Group, Labels, Reason, Resources};
+use weir_core::{Amounts, GroupRules, GroupStatus, MAX_RESOURCE_NAMES, Refusal, Rules, UNIT_WEIGHT, Wait};
+
+pub fn show_labels(labels: &Labels) -> String {
+    labels.iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(", ")
+}
+
+fn option(resource: &str, amount: u64) -> String {
+    let amount = show_amount(resource, amount);
+    match resource {
+        "cpu" | GPU => format!("--{resource}s {amount}"),
+        MEM => format!("--mem {amount}"),
+        _ => format!("--resource {resource}={amount}"),
+    }
+}
+
+pub fn refusal(refusal: &Refusal) -> Error {
+    let cannot_fit = |message: String, hint: &str| {
+        Error::new(Code::CannotFit, message, format!("{hint}, or add --park to queue it anyway"))
+    };
+    match refusal {
+        Refusal::AsksForNothing => {
+            Error::invalid("the tasks ask for no resources", "ask for some, such as --cpus 0.1")
+        }
+        Refusal::NoNodes => cannot_fit("the cluster has no nodes".into(), "add a node"),
+        Refusal::NoNodeHasLabels(labels) => cannot_fit(
+            format!("no node has the labels {}", show_labels(labels)),
+            "see `weir nodes` for the labels",
+        ),
+        Refusal::FitsNoNode { resource, asked, largest: 0 } => {
+            let message = format!("each task needs {}, but no node has any", show_resource(resource, *asked));
+            cannot_fit(message, "see `weir nodes` for what there is")
+        }
+        Refusal::FitsNoNode { resource, asked, largest } => {
+            let (needs, has) = (show_resource(resource, *asked), show_resource(resource, *largest));
+            let message = format!("each task needs {needs}, but the largest node has {has}");
+            cannot_fit(message, &format!("ask for no more than {}", option(resource, *largest)))
+        }
+        Refusal::FitsNoNodeAtOnce(amounts) => {
+            let message =
+                format!("each task needs {}, and no one node has all that", Resources(amounts.clone()));
+            cannot_fit(message, "see `weir nodes` for what there is")
+        }
+        Refusal::OverMax { group, resource, asked, max } => {
+            let (needs, has) = (show_resource(resource, *asked), show_resource(resource, *max));
+            let message = format!("the job needs {needs} at once, but group `{group}` has a max of {has}");
+            cannot_fit(message, &format!("ask for no more than {}", option(resource, *max)))
+        }
+        Refusal::TooManyResourceNames => {
+            let message = format!("the cluster would have more than {MAX_RESOURCE_NAMES} kinds of resource");
+            Error::new(Code::TooLarge, message, "use the names that `weir nodes` shows")
+        }
+        Refusal::TooMuchCapacity { resource } => Error::new(
+            Code::TooLarge,
+            format!("the nodes' {resource} is too large to add up"),
+            "declare less",
+        ),
+    }
+}
+
+pub fn wait(wait: &Wait) -> Reason {
+    match wait {
+        Wait::Impossible(cause) => Reason::new("cannot_fit", refusal(cause).message),
+        Wait::NodesDown => Reason::new("nodes_down", "the nodes that could run it are down"),
+        Wait::AtMax { group, resource, held, max } => {
+            let (held, max) = (show_amount(resource, *held), show_resource(resource, *max));
+            Reason::new("group_max", format!("group `{group}` holds {held} of its max of {max}"))
+        }
+        Wait::NoRoom { short_of } if short_of.is_empty() => {
+            Reason::new("no_room", "no node that it may use has all that it needs free")
+        }
+        Wait::NoRoom { short_of } => {
+            Reason::new("no_room", format!("no node has enough free {}", short_of.join(" or ")))
+        }
+        Wait::Next => Reason::new("next", "it is about to start"),
+    }
+}
+
+/// Every group shows every resource that the cluster has, so that readers need not treat zero as a case.
+pub fn groups(statuses: Vec<GroupStatus>, rules: &Rules, capacity: &Amounts) -> Vec<Group> {
+    let mut zeros: Amounts = capacity.keys().map(|name| (name.clone(), 0)).collect();
+    zeros.extend(statuses.iter().flat_map(|status| status.demand.keys()).map(|name| (name.clone(), 0)));
+    let complete = |amounts: Amounts| Resources(zeros.clone().into_iter().chain(amounts).collect());
+    let group = |status: GroupStatus| {
+        let GroupRules { weight, min, max, .. } =
+            rules.groups().get(&status.name).cloned().unwrap_or_default();
+        Group {
+            name: status.name,
+            weight: weight as f64 / UNIT_WEIGHT as f64,
+            min: Resources(min),
+            max: Resources(max),
+            demand: complete(status.demand),
+            quota: complete(status.quota),
+            held: complete(status.held),
+            unmet_min: status.unmet_min,
+        }
+    };
+    statuses.into_iter().map(group).collect()
+}

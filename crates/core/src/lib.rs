@@ -1,0 +1,27 @@
+//! Weir's rules of sharing: who gets which resources on which node, and why the rest wait.
+//!
+//! The crate has no clock, I/O or threads. Callers feed [`Scheduler::step`] the time and an [`Input`], and
+//! act on the [`Effect`]s. The rule numbers in comments (R1 to R9) are those of `docs/sharing.md`.
+
+mod admit;
+mod audit;
+mod demand;
+mod fill;
+mod nodes;
+mod order;
+mod pass;
+mod queue;
+mod quota;
+mod renew;
+mod room;
+mod rules;
+mod scheduler;
+mod shapes;
+mod tree;
+mod types;
+mod vector;
+
+pub use quota::quotas;
+pub use rules::{GroupRules, Policy, Rules, RulesFault, UNIT_WEIGHT, parent_name};
+pub use scheduler::Scheduler;
+pub use types::*;

@@ -1,0 +1,177 @@
+//! The scheduler's state, and its one way in.
+
+use rustc_hash::FxHashMap;
+
+use crate::demand::{Account, AccountId};
+use crate::nodes::Nodes;
+use crate::pass::Pass;
+use crate::queue::{Class, Lane, Request};
+use crate::shapes::{Pool, Shape, ShapeId};
+use crate::tree::{ShareId, Tree};
+use crate::vector::{Catalog, Vector};
+use crate::*;
+
+#[derive(Debug)]
+pub(crate) struct Grant {
+    pub request: RequestId,
+    pub node: NodeId,
+}
+
+#[derive(Debug)]
+pub struct Scheduler {
+    pub(crate) now: Time,
+    pub(crate) catalog: Catalog,
+    pub(crate) tree: Tree,
+    pub(crate) nodes: Nodes,
+    pub(crate) shapes: Pool<(Vector, Labels), Shape>,
+    pub(crate) accounts: Pool<(ShareId, ShapeId), Account>,
+    pub(crate) classes: Pool<(ShareId, ShapeId), Class>,
+    /// By the id of the user's share.
+    pub(crate) lanes: Vec<Lane>,
+    pub(crate) requests: FxHashMap<RequestId, Request>,
+    pub(crate) grants: FxHashMap<GrantId, Grant>,
+    pub(crate) next_grant: GrantId,
+    pub(crate) touched_accounts: Vec<AccountId>,
+    pub(crate) pass: Pass,
+}
+
+impl Scheduler {
+    /// Grant ids count up from `first_grant`, so that none is used again after a restart.
+    pub fn new(rules: &Rules, first_grant: GrantId) -> Self {
+        let mut catalog = Catalog::default();
+        Self {
+            now: 0,
+            tree: Tree::new(rules, &mut catalog),
+            catalog,
+            nodes: Nodes::new(),
+            shapes: Pool::default(),
+            accounts: Pool::default(),
+            classes: Pool::default(),
+            lanes: Vec::new(),
+            requests: FxHashMap::default(),
+            grants: FxHashMap::default(),
+            next_grant: first_grant,
+            touched_accounts: Vec::new(),
+            pass: Pass::default(),
+        }
+    }
+
+    /// Applies one input and appends its effects to `out`. Only `Open` and `Node` can be refused.
+    ///
+    /// # Panics
+    /// If the input names a request or node that the caller never opened.
+    pub fn step(&mut self, now: Time, input: Input, out: &mut Effects) -> Result<(), Refusal> {
+        self.now = self.now.max(now);
+        match input {
+            Input::Configure(rules) => {
+                self.tree.configure(&rules, &mut self.catalog);
+                self.judge_all_classes();
+            }
+            Input::Node { id, capacity, labels, up } => {
+                self.check_capacity(id, &capacity)?;
+                self.nodes.set(id, self.catalog.vector(&capacity), labels, up);
+            }
+            Input::Open { request, ask, park } => {
+                self.check_ask(&ask, park)?;
+                self.open(request, ask);
+            }
+            Input::Want { request, count } => self.set_want(request, count),
+            Input::Close(request) => self.close(request),
+            Input::Return(grant) => self.remove_grant(grant),
+            Input::Renew(grant) => {
+                self.settle();
+                if !self.may_keep(grant) {
+                    out.list.push(Effect::Recalled { grant, request: self.grants[&grant].request });
+                }
+            }
+            Input::Adopt { grant, request, node } => {
+                self.enter_grant(grant, request, node);
+                self.nodes.list[node as usize].shrunk = true;
+            }
+            Input::Tick => self.tick(out),
+        }
+        Ok(())
+    }
+
+    /// Every group that has rules or has had work, each followed by those below it.
+    pub fn groups(&mut self) -> Vec<GroupStatus> {
+        self.settle();
+        self.tree.statuses(&self.catalog)
+    }
+
+    /// What the nodes that are up offer together.
+    pub fn capacity(&self) -> Amounts {
+        self.catalog.amounts(&self.nodes.live_capacity())
+    }
+
+    /// What the grants on a node add up to.
+    pub fn used(&self, node: NodeId) -> Amounts {
+        self.catalog.amounts(&self.nodes.list[node as usize].used)
+    }
+
+    /// Brings everything that is derived up to date: placement, demand, quotas, order.
+    pub(crate) fn settle(&mut self) {
+        if self.nodes.settle(self.catalog.len()) {
+            self.tree.set_capacity(self.nodes.live_capacity());
+            for id in self.shapes.ids() {
+                let shape = &mut self.shapes[id];
+                shape.slots = self.nodes.slots(&shape.resources, &shape.labels);
+            }
+            self.judge_all_classes();
+            self.accounts.ids().into_iter().for_each(|id| self.recount(id));
+        }
+        self.settle_demand();
+        self.tree.settle_quotas(self.catalog.len());
+        self.tree.settle_order(self.now);
+    }
+
+    fn judge_all_classes(&mut self) {
+        self.classes.ids().into_iter().for_each(|id| self.judge_class(id));
+    }
+
+    fn check_ask(&self, ask: &Ask, park: bool) -> Result<(), Refusal> {
+        if ask.resources.values().all(|&amount| amount == 0) {
+            return Err(Refusal::AsksForNothing);
+        }
+        if !park {
+            self.could_ever_run(self.tree.nearest_group(&ask.group), &ask.resources, &ask.labels)?;
+        }
+        self.catalog.has_room_for(&ask.resources).then_some(()).ok_or(Refusal::TooManyResourceNames)
+    }
+
+    fn check_capacity(&self, id: NodeId, capacity: &Amounts) -> Result<(), Refusal> {
+        let mut others = self.nodes.known_capacity.clone();
+        if (id as usize) < self.nodes.list.len() {
+            others -= &self.nodes.kind(id).capacity;
+        }
+        for (name, &amount) in capacity {
+            if amount > MAX_AMOUNT - self.catalog.amount_of(&others, name) {
+                return Err(Refusal::TooMuchCapacity { resource: name.clone() });
+            }
+        }
+        self.catalog.has_room_for(capacity).then_some(()).ok_or(Refusal::TooManyResourceNames)
+    }
+
+    pub(crate) fn enter_grant(&mut self, id: GrantId, request_id: RequestId, node: NodeId) {
+        let request = self.requests.get_mut(&request_id).expect("the request is open");
+        request.granted += 1;
+        let class = &self.classes[request.class];
+        let resources = &self.shapes[class.shape].resources;
+        self.nodes.take(node, resources);
+        self.tree.shift_held(self.now, class.user, |held| *held += resources);
+        self.touch_account(class.account, |account| account.held += 1);
+        self.grants.insert(id, Grant { request: request_id, node });
+        self.next_grant = self.next_grant.max(id + 1);
+    }
+
+    fn remove_grant(&mut self, id: GrantId) {
+        let Some(grant) = self.grants.remove(&id) else { return };
+        let request = self.requests.get_mut(&grant.request).expect("a grant's request is open");
+        request.granted -= 1;
+        let class = &self.classes[request.class];
+        let resources = &self.shapes[class.shape].resources;
+        self.nodes.give_back(grant.node, resources);
+        self.tree.shift_held(self.now, class.user, |held| *held -= resources);
+        self.touch_account(class.account, |account| account.held -= 1);
+    }
+}

@@ -1,0 +1,99 @@
+//! Shapes: the distinct pairs of resources and labels that requests ask for.
+
+use std::cell::Cell;
+use std::hash::Hash;
+use std::ops::{Index, IndexMut};
+
+use rustc_hash::FxHashMap;
+use slab::Slab;
+
+use crate::nodes::Nodes;
+use crate::room::Memo;
+use crate::vector::Vector;
+use crate::{Labels, NodeId};
+
+pub type ShapeId = usize;
+
+#[derive(Debug)]
+pub struct Shape {
+    pub resources: Vector,
+    pub labels: Labels,
+    /// How many of it the live nodes could hold at once.
+    pub slots: u64,
+    /// How many classes of it are waiting.
+    pub waiting: u64,
+    pub memo: Cell<Memo>,
+}
+
+impl Shape {
+    pub fn find_node(&self, nodes: &Nodes) -> Option<NodeId> {
+        let mut memo = self.memo.get();
+        let node = nodes.find(&self.resources, &self.labels, &mut memo);
+        self.memo.set(memo);
+        node
+    }
+}
+
+/// Values that are shared by key, and last as long as somebody uses them.
+#[derive(Debug)]
+pub struct Pool<K, V> {
+    ids: FxHashMap<K, usize>,
+    entries: Slab<(K, u64, V)>,
+}
+
+impl<K, V> Default for Pool<K, V> {
+    fn default() -> Self {
+        Self { ids: FxHashMap::default(), entries: Slab::new() }
+    }
+}
+
+impl<K: Clone + Eq + Hash, V> Pool<K, V> {
+    pub fn acquire(&mut self, key: K, make: impl FnOnce(&K) -> V) -> usize {
+        let id =
+            *self.ids.entry(key).or_insert_with_key(|key| self.entries.insert((key.clone(), 0, make(key))));
+        self.entries[id].1 += 1;
+        id
+    }
+
+    pub fn release(&mut self, id: usize) {
+        self.entries[id].1 -= 1;
+        if self.entries[id].1 == 0 {
+            self.ids.remove(&self.entries.remove(id).0);
+        }
+    }
+
+    pub fn get(&self, id: usize) -> Option<&V> {
+        self.entries.get(id).map(|entry| &entry.2)
+    }
+
+    pub fn get_mut(&mut self, id: usize) -> Option<&mut V> {
+        self.entries.get_mut(id).map(|entry| &mut entry.2)
+    }
+
+    /// Every id in use is below this.
+    pub fn id_bound(&self) -> usize {
+        self.entries.capacity()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (usize, &V)> {
+        self.entries.iter().map(|(id, entry)| (id, &entry.2))
+    }
+
+    pub fn ids(&self) -> Vec<usize> {
+        self.iter().map(|(id, _)| id).collect()
+    }
+}
+
+impl<K, V> Index<usize> for Pool<K, V> {
+    type Output = V;
+
+    fn index(&self, id: usize) -> &V {
+        &self.entries[id].2
+    }
+}
+
+impl<K, V> IndexMut<usize> for Pool<K, V> {
+    fn index_mut(&mut self, id: usize) -> &mut V {
+        &mut self.entries[id].2
+    }
+}

@@ -1,0 +1,149 @@
+//! What goes into the scheduler and what comes out.
+
+use std::collections::BTreeMap;
+
+use crate::Rules;
+
+/// Microseconds, as an instant or a span.
+pub type Time = u64;
+pub const SECOND: Time = 1_000_000;
+
+/// Resources by name: bytes for `mem`, thousandths for the rest.
+pub type Amounts = BTreeMap<String, u64>;
+pub type Labels = BTreeMap<String, String>;
+
+/// Chosen by the caller. Among equals, the lower id goes first.
+pub type RequestId = u64;
+pub type GrantId = u64;
+/// Chosen by the caller, counting up from 0.
+pub type NodeId = u32;
+
+/// No amount, weight or cluster total may be larger, so that products of two fit in 128 bits.
+pub const MAX_AMOUNT: u64 = 1 << 62;
+pub const MAX_RESOURCE_NAMES: usize = 256;
+
+/// What each grant of a request must be, and on whose account.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Ask {
+    pub group: String,
+    pub user: String,
+    pub resources: Amounts,
+    pub labels: Labels,
+    pub priority: i32,
+}
+
+#[derive(Clone, Debug)]
+pub enum Input {
+    Configure(Rules),
+    /// A node is new, has changed, or has gone up or down. Its grants stay until they are returned.
+    Node {
+        id: NodeId,
+        capacity: Amounts,
+        labels: Labels,
+        up: bool,
+    },
+    /// Opens a request that wants nothing yet. With `park`, it is taken even if it could never be met.
+    Open {
+        request: RequestId,
+        ask: Ask,
+        park: bool,
+    },
+    /// Sets how many more grants a request wants. Each grant lowers the count by one.
+    Want {
+        request: RequestId,
+        count: u64,
+    },
+    /// Ends a request whose grants have all been returned.
+    Close(RequestId),
+    /// Safe to repeat.
+    Return(GrantId),
+    /// Asks to use a grant for more work. It is recalled if the room is now someone else's turn.
+    Renew(GrantId),
+    /// Enters a grant that was made before a restart.
+    Adopt {
+        grant: GrantId,
+        request: RequestId,
+        node: NodeId,
+    },
+    /// Grants whatever can be granted now.
+    Tick,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Effect {
+    Granted {
+        grant: GrantId,
+        request: RequestId,
+        node: NodeId,
+    },
+    /// The grant's running tasks may finish, and then it is to be returned.
+    Recalled {
+        grant: GrantId,
+        request: RequestId,
+    },
+}
+
+#[derive(Debug, Default)]
+pub struct Effects {
+    pub list: Vec<Effect>,
+    /// When to tick next if nothing else happens.
+    pub wake_at: Option<Time>,
+}
+
+/// Why an input was not taken. A refusal changes nothing.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Refusal {
+    AsksForNothing,
+    NoNodes,
+    NoNodeHasLabels(Labels),
+    FitsNoNode {
+        resource: String,
+        asked: u64,
+        largest: u64,
+    },
+    /// Each amount fits some node, but no node has all of them.
+    FitsNoNodeAtOnce(Amounts),
+    OverMax {
+        group: String,
+        resource: String,
+        asked: u64,
+        max: u64,
+    },
+    TooManyResourceNames,
+    TooMuchCapacity {
+        resource: String,
+    },
+}
+
+/// Why a request is not being granted (R7).
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Wait {
+    /// It was parked, or the nodes or rules have changed since it was opened.
+    Impossible(Refusal),
+    /// Every node that could hold it is down.
+    NodesDown,
+    AtMax {
+        group: String,
+        resource: String,
+        held: u64,
+        max: u64,
+    },
+    /// No node has room. These are the resources that no node has enough of; if there are none, no one node
+    /// has all of them free.
+    NoRoom {
+        short_of: Vec<String>,
+    },
+    /// It fits, and the next tick will consider it.
+    Next,
+}
+
+/// A group's figures, with those of the groups below it.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct GroupStatus {
+    pub name: String,
+    pub demand: Amounts,
+    pub quota: Amounts,
+    pub held: Amounts,
+    /// Resources for which its minimum is in demand, but the minimums together exceed what there is.
+    pub unmet_min: Vec<String>,
+}
