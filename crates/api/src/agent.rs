@@ -86,7 +86,8 @@ impl Order {
                 let launches = tasks.iter().map(|task| task.launch).collect();
                 Some(FromAgent::Unstarted { grant, launches, refused: true })
             }
-            Self::Flush { call, .. } | Self::Input { call, .. } => Some(FromAgent::done(call)),
+            Self::Flush { call, .. } => Some(FromAgent::done(call)),
+            Self::Input { call, .. } => Some(FromAgent::Answer { call, result: Err("no task runs".into()) }),
             Self::TakeBack | Self::Stop { .. } => None,
         }
     }
@@ -121,7 +122,8 @@ pub enum Outcome {
     Signalled(i32),
     /// It was stopped at its time limit, and then ended with this code.
     TimedOut(i32),
-    NotStarted {
+    /// It could not be started, or its output could not be kept.
+    Fault {
         code: i32,
         cause: String,
     },

@@ -99,6 +99,15 @@ pub struct Reason {
 }
 
 impl Reason {
+    pub const EXIT: &str = "exit";
+    pub const SIGNAL: &str = "signal";
+    pub const TIME_LIMIT: &str = "time_limit";
+
+    /// The exit code says it all, and Weir had no part in it.
+    pub fn is_the_commands_own(&self) -> bool {
+        [Self::EXIT, Self::SIGNAL].contains(&self.code.as_str())
+    }
+
     pub fn new(code: &str, message: impl Into<String>) -> Self {
         Self { code: code.into(), message: message.into() }
     }

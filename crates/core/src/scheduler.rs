@@ -67,6 +67,7 @@ impl Scheduler {
                 self.tree.configure(&rules, &mut self.catalog);
                 self.judge_all_classes();
             }
+            Input::Group(name) => drop(self.tree.own(&name)),
             Input::Node { id, capacity, labels, up } => {
                 self.check_capacity(id, &capacity)?;
                 self.nodes.set(id, self.catalog.vector(&capacity), labels, up);
@@ -97,6 +98,15 @@ impl Scheduler {
     pub fn groups(&mut self) -> Vec<GroupStatus> {
         self.settle();
         self.tree.statuses(&self.catalog)
+    }
+
+    pub fn next_grant(&self) -> GrantId {
+        self.next_grant
+    }
+
+    /// What each of a request's grants has.
+    pub fn resources(&self, request: RequestId) -> Amounts {
+        self.catalog.amounts(&self.shapes[self.classes[self.requests[&request].class].shape].resources)
     }
 
     /// What the nodes that are up offer together.

@@ -35,6 +35,8 @@ pub struct Ask {
 #[derive(Clone, Debug)]
 pub enum Input {
     Configure(Rules),
+    /// Makes a group known before it has work. A request does the same for the group that it names.
+    Group(String),
     /// A node is new, has changed, or has gone up or down. Its grants stay until they are returned.
     Node {
         id: NodeId,

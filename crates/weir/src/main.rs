@@ -1,1 +1,41 @@
-fn main() {}
+//! The `weir` program.
+
+mod commands;
+mod daemon;
+mod failure;
+mod job_options;
+mod patience;
+mod show;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+use weir_agent::supervisor;
+
+use crate::commands::Command;
+
+/// Shares a cluster's CPUs, memory and GPUs fairly between groups.
+#[derive(Parser)]
+#[command(name = "weir", version, max_term_width = 100, after_help = EXAMPLES)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+}
+
+const EXAMPLES: &str = "\
+Examples:
+  weir run -- echo hello                             start a cluster if need be, and run a command
+  weir submit --group a --array 1-100 -- ./train.sh  queue 100 tasks
+  weir groups                                        see who has what
+  weir wait --all
+
+A cluster keeps its state in $WEIR_HOME, or else in ~/.local/state/weir.";
+
+fn main() -> ExitCode {
+    let result = if std::env::args_os().next().is_some_and(|name| name == supervisor::NAME) {
+        supervisor::run().map(|()| 0).map_err(|cause| weir_api::Error::system("supervise", cause).into())
+    } else {
+        Arguments::parse().command.run()
+    };
+    result.unwrap_or_else(failure::Failure::report).into()
+}

@@ -1,0 +1,91 @@
+//! The node's own files: its name, its supervisors' sockets and journals, and its tasks' output.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Read, Seek, SeekFrom};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+
+use bytes::Bytes;
+use weir_api::agent::LogId;
+use weir_api::output::{HEADER_BYTES, frames};
+use weir_api::short_path;
+
+const READ_BYTES: u64 = 1 << 20;
+
+#[derive(Debug)]
+pub struct Folder {
+    path: PathBuf,
+    slots: File,
+}
+
+impl Folder {
+    pub fn open(path: &Path) -> io::Result<Self> {
+        fs::DirBuilder::new().recursive(true).mode(0o700).create(path.join("slots"))?;
+        Ok(Self { path: path.to_owned(), slots: File::open(path.join("slots"))? })
+    }
+
+    /// The first host name is kept, so that a renamed machine still owns its grants and its output.
+    pub fn node_name(&self) -> io::Result<String> {
+        self.remember("name", nix::unistd::gethostname()?.to_string_lossy().into())
+    }
+
+    /// Journals are not synced, so they are whole only within one boot, and only while this folder lasts.
+    pub fn incarnation(&self) -> io::Result<String> {
+        let folder = self.remember("id", format!("{:016x}", fastrand::u64(..)))?;
+        Ok(format!("{folder}/{}", procfs::sys::kernel::random::boot_id().map_err(io::Error::other)?))
+    }
+
+    fn remember(&self, file: &str, first_value: String) -> io::Result<String> {
+        let path = self.path.join(file);
+        match fs::read_to_string(&path) {
+            Ok(value) if !value.is_empty() => Ok(value),
+            Err(cause) if cause.kind() != ErrorKind::NotFound => Err(cause),
+            _ => fs::write(path, &first_value).map(|()| first_value),
+        }
+    }
+
+    pub fn logs(&self) -> PathBuf {
+        self.path.join("logs")
+    }
+
+    pub fn supervisor_log(&self) -> io::Result<File> {
+        File::options().create(true).append(true).open(self.path.join("supervisors.log"))
+    }
+
+    pub fn journal(&self, slot: u64) -> PathBuf {
+        self.path.join(format!("slots/{slot}"))
+    }
+
+    pub fn socket(&self, slot: u64) -> PathBuf {
+        short_path(&self.slots, format!("{slot}.sock"))
+    }
+
+    pub fn slots(&self) -> io::Result<Vec<u64>> {
+        let entries = fs::read_dir(self.path.join("slots"))?.collect::<io::Result<Vec<_>>>()?;
+        Ok(entries.iter().filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect())
+    }
+
+    /// What cannot be removed now is found, and tried again, at the next connection.
+    pub fn remove_slot(&self, slot: u64) {
+        let _ = fs::remove_file(self.socket(slot));
+        let _ = fs::remove_file(self.journal(slot));
+    }
+}
+
+pub fn log_path(logs: &Path, log: LogId) -> PathBuf {
+    logs.join(format!("{}/{}.{}", log.job, log.index, log.attempt))
+}
+
+/// The whole frames at `offset`. A task that has written nothing has no file.
+pub fn read_log(path: &Path, offset: u64) -> io::Result<Bytes> {
+    let mut file = match File::open(path) {
+        Err(cause) if cause.kind() == ErrorKind::NotFound => return Ok(Bytes::new()),
+        file => file?,
+    };
+    let mut bytes =
+        Vec::with_capacity(file.metadata()?.len().saturating_sub(offset).min(READ_BYTES) as usize);
+    file.seek(SeekFrom::Start(offset))?;
+    file.take(READ_BYTES).read_to_end(&mut bytes)?;
+    bytes.truncate(frames(&bytes).map(|(_, frame)| HEADER_BYTES + frame.len()).sum());
+    Ok(bytes.into())
+}

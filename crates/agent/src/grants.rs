@@ -1,0 +1,225 @@
+//! The node's grants: which supervisor and which GPUs each has.
+
+use std::collections::{BTreeSet, HashMap};
+use std::io;
+use std::time::Duration;
+
+use nix::sys::signal::Signal;
+use tokio::sync::mpsc;
+use tokio::task::{JoinSet, spawn_blocking};
+use weir_api::Resources;
+use weir_api::agent::{CallId, FromAgent, GrantId, GrantState, LogId, Order, ToAgent};
+use weir_api::units::{GPU, MEM};
+
+use crate::Agent;
+use crate::folder::{log_path, read_log};
+use crate::journal::Replay;
+use crate::link::{Binding, Command};
+use crate::process_tree::kill_orphans;
+use crate::slot::{Event, Slot, SlotId};
+
+/// Starting a supervisor takes a millisecond, so this many are kept for the next grants.
+const MAX_IDLE_SLOTS: usize = 128;
+/// The manager grants refused room again at once, so refusals are slowed.
+const REFUSAL_DELAY: Duration = Duration::from_secs(1);
+
+struct Grant {
+    slot: SlotId,
+    gpus: Vec<u32>,
+    /// Launches that have been neither finished nor handed back.
+    open: BTreeSet<u32>,
+    released: bool,
+}
+
+pub struct Grants<'a> {
+    agent: &'a Agent,
+    grants: HashMap<GrantId, Grant>,
+    /// The supervisors that live.
+    slots: HashMap<SlotId, Slot>,
+    idle: Vec<SlotId>,
+    free_gpus: BTreeSet<u32>,
+    events: mpsc::Sender<Event>,
+    tasks: JoinSet<()>,
+}
+
+impl<'a> Grants<'a> {
+    /// Finds every supervisor, dead or alive, and what it knows.
+    pub async fn recover(
+        agent: &'a Agent,
+        events: mpsc::Sender<Event>,
+    ) -> io::Result<(Self, Vec<GrantState>)> {
+        let (grants, slots, idle, tasks) = Default::default();
+        let mut this =
+            Self { agent, grants, slots, idle, free_gpus: (0..agent.gpus).collect(), events, tasks };
+        let mut states = Vec::new();
+        for id in agent.folder.slots()? {
+            if let Some(connection) = Slot::adopt(&agent.folder, id).await? {
+                this.slots.insert(id, Slot::serve(id, connection, this.events.clone(), &mut this.tasks));
+            }
+            let Some(Replay { binding, state, .. }) = this.replay(id).await? else {
+                this.retire(id);
+                continue;
+            };
+            this.free_gpus.retain(|gpu| !binding.gpus.contains(gpu));
+            let open = state.running.into_iter().collect();
+            this.grants.insert(state.grant, Grant { slot: id, gpus: binding.gpus, open, released: false });
+            states.push(state);
+        }
+        Ok((this, states))
+    }
+
+    /// Reads a journal. If its supervisor died under a task, the task's processes are gone on return.
+    async fn replay(&self, id: SlotId) -> io::Result<Option<Replay>> {
+        let Some(mut replay) = Replay::read(&self.agent.folder.journal(id))? else { return Ok(None) };
+        if !self.slots.contains_key(&id) && replay.state.running.is_some() {
+            if replay.binding.incarnation == self.agent.incarnation {
+                let supervisor = replay.supervisor;
+                spawn_blocking(move || kill_orphans(supervisor)).await?;
+            }
+            replay.lose_running_task();
+        }
+        Ok(Some(replay))
+    }
+
+    pub fn obey(&mut self, message: ToAgent) {
+        while self.tasks.try_join_next().is_some() {}
+        match message {
+            ToAgent::Grant { grant, resources } => {
+                if let Err(cause) = self.accept(grant, &resources) {
+                    tracing::error!("cannot take grant {grant}: {cause}");
+                }
+            }
+            ToAgent::Order { grant, order } => self.pass_on(grant, order),
+            ToAgent::Release { grant } => self.release(grant),
+            ToAgent::Read { call, log, offset } => self.read(call, log, offset),
+            ToAgent::Welcome(_) => {}
+        }
+    }
+
+    /// Notes what an event means for the grants, and adds what the manager must hear to `reports`.
+    pub async fn hear(&mut self, event: Event, reports: &mut Vec<FromAgent>) -> io::Result<()> {
+        match event {
+            Event::Reports(batch) => {
+                for report in &batch {
+                    match report {
+                        FromAgent::Exit { grant, exit } => self.close(*grant, &[exit.launch]),
+                        FromAgent::Unstarted { grant, launches, .. } => self.close(*grant, launches),
+                        _ => {}
+                    }
+                }
+                reports.extend(batch);
+            }
+            Event::Died(slot) => {
+                self.slots.remove(&slot);
+                self.idle.retain(|&idle| idle != slot);
+                let Some((&id, grant)) = self.grants.iter().find(|(_, grant)| grant.slot == slot) else {
+                    self.retire(slot);
+                    return Ok(());
+                };
+                tracing::warn!("the supervisor of grant {id} died");
+                let open: Vec<_> = grant.open.iter().copied().collect();
+                let state =
+                    self.replay(slot).await?.map(|replay| replay.state).filter(|state| state.grant == id);
+                let untouched = GrantState { grant: id, exits: Vec::new(), running: None };
+                reports.push(FromAgent::Broken(state.unwrap_or(untouched)));
+                self.close(id, &open);
+            }
+        }
+        Ok(())
+    }
+
+    fn accept(&mut self, id: GrantId, resources: &Resources) -> io::Result<()> {
+        let wanted = (resources.get(GPU) / 1000) as usize;
+        if self.grants.contains_key(&id) {
+            return Ok(());
+        } else if self.free_gpus.len() < wanted {
+            return Err(io::Error::other("its GPUs are still in use"));
+        }
+        let slot = self.idle.pop().map_or_else(|| self.start_slot(), Ok)?;
+        let gpus: Vec<_> = std::iter::from_fn(|| self.free_gpus.pop_first()).take(wanted).collect();
+        self.slots[&slot].send(Command::Bind(Binding {
+            grant: id,
+            gpus: gpus.clone(),
+            reserves_memory: resources.get(MEM) > 0,
+            node: self.agent.name.clone(),
+            incarnation: self.agent.incarnation.clone(),
+            logs: self.agent.folder.logs().into_os_string().into(),
+            open_files: self.agent.open_files,
+        }));
+        self.grants.insert(id, Grant { slot, gpus, open: BTreeSet::new(), released: false });
+        Ok(())
+    }
+
+    fn start_slot(&mut self) -> io::Result<SlotId> {
+        let id = fastrand::u64(..);
+        let connection =
+            Slot::start(&self.agent.folder, id).inspect_err(|_| self.agent.folder.remove_slot(id))?;
+        self.slots.insert(id, Slot::serve(id, connection, self.events.clone(), &mut self.tasks));
+        Ok(id)
+    }
+
+    fn pass_on(&mut self, id: GrantId, order: Order) {
+        let grant = self.grants.get_mut(&id).filter(|grant| !grant.released);
+        if let Some((slot, grant)) = grant.and_then(|grant| Some((self.slots.get(&grant.slot)?, grant))) {
+            if let Order::Launch { tasks, .. } = &order {
+                grant.open.extend(tasks.iter().map(|task| task.launch));
+            }
+            slot.send(Command::Order(order));
+        } else if let Some(refusal) = order.refusal(id) {
+            self.report_later(async {
+                if matches!(refusal, FromAgent::Unstarted { .. }) {
+                    tokio::time::sleep(REFUSAL_DELAY).await;
+                }
+                refusal
+            });
+        }
+    }
+
+    fn read(&mut self, call: CallId, log: LogId, offset: u64) {
+        let path = log_path(&self.agent.folder.logs(), log);
+        self.report_later(async move {
+            let read = spawn_blocking(move || read_log(&path, offset))
+                .await
+                .unwrap_or_else(|cause| Err(cause.into()));
+            FromAgent::Answer { call, result: read.map_err(|cause| cause.to_string()) }
+        });
+    }
+
+    fn report_later(&mut self, report: impl Future<Output = FromAgent> + Send + 'static) {
+        let events = self.events.clone();
+        self.tasks.spawn(async move { drop(events.send(Event::Reports(vec![report.await])).await) });
+    }
+
+    /// Whatever still runs in a released grant is killed, and its GPUs stay taken until it has gone.
+    fn release(&mut self, id: GrantId) {
+        if self.grants.get(&id).is_some_and(|grant| !grant.open.is_empty()) {
+            self.pass_on(id, Order::Stop { signal: Signal::SIGKILL as i32, grace: Some(0) });
+        }
+        self.grants.entry(id).and_modify(|grant| grant.released = true);
+        self.close(id, &[]);
+    }
+
+    fn close(&mut self, id: GrantId, launches: &[u32]) {
+        let Some(grant) = self.grants.get_mut(&id) else { return };
+        for launch in launches {
+            grant.open.remove(launch);
+        }
+        if grant.released && grant.open.is_empty() {
+            self.free_gpus.extend(&grant.gpus);
+            let slot = grant.slot;
+            self.grants.remove(&id);
+            self.retire(slot);
+        }
+    }
+
+    /// Keeps a supervisor that has no grant for the next one, or lets it go.
+    fn retire(&mut self, id: SlotId) {
+        if let Some(slot) = self.slots.get(&id).filter(|_| self.idle.len() < MAX_IDLE_SLOTS) {
+            slot.send(Command::Release);
+            self.idle.push(id);
+        } else {
+            self.slots.remove(&id);
+            self.agent.folder.remove_slot(id);
+        }
+    }
+}

@@ -1,0 +1,69 @@
+//! Finds and signals a task's processes. Orphans are reparented to the supervisor, so whatever a task
+//! starts stays among its descendants, even in a new session.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use procfs::process::{Process, Stat, all_processes};
+use serde::{Deserialize, Serialize};
+
+/// Pids are reused, but not with the same start time.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct ProcessId {
+    pid: i32,
+    started: u64,
+}
+
+impl ProcessId {
+    pub fn own() -> std::io::Result<Self> {
+        let stat = Process::myself().and_then(|process| process.stat()).map_err(std::io::Error::other)?;
+        Ok(Self { pid: stat.pid, started: stat.starttime })
+    }
+}
+
+fn processes() -> Vec<Stat> {
+    all_processes().into_iter().flatten().filter_map(|process| process.ok()?.stat().ok()).collect()
+}
+
+/// The processes that `is_root` picks, and their descendants, parents first.
+fn families(all: &[Stat], is_root: impl Fn(&Stat) -> bool) -> Vec<&Stat> {
+    let (mut found, others): (Vec<_>, Vec<_>) = all.iter().partition(|stat| is_root(stat));
+    let mut children = HashMap::<i32, Vec<&Stat>>::new();
+    others.into_iter().for_each(|stat| children.entry(stat.ppid).or_default().push(stat));
+    let mut next = 0;
+    while let Some(parent) = found.get(next) {
+        found.extend(children.remove(&parent.pid).unwrap_or_default());
+        next += 1;
+    }
+    found
+}
+
+pub fn signal_descendants(signal: Signal) {
+    let own = Pid::this().as_raw();
+    for stat in families(&processes(), |stat| stat.ppid == own) {
+        // It may have ended since the scan.
+        let _ = kill(Pid::from_raw(stat.pid), signal);
+        if stat.state == 'T' {
+            let _ = kill(Pid::from_raw(stat.pid), Signal::SIGCONT);
+        }
+    }
+}
+
+/// Kills what a dead supervisor left behind: the rest of its session, and their descendants.
+pub fn kill_orphans(supervisor: ProcessId) {
+    loop {
+        let all = processes();
+        // A pid is not reused while a session bears its number, so if it has been, nothing was left.
+        if all.iter().any(|stat| stat.pid == supervisor.pid && stat.starttime != supervisor.started) {
+            return;
+        }
+        let left = families(&all, |stat| stat.session == supervisor.pid);
+        let alive = left.iter().filter(|stat| stat.state != 'Z');
+        if alive.filter(|stat| kill(Pid::from_raw(stat.pid), Signal::SIGKILL).is_ok()).count() == 0 {
+            return;
+        }
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}

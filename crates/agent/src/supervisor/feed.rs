@@ -1,0 +1,50 @@
+//! Feeds an attached task its standard input, one chunk at a time.
+
+use std::io::{self, ErrorKind, PipeReader, PipeWriter, Write};
+use std::os::fd::{AsFd, BorrowedFd};
+
+use bytes::{Buf, Bytes};
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use weir_api::agent::CallId;
+
+pub struct Feed {
+    pipe: Option<PipeWriter>,
+    /// How many bytes have been accepted, so that a chunk sent twice is written once.
+    accepted: u64,
+    pending: Bytes,
+    ends: bool,
+    pub call: Option<CallId>,
+}
+
+impl Feed {
+    pub fn new() -> io::Result<(Self, PipeReader)> {
+        let (reader, writer) = io::pipe()?;
+        fcntl(&writer, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
+        Ok((Self { pipe: Some(writer), accepted: 0, pending: Bytes::new(), ends: false, call: None }, reader))
+    }
+
+    pub fn accept(&mut self, offset: u64, bytes: Bytes, end: bool) {
+        if offset == self.accepted && self.pending.is_empty() {
+            self.accepted += bytes.len() as u64;
+            (self.pending, self.ends) = (bytes, end);
+        }
+    }
+
+    pub fn wanted(&self) -> Option<BorrowedFd<'_>> {
+        self.pipe.as_ref().filter(|_| !self.pending.is_empty()).map(AsFd::as_fd)
+    }
+
+    /// Writes what the pipe will take. Returns the call once its chunk is through; a task that has closed
+    /// its input leaves the call unanswered until it ends, so that no more is read for it.
+    pub fn write(&mut self) -> Option<CallId> {
+        while !self.pending.is_empty() {
+            match self.pipe.as_mut()?.write(&self.pending) {
+                Ok(length) => self.pending.advance(length),
+                Err(cause) if cause.kind() == ErrorKind::WouldBlock => return None,
+                Err(_) => self.pipe = None,
+            }
+        }
+        self.pipe.take_if(|_| self.ends);
+        self.call.take()
+    }
+}

@@ -1,0 +1,101 @@
+//! Keeps grants busy. A grant runs its job's tasks one after another for as long as R3 would grant it again,
+//! and short tasks are sent ahead so that the node never waits for the manager.
+
+use std::sync::Arc;
+
+use weir_api::agent::{GrantId, Launch, Program};
+use weir_api::units::Micros;
+use weir_api::{Action, Error, JobId, Reason};
+
+use super::Batch;
+use super::job::Job;
+use crate::broker::Broker;
+use crate::store::Store;
+
+/// How much work is sent ahead. It bounds how late a newcomer's share can be.
+const HORIZON: Micros = 25_000;
+const MAX_AHEAD: u32 = 64;
+/// A grant's journal on the node grows until the grant is returned.
+const MAX_LAUNCHES_IN_A_GRANT: Launch = 8192;
+
+/// How long a job's recent tasks took.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Pace(Option<Micros>);
+
+impl Pace {
+    pub fn observe(&mut self, took: Micros) {
+        self.0 = Some(self.0.map_or(took, |mean| mean - mean / 8 + took / 8));
+    }
+
+    fn ahead(self) -> u32 {
+        self.0.map_or(0, |mean| (HORIZON / mean.max(1)).min(MAX_AHEAD.into()) as u32)
+    }
+}
+
+impl Batch {
+    /// Gives a grant more tasks, or gives it back.
+    pub(super) fn feed(&mut self, id: GrantId, finished_one: bool, broker: &mut Broker, store: &Store) {
+        let grant = broker.grant(id);
+        let (job_id, in_hand) = (grant.row.job, grant.row.tasks.len() as u32);
+        let job = &self.jobs[&job_id];
+        let has_work = job.ready() > 0 || in_hand > 1;
+        if finished_one && has_work && grant.launches < MAX_LAUNCHES_IN_A_GRANT && broker.renew(id) {
+            // Near the end, what is left is shared out, so that no grant idles while another has a queue.
+            let ahead = job.pace.ahead().min(job.ready() / job.grants.len() as u32);
+            self.launch(job_id, id, (1 + ahead).saturating_sub(in_hand).min(job.ready()), broker, store);
+        }
+        if broker.grant(id).row.tasks.is_empty() {
+            broker.give_back(id);
+            self.jobs.get_mut(&job_id).expect("the job had a grant").grants.remove(&id);
+        }
+        self.touch(job_id);
+    }
+
+    pub(super) fn launch(
+        &mut self,
+        id: JobId,
+        grant: GrantId,
+        count: u32,
+        broker: &mut Broker,
+        store: &Store,
+    ) {
+        let job = self.jobs.get_mut(&id).expect("the job has a grant");
+        if let Err(error) = load(job, id, self.grace, store) {
+            return job.stop(Action::Cancel, Reason::new("store", error.to_string()));
+        }
+        let (Some((facts, work)), Some(program)) = (job.source.clone(), job.program.clone()) else { return };
+        let tasks = std::iter::from_fn(|| job.next_task()).take(count as usize).map(|task| {
+            let index = facts.index_at(task.position);
+            (task, index, work.lines.as_ref().map(|lines| lines.get(index).to_owned()))
+        });
+        let tasks: Vec<_> = tasks.collect();
+        if !tasks.is_empty() {
+            job.progress.started_at.get_or_insert(broker.now);
+            broker.launch(grant, &program, tasks);
+        }
+    }
+}
+
+fn load(job: &mut Job, id: JobId, grace: Micros, store: &Store) -> Result<(), Error> {
+    if job.program.as_ref().is_some_and(|program| program.grace == grace) {
+        return Ok(());
+    }
+    let (facts, work) = match job.source.take() {
+        Some(source) => source,
+        None => store.work(id).map(|(facts, work)| (Arc::new(facts), Arc::new(work)))?,
+    };
+    job.program = Some(Arc::new(Program {
+        job: id,
+        command: facts.command.clone(),
+        folder: facts.folder.clone(),
+        environment: work.environment.entries(),
+        umask: facts.umask,
+        output: facts.output.clone(),
+        many_tasks: job.total > 1,
+        time_limit: facts.time_limit,
+        grace,
+        attached: facts.attached && job.total == 1,
+    }));
+    job.source = Some((facts, work));
+    Ok(())
+}

@@ -1,0 +1,165 @@
+//! The books of one job that has not ended.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use nix::sys::signal::Signal;
+use weir_api::agent::{Exit, GrantId, Order, Outcome, Program};
+use weir_api::units::Micros;
+use weir_api::{Action, JobId, Reason, State};
+use weir_core::{Ask, NodeId};
+
+use super::feed::Pace;
+use super::outcome;
+use crate::store::{Attempt, Facts, Progress, TaskId, Work};
+
+#[derive(Debug)]
+pub struct Job {
+    pub progress: Progress,
+    pub uid: u32,
+    pub total: u32,
+    pub at_once: u32,
+    pub attached: bool,
+    retries: u32,
+    /// The jobs that it still waits for.
+    pub after: Vec<JobId>,
+    pub grants: BTreeSet<GrantId>,
+    /// How many more grants the broker believes that it wants.
+    pub wanted: u32,
+    pub pace: Pace,
+    /// In memory only once the job has started.
+    pub source: Option<(Arc<Facts>, Arc<Work>)>,
+    pub program: Option<Arc<Program>>,
+}
+
+pub fn ask(facts: &Facts) -> Ask {
+    Ask {
+        group: facts.group.clone(),
+        user: facts.user.clone(),
+        resources: facts.resources.0.clone(),
+        labels: facts.labels.clone(),
+        priority: facts.priority,
+    }
+}
+
+pub fn stop_order(action: Action, grace: Micros) -> Order {
+    let (signal, grace) = match action {
+        Action::Interrupt => (Signal::SIGINT, None),
+        Action::Kill => (Signal::SIGKILL, Some(0)),
+        _ => (Signal::SIGTERM, Some(grace)),
+    };
+    Order::Stop { signal: signal as i32, grace }
+}
+
+impl Job {
+    pub fn new(facts: &Facts, progress: Progress) -> Self {
+        Self {
+            progress,
+            uid: facts.uid,
+            total: facts.task_count(),
+            at_once: facts.array.as_ref().and_then(|array| array.limit).unwrap_or(u32::MAX),
+            attached: facts.attached,
+            retries: facts.retries,
+            after: Vec::new(),
+            grants: BTreeSet::new(),
+            wanted: 0,
+            pace: Pace::default(),
+            source: None,
+            program: None,
+        }
+    }
+
+    pub fn unlaunched(&self) -> u32 {
+        self.total - self.progress.next + self.progress.again.len() as u32
+    }
+
+    pub fn unfinished(&self) -> u32 {
+        self.total - self.progress.succeeded - self.progress.failed - self.progress.cancelled
+    }
+
+    /// How many tasks could be launched now.
+    pub fn ready(&self) -> u32 {
+        if self.progress.held || !self.after.is_empty() { 0 } else { self.unlaunched() }
+    }
+
+    pub fn wants(&self) -> u32 {
+        self.ready().min(self.at_once.saturating_sub(self.grants.len() as u32))
+    }
+
+    pub fn next_task(&mut self) -> Option<TaskId> {
+        self.progress.again.pop_first().or_else(|| {
+            let position = self.progress.next;
+            self.progress.next += u32::from(position < self.total);
+            (position < self.total).then_some(TaskId { position, attempt: 1 })
+        })
+    }
+
+    pub fn requeue(&mut self, task: TaskId) {
+        match self.progress.stop {
+            Some(_) => self.progress.cancelled += 1,
+            None => drop(self.progress.again.insert(task)),
+        }
+    }
+
+    /// Drops the tasks that have not been launched. A stronger way of stopping replaces a weaker.
+    pub fn stop(&mut self, action: Action, reason: Reason) {
+        self.progress.cancelled += self.unlaunched();
+        self.progress.next = self.total;
+        self.progress.again.clear();
+        if self.progress.stop.is_none() {
+            self.progress.reason = Some(reason);
+        }
+        if self.progress.stop.is_none_or(|earlier| earlier == Action::Interrupt || action == Action::Kill) {
+            self.progress.stop = Some(action);
+        }
+    }
+
+    pub fn finish(&mut self, task: TaskId, node: NodeId, exit: Exit) -> Attempt {
+        let Exit { started, ended, outcome, output, .. } = exit;
+        self.pace.observe(ended.saturating_sub(started));
+        let progress = &mut self.progress;
+        let state = match outcome {
+            Outcome::Exited(0) => State::Succeeded,
+            _ if progress.stop.is_some() => State::Cancelled,
+            _ => State::Failed,
+        };
+        match state {
+            State::Succeeded => progress.succeeded += 1,
+            State::Failed if task.attempt <= self.retries => {
+                self.requeue(TaskId { attempt: task.attempt + 1, ..task })
+            }
+            _ => {
+                *(if state == State::Failed { &mut progress.failed } else { &mut progress.cancelled }) += 1;
+                progress.exit_code = progress.exit_code.or(outcome::exit_code(&outcome));
+                progress.reason = progress.reason.take().or_else(|| outcome::reason(&outcome));
+            }
+        }
+        Attempt { task, node, started, ended, state, outcome, output }
+    }
+
+    /// What to store. A job that has yet to start also lets go of its bulk, which the store has.
+    pub fn checkpoint(&mut self) -> Progress {
+        self.progress.running = self.grants.len() as u32;
+        self.progress.state = if self.grants.is_empty() { State::Waiting } else { State::Running };
+        if self.grants.is_empty() && self.progress.started_at.is_none() {
+            (self.source, self.program) = (None, None);
+        }
+        self.progress.clone()
+    }
+
+    pub fn end(self, now: Micros) -> Progress {
+        let mut progress = Progress { running: 0, held: false, ended_at: Some(now), ..self.progress };
+        let all_succeeded = progress.succeeded == self.total;
+        progress.state = match progress.stop {
+            // A command may catch Ctrl-C and still finish its work.
+            None | Some(Action::Interrupt) if all_succeeded => State::Succeeded,
+            None => State::Failed,
+            Some(_) => State::Cancelled,
+        };
+        if all_succeeded {
+            progress.exit_code = Some(0);
+            progress.reason.take_if(|_| progress.state == State::Succeeded);
+        }
+        progress
+    }
+}

@@ -1,0 +1,223 @@
+//! The built-in job manager, for commands and arrays. It has only the broker's verbs, like any other.
+
+mod attachments;
+mod feed;
+mod job;
+mod outcome;
+mod view;
+
+use std::collections::BTreeSet;
+use std::mem::take;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+use tokio::sync::watch;
+use weir_api::agent::GrantId;
+use weir_api::units::Micros;
+use weir_api::{Action, Error, JobId, State};
+
+pub use self::attachments::Attachments;
+use self::job::Job;
+pub use self::outcome::{exit_code, reason};
+pub use self::view::{Live, Running};
+use crate::broker::{Broker, Event};
+use crate::intake::NewJob;
+use crate::store::{Facts, Progress, Record, Store};
+
+pub struct Batch {
+    pub grace: Micros,
+    pub attachments: Attachments,
+    /// The jobs that have not ended.
+    jobs: FxHashMap<JobId, Job>,
+    dependents: FxHashMap<JobId, Vec<JobId>>,
+    /// Grants whose tasks have changed. The flag says whether one ended, which earns the grant another.
+    to_feed: FxHashMap<GrantId, bool>,
+    /// Jobs whose request or state may be out of date.
+    to_review: BTreeSet<JobId>,
+    /// Jobs that have changed since the last commit, and how those that ended did.
+    changed: FxHashSet<JobId>,
+    ended: FxHashMap<JobId, Progress>,
+    records: Vec<Record>,
+    /// Each says whether its job has ended, and wakes its receivers at every change.
+    watches: FxHashMap<JobId, watch::Sender<bool>>,
+}
+
+impl Batch {
+    pub fn new(grace: Micros) -> Self {
+        let (attachments, jobs, dependents, to_feed, to_review, changed, ended, records, watches) =
+            Default::default();
+        Self { grace, attachments, jobs, dependents, to_feed, to_review, changed, ended, records, watches }
+    }
+
+    pub fn submit(&mut self, id: JobId, new: NewJob, broker: &mut Broker) -> Result<(), Error> {
+        let progress = Progress { held: new.hold, ..Progress::default() };
+        self.enter(id, &new.facts, progress, new.park, broker)?.source =
+            Some((new.facts.clone(), new.work.clone()));
+        self.records.push(Record::Submitted(id, new.facts, new.work));
+        self.touch(id);
+        Ok(())
+    }
+
+    pub fn restore(
+        &mut self,
+        id: JobId,
+        facts: &Facts,
+        progress: Progress,
+        broker: &mut Broker,
+    ) -> Result<(), Error> {
+        self.enter(id, facts, progress, true, broker)?;
+        self.to_review.insert(id);
+        Ok(())
+    }
+
+    pub fn adopt(&mut self, id: JobId, grant: GrantId) {
+        self.jobs.get_mut(&id).expect("a job with a grant has not ended").grants.insert(grant);
+    }
+
+    fn enter(
+        &mut self,
+        id: JobId,
+        facts: &Facts,
+        progress: Progress,
+        park: bool,
+        broker: &mut Broker,
+    ) -> Result<&mut Job, Error> {
+        broker.open(id, job::ask(facts), park)?;
+        let mut job = Job::new(facts, progress);
+        job.after = facts.after.iter().copied().filter(|earlier| self.jobs.contains_key(earlier)).collect();
+        job.after.iter().for_each(|&earlier| self.dependents.entry(earlier).or_default().push(id));
+        if facts.attached {
+            self.attachments.expect(id, broker.now);
+        }
+        Ok(self.jobs.entry(id).or_insert(job))
+    }
+
+    /// Refuses a dependency that can no longer succeed.
+    pub fn check_dependency(&self, id: JobId, store: &Store) -> Result<(), Error> {
+        if self.jobs.contains_key(&id) {
+            return Ok(());
+        }
+        match store.progress(id)?.state {
+            State::Succeeded => Ok(()),
+            state => {
+                let message =
+                    format!("--after {id} can never be met, as job {id} {}", outcome::past_tense(state));
+                Err(Error::new(
+                    weir_api::Code::Conflict,
+                    message,
+                    "submit that job again, and name the new id",
+                ))
+            }
+        }
+    }
+
+    /// Does as a user asks, and says whether the job was there to do it to. `cause` explains a stop.
+    pub fn change(&mut self, id: JobId, action: Action, cause: &str, broker: &mut Broker) -> bool {
+        let Some(job) = self.jobs.get_mut(&id) else { return false };
+        match action {
+            Action::Hold => {
+                job.progress.held = true;
+                job.grants.iter().for_each(|&grant| broker.recall(grant));
+            }
+            Action::Release => job.progress.held = false,
+            Action::Cancel | Action::Kill | Action::Interrupt => {
+                job.stop(action, weir_api::Reason::new("cancelled", cause));
+                job.grants.iter().for_each(|&grant| broker.order(grant, job::stop_order(action, self.grace)));
+            }
+        }
+        self.touch(id);
+        true
+    }
+
+    fn touch(&mut self, id: JobId) {
+        self.to_review.insert(id);
+        self.changed.insert(id);
+    }
+
+    /// Answers the broker's events: records exits, feeds or returns grants, and brings requests up to date.
+    pub fn act(&mut self, broker: &mut Broker, store: &Store) {
+        while let Some(id) = self.attachments.pop_abandoned(broker.now) {
+            self.change(id, Action::Cancel, "the `weir run` that started it went away", broker);
+        }
+        while let Some((id, grant, event)) = broker.next_event() {
+            self.hear(id, grant, event, broker, store);
+        }
+        // Whether a grant is renewed depends on what everyone else now wants.
+        self.review(broker);
+        for (grant, finished_one) in take(&mut self.to_feed) {
+            self.feed(grant, finished_one, broker, store);
+        }
+        self.review(broker);
+    }
+
+    fn hear(&mut self, id: JobId, grant: GrantId, event: Event, broker: &mut Broker, store: &Store) {
+        self.touch(id);
+        let job = self.jobs.get_mut(&id).expect("a job with a grant has not ended");
+        let finished_one = self.to_feed.entry(grant).or_default();
+        match event {
+            Event::Granted => {
+                job.grants.insert(grant);
+                job.wanted -= 1;
+                self.launch(id, grant, 1, broker, store);
+            }
+            Event::Exited { task, node, exit } => {
+                *finished_one = true;
+                self.records.push(Record::Attempt(id, job.finish(task, node, exit)));
+            }
+            Event::Unstarted(tasks) => tasks.into_iter().for_each(|task| job.requeue(task)),
+            Event::Reconnected => {
+                job.progress
+                    .stop
+                    .into_iter()
+                    .for_each(|action| broker.order(grant, job::stop_order(action, self.grace)));
+            }
+        }
+    }
+
+    fn review(&mut self, broker: &mut Broker) {
+        while let Some(id) = self.to_review.pop_first() {
+            let Some(job) = self.jobs.get_mut(&id) else { continue };
+            if job.grants.is_empty() && job.unlaunched() == 0 {
+                self.end(id, broker);
+            } else if job.wanted != job.wants() {
+                job.wanted = job.wants();
+                broker.request(id, job.wanted.into());
+            }
+        }
+    }
+
+    fn end(&mut self, id: JobId, broker: &mut Broker) {
+        let progress = self.jobs.remove(&id).expect("the job has not ended").end(broker.now);
+        broker.close(id);
+        self.attachments.forget(id);
+        for later in self.dependents.remove(&id).unwrap_or_default() {
+            let Some(job) = self.jobs.get_mut(&later) else { continue };
+            job.after.retain(|&earlier| earlier != id);
+            if progress.state != State::Succeeded {
+                let cause =
+                    format!("it was to run after job {id}, which {}", outcome::past_tense(progress.state));
+                job.stop(Action::Cancel, weir_api::Reason::new("dependency_failed", cause));
+            }
+            self.touch(later);
+        }
+        self.changed.insert(id);
+        self.ended.insert(id, progress);
+    }
+
+    pub fn take_records(&mut self, records: &mut Vec<Record>) {
+        records.append(&mut self.records);
+        for &id in &self.changed {
+            let progress = self.jobs.get_mut(&id).map(Job::checkpoint).or_else(|| self.ended.remove(&id));
+            records.extend(progress.map(|progress| Record::Progress(id, progress)));
+        }
+    }
+
+    /// Only after the records are on disk.
+    pub fn notify(&mut self) {
+        for id in self.changed.drain() {
+            let ended = !self.jobs.contains_key(&id);
+            if self.watches.get(&id).is_some_and(|watch| watch.send(ended).is_err() || ended) {
+                self.watches.remove(&id);
+            }
+        }
+    }
+}

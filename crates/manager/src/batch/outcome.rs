@@ -1,0 +1,37 @@
+//! How an attempt's end is put to users.
+
+use nix::sys::signal::Signal;
+use weir_api::agent::Outcome;
+use weir_api::{Reason, State};
+
+/// As a shell would give it.
+pub fn exit_code(outcome: &Outcome) -> Option<i32> {
+    match *outcome {
+        Outcome::Exited(code) | Outcome::TimedOut(code) | Outcome::Fault { code, .. } => Some(code),
+        Outcome::Signalled(signal) => Some(128 + signal),
+        Outcome::Lost => None,
+    }
+}
+
+pub fn reason(outcome: &Outcome) -> Option<Reason> {
+    Some(match outcome {
+        Outcome::Exited(0) => return None,
+        Outcome::Exited(code) => Reason::new(Reason::EXIT, format!("exit code {code}")),
+        Outcome::Signalled(number) => {
+            let name =
+                Signal::try_from(*number).map_or(format!("signal {number}"), |signal| signal.to_string());
+            Reason::new(Reason::SIGNAL, format!("killed by {name}"))
+        }
+        Outcome::TimedOut(_) => {
+            Reason::new(Reason::TIME_LIMIT, "stopped at its time limit; raise --time to give it longer")
+        }
+        Outcome::Fault { cause, .. } => Reason::new("fault", cause),
+        Outcome::Lost => {
+            Reason::new("lost", "its node or its supervisor died under it; with --retries it would run again")
+        }
+    })
+}
+
+pub fn past_tense(state: State) -> &'static str {
+    if state == State::Cancelled { "was cancelled" } else { state.name() }
+}

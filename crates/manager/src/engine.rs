@@ -1,0 +1,103 @@
+//! The engine thread: take whatever has arrived, decide, commit once, and only then tell anyone (R8).
+//! While one commit syncs the next batch gathers, so a slow disk makes batches larger and not more frequent.
+
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot, watch};
+use weir_api::Error;
+use weir_api::units::now;
+use weir_config::Config;
+
+use crate::cluster::Cluster;
+use crate::links::Links;
+use crate::store::Store;
+use crate::{Phase, stopping};
+
+/// How many calls may wait for the engine, and so the most in one batch.
+const MAX_WAITING_CALLS: usize = 4096;
+
+/// Runs once the batch is on disk, or has failed to get there.
+type Reply = Box<dyn FnOnce(Result<(), Error>) + Send>;
+type Call = Box<dyn FnOnce(&mut Cluster, &Store) -> Reply + Send>;
+
+pub struct Engine {
+    calls: mpsc::Sender<(Call, OwnedSemaphorePermit)>,
+    room: Arc<Semaphore>,
+}
+
+impl Engine {
+    pub fn start(
+        store: Store,
+        config: Arc<Config>,
+        links: Arc<Links>,
+        phase: watch::Sender<Phase>,
+    ) -> Result<Self, Error> {
+        let cluster = Cluster::restore(&store, config, links)?;
+        let (calls, inbox) = mpsc::channel();
+        let run = move || drop(phase.send_replace(Phase::Stopped(run(cluster, store, &inbox))));
+        let thread = std::thread::Builder::new().name("engine".into()).spawn(run);
+        thread.map_err(|cause| Error::system("start the engine", cause))?;
+        Ok(Self { calls, room: Arc::new(Semaphore::new(MAX_WAITING_CALLS)) })
+    }
+
+    /// Returns the function's result once all that it saw or changed is on disk.
+    pub async fn call<T: Send + 'static>(
+        &self,
+        function: impl FnOnce(&mut Cluster, &Store) -> Result<T, Error> + Send + 'static,
+    ) -> Result<T, Error> {
+        let (reply, answer) = oneshot::channel();
+        self.send(Box::new(|cluster, store| {
+            let result = function(cluster, store);
+            Box::new(|committed| drop(reply.send(committed.and(result))))
+        }))
+        .await;
+        answer.await.unwrap_or_else(|_| Err(stopping()))
+    }
+
+    /// Queues the function and does not wait for it.
+    pub async fn tell(&self, function: impl FnOnce(&mut Cluster) + Send + 'static) {
+        self.send(Box::new(|cluster, _| {
+            function(cluster);
+            Box::new(drop)
+        }))
+        .await;
+    }
+
+    async fn send(&self, call: Call) {
+        let permit = self.room.clone().acquire_owned().await.expect("the semaphore is never closed");
+        // If the engine has stopped, the reply is dropped, and that tells the caller.
+        let _ = self.calls.send((call, permit));
+    }
+}
+
+fn run(
+    mut cluster: Cluster,
+    mut store: Store,
+    inbox: &mpsc::Receiver<(Call, OwnedSemaphorePermit)>,
+) -> Result<(), Error> {
+    let mut replies = Vec::new();
+    loop {
+        let patience =
+            cluster.wake_at().map_or(Duration::MAX, |at| Duration::from_micros(at.saturating_sub(now())));
+        let first = match inbox.recv_timeout(patience) {
+            Err(mpsc::RecvTimeoutError::Disconnected) => return Ok(()),
+            first => first.ok(),
+        };
+        cluster.broker.now = now();
+        let batch = first.into_iter().chain(inbox.try_iter()).take(MAX_WAITING_CALLS);
+        replies.extend(batch.map(|(call, _permit)| call(&mut cluster, &store)));
+
+        let records = cluster.decide(&store);
+        let committed = store.commit(&records);
+        match &committed {
+            Ok(()) => cluster.announce(),
+            Err(error) => {
+                // Nobody has heard of the batch, so going back to what is on disk undoes it.
+                tracing::error!("{error}");
+                cluster = cluster.roll_back(&store)?;
+            }
+        }
+        replies.drain(..).for_each(|reply| reply(committed.clone()));
+    }
+}

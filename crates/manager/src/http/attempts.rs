@@ -1,0 +1,94 @@
+//! A job's attempts in order: the finished ones from the store, and the running ones from the engine.
+
+use std::collections::BTreeMap;
+
+use axum::Json;
+use axum::extract::{Path, Query, State};
+use weir_api::units::seconds;
+use weir_api::{Cursor, Error, JobId, Task, TaskPage};
+
+use super::{Answer, App, Checked};
+use crate::Manager;
+use crate::batch::{Live, Running, exit_code, reason};
+use crate::store::{Attempt, TaskId};
+
+const PAGE: usize = 2000;
+
+pub enum Entry {
+    Ended(Attempt, String),
+    Running(Running),
+}
+
+pub struct Listing {
+    pub entries: BTreeMap<TaskId, Entry>,
+    /// Where the next page starts, if there is one.
+    pub next: Option<TaskId>,
+    pub live: Option<Live>,
+}
+
+pub fn cursor_at(task: TaskId) -> Cursor {
+    Cursor { position: task.position, attempt: task.attempt, offset: 0 }
+}
+
+pub async fn listing(manager: &Manager, job: JobId, from: Cursor, last: u32) -> Result<Listing, Error> {
+    let from = TaskId { position: from.position, attempt: from.attempt };
+    // The engine first: an attempt that ends in between is then seen twice, which is harmless, and not never.
+    let live = manager
+        .engine
+        .call(move |cluster, _| Ok(cluster.batch.live(job, from.position, last, &cluster.broker)))
+        .await?;
+    let mut ended = manager.readers.attempts(job, from, last, PAGE + 1).await?;
+    let next = ended.drain(PAGE.min(ended.len())..).next().map(|(attempt, _)| attempt.task);
+    let running = live
+        .iter()
+        .flat_map(|live| &live.running)
+        .filter(|r| r.task >= from && next.is_none_or(|next| r.task < next));
+    let mut entries: BTreeMap<_, _> =
+        running.map(|running| (running.task, Entry::Running(running.clone()))).collect();
+    entries.extend(ended.into_iter().map(|(attempt, node)| (attempt.task, Entry::Ended(attempt, node))));
+    Ok(Listing { entries, next, live })
+}
+
+pub async fn list(
+    State(manager): App,
+    Checked(Path(id)): Checked<Path<JobId>>,
+    Checked(Query(from)): Checked<Query<Cursor>>,
+) -> Answer<TaskPage> {
+    let (_, facts, _) = manager.readers.job(id).await?;
+    let listing = listing(&manager, id, from, u32::MAX).await?;
+    let view = |(id, entry): (TaskId, Entry)| {
+        let (task, attempt) = (facts.index_at(id.position), id.attempt);
+        match entry {
+            Entry::Running(Running { node_name: node, since, .. }) => {
+                let state = weir_api::State::Running;
+                Task {
+                    task,
+                    attempt,
+                    node,
+                    state,
+                    exit_code: None,
+                    reason: None,
+                    started_at: seconds(since),
+                    ended_at: None,
+                }
+            }
+            Entry::Ended(Attempt { state, outcome, started, ended, .. }, node) => {
+                let (exit_code, reason) = (exit_code(&outcome), reason(&outcome));
+                Task {
+                    task,
+                    attempt,
+                    node,
+                    state,
+                    exit_code,
+                    reason,
+                    started_at: seconds(started),
+                    ended_at: Some(seconds(ended)),
+                }
+            }
+        }
+    };
+    Ok(Json(TaskPage {
+        tasks: listing.entries.into_iter().map(view).collect(),
+        next: listing.next.map(cursor_at),
+    }))
+}

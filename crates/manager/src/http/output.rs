@@ -1,0 +1,221 @@
+//! Relays tasks' output and input between clients and nodes. The client pulls page after page by a cursor,
+//! so it sets the pace, and can go on after a restart.
+
+use std::time::Duration;
+
+use axum::body::Body;
+use axum::extract::{Path, Query, State};
+use axum::response::{AppendHeaders, IntoResponse};
+use bytes::Bytes;
+use weir_api::agent::{KeptOutput, LogId, Order, ToAgent};
+use weir_api::limits::MAX_INPUT_CHUNK_BYTES;
+use weir_api::output::{Kind, NEXT_HEADER, push_frame};
+use weir_api::text::printable;
+use weir_api::{Code, Cursor, Error, InputQuery, JobId, Output, OutputQuery, Reason};
+use weir_core::NodeId;
+
+use super::attempts::{Entry, cursor_at, listing};
+use super::{App, Checked, Failure, read_body};
+use crate::Manager;
+use crate::batch::{Running, reason};
+use crate::store::{Attempt, Facts, TaskId};
+
+/// A page is closed once it has this much. A node answers with at least as much if it has it.
+const PAGE_BYTES: usize = 512 << 10;
+/// How long a follower waits before it looks again, in case a node dropped its question.
+const LOOK_AGAIN: Duration = Duration::from_secs(5);
+
+pub async fn read(
+    State(manager): App,
+    Checked(Path(job)): Checked<Path<JobId>>,
+    Checked(Query(wanted)): Checked<Query<OutputQuery>>,
+    Checked(Query(cursor)): Checked<Query<Cursor>>,
+) -> Result<impl IntoResponse, Failure> {
+    let (_, facts, _) = manager.readers.job(job).await?;
+    check_kept(job, &facts)?;
+    let (first, last) = match wanted.task {
+        Some(index) => position_of(job, &facts, index).map(|position| (position, position))?,
+        None => (0, u32::MAX),
+    };
+    let cursor = cursor.max(Cursor { position: first, ..Cursor::default() });
+    let mut reader = Reader { manager: &manager, job, facts, cursor, frames: Vec::new() };
+    let more = reader.fill(last, wanted.follow).await?;
+    let next =
+        more.then(|| (NEXT_HEADER, serde_urlencoded::to_string(reader.cursor).expect("a cursor is flat")));
+    Ok((AppendHeaders(next), reader.frames))
+}
+
+fn check_kept(job: JobId, facts: &Facts) -> Result<(), Error> {
+    let (fate, hint) = match &facts.output {
+        Output::Kept => return Ok(()),
+        Output::None => ("is thrown away".into(), "submit it without `--output none` to keep it"),
+        Output::File(pattern) => (format!("goes to {}", pattern.lossy()), "read it there"),
+    };
+    Err(Error::new(Code::Conflict, format!("the output of job {job} {fate}"), hint))
+}
+
+fn position_of(job: JobId, facts: &Facts, index: u32) -> Result<u32, Error> {
+    let position = facts.array.as_ref().map_or((index == 0).then_some(0), |array| array.position_of(index));
+    position.ok_or_else(|| {
+        Error::new(
+            Code::NotFound,
+            format!("job {job} has no task {index}"),
+            format!("see `weir job {job}` for its tasks"),
+        )
+    })
+}
+
+struct Reader<'a> {
+    manager: &'a Manager,
+    job: JobId,
+    facts: Facts,
+    cursor: Cursor,
+    frames: Vec<u8>,
+}
+
+impl Reader<'_> {
+    /// Fills the page, and says whether another follows. A follower's page is not empty, unless it is the last.
+    async fn fill(&mut self, last: u32, follow: bool) -> Result<bool, Error> {
+        loop {
+            let listing = listing(self.manager, self.job, self.cursor, last).await?;
+            // A follower stops at the first attempt that has not ended, so that it misses nothing.
+            let frontier = listing.live.as_ref().and_then(|live| live.frontier).filter(|_| follow);
+            let mut awaited = None;
+            for (task, entry) in listing.entries {
+                if frontier.is_some_and(|frontier| task > frontier) {
+                    break;
+                }
+                self.cursor = self.cursor.max(cursor_at(task));
+                let is_done = match entry {
+                    Entry::Ended(attempt, node) => self.add_ended(&attempt, &node).await?,
+                    Entry::Running(running) if follow => {
+                        awaited = Some(running);
+                        break;
+                    }
+                    Entry::Running(running) => self.add_running(&running, false).await? < PAGE_BYTES,
+                };
+                if is_done {
+                    self.cursor = cursor_at(TaskId { attempt: task.attempt + 1, ..task });
+                }
+                if !is_done || self.frames.len() >= PAGE_BYTES {
+                    return Ok(true);
+                }
+            }
+            let has_next_page =
+                listing.next.is_some_and(|next| frontier.is_none_or(|frontier| next <= frontier));
+            if has_next_page || (frontier.is_some() && !self.frames.is_empty()) {
+                return Ok(true);
+            }
+            let Some(mut live) = frontier.and(listing.live) else { return Ok(false) };
+            let output = async {
+                match awaited {
+                    Some(running) if self.add_running(&running, true).await? > 0 => {}
+                    _ => tokio::time::sleep(LOOK_AGAIN).await,
+                }
+                Ok::<_, Error>(())
+            };
+            tokio::select! {
+                biased;
+                added = output => added?,
+                _ = live.changes.changed() => {}
+            }
+            if !self.frames.is_empty() {
+                return Ok(true);
+            }
+        }
+    }
+
+    /// Says whether the attempt's output is complete.
+    async fn add_ended(&mut self, attempt: &Attempt, node: &str) -> Result<bool, Error> {
+        match &attempt.output {
+            Some(KeptOutput::Inline(frames)) => self.add(frames),
+            Some(KeptOutput::File(length)) if self.cursor.offset < *length => {
+                if self.add_from_file(attempt.node, node).await? == 0 {
+                    self.add_notice(&format!("the rest of this output is no longer on {node}"));
+                } else if self.cursor.offset < *length {
+                    return Ok(false);
+                }
+            }
+            _ => {}
+        }
+        let reason = reason(&attempt.outcome).filter(|reason| !reason.is_the_commands_own());
+        reason.iter().for_each(|Reason { message, .. }| self.add_notice(message));
+        Ok(true)
+    }
+
+    async fn add_running(&mut self, running: &Running, wait: bool) -> Result<usize, Error> {
+        let (&Running { grant, launch, node, .. }, offset) = (running, self.cursor.offset);
+        let flush = |call| ToAgent::Order { grant, order: Order::Flush { call, launch, offset, wait } };
+        self.manager
+            .links
+            .call(node, flush)
+            .await
+            .map_err(|cause| unreachable_node(&running.node_name, &cause))?;
+        self.add_from_file(node, &running.node_name).await
+    }
+
+    async fn add_from_file(&mut self, node: NodeId, name: &str) -> Result<usize, Error> {
+        let Cursor { position, attempt, offset } = self.cursor;
+        let log = LogId { job: self.job, index: self.facts.index_at(position), attempt };
+        let read = self.manager.links.call(node, |call| ToAgent::Read { call, log, offset }).await;
+        let frames = read.map_err(|cause| unreachable_node(name, &cause))?;
+        self.add(&frames);
+        Ok(frames.len())
+    }
+
+    fn add_notice(&mut self, notice: &str) {
+        let mut frame = Vec::new();
+        push_frame(&mut frame, Kind::Stderr, format!("weir: {}\n", printable(notice)).as_bytes());
+        self.add(&frame);
+    }
+
+    fn add(&mut self, frames: &[u8]) {
+        let Cursor { position, attempt, offset } = self.cursor;
+        if offset == 0 && !frames.is_empty() {
+            let task = self.facts.array.as_ref().map(|array| format!("task {}", array.index_at(position)));
+            let heading: Vec<_> =
+                task.into_iter().chain((attempt > 1).then(|| format!("attempt {attempt}"))).collect();
+            push_frame(&mut self.frames, Kind::Heading, heading.join(", ").as_bytes());
+        }
+        self.frames.extend_from_slice(frames);
+        self.cursor.offset += frames.len() as u64;
+    }
+}
+
+fn unreachable_node(name: &str, cause: &str) -> Error {
+    Error::new(
+        Code::Unavailable,
+        format!("node {name} cannot give the output: {cause}"),
+        "see `weir nodes`, and try again",
+    )
+}
+
+/// Waits for the job's task to run, and then for it to take the bytes.
+pub async fn write(
+    State(manager): App,
+    Checked(Path(job)): Checked<Path<JobId>>,
+    Checked(Query(InputQuery { offset, end })): Checked<Query<InputQuery>>,
+    body: Body,
+) -> Result<(), Failure> {
+    let bytes: Bytes = read_body(body, MAX_INPUT_CHUNK_BYTES).await?;
+    loop {
+        let live = manager.engine.call(move |cluster, _| {
+            cluster.check_job(job).map(|()| cluster.batch.live(job, 0, 0, &cluster.broker))
+        });
+        let Some(mut live) = live.await?.filter(|live| live.frontier.is_some_and(|task| task.attempt == 1))
+        else {
+            let message = format!("job {job} takes no more input");
+            return Err(Error::new(Code::Conflict, message, "only its first attempt does").into());
+        };
+        if let Some(&Running { node, grant, .. }) = live.running.first() {
+            let input = |call| ToAgent::Order {
+                grant,
+                order: Order::Input { call, offset, bytes: bytes.clone(), end },
+            };
+            if manager.links.call(node, input).await.is_ok() {
+                return Ok(());
+            }
+        }
+        let _ = tokio::time::timeout(LOOK_AGAIN, live.changes.changed()).await;
+    }
+}

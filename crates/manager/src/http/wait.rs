@@ -1,0 +1,86 @@
+//! Requests that stay open until jobs end.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Json;
+use axum::extract::{Path, State};
+use tokio::time::Instant;
+use weir_api::units::duration_from_seconds;
+use weir_api::{Error, Job, JobId, Selection, WaitFor, Waited};
+
+use super::jobs::{check_selection, view};
+use super::{Answer, App, Checked, Input};
+use crate::Manager;
+
+const EXAMPLES: usize = 10;
+
+pub async fn wait(State(manager): App, Input(WaitFor { jobs, timeout }): Input<WaitFor>) -> Answer<Waited> {
+    check_selection(&jobs)?;
+    let timeout = timeout.map(duration_from_seconds).transpose()?.map(Duration::from_micros);
+    let mut waited =
+        until_ended(&manager, jobs.clone(), timeout.map(|timeout| Instant::now() + timeout)).await?;
+    if waited.unfinished_jobs == 0 {
+        let (count, rows) = manager.readers.unsuccessful(jobs, manager.owner.name.clone(), EXAMPLES).await?;
+        (waited.unsuccessful, waited.examples) = (count, rows.into_iter().map(view).collect());
+    }
+    Ok(Json(waited))
+}
+
+/// Returns what is left to do when the jobs have ended or the deadline has passed.
+pub async fn until_ended(
+    manager: &Manager,
+    jobs: Selection,
+    deadline: Option<Instant>,
+) -> Result<Waited, Error> {
+    let (jobs, uid) = (Arc::new(jobs), manager.owner.uid.as_raw());
+    loop {
+        let jobs = jobs.clone();
+        let survey = manager.engine.call(move |cluster, _| {
+            jobs.ids.iter().try_for_each(|&id| cluster.check_job(id))?;
+            let unfinished = cluster.batch.unfinished(&jobs, uid);
+            // The newest tends to end last, so watching it takes the fewest surveys.
+            let newest = unfinished.last().and_then(|&id| cluster.batch.watch(id));
+            Ok((cluster.batch.work_left(&unfinished), newest, !jobs.all && unfinished.len() == 1))
+        });
+        let (left, newest, is_last) = survey.await?;
+        let Some(mut newest) = newest.filter(|_| deadline.is_none_or(|at| Instant::now() < at)) else {
+            return Ok(left);
+        };
+        let ended = async { newest.wait_for(|&ended| ended).await.is_ok() };
+        let ended = match deadline {
+            Some(deadline) => tokio::time::timeout_at(deadline, ended).await.unwrap_or(false),
+            None => ended.await,
+        };
+        if ended && is_last {
+            return Ok(Waited::default());
+        }
+    }
+}
+
+pub async fn attach(State(manager): App, Checked(Path(id)): Checked<Path<JobId>>) -> Answer<Job> {
+    let _client = Attached::new(manager.clone(), id).await;
+    until_ended(&manager, Selection { ids: vec![id], all: false }, None).await?;
+    Ok(Json(view(manager.readers.job(id).await?)))
+}
+
+/// Counts as a client of the job until it is dropped, as it is when the connection closes.
+struct Attached(Arc<Manager>, JobId);
+
+impl Attached {
+    async fn new(manager: Arc<Manager>, id: JobId) -> Self {
+        shift(&manager, id, 1).await;
+        Self(manager, id)
+    }
+}
+
+impl Drop for Attached {
+    fn drop(&mut self) {
+        let (manager, id) = (self.0.clone(), self.1);
+        tokio::spawn(async move { shift(&manager, id, -1).await });
+    }
+}
+
+async fn shift(manager: &Manager, id: JobId, change: i32) {
+    manager.engine.tell(move |cluster| cluster.batch.attachments.shift(id, change, cluster.broker.now)).await;
+}

@@ -1,0 +1,64 @@
+//! What the engine reads back. None of it grows with the history.
+
+use std::collections::BTreeSet;
+
+use rusqlite::Row;
+use weir_api::agent::GrantId;
+use weir_api::{Error, JobId};
+
+use super::{Counters, Environment, Facts, GrantRow, Lines, NodeRow, Progress, Store, Work, json};
+
+impl Store {
+    fn rows<T, C: FromIterator<T>>(
+        &self,
+        sql: &str,
+        read: impl FnMut(&Row) -> rusqlite::Result<T>,
+    ) -> Result<C, Error> {
+        self.read(|db| db.prepare(sql)?.query_map([], read)?.collect())
+    }
+
+    pub fn counters(&self) -> Result<Counters, Error> {
+        let read = |row: &Row| Ok(Counters { next_job: row.get(0)?, next_grant: row.get(1)? });
+        self.read(|db| db.query_row("SELECT next_job, next_grant FROM counters", [], read))
+    }
+
+    pub fn groups(&self) -> Result<BTreeSet<String>, Error> {
+        self.rows("SELECT name FROM made_groups", |row| row.get(0))
+    }
+
+    /// In the order of their ids, which count up from 0.
+    pub fn nodes(&self) -> Result<Vec<NodeRow>, Error> {
+        self.rows("SELECT node FROM nodes ORDER BY id", |row| json(row, 0))
+    }
+
+    pub fn grants(&self) -> Result<Vec<(GrantId, GrantRow)>, Error> {
+        self.rows("SELECT id, grant FROM grants", |row| Ok((row.get(0)?, json(row, 1)?)))
+    }
+
+    /// Oldest first, so that a job comes after those that it depends on.
+    pub fn each_unfinished_job(
+        &self,
+        mut visit: impl FnMut(JobId, Facts, Progress) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let sql = "SELECT id, facts, progress FROM jobs JOIN submissions ON job = id
+                   WHERE id IN (SELECT id FROM jobs WHERE state IN ('waiting', 'running')) ORDER BY id";
+        self.rows(sql, |row| Ok(visit(row.get(0)?, json(row, 1)?, json(row, 2)?)))?
+    }
+
+    pub fn progress(&self, job: JobId) -> Result<Progress, Error> {
+        self.read(|db| {
+            db.prepare_cached("SELECT progress FROM jobs WHERE id = ?")?.query_row([job], |row| json(row, 0))
+        })
+    }
+
+    pub fn work(&self, job: JobId) -> Result<(Facts, Work), Error> {
+        let sql =
+            "SELECT facts, digest, entries, lines FROM submissions JOIN environments ON digest = environment
+                   WHERE job = ?";
+        let read = |row: &Row| {
+            let environment = Environment { digest: row.get(1)?, block: row.get(2)? };
+            Ok((json(row, 0)?, Work { environment, lines: row.get::<_, Option<String>>(3)?.map(Lines::new) }))
+        };
+        self.read(|db| db.prepare_cached(sql)?.query_row([job], read))
+    }
+}

@@ -1,0 +1,152 @@
+//! Users' questions about jobs, answered on connections of their own so that scheduling never waits.
+
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+
+use rusqlite::types::{FromSqlError, ValueRef};
+use rusqlite::{Connection, OpenFlags, OptionalExtension, Row, named_params};
+use serde::Deserialize;
+use serde::de::value::StrDeserializer;
+use tokio::sync::Semaphore;
+use weir_api::agent::KeptOutput;
+use weir_api::limits::MAX_PAGE;
+use weir_api::{Error, JobFilter, JobId, Selection, State};
+
+use super::{Attempt, Facts, Json, NodeRow, Progress, TaskId, explain, json};
+
+const MAX_READERS: usize = 8;
+
+pub type JobRow = (JobId, Facts, Progress);
+
+pub struct Readers {
+    path: PathBuf,
+    idle: Arc<Mutex<Vec<Connection>>>,
+    turns: Semaphore,
+}
+
+impl Readers {
+    pub fn new(path: PathBuf) -> Self {
+        Self { path, idle: Arc::default(), turns: Semaphore::new(MAX_READERS) }
+    }
+
+    async fn read<T: Send + 'static>(
+        &self,
+        read: impl FnOnce(&Connection) -> rusqlite::Result<T> + Send + 'static,
+    ) -> Result<T, Error> {
+        let _turn = self.turns.acquire().await;
+        let (path, idle) = (self.path.clone(), self.idle.clone());
+        crate::blocking(move || {
+            let spare = idle.lock().expect("no holder panics").pop();
+            let flags = OpenFlags::SQLITE_OPEN_READ_ONLY | OpenFlags::SQLITE_OPEN_NO_MUTEX;
+            let connection = spare.map_or_else(|| Connection::open_with_flags(&path, flags), Ok);
+            let result = connection.and_then(|connection| {
+                let result = read(&connection);
+                idle.lock().expect("no holder panics").push(connection);
+                result
+            });
+            result.map_err(|cause| explain(&path, cause))
+        })
+        .await
+    }
+
+    pub async fn job(&self, id: JobId) -> Result<JobRow, Error> {
+        let key = i64::try_from(id).unwrap_or(0);
+        let row = self.read(move |db| job(db, key).optional()).await?;
+        row.ok_or_else(|| crate::unknown_job(id))
+    }
+
+    pub async fn jobs(&self, filter: JobFilter) -> Result<Vec<JobRow>, Error> {
+        // Each state is a range of the index, so finding a few unfinished jobs does not read the history.
+        let by_state = match (filter.state, filter.ended) {
+            (Some(state), Some(ended)) if state.has_ended() != ended => return Ok(Vec::new()),
+            (Some(state), _) => format!("state = '{}'", state.name()),
+            (None, Some(false)) => {
+                "id IN (SELECT id FROM jobs WHERE state IN ('waiting', 'running') AND id < :before)".into()
+            }
+            (None, Some(true)) => "+state NOT IN ('waiting', 'running')".into(),
+            (None, None) => "TRUE".into(),
+        };
+        let sql = format!(
+            "SELECT id, facts, progress FROM jobs JOIN submissions ON job = id
+             WHERE id < :before AND {by_state} AND (:user IS NULL OR user = :user)
+               AND (:group IS NULL OR instr(group_name || '/', :group || '/') = 1)
+             ORDER BY id DESC LIMIT :limit"
+        );
+        self.read(move |db| {
+            let before = filter.before.and_then(|id| i64::try_from(id).ok()).unwrap_or(i64::MAX);
+            let limit = filter.limit.unwrap_or(MAX_PAGE).min(MAX_PAGE);
+            let values = named_params! { ":before": before, ":user": filter.user, ":group": filter.group, ":limit": limit };
+            db.prepare_cached(&sql)?.query_map(values, job_row)?.collect()
+        })
+        .await
+    }
+
+    /// How many of the chosen jobs failed or were cancelled, and the newest few.
+    pub async fn unsuccessful(
+        &self,
+        jobs: Selection,
+        user: String,
+        few: usize,
+    ) -> Result<(u64, Vec<JobRow>), Error> {
+        let sql = match jobs.all {
+            true => {
+                "SELECT id FROM jobs WHERE state IN ('failed', 'cancelled') AND user = ? ORDER BY id DESC"
+            }
+            false => {
+                "SELECT id FROM jobs WHERE id IN (SELECT value FROM json_each(?))
+                      AND +state IN ('failed', 'cancelled') ORDER BY id DESC"
+            }
+        };
+        self.read(move |db| {
+            let chosen: &dyn rusqlite::ToSql = if jobs.all { &user } else { &Json(&jobs.ids) };
+            let ids: Vec<i64> =
+                db.prepare_cached(sql)?.query_map([chosen], |row| row.get(0))?.collect::<Result<_, _>>()?;
+            Ok((ids.len() as u64, ids.iter().take(few).map(|&id| job(db, id)).collect::<Result<_, _>>()?))
+        })
+        .await
+    }
+
+    /// Finished attempts from `from` up to the position `last`, each with the name of its node.
+    pub async fn attempts(
+        &self,
+        job: JobId,
+        from: TaskId,
+        last: u32,
+        limit: usize,
+    ) -> Result<Vec<(Attempt, String)>, Error> {
+        let sql =
+            "SELECT position, attempt, attempts.node, started, ended, state, outcome, output, nodes.node
+                   FROM attempts CROSS JOIN nodes ON nodes.id = attempts.node
+                   WHERE job = ? AND (position, attempt) >= (?, ?) AND position <= ?
+                   ORDER BY position, attempt LIMIT ?";
+        let values = (job, from.position, from.attempt, last, limit);
+        let read = |row: &Row| Ok((attempt_row(row)?, json::<NodeRow>(row, 8)?.name));
+        self.read(move |db| db.prepare_cached(sql)?.query_map(values, read)?.collect()).await
+    }
+}
+
+fn job(db: &Connection, id: i64) -> rusqlite::Result<JobRow> {
+    db.prepare_cached("SELECT id, facts, progress FROM jobs JOIN submissions ON job = id WHERE id = ?")?
+        .query_row([id], job_row)
+}
+
+fn job_row(row: &Row) -> rusqlite::Result<JobRow> {
+    Ok((row.get(0)?, json(row, 1)?, json(row, 2)?))
+}
+
+fn attempt_row(row: &Row) -> rusqlite::Result<Attempt> {
+    let state = StrDeserializer::<serde_json::Error>::new(row.get_ref(5)?.as_str()?);
+    Ok(Attempt {
+        task: TaskId { position: row.get(0)?, attempt: row.get(1)? },
+        node: row.get(2)?,
+        started: row.get(3)?,
+        ended: row.get(4)?,
+        state: State::deserialize(state).map_err(FromSqlError::other)?,
+        outcome: json(row, 6)?,
+        output: match row.get_ref(7)? {
+            ValueRef::Blob(frames) => Some(KeptOutput::Inline(frames.to_vec().into())),
+            ValueRef::Integer(bytes) => Some(KeptOutput::File(bytes as u64)),
+            _ => None,
+        },
+    })
+}

@@ -1,0 +1,84 @@
+//! The changes that a commit is made of.
+
+use std::sync::Arc;
+
+use rusqlite::types::ValueRef;
+use rusqlite::{Connection, Params, params};
+use weir_api::JobId;
+use weir_api::agent::{GrantId, KeptOutput};
+use weir_core::NodeId;
+
+use super::{Attempt, Counters, Facts, GrantRow, Json, NodeRow, Progress, Work};
+
+#[derive(Debug)]
+pub enum Record {
+    Counters(Counters),
+    Group(String),
+    Node(NodeId, NodeRow),
+    /// Always followed, in the same commit, by the job's progress.
+    Submitted(JobId, Arc<Facts>, Arc<Work>),
+    Progress(JobId, Progress),
+    Grant(GrantId, GrantRow),
+    GrantReturned(GrantId),
+    Attempt(JobId, Attempt),
+}
+
+fn run(database: &Connection, sql: &str, values: impl Params) -> rusqlite::Result<()> {
+    database.prepare_cached(sql)?.execute(values).map(drop)
+}
+
+impl Record {
+    pub(super) fn write(&self, db: &Connection) -> rusqlite::Result<()> {
+        match self {
+            Self::Counters(next) => {
+                run(db, "UPDATE counters SET next_job = ?, next_grant = ?", (next.next_job, next.next_grant))
+            }
+            Self::Group(name) => run(db, "INSERT OR IGNORE INTO made_groups VALUES (?)", [name]),
+            Self::Node(id, node) => run(db, "REPLACE INTO nodes VALUES (?, ?)", (id, Json(node))),
+            Self::Submitted(id, facts, work) => {
+                let (environment, lines) = (&work.environment, work.lines.as_ref().map(|lines| &lines.text));
+                run(
+                    db,
+                    "INSERT OR IGNORE INTO environments VALUES (?, ?)",
+                    (environment.digest, &environment.block),
+                )?;
+                run(
+                    db,
+                    "INSERT INTO submissions VALUES (?, ?, ?, ?)",
+                    (id, Json(facts), environment.digest, lines),
+                )?;
+                run(db, "INSERT INTO jobs VALUES (?, ?, ?, 'waiting', '')", (id, &facts.user, &facts.group))
+            }
+            Self::Progress(id, progress) => {
+                run(db, "UPDATE jobs SET progress = ? WHERE id = ?", (Json(progress), id))?;
+                // Apart, so that the index is written only when the state changes.
+                run(
+                    db,
+                    "UPDATE jobs SET state = ?1 WHERE id = ?2 AND state != ?1",
+                    (progress.state.name(), id),
+                )
+            }
+            Self::Grant(id, grant) => run(db, "REPLACE INTO grants VALUES (?, ?)", (id, Json(grant))),
+            Self::GrantReturned(id) => run(db, "DELETE FROM grants WHERE id = ?", [id]),
+            Self::Attempt(job, Attempt { task, node, started, ended, state, outcome, output }) => {
+                let output = match output {
+                    None => ValueRef::Null,
+                    Some(KeptOutput::Inline(frames)) => ValueRef::Blob(frames),
+                    Some(KeptOutput::File(bytes)) => ValueRef::Integer(*bytes as i64),
+                };
+                let values = params![
+                    job,
+                    task.position,
+                    task.attempt,
+                    node,
+                    started,
+                    ended,
+                    state.name(),
+                    Json(outcome),
+                    output
+                ];
+                run(db, "INSERT INTO attempts VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", values)
+            }
+        }
+    }
+}

@@ -1,0 +1,140 @@
+//! What the store holds. These types are its format: see `FORMAT_VERSION`.
+
+use std::collections::{BTreeSet, VecDeque};
+
+use rusqlite::ToSql;
+use rusqlite::types::{Assign, FromSql, FromSqlError, FromSqlResult, ValueRef};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use weir_api::agent::{KeptOutput, Launch, Outcome};
+use weir_api::text::OsText;
+use weir_api::units::Micros;
+use weir_api::{Action, Array, JobId, Labels, Output, Reason, Resources, State};
+use weir_core::NodeId;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Counters {
+    pub next_job: JobId,
+    pub next_grant: u64,
+}
+
+/// What never changes about a job.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Facts {
+    pub uid: u32,
+    pub user: String,
+    pub group: String,
+    pub name: String,
+    pub command: Vec<OsText>,
+    pub folder: OsText,
+    pub umask: Option<u32>,
+    pub resources: Resources,
+    pub labels: Labels,
+    pub time_limit: Option<Micros>,
+    pub array: Option<Array>,
+    pub after: Vec<JobId>,
+    pub priority: i32,
+    pub retries: u32,
+    pub output: Output,
+    pub attached: bool,
+    pub submitted_at: Micros,
+}
+
+impl Facts {
+    pub fn task_count(&self) -> u32 {
+        self.array.as_ref().map_or(1, Array::count)
+    }
+
+    pub fn index_at(&self, position: u32) -> u32 {
+        self.array.as_ref().map_or(0, |array| array.index_at(position))
+    }
+}
+
+/// One attempt at the task at one position of a job. Attempts count from 1.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(from = "(u32, u32)", into = "(u32, u32)")]
+pub struct TaskId {
+    pub position: u32,
+    pub attempt: u32,
+}
+
+impl From<(u32, u32)> for TaskId {
+    fn from((position, attempt): (u32, u32)) -> Self {
+        Self { position, attempt }
+    }
+}
+
+impl From<TaskId> for (u32, u32) {
+    fn from(task: TaskId) -> Self {
+        (task.position, task.attempt)
+    }
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Progress {
+    pub state: State,
+    /// The first position that has never been launched.
+    pub next: u32,
+    /// Retries, and launches that were handed back. They go before `next`.
+    pub again: BTreeSet<TaskId>,
+    pub running: u32,
+    pub succeeded: u32,
+    pub failed: u32,
+    pub cancelled: u32,
+    pub held: bool,
+    /// How it was told to stop, if it was.
+    pub stop: Option<Action>,
+    pub exit_code: Option<i32>,
+    pub reason: Option<Reason>,
+    pub started_at: Option<Micros>,
+    pub ended_at: Option<Micros>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct NodeRow {
+    pub name: String,
+    pub incarnation: String,
+    pub resources: Resources,
+    pub labels: Labels,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct GrantRow {
+    pub job: JobId,
+    pub node: NodeId,
+    /// Launched and not yet heard of again. The first is running, and the rest were sent ahead.
+    pub tasks: VecDeque<(Launch, TaskId)>,
+    /// When the first began.
+    pub since: Micros,
+}
+
+#[derive(Clone, Debug)]
+pub struct Attempt {
+    pub task: TaskId,
+    pub node: NodeId,
+    pub started: Micros,
+    pub ended: Micros,
+    pub state: State,
+    pub outcome: Outcome,
+    pub output: Option<KeptOutput>,
+}
+
+/// A column that holds JSON.
+pub struct Json<T>(pub T);
+
+impl<T: Serialize> ToSql for Json<T> {
+    fn to_sql(&self, column: Assign) -> rusqlite::Result<()> {
+        let text = serde_json::to_string(&self.0);
+        text.map_err(|cause| rusqlite::Error::ToSqlConversionFailure(cause.into()))?.to_sql(column)
+    }
+}
+
+impl<T: DeserializeOwned> FromSql for Json<T> {
+    fn column_result(value: ValueRef<'_>) -> FromSqlResult<Self> {
+        serde_json::from_str(value.as_str()?).map(Self).map_err(FromSqlError::other)
+    }
+}
+
+pub fn json<T: DeserializeOwned>(row: &rusqlite::Row, column: usize) -> rusqlite::Result<T> {
+    row.get(column).map(|Json(value)| value)
+}

@@ -1,0 +1,40 @@
+-- Columns named for a type in rows.rs hold it as JSON. Instants are microseconds since the Unix epoch.
+
+CREATE TABLE counters (next_job INTEGER NOT NULL, next_grant INTEGER NOT NULL) STRICT;
+INSERT INTO counters VALUES (1, 1);
+
+CREATE TABLE made_groups (name TEXT PRIMARY KEY) STRICT, WITHOUT ROWID;
+
+CREATE TABLE nodes (id INTEGER PRIMARY KEY, node TEXT NOT NULL) STRICT;
+
+-- What changes as a job runs, apart from what does not, so that an update rewrites little.
+CREATE TABLE jobs (
+    id INTEGER PRIMARY KEY,
+    user TEXT NOT NULL,
+    group_name TEXT NOT NULL,
+    state TEXT NOT NULL,
+    progress TEXT NOT NULL
+) STRICT;
+CREATE INDEX jobs_by_state ON jobs (state);
+
+CREATE TABLE submissions (job INTEGER PRIMARY KEY, facts TEXT NOT NULL, environment BLOB NOT NULL, lines TEXT) STRICT;
+
+-- A user's jobs mostly share one environment. Its entries are each followed by a NUL.
+CREATE TABLE environments (digest BLOB PRIMARY KEY, entries BLOB NOT NULL) STRICT;
+
+CREATE TABLE grants (id INTEGER PRIMARY KEY, grant TEXT NOT NULL) STRICT;
+
+-- Only attempts that have ended. Waiting tasks are a count in `jobs`, and running ones are in `grants`.
+CREATE TABLE attempts (
+    job INTEGER NOT NULL,
+    position INTEGER NOT NULL,
+    attempt INTEGER NOT NULL,
+    node INTEGER NOT NULL,
+    started INTEGER NOT NULL,
+    ended INTEGER NOT NULL,
+    state TEXT NOT NULL,
+    outcome TEXT NOT NULL,
+    -- The frames themselves if short, or else the length of the file on the node.
+    output ANY,
+    PRIMARY KEY (job, position, attempt)
+) STRICT, WITHOUT ROWID;

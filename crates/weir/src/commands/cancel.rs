@@ -1,0 +1,37 @@
+use weir_api::text::count;
+use weir_api::{Action, Change, Client, WaitFor};
+
+use super::ChosenJobs;
+use crate::failure::Outcome;
+use crate::show;
+
+/// Most tasks end at once, and then the next command should find their jobs cancelled.
+const LINGER_SECONDS: f64 = 2.0;
+
+/// Cancel jobs. Running tasks get SIGTERM, and SIGKILL after the grace period
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  weir cancel 7 8
+  weir cancel --all --now")]
+pub struct Cancel {
+    #[command(flatten)]
+    jobs: ChosenJobs,
+    /// Send SIGKILL at once
+    #[arg(long)]
+    now: bool,
+}
+
+impl Cancel {
+    pub async fn run(self, mut client: Client) -> Outcome {
+        let action = if self.now { Action::Kill } else { Action::Cancel };
+        let changed = client.change(&Change { jobs: self.jobs.selection(), action }).await?;
+        changed.already_ended.iter().for_each(|id| show::note(&format!("job {id} had already ended")));
+        let waited =
+            client.wait(&WaitFor { jobs: self.jobs.selection(), timeout: Some(LINGER_SECONDS) }).await?;
+        if waited.running_tasks > 0 {
+            let tasks = count(waited.running_tasks, "task");
+            show::note(&format!("{tasks} still stopping, until the grace period ends; --now kills at once"));
+        }
+        Ok(0)
+    }
+}

@@ -1,0 +1,86 @@
+//! One file for each command.
+
+mod cancel;
+mod down;
+mod groups;
+mod hold;
+mod job;
+mod jobs;
+mod logs;
+mod nodes;
+mod quota;
+mod reload;
+mod run;
+mod submit;
+mod up;
+mod wait;
+
+use weir_api::{Client, Error, Home, JobId, Selection};
+
+use crate::failure::Outcome;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    Run(run::Run),
+    Submit(submit::Submit),
+    Wait(wait::Wait),
+    Jobs(jobs::Jobs),
+    Job(job::Job),
+    Logs(logs::Logs),
+    Cancel(cancel::Cancel),
+    Hold(hold::Hold),
+    Release(hold::Release),
+    Groups(groups::Groups),
+    Nodes(nodes::Nodes),
+    Quota(quota::Quota),
+    Up(up::Up),
+    Reload(reload::Reload),
+    Down(down::Down),
+}
+
+impl Command {
+    pub fn run(self) -> Outcome {
+        match self {
+            Self::Run(command) => with_client(|client| command.run(client)),
+            Self::Submit(command) => with_client(|client| command.run(client)),
+            Self::Wait(command) => with_client(|client| command.run(client)),
+            Self::Jobs(command) => with_client(|client| command.run(client)),
+            Self::Job(command) => with_client(|client| command.run(client)),
+            Self::Logs(command) => with_client(|client| command.run(client)),
+            Self::Cancel(command) => with_client(|client| command.run(client)),
+            Self::Hold(command) => with_client(|client| command.run(client)),
+            Self::Release(command) => with_client(|client| command.run(client)),
+            Self::Groups(command) => with_client(|client| command.run(client)),
+            Self::Nodes(command) => with_client(|client| command.run(client)),
+            Self::Quota(command) => command.run(),
+            Self::Up(command) => command.run(),
+            Self::Reload(command) => with_client(|client| command.run(client)),
+            Self::Down(command) => with_client(|client| command.run(client)),
+        }
+    }
+}
+
+fn with_client<F: Future<Output = Outcome>>(command: impl FnOnce(Client) -> F) -> Outcome {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    let runtime = runtime.map_err(|cause| Error::system("start", cause))?;
+    let outcome = tokio::task::LocalSet::new().block_on(&runtime, command(Client::new(Home::from_env()?)));
+    // A write may still be blocked on a pipe that nobody reads.
+    runtime.shutdown_background();
+    outcome
+}
+
+#[derive(clap::Args)]
+#[group(required = true, multiple = false)]
+pub struct ChosenJobs {
+    #[arg(value_name = "ID", value_parser = crate::job_options::job_id)]
+    ids: Vec<JobId>,
+    /// All your jobs
+    #[arg(long)]
+    all: bool,
+}
+
+impl ChosenJobs {
+    fn selection(&self) -> Selection {
+        Selection { ids: self.ids.clone(), all: self.all }
+    }
+}

@@ -1,0 +1,39 @@
+use weir_api::units::show_amount;
+use weir_api::{Client, Node, NodeState};
+use weir_config::words::show_labels;
+
+use crate::failure::Outcome;
+use crate::show::{self, Format};
+
+/// List the nodes, and what is held on each
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  weir nodes
+  weir nodes --json | jq '.[].resources'")]
+pub struct Nodes {
+    #[command(flatten)]
+    format: Format,
+}
+
+impl Nodes {
+    pub async fn run(self, mut client: Client) -> Outcome {
+        let nodes = client.nodes().await?;
+        match self.format.json {
+            true => show::json(&nodes)?,
+            false => show::table(
+                Some(["NODE", "STATE", "GRANTS", "HELD/OFFERED", "LABELS"]),
+                nodes.into_iter().map(row),
+            )?,
+        }
+        Ok(0)
+    }
+}
+
+fn row(node: Node) -> [String; 5] {
+    let usage = |(name, offered)| {
+        format!("{name} {}/{}", show_amount(name, node.held.get(name)), show_amount(name, offered))
+    };
+    let usage: Vec<_> = node.resources.in_order().into_iter().map(usage).collect();
+    let state = if node.state == NodeState::Up { "up" } else { "down" };
+    [node.name, state.into(), node.grants.to_string(), usage.join("  "), show_labels(&node.labels)]
+}

@@ -1,0 +1,161 @@
+use std::io::{self, IsTerminal, Read};
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use nix::sys::signal::{SigSet, Signal};
+use tokio::signal::unix::{self, SignalKind};
+use weir_api::limits::MAX_INPUT_CHUNK_BYTES;
+use weir_api::{
+    Action, Change, Client, Error, InputQuery, Job, JobId, Output, OutputQuery, Reason, Selection, State,
+};
+
+use super::logs::{Destination, copy_output};
+use crate::failure::{Failure, Outcome};
+use crate::job_options::{JobOptions, submit};
+use crate::patience::patiently;
+use crate::show;
+
+/// As `timeout` gives.
+const EXIT_TIME_LIMIT: u8 = 124;
+const EXIT_INTERRUPTED: u8 = 130;
+/// A second Ctrl-C this soon after the first kills the job.
+const INSISTENCE: Duration = Duration::from_secs(2);
+
+/// Run a command in the cluster as if it ran here: its streams, its exit code, Ctrl-C
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  weir run -- echo hello
+  weir run --gpus 1 --mem 16G -- python train.py
+  zcat data.gz | weir run --cpus 8 -- sort --parallel 8 > sorted")]
+pub struct Run {
+    /// Leave standard input unread, as in a `while read` loop
+    #[arg(long, short = 'n')]
+    no_input: bool,
+    #[command(flatten)]
+    job: JobOptions,
+}
+
+impl Run {
+    pub async fn run(self, mut client: Client) -> Outcome {
+        let submission = weir_api::Submission { attached: true, ..self.job.submission()? };
+        let mut signals = Signals::catch()?;
+        let id = submit(&mut client, &submission).await?;
+        let is_kept = submission.output == Output::Kept;
+        if submission.array.as_ref().map_or(submission.lines.is_none(), |array| array.count() == 1) {
+            tokio::task::spawn_local(forward_input(client.clone(), id, self.no_input));
+        }
+        if io::stderr().is_terminal() {
+            tokio::task::spawn_local(explain_wait(client.clone(), id));
+        }
+
+        let (mut reader, mut controller) = (client.clone(), client.clone());
+        let follow = async {
+            let wanted = OutputQuery { task: None, follow: true };
+            let output = async {
+                if is_kept { copy_output(&mut reader, id, &wanted, Destination::Own).await } else { Ok(()) }
+            };
+            let end = async { Ok::<_, Failure>(patiently(async || client.attach(id).await).await?) };
+            tokio::try_join!(end, output)
+        };
+        let followed = tokio::select! {
+            followed = follow => followed,
+            error = signals.forward(&mut controller, id) => Err(error.into()),
+        };
+        match followed {
+            Ok((job, ())) => Ok(conclude(&job, signals.last.map(|(action, _)| action))),
+            Err(failure) => {
+                // If this fails too, the manager cancels the job once it misses us.
+                let _ = stop(&mut controller, id, Action::Cancel).await;
+                Err(failure)
+            }
+        }
+    }
+}
+
+async fn stop(client: &mut Client, id: JobId, action: Action) -> Result<(), Error> {
+    client.change(&Change { jobs: Selection { ids: vec![id], all: false }, action }).await.map(drop)
+}
+
+struct Signals {
+    interrupt: unix::Signal,
+    terminate: unix::Signal,
+    last: Option<(Action, Instant)>,
+}
+
+impl Signals {
+    fn catch() -> Result<Self, Error> {
+        let catch = |kind| unix::signal(kind).map_err(|cause| Error::system("catch signals", cause));
+        Ok(Self {
+            interrupt: catch(SignalKind::interrupt())?,
+            terminate: catch(SignalKind::terminate())?,
+            last: None,
+        })
+    }
+
+    /// Passes signals on to the job. Returns only if that fails.
+    async fn forward(&mut self, client: &mut Client, id: JobId) -> Error {
+        loop {
+            let action = tokio::select! {
+                _ = self.interrupt.recv() => Action::Interrupt,
+                _ = self.terminate.recv() => Action::Cancel,
+            };
+            let insists =
+                action == Action::Interrupt && self.last.is_some_and(|(_, at)| at.elapsed() < INSISTENCE);
+            self.last = Some((action, Instant::now()));
+            if let Err(error) = stop(client, id, if insists { Action::Kill } else { action }).await {
+                return error;
+            }
+        }
+    }
+}
+
+/// Says what the output has not, and gives the exit code.
+fn conclude(job: &Job, signalled: Option<Action>) -> u8 {
+    let reason = job.reason.as_ref().filter(|reason| !reason.is_the_commands_own() && signalled.is_none());
+    if let Some(reason) = reason.filter(|_| job.state == State::Cancelled || job.output != Output::Kept) {
+        show::note(&format!("job {}: {}", job.id, reason.message));
+    }
+    let code = match (job.exit_code, signalled) {
+        _ if reason.is_some_and(|reason| reason.code == Reason::TIME_LIMIT) => EXIT_TIME_LIMIT,
+        (Some(0), None) if job.state != State::Succeeded => 1,
+        (Some(code), _) => code as u8,
+        (None, Some(Action::Interrupt)) => EXIT_INTERRUPTED,
+        (None, Some(_)) => 128 + Signal::SIGTERM as u8,
+        (None, None) => 1,
+    };
+    // A shell leaves a loop at Ctrl-C only if the command died of it.
+    if code == EXIT_INTERRUPTED && signalled == Some(Action::Interrupt) && io::stderr().is_terminal() {
+        let _ = signal_hook::low_level::emulate_default_handler(Signal::SIGINT as i32);
+    }
+    code
+}
+
+async fn forward_input(mut client: Client, id: JobId, no_input: bool) {
+    let mut offset = 0;
+    loop {
+        let read = if no_input { Ok(Bytes::new()) } else { tokio::task::spawn_blocking(read_input).await };
+        let bytes = read.unwrap_or_default();
+        let place = InputQuery { offset, end: bytes.is_empty() };
+        offset += bytes.len() as u64;
+        // An error means that the task has ended, or the cluster has gone, and the caller hears of both.
+        if patiently(async || client.input(id, &place, bytes.clone()).await).await.is_err() || place.end {
+            return;
+        }
+    }
+}
+
+/// Empty at the end of the input.
+fn read_input() -> Bytes {
+    // In the background, reading a terminal then fails instead of stopping us.
+    let _ = SigSet::from(Signal::SIGTTIN).thread_block();
+    let mut buffer = vec![0; MAX_INPUT_CHUNK_BYTES];
+    let length = io::stdin().read(&mut buffer).unwrap_or(0);
+    Bytes::from(buffer).slice(..length)
+}
+
+async fn explain_wait(mut client: Client, id: JobId) {
+    tokio::time::sleep(Duration::from_secs(1)).await;
+    if let Ok(Job { started_at: None, ended_at: None, reason: Some(reason), .. }) = client.job(id).await {
+        show::note(&format!("job {id} is waiting: {}", reason.message));
+    }
+}

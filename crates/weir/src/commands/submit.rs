@@ -1,0 +1,30 @@
+use weir_api::Client;
+
+use crate::failure::Outcome;
+use crate::job_options::{JobOptions, submit};
+use crate::show::{self, Format};
+
+/// Queue a job, and print its id
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  weir submit --gpus 1 --mem 16G --time 4h -- python train.py
+  weir submit --array 1-100%10 -- sh -c './simulate --seed $WEIR_TASK'
+  weir submit --each-line files.txt -- gzip {}
+  weir submit --after \"$(weir submit -- make)\" -- make test")]
+pub struct Submit {
+    #[command(flatten)]
+    format: Format,
+    #[command(flatten)]
+    job: JobOptions,
+}
+
+impl Submit {
+    pub async fn run(self, mut client: Client) -> Outcome {
+        let id = submit(&mut client, &self.job.submission()?).await?;
+        match self.format.json {
+            true => show::json(&serde_json::json!({ "id": id }))?,
+            false => show::line(&id.to_string())?,
+        }
+        Ok(0)
+    }
+}

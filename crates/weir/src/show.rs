@@ -1,0 +1,66 @@
+//! Printing. Whatever passes through here is shown as text, and cannot steer the terminal.
+
+use std::io::{self, BufWriter, Write};
+use std::time::Duration;
+
+use comfy_table::{Table, presets};
+use serde::Serialize;
+use weir_api::text::{OsText, printable};
+use weir_api::units;
+
+#[derive(clap::Args)]
+pub struct Format {
+    /// Print JSON: CPUs in cores, memory in bytes, times in seconds
+    #[arg(long)]
+    pub json: bool,
+}
+
+pub fn json(value: &impl Serialize) -> io::Result<()> {
+    let mut out = BufWriter::new(io::stdout().lock());
+    serde_json::to_writer(&mut out, value)?;
+    writeln!(out)?;
+    out.flush()
+}
+
+pub fn line(text: &str) -> io::Result<()> {
+    writeln!(io::stdout(), "{}", printable(text))
+}
+
+/// A remark beside the output proper. It is not worth failing for.
+pub fn note(text: &str) {
+    let _ = io::stderr().write_all(format!("weir: {}\n", printable(text)).as_bytes());
+}
+
+pub fn table<const N: usize>(
+    header: Option<[&str; N]>,
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> io::Result<()> {
+    let mut table = Table::new();
+    table.load_style(presets::NOTHING).add_rows(header);
+    for row in rows {
+        table.add_row(row.iter().map(|cell| printable(cell)));
+    }
+    table.discover_columns();
+    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+    writeln!(io::stdout(), "{}", table.trim_fmt())
+}
+
+pub fn span(seconds: f64) -> String {
+    units::show_duration(Duration::from_secs_f64(seconds.max(0.0)))
+}
+
+/// How long something has taken, or took.
+pub fn elapsed(from: f64, until: Option<f64>) -> String {
+    span(until.unwrap_or_else(|| units::seconds(units::now())) - from)
+}
+
+pub fn instant(seconds: f64) -> String {
+    let timestamp = jiff::Timestamp::from_second(seconds as i64).unwrap_or_default();
+    timestamp.to_zoned_datetime(jiff::tz::TimeZone::system()).strftime("%Y-%m-%d %H:%M:%S").to_string()
+}
+
+/// As it would be typed.
+pub fn command(arguments: &[OsText]) -> String {
+    let quote = |argument: &OsText| shlex::try_quote(&argument.lossy()).unwrap_or_default().into_owned();
+    arguments.iter().map(quote).collect::<Vec<_>>().join(" ")
+}
