@@ -1,0 +1,77 @@
+"""HyperQueue, driven through its Python API: server, workers and client are separate processes, as with `hq`.
+
+It keeps no journal, because that API cannot turn one on.
+"""
+
+import inspect
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from hyperqueue import Client, Job
+
+# A worker forks for every task, so its host loads only the native module and stays small. The API adds a
+# worker only to a server of the same process, so the host starts an idle one and then points at the real one.
+HOST = """
+import posix, sys
+package, own, server, cpus = sys.argv[1:]
+sys.path.insert(0, package)
+import hyperqueue
+cluster = hyperqueue.cluster_start(own)
+if int(cpus):
+    posix.remove(own + "/hq-current")
+    posix.symlink(server + "/hq-current", own + "/hq-current")
+    cluster.add_worker(int(cpus))
+print("ready", flush=True)
+sys.stdin.read()
+posix._exit(0)
+"""
+
+
+@contextmanager
+def host(own: Path, server: Path, cpus: int) -> Iterator[None]:
+    package = Path(inspect.getfile(Client)).parent
+    command = [sys.executable, "-I", "-S", "-c", HOST, *map(str, (package, own, server, cpus))]
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+    ) as child:
+        if child.stdout is None or b"ready\n" not in child.stdout:
+            raise RuntimeError("HyperQueue did not start")
+        yield
+
+
+def wait(client: Client, job_id: int) -> None:
+    """The API's own wait sleeps 1 s between polls, so this leaves it after each one."""
+
+    def check(jobs: dict[int, dict[str, int]]) -> None:
+        if not all(job["completed"] for job in jobs.values()):
+            raise BlockingIOError
+
+    while True:
+        with suppress(BlockingIOError):
+            if client.connection.wait_for_jobs([job_id], check):
+                raise RuntimeError("a task failed")
+            return
+        time.sleep(0.02)
+
+
+def seconds_to_run(command: list[str], tasks: int, cpus: int, keep_output: bool, workers: int) -> float:
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="hq-bench-")))
+        server = folder / "server"
+        stack.enter_context(host(server, server, 0))
+        for number in range(workers):
+            stack.enter_context(host(folder / f"worker{number}", server, cpus // workers))
+        client = Client(server)
+        job = Job(default_workdir=folder)
+        for _ in range(tasks):
+            job.program(command, **({} if keep_output else {"stdout": None, "stderr": None}))
+        # Describing the job is Python's work and not HyperQueue's, so it stays off the clock.
+        description = job._build(client)
+        start = time.perf_counter()
+        wait(client, client.connection.submit_job(description))
+        return time.perf_counter() - start

@@ -1,0 +1,12 @@
+//! Tests of the `weir` program, each against a real cluster of its own.
+
+mod access;
+mod bad_input;
+mod config;
+mod harness;
+mod jobs;
+mod processes;
+mod quota;
+mod restart;
+mod run;
+mod sharing;
