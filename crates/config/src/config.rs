@@ -6,7 +6,7 @@ use std::path::Path;
 use weir_api::limits::MAX_GROUPS;
 use weir_api::units::{MEM, Micros, show_resource};
 use weir_api::{Code, Error, text};
-use weir_core::{Amounts, GroupRules, Policy, Rules, RulesFault, SECOND, UNIT_WEIGHT};
+use weir_core::{Amounts, GroupRules, Policy, Rules, RulesFault, SECOND, UNIT_WEIGHT, parent_name};
 
 use crate::document::{Document, amount, amounts, duration, positive_duration};
 use crate::source::Source;
@@ -17,14 +17,24 @@ const MAX_WEIGHT: f64 = 1e12;
 pub struct Config {
     pub rules: Rules,
     /// The groups that list members, in the file's order, each with its users and `@` Unix groups.
-    pub members: Vec<(String, Vec<String>)>,
+    members: Vec<(String, Vec<String>)>,
     pub grace: Micros,
     pub default_mem: u64,
+    /// How long a job outlives the `weir run` that follows it, across a restart of the cluster.
+    pub lease: Micros,
+    preemptible: BTreeMap<String, bool>,
 }
 
 impl Default for Config {
     fn default() -> Self {
-        Self { rules: Rules::default(), members: Vec::new(), grace: 30 * SECOND, default_mem: 0 }
+        Self {
+            rules: Rules::default(),
+            members: Vec::new(),
+            grace: 30 * SECOND,
+            default_mem: 0,
+            lease: 900 * SECOND,
+            preemptible: BTreeMap::new(),
+        }
     }
 }
 
@@ -32,22 +42,43 @@ impl Config {
     pub fn load(path: &Path) -> Result<Self, Error> {
         let source = Source::read(path)?;
         let document: Document = source.parse()?;
-        let demands = document.groups.values().map(|group| ("demand", &group.demand));
-        for (key, value) in demands.chain([("capacity", &document.capacity)]) {
-            let hint = "remove it: a cluster takes its capacity from its nodes and its demand from its jobs";
-            source.check_if_set(value, |_| {
-                Err::<(), _>(Error::invalid(format!("`{key}` is for `weir quota`"), hint))
-            })?;
-        }
+        document.refuse_quota_keys(&source)?;
+        document.refuse_scenario_keys(&source)?;
         Self::check(&source, &document)
+    }
+
+    /// Whether the group's jobs are preemptible unless they say otherwise. A group is as its parent is.
+    pub fn is_preemptible(&self, group: &str) -> bool {
+        let mut lineage = std::iter::successors(Some(group), |name| parent_name(name));
+        lineage.find_map(|name| self.preemptible.get(name).copied()).unwrap_or(false)
+    }
+
+    /// The first group in the file that lists a user, or else a group of their own.
+    pub fn group_of(&self, user: &str) -> String {
+        self.group_of_member(user, |_| false)
+    }
+
+    /// The same, for a user who may be listed by way of a Unix group.
+    pub fn group_of_member(&self, user: &str, is_in_unix_group: impl Fn(&str) -> bool) -> String {
+        let is_user = |member: &String| member.strip_prefix('@').map_or(member == user, &is_in_unix_group);
+        let listed = self.members.iter().find(|(_, members)| members.iter().any(is_user));
+        listed.map_or(user, |(group, _)| group).into()
     }
 
     pub(crate) fn check(source: &Source, document: &Document) -> Result<Self, Error> {
         let (defaults, table) = (Self::default(), &document.policy);
+        let usual = &defaults.rules.policy;
         let policy = Policy {
-            half_life: source
-                .check_if_set(&table.half_life, positive_duration)?
-                .unwrap_or(defaults.rules.policy.half_life),
+            half_life: source.check_if_set(&table.half_life, positive_duration)?.unwrap_or(usual.half_life),
+            reclaim_after: source
+                .check_if_set(&table.reclaim_after, duration)?
+                .unwrap_or(usual.reclaim_after),
+            loan: source.check_if_set(&table.loan, duration)?.unwrap_or(usual.loan),
+            turn_after: source.check_if_set(&table.turn_after, duration)?.unwrap_or(usual.turn_after),
+            guard_shares: table.guard_shares,
+            use_scales_weight: table.use_scales_weight,
+            max_running_per_user: table.max_running_per_user,
+            knobs: usual.knobs,
         };
         let mut listed: Vec<_> = document.groups.iter().collect();
         listed.sort_by_key(|(name, _)| name.span().start);
@@ -56,6 +87,11 @@ impl Config {
         Ok(Self {
             rules: rules(source, document, policy)?,
             members: members.collect(),
+            lease: source.check_if_set(&table.lease, positive_duration)?.unwrap_or(defaults.lease),
+            preemptible: listed
+                .iter()
+                .filter_map(|(name, group)| Some((name.get_ref().clone(), group.preemptible?)))
+                .collect(),
             grace: source.check_if_set(&table.grace, duration)?.unwrap_or(defaults.grace),
             default_mem: source.check_if_set(&table.default_mem, |value| amount(MEM, value))?.unwrap_or(0),
         })
@@ -74,6 +110,7 @@ impl QuotaFile {
     pub fn load(path: &Path) -> Result<Self, Error> {
         let source = Source::read(path)?;
         let document: Document = source.parse()?;
+        document.refuse_scenario_keys(&source)?;
         let rules = Config::check(&source, &document)?.rules;
         let Some(capacity) = &document.capacity else {
             let message = format!("{} has no capacity to share", path.display());
@@ -110,6 +147,8 @@ fn rules(source: &Source, document: &Document, policy: Policy) -> Result<Rules, 
             weight: source.check_if_set(&table.weight, weight)?.unwrap_or(UNIT_WEIGHT),
             min: amounts(source, &table.min)?,
             max: amounts(source, &table.max)?,
+            max_running: table.max_running,
+            max_running_per_user: table.max_running_per_user,
         };
         groups.insert(name.get_ref().clone(), group);
     }

@@ -1,6 +1,7 @@
 //! The keys that a file may have, and the values that they take.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use serde::Deserialize;
 use toml::{Spanned, Value};
@@ -8,6 +9,7 @@ use weir_api::Error;
 use weir_api::units::{self, Micros};
 use weir_core::Amounts;
 
+use crate::scenario::{JobTable, NodeTable};
 use crate::source::Source;
 
 /// A number, or text with a unit.
@@ -20,6 +22,9 @@ pub struct Document {
     pub policy: PolicyTable,
     pub groups: BTreeMap<Spanned<String>, GroupTable>,
     pub capacity: Option<Spanned<AmountTable>>,
+    pub until: Option<Quantity>,
+    pub nodes: Vec<Spanned<NodeTable>>,
+    pub jobs: Vec<Spanned<JobTable>>,
 }
 
 #[derive(Default, Deserialize)]
@@ -28,6 +33,13 @@ pub struct PolicyTable {
     pub grace: Option<Quantity>,
     pub half_life: Option<Quantity>,
     pub default_mem: Option<Quantity>,
+    pub reclaim_after: Option<Quantity>,
+    pub loan: Option<Quantity>,
+    pub lease: Option<Quantity>,
+    pub turn_after: Option<Quantity>,
+    pub guard_shares: bool,
+    pub use_scales_weight: bool,
+    pub max_running_per_user: Option<u64>,
 }
 
 #[derive(Default, Deserialize)]
@@ -37,16 +49,45 @@ pub struct GroupTable {
     pub min: AmountTable,
     pub max: AmountTable,
     pub members: Option<Vec<String>>,
+    pub preemptible: Option<bool>,
+    pub max_running: Option<u64>,
+    pub max_running_per_user: Option<u64>,
     pub demand: Option<Spanned<AmountTable>>,
 }
 
-pub fn amount(resource: &str, value: &Value) -> Result<u64, Error> {
-    match *value {
-        Value::Integer(number) => units::amount_from_number(resource, number as f64),
-        Value::Float(number) => units::amount_from_number(resource, number),
-        Value::String(ref text) => units::parse_amount(resource, text),
-        ref other => units::parse_amount(resource, &other.to_string()),
+impl Document {
+    pub fn refuse_quota_keys(&self, source: &Source) -> Result<(), Error> {
+        let demands = self.groups.values().map(|group| ("demand", &group.demand));
+        let mut keys = demands.chain([("capacity", &self.capacity)]);
+        let found = keys.find_map(|(key, value)| Some((key, value.as_ref()?.span())));
+        refuse(
+            source,
+            found,
+            "weir quota",
+            "remove it: capacity comes from the nodes, and demand from the jobs",
+        )
     }
+
+    pub fn refuse_scenario_keys(&self, source: &Source) -> Result<(), Error> {
+        let until = self.until.as_ref().map(|until| ("until", until.span()));
+        let nodes = self.nodes.first().map(|node| ("nodes", node.span()));
+        let jobs = self.jobs.first().map(|job| ("jobs", job.span()));
+        refuse(source, until.or(nodes).or(jobs), "weir simulate", "remove it, or simulate this file")
+    }
+}
+
+fn refuse(
+    source: &Source,
+    found: Option<(&str, Range<usize>)>,
+    command: &str,
+    hint: &str,
+) -> Result<(), Error> {
+    let Some((key, span)) = found else { return Ok(()) };
+    Err(source.point(span, Error::invalid(format!("`{key}` is for `{command}`"), hint)))
+}
+
+pub fn amount(resource: &str, value: &Value) -> Result<u64, Error> {
+    units::parse_amount(resource, &value.as_str().map_or_else(|| value.to_string(), String::from))
 }
 
 /// A bare number is seconds.

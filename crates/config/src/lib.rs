@@ -1,9 +1,11 @@
-//! Weir's TOML vocabulary, which the configuration and `weir quota` share, and the words for what core
+//! Weir's TOML vocabulary, which the configuration, `weir quota` and scenarios share, and the words for what core
 //! decides.
 
 mod config;
 mod document;
+mod scenario;
 mod source;
 pub mod words;
 
 pub use config::{Config, QuotaFile};
+pub use scenario::{Scenario, ScenarioJob, ScenarioNode};

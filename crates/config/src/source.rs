@@ -16,7 +16,11 @@ pub struct Source {
 
 impl Source {
     pub fn read(path: &Path) -> Result<Self, Error> {
-        Ok(Self { name: path.display().to_string(), text: text::read_file(path, MAX_CONFIG_BYTES)? })
+        Ok(Self::new(path.display().to_string(), text::read_file(path, MAX_CONFIG_BYTES)?))
+    }
+
+    pub fn new(name: String, text: String) -> Self {
+        Self { name, text }
     }
 
     pub fn parse<T: DeserializeOwned>(&self) -> Result<T, Error> {
@@ -29,9 +33,10 @@ impl Source {
                         format!("did you mean `{name}`?")
                     })
                 }
-                None => {
-                    "correct that line; the file is TOML, so text and amounts with units need quotes".into()
+                None if error.message().contains("quote") => {
+                    "put quotes around text, and around amounts with units".into()
                 }
+                None => "correct that line; the file must be TOML, with plain spaces and line endings".into(),
             };
             let message = error.message().replacen("unknown field", "unknown key", 1);
             self.point(error.span().unwrap_or_default(), Error::invalid(message, hint))

@@ -1,5 +1,6 @@
 //! Core's verdicts as users read them.
 
+use weir_api::text::count;
 use weir_api::units::{GPU, MEM, show_amount, show_resource};
 use weir_api::{Code, Error, Group, Labels, Reason, Resources};
 use weir_core::{Amounts, GroupRules, GroupStatus, MAX_RESOURCE_NAMES, Refusal, Rules, UNIT_WEIGHT, Wait};
@@ -49,6 +50,19 @@ pub fn refusal(refusal: &Refusal) -> Error {
             let message = format!("the job needs {needs} at once, but group `{group}` has a max of {has}");
             cannot_fit(message, &format!("ask for no more than {}", option(resource, *max)))
         }
+        Refusal::GangDoesNotPack { tasks, slots } => {
+            let message = format!(
+                "the gang has {tasks} tasks, but the nodes can hold only {slots} of that size at once"
+            );
+            cannot_fit(message, &format!("use --gang {slots} or smaller tasks"))
+        }
+        Refusal::OverTaskLimit { group, tasks, limit } => {
+            let message = format!(
+                "the job needs {} at once, but the limit in group `{group}` is {limit}",
+                count((*tasks).into(), "task")
+            );
+            cannot_fit(message, "use fewer tasks or another group")
+        }
         Refusal::TooManyResourceNames => {
             let message = format!("the cluster would have more than {MAX_RESOURCE_NAMES} kinds of resource");
             Error::new(Code::TooLarge, message, "use the names that `weir nodes` shows")
@@ -70,10 +84,25 @@ pub fn wait(wait: &Wait) -> Reason {
             Reason::new("group_max", format!("group `{group}` holds {held} of its max of {max}"))
         }
         Wait::NoRoom { short_of } if short_of.is_empty() => {
-            Reason::new("no_room", "no node that it may use has all that it needs free")
+            Reason::new("no_room", "waiting for enough room on the nodes that it may use")
         }
         Wait::NoRoom { short_of } => {
-            Reason::new("no_room", format!("no node has enough free {}", short_of.join(" or ")))
+            Reason::new("no_room", format!("waiting for free {}", short_of.join(" and ")))
+        }
+        Wait::AtTaskLimit { group, user, limit } => {
+            let who = user.as_ref().map_or(String::new(), |user| format!("{user} in "));
+            Reason::new(
+                "task_limit",
+                format!("{who}group `{group}` is at the limit of {}", count(*limit, "running task")),
+            )
+        }
+        Wait::Guaranteed { resource } => {
+            Reason::new("guaranteed", format!("the {resource} that it needs is guaranteed to other groups"))
+        }
+        Wait::Holding { .. } => Reason::new("holding", "it is next, and room is being held for it"),
+        Wait::HeldFor(job) => Reason::new("held_for_other", format!("the free room is held for job {job}")),
+        Wait::Reclaiming => {
+            Reason::new("reclaiming", "it has reclaimed room, and the tasks there are stopping")
         }
         Wait::Next => Reason::new("next", "it is about to start"),
     }

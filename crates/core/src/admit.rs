@@ -1,115 +1,121 @@
-//! Whether work may start, now or ever. The pass and the explanations ask the same functions, so a reason
-//! is always the one that decided (R7).
+//! Whether the groups' bounds let work start, now or ever. The pass and the explanations ask the same
+//! functions, so a reason is always the one that decided (R7).
 
 use crate::queue::Class;
 use crate::tree::ShareId;
 use crate::vector::{Resource, Vector};
-use crate::{Amounts, Labels, NodeId, Refusal, RequestId, Scheduler, Wait};
+use crate::{Amounts, Labels, Refusal, Scheduler};
 
-/// A [`Wait`] without the names, which is cheap enough for the pass.
-#[derive(Clone, Copy, Debug)]
+/// A [`crate::Wait`] without the names, which is cheap enough for the pass.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Blocked {
-    AtMax { group: ShareId, resource: Resource, max: u64 },
+    AtMax { share: ShareId, resource: Resource, max: u64 },
+    AtTaskLimit { share: ShareId },
+    Guaranteed(Resource),
     NoRoom,
 }
 
 impl Scheduler {
-    /// The node on which the class's next grant would go.
-    pub(crate) fn admit(&self, class: &Class) -> Result<NodeId, Blocked> {
-        let shape = &self.shapes[class.shape];
-        let node = shape.find_node(&self.nodes).ok_or(Blocked::NoRoom);
-        self.within_bounds(class, &Vector::default()).and(node)
-    }
-
-    /// Whether the groups' own bounds allow one more grant, if `freed` were taken off what they hold.
-    pub(crate) fn within_bounds(&self, class: &Class, freed: &Vector) -> Result<(), Blocked> {
-        let need = &self.shapes[class.shape].resources;
-        for group in self.tree.path(class.user) {
-            let share = &self.tree.shares[group];
-            for &(resource, max) in &share.max {
-                let after = share.held.get(resource).saturating_sub(freed.get(resource)) + need.get(resource);
-                if need.get(resource) > 0 && after > max {
-                    return Err(Blocked::AtMax { group, resource, max });
-                }
-            }
+    /// Whether the task limits, the guarantees and each `max` allow the class one more start, in that order:
+    /// only the last can be mended by reclaiming.
+    pub(crate) fn within_bounds(&self, class: &Class) -> Result<(), Blocked> {
+        if let Some(share) = self.over_task_limit(class.user, |share| {
+            self.tree.shares[share].running + u64::from(class.terms.size)
+        }) {
+            return Err(Blocked::AtTaskLimit { share });
         }
-        Ok(())
+        if let Some(resource) =
+            self.is_firm(class).then(|| self.tree.breaks_guard(class.user, &class.need)).flatten()
+        {
+            return Err(Blocked::Guaranteed(resource));
+        }
+        let after = |share: ShareId, resource| match class.need.get(resource) {
+            0 => 0,
+            need => self.tree.shares[share].held.get(resource).saturating_add(need),
+        };
+        self.over_max(class.user, after)
+            .map_or(Ok(()), |(share, resource, max)| Err(Blocked::AtMax { share, resource, max }))
     }
 
-    pub(crate) fn exceeds_a_max(&self, share: ShareId, need: &Vector) -> bool {
-        self.first_max_below(share, |resource| need.get(resource)).is_some()
+    /// Whether what the class's groups hold is past a bound, as after the rules have been tightened.
+    pub(crate) fn is_over_a_bound(&self, class: &Class) -> bool {
+        let shares = &self.tree.shares;
+        self.over_task_limit(class.user, |share| shares[share].running).is_some()
+            || self.over_max(class.user, |share, resource| shares[share].held.get(resource)).is_some()
+            || (self.is_firm(class) && self.tree.is_overcommitted(&class.need))
     }
 
-    fn first_max_below(
+    pub(crate) fn fits_empty_bounds(&self, class: &Class) -> bool {
+        self.over_task_limit(class.user, |_| class.terms.size.into()).is_none()
+            && self.over_max(class.user, |_, resource| class.need.get(resource)).is_none()
+    }
+
+    fn over_task_limit(&self, from: ShareId, tasks: impl Fn(ShareId) -> u64) -> Option<ShareId> {
+        self.tree
+            .path(from)
+            .find(|&id| self.tree.shares[id].max_running.is_some_and(|limit| tasks(id) > limit))
+    }
+
+    pub(crate) fn over_max(
         &self,
-        share: ShareId,
-        need: impl Fn(Resource) -> u64,
+        from: ShareId,
+        amount: impl Fn(ShareId, Resource) -> u64,
     ) -> Option<(ShareId, Resource, u64)> {
-        let mut bounds = self.tree.path(share).flat_map(|group| {
-            self.tree.shares[group].max.iter().map(move |&(resource, max)| (group, resource, max))
-        });
-        bounds.find(|&(_, resource, max)| need(resource) > max)
+        self.tree.path(from).find_map(|id| {
+            let over = self.tree.shares[id].max.iter().find(|&&(resource, max)| amount(id, resource) > max);
+            over.map(|&(resource, max)| (id, resource, max))
+        })
     }
 
-    /// Refuses what no known node, or the group's `max`, could ever hold (R2).
+    /// Refuses what no known node, or the group's bounds, could ever hold (R2).
     pub(crate) fn could_ever_run(
         &self,
         share: ShareId,
         need: &Amounts,
         labels: &Labels,
+        tasks: u32,
     ) -> Result<(), Refusal> {
-        let known = self.nodes.kinds.iter().filter(|kind| kind.known > 0);
-        let usable = known.clone().filter(|kind| kind.has(labels));
-        let holds =
-            |capacity| need.iter().all(|(name, &asked)| asked <= self.catalog.amount_of(capacity, name));
-        if !usable.clone().any(|kind| holds(&kind.capacity)) {
-            if known.count() == 0 {
-                return Err(Refusal::NoNodes);
-            }
-            for (name, &asked) in need {
-                let sizes = usable.clone().map(|kind| self.catalog.amount_of(&kind.capacity, name));
-                let largest = sizes.max().ok_or_else(|| Refusal::NoNodeHasLabels(labels.clone()))?;
-                if asked > largest {
-                    return Err(Refusal::FitsNoNode { resource: name.clone(), asked, largest });
-                }
-            }
-            return Err(Refusal::FitsNoNodeAtOnce(need.clone()));
+        self.nodes_could_hold(need, labels, tasks)?;
+        let asked = |resource| {
+            need.get(&self.catalog.name(resource)).map_or(0, |each| each.saturating_mul(tasks.into()))
+        };
+        if let Some((group, resource, max)) = self.over_max(share, |_, resource| asked(resource)) {
+            let (group, asked) = (self.tree.group_name(group), asked(resource));
+            return Err(Refusal::OverMax { group, resource: self.catalog.name(resource), asked, max });
         }
-        let asked = |resource| need.get(&self.catalog.name(resource)).copied().unwrap_or(0);
-        match self.first_max_below(share, asked) {
+        let limits = self.tree.path(share).map(|id| (id, self.tree.shares[id].max_running));
+        let mut limits = limits.chain([(share, self.tree.shares[share].max_running_per_user)]);
+        match limits.find_map(|(id, limit)| Some((id, limit.filter(|&limit| limit < tasks.into())?))) {
+            Some((id, limit)) => {
+                Err(Refusal::OverTaskLimit { group: self.tree.group_name(id), tasks, limit })
+            }
             None => Ok(()),
-            Some((group, resource, max)) => Err(Refusal::OverMax {
-                group: self.tree.shares[group].name.clone(),
-                resource: self.catalog.name(resource),
-                asked: asked(resource),
-                max,
-            }),
         }
     }
 
-    /// Why the request's next grant is not being made.
-    pub fn why(&mut self, request: RequestId) -> Wait {
-        self.settle();
-        let class = &self.classes[self.requests[&request].class];
-        let shape = &self.shapes[class.shape];
-        if !class.possible {
-            let ever =
-                self.could_ever_run(class.user, &self.catalog.amounts(&shape.resources), &shape.labels);
-            return ever.map_or_else(Wait::Impossible, |()| Wait::NodesDown);
+    fn nodes_could_hold(&self, need: &Amounts, labels: &Labels, tasks: u32) -> Result<(), Refusal> {
+        let known = self.nodes.kinds.iter().filter(|kind| kind.known > 0);
+        let usable = known.clone().filter(|kind| kind.has(labels));
+        let count_in = |capacity: &Vector| {
+            need.iter()
+                .filter_map(|(name, &asked)| self.catalog.amount_of(capacity, name).checked_div(asked))
+                .min()
+        };
+        match usable.clone().map(|kind| count_in(&kind.capacity).unwrap_or(0) * kind.known).sum() {
+            0 => {}
+            slots if slots < tasks.into() => return Err(Refusal::GangDoesNotPack { tasks, slots }),
+            _ => return Ok(()),
         }
-        match self.admit(class) {
-            Ok(_) => Wait::Next,
-            Err(Blocked::AtMax { group, resource, max }) => Wait::AtMax {
-                group: self.tree.shares[group].name.clone(),
-                resource: self.catalog.name(resource),
-                held: self.tree.shares[group].held.get(resource),
-                max,
-            },
-            Err(Blocked::NoRoom) => {
-                let short =
-                    shape.resources.iter().filter(|&(r, amount)| amount > self.nodes.index.most_free(r));
-                Wait::NoRoom { short_of: short.map(|(resource, _)| self.catalog.name(resource)).collect() }
+        if known.count() == 0 {
+            return Err(Refusal::NoNodes);
+        }
+        for (name, &asked) in need {
+            let sizes = usable.clone().map(|kind| self.catalog.amount_of(&kind.capacity, name));
+            let largest = sizes.max().ok_or_else(|| Refusal::NoNodeHasLabels(labels.clone()))?;
+            if asked > largest {
+                return Err(Refusal::FitsNoNode { resource: name.clone(), asked, largest });
             }
         }
+        Err(Refusal::FitsNoNodeAtOnce(need.clone()))
     }
 }

@@ -1,5 +1,7 @@
 //! Checks the books against the grants and requests that they were derived from.
 
+use crate::grants::Standing;
+use crate::queue::Class;
 use crate::tree::{Kind, ROOT, Share};
 use crate::vector::Vector;
 use crate::{NodeId, Scheduler};
@@ -17,6 +19,7 @@ impl Scheduler {
     pub fn audit(&mut self) -> Result<(), String> {
         self.settle();
         self.audit_grants()?;
+        self.audit_holds()?;
         self.audit_demand()?;
         self.audit_lines()?;
         self.tree
@@ -27,20 +30,35 @@ impl Scheduler {
     }
 
     fn audit_grants(&self) -> Result<(), String> {
-        let mut used = vec![Vector::default(); self.nodes.list.len()];
+        let mut nodes: Vec<[Vector; 3]> = vec![Default::default(); self.nodes.list.len()];
         let mut held = vec![Vector::default(); self.tree.shares.len()];
-        for grant in self.grants.values() {
-            let class = &self.classes[self.requests[&grant.request].class];
+        let mut enter = |class: &Class, node: NodeId, book: usize| {
             let resources = &self.shapes[class.shape].resources;
-            used[grant.node as usize] += resources;
-            self.tree.path(class.user).for_each(|share| held[share] += resources);
+            nodes[node as usize][book] += resources;
+            self.tree.path(class.user).filter(|_| book != 2).for_each(|share| held[share] += resources);
+        };
+        for grant in self.grants.values() {
+            enter(&self.classes[grant.class], grant.node, 0);
+            if grant.standing == Standing::Stopping {
+                enter(&self.classes[grant.class], grant.node, 2);
+            }
         }
-        for ((id, node), used) in (0 as NodeId..).zip(&self.nodes.list).zip(&used) {
-            ensure!(node.used.same(used), "node {id} records {:?} but its grants sum to {used:?}", node.used);
-            ensure!(node.shrunk || used.fits_in(&self.nodes.kind(id).capacity), "node {id} is over-granted");
+        for claim in &self.claims {
+            let class = &self.classes[self.requests[&claim.request].class];
+            claim.placement.iter().for_each(|&(node, count)| (0..count).for_each(|_| enter(class, node, 1)));
+        }
+        for ((id, node), [used, claimed, stopping]) in (0 as NodeId..).zip(&self.nodes.list).zip(&nodes) {
+            let agrees = node.used.same(used) && node.claimed.same(claimed) && node.stopping.same(stopping);
+            ensure!(agrees, "node {id} records {node:?} but has {used:?}, {claimed:?} and {stopping:?}");
+            let capacity = &self.nodes.kind(id).capacity;
+            ensure!(node.shrunk || used.fits_in(capacity), "node {id} is over-granted");
+            ensure!(
+                node.shrunk || used.less(stopping).plus(claimed).fits_in(capacity),
+                "node {id} is over-claimed"
+            );
             let indexed: Vector =
                 (0..self.catalog.len()).map(|r| (r, self.nodes.index.free_at(node.place, r))).collect();
-            ensure!(indexed.same(&self.nodes.free(id)), "the index has {indexed:?} free on node {id}");
+            ensure!(indexed.same(&self.nodes.open(id)), "the index has {indexed:?} open on node {id}");
         }
         for (share, held) in self.tree.shares.iter().zip(&held) {
             ensure!(share.held.same(held), "{} records {:?} but holds {held:?}", share.name, share.held);
@@ -48,12 +66,33 @@ impl Scheduler {
         Ok(())
     }
 
+    fn audit_holds(&self) -> Result<(), String> {
+        for (id, node) in (0 as NodeId..).zip(&self.nodes.list) {
+            let holder = self.holds.iter().find(|(_, hold)| hold.placement.iter().any(|&(own, _)| own == id));
+            let recorded = node.held.as_ref().map(|held| held.class);
+            ensure!(holder.map(|(&class, _)| class) == recorded, "node {id} is held for {recorded:?}");
+            ensure!(
+                recorded.is_some() || node.let_in.is_zero(),
+                "node {id} is not held, but has work let in"
+            );
+        }
+        ensure!(
+            self.holds.keys().all(|&class| self.classes[class].listed.is_some()),
+            "room is held for nothing"
+        );
+        Ok(())
+    }
+
     fn audit_demand(&self) -> Result<(), String> {
         let mut counts = vec![(0, 0); self.accounts.id_bound()];
         for request in self.requests.values() {
             let class = &self.classes[request.class];
-            counts[class.account].0 += request.granted;
-            counts[class.account].1 += if class.possible { request.want } else { 0 };
+            counts[class.account].0 += request.granted + request.claimed;
+        }
+        for (id, class) in self.classes.iter() {
+            let want: u64 = class.requests.iter().map(|turn| self.requests[&turn.request].unclaimed()).sum();
+            ensure!(class.want == want, "class {id} records a want of {} and not {want}", class.want);
+            counts[class.account].1 += if class.possible { want.min(class.allowance) } else { 0 };
         }
         let mut demands = vec![Vector::<u128>::default(); self.tree.shares.len()];
         for (id, account) in self.accounts.iter() {

@@ -1,8 +1,9 @@
 //! Demand is what could run (R2). It is counted for each group and shape.
 
 use crate::Scheduler;
+use crate::queue::ClassId;
 use crate::shapes::ShapeId;
-use crate::tree::ShareId;
+use crate::tree::{Kind, ShareId};
 
 pub type AccountId = usize;
 
@@ -34,7 +35,45 @@ impl Scheduler {
         }
     }
 
+    /// Notes that what a user runs or waits for has changed, which may change what a task limit leaves.
+    pub(crate) fn touch_limits(&mut self, user: ShareId) {
+        let outermost = self.tree.path(user).filter(|&id| self.tree.shares[id].max_running.is_some()).last();
+        self.touched_limits.extend(outermost);
+    }
+
+    /// Counts as demand only as many waiting tasks as the task limits would let start, and returns how many.
+    /// Each subgroup is offered all that is left, since any one of them could take it.
+    fn allot(&mut self, id: ShareId, mut left: u64) -> u64 {
+        let share = &self.tree.shares[id];
+        left = left.min(share.max_running.map_or(u64::MAX, |limit| limit.saturating_sub(share.running)));
+        let (before, is_group) = (left, share.kind == Kind::Group);
+        for child in share.children.clone() {
+            let taken = self.allot(child, left);
+            left -= if is_group { 0 } else { taken };
+        }
+        for class in self.lanes.get(id).into_iter().flatten().map(|&(_, class)| class).collect::<Vec<_>>() {
+            let class_size = u64::from(self.classes[class].terms.size);
+            self.classes[class].allowance = left - left % class_size;
+            left -= self.count_waiting(class);
+        }
+        before - left
+    }
+
+    /// Tells the class's account how many of its waiting tasks are demand, and returns that.
+    pub(crate) fn count_waiting(&mut self, id: ClassId) -> u64 {
+        let class = &mut self.classes[id];
+        let count = if class.possible { class.want.min(class.allowance) } else { 0 };
+        let (before, account) = (std::mem::replace(&mut class.counted, count), class.account);
+        if count != before {
+            self.touch_account(account, |account| account.waiting = account.waiting - before + count);
+        }
+        count
+    }
+
     pub(crate) fn settle_demand(&mut self) {
+        while let Some(id) = self.touched_limits.pop_first() {
+            self.allot(id, u64::MAX);
+        }
         while let Some(id) = self.touched_accounts.pop() {
             if let Some(account) = self.accounts.get_mut(id) {
                 account.touched = false;

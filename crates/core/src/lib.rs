@@ -5,11 +5,18 @@
 
 mod admit;
 mod audit;
+mod backfill;
+mod claims;
 mod demand;
+mod explain;
 mod fill;
+mod grants;
+mod guarantee;
+mod holds;
 mod nodes;
 mod order;
 mod pass;
+mod place;
 mod queue;
 mod quota;
 mod renew;
@@ -18,10 +25,15 @@ mod rules;
 mod scheduler;
 mod shapes;
 mod tree;
+mod turns;
 mod types;
+mod usage;
 mod vector;
+mod victims;
 
+pub use explain::{Explanation, Holder, Reclaim};
 pub use quota::quotas;
 pub use rules::{GroupRules, Policy, Rules, RulesFault, UNIT_WEIGHT, parent_name};
 pub use scheduler::Scheduler;
 pub use types::*;
+pub use usage::{PastUse, UseOf};

@@ -1,11 +1,14 @@
 //! The nodes, and placement on them. Nodes that are alike share a kind, so that questions about the whole
 //! cluster cost as much as there are kinds.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use rustc_hash::FxHashMap;
 
+use crate::queue::ClassId;
 use crate::room::{Memo, RoomIndex};
 use crate::vector::{Catalog, Vector};
-use crate::{Labels, NodeId};
+use crate::{GrantId, Labels, NodeId, Time};
 
 #[derive(Debug)]
 pub struct NodeKind {
@@ -21,11 +24,32 @@ impl NodeKind {
     }
 }
 
+/// A node's part in a hold (R5).
+#[derive(Debug)]
+pub struct HeldRoom {
+    pub class: ClassId,
+    pub need: Vector,
+    /// What will be free beyond `need` when the holder starts. Anyone may have it.
+    pub spare: Vector,
+    pub start: Option<Time>,
+}
+
 #[derive(Debug, Default)]
 pub struct Node {
     pub kind: usize,
     pub up: bool,
     pub used: Vector,
+    /// The parts of `used` that are sure to come free: victims that are stopping, work that was let into
+    /// held room, and the rest by when its time limits end.
+    pub stopping: Vector,
+    pub let_in: Vector,
+    pub ending: BTreeMap<Time, Vector>,
+    /// Promised to claimants, out of what is free or stopping.
+    pub claimed: Vector,
+    pub preemptible: BTreeSet<GrantId>,
+    pub held: Option<HeldRoom>,
+    /// A hold here was given up, so no other without a known start is tried before this.
+    pub rests_until: Time,
     /// It has more in use than it now offers, having shrunk under its grants.
     pub shrunk: bool,
     pub place: usize,
@@ -35,7 +59,10 @@ pub struct Node {
 pub struct Nodes {
     pub list: Vec<Node>,
     pub kinds: Vec<NodeKind>,
+    /// The room that is open to all, and the free room on held nodes.
     pub index: RoomIndex,
+    pub held_index: RoomIndex,
+    pub up: usize,
     /// What all known nodes offer, up or not.
     pub known_capacity: Vector,
     kind_ids: FxHashMap<(Vector, Labels), usize>,
@@ -59,11 +86,13 @@ impl Nodes {
             kind.known -= 1;
             kind.up -= u64::from(old.up);
             self.known_capacity -= &kind.capacity;
+            self.up -= usize::from(old.up);
         } else {
             assert_eq!(id as usize, self.list.len(), "node ids count up from 0");
             self.list.push(Node::default());
         }
         self.known_capacity += &capacity;
+        self.up += usize::from(up);
         let node = &mut self.list[id as usize];
         (node.up, node.shrunk) = (up, !node.used.fits_in(&capacity));
         node.kind = *self.kind_ids.entry((capacity, labels)).or_insert_with_key(|(capacity, labels)| {
@@ -85,9 +114,10 @@ impl Nodes {
         let mut order: Vec<NodeId> = (0..self.list.len() as NodeId).collect();
         order.sort_by_cached_key(|&id| rarities(id));
         self.index.reset(order.len(), resources);
+        self.held_index.reset(order.len(), resources);
         for (place, &id) in order.iter().enumerate() {
             self.list[id as usize].place = place;
-            self.reindex(id, true);
+            self.reindex(id, true, true);
         }
         self.by_place = order;
         true
@@ -107,29 +137,62 @@ impl Nodes {
         usable.map(|kind| resources.count_in(&kind.capacity) * kind.up).sum()
     }
 
+    /// What could be granted now, holds aside.
     pub fn free(&self, id: NodeId) -> Vector {
         let node = &self.list[id as usize];
-        if node.up { self.kinds[node.kind].capacity.less(&node.used) } else { Vector::default() }
+        let unused =
+            if node.up { self.kinds[node.kind].capacity.less(&node.used) } else { Vector::default() };
+        if node.claimed.is_zero() { unused } else { unused.less(&node.claimed.less(&node.stopping)) }
     }
 
-    pub fn find(&self, resources: &Vector, labels: &Labels, memo: &mut Memo) -> Option<NodeId> {
-        let place = self.index.find(resources, memo, |place| self.kind(self.by_place[place]).has(labels))?;
-        Some(self.by_place[place])
+    /// What will be free once the victims have gone and the claimants have started.
+    pub fn free_soon(&self, id: NodeId) -> Vector {
+        let node = &self.list[id as usize];
+        self.kind(id).capacity.less(&node.used.less(&node.stopping).plus(&node.claimed))
     }
 
-    pub fn take(&mut self, id: NodeId, resources: &Vector) {
-        self.list[id as usize].used += resources;
-        self.reindex(id, false);
+    /// What anyone could be granted now.
+    pub fn open(&self, id: NodeId) -> Vector {
+        match &self.list[id as usize].held {
+            Some(held) => self.free(id).capped(&held.spare),
+            None => self.free(id),
+        }
     }
 
-    pub fn give_back(&mut self, id: NodeId, resources: &Vector) {
-        self.list[id as usize].used -= resources;
-        self.reindex(id, true);
+    pub fn suits(&self, id: NodeId, resources: &Vector, labels: &Labels) -> bool {
+        self.list[id as usize].up && resources.fits_in(&self.kind(id).capacity) && self.kind(id).has(labels)
     }
 
-    fn reindex(&mut self, id: NodeId, gained: bool) {
-        if !self.stale {
-            self.index.set(self.list[id as usize].place, &self.free(id), gained);
+    /// The first node in an index with the room and the labels that `accepts` agrees to.
+    pub fn find(
+        &self,
+        index: &RoomIndex,
+        (resources, labels): (&Vector, &Labels),
+        memo: &mut Memo,
+        mut accepts: impl FnMut(NodeId) -> bool,
+    ) -> Option<NodeId> {
+        let allows = |place| self.kind(self.by_place[place]).has(labels) && accepts(self.by_place[place]);
+        index.find(resources, memo, allows).map(|place| self.by_place[place])
+    }
+
+    /// Changes a node's books. `gains` must be set if that may leave more room.
+    pub fn update(&mut self, id: NodeId, gains: bool, change: impl FnOnce(&mut Node)) {
+        let node = &mut self.list[id as usize];
+        let was_held = node.held.is_some();
+        change(node);
+        self.reindex(id, gains, was_held);
+    }
+
+    fn reindex(&mut self, id: NodeId, gained: bool, was_held: bool) {
+        if self.stale {
+            return;
+        }
+        let node = &self.list[id as usize];
+        self.index.set(node.place, &self.open(id), gained);
+        if node.held.is_some() {
+            self.held_index.set(node.place, &self.free(id), true);
+        } else if was_held {
+            self.held_index.set(node.place, &Vector::default(), false);
         }
     }
 }

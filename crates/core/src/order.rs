@@ -18,36 +18,15 @@ pub struct Rank {
     usage: u64,
 }
 
-/// Past use, in seconds of the whole cluster, decayed by the half-life.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Usage {
-    seconds: f64,
-    at: Time,
-    /// The fraction of the cluster held since `at`.
-    rate: f64,
-}
-
-impl Usage {
-    fn value(&self, now: Time, half_life: Time) -> f64 {
-        if now <= self.at {
-            return self.seconds;
-        }
-        let mean_life = half_life as f64 / SECOND as f64 / std::f64::consts::LN_2;
-        let faded = -(-((now - self.at) as f64) / SECOND as f64 / mean_life).exp_m1();
-        self.seconds * (1.0 - faded) + self.rate * mean_life * faded
-    }
-}
-
 impl Tree {
-    /// Changes what a user holds, and with it what every share above holds.
-    pub fn shift_held(&mut self, now: Time, user: ShareId, change: impl Fn(&mut Vector)) {
+    /// Changes what a user holds, and with it what every share above holds, by `tasks` of `resources`.
+    pub fn shift_held(&mut self, now: Time, user: ShareId, resources: &Vector, tasks: i64) {
         let mut id = user;
         while id != ROOT {
-            change(&mut self.shares[id].held);
-            let rate = self.shares[id].held.dominant_share(self.capacity());
             let share = &mut self.shares[id];
-            share.usage = Usage { seconds: share.usage.value(now, self.half_life), at: now, rate };
-            self.mark_rank(id);
+            share.held.shift(resources, tasks);
+            share.running = share.running.strict_add_signed(tasks);
+            self.account_use(now, id, 0.0);
             id = self.shares[id].parent;
         }
     }
@@ -84,7 +63,7 @@ impl Tree {
         Rank {
             no_quota,
             fullness: (asked.map(fullness).fold(0.0, f64::max) as f32).to_bits(),
-            usage: share.usage.value(now, self.half_life).to_bits(),
+            usage: share.usage.value(now, self.policy.half_life).to_bits(),
         }
     }
 
@@ -93,11 +72,18 @@ impl Tree {
         (!share.asks.is_zero()).then(|| self.rank_with(now, id, &share.held, &share.asks))
     }
 
-    pub fn settle_order(&mut self, now: Time) {
+    /// Moves what depends on the clock alone. It may change weights, so it comes before the quotas.
+    pub fn settle_clock(&mut self, now: Time) {
         if now >= self.sorted_at + RESORT_EVERY {
             self.sorted_at = now;
             self.mark_lines_below(ROOT);
+            if self.policy.use_scales_weight {
+                self.scale_weights(now, ROOT);
+            }
         }
+    }
+
+    pub fn settle_order(&mut self, now: Time) {
         while let Some(id) = self.to_rank.pop() {
             self.shares[id].must_rank = false;
             self.move_in_line(now, id);

@@ -1,11 +1,22 @@
 //! One scheduling pass: grant in fair order (R3) until nothing that waits can start (R4).
 
+use std::cell::Cell;
+
+use crate::admit::Blocked;
+use crate::holds::MAX_HOLDS;
+use crate::place::Placement;
 use crate::queue::ClassId;
+use crate::room::Memo;
+use crate::shapes::Shape;
 use crate::tree::{Kind, ROOT, ShareId};
-use crate::{Effect, Effects, NodeId, Scheduler};
+use crate::victims::Plan;
+use crate::{Effects, Scheduler, Time};
 
 /// Bounds one tick, so that the caller can commit, send and listen in between.
-const MAX_GRANTS_PER_TICK: usize = 20_000;
+const MAX_STARTS_PER_TICK: usize = 20_000;
+/// Searches through the whole queue or all the grants are counted in steps. Up to this many are free. Past
+/// that, the next search waits a microsecond for each, so that they never take more than a part of the time.
+const FREE_STEPS: usize = 20_000;
 
 /// Room only shrinks during a pass, so whatever it once finds blocked stays blocked.
 #[derive(Debug, Default)]
@@ -13,31 +24,95 @@ pub struct Pass {
     number: u64,
     /// No waiting shape with a lower id fits anywhere.
     first_hopeful_shape: usize,
+    /// Classes that did not fit. Room is held for them only once something behind them is about to start.
+    passed_over: Vec<ClassId>,
+    /// Where the next search for room to hold begins.
+    pub next_node: usize,
+    pub may_search: bool,
+    next_search_at: Time,
+    steps: Cell<usize>,
+    wake_at: Cell<Option<Time>>,
+}
+
+impl Pass {
+    /// Room has grown, so what was found blocked may not be.
+    pub fn begin_again(&mut self) {
+        self.number += 1;
+        self.first_hopeful_shape = 0;
+        self.passed_over.clear();
+    }
+
+    pub fn spend(&self, steps: usize) {
+        self.steps.set(self.steps.get() + steps);
+    }
+}
+
+enum Move {
+    Start(Placement),
+    Claim(Plan),
 }
 
 impl Scheduler {
     pub(crate) fn tick(&mut self, out: &mut Effects) {
         self.settle();
-        self.pass = Pass { number: self.pass.number + 1, first_hopeful_shape: 0 };
-        out.wake_at = None;
-        for _ in 0..MAX_GRANTS_PER_TICK {
-            let Some((class, node)) = self.next_below(ROOT) else { return };
-            let &(_, request) = self.classes[class].requests.first().expect("a listed class has a request");
-            let grant = self.next_grant;
-            self.set_want(request, self.requests[&request].want - 1);
-            self.enter_grant(grant, request, node);
-            out.list.push(Effect::Granted { grant, request, node });
-            // A grant turns waiting into held and leaves demand as it was, so only the order moves.
-            self.tree.settle_order(self.now);
+        self.pass.begin_again();
+        self.pass.may_search = self.now >= self.pass.next_search_at;
+        self.pass.steps.set(0);
+        self.pass.wake_at.set(None);
+        self.wake_at(self.pass.next_search_at);
+
+        self.start_claimants(out);
+        self.review_holds(out);
+        self.take_turns(out);
+        let mut is_finished = self.grant_in_fair_order(out);
+        if is_finished {
+            let number = self.pass.number;
+            self.backfill(out);
+            // A holder that was backfilled into another's room has left its own.
+            is_finished = self.pass.number == number;
         }
-        out.wake_at = Some(self.now);
+        self.close_holds();
+
+        if self.pass.may_search && self.pass.steps.get() > FREE_STEPS {
+            self.pass.next_search_at = self.now + self.pass.steps.get() as Time;
+        }
+        out.wake_at = if is_finished { self.pass.wake_at.get() } else { Some(self.now) };
     }
 
-    /// The first class in fair order below a share that can start, and where.
-    fn next_below(&mut self, id: ShareId) -> Option<(ClassId, NodeId)> {
+    /// Asks for a tick at a time, if that is still to come.
+    pub(crate) fn wake_at(&self, at: Time) {
+        if at > self.now {
+            self.pass.wake_at.set(Some(self.pass.wake_at.get().map_or(at, |earlier| earlier.min(at))));
+        }
+    }
+
+    /// Says whether it ran to the end.
+    fn grant_in_fair_order(&mut self, out: &mut Effects) -> bool {
+        for _ in 0..MAX_STARTS_PER_TICK {
+            // A start turns waiting into held and leaves demand as it was, so only the order moves.
+            self.tree.settle_order(self.now);
+            match self.next_below(ROOT) {
+                None => return true,
+                Some((class, Move::Claim(plan))) => self.claim(class, plan, out),
+                Some((class, Move::Start(placement))) => {
+                    let passed_over = std::mem::take(&mut self.pass.passed_over);
+                    // A new hold may cover the room that was found, so then the search is made again.
+                    if passed_over.into_iter().filter(|&other| self.hold(other, false)).count() == 0 {
+                        self.start(class, &placement, out);
+                    }
+                }
+            }
+        }
+        false
+    }
+
+    /// The first class in fair order below a share that can start, and how.
+    fn next_below(&mut self, id: ShareId) -> Option<(ClassId, Move)> {
         if self.tree.shares[id].kind == Kind::User {
-            let mut classes = self.lanes[id].iter().map(|&(_, class)| class);
-            return classes.find_map(|class| Some((class, self.admit(&self.classes[class]).ok()?)));
+            let lane = std::mem::take(&mut self.lanes[id]);
+            let found = lane.iter().find_map(|&(_, class)| Some((class, self.try_class(class)?)));
+            self.lanes[id] = lane;
+            return found;
         }
         let pass = self.pass.number;
         if self.tree.shares[id].blocked_front.0 != pass {
@@ -47,24 +122,66 @@ impl Scheduler {
             let share = &self.tree.shares[id];
             let &(_, child) = share.line.get(share.blocked_front.1)?;
             if self.tree.shares[child].blocked_in != pass {
-                if let Some(found) = self.next_below(child) {
+                if !self.is_hopeful() {
+                    return None;
+                } else if let Some(found) = self.next_below(child) {
                     return Some(found);
                 }
                 self.tree.shares[child].blocked_in = pass;
-                if !self.some_shape_fits() {
-                    return None;
-                }
             }
             self.tree.shares[id].blocked_front.1 += 1;
         }
     }
 
+    fn try_class(&mut self, id: ClassId) -> Option<Move> {
+        if self.classes[id].blocked_in == self.pass.number {
+            return None;
+        }
+        let blocked = match self.admit(id) {
+            Ok(placement) => return Some(Move::Start(placement)),
+            Err(blocked) => blocked,
+        };
+        if self.may_reclaim() && matches!(blocked, Blocked::NoRoom | Blocked::AtMax { .. }) {
+            self.pass.spend(1);
+            self.wake_at(self.may_reclaim_at(id));
+            if let Some(plan) = self.find_victims(id) {
+                return Some(Move::Claim(plan));
+            }
+        }
+        self.classes[id].blocked_in = self.pass.number;
+        let has_place = self.holds.len() + self.pass.passed_over.len() < MAX_HOLDS.min(self.nodes.up);
+        if blocked == Blocked::NoRoom && has_place && !self.holds.contains_key(&id) && self.deserves_hold(id)
+        {
+            self.pass.passed_over.push(id);
+        }
+        None
+    }
+
+    /// Where the class's next start would go, leaving aside backfill by time limit.
+    pub(crate) fn admit(&self, id: ClassId) -> Result<Placement, Blocked> {
+        let class = &self.classes[id];
+        self.within_bounds(class)?;
+        self.place(id, |held| held.class == id || self.is_let_in(class, held)).ok_or(Blocked::NoRoom)
+    }
+
+    fn may_reclaim(&self) -> bool {
+        self.pass.may_search && !(self.preemptible.is_empty() && self.claims.is_empty())
+    }
+
     /// Lets a pass over a full cluster end without asking every group.
-    fn some_shape_fits(&mut self) -> bool {
+    fn is_hopeful(&mut self) -> bool {
+        if self.may_reclaim() {
+            return true;
+        }
+        let nodes = &self.nodes;
+        let fits_held = |shape: &Shape| {
+            nodes.find(&nodes.held_index, shape.key(), &mut Memo::default(), |_| true).is_some()
+        };
         let fits =
-            |id| self.shapes.get(id).is_some_and(|s| s.waiting > 0 && s.find_node(&self.nodes).is_some());
+            |shape: &Shape| shape.find_node(nodes).is_some() || (shape.preemptible > 0 && fits_held(shape));
         let bound = self.shapes.id_bound();
-        let first = (self.pass.first_hopeful_shape..bound).find(|&id| fits(id));
+        let first = (self.pass.first_hopeful_shape..bound)
+            .find(|&id| self.shapes.get(id).is_some_and(|s| s.waiting > 0 && fits(s)));
         self.pass.first_hopeful_shape = first.unwrap_or(bound);
         first.is_some()
     }

@@ -1,5 +1,5 @@
-//! Waiting work. One user's requests of one shape form a class: if the first cannot start, none can, so a
-//! pass looks at each class once however long the queue is.
+//! Waiting work. One user's requests of one shape and on the same terms form a class: if the first cannot
+//! start, none can, so a pass looks at each class once however long the queue is.
 
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
@@ -7,32 +7,74 @@ use std::collections::BTreeSet;
 use crate::demand::{Account, AccountId};
 use crate::shapes::{Shape, ShapeId};
 use crate::tree::ShareId;
-use crate::{Ask, RequestId, Scheduler};
+use crate::vector::Vector;
+use crate::{Ask, RequestId, SECOND, Scheduler, Time};
 
 pub type ClassId = usize;
 
 /// A request's place among its user's: the lowest goes first.
-pub type Turn = (Reverse<i32>, RequestId);
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Turn {
+    priority: Reverse<i32>,
+    due: Time,
+    pub request: RequestId,
+}
 
 #[derive(Debug)]
 pub struct Request {
     pub class: ClassId,
-    pub priority: i32,
+    pub turn: Turn,
     pub want: u64,
+    /// How much of `want` has room promised to it.
+    pub claimed: u64,
     pub granted: u64,
+    pub waiting_since: Time,
+}
+
+impl Request {
+    pub fn unclaimed(&self) -> u64 {
+        self.want - self.claimed
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Terms {
+    /// How many grants come at once.
+    pub size: u32,
+    pub time_limit: Option<Time>,
+    pub preemptible: bool,
 }
 
 #[derive(Debug)]
 pub struct Class {
     pub user: ShareId,
     pub shape: ShapeId,
+    pub terms: Terms,
+    /// What one start takes: the shape, times the size.
+    pub need: Vector,
     pub account: AccountId,
     pub requests: BTreeSet<Turn>,
     pub want: u64,
+    /// How many more tasks the task limits leave it, and how many its account counts as waiting.
+    pub allowance: u64,
+    pub counted: u64,
     /// Whether it could run if the cluster were empty. If not, it is no demand and stands in no line (R2).
     pub possible: bool,
-    /// The turn under which it stands in its user's lane, and the want that its account knows of.
-    pub listed: Option<(Turn, u64)>,
+    /// Its first request, and when that began to wait.
+    pub listed: Option<(Turn, Time)>,
+    pub blocked_in: u64,
+    /// How many holds in a row have been given up for it.
+    pub failed_holds: u32,
+}
+
+impl Class {
+    pub fn first(&self) -> RequestId {
+        self.listed.expect("the class is waiting").0.request
+    }
+
+    pub fn waiting_since(&self) -> Time {
+        self.listed.expect("the class is waiting").1
+    }
 }
 
 /// One user's classes that have waiting work, in order.
@@ -45,32 +87,49 @@ impl Scheduler {
         let own = self.tree.shares[user].parent;
         let shape =
             self.shapes.acquire((self.catalog.vector(&ask.resources), ask.labels), |(resources, labels)| {
-                let slots = self.nodes.slots(resources, labels);
                 Shape {
                     resources: resources.clone(),
                     labels: labels.clone(),
-                    slots,
+                    slots: self.nodes.slots(resources, labels),
                     waiting: 0,
+                    preemptible: 0,
+                    limited: BTreeSet::new(),
                     memo: <_>::default(),
                 }
             });
         let account = self.accounts.acquire((own, shape), |_| Account::new(own, shape));
-        let class = self.classes.acquire((user, shape), |_| Class {
+        let terms = Terms {
+            size: ask.gang.unwrap_or(1).max(1),
+            time_limit: ask.time_limit,
+            preemptible: ask.preemptible,
+        };
+        let class = self.classes.acquire((user, shape, terms), |_| Class {
             user,
             shape,
+            terms,
+            need: self.shapes[shape].resources.times(terms.size.into()),
             account,
             requests: BTreeSet::new(),
             want: 0,
+            allowance: u64::MAX,
+            counted: 0,
             possible: false,
             listed: None,
+            blocked_in: 0,
+            failed_holds: 0,
         });
         self.judge_class(class);
-        let replaced =
-            self.requests.insert(id, Request { class, priority: ask.priority, want: 0, granted: 0 });
-        assert!(replaced.is_none(), "request {id} is already open");
+        let k = self.tree.policy.knobs;
+        let limit = ask.time_limit.unwrap_or(86_400 * SECOND) as f64;
+        let delay =
+            (limit * k[0] + limit * k[1] * self.classes[class].need.dominant_share(&self.tree.whole)) as Time;
+        let turn = Turn { priority: Reverse(ask.priority), due: ask.submitted_at + delay, request: id };
+        let request = Request { class, turn, want: 0, claimed: 0, granted: 0, waiting_since: self.now };
+        assert!(self.requests.insert(id, request).is_none(), "request {id} is already open");
     }
 
     pub(crate) fn close(&mut self, id: RequestId) {
+        self.withdraw_claims(id, 0);
         self.set_want(id, 0);
         let request = self.requests.remove(&id).expect("the request is open");
         assert_eq!(request.granted, 0, "request {id} still has grants");
@@ -82,18 +141,29 @@ impl Scheduler {
     }
 
     pub(crate) fn set_want(&mut self, id: RequestId, want: u64) {
+        let now = self.now;
+        self.update_request(id, |request| {
+            if std::mem::replace(&mut request.want, want) == 0 {
+                request.waiting_since = now;
+            }
+        });
+    }
+
+    /// Changes what a request wants or has claimed.
+    pub(crate) fn update_request(&mut self, id: RequestId, change: impl FnOnce(&mut Request)) {
         let request = self.requests.get_mut(&id).expect("the request is open");
-        let before = std::mem::replace(&mut request.want, want);
-        if before == want {
+        let before = request.unclaimed();
+        change(request);
+        let (after, class_id) = (request.unclaimed(), request.class);
+        if before == after {
             return;
         }
-        let (class_id, turn) = (request.class, (Reverse(request.priority), id));
         let class = &mut self.classes[class_id];
-        class.want = class.want - before + want;
+        class.want = class.want - before + after;
         if before == 0 {
-            class.requests.insert(turn);
-        } else if want == 0 {
-            class.requests.remove(&turn);
+            class.requests.insert(request.turn);
+        } else if after == 0 {
+            class.requests.remove(&request.turn);
         }
         self.relist(class_id);
     }
@@ -101,34 +171,43 @@ impl Scheduler {
     /// Decides afresh whether the class could ever run on the live nodes, under the present rules.
     pub(crate) fn judge_class(&mut self, id: ClassId) {
         let class = &self.classes[id];
-        let shape = &self.shapes[class.shape];
-        self.classes[id].possible = shape.slots > 0 && !self.exceeds_a_max(class.user, &shape.resources);
+        let packs = self.shapes[class.shape].slots >= class.terms.size.into();
+        self.classes[id].possible = packs && self.fits_empty_bounds(class);
         self.relist(id);
     }
 
-    /// Brings the lane, the lines and the account into step with the class.
+    /// Brings the account, the lane, the lines and the indexes into step with the class.
     fn relist(&mut self, id: ClassId) {
+        self.count_waiting(id);
+        self.touch_limits(self.classes[id].user);
         let class = &mut self.classes[id];
-        let new = class.requests.first().filter(|_| class.possible).map(|&turn| (turn, class.want));
+        let first = class.requests.first().filter(|_| class.possible);
+        let new = first.map(|&turn| (turn, self.requests[&turn.request].waiting_since));
         let old = std::mem::replace(&mut class.listed, new);
         if old == new {
             return;
         }
-        if old.map(|(turn, _)| turn) != new.map(|(turn, _)| turn) {
-            let lane = &mut self.lanes[class.user];
-            if let Some((turn, _)) = old {
-                lane.remove(&(turn, id));
-            }
-            lane.extend(new.map(|(turn, _)| (turn, id)));
+        if let Some((turn, since)) = old {
+            self.lanes[class.user].remove(&(turn, id));
+            self.by_age.remove(&(since, id));
         }
-        let change = i64::from(new.is_some()) - i64::from(old.is_some());
-        if change != 0 {
-            let shape = &mut self.shapes[class.shape];
-            shape.waiting = shape.waiting.strict_add_signed(change);
-            self.tree.shift_asks(class.user, &shape.resources, change);
+        if let Some((turn, since)) = new {
+            self.lanes[class.user].insert((turn, id));
+            self.by_age.insert((since, id));
         }
-        let want = |listed: Option<(Turn, u64)>| listed.map_or(0, |(_, want)| want);
-        let account = class.account;
-        self.touch_account(account, |account| account.waiting = account.waiting - want(old) + want(new));
+        if old.is_some() == new.is_some() {
+            return;
+        }
+        let (shape, change) = (&mut self.shapes[class.shape], if new.is_some() { 1 } else { -1 });
+        shape.waiting = shape.waiting.strict_add_signed(change);
+        shape.preemptible = shape.preemptible.strict_add_signed(change * i64::from(class.terms.preemptible));
+        self.tree.shift_asks(class.user, &shape.resources, change);
+        let entry = class.terms.time_limit.map(|limit| (limit, id));
+        if new.is_some() {
+            shape.limited.extend(entry);
+        } else {
+            entry.map(|entry| shape.limited.remove(&entry));
+            self.end_hold(id);
+        }
     }
 }

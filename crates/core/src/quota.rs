@@ -26,6 +26,7 @@ pub fn quotas(rules: &Rules, capacity: &Amounts, demands: &BTreeMap<String, Amou
 impl Tree {
     pub fn set_capacity(&mut self, capacity: Vector) {
         self.shares[ROOT].quota = capacity;
+        self.must_guard = true;
         self.mark_division(ROOT);
         self.mark_all_lines();
     }
@@ -122,7 +123,7 @@ impl Tree {
         }
     }
 
-    fn mark_division(&mut self, id: ShareId) {
+    pub fn mark_division(&mut self, id: ShareId) {
         if !std::mem::replace(&mut self.shares[id].must_divide, true) {
             self.to_divide.push(id);
         }

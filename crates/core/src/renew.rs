@@ -1,13 +1,12 @@
 //! Whether a grant may be used again: would R3 give its room back to the same request if it were returned?
 //! In doubt the answer is no, which costs a round trip and no fairness, as the next pass then decides.
 
-use std::cmp::Reverse;
-
+use crate::admit::Blocked;
+use crate::grants::{Grant, Standing};
 use crate::queue::{Class, ClassId};
-use crate::scheduler::Grant;
 use crate::tree::{Kind, ShareId};
 use crate::vector::Vector;
-use crate::{GrantId, Scheduler};
+use crate::{GrantId, SECOND, Scheduler};
 
 /// How many waiting classes to look at before giving up.
 const MAX_RIVALS: usize = 32;
@@ -27,11 +26,16 @@ impl Scheduler {
         let shape = &self.shapes[class.shape];
         let (node, kind) = (&self.nodes.list[grant.node as usize], self.nodes.kind(grant.node));
         let still_suits = node.up && kind.has(&shape.labels) && node.used.fits_in(&kind.capacity);
-        if !still_suits || self.within_bounds(class, &shape.resources).is_err() {
+        let is_wanted = grant.standing != Standing::Plain
+            || !node.claimed.is_zero()
+            || node.held.as_ref().is_some_and(|held| held.need.overlaps(&shape.resources))
+            // Only a pass can give a large job its turn.
+            || (self.now > grant.granted_at + SECOND && self.a_turn_may_be_due());
+        if !still_suits || is_wanted || self.is_over_a_bound(class) {
             return false;
         }
         let mut contest = Contest { scheduler: self, grant, room: &shape.resources, rivals_seen: 0 };
-        let turn = (Reverse(request.priority), grant.request);
+        let turn = request.turn;
         let mut earlier = self.lanes[class.user].iter().take_while(|&&(other, _)| other < turn);
         !earlier.any(|&(_, rival)| contest.could_use_room(rival))
             && !self.tree.path(class.user).any(|share| contest.is_outranked(share))
@@ -72,16 +76,18 @@ impl Contest<'_> {
         if !shape.resources.overlaps(self.room) {
             return false;
         }
-        let holder = scheduler.classes[scheduler.requests[&self.grant.request].class].user;
-        match scheduler.within_bounds(rival, &Vector::default()) {
-            // Under a shared `max`, the grant is in the rival's way wherever it runs.
-            Err(crate::admit::Blocked::AtMax { group, .. }) => {
-                scheduler.tree.path(holder).any(|id| id == group)
+        let holder = scheduler.classes[self.grant.class].user;
+        match scheduler.within_bounds(rival) {
+            // Under a shared bound, the grant is in the rival's way wherever it runs.
+            Err(Blocked::AtMax { share, .. } | Blocked::AtTaskLimit { share }) => {
+                scheduler.tree.path(holder).any(|id| id == share)
             }
-            _ => {
-                let mut room = scheduler.nodes.free(self.grant.node);
-                room += self.room;
-                scheduler.nodes.kind(self.grant.node).has(&shape.labels) && shape.resources.fits_in(&room)
+            Err(_) => false,
+            // It could start here, or this room would bring it nearer.
+            Ok(()) => {
+                let lacks = shape.resources.less(&scheduler.nodes.free(self.grant.node));
+                scheduler.nodes.suits(self.grant.node, &shape.resources, &shape.labels)
+                    && (lacks.is_zero() || lacks.overlaps(self.room))
             }
         }
     }

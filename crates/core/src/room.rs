@@ -66,8 +66,13 @@ impl RoomIndex {
     }
 
     /// The first place with room for `need` that `allows` accepts.
-    pub fn find(&self, need: &Vector, memo: &mut Memo, allows: impl Fn(usize) -> bool) -> Option<usize> {
-        let found = self.search(1, self.leaves, need, memo, &allows);
+    pub fn find(
+        &self,
+        need: &Vector,
+        memo: &mut Memo,
+        mut allows: impl FnMut(usize) -> bool,
+    ) -> Option<usize> {
+        let found = self.search(1, self.leaves, need, memo, &mut allows);
         match found {
             Some(place) => (memo.first, memo.first_at) = (place, self.clock),
             None => memo.none_at = self.clock,
@@ -81,7 +86,7 @@ impl RoomIndex {
         span: usize,
         need: &Vector,
         memo: &Memo,
-        allows: &impl Fn(usize) -> bool,
+        allows: &mut impl FnMut(usize) -> bool,
     ) -> Option<usize> {
         let start = branch * span - self.leaves;
         let tried_at =

@@ -10,11 +10,28 @@ pub const UNIT_WEIGHT: u64 = 1_000_000;
 #[derive(Clone, Debug, PartialEq)]
 pub struct Policy {
     pub half_life: Time,
+    pub reclaim_after: Time,
+    pub loan: Time,
+    pub turn_after: Time,
+    /// Guards the share that each group has when all are busy, as a `min` is guarded.
+    pub guard_shares: bool,
+    pub use_scales_weight: bool,
+    pub max_running_per_user: Option<u64>,
+    pub knobs: [f64; 12],
 }
 
 impl Default for Policy {
     fn default() -> Self {
-        Self { half_life: 86_400 * SECOND }
+        Self {
+            half_life: 86_400 * SECOND,
+            reclaim_after: 30 * SECOND,
+            loan: 4 * 3600 * SECOND,
+            turn_after: 2 * 3600 * SECOND,
+            guard_shares: false,
+            use_scales_weight: false,
+            max_running_per_user: None,
+            knobs: [0.0; 12],
+        }
     }
 }
 
@@ -23,11 +40,21 @@ pub struct GroupRules {
     pub weight: u64,
     pub min: Amounts,
     pub max: Amounts,
+    /// Running tasks, with those of the groups below it.
+    pub max_running: Option<u64>,
+    /// For each user in this group, and in each below it that sets no other.
+    pub max_running_per_user: Option<u64>,
 }
 
 impl Default for GroupRules {
     fn default() -> Self {
-        Self { weight: UNIT_WEIGHT, min: Amounts::new(), max: Amounts::new() }
+        Self {
+            weight: UNIT_WEIGHT,
+            min: Amounts::new(),
+            max: Amounts::new(),
+            max_running: None,
+            max_running_per_user: None,
+        }
     }
 }
 

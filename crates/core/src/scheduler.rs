@@ -1,21 +1,20 @@
 //! The scheduler's state, and its one way in.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use rustc_hash::FxHashMap;
 
+use crate::claims::Claim;
 use crate::demand::{Account, AccountId};
+use crate::grants::{Grant, Standing};
+use crate::holds::Hold;
 use crate::nodes::Nodes;
 use crate::pass::Pass;
-use crate::queue::{Class, Lane, Request};
+use crate::queue::{Class, ClassId, Lane, Request, Terms};
 use crate::shapes::{Pool, Shape, ShapeId};
 use crate::tree::{ShareId, Tree};
 use crate::vector::{Catalog, Vector};
 use crate::*;
-
-#[derive(Debug)]
-pub(crate) struct Grant {
-    pub request: RequestId,
-    pub node: NodeId,
-}
 
 #[derive(Debug)]
 pub struct Scheduler {
@@ -25,13 +24,21 @@ pub struct Scheduler {
     pub(crate) nodes: Nodes,
     pub(crate) shapes: Pool<(Vector, Labels), Shape>,
     pub(crate) accounts: Pool<(ShareId, ShapeId), Account>,
-    pub(crate) classes: Pool<(ShareId, ShapeId), Class>,
+    pub(crate) classes: Pool<(ShareId, ShapeId, Terms), Class>,
     /// By the id of the user's share.
     pub(crate) lanes: Vec<Lane>,
     pub(crate) requests: FxHashMap<RequestId, Request>,
     pub(crate) grants: FxHashMap<GrantId, Grant>,
     pub(crate) next_grant: GrantId,
     pub(crate) touched_accounts: Vec<AccountId>,
+    pub(crate) touched_limits: BTreeSet<ShareId>,
+    /// The waiting classes, by when their first request began to wait.
+    pub(crate) by_age: BTreeSet<(Time, ClassId)>,
+    pub(crate) holds: BTreeMap<ClassId, Hold>,
+    pub(crate) claims: Vec<Claim>,
+    /// The grants that may be reclaimed, by the share of their group's own jobs.
+    pub(crate) preemptible: BTreeMap<ShareId, BTreeSet<GrantId>>,
+    pub(crate) gangs: FxHashMap<RequestId, Vec<GrantId>>,
     pub(crate) pass: Pass,
 }
 
@@ -52,6 +59,12 @@ impl Scheduler {
             grants: FxHashMap::default(),
             next_grant: first_grant,
             touched_accounts: Vec::new(),
+            touched_limits: BTreeSet::new(),
+            by_age: BTreeSet::new(),
+            holds: BTreeMap::new(),
+            claims: Vec::new(),
+            preemptible: BTreeMap::new(),
+            gangs: FxHashMap::default(),
             pass: Pass::default(),
         }
     }
@@ -65,30 +78,41 @@ impl Scheduler {
         match input {
             Input::Configure(rules) => {
                 self.tree.configure(&rules, &mut self.catalog);
+                self.touched_limits.clear();
                 self.judge_all_classes();
             }
             Input::Group(name) => drop(self.tree.own(&name)),
             Input::Node { id, capacity, labels, up } => {
                 self.check_capacity(id, &capacity)?;
+                self.withdraw_from(id);
                 self.nodes.set(id, self.catalog.vector(&capacity), labels, up);
+                self.tree.whole = self.nodes.known_capacity.clone();
             }
             Input::Open { request, ask, park } => {
                 self.check_ask(&ask, park)?;
                 self.open(request, ask);
             }
-            Input::Want { request, count } => self.set_want(request, count),
+            Input::Want { request, count } => {
+                self.withdraw_claims(request, count);
+                self.set_want(request, count);
+            }
             Input::Close(request) => self.close(request),
             Input::Return(grant) => self.remove_grant(grant),
             Input::Renew(grant) => {
                 self.settle();
-                if !self.may_keep(grant) {
+                if self.may_keep(grant) {
+                    self.restart_clock(grant);
+                } else {
                     out.list.push(Effect::Recalled { grant, request: self.grants[&grant].request });
                 }
             }
-            Input::Adopt { grant, request, node } => {
-                self.enter_grant(grant, request, node);
+            Input::Adopt { grant, request, node, since, safe_until, evicted } => {
+                let standing = if evicted { Standing::Stopping } else { Standing::Plain };
+                self.charge(self.requests[&request].class, 1);
+                self.enter_grant(grant, request, node, (since, safe_until), standing);
                 self.nodes.list[node as usize].shrunk = true;
             }
+            Input::PastUse(past) => self.tree.restore_use(self.now, past),
             Input::Tick => self.tick(out),
         }
         Ok(())
@@ -97,7 +121,16 @@ impl Scheduler {
     /// Every group that has rules or has had work, each followed by those below it.
     pub fn groups(&mut self) -> Vec<GroupStatus> {
         self.settle();
-        self.tree.statuses(&self.catalog)
+        // What is only claimed is not held yet.
+        self.shift_claimed(-1);
+        let statuses = self.tree.statuses(&self.catalog);
+        self.shift_claimed(1);
+        statuses
+    }
+
+    /// The use that has changed since the last call, for the caller to keep across restarts.
+    pub fn take_changed_use(&mut self) -> Vec<PastUse> {
+        self.tree.take_changed_use()
     }
 
     pub fn next_grant(&self) -> GrantId {
@@ -131,12 +164,17 @@ impl Scheduler {
             self.accounts.ids().into_iter().for_each(|id| self.recount(id));
         }
         self.settle_demand();
+        self.tree.settle_clock(self.now);
+        self.settle_guards();
         self.tree.settle_quotas(self.catalog.len());
         self.tree.settle_order(self.now);
     }
 
     fn judge_all_classes(&mut self) {
-        self.classes.ids().into_iter().for_each(|id| self.judge_class(id));
+        for id in self.classes.ids() {
+            self.classes[id].allowance = u64::MAX;
+            self.judge_class(id);
+        }
     }
 
     fn check_ask(&self, ask: &Ask, park: bool) -> Result<(), Refusal> {
@@ -144,7 +182,12 @@ impl Scheduler {
             return Err(Refusal::AsksForNothing);
         }
         if !park {
-            self.could_ever_run(self.tree.nearest_group(&ask.group), &ask.resources, &ask.labels)?;
+            self.could_ever_run(
+                self.tree.nearest_group(&ask.group),
+                &ask.resources,
+                &ask.labels,
+                ask.gang.unwrap_or(1),
+            )?;
         }
         self.catalog.has_room_for(&ask.resources).then_some(()).ok_or(Refusal::TooManyResourceNames)
     }
@@ -160,28 +203,5 @@ impl Scheduler {
             }
         }
         self.catalog.has_room_for(capacity).then_some(()).ok_or(Refusal::TooManyResourceNames)
-    }
-
-    pub(crate) fn enter_grant(&mut self, id: GrantId, request_id: RequestId, node: NodeId) {
-        let request = self.requests.get_mut(&request_id).expect("the request is open");
-        request.granted += 1;
-        let class = &self.classes[request.class];
-        let resources = &self.shapes[class.shape].resources;
-        self.nodes.take(node, resources);
-        self.tree.shift_held(self.now, class.user, |held| *held += resources);
-        self.touch_account(class.account, |account| account.held += 1);
-        self.grants.insert(id, Grant { request: request_id, node });
-        self.next_grant = self.next_grant.max(id + 1);
-    }
-
-    fn remove_grant(&mut self, id: GrantId) {
-        let Some(grant) = self.grants.remove(&id) else { return };
-        let request = self.requests.get_mut(&grant.request).expect("a grant's request is open");
-        request.granted -= 1;
-        let class = &self.classes[request.class];
-        let resources = &self.shapes[class.shape].resources;
-        self.nodes.give_back(grant.node, resources);
-        self.tree.shift_held(self.now, class.user, |held| *held -= resources);
-        self.touch_account(class.account, |account| account.held -= 1);
     }
 }

@@ -1,6 +1,7 @@
 //! Shapes: the distinct pairs of resources and labels that requests ask for.
 
 use std::cell::Cell;
+use std::collections::BTreeSet;
 use std::hash::Hash;
 use std::ops::{Index, IndexMut};
 
@@ -8,9 +9,10 @@ use rustc_hash::FxHashMap;
 use slab::Slab;
 
 use crate::nodes::Nodes;
+use crate::queue::ClassId;
 use crate::room::Memo;
 use crate::vector::Vector;
-use crate::{Labels, NodeId};
+use crate::{Labels, NodeId, Time};
 
 pub type ShapeId = usize;
 
@@ -20,15 +22,23 @@ pub struct Shape {
     pub labels: Labels,
     /// How many of it the live nodes could hold at once.
     pub slots: u64,
-    /// How many classes of it are waiting.
+    /// How many classes of it are waiting, and how many of those are preemptible.
     pub waiting: u64,
+    pub preemptible: u64,
+    /// Those of them that have a time limit, shortest first.
+    pub limited: BTreeSet<(Time, ClassId)>,
     pub memo: Cell<Memo>,
 }
 
 impl Shape {
+    pub fn key(&self) -> (&Vector, &Labels) {
+        (&self.resources, &self.labels)
+    }
+
+    /// The first node with open room for it.
     pub fn find_node(&self, nodes: &Nodes) -> Option<NodeId> {
         let mut memo = self.memo.get();
-        let node = nodes.find(&self.resources, &self.labels, &mut memo);
+        let node = nodes.find(&nodes.index, self.key(), &mut memo, |_| true);
         self.memo.set(memo);
         node
     }

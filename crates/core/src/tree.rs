@@ -1,14 +1,15 @@
 //! The tree of shares. Below each group stand its subgroups and one share for the jobs submitted to the
 //! group itself, and below that one share for each user.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use rustc_hash::FxHashMap;
 
 use crate::fill::Basin;
-use crate::order::{Rank, Usage};
+use crate::order::Rank;
+use crate::usage::{RunTimes, Usage};
 use crate::vector::{Catalog, Resource, Vector};
-use crate::{GroupStatus, MAX_AMOUNT, Rules, Time, UNIT_WEIGHT, parent_name};
+use crate::{GroupStatus, MAX_AMOUNT, Policy, Rules, Time, UNIT_WEIGHT, parent_name};
 
 pub type ShareId = usize;
 pub const ROOT: ShareId = 0;
@@ -27,14 +28,25 @@ pub struct Share {
     pub name: String,
     pub parent: ShareId,
     pub children: Vec<ShareId>,
+    /// As configured, and as past use has scaled it.
+    pub stated_weight: u64,
     pub weight: u64,
     pub min: Vector,
     pub max: Vec<(Resource, u64)>,
+    pub max_running: Option<u64>,
+    pub max_running_per_user: Option<u64>,
 
     pub demand: Vector<u128>,
     pub quota: Vector,
     pub exact_quota: Vector<f64>,
+    /// With the room that it has claimed, and with its victims that are still stopping.
     pub held: Vector,
+    pub running: u64,
+    pub stopping: Vector,
+    /// What is kept available for it, what its firm work holds, and the sum of its children's commitments.
+    pub guard: Vector,
+    pub firm: Vector,
+    pub committed: Vector<u128>,
     /// The children that have demand, or had it when quotas were last divided.
     pub demanding: Vec<ShareId>,
     pub is_demanding: bool,
@@ -43,6 +55,9 @@ pub struct Share {
     /// For each resource, how many classes of waiting work below this share need it.
     pub asks: Vector,
     pub usage: Usage,
+    pub run_times: RunTimes,
+    /// When a job of its own that is larger than its quota last started.
+    pub last_turn: Option<Time>,
     /// The children with waiting work, whoever is next first.
     pub line: Vec<(Rank, ShareId)>,
     /// Where this share stands in its parent's line.
@@ -56,16 +71,32 @@ pub struct Share {
 }
 
 impl Share {
+    pub fn max_of(&self, resource: Resource) -> Option<u64> {
+        self.max.iter().find(|&&(capped, _)| capped == resource).map(|&(_, max)| max)
+    }
+
     pub fn capped_demand(&self, resource: Resource) -> u64 {
-        let max = self.max.iter().find(|&&(capped, _)| capped == resource).map_or(MAX_AMOUNT, |max| max.1);
-        self.demand.get(resource).min(max.into()) as u64
+        self.demand.get(resource).min(self.max_of(resource).unwrap_or(MAX_AMOUNT).into()) as u64
+    }
+
+    /// Whether it would be within its quota with `more`, once its victims have gone.
+    pub fn has_quota_for(&self, more: &Vector) -> bool {
+        more.iter().all(|(r, amount)| (self.staying(r) + amount) as f64 <= self.exact_quota.get(r))
+    }
+
+    pub fn staying(&self, resource: Resource) -> u64 {
+        self.held.get(resource) - self.stopping.get(resource)
     }
 }
 
 #[derive(Debug)]
 pub struct Tree {
     pub shares: Vec<Share>,
-    pub half_life: Time,
+    pub policy: Policy,
+    /// What all known nodes offer: the measure of use.
+    pub whole: Vector,
+    pub must_guard: bool,
+    pub use_changed: BTreeSet<ShareId>,
     pub to_divide: Vec<ShareId>,
     pub to_rank: Vec<ShareId>,
     pub to_sort: Vec<ShareId>,
@@ -79,7 +110,10 @@ impl Tree {
     pub fn new(rules: &Rules, catalog: &mut Catalog) -> Self {
         let mut tree = Self {
             shares: vec![Share::default()],
-            half_life: 0,
+            policy: Policy::default(),
+            whole: Vector::default(),
+            must_guard: true,
+            use_changed: BTreeSet::new(),
             to_divide: Vec::new(),
             to_rank: Vec::new(),
             to_sort: Vec::new(),
@@ -94,18 +128,49 @@ impl Tree {
 
     /// A group that the rules no longer name keeps its work, with weight 1 and no bounds.
     pub fn configure(&mut self, rules: &Rules, catalog: &mut Catalog) {
-        self.half_life = rules.policy.half_life;
+        (self.policy, self.must_guard) = (rules.policy.clone(), true);
         for share in &mut self.shares {
             (share.weight, share.min, share.max) = (UNIT_WEIGHT, Vector::default(), Vec::new());
+            (share.max_running, share.max_running_per_user) = (None, None);
         }
         for (name, group) in rules.groups() {
             let id = self.group(name);
             let share = &mut self.shares[id];
             share.weight = group.weight;
+            (share.max_running, share.max_running_per_user) = (group.max_running, group.max_running_per_user);
             share.min = catalog.vector(&group.min);
             share.max = group.max.iter().map(|(resource, &max)| (catalog.intern(resource), max)).collect();
         }
+        for id in 0..self.shares.len() {
+            self.shares[id].stated_weight = self.shares[id].weight;
+            self.inherit_user_limit(id);
+        }
         self.resum_demand();
+    }
+
+    fn inherit_user_limit(&mut self, id: ShareId) {
+        let parent = &self.shares[self.shares[id].parent];
+        let inherited =
+            if id == ROOT { self.policy.max_running_per_user } else { parent.max_running_per_user };
+        let share = &mut self.shares[id];
+        share.max_running_per_user = share.max_running_per_user.or(inherited);
+        if share.kind == Kind::User {
+            share.max_running = share.max_running_per_user;
+        }
+    }
+
+    /// Applies a change to a share and to each above it.
+    pub fn update_path(&mut self, mut id: ShareId, mut change: impl FnMut(&mut Share)) {
+        while id != ROOT {
+            change(&mut self.shares[id]);
+            id = self.shares[id].parent;
+        }
+    }
+
+    /// The name of the group that a share is, or is in.
+    pub fn group_name(&self, id: ShareId) -> String {
+        let share = &self.shares[id];
+        if share.kind == Kind::User { self.shares[share.parent].name.clone() } else { share.name.clone() }
     }
 
     pub fn capacity(&self) -> &Vector {
@@ -113,8 +178,18 @@ impl Tree {
     }
 
     /// The share and its ancestors, short of the root.
-    pub fn path(&self, from: ShareId) -> impl Iterator<Item = ShareId> + '_ {
+    pub fn path(&self, from: ShareId) -> impl Iterator<Item = ShareId> + Clone + '_ {
         std::iter::successors(Some(from), |&id| Some(self.shares[id].parent)).take_while(|&id| id != ROOT)
+    }
+
+    /// The two children of their lowest common ancestor that two users are below, if they are not the same.
+    pub fn parting(&self, mut a: ShareId, mut b: ShareId) -> Option<(ShareId, ShareId)> {
+        while self.shares[a].parent != self.shares[b].parent {
+            // Ids grow downwards, so the one with the later parent cannot be at the parting yet.
+            let lower = if self.shares[a].parent > self.shares[b].parent { &mut a } else { &mut b };
+            *lower = self.shares[*lower].parent;
+        }
+        (a != b).then_some((a, b))
     }
 
     /// The group itself, or if it does not exist yet, the nearest ancestor that does.
@@ -123,7 +198,7 @@ impl Tree {
         names.find_map(|name| self.groups.get(name).copied()).unwrap_or(ROOT)
     }
 
-    fn group(&mut self, name: &str) -> ShareId {
+    pub fn group(&mut self, name: &str) -> ShareId {
         if let Some(&id) = self.groups.get(name) {
             return id;
         }
@@ -131,6 +206,7 @@ impl Tree {
         let id = self.add(parent, Kind::Group, name);
         self.add(id, Kind::Own, name);
         self.groups.insert(name.to_owned(), id);
+        self.must_guard |= self.policy.guard_shares;
         id
     }
 
@@ -153,8 +229,16 @@ impl Tree {
     /// A child's id is always above its parent's.
     fn add(&mut self, parent: ShareId, kind: Kind, name: &str) -> ShareId {
         let id = self.shares.len();
-        self.shares.push(Share { kind, name: name.into(), parent, weight: UNIT_WEIGHT, ..Share::default() });
+        self.shares.push(Share {
+            kind,
+            name: name.into(),
+            parent,
+            weight: UNIT_WEIGHT,
+            stated_weight: UNIT_WEIGHT,
+            ..Share::default()
+        });
         self.shares[parent].children.push(id);
+        self.inherit_user_limit(id);
         self.mark_line(parent);
         id
     }

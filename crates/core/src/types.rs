@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::Rules;
+use crate::{PastUse, Rules};
 
 /// Microseconds, as an instant or a span.
 pub type Time = u64;
@@ -30,6 +30,11 @@ pub struct Ask {
     pub resources: Amounts,
     pub labels: Labels,
     pub priority: i32,
+    /// How many grants it needs at once, if they must all come together (R5).
+    pub gang: Option<u32>,
+    pub time_limit: Option<Time>,
+    pub preemptible: bool,
+    pub submitted_at: Time,
 }
 
 #[derive(Clone, Debug)]
@@ -50,7 +55,7 @@ pub enum Input {
         ask: Ask,
         park: bool,
     },
-    /// Sets how many more grants a request wants. Each grant lowers the count by one.
+    /// Sets how many more grants a request wants. Each grant lowers the count by one. A gang wants all or none.
     Want {
         request: RequestId,
         count: u64,
@@ -66,23 +71,24 @@ pub enum Input {
         grant: GrantId,
         request: RequestId,
         node: NodeId,
+        since: Time,
+        safe_until: Time,
+        evicted: bool,
     },
+    /// Enters use from before a restart.
+    PastUse(PastUse),
     /// Grants whatever can be granted now.
     Tick,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Effect {
-    Granted {
-        grant: GrantId,
-        request: RequestId,
-        node: NodeId,
-    },
+    /// A gang's grants come one after another. None is reclaimed before `safe_until`.
+    Granted { grant: GrantId, request: RequestId, node: NodeId, safe_until: Time },
+    /// The grant's tasks are to be stopped and queued again, and the grant returned (R6).
+    Evicted { grant: GrantId, request: RequestId, claimant: RequestId },
     /// The grant's running tasks may finish, and then it is to be returned.
-    Recalled {
-        grant: GrantId,
-        request: RequestId,
-    },
+    Recalled { grant: GrantId, request: RequestId },
 }
 
 #[derive(Debug, Default)]
@@ -111,6 +117,15 @@ pub enum Refusal {
         asked: u64,
         max: u64,
     },
+    GangDoesNotPack {
+        tasks: u32,
+        slots: u64,
+    },
+    OverTaskLimit {
+        group: String,
+        tasks: u32,
+        limit: u64,
+    },
     TooManyResourceNames,
     TooMuchCapacity {
         resource: String,
@@ -130,6 +145,24 @@ pub enum Wait {
         held: u64,
         max: u64,
     },
+    /// The group, or with `user` that user in it, runs as many tasks as it may.
+    AtTaskLimit {
+        group: String,
+        user: Option<String>,
+        limit: u64,
+    },
+    /// It would take what is guaranteed to others, and could not be got back (R4).
+    Guaranteed {
+        resource: String,
+    },
+    /// Room is held for it, and will be free by `start` if that is known (R5).
+    Holding {
+        start: Option<Time>,
+    },
+    /// It would fit, but only in room that is held for this other request.
+    HeldFor(RequestId),
+    /// Its victims are stopping (R6).
+    Reclaiming,
     /// No node has room. These are the resources that no node has enough of; if there are none, no one node
     /// has all of them free.
     NoRoom {

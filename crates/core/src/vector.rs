@@ -54,6 +54,28 @@ impl Vector {
         self.iter().map(|(resource, amount)| room.get(resource) / amount).min().unwrap_or(0)
     }
 
+    /// Adds or takes away a multiple of `other`.
+    pub fn shift(&mut self, other: &Self, count: i64) {
+        for (resource, amount) in other.iter() {
+            let own = self.at(resource);
+            *own = own.strict_add_signed(amount as i64 * count);
+        }
+    }
+
+    pub fn times(&self, count: u64) -> Self {
+        Self(self.0.iter().map(|amount| amount.saturating_mul(count)).collect())
+    }
+
+    pub fn plus(mut self, other: &Self) -> Self {
+        self += other;
+        self
+    }
+
+    /// The lesser of each resource.
+    pub fn capped(&self, cap: &Self) -> Self {
+        Self(self.0.iter().enumerate().map(|(resource, &amount)| amount.min(cap.get(resource))).collect())
+    }
+
     /// The subtraction that stops at zero.
     pub fn less(&self, other: &Self) -> Self {
         Self(self.0.iter().enumerate().map(|(r, amount)| amount.saturating_sub(other.get(r))).collect())

@@ -10,12 +10,7 @@ use crate::Account;
 /// The first group in the configuration that lists the user, or else a group of their own.
 pub fn default_group(config: &Config, account: &Account) -> String {
     let unix_groups = std::cell::LazyCell::new(|| unix_groups(account).unwrap_or_default());
-    let is_user = |member: &String| match member.strip_prefix('@') {
-        Some(unix_group) => unix_groups.iter().any(|name| name == unix_group),
-        None => *member == account.name,
-    };
-    let listed = config.members.iter().find(|(_, members)| members.iter().any(is_user));
-    listed.map_or(&account.name, |(group, _)| group).clone()
+    config.group_of_member(&account.name, |wanted| unix_groups.iter().any(|name| name == wanted))
 }
 
 fn unix_groups(account: &Account) -> Option<Vec<String>> {

@@ -76,7 +76,7 @@ fn check(capacity: u64, mut groups: BTreeMap<String, Group>) -> Result<(), TestC
     let rules = groups.iter().map(|(name, group)| {
         let min = claim(&groups, name).min;
         let max = group.max.map(|extra| cpu((min + extra).min(MAX_AMOUNT))).unwrap_or_default();
-        (name.clone(), GroupRules { weight: group.weight, min: cpu(min), max })
+        (name.clone(), GroupRules { weight: group.weight, min: cpu(min), max, ..GroupRules::default() })
     });
     let rules = Rules::new(Policy::default(), rules.collect()).unwrap();
     let demands = groups.iter().map(|(name, group)| (name.clone(), cpu(group.demand))).collect();

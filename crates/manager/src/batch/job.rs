@@ -39,6 +39,10 @@ pub fn ask(facts: &Facts) -> Ask {
         resources: facts.resources.0.clone(),
         labels: facts.labels.clone(),
         priority: facts.priority,
+        gang: None,
+        time_limit: facts.time_limit,
+        preemptible: false,
+        submitted_at: facts.submitted_at,
     }
 }
 

@@ -82,8 +82,8 @@ impl Broker {
         self.core.step(self.now, input, &mut self.effects).map_err(|refusal| words::refusal(&refusal))?;
         for effect in std::mem::take(&mut self.effects.list) {
             match effect {
-                Effect::Granted { grant, request, node } => self.enter_grant(grant, request, node),
-                Effect::Recalled { grant, .. } => self.recall(grant),
+                Effect::Granted { grant, request, node, .. } => self.enter_grant(grant, request, node),
+                Effect::Recalled { grant, .. } | Effect::Evicted { grant, .. } => self.recall(grant),
             }
         }
         Ok(())
@@ -185,7 +185,14 @@ impl Broker {
     }
 
     pub fn restore_grant(&mut self, id: GrantId, row: GrantRow) {
-        self.step(Input::Adopt { grant: id, request: row.job, node: row.node });
+        self.step(Input::Adopt {
+            grant: id,
+            request: row.job,
+            node: row.node,
+            since: row.since,
+            safe_until: 0,
+            evicted: false,
+        });
         self.insert_grant(id, row, true);
     }
 

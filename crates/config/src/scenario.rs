@@ -1,0 +1,206 @@
+//! Scenarios: a configuration with nodes and jobs, for the simulator.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use serde::Deserialize;
+use toml::Spanned;
+use weir_api::limits::{MAX_DURATION_SECONDS, MAX_TASKS};
+use weir_api::units::Micros;
+use weir_api::{Code, Error, Labels, text};
+use weir_core::{Amounts, Ask, SECOND};
+
+use crate::Config;
+use crate::document::{AmountTable, Document, Quantity, amounts, duration, positive_duration};
+use crate::source::Source;
+
+const MAX_NODES: u64 = 1_000_000;
+const MAX_JOBS: u64 = 10_000_000;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct NodeTable {
+    name: Option<String>,
+    count: Option<Spanned<u64>>,
+    resources: AmountTable,
+    #[serde(default)]
+    labels: Labels,
+    down_at: Option<Quantity>,
+    up_at: Option<Quantity>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct JobTable {
+    name: Option<String>,
+    group: Option<Spanned<String>>,
+    user: Option<String>,
+    at: Option<Quantity>,
+    tasks: Option<Spanned<u64>>,
+    #[serde(default)]
+    gang: bool,
+    resources: Spanned<AmountTable>,
+    #[serde(default)]
+    labels: Labels,
+    runs: Quantity,
+    time_limit: Option<Quantity>,
+    #[serde(default)]
+    priority: i32,
+    preemptible: Option<bool>,
+    #[serde(default)]
+    park: bool,
+    stops_in: Option<Quantity>,
+    repeat: Option<Spanned<u64>>,
+    every: Option<Quantity>,
+}
+
+#[derive(Clone, Debug)]
+pub struct ScenarioNode {
+    pub name: String,
+    pub resources: Amounts,
+    pub labels: Labels,
+    pub down_at: Option<Micros>,
+    pub up_at: Option<Micros>,
+}
+
+#[derive(Clone, Debug)]
+pub struct ScenarioJob {
+    pub name: String,
+    /// Its `submitted_at` is that of the first of the repeats.
+    pub ask: Ask,
+    pub tasks: u32,
+    pub runs: Micros,
+    pub park: bool,
+    /// How soon an evicted task stops by itself.
+    pub stops_in: Option<Micros>,
+    pub repeat: u64,
+    pub every: Micros,
+}
+
+#[derive(Clone, Debug)]
+pub struct Scenario {
+    pub config: Config,
+    pub until: Option<Micros>,
+    pub nodes: Vec<ScenarioNode>,
+    pub jobs: Vec<ScenarioJob>,
+}
+
+impl Scenario {
+    pub fn load(path: &Path) -> Result<Self, Error> {
+        Self::check(&Source::read(path)?)
+    }
+
+    /// `name` stands for the text in errors.
+    pub fn parse(name: &str, text: &str) -> Result<Self, Error> {
+        Self::check(&Source::new(name.into(), text.into()))
+    }
+
+    fn check(source: &Source) -> Result<Self, Error> {
+        let document: Document = source.parse()?;
+        document.refuse_quota_keys(source)?;
+        let config = Config::check(source, &document)?;
+        if document.nodes.is_empty() {
+            let hint = "add a [[nodes]] table, such as `resources = { cpu = 32 }`";
+            return Err(Error::invalid("the scenario has no nodes", hint));
+        }
+        let (mut nodes, mut names, mut jobs) = (Vec::new(), BTreeSet::new(), Vec::new());
+        for table in &document.nodes {
+            for node in self::nodes(source, table.get_ref(), MAX_NODES - nodes.len() as u64)? {
+                if !names.insert(node.name.clone()) {
+                    let error = Error::invalid(
+                        format!("two nodes are named `{}`", node.name),
+                        "give these another name",
+                    );
+                    return Err(source.point(table.span(), error));
+                }
+                nodes.push(node);
+            }
+        }
+        let mut room = MAX_JOBS;
+        for (number, table) in (1..).zip(&document.jobs) {
+            let job = job(source, table.get_ref(), number, &config, room)?;
+            room = room.saturating_sub(job.repeat);
+            jobs.push(job);
+        }
+        Ok(Self { until: source.check_if_set(&document.until, duration)?, config, nodes, jobs })
+    }
+}
+
+fn count(source: &Source, value: &Option<Spanned<u64>>, of: &str, most: u64) -> Result<Option<u64>, Error> {
+    source.check_if_set(value, |&count| match count {
+        0 => Err(Error::invalid(format!("0 {of} would be nothing"), "use 1 or more, or remove the table")),
+        _ if count > most => Err(Error::new(
+            Code::TooLarge,
+            format!("{count} {of} are too many"),
+            format!("use at most {most}"),
+        )),
+        _ => Ok(count),
+    })
+}
+
+fn nodes(source: &Source, table: &NodeTable, room: u64) -> Result<Vec<ScenarioNode>, Error> {
+    let node = ScenarioNode {
+        name: table.name.clone().unwrap_or_else(|| "n".into()),
+        resources: amounts(source, &table.resources)?,
+        labels: table.labels.clone(),
+        down_at: source.check_if_set(&table.down_at, duration)?,
+        up_at: source.check_if_set(&table.up_at, duration)?,
+    };
+    Ok(match count(source, &table.count, "nodes", room)? {
+        None => vec![node],
+        Some(count) => {
+            (1..=count).map(|n| ScenarioNode { name: format!("{}{n}", node.name), ..node.clone() }).collect()
+        }
+    })
+}
+
+fn job(
+    source: &Source,
+    table: &JobTable,
+    number: usize,
+    config: &Config,
+    room: u64,
+) -> Result<ScenarioJob, Error> {
+    let group =
+        source.check_if_set(&table.group, |name| text::check_group_name(name).map(|()| name.clone()))?;
+    let group = group
+        .or_else(|| table.user.as_deref().map(|user| config.group_of(user)))
+        .unwrap_or_else(|| "default".into());
+    let tasks = count(source, &table.tasks, "tasks", MAX_TASKS)?.unwrap_or(1) as u32;
+    let mut resources = amounts(source, table.resources.get_ref())?;
+    resources.retain(|_, amount| *amount > 0);
+    if resources.is_empty() {
+        let error = Error::invalid("the tasks ask for no resources", "ask for some, such as `{ cpu = 1 }`");
+        return Err(source.point(table.resources.span(), error));
+    }
+    let repeat = count(source, &table.repeat, "jobs", room)?.unwrap_or(1);
+    let every = source.check_if_set(&table.every, |every| match duration(every)? {
+        _ if table.repeat.is_none() => {
+            Err(Error::invalid("`every` has no `repeat`", "add how many times, as `repeat = 50`"))
+        }
+        every if every.saturating_mul(repeat) > MAX_DURATION_SECONDS * SECOND => {
+            Err(Error::new(Code::TooLarge, "the repeats go on for more than 100 years", "use fewer"))
+        }
+        every => Ok(every),
+    })?;
+    Ok(ScenarioJob {
+        name: table.name.clone().unwrap_or_else(|| format!("job{number}")),
+        ask: Ask {
+            user: table.user.clone().unwrap_or_else(|| group.clone()),
+            preemptible: table.preemptible.unwrap_or_else(|| config.is_preemptible(&group)),
+            group,
+            resources,
+            labels: table.labels.clone(),
+            priority: table.priority,
+            gang: table.gang.then_some(tasks),
+            time_limit: source.check_if_set(&table.time_limit, positive_duration)?,
+            submitted_at: source.check_if_set(&table.at, duration)?.unwrap_or(0),
+        },
+        tasks,
+        runs: source.check(&table.runs, duration)?,
+        park: table.park,
+        stops_in: source.check_if_set(&table.stops_in, duration)?,
+        repeat,
+        every: every.unwrap_or(0),
+    })
+}

@@ -1,0 +1,191 @@
+//! Why a request waits (R7).
+
+use std::collections::BTreeMap;
+
+use crate::admit::Blocked;
+use crate::grants::Standing;
+use crate::queue::ClassId;
+use crate::tree::Kind;
+use crate::{Amounts, RequestId, Scheduler, Time, Wait};
+
+/// A request that has some of what a waiting one lacks, on the nodes that it may use.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Holder {
+    pub request: RequestId,
+    pub group: String,
+    pub user: String,
+    pub grants: u64,
+    pub resources: Amounts,
+    /// When the last of their time limits ends.
+    pub ends: Option<Time>,
+    /// It is not preemptible, or is in the safe time of its turn.
+    pub protected: bool,
+    pub stopping: bool,
+}
+
+/// Why it has not reclaimed the room (R6).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reclaim {
+    /// Something other than room is in its way, or it is reclaiming already.
+    BesideThePoint,
+    /// Starting would take its group above its quota.
+    AboveQuota,
+    NotBefore(Time),
+    /// The work that may be stopped would not free enough.
+    NoVictims,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Explanation {
+    pub wait: Wait,
+    /// The protected first, and then the largest.
+    pub holders: Vec<Holder>,
+    /// When time limits will have freed enough room. Unless that is held for it, others may go first.
+    pub room_at: Option<Time>,
+    pub reclaim: Reclaim,
+    /// When it gets a turn at the latest, if it is larger than its group's quota.
+    pub turn_at: Option<Time>,
+    /// The longest time limit that would let it into held room now.
+    pub backfill_within: Option<Time>,
+    /// The groups that come before its own, and the same user's requests that come before it.
+    pub groups_ahead: Vec<String>,
+    pub own_ahead: u64,
+}
+
+impl Scheduler {
+    /// Why the request's next grant is not being made.
+    pub fn why(&mut self, request: RequestId) -> Wait {
+        self.settle();
+        let books = &self.requests[&request];
+        let (id, class) = (books.class, &self.classes[books.class]);
+        let shape = &self.shapes[class.shape];
+        if books.claimed > 0 {
+            return Wait::Reclaiming;
+        } else if !class.possible {
+            let need = self.catalog.amounts(&shape.resources);
+            let ever = self.could_ever_run(class.user, &need, &shape.labels, class.terms.size);
+            return ever.map_or_else(Wait::Impossible, |()| Wait::NodesDown);
+        }
+        let (shares, name) = (&self.tree.shares, |resource| self.catalog.name(resource));
+        match self.admit(id) {
+            Ok(_) => Wait::Next,
+            Err(Blocked::AtMax { share, resource, max }) => {
+                let (group, held) = (self.tree.group_name(share), shares[share].held.get(resource));
+                Wait::AtMax { group, resource: name(resource), held, max }
+            }
+            Err(Blocked::AtTaskLimit { share }) => Wait::AtTaskLimit {
+                group: self.tree.group_name(share),
+                user: (shares[share].kind == Kind::User).then(|| shares[share].name.clone()),
+                limit: shares[share].max_running.unwrap_or(0),
+            },
+            Err(Blocked::Guaranteed(resource)) => Wait::Guaranteed { resource: name(resource) },
+            Err(Blocked::NoRoom) => match (self.holds.get(&id), self.hold_in_the_way(id)) {
+                (Some(hold), _) if class.first() == request => Wait::Holding { start: hold.start },
+                (Some(_), _) => Wait::HeldFor(class.first()),
+                (None, Some(holder)) => Wait::HeldFor(self.classes[holder].first()),
+                (None, None) => {
+                    let most = |r| self.nodes.index.most_free(r).max(self.nodes.held_index.most_free(r));
+                    let short = shape.resources.iter().filter(|&(resource, amount)| amount > most(resource));
+                    Wait::NoRoom { short_of: short.map(|(resource, _)| name(resource)).collect() }
+                }
+            },
+        }
+    }
+
+    /// The hold but for which the class would fit.
+    fn hold_in_the_way(&self, id: ClassId) -> Option<ClassId> {
+        let placement = self.place(id, |_| true)?;
+        placement.iter().find_map(|&(node, _)| Some(self.nodes.list[node as usize].held.as_ref()?.class))
+    }
+
+    /// All that is known of why a request that wants grants waits. It reads every grant.
+    pub fn explain(&mut self, request: RequestId) -> Explanation {
+        let wait = self.why(request);
+        let books = &self.requests[&request];
+        let (id, class) = (books.class, &self.classes[books.class]);
+        let (shares, policy) = (&self.tree.shares, &self.tree.policy);
+        let lacks_room = matches!(wait, Wait::NoRoom { .. } | Wait::Holding { .. } | Wait::HeldFor(_));
+        let reclaim = match books.waiting_since + policy.reclaim_after {
+            _ if !lacks_room => Reclaim::BesideThePoint,
+            _ if !shares[shares[class.user].parent].has_quota_for(&class.need) => Reclaim::AboveQuota,
+            at if at > self.now => Reclaim::NotBefore(at),
+            _ => Reclaim::NoVictims,
+        };
+        let ahead = self
+            .tree
+            .path(class.user)
+            .filter(|&id| shares[id].kind != Kind::User && class.possible)
+            .flat_map(|id| {
+                shares[shares[id].parent]
+                    .line
+                    .iter()
+                    .take_while(move |&&(_, other)| other != id && shares[id].rank.is_some())
+            });
+        let earlier = self.lanes[class.user]
+            .iter()
+            .map(|&(_, other)| self.classes[other].requests.range(..books.turn).count());
+        Explanation {
+            holders: if lacks_room || wait == Wait::Reclaiming { self.holders(id) } else { Vec::new() },
+            room_at: match wait {
+                Wait::Holding { start } => start,
+                _ if lacks_room => {
+                    self.soonest_room(id, |_| true).and_then(|(_, at)| at).filter(|&at| at > self.now)
+                }
+                _ => None,
+            },
+            reclaim,
+            turn_at: (lacks_room && self.is_oversize(class)).then(|| books.waiting_since + policy.turn_after),
+            backfill_within: self
+                .hold_in_the_way(id)
+                .filter(|_| lacks_room)
+                .and_then(|holder| self.holds[&holder].start?.checked_sub(self.now)),
+            groups_ahead: ahead.map(|&(_, other)| self.tree.group_name(other)).collect(),
+            own_ahead: earlier.sum::<usize>() as u64,
+            wait,
+        }
+    }
+
+    fn holders(&self, id: ClassId) -> Vec<Holder> {
+        let shape = &self.shapes[self.classes[id].shape];
+        let mut holders = BTreeMap::new();
+        for grant in
+            self.grants.values().filter(|grant| self.nodes.suits(grant.node, &shape.resources, &shape.labels))
+        {
+            let class = &self.classes[grant.class];
+            let lacking = self.classes[id].need.less(&self.nodes.open(grant.node));
+            if !self.shapes[class.shape].resources.overlaps(&lacking) {
+                continue;
+            }
+            let (_, holder) = holders.entry(grant.request).or_insert_with(|| {
+                let (group, user) =
+                    (self.tree.group_name(class.user), self.tree.shares[class.user].name.clone());
+                let (request, resources) = (grant.request, Amounts::new());
+                (
+                    class.shape,
+                    Holder {
+                        request,
+                        group,
+                        user,
+                        grants: 0,
+                        resources,
+                        ends: None,
+                        protected: false,
+                        stopping: false,
+                    },
+                )
+            });
+            holder.grants += 1;
+            holder.ends = holder.ends.max(self.ends(grant));
+            holder.protected |= !class.terms.preemptible || grant.safe_until > self.now;
+            holder.stopping |= grant.standing == Standing::Stopping;
+        }
+        let sized = holders.into_values().map(|(shape, holder): (usize, Holder)| {
+            let all = self.shapes[shape].resources.times(holder.grants);
+            (all.dominant_share(&self.tree.whole), Holder { resources: self.catalog.amounts(&all), ..holder })
+        });
+        let mut sized: Vec<_> = sized.collect();
+        sized
+            .sort_by(|(a_size, a), (b_size, b)| b.protected.cmp(&a.protected).then(b_size.total_cmp(a_size)));
+        sized.into_iter().map(|(_, holder)| holder).collect()
+    }
+}

@@ -1,0 +1,46 @@
+//! Where a class's next start would go.
+
+use smallvec::{SmallVec, smallvec};
+
+use crate::nodes::HeldRoom;
+use crate::queue::ClassId;
+use crate::room::Memo;
+use crate::{NodeId, Scheduler};
+
+/// How many tasks on each node.
+pub type Placement = SmallVec<[(NodeId, u64); 1]>;
+
+impl Scheduler {
+    /// Open room if that is enough, and else with the held room that `may_enter` allows.
+    pub(crate) fn place(&self, id: ClassId, may_enter: impl Fn(&HeldRoom) -> bool) -> Option<Placement> {
+        let class = &self.classes[id];
+        let open = match self.shapes[class.shape].find_node(&self.nodes) {
+            Some(node) if class.terms.size == 1 => Some(smallvec![(node, 1)]),
+            Some(_) => self.gather(id, |_| false),
+            None => None,
+        };
+        open.or_else(|| if self.holds.is_empty() { None } else { self.gather(id, may_enter) })
+    }
+
+    fn gather(&self, id: ClassId, may_enter: impl Fn(&HeldRoom) -> bool) -> Option<Placement> {
+        let (class, nodes) = (&self.classes[id], &self.nodes);
+        let shape = &self.shapes[class.shape];
+        let (mut placement, mut left) = (Placement::new(), u64::from(class.terms.size));
+        let is_entered = |node: NodeId| nodes.list[node as usize].held.as_ref().is_some_and(&may_enter);
+        for (index, entered) in [(&nodes.held_index, true), (&nodes.index, false)] {
+            let take = |node| {
+                if is_entered(node) == entered {
+                    let room = if entered { nodes.free(node) } else { nodes.open(node) };
+                    let count = shape.resources.count_in(&room).min(left);
+                    placement.push((node, count));
+                    left -= count;
+                }
+                left == 0
+            };
+            if nodes.find(index, shape.key(), &mut Memo::default(), take).is_some() {
+                return Some(placement);
+            }
+        }
+        None
+    }
+}

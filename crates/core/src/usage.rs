@@ -1,0 +1,140 @@
+//! What the past says: each share's decayed use, which breaks ties (R3), and each user's recent run times,
+//! which order the backfill (R5).
+
+use std::collections::VecDeque;
+use std::f64::consts::LN_2;
+
+use crate::tree::{Kind, ROOT, ShareId, Tree};
+use crate::{SECOND, Time};
+
+/// Past use never takes a weight below this fraction of itself.
+const LEAST_WEIGHT: f64 = 1.0 / 16.0;
+const RUN_TIMES_KEPT: usize = 16;
+
+/// Past use, in seconds of the whole cluster, decayed by the half-life.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Usage {
+    seconds: f64,
+    at: Time,
+    /// The fraction of the cluster held since `at`.
+    rate: f64,
+}
+
+impl Usage {
+    pub fn value(&self, now: Time, half_life: Time) -> f64 {
+        if now <= self.at {
+            return self.seconds;
+        }
+        let mean_life = half_life as f64 / SECOND as f64 / LN_2;
+        let faded = -(-((now - self.at) as f64) / SECOND as f64 / mean_life).exp_m1();
+        self.seconds * (1.0 - faded) + self.rate * mean_life * faded
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum UseOf {
+    /// With the groups below it.
+    Group,
+    OwnJobs,
+    User(String),
+}
+
+/// One share's use, in the form that outlives a restart.
+#[derive(Clone, Debug)]
+pub struct PastUse {
+    pub group: String,
+    pub of: UseOf,
+    pub seconds: f64,
+    pub at: Time,
+    pub rate: f64,
+}
+
+impl Tree {
+    /// Brings a share's use up to now, adds `extra` seconds, and goes on at the rate of what it holds.
+    pub fn account_use(&mut self, now: Time, id: ShareId, extra: f64) {
+        let share = &mut self.shares[id];
+        let seconds = share.usage.value(now, self.policy.half_life) + extra;
+        share.usage = Usage { seconds, at: now, rate: share.held.dominant_share(&self.whole) };
+        self.use_changed.insert(id);
+        self.mark_rank(id);
+    }
+
+    pub fn take_changed_use(&mut self) -> Vec<PastUse> {
+        let past = |id: ShareId| {
+            let share = &self.shares[id];
+            let of = match share.kind {
+                Kind::Group => UseOf::Group,
+                Kind::Own => UseOf::OwnJobs,
+                Kind::User => UseOf::User(share.name.clone()),
+            };
+            let Usage { seconds, at, rate } = share.usage;
+            PastUse { group: self.group_name(id), of, seconds, at, rate }
+        };
+        let changed = self.use_changed.iter().copied().map(past).collect();
+        self.use_changed.clear();
+        changed
+    }
+
+    pub fn restore_use(&mut self, now: Time, PastUse { group, of, seconds, at, rate }: PastUse) {
+        let id = match of {
+            UseOf::Group => self.group(&group),
+            UseOf::OwnJobs => self.own(&group),
+            UseOf::User(user) => self.user(&group, &user),
+        };
+        self.shares[id].usage = Usage { seconds, at, rate };
+        self.account_use(now, id, 0.0);
+        self.use_changed.remove(&id);
+    }
+
+    /// Halves a group's weight each time that its part of its siblings' use grows by its part of their weight.
+    pub fn scale_weights(&mut self, now: Time, parent: ShareId) {
+        let children = self.shares[parent].demanding.clone();
+        let used = |tree: &Self, id: ShareId| tree.shares[id].usage.value(now, tree.policy.half_life);
+        let all_use: f64 = children.iter().map(|&id| used(self, id)).sum();
+        let all_weight: f64 = children.iter().map(|&id| self.shares[id].stated_weight as f64).sum();
+        for &id in &children {
+            let stated = self.shares[id].stated_weight as f64;
+            if stated > 0.0 && all_use > 0.0 {
+                let factor = (-(used(self, id) / all_use) / (stated / all_weight)).exp2().max(LEAST_WEIGHT);
+                self.shares[id].weight = (stated * factor).ceil() as u64;
+            }
+            self.scale_weights(now, id);
+        }
+        if children.len() > 1 || parent == ROOT {
+            self.mark_division(parent);
+        }
+    }
+}
+
+/// The time limits and run times of a user's last few tasks, the newest first.
+#[derive(Debug, Default)]
+pub struct RunTimes(VecDeque<(Time, Time)>);
+
+impl RunTimes {
+    pub fn record(&mut self, limit: Time, took: Time) {
+        self.0.truncate(RUN_TIMES_KEPT - 1);
+        self.0.push_front((limit, took));
+    }
+
+    /// The mean of the last two with this limit, as people run the same thing again and again.
+    pub fn predict(&self, limit: Time, mode: f64) -> Time {
+        let mut alike = self.0.iter().filter(|&&(other, _)| other == limit).map(|&(_, took)| took);
+        if mode == 0.0 {
+            return limit;
+        }
+        if mode == 2.0 {
+            let (n, sum) = alike.take(3).fold((1.0, (limit as f64 + 1e7).ln()), |(n, sum), took| {
+                (n + 1.0, sum + (took as f64 + 1e7).ln())
+            });
+            return (sum / n).exp() as Time;
+        }
+        if mode == 3.0 {
+            let (n, sum) = alike.take(4).fold((1.0, 1.0 / (limit as f64 + 1e7)), |(n, sum), took| {
+                (n + 1.0, sum + 1.0 / (took as f64 + 1e7))
+            });
+            return (n / sum) as Time;
+        }
+        let last = alike.next().unwrap_or(limit);
+        last.midpoint(alike.next().unwrap_or(last)).min(limit)
+    }
+}

@@ -1,0 +1,76 @@
+//! The figures of a run.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+use weir_api::units::{CPU, scale, seconds};
+use weir_core::{Amounts, Time};
+
+/// Slowdown takes a shorter job to be this long, or a moment's wait would weigh like a day's.
+const SHORTEST_RUN_SECONDS: f64 = 10.0;
+
+/// How a job fared. A task's wait is the time to the start that it finished from, or to the end of the run if
+/// it had no such start.
+#[derive(Clone, Copy, Debug)]
+pub struct JobResult {
+    /// Its place in the workload.
+    pub job: usize,
+    /// Of its tasks, in seconds.
+    pub mean_wait: f64,
+    pub max_wait: f64,
+    pub slowdown: f64,
+}
+
+impl JobResult {
+    pub fn new(job: usize, runs: Time, mean_wait: f64, max_wait: Time) -> Self {
+        let slowdown = ((mean_wait + seconds(runs)) / seconds(runs).max(SHORTEST_RUN_SECONDS)).max(1.0);
+        Self { job, mean_wait, max_wait: seconds(max_wait), slowdown }
+    }
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Summary {
+    pub policy: String,
+    pub jobs: u64,
+    /// Those of `jobs` that had not ended when the run did.
+    pub unfinished: u64,
+    pub skipped: u64,
+    pub skipped_by_cause: BTreeMap<String, u64>,
+    pub cpu_seconds: f64,
+    /// Of the CPUs, or if no job asks for any, of the busiest resource. From 0 to 1.
+    pub utilisation: f64,
+    pub utilisation_by_resource: BTreeMap<String, f64>,
+    pub mean_wait: f64,
+    pub max_wait: f64,
+    pub mean_slowdown: f64,
+    pub evictions: u64,
+    /// From the first arrival to the end.
+    pub duration: f64,
+}
+
+/// Sums of amounts over time, in exact integers.
+#[derive(Debug, Default)]
+pub struct Integral(BTreeMap<String, u128>);
+
+impl Integral {
+    pub fn add(&mut self, amounts: &Amounts, span: Time) {
+        for (name, &amount) in amounts {
+            let area = u128::from(amount) * u128::from(span);
+            match self.0.get_mut(name) {
+                Some(sum) => *sum = sum.saturating_add(area),
+                None => drop(self.0.insert(name.clone(), area)),
+            }
+        }
+    }
+
+    pub fn cpu_seconds(&self) -> f64 {
+        self.0.get(CPU).map_or(0.0, |&sum| (sum / u128::from(scale(CPU))) as f64 / 1e6)
+    }
+
+    pub fn fractions_of(&self, whole: &Self) -> BTreeMap<String, f64> {
+        let fraction = |(name, &sum): (&String, &u128)| {
+            Some((name.clone(), sum as f64 / *whole.0.get(name).filter(|&&all| all > 0)? as f64))
+        };
+        self.0.iter().filter_map(fraction).collect()
+    }
+}

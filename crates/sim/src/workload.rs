@@ -1,0 +1,62 @@
+//! What is simulated: nodes, rules and jobs, whether from a scenario or from a trace.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use weir_config::{Config, Scenario, ScenarioNode};
+use weir_core::{Ask, Time};
+
+/// What many jobs have in common. The times in `ask` are unset, as each job has its own.
+#[derive(Clone, Debug, Default)]
+pub struct Profile {
+    pub ask: Ask,
+    pub park: bool,
+    /// How soon an evicted task stops by itself. Otherwise it dies at the end of the grace period.
+    pub stops_in: Option<Time>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Job {
+    pub name: Arc<str>,
+    pub profile: Arc<Profile>,
+    pub at: Time,
+    pub runs: Time,
+    pub time_limit: Option<Time>,
+    pub tasks: u32,
+    /// The repeats of a job share its name, and number their tasks on from one another.
+    pub first_task: u64,
+}
+
+#[derive(Clone, Debug)]
+pub struct Workload {
+    pub config: Config,
+    pub nodes: Vec<ScenarioNode>,
+    /// In order of arrival.
+    pub jobs: Vec<Job>,
+    pub until: Option<Time>,
+    /// The rows of a trace that cannot run, by cause.
+    pub skipped: BTreeMap<String, u64>,
+}
+
+impl From<Scenario> for Workload {
+    fn from(Scenario { config, until, nodes, jobs: listed }: Scenario) -> Self {
+        let mut jobs = Vec::new();
+        for job in listed {
+            let (name, first_at, time_limit) =
+                (Arc::<str>::from(job.name), job.ask.submitted_at, job.ask.time_limit);
+            let ask = Ask { submitted_at: 0, time_limit: None, ..job.ask };
+            let profile = Arc::new(Profile { ask, park: job.park, stops_in: job.stops_in });
+            jobs.extend((0..job.repeat).map(|round| Job {
+                name: name.clone(),
+                profile: profile.clone(),
+                at: first_at + round * job.every,
+                runs: job.runs,
+                time_limit,
+                tasks: job.tasks,
+                first_task: round * u64::from(job.tasks),
+            }));
+        }
+        jobs.sort_by_key(|job| job.at);
+        Self { config, nodes, jobs, until, skipped: BTreeMap::new() }
+    }
+}
