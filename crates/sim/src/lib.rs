@@ -3,6 +3,7 @@
 
 mod baseline;
 mod policy;
+pub mod report;
 mod simulation;
 mod summary;
 pub mod trace;

@@ -1,1 +1,88 @@
-//! Workload logs.
+//! Reads what is to be simulated: a workload log, as SWF or as `sacct` prints it, or else a scenario.
+
+mod jobs;
+mod kind;
+mod sacct;
+mod sacct_columns;
+mod sacct_values;
+mod swf;
+mod text;
+
+use std::path::Path;
+
+use weir_api::Error;
+use weir_config::{Config, Scenario};
+
+use self::jobs::Jobs;
+use self::kind::Kind;
+use self::text::Text;
+use crate::Workload;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum GroupBy {
+    #[default]
+    User,
+    /// SWF's group, or sacct's Account, or failing that its Group.
+    Group,
+}
+
+/// What a log leaves open.
+#[derive(Debug, Default)]
+pub struct Options {
+    /// In thousandths.
+    pub cpus: Option<u64>,
+    pub group_by: GroupBy,
+    pub config: Config,
+}
+
+pub enum Contents {
+    Scenario(Box<Scenario>),
+    Trace(Trace),
+}
+
+/// A log whose kind is known and whose rows are still to be read.
+pub struct Trace {
+    text: Text,
+    is_swf: bool,
+    /// The lines above its header or its first row.
+    title_lines: usize,
+}
+
+/// Reads the file once only, so it may be a pipe.
+pub fn open(path: &Path) -> Result<Contents, Error> {
+    let text = Text::open(path)?;
+    Ok(match kind::of(path, &text.head())? {
+        (Kind::Scenario, _) => {
+            Contents::Scenario(Scenario::parse(&path.display().to_string(), &text.into_scenario()?)?.into())
+        }
+        (kind, title_lines) => Contents::Trace(Trace { text, is_swf: kind == Kind::Swf, title_lines }),
+    })
+}
+
+impl Trace {
+    /// Also returns what had to be assumed, for the user to be told.
+    pub fn read(self, options: Options) -> Result<(Workload, Vec<String>), Error> {
+        let (name, mut sacct) = (self.text.name(), sacct::Reader::new(options.group_by));
+        let (mut jobs, mut notes) = (Jobs::new(options), Vec::new());
+        self.text.for_each_line(|number, line| match line {
+            _ if kind::is_blank(line) => Ok(()),
+            _ if kind::is_comment(line) && !sacct.could_be_row(line) => Ok(()),
+            _ if number <= self.title_lines => {
+                notes.push(format!("line {number} is taken for a title, and ignored"));
+                Ok(())
+            }
+            _ if self.is_swf => swf::read_line(line, &mut jobs),
+            _ => sacct.read_line(line, &mut jobs),
+        })?;
+        let workload = jobs
+            .into_workload(&mut notes)
+            .map_err(|error| Error { message: format!("{name}: {}", error.message), ..error })?;
+        Ok((workload, notes))
+    }
+}
+
+/// For a cell that does not hold what it should.
+fn bad_value(column: &str, value: &str, expected: &str, hint: &str) -> Error {
+    let value = weir_api::text::shorten(value, 40);
+    Error::invalid(format!("{column} is `{value}`, which is not {expected}"), hint)
+}

@@ -11,6 +11,7 @@ mod nodes;
 mod quota;
 mod reload;
 mod run;
+mod simulate;
 mod submit;
 mod up;
 mod wait;
@@ -33,6 +34,7 @@ pub enum Command {
     Groups(groups::Groups),
     Nodes(nodes::Nodes),
     Quota(quota::Quota),
+    Simulate(simulate::Simulate),
     Up(up::Up),
     Reload(reload::Reload),
     Down(down::Down),
@@ -53,6 +55,7 @@ impl Command {
             Self::Groups(command) => with_client(|client| command.run(client)),
             Self::Nodes(command) => with_client(|client| command.run(client)),
             Self::Quota(command) => command.run(),
+            Self::Simulate(command) => command.run(),
             Self::Up(command) => command.run(),
             Self::Reload(command) => with_client(|client| command.run(client)),
             Self::Down(command) => with_client(|client| command.run(client)),

@@ -10,3 +10,4 @@ mod quota;
 mod restart;
 mod run;
 mod sharing;
+mod simulate;

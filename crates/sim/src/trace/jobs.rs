@@ -1,0 +1,205 @@
+//! Turns a log's rows into a workload, by the same rules whatever the format.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+use weir_api::limits::{MAX_DURATION_SECONDS, MAX_GROUPS};
+use weir_api::units::{CPU, amount_from_number, duration_from_seconds, show_resource};
+use weir_api::{Code, Error, text};
+use weir_config::ScenarioNode;
+use weir_core::{Amounts, Ask, SECOND, Time};
+
+use super::{GroupBy, Options};
+use crate::{Job, Profile, Workload};
+
+const MAX_JOBS: usize = 10_000_000;
+/// Keeps the clock from overflowing even if the jobs run one at a time.
+const MAX_TOTAL_RUN_YEARS: u64 = 100_000;
+/// Seconds that are read as dates, from 1973 on, and not as offsets from the start of the log.
+pub const UNIX_TIMES: Range<f64> = 1e8..1e11;
+const UNKNOWN: &str = "unknown";
+
+/// Times are in seconds, and a name that is not known is empty.
+#[derive(PartialEq)]
+pub struct Row<'a> {
+    pub id: &'a str,
+    pub submitted: Option<f64>,
+    pub started: Option<f64>,
+    pub runs: f64,
+    pub cpus: f64,
+    pub time_asked: Option<f64>,
+    pub user: &'a str,
+    pub group: &'a str,
+}
+
+#[derive(Default)]
+pub struct Jobs {
+    pub max_procs: Option<f64>,
+    pub max_nodes: Option<f64>,
+    options: Options,
+    list: Vec<Job>,
+    skipped: BTreeMap<&'static str, u64>,
+    /// By user, group and CPUs, joined in `key` so that a lookup allocates nothing.
+    profiles: FxHashMap<Vec<u8>, Arc<Profile>>,
+    key: Vec<u8>,
+    groups: FxHashSet<String>,
+    /// The recorded changes in the CPUs in use, kept only if they are needed to size the machine.
+    changes: Vec<(Time, i64)>,
+    total_run: Time,
+}
+
+impl Jobs {
+    pub fn new(options: Options) -> Self {
+        Self { options, ..Self::default() }
+    }
+
+    pub fn skip(&mut self, cause: &'static str) {
+        *self.skipped.entry(cause).or_default() += 1;
+    }
+
+    pub fn add(&mut self, row: &Row) -> Result<(), Error> {
+        match row.submitted {
+            _ if row.runs <= 0.0 => self.skip("no run time"),
+            _ if row.cpus < 1.0 => self.skip("no CPUs"),
+            None => self.skip("no submit time"),
+            Some(submitted) => self.add_runnable(row, submitted)?,
+        }
+        Ok(())
+    }
+
+    fn add_runnable(&mut self, row: &Row, submitted: f64) -> Result<(), Error> {
+        let (runs, cpus) = (duration_from_seconds(row.runs)?, amount_from_number(CPU, row.cpus)?);
+        self.total_run += runs;
+        if self.list.len() == MAX_JOBS || self.total_run > MAX_TOTAL_RUN_YEARS * 365 * 86_400 * SECOND {
+            let message =
+                format!("a trace may have {MAX_JOBS} jobs, of {MAX_TOTAL_RUN_YEARS} years together");
+            return Err(Error::new(Code::TooLarge, message, "replay a shorter period"));
+        }
+        // Some logs write "no limit" as the largest number that they can.
+        let asked =
+            duration_from_seconds(row.time_asked.unwrap_or(0.0).clamp(0.0, MAX_DURATION_SECONDS as f64))?;
+        let job = Job {
+            name: row.id.into(),
+            profile: self.profile(row, cpus)?,
+            at: instant(submitted)?,
+            runs,
+            time_limit: Some(asked.max(runs)),
+            tasks: 1,
+            first_task: 0,
+        };
+        self.list.push(job);
+        let is_sized = self.options.cpus.is_some() || self.max_procs.or(self.max_nodes).is_some();
+        if let Some(started) = row.started.filter(|_| !is_sized).map(instant).transpose()? {
+            self.changes.extend([(started, cpus as i64), (started + runs, -(cpus as i64))]);
+        }
+        Ok(())
+    }
+
+    fn profile(&mut self, row: &Row, cpus: u64) -> Result<Arc<Profile>, Error> {
+        let group = if self.options.group_by == GroupBy::Group { row.group } else { "" };
+        self.key.clear();
+        for part in [row.user.as_bytes(), b"\n", group.as_bytes(), &cpus.to_le_bytes()] {
+            self.key.extend_from_slice(part);
+        }
+        if let Some(profile) = self.profiles.get(&self.key) {
+            return Ok(profile.clone());
+        }
+        let (config, user) = (&self.options.config, name(row.user)?);
+        let group = match self.options.group_by {
+            GroupBy::User => config.group_of(user),
+            GroupBy::Group => name(group)?.into(),
+        };
+        text::check_group_name(&group)?;
+        if self.groups.insert(group.clone()) && self.groups.len() > MAX_GROUPS {
+            let hint = "replay a shorter period, or gather users with --group-by group or --config";
+            return Err(Error::new(Code::TooLarge, format!("there are more than {MAX_GROUPS} groups"), hint));
+        }
+        let (preemptible, resources) = (config.is_preemptible(&group), only_cpus(cpus));
+        let ask = Ask { user: user.into(), group, resources, preemptible, ..Ask::default() };
+        let profile = Arc::new(Profile { ask, ..Profile::default() });
+        self.profiles.insert(self.key.clone(), profile.clone());
+        Ok(profile)
+    }
+
+    pub fn into_workload(mut self, notes: &mut Vec<String>) -> Result<Workload, Error> {
+        if self.list.is_empty() && self.skipped.is_empty() {
+            return Err(Error::invalid(
+                "there are no jobs in it",
+                "check that the log covers the period you meant",
+            ));
+        }
+        let cpus = self.machine_size(notes)?;
+        let mut jobs = self.list;
+        let before = jobs.len();
+        jobs.retain(|job| cpus_of(&job.profile) <= cpus);
+        self.skipped.insert("larger than the machine", (before - jobs.len()) as u64);
+        jobs.sort_by_key(|job| job.at);
+        let first = jobs.first().map_or(0, |job| job.at);
+        if UNIX_TIMES.contains(&((first / SECOND) as f64)) {
+            jobs.iter_mut().for_each(|job| job.at -= first);
+        }
+        if self.groups.len() == 1 && self.groups.contains(UNKNOWN) {
+            notes.push(format!("no row says whose it is, so all jobs are in the group `{UNKNOWN}`"));
+        }
+        let (name, resources, labels) = ("pool".into(), only_cpus(cpus), BTreeMap::new());
+        let skipped = self.skipped.into_iter().filter(|&(_, count)| count > 0);
+        Ok(Workload {
+            config: self.options.config,
+            nodes: vec![ScenarioNode { name, resources, labels, down_at: None, up_at: None }],
+            jobs,
+            until: None,
+            skipped: skipped.map(|(cause, count)| (cause.into(), count)).collect(),
+        })
+    }
+
+    fn machine_size(&mut self, notes: &mut Vec<String>) -> Result<u64, Error> {
+        if let Some(cpus) = self.options.cpus {
+            return Ok(cpus);
+        }
+        if let Some(stated) = self.max_procs.or(self.max_nodes) {
+            return amount_from_number(CPU, stated);
+        }
+        // Within an instant, ends sort before starts.
+        self.changes.sort_unstable();
+        let in_use = self.changes.iter().scan(0, |sum: &mut i64, &(_, change)| {
+            *sum = sum.saturating_add(change);
+            Some(*sum)
+        });
+        let peak = in_use.max().unwrap_or(0) as u64;
+        let largest = self.profiles.values().map(|profile| cpus_of(profile)).max().unwrap_or(1000);
+        let (cpus, source) =
+            if peak >= largest { (peak, "the most in use at once") } else { (largest, "the largest job") };
+        let size = show_resource(CPU, cpus);
+        notes.push(format!(
+            "the log does not give the machine's size, so it is {size}, {source}; --cpus sets it"
+        ));
+        Ok(cpus)
+    }
+}
+
+fn only_cpus(cpus: u64) -> Amounts {
+    [(CPU.into(), cpus)].into()
+}
+
+fn cpus_of(profile: &Profile) -> u64 {
+    profile.ask.resources[CPU]
+}
+
+fn instant(seconds: f64) -> Result<Time, Error> {
+    if !(0.0..UNIX_TIMES.end).contains(&seconds) {
+        let hint = "give seconds from the start of the log, or Unix time in seconds";
+        return Err(Error::invalid(format!("{seconds} s is not a time"), hint));
+    }
+    Ok((seconds * SECOND as f64).round() as Time)
+}
+
+fn name(name: &str) -> Result<&str, Error> {
+    // Two such names could come out alike.
+    if name.contains(char::REPLACEMENT_CHARACTER) {
+        return Err(Error::invalid(format!("the name `{name}` is not UTF-8 text"), "save the file as UTF-8"));
+    }
+    text::check_length("name", name)?;
+    Ok(if name.is_empty() { UNKNOWN } else { name })
+}
