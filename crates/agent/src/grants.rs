@@ -25,7 +25,7 @@ const REFUSAL_DELAY: Duration = Duration::from_secs(1);
 
 struct Grant {
     slot: SlotId,
-    gpus: Vec<u32>,
+    gpus: Vec<String>,
     /// Launches that have been neither finished nor handed back.
     open: BTreeSet<u32>,
     released: bool,
@@ -37,7 +37,7 @@ pub struct Grants<'a> {
     /// The supervisors that live.
     slots: HashMap<SlotId, Slot>,
     idle: Vec<SlotId>,
-    free_gpus: BTreeSet<u32>,
+    busy_gpus: BTreeSet<String>,
     events: mpsc::Sender<Event>,
     tasks: JoinSet<()>,
 }
@@ -50,7 +50,7 @@ impl<'a> Grants<'a> {
     ) -> io::Result<(Self, Vec<GrantState>)> {
         let (grants, slots, idle, tasks) = Default::default();
         let mut this =
-            Self { agent, grants, slots, idle, free_gpus: (0..agent.gpus).collect(), events, tasks };
+            Self { agent, grants, slots, idle, busy_gpus: BTreeSet::new(), events, tasks };
         let mut states = Vec::new();
         for id in agent.folder.slots()? {
             if let Some(connection) = Slot::adopt(&agent.folder, id).await? {
@@ -60,7 +60,7 @@ impl<'a> Grants<'a> {
                 this.retire(id);
                 continue;
             };
-            this.free_gpus.retain(|gpu| !binding.gpus.contains(gpu));
+            this.busy_gpus.extend(binding.gpus.clone());
             let open = state.running.into_iter().collect();
             this.grants.insert(state.grant, Grant { slot: id, gpus: binding.gpus, open, released: false });
             states.push(state);
@@ -130,13 +130,14 @@ impl<'a> Grants<'a> {
 
     fn accept(&mut self, id: GrantId, resources: &Resources) -> io::Result<()> {
         let wanted = (resources.get(GPU) / 1000) as usize;
-        if self.grants.contains_key(&id) {
+        let gpus: Vec<_> = self.agent.gpus.iter().filter(|gpu| !self.busy_gpus.contains(*gpu)).take(wanted).cloned().collect();
+if self.grants.contains_key(&id) {
             return Ok(());
-        } else if self.free_gpus.len() < wanted {
+        } else if gpus.len() < wanted {
             return Err(io::Error::other("its GPUs are still in use"));
         }
         let slot = self.idle.pop().map_or_else(|| self.start_slot(), Ok)?;
-        let gpus: Vec<_> = std::iter::from_fn(|| self.free_gpus.pop_first()).take(wanted).collect();
+        self.busy_gpus.extend(gpus.clone());
         self.slots[&slot].send(Command::Bind(Binding {
             grant: id,
             gpus: gpus.clone(),
@@ -205,7 +206,7 @@ impl<'a> Grants<'a> {
             grant.open.remove(launch);
         }
         if grant.released && grant.open.is_empty() {
-            self.free_gpus.extend(&grant.gpus);
+            grant.gpus.iter().for_each(|gpu| _ = self.busy_gpus.remove(gpu));
             let slot = grant.slot;
             self.grants.remove(&id);
             self.retire(slot);

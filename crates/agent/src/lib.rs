@@ -18,8 +18,8 @@ use std::path::Path;
 use std::time::Duration;
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use weir_api::limits::MAX_GPUS_ON_A_NODE;
-use weir_api::{Code, Connector, Error, Labels, Resources};
+
+use weir_api::{Connector, Error, Labels, Resources};
 
 use crate::folder::Folder;
 
@@ -30,7 +30,7 @@ pub struct Agent {
     name: String,
     incarnation: String,
     resources: Resources,
-    gpus: u32,
+    gpus: Vec<String>,
     labels: Labels,
     /// The limit that tasks get. The agent raises its own, as it has a socket for each grant.
     open_files: u64,
@@ -40,17 +40,13 @@ impl Agent {
     /// The node offers what it detects, except where `declared` says otherwise.
     pub fn new(folder: &Path, declared: Resources, labels: Labels) -> Result<Self, Error> {
         let resources = detect::complete(declared);
-        let gpus = resources.whole_gpus()?;
-        if gpus > MAX_GPUS_ON_A_NODE {
-            let hint = format!("declare at most {MAX_GPUS_ON_A_NODE}");
-            return Err(Error::new(Code::TooLarge, format!("{gpus} GPUs are too many for one node"), hint));
-        }
+        let gpus = detect::gpu_names(resources.whole_gpus()?)?;
         let prepare = || {
             let folder = Folder::open(folder)?;
             let (open_files, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
             setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
             let (name, incarnation) = (folder.node_name()?, folder.incarnation()?);
-            Ok(Self { folder, name, incarnation, resources, gpus: gpus as u32, labels, open_files })
+            Ok(Self { folder, name, incarnation, resources, gpus, labels, open_files })
         };
         prepare().map_err(|cause: std::io::Error| Error::file("prepare", folder, cause))
     }

@@ -41,10 +41,22 @@ pub struct Program {
     pub umask: Option<u32>,
     pub output: Output,
     pub many_tasks: bool,
+pub one_stream: bool,
+pub gang: Option<Gang>,
     pub time_limit: Option<Micros>,
     pub grace: Micros,
     /// A client feeds its input and reads its output as it comes.
     pub attached: bool,
+}
+
+/// How a gang's tasks find each other. A task's index is its rank.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Gang {
+    pub size: u32,
+    /// Each once, in the order of the ranks.
+    pub nodes: Vec<String>,
+    pub address: String,
+    pub port: u16,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -120,8 +132,9 @@ pub enum ToAgent {
 pub enum Outcome {
     Exited(i32),
     Signalled(i32),
-    /// It was stopped at its time limit, and then ended with this code.
-    TimedOut(i32),
+    TimedOut,
+/// It was stopped to make room for another job (R6). Only the manager knows this.
+Evicted,
     /// It could not be started, or its output could not be kept.
     Fault {
         code: i32,
@@ -146,6 +159,9 @@ pub struct Exit {
     pub started: Micros,
     pub ended: Micros,
     pub outcome: Outcome,
+/// It was told to stop before it ended, so even an exit code of 0 may not mean that its work is done.
+#[serde(default, skip_serializing_if = "std::ops::Not::not")]
+pub stopped: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub output: Option<KeptOutput>,
 }

@@ -153,6 +153,10 @@ impl Client {
         self.get(&format!("/v1/jobs/{id}")).await
     }
 
+    pub async fn why(&mut self, id: JobId) -> Result<Why, Error> {
+        self.get(&format!("/v1/jobs/{id}/why")).await
+    }
+
     pub async fn tasks(&mut self, id: JobId, from: Cursor) -> Result<TaskPage, Error> {
         self.get(&format!("/v1/jobs/{id}/tasks?{}", query(&from))).await
     }

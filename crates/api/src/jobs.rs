@@ -37,6 +37,12 @@ pub struct Submission {
     pub lines: Option<String>,
     /// How many tasks may run at once.
     pub at_once: Option<u32>,
+    /// This many tasks, which start together or not at all.
+    pub gang: Option<u32>,
+    /// Whether it may be stopped for fairness and queued again. The default is its group's.
+    pub preemptible: Option<bool>,
+    /// Standard error goes where standard output does, so that their order is kept.
+    pub one_stream: bool,
     pub after: Vec<JobId>,
     pub priority: i32,
     pub retries: u32,
@@ -101,7 +107,7 @@ pub struct Reason {
 impl Reason {
     pub const EXIT: &str = "exit";
     pub const SIGNAL: &str = "signal";
-    pub const TIME_LIMIT: &str = "time_limit";
+    pub const INPUT_GONE: &str = "input_gone";
 
     /// The exit code says it all, and Weir had no part in it.
     pub fn is_the_commands_own(&self) -> bool {
@@ -120,7 +126,7 @@ pub struct Job {
     pub group: String,
     pub user: String,
     pub state: State,
-    /// That of the first task to fail, or 0. A task that dies of a signal has 128 plus its number.
+    /// That of the first task to fail, and 0 only if the job succeeded. A signal gives 128 plus its number.
     pub exit_code: Option<i32>,
     pub reason: Option<Reason>,
     pub tasks: TaskCounts,
@@ -130,7 +136,9 @@ pub struct Job {
     pub labels: Labels,
     pub time_limit: Option<f64>,
     pub array: Option<Array>,
-    pub after: Vec<JobId>,
+pub gang: Option<u32>,
+pub preemptible: bool,
+pub after: Vec<JobId>,
     pub priority: i32,
     pub retries: u32,
     pub output: Output,
@@ -248,4 +256,40 @@ pub struct Waited {
     /// How many failed or were cancelled, and the newest few of them. Set once all have ended.
     pub unsuccessful: u64,
     pub examples: Vec<Job>,
+}
+
+/// A job that has some of what a waiting one needs.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Holder {
+    pub job: JobId,
+    pub group: String,
+    pub user: String,
+    pub tasks: u64,
+    pub holds: Resources,
+    /// When its time limit ends.
+    pub ends_by: Option<f64>,
+    /// It cannot be reclaimed.
+    pub protected: bool,
+    pub stopping: bool,
+}
+
+/// Why a job waits. For one that does not, only the first three are set.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Why {
+    pub id: JobId,
+    pub state: State,
+    pub reason: Option<Reason>,
+    /// Its group, those above it, and the largest of those that they share with.
+    pub groups: Vec<crate::Group>,
+    pub capacity: Resources,
+    /// The quota arithmetic and the order, in sentences.
+    pub details: Vec<String>,
+    /// The first few, and how many there are.
+    pub holders: Vec<Holder>,
+    pub holder_count: u64,
+    /// When it will have started, if room is held for it and time limits tell.
+    pub starts_by: Option<f64>,
+    /// When time limits will have freed enough room, which others may get first.
+    pub room_by: Option<f64>,
+    pub advice: Vec<String>,
 }

@@ -23,3 +23,4 @@ pub const MAX_INPUT_CHUNK_BYTES: usize = 256 << 10;
 pub const MAX_AMOUNT: u64 = 4_000_000_000_000_000_000;
 pub const MAX_GPUS_ON_A_NODE: u64 = 4_096;
 pub const MAX_DURATION_SECONDS: u64 = 100 * 365 * 86_400;
+pub const MAX_GANG: u32 = 10_000;

@@ -1,5 +1,5 @@
-//! Output as frames: a kind byte, a four-byte length, and the bytes. One sequence keeps both streams in the
-//! order written. Nodes store it, and the API sends it, in this form.
+//! Output as frames: a kind byte, a four-byte length, and the bytes. One sequence has both streams, in the
+//! order read. Nodes store it, and the API sends it, in this form.
 
 use crate::Cursor;
 

@@ -105,8 +105,13 @@ pub fn check_group_name(name: &str) -> Result<(), Error> {
 
 /// Reads a text file in UTF-8, or in the encoding that its byte-order mark names.
 pub fn read_file(path: &Path, max_bytes: usize) -> Result<String, Error> {
+    read(File::open(path).map_err(|cause| Error::file("read", path, cause))?, path, max_bytes)
+}
+
+/// The same for any source. `path` names it in errors.
+pub fn read(source: impl Read, path: &Path, max_bytes: usize) -> Result<String, Error> {
     let mut bytes = Vec::new();
-    let read = File::open(path).and_then(|file| file.take(max_bytes as u64 + 1).read_to_end(&mut bytes));
+    let read = source.take(max_bytes as u64 + 1).read_to_end(&mut bytes);
     if read.map_err(|cause| Error::file("read", path, cause))? > max_bytes {
         let message = format!("{} is larger than {}", path.display(), units::show_size(max_bytes as u64));
         return Err(Error::new(Code::TooLarge, message, "split it, or check that it is the right file"));

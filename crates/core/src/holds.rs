@@ -22,7 +22,7 @@ pub struct Hold {
     pub is_turn: bool,
     /// It has kept work out or let work in. Until then it has cost nothing, and lasts only for one pass.
     pub is_felt: bool,
-    since: Time,
+    pub since: Time,
     /// The fraction of the cluster that it has kept idle, and since when.
     idle: (f64, Time),
 }

@@ -28,7 +28,7 @@ pub struct Pass {
     passed_over: Vec<ClassId>,
     /// Where the next search for room to hold begins.
     pub next_node: usize,
-    pub may_search: bool,
+    pub may_search: bool, pub longest: Time,
     next_search_at: Time,
     steps: Cell<usize>,
     wake_at: Cell<Option<Time>>,
@@ -64,7 +64,8 @@ impl Scheduler {
         self.start_claimants(out);
         self.review_holds(out);
         self.take_turns(out);
-        let mut is_finished = self.grant_in_fair_order(out);
+        if self.tree.policy.knobs[15] == 1.0 { self.backfill(out); }
+let mut is_finished = self.grant_in_fair_order(out);
         if is_finished {
             let number = self.pass.number;
             self.backfill(out);

@@ -17,7 +17,7 @@ pub struct Policy {
     pub guard_shares: bool,
     pub use_scales_weight: bool,
     pub max_running_per_user: Option<u64>,
-    pub knobs: [f64; 12],
+    pub knobs: [f64; 16],
 }
 
 impl Default for Policy {
@@ -30,7 +30,7 @@ impl Default for Policy {
             guard_shares: false,
             use_scales_weight: false,
             max_running_per_user: None,
-            knobs: [0.0; 12],
+            knobs: [0.0; 16],
         }
     }
 }

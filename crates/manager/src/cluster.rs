@@ -33,7 +33,7 @@ impl Cluster {
     pub fn restore(store: &Store, config: Arc<Config>, links: Arc<Links>) -> Result<Self, Error> {
         let counters = store.counters()?;
         let mut broker = Broker::new(&config.rules, counters.next_grant, links);
-        let mut batch = Batch::new(config.grace);
+        let mut batch = Batch::new(config.grace, config.lease);
         let made_groups = store.groups()?;
         made_groups.iter().for_each(|group| broker.add_group(group));
         for node in store.nodes()? {
@@ -44,7 +44,8 @@ impl Cluster {
             batch.adopt(grant.job, id);
             broker.restore_grant(id, grant);
         }
-        Ok(Self {
+        store.past_use()?.into_iter().for_each(|past| broker.restore_use(past));
+Ok(Self {
             broker,
             batch,
             config,
@@ -66,7 +67,7 @@ impl Cluster {
 
     pub fn configure(&mut self, config: Arc<Config>) {
         self.broker.configure(config.rules.clone());
-        self.batch.grace = config.grace;
+        (self.batch.grace, self.batch.attachments.lease) = (config.grace, config.lease);
         self.config = config;
     }
 
@@ -82,7 +83,9 @@ impl Cluster {
 
         let mut records = take(&mut self.records);
         self.batch.take_records(&mut records);
-        self.counters.next_grant = self.broker.take_records(&mut records);
+        // Use is stored when a job ends, and otherwise now and then: it changes with every grant.
+        let job_ended = records.iter().any(|record| matches!(record, Record::Progress(_, progress) if progress.state.has_ended()));
+        self.counters.next_grant = self.broker.take_records(&mut records, job_ended);
         if std::mem::replace(&mut self.stored_counters, self.counters) != self.counters {
             records.push(Record::Counters(self.counters));
         }
@@ -94,7 +97,11 @@ impl Cluster {
         self.batch.notify();
     }
 
-    pub fn check_job(&self, id: JobId) -> Result<(), Error> {
+    pub fn config(&self) -> &Config {
+&self.config
+}
+
+pub fn check_job(&self, id: JobId) -> Result<(), Error> {
         (1..self.counters.next_job).contains(&id).then_some(()).ok_or_else(|| crate::unknown_job(id))
     }
 

@@ -29,6 +29,11 @@ pub fn check(mut job: Submission, account: &Account, config: &Config) -> Result<
     }
     check_process(&job)?;
     check_counts(&job)?;
+    let ranks = job.gang.map(|size| ranks(size, job.array.is_some() || job.at_once.is_some() || lines.is_some())).transpose()?;
+    // These name the supervisor's streams and not the submitter's, who means "show it to me".
+    if matches!(&job.output, Output::File(path) if ["/dev/stdout", "/dev/stderr", "-"].contains(&&*path.lossy())) {
+        job.output = Output::Kept;
+    }
     let group = job.group.unwrap_or_else(|| default_group(config, account));
     check_group_name(&group)?;
 
@@ -50,7 +55,10 @@ pub fn check(mut job: Submission, account: &Account, config: &Config) -> Result<
     let facts = Facts {
         uid: account.uid.as_raw(),
         user: account.name.clone(),
-        array: array(job.array, lines.as_ref(), job.at_once)?,
+        array: array(job.array.or(ranks), lines.as_ref(), job.at_once)?,
+gang: job.gang.is_some(),
+preemptible: job.preemptible.unwrap_or_else(|| config.is_preemptible(&group)),
+one_stream: job.one_stream,
         group,
         name,
         resources,
@@ -130,6 +138,10 @@ fn check_process(job: &Submission) -> Result<(), Error> {
     if let Output::File(pattern) = &job.output {
         check_text(|| "the output pattern".into(), &pattern.0)?;
         expand_pattern(pattern, &PatternValues::default())?;
+        if ["/dev/fd/", "/proc/self/"].iter().any(|own| pattern.lossy().starts_with(own)) {
+            let message = format!("{} exists only for the command that submits", pattern.lossy());
+            return Err(Error::invalid(message, "name a file, or pipe the output of `weir run`"));
+        }
     }
     Ok(())
 }
@@ -187,6 +199,15 @@ fn command_for_lines(mut command: Vec<OsText>) -> Result<Vec<OsText>, Error> {
     }
     command.push(LINE_PLACEHOLDER.into());
     Ok(command)
+}
+
+fn ranks(size: u32, is_array_too: bool) -> Result<Array, Error> {
+    if is_array_too {
+        return Err(Error::invalid("--gang does not go with --array, --each-line or --at-once", "submit each gang as a job"));
+    } else if !(1..=MAX_GANG).contains(&size) {
+        return Err(Error::invalid(format!("a gang cannot have {size} tasks"), format!("use 1 to {MAX_GANG}")));
+    }
+    format!("0-{}", size - 1).parse()
 }
 
 fn array(given: Option<Array>, lines: Option<&Lines>, at_once: Option<u32>) -> Result<Option<Array>, Error> {

@@ -21,7 +21,7 @@ const PID_FILE: &str = "weir.pid";
 const LOG_FILE: &str = "weir.log";
 const OPTIONS_FILE: &str = "up.json";
 
-#[derive(clap::Args, Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(clap::Args, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Options {
     /// Groups and policy [default: weir.toml in the cluster's home, if it is there]
     #[arg(long, value_name = "FILE", value_parser = clap::builder::TypedValueParser::try_map(clap::builder::PathBufValueParser::new(), std::path::absolute))]
@@ -31,7 +31,7 @@ pub struct Options {
 }
 
 impl Options {
-    /// A cluster that starts by itself comes back as it was last started, so that its queue keeps its rules.
+    /// A cluster that is started with no options comes back as it was last started, so that its queue keeps its rules.
     pub fn last_used(home: &Home) -> Self {
         fs::read(home.file(OPTIONS_FILE))
             .ok()

@@ -6,13 +6,13 @@ use std::time::Duration;
 
 use nix::sys::stat::{Mode, umask};
 use weir_api::limits::MAX_LINES_BYTES;
-use weir_api::text::{OsText, read_file};
+use weir_api::text::{self, OsText};
 use weir_api::units::{self, CPU, GPU, MEM, Micros};
 use weir_api::{Array, Client, Code, Error, JobId, Output, Resources, Submission};
 
 use crate::{daemon, show};
 
-#[derive(clap::Args, Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
+#[derive(clap::Args, Clone, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct ResourceOptions {
     /// CPUs, such as 4 or 0.5
     #[arg(long, value_name = "N", allow_negative_numbers = true, value_parser = |text: &str| units::parse_amount(CPU, text))]
@@ -108,6 +108,12 @@ pub struct JobOptions {
     /// Queue it even if no node could hold it today
     #[arg(long)]
     park: bool,
+    /// Let Weir stop it for fairness and queue it again. In return it may use more of the idle room
+    #[arg(long, overrides_with = "no_preemptible")]
+    preemptible: bool,
+    /// Even if its group's jobs are
+    #[arg(long)]
+    no_preemptible: bool,
     #[command(flatten, next_help_heading = "What each task needs (1 CPU, unless it asks)")]
     needs: ResourceOptions,
     /// One task for each index, in $WEIR_TASK: 1-100, 0-90:10, 1,5,9, or 1-100%4 for four at once
@@ -117,6 +123,9 @@ pub struct JobOptions {
     /// the last; with no command, it is run by sh
     #[arg(long, value_name = "FILE", help_heading = "Many tasks")]
     each_line: Option<PathBuf>,
+    /// N tasks that start together or not at all, with the variables that torchrun reads
+    #[arg(long, value_name = "N", help_heading = "Many tasks")]
+    gang: Option<u32>,
     /// Run at most N of the tasks at once
     #[arg(long, value_name = "N", help_heading = "Many tasks")]
     at_once: Option<u32>,
@@ -143,8 +152,9 @@ impl JobOptions {
         }
         let mask = umask(Mode::empty());
         umask(mask);
-        let lines = self.each_line.map(|path| {
-            read_file(if path == Path::new("-") { Path::new("/dev/stdin") } else { &path }, MAX_LINES_BYTES)
+        let lines = self.each_line.map(|path| match path == Path::new("-") {
+            true => text::read(std::io::stdin(), Path::new("standard input"), MAX_LINES_BYTES),
+            false => text::read_file(&path, MAX_LINES_BYTES),
         });
         Ok(Submission {
             command: self.command.into_iter().map(OsText::from).collect(),
@@ -161,7 +171,7 @@ impl JobOptions {
             time_limit: self.time.map(units::seconds),
             array: self.array,
             lines: lines.transpose()?,
-            at_once: self.at_once,
+            at_once: self.at_once, gang: self.gang, preemptible: (self.preemptible || self.no_preemptible).then_some(self.preemptible), one_stream: false,
             after: self.after,
             priority: self.priority,
             retries: self.retries,

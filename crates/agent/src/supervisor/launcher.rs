@@ -16,7 +16,7 @@ use nix::spawn::{PosixSpawnAttr, PosixSpawnFileActions, PosixSpawnFlags, posix_s
 use nix::sys::signal::SigSet;
 use nix::sys::stat::{Mode, umask};
 use nix::unistd::Pid;
-use weir_api::agent::{LogId, Program, TaskSpec};
+use weir_api::agent::{Gang, LogId, Program, TaskSpec};
 use weir_api::text::{OsText, shorten};
 use weir_api::{LINE_PLACEHOLDER, PatternValues, expand_pattern};
 
@@ -24,8 +24,9 @@ use crate::folder::log_path;
 use crate::link::Binding;
 
 const DEFAULT_PATH: &[u8] = b"/usr/local/bin:/usr/bin:/bin";
-const OWN_VARIABLES: [&str; 6] =
-    ["WEIR_JOB=", "WEIR_TASK=", "WEIR_ATTEMPT=", "WEIR_NODE=", "WEIR_LINE=", "CUDA_VISIBLE_DEVICES="];
+/// A submitter that is itself a task has these, and they must not pass for this task's.
+const TASK_VARIABLES: [&str; 5] = ["WEIR_TASK", "WEIR_ATTEMPT", "WEIR_LINE", "WEIR_GANG_SIZE", "WEIR_NODES"];
+const RANK_VARIABLES: [&str; 2] = ["RANK", "PET_NODE_RANK"];
 
 /// Why a task could not start, with the exit code that a shell would give.
 #[derive(Debug)]
@@ -67,19 +68,35 @@ fn c_string(bytes: impl Into<Vec<u8>>) -> CString {
     CString::new(bytes).unwrap_or_default()
 }
 
+/// torch.distributed reads the plain names, and torchrun its options from those with `PET_`. To both, each
+/// task is a machine of its own, as it sees only its own GPUs.
+fn gang_variables(gang: &Gang, gpus: usize) -> Vec<(&'static str, String)> {
+    let named = [
+        (&["WEIR_GANG_SIZE", "WORLD_SIZE", "PET_NNODES"][..], gang.size.to_string()),
+        (&["WEIR_NODES"], gang.nodes.join(",")),
+        (&["MASTER_ADDR", "PET_MASTER_ADDR"], gang.address.clone()),
+        (&["MASTER_PORT", "PET_MASTER_PORT"], gang.port.to_string()),
+        (&["LOCAL_RANK"], "0".into()),
+        (&["LOCAL_WORLD_SIZE"], "1".into()),
+        (&["PET_NPROC_PER_NODE"], gpus.max(1).to_string()),
+    ];
+    named.iter().flat_map(|(names, value)| names.iter().map(|&name| (name, value.clone()))).collect()
+}
+
 impl Launcher {
     pub fn new(program: Arc<Program>, binding: &Binding, null: Rc<File>) -> Self {
-        let is_own = |entry: &&OsText| OWN_VARIABLES.iter().any(|name| entry.0.starts_with(name.as_bytes()));
-        let inherited =
-            program.environment.iter().filter(|entry| !is_own(entry)).map(|entry| c_string(&*entry.0));
-        let gpus: Vec<_> = binding.gpus.iter().map(u32::to_string).collect();
-        let added = [
-            format!("WEIR_JOB={}", program.job),
-            format!("WEIR_NODE={}", binding.node),
-            format!("CUDA_VISIBLE_DEVICES={}", gpus.join(",")),
+        let mut added = vec![
+            ("WEIR_JOB", program.job.to_string()),
+            ("WEIR_NODE", binding.node.clone()),
+            ("CUDA_VISIBLE_DEVICES", binding.gpus.join(",")),
         ];
+        added.extend(program.gang.iter().flat_map(|gang| gang_variables(gang, binding.gpus.len())));
+        let ranks = RANK_VARIABLES.into_iter().filter(|_| program.gang.is_some());
+        let own: Vec<_> = added.iter().map(|&(name, _)| name).chain(TASK_VARIABLES).chain(ranks).collect();
+        let is_own = |entry: &&OsText| own.iter().any(|name| entry.0.split(|&byte| byte == b'=').next() == Some(name.as_bytes()));
+        let inherited = program.environment.iter().filter(|entry| !is_own(entry)).map(|entry| c_string(&*entry.0));
         umask(Mode::from_bits_truncate(program.umask.unwrap_or(0o022)));
-        let environment = inherited.chain(added.map(c_string)).collect();
+        let environment = inherited.chain(added.iter().map(|(name, value)| c_string(format!("{name}={value}")))).collect();
         Self {
             environment,
             node: binding.node.clone(),
@@ -143,7 +160,8 @@ impl Launcher {
 
         let numbers = [format!("WEIR_TASK={}", spec.index), format!("WEIR_ATTEMPT={}", spec.attempt)];
         let line = spec.line.as_ref().map(|line| format!("WEIR_LINE={line}"));
-        let own: Vec<_> = numbers.into_iter().chain(line).map(c_string).collect();
+        let ranks = RANK_VARIABLES.iter().filter(|_| self.program.gang.is_some()).map(|name| format!("{name}={}", spec.index));
+let own: Vec<_> = numbers.into_iter().chain(line).chain(ranks).map(c_string).collect();
         let environment: Vec<&CStr> = self.environment.iter().chain(&own).map(CString::as_c_str).collect();
 
         let mut actions = PosixSpawnFileActions::init()?;

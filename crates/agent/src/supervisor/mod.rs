@@ -80,6 +80,9 @@ pub fn run() -> io::Result<()> {
         reports: Vec::new(),
         report_by: None,
     };
+    // A task's output file is opened here, and must not reach either by way of /dev/stdout.
+    nix::unistd::dup2_stdin(&*supervisor.null)?;
+    nix::unistd::dup2_stdout(&*supervisor.null)?;
     supervisor.accept()?;
     while supervisor.agent.is_some() || supervisor.task.is_some() {
         supervisor.turn()?;

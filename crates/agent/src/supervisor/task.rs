@@ -21,6 +21,8 @@ use crate::process_tree::signal_descendants;
 const SLOW_AFTER: Duration = Duration::from_millis(50);
 /// A process may fork between the scan and the kill, so the kill is repeated until none is left.
 const KILL_EVERY: Duration = Duration::from_millis(50);
+/// Time for what a task leaves behind to end by itself, as `tee` or `gzip` at the end of a pipe will.
+const LINGER: Duration = Duration::from_secs(2);
 const MAX_WATCHERS: usize = 64;
 const EXIT_CANNOT_WRITE: i32 = 74;
 
@@ -36,7 +38,10 @@ pub struct Task {
     slow_at: Option<Instant>,
     limit_at: Option<Instant>,
     kill_at: Option<Instant>,
-    timed_out: bool,
+    /// When what the task left behind is told to stop.
+sweep_at: Option<Instant>,
+timed_out: bool,
+stopped: bool,
     outcome: Option<Outcome>,
     gone: bool,
 }
@@ -45,7 +50,7 @@ impl Task {
     pub fn start(launcher: &mut Launcher, spec: &TaskSpec, started: Micros) -> Result<Self, Exit> {
         Self::spawn(launcher, spec, started).map_err(|Fault { code, cause }| {
             let outcome = Outcome::Fault { code, cause };
-            Exit { launch: spec.launch, started, ended: now(), outcome, output: None }
+            Exit { launch: spec.launch, started, ended: now(), outcome, stopped: false, output: None }
         })
     }
 
@@ -57,10 +62,11 @@ impl Task {
             Output::File(pattern) => (None, Some(launcher.open_output(pattern, spec)?)),
             Output::None => (None, None),
         };
-        // Input cannot be read twice, so a retry has none.
+        // A task that has been given input is not run again, so a later attempt has none to miss.
         let (feed, stdin) = (program.attached && spec.attempt == 1).then(Feed::new).transpose()?.unzip();
         let [stdout, stderr] = match &capture {
-            Some(capture) => capture.task_ends().map(Some),
+            Some(capture) if program.one_stream => [Some(capture.task_ends()[0]); 2],
+Some(capture) => capture.task_ends().map(Some),
             None => [file.as_ref().map(AsFd::as_fd); 2],
         };
         let pid = launcher.spawn(spec, [stdin.as_ref().map(AsFd::as_fd), stdout, stderr])?;
@@ -76,7 +82,7 @@ impl Task {
             slow_at: Some(now + SLOW_AFTER),
             limit_at: program.time_limit.map(|limit| now + Duration::from_micros(limit)),
             kill_at: None,
-            timed_out: false,
+            sweep_at: None, timed_out: false, stopped: false,
             outcome: None,
             gone: false,
         })
@@ -92,7 +98,7 @@ impl Task {
     }
 
     pub fn deadline(&self) -> Option<Instant> {
-        [self.slow_at, self.limit_at, self.kill_at].into_iter().flatten().min()
+        [self.slow_at, self.limit_at, self.sweep_at, self.kill_at].into_iter().flatten().min()
     }
 
     pub fn pipes(&self) -> impl Iterator<Item = PollFd<'_>> {
@@ -115,7 +121,10 @@ impl Task {
             self.timed_out = true;
             self.stop(Signal::SIGTERM, Some(self.grace));
         }
-        if self.kill_at.is_some_and(|at| at <= now) {
+        if self.sweep_at.take_if(|at| *at <= now).is_some() {
+signal_descendants(Signal::SIGTERM);
+}
+if self.kill_at.is_some_and(|at| at <= now) {
             signal_descendants(Signal::SIGKILL);
             self.kill_at = Some(now + KILL_EVERY);
         }
@@ -127,7 +136,11 @@ impl Task {
     }
 
     pub fn stop(&mut self, signal: Signal, grace: Option<Micros>) {
-        signal_descendants(signal);
+        self.stopped |= self.outcome.is_none();
+        // An order is repeated after a restart, and a second SIGTERM could cut a checkpoint short.
+        if signal != Signal::SIGTERM || self.kill_at.is_none() {
+            signal_descendants(signal);
+        }
         if let Some(grace) = grace {
             self.limit_at = None;
             let at = Instant::now() + Duration::from_micros(grace);
@@ -144,7 +157,9 @@ impl Task {
                 Ok(Some(_)) => {}
                 // What the task leaves behind goes with it, as its room is about to be someone else's.
                 Ok(None) if self.outcome.is_some() && self.kill_at.is_none() => {
-                    return self.stop(Signal::SIGTERM, Some(self.grace));
+                    let (now, grace) = (Instant::now(), Duration::from_micros(self.grace));
+                    (self.sweep_at, self.kill_at) = (Some(now + LINGER.min(grace / 2)), Some(now + grace));
+                    return self.limit_at = None;
                 }
                 Ok(None) => return,
                 Err(_) => return self.gone = true,
@@ -218,12 +233,11 @@ impl Task {
         }
         answers.extend(calls.into_iter().map(FromAgent::done));
         let outcome = match self.outcome.unwrap_or(Outcome::Lost) {
-            Outcome::Exited(code) if self.timed_out => Outcome::TimedOut(code),
-            Outcome::Signalled(signal) if self.timed_out => Outcome::TimedOut(128 + signal),
+            Outcome::Exited(_) | Outcome::Signalled(_) if self.timed_out => Outcome::TimedOut,
             outcome => outcome,
         };
         let output = self.capture.and_then(Capture::into_kept);
-        Exit { launch: self.launch, started: self.started, ended, outcome, output }
+        Exit { launch: self.launch, started: self.started, ended, outcome, stopped: self.stopped, output }
     }
 }
 

@@ -7,21 +7,26 @@ use weir_api::JobId;
 use weir_api::units::Micros;
 use weir_core::SECOND;
 
-/// Time for a client to attach, after submitting or after a restart of the manager.
-const TIME_TO_ATTACH: Micros = 60 * SECOND;
+
 /// Time for a client whose connection broke to come back.
 const TIME_TO_RETURN: Micros = 2 * SECOND;
 
-#[derive(Default)]
+
 pub struct Attachments {
+/// Time for a client to attach, after submitting or after a restart of the manager.
+pub lease: Micros,
     /// How many clients each job has, and when it is abandoned if that is none.
     jobs: FxHashMap<JobId, (u32, Micros)>,
     deadlines: BTreeSet<(Micros, JobId)>,
 }
 
 impl Attachments {
+pub fn new(lease: Micros) -> Self {
+Self { lease, jobs: FxHashMap::default(), deadlines: BTreeSet::new() }
+}
+
     pub fn expect(&mut self, job: JobId, now: Micros) {
-        self.set(job, 0, now + TIME_TO_ATTACH);
+        self.set(job, 0, now + self.lease);
     }
 
     /// A client has come (1) or gone (-1).

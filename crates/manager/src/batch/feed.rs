@@ -51,7 +51,20 @@ impl Batch {
         self.touch(job_id);
     }
 
-    pub(super) fn launch(
+    /// Starts work in a new grant. A gang's tasks start when the last of its grants has come.
+    pub(super) fn launch_first(&mut self, id: JobId, grant: GrantId, broker: &mut Broker, store: &Store) {
+        let job = self.jobs.get_mut(&id).expect("the job has a grant");
+        if !job.is_gang {
+            self.launch(id, grant, 1, broker, store);
+        } else if job.grants.len() as u32 == job.total {
+            (job.rendezvous, job.program) = (Some(job.find_rendezvous(broker).into()), None);
+            for grant in job.grants.clone() {
+                self.launch(id, grant, 1, broker, store);
+            }
+        }
+    }
+
+    fn launch(
         &mut self,
         id: JobId,
         grant: GrantId,
@@ -91,7 +104,7 @@ fn load(job: &mut Job, id: JobId, grace: Micros, store: &Store) -> Result<(), Er
         environment: work.environment.entries(),
         umask: facts.umask,
         output: facts.output.clone(),
-        many_tasks: job.total > 1,
+        many_tasks: job.total > 1, one_stream: facts.one_stream, gang: job.rendezvous.as_deref().cloned(),
         time_limit: facts.time_limit,
         grace,
         attached: facts.attached && job.total == 1,

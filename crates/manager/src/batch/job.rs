@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use nix::sys::signal::Signal;
-use weir_api::agent::{Exit, GrantId, Order, Outcome, Program};
+use weir_api::agent::{Exit, Gang, GrantId, Order, Outcome, Program};
 use weir_api::units::Micros;
 use weir_api::{Action, JobId, Reason, State};
 use weir_core::{Ask, NodeId};
@@ -20,7 +20,9 @@ pub struct Job {
     pub total: u32,
     pub at_once: u32,
     pub attached: bool,
-    retries: u32,
+    pub is_gang: bool,
+pub preemptible: bool,
+pub retries: u32,
     /// The jobs that it still waits for.
     pub after: Vec<JobId>,
     pub grants: BTreeSet<GrantId>,
@@ -30,6 +32,7 @@ pub struct Job {
     /// In memory only once the job has started.
     pub source: Option<(Arc<Facts>, Arc<Work>)>,
     pub program: Option<Arc<Program>>,
+pub rendezvous: Option<Box<Gang>>,
 }
 
 pub fn ask(facts: &Facts) -> Ask {
@@ -39,9 +42,9 @@ pub fn ask(facts: &Facts) -> Ask {
         resources: facts.resources.0.clone(),
         labels: facts.labels.clone(),
         priority: facts.priority,
-        gang: None,
+        gang: facts.gang.then(|| facts.task_count()),
         time_limit: facts.time_limit,
-        preemptible: false,
+        preemptible: facts.preemptible,
         submitted_at: facts.submitted_at,
     }
 }
@@ -63,13 +66,13 @@ impl Job {
             total: facts.task_count(),
             at_once: facts.array.as_ref().and_then(|array| array.limit).unwrap_or(u32::MAX),
             attached: facts.attached,
-            retries: facts.retries,
+            is_gang: facts.gang, preemptible: facts.preemptible, retries: facts.retries,
             after: Vec::new(),
             grants: BTreeSet::new(),
             wanted: 0,
             pace: Pace::default(),
             source: None,
-            program: None,
+            program: None, rendezvous: None,
         }
     }
 
@@ -94,14 +97,16 @@ impl Job {
         self.progress.again.pop_first().or_else(|| {
             let position = self.progress.next;
             self.progress.next += u32::from(position < self.total);
-            (position < self.total).then_some(TaskId { position, attempt: 1 })
+            (position < self.total).then_some(TaskId { position, attempt: self.progress.round.earlier_attempts + 1 })
         })
     }
 
     pub fn requeue(&mut self, task: TaskId) {
-        match self.progress.stop {
-            Some(_) => self.progress.cancelled += 1,
-            None => drop(self.progress.again.insert(task)),
+        if self.progress.stop.is_some() || self.is_gang {
+            self.progress.cancelled += 1;
+            self.progress.round.is_broken = self.is_gang;
+        } else {
+            self.progress.again.insert(task);
         }
     }
 
@@ -118,27 +123,55 @@ impl Job {
         }
     }
 
-    pub fn finish(&mut self, task: TaskId, node: NodeId, exit: Exit) -> Attempt {
-        let Exit { started, ended, outcome, output, .. } = exit;
+    pub fn finish(&mut self, task: TaskId, node: NodeId, exit: Exit, evicted: bool) -> Attempt {
+        let Exit { started, ended, outcome, stopped, output, .. } = exit;
         self.pace.observe(ended.saturating_sub(started));
-        let progress = &mut self.progress;
+        // A task that exits 0 on SIGTERM has saved its work, and not finished it.
+        let is_cut_short = stopped && self.progress.stop.is_none() && outcome != Outcome::TimedOut;
+        let outcome = if is_cut_short && evicted { Outcome::Evicted } else { outcome };
         let state = match outcome {
+            _ if is_cut_short => State::Cancelled,
             Outcome::Exited(0) => State::Succeeded,
-            _ if progress.stop.is_some() => State::Cancelled,
+            _ if self.progress.stop.is_some() => State::Cancelled,
             _ => State::Failed,
         };
-        match state {
-            State::Succeeded => progress.succeeded += 1,
-            State::Failed if task.attempt <= self.retries => {
-                self.requeue(TaskId { attempt: task.attempt + 1, ..task })
-            }
-            _ => {
-                *(if state == State::Failed { &mut progress.failed } else { &mut progress.cancelled }) += 1;
-                progress.exit_code = progress.exit_code.or(outcome::exit_code(&outcome));
-                progress.reason = progress.reason.take().or_else(|| outcome::reason(&outcome));
-            }
+        if self.is_gang {
+            self.progress.round.has_run = true;
+            self.progress.round.is_broken |= state != State::Succeeded;
+            self.count(state, &outcome);
+        } else if state != State::Succeeded && self.may_run_again(task, outcome == Outcome::Evicted) {
+            self.requeue(TaskId { attempt: task.attempt + 1, ..task });
+        } else {
+            self.progress.evictions.remove(&task.position);
+            self.count(state, &outcome);
         }
         Attempt { task, node, started, ended, state, outcome, output }
+    }
+
+    /// Whether an attempt that did not succeed is followed by another. An eviction uses up no retry.
+    pub fn may_run_again(&mut self, task: TaskId, evicted: bool) -> bool {
+        let evictions = self.progress.evictions.get(&task.position).copied().unwrap_or(0);
+        if self.progress.stop.is_some() || !(evicted || task.attempt - evictions <= self.retries) {
+            return false;
+        } else if self.progress.took_input {
+            let message = "it was not run again, as it had been given input; read that from a file instead";
+            self.progress.reason = Some(Reason::new(Reason::INPUT_GONE, message));
+            return false;
+        } else if evicted {
+            self.progress.evictions.insert(task.position, evictions + 1);
+        }
+        true
+    }
+
+    fn count(&mut self, state: State, outcome: &Outcome) {
+        let progress = &mut self.progress;
+        match state {
+            State::Succeeded => return progress.succeeded += 1,
+            State::Failed => progress.failed += 1,
+            _ => progress.cancelled += 1,
+        }
+        progress.exit_code = progress.exit_code.or(outcome::exit_code(outcome));
+        progress.reason = progress.reason.take().or_else(|| outcome::reason(outcome));
     }
 
     /// What to store. A job that has yet to start also lets go of its bulk, which the store has.
@@ -160,9 +193,12 @@ impl Job {
             None => State::Failed,
             Some(_) => State::Cancelled,
         };
-        if all_succeeded {
-            progress.exit_code = Some(0);
-            progress.reason.take_if(|_| progress.state == State::Succeeded);
+        match progress.state {
+            State::Succeeded => (progress.exit_code, progress.reason) = (Some(0), None),
+            _ => progress.exit_code = progress.exit_code.filter(|&code| code != 0),
+        }
+        if progress.state == State::Failed {
+            progress.reason.get_or_insert_with(|| Reason::new("lost", "a node could not start its part of the gang"));
         }
         progress
     }

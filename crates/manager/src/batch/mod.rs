@@ -1,7 +1,8 @@
-//! The built-in job manager, for commands and arrays. It has only the broker's verbs, like any other.
+//! The built-in job manager, for commands, arrays and gangs. It has only the broker's verbs, like any other.
 
 mod attachments;
 mod feed;
+mod gang;
 mod job;
 mod outcome;
 mod view;
@@ -42,8 +43,9 @@ pub struct Batch {
 }
 
 impl Batch {
-    pub fn new(grace: Micros) -> Self {
-        let (attachments, jobs, dependents, to_feed, to_review, changed, ended, records, watches) =
+    pub fn new(grace: Micros, lease: Micros) -> Self {
+        let attachments = Attachments::new(lease);
+let (jobs, dependents, to_feed, to_review, changed, ended, records, watches) =
             Default::default();
         Self { grace, attachments, jobs, dependents, to_feed, to_review, changed, ended, records, watches }
     }
@@ -128,6 +130,13 @@ impl Batch {
         true
     }
 
+    /// Notes that a job's task is being given input.
+    pub fn take_input(&mut self, id: JobId) {
+        if self.jobs.get_mut(&id).is_some_and(|job| !std::mem::replace(&mut job.progress.took_input, true)) {
+            self.touch(id);
+        }
+    }
+
     fn touch(&mut self, id: JobId) {
         self.to_review.insert(id);
         self.changed.insert(id);
@@ -153,30 +162,43 @@ impl Batch {
         self.touch(id);
         let job = self.jobs.get_mut(&id).expect("a job with a grant has not ended");
         let finished_one = self.to_feed.entry(grant).or_default();
+        let was_broken = job.progress.round.is_broken;
+        let stop = job::stop_order(Action::Cancel, self.grace);
         match event {
             Event::Granted => {
                 job.grants.insert(grant);
                 job.wanted -= 1;
-                self.launch(id, grant, 1, broker, store);
+                return self.launch_first(id, grant, broker, store);
+            }
+            Event::Evicted => {
+                job.evict_gang();
+                broker.order(grant, stop.clone());
             }
             Event::Exited { task, node, exit } => {
                 *finished_one = true;
-                self.records.push(Record::Attempt(id, job.finish(task, node, exit)));
+                let evicted = broker.grant(grant).row.evicted;
+                self.records.push(Record::Attempt(id, job.finish(task, node, exit, evicted)));
             }
             Event::Unstarted(tasks) => tasks.into_iter().for_each(|task| job.requeue(task)),
-            Event::Reconnected => {
-                job.progress
-                    .stop
-                    .into_iter()
-                    .for_each(|action| broker.order(grant, job::stop_order(action, self.grace)));
-            }
+            Event::Reconnected => match job.progress.stop {
+                Some(Action::Kill) => broker.order(grant, job::stop_order(Action::Kill, 0)),
+                // An interrupt is not repeated: to many programs a second one means "abort".
+                action if action == Some(Action::Cancel) || was_broken || broker.grant(grant).row.evicted => {
+                    broker.order(grant, stop.clone());
+                }
+                _ => {}
+            },
+        }
+        if job.progress.round.is_broken && !was_broken {
+            job.grants.iter().for_each(|&grant| broker.order(grant, stop.clone()));
         }
     }
 
     fn review(&mut self, broker: &mut Broker) {
         while let Some(id) = self.to_review.pop_first() {
             let Some(job) = self.jobs.get_mut(&id) else { continue };
-            if job.grants.is_empty() && job.unlaunched() == 0 {
+            job.restart_gang_if_due();
+if job.grants.is_empty() && job.unlaunched() == 0 {
                 self.end(id, broker);
             } else if job.wanted != job.wants() {
                 job.wanted = job.wants();

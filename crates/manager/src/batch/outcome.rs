@@ -4,12 +4,16 @@ use nix::sys::signal::Signal;
 use weir_api::agent::Outcome;
 use weir_api::{Reason, State};
 
+/// As `timeout` gives.
+const EXIT_TIME_LIMIT: i32 = 124;
+
 /// As a shell would give it.
 pub fn exit_code(outcome: &Outcome) -> Option<i32> {
     match *outcome {
-        Outcome::Exited(code) | Outcome::TimedOut(code) | Outcome::Fault { code, .. } => Some(code),
+        Outcome::Exited(code)  | Outcome::Fault { code, .. } => Some(code),
         Outcome::Signalled(signal) => Some(128 + signal),
-        Outcome::Lost => None,
+        Outcome::TimedOut => Some(EXIT_TIME_LIMIT),
+Outcome::Lost | Outcome::Evicted => None,
     }
 }
 
@@ -22,8 +26,9 @@ pub fn reason(outcome: &Outcome) -> Option<Reason> {
                 Signal::try_from(*number).map_or(format!("signal {number}"), |signal| signal.to_string());
             Reason::new(Reason::SIGNAL, format!("killed by {name}"))
         }
-        Outcome::TimedOut(_) => {
-            Reason::new(Reason::TIME_LIMIT, "stopped at its time limit; raise --time to give it longer")
+        Outcome::Evicted => Reason::new("evicted", "stopped to make room for another job"),
+Outcome::TimedOut => {
+            Reason::new("time_limit", "stopped at its time limit; raise --time to give it longer")
         }
         Outcome::Fault { cause, .. } => Reason::new("fault", cause),
         Outcome::Lost => {

@@ -51,9 +51,12 @@ impl Batch {
             })
         });
         let launched = rows.flat_map(|(_, row)| row.tasks.iter().map(|&(_, task)| task));
-        let fresh = Some(TaskId { position: job.progress.next.max(first), attempt: 1 })
+        let fresh = Some(TaskId { position: job.progress.next.max(first), attempt: job.progress.round.earlier_attempts + 1 })
             .filter(|t| t.position < job.total);
-        let frontier = launched.chain(job.progress.again.iter().copied()).chain(fresh).filter(in_range).min();
+        // A gang starts over as a whole, so a task of it that has ended may yet run again.
+        let rerun = TaskId { position: first, attempt: job.progress.round.earlier_attempts + 2 };
+        let rerun = (job.is_gang && (job.preemptible || job.retries > 0)).then_some(rerun);
+        let frontier = launched.chain(job.progress.again.iter().copied()).chain(fresh).chain(rerun).filter(in_range).min();
         Some(Live { running: running.collect(), frontier, changes })
     }
 
@@ -71,6 +74,11 @@ impl Batch {
             }
             [] => broker.why(id),
         })
+    }
+
+    /// Whether the job waits for the scheduler, and not for something of its own.
+    pub fn wants_grants(&self, id: JobId) -> bool {
+        self.jobs.get(&id).is_some_and(|job| job.wanted > 0)
     }
 
     /// The chosen jobs that have not ended, oldest first.

@@ -11,7 +11,7 @@ use weir_api::agent::{Exit, GrantId, Launch, Order, Program, TaskSpec, ToAgent};
 use weir_api::units::{self, Micros};
 use weir_api::{Error, JobId, Reason, Resources};
 use weir_config::words;
-use weir_core::{Ask, Effect, Effects, GroupStatus, Input, NodeId, Rules, Scheduler};
+use weir_core::{Ask, Effect, Effects, Explanation, GroupStatus, Input, NodeId, PastUse, Rules, SECOND, Scheduler};
 
 use self::nodes::Node;
 use crate::links::Links;
@@ -21,11 +21,9 @@ use crate::store::{GrantRow, Record, TaskId};
 #[derive(Debug)]
 pub enum Event {
     Granted,
-    Exited {
-        task: TaskId,
-        node: NodeId,
-        exit: Exit,
-    },
+    /// The grant's room has been reclaimed. Its task is to be stopped, and the grant given back.
+    Evicted,
+    Exited { task: TaskId, node: NodeId, exit: Exit },
     /// These were launched but never started, and never will in this grant.
     Unstarted(Vec<TaskId>),
     /// The grant's node is back, and may have missed orders.
@@ -49,6 +47,7 @@ pub struct Broker {
     effects: Effects,
     /// The scheduler has heard something since its last tick.
     must_tick: bool,
+use_stored_at: Micros,
     nodes: Vec<Node>,
     node_ids: FxHashMap<String, NodeId>,
     grants: FxHashMap<GrantId, Grant>,
@@ -66,7 +65,7 @@ impl Broker {
             links,
             core: Scheduler::new(rules, first_grant),
             effects: Effects::default(),
-            must_tick: false,
+            must_tick: false, use_stored_at: 0,
             nodes: Vec::new(),
             node_ids: FxHashMap::default(),
             grants: FxHashMap::default(),
@@ -82,8 +81,9 @@ impl Broker {
         self.core.step(self.now, input, &mut self.effects).map_err(|refusal| words::refusal(&refusal))?;
         for effect in std::mem::take(&mut self.effects.list) {
             match effect {
-                Effect::Granted { grant, request, node, .. } => self.enter_grant(grant, request, node),
-                Effect::Recalled { grant, .. } | Effect::Evicted { grant, .. } => self.recall(grant),
+                Effect::Granted { grant, request, node, safe_until } => self.enter_grant(grant, request, node, safe_until),
+Effect::Evicted { grant, .. } => self.evict(grant),
+                Effect::Recalled { grant, .. } => self.recall(grant),
             }
         }
         Ok(())
@@ -177,23 +177,28 @@ impl Broker {
         self.post(grant.row.node, ToAgent::Release { grant: id });
     }
 
-    fn enter_grant(&mut self, id: GrantId, job: JobId, node: NodeId) {
-        self.insert_grant(id, GrantRow { job, node, tasks: VecDeque::new(), since: self.now }, false);
+    fn enter_grant(&mut self, id: GrantId, job: JobId, node: NodeId, safe_until: Micros) {
+        self.insert_grant(id, GrantRow { job, node, tasks: VecDeque::new(), since: self.now, safe_until, evicted: false }, false);
         self.changed_grants.insert(id);
         self.post(node, ToAgent::Grant { grant: id, resources: Resources(self.core.resources(job)) });
         self.events.push_back((job, id, Event::Granted));
     }
 
     pub fn restore_grant(&mut self, id: GrantId, row: GrantRow) {
-        self.step(Input::Adopt {
-            grant: id,
-            request: row.job,
-            node: row.node,
-            since: row.since,
-            safe_until: 0,
-            evicted: false,
-        });
+        let GrantRow { job, node, since, safe_until, evicted, .. } = row;
+self.step(Input::Adopt { grant: id, request: job, node, since, safe_until, evicted });
         self.insert_grant(id, row, true);
+    }
+
+    pub fn restore_use(&mut self, past: PastUse) {
+        self.step(Input::PastUse(past));
+    }
+
+    fn evict(&mut self, id: GrantId) {
+        let grant = self.grants.get_mut(&id).expect("the scheduler evicts only what is held");
+        (grant.row.evicted, grant.recalled) = (true, true);
+        self.changed_grants.insert(id);
+        self.events.push_back((grant.row.job, id, Event::Evicted));
     }
 
     fn insert_grant(&mut self, id: GrantId, row: GrantRow, recalled: bool) {
@@ -214,8 +219,12 @@ impl Broker {
     }
 
     /// Returns the id that the next grant will have.
-    pub fn take_records(&mut self, records: &mut Vec<Record>) -> GrantId {
+    pub fn take_records(&mut self, records: &mut Vec<Record>, with_use: bool) -> GrantId {
         records.append(&mut self.records);
+        if !records.is_empty() && (with_use || self.now >= self.use_stored_at + SECOND) {
+            self.use_stored_at = self.now;
+            records.extend(self.core.take_changed_use().into_iter().map(Record::Use));
+        }
         records.extend(self.changed_grants.drain().map(|id| match self.grants.get(&id) {
             Some(grant) => Record::Grant(id, grant.row.clone()),
             None => Record::GrantReturned(id),
@@ -234,7 +243,11 @@ impl Broker {
         words::wait(&self.core.why(job))
     }
 
-    pub fn groups(&mut self) -> Vec<GroupStatus> {
+    pub fn explain(&mut self, job: JobId) -> Explanation {
+self.core.explain(job)
+}
+
+pub fn groups(&mut self) -> Vec<GroupStatus> {
         self.core.groups()
     }
 

@@ -109,7 +109,7 @@ impl Broker {
             self.exited(
                 node,
                 id,
-                Exit { launch, started: row.since, ended: self.now, outcome: Outcome::Lost, output: None },
+                Exit { launch, started: row.since, ended: self.now, outcome: Outcome::Lost, stopped: false, output: None },
             );
         }
         self.unstarted(node, id, |launch| Some(launch) != running);
@@ -135,6 +135,11 @@ impl Broker {
         grant.row.tasks.retain(|&(launch, _)| !is_meant(launch));
         self.changed_grants.insert(id);
         self.events.push_back((grant.row.job, id, Event::Unstarted(tasks)));
+    }
+
+    /// Tells this node from one of the same name in another cluster.
+    pub fn node_incarnation(&self, id: NodeId) -> &str {
+        &self.nodes[id as usize].row.incarnation
     }
 
     pub fn node_name(&self, id: NodeId) -> &str {

@@ -30,14 +30,16 @@ pub fn cursor_at(task: TaskId) -> Cursor {
     Cursor { position: task.position, attempt: task.attempt, offset: 0 }
 }
 
-pub async fn listing(manager: &Manager, job: JobId, from: Cursor, last: u32) -> Result<Listing, Error> {
+/// A follower is given nothing past the first task that has not ended.
+pub async fn listing(manager: &Manager, job: JobId, from: Cursor, last: u32, follow: bool) -> Result<Listing, Error> {
     let from = TaskId { position: from.position, attempt: from.attempt };
     // The engine first: an attempt that ends in between is then seen twice, which is harmless, and not never.
     let live = manager
         .engine
         .call(move |cluster, _| Ok(cluster.batch.live(job, from.position, last, &cluster.broker)))
         .await?;
-    let mut ended = manager.readers.attempts(job, from, last, PAGE + 1).await?;
+    let last = live.as_ref().and_then(|live| live.frontier).filter(|_| follow).map_or(last, |frontier| frontier.position);
+let mut ended = manager.readers.attempts(job, from, last, PAGE + 1).await?;
     let next = ended.drain(PAGE.min(ended.len())..).next().map(|(attempt, _)| attempt.task);
     let running = live
         .iter()
@@ -55,7 +57,7 @@ pub async fn list(
     Checked(Query(from)): Checked<Query<Cursor>>,
 ) -> Answer<TaskPage> {
     let (_, facts, _) = manager.readers.job(id).await?;
-    let listing = listing(&manager, id, from, u32::MAX).await?;
+    let listing = listing(&manager, id, from, u32::MAX, false).await?;
     let view = |(id, entry): (TaskId, Entry)| {
         let (task, attempt) = (facts.index_at(id.position), id.attempt);
         match entry {

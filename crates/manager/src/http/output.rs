@@ -7,7 +7,7 @@ use axum::body::Body;
 use axum::extract::{Path, Query, State};
 use axum::response::{AppendHeaders, IntoResponse};
 use bytes::Bytes;
-use weir_api::agent::{KeptOutput, LogId, Order, ToAgent};
+use weir_api::agent::{KeptOutput, LogId, Order, Outcome, ToAgent};
 use weir_api::limits::MAX_INPUT_CHUNK_BYTES;
 use weir_api::output::{Kind, NEXT_HEADER, push_frame};
 use weir_api::text::printable;
@@ -77,7 +77,7 @@ impl Reader<'_> {
     /// Fills the page, and says whether another follows. A follower's page is not empty, unless it is the last.
     async fn fill(&mut self, last: u32, follow: bool) -> Result<bool, Error> {
         loop {
-            let listing = listing(self.manager, self.job, self.cursor, last).await?;
+            let listing = listing(self.manager, self.job, self.cursor, last, follow).await?;
             // A follower stops at the first attempt that has not ended, so that it misses nothing.
             let frontier = listing.live.as_ref().and_then(|live| live.frontier).filter(|_| follow);
             let mut awaited = None;
@@ -135,6 +135,10 @@ impl Reader<'_> {
                 } else if self.cursor.offset < *length {
                     return Ok(false);
                 }
+            }
+            // Nobody was there to say how much a lost task had written.
+            None if attempt.outcome == Outcome::Lost && self.add_from_file(attempt.node, node).await.unwrap_or(0) > 0 => {
+                return Ok(false);
             }
             _ => {}
         }
@@ -199,7 +203,11 @@ pub async fn write(
 ) -> Result<(), Failure> {
     let bytes: Bytes = read_body(body, MAX_INPUT_CHUNK_BYTES).await?;
     loop {
-        let live = manager.engine.call(move |cluster, _| {
+        let has_bytes = !bytes.is_empty();
+let live = manager.engine.call(move |cluster, _| {
+if has_bytes {
+cluster.batch.take_input(job);
+}
             cluster.check_job(job).map(|()| cluster.batch.live(job, 0, 0, &cluster.broker))
         });
         let Some(mut live) = live.await?.filter(|live| live.frontier.is_some_and(|task| task.attempt == 1))

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use rusqlite::Row;
 use weir_api::agent::GrantId;
 use weir_api::{Error, JobId};
+use weir_core::{PastUse, UseOf};
 
 use super::{Counters, Environment, Facts, GrantRow, Lines, NodeRow, Progress, Store, Work, json};
 
@@ -24,6 +25,17 @@ impl Store {
 
     pub fn groups(&self) -> Result<BTreeSet<String>, Error> {
         self.rows("SELECT name FROM made_groups", |row| row.get(0))
+    }
+
+    pub fn past_use(&self) -> Result<Vec<PastUse>, Error> {
+        self.rows("SELECT group_name, kind, user, seconds, at, rate FROM past_use", |row| {
+            let of = match row.get_ref(1)?.as_str()? {
+                "group" => UseOf::Group,
+                "own" => UseOf::OwnJobs,
+                _ => UseOf::User(row.get(2)?),
+            };
+            Ok(PastUse { group: row.get(0)?, of, seconds: row.get(3)?, at: row.get(4)?, rate: row.get(5)? })
+        })
     }
 
     /// In the order of their ids, which count up from 0.

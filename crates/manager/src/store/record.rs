@@ -6,7 +6,7 @@ use rusqlite::types::ValueRef;
 use rusqlite::{Connection, Params, params};
 use weir_api::JobId;
 use weir_api::agent::{GrantId, KeptOutput};
-use weir_core::NodeId;
+use weir_core::{NodeId, PastUse, UseOf};
 
 use super::{Attempt, Counters, Facts, GrantRow, Json, NodeRow, Progress, Work};
 
@@ -14,6 +14,7 @@ use super::{Attempt, Counters, Facts, GrantRow, Json, NodeRow, Progress, Work};
 pub enum Record {
     Counters(Counters),
     Group(String),
+Use(PastUse),
     Node(NodeId, NodeRow),
     /// Always followed, in the same commit, by the job's progress.
     Submitted(JobId, Arc<Facts>, Arc<Work>),
@@ -34,6 +35,14 @@ impl Record {
                 run(db, "UPDATE counters SET next_job = ?, next_grant = ?", (next.next_job, next.next_grant))
             }
             Self::Group(name) => run(db, "INSERT OR IGNORE INTO made_groups VALUES (?)", [name]),
+            Self::Use(PastUse { group, of, seconds, at, rate }) => {
+                let (kind, user) = match of {
+                    UseOf::Group => ("group", ""),
+                    UseOf::OwnJobs => ("own", ""),
+                    UseOf::User(user) => ("user", user.as_str()),
+                };
+                run(db, "REPLACE INTO past_use VALUES (?, ?, ?, ?, ?, ?)", (group, kind, user, seconds, at, rate))
+            }
             Self::Node(id, node) => run(db, "REPLACE INTO nodes VALUES (?, ?)", (id, Json(node))),
             Self::Submitted(id, facts, work) => {
                 let (environment, lines) = (&work.environment, work.lines.as_ref().map(|lines| &lines.text));

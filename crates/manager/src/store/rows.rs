@@ -1,6 +1,6 @@
 //! What the store holds. These types are its format: see `FORMAT_VERSION`.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use rusqlite::ToSql;
 use rusqlite::types::{Assign, FromSql, FromSqlError, FromSqlResult, ValueRef};
@@ -32,7 +32,11 @@ pub struct Facts {
     pub labels: Labels,
     pub time_limit: Option<Micros>,
     pub array: Option<Array>,
-    pub after: Vec<JobId>,
+    /// Its tasks start together, and `array` numbers them from 0.
+pub gang: bool,
+pub preemptible: bool,
+pub one_stream: bool,
+pub after: Vec<JobId>,
     pub priority: i32,
     pub retries: u32,
     pub output: Output,
@@ -82,12 +86,27 @@ pub struct Progress {
     pub failed: u32,
     pub cancelled: u32,
     pub held: bool,
+    /// How often each unfinished task has been evicted, as that uses up no retry. A gang counts at 0.
+    pub evictions: BTreeMap<u32, u32>,
+    pub round: Round,
+    /// Input cannot be given twice, so a task that has had any does not run again.
+    pub took_input: bool,
     /// How it was told to stop, if it was.
     pub stop: Option<Action>,
     pub exit_code: Option<i32>,
     pub reason: Option<Reason>,
     pub started_at: Option<Micros>,
     pub ended_at: Option<Micros>,
+}
+
+/// A gang's present attempt.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Round {
+    pub earlier_attempts: u32,
+    pub has_run: bool,
+    /// It has lost a task, so the rest are being stopped.
+    pub is_broken: bool,
+    pub is_evicted: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -106,6 +125,8 @@ pub struct GrantRow {
     pub tasks: VecDeque<(Launch, TaskId)>,
     /// When the first began.
     pub since: Micros,
+pub safe_until: Micros,
+pub evicted: bool,
 }
 
 #[derive(Clone, Debug)]

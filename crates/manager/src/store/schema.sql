@@ -5,6 +5,17 @@ INSERT INTO counters VALUES (1, 1);
 
 CREATE TABLE made_groups (name TEXT PRIMARY KEY) STRICT, WITHOUT ROWID;
 
+-- Decayed use as of `at`, and the rate at which it then grew. `kind` is group, own or user.
+CREATE TABLE past_use (
+    group_name TEXT NOT NULL,
+    kind TEXT NOT NULL,
+    user TEXT NOT NULL,
+    seconds REAL NOT NULL,
+    at INTEGER NOT NULL,
+    rate REAL NOT NULL,
+    PRIMARY KEY (group_name, kind, user)
+) STRICT, WITHOUT ROWID;
+
 CREATE TABLE nodes (id INTEGER PRIMARY KEY, node TEXT NOT NULL) STRICT;
 
 -- What changes as a job runs, apart from what does not, so that an update rewrites little.

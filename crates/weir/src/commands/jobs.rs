@@ -12,7 +12,7 @@ const RECENT: usize = 20;
 #[command(after_help = "Examples:
   weir jobs
   weir jobs --state failed --group vision
-  weir jobs --json | jq '.[] | select(.exit_code != 0) | .id'")]
+  weir jobs --json | jq '.[] | select(.state == \"failed\") | .id'")]
 pub struct Jobs {
     /// The whole history, as --json and --state always give
     #[arg(long, short)]

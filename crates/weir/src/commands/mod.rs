@@ -15,6 +15,7 @@ mod simulate;
 mod submit;
 mod up;
 mod wait;
+mod why;
 
 use weir_api::{Client, Error, Home, JobId, Selection};
 
@@ -27,7 +28,8 @@ pub enum Command {
     Wait(wait::Wait),
     Jobs(jobs::Jobs),
     Job(job::Job),
-    Logs(logs::Logs),
+    Why(why::Why),
+Logs(logs::Logs),
     Cancel(cancel::Cancel),
     Hold(hold::Hold),
     Release(hold::Release),
@@ -48,7 +50,8 @@ impl Command {
             Self::Wait(command) => with_client(|client| command.run(client)),
             Self::Jobs(command) => with_client(|client| command.run(client)),
             Self::Job(command) => with_client(|client| command.run(client)),
-            Self::Logs(command) => with_client(|client| command.run(client)),
+            Self::Why(command) => with_client(|client| command.run(client)),
+Self::Logs(command) => with_client(|client| command.run(client)),
             Self::Cancel(command) => with_client(|client| command.run(client)),
             Self::Hold(command) => with_client(|client| command.run(client)),
             Self::Release(command) => with_client(|client| command.run(client)),

@@ -1,9 +1,13 @@
-use std::io::{self, IsTerminal, Read};
+use std::io::{self, ErrorKind, IsTerminal, Read};
+use std::os::fd::AsFd;
+use std::pin::pin;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::{SigSet, Signal};
 use tokio::signal::unix::{self, SignalKind};
+use tokio::sync::Notify;
 use weir_api::limits::MAX_INPUT_CHUNK_BYTES;
 use weir_api::{
     Action, Change, Client, Error, InputQuery, Job, JobId, Output, OutputQuery, Reason, Selection, State,
@@ -15,8 +19,9 @@ use crate::job_options::{JobOptions, submit};
 use crate::patience::patiently;
 use crate::show;
 
-/// As `timeout` gives.
-const EXIT_TIME_LIMIT: u8 = 124;
+
+/// After a signal, how long the rest of the output may take to be read.
+const LAST_WORDS: Duration = Duration::from_secs(1);
 const EXIT_INTERRUPTED: u8 = 130;
 /// A second Ctrl-C this soon after the first kills the job.
 const INSISTENCE: Duration = Duration::from_secs(2);
@@ -37,11 +42,11 @@ pub struct Run {
 
 impl Run {
     pub async fn run(self, mut client: Client) -> Outcome {
-        let submission = weir_api::Submission { attached: true, ..self.job.submission()? };
+        let submission = weir_api::Submission { attached: true, one_stream: streams_are_one(), ..self.job.submission()? };
         let mut signals = Signals::catch()?;
         let id = submit(&mut client, &submission).await?;
         let is_kept = submission.output == Output::Kept;
-        if submission.array.as_ref().map_or(submission.lines.is_none(), |array| array.count() == 1) {
+        if submission.gang.is_none_or(|size| size == 1) && submission.array.as_ref().map_or(submission.lines.is_none(), |array| array.count() == 1) {
             tokio::task::spawn_local(forward_input(client.clone(), id, self.no_input));
         }
         if io::stderr().is_terminal() {
@@ -49,20 +54,36 @@ impl Run {
         }
 
         let (mut reader, mut controller) = (client.clone(), client.clone());
-        let follow = async {
+        let was_signalled = Notify::new();
+let follow = async {
             let wanted = OutputQuery { task: None, follow: true };
             let output = async {
                 if is_kept { copy_output(&mut reader, id, &wanted, Destination::Own).await } else { Ok(()) }
             };
             let end = async { Ok::<_, Failure>(patiently(async || client.attach(id).await).await?) };
-            tokio::try_join!(end, output)
+            let (mut end, mut output) = (pin!(end), pin!(output));
+            let job = tokio::select! {
+                job = &mut end => job?,
+                copied = &mut output => {
+                    copied?;
+                    return end.await;
+                }
+            };
+            let impatience = async {
+                was_signalled.notified().await;
+                tokio::time::sleep(LAST_WORDS).await;
+            };
+            tokio::select! {
+                copied = output => copied.map(|()| job),
+                () = impatience => Ok(job),
+            }
         };
         let followed = tokio::select! {
             followed = follow => followed,
-            error = signals.forward(&mut controller, id) => Err(error.into()),
+            error = signals.forward(&mut controller, id, &was_signalled) => Err(error.into()),
         };
         match followed {
-            Ok((job, ())) => Ok(conclude(&job, signals.last.map(|(action, _)| action))),
+            Ok(job) => Ok(conclude(&job, signals.last.map(|(action, _)| action))),
             Err(failure) => {
                 // If this fails too, the manager cancels the job once it misses us.
                 let _ = stop(&mut controller, id, Action::Cancel).await;
@@ -70,6 +91,12 @@ impl Run {
             }
         }
     }
+}
+
+/// As after `2>&1`, or on a terminal.
+fn streams_are_one() -> bool {
+    let identity = |stream: std::os::fd::BorrowedFd| nix::sys::stat::fstat(stream).map(|stat| (stat.st_dev, stat.st_ino)).ok();
+    identity(io::stdout().as_fd()).is_some_and(|out| Some(out) == identity(io::stderr().as_fd()))
 }
 
 async fn stop(client: &mut Client, id: JobId, action: Action) -> Result<(), Error> {
@@ -93,7 +120,7 @@ impl Signals {
     }
 
     /// Passes signals on to the job. Returns only if that fails.
-    async fn forward(&mut self, client: &mut Client, id: JobId) -> Error {
+    async fn forward(&mut self, client: &mut Client, id: JobId, heard: &Notify) -> Error {
         loop {
             let action = tokio::select! {
                 _ = self.interrupt.recv() => Action::Interrupt,
@@ -102,6 +129,7 @@ impl Signals {
             let insists =
                 action == Action::Interrupt && self.last.is_some_and(|(_, at)| at.elapsed() < INSISTENCE);
             self.last = Some((action, Instant::now()));
+heard.notify_one();
             if let Err(error) = stop(client, id, if insists { Action::Kill } else { action }).await {
                 return error;
             }
@@ -112,12 +140,11 @@ impl Signals {
 /// Says what the output has not, and gives the exit code.
 fn conclude(job: &Job, signalled: Option<Action>) -> u8 {
     let reason = job.reason.as_ref().filter(|reason| !reason.is_the_commands_own() && signalled.is_none());
-    if let Some(reason) = reason.filter(|_| job.state == State::Cancelled || job.output != Output::Kept) {
+    if let Some(reason) = reason.filter(|reason| reason.code == Reason::INPUT_GONE || job.state == State::Cancelled || job.output != Output::Kept) {
         show::note(&format!("job {}: {}", job.id, reason.message));
     }
     let code = match (job.exit_code, signalled) {
-        _ if reason.is_some_and(|reason| reason.code == Reason::TIME_LIMIT) => EXIT_TIME_LIMIT,
-        (Some(0), None) if job.state != State::Succeeded => 1,
+        
         (Some(code), _) => code as u8,
         (None, Some(Action::Interrupt)) => EXIT_INTERRUPTED,
         (None, Some(_)) => 128 + Signal::SIGTERM as u8,
@@ -146,11 +173,22 @@ async fn forward_input(mut client: Client, id: JobId, no_input: bool) {
 
 /// Empty at the end of the input.
 fn read_input() -> Bytes {
-    // In the background, reading a terminal then fails instead of stopping us.
+    // In the background, reading a terminal then fails instead of stopping us, until we are in front again.
     let _ = SigSet::from(Signal::SIGTTIN).thread_block();
     let mut buffer = vec![0; MAX_INPUT_CHUNK_BYTES];
-    let length = io::stdin().read(&mut buffer).unwrap_or(0);
-    Bytes::from(buffer).slice(..length)
+    loop {
+        match io::stdin().read(&mut buffer) {
+            Ok(length) => return Bytes::from(buffer).slice(..length),
+            Err(cause) if matches!(cause.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {
+                let _ = poll(&mut [PollFd::new(io::stdin().as_fd(), PollFlags::POLLIN)], PollTimeout::NONE);
+            }
+            Err(_) if io::stdin().is_terminal() => std::thread::sleep(Duration::from_millis(200)),
+            Err(cause) => {
+                show::note(&format!("the job's input ends here, as it cannot be read: {cause}"));
+                return Bytes::new();
+            }
+        }
+    }
 }
 
 async fn explain_wait(mut client: Client, id: JobId) {

@@ -13,15 +13,21 @@ pub struct Up {
     /// Run in the background, and return once it is ready
     #[arg(long, short)]
     detach: bool,
-    #[arg(long, hide = true)]
+    /// Given no options, do not repeat those that it last had
+#[arg(long)]
+afresh: bool,
+#[arg(long, hide = true)]
     background: bool,
     #[command(flatten)]
     options: daemon::Options,
 }
 
 impl Up {
-    pub fn run(self) -> Outcome {
+    pub fn run(mut self) -> Outcome {
         let home = Home::from_env()?;
+        if self.options == daemon::Options::default() && !self.afresh {
+            self.options = daemon::Options::last_used(&home);
+        }
         if self.background {
             daemon::background(&home)?;
         } else if self.detach {

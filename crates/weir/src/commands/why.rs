@@ -1,0 +1,75 @@
+use std::io;
+
+use weir_api::{Client, Holder, JobId, State};
+
+use crate::failure::Outcome;
+use crate::show::{self, Format};
+
+/// Explain why a job waits, and what would help
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  weir why 7
+  weir why 7 --json | jq .reason.code")]
+pub struct Why {
+    #[arg(value_parser = crate::job_options::job_id)]
+    id: JobId,
+    #[command(flatten)]
+    format: Format,
+}
+
+impl Why {
+    pub async fn run(self, mut client: Client) -> Outcome {
+        let why = client.why(self.id).await?;
+        if self.format.json { show::json(&why) } else { print(&why, &self.format) }?;
+        Ok(0)
+    }
+}
+
+fn print(why: &weir_api::Why, format: &Format) -> io::Result<()> {
+    let state = match (why.state, &why.reason) {
+        (State::Running, Some(_)) => "is running, but not all of it".into(),
+        (state, _) if state.has_ended() => format!("has ended ({})", state.name()),
+        (state, _) => format!("is {}", state.name()),
+    };
+    let reason = why.reason.as_ref().map_or(String::new(), |reason| format!(": {}", reason.message));
+    show::line(&format!("Job {} {state}{reason}.", why.id))?;
+    if let Some(at) = why.starts_by {
+        show::line(&format!("It starts by {}.", moment(at)))?;
+    } else if let Some(at) = why.room_by {
+        show::line(&format!("Time limits free enough room by {}, though others may be first.", moment(at)))?;
+    }
+    list("Its share:", &why.details)?;
+    if !why.groups.is_empty() {
+        show::line("")?;
+        super::groups::print(&why.groups, &why.capacity, format)?;
+    }
+    if !why.holders.is_empty() {
+        show::line("")?;
+        show::line(&format!("Who has what it needs ({} of {} jobs):", why.holders.len(), why.holder_count))?;
+        show::table(Some(["JOB", "GROUP", "USER", "TASKS", "HOLDS", "ENDS BY", "RECLAIM"]), why.holders.iter().map(row))?;
+    }
+    list("What you can do:", &why.advice)
+}
+
+fn list(title: &str, items: &[String]) -> io::Result<()> {
+    if !items.is_empty() {
+        show::line("")?;
+        show::line(title)?;
+    }
+    items.iter().try_for_each(|item| show::line(&format!("- {item}")))
+}
+
+fn moment(at: f64) -> String {
+    format!("{} (in {})", show::instant(at), show::span(at - weir_api::units::seconds(weir_api::units::now())))
+}
+
+fn row(holder: &Holder) -> [String; 7] {
+    let reclaim = match (holder.stopping, holder.protected) {
+        (true, _) => "stopping",
+        (false, true) => "protected",
+        (false, false) => "preemptible",
+    };
+    let ends = holder.ends_by.map_or("no limit".into(), show::instant);
+    let (job, tasks) = (holder.job.to_string(), holder.tasks.to_string());
+    [job, holder.group.clone(), holder.user.clone(), tasks, holder.holds.to_string(), ends, reclaim.into()]
+}
