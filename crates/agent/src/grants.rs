@@ -49,8 +49,7 @@ impl<'a> Grants<'a> {
         events: mpsc::Sender<Event>,
     ) -> io::Result<(Self, Vec<GrantState>)> {
         let (grants, slots, idle, tasks) = Default::default();
-        let mut this =
-            Self { agent, grants, slots, idle, busy_gpus: BTreeSet::new(), events, tasks };
+        let mut this = Self { agent, grants, slots, idle, busy_gpus: BTreeSet::new(), events, tasks };
         let mut states = Vec::new();
         for id in agent.folder.slots()? {
             if let Some(connection) = Slot::adopt(&agent.folder, id).await? {
@@ -130,8 +129,15 @@ impl<'a> Grants<'a> {
 
     fn accept(&mut self, id: GrantId, resources: &Resources) -> io::Result<()> {
         let wanted = (resources.get(GPU) / 1000) as usize;
-        let gpus: Vec<_> = self.agent.gpus.iter().filter(|gpu| !self.busy_gpus.contains(*gpu)).take(wanted).cloned().collect();
-if self.grants.contains_key(&id) {
+        let gpus: Vec<_> = self
+            .agent
+            .gpus
+            .iter()
+            .filter(|gpu| !self.busy_gpus.contains(*gpu))
+            .take(wanted)
+            .cloned()
+            .collect();
+        if self.grants.contains_key(&id) {
             return Ok(());
         } else if gpus.len() < wanted {
             return Err(io::Error::other("its GPUs are still in use"));

@@ -79,8 +79,14 @@ impl Replay {
 
     pub fn lose_running_task(&mut self) {
         if let Some(launch) = self.state.running.take() {
-            let exit =
-                Exit { launch, started: self.started, ended: now(), outcome: Outcome::Lost, stopped: false, output: None };
+            let exit = Exit {
+                launch,
+                started: self.started,
+                ended: now(),
+                outcome: Outcome::Lost,
+                stopped: false,
+                output: None,
+            };
             self.state.exits.push(exit);
         }
     }

@@ -39,6 +39,7 @@ pub struct Agent {
 impl Agent {
     /// The node offers what it detects, except where `declared` says otherwise.
     pub fn new(folder: &Path, declared: Resources, labels: Labels) -> Result<Self, Error> {
+        process_tree::check_kernel()?;
         let resources = detect::complete(declared);
         let gpus = detect::gpu_names(resources.whole_gpus()?)?;
         let prepare = || {

@@ -40,15 +40,35 @@ fn families(all: &[Stat], is_root: impl Fn(&Stat) -> bool) -> Vec<&Stat> {
     found
 }
 
+/// Walks down from this process, so that its cost does not grow with the machine's other tasks.
 pub fn signal_descendants(signal: Signal) {
-    let own = Pid::this().as_raw();
-    for stat in families(&processes(), |stat| stat.ppid == own) {
-        // It may have ended since the scan.
-        let _ = kill(Pid::from_raw(stat.pid), signal);
-        if stat.state == 'T' {
-            let _ = kill(Pid::from_raw(stat.pid), Signal::SIGCONT);
-        }
+    let children_of = |pid: i32| {
+        let threads = Process::new(pid).and_then(|process| process.tasks()).into_iter().flatten().flatten();
+        threads.flat_map(|thread| thread.children().unwrap_or_default()).map(|child| child as i32)
+    };
+    // All are found before any is signalled, as the children of one that dies move elsewhere.
+    let mut found: Vec<_> = children_of(Pid::this().as_raw()).collect();
+    let mut next = 0;
+    while let Some(&parent) = found.get(next) {
+        found.extend(children_of(parent));
+        next += 1;
     }
+    for pid in found.into_iter().map(Pid::from_raw) {
+        // It may have ended since, or be stopped and so unable to act on the signal.
+        let _ = kill(pid, signal).and_then(|()| kill(pid, Signal::SIGCONT));
+    }
+}
+
+/// Distributions' kernels all list a process's children, but one can be built without.
+pub fn check_kernel() -> Result<(), weir_api::Error> {
+    std::fs::metadata("/proc/thread-self/children").map(drop).map_err(|cause| {
+        let message = format!("cannot list a process's children, so tasks could not be stopped: {cause}");
+        weir_api::Error::new(
+            weir_api::Code::System,
+            message,
+            "mount /proc, on a kernel with CONFIG_PROC_CHILDREN",
+        )
+    })
 }
 
 /// Kills what a dead supervisor left behind: the rest of its session, and their descendants.

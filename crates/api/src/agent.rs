@@ -41,8 +41,8 @@ pub struct Program {
     pub umask: Option<u32>,
     pub output: Output,
     pub many_tasks: bool,
-pub one_stream: bool,
-pub gang: Option<Gang>,
+    pub one_stream: bool,
+    pub gang: Option<Gang>,
     pub time_limit: Option<Micros>,
     pub grace: Micros,
     /// A client feeds its input and reads its output as it comes.
@@ -133,8 +133,8 @@ pub enum Outcome {
     Exited(i32),
     Signalled(i32),
     TimedOut,
-/// It was stopped to make room for another job (R6). Only the manager knows this.
-Evicted,
+    /// It was stopped to make room for another job (R6). Only the manager knows this.
+    Evicted,
     /// It could not be started, or its output could not be kept.
     Fault {
         code: i32,
@@ -159,9 +159,9 @@ pub struct Exit {
     pub started: Micros,
     pub ended: Micros,
     pub outcome: Outcome,
-/// It was told to stop before it ended, so even an exit code of 0 may not mean that its work is done.
-#[serde(default, skip_serializing_if = "std::ops::Not::not")]
-pub stopped: bool,
+    /// It was told to stop before it ended, so even an exit code of 0 may not mean that its work is done.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub stopped: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub output: Option<KeptOutput>,
 }

@@ -78,7 +78,6 @@ impl Config {
             guard_shares: table.guard_shares,
             use_scales_weight: table.use_scales_weight,
             max_running_per_user: table.max_running_per_user,
-            knobs: usual.knobs,
         };
         let mut listed: Vec<_> = document.groups.iter().collect();
         listed.sort_by_key(|(name, _)| name.span().start);

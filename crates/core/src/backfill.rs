@@ -38,19 +38,32 @@ impl Scheduler {
         standing
     }
 
-    /// Starts work whose time limit ends before the holder starts, that which should end soonest first.
+    /// Starts work whose time limit ends before the holder starts, that which should take least room and time first.
     pub(crate) fn backfill(&mut self, out: &mut Effects) {
-        let Some(latest) = self.holds.values().filter_map(|hold| hold.start).max() else { return };
-        let k = self.tree.policy.knobs;
+        if self.backfill_below_quota(out) {
+            self.backfill_if(|_, _| true, out);
+        }
+    }
+
+    /// Being short gives no claim on another group's share, so groups below their quota come first. Says
+    /// whether any other work might fit.
+    pub(crate) fn backfill_below_quota(&mut self, out: &mut Effects) -> bool {
+        self.backfill_if(Self::is_below_quota, out)
+    }
+
+    /// Says whether `admits` turned any class away.
+    fn backfill_if(&mut self, admits: impl Fn(&Self, &Class) -> bool, out: &mut Effects) -> bool {
+        let mut turned_away = false;
+        let Some(latest) = self.holds.values().filter_map(|hold| hold.start).max() else { return false };
+
         let mut candidates = Vec::new();
         for (_, shape) in self.shapes.iter().filter(|(_, shape)| !shape.limited.is_empty()) {
             if self.nodes.find(&self.nodes.held_index, shape.key(), &mut Memo::default(), |_| true).is_some()
             {
                 let short = shape.limited.iter().take_while(|&&(limit, _)| self.now + limit <= latest);
-                candidates.extend(short.take(CLASSES_COMPARED).map(|&(limit, id)| {
+                candidates.extend(short.take(CLASSES_COMPARED).map(|&(_, id)| {
                     let class = &self.classes[id];
-                    let predicted = self.tree.shares[class.user].run_times.predict(limit, k[2]) as f64;
-                    let area = predicted * class.need.dominant_share(&self.tree.whole).powf(k[3]);
+                    let area = self.predicted_run(class) as f64 * class.need.dominant_share(&self.tree.whole);
                     (area.log2() as i32, id)
                 }));
             }
@@ -62,8 +75,15 @@ impl Scheduler {
             while let Some(next) = (0..classes.len()).min_by(|&a, &b| self.fair_order(classes[a], classes[b]))
             {
                 let (id, class) = (classes[next], &self.classes[classes[next]]);
-                let may_start = class.listed.is_some() && self.within_bounds(class).is_ok();
-                match may_start.then(|| self.place(id, |held| self.ends_first(class, held))).flatten() {
+                let has_turn = self.holds.get(&id).is_some_and(|hold| hold.turn.is_some());
+                let is_admitted = admits(self, class);
+                turned_away |= !is_admitted;
+                let may_start =
+                    is_admitted && !has_turn && class.listed.is_some() && self.within_bounds(class).is_ok();
+                match may_start
+                    .then(|| self.place(id, |held| held.class == id || self.ends_first(class, held)))
+                    .flatten()
+                {
                     Some(placement) => {
                         self.start(id, &placement, out);
                         self.tree.settle_order(self.now);
@@ -72,6 +92,7 @@ impl Scheduler {
                 }
             }
         }
+        turned_away
     }
 
     /// Compares two classes as R3 does: by the ranks of the shares at which their paths part.

@@ -3,13 +3,15 @@
 use crate::grants::Standing;
 use crate::place::Placement;
 use crate::queue::ClassId;
+use crate::vector::Vector;
 use crate::victims::Plan;
-use crate::{Effect, Effects, NodeId, RequestId, Scheduler, Time};
+use crate::{Effect, Effects, GrantId, NodeId, RequestId, Scheduler, Time};
 
 #[derive(Debug)]
 pub struct Claim {
     pub request: RequestId,
     pub placement: Placement,
+    victims: Vec<GrantId>,
     safe_until: Time,
 }
 
@@ -21,15 +23,31 @@ impl Scheduler {
     /// Evicts a plan's victims, and keeps the room for the class's first request.
     pub(crate) fn claim(&mut self, class: ClassId, plan: Plan, out: &mut Effects) {
         let claimant = self.classes[class].first();
-        for grant in plan.victims {
+        for &grant in &plan.victims {
             self.set_standing(grant, Standing::Stopping);
             out.list.push(Effect::Evicted { grant, request: self.grants[&grant].request, claimant });
         }
-        let claim =
-            Claim { request: claimant, placement: plan.placement, safe_until: self.begin_turn(class) };
+        let claim = Claim {
+            request: claimant,
+            placement: plan.placement,
+            victims: plan.victims,
+            safe_until: self.note_start(class),
+        };
         self.charge(class, self.classes[class].terms.size.into());
         self.promise(&claim, 1);
-        self.claims.push(claim);
+        let holds =
+            claim.placement.iter().filter_map(|&(node, _)| self.nodes.list[node as usize].held.as_ref());
+        for holder in holds.map(|held| held.class).collect::<Vec<_>>() {
+            self.forecast(holder);
+            self.pass.begin_again();
+        }
+        if self.is_ready(&claim) { self.fulfil(&claim, out) } else { self.claims.push(claim) }
+    }
+
+    fn fulfil(&mut self, claim: &Claim, out: &mut Effects) {
+        self.promise(claim, -1);
+        // Any hold on its nodes has already made way for it.
+        self.issue(claim.request, &claim.placement, claim.safe_until, |_, _, _| Standing::Plain, out);
     }
 
     /// Enters a claim with its nodes and its request (1), or takes it out (-1).
@@ -39,6 +57,7 @@ impl Scheduler {
         for &(node, count) in &claim.placement {
             self.nodes.update(node, sign < 0, |node| node.claimed.shift(resources, count as i64 * sign));
         }
+        self.tree.update_path(class.user, |share| share.claimed.shift(&class.need, sign));
         self.update_request(claim.request, |request| {
             request.claimed = request.claimed.strict_add_signed(tasks)
         });
@@ -48,8 +67,7 @@ impl Scheduler {
     pub(crate) fn start_claimants(&mut self, out: &mut Effects) {
         for claim in std::mem::take(&mut self.claims) {
             if self.is_ready(&claim) {
-                self.promise(&claim, -1);
-                self.issue(claim.request, &claim.placement, claim.safe_until, out);
+                self.fulfil(&claim, out);
             } else {
                 self.claims.push(claim);
             }
@@ -61,14 +79,36 @@ impl Scheduler {
         let resources = &self.shapes[class.shape].resources;
         let has_room = |&(node, count): &(NodeId, u64)| {
             let unused = self.nodes.kind(node).capacity.less(&self.nodes.list[node as usize].used);
-            resources.times(count).fits_in(&unused)
+            // It must leave earlier claimants what their own victims will not.
+            let room =
+                self.claims.iter().fold(unused, |room, earlier| room.less(&self.uncovered(earlier, node)));
+            resources.times(count).fits_in(&room)
         };
-        // A claim is counted as held, so a group is past its `max` for as long as its victims stay.
-        let with_victims = |share: usize, r| match &self.tree.shares[share] {
-            share if share.stopping.get(r) > 0 => share.held.get(r),
+        // A group must stay within its `max` while victims of its own are still stopping.
+        let earlier = self.claims.iter().map(|earlier| &self.classes[self.requests[&earlier.request].class]);
+        let with_victims = |id: usize, r| match &self.tree.shares[id] {
+            share if share.stopping.get(r) > 0 && class.need.get(r) > 0 => {
+                let below =
+                    earlier.clone().filter(|other| self.tree.path(other.user).any(|above| above == id));
+                let promised: u64 = below.chain([class]).map(|class| class.need.get(r)).sum();
+                share.held.get(r) - share.claimed.get(r) + promised
+            }
             _ => 0,
         };
         claim.placement.iter().all(has_room) && self.over_max(class.user, with_victims).is_none()
+    }
+
+    /// What a claim needs on a node beyond what its victims there still have.
+    fn uncovered(&self, claim: &Claim, node: NodeId) -> Vector {
+        let Some(&(_, count)) = claim.placement.iter().find(|&&(own, _)| own == node) else {
+            return Vector::default();
+        };
+        let resources = |class: ClassId| &self.shapes[self.classes[class].shape].resources;
+        let victims =
+            claim.victims.iter().filter_map(|id| self.grants.get(id)).filter(|victim| victim.node == node);
+        victims.fold(resources(self.requests[&claim.request].class).times(count), |need, victim| {
+            need.less(resources(victim.class))
+        })
     }
 
     /// Withdraws a request's claims, the newest first, until they are for no more than `most` tasks.
@@ -91,18 +131,20 @@ impl Scheduler {
         }
     }
 
+    /// The rules have changed, and may no longer allow what was promised.
+    pub(crate) fn withdraw_past_bounds(&mut self) {
+        let is_past = |this: &Self, claim: &Claim| {
+            this.is_over_a_bound(&this.classes[this.requests[&claim.request].class])
+        };
+        while let Some(place) = self.claims.iter().rposition(|claim| is_past(self, claim)) {
+            self.withdraw(place);
+        }
+    }
+
     fn withdraw(&mut self, place: usize) {
         let claim = self.claims.remove(place);
         let class = self.requests[&claim.request].class;
         self.promise(&claim, -1);
         self.charge(class, -i64::from(self.classes[class].terms.size));
-    }
-
-    /// Takes the claims out of what the groups hold (-1), or puts them back (1).
-    pub(crate) fn shift_claimed(&mut self, sign: i64) {
-        for claim in &self.claims {
-            let class = &self.classes[self.requests[&claim.request].class];
-            self.tree.update_path(class.user, |share| share.held.shift(&class.need, sign));
-        }
     }
 }

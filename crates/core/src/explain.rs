@@ -107,7 +107,7 @@ impl Scheduler {
         let lacks_room = matches!(wait, Wait::NoRoom { .. } | Wait::Holding { .. } | Wait::HeldFor(_));
         let reclaim = match books.waiting_since + policy.reclaim_after {
             _ if !lacks_room => Reclaim::BesideThePoint,
-            _ if !shares[shares[class.user].parent].has_quota_for(&class.need) => Reclaim::AboveQuota,
+            _ if !self.own_share(class).has_quota_for(&class.need) => Reclaim::AboveQuota,
             at if at > self.now => Reclaim::NotBefore(at),
             _ => Reclaim::NoVictims,
         };
@@ -134,7 +134,7 @@ impl Scheduler {
                 _ => None,
             },
             reclaim,
-            turn_at: (lacks_room && self.is_oversize(class)).then(|| books.waiting_since + policy.turn_after),
+            turn_at: (lacks_room && self.is_oversize(class)).then(|| self.turn_promised_by(class)),
             backfill_within: self
                 .hold_in_the_way(id)
                 .filter(|_| lacks_room)

@@ -28,9 +28,9 @@ pub struct Grant {
 impl Scheduler {
     /// Starts a class's first request in free room.
     pub(crate) fn start(&mut self, class: ClassId, placement: &Placement, out: &mut Effects) {
-        let (request, safe_until) = (self.classes[class].first(), self.begin_turn(class));
+        let (request, safe_until) = (self.classes[class].first(), self.note_start(class));
         self.charge(class, self.classes[class].terms.size.into());
-        self.issue(request, placement, safe_until, out);
+        self.issue(request, placement, safe_until, Self::enter_held_room, out);
     }
 
     /// Makes the grants of one start, which has been charged to the groups.
@@ -39,12 +39,13 @@ impl Scheduler {
         request: RequestId,
         placement: &Placement,
         safe_until: Time,
+        enter: impl Fn(&mut Self, ClassId, NodeId) -> Standing,
         out: &mut Effects,
     ) {
         let class = self.requests[&request].class;
         for &(node, count) in placement {
             for _ in 0..count {
-                let (grant, standing) = (self.next_grant, self.enter_held_room(class, node));
+                let (grant, standing) = (self.next_grant, enter(self, class, node));
                 self.enter_grant(grant, request, node, (self.now, safe_until), standing);
                 out.list.push(Effect::Granted { grant, request, node, safe_until });
             }

@@ -2,11 +2,13 @@
 //! It stays on those nodes until the class starts: choosing afresh at every event would drain the cluster for
 //! one job and then give the room to another.
 
+use crate::admit::Blocked;
 use crate::grants::Standing;
 use crate::nodes::HeldRoom;
 use crate::place::Placement;
 use crate::queue::ClassId;
 use crate::room::Memo;
+use crate::turns::Due;
 use crate::vector::Vector;
 use crate::{Effects, NodeId, SECOND, Scheduler, Time};
 
@@ -18,8 +20,10 @@ const NODES_COMPARED: usize = 64;
 pub struct Hold {
     pub placement: Placement,
     pub start: Option<Time>,
-    /// It is a large job's turn, which other holds give way to.
-    pub is_turn: bool,
+    /// Set if it is a turn, which other holds give way to.
+    pub turn: Option<Due>,
+    /// Other work may run until this, even if the holder could start sooner.
+    not_before: Time,
     /// It has kept work out or let work in. Until then it has cost nothing, and lasts only for one pass.
     pub is_felt: bool,
     pub since: Time,
@@ -29,8 +33,8 @@ pub struct Hold {
 
 impl Scheduler {
     /// Holds room for a class, if nodes can be found that are not held for another.
-    pub(crate) fn hold(&mut self, id: ClassId, is_turn: bool) -> bool {
-        if self.holds.contains_key(&id) || self.holds.len() >= MAX_HOLDS.min(self.nodes.up) {
+    pub(crate) fn hold(&mut self, id: ClassId) -> bool {
+        if !self.may_hold(id) {
             return false;
         }
         let Some((placement, _)) =
@@ -38,14 +42,31 @@ impl Scheduler {
         else {
             return false;
         };
-        self.hold_on(id, placement, is_turn);
+        self.hold_on(id, placement, None);
         true
     }
 
-    pub(crate) fn hold_on(&mut self, id: ClassId, placement: Placement, is_turn: bool) {
+    pub(crate) fn may_hold(&self, id: ClassId) -> bool {
+        let held_nodes: usize = self.holds.values().map(|hold| hold.placement.len()).sum();
+        held_nodes < self.nodes.up
+            && self.classes[id].listed.is_some()
+            && self.holds.len() < MAX_HOLDS
+            && !self.holds.contains_key(&id)
+    }
+
+    pub(crate) fn hold_on(&mut self, id: ClassId, placement: Placement, turn: Option<Due>) {
         self.pass.next_node += NODES_COMPARED;
-        let (since, idle) = (self.now, (0.0, self.now));
-        self.holds.insert(id, Hold { placement, start: None, is_turn, is_felt: is_turn, since, idle });
+        let carried = self.classes[id].last_hold.filter(|&(_, ended)| ended == self.now);
+        let (since, idle) = (carried.map_or(self.now, |(since, _)| since), (0.0, self.now));
+        self.holds.insert(
+            id,
+            Hold { placement, start: None, turn, not_before: 0, is_felt: turn.is_some(), since, idle },
+        );
+        self.forecast(id);
+    }
+
+    pub(crate) fn hold_until(&mut self, id: ClassId, at: Time) {
+        self.holds.get_mut(&id).expect("the class has a hold").not_before = at;
         self.forecast(id);
     }
 
@@ -104,16 +125,16 @@ impl Scheduler {
     }
 
     /// Works out when the holder can start, and what will be to spare on each of its nodes then.
-    fn forecast(&mut self, class: ClassId) {
+    pub(crate) fn forecast(&mut self, class: ClassId) {
         let resources = &self.shapes[self.classes[class].shape].resources;
         let needs: Vec<_> = self.holds[&class]
             .placement
             .iter()
             .map(|&(node, tasks)| (node, resources.times(tasks)))
             .collect();
-        let start = needs
-            .iter()
-            .try_fold(0, |start: Time, (node, need)| Some(start.max(self.ready_at(*node, need)?)));
+        let start = needs.iter().try_fold(self.holds[&class].not_before, |start: Time, (node, need)| {
+            Some(start.max(self.ready_at(*node, need)?))
+        });
         for (node, need) in needs {
             let ended =
                 start.into_iter().flat_map(|start| self.nodes.list[node as usize].ending.range(..=start));
@@ -129,7 +150,9 @@ impl Scheduler {
             return;
         }
         self.charge_idle_room(class);
-        for (node, _) in self.holds.remove(&class).expect("the class has a hold").placement {
+        let hold = self.holds.remove(&class).expect("the class has a hold");
+        self.classes[class].last_hold = Some((hold.since, self.now));
+        for (node, _) in hold.placement {
             let books = &self.nodes.list[node as usize];
             let targets = books.preemptible.iter().copied().filter(|_| !books.let_in.is_zero());
             for grant in targets.filter(|id| self.grants[id].standing == Standing::LetIn).collect::<Vec<_>>()
@@ -155,22 +178,37 @@ impl Scheduler {
 
     /// Before the pass: starts the holders that can start, and lifts the holds that no longer stand.
     pub(crate) fn review_holds(&mut self, out: &mut Effects) {
-        for id in self.holds.keys().copied().collect::<Vec<_>>() {
-            let Some(hold) = self.holds.get(&id) else { continue };
-            let class = &self.classes[id];
-            if self.within_bounds(class).is_err() || !(hold.is_turn || self.keeps_hold(id)) {
-                self.end_hold(id);
-            } else if let Some(placement) = self.place(id, |held| held.class == id) {
-                self.start(id, &placement, out);
-            } else if let Some(plan) = self.find_victims(id) {
-                self.claim(id, plan, out);
-            } else {
-                self.charge_idle_room(id);
-                self.forecast(id);
-                self.give_up_if_overdue(id);
-            }
-            self.tree.settle_order(self.now);
+        let ids: Vec<_> = self.holds.keys().copied().collect();
+        for &id in &ids {
+            self.charge_idle_room(id);
+            self.forecast(id);
+            self.give_up_if_overdue(id);
         }
+        for id in ids {
+            if !self.holds.contains_key(&id) {
+                continue;
+            } else if self.within_bounds(&self.classes[id]).is_ok() && self.keeps_hold(id) {
+                self.start_holder(id, out);
+            } else {
+                self.end_hold(id);
+            }
+        }
+    }
+
+    /// Starts a holder, or evicts for it, if that can be done now. Says whether its hold is over.
+    pub(crate) fn start_holder(&mut self, id: ClassId, out: &mut Effects) -> bool {
+        if self.holds[&id].not_before > self.now {
+            self.backfill(out);
+        }
+        if self.within_bounds(&self.classes[id]).is_err() {
+            self.end_hold(id);
+        } else if let Some(placement) = self.place(id, |held| held.class == id) {
+            self.start(id, &placement, out);
+        } else if let Some(plan) = self.find_victims(id) {
+            self.claim(id, plan, out);
+        }
+        self.tree.settle_order(self.now);
+        !self.holds.contains_key(&id)
     }
 
     /// When a hold with no known start is given up. Each one in a row lasts twice as long.
@@ -193,6 +231,17 @@ impl Scheduler {
             }
             self.classes[id].failed_holds += 1;
             self.end_hold(id);
+            self.classes[id].last_hold = None;
+        }
+    }
+
+    /// The pass may have used up a bound that a holder needs, or lifted a hold that was in its way.
+    pub(crate) fn recheck_holders(&mut self, out: &mut Effects) {
+        while let Some(&id) = self.holds.keys().find(|&&id| self.admit(id) != Err(Blocked::NoRoom)) {
+            match self.admit(id) {
+                Ok(placement) => self.start(id, &placement, out),
+                Err(_) => self.end_hold(id),
+            }
         }
     }
 

@@ -142,7 +142,7 @@ impl Nodes {
         let node = &self.list[id as usize];
         let unused =
             if node.up { self.kinds[node.kind].capacity.less(&node.used) } else { Vector::default() };
-        if node.claimed.is_zero() { unused } else { unused.less(&node.claimed.less(&node.stopping)) }
+        if node.claimed.is_zero() { unused } else { unused.less(&node.claimed) }
     }
 
     /// What will be free once the victims have gone and the claimants have started.

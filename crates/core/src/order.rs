@@ -63,7 +63,7 @@ impl Tree {
         Rank {
             no_quota,
             fullness: (asked.map(fullness).fold(0.0, f64::max) as f32).to_bits(),
-            usage: share.usage.value(now, self.policy.half_life).to_bits(),
+            usage: self.recent_use(now, share).to_bits(),
         }
     }
 

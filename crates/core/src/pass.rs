@@ -15,8 +15,11 @@ use crate::{Effects, Scheduler, Time};
 /// Bounds one tick, so that the caller can commit, send and listen in between.
 const MAX_STARTS_PER_TICK: usize = 20_000;
 /// Searches through the whole queue or all the grants are counted in steps. Up to this many are free. Past
-/// that, the next search waits a microsecond for each, so that they never take more than a part of the time.
-const FREE_STEPS: usize = 20_000;
+/// that, the next search waits in proportion, so that they never take more than a part of the time.
+const FREE_STEPS: usize = 100_000;
+const MAX_STEPS_PER_TICK: usize = 5_000_000;
+
+const STEPS_PER_MICROSECOND: usize = 4;
 
 /// Room only shrinks during a pass, so whatever it once finds blocked stays blocked.
 #[derive(Debug, Default)]
@@ -28,7 +31,7 @@ pub struct Pass {
     passed_over: Vec<ClassId>,
     /// Where the next search for room to hold begins.
     pub next_node: usize,
-    pub may_search: bool, pub longest: Time,
+    searches: bool,
     next_search_at: Time,
     steps: Cell<usize>,
     wake_at: Cell<Option<Time>>,
@@ -40,6 +43,11 @@ impl Pass {
         self.number += 1;
         self.first_hopeful_shape = 0;
         self.passed_over.clear();
+    }
+
+    /// A tick that has spent many steps leaves the rest of the search to a later one.
+    pub fn may_search(&self) -> bool {
+        self.searches && self.steps.get() < MAX_STEPS_PER_TICK
     }
 
     pub fn spend(&self, steps: usize) {
@@ -56,7 +64,7 @@ impl Scheduler {
     pub(crate) fn tick(&mut self, out: &mut Effects) {
         self.settle();
         self.pass.begin_again();
-        self.pass.may_search = self.now >= self.pass.next_search_at;
+        self.pass.searches = self.now >= self.pass.next_search_at;
         self.pass.steps.set(0);
         self.pass.wake_at.set(None);
         self.wake_at(self.pass.next_search_at);
@@ -64,18 +72,23 @@ impl Scheduler {
         self.start_claimants(out);
         self.review_holds(out);
         self.take_turns(out);
-        if self.tree.policy.knobs[15] == 1.0 { self.backfill(out); }
-let mut is_finished = self.grant_in_fair_order(out);
+        self.backfill_below_quota(out);
+        let mut is_finished = self.grant_in_fair_order(out);
         if is_finished {
             let number = self.pass.number;
             self.backfill(out);
-            // A holder that was backfilled into another's room has left its own.
+            self.recheck_holders(out);
+            // A hold that has gone since leaves room that the fair order has not been offered.
             is_finished = self.pass.number == number;
         }
         self.close_holds();
 
-        if self.pass.may_search && self.pass.steps.get() > FREE_STEPS {
-            self.pass.next_search_at = self.now + self.pass.steps.get() as Time;
+        if self.pass.searches && self.pass.steps.get() > FREE_STEPS {
+            self.pass.next_search_at = self.now + (self.pass.steps.get() / STEPS_PER_MICROSECOND) as Time;
+            // A search that ran to its end need not be repeated until something changes.
+            if !self.pass.may_search() {
+                self.wake_at(self.pass.next_search_at);
+            }
         }
         out.wake_at = if is_finished { self.pass.wake_at.get() } else { Some(self.now) };
     }
@@ -96,10 +109,13 @@ let mut is_finished = self.grant_in_fair_order(out);
                 None => return true,
                 Some((class, Move::Claim(plan))) => self.claim(class, plan, out),
                 Some((class, Move::Start(placement))) => {
-                    let passed_over = std::mem::take(&mut self.pass.passed_over);
+                    let mut passed_over = std::mem::take(&mut self.pass.passed_over);
+                    self.pass.passed_over =
+                        passed_over.extract_if(.., |&mut other| self.gives_way(other, class)).collect();
                     // A new hold may cover the room that was found, so then the search is made again.
-                    if passed_over.into_iter().filter(|&other| self.hold(other, false)).count() == 0 {
+                    if passed_over.into_iter().filter(|&other| self.hold(other)).count() == 0 {
                         self.start(class, &placement, out);
+                        self.turns.fair_order_has_moved = true;
                     }
                 }
             }
@@ -150,9 +166,8 @@ let mut is_finished = self.grant_in_fair_order(out);
             }
         }
         self.classes[id].blocked_in = self.pass.number;
-        let has_place = self.holds.len() + self.pass.passed_over.len() < MAX_HOLDS.min(self.nodes.up);
-        if blocked == Blocked::NoRoom && has_place && !self.holds.contains_key(&id) && self.deserves_hold(id)
-        {
+        let has_place = self.pass.passed_over.len() < MAX_HOLDS;
+        if blocked == Blocked::NoRoom && has_place && self.may_hold(id) && self.deserves_hold(id) {
             self.pass.passed_over.push(id);
         }
         None
@@ -166,7 +181,7 @@ let mut is_finished = self.grant_in_fair_order(out);
     }
 
     fn may_reclaim(&self) -> bool {
-        self.pass.may_search && !(self.preemptible.is_empty() && self.claims.is_empty())
+        self.pass.may_search() && !(self.preemptible.is_empty() && self.claims.is_empty())
     }
 
     /// Lets a pass over a full cluster end without asking every group.

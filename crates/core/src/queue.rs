@@ -12,6 +12,10 @@ use crate::{Ask, RequestId, SECOND, Scheduler, Time};
 
 pub type ClassId = usize;
 
+/// Among a user's jobs of one priority, each stands as if submitted this many of its time limits later. So
+/// short jobs go first, and yet none is passed for ever. A job with no limit counts as a day long.
+const DELAY_PER_LIMIT: u64 = 4;
+
 /// A request's place among its user's: the lowest goes first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Turn {
@@ -65,6 +69,8 @@ pub struct Class {
     pub blocked_in: u64,
     /// How many holds in a row have been given up for it.
     pub failed_holds: u32,
+    /// When its last hold began and ended. One that is made again at once goes on from there.
+    pub last_hold: Option<(Time, Time)>,
 }
 
 impl Class {
@@ -117,13 +123,15 @@ impl Scheduler {
             listed: None,
             blocked_in: 0,
             failed_holds: 0,
+            last_hold: None,
         });
         self.judge_class(class);
-        let k = self.tree.policy.knobs;
-        let limit = ask.time_limit.unwrap_or(86_400 * SECOND) as f64;
-        let delay =
-            (limit * k[0] + limit * k[1] * self.classes[class].need.dominant_share(&self.tree.whole)) as Time;
-        let turn = Turn { priority: Reverse(ask.priority), due: ask.submitted_at + delay, request: id };
+        let delay = ask.time_limit.unwrap_or(86_400 * SECOND).saturating_mul(DELAY_PER_LIMIT);
+        let turn = Turn {
+            priority: Reverse(ask.priority),
+            due: ask.submitted_at.saturating_add(delay),
+            request: id,
+        };
         let request = Request { class, turn, want: 0, claimed: 0, granted: 0, waiting_since: self.now };
         assert!(self.requests.insert(id, request).is_none(), "request {id} is already open");
     }

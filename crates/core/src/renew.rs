@@ -28,6 +28,8 @@ impl Scheduler {
         let still_suits = node.up && kind.has(&shape.labels) && node.used.fits_in(&kind.capacity);
         let is_wanted = grant.standing != Standing::Plain
             || !node.claimed.is_zero()
+// Victims are already stopping for the tasks that it has left.
+|| (request.claimed > 0 && request.unclaimed() == 0)
             || node.held.as_ref().is_some_and(|held| held.need.overlaps(&shape.resources))
             // Only a pass can give a large job its turn.
             || (self.now > grant.granted_at + SECOND && self.a_turn_may_be_due());

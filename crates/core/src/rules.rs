@@ -17,7 +17,6 @@ pub struct Policy {
     pub guard_shares: bool,
     pub use_scales_weight: bool,
     pub max_running_per_user: Option<u64>,
-    pub knobs: [f64; 16],
 }
 
 impl Default for Policy {
@@ -26,11 +25,10 @@ impl Default for Policy {
             half_life: 86_400 * SECOND,
             reclaim_after: 30 * SECOND,
             loan: 4 * 3600 * SECOND,
-            turn_after: 2 * 3600 * SECOND,
+            turn_after: 3 * 86_400 * SECOND,
             guard_shares: false,
             use_scales_weight: false,
             max_running_per_user: None,
-            knobs: [0.0; 16],
         }
     }
 }

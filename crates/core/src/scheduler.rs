@@ -13,6 +13,7 @@ use crate::pass::Pass;
 use crate::queue::{Class, ClassId, Lane, Request, Terms};
 use crate::shapes::{Pool, Shape, ShapeId};
 use crate::tree::{ShareId, Tree};
+use crate::turns::Turns;
 use crate::vector::{Catalog, Vector};
 use crate::*;
 
@@ -35,6 +36,7 @@ pub struct Scheduler {
     /// The waiting classes, by when their first request began to wait.
     pub(crate) by_age: BTreeSet<(Time, ClassId)>,
     pub(crate) holds: BTreeMap<ClassId, Hold>,
+    pub(crate) turns: Turns,
     pub(crate) claims: Vec<Claim>,
     /// The grants that may be reclaimed, by the share of their group's own jobs.
     pub(crate) preemptible: BTreeMap<ShareId, BTreeSet<GrantId>>,
@@ -62,6 +64,7 @@ impl Scheduler {
             touched_limits: BTreeSet::new(),
             by_age: BTreeSet::new(),
             holds: BTreeMap::new(),
+            turns: Turns::default(),
             claims: Vec::new(),
             preemptible: BTreeMap::new(),
             gangs: FxHashMap::default(),
@@ -79,6 +82,8 @@ impl Scheduler {
             Input::Configure(rules) => {
                 self.tree.configure(&rules, &mut self.catalog);
                 self.touched_limits.clear();
+                self.settle_guards();
+                self.withdraw_past_bounds();
                 self.judge_all_classes();
             }
             Input::Group(name) => drop(self.tree.own(&name)),
@@ -121,11 +126,7 @@ impl Scheduler {
     /// Every group that has rules or has had work, each followed by those below it.
     pub fn groups(&mut self) -> Vec<GroupStatus> {
         self.settle();
-        // What is only claimed is not held yet.
-        self.shift_claimed(-1);
-        let statuses = self.tree.statuses(&self.catalog);
-        self.shift_claimed(1);
-        statuses
+        self.tree.statuses(&self.catalog)
     }
 
     /// The use that has changed since the last call, for the caller to keep across restarts.

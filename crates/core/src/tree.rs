@@ -42,6 +42,7 @@ pub struct Share {
     /// With the room that it has claimed, and with its victims that are still stopping.
     pub held: Vector,
     pub running: u64,
+    pub claimed: Vector,
     pub stopping: Vector,
     /// What is kept available for it, what its firm work holds, and the sum of its children's commitments.
     pub guard: Vector,
@@ -56,7 +57,8 @@ pub struct Share {
     pub asks: Vector,
     pub usage: Usage,
     pub run_times: RunTimes,
-    /// When a job of its own that is larger than its quota last started.
+    /// When a job of its own that is larger than its quota last started in held room, and last did in a turn.
+    pub last_large_start: Option<Time>,
     pub last_turn: Option<Time>,
     /// The children with waiting work, whoever is next first.
     pub line: Vec<(Rank, ShareId)>,
@@ -253,7 +255,7 @@ impl Tree {
                 name: share.name.clone(),
                 demand: catalog.amounts(&demand.collect()),
                 quota: catalog.amounts(&share.quota),
-                held: catalog.amounts(&share.held),
+                held: catalog.amounts(&share.held.less(&share.claimed)),
                 unmet_min: unmet.map(|(resource, _)| catalog.name(resource)).collect(),
             }
         };

@@ -4,8 +4,9 @@
 use std::collections::VecDeque;
 use std::f64::consts::LN_2;
 
-use crate::tree::{Kind, ROOT, ShareId, Tree};
-use crate::{SECOND, Time};
+use crate::queue::Class;
+use crate::tree::{Kind, ROOT, Share, ShareId, Tree};
+use crate::{SECOND, Scheduler, Time};
 
 /// Past use never takes a weight below this fraction of itself.
 const LEAST_WEIGHT: f64 = 1.0 / 16.0;
@@ -21,7 +22,7 @@ pub struct Usage {
 }
 
 impl Usage {
-    pub fn value(&self, now: Time, half_life: Time) -> f64 {
+    fn value(&self, now: Time, half_life: Time) -> f64 {
         if now <= self.at {
             return self.seconds;
         }
@@ -50,6 +51,10 @@ pub struct PastUse {
 }
 
 impl Tree {
+    pub fn recent_use(&self, now: Time, share: &Share) -> f64 {
+        share.usage.value(now, self.policy.half_life)
+    }
+
     /// Brings a share's use up to now, adds `extra` seconds, and goes on at the rate of what it holds.
     pub fn account_use(&mut self, now: Time, id: ShareId, extra: f64) {
         let share = &mut self.shares[id];
@@ -89,7 +94,7 @@ impl Tree {
     /// Halves a group's weight each time that its part of its siblings' use grows by its part of their weight.
     pub fn scale_weights(&mut self, now: Time, parent: ShareId) {
         let children = self.shares[parent].demanding.clone();
-        let used = |tree: &Self, id: ShareId| tree.shares[id].usage.value(now, tree.policy.half_life);
+        let used = |tree: &Self, id: ShareId| tree.recent_use(now, &tree.shares[id]);
         let all_use: f64 = children.iter().map(|&id| used(self, id)).sum();
         let all_weight: f64 = children.iter().map(|&id| self.shares[id].stated_weight as f64).sum();
         for &id in &children {
@@ -116,25 +121,19 @@ impl RunTimes {
         self.0.push_front((limit, took));
     }
 
-    /// The mean of the last two with this limit, as people run the same thing again and again.
-    pub fn predict(&self, limit: Time, mode: f64) -> Time {
-        let mut alike = self.0.iter().filter(|&&(other, _)| other == limit).map(|&(_, took)| took);
-        if mode == 0.0 {
-            return limit;
-        }
-        if mode == 2.0 {
-            let (n, sum) = alike.take(3).fold((1.0, (limit as f64 + 1e7).ln()), |(n, sum), took| {
-                (n + 1.0, sum + (took as f64 + 1e7).ln())
-            });
-            return (sum / n).exp() as Time;
-        }
-        if mode == 3.0 {
-            let (n, sum) = alike.take(4).fold((1.0, 1.0 / (limit as f64 + 1e7)), |(n, sum), took| {
-                (n + 1.0, sum + 1.0 / (took as f64 + 1e7))
-            });
-            return (n / sum) as Time;
-        }
-        let last = alike.next().unwrap_or(limit);
-        last.midpoint(alike.next().unwrap_or(last)).min(limit)
+    /// The geometric mean of the limit and of the last three run times under that limit, as people run the
+    /// same thing again and again. Ten seconds are added to each, so that one crash does not weigh too much.
+    fn predict(&self, limit: Time) -> Time {
+        let alike = self.0.iter().filter(|&&(other, _)| other == limit).map(|&(_, took)| took).take(3);
+        let logs = alike.chain([limit]).map(|span| ((span + 10 * SECOND) as f64).ln());
+        let (count, sum) = logs.fold((0.0, 0.0), |(count, sum), log| (count + 1.0, sum + log));
+        (sum / count).exp() as Time
+    }
+}
+
+impl Scheduler {
+    /// How long a class's tasks are likely to run, or 0 if they have no time limit to go by.
+    pub(crate) fn predicted_run(&self, class: &Class) -> Time {
+        class.terms.time_limit.map_or(0, |limit| self.tree.shares[class.user].run_times.predict(limit))
     }
 }

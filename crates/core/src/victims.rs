@@ -53,7 +53,7 @@ impl Scheduler {
     /// The fewest and cheapest evictions that would start a class that does not fit.
     pub(crate) fn find_victims(&self, id: ClassId) -> Option<Plan> {
         let class = &self.classes[id];
-        let has_quota = self.tree.shares[self.tree.shares[class.user].parent].has_quota_for(&class.need);
+        let has_quota = self.own_share(class).has_quota_for(&class.need);
         let has_targets = !self.preemptible.is_empty() || !self.claims.is_empty();
         if !has_targets || self.now < self.may_reclaim_at(id) || !(has_quota || self.holds.contains_key(&id))
         {
@@ -75,11 +75,8 @@ impl Scheduler {
         for _ in 0..class.terms.size {
             trial.place_task(has_quota)?;
         }
-        trial.spare_from(0);
-        Some(Plan {
-            placement: trial.placed.into_iter().collect(),
-            victims: trial.evicted.into_iter().collect(),
-        })
+        trial.spare_from(0, |trial| trial.repack().is_some());
+        Some(Plan { placement: trial.repack()?, victims: trial.evicted.into_iter().collect() })
     }
 
     /// The groups' own jobs that have preemptible work and are above their quota, the furthest first.
@@ -153,19 +150,24 @@ impl Trial<'_> {
             - self.taken.get(&share).map_or(0, |taken| taken.get(resource))
     }
 
-    /// What a node lacks for the tasks placed on it. Room held for another is taken only in exchange.
+    /// What a node lacks for the tasks placed on it.
     fn lacking(&self, node: NodeId) -> Vector {
+        self.shape.resources.times(self.placed[&node]).less(&self.room(node))
+    }
+
+    /// Room that is held for another is taken only in exchange for a victim's.
+    fn room(&self, node: NodeId) -> Vector {
         let scheduler = self.scheduler;
         let (freed, unexpected) = self.freed.get(&node).cloned().unwrap_or_default();
         let mut room = scheduler.nodes.free_soon(node).plus(&freed);
-        if let Some(held) =
-            scheduler.nodes.list[node as usize].held.as_ref().filter(|held| held.class != self.id)
+        if let Some(held) = scheduler.nodes.list[node as usize]
+            .held
+            .as_ref()
+            .filter(|held| held.class != self.id && !scheduler.ends_first(self.class, held))
         {
-            if !scheduler.ends_first(self.class, held) {
-                room = room.capped(&unexpected.plus(&held.spare));
-            }
+            room = room.capped(&unexpected.plus(&held.spare));
         }
-        self.shape.resources.times(self.placed[&node]).less(&room)
+        room
     }
 
     /// A group, and what it would hold above its `max` with the claimant.
@@ -178,6 +180,20 @@ impl Trial<'_> {
 
     fn is_enough(&self) -> bool {
         self.placed.keys().all(|&node| self.lacking(node).is_zero()) && self.over_max().is_none()
+    }
+
+    /// Places all the tasks afresh, as a later victim may have left room for those that were placed earlier.
+    fn repack(&self) -> Option<Placement> {
+        let (nodes, shape) = (&self.scheduler.nodes, self.shape);
+        let mut left = u64::from(self.class.terms.size);
+        let touched: BTreeSet<_> = self.placed.keys().chain(self.freed.keys()).copied().collect();
+        let usable = touched.into_iter().filter(|&node| nodes.suits(node, &shape.resources, &shape.labels));
+        let placement = usable.filter_map(|node| {
+            let count = shape.resources.count_in(&self.room(node)).min(left);
+            left -= count;
+            (count > 0).then_some((node, count))
+        });
+        Some(placement.collect()).filter(|_| left == 0 && self.over_max().is_none())
     }
 
     /// The grant as a victim, if it may be one and has some of what is lacking.
@@ -329,7 +345,7 @@ impl Trial<'_> {
         }
         let fits = self.lacking(node).is_zero();
         if fits && self.victims.len() > before + 1 {
-            self.spare_from(before);
+            self.spare_from(before, Self::is_enough);
             self.swap_for_cheaper(before, node);
         }
         let mut victims: Vec<_> =
@@ -341,10 +357,10 @@ impl Trial<'_> {
     }
 
     /// Spares each victim that later choices have made needless, the last chosen first.
-    fn spare_from(&mut self, first: usize) {
+    fn spare_from(&mut self, first: usize, is_enough: impl Fn(&Self) -> bool) {
         for place in (first..self.victims.len()).rev() {
             let victim = self.remove(place);
-            if !self.is_enough() {
+            if !is_enough(self) {
                 self.shift(victim, 1);
                 self.victims.insert(place, victim);
             }

@@ -45,7 +45,7 @@ impl Cluster {
             broker.restore_grant(id, grant);
         }
         store.past_use()?.into_iter().for_each(|past| broker.restore_use(past));
-Ok(Self {
+        Ok(Self {
             broker,
             batch,
             config,
@@ -84,7 +84,9 @@ Ok(Self {
         let mut records = take(&mut self.records);
         self.batch.take_records(&mut records);
         // Use is stored when a job ends, and otherwise now and then: it changes with every grant.
-        let job_ended = records.iter().any(|record| matches!(record, Record::Progress(_, progress) if progress.state.has_ended()));
+        let job_ended = records
+            .iter()
+            .any(|record| matches!(record, Record::Progress(_, progress) if progress.state.has_ended()));
         self.counters.next_grant = self.broker.take_records(&mut records, job_ended);
         if std::mem::replace(&mut self.stored_counters, self.counters) != self.counters {
             records.push(Record::Counters(self.counters));
@@ -98,10 +100,10 @@ Ok(Self {
     }
 
     pub fn config(&self) -> &Config {
-&self.config
-}
+        &self.config
+    }
 
-pub fn check_job(&self, id: JobId) -> Result<(), Error> {
+    pub fn check_job(&self, id: JobId) -> Result<(), Error> {
         (1..self.counters.next_job).contains(&id).then_some(()).ok_or_else(|| crate::unknown_job(id))
     }
 

@@ -29,9 +29,13 @@ pub fn check(mut job: Submission, account: &Account, config: &Config) -> Result<
     }
     check_process(&job)?;
     check_counts(&job)?;
-    let ranks = job.gang.map(|size| ranks(size, job.array.is_some() || job.at_once.is_some() || lines.is_some())).transpose()?;
+    let ranks = job
+        .gang
+        .map(|size| ranks(size, job.array.is_some() || job.at_once.is_some() || lines.is_some()))
+        .transpose()?;
     // These name the supervisor's streams and not the submitter's, who means "show it to me".
-    if matches!(&job.output, Output::File(path) if ["/dev/stdout", "/dev/stderr", "-"].contains(&&*path.lossy())) {
+    if matches!(&job.output, Output::File(path) if ["/dev/stdout", "/dev/stderr", "-"].contains(&&*path.lossy()))
+    {
         job.output = Output::Kept;
     }
     let group = job.group.unwrap_or_else(|| default_group(config, account));
@@ -56,9 +60,9 @@ pub fn check(mut job: Submission, account: &Account, config: &Config) -> Result<
         uid: account.uid.as_raw(),
         user: account.name.clone(),
         array: array(job.array.or(ranks), lines.as_ref(), job.at_once)?,
-gang: job.gang.is_some(),
-preemptible: job.preemptible.unwrap_or_else(|| config.is_preemptible(&group)),
-one_stream: job.one_stream,
+        gang: job.gang.is_some(),
+        preemptible: job.preemptible.unwrap_or_else(|| config.is_preemptible(&group)),
+        one_stream: job.one_stream,
         group,
         name,
         resources,
@@ -203,9 +207,15 @@ fn command_for_lines(mut command: Vec<OsText>) -> Result<Vec<OsText>, Error> {
 
 fn ranks(size: u32, is_array_too: bool) -> Result<Array, Error> {
     if is_array_too {
-        return Err(Error::invalid("--gang does not go with --array, --each-line or --at-once", "submit each gang as a job"));
+        return Err(Error::invalid(
+            "--gang does not go with --array, --each-line or --at-once",
+            "submit each gang as a job",
+        ));
     } else if !(1..=MAX_GANG).contains(&size) {
-        return Err(Error::invalid(format!("a gang cannot have {size} tasks"), format!("use 1 to {MAX_GANG}")));
+        return Err(Error::invalid(
+            format!("a gang cannot have {size} tasks"),
+            format!("use 1 to {MAX_GANG}"),
+        ));
     }
     format!("0-{}", size - 1).parse()
 }

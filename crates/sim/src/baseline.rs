@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use rustc_hash::FxHashMap;
 use weir_config::ScenarioNode;
-use weir_core::{Ask, GrantId, NodeId, RequestId, Time};
+use weir_core::{Ask, GrantId, Labels, NodeId, RequestId, Time};
 
 /// An amount of each resource, for each node in turn.
 type Room = Vec<u64>;
@@ -30,7 +30,7 @@ pub struct Baseline<'a> {
     names: Vec<&'a str>,
     free: Room,
     shapes: Vec<Shape>,
-    shape_ids: FxHashMap<(Vec<u64>, Vec<(String, String)>), usize>,
+    shape_ids: FxHashMap<(Vec<u64>, Labels), usize>,
     /// In order of arrival.
     queue: VecDeque<Waiting>,
     /// By when their time limits end: each task's node and shape.
@@ -63,7 +63,7 @@ impl<'a> Baseline<'a> {
     pub fn enqueue(&mut self, request: RequestId, ask: &Ask, tasks: u64) {
         let need: Vec<_> =
             self.names.iter().map(|&name| ask.resources.get(name).copied().unwrap_or(0)).collect();
-        let key = (need, ask.labels.clone().into_iter().collect());
+        let key = (need, ask.labels.clone());
         let shape = *self.shape_ids.entry(key).or_insert_with_key(|(need, _)| {
             let has_labels = |&node: &usize| {
                 ask.labels.iter().all(|(key, value)| self.nodes[node].labels.get(key) == Some(value))

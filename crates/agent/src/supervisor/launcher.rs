@@ -93,10 +93,14 @@ impl Launcher {
         added.extend(program.gang.iter().flat_map(|gang| gang_variables(gang, binding.gpus.len())));
         let ranks = RANK_VARIABLES.into_iter().filter(|_| program.gang.is_some());
         let own: Vec<_> = added.iter().map(|&(name, _)| name).chain(TASK_VARIABLES).chain(ranks).collect();
-        let is_own = |entry: &&OsText| own.iter().any(|name| entry.0.split(|&byte| byte == b'=').next() == Some(name.as_bytes()));
-        let inherited = program.environment.iter().filter(|entry| !is_own(entry)).map(|entry| c_string(&*entry.0));
+        let is_own = |entry: &&OsText| {
+            own.iter().any(|name| entry.0.split(|&byte| byte == b'=').next() == Some(name.as_bytes()))
+        };
+        let inherited =
+            program.environment.iter().filter(|entry| !is_own(entry)).map(|entry| c_string(&*entry.0));
         umask(Mode::from_bits_truncate(program.umask.unwrap_or(0o022)));
-        let environment = inherited.chain(added.iter().map(|(name, value)| c_string(format!("{name}={value}")))).collect();
+        let environment =
+            inherited.chain(added.iter().map(|(name, value)| c_string(format!("{name}={value}")))).collect();
         Self {
             environment,
             node: binding.node.clone(),
@@ -160,8 +164,11 @@ impl Launcher {
 
         let numbers = [format!("WEIR_TASK={}", spec.index), format!("WEIR_ATTEMPT={}", spec.attempt)];
         let line = spec.line.as_ref().map(|line| format!("WEIR_LINE={line}"));
-        let ranks = RANK_VARIABLES.iter().filter(|_| self.program.gang.is_some()).map(|name| format!("{name}={}", spec.index));
-let own: Vec<_> = numbers.into_iter().chain(line).chain(ranks).map(c_string).collect();
+        let ranks = RANK_VARIABLES
+            .iter()
+            .filter(|_| self.program.gang.is_some())
+            .map(|name| format!("{name}={}", spec.index));
+        let own: Vec<_> = numbers.into_iter().chain(line).chain(ranks).map(c_string).collect();
         let environment: Vec<&CStr> = self.environment.iter().chain(&own).map(CString::as_c_str).collect();
 
         let mut actions = PosixSpawnFileActions::init()?;

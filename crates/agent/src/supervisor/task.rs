@@ -39,9 +39,9 @@ pub struct Task {
     limit_at: Option<Instant>,
     kill_at: Option<Instant>,
     /// When what the task left behind is told to stop.
-sweep_at: Option<Instant>,
-timed_out: bool,
-stopped: bool,
+    sweep_at: Option<Instant>,
+    timed_out: bool,
+    stopped: bool,
     outcome: Option<Outcome>,
     gone: bool,
 }
@@ -66,7 +66,7 @@ impl Task {
         let (feed, stdin) = (program.attached && spec.attempt == 1).then(Feed::new).transpose()?.unzip();
         let [stdout, stderr] = match &capture {
             Some(capture) if program.one_stream => [Some(capture.task_ends()[0]); 2],
-Some(capture) => capture.task_ends().map(Some),
+            Some(capture) => capture.task_ends().map(Some),
             None => [file.as_ref().map(AsFd::as_fd); 2],
         };
         let pid = launcher.spawn(spec, [stdin.as_ref().map(AsFd::as_fd), stdout, stderr])?;
@@ -82,7 +82,9 @@ Some(capture) => capture.task_ends().map(Some),
             slow_at: Some(now + SLOW_AFTER),
             limit_at: program.time_limit.map(|limit| now + Duration::from_micros(limit)),
             kill_at: None,
-            sweep_at: None, timed_out: false, stopped: false,
+            sweep_at: None,
+            timed_out: false,
+            stopped: false,
             outcome: None,
             gone: false,
         })
@@ -122,9 +124,9 @@ Some(capture) => capture.task_ends().map(Some),
             self.stop(Signal::SIGTERM, Some(self.grace));
         }
         if self.sweep_at.take_if(|at| *at <= now).is_some() {
-signal_descendants(Signal::SIGTERM);
-}
-if self.kill_at.is_some_and(|at| at <= now) {
+            signal_descendants(Signal::SIGTERM);
+        }
+        if self.kill_at.is_some_and(|at| at <= now) {
             signal_descendants(Signal::SIGKILL);
             self.kill_at = Some(now + KILL_EVERY);
         }

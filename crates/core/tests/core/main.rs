@@ -1,1 +1,3 @@
 mod quota_model;
+mod random_workloads;
+mod world;

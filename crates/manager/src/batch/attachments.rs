@@ -7,23 +7,21 @@ use weir_api::JobId;
 use weir_api::units::Micros;
 use weir_core::SECOND;
 
-
 /// Time for a client whose connection broke to come back.
 const TIME_TO_RETURN: Micros = 2 * SECOND;
 
-
 pub struct Attachments {
-/// Time for a client to attach, after submitting or after a restart of the manager.
-pub lease: Micros,
+    /// Time for a client to attach, after submitting or after a restart of the manager.
+    pub lease: Micros,
     /// How many clients each job has, and when it is abandoned if that is none.
     jobs: FxHashMap<JobId, (u32, Micros)>,
     deadlines: BTreeSet<(Micros, JobId)>,
 }
 
 impl Attachments {
-pub fn new(lease: Micros) -> Self {
-Self { lease, jobs: FxHashMap::default(), deadlines: BTreeSet::new() }
-}
+    pub fn new(lease: Micros) -> Self {
+        Self { lease, jobs: FxHashMap::default(), deadlines: BTreeSet::new() }
+    }
 
     pub fn expect(&mut self, job: JobId, now: Micros) {
         self.set(job, 0, now + self.lease);

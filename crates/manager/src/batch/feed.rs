@@ -64,14 +64,7 @@ impl Batch {
         }
     }
 
-    fn launch(
-        &mut self,
-        id: JobId,
-        grant: GrantId,
-        count: u32,
-        broker: &mut Broker,
-        store: &Store,
-    ) {
+    fn launch(&mut self, id: JobId, grant: GrantId, count: u32, broker: &mut Broker, store: &Store) {
         let job = self.jobs.get_mut(&id).expect("the job has a grant");
         if let Err(error) = load(job, id, self.grace, store) {
             return job.stop(Action::Cancel, Reason::new("store", error.to_string()));
@@ -104,7 +97,9 @@ fn load(job: &mut Job, id: JobId, grace: Micros, store: &Store) -> Result<(), Er
         environment: work.environment.entries(),
         umask: facts.umask,
         output: facts.output.clone(),
-        many_tasks: job.total > 1, one_stream: facts.one_stream, gang: job.rendezvous.as_deref().cloned(),
+        many_tasks: job.total > 1,
+        one_stream: facts.one_stream,
+        gang: job.rendezvous.as_deref().cloned(),
         time_limit: facts.time_limit,
         grace,
         attached: facts.attached && job.total == 1,

@@ -18,7 +18,12 @@ impl Job {
     /// node differ.
     pub fn find_rendezvous(&self, broker: &Broker) -> Gang {
         let mut seen = FxHashSet::default();
-        let ids: Vec<_> = self.grants.iter().map(|&grant| broker.grant(grant).row.node).filter(|&node| seen.insert(node)).collect();
+        let ids: Vec<_> = self
+            .grants
+            .iter()
+            .map(|&grant| broker.grant(grant).row.node)
+            .filter(|&node| seen.insert(node))
+            .collect();
         let nodes: Vec<_> = ids.iter().map(|&node| broker.node_name(node).to_owned()).collect();
         let first_grant = self.grants.first().expect("a gang has grants");
         let number = FxBuildHasher.hash_one(broker.node_incarnation(ids[0])).wrapping_add(*first_grant);
@@ -42,7 +47,11 @@ impl Job {
     /// Queues a broken gang again once all its tasks have gone, if it may run again.
     pub fn restart_gang_if_due(&mut self) {
         let Round { earlier_attempts, has_run, is_broken, is_evicted } = self.progress.round;
-        if !is_broken || !self.grants.is_empty() || self.progress.succeeded == self.total || self.progress.stop.is_some() {
+        if !is_broken
+            || !self.grants.is_empty()
+            || self.progress.succeeded == self.total
+            || self.progress.stop.is_some()
+        {
             return;
         }
         if !has_run || self.may_run_again(TaskId { position: 0, attempt: earlier_attempts + 1 }, is_evicted) {

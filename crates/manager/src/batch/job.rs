@@ -21,8 +21,8 @@ pub struct Job {
     pub at_once: u32,
     pub attached: bool,
     pub is_gang: bool,
-pub preemptible: bool,
-pub retries: u32,
+    pub preemptible: bool,
+    pub retries: u32,
     /// The jobs that it still waits for.
     pub after: Vec<JobId>,
     pub grants: BTreeSet<GrantId>,
@@ -32,7 +32,7 @@ pub retries: u32,
     /// In memory only once the job has started.
     pub source: Option<(Arc<Facts>, Arc<Work>)>,
     pub program: Option<Arc<Program>>,
-pub rendezvous: Option<Box<Gang>>,
+    pub rendezvous: Option<Box<Gang>>,
 }
 
 pub fn ask(facts: &Facts) -> Ask {
@@ -66,13 +66,16 @@ impl Job {
             total: facts.task_count(),
             at_once: facts.array.as_ref().and_then(|array| array.limit).unwrap_or(u32::MAX),
             attached: facts.attached,
-            is_gang: facts.gang, preemptible: facts.preemptible, retries: facts.retries,
+            is_gang: facts.gang,
+            preemptible: facts.preemptible,
+            retries: facts.retries,
             after: Vec::new(),
             grants: BTreeSet::new(),
             wanted: 0,
             pace: Pace::default(),
             source: None,
-            program: None, rendezvous: None,
+            program: None,
+            rendezvous: None,
         }
     }
 
@@ -97,7 +100,8 @@ impl Job {
         self.progress.again.pop_first().or_else(|| {
             let position = self.progress.next;
             self.progress.next += u32::from(position < self.total);
-            (position < self.total).then_some(TaskId { position, attempt: self.progress.round.earlier_attempts + 1 })
+            (position < self.total)
+                .then_some(TaskId { position, attempt: self.progress.round.earlier_attempts + 1 })
         })
     }
 
@@ -198,7 +202,9 @@ impl Job {
             _ => progress.exit_code = progress.exit_code.filter(|&code| code != 0),
         }
         if progress.state == State::Failed {
-            progress.reason.get_or_insert_with(|| Reason::new("lost", "a node could not start its part of the gang"));
+            progress
+                .reason
+                .get_or_insert_with(|| Reason::new("lost", "a node could not start its part of the gang"));
         }
         progress
     }

@@ -45,8 +45,7 @@ pub struct Batch {
 impl Batch {
     pub fn new(grace: Micros, lease: Micros) -> Self {
         let attachments = Attachments::new(lease);
-let (jobs, dependents, to_feed, to_review, changed, ended, records, watches) =
-            Default::default();
+        let (jobs, dependents, to_feed, to_review, changed, ended, records, watches) = Default::default();
         Self { grace, attachments, jobs, dependents, to_feed, to_review, changed, ended, records, watches }
     }
 
@@ -198,7 +197,7 @@ let (jobs, dependents, to_feed, to_review, changed, ended, records, watches) =
         while let Some(id) = self.to_review.pop_first() {
             let Some(job) = self.jobs.get_mut(&id) else { continue };
             job.restart_gang_if_due();
-if job.grants.is_empty() && job.unlaunched() == 0 {
+            if job.grants.is_empty() && job.unlaunched() == 0 {
                 self.end(id, broker);
             } else if job.wanted != job.wants() {
                 job.wanted = job.wants();

@@ -10,10 +10,10 @@ const EXIT_TIME_LIMIT: i32 = 124;
 /// As a shell would give it.
 pub fn exit_code(outcome: &Outcome) -> Option<i32> {
     match *outcome {
-        Outcome::Exited(code)  | Outcome::Fault { code, .. } => Some(code),
+        Outcome::Exited(code) | Outcome::Fault { code, .. } => Some(code),
         Outcome::Signalled(signal) => Some(128 + signal),
         Outcome::TimedOut => Some(EXIT_TIME_LIMIT),
-Outcome::Lost | Outcome::Evicted => None,
+        Outcome::Lost | Outcome::Evicted => None,
     }
 }
 
@@ -27,7 +27,7 @@ pub fn reason(outcome: &Outcome) -> Option<Reason> {
             Reason::new(Reason::SIGNAL, format!("killed by {name}"))
         }
         Outcome::Evicted => Reason::new("evicted", "stopped to make room for another job"),
-Outcome::TimedOut => {
+        Outcome::TimedOut => {
             Reason::new("time_limit", "stopped at its time limit; raise --time to give it longer")
         }
         Outcome::Fault { cause, .. } => Reason::new("fault", cause),

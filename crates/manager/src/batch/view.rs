@@ -51,12 +51,20 @@ impl Batch {
             })
         });
         let launched = rows.flat_map(|(_, row)| row.tasks.iter().map(|&(_, task)| task));
-        let fresh = Some(TaskId { position: job.progress.next.max(first), attempt: job.progress.round.earlier_attempts + 1 })
-            .filter(|t| t.position < job.total);
+        let fresh = Some(TaskId {
+            position: job.progress.next.max(first),
+            attempt: job.progress.round.earlier_attempts + 1,
+        })
+        .filter(|t| t.position < job.total);
         // A gang starts over as a whole, so a task of it that has ended may yet run again.
         let rerun = TaskId { position: first, attempt: job.progress.round.earlier_attempts + 2 };
         let rerun = (job.is_gang && (job.preemptible || job.retries > 0)).then_some(rerun);
-        let frontier = launched.chain(job.progress.again.iter().copied()).chain(fresh).chain(rerun).filter(in_range).min();
+        let frontier = launched
+            .chain(job.progress.again.iter().copied())
+            .chain(fresh)
+            .chain(rerun)
+            .filter(in_range)
+            .min();
         Some(Live { running: running.collect(), frontier, changes })
     }
 

@@ -11,7 +11,9 @@ use weir_api::agent::{Exit, GrantId, Launch, Order, Program, TaskSpec, ToAgent};
 use weir_api::units::{self, Micros};
 use weir_api::{Error, JobId, Reason, Resources};
 use weir_config::words;
-use weir_core::{Ask, Effect, Effects, Explanation, GroupStatus, Input, NodeId, PastUse, Rules, SECOND, Scheduler};
+use weir_core::{
+    Ask, Effect, Effects, Explanation, GroupStatus, Input, NodeId, PastUse, Rules, SECOND, Scheduler,
+};
 
 use self::nodes::Node;
 use crate::links::Links;
@@ -23,7 +25,11 @@ pub enum Event {
     Granted,
     /// The grant's room has been reclaimed. Its task is to be stopped, and the grant given back.
     Evicted,
-    Exited { task: TaskId, node: NodeId, exit: Exit },
+    Exited {
+        task: TaskId,
+        node: NodeId,
+        exit: Exit,
+    },
     /// These were launched but never started, and never will in this grant.
     Unstarted(Vec<TaskId>),
     /// The grant's node is back, and may have missed orders.
@@ -47,7 +53,7 @@ pub struct Broker {
     effects: Effects,
     /// The scheduler has heard something since its last tick.
     must_tick: bool,
-use_stored_at: Micros,
+    use_stored_at: Micros,
     nodes: Vec<Node>,
     node_ids: FxHashMap<String, NodeId>,
     grants: FxHashMap<GrantId, Grant>,
@@ -65,7 +71,8 @@ impl Broker {
             links,
             core: Scheduler::new(rules, first_grant),
             effects: Effects::default(),
-            must_tick: false, use_stored_at: 0,
+            must_tick: false,
+            use_stored_at: 0,
             nodes: Vec::new(),
             node_ids: FxHashMap::default(),
             grants: FxHashMap::default(),
@@ -81,8 +88,10 @@ impl Broker {
         self.core.step(self.now, input, &mut self.effects).map_err(|refusal| words::refusal(&refusal))?;
         for effect in std::mem::take(&mut self.effects.list) {
             match effect {
-                Effect::Granted { grant, request, node, safe_until } => self.enter_grant(grant, request, node, safe_until),
-Effect::Evicted { grant, .. } => self.evict(grant),
+                Effect::Granted { grant, request, node, safe_until } => {
+                    self.enter_grant(grant, request, node, safe_until)
+                }
+                Effect::Evicted { grant, .. } => self.evict(grant),
                 Effect::Recalled { grant, .. } => self.recall(grant),
             }
         }
@@ -178,7 +187,11 @@ Effect::Evicted { grant, .. } => self.evict(grant),
     }
 
     fn enter_grant(&mut self, id: GrantId, job: JobId, node: NodeId, safe_until: Micros) {
-        self.insert_grant(id, GrantRow { job, node, tasks: VecDeque::new(), since: self.now, safe_until, evicted: false }, false);
+        self.insert_grant(
+            id,
+            GrantRow { job, node, tasks: VecDeque::new(), since: self.now, safe_until, evicted: false },
+            false,
+        );
         self.changed_grants.insert(id);
         self.post(node, ToAgent::Grant { grant: id, resources: Resources(self.core.resources(job)) });
         self.events.push_back((job, id, Event::Granted));
@@ -186,7 +199,7 @@ Effect::Evicted { grant, .. } => self.evict(grant),
 
     pub fn restore_grant(&mut self, id: GrantId, row: GrantRow) {
         let GrantRow { job, node, since, safe_until, evicted, .. } = row;
-self.step(Input::Adopt { grant: id, request: job, node, since, safe_until, evicted });
+        self.step(Input::Adopt { grant: id, request: job, node, since, safe_until, evicted });
         self.insert_grant(id, row, true);
     }
 
@@ -244,10 +257,10 @@ self.step(Input::Adopt { grant: id, request: job, node, since, safe_until, evict
     }
 
     pub fn explain(&mut self, job: JobId) -> Explanation {
-self.core.explain(job)
-}
+        self.core.explain(job)
+    }
 
-pub fn groups(&mut self) -> Vec<GroupStatus> {
+    pub fn groups(&mut self) -> Vec<GroupStatus> {
         self.core.groups()
     }
 

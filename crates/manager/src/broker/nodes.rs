@@ -109,7 +109,14 @@ impl Broker {
             self.exited(
                 node,
                 id,
-                Exit { launch, started: row.since, ended: self.now, outcome: Outcome::Lost, stopped: false, output: None },
+                Exit {
+                    launch,
+                    started: row.since,
+                    ended: self.now,
+                    outcome: Outcome::Lost,
+                    stopped: false,
+                    output: None,
+                },
             );
         }
         self.unstarted(node, id, |launch| Some(launch) != running);

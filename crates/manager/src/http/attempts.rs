@@ -31,15 +31,25 @@ pub fn cursor_at(task: TaskId) -> Cursor {
 }
 
 /// A follower is given nothing past the first task that has not ended.
-pub async fn listing(manager: &Manager, job: JobId, from: Cursor, last: u32, follow: bool) -> Result<Listing, Error> {
+pub async fn listing(
+    manager: &Manager,
+    job: JobId,
+    from: Cursor,
+    last: u32,
+    follow: bool,
+) -> Result<Listing, Error> {
     let from = TaskId { position: from.position, attempt: from.attempt };
     // The engine first: an attempt that ends in between is then seen twice, which is harmless, and not never.
     let live = manager
         .engine
         .call(move |cluster, _| Ok(cluster.batch.live(job, from.position, last, &cluster.broker)))
         .await?;
-    let last = live.as_ref().and_then(|live| live.frontier).filter(|_| follow).map_or(last, |frontier| frontier.position);
-let mut ended = manager.readers.attempts(job, from, last, PAGE + 1).await?;
+    let last = live
+        .as_ref()
+        .and_then(|live| live.frontier)
+        .filter(|_| follow)
+        .map_or(last, |frontier| frontier.position);
+    let mut ended = manager.readers.attempts(job, from, last, PAGE + 1).await?;
     let next = ended.drain(PAGE.min(ended.len())..).next().map(|(attempt, _)| attempt.task);
     let running = live
         .iter()

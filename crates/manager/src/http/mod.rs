@@ -44,7 +44,7 @@ pub async fn serve(manager: Arc<Manager>, listener: UnixListener) {
         .route("/v1/jobs/wait", post(wait::wait))
         .route("/v1/jobs/{id}", get(jobs::show))
         .route("/v1/jobs/{id}/why", get(why::explain))
-.route("/v1/jobs/{id}/attach", post(wait::attach))
+        .route("/v1/jobs/{id}/attach", post(wait::attach))
         .route("/v1/jobs/{id}/tasks", get(attempts::list))
         .route("/v1/jobs/{id}/output", get(output::read))
         .route("/v1/jobs/{id}/input", post(output::write))

@@ -137,7 +137,9 @@ impl Reader<'_> {
                 }
             }
             // Nobody was there to say how much a lost task had written.
-            None if attempt.outcome == Outcome::Lost && self.add_from_file(attempt.node, node).await.unwrap_or(0) > 0 => {
+            None if attempt.outcome == Outcome::Lost
+                && self.add_from_file(attempt.node, node).await.unwrap_or(0) > 0 =>
+            {
                 return Ok(false);
             }
             _ => {}
@@ -204,10 +206,10 @@ pub async fn write(
     let bytes: Bytes = read_body(body, MAX_INPUT_CHUNK_BYTES).await?;
     loop {
         let has_bytes = !bytes.is_empty();
-let live = manager.engine.call(move |cluster, _| {
-if has_bytes {
-cluster.batch.take_input(job);
-}
+        let live = manager.engine.call(move |cluster, _| {
+            if has_bytes {
+                cluster.batch.take_input(job);
+            }
             cluster.check_job(job).map(|()| cluster.batch.live(job, 0, 0, &cluster.broker))
         });
         let Some(mut live) = live.await?.filter(|live| live.frontier.is_some_and(|task| task.attempt == 1))

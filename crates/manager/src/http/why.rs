@@ -56,18 +56,31 @@ struct Books {
 impl Books {
     fn fill_in(self, why: &mut Why, facts: &Facts) {
         let tasks = if facts.gang { facts.task_count().into() } else { 1 };
-        let need = Resources(facts.resources.0.iter().map(|(name, each)| (name.clone(), each.saturating_mul(tasks))).collect());
-        why.details.push(format!("it needs {need}{}", if facts.gang { format!(" at once, as {}", count(tasks, "task")) } else { String::new() }));
-        let mut lineage: Vec<_> = std::iter::successors(Some(facts.group.as_str()), |name| parent_name(name)).collect();
+        let need = Resources(
+            facts.resources.0.iter().map(|(name, each)| (name.clone(), each.saturating_mul(tasks))).collect(),
+        );
+        why.details.push(format!(
+            "it needs {need}{}",
+            if facts.gang { format!(" at once, as {}", count(tasks, "task")) } else { String::new() }
+        ));
+        let mut lineage: Vec<_> =
+            std::iter::successors(Some(facts.group.as_str()), |name| parent_name(name)).collect();
         lineage.reverse();
         for group in lineage.iter().filter_map(|name| self.group(name)) {
             let is_rival = |other: &&Group| {
-                parent_name(&other.name) == parent_name(&group.name) && other.name != group.name
+                parent_name(&other.name) == parent_name(&group.name)
+                    && other.name != group.name
                     && need.0.keys().any(|resource| other.demand.get(resource) > 0)
             };
             let mut rivals: Vec<_> = self.groups.iter().filter(is_rival).collect();
-            why.details.extend(need.in_order().into_iter().map(|(resource, _)| self.arithmetic(group, &rivals, resource)));
-            rivals.sort_by_key(|rival| std::cmp::Reverse(need.in_order().iter().rev().map(|(r, _)| rival.held.get(r)).collect::<Vec<_>>()));
+            why.details.extend(
+                need.in_order().into_iter().map(|(resource, _)| self.arithmetic(group, &rivals, resource)),
+            );
+            rivals.sort_by_key(|rival| {
+                std::cmp::Reverse(
+                    need.in_order().iter().rev().map(|(r, _)| rival.held.get(r)).collect::<Vec<_>>(),
+                )
+            });
             why.groups.extend([group].into_iter().chain(rivals.into_iter().take(LISTED)).cloned());
         }
         why.groups.sort_by(|a, b| a.name.split('/').cmp(b.name.split('/')));
@@ -75,7 +88,8 @@ impl Books {
         why.advice = self.advice(facts);
 
         let Explanation { wait, holders, room_at, .. } = self.explanation;
-        *(if matches!(wait, Wait::Holding { .. }) { &mut why.starts_by } else { &mut why.room_by }) = room_at.map(seconds);
+        *(if matches!(wait, Wait::Holding { .. }) { &mut why.starts_by } else { &mut why.room_by }) =
+            room_at.map(seconds);
         (why.capacity, why.holder_count) = (self.capacity, holders.len() as u64);
         why.holders.extend(holders.into_iter().take(LISTED).map(|holder| Holder {
             job: holder.request,
@@ -95,7 +109,9 @@ impl Books {
 
     /// Which term of R1 sets the group's quota.
     fn arithmetic(&self, group: &Group, rivals: &[&Group], resource: &str) -> String {
-        let whole = parent_name(&group.name).and_then(|name| self.group(name)).map_or(&self.capacity, |parent| &parent.quota);
+        let whole = parent_name(&group.name)
+            .and_then(|name| self.group(name))
+            .map_or(&self.capacity, |parent| &parent.quota);
         let (quota, demand) = (group.quota.get(resource), group.demand.get(resource));
         let cause = if quota == demand {
             "all that it demands".into()
@@ -110,60 +126,104 @@ impl Books {
             format!("its share at weight {} beside {}", group.weight, count(others as u64, "other group"))
         };
         let [quota, held] = [quota, group.held.get(resource)].map(|amount| show_amount(resource, amount));
-        format!("of {}, `{}` has a quota of {quota} ({cause}) and holds {held}", show_resource(resource, whole.get(resource)), group.name)
+        format!(
+            "of {}, `{}` has a quota of {quota} ({cause}) and holds {held}",
+            show_resource(resource, whole.get(resource)),
+            group.name
+        )
     }
 
     fn order(&self) -> Option<String> {
         let Explanation { groups_ahead, own_ahead, .. } = &self.explanation;
-        let mut ahead: Vec<_> = groups_ahead.iter().take(LISTED).map(|name| format!("group `{name}`")).collect();
-        ahead.extend(groups_ahead.len().checked_sub(LISTED).filter(|&more| more > 0).map(|more| count(more as u64, "more group")));
+        let mut ahead: Vec<_> =
+            groups_ahead.iter().take(LISTED).map(|name| format!("group `{name}`")).collect();
+        ahead.extend(
+            groups_ahead
+                .len()
+                .checked_sub(LISTED)
+                .filter(|&more| more > 0)
+                .map(|more| count(more as u64, "more group")),
+        );
         ahead.extend((*own_ahead > 0).then(|| format!("{} of your own", count(*own_ahead, "job"))));
         (!ahead.is_empty()).then(|| format!("ahead of it: {}", ahead.join(", ")))
     }
 
     fn reclaim(&self) -> Option<String> {
         let holders = &self.explanation.holders;
-        let protected: Vec<_> = holders.iter().filter(|holder| holder.protected).take(LISTED).map(|h| h.request.to_string()).collect();
+        let protected: Vec<_> = holders
+            .iter()
+            .filter(|holder| holder.protected)
+            .take(LISTED)
+            .map(|h| h.request.to_string())
+            .collect();
         let named = format!("job{} {}", if protected.len() == 1 { "" } else { "s" }, protected.join(", "));
         Some(match self.explanation.reclaim {
             Reclaim::BesideThePoint => return None,
-            Reclaim::AboveQuota => "it cannot reclaim room, as starting would take its group above its quota".into(),
-            _ if holders.iter().all(|holder| holder.protected) => "it cannot reclaim room, as nothing in its way may be stopped".into(),
+            Reclaim::AboveQuota => {
+                "it cannot reclaim room, as starting would take its group above its quota".into()
+            }
+            _ if holders.iter().all(|holder| holder.protected) => {
+                "it cannot reclaim room, as nothing in its way may be stopped".into()
+            }
             Reclaim::NotBefore(at) => format!("it may reclaim room in {}", show_micros(at - self.now)),
-            Reclaim::NoVictims if protected.is_empty() => "it cannot reclaim room, as too little is held above quota".into(),
+            Reclaim::NoVictims if protected.is_empty() => {
+                "it cannot reclaim room, as too little is held above quota".into()
+            }
             Reclaim::NoVictims => format!("it cannot reclaim enough room, as {named} may not be stopped"),
         })
     }
 
     fn turn(&self) -> Option<String> {
-        let at = self.explanation.turn_at.filter(|_| !matches!(self.explanation.wait, Wait::Holding { .. }))?;
-        let when = at.checked_sub(self.now).map_or("after those that have waited longer".into(), |span| format!("within {}", show_micros(span)));
+        let at =
+            self.explanation.turn_at.filter(|_| !matches!(self.explanation.wait, Wait::Holding { .. }))?;
+        let when = at.checked_sub(self.now).map_or("after those that have waited longer".into(), |span| {
+            format!("within {}", show_micros(span))
+        });
         Some(format!("it is larger than its group's quota, so room is held for it in its turn, {when}"))
     }
 
     fn advice(&self, facts: &Facts) -> Vec<String> {
         let mut advice = Vec::new();
         match &self.explanation.wait {
-            Wait::Impossible(refusal) => advice.push(words::refusal(refusal).hint.replace(", or add --park to queue it anyway", "")),
+            Wait::Impossible(refusal) => {
+                advice.push(words::refusal(refusal).hint.replace(", or add --park to queue it anyway", ""))
+            }
             Wait::NodesDown => advice.push("see `weir nodes`".into()),
             Wait::AtMax { group, .. } | Wait::AtTaskLimit { group, .. } => {
-                advice.push(format!("cancel other work of `{group}`, or ask an administrator to raise its limit"));
+                advice.push(format!(
+                    "cancel other work of `{group}`, or ask an administrator to raise its limit"
+                ));
             }
             Wait::Guaranteed { .. } => {
-                advice.push(format!("submit it with --preemptible or a --time within {}, and it may borrow that", show_micros(self.policy.loan)));
+                advice.push(format!(
+                    "submit it with --preemptible or a --time within {}, and it may borrow that",
+                    show_micros(self.policy.loan)
+                ));
             }
             Wait::HeldFor(_) if self.explanation.backfill_within.is_some() || !facts.preemptible => {
-                let within = self.explanation.backfill_within.map(|span| format!("a --time within {}", show_micros(span)));
-                let ways: Vec<_> = within.into_iter().chain((!facts.preemptible).then(|| "--preemptible".into())).collect();
+                let within = self
+                    .explanation
+                    .backfill_within
+                    .map(|span| format!("a --time within {}", show_micros(span)));
+                let ways: Vec<_> =
+                    within.into_iter().chain((!facts.preemptible).then(|| "--preemptible".into())).collect();
                 advice.push(format!("submit it with {}, and it may use the held room", ways.join(" or ")));
             }
             Wait::NoRoom { .. } | Wait::Holding { .. } | Wait::HeldFor(_) => {
                 advice.push("ask for less, if it can do with less".into());
-                advice.extend(facts.time_limit.is_none().then(|| "give it a --time, so that it can fill gaps before large jobs".into()));
+                advice.extend(
+                    facts
+                        .time_limit
+                        .is_none()
+                        .then(|| "give it a --time, so that it can fill gaps before large jobs".into()),
+                );
             }
             Wait::Reclaiming | Wait::Next => {}
         }
-        advice.extend((self.explanation.own_ahead > 0).then(|| "a higher --priority would put it before your other jobs".into()));
+        advice.extend(
+            (self.explanation.own_ahead > 0)
+                .then(|| "a higher --priority would put it before your other jobs".into()),
+        );
         advice
     }
 }

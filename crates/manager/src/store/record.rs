@@ -14,7 +14,7 @@ use super::{Attempt, Counters, Facts, GrantRow, Json, NodeRow, Progress, Work};
 pub enum Record {
     Counters(Counters),
     Group(String),
-Use(PastUse),
+    Use(PastUse),
     Node(NodeId, NodeRow),
     /// Always followed, in the same commit, by the job's progress.
     Submitted(JobId, Arc<Facts>, Arc<Work>),
@@ -41,7 +41,11 @@ impl Record {
                     UseOf::OwnJobs => ("own", ""),
                     UseOf::User(user) => ("user", user.as_str()),
                 };
-                run(db, "REPLACE INTO past_use VALUES (?, ?, ?, ?, ?, ?)", (group, kind, user, seconds, at, rate))
+                run(
+                    db,
+                    "REPLACE INTO past_use VALUES (?, ?, ?, ?, ?, ?)",
+                    (group, kind, user, seconds, at, rate),
+                )
             }
             Self::Node(id, node) => run(db, "REPLACE INTO nodes VALUES (?, ?)", (id, Json(node))),
             Self::Submitted(id, facts, work) => {

@@ -33,10 +33,10 @@ pub struct Facts {
     pub time_limit: Option<Micros>,
     pub array: Option<Array>,
     /// Its tasks start together, and `array` numbers them from 0.
-pub gang: bool,
-pub preemptible: bool,
-pub one_stream: bool,
-pub after: Vec<JobId>,
+    pub gang: bool,
+    pub preemptible: bool,
+    pub one_stream: bool,
+    pub after: Vec<JobId>,
     pub priority: i32,
     pub retries: u32,
     pub output: Output,
@@ -125,8 +125,8 @@ pub struct GrantRow {
     pub tasks: VecDeque<(Launch, TaskId)>,
     /// When the first began.
     pub since: Micros,
-pub safe_until: Micros,
-pub evicted: bool,
+    pub safe_until: Micros,
+    pub evicted: bool,
 }
 
 #[derive(Clone, Debug)]

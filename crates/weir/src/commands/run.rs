@@ -19,7 +19,6 @@ use crate::job_options::{JobOptions, submit};
 use crate::patience::patiently;
 use crate::show;
 
-
 /// After a signal, how long the rest of the output may take to be read.
 const LAST_WORDS: Duration = Duration::from_secs(1);
 const EXIT_INTERRUPTED: u8 = 130;
@@ -42,11 +41,14 @@ pub struct Run {
 
 impl Run {
     pub async fn run(self, mut client: Client) -> Outcome {
-        let submission = weir_api::Submission { attached: true, one_stream: streams_are_one(), ..self.job.submission()? };
+        let submission =
+            weir_api::Submission { attached: true, one_stream: streams_are_one(), ..self.job.submission()? };
         let mut signals = Signals::catch()?;
         let id = submit(&mut client, &submission).await?;
         let is_kept = submission.output == Output::Kept;
-        if submission.gang.is_none_or(|size| size == 1) && submission.array.as_ref().map_or(submission.lines.is_none(), |array| array.count() == 1) {
+        if submission.gang.is_none_or(|size| size == 1)
+            && submission.array.as_ref().map_or(submission.lines.is_none(), |array| array.count() == 1)
+        {
             tokio::task::spawn_local(forward_input(client.clone(), id, self.no_input));
         }
         if io::stderr().is_terminal() {
@@ -55,7 +57,7 @@ impl Run {
 
         let (mut reader, mut controller) = (client.clone(), client.clone());
         let was_signalled = Notify::new();
-let follow = async {
+        let follow = async {
             let wanted = OutputQuery { task: None, follow: true };
             let output = async {
                 if is_kept { copy_output(&mut reader, id, &wanted, Destination::Own).await } else { Ok(()) }
@@ -95,7 +97,9 @@ let follow = async {
 
 /// As after `2>&1`, or on a terminal.
 fn streams_are_one() -> bool {
-    let identity = |stream: std::os::fd::BorrowedFd| nix::sys::stat::fstat(stream).map(|stat| (stat.st_dev, stat.st_ino)).ok();
+    let identity = |stream: std::os::fd::BorrowedFd| {
+        nix::sys::stat::fstat(stream).map(|stat| (stat.st_dev, stat.st_ino)).ok()
+    };
     identity(io::stdout().as_fd()).is_some_and(|out| Some(out) == identity(io::stderr().as_fd()))
 }
 
@@ -129,7 +133,7 @@ impl Signals {
             let insists =
                 action == Action::Interrupt && self.last.is_some_and(|(_, at)| at.elapsed() < INSISTENCE);
             self.last = Some((action, Instant::now()));
-heard.notify_one();
+            heard.notify_one();
             if let Err(error) = stop(client, id, if insists { Action::Kill } else { action }).await {
                 return error;
             }
@@ -140,11 +144,12 @@ heard.notify_one();
 /// Says what the output has not, and gives the exit code.
 fn conclude(job: &Job, signalled: Option<Action>) -> u8 {
     let reason = job.reason.as_ref().filter(|reason| !reason.is_the_commands_own() && signalled.is_none());
-    if let Some(reason) = reason.filter(|reason| reason.code == Reason::INPUT_GONE || job.state == State::Cancelled || job.output != Output::Kept) {
+    if let Some(reason) = reason.filter(|reason| {
+        reason.code == Reason::INPUT_GONE || job.state == State::Cancelled || job.output != Output::Kept
+    }) {
         show::note(&format!("job {}: {}", job.id, reason.message));
     }
     let code = match (job.exit_code, signalled) {
-        
         (Some(code), _) => code as u8,
         (None, Some(Action::Interrupt)) => EXIT_INTERRUPTED,
         (None, Some(_)) => 128 + Signal::SIGTERM as u8,

@@ -14,9 +14,9 @@ pub struct Up {
     #[arg(long, short)]
     detach: bool,
     /// Given no options, do not repeat those that it last had
-#[arg(long)]
-afresh: bool,
-#[arg(long, hide = true)]
+    #[arg(long)]
+    afresh: bool,
+    #[arg(long, hide = true)]
     background: bool,
     #[command(flatten)]
     options: daemon::Options,

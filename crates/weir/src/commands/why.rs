@@ -46,7 +46,10 @@ fn print(why: &weir_api::Why, format: &Format) -> io::Result<()> {
     if !why.holders.is_empty() {
         show::line("")?;
         show::line(&format!("Who has what it needs ({} of {} jobs):", why.holders.len(), why.holder_count))?;
-        show::table(Some(["JOB", "GROUP", "USER", "TASKS", "HOLDS", "ENDS BY", "RECLAIM"]), why.holders.iter().map(row))?;
+        show::table(
+            Some(["JOB", "GROUP", "USER", "TASKS", "HOLDS", "ENDS BY", "RECLAIM"]),
+            why.holders.iter().map(row),
+        )?;
     }
     list("What you can do:", &why.advice)
 }
@@ -60,7 +63,11 @@ fn list(title: &str, items: &[String]) -> io::Result<()> {
 }
 
 fn moment(at: f64) -> String {
-    format!("{} (in {})", show::instant(at), show::span(at - weir_api::units::seconds(weir_api::units::now())))
+    format!(
+        "{} (in {})",
+        show::instant(at),
+        show::span(at - weir_api::units::seconds(weir_api::units::now()))
+    )
 }
 
 fn row(holder: &Holder) -> [String; 7] {

@@ -10,6 +10,8 @@ fn each_fault_names_its_line_and_its_remedy() {
         ("\n[policy]\ngrace = 'soon'", ["line 3", "soon", "90s"]),
         ("[groups.a]\nmax = { mem = 'lots' }", ["line 2", "lots", "4G"]),
         ("[groups.a]\nmax = { gpus = 1 }", ["line 2", "gpus", "write `gpu`"]),
+        ("[groups.a]\nmax.mem = 512", ["line 2", "512", "add a unit"]),
+        ("until = '1h'", ["line 1", "weir simulate", "remove it"]),
         ("[groups.a]\nweight = -1", ["line 2", "-1", "use 0"]),
         ("[groups.a]\nmin.cpu = 5\nmax.cpu = 4", ["line 2", "above its max of 4 CPUs", "raise the max"]),
         (

@@ -55,6 +55,7 @@ impl Lab {
     pub fn program(&self, program: impl AsRef<Path>) -> Command {
         let mut command = Command::new(program.as_ref());
         command.env("WEIR_HOME", self.path("home")).env("WEIR", WEIR).current_dir(self.folder.path());
+        command.env_remove("CUDA_VISIBLE_DEVICES");
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
         command
     }
@@ -168,6 +169,7 @@ pub fn is_alive(pid: i32) -> bool {
 }
 
 /// Says, past the test runner's capture, that a test cannot run here. CI allows no skips.
+#[expect(clippy::explicit_write, reason = "the test runner captures `eprintln!`")]
 pub fn skip(need: &str) {
     let name = std::thread::current().name().unwrap_or_default().to_owned();
     assert!(std::env::var_os("WEIR_TEST_NO_SKIPS").is_none(), "{name} needs {need}");

@@ -61,6 +61,9 @@ fn each_line_is_one_argument_however_the_file_was_saved() {
         "3 -n -n\n"
     );
     assert!(!lab.path("owned").exists());
+    let after_header = r#"{ read -r header; "$WEIR" run --each-line - -- echo; } < headed"#;
+    lab.write("headed", "name\nana\n");
+    assert_eq!(text(&lab.program("sh").args(["-c", after_header]).output().unwrap().stdout), "ana\n");
     lab.write("commands", "echo $((1 + 1))\necho three | tr a-z A-Z\n");
     assert_eq!(lab.ok("run --each-line commands"), "2\nTHREE\n");
 }

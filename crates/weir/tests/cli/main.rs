@@ -3,10 +3,12 @@
 mod access;
 mod bad_input;
 mod config;
+mod gangs;
 mod harness;
 mod jobs;
 mod processes;
 mod quota;
+mod reclaim;
 mod restart;
 mod run;
 mod sharing;

@@ -42,7 +42,7 @@ fn a_time_limit_warns_and_then_kills() {
     let id = lab.submit("--time 1s -- sh -c 'trap \"echo warned\" TERM; while :; do sleep 0.05; done'");
     let job = lab.ended(id);
     assert!(
-        job["state"] == "failed" && job["exit_code"] == 137 && job["reason"]["code"] == "time_limit",
+        job["state"] == "failed" && job["exit_code"] == 124 && job["reason"]["code"] == "time_limit",
         "{job}"
     );
     assert!(lab.ok("logs 1 --stdout").contains("warned"));
@@ -94,10 +94,11 @@ fn a_task_inherits_no_files_and_no_blocked_signals() {
 #[test]
 fn a_task_whose_supervisor_dies_is_stopped_and_runs_again_only_if_it_may() {
     let lab = Lab::up("");
-    let script = "sh -c 'echo $$ >> pids; [ $WEIR_ATTEMPT = 2 ] || { kill -9 $PPID; sleep 600; }'";
+    let script = "sh -c 'echo $$ >> pids; [ $WEIR_ATTEMPT = 2 ] || { echo precious; sleep 0.2; kill -9 $PPID; sleep 600; }'";
     let job = lab.ended(lab.submit(&format!("-- {script}")));
     assert!(job["state"] == "failed" && job["reason"]["code"] == "lost", "{job}");
     assert!(!is_alive(lab.pid_in("pids")));
+    assert!(lab.ok("logs 1").starts_with("precious\n"));
     assert_eq!(lab.ended(lab.submit(&format!("--retries 1 -- {script}")))["state"], "succeeded");
     assert_eq!(lab.lines("pids").len(), 3);
 }
@@ -110,4 +111,31 @@ fn tasks_sent_ahead_do_not_wait_behind_a_long_one() {
     eventually("all the others end", || lab.job(id)["tasks"]["succeeded"] == 399);
     lab.write("go", "");
     lab.ok("wait --all");
+}
+
+#[test]
+fn a_helper_at_the_end_of_a_pipe_has_time_to_finish() {
+    let lab = Lab::up("");
+    lab.ok("run -- sh -c '(sleep 0.3; echo flushed > late) &'");
+    assert_eq!(lab.read("late"), "flushed\n");
+}
+
+#[test]
+fn a_job_that_was_stopped_never_has_exit_code_0() {
+    let lab = Lab::up("");
+    let polite = "sh -c 'trap \"exit 0\" TERM; echo $$ > pid$WEIR_JOB; sleep 600 & wait'";
+    assert_eq!(lab.ended(lab.submit(&format!("--time 0.5s -- {polite}")))["exit_code"], 124);
+    lab.submit(&format!("-- {polite}"));
+    lab.pid_in("pid2");
+    lab.ok("cancel 2");
+    assert!(lab.ended(2)["state"] == "cancelled" && lab.job(2)["exit_code"].is_null());
+}
+
+#[test]
+fn a_node_hands_out_only_the_gpus_that_it_was_given() {
+    let lab = Lab::new();
+    let up = |options| lab.command(options).env("CUDA_VISIBLE_DEVICES", "2,5").output().unwrap();
+    refused(&up("up --detach --gpus 3"), &["3 GPUs", "2,5"]);
+    assert!(up("up --detach --gpus 2").status.success());
+    assert_eq!(lab.ok("run --gpus 2 -- printenv CUDA_VISIBLE_DEVICES"), "2,5\n");
 }

@@ -138,3 +138,40 @@ fn a_slow_reader_holds_the_command_back_and_a_closed_pipe_ends_it() {
     assert_eq!(child.wait().unwrap().code(), Some(141));
     assert_eq!(lab.ended(1)["state"], "cancelled");
 }
+
+#[test]
+fn streams_that_go_to_one_place_keep_their_order() {
+    let lab = Lab::up("");
+    let script = r#""$WEIR" run --output /dev/stdout -- sh -c 'echo 1; echo 2 >&2; echo 3; echo 4 >&2' 2>&1"#;
+    assert_eq!(text(&lab.program("sh").args(["-c", script]).output().unwrap().stdout), "1\n2\n3\n4\n");
+}
+
+#[test]
+fn a_task_that_has_had_input_is_not_run_again_without_it() {
+    let lab = Lab::up("");
+    let script = r#"seq 5 | "$WEIR" run --retries 1 -- sh -c 'wc -l; [ $WEIR_ATTEMPT = 2 ]'"#;
+    let output = lab.program("sh").args(["-c", script]).output().unwrap();
+    refused(&output, &["not run again", "input"]);
+    assert_eq!(text(&output.stdout), "5\n");
+}
+
+#[test]
+fn input_that_does_not_block_is_waited_for() {
+    let lab = Lab::up("");
+    let (reader, mut writer) = std::io::pipe().unwrap();
+    nix::fcntl::fcntl(&reader, nix::fcntl::F_SETFL(nix::fcntl::OFlag::O_NONBLOCK)).unwrap();
+    let child = lab.command("run -- sh -c 'echo $$ > pid; wc -c'").stdin(reader).spawn().unwrap();
+    lab.pid_in("pid");
+    writer.write_all(b"12345").unwrap();
+    drop(writer);
+    assert_eq!(text(&child.wait_with_output().unwrap().stdout), "5\n");
+}
+
+#[test]
+fn a_signal_ends_run_although_nobody_reads_its_output() {
+    let lab = Lab::up("");
+    let mut child = lab.spawn("run -- yes");
+    child.stdout.as_mut().unwrap().read_exact(&mut [0; 2]).unwrap();
+    signal(child.id() as i32, Signal::SIGTERM);
+    assert_eq!(child.wait().unwrap().code(), Some(143));
+}

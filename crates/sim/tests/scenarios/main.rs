@@ -1,0 +1,5 @@
+//! The rules of sharing, each as a small scenario on the simulator.
+
+mod hard_cases;
+mod play;
+mod rules;
