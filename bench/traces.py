@@ -51,7 +51,9 @@ def main() -> None:
     rows = []
     for name, sizes in SIZES.items():
         for cpus in sizes:
-            weir, easy = (simulate(folder / name, "--cpus", str(cpus), "--policy", p) for p in ("weir", "easy"))
+            weir, easy = (
+                simulate(folder / name, "--cpus", str(cpus), "--policy", p) for p in ("weir", "easy")
+            )
             line = f"{name.split('-')[0]:14} {cpus:5}"
             for key, unit in (("mean_slowdown", 1), ("max_wait", 3600)):
                 line += f" {weir[key] / unit:9.2f}{easy[key] / unit:9.2f}{weir[key] / easy[key]:7.2f}"

@@ -8,13 +8,9 @@ use crate::demand::{Account, AccountId};
 use crate::shapes::{Shape, ShapeId};
 use crate::tree::ShareId;
 use crate::vector::Vector;
-use crate::{Ask, RequestId, SECOND, Scheduler, Time};
+use crate::{Ask, RequestId, Scheduler, Time};
 
 pub type ClassId = usize;
-
-/// Among a user's jobs of one priority, each stands as if submitted this many of its time limits later. So
-/// short jobs go first, and yet none is passed for ever. A job with no limit counts as a day long.
-const DELAY_PER_LIMIT: u64 = 4;
 
 /// A request's place among its user's: the lowest goes first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -22,6 +18,26 @@ pub struct Turn {
     priority: Reverse<i32>,
     due: Time,
     pub request: RequestId,
+}
+
+/// Orders one user's jobs of one priority.
+#[derive(Debug, Default)]
+pub struct Arrivals {
+    latest: Time,
+    latest_without_limit: Time,
+}
+
+impl Arrivals {
+    /// Each goes by when it would have ended had it started at once, so short jobs go first and yet none is
+    /// passed for ever. A job with no time limit neither passes nor is passed.
+    fn place(&mut self, submitted_at: Time, time_limit: Option<Time>) -> Time {
+        let due = submitted_at.saturating_add(time_limit.unwrap_or(0));
+        self.latest = self.latest.max(due);
+        if time_limit.is_none() {
+            self.latest_without_limit = self.latest;
+        }
+        due.max(self.latest_without_limit)
+    }
 }
 
 #[derive(Debug)]
@@ -126,12 +142,8 @@ impl Scheduler {
             last_hold: None,
         });
         self.judge_class(class);
-        let delay = ask.time_limit.unwrap_or(86_400 * SECOND).saturating_mul(DELAY_PER_LIMIT);
-        let turn = Turn {
-            priority: Reverse(ask.priority),
-            due: ask.submitted_at.saturating_add(delay),
-            request: id,
-        };
+        let due = self.tree.shares[user].arrivals.place(ask.submitted_at, ask.time_limit);
+        let turn = Turn { priority: Reverse(ask.priority), due, request: id };
         let request = Request { class, turn, want: 0, claimed: 0, granted: 0, waiting_since: self.now };
         assert!(self.requests.insert(id, request).is_none(), "request {id} is already open");
     }

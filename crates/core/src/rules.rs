@@ -25,7 +25,7 @@ impl Default for Policy {
             half_life: 86_400 * SECOND,
             reclaim_after: 30 * SECOND,
             loan: 4 * 3600 * SECOND,
-            turn_after: 3 * 86_400 * SECOND,
+            turn_after: 2 * 86_400 * SECOND,
             guard_shares: false,
             use_scales_weight: false,
             max_running_per_user: None,

@@ -7,6 +7,7 @@ use rustc_hash::FxHashMap;
 
 use crate::fill::Basin;
 use crate::order::Rank;
+use crate::queue::Arrivals;
 use crate::usage::{RunTimes, Usage};
 use crate::vector::{Catalog, Resource, Vector};
 use crate::{GroupStatus, MAX_AMOUNT, Policy, Rules, Time, UNIT_WEIGHT, parent_name};
@@ -57,6 +58,7 @@ pub struct Share {
     pub asks: Vector,
     pub usage: Usage,
     pub run_times: RunTimes,
+    pub arrivals: Arrivals,
     /// When a job of its own that is larger than its quota last started in held room, and last did in a turn.
     pub last_large_start: Option<Time>,
     pub last_turn: Option<Time>,

@@ -8,7 +8,7 @@ use crate::{Effects, NodeId, SECOND, Scheduler, Time};
 
 /// Turns come sooner than `turn_after` where waits are short: at this part of the longest wait so far, but
 /// not within the first hour.
-const PART_OF_LONGEST_WAIT: f64 = 0.3;
+const PART_OF_LONGEST_WAIT: f64 = 0.25;
 const SOONEST_TURN: Time = 3600 * SECOND;
 /// A job that needs more than this part of the cluster has had to drain it.
 const DRAINS: f64 = 0.75;
@@ -133,7 +133,7 @@ impl Scheduler {
         let safe_until = hold.map_or(0, |_| self.now + self.tree.policy.turn_after);
         if let Some(hold) = hold {
             if self.now >= self.turns.convoy.0 && self.size(class) > DRAINS {
-                self.turns.convoy = (self.now + (self.now - hold.since) / 2, self.size(class));
+                self.turns.convoy = (self.now + (self.now - hold.since), self.size(class));
             }
             let own = self.tree.shares[class.user].parent;
             self.tree.shares[own].last_large_start = Some(self.now);

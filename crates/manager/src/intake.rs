@@ -33,11 +33,6 @@ pub fn check(mut job: Submission, account: &Account, config: &Config) -> Result<
         .gang
         .map(|size| ranks(size, job.array.is_some() || job.at_once.is_some() || lines.is_some()))
         .transpose()?;
-    // These name the supervisor's streams and not the submitter's, who means "show it to me".
-    if matches!(&job.output, Output::File(path) if ["/dev/stdout", "/dev/stderr", "-"].contains(&&*path.lossy()))
-    {
-        job.output = Output::Kept;
-    }
     let group = job.group.unwrap_or_else(|| default_group(config, account));
     check_group_name(&group)?;
 
@@ -142,7 +137,10 @@ fn check_process(job: &Submission) -> Result<(), Error> {
     if let Output::File(pattern) = &job.output {
         check_text(|| "the output pattern".into(), &pattern.0)?;
         expand_pattern(pattern, &PatternValues::default())?;
-        if ["/dev/fd/", "/proc/self/"].iter().any(|own| pattern.lossy().starts_with(own)) {
+        if ["/dev/stdin", "/dev/stdout", "/dev/stderr", "/dev/fd/", "/proc/self/"]
+            .iter()
+            .any(|own| pattern.lossy().starts_with(own))
+        {
             let message = format!("{} exists only for the command that submits", pattern.lossy());
             return Err(Error::invalid(message, "name a file, or pipe the output of `weir run`"));
         }

@@ -180,6 +180,10 @@ impl JobOptions {
             retries: self.retries,
             output: match self.output {
                 None => Output::Kept,
+                // On a node these would not be our streams. They mean "show it to me".
+                Some(pattern) if ["/dev/stdout", "/dev/stderr", "-"].iter().any(|own| pattern == *own) => {
+                    Output::Kept
+                }
                 Some(pattern) if pattern == "none" => Output::None,
                 Some(pattern) => Output::File(pattern.into()),
             },

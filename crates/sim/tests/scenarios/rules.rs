@@ -270,3 +270,14 @@ fn short_time_limits_win_no_more_than_a_share_beside_held_room() {
     );
     assert_eq!(run.until(2005).held("cpu", ["A", "B"]), [10.0, 10.0]);
 }
+
+#[test]
+fn a_users_short_jobs_pass_their_long_ones_but_none_passes_a_job_with_no_limit() {
+    let limits = ["time_limit = 900", "time_limit = 100", "", "time_limit = 50", "time_limit = 10"];
+    let jobs = (1..)
+        .zip(limits)
+        .map(|(n, limit)| format!("{{ group = 'A', name = '{n}', runs = 1, resources.cpu = 1, {limit} }}"));
+    let mut run =
+        firm(&format!("nodes = [{{ resources.cpu = 1 }}]\njobs = [{}]", jobs.collect::<Vec<_>>().join(",")));
+    assert_eq!(["1", "2", "3", "4", "5"].map(|job| run.end().starts(job)[0]), [1.0, 0.0, 2.0, 3.0, 4.0]);
+}
