@@ -80,9 +80,14 @@ impl Scheduler {
         let has_room = |&(node, count): &(NodeId, u64)| {
             let unused = self.nodes.kind(node).capacity.less(&self.nodes.list[node as usize].used);
             // It must leave earlier claimants what their own victims will not.
-            let room =
-                self.claims.iter().fold(unused, |room, earlier| room.less(&self.uncovered(earlier, node)));
-            resources.times(count).fits_in(&room)
+            let left = || {
+                self.claims
+                    .iter()
+                    .fold(unused.clone(), |room, earlier| room.less(&self.uncovered(earlier, node)))
+            };
+            let need = resources.times(count);
+            need.fits_in(&unused)
+                && (self.nodes.list[node as usize].claimed.fits_in(&unused) || need.fits_in(&left()))
         };
         // A group must stay within its `max` while victims of its own are still stopping.
         let earlier = self.claims.iter().map(|earlier| &self.classes[self.requests[&earlier.request].class]);

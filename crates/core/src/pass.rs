@@ -20,6 +20,8 @@ const FREE_STEPS: usize = 100_000;
 const MAX_STEPS_PER_TICK: usize = 5_000_000;
 
 const STEPS_PER_MICROSECOND: usize = 4;
+const LONG_SEARCH: usize = 500;
+const SEARCH_AGAIN_AFTER: Time = 5 * crate::SECOND;
 
 /// Room only shrinks during a pass, so whatever it once finds blocked stays blocked.
 #[derive(Debug, Default)]
@@ -161,7 +163,7 @@ impl Scheduler {
         if self.may_reclaim() && matches!(blocked, Blocked::NoRoom | Blocked::AtMax { .. }) {
             self.pass.spend(1);
             self.wake_at(self.may_reclaim_at(id));
-            if let Some(plan) = self.find_victims(id) {
+            if let Some(plan) = self.search_victims(id) {
                 return Some(Move::Claim(plan));
             }
         }
@@ -171,6 +173,20 @@ impl Scheduler {
             self.pass.passed_over.push(id);
         }
         None
+    }
+
+    /// A long search that finds nothing is not repeated at every event.
+    fn search_victims(&mut self, id: ClassId) -> Option<Plan> {
+        if self.now < self.classes[id].next_search_at {
+            self.wake_at(self.classes[id].next_search_at);
+            return None;
+        }
+        let before = self.pass.steps.get();
+        let plan = self.find_victims(id);
+        if plan.is_none() && self.pass.steps.get() - before > LONG_SEARCH {
+            self.classes[id].next_search_at = self.now + SEARCH_AGAIN_AFTER;
+        }
+        plan
     }
 
     /// Where the class's next start would go, leaving aside backfill by time limit.

@@ -83,6 +83,7 @@ pub struct Class {
     /// Its first request, and when that began to wait.
     pub listed: Option<(Turn, Time)>,
     pub blocked_in: u64,
+    pub next_search_at: Time,
     /// How many holds in a row have been given up for it.
     pub failed_holds: u32,
     /// When its last hold began and ended. One that is made again at once goes on from there.
@@ -138,6 +139,7 @@ impl Scheduler {
             possible: false,
             listed: None,
             blocked_in: 0,
+            next_search_at: 0,
             failed_holds: 0,
             last_hold: None,
         });

@@ -294,8 +294,9 @@ impl Trial<'_> {
             with_room.is_some()
         });
         let own_hold = scheduler.holds.get(&self.id).into_iter().flat_map(|hold| &hold.placement);
-        let clearing =
-            own_hold.chain(scheduler.claims.iter().flat_map(|claim| &claim.placement)).map(|&(node, _)| node);
+        // Others' victims may leave more room than their claimants need.
+        let surplus = scheduler.claims.iter().rev().take(NODES_COMPARED).flat_map(|claim| &claim.placement);
+        let clearing = own_hold.chain(surplus).map(|&(node, _)| node);
         let groups = if has_quota { scheduler.groups_above_quota(&self.class.need) } else { Vec::new() };
         let newest_first = groups.iter().flat_map(|own| scheduler.preemptible[own].iter().rev());
         let touched: Vec<_> =
