@@ -7,9 +7,9 @@ use std::time::Duration;
 use nix::sys::signal::Signal;
 use tokio::sync::mpsc;
 use tokio::task::{JoinSet, spawn_blocking};
-use weir_api::Resources;
-use weir_api::agent::{CallId, FromAgent, GrantId, GrantState, LogId, Order, ToAgent};
+use weir_api::agent::{CallId, FromAgent, GrantId, GrantState, LogId, Order, ToAgent, encode};
 use weir_api::units::{GPU, MEM};
+use weir_api::{NodeGrant, Resources};
 
 use crate::Agent;
 use crate::folder::{log_path, read_log};
@@ -83,14 +83,15 @@ impl<'a> Grants<'a> {
     pub fn obey(&mut self, message: ToAgent) {
         while self.tasks.try_join_next().is_some() {}
         match message {
-            ToAgent::Grant { grant, resources } => {
-                if let Err(cause) = self.accept(grant, &resources) {
+            ToAgent::Grant { grant, resources, token } => {
+                if let Err(cause) = self.accept(grant, &resources, token) {
                     tracing::error!("cannot take grant {grant}: {cause}");
                 }
             }
             ToAgent::Order { grant, order } => self.pass_on(grant, order),
             ToAgent::Release { grant } => self.release(grant),
             ToAgent::Read { call, log, offset } => self.read(call, log, offset),
+            ToAgent::List { call } => self.list(call),
             ToAgent::Welcome(_) => {}
         }
     }
@@ -127,7 +128,7 @@ impl<'a> Grants<'a> {
         Ok(())
     }
 
-    fn accept(&mut self, id: GrantId, resources: &Resources) -> io::Result<()> {
+    fn accept(&mut self, id: GrantId, resources: &Resources, token: String) -> io::Result<()> {
         let wanted = (resources.get(GPU) / 1000) as usize;
         let gpus: Vec<_> = self
             .agent
@@ -147,6 +148,7 @@ impl<'a> Grants<'a> {
         self.slots[&slot].send(Command::Bind(Binding {
             grant: id,
             gpus: gpus.clone(),
+            token,
             reserves_memory: resources.get(MEM) > 0,
             node: self.agent.name.clone(),
             incarnation: self.agent.incarnation.clone(),
@@ -182,6 +184,17 @@ impl<'a> Grants<'a> {
         }
     }
 
+    fn list(&mut self, call: CallId) {
+        let view = |(&id, grant): (&GrantId, &Grant)| NodeGrant {
+            id,
+            gpus: grant.gpus.clone(),
+            tasks: grant.open.len() as u64,
+        };
+        let mut grants: Vec<_> = self.grants.iter().map(view).collect();
+        grants.sort_by_key(|grant| grant.id);
+        self.report_later(async move { FromAgent::Answer { call, result: Ok(encode(&grants).into()) } });
+    }
+
     fn read(&mut self, call: CallId, log: LogId, offset: u64) {
         let path = log_path(&self.agent.folder.logs(), log);
         self.report_later(async move {
@@ -200,7 +213,7 @@ impl<'a> Grants<'a> {
     /// Whatever still runs in a released grant is killed, and its GPUs stay taken until it has gone.
     fn release(&mut self, id: GrantId) {
         if self.grants.get(&id).is_some_and(|grant| !grant.open.is_empty()) {
-            self.pass_on(id, Order::Stop { signal: Signal::SIGKILL as i32, grace: Some(0) });
+            self.pass_on(id, Order::Stop { signal: Signal::SIGKILL as i32, grace: Some(0), only: None });
         }
         self.grants.entry(id).and_modify(|grant| grant.released = true);
         self.close(id, &[]);

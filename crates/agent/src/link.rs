@@ -9,6 +9,7 @@ use weir_api::text::OsText;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Binding {
     pub grant: GrantId,
+    pub token: String,
     pub gpus: Vec<String>,
     pub reserves_memory: bool,
     pub node: String,

@@ -13,6 +13,9 @@ use crate::{Error, JobId, Labels, Output, Resources};
 
 pub const PATH: &str = "/v1/agent";
 pub const VERSION: u32 = 1;
+/// Every task has its grant's token in the first. A job manager also has it in the second, as its credentials.
+pub const TASK_TOKEN_VARIABLE: &str = "WEIR_TASK_TOKEN";
+pub const TOKEN_VARIABLE: &str = "WEIR_TOKEN";
 pub const MAX_MESSAGE_BYTES: usize = 256 << 20;
 /// WebSocket libraries default to 128 KiB, which is over a gigabyte for 10,000 agents.
 pub const READ_BUFFER_BYTES: usize = 8 << 10;
@@ -47,6 +50,7 @@ pub struct Program {
     pub grace: Micros,
     /// A client feeds its input and reads its output as it comes.
     pub attached: bool,
+    pub is_job_manager: bool,
 }
 
 /// How a gang's tasks find each other. A task's index is its rank.
@@ -66,6 +70,18 @@ pub struct TaskSpec {
     pub attempt: u32,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub line: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub own: Option<Box<OwnCommand>>,
+}
+
+/// What a task from an outside job manager has in place of the program's. Such a task keeps its place in the
+/// grant's queue however long the one before it takes.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct OwnCommand {
+    pub command: Vec<OsText>,
+    /// On top of the program's.
+    pub environment: Vec<OsText>,
+    pub time_limit: Option<Micros>,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -83,7 +99,8 @@ pub enum Order {
     /// Hands back the tasks that have not started.
     TakeBack,
     /// Hands those back too, signals the running task, and kills it after `grace` if that is set.
-    Stop { signal: i32, grace: Option<Micros> },
+    /// With `only`, all of that applies to one launch.
+    Stop { signal: i32, grace: Option<Micros>, only: Option<Launch> },
     /// Answers once the task's output past `offset` is in its file. With `wait`, there must be some first.
     Flush { call: CallId, launch: Launch, offset: u64, wait: bool },
     /// Answers once the task has taken the bytes.
@@ -111,6 +128,12 @@ pub enum ToAgent {
     Grant {
         grant: GrantId,
         resources: Resources,
+        /// Proves to the manager that a caller runs in this grant.
+        token: String,
+    },
+    /// Answers with the node's grants, as an encoded list of `NodeGrant`.
+    List {
+        call: CallId,
     },
     Order {
         grant: GrantId,

@@ -1,10 +1,13 @@
 //! The cluster, its groups and its nodes on the wire.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
-use crate::{Labels, Resources};
+use crate::Resources;
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct Cluster {
     pub version: String,
     pub pid: u32,
@@ -13,7 +16,7 @@ pub struct Cluster {
     pub capacity: Resources,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct Group {
     pub name: String,
     pub weight: f64,
@@ -26,31 +29,40 @@ pub struct Group {
     pub unmet_min: Vec<String>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum NodeState {
     Up,
     Down,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct Node {
     pub name: String,
     pub state: NodeState,
     pub resources: Resources,
     pub held: Resources,
-    pub labels: Labels,
+    pub labels: BTreeMap<String, String>,
     pub grants: u64,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+/// A grant as a node's agent has it.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct NodeGrant {
+    pub id: u64,
+    pub gpus: Vec<String>,
+    /// How many tasks run or are queued in it.
+    pub tasks: u64,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Stop {
     /// Cancel the jobs that have running tasks, instead of refusing.
     pub cancel: bool,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct Stopped {
     pub cancelled_jobs: u64,
     pub queued_jobs: u64,

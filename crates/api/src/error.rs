@@ -3,16 +3,33 @@
 use std::fmt::Display;
 
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Code {
+    /// It is not JSON, or its path, query or headers cannot be read.
+    Malformed,
     Invalid,
     TooLarge,
     /// No node, or the group's `max`, could ever hold the job.
     CannotFit,
     NotFound,
+    WrongMethod,
+    /// The token is not valid.
+    Unauthorized,
     Forbidden,
+    /// The job does not hold that grant.
+    NoGrant,
+    /// The grant is on its way back, and takes no new task.
+    Recalled,
+    JobEnded,
+    /// The tasks would wait for ever for room that job managers hold.
+    Deadlock,
+    /// The idempotency key was used for a different request.
+    KeyReused,
+    /// Too many requests are waiting.
+    Busy,
     /// The request is sound, but not in the present state.
     Conflict,
     /// No cluster is running.
@@ -23,7 +40,7 @@ pub enum Code {
     System,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error, ToSchema)]
 #[error("{message}{}{hint}", if hint.is_empty() { "" } else { "; " })]
 pub struct Error {
     pub code: Code,

@@ -1,13 +1,16 @@
 //! Jobs and tasks on the wire. Times are seconds, and instants are seconds since the Unix epoch.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
 
 use crate::text::OsText;
-use crate::{Array, Labels, Resources};
+use crate::{Array, Resources};
 
 pub type JobId = u64;
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Output {
     /// Kept by Weir, for `weir logs`.
@@ -18,7 +21,7 @@ pub enum Output {
     File(OsText),
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Submission {
     pub command: Vec<OsText>,
@@ -30,8 +33,10 @@ pub struct Submission {
     pub group: Option<String>,
     /// For each task. CPU defaults to 1, and memory to the policy's `default_mem`.
     pub resources: Resources,
-    pub labels: Labels,
+    pub labels: BTreeMap<String, String>,
     pub time_limit: Option<f64>,
+    /// Task indices: `1-100`, `0-90:10`, `1,5,9`, or `1-100%4` for four at once.
+    #[schema(value_type = Option<String>)]
     pub array: Option<Array>,
     /// One task for each line. Task N gets line N, and `array` may choose among them.
     pub lines: Option<String>,
@@ -43,7 +48,7 @@ pub struct Submission {
     pub preemptible: Option<bool>,
     /// Standard error goes where standard output does, so that their order is kept.
     pub one_stream: bool,
-    pub after: Vec<JobId>,
+    pub after: Vec<u64>,
     pub priority: i32,
     pub retries: u32,
     pub output: Output,
@@ -51,16 +56,19 @@ pub struct Submission {
     pub park: bool,
     /// A client follows the job and feeds it input. The job is cancelled if that client goes away.
     pub attached: bool,
+    /// Its task opens jobs of its own. It starts only when that leaves room for their tasks, and has credentials
+    /// for those jobs alone in `WEIR_TOKEN`.
+    pub job_manager: bool,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct Submitted {
-    pub id: JobId,
+    pub id: u64,
     pub group: String,
     pub group_is_new: bool,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum State {
     #[default]
@@ -87,7 +95,7 @@ impl State {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct TaskCounts {
     pub total: u64,
     pub waiting: u64,
@@ -98,7 +106,7 @@ pub struct TaskCounts {
 }
 
 /// Why a job waits, or why it did not succeed.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Reason {
     pub code: String,
     pub message: String,
@@ -119,9 +127,9 @@ impl Reason {
     }
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct Job {
-    pub id: JobId,
+    pub id: u64,
     pub name: String,
     pub group: String,
     pub user: String,
@@ -133,23 +141,31 @@ pub struct Job {
     pub command: Vec<OsText>,
     pub folder: OsText,
     pub resources: Resources,
-    pub labels: Labels,
+    pub labels: BTreeMap<String, String>,
     pub time_limit: Option<f64>,
+    #[schema(value_type = Option<String>)]
     pub array: Option<Array>,
     pub gang: Option<u32>,
     pub preemptible: bool,
-    pub after: Vec<JobId>,
+    pub after: Vec<u64>,
     pub priority: i32,
     pub retries: u32,
     pub output: Output,
     pub held: bool,
+    /// It was submitted as a job manager.
+    pub job_manager: bool,
+    /// A job manager opened it, and launches its tasks. It has no command or resources of its own.
+    pub opened: bool,
+    /// The job whose task opened it.
+    pub parent: Option<u64>,
     pub submitted_at: f64,
     pub started_at: Option<f64>,
     pub ended_at: Option<f64>,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, IntoParams)]
 #[serde(default, deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
 pub struct JobFilter {
     pub state: Option<State>,
     /// Only jobs that have ended, or only those that have not.
@@ -158,12 +174,12 @@ pub struct JobFilter {
     pub group: Option<String>,
     pub user: Option<String>,
     /// Only ids below this. Pages run from the newest job to the oldest.
-    pub before: Option<JobId>,
+    pub before: Option<u64>,
     pub limit: Option<usize>,
 }
 
 /// One attempt at one task.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct Task {
     pub task: u32,
     pub attempt: u32,
@@ -176,46 +192,58 @@ pub struct Task {
 }
 
 /// A place among a job's attempts and their output. The default is the start.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema, IntoParams,
+)]
 #[serde(default)]
+#[into_params(parameter_in = Query)]
 pub struct Cursor {
+    #[param(required = false)]
     pub position: u32,
+    #[param(required = false)]
     pub attempt: u32,
+    #[param(required = false)]
     pub offset: u64,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct TaskPage {
     pub tasks: Vec<Task>,
     pub next: Option<Cursor>,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, IntoParams)]
 #[serde(default)]
+#[into_params(parameter_in = Query)]
 pub struct OutputQuery {
     /// Only this task.
     pub task: Option<u32>,
     /// Wait for more, until the job ends.
+    #[param(required = false)]
     pub follow: bool,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, IntoParams)]
 #[serde(default)]
+#[into_params(parameter_in = Query)]
 pub struct InputQuery {
     /// How many bytes came before, so that a repeated call adds nothing.
+    #[param(required = false)]
     pub offset: u64,
+    /// No more will come.
+    #[param(required = false)]
     pub end: bool,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Selection {
-    pub ids: Vec<JobId>,
+    pub ids: Vec<u64>,
     /// All the caller's jobs.
     pub all: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Action {
     Hold,
@@ -228,27 +256,29 @@ pub enum Action {
     Interrupt,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Change {
     pub jobs: Selection,
     pub action: Action,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 pub struct Changed {
     pub changed: u64,
-    pub already_ended: Vec<JobId>,
+    pub already_ended: Vec<u64>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct WaitFor {
     pub jobs: Selection,
+    /// With none, the answer comes only when all have ended.
+    #[schema(minimum = 0)]
     pub timeout: Option<f64>,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 pub struct Waited {
     pub unfinished_jobs: u64,
     pub unfinished_tasks: u64,
@@ -259,9 +289,9 @@ pub struct Waited {
 }
 
 /// A job that has some of what a waiting one needs.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct Holder {
-    pub job: JobId,
+    pub job: u64,
     pub group: String,
     pub user: String,
     pub tasks: u64,
@@ -274,9 +304,9 @@ pub struct Holder {
 }
 
 /// Why a job waits. For one that does not, only the first three are set.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 pub struct Why {
-    pub id: JobId,
+    pub id: u64,
     pub state: State,
     pub reason: Option<Reason>,
     /// Its group, those above it, and the largest of those that they share with.

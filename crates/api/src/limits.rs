@@ -24,3 +24,17 @@ pub const MAX_AMOUNT: u64 = 4_000_000_000_000_000_000;
 pub const MAX_GPUS_ON_A_NODE: u64 = 4_096;
 pub const MAX_DURATION_SECONDS: u64 = 100 * 365 * 86_400;
 pub const MAX_GANG: u32 = 10_000;
+/// Any body but a submission.
+pub const MAX_SMALL_BODY_BYTES: usize = 4 << 20;
+/// Requests that stay open, in the cluster and on one job's events.
+pub const MAX_STREAMS: usize = 16_384;
+pub const MAX_EVENT_STREAMS: usize = 16;
+pub const MAX_EVENT_WAIT_SECONDS: f64 = 60.0;
+pub const MAX_EVENTS_IN_A_PAGE: usize = 2_000;
+pub const MAX_REQUESTS_IN_A_JOB: usize = 256;
+pub const MAX_GRANTS_IN_A_REQUEST: u64 = 1_000_000;
+pub const MAX_NAMED_NODES: usize = 10_000;
+/// Launches, tasks or grants in one call.
+pub const MAX_BATCH: usize = 10_000;
+pub const MAX_TASKS_IN_A_GRANT: usize = 256;
+pub const KEYS_KEPT_SECONDS: u64 = 86_400;

@@ -5,6 +5,8 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize, Serializer};
 use serde_json::Number;
+use utoipa::openapi::{Object, RefOr, Schema};
+use utoipa::{PartialSchema, ToSchema};
 
 use crate::Error;
 use crate::units::{self, CPU, GPU, MEM};
@@ -13,7 +15,7 @@ pub type Labels = BTreeMap<String, String>;
 
 /// Bytes for `mem`, and thousandths for the rest.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
-#[serde(try_from = "BTreeMap<String, f64>")]
+#[serde(try_from = "BTreeMap<String, Amount>")]
 pub struct Resources(pub BTreeMap<String, u64>);
 
 impl Resources {
@@ -39,15 +41,37 @@ impl Resources {
     }
 }
 
-impl TryFrom<BTreeMap<String, f64>> for Resources {
+/// A number of cores, bytes or pieces, or text such as `4G`.
+#[derive(Deserialize, ToSchema)]
+#[serde(untagged, expecting = "an amount is a number, or text such as \"4G\"")]
+enum Amount {
+    Number(f64),
+    Text(String),
+}
+
+impl PartialSchema for Resources {
+    fn schema() -> RefOr<Schema> {
+        let description =
+            "Amounts by name: `cpu` in cores, `mem` in bytes or as text such as `4G`, `gpu`, and any other.";
+        Object::builder().description(Some(description)).additional_properties(Some(Amount::schema())).into()
+    }
+}
+
+impl ToSchema for Resources {}
+
+impl TryFrom<BTreeMap<String, Amount>> for Resources {
     type Error = Error;
 
-    fn try_from(numbers: BTreeMap<String, f64>) -> Result<Self, Error> {
-        let entry = |(name, number): (String, f64)| {
+    fn try_from(amounts: BTreeMap<String, Amount>) -> Result<Self, Error> {
+        let entry = |(name, amount): (String, Amount)| {
             let name = units::resource_name(&name)?;
-            units::amount_from_number(&name, number).map(|amount| (name, amount))
+            let amount = match amount {
+                Amount::Number(number) => units::amount_from_number(&name, number)?,
+                Amount::Text(text) => units::parse_amount(&name, &text)?,
+            };
+            Ok((name, amount))
         };
-        numbers.into_iter().map(entry).collect::<Result<_, _>>().map(Self)
+        amounts.into_iter().map(entry).collect::<Result<_, _>>().map(Self)
     }
 }
 

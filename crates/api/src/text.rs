@@ -8,6 +8,8 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::Path;
 
 use serde::{Deserialize, Serialize, Serializer};
+use utoipa::openapi::{ArrayBuilder, Object, OneOfBuilder, RefOr, Schema, Type};
+use utoipa::{PartialSchema, ToSchema};
 
 use crate::limits::{MAX_GROUP_DEPTH, MAX_NAME_BYTES};
 use crate::{Code, Error, units};
@@ -22,10 +24,25 @@ impl OsText {
         OsStr::from_bytes(&self.0)
     }
 
+    /// The name in a `NAME=value` entry.
+    pub fn variable(&self) -> &[u8] {
+        self.0.split(|&byte| byte == b'=').next().unwrap_or_default()
+    }
+
     pub fn lossy(&self) -> Cow<'_, str> {
         String::from_utf8_lossy(&self.0)
     }
 }
+
+impl PartialSchema for OsText {
+    fn schema() -> RefOr<Schema> {
+        let byte = Object::builder().schema_type(Type::Integer).minimum(Some(0)).maximum(Some(255));
+        let either = OneOfBuilder::new().item(String::schema()).item(ArrayBuilder::new().items(byte));
+        either.description(Some("Text, or a list of bytes if it is not UTF-8.")).into()
+    }
+}
+
+impl ToSchema for OsText {}
 
 impl From<bytes::Bytes> for OsText {
     fn from(bytes: bytes::Bytes) -> Self {
@@ -45,6 +62,12 @@ impl From<&str> for OsText {
     }
 }
 
+impl From<String> for OsText {
+    fn from(text: String) -> Self {
+        Self(text.into())
+    }
+}
+
 impl Serialize for OsText {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         match str::from_utf8(&self.0) {
@@ -52,6 +75,11 @@ impl Serialize for OsText {
             Err(_) => serializer.serialize_bytes(&self.0),
         }
     }
+}
+
+/// This process's variables, as `NAME=value` entries.
+pub fn own_environment() -> Vec<OsText> {
+    std::env::vars_os().map(|(name, value)| [name, value].join("=".as_ref()).into()).collect()
 }
 
 /// Escapes whatever a terminal would act on.

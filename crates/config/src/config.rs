@@ -20,8 +20,10 @@ pub struct Config {
     members: Vec<(String, Vec<String>)>,
     pub grace: Micros,
     pub default_mem: u64,
-    /// How long a job outlives the `weir run` that follows it, across a restart of the cluster.
+    /// How long a job outlives its job manager, or across a restart the `weir run` that follows it.
     pub lease: Micros,
+    /// How long a job manager may leave a grant with no task.
+    pub idle_after: Micros,
     preemptible: BTreeMap<String, bool>,
 }
 
@@ -33,6 +35,7 @@ impl Default for Config {
             grace: 30 * SECOND,
             default_mem: 0,
             lease: 900 * SECOND,
+            idle_after: 60 * SECOND,
             preemptible: BTreeMap::new(),
         }
     }
@@ -87,6 +90,9 @@ impl Config {
             rules: rules(source, document, policy)?,
             members: members.collect(),
             lease: source.check_if_set(&table.lease, positive_duration)?.unwrap_or(defaults.lease),
+            idle_after: source
+                .check_if_set(&table.idle_after, positive_duration)?
+                .unwrap_or(defaults.idle_after),
             preemptible: listed
                 .iter()
                 .filter_map(|(name, group)| Some((name.get_ref().clone(), group.preemptible?)))

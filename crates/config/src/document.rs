@@ -36,6 +36,7 @@ pub struct PolicyTable {
     pub reclaim_after: Option<Quantity>,
     pub loan: Option<Quantity>,
     pub lease: Option<Quantity>,
+    pub idle_after: Option<Quantity>,
     pub turn_after: Option<Quantity>,
     pub guard_shares: bool,
     pub use_scales_weight: bool,

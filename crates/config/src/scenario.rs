@@ -195,6 +195,7 @@ fn job(
             gang: table.gang.then_some(tasks),
             time_limit: source.check_if_set(&table.time_limit, positive_duration)?,
             submitted_at: source.check_if_set(&table.at, duration)?.unwrap_or(0),
+            ..Ask::default()
         },
         tasks,
         runs: source.check(&table.runs, duration)?,

@@ -63,6 +63,18 @@ pub fn refusal(refusal: &Refusal) -> Error {
             );
             cannot_fit(message, "use fewer tasks or another group")
         }
+        Refusal::Deadlock { managers: 1 } => Error::new(
+            Code::Deadlock,
+            "the tasks would not fit beside the job manager that waits for them",
+            "ask for smaller tasks, or run the job manager with less or outside the cluster",
+        ),
+        Refusal::Deadlock { managers } => Error::new(
+            Code::Deadlock,
+            format!(
+                "the room that the tasks need is held by {managers} job managers, which all wait for room"
+            ),
+            "submit such jobs with --job-manager, so that each starts only when there is room for its tasks",
+        ),
         Refusal::TooManyResourceNames => {
             let message = format!("the cluster would have more than {MAX_RESOURCE_NAMES} kinds of resource");
             Error::new(Code::TooLarge, message, "use the names that `weir nodes` shows")
@@ -98,6 +110,9 @@ pub fn wait(wait: &Wait) -> Reason {
         }
         Wait::Guaranteed { resource } => {
             Reason::new("guaranteed", format!("the {resource} that it needs is guaranteed to other groups"))
+        }
+        Wait::Managers => {
+            Reason::new("job_managers", "another job manager would leave too little room for their tasks")
         }
         Wait::Holding { .. } => Reason::new("holding", "it is next, and room is being held for it"),
         Wait::HeldFor(job) => Reason::new("held_for_other", format!("the free room is held for job {job}")),

@@ -2,9 +2,10 @@
 //! functions, so a reason is always the one that decided (R7).
 
 use crate::queue::Class;
+use crate::shapes::Site;
 use crate::tree::ShareId;
 use crate::vector::{Resource, Vector};
-use crate::{Amounts, Labels, Refusal, Scheduler};
+use crate::{Amounts, Refusal, Role, Scheduler};
 
 /// A [`crate::Wait`] without the names, which is cheap enough for the pass.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -12,12 +13,13 @@ pub enum Blocked {
     AtMax { share: ShareId, resource: Resource, max: u64 },
     AtTaskLimit { share: ShareId },
     Guaranteed(Resource),
+    Managers,
     NoRoom,
 }
 
 impl Scheduler {
-    /// Whether the task limits, the guarantees and each `max` allow the class one more start, in that order:
-    /// only the last can be mended by reclaiming.
+    /// Whether the task limits, the guarantees, the job managers and each `max` allow the class one more start,
+    /// in that order: only the last can be mended by reclaiming.
     pub(crate) fn within_bounds(&self, class: &Class) -> Result<(), Blocked> {
         if let Some(share) = self.over_task_limit(class.user, |share| {
             self.tree.shares[share].running + u64::from(class.terms.size)
@@ -28,6 +30,9 @@ impl Scheduler {
             self.is_firm(class).then(|| self.tree.breaks_guard(class.user, &class.need)).flatten()
         {
             return Err(Blocked::Guaranteed(resource));
+        }
+        if class.terms.role == Role::Manager && !self.may_start_manager(class) {
+            return Err(Blocked::Managers);
         }
         let after = |share: ShareId, resource| match class.need.get(resource) {
             0 => 0,
@@ -50,7 +55,7 @@ impl Scheduler {
             && self.over_max(class.user, |_, resource| class.need.get(resource)).is_none()
     }
 
-    fn over_task_limit(&self, from: ShareId, tasks: impl Fn(ShareId) -> u64) -> Option<ShareId> {
+    pub(crate) fn over_task_limit(&self, from: ShareId, tasks: impl Fn(ShareId) -> u64) -> Option<ShareId> {
         self.tree
             .path(from)
             .find(|&id| self.tree.shares[id].max_running.is_some_and(|limit| tasks(id) > limit))
@@ -72,10 +77,10 @@ impl Scheduler {
         &self,
         share: ShareId,
         need: &Amounts,
-        labels: &Labels,
+        site: &Site,
         tasks: u32,
     ) -> Result<(), Refusal> {
-        self.nodes_could_hold(need, labels, tasks)?;
+        self.nodes_could_hold(need, site, tasks)?;
         let asked = |resource| {
             need.get(&self.catalog.name(resource)).map_or(0, |each| each.saturating_mul(tasks.into()))
         };
@@ -93,25 +98,24 @@ impl Scheduler {
         }
     }
 
-    fn nodes_could_hold(&self, need: &Amounts, labels: &Labels, tasks: u32) -> Result<(), Refusal> {
-        let known = self.nodes.kinds.iter().filter(|kind| kind.known > 0);
-        let usable = known.clone().filter(|kind| kind.has(labels));
+    fn nodes_could_hold(&self, need: &Amounts, site: &Site, tasks: u32) -> Result<(), Refusal> {
+        let usable = self.nodes.kinds_at(site);
         let count_in = |capacity: &Vector| {
             need.iter()
                 .filter_map(|(name, &asked)| self.catalog.amount_of(capacity, name).checked_div(asked))
                 .min()
         };
-        match usable.clone().map(|kind| count_in(&kind.capacity).unwrap_or(0) * kind.known).sum() {
+        match usable.clone().map(|(kind, known, _)| count_in(&kind.capacity).unwrap_or(0) * known).sum() {
             0 => {}
             slots if slots < tasks.into() => return Err(Refusal::GangDoesNotPack { tasks, slots }),
             _ => return Ok(()),
         }
-        if known.count() == 0 {
+        if self.nodes.list.is_empty() {
             return Err(Refusal::NoNodes);
         }
         for (name, &asked) in need {
-            let sizes = usable.clone().map(|kind| self.catalog.amount_of(&kind.capacity, name));
-            let largest = sizes.max().ok_or_else(|| Refusal::NoNodeHasLabels(labels.clone()))?;
+            let sizes = usable.clone().map(|(kind, ..)| self.catalog.amount_of(&kind.capacity, name));
+            let largest = sizes.max().ok_or_else(|| Refusal::NoNodeHasLabels(site.labels.clone()))?;
             if asked > largest {
                 return Err(Refusal::FitsNoNode { resource: name.clone(), asked, largest });
             }

@@ -63,7 +63,7 @@ impl Scheduler {
             return Wait::Reclaiming;
         } else if !class.possible {
             let need = self.catalog.amounts(&shape.resources);
-            let ever = self.could_ever_run(class.user, &need, &shape.labels, class.terms.size);
+            let ever = self.could_ever_run(class.user, &need, &shape.site, class.terms.size);
             return ever.map_or_else(Wait::Impossible, |()| Wait::NodesDown);
         }
         let (shares, name) = (&self.tree.shares, |resource| self.catalog.name(resource));
@@ -79,6 +79,7 @@ impl Scheduler {
                 limit: shares[share].max_running.unwrap_or(0),
             },
             Err(Blocked::Guaranteed(resource)) => Wait::Guaranteed { resource: name(resource) },
+            Err(Blocked::Managers) => Wait::Managers,
             Err(Blocked::NoRoom) => match (self.holds.get(&id), self.hold_in_the_way(id)) {
                 (Some(hold), _) if class.first() == request => Wait::Holding { start: hold.start },
                 (Some(_), _) => Wait::HeldFor(class.first()),
@@ -149,7 +150,7 @@ impl Scheduler {
         let shape = &self.shapes[self.classes[id].shape];
         let mut holders = BTreeMap::new();
         for grant in
-            self.grants.values().filter(|grant| self.nodes.suits(grant.node, &shape.resources, &shape.labels))
+            self.grants.values().filter(|grant| self.nodes.suits(grant.node, &shape.resources, &shape.site))
         {
             let class = &self.classes[grant.class];
             let lacking = self.classes[id].need.less(&self.nodes.open(grant.node));

@@ -2,7 +2,7 @@
 
 use crate::place::Placement;
 use crate::queue::ClassId;
-use crate::{Effect, Effects, GrantId, NodeId, RequestId, Scheduler, Time};
+use crate::{Effect, Effects, GrantId, NodeId, RequestId, Role, Scheduler, Time};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Standing {
@@ -23,6 +23,8 @@ pub struct Grant {
     pub since: Time,
     pub safe_until: Time,
     pub standing: Standing,
+    /// Its request had just had another recalled.
+    pub follows_recall: bool,
 }
 
 impl Scheduler {
@@ -76,15 +78,30 @@ impl Scheduler {
     ) {
         let request = self.requests.get_mut(&request_id).expect("the request is open");
         request.granted += 1;
-        let class = request.class;
+        let (class, recalled_at) = (request.class, request.recalled_at);
+        let follows_recall = recalled_at.is_some_and(|at| since < at + self.turn_length());
         if self.classes[class].terms.size > 1 {
             self.gangs.entry(request_id).or_default().push(id);
         }
         self.grants.insert(
             id,
-            Grant { request: request_id, class, node, granted_at: since, since, safe_until, standing },
+            Grant {
+                request: request_id,
+                class,
+                node,
+                granted_at: since,
+                since,
+                safe_until,
+                standing,
+                follows_recall,
+            },
         );
         self.next_grant = self.next_grant.max(id + 1);
+        match self.classes[class].terms.role {
+            Role::Task => {}
+            Role::Manager => self.enter_manager(id, since),
+            Role::Lasting => _ = self.lasting.leaving.insert(id, false),
+        }
         self.book(id, 1);
     }
 
@@ -93,6 +110,8 @@ impl Scheduler {
         self.book(id, -1);
         self.charge(class, -1);
         self.grants.remove(&id);
+        self.lasting.leaving.remove(&id);
+        self.remove_manager(id);
         let request_books = self.requests.get_mut(&request).expect("a grant's request is open");
         request_books.granted -= 1;
         if request_books.granted == 0 {

@@ -81,15 +81,17 @@ impl Scheduler {
             (&self.shapes[class.shape], class.terms.size as usize, self.nodes.list.len());
         let first = if count > NODES_COMPARED { self.pass.next_node } else { 0 };
         let mut slots = Vec::new();
+        // A job manager may not end until its tasks have had the held room, so no hold waits for one.
+        let crowd = self.crowd();
         let nodes = (0..count).map(|offset| ((first + offset) % count) as NodeId);
         for (seen, node) in
-            nodes.filter(|&n| self.nodes.suits(n, &shape.resources, &shape.labels) && may_use(n)).enumerate()
+            nodes.filter(|&n| self.nodes.suits(n, &shape.resources, &shape.site) && may_use(n)).enumerate()
         {
             if seen >= NODES_COMPARED + 2 * size && slots.len() >= size {
                 break;
             }
             let free = self.nodes.free_soon(node);
-            for tasks in 1..=shape.resources.count_in(&self.nodes.kind(node).capacity).min(size as u64) {
+            for tasks in 1..=shape.resources.count_in(&crowd.leaves_on(node)).min(size as u64) {
                 let need = shape.resources.times(tasks);
                 let ready = self.ready_at(node, &need);
                 if ready.is_some() || self.nodes.list[node as usize].rests_until <= self.now {

@@ -7,6 +7,7 @@ use rustc_hash::FxHashMap;
 
 use crate::queue::ClassId;
 use crate::room::{Memo, RoomIndex};
+use crate::shapes::Site;
 use crate::vector::{Catalog, Vector};
 use crate::{GrantId, Labels, NodeId, Time};
 
@@ -132,9 +133,15 @@ impl Nodes {
     }
 
     /// How many of a shape the live nodes could hold at once, if they were empty.
-    pub fn slots(&self, resources: &Vector, labels: &Labels) -> u64 {
-        let usable = self.kinds.iter().filter(|kind| kind.has(labels));
-        usable.map(|kind| resources.count_in(&kind.capacity) * kind.up).sum()
+    pub fn slots(&self, resources: &Vector, site: &Site) -> u64 {
+        self.kinds_at(site).map(|(kind, _, up)| resources.count_in(&kind.capacity) * up).sum()
+    }
+
+    /// The kinds of node at a site, each with how many are known there and how many are up.
+    pub fn kinds_at<'a>(&'a self, site: &'a Site) -> impl Iterator<Item = (&'a NodeKind, u64, u64)> + Clone {
+        let any = self.kinds.iter().filter(|kind| site.nodes.is_empty() && kind.known > 0);
+        let named = site.nodes.iter().map(|&id| (self.kind(id), 1, u64::from(self.list[id as usize].up)));
+        any.map(|kind| (kind, kind.known, kind.up)).chain(named).filter(|(kind, ..)| kind.has(&site.labels))
     }
 
     /// What could be granted now, holds aside.
@@ -159,20 +166,30 @@ impl Nodes {
         }
     }
 
-    pub fn suits(&self, id: NodeId, resources: &Vector, labels: &Labels) -> bool {
-        self.list[id as usize].up && resources.fits_in(&self.kind(id).capacity) && self.kind(id).has(labels)
+    pub fn suits(&self, id: NodeId, resources: &Vector, site: &Site) -> bool {
+        let kind = self.kind(id);
+        self.list[id as usize].up
+            && resources.fits_in(&kind.capacity)
+            && kind.has(&site.labels)
+            && (site.nodes.is_empty() || site.nodes.contains(&id))
     }
 
-    /// The first node in an index with the room and the labels that `accepts` agrees to.
+    /// The first node in an index with the room, at the site, that `accepts` agrees to.
     pub fn find(
         &self,
         index: &RoomIndex,
-        (resources, labels): (&Vector, &Labels),
+        (resources, site): (&Vector, &Site),
         memo: &mut Memo,
         mut accepts: impl FnMut(NodeId) -> bool,
     ) -> Option<NodeId> {
-        let allows = |place| self.kind(self.by_place[place]).has(labels) && accepts(self.by_place[place]);
-        index.find(resources, memo, allows).map(|place| self.by_place[place])
+        let mut allows = |id| self.kind(id).has(&site.labels) && accepts(id);
+        if !site.nodes.is_empty() {
+            let has_room = |id: NodeId| {
+                resources.iter().all(|(r, amount)| amount <= index.free_at(self.list[id as usize].place, r))
+            };
+            return site.nodes.iter().copied().find(|&id| has_room(id) && allows(id));
+        }
+        index.find(resources, memo, |place| allows(self.by_place[place])).map(|place| self.by_place[place])
     }
 
     /// Changes a node's books. `gains` must be set if that may leave more room.

@@ -18,6 +18,18 @@ pub struct Rank {
     usage: u64,
 }
 
+impl Rank {
+    /// The rank without the tie-break.
+    pub fn level(self) -> (bool, u32) {
+        (self.no_quota, self.fullness)
+    }
+
+    /// Held over quota, if it has one.
+    pub fn fullness(self) -> Option<f32> {
+        (!self.no_quota).then(|| f32::from_bits(self.fullness))
+    }
+}
+
 impl Tree {
     /// Changes what a user holds, and with it what every share above holds, by `tasks` of `resources`.
     pub fn shift_held(&mut self, now: Time, user: ShareId, resources: &Vector, tasks: i64) {

@@ -84,6 +84,9 @@ impl Scheduler {
             is_finished = self.pass.number == number;
         }
         self.close_holds();
+        if is_finished {
+            self.recall_lasting_grants(out);
+        }
 
         if self.pass.searches && self.pass.steps.get() > FREE_STEPS {
             self.pass.next_search_at = self.now + (self.pass.steps.get() / STEPS_PER_MICROSECOND) as Time;

@@ -14,8 +14,16 @@ impl Scheduler {
     /// Open room if that is enough, and else with the held room that `may_enter` allows.
     pub(crate) fn place(&self, id: ClassId, may_enter: impl Fn(&HeldRoom) -> bool) -> Option<Placement> {
         let class = &self.classes[id];
-        let open = match self.shapes[class.shape].find_node(&self.nodes) {
-            Some(node) if class.terms.size == 1 => Some(smallvec![(node, 1)]),
+        let shape = &self.shapes[class.shape];
+        let preferred = class.listed.iter().flat_map(|(turn, _)| &self.requests[&turn.request].preferred);
+        let has_room = |&node: &NodeId| {
+            self.nodes.suits(node, &shape.resources, &shape.site)
+                && shape.resources.fits_in(&self.nodes.open(node))
+        };
+        let open = match shape.find_node(&self.nodes) {
+            Some(node) if class.terms.size == 1 => {
+                Some(smallvec![(preferred.copied().find(has_room).unwrap_or(node), 1)])
+            }
             Some(_) => self.gather(id, |_| false),
             None => None,
         };

@@ -5,10 +5,10 @@ use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
 use crate::demand::{Account, AccountId};
-use crate::shapes::{Shape, ShapeId};
+use crate::shapes::{Shape, ShapeId, Site};
 use crate::tree::ShareId;
 use crate::vector::Vector;
-use crate::{Ask, RequestId, Scheduler, Time};
+use crate::{Ask, GrantId, NodeId, RequestId, Role, Scheduler, Time};
 
 pub type ClassId = usize;
 
@@ -18,6 +18,17 @@ pub struct Turn {
     priority: Reverse<i32>,
     due: Time,
     pub request: RequestId,
+}
+
+impl Turn {
+    pub fn has_priority_over(self, other: Self) -> bool {
+        self.priority < other.priority
+    }
+
+    /// The place of work that belongs to a job that was queued earlier.
+    pub fn as_early_as(self, other: Self) -> Self {
+        Self { due: other.due, ..self }
+    }
 }
 
 /// Orders one user's jobs of one priority.
@@ -49,6 +60,10 @@ pub struct Request {
     pub claimed: u64,
     pub granted: u64,
     pub waiting_since: Time,
+    pub recalled_at: Option<Time>,
+    pub preferred: Box<[NodeId]>,
+    /// The grant in which its job manager runs.
+    pub manager: Option<GrantId>,
 }
 
 impl Request {
@@ -63,6 +78,7 @@ pub struct Terms {
     pub size: u32,
     pub time_limit: Option<Time>,
     pub preemptible: bool,
+    pub role: Role,
 }
 
 #[derive(Debug)]
@@ -84,6 +100,8 @@ pub struct Class {
     pub listed: Option<(Turn, Time)>,
     pub blocked_in: u64,
     pub next_search_at: Time,
+    /// When a lasting grant was last recalled only to see whether room would be held for it.
+    pub probed_at: Time,
     /// How many holds in a row have been given up for it.
     pub failed_holds: u32,
     /// When its last hold began and ended. One that is made again at once goes on from there.
@@ -108,23 +126,24 @@ impl Scheduler {
         let user = self.tree.user(&ask.group, &ask.user);
         self.lanes.resize_with(self.tree.shares.len(), Lane::new);
         let own = self.tree.shares[user].parent;
-        let shape =
-            self.shapes.acquire((self.catalog.vector(&ask.resources), ask.labels), |(resources, labels)| {
-                Shape {
-                    resources: resources.clone(),
-                    labels: labels.clone(),
-                    slots: self.nodes.slots(resources, labels),
-                    waiting: 0,
-                    preemptible: 0,
-                    limited: BTreeSet::new(),
-                    memo: <_>::default(),
-                }
-            });
+        let shape = self.shapes.acquire(
+            (self.catalog.vector(&ask.resources), Site::of(&ask)),
+            |(resources, site)| Shape {
+                resources: resources.clone(),
+                site: site.clone(),
+                slots: self.nodes.slots(resources, site),
+                waiting: 0,
+                preemptible: 0,
+                limited: BTreeSet::new(),
+                memo: <_>::default(),
+            },
+        );
         let account = self.accounts.acquire((own, shape), |_| Account::new(own, shape));
         let terms = Terms {
             size: ask.gang.unwrap_or(1).max(1),
             time_limit: ask.time_limit,
             preemptible: ask.preemptible,
+            role: ask.role,
         };
         let class = self.classes.acquire((user, shape, terms), |_| Class {
             user,
@@ -140,19 +159,31 @@ impl Scheduler {
             listed: None,
             blocked_in: 0,
             next_search_at: 0,
+            probed_at: 0,
             failed_holds: 0,
             last_hold: None,
         });
         self.judge_class(class);
         let due = self.tree.shares[user].arrivals.place(ask.submitted_at, ask.time_limit);
         let turn = Turn { priority: Reverse(ask.priority), due, request: id };
-        let request = Request { class, turn, want: 0, claimed: 0, granted: 0, waiting_since: self.now };
+        let request = Request {
+            class,
+            turn,
+            want: 0,
+            claimed: 0,
+            granted: 0,
+            waiting_since: self.now,
+            preferred: ask.preferred.into(),
+            manager: None,
+            recalled_at: None,
+        };
         assert!(self.requests.insert(id, request).is_none(), "request {id} is already open");
     }
 
     pub(crate) fn close(&mut self, id: RequestId) {
         self.withdraw_claims(id, 0);
         self.set_want(id, 0);
+        self.unmanage(id);
         let request = self.requests.remove(&id).expect("the request is open");
         assert_eq!(request.granted, 0, "request {id} still has grants");
         let &Class { shape, account, .. } = &self.classes[request.class];

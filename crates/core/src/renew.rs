@@ -6,7 +6,7 @@ use crate::grants::{Grant, Standing};
 use crate::queue::{Class, ClassId};
 use crate::tree::{Kind, ShareId};
 use crate::vector::Vector;
-use crate::{GrantId, SECOND, Scheduler};
+use crate::{GrantId, Role, SECOND, Scheduler};
 
 /// How many waiting classes to look at before giving up.
 const MAX_RIVALS: usize = 32;
@@ -19,21 +19,30 @@ struct Contest<'a> {
 }
 
 impl Scheduler {
+    /// Its node may have changed since it was granted.
+    pub(crate) fn still_suits(&self, grant: &Grant) -> bool {
+        let shape = &self.shapes[self.classes[grant.class].shape];
+        self.nodes.suits(grant.node, &shape.resources, &shape.site)
+            && self.nodes.list[grant.node as usize].used.fits_in(&self.nodes.kind(grant.node).capacity)
+    }
+
     pub(crate) fn may_keep(&self, id: GrantId) -> bool {
         let grant = &self.grants[&id];
         let request = &self.requests[&grant.request];
         let class = &self.classes[request.class];
         let shape = &self.shapes[class.shape];
-        let (node, kind) = (&self.nodes.list[grant.node as usize], self.nodes.kind(grant.node));
-        let still_suits = node.up && kind.has(&shape.labels) && node.used.fits_in(&kind.capacity);
+        let node = &self.nodes.list[grant.node as usize];
+
         let is_wanted = grant.standing != Standing::Plain
             || !node.claimed.is_zero()
-// Victims are already stopping for the tasks that it has left.
-|| (request.claimed > 0 && request.unclaimed() == 0)
+            // Only a pass can tell whether there is room for another job manager.
+            || class.terms.role == Role::Manager
+            // Victims are already stopping for the tasks that it has left.
+            || (request.claimed > 0 && request.unclaimed() == 0)
             || node.held.as_ref().is_some_and(|held| held.need.overlaps(&shape.resources))
             // Only a pass can give a large job its turn.
             || (self.now > grant.granted_at + SECOND && self.a_turn_may_be_due());
-        if !still_suits || is_wanted || self.is_over_a_bound(class) {
+        if is_wanted || !self.still_suits(grant) || self.is_over_a_bound(class) {
             return false;
         }
         let mut contest = Contest { scheduler: self, grant, room: &shape.resources, rivals_seen: 0 };
@@ -88,7 +97,7 @@ impl Contest<'_> {
             // It could start here, or this room would bring it nearer.
             Ok(()) => {
                 let lacks = shape.resources.less(&scheduler.nodes.free(self.grant.node));
-                scheduler.nodes.suits(self.grant.node, &shape.resources, &shape.labels)
+                scheduler.nodes.suits(self.grant.node, &shape.resources, &shape.site)
                     && (lacks.is_zero() || lacks.overlaps(self.room))
             }
         }

@@ -8,10 +8,12 @@ use crate::claims::Claim;
 use crate::demand::{Account, AccountId};
 use crate::grants::{Grant, Standing};
 use crate::holds::Hold;
+use crate::managers::Manager;
 use crate::nodes::Nodes;
 use crate::pass::Pass;
 use crate::queue::{Class, ClassId, Lane, Request, Terms};
-use crate::shapes::{Pool, Shape, ShapeId};
+use crate::recall::Lasting;
+use crate::shapes::{Pool, Shape, ShapeId, Site};
 use crate::tree::{ShareId, Tree};
 use crate::turns::Turns;
 use crate::vector::{Catalog, Vector};
@@ -23,7 +25,7 @@ pub struct Scheduler {
     pub(crate) catalog: Catalog,
     pub(crate) tree: Tree,
     pub(crate) nodes: Nodes,
-    pub(crate) shapes: Pool<(Vector, Labels), Shape>,
+    pub(crate) shapes: Pool<(Vector, Site), Shape>,
     pub(crate) accounts: Pool<(ShareId, ShapeId), Account>,
     pub(crate) classes: Pool<(ShareId, ShapeId, Terms), Class>,
     /// By the id of the user's share.
@@ -41,6 +43,8 @@ pub struct Scheduler {
     /// The grants that may be reclaimed, by the share of their group's own jobs.
     pub(crate) preemptible: BTreeMap<ShareId, BTreeSet<GrantId>>,
     pub(crate) gangs: FxHashMap<RequestId, Vec<GrantId>>,
+    pub(crate) lasting: Lasting,
+    pub(crate) managers: BTreeMap<GrantId, Manager>,
     pub(crate) pass: Pass,
 }
 
@@ -68,11 +72,13 @@ impl Scheduler {
             claims: Vec::new(),
             preemptible: BTreeMap::new(),
             gangs: FxHashMap::default(),
+            lasting: Lasting::default(),
+            managers: BTreeMap::new(),
             pass: Pass::default(),
         }
     }
 
-    /// Applies one input and appends its effects to `out`. Only `Open` and `Node` can be refused.
+    /// Applies one input and appends its effects to `out`. Only `Open`, `Manage` and `Node` can be refused.
     ///
     /// # Panics
     /// If the input names a request or node that the caller never opened.
@@ -111,6 +117,8 @@ impl Scheduler {
                     out.list.push(Effect::Recalled { grant, request: self.grants[&grant].request });
                 }
             }
+            Input::Leaving { grant, leaving } => _ = self.lasting.leaving.insert(grant, leaving),
+            Input::Manage { request, from, force } => self.manage(request, from, force)?,
             Input::Adopt { grant, request, node, since, safe_until, evicted } => {
                 let standing = if evicted { Standing::Stopping } else { Standing::Plain };
                 self.charge(self.requests[&request].class, 1);
@@ -159,7 +167,7 @@ impl Scheduler {
             self.tree.set_capacity(self.nodes.live_capacity());
             for id in self.shapes.ids() {
                 let shape = &mut self.shapes[id];
-                shape.slots = self.nodes.slots(&shape.resources, &shape.labels);
+                shape.slots = self.nodes.slots(&shape.resources, &shape.site);
             }
             self.judge_all_classes();
             self.accounts.ids().into_iter().for_each(|id| self.recount(id));
@@ -186,7 +194,7 @@ impl Scheduler {
             self.could_ever_run(
                 self.tree.nearest_group(&ask.group),
                 &ask.resources,
-                &ask.labels,
+                &Site::of(ask),
                 ask.gang.unwrap_or(1),
             )?;
         }

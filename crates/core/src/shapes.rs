@@ -1,4 +1,4 @@
-//! Shapes: the distinct pairs of resources and labels that requests ask for.
+//! Shapes: the distinct pairs of resources and sites that requests ask for.
 
 use std::cell::Cell;
 use std::collections::BTreeSet;
@@ -12,14 +12,28 @@ use crate::nodes::Nodes;
 use crate::queue::ClassId;
 use crate::room::Memo;
 use crate::vector::Vector;
-use crate::{Labels, NodeId, Time};
+use crate::{Ask, Labels, NodeId, Time};
 
 pub type ShapeId = usize;
+
+/// Where a request may run.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Site {
+    pub labels: Labels,
+    /// If there are none, any node will do.
+    pub nodes: BTreeSet<NodeId>,
+}
+
+impl Site {
+    pub fn of(ask: &Ask) -> Self {
+        Self { labels: ask.labels.clone(), nodes: ask.nodes.iter().copied().collect() }
+    }
+}
 
 #[derive(Debug)]
 pub struct Shape {
     pub resources: Vector,
-    pub labels: Labels,
+    pub site: Site,
     /// How many of it the live nodes could hold at once.
     pub slots: u64,
     /// How many classes of it are waiting, and how many of those are preemptible.
@@ -31,8 +45,8 @@ pub struct Shape {
 }
 
 impl Shape {
-    pub fn key(&self) -> (&Vector, &Labels) {
-        (&self.resources, &self.labels)
+    pub fn key(&self) -> (&Vector, &Site) {
+        (&self.resources, &self.site)
     }
 
     /// The first node with open room for it.

@@ -29,12 +29,28 @@ pub struct Ask {
     pub user: String,
     pub resources: Amounts,
     pub labels: Labels,
+    /// The only nodes that it may use, unless there are none.
+    pub nodes: Vec<NodeId>,
+    /// The nodes to try first. It never waits for them.
+    pub preferred: Vec<NodeId>,
+    pub role: Role,
     pub priority: i32,
     /// How many grants it needs at once, if they must all come together (R5).
     pub gang: Option<u32>,
     pub time_limit: Option<Time>,
     pub preemptible: bool,
     pub submitted_at: Time,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum Role {
+    /// Each grant is returned or renewed when its task ends.
+    #[default]
+    Task,
+    /// The same, for a task that will ask for grants of its own, and must leave room for them.
+    Manager,
+    /// Its grants are kept until they are recalled (R6).
+    Lasting,
 }
 
 #[derive(Clone, Debug)]
@@ -66,6 +82,17 @@ pub enum Input {
     Return(GrantId),
     /// Asks to use a grant for more work. It is recalled if the room is now someone else's turn.
     Renew(GrantId),
+    /// Says that a lasting grant is on its way back, or after all is not.
+    Leaving {
+        grant: GrantId,
+        leaving: bool,
+    },
+    /// Says that the task in a grant waits for a request. Without `force`, it is refused if it might for ever.
+    Manage {
+        request: RequestId,
+        from: GrantId,
+        force: bool,
+    },
     /// Enters a grant that was made before a restart.
     Adopt {
         grant: GrantId,
@@ -126,6 +153,10 @@ pub enum Refusal {
         tasks: u32,
         limit: u64,
     },
+    /// It fits only in room held by its own job manager, or by others that are waiting for room themselves.
+    Deadlock {
+        managers: u64,
+    },
     TooManyResourceNames,
     TooMuchCapacity {
         resource: String,
@@ -155,6 +186,8 @@ pub enum Wait {
     Guaranteed {
         resource: String,
     },
+    /// It is a job manager, and would leave too little room for the tasks of those that run.
+    Managers,
     /// Room is held for it, and will be free by `start` if that is known (R5).
     Holding {
         start: Option<Time>,

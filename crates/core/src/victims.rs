@@ -187,7 +187,7 @@ impl Trial<'_> {
         let (nodes, shape) = (&self.scheduler.nodes, self.shape);
         let mut left = u64::from(self.class.terms.size);
         let touched: BTreeSet<_> = self.placed.keys().chain(self.freed.keys()).copied().collect();
-        let usable = touched.into_iter().filter(|&node| nodes.suits(node, &shape.resources, &shape.labels));
+        let usable = touched.into_iter().filter(|&node| nodes.suits(node, &shape.resources, &shape.site));
         let placement = usable.filter_map(|node| {
             let count = shape.resources.count_in(&self.room(node)).min(left);
             left -= count;
@@ -274,7 +274,7 @@ impl Trial<'_> {
             let mut grants: Vec<_> = below.flat_map(|(_, grants)| grants.iter().copied()).collect();
             // Those on nodes that the claimant can use free its room as well.
             let suits = |id: &GrantId| {
-                scheduler.nodes.suits(scheduler.grants[id].node, &self.shape.resources, &self.shape.labels)
+                scheduler.nodes.suits(scheduler.grants[id].node, &self.shape.resources, &self.shape.site)
             };
             let others: Vec<_> = grants.extract_if(.., |id| !suits(id)).collect();
             self.push(
@@ -309,7 +309,7 @@ impl Trial<'_> {
         let (mut seen, mut compared, mut best) = (BTreeSet::new(), 0, None);
         for (node, counts) in nodes {
             scheduler.pass.spend(1);
-            if !seen.insert(node) || !scheduler.nodes.suits(node, &shape.resources, &shape.labels) {
+            if !seen.insert(node) || !scheduler.nodes.suits(node, &shape.resources, &shape.site) {
                 continue;
             }
             let Some(victims) = self.try_node(node, true) else { continue };

@@ -1,13 +1,15 @@
-//! All that the engine owns: the broker of grants, the built-in job manager, and the groups.
+//! All that the engine owns: the broker of grants, the job managers, and the groups.
 
 use std::collections::BTreeSet;
 use std::mem::take;
 use std::sync::Arc;
 
+use weir_api::agent::GrantId;
+use weir_api::grants::Opened;
 use weir_api::limits::MAX_GROUPS;
 use weir_api::text::count;
 use weir_api::units::Micros;
-use weir_api::{Action, Code, Error, Group, JobId, Submitted};
+use weir_api::{Action, Code, Error, Group, JobId, State, Submitted};
 use weir_config::{Config, words};
 use weir_core::parent_name;
 
@@ -15,12 +17,17 @@ use crate::batch::Batch;
 use crate::broker::Broker;
 use crate::intake::NewJob;
 use crate::links::Links;
-use crate::stopping;
+use crate::outside::Outside;
+use crate::replies::Replies;
 use crate::store::{Counters, Record, Store};
+use crate::tokens::Signer;
+use crate::{outcome, stopping};
 
 pub struct Cluster {
     pub broker: Broker,
     pub batch: Batch,
+    pub outside: Outside,
+    pub replies: Replies,
     config: Arc<Config>,
     /// The groups that were made by submitting to them, and not by the configuration.
     made_groups: BTreeSet<String>,
@@ -32,22 +39,38 @@ pub struct Cluster {
 impl Cluster {
     pub fn restore(store: &Store, config: Arc<Config>, links: Arc<Links>) -> Result<Self, Error> {
         let counters = store.counters()?;
-        let mut broker = Broker::new(&config.rules, counters.next_grant, links);
+        let mut broker =
+            Broker::new(&config.rules, counters.next_grant, Signer::new(store.signing_key()?), links);
         let mut batch = Batch::new(config.grace, config.lease);
+        let mut outside = Outside::new(config.clone(), broker.now);
         let made_groups = store.groups()?;
         made_groups.iter().for_each(|group| broker.add_group(group));
         for node in store.nodes()? {
             broker.restore_node(node)?;
         }
-        store.each_unfinished_job(|id, facts, progress| batch.restore(id, &facts, progress, &mut broker))?;
+        store.each_unfinished_job(|id, mut facts, progress| {
+            if facts.is_opened() {
+                return outside.restore(id, facts, progress, &mut broker, store);
+            }
+            batch.restore(id, &facts, progress, &mut broker)?;
+            facts.after.retain(|&earlier| batch.outline(earlier).or(outside.outline(earlier)).is_some());
+            batch.run_after(id, facts.after);
+            Ok(())
+        })?;
         for (id, grant) in store.grants()? {
-            batch.adopt(grant.job, id);
+            match grant.part.is_outside() {
+                true => outside.enter_grant(id, &grant),
+                false => batch.adopt(grant.part.job, id),
+            }
             broker.restore_grant(id, grant);
         }
+        outside.finish_restoring(&mut broker);
         store.past_use()?.into_iter().for_each(|past| broker.restore_use(past));
         Ok(Self {
             broker,
             batch,
+            outside,
+            replies: Replies::default(),
             config,
             made_groups,
             counters,
@@ -68,21 +91,29 @@ impl Cluster {
     pub fn configure(&mut self, config: Arc<Config>) {
         self.broker.configure(config.rules.clone());
         (self.batch.grace, self.batch.attachments.lease) = (config.grace, config.lease);
+        self.outside.config = config.clone();
         self.config = config;
     }
 
     pub fn wake_at(&self) -> Option<Micros> {
-        self.broker.wake_at().into_iter().chain(self.batch.attachments.next_deadline()).min()
+        self.broker
+            .wake_at()
+            .into_iter()
+            .chain(self.batch.attachments.next_deadline())
+            .chain(self.outside.wake_at())
+            .min()
     }
 
     /// Acts on everything that has come in, and returns what must be on disk before anyone hears of it.
     pub fn decide(&mut self, store: &Store) -> Vec<Record> {
-        self.batch.act(&mut self.broker, store);
+        self.act(store);
         self.broker.tick();
-        self.batch.act(&mut self.broker, store);
+        self.act(store);
 
         let mut records = take(&mut self.records);
         self.batch.take_records(&mut records);
+        self.outside.take_records(&mut records);
+        self.replies.take_records(&mut records);
         // Use is stored when a job ends, and otherwise now and then: it changes with every grant.
         let job_ended = records
             .iter()
@@ -94,9 +125,26 @@ impl Cluster {
         records
     }
 
+    /// One job's end may start, cancel or end others.
+    fn act(&mut self, store: &Store) {
+        loop {
+            self.outside.act(&mut self.broker);
+            self.batch.act(&mut self.broker, store);
+            let ended = [take(&mut self.outside.just_ended), take(&mut self.batch.just_ended)].concat();
+            if ended.is_empty() {
+                return;
+            }
+            for (id, state) in ended {
+                self.batch.hear_of_end(id, state);
+                self.outside.hear_of_end(id, &mut self.broker);
+            }
+        }
+    }
+
     pub fn announce(&mut self) {
         self.broker.send();
         self.batch.notify();
+        self.outside.notify();
     }
 
     pub fn config(&self) -> &Config {
@@ -108,15 +156,49 @@ impl Cluster {
     }
 
     pub fn submit(&mut self, job: NewJob, store: &Store) -> Result<Submitted, Error> {
+        let (mut awaited, group) = (Vec::new(), job.facts.group.clone());
+        for &earlier in &job.facts.after {
+            self.check_job(earlier)?;
+            match self.outline(earlier) {
+                Some(_) => awaited.push(earlier),
+                None => check_succeeded(earlier, store)?,
+            }
+        }
+        let (id, group_is_new) = self.enter(&group, |cluster, id| {
+            cluster.batch.submit(id, job, &mut cluster.broker)?;
+            cluster.batch.run_after(id, awaited);
+            Ok(id)
+        })?;
+        Ok(Submitted { id, group, group_is_new })
+    }
+
+    /// Opens a job for an outside job manager, which runs in the grant `manager` if it is a task.
+    pub fn open(&mut self, job: NewJob, adopt: bool, manager: Option<GrantId>) -> Result<Opened, Error> {
+        if let Some(adopted) =
+            adopt.then(|| self.outside.adopt(&job.facts, manager, &mut self.broker)).flatten()
+        {
+            return Ok(adopted);
+        } else if let Some(parent) = job.facts.parent.filter(|&parent| self.outline(parent).is_none()) {
+            return Err(crate::outside::has_ended(parent));
+        }
+        let group = job.facts.group.clone();
+        let (opened, _) = self.enter(&group, |cluster, id| {
+            cluster.broker.add_group(&group);
+            Ok(cluster.outside.open(id, job, manager, cluster.broker.now))
+        })?;
+        Ok(opened)
+    }
+
+    /// Gives a new job its id and its group, if `take` succeeds. Also says whether the group is new.
+    fn enter<T>(
+        &mut self,
+        group: &str,
+        take: impl FnOnce(&mut Self, JobId) -> Result<T, Error>,
+    ) -> Result<(T, bool), Error> {
         if self.broker.closing {
             return Err(stopping());
         }
-        for &earlier in &job.facts.after {
-            self.check_job(earlier)?;
-            self.batch.check_dependency(earlier, store)?;
-        }
-        let (id, group) = (self.counters.next_job, job.facts.group.clone());
-        let lineage = std::iter::successors(Some(group.as_str()), |name| parent_name(name));
+        let lineage = std::iter::successors(Some(group), |name| parent_name(name));
         let new_groups: Vec<_> = lineage.filter(|name| !self.has_group(name)).map(String::from).collect();
         if !new_groups.is_empty()
             && self.made_groups.len() + self.config.rules.groups().len() + new_groups.len() > MAX_GROUPS
@@ -124,12 +206,12 @@ impl Cluster {
             let message = format!("a new group `{group}` would make more than {MAX_GROUPS}");
             return Err(Error::new(Code::TooLarge, message, "use one that `weir groups` shows"));
         }
-        self.batch.submit(id, job, &mut self.broker)?;
+        let taken = take(self, self.counters.next_job)?;
         self.counters.next_job += 1;
         self.made_groups.extend(new_groups.iter().cloned());
         let group_is_new = !new_groups.is_empty();
         self.records.extend(new_groups.into_iter().map(Record::Group));
-        Ok(Submitted { id, group, group_is_new })
+        Ok((taken, group_is_new))
     }
 
     fn has_group(&self, name: &str) -> bool {
@@ -155,10 +237,23 @@ impl Cluster {
             ));
         }
         self.broker.closing = true;
-        let jobs = self.batch.running_or_attached();
+        let jobs: Vec<_> =
+            self.unfinished_ids().filter(|&id| self.outline(id).is_some_and(|job| job.is_active)).collect();
         for &job in &jobs {
-            self.batch.change(job, Action::Cancel, "the cluster was stopped", &mut self.broker);
+            self.change(job, Action::Cancel, "the cluster was stopped");
         }
         Ok(jobs)
+    }
+}
+
+/// Refuses a dependency on a job that has ended in any other way.
+fn check_succeeded(id: JobId, store: &Store) -> Result<(), Error> {
+    match store.progress(id)?.state {
+        State::Succeeded => Ok(()),
+        state => {
+            let message =
+                format!("--after {id} can never be met, as job {id} {}", outcome::past_tense(state));
+            Err(Error::new(Code::Conflict, message, "submit that job again, and name the new id"))
+        }
     }
 }

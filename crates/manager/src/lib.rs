@@ -7,19 +7,27 @@ mod engine;
 mod groups;
 mod http;
 mod intake;
+mod jobs;
 mod links;
+mod live;
+mod outcome;
+mod outside;
+mod replies;
 mod store;
+mod tokens;
 
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, RwLock};
 
 use nix::unistd::{Uid, User};
 use tokio::net::UnixListener;
-use tokio::sync::watch;
+use tokio::sync::{Semaphore, watch};
+use weir_api::limits::MAX_STREAMS;
 use weir_api::{Code, Error};
 use weir_config::Config;
 
 use crate::engine::Engine;
+pub use crate::http::openapi;
 use crate::links::Links;
 use crate::store::{Readers, Store};
 
@@ -50,6 +58,8 @@ pub struct Manager {
     readers: Readers,
     links: Arc<Links>,
     phase: watch::Sender<Phase>,
+    /// One for each request that may stay open.
+    streams: Arc<Semaphore>,
 }
 
 impl Manager {
@@ -62,7 +72,18 @@ impl Manager {
         let uid = Uid::effective();
         let name = User::from_uid(uid).ok().flatten().map_or(uid.to_string(), |user| user.name);
         let (owner, readers, config) = (Account { uid, name }, Readers::new(path), config.into());
-        Ok(Arc::new(Self { home: home.into(), named_config, config, owner, engine, readers, links, phase }))
+        let streams = Arc::new(Semaphore::new(MAX_STREAMS));
+        Ok(Arc::new(Self {
+            home: home.into(),
+            named_config,
+            config,
+            owner,
+            engine,
+            readers,
+            links,
+            phase,
+            streams,
+        }))
     }
 
     /// Answers clients and agents on a socket.

@@ -1,6 +1,6 @@
 //! The options that `run` and `submit` share, and the submission that they make.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -8,7 +8,7 @@ use nix::sys::stat::{Mode, umask};
 use weir_api::limits::MAX_LINES_BYTES;
 use weir_api::text::{self, OsText};
 use weir_api::units::{self, CPU, GPU, MEM, Micros};
-use weir_api::{Array, Client, Code, Error, JobId, Output, Resources, Submission};
+use weir_api::{Array, Client, Code, Error, JobId, Key, Output, Resources, Submission};
 
 use crate::{daemon, show};
 
@@ -114,6 +114,9 @@ pub struct JobOptions {
     /// Even if its group's jobs are
     #[arg(long)]
     no_preemptible: bool,
+    /// It opens jobs of its own, as with Python's Executor. It starts only when that leaves room for their tasks
+    #[arg(long)]
+    job_manager: bool,
     #[command(flatten, next_help_heading = "What each task needs (1 CPU, unless it asks)")]
     needs: ResourceOptions,
     /// One task for each index, in $WEIR_TASK: 1-100, 0-90:10, 1,5,9, or 1-100%4 for four at once
@@ -145,10 +148,10 @@ impl JobOptions {
         };
         let folder =
             self.chdir.as_ref().map_or_else(std::env::current_dir, std::path::absolute).map_err(here)?;
-        let mut variables: Vec<_> = std::env::vars_os().collect();
+        let mut environment = text::own_environment();
         if self.chdir.is_some() {
-            variables.retain(|(name, _)| name != "PWD");
-            variables.push(("PWD".into(), folder.clone().into()));
+            environment.retain(|entry| entry.variable() != b"PWD");
+            environment.push(["PWD".as_ref(), folder.as_os_str()].join(OsStr::new("=")).into());
         }
         let mask = umask(Mode::empty());
         umask(mask);
@@ -159,10 +162,7 @@ impl JobOptions {
         Ok(Submission {
             command: self.command.into_iter().map(OsText::from).collect(),
             folder: folder.into_os_string().into(),
-            environment: variables
-                .into_iter()
-                .map(|(name, value)| [name, value].join("=".as_ref()).into())
-                .collect(),
+            environment,
             umask: Some(mask.bits()),
             name: self.name,
             group: self.group,
@@ -190,16 +190,19 @@ impl JobOptions {
             hold: self.hold,
             park: self.park,
             attached: false,
+            job_manager: self.job_manager,
         })
     }
 }
 
 /// Submits a job, starting a private cluster first if there is none.
 pub async fn submit(client: &mut Client, submission: &Submission) -> Result<JobId, Error> {
-    let mut submitted = client.submit(submission).await;
-    // Another command may be starting the same cluster, or one may be on its way down.
+    let key = Key::fresh();
+    let mut submitted = client.submit(submission, &key).await;
+    // Another command may be starting the same cluster, or one may be on its way down. If it crashed under the
+    // submission, the key keeps that from being taken twice.
     for _ in 0..100 {
-        if !submitted.as_ref().is_err_and(|error| error.code == Code::NoCluster) {
+        if !submitted.as_ref().is_err_and(|error| matches!(error.code, Code::NoCluster | Code::Unavailable)) {
             break;
         }
         match daemon::detach(client.home(), &daemon::Options::last_used(client.home())) {
@@ -210,7 +213,7 @@ pub async fn submit(client: &mut Client, submission: &Submission) -> Result<JobI
             Err(error) if error.code == Code::Conflict => tokio::time::sleep(Duration::from_millis(50)).await,
             Err(error) => return Err(error),
         }
-        submitted = client.submit(submission).await;
+        submitted = client.submit(submission, &key).await;
     }
     let submitted = submitted?;
     if submitted.group_is_new && submission.group.is_some() {

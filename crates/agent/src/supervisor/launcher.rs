@@ -1,5 +1,6 @@
 //! Starts a program's tasks. What they have in common is prepared once for the grant.
 
+use std::collections::HashSet;
 use std::ffi::{CStr, CString, OsStr};
 use std::fs::File;
 use std::io;
@@ -16,7 +17,7 @@ use nix::spawn::{PosixSpawnAttr, PosixSpawnFileActions, PosixSpawnFlags, posix_s
 use nix::sys::signal::SigSet;
 use nix::sys::stat::{Mode, umask};
 use nix::unistd::Pid;
-use weir_api::agent::{Gang, LogId, Program, TaskSpec};
+use weir_api::agent::{Gang, LogId, Program, TASK_TOKEN_VARIABLE, TOKEN_VARIABLE, TaskSpec};
 use weir_api::text::{OsText, shorten};
 use weir_api::{LINE_PLACEHOLDER, PatternValues, expand_pattern};
 
@@ -58,6 +59,8 @@ pub struct Launcher {
     node: String,
     logs: PathBuf,
     environment: Vec<CString>,
+    /// The variables that only Weir sets.
+    reserved: Vec<&'static str>,
     null: Rc<File>,
     /// The last name looked up in `PATH`, and where it was found.
     found: Option<(Vec<u8>, PathBuf)>,
@@ -66,6 +69,10 @@ pub struct Launcher {
 /// The manager refuses text with a NUL, so none is cut short here.
 fn c_string(bytes: impl Into<Vec<u8>>) -> CString {
     CString::new(bytes).unwrap_or_default()
+}
+
+fn is_one_of(names: &[&str], entry: &OsText) -> bool {
+    names.iter().any(|name| entry.variable() == name.as_bytes())
 }
 
 /// torch.distributed reads the plain names, and torchrun its options from those with `PET_`. To both, each
@@ -89,20 +96,25 @@ impl Launcher {
             ("WEIR_JOB", program.job.to_string()),
             ("WEIR_NODE", binding.node.clone()),
             ("CUDA_VISIBLE_DEVICES", binding.gpus.join(",")),
+            (TASK_TOKEN_VARIABLE, binding.token.clone()),
         ];
+        added.extend(program.is_job_manager.then(|| (TOKEN_VARIABLE, binding.token.clone())));
         added.extend(program.gang.iter().flat_map(|gang| gang_variables(gang, binding.gpus.len())));
         let ranks = RANK_VARIABLES.into_iter().filter(|_| program.gang.is_some());
-        let own: Vec<_> = added.iter().map(|&(name, _)| name).chain(TASK_VARIABLES).chain(ranks).collect();
-        let is_own = |entry: &&OsText| {
-            own.iter().any(|name| entry.0.split(|&byte| byte == b'=').next() == Some(name.as_bytes()))
-        };
-        let inherited =
-            program.environment.iter().filter(|entry| !is_own(entry)).map(|entry| c_string(&*entry.0));
+        let reserved: Vec<_> =
+            added.iter().map(|&(name, _)| name).chain(TASK_VARIABLES).chain(ranks).collect();
+
+        let inherited = program
+            .environment
+            .iter()
+            .filter(|entry| !is_one_of(&reserved, entry))
+            .map(|entry| c_string(&*entry.0));
         umask(Mode::from_bits_truncate(program.umask.unwrap_or(0o022)));
         let environment =
             inherited.chain(added.iter().map(|(name, value)| c_string(format!("{name}={value}")))).collect();
         Self {
             environment,
+            reserved,
             node: binding.node.clone(),
             logs: binding.logs.as_os_str().into(),
             found: None,
@@ -158,9 +170,13 @@ impl Launcher {
             Some(line) if argument.0 == LINE_PLACEHOLDER.as_bytes() => c_string(line.as_str()),
             _ => c_string(&*argument.0),
         };
-        let mut arguments: Vec<_> = self.program.command.iter().map(with_line).collect();
+        let (command, extra) = spec
+            .own
+            .as_ref()
+            .map_or((&self.program.command, &[][..]), |own| (&own.command, &own.environment));
+        let mut arguments: Vec<_> = command.iter().map(with_line).collect();
         let name = arguments.first().cloned().unwrap_or_default();
-        let path = self.find(name.as_bytes()).ok_or_else(|| self.explain(&name, Errno::ENOENT))?;
+        let path = self.find(name.as_bytes(), extra).ok_or_else(|| self.explain(&name, Errno::ENOENT))?;
 
         let numbers = [format!("WEIR_TASK={}", spec.index), format!("WEIR_ATTEMPT={}", spec.attempt)];
         let line = spec.line.as_ref().map(|line| format!("WEIR_LINE={line}"));
@@ -168,8 +184,20 @@ impl Launcher {
             .iter()
             .filter(|_| self.program.gang.is_some())
             .map(|name| format!("{name}={}", spec.index));
-        let own: Vec<_> = numbers.into_iter().chain(line).chain(ranks).map(c_string).collect();
-        let environment: Vec<&CStr> = self.environment.iter().chain(&own).map(CString::as_c_str).collect();
+        let extra: Vec<_> = extra.iter().filter(|entry| !is_one_of(&self.reserved, entry)).collect();
+        let own = numbers.into_iter().chain(line).chain(ranks).map(c_string);
+        let own: Vec<_> = own.chain(extra.iter().map(|entry| c_string(&*entry.0))).collect();
+        let replaced: HashSet<_> = extra.iter().map(|entry| entry.variable()).collect();
+        let is_kept = |entry: &&CString| {
+            replaced.is_empty()
+                || entry
+                    .as_bytes()
+                    .split(|&byte| byte == b'=')
+                    .next()
+                    .is_none_or(|name| !replaced.contains(name))
+        };
+        let environment: Vec<&CStr> =
+            self.environment.iter().filter(is_kept).chain(&own).map(CString::as_c_str).collect();
 
         let mut actions = PosixSpawnFileActions::init()?;
         for (number, stream) in (0..).zip(streams) {
@@ -191,16 +219,19 @@ impl Launcher {
         spawned.map_err(|cause| self.explain(&name, cause))
     }
 
-    fn find(&mut self, name: &[u8]) -> Option<PathBuf> {
+    fn find(&mut self, name: &[u8], extra: &[OsText]) -> Option<PathBuf> {
         if name.contains(&b'/') {
             return Some(OsStr::from_bytes(name).into());
         }
-        if self.found.as_ref().is_none_or(|(known, _)| known != name) {
-            let search = self.program.environment.iter().find_map(|entry| entry.0.strip_prefix(b"PATH="));
+        let search_in = |entries: &[OsText]| {
+            let search = entries.iter().find_map(|entry| entry.0.strip_prefix(b"PATH="));
             let search = OsStr::from_bytes(search.unwrap_or(DEFAULT_PATH));
-            let path =
-                which::which_in(OsStr::from_bytes(name), Some(search), self.program.folder.as_os_str());
-            self.found = path.ok().map(|path| (name.to_vec(), path));
+            which::which_in(OsStr::from_bytes(name), Some(search), self.program.folder.as_os_str()).ok()
+        };
+        if extra.iter().any(|entry| entry.variable() == b"PATH") {
+            return search_in(extra);
+        } else if self.found.as_ref().is_none_or(|(known, _)| known != name) {
+            self.found = search_in(&self.program.environment).map(|path| (name.to_vec(), path));
         }
         self.found.as_ref().map(|(_, path)| path.clone())
     }

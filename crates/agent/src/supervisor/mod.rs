@@ -22,7 +22,7 @@ use nix::sys::prctl;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
-use weir_api::agent::{Exit, FromAgent, Order, TaskSpec};
+use weir_api::agent::{Exit, FromAgent, Launch, Order, TaskSpec};
 use weir_api::units::now;
 
 use self::connection::Connection;
@@ -117,7 +117,9 @@ impl Supervisor {
             self.accept()?;
         }
         // Tasks sent ahead must not wait behind a long one while other grants could run them (R4).
-        if self.task.as_ref().is_some_and(Task::is_slow) {
+        if self.task.as_ref().is_some_and(Task::is_slow)
+            && self.queue.front().is_some_and(|next| next.own.is_none())
+        {
             self.hand_back(false);
         }
         self.report(urgent || self.queue.len() <= self.low_water);
@@ -195,10 +197,13 @@ impl Supervisor {
                 self.start_next();
             }
             (Order::TakeBack, _) => self.hand_back(false),
-            (Order::Stop { signal, grace }, task) => {
+            (Order::Stop { signal, grace, only }, task) => {
+                let is_meant = |launch| only.is_none_or(|only| only == launch);
                 let signal = Signal::try_from(signal).unwrap_or(Signal::SIGTERM);
-                task.iter_mut().for_each(|task| task.stop(signal, grace));
-                self.hand_back(false);
+                task.iter_mut()
+                    .filter(|task| is_meant(task.launch))
+                    .for_each(|task| task.stop(signal, grace));
+                self.hand_back_some(is_meant, false);
             }
             (Order::Flush { call, launch, offset, wait }, Some(task)) if task.launch == launch => {
                 task.flush(call, offset, wait, &mut self.reports);
@@ -241,8 +246,14 @@ impl Supervisor {
     }
 
     fn hand_back(&mut self, refused: bool) {
-        if let Some(binding) = self.binding.as_ref().filter(|_| !self.queue.is_empty()) {
-            let launches = self.queue.drain(..).map(|task| task.launch).collect();
+        self.hand_back_some(|_| true, refused);
+    }
+
+    fn hand_back_some(&mut self, is_meant: impl Fn(Launch) -> bool, refused: bool) {
+        let launches: Vec<_> =
+            self.queue.iter().map(|task| task.launch).filter(|&launch| is_meant(launch)).collect();
+        if let Some(binding) = self.binding.as_ref().filter(|_| !launches.is_empty()) {
+            self.queue.retain(|task| !is_meant(task.launch));
             self.reports.push(FromAgent::Unstarted { grant: binding.grant, launches, refused });
         }
     }

@@ -80,7 +80,11 @@ impl Task {
             feed,
             watchers: Vec::new(),
             slow_at: Some(now + SLOW_AFTER),
-            limit_at: program.time_limit.map(|limit| now + Duration::from_micros(limit)),
+            limit_at: spec
+                .own
+                .as_ref()
+                .map_or(program.time_limit, |own| own.time_limit)
+                .map(|limit| now + Duration::from_micros(limit)),
             kill_at: None,
             sweep_at: None,
             timed_out: false,

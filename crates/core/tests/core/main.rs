@@ -1,3 +1,7 @@
+mod job_managers;
 mod quota_model;
 mod random_workloads;
+mod recall;
+mod rig;
+mod sites;
 mod world;

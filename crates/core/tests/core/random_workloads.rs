@@ -7,7 +7,7 @@ use weir_core::*;
 use crate::world::{Task, World, random_rules};
 
 /// `WEIR_TEST_SEEDS=100000` searches further.
-fn seeds() -> std::ops::Range<u64> {
+pub fn seeds() -> std::ops::Range<u64> {
     0..std::env::var("WEIR_TEST_SEEDS").map_or(300, |count| count.parse().unwrap())
 }
 
@@ -199,7 +199,7 @@ impl Checker {
                 Wait::HeldFor(other) => *other != request && world.jobs[other].waiting > 0,
                 Wait::Holding { .. } => is_reclaiming || self.others_hold_room(request),
                 Wait::Reclaiming | Wait::NoRoom { .. } => is_reclaiming,
-                Wait::NodesDown | Wait::Next => false,
+                Wait::NodesDown | Wait::Next | Wait::Managers => false,
             };
             assert!(is_excused, "seed {}: request {request} fits, but waits with {wait:?}", self.seed);
         }

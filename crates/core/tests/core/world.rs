@@ -116,6 +116,7 @@ impl World {
             time_limit: rng.bool().then(|| runs * rng.u64(1..3)),
             preemptible: rng.u8(..3) > 0,
             submitted_at: self.now,
+            ..Ask::default()
         };
         self.submitted += 1;
         let request = self.submitted;

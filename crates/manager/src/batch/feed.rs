@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use weir_api::agent::{GrantId, Launch, Program};
+use weir_api::agent::{GrantId, Launch, Program, TaskSpec};
 use weir_api::units::Micros;
 use weir_api::{Action, Error, JobId, Reason};
 
@@ -36,10 +36,10 @@ impl Batch {
     /// Gives a grant more tasks, or gives it back.
     pub(super) fn feed(&mut self, id: GrantId, finished_one: bool, broker: &mut Broker, store: &Store) {
         let grant = broker.grant(id);
-        let (job_id, in_hand) = (grant.row.job, grant.row.tasks.len() as u32);
+        let (job_id, in_hand) = (grant.row.part.job, grant.row.tasks.len() as u32);
         let job = &self.jobs[&job_id];
         let has_work = job.ready() > 0 || in_hand > 1;
-        if finished_one && has_work && grant.launches < MAX_LAUNCHES_IN_A_GRANT && broker.renew(id) {
+        if finished_one && has_work && grant.row.launches < MAX_LAUNCHES_IN_A_GRANT && broker.renew(id) {
             // Near the end, what is left is shared out, so that no grant idles while another has a queue.
             let ahead = job.pace.ahead().min(job.ready() / job.grants.len() as u32);
             self.launch(job_id, id, (1 + ahead).saturating_sub(in_hand).min(job.ready()), broker, store);
@@ -72,7 +72,8 @@ impl Batch {
         let (Some((facts, work)), Some(program)) = (job.source.clone(), job.program.clone()) else { return };
         let tasks = std::iter::from_fn(|| job.next_task()).take(count as usize).map(|task| {
             let index = facts.index_at(task.position);
-            (task, index, work.lines.as_ref().map(|lines| lines.get(index).to_owned()))
+            let line = work.lines.as_ref().map(|lines| lines.get(index).to_owned());
+            (task, TaskSpec { launch: 0, index, attempt: task.attempt, line, own: None })
         });
         let tasks: Vec<_> = tasks.collect();
         if !tasks.is_empty() {
@@ -91,18 +92,8 @@ fn load(job: &mut Job, id: JobId, grace: Micros, store: &Store) -> Result<(), Er
         None => store.work(id).map(|(facts, work)| (Arc::new(facts), Arc::new(work)))?,
     };
     job.program = Some(Arc::new(Program {
-        job: id,
-        command: facts.command.clone(),
-        folder: facts.folder.clone(),
-        environment: work.environment.entries(),
-        umask: facts.umask,
-        output: facts.output.clone(),
-        many_tasks: job.total > 1,
-        one_stream: facts.one_stream,
         gang: job.rendezvous.as_deref().cloned(),
-        time_limit: facts.time_limit,
-        grace,
-        attached: facts.attached && job.total == 1,
+        ..facts.program(id, &work, grace)
     }));
     job.source = Some((facts, work));
     Ok(())

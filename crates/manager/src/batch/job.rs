@@ -3,14 +3,13 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use nix::sys::signal::Signal;
-use weir_api::agent::{Exit, Gang, GrantId, Order, Outcome, Program};
+use weir_api::agent::{Exit, Gang, GrantId, Outcome, Program};
 use weir_api::units::Micros;
 use weir_api::{Action, JobId, Reason, State};
-use weir_core::{Ask, NodeId};
+use weir_core::{Ask, NodeId, Role};
 
 use super::feed::Pace;
-use super::outcome;
+use crate::outcome;
 use crate::store::{Attempt, Facts, Progress, TaskId, Work};
 
 #[derive(Debug)]
@@ -46,16 +45,9 @@ pub fn ask(facts: &Facts) -> Ask {
         time_limit: facts.time_limit,
         preemptible: facts.preemptible,
         submitted_at: facts.submitted_at,
+        role: if facts.job_manager { Role::Manager } else { Role::Task },
+        ..Ask::default()
     }
-}
-
-pub fn stop_order(action: Action, grace: Micros) -> Order {
-    let (signal, grace) = match action {
-        Action::Interrupt => (Signal::SIGINT, None),
-        Action::Kill => (Signal::SIGKILL, Some(0)),
-        _ => (Signal::SIGTERM, Some(grace)),
-    };
-    Order::Stop { signal: signal as i32, grace }
 }
 
 impl Job {

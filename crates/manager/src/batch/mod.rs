@@ -4,25 +4,23 @@ mod attachments;
 mod feed;
 mod gang;
 mod job;
-mod outcome;
 mod view;
 
 use std::collections::BTreeSet;
 use std::mem::take;
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use tokio::sync::watch;
 use weir_api::agent::GrantId;
 use weir_api::units::Micros;
 use weir_api::{Action, Error, JobId, State};
 
 pub use self::attachments::Attachments;
 use self::job::Job;
-pub use self::outcome::{exit_code, reason};
-pub use self::view::{Live, Running};
-use crate::broker::{Broker, Event};
+use crate::broker::{Audience, Broker, Event, stop_order};
 use crate::intake::NewJob;
-use crate::store::{Facts, Progress, Record, Store};
+use crate::live::Watches;
+use crate::outcome;
+use crate::store::{Facts, Part, Progress, Record, Store};
 
 pub struct Batch {
     pub grace: Micros,
@@ -38,15 +36,32 @@ pub struct Batch {
     changed: FxHashSet<JobId>,
     ended: FxHashMap<JobId, Progress>,
     records: Vec<Record>,
-    /// Each says whether its job has ended, and wakes its receivers at every change.
-    watches: FxHashMap<JobId, watch::Sender<bool>>,
+    watches: Watches,
+    /// The jobs whose end others have yet to hear of.
+    pub just_ended: Vec<(JobId, State)>,
+}
+
+fn part(job: JobId) -> Part {
+    Part { job, number: 0 }
 }
 
 impl Batch {
     pub fn new(grace: Micros, lease: Micros) -> Self {
         let attachments = Attachments::new(lease);
         let (jobs, dependents, to_feed, to_review, changed, ended, records, watches) = Default::default();
-        Self { grace, attachments, jobs, dependents, to_feed, to_review, changed, ended, records, watches }
+        Self {
+            grace,
+            attachments,
+            jobs,
+            dependents,
+            to_feed,
+            to_review,
+            changed,
+            ended,
+            records,
+            watches,
+            just_ended: Vec::new(),
+        }
     }
 
     pub fn submit(&mut self, id: JobId, new: NewJob, broker: &mut Broker) -> Result<(), Error> {
@@ -82,33 +97,18 @@ impl Batch {
         park: bool,
         broker: &mut Broker,
     ) -> Result<&mut Job, Error> {
-        broker.open(id, job::ask(facts), park)?;
-        let mut job = Job::new(facts, progress);
-        job.after = facts.after.iter().copied().filter(|earlier| self.jobs.contains_key(earlier)).collect();
-        job.after.iter().for_each(|&earlier| self.dependents.entry(earlier).or_default().push(id));
+        broker.open(part(id), job::ask(facts), park)?;
+        let job = Job::new(facts, progress);
         if facts.attached {
             self.attachments.expect(id, broker.now);
         }
         Ok(self.jobs.entry(id).or_insert(job))
     }
 
-    /// Refuses a dependency that can no longer succeed.
-    pub fn check_dependency(&self, id: JobId, store: &Store) -> Result<(), Error> {
-        if self.jobs.contains_key(&id) {
-            return Ok(());
-        }
-        match store.progress(id)?.state {
-            State::Succeeded => Ok(()),
-            state => {
-                let message =
-                    format!("--after {id} can never be met, as job {id} {}", outcome::past_tense(state));
-                Err(Error::new(
-                    weir_api::Code::Conflict,
-                    message,
-                    "submit that job again, and name the new id",
-                ))
-            }
-        }
+    /// Makes a job wait for others, none of which has ended.
+    pub fn run_after(&mut self, id: JobId, earlier: Vec<JobId>) {
+        earlier.iter().for_each(|&earlier| self.dependents.entry(earlier).or_default().push(id));
+        self.jobs.get_mut(&id).expect("the job has just been entered").after = earlier;
     }
 
     /// Does as a user asks, and says whether the job was there to do it to. `cause` explains a stop.
@@ -122,7 +122,9 @@ impl Batch {
             Action::Release => job.progress.held = false,
             Action::Cancel | Action::Kill | Action::Interrupt => {
                 job.stop(action, weir_api::Reason::new("cancelled", cause));
-                job.grants.iter().for_each(|&grant| broker.order(grant, job::stop_order(action, self.grace)));
+                job.grants
+                    .iter()
+                    .for_each(|&grant| broker.order(grant, stop_order(action, self.grace, None)));
             }
         }
         self.touch(id);
@@ -146,8 +148,8 @@ impl Batch {
         while let Some(id) = self.attachments.pop_abandoned(broker.now) {
             self.change(id, Action::Cancel, "the `weir run` that started it went away", broker);
         }
-        while let Some((id, grant, event)) = broker.next_event() {
-            self.hear(id, grant, event, broker, store);
+        while let Some((part, grant, event)) = broker.next_event(Audience::BuiltIn) {
+            self.hear(part.job, grant, event, broker, store);
         }
         // Whether a grant is renewed depends on what everyone else now wants.
         self.review(broker);
@@ -162,13 +164,14 @@ impl Batch {
         let job = self.jobs.get_mut(&id).expect("a job with a grant has not ended");
         let finished_one = self.to_feed.entry(grant).or_default();
         let was_broken = job.progress.round.is_broken;
-        let stop = job::stop_order(Action::Cancel, self.grace);
+        let stop = stop_order(Action::Cancel, self.grace, None);
         match event {
             Event::Granted => {
                 job.grants.insert(grant);
                 job.wanted -= 1;
                 return self.launch_first(id, grant, broker, store);
             }
+            Event::Recalled => {}
             Event::Evicted => {
                 job.evict_gang();
                 broker.order(grant, stop.clone());
@@ -180,7 +183,7 @@ impl Batch {
             }
             Event::Unstarted(tasks) => tasks.into_iter().for_each(|task| job.requeue(task)),
             Event::Reconnected => match job.progress.stop {
-                Some(Action::Kill) => broker.order(grant, job::stop_order(Action::Kill, 0)),
+                Some(Action::Kill) => broker.order(grant, stop_order(Action::Kill, 0, None)),
                 // An interrupt is not repeated: to many programs a second one means "abort".
                 action if action == Some(Action::Cancel) || was_broken || broker.grant(grant).row.evicted => {
                     broker.order(grant, stop.clone());
@@ -201,27 +204,31 @@ impl Batch {
                 self.end(id, broker);
             } else if job.wanted != job.wants() {
                 job.wanted = job.wants();
-                broker.request(id, job.wanted.into());
+                broker.request(part(id), job.wanted.into());
             }
         }
     }
 
     fn end(&mut self, id: JobId, broker: &mut Broker) {
         let progress = self.jobs.remove(&id).expect("the job has not ended").end(broker.now);
-        broker.close(id);
+        broker.close(part(id));
         self.attachments.forget(id);
+        self.just_ended.push((id, progress.state));
+        self.changed.insert(id);
+        self.ended.insert(id, progress);
+    }
+
+    /// Lets the jobs that waited for one go on, or cancels them.
+    pub fn hear_of_end(&mut self, id: JobId, state: State) {
         for later in self.dependents.remove(&id).unwrap_or_default() {
             let Some(job) = self.jobs.get_mut(&later) else { continue };
             job.after.retain(|&earlier| earlier != id);
-            if progress.state != State::Succeeded {
-                let cause =
-                    format!("it was to run after job {id}, which {}", outcome::past_tense(progress.state));
+            if state != State::Succeeded {
+                let cause = format!("it was to run after job {id}, which {}", outcome::past_tense(state));
                 job.stop(Action::Cancel, weir_api::Reason::new("dependency_failed", cause));
             }
             self.touch(later);
         }
-        self.changed.insert(id);
-        self.ended.insert(id, progress);
     }
 
     pub fn take_records(&mut self, records: &mut Vec<Record>) {
@@ -234,11 +241,6 @@ impl Batch {
 
     /// Only after the records are on disk.
     pub fn notify(&mut self) {
-        for id in self.changed.drain() {
-            let ended = !self.jobs.contains_key(&id);
-            if self.watches.get(&id).is_some_and(|watch| watch.send(ended).is_err() || ended) {
-                self.watches.remove(&id);
-            }
-        }
+        self.changed.drain().for_each(|id| self.watches.notify(id, !self.jobs.contains_key(&id)));
     }
 }

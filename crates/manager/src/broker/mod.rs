@@ -6,18 +6,20 @@ mod nodes;
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
+use nix::sys::signal::Signal;
 use rustc_hash::{FxHashMap, FxHashSet};
-use weir_api::agent::{Exit, GrantId, Launch, Order, Program, TaskSpec, ToAgent};
+use weir_api::agent::{Exit, GrantId, Order, Program, TaskSpec, ToAgent};
 use weir_api::units::{self, Micros};
-use weir_api::{Error, JobId, Reason, Resources};
+use weir_api::{Action, Error, JobId, Reason, Resources};
 use weir_config::words;
 use weir_core::{
-    Ask, Effect, Effects, Explanation, GroupStatus, Input, NodeId, PastUse, Rules, SECOND, Scheduler,
+    Ask, Effect, Effects, Explanation, GroupStatus, Input, NodeId, PastUse, Rules, SECOND, Scheduler, Wait,
 };
 
 use self::nodes::Node;
 use crate::links::Links;
-use crate::store::{GrantRow, Record, TaskId};
+use crate::store::{GrantRow, Notes, Part, Record, TaskId};
+use crate::tokens::Signer;
 
 /// What a job manager hears.
 #[derive(Debug)]
@@ -25,6 +27,8 @@ pub enum Event {
     Granted,
     /// The grant's room has been reclaimed. Its task is to be stopped, and the grant given back.
     Evicted,
+    /// It takes no new task. Only an outside job manager is told.
+    Recalled,
     Exited {
         task: TaskId,
         node: NodeId,
@@ -41,7 +45,24 @@ pub struct Grant {
     pub row: GrantRow,
     /// It takes no new task, and is to be given back once empty.
     pub recalled: bool,
-    pub launches: Launch,
+    /// Its supervisor has been sent the program.
+    has_program: bool,
+}
+
+/// The job managers that the broker answers to.
+#[derive(Clone, Copy)]
+pub enum Audience {
+    BuiltIn,
+    Outside,
+}
+
+pub fn stop_order(action: Action, grace: Micros, only: Option<weir_api::agent::Launch>) -> Order {
+    let (signal, grace) = match action {
+        Action::Interrupt => (Signal::SIGINT, None),
+        Action::Kill => (Signal::SIGKILL, Some(0)),
+        _ => (Signal::SIGTERM, Some(grace)),
+    };
+    Order::Stop { signal: signal as i32, grace, only }
 }
 
 pub struct Broker {
@@ -49,6 +70,7 @@ pub struct Broker {
     /// The cluster is going down, so nothing more is granted.
     pub closing: bool,
     pub links: Arc<Links>,
+    signer: Signer,
     core: Scheduler,
     effects: Effects,
     /// The scheduler has heard something since its last tick.
@@ -57,18 +79,19 @@ pub struct Broker {
     nodes: Vec<Node>,
     node_ids: FxHashMap<String, NodeId>,
     grants: FxHashMap<GrantId, Grant>,
-    events: VecDeque<(JobId, GrantId, Event)>,
+    events: [VecDeque<(Part, GrantId, Event)>; 2],
     changed_grants: FxHashSet<GrantId>,
     records: Vec<Record>,
     outbox: BTreeMap<NodeId, Vec<ToAgent>>,
 }
 
 impl Broker {
-    pub fn new(rules: &Rules, first_grant: GrantId, links: Arc<Links>) -> Self {
+    pub fn new(rules: &Rules, first_grant: GrantId, signer: Signer, links: Arc<Links>) -> Self {
         Self {
             now: units::now(),
             closing: false,
             links,
+            signer,
             core: Scheduler::new(rules, first_grant),
             effects: Effects::default(),
             must_tick: false,
@@ -76,7 +99,7 @@ impl Broker {
             nodes: Vec::new(),
             node_ids: FxHashMap::default(),
             grants: FxHashMap::default(),
-            events: VecDeque::new(),
+            events: Default::default(),
             changed_grants: FxHashSet::default(),
             records: Vec::new(),
             outbox: BTreeMap::new(),
@@ -89,7 +112,7 @@ impl Broker {
         for effect in std::mem::take(&mut self.effects.list) {
             match effect {
                 Effect::Granted { grant, request, node, safe_until } => {
-                    self.enter_grant(grant, request, node, safe_until)
+                    self.enter_grant(grant, request.into(), node, safe_until)
                 }
                 Effect::Evicted { grant, .. } => self.evict(grant),
                 Effect::Recalled { grant, .. } => self.recall(grant),
@@ -99,7 +122,7 @@ impl Broker {
     }
 
     fn step(&mut self, input: Input) {
-        self.try_step(input).expect("only `Open` and `Node` can be refused");
+        self.try_step(input).expect("this input cannot be refused");
     }
 
     pub fn configure(&mut self, rules: Rules) {
@@ -121,26 +144,57 @@ impl Broker {
         }
     }
 
-    /// Opens a job's request, for no grants yet.
-    pub fn open(&mut self, job: JobId, ask: Ask, park: bool) -> Result<(), Error> {
-        self.try_step(Input::Open { request: job, ask, park })
+    /// Opens a request, for no grants yet.
+    pub fn open(&mut self, part: Part, ask: Ask, park: bool) -> Result<(), Error> {
+        self.try_step(Input::Open { request: part.into(), ask, park })
     }
 
-    /// Sets how many grants the job wants beyond those that it has.
-    pub fn request(&mut self, job: JobId, count: u64) {
-        self.step(Input::Want { request: job, count });
+    /// Says that the task in a grant waits for the request. Without `force`, a deadlock is refused.
+    pub fn manage(&mut self, part: Part, from: GrantId, force: bool) -> Result<(), Error> {
+        self.try_step(Input::Manage { request: part.into(), from, force })
     }
 
-    pub fn close(&mut self, job: JobId) {
-        self.step(Input::Close(job));
+    /// Sets how many grants a request wants beyond those that it has.
+    pub fn request(&mut self, part: Part, count: u64) {
+        self.step(Input::Want { request: part.into(), count });
     }
 
-    pub fn next_event(&mut self) -> Option<(JobId, GrantId, Event)> {
-        self.events.pop_front()
+    pub fn close(&mut self, part: Part) {
+        self.step(Input::Close(part.into()));
+    }
+
+    pub fn next_event(&mut self, audience: Audience) -> Option<(Part, GrantId, Event)> {
+        self.events[audience as usize].pop_front()
+    }
+
+    fn tell(&mut self, grant: GrantId, event: Event) {
+        let part = self.grants[&grant].row.part;
+        let audience = if part.is_outside() { Audience::Outside } else { Audience::BuiltIn };
+        self.events[audience as usize].push_back((part, grant, event));
     }
 
     pub fn grant(&self, id: GrantId) -> &Grant {
         &self.grants[&id]
+    }
+
+    pub fn find_grant(&self, id: GrantId) -> Option<&Grant> {
+        self.grants.get(&id)
+    }
+
+    pub fn has_issued(&self, id: GrantId) -> bool {
+        (1..self.core.next_grant()).contains(&id)
+    }
+
+    /// The job and the grant of a task's token, if that is ours and the grant still held.
+    pub fn task_with(&self, token: &str) -> Option<(JobId, GrantId)> {
+        let id = self.signer.grant_in(token)?;
+        Some((self.grants.get(&id)?.row.part.job, id))
+    }
+
+    /// What is written here is stored with the grant.
+    pub fn notes_mut(&mut self, id: GrantId) -> &mut Notes {
+        self.changed_grants.insert(id);
+        self.grants.get_mut(&id).expect("the job manager holds the grant").row.notes.get_or_insert_default()
     }
 
     pub fn grant_count(&self) -> usize {
@@ -155,17 +209,18 @@ impl Broker {
         !self.grants[&id].recalled
     }
 
-    /// Runs tasks in a grant, one after another. Each comes with its index and its line.
-    pub fn launch(&mut self, id: GrantId, program: &Arc<Program>, tasks: Vec<(TaskId, u32, Option<String>)>) {
+    /// Runs tasks in a grant, one after another. It gives each its launch number.
+    pub fn launch(&mut self, id: GrantId, program: &Arc<Program>, tasks: Vec<(TaskId, TaskSpec)>) {
         let grant = self.grants.get_mut(&id).expect("the job manager holds the grant");
-        let program = (grant.launches == 0).then(|| program.clone());
-        if grant.row.tasks.is_empty() {
-            grant.row.since = self.now;
+        let program = (!std::mem::replace(&mut grant.has_program, true)).then(|| program.clone());
+        let row = &mut grant.row;
+        if row.tasks.is_empty() {
+            row.since = self.now;
         }
-        let specs = tasks.into_iter().map(|(task, index, line)| {
-            grant.launches += 1;
-            grant.row.tasks.push_back((grant.launches, task));
-            TaskSpec { launch: grant.launches, index, attempt: task.attempt, line }
+        let specs = tasks.into_iter().map(|(task, spec)| {
+            row.launches += 1;
+            row.tasks.push_back((row.launches, task));
+            TaskSpec { launch: row.launches, ..spec }
         });
         let tasks = specs.collect();
         self.changed_grants.insert(id);
@@ -186,21 +241,31 @@ impl Broker {
         self.post(grant.row.node, ToAgent::Release { grant: id });
     }
 
-    fn enter_grant(&mut self, id: GrantId, job: JobId, node: NodeId, safe_until: Micros) {
+    fn enter_grant(&mut self, id: GrantId, part: Part, node: NodeId, safe_until: Micros) {
+        let (tasks, since) = (VecDeque::new(), self.now);
         self.insert_grant(
             id,
-            GrantRow { job, node, tasks: VecDeque::new(), since: self.now, safe_until, evicted: false },
+            GrantRow { part, node, tasks, since, safe_until, evicted: false, launches: 0, notes: None },
             false,
         );
         self.changed_grants.insert(id);
-        self.post(node, ToAgent::Grant { grant: id, resources: Resources(self.core.resources(job)) });
-        self.events.push_back((job, id, Event::Granted));
+        self.send_grant(id);
+        self.tell(id, Event::Granted);
     }
 
+    fn send_grant(&mut self, id: GrantId) {
+        let &GrantRow { part, node, .. } = &self.grants[&id].row;
+        let resources = Resources(self.core.resources(part.into()));
+        self.post(node, ToAgent::Grant { grant: id, resources, token: self.signer.token(id) });
+    }
+
+    /// The built-in job manager loses nothing by asking again, so its grants go when their tasks end.
     pub fn restore_grant(&mut self, id: GrantId, row: GrantRow) {
-        let GrantRow { job, node, since, safe_until, evicted, .. } = row;
-        self.step(Input::Adopt { grant: id, request: job, node, since, safe_until, evicted });
-        self.insert_grant(id, row, true);
+        let GrantRow { part, node, since, safe_until, evicted, .. } = row;
+        self.step(Input::Adopt { grant: id, request: part.into(), node, since, safe_until, evicted });
+        let is_leaving = row.notes.as_ref().map(|notes| notes.recall_by.is_some() || notes.fate.is_some());
+        self.insert_grant(id, row, false);
+        self.set_leaving(id, is_leaving.unwrap_or(true));
     }
 
     pub fn restore_use(&mut self, past: PastUse) {
@@ -211,19 +276,38 @@ impl Broker {
         let grant = self.grants.get_mut(&id).expect("the scheduler evicts only what is held");
         (grant.row.evicted, grant.recalled) = (true, true);
         self.changed_grants.insert(id);
-        self.events.push_back((grant.row.job, id, Event::Evicted));
+        self.tell(id, Event::Evicted);
     }
 
     fn insert_grant(&mut self, id: GrantId, row: GrantRow, recalled: bool) {
         self.nodes[row.node as usize].grants.insert(id);
-        self.grants.insert(id, Grant { row, recalled, launches: 0 });
+        self.grants.insert(id, Grant { row, recalled, has_program: false });
     }
 
-    /// The running task finishes, and those sent ahead are taken back.
+    /// Asks for a grant back, if that has not been done.
     pub fn recall(&mut self, id: GrantId) {
-        let grant = self.grants.get_mut(&id).expect("the grant is held");
-        if !std::mem::replace(&mut grant.recalled, true) && grant.row.tasks.len() > 1 {
+        if !self.grants[&id].recalled {
+            self.take_back(id);
+            if self.grants[&id].row.part.is_outside() {
+                self.tell(id, Event::Recalled);
+            }
+        }
+    }
+
+    /// The running task finishes, and those sent ahead are handed back.
+    pub fn take_back(&mut self, id: GrantId) {
+        if self.grants[&id].row.tasks.len() > 1 {
             self.order(id, Order::TakeBack);
+        }
+        self.set_leaving(id, true);
+    }
+
+    /// Marks a grant as on its way back, so that no other is recalled in its place, or as staying after all.
+    pub fn set_leaving(&mut self, id: GrantId, leaving: bool) {
+        let grant = self.grants.get_mut(&id).expect("the grant is held");
+        grant.recalled = leaving;
+        if grant.row.part.is_outside() {
+            self.step(Input::Leaving { grant: id, leaving });
         }
     }
 
@@ -252,12 +336,18 @@ impl Broker {
         }
     }
 
-    pub fn why(&mut self, job: JobId) -> Reason {
-        words::wait(&self.core.why(job))
+    pub fn why(&mut self, part: Part) -> Reason {
+        words::wait(&match self.core.why(part.into()) {
+            Wait::HeldFor(request) => Wait::HeldFor(Part::from(request).job),
+            wait => wait,
+        })
     }
 
-    pub fn explain(&mut self, job: JobId) -> Explanation {
-        self.core.explain(job)
+    /// With what each of the request's grants has. Its holders are named by their jobs.
+    pub fn explain(&mut self, part: Part) -> (Explanation, Resources) {
+        let mut explanation = self.core.explain(part.into());
+        explanation.holders.iter_mut().for_each(|holder| holder.request = Part::from(holder.request).job);
+        (explanation, Resources(self.core.resources(part.into())))
     }
 
     pub fn groups(&mut self) -> Vec<GroupStatus> {

@@ -5,7 +5,8 @@ use std::collections::BTreeSet;
 use rustc_hash::FxHashMap;
 use tokio::sync::mpsc;
 use weir_api::agent::{Exit, FromAgent, GrantId, GrantState, Hello, Launch, Outcome, ToAgent};
-use weir_api::{Error, NodeState, Resources};
+use weir_api::text::shorten;
+use weir_api::{Code, Error, NodeState, Resources};
 use weir_core::{Input, NodeId};
 
 use super::{Broker, Event};
@@ -56,12 +57,21 @@ impl Broker {
         self.outbox.insert(node, vec![ToAgent::Welcome(Ok(()))]);
 
         let mut theirs: FxHashMap<_, _> = grants.into_iter().map(|state| (state.grant, state)).collect();
-        for grant in self.nodes[node as usize].grants.clone() {
+        let ours = self.nodes[node as usize].grants.clone();
+        theirs
+            .keys()
+            .filter(|grant| !ours.contains(grant))
+            .for_each(|&grant| self.post(node, ToAgent::Release { grant }));
+        for grant in ours {
             let state =
                 theirs.remove(&grant).unwrap_or(GrantState { grant, exits: Vec::new(), running: None });
             self.reconcile(node, state, remembers);
+            // An outside job manager keeps its grants, which the node may never have heard of.
+            match self.grants[&grant].row.part.is_outside() {
+                true => self.send_grant(grant),
+                false => self.recall(grant),
+            }
         }
-        theirs.into_keys().for_each(|grant| self.post(node, ToAgent::Release { grant }));
         Ok((node, link, batches))
     }
 
@@ -87,8 +97,11 @@ impl Broker {
                         self.recall(grant);
                     }
                 }
-                FromAgent::Broken(state) => self.reconcile(node, state, true),
-                FromAgent::Hello(_) | FromAgent::Answer { .. } => {}
+                FromAgent::Broken(state) if self.is_on(node, state.grant) => {
+                    self.recall(state.grant);
+                    self.reconcile(node, state, true);
+                }
+                FromAgent::Broken(_) | FromAgent::Hello(_) | FromAgent::Answer { .. } => {}
             }
         }
     }
@@ -100,9 +113,6 @@ impl Broker {
     /// A launch that the node knows nothing of never started, if the node `remembers`. If not, it may have.
     fn reconcile(&mut self, node: NodeId, state: GrantState, remembers: bool) {
         let GrantState { grant: id, exits, running } = state;
-        if !self.is_on(node, id) {
-            return;
-        }
         exits.into_iter().for_each(|exit| self.exited(node, id, exit));
         let row = self.grants[&id].row.clone();
         for &(launch, _) in row.tasks.iter().filter(|&&(launch, _)| !remembers && Some(launch) != running) {
@@ -120,8 +130,8 @@ impl Broker {
             );
         }
         self.unstarted(node, id, |launch| Some(launch) != running);
-        self.recall(id);
-        self.events.push_back((row.job, id, Event::Reconnected));
+        self.grants.entry(id).and_modify(|grant| grant.has_program = false);
+        self.tell(id, Event::Reconnected);
     }
 
     /// An exit that was heard before matches no launch, so it is recorded once.
@@ -131,7 +141,7 @@ impl Broker {
         if let Some((_, task)) = place.and_then(|place| grant.row.tasks.remove(place)) {
             grant.row.since = exit.ended;
             self.changed_grants.insert(id);
-            self.events.push_back((grant.row.job, id, Event::Exited { task, node, exit }));
+            self.tell(id, Event::Exited { task, node, exit });
         }
     }
 
@@ -141,12 +151,22 @@ impl Broker {
             grant.row.tasks.iter().filter(|&&(launch, _)| is_meant(launch)).map(|&(_, task)| task).collect();
         grant.row.tasks.retain(|&(launch, _)| !is_meant(launch));
         self.changed_grants.insert(id);
-        self.events.push_back((grant.row.job, id, Event::Unstarted(tasks)));
+        self.tell(id, Event::Unstarted(tasks));
     }
 
     /// Tells this node from one of the same name in another cluster.
     pub fn node_incarnation(&self, id: NodeId) -> &str {
         &self.nodes[id as usize].row.incarnation
+    }
+
+    pub fn node_named(&self, name: &str) -> Result<NodeId, Error> {
+        self.node_ids.get(name).copied().ok_or_else(|| {
+            Error::new(
+                Code::NotFound,
+                format!("there is no node `{}`", shorten(name, 60)),
+                "see `weir nodes` for the names",
+            )
+        })
     }
 
     pub fn node_name(&self, id: NodeId) -> &str {

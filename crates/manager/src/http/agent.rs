@@ -9,7 +9,8 @@ use futures_util::{SinkExt, Stream, StreamExt};
 use weir_api::agent::*;
 use weir_api::{Code, Error};
 
-use super::{App, Checked};
+use super::App;
+use super::extract::Checked;
 use crate::{Manager, Phase};
 
 pub async fn connect(State(manager): App, Checked(upgrade): Checked<WebSocketUpgrade>) -> Response {

@@ -7,9 +7,11 @@ use axum::extract::{Path, Query, State};
 use weir_api::units::seconds;
 use weir_api::{Cursor, Error, JobId, Task, TaskPage};
 
-use super::{Answer, App, Checked};
+use super::extract::Checked;
+use super::{Answer, App};
 use crate::Manager;
-use crate::batch::{Live, Running, exit_code, reason};
+use crate::live::{Live, Running};
+use crate::outcome::{exit_code, reason};
 use crate::store::{Attempt, TaskId};
 
 const PAGE: usize = 2000;
@@ -40,10 +42,7 @@ pub async fn listing(
 ) -> Result<Listing, Error> {
     let from = TaskId { position: from.position, attempt: from.attempt };
     // The engine first: an attempt that ends in between is then seen twice, which is harmless, and not never.
-    let live = manager
-        .engine
-        .call(move |cluster, _| Ok(cluster.batch.live(job, from.position, last, &cluster.broker)))
-        .await?;
+    let live = manager.engine.call(move |cluster, _| Ok(cluster.live(job, from.position, last))).await?;
     let last = live
         .as_ref()
         .and_then(|live| live.frontier)
@@ -61,6 +60,12 @@ pub async fn listing(
     Ok(Listing { entries, next, live })
 }
 
+/// List the attempts at a job's tasks
+#[utoipa::path(
+    get, path = "/v1/jobs/{id}/tasks", operation_id = "tasks", tag = "jobs",
+    params(("id" = u64, Path, minimum = 1), Cursor),
+    responses((status = OK, description = "Done", body = TaskPage)),
+)]
 pub async fn list(
     State(manager): App,
     Checked(Path(id)): Checked<Path<JobId>>,

@@ -1,37 +1,86 @@
 //! Requests about the cluster as a whole.
 
 use axum::Json;
-use axum::extract::State;
-use weir_api::{Cluster, Error, Group, Node, Selection, Stop, Stopped};
+use axum::extract::{Path, State};
+use weir_api::agent::{ToAgent, decode};
+use weir_api::{Cluster, Code, Error, Group, Node, NodeGrant, Selection, Stop, Stopped};
 
+use super::extract::{Checked, Input};
 use super::wait::until_ended;
-use super::{Answer, App, Input};
+use super::{Answer, App};
 use crate::{Phase, stopping};
 
+/// Show the cluster
+#[utoipa::path(
+    get, path = "/v1/cluster", operation_id = "cluster", tag = "cluster",
+    responses((status = OK, description = "Done", body = Cluster)),
+)]
 pub async fn status(State(manager): App) -> Answer<Cluster> {
     Ok(Json(manager.status().await?))
 }
 
+/// Read the configuration file again
+///
+/// A bad one leaves the old in force.
+#[utoipa::path(
+    post, path = "/v1/cluster/reload", operation_id = "reload", tag = "cluster",
+    responses((status = OK, description = "Done", body = Cluster)),
+)]
 pub async fn reload(State(manager): App) -> Answer<Cluster> {
     manager.reload().await?;
     Ok(Json(manager.status().await?))
 }
 
+/// List each group's demand, quota and held
+#[utoipa::path(
+    get, path = "/v1/groups", operation_id = "groups", tag = "cluster",
+    responses((status = OK, description = "Done", body = Vec<Group>)),
+)]
 pub async fn groups(State(manager): App) -> Answer<Vec<Group>> {
     Ok(Json(manager.engine.call(|cluster, _| Ok(cluster.groups())).await?))
 }
 
+/// List the nodes
+#[utoipa::path(
+    get, path = "/v1/nodes", operation_id = "nodes", tag = "cluster",
+    responses((status = OK, description = "Done", body = Vec<Node>)),
+)]
 pub async fn nodes(State(manager): App) -> Answer<Vec<Node>> {
     Ok(Json(manager.engine.call(|cluster, _| Ok(cluster.broker.nodes())).await?))
 }
 
-pub async fn stop(State(manager): App, Input(stop): Input<Stop>) -> Answer<Stopped> {
+/// List a node's grants, as its agent has them
+#[utoipa::path(
+    get, path = "/v1/nodes/{name}/grants", operation_id = "node_grants", tag = "cluster",
+    params(("name" = String, Path)),
+    responses((status = OK, description = "Done", body = Vec<NodeGrant>)),
+)]
+pub async fn node_grants(
+    State(manager): App,
+    Checked(Path(name)): Checked<Path<String>>,
+) -> Answer<Vec<NodeGrant>> {
+    let unreachable = format!("node {name} cannot list its grants");
+    let node = manager.engine.call(move |cluster, _| cluster.broker.node_named(&name)).await?;
+    let answer = manager.links.call(node, |call| ToAgent::List { call }).await;
+    let grants = answer.and_then(|bytes| decode(&bytes).map_err(|cause| cause.to_string()));
+    Ok(Json(grants.map_err(|cause| {
+        Error::new(Code::Unavailable, format!("{unreachable}: {cause}"), "see `weir nodes`")
+    })?))
+}
+
+/// Stop the cluster
+#[utoipa::path(
+    post, path = "/v1/cluster/stop", operation_id = "stop_cluster", tag = "cluster",
+    request_body = Stop,
+    responses((status = OK, description = "Done", body = Stopped)),
+)]
+pub async fn stop(State(manager): App, Input(stop, _): Input<Stop>) -> Answer<Stopped> {
     // A task of its own, so that a client that gives up does not leave the cluster half closed.
     let closing = tokio::spawn(async move {
         let ids = manager.engine.call(move |cluster, _| cluster.close(stop.cancel)).await?;
         let cancelled_jobs = ids.len() as u64;
         let ended = until_ended(&manager, Selection { ids, all: false }, None).await;
-        let queued_jobs = manager.engine.call(|cluster, _| Ok(cluster.batch.queued())).await;
+        let queued_jobs = manager.engine.call(|cluster, _| Ok(cluster.unfinished_ids().count() as u64)).await;
         manager.phase.send_replace(Phase::Stopped(Ok(())));
         ended.and(Ok::<_, Error>(Stopped { cancelled_jobs, queued_jobs: queued_jobs? }))
     });

@@ -1,25 +1,42 @@
 //! Submitting, listing and changing jobs.
 
-use axum::Json;
-use axum::body::Body;
 use axum::extract::{Path, Query, State};
+use axum::{Extension, Json};
 use weir_api::limits::{MAX_BODY_BYTES, MAX_IDS};
 use weir_api::units::seconds;
-use weir_api::{Change, Changed, Code, Error, Job, JobFilter, JobId, Selection, Submitted, TaskCounts};
+use weir_api::{
+    Change, Changed, Code, Error, Job, JobFilter, JobId, Selection, Submission, Submitted, TaskCounts,
+};
 
-use super::{Answer, App, Checked, Input, malformed, read_body};
+use super::access::Caller;
+use super::extract::{Checked, Input, write_once};
+use super::{Answer, App};
 use crate::store::JobRow;
 use crate::{Manager, blocking, intake};
 
-pub async fn submit(State(manager): App, body: Body) -> Answer<Submitted> {
-    let body = read_body(body, MAX_BODY_BYTES).await?;
+/// Submit a job
+///
+/// It is on disk when the answer comes.
+#[utoipa::path(
+    post, path = "/v1/jobs", operation_id = "submit", tag = "jobs",
+    request_body = Submission,
+    responses((status = OK, description = "Done", body = Submitted)),
+)]
+pub async fn submit(
+    State(manager): App,
+    Input(job, key): Input<Submission, MAX_BODY_BYTES>,
+) -> Answer<Submitted> {
     let (account, config) = (manager.owner.clone(), manager.config());
-    let job =
-        blocking(move || intake::check(serde_json::from_slice(&body).map_err(malformed)?, &account, &config))
-            .await?;
-    Ok(Json(manager.engine.call(|cluster, store| cluster.submit(job, store)).await?))
+    let job = blocking(move || intake::check(job, &account, &config)).await?;
+    write_once(&manager, key, |cluster, store| cluster.submit(job, store)).await
 }
 
+/// List jobs, newest first
+#[utoipa::path(
+    get, path = "/v1/jobs", operation_id = "jobs", tag = "jobs",
+    params(JobFilter),
+    responses((status = OK, description = "Done", body = Vec<Job>)),
+)]
 pub async fn list(
     State(manager): App,
     Checked(Query(filter)): Checked<Query<JobFilter>>,
@@ -27,23 +44,40 @@ pub async fn list(
     Ok(Json(describe(&manager, manager.readers.jobs(filter).await?).await?))
 }
 
+/// Show a job
+#[utoipa::path(
+    get, path = "/v1/jobs/{id}", operation_id = "job", tag = "jobs",
+    params(("id" = u64, Path, minimum = 1)),
+    responses((status = OK, description = "Done", body = Job)),
+)]
 pub async fn show(State(manager): App, Checked(Path(id)): Checked<Path<JobId>>) -> Answer<Job> {
     Ok(Json(describe(&manager, vec![manager.readers.job(id).await?]).await?.remove(0)))
 }
 
-pub async fn change(State(manager): App, Input(Change { jobs, action }): Input<Change>) -> Answer<Changed> {
+/// Hold, release or cancel jobs
+#[utoipa::path(
+    post, path = "/v1/jobs/change", operation_id = "change", tag = "jobs",
+    request_body = Change,
+    responses((status = OK, description = "Done", body = Changed)),
+)]
+pub async fn change(
+    State(manager): App,
+    Extension(caller): Extension<Caller>,
+    Input(Change { jobs, action }, key): Input<Change>,
+) -> Answer<Changed> {
     check_selection(&jobs)?;
+    caller.check_jobs(&manager, &jobs).await?;
     let (uid, cause) = (manager.owner.uid.as_raw(), format!("cancelled by {}", manager.owner.name));
-    let changed = manager.engine.call(move |cluster, _| {
+    write_once(&manager, key, move |cluster, _| {
         jobs.ids.iter().try_for_each(|&id| cluster.check_job(id))?;
-        let unfinished = cluster.batch.unfinished(&jobs, uid);
+        let unfinished = cluster.unfinished(&jobs, uid);
         for &id in &unfinished {
-            cluster.batch.change(id, action, &cause, &mut cluster.broker);
+            cluster.change(id, action, &cause);
         }
         let already_ended = jobs.ids.into_iter().filter(|id| unfinished.binary_search(id).is_err()).collect();
         Ok(Changed { changed: unfinished.len() as u64, already_ended })
-    });
-    Ok(Json(changed.await?))
+    })
+    .await
 }
 
 pub fn check_selection(jobs: &Selection) -> Result<(), Error> {
@@ -59,12 +93,13 @@ pub fn check_selection(jobs: &Selection) -> Result<(), Error> {
 /// Adds to the stored jobs why they wait, which only the engine knows.
 async fn describe(manager: &Manager, rows: Vec<JobRow>) -> Result<Vec<Job>, Error> {
     let mut jobs: Vec<Job> = rows.into_iter().map(view).collect();
-    let waiting: Vec<_> = jobs.iter().filter(|job| job.tasks.waiting > 0).map(|job| job.id).collect();
+    let may_wait = |job: &Job| job.tasks.waiting > 0 || (job.opened && !job.state.has_ended());
+    let waiting: Vec<_> = jobs.iter().filter(|job| may_wait(job)).map(|job| job.id).collect();
     if !waiting.is_empty() {
-        let reasons = manager.engine.call(move |cluster, _| {
-            Ok(waiting.into_iter().map(|id| cluster.batch.why(id, &mut cluster.broker)).collect::<Vec<_>>())
-        });
-        for (job, reason) in jobs.iter_mut().filter(|job| job.tasks.waiting > 0).zip(reasons.await?) {
+        let reasons = manager
+            .engine
+            .call(move |cluster, _| Ok(waiting.into_iter().map(|id| cluster.why(id)).collect::<Vec<_>>()));
+        for (job, reason) in jobs.iter_mut().filter(|job| may_wait(job)).zip(reasons.await?) {
             job.reason = reason.or(job.reason.take());
         }
     }
@@ -72,9 +107,10 @@ async fn describe(manager: &Manager, rows: Vec<JobRow>) -> Result<Vec<Job>, Erro
 }
 
 pub fn view((id, facts, progress): JobRow) -> Job {
+    let opened = facts.is_opened();
+    let total = if opened { progress.next } else { facts.task_count() };
     let [total, running, succeeded, failed, cancelled] =
-        [facts.task_count(), progress.running, progress.succeeded, progress.failed, progress.cancelled]
-            .map(u64::from);
+        [total, progress.running, progress.succeeded, progress.failed, progress.cancelled].map(u64::from);
     let waiting = total.saturating_sub(running + succeeded + failed + cancelled);
     Job {
         id,
@@ -98,6 +134,9 @@ pub fn view((id, facts, progress): JobRow) -> Job {
         retries: facts.retries,
         output: facts.output,
         held: progress.held,
+        job_manager: facts.job_manager,
+        opened,
+        parent: facts.parent,
         submitted_at: seconds(facts.submitted_at),
         started_at: progress.started_at.map(seconds),
         ended_at: progress.ended_at.map(seconds),

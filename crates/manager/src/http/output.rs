@@ -15,9 +15,11 @@ use weir_api::{Code, Cursor, Error, InputQuery, JobId, Output, OutputQuery, Reas
 use weir_core::NodeId;
 
 use super::attempts::{Entry, cursor_at, listing};
-use super::{App, Checked, Failure, read_body};
+use super::extract::{Checked, Stream, read_body};
+use super::{App, Failure};
 use crate::Manager;
-use crate::batch::{Running, reason};
+use crate::live::Running;
+use crate::outcome::reason;
 use crate::store::{Attempt, Facts, TaskId};
 
 /// A page is closed once it has this much. A node answers with at least as much if it has it.
@@ -25,15 +27,29 @@ const PAGE_BYTES: usize = 512 << 10;
 /// How long a follower waits before it looks again, in case a node dropped its question.
 const LOOK_AGAIN: Duration = Duration::from_secs(5);
 
+/// Read a page of a job's output
+///
+/// The page is a run of frames: a kind byte (1 standard output, 2 standard error, 3 a task's heading), a
+/// big-endian length of four bytes, and that many bytes.
+#[utoipa::path(
+    get, path = "/v1/jobs/{id}/output", operation_id = "output", tag = "jobs",
+    params(("id" = u64, Path, minimum = 1), OutputQuery, Cursor),
+    responses((
+        status = OK, description = "Frames", content_type = "application/octet-stream",
+        headers(("weir-next" = String, description = "The next page's cursor, as a query. The last has none.")),
+    )),
+)]
 pub async fn read(
     State(manager): App,
+    _stream: Stream,
     Checked(Path(job)): Checked<Path<JobId>>,
     Checked(Query(wanted)): Checked<Query<OutputQuery>>,
     Checked(Query(cursor)): Checked<Query<Cursor>>,
 ) -> Result<impl IntoResponse, Failure> {
-    let (_, facts, _) = manager.readers.job(job).await?;
+    let (_, facts, progress) = manager.readers.job(job).await?;
     check_kept(job, &facts)?;
     let (first, last) = match wanted.task {
+        Some(index) if facts.is_opened() && index < progress.next => (index, index),
         Some(index) => position_of(job, &facts, index).map(|position| (position, position))?,
         None => (0, u32::MAX),
     };
@@ -55,7 +71,10 @@ fn check_kept(job: JobId, facts: &Facts) -> Result<(), Error> {
 }
 
 fn position_of(job: JobId, facts: &Facts, index: u32) -> Result<u32, Error> {
-    let position = facts.array.as_ref().map_or((index == 0).then_some(0), |array| array.position_of(index));
+    let position = facts
+        .array
+        .as_ref()
+        .map_or((index == 0 && !facts.is_opened()).then_some(0), |array| array.position_of(index));
     position.ok_or_else(|| {
         Error::new(
             Code::NotFound,
@@ -178,7 +197,8 @@ impl Reader<'_> {
     fn add(&mut self, frames: &[u8]) {
         let Cursor { position, attempt, offset } = self.cursor;
         if offset == 0 && !frames.is_empty() {
-            let task = self.facts.array.as_ref().map(|array| format!("task {}", array.index_at(position)));
+            let has_many = self.facts.array.is_some() || self.facts.is_opened();
+            let task = has_many.then(|| format!("task {}", self.facts.index_at(position)));
             let heading: Vec<_> =
                 task.into_iter().chain((attempt > 1).then(|| format!("attempt {attempt}"))).collect();
             push_frame(&mut self.frames, Kind::Heading, heading.join(", ").as_bytes());
@@ -196,21 +216,35 @@ fn unreachable_node(name: &str, cause: &str) -> Error {
     )
 }
 
-/// Waits for the job's task to run, and then for it to take the bytes.
+/// Feed an attached job's task its input
+///
+/// The answer comes when the task has taken the bytes. The offset makes it safe to repeat.
+#[utoipa::path(
+    post, path = "/v1/jobs/{id}/input", operation_id = "input", tag = "jobs",
+    params(("id" = u64, Path, minimum = 1), InputQuery),
+    request_body(content_type = "application/octet-stream"),
+    responses((status = OK, description = "Taken")),
+)]
 pub async fn write(
     State(manager): App,
+    _stream: Stream,
     Checked(Path(job)): Checked<Path<JobId>>,
     Checked(Query(InputQuery { offset, end })): Checked<Query<InputQuery>>,
     body: Body,
 ) -> Result<(), Failure> {
     let bytes: Bytes = read_body(body, MAX_INPUT_CHUNK_BYTES).await?;
+    if !manager.readers.job(job).await?.1.attached {
+        return Err(
+            Error::new(Code::Conflict, format!("job {job} takes no input"), "submit it as attached").into()
+        );
+    }
     loop {
         let has_bytes = !bytes.is_empty();
         let live = manager.engine.call(move |cluster, _| {
             if has_bytes {
                 cluster.batch.take_input(job);
             }
-            cluster.check_job(job).map(|()| cluster.batch.live(job, 0, 0, &cluster.broker))
+            Ok(cluster.live(job, 0, 0))
         });
         let Some(mut live) = live.await?.filter(|live| live.frontier.is_some_and(|task| task.attempt == 1))
         else {

@@ -3,20 +3,34 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::Json;
 use axum::extract::{Path, State};
+use axum::{Extension, Json};
 use tokio::time::Instant;
 use weir_api::units::duration_from_seconds;
 use weir_api::{Error, Job, JobId, Selection, WaitFor, Waited};
 
+use super::access::Caller;
+use super::extract::{Checked, Input, Stream};
 use super::jobs::{check_selection, view};
-use super::{Answer, App, Checked, Input};
+use super::{Answer, App};
 use crate::Manager;
 
 const EXAMPLES: usize = 10;
 
-pub async fn wait(State(manager): App, Input(WaitFor { jobs, timeout }): Input<WaitFor>) -> Answer<Waited> {
+/// Wait for jobs to end
+#[utoipa::path(
+    post, path = "/v1/jobs/wait", operation_id = "wait", tag = "jobs",
+    request_body = WaitFor,
+    responses((status = OK, description = "Done", body = Waited)),
+)]
+pub async fn wait(
+    State(manager): App,
+    _stream: Stream,
+    Extension(caller): Extension<Caller>,
+    Input(WaitFor { jobs, timeout }, _): Input<WaitFor>,
+) -> Answer<Waited> {
     check_selection(&jobs)?;
+    caller.check_jobs(&manager, &jobs).await?;
     let timeout = timeout.map(duration_from_seconds).transpose()?.map(Duration::from_micros);
     let mut waited =
         until_ended(&manager, jobs.clone(), timeout.map(|timeout| Instant::now() + timeout)).await?;
@@ -38,10 +52,10 @@ pub async fn until_ended(
         let jobs = jobs.clone();
         let survey = manager.engine.call(move |cluster, _| {
             jobs.ids.iter().try_for_each(|&id| cluster.check_job(id))?;
-            let unfinished = cluster.batch.unfinished(&jobs, uid);
+            let unfinished = cluster.unfinished(&jobs, uid);
             // The newest tends to end last, so watching it takes the fewest surveys.
-            let newest = unfinished.last().and_then(|&id| cluster.batch.watch(id));
-            Ok((cluster.batch.work_left(&unfinished), newest, !jobs.all && unfinished.len() == 1))
+            let newest = unfinished.last().and_then(|&id| cluster.watch(id));
+            Ok((cluster.work_left(&unfinished), newest, !jobs.all && unfinished.len() == 1))
         });
         let (left, newest, is_last) = survey.await?;
         let Some(mut newest) = newest.filter(|_| deadline.is_none_or(|at| Instant::now() < at)) else {
@@ -58,7 +72,17 @@ pub async fn until_ended(
     }
 }
 
-pub async fn attach(State(manager): App, Checked(Path(id)): Checked<Path<JobId>>) -> Answer<Job> {
+/// Keep an attached job alive, and get it when it has ended
+#[utoipa::path(
+    post, path = "/v1/jobs/{id}/attach", operation_id = "attach", tag = "jobs",
+    params(("id" = u64, Path, minimum = 1)),
+    responses((status = OK, description = "Done", body = Job)),
+)]
+pub async fn attach(
+    State(manager): App,
+    _stream: Stream,
+    Checked(Path(id)): Checked<Path<JobId>>,
+) -> Answer<Job> {
     let _client = Attached::new(manager.clone(), id).await;
     until_ended(&manager, Selection { ids: vec![id], all: false }, None).await?;
     Ok(Json(view(manager.readers.job(id).await?)))

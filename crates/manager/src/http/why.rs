@@ -8,18 +8,27 @@ use weir_api::{Group, Holder, JobId, Resources, Why};
 use weir_config::words;
 use weir_core::{Explanation, Policy, Reclaim, Wait, parent_name};
 
-use super::{Answer, App, Checked};
+use super::extract::Checked;
+use super::{Answer, App};
 use crate::store::Facts;
 
 /// How many holders, and how many groups beside each of the job's own, are listed.
 const LISTED: usize = 8;
 
+/// Explain why a job waits
+#[utoipa::path(
+    get, path = "/v1/jobs/{id}/why", operation_id = "why", tag = "jobs",
+    params(("id" = u64, Path, minimum = 1)),
+    responses((status = OK, description = "Done", body = Why)),
+)]
 pub async fn explain(State(manager): App, Checked(Path(id)): Checked<Path<JobId>>) -> Answer<Why> {
     let (_, facts, progress) = manager.readers.job(id).await?;
     let found = manager.engine.call(move |cluster, _| {
-        let reason = cluster.batch.why(id, &mut cluster.broker);
-        let books = cluster.batch.wants_grants(id).then(|| Books {
-            explanation: cluster.broker.explain(id),
+        let reason = cluster.why(id);
+        let books = cluster.waiting_request(id).map(|part| cluster.broker.explain(part));
+        let books = books.map(|(explanation, each)| Books {
+            explanation,
+            each,
             groups: cluster.groups(),
             capacity: cluster.broker.capacity(),
             policy: cluster.config().rules.policy.clone(),
@@ -47,6 +56,8 @@ fn own_remedy(code: &str, id: JobId) -> Option<String> {
 
 struct Books {
     explanation: Explanation,
+    /// What each of its grants needs.
+    each: Resources,
     groups: Vec<Group>,
     capacity: Resources,
     policy: Policy,
@@ -57,7 +68,7 @@ impl Books {
     fn fill_in(self, why: &mut Why, facts: &Facts) {
         let tasks = if facts.gang { facts.task_count().into() } else { 1 };
         let need = Resources(
-            facts.resources.0.iter().map(|(name, each)| (name.clone(), each.saturating_mul(tasks))).collect(),
+            self.each.0.iter().map(|(name, each)| (name.clone(), each.saturating_mul(tasks))).collect(),
         );
         why.details.push(format!(
             "it needs {need}{}",
@@ -217,6 +228,9 @@ impl Books {
                         .is_none()
                         .then(|| "give it a --time, so that it can fill gaps before large jobs".into()),
                 );
+            }
+            Wait::Managers => {
+                advice.push("ask for less for the job manager itself, such as --cpus 0.1".into())
             }
             Wait::Reclaiming | Wait::Next => {}
         }

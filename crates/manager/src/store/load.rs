@@ -2,12 +2,14 @@
 
 use std::collections::BTreeSet;
 
-use rusqlite::Row;
+use rusqlite::{OptionalExtension, Row};
 use weir_api::agent::GrantId;
 use weir_api::{Error, JobId};
 use weir_core::{PastUse, UseOf};
 
-use super::{Counters, Environment, Facts, GrantRow, Lines, NodeRow, Progress, Store, Work, json};
+use super::{
+    Counters, Environment, Facts, GrantRow, Lines, NodeRow, Progress, Reply, RequestRow, Store, Work, json,
+};
 
 impl Store {
     fn rows<T, C: FromIterator<T>>(
@@ -21,6 +23,28 @@ impl Store {
     pub fn counters(&self) -> Result<Counters, Error> {
         let read = |row: &Row| Ok(Counters { next_job: row.get(0)?, next_grant: row.get(1)? });
         self.read(|db| db.query_row("SELECT next_job, next_grant FROM counters", [], read))
+    }
+
+    pub fn signing_key(&self) -> Result<[u8; 32], Error> {
+        self.read(|db| db.query_row("SELECT signing_key FROM secrets", [], |row| row.get(0)))
+    }
+
+    pub fn reply(&self, key: &str) -> Result<Option<Reply>, Error> {
+        let read = |row: &Row| Ok(Reply { digest: row.get(0)?, at: row.get(1)?, json: row.get(2)? });
+        self.read(|db| {
+            db.prepare_cached("SELECT digest, at, reply FROM replies WHERE key = ?")?
+                .query_row([key], read)
+                .optional()
+        })
+    }
+
+    pub fn requests(&self, job: JobId) -> Result<Vec<(u16, RequestRow)>, Error> {
+        let read = |row: &Row| Ok((row.get(0)?, json(row, 1)?));
+        self.read(|db| {
+            db.prepare_cached("SELECT part, request FROM requests WHERE job = ?")?
+                .query_map([job], read)?
+                .collect()
+        })
     }
 
     pub fn groups(&self) -> Result<BTreeSet<String>, Error> {

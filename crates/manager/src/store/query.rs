@@ -9,7 +9,8 @@ use serde::Deserialize;
 use serde::de::value::StrDeserializer;
 use tokio::sync::Semaphore;
 use weir_api::agent::KeptOutput;
-use weir_api::limits::MAX_PAGE;
+use weir_api::grants::Event;
+use weir_api::limits::{MAX_EVENTS_IN_A_PAGE, MAX_PAGE};
 use weir_api::{Error, JobFilter, JobId, Selection, State};
 
 use super::{Attempt, Facts, Json, NodeRow, Progress, TaskId, explain, json};
@@ -102,6 +103,17 @@ impl Readers {
             let ids: Vec<i64> =
                 db.prepare_cached(sql)?.query_map([chosen], |row| row.get(0))?.collect::<Result<_, _>>()?;
             Ok((ids.len() as u64, ids.iter().take(few).map(|&id| job(db, id)).collect::<Result<_, _>>()?))
+        })
+        .await
+    }
+
+    /// A page of the events that follow the first `cursor`.
+    pub async fn events(&self, job: JobId, cursor: u64) -> Result<Vec<Event>, Error> {
+        let sql = "SELECT event FROM events WHERE job = ? AND number > ? ORDER BY number LIMIT ?";
+        self.read(move |db| {
+            db.prepare_cached(sql)?
+                .query_map((job, cursor, MAX_EVENTS_IN_A_PAGE), |row| json(row, 0))?
+                .collect()
         })
         .await
     }

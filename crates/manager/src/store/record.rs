@@ -6,9 +6,11 @@ use rusqlite::types::ValueRef;
 use rusqlite::{Connection, Params, params};
 use weir_api::JobId;
 use weir_api::agent::{GrantId, KeptOutput};
-use weir_core::{NodeId, PastUse, UseOf};
+use weir_api::grants::Event;
+use weir_api::limits::KEYS_KEPT_SECONDS;
+use weir_core::{NodeId, PastUse, SECOND, UseOf};
 
-use super::{Attempt, Counters, Facts, GrantRow, Json, NodeRow, Progress, Work};
+use super::{Attempt, Counters, Facts, GrantRow, Json, NodeRow, Part, Progress, Reply, RequestRow, Work};
 
 #[derive(Debug)]
 pub enum Record {
@@ -22,6 +24,9 @@ pub enum Record {
     Grant(GrantId, GrantRow),
     GrantReturned(GrantId),
     Attempt(JobId, Attempt),
+    Request(Part, Option<RequestRow>),
+    Event(JobId, u64, Event),
+    Reply(String, Reply),
 }
 
 fn run(database: &Connection, sql: &str, values: impl Params) -> rusqlite::Result<()> {
@@ -73,6 +78,22 @@ impl Record {
             }
             Self::Grant(id, grant) => run(db, "REPLACE INTO grants VALUES (?, ?)", (id, Json(grant))),
             Self::GrantReturned(id) => run(db, "DELETE FROM grants WHERE id = ?", [id]),
+            Self::Request(part, Some(row)) => {
+                run(db, "REPLACE INTO requests VALUES (?, ?, ?)", (part.job, part.number, Json(row)))
+            }
+            Self::Request(part, None) => {
+                run(db, "DELETE FROM requests WHERE job = ? AND part = ?", (part.job, part.number))
+            }
+            Self::Event(job, number, event) => {
+                run(db, "INSERT INTO events VALUES (?, ?, ?)", (job, number, Json(event)))
+            }
+            Self::Reply(key, Reply { digest, at, json }) => {
+                // Each new one clears two old ones, so there is no sweep.
+                let sql =
+                    "DELETE FROM replies WHERE rowid <= (SELECT min(rowid) + 1 FROM replies) AND +at < ?";
+                run(db, sql, [at.saturating_sub(KEYS_KEPT_SECONDS * SECOND)])?;
+                run(db, "INSERT INTO replies VALUES (?, ?, ?, ?)", (key, digest, at, json))
+            }
             Self::Attempt(job, Attempt { task, node, started, ended, state, outcome, output }) => {
                 let output = match output {
                     None => ValueRef::Null,

@@ -6,11 +6,14 @@ use rusqlite::ToSql;
 use rusqlite::types::{Assign, FromSql, FromSqlError, FromSqlResult, ValueRef};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use weir_api::agent::{KeptOutput, Launch, Outcome};
+use weir_api::agent::{GrantId, KeptOutput, Launch, Outcome, Program};
+use weir_api::grants::{ReleaseCause, Request};
 use weir_api::text::OsText;
 use weir_api::units::Micros;
 use weir_api::{Action, Array, JobId, Labels, Output, Reason, Resources, State};
-use weir_core::NodeId;
+use weir_core::{NodeId, RequestId};
+
+use super::Work;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Counters {
@@ -19,7 +22,7 @@ pub struct Counters {
 }
 
 /// What never changes about a job.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Facts {
     pub uid: u32,
     pub user: String,
@@ -42,6 +45,11 @@ pub struct Facts {
     pub output: Output,
     pub attached: bool,
     pub submitted_at: Micros,
+    pub job_manager: bool,
+    /// Set if an outside job manager opened it.
+    pub lease: Option<Micros>,
+    /// The job whose task opened it.
+    pub parent: Option<JobId>,
 }
 
 impl Facts {
@@ -50,7 +58,30 @@ impl Facts {
     }
 
     pub fn index_at(&self, position: u32) -> u32 {
-        self.array.as_ref().map_or(0, |array| array.index_at(position))
+        self.array.as_ref().map_or(position, |array| array.index_at(position))
+    }
+
+    pub fn is_opened(&self) -> bool {
+        self.lease.is_some()
+    }
+
+    pub fn program(&self, job: JobId, work: &Work, grace: Micros) -> Program {
+        let many_tasks = self.task_count() > 1 || self.is_opened();
+        Program {
+            job,
+            command: self.command.clone(),
+            folder: self.folder.clone(),
+            environment: work.environment.entries(),
+            umask: self.umask,
+            output: self.output.clone(),
+            many_tasks,
+            one_stream: self.one_stream,
+            gang: None,
+            time_limit: self.time_limit,
+            grace,
+            attached: self.attached && !many_tasks,
+            is_job_manager: self.job_manager,
+        }
     }
 }
 
@@ -97,6 +128,82 @@ pub struct Progress {
     pub reason: Option<Reason>,
     pub started_at: Option<Micros>,
     pub ended_at: Option<Micros>,
+    #[serde(default, skip_serializing_if = "Dialogue::is_unused")]
+    pub dialogue: Dialogue,
+}
+
+/// Where things stand with an outside job manager.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Dialogue {
+    pub events: u64,
+    /// The grant in which the job manager runs.
+    pub manager: Option<GrantId>,
+    /// The state in which the job will end, once its grants have gone.
+    pub ending: Option<State>,
+}
+
+impl Dialogue {
+    fn is_unused(&self) -> bool {
+        *self == Self::default()
+    }
+}
+
+/// One of a job's requests. The built-in job manager makes only part 0, and outside ones count from 1.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(from = "RequestId", into = "RequestId")]
+pub struct Part {
+    pub job: JobId,
+    pub number: u16,
+}
+
+impl Part {
+    const JOB_BITS: u32 = 48;
+
+    pub fn is_outside(self) -> bool {
+        self.number > 0
+    }
+}
+
+impl From<RequestId> for Part {
+    fn from(id: RequestId) -> Self {
+        Self { job: id % (1 << Self::JOB_BITS), number: (id >> Self::JOB_BITS) as u16 }
+    }
+}
+
+impl From<Part> for RequestId {
+    fn from(part: Part) -> Self {
+        part.job | Self::from(part.number) << Part::JOB_BITS
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct RequestRow {
+    pub name: String,
+    pub request: Request,
+}
+
+/// What is kept about a grant for an outside job manager.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Notes {
+    /// When its request's time limit ends it.
+    pub ends_at: Option<Micros>,
+    /// The deadline of its recall.
+    pub recall_by: Option<Micros>,
+    /// Why it goes as soon as it is empty.
+    pub fate: Option<ReleaseCause>,
+    /// It no longer counts towards its request.
+    pub uncounted: bool,
+    /// By the tasks' numbers: their names, and how those that are to stop were told to.
+    pub names: BTreeMap<u32, String>,
+    pub stopping: BTreeMap<u32, Action>,
+}
+
+/// The answer to a write with an idempotency key.
+#[derive(Clone, Debug)]
+pub struct Reply {
+    pub digest: [u8; 32],
+    pub at: Micros,
+    pub json: String,
 }
 
 /// A gang's present attempt.
@@ -119,7 +226,7 @@ pub struct NodeRow {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct GrantRow {
-    pub job: JobId,
+    pub part: Part,
     pub node: NodeId,
     /// Launched and not yet heard of again. The first is running, and the rest were sent ahead.
     pub tasks: VecDeque<(Launch, TaskId)>,
@@ -127,6 +234,9 @@ pub struct GrantRow {
     pub since: Micros,
     pub safe_until: Micros,
     pub evicted: bool,
+    pub launches: Launch,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub notes: Option<Box<Notes>>,
 }
 
 #[derive(Clone, Debug)]

@@ -3,6 +3,13 @@
 CREATE TABLE counters (next_job INTEGER NOT NULL, next_grant INTEGER NOT NULL) STRICT;
 INSERT INTO counters VALUES (1, 1);
 
+-- The key that signs tasks' tokens.
+CREATE TABLE secrets (signing_key BLOB NOT NULL) STRICT;
+INSERT INTO secrets VALUES (randomblob(32));
+
+-- The answers to writes that came with an idempotency key, oldest first. `digest` is that of the request.
+CREATE TABLE replies (key TEXT NOT NULL UNIQUE, digest BLOB NOT NULL, at INTEGER NOT NULL, reply TEXT NOT NULL) STRICT;
+
 CREATE TABLE made_groups (name TEXT PRIMARY KEY) STRICT, WITHOUT ROWID;
 
 -- Decayed use as of `at`, and the rate at which it then grew. `kind` is group, own or user.
@@ -34,6 +41,10 @@ CREATE TABLE submissions (job INTEGER PRIMARY KEY, facts TEXT NOT NULL, environm
 CREATE TABLE environments (digest BLOB PRIMARY KEY, entries BLOB NOT NULL) STRICT;
 
 CREATE TABLE grants (id INTEGER PRIMARY KEY, grant TEXT NOT NULL) STRICT;
+
+-- What outside job managers ask for, and what they are told. A job's events count from 1.
+CREATE TABLE requests (job INTEGER, part INTEGER, request TEXT NOT NULL, PRIMARY KEY (job, part)) STRICT, WITHOUT ROWID;
+CREATE TABLE events (job INTEGER, number INTEGER, event TEXT NOT NULL, PRIMARY KEY (job, number)) STRICT, WITHOUT ROWID;
 
 -- Only attempts that have ended. Waiting tasks are a count in `jobs`, and running ones are in `grants`.
 CREATE TABLE attempts (

@@ -1,3 +1,4 @@
+use weir_api::grants::Requested;
 use weir_api::{Client, Cursor, JobId, Output, Task, TaskCounts};
 use weir_config::words::show_labels;
 
@@ -26,10 +27,13 @@ impl Job {
             return self.list_tasks(client).await;
         }
         let job = client.job(self.id).await?;
-        match self.format.json {
-            true => show::json(&job)?,
-            false => show::table(None, facts(job).filter_map(|(name, value)| Some([name.into(), value?])))?,
+        if self.format.json {
+            show::json(&job)?;
+            return Ok(0);
         }
+        let requests = if job.opened { client.holdings(self.id).await?.requests } else { Vec::new() };
+        let facts = facts(job).filter_map(|(name, value)| Some([name.into(), value?]));
+        show::table(None, facts.chain(requests.into_iter().map(request)))?;
         Ok(0)
     }
 
@@ -63,6 +67,10 @@ impl Job {
     }
 }
 
+fn request(Requested { name, request, held, waiting }: Requested) -> [String; 2] {
+    ["request".into(), format!("{name}: {held} held and {waiting} waiting, each of {}", request.resources)]
+}
+
 /// "3 running, 7 succeeded".
 pub fn tasks(counts: &TaskCounts) -> String {
     let TaskCounts { waiting, running, succeeded, failed, cancelled, .. } = *counts;
@@ -90,14 +98,18 @@ fn facts(job: weir_api::Job) -> impl Iterator<Item = (&'static str, Option<Strin
         ("state", Some(job.state.name().into())),
         ("reason", job.reason.map(|reason| reason.message)),
         ("exit code", job.exit_code.map(|code| code.to_string())),
-        ("tasks", (job.tasks.total > 1).then(|| tasks(&job.tasks))),
+        ("tasks", (job.tasks.total > u64::from(!job.opened)).then(|| tasks(&job.tasks))),
         ("gang", job.gang.map(|size| size.to_string())),
         ("array", job.array.map(String::from)),
         ("group", Some(job.group)),
         ("user", Some(job.user)),
-        ("command", Some(show::command(&job.command))),
+        (
+            "managed by",
+            job.opened.then(|| job.parent.map_or("an outside job manager".into(), |id| format!("job {id}"))),
+        ),
+        ("command", (!job.opened).then(|| show::command(&job.command))),
         ("folder", Some(job.folder.lossy().into())),
-        ("each task", Some(job.resources.to_string())),
+        ("each task", (!job.opened).then(|| job.resources.to_string())),
         ("labels", some(show_labels(&job.labels))),
         ("time limit", job.time_limit.map(show::span)),
         ("after", some(job.after.iter().map(JobId::to_string).collect::<Vec<_>>().join(", "))),

@@ -8,6 +8,7 @@ mod job;
 mod jobs;
 mod logs;
 mod nodes;
+mod openapi;
 mod quota;
 mod reload;
 mod run;
@@ -37,6 +38,7 @@ pub enum Command {
     Nodes(nodes::Nodes),
     Quota(quota::Quota),
     Simulate(simulate::Simulate),
+    Openapi(openapi::Openapi),
     Up(up::Up),
     Reload(reload::Reload),
     Down(down::Down),
@@ -59,6 +61,7 @@ impl Command {
             Self::Nodes(command) => with_client(|client| command.run(client)),
             Self::Quota(command) => command.run(),
             Self::Simulate(command) => command.run(),
+            Self::Openapi(command) => command.run(),
             Self::Up(command) => command.run(),
             Self::Reload(command) => with_client(|client| command.run(client)),
             Self::Down(command) => with_client(|client| command.run(client)),

@@ -1,8 +1,8 @@
-//! How an attempt's end is put to users.
+//! How an attempt's end, or a job's wait, is put to users.
 
 use nix::sys::signal::Signal;
 use weir_api::agent::Outcome;
-use weir_api::{Reason, State};
+use weir_api::{JobId, Reason, State};
 
 /// As `timeout` gives.
 const EXIT_TIME_LIMIT: i32 = 124;
@@ -39,4 +39,8 @@ pub fn reason(outcome: &Outcome) -> Option<Reason> {
 
 pub fn past_tense(state: State) -> &'static str {
     if state == State::Cancelled { "was cancelled" } else { state.name() }
+}
+
+pub fn held(job: JobId) -> Reason {
+    Reason::new("held", format!("it is held until `weir release {job}`"))
 }

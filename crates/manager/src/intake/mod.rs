@@ -1,14 +1,19 @@
 //! Checks a submission and fills in its defaults, away from the engine thread.
 
+mod fields;
+mod outside;
+
 use std::path::Path;
 use std::sync::Arc;
 
 use weir_api::limits::*;
 use weir_api::text::{OsText, check_group_name, check_length, shorten};
-use weir_api::units::{self, CPU, MEM, show_size};
-use weir_api::{Array, Code, Error, LINE_PLACEHOLDER, Output, PatternValues, Submission, expand_pattern};
+use weir_api::{Array, Code, Error, LINE_PLACEHOLDER, Submission, units};
 use weir_config::Config;
 
+pub use self::fields::check_count;
+use self::fields::*;
+pub use self::outside::{NewTask, check_launches, check_opening, check_request};
 use crate::Account;
 use crate::groups::default_group;
 use crate::store::{Environment, Facts, Lines, Work};
@@ -27,8 +32,12 @@ pub fn check(mut job: Submission, account: &Account, config: &Config) -> Result<
     if lines.is_some() {
         job.command = command_for_lines(job.command)?;
     }
-    check_process(&job)?;
-    check_counts(&job)?;
+    check_command(&job.command)?;
+    check_place(&job.folder, &job.output)?;
+    let environment = Environment::new(check_environment(job.environment)?);
+    check_count(job.retries as usize, "retries", MAX_RETRIES as usize)?;
+    check_count(job.after.len(), "dependencies", MAX_DEPENDENCIES)?;
+    check_labels(&job.labels)?;
     let ranks = job
         .gang
         .map(|size| ranks(size, job.array.is_some() || job.at_once.is_some() || lines.is_some()))
@@ -36,19 +45,6 @@ pub fn check(mut job: Submission, account: &Account, config: &Config) -> Result<
     let group = job.group.unwrap_or_else(|| default_group(config, account));
     check_group_name(&group)?;
 
-    let mut resources = job.resources;
-    resources.whole_gpus()?;
-    resources.0.entry(CPU.into()).or_insert(1000);
-    resources.0.entry(MEM.into()).or_insert(config.default_mem);
-    resources.0.retain(|_, amount| *amount > 0);
-
-    let time_limit = job.time_limit.map(units::duration_from_seconds).transpose()?;
-    if time_limit == Some(0) {
-        return Err(Error::invalid(
-            "a time limit of 0 would let nothing run",
-            "leave it out to have no limit",
-        ));
-    }
     job.after.sort_unstable();
     job.after.dedup();
     let facts = Facts {
@@ -60,8 +56,8 @@ pub fn check(mut job: Submission, account: &Account, config: &Config) -> Result<
         one_stream: job.one_stream,
         group,
         name,
-        resources,
-        time_limit,
+        resources: task_resources(job.resources, config)?,
+        time_limit: time_limit(job.time_limit)?,
         command: job.command,
         folder: job.folder,
         umask: job.umask,
@@ -72,97 +68,17 @@ pub fn check(mut job: Submission, account: &Account, config: &Config) -> Result<
         output: job.output,
         attached: job.attached,
         submitted_at: units::now(),
+        job_manager: job.job_manager,
+        lease: None,
+        parent: None,
     };
-    let work = Work { environment: Environment::new(job.environment), lines };
+    let work = Work { environment, lines };
     Ok(NewJob { facts: facts.into(), work: work.into(), hold: job.hold, park: job.park })
 }
 
 fn default_name(command: &[OsText]) -> String {
     let program = command.first().and_then(|program| Path::new(program.as_os_str()).file_name());
     program.map_or("sh".into(), |name| shorten(&name.to_string_lossy(), 60).into())
-}
-
-fn too_large(what: &str, bytes: usize, limit: usize, hint: &str) -> Result<(), Error> {
-    if bytes > limit {
-        let message = format!("{what} is {bytes} bytes long, and the limit is {}", show_size(limit as u64));
-        return Err(Error::new(Code::TooLarge, message, hint));
-    }
-    Ok(())
-}
-
-/// Refuses what the kernel would.
-fn check_text(what: impl Fn() -> String, text: &[u8]) -> Result<(), Error> {
-    if text.contains(&0) {
-        return Err(Error::invalid(
-            format!("{} has a NUL byte", what()),
-            "remove it; no program could be given it",
-        ));
-    }
-    if text.len() > MAX_ARGUMENT_BYTES {
-        too_large(&what(), text.len(), MAX_ARGUMENT_BYTES, "put the text in a file")?;
-    }
-    Ok(())
-}
-
-fn check_process(job: &Submission) -> Result<(), Error> {
-    if job.command.first().is_none_or(|program| program.0.is_empty()) {
-        return Err(Error::invalid(
-            "there is no command to run",
-            "put one after `--`, as in `weir run -- hostname`",
-        ));
-    }
-    // Each also costs the kernel a terminator and a pointer.
-    let size = |texts: &[OsText]| texts.iter().map(|text| text.0.len() + 9).sum();
-    too_large(
-        "the command",
-        size(&job.command),
-        MAX_COMMAND_BYTES,
-        "put the arguments in a file, or use --each-line",
-    )?;
-    too_large("the environment", size(&job.environment), MAX_ENVIRONMENT_BYTES, "unset the large variables")?;
-    for (number, argument) in job.command.iter().enumerate() {
-        check_text(|| format!("argument {number}"), &argument.0)?;
-    }
-    for entry in &job.environment {
-        check_text(
-            || format!("the variable {}", shorten(entry.lossy().split('=').next().unwrap_or(""), 60)),
-            &entry.0,
-        )?;
-    }
-    check_text(|| "the folder".into(), &job.folder.0)?;
-    if !job.folder.0.starts_with(b"/") {
-        let message = format!("the folder `{}` is not an absolute path", shorten(&job.folder.lossy(), 200));
-        return Err(Error::invalid(message, "start it with /"));
-    }
-    if let Output::File(pattern) = &job.output {
-        check_text(|| "the output pattern".into(), &pattern.0)?;
-        expand_pattern(pattern, &PatternValues::default())?;
-        if ["/dev/stdin", "/dev/stdout", "/dev/stderr", "/dev/fd/", "/proc/self/"]
-            .iter()
-            .any(|own| pattern.lossy().starts_with(own))
-        {
-            let message = format!("{} exists only for the command that submits", pattern.lossy());
-            return Err(Error::invalid(message, "name a file, or pipe the output of `weir run`"));
-        }
-    }
-    Ok(())
-}
-
-fn check_counts(job: &Submission) -> Result<(), Error> {
-    for (number, what, limit) in [
-        (job.retries as usize, "retries", MAX_RETRIES as usize),
-        (job.after.len(), "dependencies", MAX_DEPENDENCIES),
-        (job.labels.len(), "labels", MAX_LABELS),
-    ] {
-        if number > limit {
-            return Err(Error::new(
-                Code::TooLarge,
-                format!("{number} {what} are too many"),
-                format!("use at most {limit}"),
-            ));
-        }
-    }
-    job.labels.iter().flat_map(|(key, value)| [key, value]).try_for_each(|text| check_length("label", text))
 }
 
 fn check_lines(text: String) -> Result<Lines, Error> {

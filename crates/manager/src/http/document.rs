@@ -1,0 +1,77 @@
+//! The OpenAPI document: what the handlers say of themselves, and what holds for all of them.
+
+use axum::Json;
+use utoipa::openapi::path::{Operation, ParameterBuilder, ParameterIn};
+use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityRequirement, SecurityScheme};
+use utoipa::openapi::{Content, Object, OpenApi, Ref, ResponseBuilder, Type};
+use weir_api::Error;
+use weir_api::limits::MAX_NAME_BYTES;
+
+#[derive(utoipa::OpenApi)]
+#[openapi(
+    info(title = "Weir", description = "Served on `weir.sock` in the cluster's home, where the kernel says who is calling. \
+            A job manager that runs as a task also sends its `WEIR_TOKEN`. \
+            Durations are seconds, and instants are seconds since the Unix epoch."),
+    components(schemas(Error)),
+    tags(
+        (name = "cluster", description = "The cluster, its groups and its nodes"),
+        (name = "jobs", description = "Submitting and following jobs"),
+        (name = "job managers", description = "Request, grant, launch and return"),
+    ),
+)]
+struct Document;
+
+const ERRORS: [(&str, &str); 9] = [
+    ("400", "`malformed`"),
+    ("401", "`unauthorized`"),
+    ("403", "`forbidden`"),
+    ("404", "`not_found` or `no_grant`"),
+    ("409", "`conflict`, `cannot_fit`, `recalled`, `job_ended`, `deadlock` or `key_reused`"),
+    ("413", "`too_large`"),
+    ("422", "`invalid`"),
+    ("429", "`busy`"),
+    ("5XX", "`system` or `unavailable`"),
+];
+
+pub fn openapi() -> OpenApi {
+    let mut document = <Document as utoipa::OpenApi>::openapi().merge_from(super::routes().into_openapi());
+    let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
+    document.components.get_or_insert_default().add_security_scheme("token", bearer);
+    document.security =
+        Some(vec![SecurityRequirement::default(), SecurityRequirement::new("token", [""; 0])]);
+    for item in document.paths.paths.values_mut() {
+        [&mut item.post, &mut item.put].into_iter().flatten().for_each(add_key);
+        [&mut item.get, &mut item.post, &mut item.put].into_iter().flatten().for_each(add_errors);
+    }
+    document
+}
+
+fn add_key(operation: &mut Operation) {
+    let text = Object::builder()
+        .schema_type(Type::String)
+        .pattern(Some("^[!-~]([ -~\\t]*[!-~])?$"))
+        .max_length(Some(MAX_NAME_BYTES));
+    let key =
+        ParameterBuilder::new().name("Idempotency-Key").parameter_in(ParameterIn::Header).schema(Some(text));
+    let key = key.description(Some(
+        "A repeat with the same key, within a day, changes nothing and gets the first answer.",
+    ));
+    operation
+        .parameters
+        .get_or_insert_default()
+        .push(key.required(utoipa::openapi::Required::False).build().into());
+}
+
+fn add_errors(operation: &mut Operation) {
+    for (status, codes) in ERRORS {
+        let content = Content::new(Some(Ref::from_schema_name("Error")));
+        let response = ResponseBuilder::new().description(codes).content("application/json", content);
+        operation.responses.responses.insert(status.into(), response.build().into());
+    }
+}
+
+/// This document
+#[utoipa::path(get, path = "/v1/openapi.json", tag = "cluster", responses((status = OK, description = "OpenAPI 3.1", body = Object)))]
+pub async fn describe() -> Json<OpenApi> {
+    Json(openapi())
+}

@@ -1,0 +1,89 @@
+//! Checks what an outside job manager sends, and fills in its defaults.
+
+use weir_api::agent::{GrantId, OwnCommand};
+use weir_api::grants::{Launch, Opening, Request};
+use weir_api::limits::{MAX_BATCH, MAX_GRANTS_IN_A_REQUEST, MAX_NAMED_NODES};
+use weir_api::text::{check_group_name, check_length};
+use weir_api::{Error, units};
+use weir_config::Config;
+use weir_core::SECOND;
+
+use super::NewJob;
+use super::fields::*;
+use crate::Account;
+use crate::groups::default_group;
+use crate::store::{Environment, Facts, JobRow, RequestRow, Work};
+
+pub struct NewTask {
+    pub grant: GrantId,
+    pub name: Option<String>,
+    pub own: OwnCommand,
+}
+
+/// `parent` is the job in which the job manager runs.
+pub fn check_opening(
+    job: Opening,
+    parent: Option<JobRow>,
+    account: &Account,
+    config: &Config,
+) -> Result<NewJob, Error> {
+    if job.adopt && job.name.is_none() {
+        return Err(Error::invalid("a job is adopted by its name, and none is given", "add a name"));
+    }
+    let (parent, inherited) = parent.map(|(id, facts, _)| (id, facts)).unzip();
+    let (group, priority) = inherited.map(|facts| (facts.group, facts.priority)).unzip();
+    let (name, folder) =
+        (job.name.unwrap_or_else(|| "opened".into()), job.folder.unwrap_or_else(|| "/".into()));
+    let group = job.group.or(group).unwrap_or_else(|| default_group(config, account));
+    check_length("job name", &name)?;
+    check_group_name(&group)?;
+    check_place(&folder, &job.output)?;
+    let lease = job.lease.map(units::duration_from_seconds).transpose()?;
+    if lease.is_some_and(|lease| lease < SECOND) {
+        return Err(Error::invalid("a lease of under a second could not be kept", "use a longer one"));
+    }
+    let facts = Facts {
+        uid: account.uid.as_raw(),
+        user: account.name.clone(),
+        preemptible: job.preemptible.unwrap_or_else(|| config.is_preemptible(&group)),
+        group,
+        name,
+        folder,
+        umask: job.umask,
+        priority: job.priority.or(priority).unwrap_or(0),
+        output: job.output,
+        submitted_at: units::now(),
+        lease: Some(lease.unwrap_or(config.lease.max(SECOND))),
+        parent,
+        ..Facts::default()
+    };
+    let work = Work { environment: Environment::new(check_environment(job.environment)?), lines: None };
+    Ok(NewJob { facts: facts.into(), work: work.into(), hold: false, park: false })
+}
+
+pub fn check_request(name: String, request: Request, config: &Config) -> Result<RequestRow, Error> {
+    check_length("request name", &name)?;
+    check_count(request.count as usize, "grants", MAX_GRANTS_IN_A_REQUEST as usize)?;
+    check_count(request.nodes.len().max(request.preferred_nodes.len()), "nodes", MAX_NAMED_NODES)?;
+    check_labels(&request.labels)?;
+    time_limit(request.time_limit)?;
+    Ok(RequestRow {
+        name,
+        request: Request { resources: task_resources(request.resources, config)?, ..request },
+    })
+}
+
+pub fn check_launches(tasks: Vec<Launch>) -> Result<Vec<NewTask>, Error> {
+    check_count(tasks.len(), "launches in one call", MAX_BATCH)?;
+    let check = |task: Launch| {
+        check_command(&task.command)?;
+        task.name.iter().try_for_each(|name| check_length("task name", name))?;
+        let (environment, time_limit) = (check_environment(task.environment)?, time_limit(task.time_limit)?);
+        Ok(NewTask {
+            grant: task.grant,
+            name: task.name,
+            own: OwnCommand { command: task.command, environment, time_limit },
+        })
+    };
+    tasks.into_iter().map(check).collect()
+}

@@ -1,0 +1,66 @@
+//! The jobs that have not ended, seen as one list whichever job manager has them.
+
+use tokio::sync::watch;
+use weir_api::{Action, JobId, Reason, Selection, Waited};
+
+use crate::cluster::Cluster;
+use crate::live::{Live, Outline};
+use crate::store::Part;
+
+impl Cluster {
+    pub fn outline(&self, id: JobId) -> Option<Outline> {
+        self.batch.outline(id).or_else(|| self.outside.outline(id))
+    }
+
+    pub fn unfinished_ids(&self) -> impl Iterator<Item = JobId> {
+        self.batch.ids().chain(self.outside.ids())
+    }
+
+    /// The chosen jobs that have not ended, oldest first.
+    pub fn unfinished(&self, jobs: &Selection, uid: u32) -> Vec<JobId> {
+        let mut ids: Vec<_> = match jobs.all {
+            true => self
+                .unfinished_ids()
+                .filter(|&id| self.outline(id).is_some_and(|job| job.uid == uid))
+                .collect(),
+            false => jobs.ids.iter().copied().filter(|&id| self.outline(id).is_some()).collect(),
+        };
+        ids.sort_unstable();
+        ids.dedup();
+        ids
+    }
+
+    pub fn work_left(&self, ids: &[JobId]) -> Waited {
+        let mut left = Waited { unfinished_jobs: ids.len() as u64, ..Waited::default() };
+        for job in ids.iter().filter_map(|&id| self.outline(id)) {
+            left.unfinished_tasks += job.unfinished_tasks;
+            left.running_tasks += job.running_tasks;
+        }
+        left
+    }
+
+    pub fn watch(&mut self, id: JobId) -> Option<watch::Receiver<bool>> {
+        self.batch.watch(id).or_else(|| self.outside.watch(id))
+    }
+
+    pub fn live(&mut self, id: JobId, first: u32, last: u32) -> Option<Live> {
+        self.batch
+            .live(id, first, last, &self.broker)
+            .or_else(|| self.outside.live(id, first, last, &self.broker))
+    }
+
+    pub fn why(&mut self, id: JobId) -> Option<Reason> {
+        self.batch.why(id, &mut self.broker).or_else(|| self.outside.why(id, &mut self.broker))
+    }
+
+    pub fn waiting_request(&self, id: JobId) -> Option<Part> {
+        self.batch.waiting_request(id).or_else(|| self.outside.waiting_request(id))
+    }
+
+    /// Does as a user asks. `cause` explains a stop.
+    pub fn change(&mut self, id: JobId, action: Action, cause: &str) {
+        if !self.batch.change(id, action, cause, &mut self.broker) {
+            self.outside.change(id, action, cause, &mut self.broker);
+        }
+    }
+}

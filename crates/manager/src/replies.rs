@@ -1,0 +1,60 @@
+//! Idempotency keys. The answer to a write is stored in the commit that has its effects, so a repeat finds both
+//! or neither.
+
+use rustc_hash::FxHashMap;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use weir_api::{Code, Error};
+
+use crate::cluster::Cluster;
+use crate::store::{Record, Reply, Store};
+
+pub struct Key {
+    /// With whose it is, so that callers cannot collide.
+    pub text: String,
+    /// Of the method, the path and the body.
+    pub digest: [u8; 32],
+}
+
+/// The answers that are not on disk yet.
+#[derive(Default)]
+pub struct Replies(FxHashMap<String, Reply>);
+
+impl Replies {
+    pub fn take_records(&mut self, records: &mut Vec<Record>) {
+        records.extend(self.0.drain().map(|(key, reply)| Record::Reply(key, reply)));
+    }
+}
+
+impl Cluster {
+    /// A write that is refused changes nothing, so its key stays unused.
+    pub fn once<T: Serialize + DeserializeOwned>(
+        &mut self,
+        key: Option<Key>,
+        store: &Store,
+        write: impl FnOnce(&mut Self, &Store) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        let Some(Key { text, digest }) = key else { return write(self, store) };
+        match self
+            .replies
+            .0
+            .get(&text)
+            .cloned()
+            .map_or_else(|| store.reply(&text), |reply| Ok(Some(reply)))?
+        {
+            Some(reply) if reply.digest == digest => serde_json::from_str(&reply.json)
+                .map_err(|cause| Error::system("read the first answer", cause)),
+            Some(_) => Err(Error::new(
+                Code::KeyReused,
+                "the idempotency key was used for a different request",
+                "repeat that request exactly, or use a new key",
+            )),
+            None => {
+                let answer = write(self, store)?;
+                let json = serde_json::to_string(&answer).expect("wire types always encode");
+                self.replies.0.insert(text, Reply { digest, at: self.broker.now, json });
+                Ok(answer)
+            }
+        }
+    }
+}
