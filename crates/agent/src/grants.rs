@@ -129,6 +129,10 @@ impl<'a> Grants<'a> {
     }
 
     fn accept(&mut self, id: GrantId, resources: &Resources, token: String) -> io::Result<()> {
+        // An idle supervisor exits when the agent goes. The manager repeats a grant once it has its exits.
+        if self.grants.get(&id).is_some_and(|grant| !self.slots.contains_key(&grant.slot)) {
+            self.release(id);
+        }
         let wanted = (resources.get(GPU) / 1000) as usize;
         let gpus: Vec<_> = self
             .agent

@@ -24,7 +24,10 @@ pub enum Output {
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Submission {
+    /// The program and its arguments. No shell reads them. With `lines` it may be empty.
     pub command: Vec<OsText>,
+    /// An absolute path.
+    #[schema(required = true)]
     pub folder: OsText,
     /// `NAME=value` entries.
     pub environment: Vec<OsText>,
@@ -175,6 +178,7 @@ pub struct JobFilter {
     pub user: Option<String>,
     /// Only ids below this. Pages run from the newest job to the oldest.
     pub before: Option<u64>,
+    #[param(value_type = Option<u64>)]
     pub limit: Option<usize>,
 }
 

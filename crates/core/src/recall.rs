@@ -217,12 +217,13 @@ impl<'a> Paper<'a> {
         }
     }
 
-    /// Whether firm work would have more than the guarantees leave it, even after the recalls so far.
+    /// Whether firm work would have more than the guarantees leave it, even after the recalls so far. Nodes
+    /// that are down count, as their grants do.
     fn takes_a_guarantee(&self, class: &Class) -> bool {
         let tree = &self.scheduler.tree;
         let top = tree.path(class.user).last().expect("a user is in a group");
         class.need.iter().any(|(r, _)| {
-            let excess = tree.shares[ROOT].committed.get(r).saturating_sub(tree.capacity().get(r).into());
+            let excess = tree.shares[ROOT].committed.get(r).saturating_sub(tree.whole.get(r).into());
             excess > self.leaving.get(r).into() && self.held(top).0.get(r) > tree.shares[top].guard.get(r)
         })
     }

@@ -90,6 +90,14 @@ fn a_new_guarantee_gets_back_what_was_firm() {
 }
 
 #[test]
+fn nothing_is_recalled_because_nodes_are_down() {
+    let mut rig = Rig::new(&[4, 4], &Rules::default());
+    rig.submit(lasting("a", 1), 8);
+    rig.step(Input::Node { id: 1, capacity: cpus(4), labels: Labels::new(), up: false }).unwrap();
+    assert_eq!(rig.obey_recalls(), 0);
+}
+
+#[test]
 fn random_demands_settle_within_a_grant_of_their_quotas() {
     for seed in crate::random_workloads::seeds() {
         let mut rng = Rng::with_seed(seed);

@@ -87,6 +87,8 @@ pub async fn admit(
     let caller = identify(&manager, &parts).await?;
     authorize(&manager, caller, &mut parts).await?;
     parts.extensions.insert(caller);
+    // Checked even where a repeat does no harm, so that a bad one does not work only by luck.
+    super::extract::key_in(&parts)?;
     Ok(next.run(Request::from_parts(parts, body)).await)
 }
 

@@ -1,9 +1,10 @@
 //! The OpenAPI document: what the handlers say of themselves, and what holds for all of them.
 
 use axum::Json;
+use serde_json::Value;
 use utoipa::openapi::path::{Operation, ParameterBuilder, ParameterIn};
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityRequirement, SecurityScheme};
-use utoipa::openapi::{Content, Object, OpenApi, Ref, ResponseBuilder, Type};
+use utoipa::openapi::{Content, Object, Ref, ResponseBuilder, Type};
 use weir_api::Error;
 use weir_api::limits::MAX_NAME_BYTES;
 
@@ -33,7 +34,7 @@ const ERRORS: [(&str, &str); 9] = [
     ("5XX", "`system` or `unavailable`"),
 ];
 
-pub fn openapi() -> OpenApi {
+pub fn openapi() -> Value {
     let mut document = <Document as utoipa::OpenApi>::openapi().merge_from(super::routes().into_openapi());
     let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
     document.components.get_or_insert_default().add_security_scheme("token", bearer);
@@ -43,7 +44,25 @@ pub fn openapi() -> OpenApi {
         [&mut item.post, &mut item.put].into_iter().flatten().for_each(add_key);
         [&mut item.get, &mut item.post, &mut item.put].into_iter().flatten().for_each(add_errors);
     }
+    let mut document = serde_json::to_value(document).expect("the document is JSON");
+    bound_integers(&mut document);
     document
+}
+
+/// Few tools know the unsigned formats, so their bounds are spelt out.
+fn bound_integers(value: &mut Value) {
+    match value {
+        Value::Array(items) => items.iter_mut().for_each(bound_integers),
+        Value::Object(fields) => {
+            let most = match fields.get("format").and_then(Value::as_str) {
+                Some("uint32") => u32::MAX.into(),
+                Some("uint64") => u64::MAX,
+                _ => return fields.values_mut().for_each(bound_integers),
+            };
+            fields.entry("maximum").or_insert(most.into());
+        }
+        _ => {}
+    }
 }
 
 fn add_key(operation: &mut Operation) {
@@ -72,6 +91,6 @@ fn add_errors(operation: &mut Operation) {
 
 /// This document
 #[utoipa::path(get, path = "/v1/openapi.json", tag = "cluster", responses((status = OK, description = "OpenAPI 3.1", body = Object)))]
-pub async fn describe() -> Json<OpenApi> {
+pub async fn describe() -> Json<Value> {
     Json(openapi())
 }

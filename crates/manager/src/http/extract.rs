@@ -77,7 +77,7 @@ impl<S: Sync, T: DeserializeOwned + Send + 'static, const LIMIT: usize> FromRequ
     }
 }
 
-fn key_in(parts: &Parts) -> Result<Option<String>, Error> {
+pub fn key_in(parts: &Parts) -> Result<Option<String>, Error> {
     let Some(key) = parts.headers.get(KEY_HEADER) else { return Ok(None) };
     let key = key.to_str().ok().filter(|key| (1..=MAX_NAME_BYTES).contains(&key.len()));
     let key = key

@@ -1,0 +1,132 @@
+import contextlib
+import http.client
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import textwrap
+import time
+from pathlib import Path
+
+import pytest
+
+import weir_cluster as weir
+
+REPOSITORY = Path(__file__).resolve().parents[2]
+# The one that was installed with the package.
+WEIR = Path(sys.executable).parent / "weir"
+UNTIL_GO = ["sh", "-c", "while [ ! -e go ] && [ -d home ]; do sleep 0.02; done"]
+
+
+def eventually(holds, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (result := holds()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.02)
+    return result
+
+
+def is_alive(pid):
+    with contextlib.suppress(OSError):
+        return ") Z " not in Path(f"/proc/{pid}/stat").read_text()
+    return False
+
+
+def until(job, kind, holds=lambda _: True):
+    """The job's next event of a kind."""
+    return next(event for event in job.events(timeout=30) if isinstance(event, kind) and holds(event))
+
+
+def skip_without(need, is_there):
+    if not is_there:
+        assert "WEIR_TEST_NO_SKIPS" not in os.environ, f"it needs {need}"
+        pytest.skip(f"it needs {need}")
+
+
+class Lab:
+    """A working folder, with a cluster's home inside it."""
+
+    def __init__(self, folder):
+        self.folder, self.cluster, self.children = folder, weir.Cluster(), []
+
+    def weir(self, *arguments, check=True):
+        done = subprocess.run([WEIR, *map(str, arguments)], capture_output=True, text=True)
+        assert done.returncode == 0 or not check, done.stderr
+        return done.stdout + ("" if check else done.stderr)
+
+    def up(self, cpus=4, config="", *options):
+        Path("config.toml").write_text(config)
+        self.weir("up", "--detach", "--config", "config.toml", "--cpus", cpus, *options)
+        return self.cluster
+
+    def crash(self):
+        pid = int(Path("home/weir.pid").read_text())
+        os.kill(pid, signal.SIGKILL)
+        eventually(lambda: not is_alive(pid))
+
+    def restart(self):
+        self.crash()
+        self.weir("up", "--detach")
+
+    def script(self, name, source):
+        Path(name).write_text(textwrap.dedent(source))
+        return [sys.executable, name]
+
+    def spawn(self, command):
+        self.children.append(
+            subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+        )
+        return self.children[-1]
+
+    def connect(self):
+        connection = http.client.HTTPConnection("weir")
+        connection.sock = socket.socket(socket.AF_UNIX)
+        connection.sock.connect("home/weir.sock")
+        return connection
+
+    def http(self, method, path, body=None, **headers):
+        """The status and the JSON. A header's name is written with underscores."""
+        with contextlib.closing(self.connect()) as connection:
+            headers = {name.replace("_", "-"): value for name, value in headers.items()}
+            connection.request(
+                method, f"/v1/{path}", body if isinstance(body, bytes | None) else json.dumps(body), headers
+            )
+            response = connection.getresponse()
+            return response.status, json.loads(response.read())
+
+    def held(self):
+        return {group["name"]: group["held"]["cpu"] for group in self.cluster.groups()}
+
+    def agents_grants(self):
+        return self.http("GET", f"nodes/{self.cluster.nodes()[0]['name']}/grants")[1]
+
+    def is_empty(self):
+        return self.cluster.nodes()[0]["grants"] == 0 and self.agents_grants() == []
+
+    def lines(self, name):
+        return Path(name).read_text().splitlines() if Path(name).exists() else []
+
+
+@pytest.fixture
+def lab(monkeypatch):
+    # Short, as a socket's path must be for curl.
+    folder = Path(tempfile.mkdtemp())
+    monkeypatch.chdir(folder)
+    monkeypatch.setenv("WEIR_HOME", str(folder / "home"))
+    monkeypatch.setenv("PATH", f"{WEIR.parent}:{os.environ['PATH']}")
+    for name in ("CUDA_VISIBLE_DEVICES", "WEIR_TOKEN"):
+        monkeypatch.delenv(name, raising=False)
+    lab = Lab(folder)
+    yield lab
+    for child in lab.children:
+        child.kill()
+        child.wait()
+    lab.weir("cancel", "--all", "--now", check=False)
+    lab.weir("down", "--cancel", check=False)
+    log = "".join(path.read_text() for path in folder.glob("home/weir.log"))
+    shutil.rmtree(folder)
+    assert "panicked" not in log, log

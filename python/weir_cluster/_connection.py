@@ -1,0 +1,169 @@
+"""HTTP over the cluster's Unix socket. Every write has a key, so that it can be repeated after a break."""
+
+import contextlib
+import http.client
+import json
+import os
+import pwd
+import shutil
+import socket
+import subprocess
+import sys
+import sysconfig
+import time
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlencode
+
+from ._wire import peer_uid
+from .errors import GrantGone, WeirError
+
+MACHINE_SOCKET = "\0weir/machine"
+PATIENCE_SECONDS = 60.0
+PAUSE_SECONDS = 0.05
+MAX_IDLE_CONNECTIONS = 8
+
+
+class _Link(http.client.HTTPConnection):
+    def __init__(self, stream: socket.socket) -> None:
+        super().__init__("weir")
+        self.sock, self.auto_open, self.pid = stream, 0, os.getpid()
+
+    def __del__(self) -> None:
+        self.close()
+
+
+def _default_home() -> Path:
+    state = Path(os.environ.get("XDG_STATE_HOME", ""))
+    return (state if state.is_absolute() else Path.home() / ".local/state") / "weir"
+
+
+class Connection:
+    """Safe to share between threads."""
+
+    def __init__(self, home: str | os.PathLike[str] | None, token: str | None) -> None:
+        chosen = home or os.environ.get("WEIR_HOME")
+        self.home, self._is_chosen = Path(chosen or _default_home()).absolute(), bool(chosen)
+        token = token or os.environ.get("WEIR_TOKEN")
+        self._headers = {"authorization": f"Bearer {token}"} if token else {}
+        self._idle: list[_Link] = []
+
+    def get(self, path: str, query: Mapping[str, Any] | None = None, *, patient: bool = False) -> Any:
+        given = {name: value for name, value in (query or {}).items() if value is not None}
+        return json.loads(self.send("GET", f"{path}?{urlencode(given)}", patient=patient)[0])
+
+    def write(
+        self, method: str, path: str, body: Mapping[str, Any], *, patient: bool = False, start: bool = False
+    ) -> Any:
+        """Fields that are None are left out. With `start`, a private cluster is started if none runs."""
+        given = json.dumps({name: value for name, value in body.items() if value is not None}).encode()
+        return json.loads(self.send(method, path, given, patient=patient, start=start)[0])
+
+    def send(
+        self, method: str, path: str, body: bytes | None = None, *, patient: bool = False, start: bool = False
+    ) -> tuple[bytes, http.client.HTTPMessage]:
+        """With `patient`, it waits for a cluster that is not there, as during a restart."""
+        headers = self._headers if body is None else {**self._headers, "idempotency-key": str(uuid.uuid4())}
+        failing_since = None
+        while True:
+            began = time.monotonic()
+            try:
+                return self._send_once(method, path, body, headers)
+            except WeirError as error:
+                now = time.monotonic()
+                # A request that stayed open for a while had reached the cluster, so this is a new outage.
+                if failing_since is None or now - began > 1:
+                    failing_since = now
+                is_absent = error.code == "no_cluster"
+                may_pass = error.code in ("unavailable", "busy") or (is_absent and (patient or start))
+                if not may_pass or now - failing_since > PATIENCE_SECONDS:
+                    raise
+            if is_absent and start:
+                self._start_cluster()
+            else:
+                time.sleep(PAUSE_SECONDS)
+
+    def _send_once(
+        self, method: str, path: str, body: bytes | None, headers: Mapping[str, str]
+    ) -> tuple[bytes, http.client.HTTPMessage]:
+        link = self._link()
+        try:
+            # A body that is too large is refused before it is all sent, and the answer says so.
+            with contextlib.suppress(BrokenPipeError):
+                link.request(method, path, body, headers)
+            response = link.getresponse()
+            answer = response.read()
+        except (OSError, http.client.HTTPException) as cause:
+            self._idle.clear()
+            raise WeirError(
+                "unavailable", f"the connection to the cluster broke: {cause}", "try again"
+            ) from None
+        if response.status >= 400:
+            error = json.loads(answer or '{"code": "malformed", "message": "the request is too long"}')
+            kind = GrantGone if error["code"] in ("recalled", "no_grant") else WeirError
+            raise kind(error["code"], error["message"], error.get("hint", ""))
+        if len(self._idle) < MAX_IDLE_CONNECTIONS and not response.will_close:
+            self._idle.append(link)
+        return answer, response.headers
+
+    def _link(self) -> _Link:
+        try:
+            # One that was opened before a fork is the parent's.
+            while (link := self._idle.pop()).pid != os.getpid():
+                pass
+        except IndexError:
+            return _Link(self._connect())
+        return link
+
+    def _connect(self) -> socket.socket:
+        stream = socket.socket(socket.AF_UNIX)
+        try:
+            self._dial(stream)
+        except OSError as cause:
+            stream.close()
+            if isinstance(cause, FileNotFoundError | ConnectionRefusedError):
+                message = f"no cluster is running in {self.home}"
+                raise WeirError("no_cluster", message, "start one with `weir up --detach`") from None
+            raise WeirError(
+                "system", f"cannot reach the cluster in {self.home}: {cause}", "check WEIR_HOME"
+            ) from None
+        # Anyone can listen on a socket, and a submission carries the user's environment.
+        if (owner := peer_uid(stream)) not in (0, os.geteuid()):
+            stream.close()
+            name = next((user.pw_name for user in pwd.getpwall() if user.pw_uid == owner), owner)
+            message = f"this machine belongs to a cluster that runs only the tasks of user {name}"
+            raise WeirError("forbidden", message, "ask them to stop it, or set WEIR_HOME to start your own")
+        return stream
+
+    def _dial(self, stream: socket.socket) -> None:
+        try:
+            # A socket's address holds only 108 bytes, which a home's path may pass.
+            folder = os.open(self.home, os.O_PATH)
+            try:
+                stream.connect(f"/proc/self/fd/{folder}/weir.sock")
+            finally:
+                os.close(folder)
+        except (FileNotFoundError, ConnectionRefusedError):
+            if self._is_chosen:
+                raise
+            stream.connect(MACHINE_SOCKET)
+
+    def _start_cluster(self) -> None:
+        beside = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
+        if not (program := shutil.which("weir", path=beside)):
+            raise WeirError("no_cluster", "no cluster is running, and `weir` is not in PATH", "start one")
+        environment = {**os.environ, "WEIR_HOME": str(self.home)} if self._is_chosen else None
+        done = subprocess.run(
+            [program, "up", "--detach"],
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+        )
+        if done.returncode == 0:
+            print(f"{done.stderr.strip()}; `weir down` stops it", file=sys.stderr)
+        # Another program may be starting the same cluster.
+        elif "already" not in done.stderr:
+            raise WeirError("no_cluster", f"cannot start a cluster: {done.stderr.strip()}")

@@ -1,0 +1,63 @@
+"""Python's values as the API takes them."""
+
+import os
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
+from typing import Any
+
+Text = str | bytes | os.PathLike[str]
+Duration = float | timedelta
+
+
+def text(value: Text) -> str | list[int]:
+    """What is not UTF-8 travels as a list of bytes."""
+    raw = os.fsencode(value)
+    try:
+        return raw.decode()
+    except UnicodeDecodeError:
+        return list(raw)
+
+
+def from_text(value: str | list[int]) -> str:
+    return value if isinstance(value, str) else os.fsdecode(bytes(value))
+
+
+def command(arguments: Sequence[Text]) -> list[str | list[int]]:
+    if isinstance(arguments, str | bytes):
+        raise TypeError(
+            f"a command is a list of arguments; for a shell line, use ['sh', '-c', {arguments!r}]"
+        )
+    return [text(argument) for argument in arguments]
+
+
+def names(nodes: Sequence[str]) -> list[str]:
+    return [nodes] if isinstance(nodes, str) else list(nodes)
+
+
+def variables(env: Mapping[str, str]) -> list[str | list[int]]:
+    return [text(f"{name}={value}") for name, value in env.items()]
+
+
+def seconds(duration: Duration | None) -> float | None:
+    return duration.total_seconds() if isinstance(duration, timedelta) else duration
+
+
+def resources(
+    cpus: float | None, mem: int | str | None, gpus: int | None, others: Mapping[str, float] | None
+) -> dict[str, Any]:
+    named = {"cpu": cpus, "mem": mem, "gpu": gpus}
+    return {**(others or {}), **{name: amount for name, amount in named.items() if amount is not None}}
+
+
+def place(cwd: Text | None, env: Mapping[str, str] | None, output: Text | None) -> dict[str, Any]:
+    """Where and how tasks run: as this process does, unless told otherwise."""
+    folder = os.path.abspath(os.fsdecode(cwd or "."))
+    # Reading it with os.umask would change it for a moment, under other threads.
+    with open("/proc/self/status", "rb") as status:
+        umask = next(int(line.split()[1], 8) for line in status if line.startswith(b"Umask:"))
+    return {
+        "folder": text(folder),
+        "environment": variables({**(os.environ if env is None else env), "PWD": folder}),
+        "umask": umask,
+        "output": "kept" if output is None else "none" if output == "none" else {"file": text(output)},
+    }

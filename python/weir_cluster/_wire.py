@@ -1,0 +1,24 @@
+"""What an executor and its workers say to each other."""
+
+import socket
+import struct
+
+#: A worker has two connections. Calls and results go over one; over the other, calls are taken back.
+CALLS, CONTROL = 0, 1
+#: The worker's grant and the kind of connection.
+HELLO = struct.Struct("<QB")
+#: The call's number, and the sizes of its pickled function and arguments. A worker's first call prepares it.
+CALL = struct.Struct("<QQQ")
+#: Whether the call raised, how many seconds it took, and the size of its pickled result.
+RESULT = struct.Struct("<?dQ")
+#: From the executor, the last call to skip. From the worker, the last that it had begun.
+NUMBER = struct.Struct("<Q")
+
+_CREDENTIALS = struct.Struct("iII")
+
+
+def peer_uid(stream: socket.socket) -> int:
+    """The user at the other end, as the kernel knows them."""
+    return int(
+        _CREDENTIALS.unpack(stream.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))[1]
+    )

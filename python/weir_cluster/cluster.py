@@ -1,0 +1,218 @@
+"""Submitting jobs, following them, and opening jobs to manage."""
+
+import os
+import struct
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal, overload
+from urllib.parse import urlencode
+
+from . import _fields
+from ._connection import Connection
+from ._fields import Duration, Text
+from .job_manager import JobManager
+from .records import Job, State, read
+
+FRAME = struct.Struct(">BI")
+STREAMS = {"stdout": (1,), "stderr": (2,), "both": (1, 2)}
+PAGE = 10_000
+Stream = Literal["stdout", "stderr", "both"]
+
+
+class Cluster:
+    """The cluster in `home`, which defaults as on the command line. Safe to share between threads."""
+
+    def __init__(self, home: str | os.PathLike[str] | None = None, *, token: str | None = None) -> None:
+        self._given = (home, token)
+        self._made: tuple[object, Connection] | None = None
+
+    @property
+    def _connection(self) -> Connection:
+        # The module's functions share one cluster, which follows the environment.
+        setting = [os.environ.get(name) for name in ("WEIR_HOME", "WEIR_TOKEN")]
+        if self._made is None or self._made[0] != setting:
+            self._made = (setting, Connection(*self._given))
+        return self._made[1]
+
+    def submit(
+        self,
+        command: Sequence[Text],
+        *,
+        group: str | None = None,
+        name: str | None = None,
+        cpus: float | None = None,
+        mem: int | str | None = None,
+        gpus: int | None = None,
+        resources: Mapping[str, float] | None = None,
+        labels: Mapping[str, str] | None = None,
+        time_limit: Duration | None = None,
+        array: str | range | None = None,
+        lines: Iterable[str] | None = None,
+        at_once: int | None = None,
+        gang: int | None = None,
+        after: Iterable[int] = (),
+        priority: int = 0,
+        retries: int = 0,
+        preemptible: bool | None = None,
+        job_manager: bool = False,
+        hold: bool = False,
+        park: bool = False,
+        output: Text | None = None,
+        cwd: Text | None = None,
+        env: Mapping[str, str] | None = None,
+    ) -> int:
+        """Queues a job, and returns its id once it is on disk. The options are those of `weir submit`.
+
+        If no cluster is running, it starts a private one.
+        """
+        job = {
+            "command": _fields.command(command),
+            **_fields.place(cwd, env, output),
+            "group": group,
+            "name": name,
+            "resources": _fields.resources(cpus, mem, gpus, resources),
+            "labels": dict(labels or {}),
+            "time_limit": _fields.seconds(time_limit),
+            "array": _indices(array) if isinstance(array, range) else array,
+            "lines": None if lines is None else _joined(lines),
+            "at_once": at_once,
+            "gang": gang,
+            "after": list(after),
+            "priority": priority,
+            "retries": retries,
+            "preemptible": preemptible,
+            "job_manager": job_manager,
+            "hold": hold,
+            "park": park,
+        }
+        return int(self._connection.write("POST", "/v1/jobs", job, start=True)["id"])
+
+    @overload
+    def wait(self, job: int, timeout: Duration | None = None) -> Job: ...
+    @overload
+    def wait(self, job: Iterable[int], timeout: Duration | None = None) -> list[Job]: ...
+    def wait(self, job: int | Iterable[int], timeout: Duration | None = None) -> Job | list[Job]:
+        """Waits for a job or several to end, however they do. May raise `TimeoutError`."""
+        ids = [job] if isinstance(job, int) else list(job)
+        # Fails at once if there is no cluster, which the wait would sit out.
+        self.status()
+        wanted = {"jobs": {"ids": ids}, "timeout": _fields.seconds(timeout)}
+        if left := self._connection.write("POST", "/v1/jobs/wait", wanted, patient=True)["unfinished_jobs"]:
+            raise TimeoutError(f"{left} of the jobs had not ended after {wanted['timeout']} s")
+        return self.job(job) if isinstance(job, int) else [self.job(each) for each in ids]
+
+    def logs(self, job: int, *, task: int | None = None, stream: Stream = "both") -> str:
+        """A job's output so far, task after task. Bytes that are not UTF-8 are replaced."""
+        return b"".join(self.output(job, task=task, stream=stream)).decode(errors="replace")
+
+    def output(
+        self, job: int, *, task: int | None = None, stream: Stream = "both", follow: bool = False
+    ) -> Iterator[bytes]:
+        """The same as bytes, piece by piece. With `follow`, it goes on until the job ends."""
+        wanted = urlencode({"follow": str(bool(follow)).lower(), **({} if task is None else {"task": task})})
+        kinds, cursor, patient = STREAMS[stream], "", False
+        while True:
+            page, headers = self._connection.send(
+                "GET", f"/v1/jobs/{job:d}/output?{wanted}&{cursor}", patient=patient
+            )
+            end = 0
+            while end < len(page):
+                kind, length = FRAME.unpack_from(page, end)
+                end += FRAME.size + length
+                if kind in kinds:
+                    yield page[end - length : end]
+            if "weir-next" not in headers:
+                return
+            cursor, patient = headers["weir-next"], follow
+
+    def job(self, job: int) -> Job:
+        return read(Job, self._connection.get(f"/v1/jobs/{job:d}"))
+
+    def jobs(
+        self, *, state: State | None = None, group: str | None = None, user: str | None = None
+    ) -> list[Job]:
+        """Oldest first."""
+        found: list[Job] = []
+        while True:
+            before = found[-1].id if found else None
+            page = self._connection.get(
+                "/v1/jobs", {"state": state, "group": group, "user": user, "before": before, "limit": PAGE}
+            )
+            found += (read(Job, job) for job in page)
+            if len(page) < PAGE:
+                return found[::-1]
+
+    def cancel(self, *jobs: int, kill: bool = False) -> None:
+        """Sends SIGTERM, and SIGKILL after the grace period or with `kill` at once."""
+        self._change(jobs, "kill" if kill else "cancel")
+
+    def hold(self, *jobs: int) -> None:
+        self._change(jobs, "hold")
+
+    def release(self, *jobs: int) -> None:
+        self._change(jobs, "release")
+
+    def _change(self, jobs: Sequence[int], action: str) -> None:
+        self._connection.write("POST", "/v1/jobs/change", {"jobs": {"ids": jobs}, "action": action})
+
+    def status(self) -> dict[str, Any]:
+        """The cluster's `version`, `capacity` and so on."""
+        return dict(self._connection.get("/v1/cluster"))
+
+    def groups(self) -> list[dict[str, Any]]:
+        """As `weir groups --json` prints them."""
+        return list(self._connection.get("/v1/groups"))
+
+    def nodes(self) -> list[dict[str, Any]]:
+        """As `weir nodes --json` prints them."""
+        return list(self._connection.get("/v1/nodes"))
+
+    def open_job(
+        self,
+        name: str | None = None,
+        *,
+        adopt: bool = False,
+        group: str | None = None,
+        priority: int | None = None,
+        preemptible: bool | None = None,
+        lease: Duration | None = None,
+        output: Text | None = None,
+        cwd: Text | None = None,
+        env: Mapping[str, str] | None = None,
+    ) -> JobManager:
+        """Opens a job whose tasks the caller will launch. With `adopt`, one of this name is taken over.
+
+        If no cluster is running, it starts a private one.
+        """
+        job = {
+            **_fields.place(cwd, env, output),
+            "name": name,
+            "adopt": adopt,
+            "group": group,
+            "priority": priority,
+            "preemptible": preemptible,
+            "lease": _fields.seconds(lease),
+            "task_token": os.environ.get("WEIR_TASK_TOKEN"),
+        }
+        connection = self._connection
+        return JobManager(connection, connection.write("POST", "/v1/jobs/open", job, start=True))
+
+
+def _indices(indices: range) -> str:
+    if not indices:
+        raise ValueError(f"{indices} has no tasks")
+    ends = sorted([indices[0], indices[-1]])
+    return f"{ends[0]}-{ends[1]}:{abs(indices.step)}"
+
+
+def _joined(lines: Iterable[str]) -> str:
+    """An open file's lines may keep their ends. A break inside one would make two tasks of it."""
+    if isinstance(lines, str):
+        return lines
+    stripped = [line.rstrip("\r\n") for line in lines]
+    if broken := next((line for line in stripped if "\n" in line or "\r" in line), None):
+        raise ValueError(f"the line {broken!r} has a line break in it")
+    return "\n".join(stripped)
+
+
+_default = Cluster()
+submit, wait, logs, open_job = _default.submit, _default.wait, _default.logs, _default.open_job

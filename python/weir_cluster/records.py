@@ -1,0 +1,50 @@
+"""What the cluster reports. Instants are seconds since the Unix epoch."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
+
+from ._fields import from_text
+
+State = Literal["waiting", "running", "succeeded", "failed", "cancelled"]
+R = TypeVar("R")
+
+
+@dataclass(frozen=True)
+class Reason:
+    """Why a job waits, or why it or a task did not succeed."""
+
+    code: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Job:
+    id: int
+    name: str
+    group: str
+    user: str
+    state: State
+    exit_code: int | None
+    reason: Reason | None
+    #: `total`, and how many are in each state.
+    tasks: dict[str, int]
+    command: list[str]
+    resources: dict[str, float]
+    submitted_at: float
+    started_at: float | None
+    ended_at: float | None
+
+    @property
+    def succeeded(self) -> bool:
+        return self.state == "succeeded"
+
+
+def read(kind: type[R], fields: dict[str, Any], **given: Any) -> R:
+    """Takes only the fields that `kind` has, as a newer cluster may send more."""
+    if fields.get("reason"):
+        given["reason"] = Reason(fields["reason"]["code"], fields["reason"]["message"])
+    if "command" in fields:
+        given["command"] = [from_text(argument) for argument in fields["command"]]
+    fields = {**fields, **given}
+    return kind(**{field.name: fields[field.name] for field in dataclasses.fields(kind)})  # type: ignore[arg-type]
