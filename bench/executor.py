@@ -12,6 +12,7 @@ import statistics
 import subprocess
 import tempfile
 import time
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, ProcessPoolExecutor
 from pathlib import Path
@@ -94,12 +95,15 @@ def main() -> None:
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--runs", type=int, default=3, help="the median is reported")
     args = parser.parse_args()
+    warnings.filterwarnings("ignore", "Sending large graph")
 
     few = args.calls // 20
+    large = [os.urandom(MEGABYTE) for _ in range(few)]
     rows: dict[str, tuple[Sequence[Any], int]] = {
         "tiny": (range(args.calls), args.calls),
         "tiny, one at a time": (range(few), 1),
-        "1 MB each way": ([os.urandom(MEGABYTE) for _ in range(few)], few),
+        "1 MB each way": (large, few),
+        "1 MB, ten at a time": (large, 10),
     }
     pools = {"weir": weir, "dask": dask, "process_pool": process_pool}
     rates: dict[tuple[str, str], list[float]] = {(row, pool): [] for row in rows for pool in pools}

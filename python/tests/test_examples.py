@@ -26,7 +26,7 @@ def test_the_rust_job_manager(lab):
 
 
 def test_the_executor(lab):
-    assert output_of(sys.executable, REPOSITORY / "examples/executor.py") == "3.14\n"
+    assert output_of(sys.executable, REPOSITORY / "examples/pi.py") == "3.14\n"
 
 
 def test_the_protocol_with_curl(lab):

@@ -48,6 +48,15 @@ def test_closures_run_in_warm_workers(lab):
         pool.submit(int)
 
 
+def test_a_call_gets_its_arguments_as_they_were_when_it_was_submitted(lab):
+    lab.up()
+    data = bytearray(1 << 20)
+    with weir.Executor() as pool:
+        future = pool.submit(sum, data)
+        data[0] = 1
+    assert future.result() == 0
+
+
 def test_one_call_at_a_time_needs_one_worker(lab):
     lab.up(8)
     with weir.Executor() as pool:

@@ -12,10 +12,11 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
-from ._wire import CALL, NUMBER, RESULT
+from ._wire import CALL, NUMBER, RESULT, Pickled
 from .events import Exited, Unstarted
 
-READ_BYTES = 256 << 10
+READ_BYTES = 64 << 10
+KEPT_PLACE_BYTES = 4 << 20
 MAX_PARTS_IN_A_WRITE = 512
 
 
@@ -26,12 +27,12 @@ class RemoteTraceback(Exception):
 @dataclass(slots=True)
 class Call:
     future: Future[Any]
-    function: bytes
-    arguments: bytes
+    function: Pickled
+    arguments: Pickled
     #: Its number with the worker that has it.
     number: int = 0
 
-    def settle(self, raised: bool, result: bytearray) -> None:
+    def settle(self, raised: bool, result: bytearray | memoryview) -> None:
         try:
             value = pickle.loads(result)
         except BaseException as error:
@@ -68,7 +69,8 @@ class Worker:
         self._numbers = itertools.count()
         self._received = bytearray()
         #: A result that is too large for one read is read straight into its place.
-        self._large: tuple[bool, float, bytearray] | None = None
+        self._large: tuple[bool, float, memoryview] | None = None
+        self._place = memoryview(b"")
         self._filled = 0
 
     def send(self, call: Call) -> None:
@@ -76,9 +78,9 @@ class Worker:
         if not self.sent:
             self.since = time.monotonic()
         self.sent.append(call)
-        self.sent_bytes += len(call.function) + len(call.arguments)
-        header = CALL.pack(call.number, len(call.function), len(call.arguments))
-        self.unsent += (memoryview(header), memoryview(call.function), memoryview(call.arguments))
+        self.sent_bytes += call.function.size + call.arguments.size
+        header = CALL.pack(call.number, call.function.size, call.arguments.size)
+        self.unsent += map(memoryview, [header, *call.function, *call.arguments])
 
     def flush(self) -> None:
         assert self.calls
@@ -97,11 +99,11 @@ class Worker:
             if written:
                 self.unsent[0] = self.unsent[0][written:]
 
-    def receive(self, buffer: memoryview) -> Iterator[tuple[Call, bool, float, bytearray]]:
+    def receive(self, buffer: memoryview) -> Iterator[tuple[Call, bool, float, bytearray | memoryview]]:
         """Reads once. Gives each call that is done, whether it raised, how long it took, and its result."""
         assert self.calls
         try:
-            size = self.calls.recv_into(memoryview(self._large[2])[self._filled :] if self._large else buffer)
+            size = self.calls.recv_into(self._large[2][self._filled :] if self._large else buffer)
         except BlockingIOError:
             return
         except OSError:
@@ -120,7 +122,12 @@ class Worker:
             result = received[RESULT.size : RESULT.size + size]
             del received[: RESULT.size + size]
             if len(result) < size:
-                whole = bytearray(size)
+                # Fresh memory is slow to touch, so the last such place is used again if it is large enough.
+                if len(self._place) < size:
+                    self._place = memoryview(bytearray(size))
+                whole = self._place[:size]
+                if size > KEPT_PLACE_BYTES:
+                    self._place = memoryview(b"")
                 whole[: len(result)] = result
                 self._large, self._filled = (raised, took, whole), len(result)
                 return
@@ -128,7 +135,7 @@ class Worker:
 
     def _finish(self) -> Call:
         call = self.sent.popleft()
-        self.sent_bytes -= len(call.function) + len(call.arguments)
+        self.sent_bytes -= call.function.size + call.arguments.size
         self.since = time.monotonic()
         return call
 
@@ -145,6 +152,6 @@ class Worker:
         calls = []
         while self.sent and self.sent[-1].number > begun:
             calls.append(call := self.sent.pop())
-            self.sent_bytes -= len(call.function) + len(call.arguments)
+            self.sent_bytes -= call.function.size + call.arguments.size
         self.is_taking_back = False
         return calls[::-1]

@@ -17,7 +17,7 @@ from concurrent.futures import BrokenExecutor, Future
 
 from ._channel import READ_BYTES, Call, Worker
 from ._fleet import Fleet
-from ._wire import CALLS, HELLO, NUMBER, peer_uid
+from ._wire import CALLS, HELLO, NUMBER, Pickled, peer_uid
 from .errors import WeirError, WorkerLost
 from .events import Ended, Event, Exited, Granted, Recalled, Released, Unstarted
 from .job_manager import JobManager, Request
@@ -35,7 +35,7 @@ class Dispatcher:
         self,
         job: JobManager,
         request: Request,
-        preparation: tuple[bytes, bytes],
+        preparation: tuple[Pickled, Pickled],
         max_workers: int,
         idle_timeout: float,
         last_words: Callable[[int], str],

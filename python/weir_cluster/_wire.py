@@ -1,7 +1,10 @@
 """What an executor and its workers say to each other."""
 
+import pickle
 import socket
 import struct
+
+import cloudpickle
 
 #: A worker has two connections. Calls and results go over one; over the other, calls are taken back.
 CALLS, CONTROL = 0, 1
@@ -15,6 +18,22 @@ RESULT = struct.Struct("<?dQ")
 NUMBER = struct.Struct("<Q")
 
 _CREDENTIALS = struct.Struct("iII")
+
+
+class Pickled(list[bytes]):
+    """A pickle in pieces. Large `bytes` in the value are pieces of their own, and are not copied."""
+
+    def __init__(self, value: object) -> None:
+        cloudpickle.Pickler(self).dump(value)
+        self.size = sum(map(len, self))
+
+    def write(self, piece: bytes | bytearray | pickle.PickleBuffer) -> None:
+        # What can change is copied, so that the pickle stays as the value was.
+        self.append(
+            piece
+            if isinstance(piece, bytes)
+            else bytes(piece.raw() if isinstance(piece, pickle.PickleBuffer) else piece)
+        )
 
 
 def peer_uid(stream: socket.socket) -> int:

@@ -13,7 +13,7 @@ from typing import Any
 
 import cloudpickle
 
-from ._wire import CALL, CALLS, CONTROL, HELLO, NUMBER, RESULT, peer_uid
+from ._wire import CALL, CALLS, CONTROL, HELLO, NUMBER, RESULT, Pickled, peer_uid
 
 JOINED_WRITE_BYTES = 64 << 10
 
@@ -51,7 +51,7 @@ def dial(address: str, grant: int, kind: int) -> socket.socket:
     return stream
 
 
-def describe(error: BaseException) -> bytes:
+def describe(error: BaseException) -> Pickled:
     """The exception is pickled apart, so that its traceback arrives even if it cannot."""
     text = "".join(
         traceback.format_exception(type(error), error, error.__traceback__ and error.__traceback__.tb_next)
@@ -60,13 +60,13 @@ def describe(error: BaseException) -> bytes:
         pickled = cloudpickle.dumps(error)
     except Exception:
         pickled = None
-    return pickle.dumps((pickled, "".join(traceback.format_exception_only(error)).strip(), text))
+    return Pickled((pickled, "".join(traceback.format_exception_only(error)).strip(), text))
 
 
-def run(function: bytes, arguments: bytes) -> tuple[bool, bytes]:
+def run(function: bytes, arguments: bytes) -> tuple[bool, Pickled]:
     try:
         args, kwargs = pickle.loads(arguments)
-        return False, cloudpickle.dumps(pickle.loads(function)(*args, **kwargs))
+        return False, Pickled(pickle.loads(function)(*args, **kwargs))
     except BaseException as error:
         return True, describe(error)
 
@@ -97,7 +97,7 @@ def serve(address: str, grant: int) -> None:
         # A call that forks returns twice.
         if os.getpid() != pid:
             os._exit(0)
-        header = RESULT.pack(raised, time.perf_counter() - start, len(result))
-        for part in [header + result] if len(result) < JOINED_WRITE_BYTES else [header, result]:
+        header = RESULT.pack(raised, time.perf_counter() - start, result.size)
+        for part in [b"".join([header, *result])] if result.size < JOINED_WRITE_BYTES else [header, *result]:
             stream.sendall(part)
         del arguments, result, part

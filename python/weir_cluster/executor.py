@@ -13,10 +13,9 @@ from concurrent.futures import BrokenExecutor, Future
 from types import TracebackType
 from typing import Any, ParamSpec, TypeVar
 
-import cloudpickle
-
 from ._channel import Call
 from ._dispatcher import Dispatcher
+from ._wire import Pickled
 from ._worker import prepare
 from .cluster import Cluster
 
@@ -27,10 +26,6 @@ UNLIMITED = 1_000_000
 LAST_WORDS_CHARACTERS = 2000
 
 _running: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
-
-
-class _Pickled(bytes):
-    """A function that has been pickled once for many calls."""
 
 
 class Executor(concurrent.futures.Executor):
@@ -64,8 +59,8 @@ class Executor(concurrent.futures.Executor):
         if max_workers is not None and max_workers <= 0:
             raise ValueError("max_workers must be greater than 0")
         preparation = (
-            cloudpickle.dumps(prepare),
-            cloudpickle.dumps(((os.getcwd(), initializer, tuple(initargs)), {})),
+            Pickled(prepare),
+            Pickled(((os.getcwd(), initializer, tuple(initargs)), {})),
         )
         cluster = cluster or Cluster()
         # Workers find modules where this process does. They start in /, as their node may lack its folder.
@@ -106,8 +101,8 @@ class Executor(concurrent.futures.Executor):
         future: Future[T] = Future()
         dispatcher, call = self._dispatcher, None
         try:
-            function = fn if isinstance(fn, _Pickled) else cloudpickle.dumps(fn)
-            call = Call(future, function, cloudpickle.dumps((args, kwargs)))
+            function = fn if isinstance(fn, Pickled) else Pickled(fn)
+            call = Call(future, function, Pickled((args, kwargs)))
         except Exception as error:
             future.set_exception(error)
         with dispatcher.lock:
@@ -122,7 +117,7 @@ class Executor(concurrent.futures.Executor):
 
     def map(self, fn: Callable[..., T], *iterables: Iterable[Any], **options: Any) -> Iterator[T]:
         """As for any executor. `chunksize` changes nothing, as short calls are sent in batches anyway."""
-        pickled: Any = _Pickled(cloudpickle.dumps(fn))
+        pickled: Any = Pickled(fn)
         return super().map(pickled, *iterables, **options)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:

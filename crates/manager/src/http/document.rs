@@ -49,16 +49,17 @@ pub fn openapi() -> Value {
     document
 }
 
-/// Few tools know the unsigned formats, so their bounds are spelt out.
+/// Gives unsigned formats the names that OpenAPI registers, and spells out their bounds, as few tools know them.
 fn bound_integers(value: &mut Value) {
     match value {
         Value::Array(items) => items.iter_mut().for_each(bound_integers),
         Value::Object(fields) => {
-            let most = match fields.get("format").and_then(Value::as_str) {
-                Some("uint32") => u32::MAX.into(),
-                Some("uint64") => u64::MAX,
+            let (format, most) = match fields.get("format").and_then(Value::as_str) {
+                Some("u-int32") => ("uint32", u32::MAX.into()),
+                Some("u-int64") => ("uint64", u64::MAX),
                 _ => return fields.values_mut().for_each(bound_integers),
             };
+            fields.insert("format".into(), format.into());
             fields.entry("maximum").or_insert(most.into());
         }
         _ => {}
