@@ -17,7 +17,7 @@ from concurrent.futures import BrokenExecutor, Future
 
 from ._channel import READ_BYTES, Call, Worker
 from ._fleet import Fleet
-from ._wire import CALLS, HELLO, NUMBER, Pickled, peer_uid
+from ._wire import CALLS, HELLO, NUMBER, Pickled, peer_uid, widen
 from .errors import WeirError, WorkerLost
 from .events import Ended, Event, Exited, Granted, Recalled, Released, Unstarted
 from .job_manager import JobManager, Request
@@ -169,6 +169,7 @@ class Dispatcher:
         # Results are unpickled, so only our own user may send any.
         if peer_uid(stream) != os.geteuid():
             return stream.close()
+        widen(stream)
         stream.setblocking(False)
         self._selector.register(stream, selectors.EVENT_READ, lambda _: self._greet(stream))
 

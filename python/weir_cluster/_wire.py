@@ -36,6 +36,11 @@ class Pickled(list[bytes]):
         )
 
 
+def widen(stream: socket.socket) -> None:
+    """Lets a large call or result go in few writes, as far as the kernel allows."""
+    stream.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2 << 20)
+
+
 def peer_uid(stream: socket.socket) -> int:
     """The user at the other end, as the kernel knows them."""
     return int(

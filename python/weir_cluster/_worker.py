@@ -13,7 +13,7 @@ from typing import Any
 
 import cloudpickle
 
-from ._wire import CALL, CALLS, CONTROL, HELLO, NUMBER, RESULT, Pickled, peer_uid
+from ._wire import CALL, CALLS, CONTROL, HELLO, NUMBER, RESULT, Pickled, peer_uid, widen
 
 JOINED_WRITE_BYTES = 64 << 10
 
@@ -47,6 +47,7 @@ def dial(address: str, grant: int, kind: int) -> socket.socket:
     # Whoever is there can make this process run anything.
     if peer_uid(stream) != os.geteuid():
         sys.exit("the executor's address belongs to another user")
+    widen(stream)
     stream.sendall(HELLO.pack(grant, kind))
     return stream
 
