@@ -9,31 +9,17 @@ import subprocess
 import sys
 import tempfile
 import textwrap
-import time
 from pathlib import Path
 
 import pytest
 
 import weir_cluster as weir
+from hosts import eventually, is_alive, open_site
 
 REPOSITORY = Path(__file__).resolve().parents[2]
 # The one that was installed with the package.
 WEIR = Path(sys.executable).parent / "weir"
 UNTIL_GO = ["sh", "-c", "while [ ! -e go ] && [ -d home ]; do sleep 0.02; done"]
-
-
-def eventually(holds, seconds=30):
-    deadline = time.monotonic() + seconds
-    while not (result := holds()):
-        assert time.monotonic() < deadline, "gave up waiting"
-        time.sleep(0.02)
-    return result
-
-
-def is_alive(pid):
-    with contextlib.suppress(OSError):
-        return ") Z " not in Path(f"/proc/{pid}/stat").read_text()
-    return False
 
 
 def until(job, kind, holds=lambda _: True):
@@ -130,3 +116,50 @@ def lab(monkeypatch):
     log = "".join(path.read_text() for path in folder.glob("home/weir.log"))
     shutil.rmtree(folder)
     assert "panicked" not in log, log
+
+
+@pytest.fixture
+def site():
+    skip_without("root, and ip", os.geteuid() == 0 and shutil.which("ip"))
+    with open_site(WEIR) as site:
+        yield site
+        logs = "".join(log.read_text() for host in site.hosts for log in host.home.glob("**/*.log"))
+        assert "panicked" not in logs, logs
+
+
+class Fleet:
+    """A manager and its agents, each on a host of its own."""
+
+    def __init__(self, site, nodes, config="", offers=("--cpus", 2)):
+        self.site, self.manager = site, site.add("manager")
+        (site.folder / "config.toml").write_text(config)
+        self.line = self.manager.weir("manager", "--detach", "--config", "config.toml")
+        self.token, self.cluster = self.line.split()[-1], weir.Cluster(self.manager.home)
+        self.nodes = [self.join(site.add(f"n{number + 1}"), *offers) for number in range(nodes)]
+
+    def join(self, host, *options):
+        host.weir("agent", "--join", self.token, "--detach", "--label", f"is={host.name}", *options)
+        return host
+
+    def json(self, *arguments):
+        return json.loads(self.manager.weir(*arguments, "--json"))
+
+    def submit(self, script, **options):
+        return self.cluster.submit(["sh", "-c", script], cwd=self.site.folder, **options)
+
+    def states(self):
+        return {node["name"]: node["state"] for node in self.cluster.nodes()}
+
+    def lines(self, name):
+        path = self.site.folder / name
+        return path.read_text().splitlines() if path.exists() else []
+
+    def touch(self, name):
+        (self.site.folder / name).touch()
+
+
+def refused(host, *arguments, user=None, stdin=""):
+    """What a command that must fail says."""
+    done = host.attempt(host.site.program, *arguments, user=user, stdin=stdin)
+    assert done.returncode != 0 and "panicked" not in done.stderr, done
+    return done.stderr

@@ -12,7 +12,8 @@ from pathlib import Path
 import pytest
 
 import weir_cluster as weir
-from conftest import eventually, is_alive, skip_without
+from conftest import skip_without
+from hosts import eventually, is_alive
 
 
 def noting(seconds):
@@ -69,6 +70,10 @@ def test_exceptions_come_back_with_their_tracebacks_and_the_pool_goes_on(lab):
         def __init__(self, a, b):
             super().__init__(f"{a} and {b}")
 
+    class Frozen(Exception):
+        def __setattr__(self, *_):
+            raise AttributeError
+
     def raises(kind, *arguments):
         raise kind(*arguments)
 
@@ -81,6 +86,7 @@ def test_exceptions_come_back_with_their_tracebacks_and_the_pool_goes_on(lab):
         assert isinstance(pool.submit(sys.exit, 3).exception(), SystemExit)
         assert "pickle" in str(pool.submit(threading.Lock).exception())
         assert "pickle" in str(pool.submit(print, threading.Lock()).exception())
+        assert isinstance(pool.submit(raises, Frozen).exception(), Frozen)
         assert pool.submit(abs, -1).result() == 1
 
 
@@ -186,7 +192,8 @@ def test_what_breaks_the_pool_says_why(lab):
         running, waiting = pool.submit(noting(100), 0), pool.submit(int)
         eventually(lambda: lab.lines("ran"))
         cluster.cancel(pool.job_id)
-        assert running.exception() and "cancelled" in str(waiting.exception())
+        assert all(isinstance(future.exception(), BrokenExecutor) for future in (running, waiting))
+        assert "cancelled" in str(waiting.exception())
         with pytest.raises(BrokenExecutor):
             pool.submit(int)
 
@@ -217,13 +224,14 @@ def test_a_dropped_pool_finishes_its_calls_and_its_job(lab):
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
 @pytest.mark.parametrize("block", ["with pool:", "if pool:"])
-def test_workers_end_with_their_executor(lab, how, block):
+@pytest.mark.parametrize("then", [".result()", ""])
+def test_workers_end_with_their_executor(lab, how, block, then):
     lab.up()
     script = f"""
         import os, time, weir_cluster
-        pool = weir_cluster.Executor(lease=1)
+        pool = weir_cluster.Executor(lease={1 if how == signal.SIGKILL else 900})
         {block}
-            pool.submit(os.system, "echo $PPID > pid; exec sleep 100").result()
+            pool.submit(os.system, "echo $PPID > pid; exec sleep 100"){then}
     """
     driver = lab.spawn(lab.script("driver.py", script))
     pid = int(eventually(lambda: lab.lines("pid"))[0])

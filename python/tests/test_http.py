@@ -1,11 +1,12 @@
 """What holds for every call: keys, errors and limits."""
 
 import json
+import select
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from conftest import eventually
+from hosts import eventually
 
 JOB = {"command": ["true"], "folder": "/"}
 
@@ -89,18 +90,18 @@ def test_a_wrong_request_gets_a_code_a_message_and_a_hint_and_changes_nothing(la
 
 @pytest.mark.parametrize("path", ["jobs", "jobs/1/launch"])
 def test_a_body_past_the_limit_is_refused_before_it_is_sent(lab, path):
-    lab.up()
+    lab.up().open_job().detach()
     assert lab.http("POST", path, b"", content_length=str(300 << 20))[1]["code"] == "too_large"
 
 
 def test_open_streams_on_a_job_are_limited_and_freed_when_they_close(lab):
     with lab.up().open_job():
-        streams = [lab.connect() for _ in range(16)]
+        streams = [lab.connect() for _ in range(17)]
         for stream in streams:
             stream.request("GET", "/v1/jobs/1/events?wait=60")
-        assert lab.http("GET", "jobs/1/events")[0] == 200
-        eventually(lambda: lab.http("GET", "jobs/1/events?wait=0.001")[0] == 429)
-        streams.pop().close()
+        (answered,) = select.select([stream.sock for stream in streams], [], [], 30)[0]
+        assert answered.recv(100).startswith(b"HTTP/1.1 429") and lab.http("GET", "jobs/1/events")[0] == 200
+        next(stream for stream in streams if stream.sock is not answered).close()
         eventually(lambda: lab.http("GET", "jobs/1/events?wait=0.001")[0] == 200)
 
 

@@ -4,7 +4,8 @@ import json
 from pathlib import Path
 
 import weir_cluster as weir
-from conftest import UNTIL_GO, eventually
+from conftest import UNTIL_GO
+from hosts import eventually
 
 TWO_WORKERS = """
     import os, time
@@ -104,3 +105,32 @@ def test_a_retried_job_manager_adopts_its_tasks_and_its_token_is_not_passed_on(l
         cluster.submit(lab.script("manager.py", script), job_manager=True, retries=1)
     ).succeeded
     assert lab.lines("ran") == ["[]"] and [job.state for job in cluster.jobs()] == ["succeeded"] * 2
+
+
+def test_an_attempt_is_not_kept_waiting_by_the_job_of_the_one_that_died(lab):
+    cluster = lab.up(2)
+    script = """
+        import os, weir_cluster
+        with weir_cluster.Executor() as pool:
+            list(pool.map(abs, range(10)))
+            if os.environ["WEIR_ATTEMPT"] == "1":
+                os._exit(1)
+    """
+    job = cluster.submit(lab.script("manager.py", script), job_manager=True, retries=1)
+    assert cluster.wait(job, timeout=20).succeeded
+
+
+def test_an_executor_that_has_no_calls_yet_keeps_its_room_free_of_other_managers(lab):
+    cluster = lab.up(4)
+    script = f"""
+        import subprocess, weir_cluster
+        with weir_cluster.Executor(cpus=3) as pool:
+            open("opened", "w")
+            subprocess.run({UNTIL_GO})
+            pool.submit(int).result()
+    """
+    jobs = [cluster.submit(lab.script("manager.py", script), job_manager=True) for _ in range(2)]
+    eventually(Path("opened").exists)
+    assert cluster.job(jobs[1]).reason.code == "job_managers"
+    Path("go").touch()
+    assert all(job.succeeded for job in cluster.wait(jobs, timeout=30))

@@ -1,12 +1,14 @@
 """Request, grant, launch and return, against a real cluster."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 import weir_cluster as weir
-from conftest import UNTIL_GO, eventually, is_alive, until
+from conftest import UNTIL_GO, until
+from hosts import eventually, is_alive
 
 
 def grants(job, count):
@@ -167,9 +169,9 @@ def test_a_preemptible_job_is_stopped_if_gentleness_fails(lab):
 def test_idle_grants_expire_and_timed_ones_end(lab):
     cluster = lab.up(2, 'policy.idle_after = "0.5s"')
     with cluster.open_job() as job:
-        job.request(1)
-        assert until(job, weir.Released).cause == "idle"
-        assert job.holdings().requests == {}
+        job.request(100)
+        assert [until(job, weir.Released).cause for _ in range(2)] == ["idle"] * 2
+        assert job.holdings().requests == {"default": 0}
         with job.request(1, time_limit=0.3) as request:
             assert request.next_grant().run(["sleep", "100"]).reason.code == "time_limit"
             assert until(job, weir.Released).cause == "time_limit"
@@ -218,3 +220,28 @@ def test_hold_and_cancel_reach_an_opened_job(lab):
             job.request(1)
         assert caught.value.code == "job_ended"
     assert lab.is_empty()
+
+
+def test_recalls_can_be_traded_back_and_forth_at_once(lab):
+    cluster = lab.up(2)
+    with cluster.open_job(group="a") as job:
+        job.request(2)
+        pair = grants(job, 2)
+        cluster.submit(["true"], group="b")
+        until(job, weir.Recalled)
+
+        def trade(number):
+            body = {"keep": [pair[number % 2].id], "give_up": [pair[1 - number % 2].id]}
+            return lab.http("POST", f"jobs/{job.id}/recall", body)[0]
+
+        with ThreadPoolExecutor(8) as threads:
+            assert set(threads.map(trade, range(400))) == {200, 409}
+        assert sum(grant.deadline is not None for grant in job.holdings().grants) == 1
+
+
+def test_a_queued_task_that_was_stopped_is_not_missed_at_the_end(lab):
+    with lab.up().open_job() as job:
+        grant = job.request(1).next_grant()
+        job.launch(grant, ["sleep", "0.3"])
+        job.stop(job.launch(grant, ["true"]))
+    assert weir.wait(job.id).succeeded

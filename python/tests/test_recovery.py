@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 import weir_cluster as weir
-from conftest import UNTIL_GO, eventually, is_alive, until
+from conftest import UNTIL_GO, until
+from hosts import eventually, is_alive
 
 TASKS = 150
 # It keeps no state of its own: the job's events say what has been launched.

@@ -43,8 +43,11 @@ class Call:
         try:
             raised_there = pickle.loads(pickled)
         except Exception:
+            raised_there = None
+        if not isinstance(raised_there, BaseException):
             raised_there = RuntimeError(f"the call raised an exception that cannot be pickled: {summary}")
-        raised_there.__cause__ = RemoteTraceback(f"\n{traceback}")
+        # A frozen dataclass would refuse a plain assignment.
+        object.__setattr__(raised_there, "__cause__", RemoteTraceback(f"\n{traceback}"))
         self.future.set_exception(raised_there)
 
 

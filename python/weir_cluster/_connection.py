@@ -1,5 +1,6 @@
-"""HTTP over the cluster's Unix socket. Every write has a key, so that it can be repeated after a break."""
+"""HTTP over a Unix socket, or TLS after `weir login`. Every write has a key, so it can be repeated."""
 
+import base64
 import contextlib
 import http.client
 import json
@@ -7,6 +8,7 @@ import os
 import pwd
 import shutil
 import socket
+import ssl
 import subprocess
 import sys
 import sysconfig
@@ -17,22 +19,31 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode
 
-from ._wire import peer_uid
+from ._wire import keep_alive, peer_uid
 from .errors import GrantGone, WeirError
 
 MACHINE_SOCKET = "\0weir/machine"
 PATIENCE_SECONDS = 60.0
 PAUSE_SECONDS = 0.05
 MAX_IDLE_CONNECTIONS = 8
+DIAL_SECONDS = 4.0
 
 
 class _Link(http.client.HTTPConnection):
-    def __init__(self, stream: socket.socket) -> None:
+    def __init__(self, stream: socket.socket, secret: str | None = None) -> None:
         super().__init__("weir")
+        self.headers = {"authorization": f"Bearer {secret}"} if secret else {}
         self.sock, self.auto_open, self.pid = stream, 0, os.getpid()
 
     def __del__(self) -> None:
         self.close()
+
+
+def _plain(value: Any) -> int | float:
+    """Numbers such as numpy's."""
+    if not hasattr(value, "__float__"):
+        raise TypeError(f"{value!r} cannot be sent to the cluster")
+    return int(value) if hasattr(value, "__index__") else float(value)
 
 
 def _default_home() -> Path:
@@ -58,7 +69,9 @@ class Connection:
         self, method: str, path: str, body: Mapping[str, Any], *, patient: bool = False, start: bool = False
     ) -> Any:
         """Fields that are None are left out. With `start`, a private cluster is started if none runs."""
-        given = json.dumps({name: value for name, value in body.items() if value is not None}).encode()
+        given = json.dumps(
+            {name: value for name, value in body.items() if value is not None}, default=_plain
+        ).encode()
         return json.loads(self.send(method, path, given, patient=patient, start=start)[0])
 
     def send(
@@ -92,7 +105,7 @@ class Connection:
         try:
             # A body that is too large is refused before it is all sent, and the answer says so.
             with contextlib.suppress(BrokenPipeError):
-                link.request(method, path, body, headers)
+                link.request(method, path, body, {**link.headers, **headers})
             response = link.getresponse()
             answer = response.read()
         except (OSError, http.client.HTTPException) as cause:
@@ -114,41 +127,26 @@ class Connection:
             while (link := self._idle.pop()).pid != os.getpid():
                 pass
         except IndexError:
-            return _Link(self._connect())
+            return self._connect()
         return link
 
-    def _connect(self) -> socket.socket:
-        stream = socket.socket(socket.AF_UNIX)
+    def _connect(self) -> _Link:
+        """The manager or the agent in the home, or else its login, or else this machine's cluster."""
         try:
-            self._dial(stream)
+            for name in ("weir.sock", "agent.sock"):
+                if stream := _dial_in(self.home, name):
+                    return _Link(stream)
+            if (login := self.home / "login.json").exists():
+                return _dial_remote(json.loads(login.read_text()))
         except OSError as cause:
-            stream.close()
-            if isinstance(cause, FileNotFoundError | ConnectionRefusedError):
-                message = f"no cluster is running in {self.home}"
-                raise WeirError("no_cluster", message, "start one with `weir up --detach`") from None
-            raise WeirError(
-                "system", f"cannot reach the cluster in {self.home}: {cause}", "check WEIR_HOME"
-            ) from None
-        # Anyone can listen on a socket, and a submission carries the user's environment.
-        if (owner := peer_uid(stream)) not in (0, os.geteuid()):
-            stream.close()
-            name = next((user.pw_name for user in pwd.getpwall() if user.pw_uid == owner), owner)
-            message = f"this machine belongs to a cluster that runs only the tasks of user {name}"
-            raise WeirError("forbidden", message, "ask them to stop it, or set WEIR_HOME to start your own")
-        return stream
-
-    def _dial(self, stream: socket.socket) -> None:
-        try:
-            # A socket's address holds only 108 bytes, which a home's path may pass.
-            folder = os.open(self.home, os.O_PATH)
-            try:
-                stream.connect(f"/proc/self/fd/{folder}/weir.sock")
-            finally:
-                os.close(folder)
-        except (FileNotFoundError, ConnectionRefusedError):
             if self._is_chosen:
-                raise
-            stream.connect(MACHINE_SOCKET)
+                message = f"cannot reach the cluster in {self.home}: {cause}"
+                raise WeirError("system", message, "check WEIR_HOME") from None
+        if not self._is_chosen and (stream := _dial(MACHINE_SOCKET)):
+            return _Link(stream)
+        raise WeirError(
+            "no_cluster", f"no cluster is running in {self.home}", "start one with `weir up --detach`"
+        )
 
     def _start_cluster(self) -> None:
         beside = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
@@ -156,14 +154,70 @@ class Connection:
             raise WeirError("no_cluster", "no cluster is running, and `weir` is not in PATH", "start one")
         environment = {**os.environ, "WEIR_HOME": str(self.home)} if self._is_chosen else None
         done = subprocess.run(
-            [program, "up", "--detach"],
+            [program, "up", "--if-private"],
             env=environment,
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
         )
         if done.returncode == 0:
-            print(f"{done.stderr.strip()}; `weir down` stops it", file=sys.stderr)
+            print("weir: started a private cluster on this machine; `weir down` stops it", file=sys.stderr)
         # Another program may be starting the same cluster.
         elif "already" not in done.stderr:
             raise WeirError("no_cluster", f"cannot start a cluster: {done.stderr.strip()}")
+
+
+def _dial_in(home: Path, name: str) -> socket.socket | None:
+    try:
+        folder = os.open(home, os.O_PATH)
+    except FileNotFoundError:
+        return None
+    try:
+        # A socket's address holds only 108 bytes, which a home's path may pass.
+        return _dial(f"/proc/self/fd/{folder}/{name}")
+    finally:
+        os.close(folder)
+
+
+def _dial(address: str) -> socket.socket | None:
+    with contextlib.ExitStack() as unless_kept:
+        stream = unless_kept.enter_context(socket.socket(socket.AF_UNIX))
+        try:
+            stream.connect(address)
+        except (FileNotFoundError, ConnectionRefusedError):
+            return None
+        # Anyone can listen on a socket, and a submission carries the user's environment.
+        if (owner := peer_uid(stream)) not in (0, os.geteuid()):
+            name = next((user.pw_name for user in pwd.getpwall() if user.pw_uid == owner), owner)
+            message = f"this machine belongs to a cluster that runs only the tasks of user {name}"
+            raise WeirError("forbidden", message, "ask them to stop it, or set WEIR_HOME to start your own")
+        unless_kept.pop_all()
+        return stream
+
+
+def _dial_remote(login: Mapping[str, Any]) -> _Link:
+    certificate = base64.b64decode(login["certificate"])
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.load_verify_locations(cadata=certificate)
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+    error = WeirError("unavailable", "the login has no address", "log in again")
+    for address in login["addresses"]:
+        host, _, port = address.rpartition(":")
+        try:
+            with socket.create_connection((host.strip("[]"), int(port)), DIAL_SECONDS) as plain:
+                keep_alive(plain)
+                stream = context.wrap_socket(plain, server_hostname=login["name"])
+        except ssl.SSLCertVerificationError as cause:
+            message = (
+                f"the certificate at {address} is not the one that the token names: {cause.verify_message}"
+            )
+            error = WeirError("wrong_certificate", message, "if the manager was replaced, get a new token")
+        except OSError as cause:
+            if error.code == "unavailable":
+                error = WeirError(
+                    "unavailable", f"cannot reach the manager at {address}: {cause}", "check that it runs"
+                )
+        else:
+            stream.settimeout(None)
+            return _Link(stream, login["secret"])
+    raise error

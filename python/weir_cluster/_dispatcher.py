@@ -45,6 +45,8 @@ class Dispatcher:
         self.lock = threading.RLock()
         self.is_closed = False
         self.failure: str | None = None
+        #: Not `Thread.join`, which takes a thread for ended once Ctrl-C has interrupted it.
+        self.has_ended = threading.Event()
         self._preparation, self._max_workers, self._idle_timeout = preparation, max_workers, idle_timeout
         self._last_words = last_words
         #: Calls that came back unstarted. Their futures are already running.
@@ -90,7 +92,19 @@ class Dispatcher:
             self.fail(f"the executor crashed: {error!r}")
             raise
         finally:
-            self._finish()
+            try:
+                self._finish()
+            finally:
+                self.has_ended.set()
+
+    def disown(self) -> None:
+        """In a forked child, which must not keep the workers' connections open."""
+        self.lock, self._is_awake = threading.RLock(), True
+        self.failure = "an executor cannot be used in a process that was forked from its own"
+        for key in list((self._selector.get_map() or {}).values()):
+            if isinstance(key.fileobj, socket.socket):
+                key.fileobj.close()
+        self.has_ended.set()
 
     def _turn(self) -> float | None:
         """Does what is due. Says how long it may then sleep, or None once all is done."""
@@ -287,7 +301,9 @@ class Dispatcher:
             if end.state != "cancelled":
                 self.fail(f"a worker could not start: {cause}\n{self._last_words(end.task)}".strip())
             return
-        if worker.sent and not was_evicted:
+        if end.state == "cancelled" and not was_evicted:
+            self.fail(f"job {self._fleet.job.id} was cancelled, or its lease ran out")
+        elif worker.sent and not was_evicted:
             hint = f"see `weir logs {self._fleet.job.id} --task {end.task}`"
             lost = WorkerLost("worker_lost", f"the worker died under this call: {cause}", hint)
             worker.sent.popleft().future.set_exception(lost)

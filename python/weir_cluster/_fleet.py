@@ -6,6 +6,8 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 
+from ._tls import Bridge
+from ._wire import DIRECTIONS
 from .errors import GrantGone, WeirError
 from .events import Event
 from .job_manager import JobManager, Request
@@ -19,6 +21,7 @@ class Fleet:
     ) -> None:
         self.job, self._request, self._address, self._hear = job, request, address, hear
         self._wanted = self._asked = 0
+        self._bridge = Bridge(address, *identity) if (identity := job._identity()) else None
         self._is_cut_off = False
         self._orders: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._acting = threading.Thread(target=self._act, name="weir-orders", daemon=True)
@@ -31,10 +34,14 @@ class Fleet:
             self._orders.put(self._ask)
 
     def start_worker(self, grant: int) -> None:
+        env = {DIRECTIONS: self._bridge.directions} if self._bridge else {}
+
         def start() -> None:
             # If the grant has gone, an event says so.
             with contextlib.suppress(GrantGone):
-                self.job.launch(grant, [sys.executable, "-u", "-c", WORKER, self._address, str(grant)])
+                self.job.launch(
+                    grant, [sys.executable, "-u", "-c", WORKER, self._address, str(grant)], env=env
+                )
 
         self._orders.put(start)
 
@@ -60,6 +67,8 @@ class Fleet:
                 self.job.close(failure)
         finally:
             self.job.detach()
+            if self._bridge:
+                self._bridge.close()
 
     def _ask(self) -> None:
         # Only the latest count matters, however many changes have queued up.
@@ -83,3 +92,5 @@ class Fleet:
             # The job's last event says why it ended.
             if error.code != "job_ended":
                 self._hear(error)
+        except Exception as error:
+            self._hear(WeirError("system", f"the executor crashed: {error!r}"))

@@ -3,6 +3,7 @@
 import pickle
 import socket
 import struct
+from typing import Any
 
 import cloudpickle
 
@@ -16,6 +17,9 @@ CALL = struct.Struct("<QQQ")
 RESULT = struct.Struct("<?dQ")
 #: From the executor, the last call to skip. From the worker, the last that it had begun.
 NUMBER = struct.Struct("<Q")
+
+#: The variable that tells a worker how to reach the executor from afar. Only its own user can read it.
+DIRECTIONS = "WEIR_EXECUTOR"
 
 _CREDENTIALS = struct.Struct("iII")
 
@@ -34,6 +38,18 @@ class Pickled(list[bytes]):
             if isinstance(piece, bytes)
             else bytes(piece.raw() if isinstance(piece, pickle.PickleBuffer) else piece)
         )
+
+
+def keep_alive(stream: Any) -> None:
+    """Sends small messages at once, and notices within 15 minutes that the other machine has gone."""
+    stream.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for option, value in [
+        (socket.TCP_NODELAY, 1),
+        (socket.TCP_KEEPIDLE, 30),
+        (socket.TCP_KEEPINTVL, 10),
+        (socket.TCP_KEEPCNT, 87),
+    ]:
+        stream.setsockopt(socket.IPPROTO_TCP, option, value)
 
 
 def widen(stream: socket.socket) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 
 import cloudpickle
 
-from ._wire import CALL, CALLS, CONTROL, HELLO, NUMBER, RESULT, Pickled, peer_uid, widen
+from ._wire import CALL, CALLS, CONTROL, DIRECTIONS, HELLO, NUMBER, RESULT, Pickled, peer_uid, widen
 
 JOINED_WRITE_BYTES = 64 << 10
 
@@ -33,7 +33,8 @@ class Progress:
 
     def answer_take_backs(self, control: socket.socket) -> None:
         with contextlib.suppress(OSError):
-            while len(message := control.recv(NUMBER.size, socket.MSG_WAITALL)) == NUMBER.size:
+            messages = control.makefile("rb")
+            while len(message := messages.read(NUMBER.size)) == NUMBER.size:
                 with self._lock:
                     (self._skip_to,), begun = NUMBER.unpack(message), self._begun
                 control.sendall(NUMBER.pack(begun))
@@ -41,13 +42,21 @@ class Progress:
         os._exit(1)
 
 
-def dial(address: str, grant: int, kind: int) -> socket.socket:
+def dial(address: str, directions: str | None, grant: int, kind: int) -> socket.socket:
     stream = socket.socket(socket.AF_UNIX)
-    stream.connect(f"\0{address}")
-    # Whoever is there can make this process run anything.
-    if peer_uid(stream) != os.geteuid():
-        sys.exit("the executor's address belongs to another user")
-    widen(stream)
+    try:
+        stream.connect(f"\0{address}")
+    except ConnectionRefusedError:
+        if not directions:
+            raise
+        from ._tls import dial as dial_far
+
+        stream = dial_far(directions)
+    else:
+        # Whoever is there can make this process run anything.
+        if peer_uid(stream) != os.geteuid():
+            sys.exit("the executor's address belongs to another user")
+        widen(stream)
     stream.sendall(HELLO.pack(grant, kind))
     return stream
 
@@ -80,9 +89,10 @@ def prepare(folder: str, initializer: Callable[..., object] | None, initargs: tu
 
 
 def serve(address: str, grant: int) -> None:
+    directions = os.environ.pop(DIRECTIONS, None)
     control, stream, progress, pid = (
-        dial(address, grant, CONTROL),
-        dial(address, grant, CALLS),
+        dial(address, directions, grant, CONTROL),
+        dial(address, directions, grant, CALLS),
         Progress(),
         os.getpid(),
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import concurrent.futures
+import operator
 import os
 import sys
 import threading
@@ -56,7 +57,11 @@ class Executor(concurrent.futures.Executor):
         initargs: Iterable[Any] = (),
         cluster: Cluster | None = None,
     ) -> None:
-        if max_workers is not None and max_workers <= 0:
+        max_workers, idle_timeout = (
+            UNLIMITED if max_workers is None else operator.index(max_workers),
+            float(idle_timeout),
+        )
+        if max_workers <= 0:
             raise ValueError("max_workers must be greater than 0")
         preparation = (
             Pickled(prepare),
@@ -69,7 +74,7 @@ class Executor(concurrent.futures.Executor):
             name, group=group, priority=priority, preemptible=preemptible, lease=lease, cwd="/", env=env
         )
         try:
-            # Asking for none has the shape checked now.
+            # Asking for none has the shape checked now, and tells the cluster what room to leave.
             request = job.request(
                 0,
                 name="workers",
@@ -90,7 +95,7 @@ class Executor(concurrent.futures.Executor):
         #: The job that the workers belong to. `weir logs` has what they print.
         self.job_id = job.id
         self._dispatcher = Dispatcher(
-            job, request, preparation, min(max_workers or UNLIMITED, UNLIMITED), idle_timeout, last_words
+            job, request, preparation, min(max_workers, UNLIMITED), idle_timeout, last_words
         )
         _running.add(self._dispatcher)
         # One that is dropped finishes its calls, and then gives everything back.
@@ -128,21 +133,14 @@ class Executor(concurrent.futures.Executor):
                 call.future.cancel()
         _close(self._dispatcher)
         if wait and threading.current_thread() is not self._dispatcher.thread:
-            self._dispatcher.thread.join()
+            _await_end(self._dispatcher)
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
-        try:
-            if not isinstance(error, KeyboardInterrupt):
-                self.shutdown()
-        except KeyboardInterrupt as interrupt:
-            error = interrupt
-            raise
-        finally:
-            # Ctrl-C does not reach the workers, so it is passed on.
-            if isinstance(error, KeyboardInterrupt):
-                _interrupt(self._dispatcher)
+        if isinstance(error, KeyboardInterrupt):
+            _interrupt(self._dispatcher)
+        self.shutdown()
 
 
 def _close(dispatcher: Dispatcher) -> None:
@@ -152,17 +150,33 @@ def _close(dispatcher: Dispatcher) -> None:
 
 
 def _interrupt(dispatcher: Dispatcher) -> None:
+    """Ctrl-C does not reach the workers, so it is passed on."""
     dispatcher.later(dispatcher.fail, "it was interrupted")
-    dispatcher.thread.join()
+
+
+def _await_end(dispatcher: Dispatcher) -> None:
+    try:
+        dispatcher.has_ended.wait()
+    except KeyboardInterrupt:
+        _interrupt(dispatcher)
+        dispatcher.has_ended.wait()
+        raise
 
 
 @atexit.register
 def _finish_all() -> None:
+    was_interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
     for dispatcher in list(_running):
-        if isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
-            _interrupt(dispatcher)
-        _close(dispatcher)
-        dispatcher.thread.join()
+        _interrupt(dispatcher) if was_interrupted else _close(dispatcher)
+        try:
+            _await_end(dispatcher)
+        except KeyboardInterrupt:
+            was_interrupted = True
 
 
-os.register_at_fork(after_in_child=_running.clear)
+def _disown_all() -> None:
+    for dispatcher in list(_running):
+        dispatcher.disown()
+
+
+os.register_at_fork(after_in_child=_disown_all)

@@ -75,6 +75,8 @@ class Grant:
             end = next(event for event in ends if event.task == task)
             if isinstance(end, Exited):
                 return end
+            if task in self.job._stopped:
+                raise WeirError("conflict", f"task {task} was stopped before it started")
 
 
 @dataclass(frozen=True)
@@ -141,6 +143,7 @@ class JobManager:
         self.cursor = 0
         self._connection = connection
         self._left = threading.Event()
+        self._stopped: set[int] = set()
         threading.Thread(
             target=self._keep_renewing, args=(opened["lease"],), name="weir-lease", daemon=True
         ).start()
@@ -161,6 +164,8 @@ class JobManager:
         park: bool = False,
     ) -> Request:
         """Makes the request of this name, or changes it. Its grants come as `Granted` events."""
+        if not name:
+            raise ValueError("a request needs a name")
         shape = {
             "resources": _fields.resources(cpus, mem, gpus, resources),
             "labels": dict(labels or {}),
@@ -212,6 +217,7 @@ class JobManager:
 
     def stop(self, *tasks: int, kill: bool = False) -> None:
         """Sends SIGTERM, and SIGKILL after the grace period or with `kill` at once. The grants stay."""
+        self._stopped.update(tasks)
         self._write("stop", {"tasks": tasks, "kill": kill})
 
     def give_back(self, *grants: Grant | int, again: bool = False) -> None:
@@ -271,14 +277,21 @@ class JobManager:
             for request in self._connection.get(f"/v1/jobs/{self.id}/grants", patient=True)["requests"]:
                 Request(self, request["name"], request["request"]).__exit__()
         for _, event in self._follow(holdings.cursor):
-            if isinstance(event, Unstarted) and event.task in unfinished:
+            if isinstance(event, Unstarted) and event.task in unfinished - self._stopped:
                 raise GrantGone(
                     "recalled", f"task {event.task} never started", "read the events, and launch it again"
                 )
-            if isinstance(event, Exited):
+            if isinstance(event, Exited | Unstarted):
                 unfinished.discard(event.task)
             if not unfinished:
                 return
+
+    def _identity(self) -> tuple[str, list[str]] | None:
+        """A certificate for the job's processes and our addresses, if the cluster may have other machines."""
+        if not self._connection.get("/v1/cluster", patient=True)["addresses"]:
+            return None
+        identity = self._write("identity", {})
+        return identity["pem"], identity["hosts"]
 
     def _write(self, verb: str, body: Mapping[str, Any], method: str = "POST") -> Any:
         return self._connection.write(method, f"/v1/jobs/{self.id}/{verb}", body, patient=True)

@@ -31,6 +31,8 @@ class Job:
     tasks: dict[str, int]
     command: list[str]
     resources: dict[str, float]
+    #: `cpu_seconds`, `peak_memory` and `output_cut`, of the tasks that have ended.
+    usage: dict[str, float]
     submitted_at: float
     started_at: float | None
     ended_at: float | None

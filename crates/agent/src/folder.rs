@@ -4,11 +4,12 @@ use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read, Seek, SeekFrom};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use bytes::Bytes;
 use weir_api::agent::LogId;
 use weir_api::output::{HEADER_BYTES, frames};
-use weir_api::short_path;
+use weir_api::{JobId, short_path};
 
 const READ_BYTES: u64 = 1 << 20;
 
@@ -44,8 +45,22 @@ impl Folder {
         }
     }
 
+    /// Whether tasks' journals and output can be written.
+    pub fn check(&self) -> Result<(), String> {
+        [self.logs(), self.path.join("slots")].into_iter().try_for_each(|folder| {
+            let probe = folder.join("probe");
+            let written = fs::create_dir_all(&folder).and_then(|()| fs::write(&probe, [0; 4096]));
+            let removed = fs::remove_file(probe);
+            written.and(removed).map_err(|cause| format!("cannot write in {}: {cause}", folder.display()))
+        })
+    }
+
     pub fn logs(&self) -> PathBuf {
         self.path.join("logs")
+    }
+
+    pub fn lease(&self) -> PathBuf {
+        self.path.join("lease")
     }
 
     pub fn supervisor_log(&self) -> io::Result<File> {
@@ -88,4 +103,16 @@ pub fn read_log(path: &Path, offset: u64) -> io::Result<Bytes> {
     file.take(READ_BYTES).read_to_end(&mut bytes)?;
     bytes.truncate(frames(&bytes).map(|(_, frame)| HEADER_BYTES + frame.len()).sum());
     Ok(bytes.into())
+}
+
+/// The jobs that have begun no new file of output for this long.
+pub fn jobs_older_than(logs: &Path, age: Duration) -> impl Iterator<Item = JobId> {
+    let is_old = move |entry: &fs::DirEntry| {
+        entry
+            .metadata()
+            .and_then(|about| about.modified())
+            .is_ok_and(|at| at.elapsed().is_ok_and(|since| since >= age))
+    };
+    let entries = fs::read_dir(logs).into_iter().flatten().flatten();
+    entries.filter(is_old).filter_map(|entry| entry.file_name().to_str()?.parse().ok())
 }

@@ -7,16 +7,21 @@ use std::time::Duration;
 use nix::sys::signal::Signal;
 use tokio::sync::mpsc;
 use tokio::task::{JoinSet, spawn_blocking};
-use weir_api::agent::{CallId, FromAgent, GrantId, GrantState, LogId, Order, ToAgent, encode};
-use weir_api::units::{GPU, MEM};
-use weir_api::{NodeGrant, Resources};
+use weir_api::agent::{
+    CallId, Condition, FromAgent, GrantId, GrantState, LogId, Order, Terms, ToAgent, encode,
+};
+use weir_api::units::{CPU, GPU, MEM};
+use weir_api::{JobId, NodeGrant, Resources};
 
 use crate::Agent;
-use crate::folder::{log_path, read_log};
+use crate::folder::{jobs_older_than, log_path, read_log};
+use crate::gpus::Gpu;
+use crate::health::Health;
 use crate::journal::Replay;
 use crate::link::{Binding, Command};
 use crate::process_tree::kill_orphans;
 use crate::slot::{Event, Slot, SlotId};
+use crate::supervisor::Limits;
 
 /// Starting a supervisor takes a millisecond, so this many are kept for the next grants.
 const MAX_IDLE_SLOTS: usize = 128;
@@ -38,6 +43,10 @@ pub struct Grants<'a> {
     slots: HashMap<SlotId, Slot>,
     idle: Vec<SlotId>,
     busy_gpus: BTreeSet<String>,
+    /// As last surveyed, with `is_in_use` only for those that no grant has.
+    gpus: Result<Vec<Gpu>, String>,
+    health: Health,
+    pub terms: Terms,
     events: mpsc::Sender<Event>,
     tasks: JoinSet<()>,
 }
@@ -48,8 +57,19 @@ impl<'a> Grants<'a> {
         agent: &'a Agent,
         events: mpsc::Sender<Event>,
     ) -> io::Result<(Self, Vec<GrantState>)> {
-        let (grants, slots, idle, tasks) = Default::default();
-        let mut this = Self { agent, grants, slots, idle, busy_gpus: BTreeSet::new(), events, tasks };
+        let (grants, slots, idle, busy_gpus, health, terms, tasks) = Default::default();
+        let mut this = Self {
+            agent,
+            grants,
+            slots,
+            idle,
+            busy_gpus,
+            gpus: Ok(Vec::new()),
+            health,
+            terms,
+            events,
+            tasks,
+        };
         let mut states = Vec::new();
         for id in agent.folder.slots()? {
             if let Some(connection) = Slot::adopt(&agent.folder, id).await? {
@@ -64,6 +84,7 @@ impl<'a> Grants<'a> {
             this.grants.insert(state.grant, Grant { slot: id, gpus: binding.gpus, open, released: false });
             states.push(state);
         }
+        this.survey_gpus().await;
         Ok((this, states))
     }
 
@@ -72,18 +93,47 @@ impl<'a> Grants<'a> {
         let Some(mut replay) = Replay::read(&self.agent.folder.journal(id))? else { return Ok(None) };
         if !self.slots.contains_key(&id) && replay.state.running.is_some() {
             if replay.binding.incarnation == self.agent.incarnation {
-                let supervisor = replay.supervisor;
-                spawn_blocking(move || kill_orphans(supervisor)).await?;
+                let (supervisor, cgroup) = (replay.supervisor, replay.binding.cgroup.clone());
+                spawn_blocking(move || kill_orphans(supervisor, &cgroup)).await?;
             }
             replay.lose_running_task();
         }
         Ok(Some(replay))
     }
 
-    pub fn obey(&mut self, message: ToAgent) {
+    /// Also fails the tasks whose GPUs have gone.
+    pub async fn survey_gpus(&mut self) {
+        let gpus = self.agent.gpus.clone();
+        if !gpus.has_any() {
+            return;
+        }
+        self.gpus =
+            spawn_blocking(move || gpus.survey()).await.unwrap_or_else(|cause| Err(cause.to_string()));
+        let Ok(gpus) = &mut self.gpus else { return };
+        gpus.iter_mut().for_each(|gpu| gpu.is_in_use &= !self.busy_gpus.contains(&gpu.name));
+        for grant in self.grants.values().filter(|grant| !grant.open.is_empty()) {
+            let gone = grant.gpus.iter().find(|name| gpus.iter().all(|gpu| gpu.name != **name));
+            if let Some((name, slot)) = gone.zip(self.slots.get(&grant.slot)) {
+                slot.send(Command::Fail(format!("its GPU {name} has gone from {}", self.agent.name)));
+            }
+        }
+    }
+
+    pub fn condition(&mut self) -> Condition {
+        let (withheld, offered): (Vec<_>, Vec<_>) = self.gpus.iter().flatten().partition(|gpu| gpu.is_in_use);
+        let mut resources = self.agent.resources.clone();
+        resources.0.extend((!offered.is_empty()).then(|| (GPU.into(), offered.len() as u64 * 1000)));
+        let fault = self.gpus.as_ref().err().cloned().or_else(|| self.health.fault(&self.agent.folder));
+        Condition { resources, withheld_gpus: withheld.len() as u64, fault }
+    }
+
+    pub async fn obey(&mut self, message: ToAgent) {
         while self.tasks.try_join_next().is_some() {}
         match message {
             ToAgent::Grant { grant, resources, token } => {
+                if resources.get(GPU) > 0 {
+                    self.survey_gpus().await;
+                }
                 if let Err(cause) = self.accept(grant, &resources, token) {
                     tracing::error!("cannot take grant {grant}: {cause}");
                 }
@@ -92,21 +142,26 @@ impl<'a> Grants<'a> {
             ToAgent::Release { grant } => self.release(grant),
             ToAgent::Read { call, log, offset } => self.read(call, log, offset),
             ToAgent::List { call } => self.list(call),
-            ToAgent::Welcome(_) => {}
+            ToAgent::Forget(jobs) => self.forget(jobs),
+            ToAgent::Welcome(_) | ToAgent::Pong(_) => {}
         }
     }
 
     /// Notes what an event means for the grants, and adds what the manager must hear to `reports`.
     pub async fn hear(&mut self, event: Event, reports: &mut Vec<FromAgent>) -> io::Result<()> {
         match event {
-            Event::Reports(batch) => {
+            Event::Reports(mut batch) => {
                 for report in &batch {
                     match report {
                         FromAgent::Exit { grant, exit } => self.close(*grant, &[exit.launch]),
                         FromAgent::Unstarted { grant, launches, .. } => self.close(*grant, launches),
+                        FromAgent::Condition(condition) => {
+                            condition.fault.iter().for_each(|cause| self.health.note_failure(cause.clone()))
+                        }
                         _ => {}
                     }
                 }
+                batch.retain(|report| !matches!(report, FromAgent::Condition(_)));
                 reports.extend(batch);
             }
             Event::Died(slot) => {
@@ -134,31 +189,39 @@ impl<'a> Grants<'a> {
             self.release(id);
         }
         let wanted = (resources.get(GPU) / 1000) as usize;
-        let gpus: Vec<_> = self
-            .agent
-            .gpus
-            .iter()
-            .filter(|gpu| !self.busy_gpus.contains(*gpu))
-            .take(wanted)
-            .cloned()
-            .collect();
+        let free =
+            self.gpus.iter().flatten().filter(|gpu| !gpu.is_in_use && !self.busy_gpus.contains(&gpu.name));
+        let gpus: Vec<_> = free.take(wanted).map(|gpu| gpu.name.clone()).collect();
         if self.grants.contains_key(&id) {
             return Ok(());
         } else if gpus.len() < wanted {
             return Err(io::Error::other("its GPUs are still in use"));
+        } else if let Some(fault) = self.health.fault(&self.agent.folder) {
+            return Err(io::Error::other(fault));
         }
-        let slot = self.idle.pop().map_or_else(|| self.start_slot(), Ok)?;
+        let slot = self.idle.pop().map_or_else(|| self.start_slot(), Ok);
+        let slot = slot
+            .inspect_err(|cause| self.health.note_failure(format!("cannot start a supervisor: {cause}")))?;
         self.busy_gpus.extend(gpus.clone());
-        self.slots[&slot].send(Command::Bind(Binding {
+        self.slots[&slot].send(Command::Bind(Box::new(Binding {
             grant: id,
             gpus: gpus.clone(),
             token,
-            reserves_memory: resources.get(MEM) > 0,
+            gpu_variables: self.agent.gpus.variables(&gpus),
+            cgroup: self.agent.cgroup.child(slot),
+            limits: Limits {
+                cpu: resources.get(CPU),
+                memory: resources.get(MEM),
+                processes: self.terms.max_processes,
+            },
+            max_output: self.terms.max_output,
+            only_user: self.agent.only_user.clone(),
+            lease: self.agent.folder.lease().into_os_string().into(),
             node: self.agent.name.clone(),
             incarnation: self.agent.incarnation.clone(),
             logs: self.agent.folder.logs().into_os_string().into(),
             open_files: self.agent.open_files,
-        }));
+        })));
         self.grants.insert(id, Grant { slot, gpus, open: BTreeSet::new(), released: false });
         Ok(())
     }
@@ -172,7 +235,11 @@ impl<'a> Grants<'a> {
     }
 
     fn pass_on(&mut self, id: GrantId, order: Order) {
-        let grant = self.grants.get_mut(&id).filter(|grant| !grant.released);
+        let is_there = |name: &String| self.gpus.iter().all(|gpus| gpus.iter().any(|gpu| gpu.name == *name));
+        let may_launch = |grant: &Grant| !self.agent.gpus.has_any() || grant.gpus.iter().all(is_there);
+        let is_launch = matches!(order, Order::Launch { .. });
+        let grant =
+            self.grants.get_mut(&id).filter(|grant| !grant.released && (!is_launch || may_launch(grant)));
         if let Some((slot, grant)) = grant.and_then(|grant| Some((self.slots.get(&grant.slot)?, grant))) {
             if let Order::Launch { tasks, .. } = &order {
                 grant.open.extend(tasks.iter().map(|task| task.launch));
@@ -191,12 +258,28 @@ impl<'a> Grants<'a> {
     fn list(&mut self, call: CallId) {
         let view = |(&id, grant): (&GrantId, &Grant)| NodeGrant {
             id,
+            job: None,
             gpus: grant.gpus.clone(),
             tasks: grant.open.len() as u64,
         };
         let mut grants: Vec<_> = self.grants.iter().map(view).collect();
         grants.sort_by_key(|grant| grant.id);
         self.report_later(async move { FromAgent::Answer { call, result: Ok(encode(&grants).into()) } });
+    }
+
+    /// Only the manager knows whether those jobs have ended.
+    pub fn offer_old_output(&mut self, age: Duration, most: usize) {
+        let logs = self.agent.folder.logs();
+        let jobs = spawn_blocking(move || jobs_older_than(&logs, age).take(most).collect());
+        self.report_later(async { FromAgent::Stored(jobs.await.unwrap_or_default()) });
+    }
+
+    fn forget(&mut self, jobs: Vec<JobId>) {
+        let logs = self.agent.folder.logs();
+        // What cannot be removed now is offered again at the next sweep.
+        self.tasks.spawn_blocking(move || {
+            jobs.iter().for_each(|job| _ = std::fs::remove_dir_all(logs.join(job.to_string())))
+        });
     }
 
     fn read(&mut self, call: CallId, log: LogId, offset: u64) {
@@ -242,7 +325,13 @@ impl<'a> Grants<'a> {
             slot.send(Command::Release);
             self.idle.push(id);
         } else {
-            self.slots.remove(&id);
+            // One that lives removes its own cgroup as it exits.
+            if self.slots.remove(&id).is_none() {
+                let bound = Replay::read(&self.agent.folder.journal(id)).ok().flatten();
+                let _ = bound
+                    .map_or_else(|| self.agent.cgroup.child(id), |replay| replay.binding.cgroup)
+                    .remove();
+            }
             self.agent.folder.remove_slot(id);
         }
     }

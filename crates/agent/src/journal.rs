@@ -7,15 +7,17 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 use weir_api::agent::{Exit, GrantState, Launch, Outcome, encode};
-use weir_api::units::{Micros, now};
+use weir_api::units::Micros;
 
 use crate::link::Binding;
 use crate::process_tree::ProcessId;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Entry {
-    Bound(Binding, ProcessId),
+    Bound(Box<Binding>, ProcessId),
     Started(Launch, Micros),
+    /// The last start did not happen after all.
+    Unstarted,
     Ended(Exit),
 }
 
@@ -49,7 +51,7 @@ impl Journal {
 
 /// What a journal says.
 pub struct Replay {
-    pub binding: Binding,
+    pub binding: Box<Binding>,
     pub supervisor: ProcessId,
     pub state: GrantState,
     started: Micros,
@@ -71,6 +73,7 @@ impl Replay {
                     replay.state.running = None;
                     replay.state.exits.push(exit);
                 }
+                Entry::Unstarted => replay.state.running = None,
                 Entry::Bound(..) => break,
             }
         }
@@ -79,14 +82,7 @@ impl Replay {
 
     pub fn lose_running_task(&mut self) {
         if let Some(launch) = self.state.running.take() {
-            let exit = Exit {
-                launch,
-                started: self.started,
-                ended: now(),
-                outcome: Outcome::Lost,
-                stopped: false,
-                output: None,
-            };
+            let exit = Exit::bare(launch, self.started, Outcome::Lost);
             self.state.exits.push(exit);
         }
     }

@@ -3,25 +3,35 @@
 //! It keeps no state of its own. Each grant has a supervisor, a small process that starts the tasks, outlives
 //! the agent and keeps a journal. On every connection the agent reads those journals and tells the manager.
 
+mod cgroups;
 mod detect;
 mod folder;
+mod gpus;
 mod grants;
+mod health;
 mod journal;
+mod lease;
 mod link;
 mod process_tree;
+pub mod relay;
 mod session;
 mod slot;
 pub mod supervisor;
 
 use std::convert::Infallible;
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
-use weir_api::{Connector, Error, Labels, Resources};
+use weir_api::units::GPU;
+use weir_api::{Code, Connector, Error, Labels, Remote, Resources, users};
 
+use crate::cgroups::Cgroup;
 use crate::folder::Folder;
+use crate::gpus::Gpus;
+use crate::lease::Lease;
 
 /// What stays the same from one connection to the next.
 #[derive(Debug)]
@@ -29,8 +39,13 @@ pub struct Agent {
     folder: Folder,
     name: String,
     incarnation: String,
+    /// Without the GPUs, which come and go.
     resources: Resources,
-    gpus: Vec<String>,
+    gpus: Arc<Gpus>,
+    cgroup: Cgroup,
+    lease: Lease,
+    /// Our own user, unless that is root.
+    only_user: Option<String>,
     labels: Labels,
     /// The limit that tasks get. The agent raises its own, as it has a socket for each grant.
     open_files: u64,
@@ -38,31 +53,61 @@ pub struct Agent {
 
 impl Agent {
     /// The node offers what it detects, except where `declared` says otherwise.
-    pub fn new(folder: &Path, declared: Resources, labels: Labels) -> Result<Self, Error> {
+    pub fn new(folder: &Path, mut declared: Resources, labels: Labels) -> Result<Self, Error> {
         process_tree::check_kernel()?;
-        let resources = detect::complete(declared);
-        let gpus = detect::gpu_names(resources.whole_gpus()?)?;
+        let count = declared.whole_gpus()?;
+        let gpus = Gpus::detect(declared.0.remove(GPU).map(|_| count))?.into();
+        let (resources, cgroup, uid) = (detect::complete(declared), Cgroup::detect(), nix::unistd::geteuid());
+        let only_user = (!uid.is_root()).then(|| users::name_of(uid));
         let prepare = || {
             let folder = Folder::open(folder)?;
-            let (open_files, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
-            setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
+            let (open_files, lease) = (raise_open_files()?, Lease::open(&folder.lease())?);
             let (name, incarnation) = (folder.node_name()?, folder.incarnation()?);
-            Ok(Self { folder, name, incarnation, resources, gpus, labels, open_files })
+            Ok(Self {
+                folder,
+                name,
+                incarnation,
+                resources,
+                gpus,
+                cgroup,
+                lease,
+                only_user,
+                labels,
+                open_files,
+            })
         };
         prepare().map_err(|cause: std::io::Error| Error::file("prepare", folder, cause))
     }
 
     /// Serves the manager, dialling again whenever the connection breaks. Returns only if it is refused.
-    pub async fn run(&self, manager: &Connector) -> Result<Infallible, Error> {
+    pub async fn run(&self, manager: &Connector, on_welcome: impl Fn()) -> Result<Infallible, Error> {
+        let mut last_cause = None;
         loop {
-            match session::run(self, manager).await {
+            let Err(end) = session::run(self, manager, &on_welcome).await;
+            match end {
                 session::End::Refused(error) => return Err(error),
-                session::End::Broken(cause) => tracing::warn!("lost the manager: {cause}"),
+                // An outage is told once, and not at every try.
+                session::End::Broken(cause) if last_cause.replace(cause.clone()).as_ref() != Some(&cause) => {
+                    tracing::warn!("lost the manager: {cause}")
+                }
+                session::End::Broken(_) => {}
             }
             // Jitter keeps a large cluster from coming back all at once.
             tokio::time::sleep(Duration::from_millis(fastrand::u64(200..1000))).await;
         }
     }
+}
+
+/// Lets this process open as many files as it may, and returns the limit that it had.
+pub fn raise_open_files() -> std::io::Result<u64> {
+    let (usual, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
+    Ok(usual)
+}
+
+/// Records the name under which the node with this folder has joined a cluster.
+pub fn set_name(folder: &Path, name: &str) -> Result<(), Error> {
+    weir_api::write_private(&folder.join("name"), name.as_bytes())
 }
 
 /// Closes the files that this process inherited, so that it and its children do not hold its starter's pipes
@@ -74,4 +119,23 @@ pub fn close_inherited_files() -> std::io::Result<()> {
     // One of them was the listing's own, and is closed already.
     files.into_iter().filter(|&file| file > 2).for_each(|file| _ = nix::unistd::close(file));
     Ok(())
+}
+
+/// Whether the manager takes these as a node's credentials.
+pub async fn is_accepted(credentials: Remote) -> Result<bool, Error> {
+    match session::dial(&Connector::Remote(credentials)).await {
+        Ok(_) => Ok(true),
+        Err(session::End::Refused(error)) if error.code == Code::Unauthorized => Ok(false),
+        Err(session::End::Refused(error)) => Err(error),
+        Err(session::End::Broken(cause)) => Err(Error::new(Code::Unavailable, cause, "try again")),
+    }
+}
+
+/// Whether the node with this folder has no supervisor alive.
+pub fn is_at_rest(folder: &Path) -> bool {
+    let is_alive =
+        |folder: &Folder, slot| std::os::unix::net::UnixStream::connect(folder.socket(slot)).is_ok();
+    Folder::open(folder).is_ok_and(|folder| {
+        folder.slots().is_ok_and(|slots| !slots.into_iter().any(|slot| is_alive(&folder, slot)))
+    })
 }

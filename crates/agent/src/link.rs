@@ -6,12 +6,21 @@ use tokio_util::codec::LengthDelimitedCodec;
 use weir_api::agent::{GrantId, MAX_MESSAGE_BYTES, Order};
 use weir_api::text::OsText;
 
+use crate::cgroups::Cgroup;
+use crate::supervisor::Limits;
+
+/// A supervisor outlives upgrades, so a new field needs a default, and an old supervisor will not act on it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Binding {
     pub grant: GrantId,
     pub token: String,
     pub gpus: Vec<String>,
-    pub reserves_memory: bool,
+    pub gpu_variables: Vec<(String, String)>,
+    pub cgroup: Cgroup,
+    pub limits: Limits,
+    pub max_output: u64,
+    pub only_user: Option<String>,
+    pub lease: OsText,
     pub node: String,
     pub incarnation: String,
     pub logs: OsText,
@@ -20,8 +29,10 @@ pub struct Binding {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Command {
-    Bind(Binding),
+    Bind(Box<Binding>),
     Order(Order),
+    /// Stops the running task, which fails for this cause.
+    Fail(String),
     /// The manager has recorded every exit, so the journal can go.
     Release,
 }

@@ -9,6 +9,8 @@ use nix::unistd::Pid;
 use procfs::process::{Process, Stat, all_processes};
 use serde::{Deserialize, Serialize};
 
+use crate::cgroups::Cgroup;
+
 /// Pids are reused, but not with the same start time.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct ProcessId {
@@ -71,8 +73,11 @@ pub fn check_kernel() -> Result<(), weir_api::Error> {
     })
 }
 
-/// Kills what a dead supervisor left behind: the rest of its session, and their descendants.
-pub fn kill_orphans(supervisor: ProcessId) {
+/// Kills what a dead supervisor left behind: all in its cgroup, the rest of its session, and their descendants.
+pub fn kill_orphans(supervisor: ProcessId, cgroup: &Cgroup) {
+    while cgroup.kill() {
+        std::thread::sleep(Duration::from_millis(10));
+    }
     loop {
         let all = processes();
         // A pid is not reused while a session bears its number, so if it has been, nothing was left.

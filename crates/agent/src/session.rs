@@ -1,60 +1,112 @@
 //! One connection to the manager.
 
 use std::error::Error as StdError;
+use std::time::Duration;
 
 use futures_util::{SinkExt, StreamExt};
 use tokio::sync::mpsc;
-use tokio_tungstenite::client_async_with_config;
-use tokio_tungstenite::tungstenite::Message;
+use tokio::time::{Instant, sleep_until, timeout};
 use tokio_tungstenite::tungstenite::protocol::WebSocketConfig;
+use tokio_tungstenite::tungstenite::{self, ClientRequestBuilder, Message};
+use tokio_tungstenite::{WebSocketStream, client_async_with_config};
 use weir_api::agent::*;
-use weir_api::{Connector, Error};
+use weir_api::units::{Micros, uptime};
+use weir_api::users::NODE_HEADER;
+use weir_api::{Code, Connector, Error, Stream};
 
 use crate::Agent;
 use crate::grants::Grants;
 
 const EVENT_QUEUE: usize = 64;
+const LONGEST_SWEEP_PAUSE: Duration = Duration::from_secs(3600);
+const MAX_JOBS_IN_A_SWEEP: usize = 100_000;
 
 pub enum End {
+    /// Dialling again would not help.
     Refused(Error),
     Broken(String),
 }
 
-pub async fn run(agent: &Agent, manager: &Connector) -> End {
-    serve(agent, manager).await.map_or_else(|cause| End::Broken(cause.to_string()), End::Refused)
+impl<E: StdError> From<E> for End {
+    fn from(cause: E) -> Self {
+        Self::Broken(cause.to_string())
+    }
 }
 
-async fn serve(agent: &Agent, manager: &Connector) -> Result<Error, Box<dyn StdError + Send + Sync>> {
+fn refusal(error: Error) -> End {
+    match error.code {
+        Code::Unavailable | Code::Busy | Code::System => End::Broken(error.to_string()),
+        _ => End::Refused(error),
+    }
+}
+
+pub async fn dial(manager: &Connector) -> Result<WebSocketStream<Box<dyn Stream>>, End> {
     let config = WebSocketConfig::default()
         .read_buffer_size(READ_BUFFER_BYTES)
         .max_message_size(Some(MAX_MESSAGE_BYTES))
         .max_frame_size(Some(MAX_MESSAGE_BYTES));
-    let stream = manager.connect().await?;
-    let (mut socket, _) = client_async_with_config(format!("ws://weir{PATH}"), stream, Some(config)).await?;
+    let (stream, secret) = manager.connect().await?;
+    let request = ClientRequestBuilder::new(format!("ws://weir{PATH}").parse()?)
+        .with_header(VERSION_HEADER, VERSION.to_string());
+    let request =
+        secret.into_iter().fold(request, |request, secret| request.with_header(NODE_HEADER, secret));
+    match timeout(LONGEST_SILENCE, client_async_with_config(request, stream, Some(config))).await? {
+        Ok((socket, _)) => Ok(socket),
+        Err(tungstenite::Error::Http(answer)) => {
+            Err(refusal(serde_json::from_slice(answer.body().as_deref().unwrap_or_default())?))
+        }
+        Err(cause) => Err(cause.into()),
+    }
+}
 
+/// Calls `on_welcome` once the manager has taken the node in.
+pub async fn run(
+    agent: &Agent,
+    manager: &Connector,
+    on_welcome: impl Fn(),
+) -> Result<std::convert::Infallible, End> {
+    let dialled = dial(manager).await;
     let (sender, mut events) = mpsc::channel(EVENT_QUEUE);
+    // Also with no manager, as it kills what dead supervisors have left, which no lease would stop.
     let (mut grants, states) = Grants::recover(agent, sender).await?;
-    let mut reports = vec![FromAgent::Hello(Hello {
-        version: VERSION,
+    let mut socket = dialled?;
+    let (mut told, mut answered) = (grants.condition(), uptime());
+    let mut reports = vec![FromAgent::Hello(Box::new(Hello {
+        version: env!("CARGO_PKG_VERSION").into(),
         name: agent.name.clone(),
         incarnation: agent.incarnation.clone(),
-        resources: agent.resources.clone(),
         labels: agent.labels.clone(),
+        only_user: agent.only_user.clone(),
+        enforced: agent.cgroup.enforced(),
+        condition: told.clone(),
         grants: states,
-    })];
-    let mut batch = Vec::new();
+    }))];
+    let renew =
+        |from: Micros, terms: Terms| agent.lease.renew(from + terms.lease, from + terms.lease + terms.grace);
+    let (mut batch, mut heard_at, mut swept_at) = (Vec::new(), Instant::now(), None::<Instant>);
+    let mut beat = std::pin::pin!(sleep_until(heard_at + LONGEST_SILENCE));
     loop {
         if !reports.is_empty() {
-            socket.send(Message::binary(encode(&reports))).await?;
+            timeout(LONGEST_SILENCE, socket.send(Message::binary(encode(&reports)))).await??;
             reports.clear();
         }
         tokio::select! {
             message = socket.next() => {
-                let Message::Binary(bytes) = message.ok_or("it hung up")?? else { continue };
+                let Message::Binary(bytes) = message.ok_or(End::Broken("it hung up".into()))?? else { continue };
+                heard_at = Instant::now();
                 for message in decode::<Vec<ToAgent>>(&bytes)? {
                     match message {
-                        ToAgent::Welcome(Err(refusal)) => return Ok(refusal),
-                        message => grants.obey(message),
+                        ToAgent::Welcome(terms) => {
+                            grants.terms = terms.map_err(refusal)?;
+                            renew(answered, grants.terms)?;
+                            beat.as_mut().reset(heard_at);
+                            on_welcome();
+                        }
+                        ToAgent::Pong(sent_at) => {
+                            answered = sent_at;
+                            renew(answered, grants.terms)?;
+                        }
+                        message => grants.obey(message).await,
                     }
                 }
             }
@@ -63,6 +115,25 @@ async fn serve(agent: &Agent, manager: &Connector) -> Result<Error, Box<dyn StdE
                     grants.hear(event, &mut reports).await?;
                 }
             }
+            () = &mut beat => {
+                if heard_at.elapsed() >= LONGEST_SILENCE {
+                    return Err(End::Broken("it has gone silent".into()));
+                }
+                beat.as_mut().reset(Instant::now() + grants.terms.heartbeat());
+                reports.push(FromAgent::Ping(uptime()));
+                grants.survey_gpus().await;
+                let keep = Duration::from_micros(grants.terms.keep_output);
+                if swept_at.is_none_or(|at| at.elapsed() >= (keep / 2).min(LONGEST_SWEEP_PAUSE)) {
+                    swept_at = Some(Instant::now());
+                    grants.offer_old_output(keep, MAX_JOBS_IN_A_SWEEP);
+                }
+            }
+        }
+        // It goes first, so that the tasks that come back with it are not sent here again.
+        let condition = grants.condition();
+        if condition != told {
+            told = condition.clone();
+            reports.insert(0, FromAgent::Condition(condition));
         }
     }
 }

@@ -2,6 +2,7 @@
 //! with named fields, so that either side can gain fields without the other.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use serde::de::DeserializeOwned;
@@ -9,10 +10,12 @@ use serde::{Deserialize, Serialize};
 
 use crate::text::OsText;
 use crate::units::Micros;
-use crate::{Error, JobId, Labels, Output, Resources};
+use crate::{Error, JobId, Labels, Output, Resources, TerminalSize, Usage};
 
 pub const PATH: &str = "/v1/agent";
+/// Raised only when added fields will not do. It goes in a header, which every version can read.
 pub const VERSION: u32 = 1;
+pub const VERSION_HEADER: &str = "weir-protocol";
 /// Every task has its grant's token in the first. A job manager also has it in the second, as its credentials.
 pub const TASK_TOKEN_VARIABLE: &str = "WEIR_TASK_TOKEN";
 pub const TOKEN_VARIABLE: &str = "WEIR_TOKEN";
@@ -38,6 +41,7 @@ pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> std::io::Result<T> {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Program {
     pub job: JobId,
+    pub user: String,
     pub command: Vec<OsText>,
     pub folder: OsText,
     pub environment: Vec<OsText>,
@@ -51,6 +55,7 @@ pub struct Program {
     /// A client feeds its input and reads its output as it comes.
     pub attached: bool,
     pub is_job_manager: bool,
+    pub terminal: Option<TerminalSize>,
 }
 
 /// How a gang's tasks find each other. A task's index is its rank.
@@ -68,6 +73,9 @@ pub struct TaskSpec {
     pub launch: Launch,
     pub index: u32,
     pub attempt: u32,
+    /// It may be run again, so it must be stopped when the node's lease ends (R8).
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub fenced: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub line: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -95,16 +103,34 @@ pub struct LogId {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Order {
     /// Runs tasks one after another, behind any already there. The first launch brings the program.
-    Launch { program: Option<Arc<Program>>, tasks: Vec<TaskSpec> },
+    Launch {
+        program: Option<Arc<Program>>,
+        tasks: Vec<TaskSpec>,
+    },
     /// Hands back the tasks that have not started.
     TakeBack,
     /// Hands those back too, signals the running task, and kills it after `grace` if that is set.
     /// With `only`, all of that applies to one launch.
-    Stop { signal: i32, grace: Option<Micros>, only: Option<Launch> },
+    Stop {
+        signal: i32,
+        grace: Option<Micros>,
+        only: Option<Launch>,
+    },
     /// Answers once the task's output past `offset` is in its file. With `wait`, there must be some first.
-    Flush { call: CallId, launch: Launch, offset: u64, wait: bool },
+    Flush {
+        call: CallId,
+        launch: Launch,
+        offset: u64,
+        wait: bool,
+    },
+    Resize(TerminalSize),
     /// Answers once the task has taken the bytes.
-    Input { call: CallId, offset: u64, bytes: Bytes, end: bool },
+    Input {
+        call: CallId,
+        offset: u64,
+        bytes: Bytes,
+        end: bool,
+    },
 }
 
 impl Order {
@@ -117,14 +143,38 @@ impl Order {
             }
             Self::Flush { call, .. } => Some(FromAgent::done(call)),
             Self::Input { call, .. } => Some(FromAgent::Answer { call, result: Err("no task runs".into()) }),
-            Self::TakeBack | Self::Stop { .. } => None,
+            Self::TakeBack | Self::Stop { .. } | Self::Resize(_) => None,
         }
     }
 }
 
+/// The part of the policy that nodes apply.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Terms {
+    pub lease: Micros,
+    pub grace: Micros,
+    pub keep_output: Micros,
+    pub max_output: u64,
+    pub max_processes: u32,
+}
+
+impl Terms {
+    pub fn heartbeat(&self) -> Duration {
+        Duration::from_micros(self.lease / 5).clamp(Duration::from_millis(50), Duration::from_secs(3))
+    }
+}
+
+/// Either side hangs up after hearing nothing for this long.
+pub const LONGEST_SILENCE: Duration = Duration::from_secs(10);
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum ToAgent {
-    Welcome(Result<(), Error>),
+    /// Comes first, and again whenever the terms change.
+    Welcome(Result<Terms, Error>),
+    /// Gives back the time of a ping. The node's lease runs from then.
+    Pong(Micros),
+    /// These jobs' output has expired.
+    Forget(Vec<JobId>),
     Grant {
         grant: GrantId,
         resources: Resources,
@@ -156,6 +206,9 @@ pub enum Outcome {
     Exited(i32),
     Signalled(i32),
     TimedOut,
+    OutOfMemory,
+    /// Its node was out of touch for longer than its lease.
+    CutOff,
     /// It was stopped to make room for another job (R6). Only the manager knows this.
     Evicted,
     /// It could not be started, or its output could not be kept.
@@ -187,6 +240,16 @@ pub struct Exit {
     pub stopped: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub output: Option<KeptOutput>,
+    #[serde(default)]
+    pub usage: Usage,
+}
+
+impl Exit {
+    /// For a task that left nothing to report.
+    pub fn bare(launch: Launch, started: Micros, outcome: Outcome) -> Self {
+        let ended = crate::units::now().max(started);
+        Self { launch, started, ended, outcome, stopped: false, output: None, usage: Usage::default() }
+    }
 }
 
 /// All that a node knows of a grant. A launch that is neither here nor running never started.
@@ -199,18 +262,35 @@ pub struct GrantState {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Hello {
-    pub version: u32,
+    pub version: String,
     pub name: String,
     /// Changes when the node may have forgotten what it started, as after a reboot.
     pub incarnation: String,
-    pub resources: Resources,
     pub labels: Labels,
+    pub only_user: Option<String>,
+    pub enforced: Vec<String>,
+    pub condition: Condition,
     pub grants: Vec<GrantState>,
+}
+
+/// What may change about a node while it is connected.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Condition {
+    pub resources: Resources,
+    /// GPUs that it has besides, but that processes outside Weir are using.
+    pub withheld_gpus: u64,
+    /// Why it cannot start tasks.
+    pub fault: Option<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum FromAgent {
-    Hello(Hello),
+    Hello(Box<Hello>),
+    /// With the node's uptime.
+    Ping(Micros),
+    Condition(Condition),
+    /// Jobs whose output here is old enough to have expired.
+    Stored(Vec<JobId>),
     Exit {
         grant: GrantId,
         exit: Exit,

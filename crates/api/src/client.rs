@@ -1,11 +1,13 @@
 //! The client, with a method for each call of the API. [`JobManager`] has those of a job manager.
 
 use bytes::Bytes;
+use http_body_util::BodyExt;
 use hyper::Method;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::connection::{Connection, garbled};
+use crate::admin::*;
+use crate::connection::{Connection, garbled, lost};
 use crate::output::{NEXT_HEADER, Page};
 use crate::*;
 
@@ -24,17 +26,17 @@ pub struct Client(Connection);
 
 impl Clone for Client {
     fn clone(&self) -> Self {
-        Self::new(self.home().clone())
+        Self(Connection::new(self.0.connector.clone()))
     }
 }
 
 impl Client {
     pub fn new(home: Home) -> Self {
-        Self(Connection::new(home))
+        Self(Connection::new(Connector::Home(home)))
     }
 
-    pub fn home(&self) -> &Home {
-        &self.0.connector.0
+    pub fn remote(remote: Remote) -> Self {
+        Self(Connection::new(Connector::Remote(remote)))
     }
 
     pub(crate) async fn get<T: DeserializeOwned>(&mut self, path: &str) -> Result<T, Error> {
@@ -80,6 +82,45 @@ impl Client {
 
     pub async fn nodes(&mut self) -> Result<Vec<Node>, Error> {
         self.get("/v1/nodes").await
+    }
+
+    pub async fn change_nodes(&mut self, change: &NodeChange) -> Result<Vec<Node>, Error> {
+        self.post("/v1/nodes/change", change).await
+    }
+
+    /// For a client with a join token. It is safe to repeat.
+    pub async fn join(&mut self, join: &Join) -> Result<Joined, Error> {
+        self.post("/v1/nodes/join", join).await
+    }
+
+    pub async fn issue_token(&mut self, issue: &Issue) -> Result<Issued, Error> {
+        self.post("/v1/tokens", issue).await
+    }
+
+    pub async fn tokens(&mut self) -> Result<Vec<Token>, Error> {
+        self.get("/v1/tokens").await
+    }
+
+    pub async fn revoke_token(&mut self, id: &str) -> Result<Token, Error> {
+        self.post(&format!("/v1/tokens/{}/revoke", segment(id)), &grants::Done {}).await
+    }
+
+    /// One page, oldest first.
+    pub async fn audit(&mut self, wanted: &AuditQuery) -> Result<Vec<AuditEntry>, Error> {
+        self.get(&format!("/v1/cluster/audit?{}", query(wanted))).await
+    }
+
+    /// Passes a copy of the store to `write`, piece by piece.
+    pub async fn backup(&mut self, mut write: impl FnMut(&[u8]) -> Result<(), Error>) -> Result<(), Error> {
+        let mut body = self.0.begin(Method::GET, "/v1/cluster/backup", None, Bytes::new()).await?.into_body();
+        while let Some(frame) = body.frame().await {
+            frame.map_err(lost)?.data_ref().into_iter().try_for_each(|bytes| write(bytes))?;
+        }
+        Ok(())
+    }
+
+    pub async fn resize(&mut self, id: JobId, size: TerminalSize) -> Result<grants::Done, Error> {
+        self.post(&format!("/v1/jobs/{id}/resize"), &size).await
     }
 
     /// Asks the node's agent, and not the manager.

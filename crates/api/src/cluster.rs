@@ -14,6 +14,11 @@ pub struct Cluster {
     pub home: String,
     pub config: Option<String>,
     pub capacity: Resources,
+    /// Where it is reached over the network, if it is.
+    pub addresses: Vec<String>,
+    /// Who it takes the caller for.
+    pub user: String,
+    pub is_admin: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
@@ -34,6 +39,23 @@ pub struct Group {
 pub enum NodeState {
     Up,
     Down,
+    /// It gets no new tasks, and still has some.
+    Draining,
+    Drained,
+    /// It cannot start tasks, and says why. It comes back by itself once it can.
+    SetAside,
+}
+
+impl NodeState {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Up => "up",
+            Self::Down => "down",
+            Self::Draining => "draining",
+            Self::Drained => "drained",
+            Self::SetAside => "set aside",
+        }
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
@@ -44,12 +66,21 @@ pub struct Node {
     pub held: Resources,
     pub labels: BTreeMap<String, String>,
     pub grants: u64,
+    /// Why it is not up, or offers less than it has.
+    pub reason: Option<String>,
+    /// The limits that it holds tasks to: `memory`, `cpu` and `processes`.
+    pub enforced: Vec<String>,
+    /// Its agent is not root, and runs only this user's tasks.
+    pub only_user: Option<String>,
+    pub version: String,
 }
 
 /// A grant as a node's agent has it.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct NodeGrant {
     pub id: u64,
+    /// The manager adds it, if it has the grant too.
+    pub job: Option<u64>,
     pub gpus: Vec<String>,
     /// How many tasks run or are queued in it.
     pub tasks: u64,

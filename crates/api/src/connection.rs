@@ -1,67 +1,111 @@
-//! HTTP/1.1 over the cluster's Unix socket, where the kernel tells each side who the other is.
+//! HTTP/1.1 over a Unix socket, where the kernel tells each side who the other is, or else over TLS.
 
 use std::fs::File;
 use std::io::{self, ErrorKind};
+use std::os::unix::fs::OpenOptionsExt;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use http_body_util::{BodyExt, Full};
+use hyper::body::Incoming;
 use hyper::client::conn::http1::{self, SendRequest};
 use hyper::{Method, Request, Response};
 use hyper_util::rt::TokioIo;
-use nix::unistd::{Uid, User};
+use nix::unistd::Uid;
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::UnixStream;
 
 use crate::agent::TOKEN_VARIABLE;
-use crate::{Code, Error, Home, MACHINE_SOCKET, short_path};
+use crate::limits::SLOWEST_HEAD;
+use crate::{Code, Error, Home, MACHINE_SOCKET, Remote, short_path, users};
 
 pub const KEY_HEADER: &str = "idempotency-key";
 const PATIENCE: Duration = Duration::from_secs(60);
 const PAUSE: Duration = Duration::from_millis(100);
 const SPEAK_AFTER: u32 = 20;
 
+pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
+
+impl<S: AsyncRead + AsyncWrite + Send + Unpin> Stream for S {}
+
 /// Finds the cluster and opens connections to it.
 #[derive(Clone, Debug)]
-pub struct Connector(pub Home);
+pub enum Connector {
+    /// The manager or the agent in a home, or else its login, or else the cluster that this machine belongs to.
+    Home(Home),
+    Remote(Remote),
+}
 
 impl Connector {
-    pub async fn connect(&self) -> Result<UnixStream, Error> {
-        let home = &self.0;
-        let absent =
-            |cause: &io::Error| matches!(cause.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused);
-        let own = async { UnixStream::connect(short_path(&File::open(&home.path)?, Home::SOCKET)).await };
-        let stream = match own.await {
-            Err(cause) if absent(&cause) && !home.chosen => UnixStream::connect(MACHINE_SOCKET).await,
-            result => result,
+    /// With the secret to present, if the kernel cannot say who we are.
+    pub async fn connect(&self) -> Result<(Box<dyn Stream>, Option<String>), Error> {
+        let remote = match self {
+            Self::Remote(remote) => remote.clone(),
+            Self::Home(home) => match find(home).await? {
+                Ok(stream) => return Ok((Box::new(stream), None)),
+                Err(remote) => remote,
+            },
         };
-        let stream = stream.map_err(|cause| match cause.kind() {
-            _ if absent(&cause) => {
-                let message = format!("no cluster is running in {}", home.path.display());
-                Error::new(Code::NoCluster, message, "start one with `weir up --detach`")
-            }
-            ErrorKind::WouldBlock => lost(cause),
-            _ => Error::file("reach the cluster in", &home.path, cause),
-        })?;
-        // Anyone can listen on a socket, and a submission carries the user's environment.
-        let owner = Uid::from_raw(stream.peer_cred().map_err(lost)?.uid());
-        if owner != Uid::effective() && !owner.is_root() {
-            let name = User::from_uid(owner).ok().flatten().map_or(owner.to_string(), |user| user.name);
-            let message =
-                format!("this machine belongs to a cluster that runs only the tasks of user {name}");
-            let hint = "ask them to stop it, or set WEIR_HOME to start one that overlaps theirs";
-            return Err(Error::new(Code::Forbidden, message, hint));
-        }
-        Ok(stream)
+        Ok((Box::new(remote.connect().await?), Some(remote.secret)))
     }
 }
 
-fn lost(cause: impl std::fmt::Display) -> Error {
+async fn find(home: &Home) -> Result<Result<UnixStream, Remote>, Error> {
+    // Other users may pass through a home, but not list it.
+    let folder = File::options().read(true).custom_flags(nix::libc::O_PATH).open(&home.path);
+    let sockets = match &folder {
+        Ok(folder) => vec![short_path(folder, Home::SOCKET), short_path(folder, Home::AGENT_SOCKET)],
+        Err(cause) if cause.kind() == ErrorKind::NotFound || !home.chosen => Vec::new(),
+        Err(cause) => return Err(Error::file("reach the cluster in", &home.path, cause)),
+    };
+    for socket in &sockets {
+        if let Some(stream) = checked(UnixStream::connect(socket).await, home)? {
+            return Ok(Ok(stream));
+        }
+    }
+    if let Some(remote) =
+        (!sockets.is_empty()).then(|| Remote::load(&home.file(Home::LOGIN))).transpose()?.flatten()
+    {
+        return Ok(Err(remote));
+    } else if !home.chosen
+        && let Some(stream) = checked(UnixStream::connect(MACHINE_SOCKET).await, home)?
+    {
+        return Ok(Ok(stream));
+    }
+    let message = format!("no cluster is running in {}", home.path.display());
+    Err(Error::new(Code::NoCluster, message, "start one with `weir up --detach`"))
+}
+
+/// `None` if nothing listens there.
+fn checked(connected: io::Result<UnixStream>, home: &Home) -> Result<Option<UnixStream>, Error> {
+    let stream = match connected {
+        Ok(stream) => stream,
+        Err(cause) if matches!(cause.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused) => {
+            return Ok(None);
+        }
+        Err(cause) if cause.kind() == ErrorKind::WouldBlock => return Err(lost(cause)),
+        Err(cause) => return Err(Error::file("reach the cluster in", &home.path, cause)),
+    };
+    // Anyone can listen on a socket, and a submission carries the user's environment.
+    let owner = Uid::from_raw(stream.peer_cred().map_err(lost)?.uid());
+    if owner != Uid::effective() && !owner.is_root() {
+        let message = format!(
+            "this machine belongs to a cluster that runs only the tasks of user {}",
+            users::name_of(owner)
+        );
+        let hint = "ask them to stop it, or set WEIR_HOME to start one that overlaps theirs";
+        return Err(Error::new(Code::Forbidden, message, hint));
+    }
+    Ok(Some(stream))
+}
+
+pub fn lost(cause: impl std::fmt::Display) -> Error {
     let message = format!("the connection to the cluster broke: {cause}");
     Error::new(Code::Unavailable, message, "check `weir jobs` before you repeat a submission")
 }
 
 pub fn garbled(cause: impl std::fmt::Display) -> Error {
-    let hint = "restart the cluster with this version of weir";
+    let hint = "use the same version of weir as the manager does";
     Error::new(Code::System, format!("the cluster's answer makes no sense: {cause}"), hint)
 }
 
@@ -79,14 +123,13 @@ impl Key {
 #[derive(Debug)]
 pub struct Connection {
     pub connector: Connector,
-    token: Option<String>,
-    open: Option<SendRequest<Full<Bytes>>>,
+    /// With its secret, and when it was last used.
+    open: Option<(SendRequest<Full<Bytes>>, Option<String>, Instant)>,
 }
 
 impl Connection {
-    pub fn new(home: Home) -> Self {
-        let token = std::env::var(TOKEN_VARIABLE).ok().filter(|token| !token.is_empty());
-        Self { connector: Connector(home), token, open: None }
+    pub fn new(connector: Connector) -> Self {
+        Self { connector, open: None }
     }
 
     pub async fn send(
@@ -96,8 +139,35 @@ impl Connection {
         key: Option<&Key>,
         body: Bytes,
     ) -> Result<Response<Bytes>, Error> {
+        let (head, body) = self.begin(method, path, key, body).await?.into_parts();
+        Ok(Response::from_parts(head, body.collect().await.map_err(lost)?.to_bytes()))
+    }
+
+    /// Returns once the answer's head has come.
+    pub async fn begin(
+        &mut self,
+        method: Method,
+        path: &str,
+        key: Option<&Key>,
+        body: Bytes,
+    ) -> Result<Response<Incoming>, Error> {
+        let (mut connection, secret) = match self.open.take() {
+            // The manager hangs up on an idle one, and must not be doing so just as we send.
+            Some((open, secret, used)) if !open.is_closed() && used.elapsed() < SLOWEST_HEAD / 2 => {
+                (open, secret)
+            }
+            _ => {
+                let (stream, secret) = self.connector.connect().await?;
+                let (connection, driver) = http1::handshake(TokioIo::new(stream)).await.map_err(lost)?;
+                tokio::spawn(driver);
+                (connection, secret)
+            }
+        };
+        let given = std::env::var(TOKEN_VARIABLE)
+            .ok()
+            .filter(|token| !token.is_empty() && matches!(self.connector, Connector::Home(_)));
+        let token = given.or(secret.clone()).map(|token| ("authorization", format!("Bearer {token}")));
         let mut request = Request::builder().method(method).uri(path).header("host", "weir");
-        let token = self.token.as_ref().map(|token| ("authorization", format!("Bearer {token}")));
         for (name, value) in token.into_iter().chain(key.map(|key| (KEY_HEADER, key.0.clone()))) {
             request = request.header(name, value);
         }
@@ -107,23 +177,15 @@ impl Connection {
                 format!("check {TOKEN_VARIABLE} and the key"),
             )
         })?;
-        let mut connection = match self.open.take() {
-            Some(connection) if !connection.is_closed() => connection,
-            _ => {
-                let stream = TokioIo::new(self.connector.connect().await?);
-                let (connection, driver) = http1::handshake(stream).await.map_err(lost)?;
-                tokio::spawn(driver);
-                connection
-            }
-        };
         connection.ready().await.map_err(lost)?;
-        let (head, body) = connection.send_request(request).await.map_err(lost)?.into_parts();
-        let body = body.collect().await.map_err(lost)?.to_bytes();
-        self.open = Some(connection);
-        if !head.status.is_success() {
-            return Err(serde_json::from_slice(&body).unwrap_or_else(|_| garbled(head.status)));
+        let response = connection.send_request(request).await.map_err(lost)?;
+        self.open = Some((connection, secret, Instant::now()));
+        let status = response.status();
+        if !status.is_success() {
+            let body = response.into_body().collect().await.map_err(lost)?.to_bytes();
+            return Err(serde_json::from_slice(&body).unwrap_or_else(|_| garbled(status)));
         }
-        Ok(Response::from_parts(head, body))
+        Ok(response)
     }
 }
 
@@ -138,7 +200,7 @@ pub async fn patiently<T>(
     loop {
         let began = Instant::now();
         let error = match request().await {
-            Err(error) if matches!(error.code, Code::NoCluster | Code::Unavailable) => error,
+            Err(error) if matches!(error.code, Code::NoCluster | Code::Unavailable | Code::Busy) => error,
             result => return result,
         };
         // A request that stayed open for a while had reached the cluster, so this is a new outage.

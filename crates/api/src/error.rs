@@ -18,6 +18,8 @@ pub enum Code {
     WrongMethod,
     /// The token is not valid.
     Unauthorized,
+    /// The other end is not the manager that the token names. Only a client says this.
+    WrongCertificate,
     Forbidden,
     /// The job does not hold that grant.
     NoGrant,

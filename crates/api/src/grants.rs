@@ -258,6 +258,15 @@ pub struct Closing {
     pub failure: Option<String>,
 }
 
+/// Lets a job's own processes talk across machines: both ends present this certificate, and trust no other.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Identity {
+    /// The certificate and its key, in PEM. Weir keeps no copy.
+    pub pem: String,
+    /// Where nodes may reach the caller.
+    pub hosts: Vec<String>,
+}
+
 /// The answer to a call that has nothing to tell.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 pub struct Done {}

@@ -1,7 +1,9 @@
 //! Where a cluster keeps its state, and where clients find it.
 
 use std::fs::File;
+use std::io::{self, Write};
 use std::os::fd::AsRawFd;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use crate::Error;
@@ -18,6 +20,8 @@ pub struct Home {
 
 impl Home {
     pub const SOCKET: &str = "weir.sock";
+    pub const AGENT_SOCKET: &str = "agent.sock";
+    pub const LOGIN: &str = "login.json";
 
     pub fn from_env() -> Result<Self, Error> {
         let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
@@ -43,4 +47,21 @@ impl Home {
 /// A path to `name` in an open folder that fits a socket address, which holds only 108 bytes.
 pub fn short_path(folder: &File, name: impl AsRef<Path>) -> PathBuf {
     Path::new(&format!("/proc/self/fd/{}", folder.as_raw_fd())).join(name)
+}
+
+/// Replaces a file with one that only its owner can read, whole or not at all.
+pub fn write_private(path: &Path, contents: &[u8]) -> Result<(), Error> {
+    let draft = path.with_added_extension("new");
+    let write = || {
+        let _ = std::fs::remove_file(&draft);
+        let mut file = File::options().write(true).create_new(true).mode(0o600).open(&draft)?;
+        file.write_all(contents).and_then(|()| file.sync_all())?;
+        std::fs::rename(&draft, path)?;
+        path.parent().map_or(io::Result::Ok(()), |folder| File::open(folder)?.sync_all())
+    };
+    // So a cluster still starts when its disk is full.
+    if std::fs::read(path).is_ok_and(|old| old == contents) {
+        return Ok(());
+    }
+    write().map_err(|cause| Error::file("write", path, cause))
 }

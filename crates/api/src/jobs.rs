@@ -59,9 +59,38 @@ pub struct Submission {
     pub park: bool,
     /// A client follows the job and feeds it input. The job is cancelled if that client goes away.
     pub attached: bool,
+    /// Give an attached task a terminal of this size, and not pipes.
+    pub terminal: Option<TerminalSize>,
     /// Its task opens jobs of its own. It starts only when that leaves room for their tasks, and has credentials
     /// for those jobs alone in `WEIR_TOKEN`.
     pub job_manager: bool,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct TerminalSize {
+    #[schema(maximum = 65_535)]
+    pub rows: u16,
+    #[schema(maximum = 65_535)]
+    pub columns: u16,
+}
+
+/// What tasks that have ended used.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Usage {
+    pub cpu_seconds: f64,
+    /// Of any one task, in bytes.
+    pub peak_memory: u64,
+    /// Some of their output was past the policy's `max_output`, and was not kept.
+    pub output_cut: bool,
+}
+
+impl Usage {
+    pub fn add(&mut self, other: Self) {
+        self.cpu_seconds += other.cpu_seconds;
+        self.peak_memory = self.peak_memory.max(other.peak_memory);
+        self.output_cut |= other.output_cut;
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
@@ -161,6 +190,7 @@ pub struct Job {
     pub opened: bool,
     /// The job whose task opened it.
     pub parent: Option<u64>,
+    pub usage: Usage,
     pub submitted_at: f64,
     pub started_at: Option<f64>,
     pub ended_at: Option<f64>,
@@ -193,6 +223,7 @@ pub struct Task {
     pub reason: Option<Reason>,
     pub started_at: f64,
     pub ended_at: Option<f64>,
+    pub usage: Option<Usage>,
 }
 
 /// A place among a job's attempts and their output. The default is the start.
@@ -258,6 +289,18 @@ pub enum Action {
     Kill,
     /// SIGINT, as from a terminal: a task may catch it and go on.
     Interrupt,
+}
+
+impl Action {
+    pub fn past_tense(self) -> &'static str {
+        match self {
+            Self::Hold => "held",
+            Self::Release => "released",
+            Self::Cancel => "cancelled",
+            Self::Kill => "killed",
+            Self::Interrupt => "interrupted",
+        }
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]

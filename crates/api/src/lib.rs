@@ -1,5 +1,6 @@
 //! What Weir's parts say to each other, and the client that says it. Nothing here knows the scheduler.
 
+pub mod admin;
 pub mod agent;
 mod array;
 mod client;
@@ -13,17 +14,21 @@ mod jobs;
 pub mod limits;
 pub mod output;
 mod pattern;
+mod remote;
 mod resources;
+pub mod serving;
 pub mod text;
 pub mod units;
+pub mod users;
 
 pub use array::Array;
 pub use client::Client;
 pub use cluster::*;
-pub use connection::{Connector, KEY_HEADER, Key, patiently};
+pub use connection::{Connector, KEY_HEADER, Key, Stream, patiently};
 pub use error::{Code, Error};
-pub use home::{Home, MACHINE_SOCKET, short_path};
+pub use home::{Home, MACHINE_SOCKET, short_path, write_private};
 pub use job_manager::JobManager;
 pub use jobs::*;
 pub use pattern::{LINE_PLACEHOLDER, PatternValues, expand_pattern};
+pub use remote::{BUILT_IN_NAME, Remote, digest, new_secret, tls_provider};
 pub use resources::{Labels, Resources};

@@ -1,5 +1,7 @@
 //! The limits on input. `docs/commands.md` lists them for users.
 
+use std::time::Duration;
+
 pub const MAX_TASKS: u64 = 10_000_000;
 /// A command's arguments together. Linux refuses any one argument over 128 KiB.
 pub const MAX_COMMAND_BYTES: usize = 1 << 20;
@@ -26,8 +28,20 @@ pub const MAX_DURATION_SECONDS: u64 = 100 * 365 * 86_400;
 pub const MAX_GANG: u32 = 10_000;
 /// Any body but a submission.
 pub const MAX_SMALL_BODY_BYTES: usize = 4 << 20;
-/// Requests that stay open, in the cluster and on one job's events.
-pub const MAX_STREAMS: usize = 16_384;
+/// Items in a body's lists and objects together. Each takes more memory than its text does.
+pub const MAX_ITEMS_IN_A_BODY: usize = 2_000_000;
+/// Bodies that are being read or acted on, of one user and of all.
+pub const MAX_BODIES_OF_A_USER_BYTES: usize = MAX_BODY_BYTES;
+pub const MAX_BODIES_BYTES: usize = 2 * MAX_BODY_BYTES;
+pub const MAX_HEAD_BYTES: usize = 64 << 10;
+/// How long a connection may take over a request's head, or sit idle. A body gets a second more for each MiB.
+pub const SLOWEST_HEAD: Duration = Duration::from_secs(20);
+pub const MAX_CONNECTIONS_OF_A_USER: usize = 4_096;
+/// Connections over the network that have shown no credentials yet, from one address and from all.
+pub const MAX_STRANGERS_FROM_AN_ADDRESS: usize = 512;
+pub const MAX_STRANGERS: usize = 8_192;
+/// Requests that stay open, of one user and on one job's events.
+pub const MAX_STREAMS: usize = 4_000;
 pub const MAX_EVENT_STREAMS: usize = 16;
 pub const MAX_EVENT_WAIT_SECONDS: f64 = 60.0;
 pub const MAX_EVENTS_IN_A_PAGE: usize = 2_000;

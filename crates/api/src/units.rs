@@ -18,6 +18,12 @@ pub fn now() -> Micros {
     jiff::Timestamp::now().as_microsecond().max(0) as Micros
 }
 
+/// Time since the machine started, with any that it spent asleep. Setting the clock does not move it.
+pub fn uptime() -> Micros {
+    let time = nix::time::ClockId::CLOCK_BOOTTIME.now().expect("Linux has this clock");
+    Duration::from(time).as_micros() as Micros
+}
+
 pub fn seconds(micros: Micros) -> f64 {
     micros as f64 / 1e6
 }

@@ -12,6 +12,7 @@ use crate::document::{Document, amount, amounts, duration, positive_duration};
 use crate::source::Source;
 
 const MAX_WEIGHT: f64 = 1e12;
+const DAY: Micros = 86_400 * SECOND;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Config {
@@ -24,6 +25,14 @@ pub struct Config {
     pub lease: Micros,
     /// How long a job manager may leave a grant with no task.
     pub idle_after: Micros,
+    /// How long after a job's end its output, and then its record, are kept.
+    pub keep_output: Micros,
+    pub keep_history: Micros,
+    /// For each attempt at a task.
+    pub max_output: u64,
+    pub max_processes: u32,
+    /// Users and `@` Unix groups.
+    admins: Vec<String>,
     preemptible: BTreeMap<String, bool>,
 }
 
@@ -36,6 +45,11 @@ impl Default for Config {
             default_mem: 0,
             lease: 900 * SECOND,
             idle_after: 60 * SECOND,
+            keep_output: 30 * DAY,
+            keep_history: 730 * DAY,
+            max_output: 1 << 30,
+            max_processes: 16_384,
+            admins: Vec::new(),
             preemptible: BTreeMap::new(),
         }
     }
@@ -63,9 +77,27 @@ impl Config {
 
     /// The same, for a user who may be listed by way of a Unix group.
     pub fn group_of_member(&self, user: &str, is_in_unix_group: impl Fn(&str) -> bool) -> String {
-        let is_user = |member: &String| member.strip_prefix('@').map_or(member == user, &is_in_unix_group);
-        let listed = self.members.iter().find(|(_, members)| members.iter().any(is_user));
+        let listed = self.members.iter().find(|(_, members)| lists(members, user, &is_in_unix_group));
         listed.map_or(user, |(group, _)| group).into()
+    }
+
+    /// A group with no members has its parent's. At the top it has none, unless it is the user's own (R9).
+    pub fn is_member(&self, group: &str, user: &str, is_in_unix_group: impl Fn(&str) -> bool) -> bool {
+        let mut lineage = std::iter::successors(Some(group), |name| parent_name(name));
+        match lineage.find_map(|name| self.members.iter().find(|(listed, _)| listed == name)) {
+            Some((_, members)) => lists(members, user, is_in_unix_group),
+            None => {
+                group.split('/').next() == Some(user) && self.group_of_member(user, is_in_unix_group) == user
+            }
+        }
+    }
+
+    pub fn is_admin(&self, user: &str, is_in_unix_group: impl Fn(&str) -> bool) -> bool {
+        lists(&self.admins, user, is_in_unix_group)
+    }
+
+    pub fn has_admins(&self) -> bool {
+        !self.admins.is_empty()
     }
 
     pub(crate) fn check(source: &Source, document: &Document) -> Result<Self, Error> {
@@ -93,6 +125,17 @@ impl Config {
             idle_after: source
                 .check_if_set(&table.idle_after, positive_duration)?
                 .unwrap_or(defaults.idle_after),
+            keep_output: source
+                .check_if_set(&table.keep_output, positive_duration)?
+                .unwrap_or(defaults.keep_output),
+            keep_history: source
+                .check_if_set(&table.keep_history, positive_duration)?
+                .unwrap_or(defaults.keep_history),
+            max_output: source
+                .check_if_set(&table.max_output, |value| amount(MEM, value))?
+                .unwrap_or(defaults.max_output),
+            max_processes: table.max_processes.map_or(defaults.max_processes, Into::into),
+            admins: table.admins.clone(),
             preemptible: listed
                 .iter()
                 .filter_map(|(name, group)| Some((name.get_ref().clone(), group.preemptible?)))
@@ -101,6 +144,10 @@ impl Config {
             default_mem: source.check_if_set(&table.default_mem, |value| amount(MEM, value))?.unwrap_or(0),
         })
     }
+}
+
+fn lists(members: &[String], user: &str, is_in_unix_group: impl Fn(&str) -> bool) -> bool {
+    members.iter().any(|member| member.strip_prefix('@').map_or(member == user, &is_in_unix_group))
 }
 
 /// A capacity and demands, for `weir quota`.

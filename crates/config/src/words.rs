@@ -26,7 +26,14 @@ pub fn refusal(refusal: &Refusal) -> Error {
         Refusal::AsksForNothing => {
             Error::invalid("the tasks ask for no resources", "ask for some, such as --cpus 0.1")
         }
-        Refusal::NoNodes => cannot_fit("the cluster has no nodes".into(), "add a node"),
+        Refusal::NoNodes => cannot_fit(
+            "the cluster has no nodes".into(),
+            "add one with the line that `weir token join` prints",
+        ),
+        Refusal::NoNodeHasLabels(labels) if labels.is_empty() => cannot_fit(
+            "every node runs only another user's tasks".into(),
+            "start an agent as root or as yourself",
+        ),
         Refusal::NoNodeHasLabels(labels) => cannot_fit(
             format!("no node has the labels {}", show_labels(labels)),
             "see `weir nodes` for the labels",
@@ -73,7 +80,7 @@ pub fn refusal(refusal: &Refusal) -> Error {
             format!(
                 "the room that the tasks need is held by {managers} job managers, which all wait for room"
             ),
-            "submit such jobs with --job-manager, so that each starts only when there is room for its tasks",
+            "submit such jobs with --job-manager, so that each waits for room; if executors nest, cap the outer one",
         ),
         Refusal::TooManyResourceNames => {
             let message = format!("the cluster would have more than {MAX_RESOURCE_NAMES} kinds of resource");
@@ -90,7 +97,9 @@ pub fn refusal(refusal: &Refusal) -> Error {
 pub fn wait(wait: &Wait) -> Reason {
     match wait {
         Wait::Impossible(cause) => Reason::new("cannot_fit", refusal(cause).message),
-        Wait::NodesDown => Reason::new("nodes_down", "the nodes that could run it are down"),
+        Wait::NodesDown => {
+            Reason::new("nodes_down", "the nodes that could run it are down, drained or set aside")
+        }
         Wait::AtMax { group, resource, held, max } => {
             let (held, max) = (show_amount(resource, *held), show_resource(resource, *max));
             Reason::new("group_max", format!("group `{group}` holds {held} of its max of {max}"))

@@ -9,7 +9,7 @@ use crate::queue::ClassId;
 use crate::room::{Memo, RoomIndex};
 use crate::shapes::Site;
 use crate::vector::{Catalog, Vector};
-use crate::{GrantId, Labels, NodeId, Time};
+use crate::{GrantId, Labels, NodeId, OWNER_LABEL, Time};
 
 #[derive(Debug)]
 pub struct NodeKind {
@@ -20,8 +20,9 @@ pub struct NodeKind {
 }
 
 impl NodeKind {
-    pub fn has(&self, labels: &Labels) -> bool {
-        labels.iter().all(|(key, value)| self.labels.get(key) == Some(value))
+    fn is_at(&self, site: &Site) -> bool {
+        site.labels.iter().all(|(key, value)| self.labels.get(key) == Some(value))
+            && self.labels.get(OWNER_LABEL).is_none_or(|owner| site.owner.as_ref() == Some(owner))
     }
 }
 
@@ -141,7 +142,7 @@ impl Nodes {
     pub fn kinds_at<'a>(&'a self, site: &'a Site) -> impl Iterator<Item = (&'a NodeKind, u64, u64)> + Clone {
         let any = self.kinds.iter().filter(|kind| site.nodes.is_empty() && kind.known > 0);
         let named = site.nodes.iter().map(|&id| (self.kind(id), 1, u64::from(self.list[id as usize].up)));
-        any.map(|kind| (kind, kind.known, kind.up)).chain(named).filter(|(kind, ..)| kind.has(&site.labels))
+        any.map(|kind| (kind, kind.known, kind.up)).chain(named).filter(|(kind, ..)| kind.is_at(site))
     }
 
     /// What could be granted now, holds aside.
@@ -170,7 +171,7 @@ impl Nodes {
         let kind = self.kind(id);
         self.list[id as usize].up
             && resources.fits_in(&kind.capacity)
-            && kind.has(&site.labels)
+            && kind.is_at(site)
             && (site.nodes.is_empty() || site.nodes.contains(&id))
     }
 
@@ -182,7 +183,7 @@ impl Nodes {
         memo: &mut Memo,
         mut accepts: impl FnMut(NodeId) -> bool,
     ) -> Option<NodeId> {
-        let mut allows = |id| self.kind(id).has(&site.labels) && accepts(id);
+        let mut allows = |id| self.kind(id).is_at(site) && accepts(id);
         if !site.nodes.is_empty() {
             let has_room = |id: NodeId| {
                 resources.iter().all(|(r, amount)| amount <= index.free_at(self.list[id as usize].place, r))

@@ -34,6 +34,7 @@ pub struct Pass {
     /// Where the next search for room to hold begins.
     pub next_node: usize,
     searches: bool,
+    pub is_calm: bool,
     next_search_at: Time,
     steps: Cell<usize>,
     wake_at: Cell<Option<Time>>,
@@ -69,6 +70,7 @@ impl Scheduler {
         self.pass.searches = self.now >= self.pass.next_search_at;
         self.pass.steps.set(0);
         self.pass.wake_at.set(None);
+        self.pass.is_calm = self.awaits_nodes();
         self.wake_at(self.pass.next_search_at);
 
         self.start_claimants(out);

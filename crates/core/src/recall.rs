@@ -50,7 +50,7 @@ struct Paper<'a> {
 
 impl Scheduler {
     pub(crate) fn recall_lasting_grants(&mut self, out: &mut Effects) {
-        if self.lasting.leaving.is_empty() {
+        if self.lasting.leaving.is_empty() || self.pass.is_calm {
             return;
         } else if self.now < self.lasting.next_review_at {
             return self.wake_at(self.lasting.next_review_at);

@@ -19,6 +19,8 @@ use crate::turns::Turns;
 use crate::vector::{Catalog, Vector};
 use crate::*;
 
+const TIME_TO_REPORT: Time = 30 * SECOND;
+
 #[derive(Debug)]
 pub struct Scheduler {
     pub(crate) now: Time,
@@ -45,6 +47,8 @@ pub struct Scheduler {
     pub(crate) gangs: FxHashMap<RequestId, Vec<GrantId>>,
     pub(crate) lasting: Lasting,
     pub(crate) managers: BTreeMap<GrantId, Manager>,
+    /// Until then, nodes that have grants from before a restart may still be reporting in.
+    calm_until: Time,
     pub(crate) pass: Pass,
 }
 
@@ -74,6 +78,7 @@ impl Scheduler {
             gangs: FxHashMap::default(),
             lasting: Lasting::default(),
             managers: BTreeMap::new(),
+            calm_until: 0,
             pass: Pass::default(),
         }
     }
@@ -124,6 +129,7 @@ impl Scheduler {
                 self.charge(self.requests[&request].class, 1);
                 self.enter_grant(grant, request, node, (since, safe_until), standing);
                 self.nodes.list[node as usize].shrunk = true;
+                self.calm_until = self.now + TIME_TO_REPORT;
             }
             Input::PastUse(past) => self.tree.restore_use(self.now, past),
             Input::Tick => self.tick(out),
@@ -177,6 +183,16 @@ impl Scheduler {
         self.settle_guards();
         self.tree.settle_quotas(self.catalog.len());
         self.tree.settle_order(self.now);
+    }
+
+    /// Quotas are too small while nodes are yet to report in, so nothing is taken back on their account.
+    pub(crate) fn awaits_nodes(&self) -> bool {
+        let awaits =
+            self.now < self.calm_until && self.nodes.list.iter().any(|node| !node.up && !node.used.is_zero());
+        if awaits {
+            self.wake_at(self.calm_until);
+        }
+        awaits
     }
 
     fn judge_all_classes(&mut self) {

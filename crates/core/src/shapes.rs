@@ -19,6 +19,7 @@ pub type ShapeId = usize;
 /// Where a request may run.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Site {
+    pub owner: Option<String>,
     pub labels: Labels,
     /// If there are none, any node will do.
     pub nodes: BTreeSet<NodeId>,
@@ -26,7 +27,11 @@ pub struct Site {
 
 impl Site {
     pub fn of(ask: &Ask) -> Self {
-        Self { labels: ask.labels.clone(), nodes: ask.nodes.iter().copied().collect() }
+        Self {
+            owner: ask.owner.clone(),
+            labels: ask.labels.clone(),
+            nodes: ask.nodes.iter().copied().collect(),
+        }
     }
 }
 

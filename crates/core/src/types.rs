@@ -21,6 +21,8 @@ pub type NodeId = u32;
 /// No amount, weight or cluster total may be larger, so that products of two fit in 128 bits.
 pub const MAX_AMOUNT: u64 = 1 << 62;
 pub const MAX_RESOURCE_NAMES: usize = 256;
+/// A node with this label runs only the requests whose `owner` it names.
+pub const OWNER_LABEL: &str = "weir.owner";
 
 /// What each grant of a request must be, and on whose account.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -33,6 +35,7 @@ pub struct Ask {
     pub nodes: Vec<NodeId>,
     /// The nodes to try first. It never waits for them.
     pub preferred: Vec<NodeId>,
+    pub owner: Option<String>,
     pub role: Role,
     pub priority: i32,
     /// How many grants it needs at once, if they must all come together (R5).

@@ -54,7 +54,7 @@ impl Scheduler {
     pub(crate) fn find_victims(&self, id: ClassId) -> Option<Plan> {
         let class = &self.classes[id];
         let has_quota = self.own_share(class).has_quota_for(&class.need);
-        let has_targets = !self.preemptible.is_empty() || !self.claims.is_empty();
+        let has_targets = !(self.pass.is_calm || (self.preemptible.is_empty() && self.claims.is_empty()));
         if !has_targets || self.now < self.may_reclaim_at(id) || !(has_quota || self.holds.contains_key(&id))
         {
             return None;

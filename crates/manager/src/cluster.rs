@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::mem::take;
 use std::sync::Arc;
 
-use weir_api::agent::GrantId;
+use weir_api::agent::{GrantId, Terms};
 use weir_api::grants::Opened;
 use weir_api::limits::MAX_GROUPS;
 use weir_api::text::count;
@@ -19,8 +19,8 @@ use crate::intake::NewJob;
 use crate::links::Links;
 use crate::outside::Outside;
 use crate::replies::Replies;
-use crate::store::{Counters, Record, Store};
-use crate::tokens::Signer;
+use crate::store::{Counters, Facts, Record, Store};
+use crate::tokens::{Signer, Tokens};
 use crate::{outcome, stopping};
 
 pub struct Cluster {
@@ -28,6 +28,7 @@ pub struct Cluster {
     pub batch: Batch,
     pub outside: Outside,
     pub replies: Replies,
+    pub tokens: Tokens,
     config: Arc<Config>,
     /// The groups that were made by submitting to them, and not by the configuration.
     made_groups: BTreeSet<String>,
@@ -41,6 +42,7 @@ impl Cluster {
         let counters = store.counters()?;
         let mut broker =
             Broker::new(&config.rules, counters.next_grant, Signer::new(store.signing_key()?), links);
+        broker.set_terms(terms(&config));
         let mut batch = Batch::new(config.grace, config.lease);
         let mut outside = Outside::new(config.clone(), broker.now);
         let made_groups = store.groups()?;
@@ -71,6 +73,7 @@ impl Cluster {
             batch,
             outside,
             replies: Replies::default(),
+            tokens: Tokens::new(store.tokens()?),
             config,
             made_groups,
             counters,
@@ -90,6 +93,7 @@ impl Cluster {
 
     pub fn configure(&mut self, config: Arc<Config>) {
         self.broker.configure(config.rules.clone());
+        self.broker.set_terms(terms(&config));
         (self.batch.grace, self.batch.attachments.lease) = (config.grace, config.lease);
         self.outside.config = config.clone();
         self.config = config;
@@ -106,6 +110,7 @@ impl Cluster {
 
     /// Acts on everything that has come in, and returns what must be on disk before anyone hears of it.
     pub fn decide(&mut self, store: &Store) -> Vec<Record> {
+        self.broker.pass_fences();
         self.act(store);
         self.broker.tick();
         self.act(store);
@@ -114,6 +119,7 @@ impl Cluster {
         self.batch.take_records(&mut records);
         self.outside.take_records(&mut records);
         self.replies.take_records(&mut records);
+        records.append(&mut self.tokens.records);
         // Use is stored when a job ends, and otherwise now and then: it changes with every grant.
         let job_ended = records
             .iter()
@@ -156,7 +162,7 @@ impl Cluster {
     }
 
     pub fn submit(&mut self, job: NewJob, store: &Store) -> Result<Submitted, Error> {
-        let (mut awaited, group) = (Vec::new(), job.facts.group.clone());
+        let (mut awaited, facts, may_make_group) = (Vec::new(), job.facts.clone(), job.may_make_group);
         for &earlier in &job.facts.after {
             self.check_job(earlier)?;
             match self.outline(earlier) {
@@ -164,12 +170,12 @@ impl Cluster {
                 None => check_succeeded(earlier, store)?,
             }
         }
-        let (id, group_is_new) = self.enter(&group, |cluster, id| {
+        let (id, group_is_new) = self.enter(&facts, may_make_group, |cluster, id| {
             cluster.batch.submit(id, job, &mut cluster.broker)?;
             cluster.batch.run_after(id, awaited);
             Ok(id)
         })?;
-        Ok(Submitted { id, group, group_is_new })
+        Ok(Submitted { id, group: facts.group.clone(), group_is_new })
     }
 
     /// Opens a job for an outside job manager, which runs in the grant `manager` if it is a task.
@@ -181,9 +187,9 @@ impl Cluster {
         } else if let Some(parent) = job.facts.parent.filter(|&parent| self.outline(parent).is_none()) {
             return Err(crate::outside::has_ended(parent));
         }
-        let group = job.facts.group.clone();
-        let (opened, _) = self.enter(&group, |cluster, id| {
-            cluster.broker.add_group(&group);
+        let facts = job.facts.clone();
+        let (opened, _) = self.enter(&facts, job.may_make_group, |cluster, id| {
+            cluster.broker.add_group(&facts.group);
             Ok(cluster.outside.open(id, job, manager, cluster.broker.now))
         })?;
         Ok(opened)
@@ -192,13 +198,14 @@ impl Cluster {
     /// Gives a new job its id and its group, if `take` succeeds. Also says whether the group is new.
     fn enter<T>(
         &mut self,
-        group: &str,
+        Facts { group, user, .. }: &Facts,
+        may_make_group: bool,
         take: impl FnOnce(&mut Self, JobId) -> Result<T, Error>,
     ) -> Result<(T, bool), Error> {
         if self.broker.closing {
             return Err(stopping());
         }
-        let lineage = std::iter::successors(Some(group), |name| parent_name(name));
+        let lineage = std::iter::successors(Some(group.as_str()), |name| parent_name(name));
         let new_groups: Vec<_> = lineage.filter(|name| !self.has_group(name)).map(String::from).collect();
         if !new_groups.is_empty()
             && self.made_groups.len() + self.config.rules.groups().len() + new_groups.len() > MAX_GROUPS
@@ -206,12 +213,24 @@ impl Cluster {
             let message = format!("a new group `{group}` would make more than {MAX_GROUPS}");
             return Err(Error::new(Code::TooLarge, message, "use one that `weir groups` shows"));
         }
+        if !new_groups.is_empty() && !may_make_group {
+            let hint = "use one that `weir groups` shows; only an administrator creates groups";
+            return Err(Error::new(Code::Forbidden, format!("there is no group `{group}`"), hint));
+        }
         let taken = take(self, self.counters.next_job)?;
         self.counters.next_job += 1;
         self.made_groups.extend(new_groups.iter().cloned());
         let group_is_new = !new_groups.is_empty();
+        if group_is_new && group != user {
+            self.audit(user, format!("created group {group}"));
+        }
         self.records.extend(new_groups.into_iter().map(Record::Group));
         Ok((taken, group_is_new))
+    }
+
+    /// Records what an administrator did, in the commit that does it.
+    pub fn audit(&mut self, user: &str, action: String) {
+        self.records.push(Record::Audit { at: weir_api::units::now(), user: user.into(), action });
     }
 
     fn has_group(&self, name: &str) -> bool {
@@ -244,6 +263,11 @@ impl Cluster {
         }
         Ok(jobs)
     }
+}
+
+fn terms(config: &Config) -> Terms {
+    let &Config { lease, grace, keep_output, max_output, max_processes, .. } = config;
+    Terms { lease, grace, keep_output: keep_output.min(config.keep_history), max_output, max_processes }
 }
 
 /// Refuses a dependency on a job that has ended in any other way.

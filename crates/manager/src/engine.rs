@@ -1,14 +1,15 @@
 //! The engine thread: take whatever has arrived, decide, commit once, and only then tell anyone (R8).
 //! While one commit syncs the next batch gathers, so a slow disk makes batches larger and not more frequent.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot, watch};
 use weir_api::Error;
-use weir_api::units::now;
 use weir_config::Config;
 
+use crate::clock::now;
 use crate::cluster::Cluster;
 use crate::links::Links;
 use crate::store::Store;
@@ -35,7 +36,11 @@ impl Engine {
     ) -> Result<Self, Error> {
         let cluster = Cluster::restore(&store, config, links)?;
         let (calls, inbox) = mpsc::channel();
-        let run = move || drop(phase.send_replace(Phase::Stopped(run(cluster, store, &inbox))));
+        // Also in a debug build: a restart recovers from the store, and half a manager does not.
+        let run = move || {
+            let result = catch_unwind(AssertUnwindSafe(|| run(cluster, store, &inbox)));
+            phase.send_replace(Phase::Stopped(result.unwrap_or_else(|_| std::process::abort())));
+        };
         let thread = std::thread::Builder::new().name("engine".into()).spawn(run);
         thread.map_err(|cause| Error::system("start the engine", cause))?;
         Ok(Self { calls, room: Arc::new(Semaphore::new(MAX_WAITING_CALLS)) })

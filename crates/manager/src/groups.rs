@@ -1,20 +1,53 @@
-//! The group that a job goes to when it names none (R9).
+//! Who a caller is, and which groups they may use (R9).
 
-use std::ffi::CString;
+use std::sync::OnceLock;
 
-use nix::unistd::{Group, User, getgrouplist};
+use weir_api::text::check_group_name;
+use weir_api::{Code, Error, users};
 use weir_config::Config;
 
-use crate::Account;
-
-/// The first group in the configuration that lists the user, or else a group of their own.
-pub fn default_group(config: &Config, account: &Account) -> String {
-    let unix_groups = std::cell::LazyCell::new(|| unix_groups(account).unwrap_or_default());
-    config.group_of_member(&account.name, |wanted| unix_groups.iter().any(|name| name == wanted))
+#[derive(Debug)]
+pub struct Account {
+    pub name: String,
+    pub is_admin: bool,
+    /// As the caller's machine has them, or else as this one does. Looking them up may block.
+    unix_groups: OnceLock<Vec<String>>,
 }
 
-fn unix_groups(account: &Account) -> Option<Vec<String>> {
-    let user = User::from_uid(account.uid).ok()??;
-    let ids = getgrouplist(&CString::new(user.name).ok()?, user.gid).ok()?;
-    Some(ids.into_iter().filter_map(|id| Some(Group::from_gid(id).ok()??.name)).collect())
+impl Account {
+    /// `founder` is whoever started the cluster. Root could act as anyone in any case.
+    pub fn new(name: String, unix_groups: Option<Vec<String>>, founder: &str, config: &Config) -> Self {
+        let mut account =
+            Self { name, is_admin: false, unix_groups: unix_groups.map(OnceLock::from).unwrap_or_default() };
+        account.is_admin = [founder, "root"].contains(&account.name.as_str())
+            || config.is_admin(&account.name, |group| account.is_in(group));
+        account
+    }
+
+    fn is_in(&self, unix_group: &str) -> bool {
+        self.unix_groups
+            .get_or_init(|| users::unix_groups_of(&self.name))
+            .iter()
+            .any(|name| name == unix_group)
+    }
+
+    /// The group that a job goes to, and whether it may be made if it is new.
+    pub fn choose_group(&self, named: Option<String>, config: &Config) -> Result<(String, bool), Error> {
+        let usual = || config.group_of_member(&self.name, |group| self.is_in(group));
+        let group = named.unwrap_or_else(usual);
+        check_group_name(&group)?;
+        if !self.is_admin && !config.is_member(&group, &self.name, |group| self.is_in(group)) {
+            let hint = match usual() {
+                usual if usual == group => "ask an administrator to add you to a group".into(),
+                usual => format!("leave out --group to use `{usual}`, or ask an administrator to add you"),
+            };
+            return Err(Error::new(
+                Code::Forbidden,
+                format!("user {} is not a member of group `{group}`", self.name),
+                hint,
+            ));
+        }
+        let may_be_new = self.is_admin || group == self.name;
+        Ok((group, may_be_new))
+    }
 }

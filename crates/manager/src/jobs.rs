@@ -8,7 +8,7 @@ use crate::live::{Live, Outline};
 use crate::store::Part;
 
 impl Cluster {
-    pub fn outline(&self, id: JobId) -> Option<Outline> {
+    pub fn outline(&self, id: JobId) -> Option<Outline<'_>> {
         self.batch.outline(id).or_else(|| self.outside.outline(id))
     }
 
@@ -17,11 +17,11 @@ impl Cluster {
     }
 
     /// The chosen jobs that have not ended, oldest first.
-    pub fn unfinished(&self, jobs: &Selection, uid: u32) -> Vec<JobId> {
+    pub fn unfinished(&self, jobs: &Selection, user: &str) -> Vec<JobId> {
         let mut ids: Vec<_> = match jobs.all {
             true => self
                 .unfinished_ids()
-                .filter(|&id| self.outline(id).is_some_and(|job| job.uid == uid))
+                .filter(|&id| self.outline(id).is_some_and(|job| job.user == user))
                 .collect(),
             false => jobs.ids.iter().copied().filter(|&id| self.outline(id).is_some()).collect(),
         };

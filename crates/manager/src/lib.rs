@@ -2,6 +2,7 @@
 
 mod batch;
 mod broker;
+mod clock;
 mod cluster;
 mod engine;
 mod groups;
@@ -10,85 +11,132 @@ mod intake;
 mod jobs;
 mod links;
 mod live;
+mod network;
 mod outcome;
 mod outside;
 mod replies;
 mod store;
 mod tokens;
 
+use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, RwLock};
+use std::time::Duration;
 
-use nix::unistd::{Uid, User};
-use tokio::net::UnixListener;
-use tokio::sync::{Semaphore, watch};
-use weir_api::limits::MAX_STREAMS;
-use weir_api::{Code, Error};
+use nix::unistd::Uid;
+use tokio::net::{TcpListener, UnixListener};
+use tokio::sync::watch;
+use weir_api::units::Micros;
+use weir_api::{Code, Error, users};
 use weir_config::Config;
 
 use crate::engine::Engine;
+use crate::groups::Account;
+use crate::http::Allowances;
 pub use crate::http::openapi;
 use crate::links::Links;
+use crate::network::Network;
+pub use crate::network::Reach;
+pub use crate::store::restore;
 use crate::store::{Readers, Store};
 
 /// The file in a cluster's home that is its configuration, unless another is named.
 const DEFAULT_CONFIG: &str = "weir.toml";
+const LONGEST_PRUNING_PAUSE: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Debug, PartialEq)]
 enum Phase {
-    /// No node has joined yet, so a job would be refused for want of one.
+    /// Its own node has not joined yet, so a job would be refused for want of one.
     Starting,
     Ready,
     Stopped(Result<(), Error>),
 }
 
-/// Whoever started the cluster.
-#[derive(Clone, Debug)]
-struct Account {
-    uid: Uid,
-    name: String,
+pub struct Settings {
+    pub config: Option<PathBuf>,
+    /// An agent runs beside it, and clients wait for that.
+    pub has_own_node: bool,
+    pub reach: Option<Reach>,
 }
 
 pub struct Manager {
     home: PathBuf,
     named_config: Option<PathBuf>,
     config: RwLock<Arc<Config>>,
-    owner: Account,
+    /// Whoever started the cluster.
+    founder: (Uid, String),
+    network: Option<Arc<Network>>,
     engine: Engine,
     readers: Readers,
     links: Arc<Links>,
     phase: watch::Sender<Phase>,
-    /// One for each request that may stay open.
-    streams: Arc<Semaphore>,
+    allowances: Allowances,
 }
 
 impl Manager {
     /// Opens the store in `home`, which the caller has locked, and takes up where the last run left off.
-    pub fn start(home: &Path, named_config: Option<PathBuf>) -> Result<Arc<Self>, Error> {
-        let config = Arc::new(load_config(home, named_config.as_deref())?);
-        let path = home.join("weir.db");
-        let (links, phase) = (Arc::new(Links::default()), watch::Sender::new(Phase::Starting));
-        let engine = Engine::start(Store::open(&path)?, config.clone(), links.clone(), phase.clone())?;
-        let uid = Uid::effective();
-        let name = User::from_uid(uid).ok().flatten().map_or(uid.to_string(), |user| user.name);
-        let (owner, readers, config) = (Account { uid, name }, Readers::new(path), config.into());
-        let streams = Arc::new(Semaphore::new(MAX_STREAMS));
-        Ok(Arc::new(Self {
+    pub fn start(home: &Path, settings: Settings) -> Result<Arc<Self>, Error> {
+        let config = Arc::new(load_config(home, settings.config.as_deref())?);
+        let path = home.join(store::FILE);
+        let store = Store::open(&path)?;
+        let network =
+            settings.reach.map(|reach| Network::new(reach, &store, home).map(Arc::new)).transpose()?;
+        let phase = watch::Sender::new(if settings.has_own_node { Phase::Starting } else { Phase::Ready });
+        let links = Arc::new(Links::default());
+        let manager = Arc::new(Self {
+            engine: Engine::start(store, config.clone(), links.clone(), phase.clone())?,
             home: home.into(),
-            named_config,
-            config,
-            owner,
-            engine,
-            readers,
+            named_config: settings.config,
+            config: config.into(),
+            founder: (Uid::effective(), users::name_of(Uid::effective())),
+            readers: Readers::new(path),
+            allowances: Allowances::default(),
+            network,
             links,
             phase,
-            streams,
-        }))
+        });
+        tokio::spawn(manager.clone().keep_pruning());
+        Ok(manager)
     }
 
-    /// Answers clients and agents on a socket.
+    /// Answers this machine's users, and its own agent.
     pub fn serve(self: &Arc<Self>, listener: UnixListener) {
-        tokio::spawn(http::serve(self.clone(), listener));
+        tokio::spawn(http::serve_machine(self.clone(), listener));
+    }
+
+    /// Answers on the address of its settings, by TLS.
+    pub fn serve_network(self: &Arc<Self>, listener: TcpListener) {
+        tokio::spawn(http::serve_network(self.clone(), listener));
+    }
+
+    async fn keep_pruning(self: Arc<Self>) {
+        loop {
+            let (config, output_before) = (self.config(), self.output_kept_since());
+            let history_before = clock::now().saturating_sub(config.keep_history);
+            match self.engine.call(move |_, store| store.prune(output_before, history_before)).await {
+                // The engine has other calls to answer.
+                Ok(true) => tokio::time::sleep(Duration::from_millis(20)).await,
+                Ok(false) | Err(_) => {
+                    let shortest = Duration::from_micros(config.keep_output.min(config.keep_history));
+                    tokio::time::sleep((shortest / 2).min(LONGEST_PRUNING_PAUSE)).await;
+                }
+            }
+        }
+    }
+
+    /// The output of jobs that ended before this has expired.
+    fn output_kept_since(&self) -> Micros {
+        let config = self.config();
+        clock::now().saturating_sub(config.keep_output.min(config.keep_history))
+    }
+
+    /// Where nodes may reach a caller, given the address that it called from.
+    fn hosts_of(&self, caller: Option<IpAddr>) -> Vec<String> {
+        match (caller.filter(|address| !address.is_loopback()), &self.network) {
+            (Some(address), _) => vec![address.to_string()],
+            (None, Some(network)) => network.reach.hosts.clone(),
+            (None, None) => vec!["127.0.0.1".into()],
+        }
     }
 
     /// Returns once a node has joined.
@@ -109,7 +157,8 @@ impl Manager {
     }
 
     /// Reads the configuration again. A bad one leaves the old in force.
-    pub async fn reload(self: &Arc<Self>) -> Result<(), Error> {
+    pub async fn reload(self: &Arc<Self>, by: String) -> Result<(), Error> {
+        self.network.iter().try_for_each(|network| network.reload())?;
         let manager = self.clone();
         let config = blocking(move || load_config(&manager.home, manager.named_config.as_deref())).await;
         let config = Arc::new(config.map_err(|error| {
@@ -120,13 +169,21 @@ impl Manager {
             .call(move |cluster, _| {
                 *manager.config.write().expect("no holder panics") = config.clone();
                 cluster.configure(config);
+                cluster.audit(&by, "reloaded the configuration".into());
                 Ok(())
             })
             .await
     }
 
     pub async fn status(&self) -> Result<weir_api::Cluster, Error> {
+        self.status_for(&Account::new(self.founder.1.clone(), None, &self.founder.1, &self.config())).await
+    }
+
+    async fn status_for(&self, account: &Account) -> Result<weir_api::Cluster, Error> {
         Ok(weir_api::Cluster {
+            addresses: self.network.iter().flat_map(|network| network.addresses()).collect(),
+            user: account.name.clone(),
+            is_admin: account.is_admin,
             version: env!("CARGO_PKG_VERSION").into(),
             pid: std::process::id(),
             home: self.home.display().to_string(),
@@ -161,5 +218,9 @@ fn stopping() -> Error {
 }
 
 fn unknown_job(id: weir_api::JobId) -> Error {
-    Error::new(Code::NotFound, format!("there is no job {id}"), "see `weir jobs` for the ids")
+    Error::new(
+        Code::NotFound,
+        format!("there is no job {id}"),
+        "see `weir jobs` for the ids; old jobs go after `keep_history`",
+    )
 }

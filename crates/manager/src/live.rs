@@ -44,8 +44,15 @@ impl Live {
         let rows = grants.map(|grant| (grant, &broker.grant(grant).row));
         let running = rows.clone().filter_map(|(grant, row)| {
             let &(launch, task) = row.tasks.front().filter(|(_, task)| in_range(task))?;
-            let node_name = broker.node_name(row.node).into();
-            Some(Running { task, node: row.node, node_name, grant, launch, since: row.since })
+            let node_name = broker.node(row.node).name.clone();
+            Some(Running {
+                task,
+                node: row.node,
+                node_name,
+                grant,
+                launch,
+                since: crate::clock::on_the_wall(row.since),
+            })
         });
         let launched = rows.flat_map(|(_, row)| row.tasks.iter().map(|&(_, task)| task));
         Self {
@@ -74,8 +81,8 @@ impl Watches {
 
 /// How far a job has got.
 #[derive(Clone, Copy)]
-pub struct Outline {
-    pub uid: u32,
+pub struct Outline<'a> {
+    pub user: &'a str,
     pub unfinished_tasks: u64,
     pub running_tasks: u64,
     /// It runs, or somebody follows it, so it cannot wait for the cluster's next start.

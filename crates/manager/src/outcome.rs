@@ -13,7 +13,8 @@ pub fn exit_code(outcome: &Outcome) -> Option<i32> {
         Outcome::Exited(code) | Outcome::Fault { code, .. } => Some(code),
         Outcome::Signalled(signal) => Some(128 + signal),
         Outcome::TimedOut => Some(EXIT_TIME_LIMIT),
-        Outcome::Lost | Outcome::Evicted => None,
+        Outcome::OutOfMemory => Some(128 + Signal::SIGKILL as i32),
+        Outcome::Lost | Outcome::Evicted | Outcome::CutOff => None,
     }
 }
 
@@ -29,6 +30,12 @@ pub fn reason(outcome: &Outcome) -> Option<Reason> {
         Outcome::Evicted => Reason::new("evicted", "stopped to make room for another job"),
         Outcome::TimedOut => {
             Reason::new("time_limit", "stopped at its time limit; raise --time to give it longer")
+        }
+        Outcome::OutOfMemory => {
+            Reason::new("out_of_memory", "killed as it ran out of memory; ask for more with --mem")
+        }
+        Outcome::CutOff => {
+            Reason::new("cut_off", "stopped, as its node was out of touch for longer than its lease")
         }
         Outcome::Fault { cause, .. } => Reason::new("fault", cause),
         Outcome::Lost => {

@@ -1,10 +1,21 @@
-//! Tasks' tokens. One names a grant and is signed, so nothing is stored for it, and it is void once the grant is.
+//! Tokens. Of those for users and nodes only a digest is stored. A task's names its grant and is signed, so nothing is
+//! stored for it, and it is void once the grant is.
+
+use std::collections::HashMap;
 
 use hmac::{Hmac, Mac};
 use sha2::Sha256;
+use weir_api::admin::{Token, TokenKind};
 use weir_api::agent::GrantId;
+use weir_api::units::{self, seconds};
+use weir_api::{Code, Error};
 
-const PREFIX: &str = "weir-task.";
+use crate::store::Record;
+
+pub const PREFIX: &str = "weir-task.";
+const ID_DIGITS: usize = 12;
+/// An expired token is remembered this long, so that its holder can be told why it fails.
+const REMEMBERED_SECONDS: f64 = 30.0 * 86_400.0;
 
 #[derive(Clone)]
 pub struct Signer(Hmac<Sha256>);
@@ -27,4 +38,64 @@ impl Signer {
         let grant = grant.parse().ok()?;
         self.mac(grant).verify_slice(&hex::decode(signature).ok()?).ok().map(|()| grant)
     }
+}
+
+/// By the digests of their secrets.
+pub struct Tokens {
+    all: HashMap<String, Token>,
+    pub records: Vec<Record>,
+}
+
+impl Tokens {
+    pub fn new(all: HashMap<String, Token>) -> Self {
+        Self { all, records: Vec::new() }
+    }
+
+    pub fn find(&self, digest: &str) -> Option<&Token> {
+        self.all.get(digest)
+    }
+
+    pub fn check(&self, digest: &str, kind: TokenKind) -> Result<Token, Error> {
+        let hint = match kind {
+            TokenKind::User => "ask an administrator for one from `weir token issue`",
+            TokenKind::Join | TokenKind::Node => "join with the line that `weir token join` prints",
+        };
+        let fault = match self.all.get(digest) {
+            None => "has been revoked, or is not of this cluster".into(),
+            Some(token) if token.kind != kind => format!("is a {} token", token.kind.name()),
+            Some(token) if has_expired(token, 0.0) => "has expired".into(),
+            Some(token) => return Ok(token.clone()),
+        };
+        let what = if kind == TokenKind::Node { "this node's token" } else { "the token" };
+        Err(Error::new(Code::Unauthorized, format!("{what} {fault}"), hint))
+    }
+
+    /// Gives it its id.
+    pub fn insert(&mut self, digest: String, mut token: Token) -> Token {
+        token.id = digest[..ID_DIGITS].into();
+        if token.kind != TokenKind::Node {
+            self.revoke(|old| has_expired(old, REMEMBERED_SECONDS));
+        }
+        self.all.insert(digest.clone(), token.clone());
+        self.records.push(Record::Token(digest, Some(token.clone())));
+        token
+    }
+
+    pub fn revoke(&mut self, is_meant: impl Fn(&Token) -> bool) -> Vec<Token> {
+        let (digests, tokens): (Vec<_>, _) = self.all.extract_if(|_, token| is_meant(token)).unzip();
+        self.records.extend(digests.into_iter().map(|digest| Record::Token(digest, None)));
+        tokens
+    }
+
+    /// Those that are valid, oldest first.
+    pub fn list(&self) -> Vec<Token> {
+        let mut tokens: Vec<_> =
+            self.all.values().filter(|token| !has_expired(token, 0.0)).cloned().collect();
+        tokens.sort_by(|a, b| a.issued_at.total_cmp(&b.issued_at));
+        tokens
+    }
+}
+
+fn has_expired(token: &Token, for_seconds: f64) -> bool {
+    token.expires_at.is_some_and(|at| at + for_seconds <= seconds(units::now()))
 }

@@ -8,9 +8,11 @@ use nix::sys::stat::{Mode, umask};
 use weir_api::limits::MAX_LINES_BYTES;
 use weir_api::text::{self, OsText};
 use weir_api::units::{self, CPU, GPU, MEM, Micros};
-use weir_api::{Array, Client, Code, Error, JobId, Key, Output, Resources, Submission};
+use weir_api::{Array, Client, Code, Error, Home, JobId, Key, Output, Resources, Submission};
 
 use crate::{daemon, show};
+
+const SUBMIT_PATIENCE: Duration = Duration::from_secs(10);
 
 #[derive(clap::Args, Clone, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct ResourceOptions {
@@ -190,6 +192,7 @@ impl JobOptions {
             hold: self.hold,
             park: self.park,
             attached: false,
+            terminal: None,
             job_manager: self.job_manager,
         })
     }
@@ -201,15 +204,22 @@ pub async fn submit(client: &mut Client, submission: &Submission) -> Result<JobI
     let mut submitted = client.submit(submission, &key).await;
     // Another command may be starting the same cluster, or one may be on its way down. If it crashed under the
     // submission, the key keeps that from being taken twice.
-    for _ in 0..100 {
+    let began = std::time::Instant::now();
+    while began.elapsed() < SUBMIT_PATIENCE {
         if !submitted.as_ref().is_err_and(|error| matches!(error.code, Code::NoCluster | Code::Unavailable)) {
             break;
         }
-        match daemon::detach(client.home(), &daemon::Options::last_used(client.home())) {
-            Ok(cluster) => show::note(&format!(
+        if submitted.as_ref().is_err_and(|error| error.code == Code::Unavailable) {
+            tokio::time::sleep(Duration::from_millis(100)).await;
+            submitted = client.submit(submission, &key).await;
+            continue;
+        }
+        match daemon::start_private(&Home::from_env()?) {
+            Ok(daemon::Started::Cluster(cluster, _)) => show::note(&format!(
                 "started a private cluster on this machine with {}; `weir down` stops it",
                 cluster.capacity
             )),
+            Ok(daemon::Started::Agent { .. }) => {}
             Err(error) if error.code == Code::Conflict => tokio::time::sleep(Duration::from_millis(50)).await,
             Err(error) => return Err(error),
         }

@@ -6,6 +6,7 @@ mod failure;
 mod job_options;
 mod patience;
 mod show;
+mod terminal;
 
 use std::process::ExitCode;
 

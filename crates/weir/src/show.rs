@@ -28,7 +28,8 @@ pub fn line(text: &str) -> io::Result<()> {
 
 /// A remark beside the output proper. It is not worth failing for.
 pub fn note(text: &str) {
-    let _ = io::stderr().write_all(format!("weir: {}\n", printable(text)).as_bytes());
+    let _ = io::stderr()
+        .write_all(format!("weir: {}{}", printable(text), crate::terminal::line_end()).as_bytes());
 }
 
 pub fn table<const N: usize>(

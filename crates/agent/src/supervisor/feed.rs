@@ -1,14 +1,16 @@
 //! Feeds an attached task its standard input, one chunk at a time.
 
-use std::io::{self, ErrorKind, PipeReader, PipeWriter, Write};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::fs::File;
+use std::io::{self, ErrorKind, Write};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use bytes::{Buf, Bytes};
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use weir_api::agent::CallId;
 
 pub struct Feed {
-    pipe: Option<PipeWriter>,
+    pipe: Option<File>,
+    is_terminal: bool,
     /// How many bytes have been accepted, so that a chunk sent twice is written once.
     accepted: u64,
     pending: Bytes,
@@ -17,16 +19,25 @@ pub struct Feed {
 }
 
 impl Feed {
-    pub fn new() -> io::Result<(Self, PipeReader)> {
+    /// With the task's end.
+    pub fn pipe() -> io::Result<(Self, OwnedFd)> {
         let (reader, writer) = io::pipe()?;
         fcntl(&writer, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
-        Ok((Self { pipe: Some(writer), accepted: 0, pending: Bytes::new(), ends: false, call: None }, reader))
+        Ok((Self::new(OwnedFd::from(writer).into(), false), reader.into()))
+    }
+
+    pub fn new(pipe: File, is_terminal: bool) -> Self {
+        Self { pipe: Some(pipe), is_terminal, accepted: 0, pending: Bytes::new(), ends: false, call: None }
     }
 
     pub fn accept(&mut self, offset: u64, bytes: Bytes, end: bool) {
         if offset == self.accepted && self.pending.is_empty() {
             self.accepted += bytes.len() as u64;
             (self.pending, self.ends) = (bytes, end);
+            // A terminal's input ends with Ctrl-D: once to finish a line, and once on an empty one.
+            if end && self.is_terminal {
+                self.pending = [&self.pending[..], b"\x04\x04"].concat().into();
+            }
         }
     }
 

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::ffi::{CStr, CString, OsStr};
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
@@ -13,14 +13,15 @@ use std::sync::Arc;
 
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
-use nix::spawn::{PosixSpawnAttr, PosixSpawnFileActions, PosixSpawnFlags, posix_spawn};
-use nix::sys::signal::SigSet;
 use nix::sys::stat::{Mode, umask};
 use nix::unistd::Pid;
 use weir_api::agent::{Gang, LogId, Program, TASK_TOKEN_VARIABLE, TOKEN_VARIABLE, TaskSpec};
 use weir_api::text::{OsText, shorten};
 use weir_api::{LINE_PLACEHOLDER, PatternValues, expand_pattern};
 
+use super::identity::Identity;
+use super::limits::Enclosure;
+use super::spawn::{Failure, Process, Spawner};
 use crate::folder::log_path;
 use crate::link::Binding;
 
@@ -32,19 +33,20 @@ const RANK_VARIABLES: [&str; 2] = ["RANK", "PET_NODE_RANK"];
 /// Why a task could not start, with the exit code that a shell would give.
 #[derive(Debug)]
 pub struct Fault {
-    pub code: i32,
+    /// `None` if the node is at fault, and the task should go elsewhere.
+    pub code: Option<i32>,
     pub cause: String,
 }
 
 impl Fault {
     fn new(code: i32, cause: String) -> Self {
-        Self { code, cause }
+        Self { code: Some(code), cause }
     }
 }
 
 impl From<io::Error> for Fault {
     fn from(cause: io::Error) -> Self {
-        Self::new(126, format!("the node cannot start a process: {cause}; check its limits with `ulimit -a`"))
+        Self { code: None, cause: format!("cannot start a process: {cause}") }
     }
 }
 
@@ -60,7 +62,10 @@ pub struct Launcher {
     logs: PathBuf,
     environment: Vec<CString>,
     /// The variables that only Weir sets.
-    reserved: Vec<&'static str>,
+    reserved: Vec<String>,
+    /// Or why the job's tasks cannot run here.
+    identity: Result<Identity, String>,
+    pub max_output: u64,
     null: Rc<File>,
     /// The last name looked up in `PATH`, and where it was found.
     found: Option<(Vec<u8>, PathBuf)>,
@@ -71,7 +76,7 @@ fn c_string(bytes: impl Into<Vec<u8>>) -> CString {
     CString::new(bytes).unwrap_or_default()
 }
 
-fn is_one_of(names: &[&str], entry: &OsText) -> bool {
+fn is_one_of(names: &[String], entry: &OsText) -> bool {
     names.iter().any(|name| entry.variable() == name.as_bytes())
 }
 
@@ -95,14 +100,19 @@ impl Launcher {
         let mut added = vec![
             ("WEIR_JOB", program.job.to_string()),
             ("WEIR_NODE", binding.node.clone()),
-            ("CUDA_VISIBLE_DEVICES", binding.gpus.join(",")),
             (TASK_TOKEN_VARIABLE, binding.token.clone()),
         ];
+        added.extend(binding.gpu_variables.iter().map(|(name, value)| (name.as_str(), value.clone())));
         added.extend(program.is_job_manager.then(|| (TOKEN_VARIABLE, binding.token.clone())));
         added.extend(program.gang.iter().flat_map(|gang| gang_variables(gang, binding.gpus.len())));
         let ranks = RANK_VARIABLES.into_iter().filter(|_| program.gang.is_some());
-        let reserved: Vec<_> =
-            added.iter().map(|&(name, _)| name).chain(TASK_VARIABLES).chain(ranks).collect();
+        let reserved: Vec<_> = added
+            .iter()
+            .map(|&(name, _)| name)
+            .chain(TASK_VARIABLES)
+            .chain(ranks)
+            .map(String::from)
+            .collect();
 
         let inherited = program
             .environment
@@ -117,10 +127,16 @@ impl Launcher {
             reserved,
             node: binding.node.clone(),
             logs: binding.logs.as_os_str().into(),
+            identity: Identity::assume(&program.user, binding.only_user.as_deref(), &binding.node),
+            max_output: binding.max_output,
             found: None,
             null,
             program,
         }
+    }
+
+    pub fn identity(&self) -> Result<Identity, Fault> {
+        self.identity.clone().map_err(|cause| Fault::new(126, cause))
     }
 
     pub fn log_path(&self, spec: &TaskSpec) -> PathBuf {
@@ -152,7 +168,11 @@ impl Launcher {
         let fresh = spec.attempt == 1 && (for_one_task || !self.program.many_tasks);
         // A FIFO with no reader must fail, not hang the supervisor.
         let mut options = File::options();
-        options.create(true).write(true).truncate(fresh).custom_flags(OFlag::O_NONBLOCK.bits());
+        options
+            .create(true)
+            .write(true)
+            .truncate(fresh)
+            .custom_flags((OFlag::O_NONBLOCK | OFlag::O_NOCTTY).bits());
         let file = options.open(path.as_os_str()).map_err(|cause| {
             let remedy = "create its folder, or change --output";
             Fault::new(
@@ -165,7 +185,13 @@ impl Launcher {
     }
 
     /// Spawns the task in a process group of its own, with every signal as a fresh process has it.
-    pub fn spawn(&mut self, spec: &TaskSpec, streams: [Option<BorrowedFd>; 3]) -> Result<Pid, Fault> {
+    pub fn spawn(
+        &mut self,
+        spec: &TaskSpec,
+        streams: [Option<BorrowedFd>; 3],
+        spawner: &mut Spawner,
+        enclosure: &Enclosure,
+    ) -> Result<Pid, Fault> {
         let with_line = |argument: &OsText| match &spec.line {
             Some(line) if argument.0 == LINE_PLACEHOLDER.as_bytes() => c_string(line.as_str()),
             _ => c_string(&*argument.0),
@@ -176,7 +202,10 @@ impl Launcher {
             .map_or((&self.program.command, &[][..]), |own| (&own.command, &own.environment));
         let mut arguments: Vec<_> = command.iter().map(with_line).collect();
         let name = arguments.first().cloned().unwrap_or_default();
-        let path = self.find(name.as_bytes(), extra).ok_or_else(|| self.explain(&name, Errno::ENOENT))?;
+        let identity = self.identity()?;
+        let path = identity
+            .act(|| self.find(name.as_bytes(), extra).ok_or_else(|| self.explain(&name, Errno::ENOENT)))??;
+        let path = c_string(path.as_os_str().as_bytes());
 
         let numbers = [format!("WEIR_TASK={}", spec.index), format!("WEIR_ATTEMPT={}", spec.attempt)];
         let line = spec.line.as_ref().map(|line| format!("WEIR_LINE={line}"));
@@ -199,24 +228,35 @@ impl Launcher {
         let environment: Vec<&CStr> =
             self.environment.iter().filter(is_kept).chain(&own).map(CString::as_c_str).collect();
 
-        let mut actions = PosixSpawnFileActions::init()?;
-        for (number, stream) in (0..).zip(streams) {
-            actions.add_dup2(stream.unwrap_or(self.null.as_fd()).as_raw_fd(), number)?;
-        }
-        let mut attributes = PosixSpawnAttr::init()?;
-        attributes.set_sigdefault(&SigSet::all())?;
-        attributes.set_flags(
-            PosixSpawnFlags::POSIX_SPAWN_SETPGROUP
-                | PosixSpawnFlags::POSIX_SPAWN_SETSIGDEF
-                | PosixSpawnFlags::POSIX_SPAWN_SETSIGMASK,
-        )?;
-        let mut spawned = posix_spawn(&path, &actions, &attributes, &arguments, &environment);
+        let (cgroup_v2, cgroups_v1) = enclosure.open()?;
+        let mut spawn = |path: &CStr, arguments: &[CString]| {
+            spawner.spawn(&Process {
+                path,
+                arguments: &arguments.iter().map(CString::as_c_str).collect::<Vec<_>>(),
+                environment: &environment,
+                streams: streams.map(|stream| stream.unwrap_or(self.null.as_fd())),
+                has_terminal: self.program.terminal.is_some(),
+                ids: identity.0,
+                dies_with_us: spec.fenced,
+                cgroup_v2,
+                cgroups_v1,
+            })
+        };
+        let mut spawned = spawn(&path, &arguments);
         // As in a shell, a file with no `#!` line is a shell script.
-        if spawned == Err(Errno::ENOEXEC) {
-            arguments.splice(..1, [c"/bin/sh".into(), c_string(path.as_os_str().as_bytes())]);
-            spawned = posix_spawn("/bin/sh", &actions, &attributes, &arguments, &environment);
+        if matches!(spawned, Err(Failure::Exec(Errno::ENOEXEC))) {
+            arguments.splice(..1, [c"/bin/sh".into(), path]);
+            spawned = spawn(c"/bin/sh", &arguments);
         }
-        spawned.map_err(|cause| self.explain(&name, cause))
+        match spawned {
+            Ok(pid) => Ok(pid),
+            Err(Failure::Exec(cause)) => Err(identity.act(|| self.explain(&name, cause))?),
+            // The task's own limit is too low for any process, which no other node would mend.
+            Err(Failure::Prepare(Errno::ENOMEM)) if enclosure.memory_limit() > 0 => {
+                Err(self.explain(&name, Errno::ENOMEM))
+            }
+            Err(Failure::Prepare(cause)) => Err(cause.into()),
+        }
     }
 
     fn find(&mut self, name: &[u8], extra: &[OsText]) -> Option<PathBuf> {
@@ -251,6 +291,7 @@ impl Launcher {
             }
             Errno::ENOENT => (127, "no such program", "check its name and PATH, or give its full path"),
             Errno::EACCES => (126, "permission denied", "check that it is a program, and run chmod +x on it"),
+            Errno::ENOMEM => (126, "it is out of memory", "raise --mem"),
             other => (126, other.desc(), "check that it runs there outside Weir"),
         };
         Fault::new(code, format!("cannot run `{}` on {}: {cause}; {remedy}", shorten(&name, 200), self.node))

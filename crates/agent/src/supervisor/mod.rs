@@ -6,7 +6,10 @@
 mod capture;
 mod connection;
 mod feed;
+mod identity;
 mod launcher;
+mod limits;
+mod spawn;
 mod task;
 
 use std::collections::VecDeque;
@@ -22,13 +25,18 @@ use nix::sys::prctl;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
-use weir_api::agent::{Exit, FromAgent, Launch, Order, TaskSpec};
+use weir_api::agent::{Condition, Exit, FromAgent, Launch, Order, Outcome, TaskSpec};
 use weir_api::units::now;
 
 use self::connection::Connection;
-use self::launcher::Launcher;
+use self::launcher::{Fault, Launcher};
+use self::limits::Enclosure;
+pub use self::limits::Limits;
+use self::spawn::Spawner;
+pub use self::spawn::can_spawn_into_cgroups;
 use self::task::Task;
 use crate::journal::{Entry, Journal};
+use crate::lease::Lease;
 use crate::link::{Binding, Command};
 use crate::process_tree::ProcessId;
 
@@ -46,7 +54,11 @@ struct Supervisor {
     null: Rc<File>,
     usual_oom_score: String,
     agent: Option<Connection>,
-    binding: Option<Binding>,
+    spawner: Spawner,
+    binding: Option<Box<Binding>>,
+    /// Or why there is none.
+    enclosure: Result<Rc<Enclosure>, String>,
+    lease: Option<Rc<Lease>>,
     launcher: Option<Launcher>,
     task: Option<Task>,
     queue: VecDeque<TaskSpec>,
@@ -72,7 +84,10 @@ pub fn run() -> io::Result<()> {
         null: File::options().read(true).write(true).open("/dev/null")?.into(),
         usual_oom_score: fs::read_to_string(OOM_SCORE)?,
         agent: None,
+        spawner: Spawner::new()?,
         binding: None,
+        enclosure: Err("it has no grant".into()),
+        lease: None,
         launcher: None,
         task: None,
         queue: VecDeque::new(),
@@ -88,7 +103,7 @@ pub fn run() -> io::Result<()> {
         supervisor.turn()?;
     }
     // The journal may now be the only record of an exit.
-    supervisor.binding.map_or(Ok(()), |_| supervisor.journal.sync())
+    supervisor.binding.as_ref().map_or(Ok(()), |_| supervisor.journal.sync())
 }
 
 impl Supervisor {
@@ -169,17 +184,30 @@ impl Supervisor {
                 (self.binding, self.launcher) = (None, None);
             }
             Command::Order(order) => self.carry_out(order),
+            Command::Fail(cause) => {
+                self.task.iter_mut().for_each(|task| task.fail(cause.clone()));
+                self.hand_back(false);
+            }
         }
     }
 
-    fn bind(&mut self, binding: Binding) {
+    fn bind(&mut self, binding: Box<Binding>) {
         // Tasks inherit both. One that reserves no memory is the first that the kernel kills.
-        let score = if binding.reserves_memory { &self.usual_oom_score } else { "1000" };
+        let score = if binding.limits.memory > 0 { &self.usual_oom_score } else { "1000" };
         let limited = getrlimit(Resource::RLIMIT_NOFILE)
             .and_then(|(_, most)| setrlimit(Resource::RLIMIT_NOFILE, binding.open_files, most));
         if let Err(cause) = fs::write(OOM_SCORE, score).and(limited.map_err(io::Error::from)) {
             eprintln!("grant {}: cannot set the tasks' limits: {cause}", binding.grant);
         }
+        if !self.enclosure.as_ref().is_ok_and(|enclosure| enclosure.suits(binding.limits)) {
+            // The old one goes first, as the new one has its name.
+            self.enclosure = Err(String::new());
+            self.enclosure = Enclosure::new(binding.cgroup.clone(), binding.limits)
+                .map(Rc::new)
+                .map_err(|cause| format!("cannot make a cgroup: {cause}"));
+        }
+        self.lease =
+            self.lease.take().or_else(|| Lease::open(binding.lease.as_os_str().as_ref()).ok().map(Rc::new));
         // A failure shows when the first start cannot be written.
         let _ = self.journal.append(&Entry::Bound(binding.clone(), self.own_id));
         self.binding = Some(binding);
@@ -196,6 +224,7 @@ impl Supervisor {
                 self.low_water = self.queue.len() / 2;
                 self.start_next();
             }
+            (Order::Resize(size), Some(task)) => task.resize(size),
             (Order::TakeBack, _) => self.hand_back(false),
             (Order::Stop { signal, grace, only }, task) => {
                 let is_meant = |launch| only.is_none_or(|only| only == launch);
@@ -217,24 +246,41 @@ impl Supervisor {
 
     fn start_next(&mut self) {
         while let (None, Some(launcher), Some(spec)) = (&self.task, &mut self.launcher, self.queue.front()) {
-            let started = now();
-            if let Err(cause) = self.journal.append(&Entry::Started(spec.launch, started)) {
-                eprintln!("cannot write the journal, so no task can start: {cause}");
-                // The manager grants refused room again at once.
-                std::thread::sleep(Duration::from_secs(1));
-                self.hand_back(true);
-                return self.report(true);
+            let (launch, started, lease) = (spec.launch, now(), self.lease.clone().filter(|_| spec.fenced));
+            // The manager may have given it to another node by now.
+            if spec.fenced && lease.as_ref().is_none_or(|lease| lease.left().0 == 0) {
+                return self.refuse("its lease has run out".into());
             }
-            let task = Task::start(launcher, spec, started);
-            self.queue.pop_front();
-            match task {
+            let enclosure =
+                match (self.enclosure.clone(), self.journal.append(&Entry::Started(launch, started))) {
+                    (_, Err(cause)) => return self.refuse(format!("cannot write a journal: {cause}")),
+                    (enclosure, Ok(())) => enclosure.map_err(|cause| Fault { code: None, cause }),
+                };
+            match enclosure.and_then(|enclosure| {
+                Task::start(launcher, spec, started, &mut self.spawner, enclosure, lease)
+            }) {
                 Ok(task) => self.task = Some(task),
-                Err(exit) => {
-                    self.record(exit);
-                    self.report(self.queue.is_empty());
+                Err(Fault { code: Some(code), cause }) => {
+                    self.record(Exit::bare(launch, started, Outcome::Fault { code, cause }))
+                }
+                Err(Fault { code: None, cause }) => {
+                    // If this fails too, the launch passes for running until the grant is released.
+                    let _ = self.journal.append(&Entry::Unstarted);
+                    return self.refuse(cause);
                 }
             }
+            self.queue.pop_front();
+            if self.task.is_none() {
+                self.report(self.queue.is_empty());
+            }
         }
+    }
+
+    /// The node is at fault, so the tasks go back untouched. The agent takes only the fault from the condition.
+    fn refuse(&mut self, cause: String) {
+        self.reports.push(FromAgent::Condition(Condition { fault: Some(cause), ..Condition::default() }));
+        self.hand_back(true);
+        self.report(true);
     }
 
     fn record(&mut self, exit: Exit) {

@@ -2,19 +2,23 @@
 
 use std::io;
 use std::os::fd::AsFd;
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use nix::poll::{PollFd, PollFlags};
 use nix::sys::signal::Signal;
 use nix::unistd::Pid;
-use weir_api::Output;
 use weir_api::agent::{CallId, Exit, FromAgent, Launch, Outcome, TaskSpec};
-use weir_api::units::{Micros, now};
+use weir_api::units::Micros;
+use weir_api::{Output, TerminalSize, Usage};
 
 use super::capture::Capture;
 use super::feed::Feed;
 use super::launcher::{Fault, Launcher};
+use super::limits::Enclosure;
+use super::spawn::{Spawner, reap};
+use crate::lease::Lease;
 use crate::process_tree::signal_descendants;
 
 /// A task that runs this long is no longer treated as one of a quick succession.
@@ -24,78 +28,104 @@ const KILL_EVERY: Duration = Duration::from_millis(50);
 /// Time for what a task leaves behind to end by itself, as `tee` or `gzip` at the end of a pipe will.
 const LINGER: Duration = Duration::from_secs(2);
 const MAX_WATCHERS: usize = 64;
-const EXIT_CANNOT_WRITE: i32 = 74;
+const LOOK_EVERY: Duration = Duration::from_secs(2);
+const EXIT_NODE_FAULT: i32 = 74;
 
 pub struct Task {
     pub launch: Launch,
-    started: Micros,
+    /// By the clock that users read, and by one that is never set.
+    started: (Micros, Instant),
     pid: Pid,
     grace: Micros,
+    enclosure: Rc<Enclosure>,
+    /// Set if it may run again, and so must not outlive the node's lease.
+    lease: Option<Rc<Lease>>,
     capture: Option<Capture>,
     feed: Option<Feed>,
     /// Calls that wait for output past an offset.
     watchers: Vec<(CallId, u64)>,
-    slow_at: Option<Instant>,
+    is_slow: bool,
+    /// When its memory and the lease are next looked at.
+    look_at: Instant,
     limit_at: Option<Instant>,
     kill_at: Option<Instant>,
     /// When what the task left behind is told to stop.
     sweep_at: Option<Instant>,
-    timed_out: bool,
     stopped: bool,
+    /// How its first process ended, and what Weir has to say in place of that.
     outcome: Option<Outcome>,
+    verdict: Option<Outcome>,
+    usage: Usage,
     gone: bool,
 }
 
 impl Task {
-    pub fn start(launcher: &mut Launcher, spec: &TaskSpec, started: Micros) -> Result<Self, Exit> {
-        Self::spawn(launcher, spec, started).map_err(|Fault { code, cause }| {
-            let outcome = Outcome::Fault { code, cause };
-            Exit { launch: spec.launch, started, ended: now(), outcome, stopped: false, output: None }
-        })
-    }
-
-    fn spawn(launcher: &mut Launcher, spec: &TaskSpec, started: Micros) -> Result<Self, Fault> {
-        let program = launcher.program.clone();
-        launcher.enter_folder()?;
-        let (capture, file) = match &program.output {
-            Output::Kept => (Some(Capture::new(launcher.log_path(spec), program.attached)?), None),
-            Output::File(pattern) => (None, Some(launcher.open_output(pattern, spec)?)),
-            Output::None => (None, None),
+    pub fn start(
+        launcher: &mut Launcher,
+        spec: &TaskSpec,
+        started: Micros,
+        spawner: &mut Spawner,
+        enclosure: Rc<Enclosure>,
+        lease: Option<Rc<Lease>>,
+    ) -> Result<Self, Fault> {
+        let (program, now) = (launcher.program.clone(), Instant::now());
+        // Pipes too, or the task could not open them again as /dev/stdout.
+        let open = || {
+            launcher.enter_folder()?;
+            let (capture, file) = match &program.output {
+                Output::Kept => (
+                    Some(Capture::new(
+                        launcher.log_path(spec),
+                        program.attached,
+                        program.terminal,
+                        launcher.max_output,
+                    )?),
+                    None,
+                ),
+                Output::File(pattern) => (None, Some(launcher.open_output(pattern, spec)?)),
+                Output::None => (None, None),
+            };
+            // A task that has been given input is not run again, so a later attempt has none to miss.
+            let (feed, stdin) = match capture.as_ref().and_then(Capture::terminal) {
+                Some(terminal) => (Some(Feed::new(terminal.try_clone()?, true)), None),
+                None => (program.attached && spec.attempt == 1).then(Feed::pipe).transpose()?.unzip(),
+            };
+            Ok::<_, Fault>((capture, file, feed, stdin))
         };
-        // A task that has been given input is not run again, so a later attempt has none to miss.
-        let (feed, stdin) = (program.attached && spec.attempt == 1).then(Feed::new).transpose()?.unzip();
+        let (capture, file, feed, stdin) = launcher.identity()?.act(open)??;
         let [stdout, stderr] = match &capture {
             Some(capture) if program.one_stream => [Some(capture.task_ends()[0]); 2],
             Some(capture) => capture.task_ends().map(Some),
             None => [file.as_ref().map(AsFd::as_fd); 2],
         };
-        let pid = launcher.spawn(spec, [stdin.as_ref().map(AsFd::as_fd), stdout, stderr])?;
-        let now = Instant::now();
+        let stdin = if program.terminal.is_some() { stdout } else { stdin.as_ref().map(AsFd::as_fd) };
+        let pid = launcher.spawn(spec, [stdin, stdout, stderr], spawner, &enclosure)?;
+        let limit = spec.own.as_ref().map_or(program.time_limit, |own| own.time_limit);
         Ok(Self {
             launch: spec.launch,
-            started,
+            started: (started, now),
             pid,
             grace: program.grace,
+            enclosure,
+            lease,
             capture,
             feed,
             watchers: Vec::new(),
-            slow_at: Some(now + SLOW_AFTER),
-            limit_at: spec
-                .own
-                .as_ref()
-                .map_or(program.time_limit, |own| own.time_limit)
-                .map(|limit| now + Duration::from_micros(limit)),
+            is_slow: false,
+            look_at: now + SLOW_AFTER,
+            limit_at: limit.map(|limit| now + Duration::from_micros(limit)),
             kill_at: None,
             sweep_at: None,
-            timed_out: false,
             stopped: false,
             outcome: None,
+            verdict: None,
+            usage: Usage::default(),
             gone: false,
         })
     }
 
     pub fn is_slow(&self) -> bool {
-        self.slow_at.is_none()
+        self.is_slow
     }
 
     /// Every one of its processes has ended.
@@ -104,7 +134,7 @@ impl Task {
     }
 
     pub fn deadline(&self) -> Option<Instant> {
-        [self.slow_at, self.limit_at, self.sweep_at, self.kill_at].into_iter().flatten().min()
+        [Some(self.look_at), self.limit_at, self.sweep_at, self.kill_at].into_iter().flatten().min()
     }
 
     pub fn pipes(&self) -> impl Iterator<Item = PollFd<'_>> {
@@ -122,15 +152,17 @@ impl Task {
             return;
         }
         let now = Instant::now();
-        self.slow_at.take_if(|at| *at <= now);
+        if self.look_at <= now {
+            self.look(now);
+        }
         if self.limit_at.take_if(|at| *at <= now).is_some() {
-            self.timed_out = true;
-            self.stop(Signal::SIGTERM, Some(self.grace));
+            self.end_as(Outcome::TimedOut, self.grace);
         }
         if self.sweep_at.take_if(|at| *at <= now).is_some() {
             signal_descendants(Signal::SIGTERM);
         }
         if self.kill_at.is_some_and(|at| at <= now) {
+            self.enclosure.kill();
             signal_descendants(Signal::SIGKILL);
             self.kill_at = Some(now + KILL_EVERY);
         }
@@ -139,6 +171,43 @@ impl Task {
             answers.extend(self.feed.as_mut().and_then(Feed::write).map(FromAgent::done));
         }
         self.store_output(answers);
+    }
+
+    /// Often at first, so that a short task's memory is seen too.
+    fn look(&mut self, now: Instant) {
+        self.is_slow = true;
+        self.look_at = now + ((now - self.started.1) / 2).min(LOOK_EVERY);
+        self.usage.peak_memory = self.usage.peak_memory.max(self.enclosure.memory_in_use());
+        // What is left of it could otherwise pass off part of its work for all.
+        if self.enclosure.ran_out_of_memory() {
+            self.end_as(Outcome::OutOfMemory, 0);
+        }
+        match self.lease.as_ref().map(|lease| lease.left()) {
+            Some((0, to_kill)) => {
+                self.lease = None;
+                self.end_as(Outcome::CutOff, to_kill);
+            }
+            Some((left, _)) => self.look_at = self.look_at.min(now + Duration::from_micros(left)),
+            None => {}
+        }
+    }
+
+    /// Stops it for a cause of the node's own. If it has finished its work already, that stands.
+    fn end_as(&mut self, verdict: Outcome, grace: Micros) {
+        let stopped = self.stopped;
+        if self.outcome.is_none() || matches!(verdict, Outcome::OutOfMemory | Outcome::Fault { .. }) {
+            self.verdict.get_or_insert(verdict);
+        }
+        self.stop(Signal::SIGTERM, Some(grace));
+        self.stopped = stopped;
+    }
+
+    pub fn fail(&mut self, cause: String) {
+        self.end_as(Outcome::Fault { code: EXIT_NODE_FAULT, cause }, self.grace);
+    }
+
+    pub fn resize(&self, size: TerminalSize) {
+        self.capture.iter().for_each(|capture| capture.resize(size));
     }
 
     pub fn stop(&mut self, signal: Signal, grace: Option<Micros>) {
@@ -156,11 +225,17 @@ impl Task {
 
     fn reap(&mut self) {
         loop {
-            match wait_for_any() {
-                Ok(Some((pid, outcome))) if pid == self.pid => {
-                    self.outcome.get_or_insert(outcome);
+            match reap() {
+                Ok(Some(reaped)) => {
+                    self.usage.add(Usage {
+                        cpu_seconds: reaped.cpu.as_secs_f64(),
+                        peak_memory: reaped.peak_memory,
+                        output_cut: false,
+                    });
+                    if reaped.pid == self.pid {
+                        self.outcome.get_or_insert(reaped.outcome);
+                    }
                 }
-                Ok(Some(_)) => {}
                 // What the task leaves behind goes with it, as its room is about to be someone else's.
                 Ok(None) if self.outcome.is_some() && self.kill_at.is_none() => {
                     let (now, grace) = (Instant::now(), Duration::from_micros(self.grace));
@@ -174,9 +249,7 @@ impl Task {
     }
 
     pub fn flush(&mut self, call: CallId, offset: u64, wait: bool, answers: &mut Vec<FromAgent>) {
-        if let Some(read_to) = self.capture.as_mut().and_then(|capture| capture.read_to.as_mut()) {
-            *read_to = offset.max(*read_to);
-        }
+        self.capture.iter_mut().for_each(|capture| capture.note_read(offset));
         if self.watchers.len() == MAX_WATCHERS {
             answers.push(FromAgent::done(self.watchers.remove(0).0));
         }
@@ -218,16 +291,15 @@ impl Task {
 
     /// A task whose output is being lost must not pass for one that succeeded.
     fn fail_to_write(&mut self, cause: &io::Error) {
-        if !matches!(self.outcome, Some(Outcome::Fault { .. })) {
-            let cause =
-                format!("its output cannot be kept: {cause}; free some space on the node, or use --output");
-            self.outcome = Some(Outcome::Fault { code: EXIT_CANNOT_WRITE, cause });
-            self.stop(Signal::SIGTERM, Some(self.grace));
+        if self.verdict.is_none() {
+            self.fail(format!(
+                "its output cannot be kept: {cause}; free some space on the node, or use --output"
+            ));
         }
     }
 
     pub fn finish(mut self, answers: &mut Vec<FromAgent>) -> Exit {
-        let ended = now();
+        let ended = self.started.0 + self.started.1.elapsed().as_micros() as Micros;
         let calls =
             self.watchers.drain(..).map(|(call, _)| call).chain(self.feed.take().and_then(|feed| feed.call));
         let calls: Vec<_> = calls.collect();
@@ -238,22 +310,26 @@ impl Task {
             self.fail_to_write(&cause);
         }
         answers.extend(calls.into_iter().map(FromAgent::done));
-        let outcome = match self.outcome.unwrap_or(Outcome::Lost) {
-            Outcome::Exited(_) | Outcome::Signalled(_) if self.timed_out => Outcome::TimedOut,
-            outcome => outcome,
-        };
-        let output = self.capture.and_then(Capture::into_kept);
-        Exit { launch: self.launch, started: self.started, ended, outcome, stopped: self.stopped, output }
+        let may_have_run_out =
+            self.is_slow || self.outcome != Some(Outcome::Exited(0)) || self.enclosure.memory_limit() > 0;
+        let ran_out = may_have_run_out && self.enclosure.ran_out_of_memory();
+        let outcome = self
+            .verdict
+            .or(ran_out.then_some(Outcome::OutOfMemory))
+            .or(self.outcome)
+            .unwrap_or(Outcome::Lost);
+        let at_limit = if outcome == Outcome::OutOfMemory { self.enclosure.memory_limit() } else { 0 };
+        let output_cut = self.capture.as_ref().is_some_and(|capture| capture.is_cut);
+        self.usage.add(Usage { cpu_seconds: 0.0, peak_memory: at_limit, output_cut });
+        let (started, output) = (self.started.0, self.capture.and_then(Capture::into_kept));
+        Exit {
+            launch: self.launch,
+            started,
+            ended,
+            outcome,
+            stopped: self.stopped,
+            output,
+            usage: self.usage,
+        }
     }
-}
-
-/// The next child that has ended, if any has. An error means that there are no children.
-fn wait_for_any() -> Result<Option<(Pid, Outcome)>, rustix::io::Errno> {
-    // nix fails on a death by a real-time signal, after the child has been reaped.
-    let Some((pid, status)) = rustix::process::wait(rustix::process::WaitOptions::NOHANG)? else {
-        return Ok(None);
-    };
-    let outcome =
-        status.exit_status().map(Outcome::Exited).or(status.terminating_signal().map(Outcome::Signalled));
-    Ok(Some((Pid::from_raw(pid.as_raw_pid()), outcome.unwrap_or(Outcome::Lost))))
 }

@@ -24,13 +24,12 @@ impl Job {
             .map(|&grant| broker.grant(grant).row.node)
             .filter(|&node| seen.insert(node))
             .collect();
-        let nodes: Vec<_> = ids.iter().map(|&node| broker.node_name(node).to_owned()).collect();
+        let nodes: Vec<_> = ids.iter().map(|&node| broker.node(node).name.clone()).collect();
         let first_grant = self.grants.first().expect("a gang has grants");
-        let number = FxBuildHasher.hash_one(broker.node_incarnation(ids[0])).wrapping_add(*first_grant);
+        let number = FxBuildHasher.hash_one(&broker.node(ids[0]).incarnation).wrapping_add(*first_grant);
         Gang {
             size: self.total,
-            // A lone machine's name need not resolve.
-            address: if nodes.len() == 1 { "127.0.0.1".into() } else { nodes[0].clone() },
+            address: if nodes.len() == 1 { "127.0.0.1".into() } else { broker.node(ids[0]).host.clone() },
             port: (PORTS.start + number % (PORTS.end - PORTS.start)) as u16,
             nodes,
         }
@@ -55,9 +54,9 @@ impl Job {
             return;
         }
         if !has_run || self.may_run_again(TaskId { position: 0, attempt: earlier_attempts + 1 }, is_evicted) {
-            let Progress { held, evictions, started_at, .. } = std::mem::take(&mut self.progress);
+            let Progress { held, evictions, started_at, usage, .. } = std::mem::take(&mut self.progress);
             let round = Round { earlier_attempts: earlier_attempts + u32::from(has_run), ..Round::default() };
-            self.progress = Progress { held, evictions, started_at, round, ..Progress::default() };
+            self.progress = Progress { held, evictions, started_at, usage, round, ..Progress::default() };
         }
     }
 }

@@ -15,7 +15,7 @@ use crate::store::{Attempt, Facts, Progress, TaskId, Work};
 #[derive(Debug)]
 pub struct Job {
     pub progress: Progress,
-    pub uid: u32,
+    pub user: Box<str>,
     pub total: u32,
     pub at_once: u32,
     pub attached: bool,
@@ -54,7 +54,7 @@ impl Job {
     pub fn new(facts: &Facts, progress: Progress) -> Self {
         Self {
             progress,
-            uid: facts.uid,
+            user: facts.user.as_str().into(),
             total: facts.task_count(),
             at_once: facts.array.as_ref().and_then(|array| array.limit).unwrap_or(u32::MAX),
             attached: facts.attached,
@@ -120,11 +120,17 @@ impl Job {
     }
 
     pub fn finish(&mut self, task: TaskId, node: NodeId, exit: Exit, evicted: bool) -> Attempt {
-        let Exit { started, ended, outcome, stopped, output, .. } = exit;
+        let Exit { started, ended, outcome, stopped, output, usage, .. } = exit;
+        self.progress.usage.add(usage);
         self.pace.observe(ended.saturating_sub(started));
         // A task that exits 0 on SIGTERM has saved its work, and not finished it.
         let is_cut_short = stopped && self.progress.stop.is_none() && outcome != Outcome::TimedOut;
         let outcome = if is_cut_short && evicted { Outcome::Evicted } else { outcome };
+        // A preemptible job has agreed to run again, so being cut off costs it no retry.
+        let is_free = outcome == Outcome::Evicted || (outcome == Outcome::CutOff && self.preemptible);
+        if is_free {
+            self.evict_gang();
+        }
         let state = match outcome {
             _ if is_cut_short => State::Cancelled,
             Outcome::Exited(0) => State::Succeeded,
@@ -135,13 +141,19 @@ impl Job {
             self.progress.round.has_run = true;
             self.progress.round.is_broken |= state != State::Succeeded;
             self.count(state, &outcome);
-        } else if state != State::Succeeded && self.may_run_again(task, outcome == Outcome::Evicted) {
+        } else if state != State::Succeeded && self.may_run_again(task, is_free) {
             self.requeue(TaskId { attempt: task.attempt + 1, ..task });
         } else {
             self.progress.evictions.remove(&task.position);
             self.count(state, &outcome);
         }
-        Attempt { task, node, started, ended, state, outcome, output }
+        Attempt { task, node, started, ended, state, outcome, output, usage }
+    }
+
+    /// Whether another attempt would follow if this one's node fell silent.
+    pub fn is_fenced(&self, task: TaskId) -> bool {
+        let evictions = self.progress.evictions.get(if self.is_gang { &0 } else { &task.position });
+        self.preemptible || task.attempt - evictions.copied().unwrap_or(0) <= self.retries
     }
 
     /// Whether an attempt that did not succeed is followed by another. An eviction uses up no retry.
@@ -181,7 +193,12 @@ impl Job {
     }
 
     pub fn end(self, now: Micros) -> Progress {
-        let mut progress = Progress { running: 0, held: false, ended_at: Some(now), ..self.progress };
+        let mut progress = Progress {
+            running: 0,
+            held: false,
+            ended_at: Some(crate::clock::on_the_wall(now)),
+            ..self.progress
+        };
         let all_succeeded = progress.succeeded == self.total;
         progress.state = match progress.stop {
             // A command may catch Ctrl-C and still finish its work.

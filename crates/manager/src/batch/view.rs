@@ -52,9 +52,9 @@ impl Batch {
         self.jobs.keys().copied()
     }
 
-    pub fn outline(&self, id: JobId) -> Option<Outline> {
+    pub fn outline(&self, id: JobId) -> Option<Outline<'_>> {
         self.jobs.get(&id).map(|job| Outline {
-            uid: job.uid,
+            user: &job.user,
             unfinished_tasks: job.unfinished().into(),
             running_tasks: job.grants.len() as u64,
             is_active: job.attached || !job.grants.is_empty(),

@@ -2,20 +2,22 @@
 //! request, launch and give back, and it hears of grants and exits as events.
 
 mod nodes;
+mod reports;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use nix::sys::signal::Signal;
 use rustc_hash::{FxHashMap, FxHashSet};
-use weir_api::agent::{Exit, GrantId, Order, Program, TaskSpec, ToAgent};
-use weir_api::units::{self, Micros};
+use weir_api::agent::{Exit, GrantId, Order, Program, TaskSpec, Terms, ToAgent};
+use weir_api::units::Micros;
 use weir_api::{Action, Error, JobId, Reason, Resources};
 use weir_config::words;
 use weir_core::{
     Ask, Effect, Effects, Explanation, GroupStatus, Input, NodeId, PastUse, Rules, SECOND, Scheduler, Wait,
 };
 
+pub use self::nodes::Joined;
 use self::nodes::Node;
 use crate::links::Links;
 use crate::store::{GrantRow, Notes, Part, Record, TaskId};
@@ -78,6 +80,14 @@ pub struct Broker {
     use_stored_at: Micros,
     nodes: Vec<Node>,
     node_ids: FxHashMap<String, NodeId>,
+    terms: Terms,
+    /// When silent nodes' tasks that may run again are sure to be dead.
+    fences: BTreeSet<(Micros, NodeId)>,
+    /// The users for whom some node is, or will likely be, reserved.
+    owners: FxHashSet<String>,
+    /// The grants whose tasks manage jobs, and those in which such a task has just ended.
+    managers: FxHashSet<GrantId>,
+    pub ended_managers: Vec<GrantId>,
     grants: FxHashMap<GrantId, Grant>,
     events: [VecDeque<(Part, GrantId, Event)>; 2],
     changed_grants: FxHashSet<GrantId>,
@@ -87,8 +97,15 @@ pub struct Broker {
 
 impl Broker {
     pub fn new(rules: &Rules, first_grant: GrantId, signer: Signer, links: Arc<Links>) -> Self {
+        let own_user =
+            Some(nix::unistd::geteuid()).filter(|uid| !uid.is_root()).map(weir_api::users::name_of);
         Self {
-            now: units::now(),
+            now: crate::clock::now(),
+            terms: Terms::default(),
+            fences: BTreeSet::new(),
+            owners: own_user.into_iter().collect(),
+            managers: FxHashSet::default(),
+            ended_managers: Vec::new(),
             closing: false,
             links,
             signer,
@@ -134,11 +151,15 @@ impl Broker {
     }
 
     pub fn wake_at(&self) -> Option<Micros> {
+        self.next_tick().into_iter().chain(self.fences.first().map(|&(at, _)| at)).min()
+    }
+
+    fn next_tick(&self) -> Option<Micros> {
         if self.must_tick { Some(0) } else { self.effects.wake_at }.filter(|_| !self.closing)
     }
 
     pub fn tick(&mut self) {
-        if self.wake_at().is_some_and(|at| at <= self.now) {
+        if self.next_tick().is_some_and(|at| at <= self.now) {
             self.step(Input::Tick);
             self.must_tick = false;
         }
@@ -146,11 +167,14 @@ impl Broker {
 
     /// Opens a request, for no grants yet.
     pub fn open(&mut self, part: Part, ask: Ask, park: bool) -> Result<(), Error> {
+        let park = park || self.would_fit_withheld_gpus(&ask);
+        let ask = Ask { owner: self.owners.get(&ask.user).cloned(), ..ask };
         self.try_step(Input::Open { request: part.into(), ask, park })
     }
 
     /// Says that the task in a grant waits for the request. Without `force`, a deadlock is refused.
     pub fn manage(&mut self, part: Part, from: GrantId, force: bool) -> Result<(), Error> {
+        self.managers.extend(self.grants.contains_key(&from).then_some(from));
         self.try_step(Input::Manage { request: part.into(), from, force })
     }
 
@@ -220,6 +244,7 @@ impl Broker {
         let specs = tasks.into_iter().map(|(task, spec)| {
             row.launches += 1;
             row.tasks.push_back((row.launches, task));
+            row.fenced.extend(spec.fenced.then_some(row.launches));
             TaskSpec { launch: row.launches, ..spec }
         });
         let tasks = specs.collect();
@@ -245,7 +270,17 @@ impl Broker {
         let (tasks, since) = (VecDeque::new(), self.now);
         self.insert_grant(
             id,
-            GrantRow { part, node, tasks, since, safe_until, evicted: false, launches: 0, notes: None },
+            GrantRow {
+                part,
+                node,
+                tasks,
+                since,
+                safe_until,
+                evicted: false,
+                launches: 0,
+                fenced: BTreeSet::new(),
+                notes: None,
+            },
             false,
         );
         self.changed_grants.insert(id);

@@ -1,60 +1,139 @@
-//! The broker's side of the agent protocol: nodes join, report and leave.
+//! Nodes join, fall silent, are drained and are removed.
 
 use std::collections::BTreeSet;
 
 use rustc_hash::FxHashMap;
 use tokio::sync::mpsc;
-use weir_api::agent::{Exit, FromAgent, GrantId, GrantState, Hello, Launch, Outcome, ToAgent};
-use weir_api::text::shorten;
+use weir_api::agent::{GrantId, GrantState, Hello, Outcome, Terms, ToAgent};
+use weir_api::text::{count, shorten};
+use weir_api::units::{GPU, Micros};
 use weir_api::{Code, Error, NodeState, Resources};
-use weir_core::{Input, NodeId};
+use weir_core::{Ask, Input, NodeId, OWNER_LABEL, SECOND};
 
-use super::{Broker, Event};
+use super::Broker;
 use crate::links::LinkId;
 use crate::store::{NodeRow, Record};
 
+/// Time for SIGKILL to take effect, and for clocks that run at different speeds.
+const FENCE_MARGIN: Micros = 2 * SECOND;
+
 #[derive(Debug)]
 pub struct Node {
-    row: NodeRow,
-    link: Option<LinkId>,
+    pub row: NodeRow,
+    pub link: Option<LinkId>,
+    /// With no link, when its tasks that may run again are sure to be dead.
+    fenced_at: Micros,
     pub grants: BTreeSet<GrantId>,
 }
 
 pub type Joined = (NodeId, LinkId, mpsc::Receiver<Vec<ToAgent>>);
 
+impl Node {
+    fn state(&self) -> NodeState {
+        match self.link {
+            None => NodeState::Down,
+            _ if self.row.drained.is_some() && self.grants.is_empty() => NodeState::Drained,
+            _ if self.row.drained.is_some() => NodeState::Draining,
+            _ if self.row.condition.fault.is_some() => NodeState::SetAside,
+            _ => NodeState::Up,
+        }
+    }
+}
+
 impl Broker {
     /// A node from the store is known, but down until its agent says otherwise.
     pub fn restore_node(&mut self, row: NodeRow) -> Result<(), Error> {
-        self.set_node(row, false).map(drop)
+        let id = self.set_node(row, None)?;
+        self.start_fence(id, self.now);
+        Ok(())
     }
 
-    fn set_node(&mut self, row: NodeRow, up: bool) -> Result<NodeId, Error> {
+    fn set_node(&mut self, row: NodeRow, link: Option<LinkId>) -> Result<NodeId, Error> {
         let id = self.node_ids.get(&row.name).copied().unwrap_or(self.nodes.len() as NodeId);
-        self.try_step(Input::Node { id, capacity: row.resources.0.clone(), labels: row.labels.clone(), up })?;
+        let mut labels = row.labels.clone();
+        labels.extend(row.only_user.clone().map(|user| (OWNER_LABEL.into(), user)));
+        self.owners.extend(labels.get(OWNER_LABEL).cloned());
+        let up = link.is_some() && row.drained.is_none() && row.condition.fault.is_none();
+        self.try_step(Input::Node { id, capacity: row.condition.resources.0.clone(), labels, up })?;
         match self.nodes.get_mut(id as usize) {
-            Some(node) => node.row = row,
+            Some(node) => (node.row, node.link) = (row, link),
             None => {
                 self.node_ids.insert(row.name.clone(), id);
-                self.nodes.push(Node { row, link: None, grants: BTreeSet::new() });
+                self.nodes.push(Node { row, link, fenced_at: 0, grants: BTreeSet::new() });
             }
         }
         Ok(id)
     }
 
+    pub(super) fn change_node(&mut self, id: NodeId, change: impl FnOnce(&mut NodeRow)) {
+        let Node { row, link, .. } = &self.nodes[id as usize];
+        let (mut row, link) = (row.clone(), *link);
+        change(&mut row);
+        match self.set_node(row.clone(), link) {
+            Ok(_) => self.records.push(Record::Node(id, row)),
+            Err(refusal) => tracing::error!("node {}: {refusal}", row.name),
+        }
+    }
+
+    /// Keeps a name for a machine that is joining. That of a removed node is free once its grants have gone.
+    pub fn reserve_name(&mut self, wanted: &str, may_rename: bool) -> Result<String, Error> {
+        let is_free = |name: &String| {
+            self.node_ids
+                .get(name)
+                .map(|&id| &self.nodes[id as usize])
+                .is_none_or(|node| node.row.removed && node.grants.is_empty())
+        };
+        let numbered = (2..).take_while(|_| may_rename).map(|number| format!("{wanted}-{number}"));
+        let name = [wanted.to_owned()].into_iter().chain(numbered).find(is_free).ok_or_else(|| {
+            let hint = format!(
+                "choose another --name, or if this machine replaces it, run `weir node remove {wanted}`"
+            );
+            Error::new(Code::Conflict, format!("there is already a node `{wanted}`"), hint)
+        })?;
+        let row = NodeRow { name: name.clone(), ..NodeRow::default() };
+        let id = self.set_node(row.clone(), None)?;
+        self.records.push(Record::Node(id, row));
+        Ok(name)
+    }
+
     /// Takes a node in, and makes its list of grants and ours the same (R8).
-    pub fn join(&mut self, hello: Hello) -> Result<Joined, Error> {
-        let Hello { name, incarnation, resources, labels, grants, .. } = hello;
-        let remembers = self
-            .node_ids
-            .get(&name)
-            .is_some_and(|&id| self.nodes[id as usize].row.incarnation == incarnation);
-        let row = NodeRow { name, incarnation, resources, labels };
-        let node = self.set_node(row.clone(), true)?;
-        self.records.push(Record::Node(node, row));
+    pub fn join(&mut self, hello: Hello, host: String) -> Result<Joined, Error> {
+        let Hello { version, name, incarnation, labels, only_user, enforced, condition, grants } = hello;
+        let old = self.node_ids.get(&name).map(|&id| &self.nodes[id as usize]);
+        let remembers = old.is_some_and(|old| old.row.incarnation == incarnation);
+        if !remembers && old.is_some_and(|old| old.link.is_some()) {
+            // If it has only rebooted, its old connection soon times out.
+            let message = format!("another machine is connected as node {name}");
+            return Err(Error::new(
+                Code::Busy,
+                message,
+                "if this is a copy of it, delete the home and join afresh",
+            ));
+        }
+        let drained = old.and_then(|old| old.row.drained.clone());
+        // Until it hears these terms, it may go by the last.
+        let fence = old.filter(|old| !old.grants.is_empty()).map_or(0, |old| old.row.fence).max(self.fence());
+        let row = NodeRow {
+            name,
+            incarnation,
+            condition,
+            labels,
+            only_user,
+            enforced,
+            version,
+            host,
+            fence,
+            drained,
+            removed: false,
+        };
+        let is_news = old.is_none_or(|old| old.row != row);
+        let node = self.set_node(row.clone(), None)?;
         let (link, batches) = self.links.open(node);
-        self.nodes[node as usize].link = Some(link);
+        self.set_node(row.clone(), Some(link))?;
+        // A node that brings nothing new can come back while the store's disk is full.
+        self.records.extend(is_news.then_some(Record::Node(node, row)));
         // Whatever was meant for the old connection is settled by the comparison below.
-        self.outbox.insert(node, vec![ToAgent::Welcome(Ok(()))]);
+        self.outbox.insert(node, vec![ToAgent::Welcome(Ok(self.terms))]);
 
         let mut theirs: FxHashMap<_, _> = grants.into_iter().map(|state| (state.grant, state)).collect();
         let ours = self.nodes[node as usize].grants.clone();
@@ -75,92 +154,107 @@ impl Broker {
         Ok((node, link, batches))
     }
 
-    /// Its grants stay, as their tasks may well be running.
-    pub fn leave(&mut self, id: NodeId, link: LinkId) {
-        if self.nodes.get_mut(id as usize).is_some_and(|node| node.link.take_if(|own| *own == link).is_some())
-        {
-            self.links.close(id);
-            self.set_node(self.nodes[id as usize].row.clone(), false).expect("the node was taken as it is");
-        }
+    fn fence(&self) -> Micros {
+        self.terms.lease + self.terms.lease / 1000 + self.terms.grace + FENCE_MARGIN
     }
 
-    pub fn hear(&mut self, node: NodeId, link: LinkId, reports: Vec<FromAgent>) {
-        if self.nodes.get(node as usize).is_none_or(|node| node.link != Some(link)) {
-            return;
-        }
-        for report in reports {
-            match report {
-                FromAgent::Exit { grant, exit } => self.exited(node, grant, exit),
-                FromAgent::Unstarted { grant, launches, refused } => {
-                    self.unstarted(node, grant, |launch| launches.contains(&launch));
-                    if refused && self.is_on(node, grant) {
-                        self.recall(grant);
-                    }
-                }
-                FromAgent::Broken(state) if self.is_on(node, state.grant) => {
-                    self.recall(state.grant);
-                    self.reconcile(node, state, true);
-                }
-                FromAgent::Broken(_) | FromAgent::Hello(_) | FromAgent::Answer { .. } => {}
+    pub fn set_terms(&mut self, terms: Terms) {
+        if std::mem::replace(&mut self.terms, terms) != terms {
+            for id in (0..self.nodes.len() as NodeId)
+                .filter(|&id| self.nodes[id as usize].link.is_some())
+                .collect::<Vec<_>>()
+            {
+                let fence = self.fence();
+                self.change_node(id, |row| row.fence = row.fence.max(fence));
+                self.post(id, ToAgent::Welcome(Ok(terms)));
             }
         }
     }
 
-    fn is_on(&self, node: NodeId, grant: GrantId) -> bool {
-        self.grants.get(&grant).is_some_and(|grant| grant.row.node == node)
-    }
-
-    /// A launch that the node knows nothing of never started, if the node `remembers`. If not, it may have.
-    fn reconcile(&mut self, node: NodeId, state: GrantState, remembers: bool) {
-        let GrantState { grant: id, exits, running } = state;
-        exits.into_iter().for_each(|exit| self.exited(node, id, exit));
-        let row = self.grants[&id].row.clone();
-        for &(launch, _) in row.tasks.iter().filter(|&&(launch, _)| !remembers && Some(launch) != running) {
-            self.exited(
-                node,
-                id,
-                Exit {
-                    launch,
-                    started: row.since,
-                    ended: self.now,
-                    outcome: Outcome::Lost,
-                    stopped: false,
-                    output: None,
-                },
-            );
-        }
-        self.unstarted(node, id, |launch| Some(launch) != running);
-        self.grants.entry(id).and_modify(|grant| grant.has_program = false);
-        self.tell(id, Event::Reconnected);
-    }
-
-    /// An exit that was heard before matches no launch, so it is recorded once.
-    fn exited(&mut self, node: NodeId, id: GrantId, exit: Exit) {
-        let Some(grant) = self.grants.get_mut(&id).filter(|grant| grant.row.node == node) else { return };
-        let place = grant.row.tasks.iter().position(|&(launch, _)| launch == exit.launch);
-        if let Some((_, task)) = place.and_then(|place| grant.row.tasks.remove(place)) {
-            grant.row.since = exit.ended;
-            self.changed_grants.insert(id);
-            self.tell(id, Event::Exited { task, node, exit });
+    /// Its grants stay, as their tasks may well be running.
+    pub fn leave(&mut self, id: NodeId, link: LinkId, last_heard: Micros) {
+        if self.nodes.get(id as usize).is_some_and(|node| node.link == Some(link)) {
+            self.links.close(id);
+            self.set_node(self.nodes[id as usize].row.clone(), None).expect("the node was taken as it is");
+            self.start_fence(id, last_heard);
         }
     }
 
-    fn unstarted(&mut self, node: NodeId, id: GrantId, is_meant: impl Fn(Launch) -> bool) {
-        let Some(grant) = self.grants.get_mut(&id).filter(|grant| grant.row.node == node) else { return };
-        let tasks =
-            grant.row.tasks.iter().filter(|&&(launch, _)| is_meant(launch)).map(|&(_, task)| task).collect();
-        grant.row.tasks.retain(|&(launch, _)| !is_meant(launch));
-        self.changed_grants.insert(id);
-        self.tell(id, Event::Unstarted(tasks));
+    pub fn disconnect(&mut self, id: NodeId) {
+        self.nodes[id as usize].link.into_iter().for_each(|link| self.leave(id, link, self.now));
     }
 
-    /// Tells this node from one of the same name in another cluster.
-    pub fn node_incarnation(&self, id: NodeId) -> &str {
-        &self.nodes[id as usize].row.incarnation
+    fn start_fence(&mut self, id: NodeId, last_heard: Micros) {
+        let node = &mut self.nodes[id as usize];
+        self.fences.remove(&(node.fenced_at, id));
+        node.fenced_at = last_heard + node.row.fence;
+        self.fences.insert((node.fenced_at, id));
+    }
+
+    /// Writes off the tasks that silent nodes must by now have stopped, so that they can run elsewhere.
+    pub fn pass_fences(&mut self) {
+        while let Some(&(_, id)) = self.fences.first().filter(|&&(at, _)| at <= self.now) {
+            self.fences.pop_first();
+            let node = &self.nodes[id as usize];
+            for grant in if node.link.is_none() { node.grants.clone() } else { BTreeSet::new() } {
+                let fenced = self.grants[&grant].row.fenced.clone();
+                self.recall(grant);
+                self.write_off(grant, &Outcome::CutOff, |launch| fenced.contains(&launch));
+            }
+        }
+    }
+
+    /// With no reason, it resumes.
+    pub fn drain(&mut self, id: NodeId, reason: Option<String>) {
+        if reason.is_some() {
+            self.nodes[id as usize].grants.clone().into_iter().for_each(|grant| self.recall(grant));
+        }
+        self.change_node(id, |row| row.drained = reason);
+    }
+
+    pub fn check_removable(&self, id: NodeId) -> Result<(), Error> {
+        let Node { row: NodeRow { name, .. }, link, grants, .. } = &self.nodes[id as usize];
+        if link.is_some() && !grants.is_empty() {
+            let message =
+                format!("node {name} is connected, and has {}", count(grants.len() as u64, "grant"));
+            return Err(Error::new(
+                Code::Conflict,
+                message,
+                format!("run `weir node drain {name}`, and wait for its tasks"),
+            ));
+        }
+        Ok(())
+    }
+
+    /// Tasks that may run again still wait for the fence, in case the node is only cut off.
+    pub fn remove_node(&mut self, id: NodeId) {
+        self.disconnect(id);
+        self.change_node(id, |row| {
+            (row.removed, row.drained, row.condition) = (true, None, Default::default())
+        });
+        for grant in self.nodes[id as usize].grants.clone() {
+            let fenced = self.grants[&grant].row.fenced.clone();
+            self.recall(grant);
+            self.write_off(grant, &Outcome::Lost, |launch| !fenced.contains(&launch));
+        }
+    }
+
+    /// A job is not refused because GPUs are in outside use for the moment.
+    pub(super) fn would_fit_withheld_gpus(&self, ask: &Ask) -> bool {
+        let fits = |row: &NodeRow| {
+            let has = |name: &str| {
+                row.condition.resources.get(name)
+                    + if name == GPU { row.condition.withheld_gpus * 1000 } else { 0 }
+            };
+            row.condition.withheld_gpus > 0
+                && ask.resources.iter().all(|(name, &amount)| amount <= has(name))
+                && ask.labels.iter().all(|(key, value)| row.labels.get(key) == Some(value))
+        };
+        ask.resources.contains_key(GPU) && self.nodes.iter().any(|node| fits(&node.row))
     }
 
     pub fn node_named(&self, name: &str) -> Result<NodeId, Error> {
-        self.node_ids.get(name).copied().ok_or_else(|| {
+        self.node_ever_named(name).filter(|&id| !self.node(id).removed).ok_or_else(|| {
             Error::new(
                 Code::NotFound,
                 format!("there is no node `{}`", shorten(name, 60)),
@@ -169,22 +263,34 @@ impl Broker {
         })
     }
 
-    pub fn node_name(&self, id: NodeId) -> &str {
-        &self.nodes[id as usize].row.name
+    pub fn node_ever_named(&self, name: &str) -> Option<NodeId> {
+        self.node_ids.get(name).copied()
+    }
+
+    pub fn node(&self, id: NodeId) -> &NodeRow {
+        &self.nodes[id as usize].row
     }
 
     pub fn nodes(&self) -> Vec<weir_api::Node> {
         let view = |(id, node): (NodeId, &Node)| {
-            let nothing = node.row.resources.0.keys().map(|name| (name.clone(), 0));
+            let NodeRow { name, condition, labels, only_user, enforced, version, drained, .. } =
+                node.row.clone();
+            let nothing = condition.resources.0.keys().map(|name| (name.clone(), 0));
+            let withheld = (condition.withheld_gpus > 0)
+                .then(|| format!("{} in use outside Weir", count(condition.withheld_gpus, "GPU")));
             weir_api::Node {
-                name: node.row.name.clone(),
-                state: if node.link.is_some() { NodeState::Up } else { NodeState::Down },
-                resources: node.row.resources.clone(),
+                state: node.state(),
                 held: Resources(nothing.chain(self.core.used(id)).collect()),
-                labels: node.row.labels.clone(),
                 grants: node.grants.len() as u64,
+                reason: drained.or(condition.fault).or(withheld),
+                resources: condition.resources,
+                name,
+                labels,
+                enforced,
+                only_user,
+                version,
             }
         };
-        (0..).zip(&self.nodes).map(view).collect()
+        (0..).zip(&self.nodes).filter(|(_, node)| !node.row.removed).map(view).collect()
     }
 }

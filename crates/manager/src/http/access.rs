@@ -1,61 +1,105 @@
 //! Who is calling, and what they may reach (R9).
 
-use axum::extract::connect_info::Connected;
-use axum::extract::{ConnectInfo, FromRequestParts, MatchedPath, RawPathParams, Request, State};
+use std::net::IpAddr;
+use std::sync::{Arc, Mutex};
+
+use axum::Extension;
+use axum::extract::{FromRequestParts, MatchedPath, RawPathParams, Request, State};
+use axum::http::Method;
 use axum::http::header::AUTHORIZATION;
 use axum::http::request::Parts;
 use axum::middleware::Next;
 use axum::response::Response;
-use axum::serve::IncomingStream;
-use tokio::net::UnixListener;
-use weir_api::agent::{GrantId, TOKEN_VARIABLE};
-use weir_api::{Code, Error, JobId, Selection};
+use weir_api::admin::{Token, TokenKind};
+use weir_api::agent::{self, GrantId, TOKEN_VARIABLE};
+use weir_api::limits::MAX_CONNECTIONS_OF_A_USER;
+use weir_api::serving::Share;
+use weir_api::users::{self, NODE_HEADER, USER_HEADER, Vouched};
+use weir_api::{Code, Error, JobId, Remote, Selection, digest};
 
+use super::listen::{Peer, Standing};
 use super::{App, Failure};
-use crate::Manager;
+use crate::groups::Account;
+use crate::store::Facts;
+use crate::{Manager, blocking, tokens};
 
-/// What a task's token reaches besides the paths of its own jobs. Those with ids in their bodies check them.
-const OPEN_TO_TASKS: [&str; 7] = [
-    "/v1/openapi.json",
-    "/v1/cluster",
-    "/v1/groups",
-    "/v1/nodes",
-    "/v1/jobs/open",
-    "/v1/jobs/change",
-    "/v1/jobs/wait",
-];
+pub const JOIN_PATH: &str = "/v1/nodes/join";
 
-/// The user at the other end of the socket, as the kernel knows them.
-#[derive(Clone, Copy)]
-pub struct Peer(Option<u32>);
+/// Who may make a call.
+#[derive(Clone, Copy, PartialEq)]
+enum Audience {
+    /// Also a task, with its token. Calls that have ids in their bodies check them.
+    Anyone,
+    Users,
+    /// For these three, a task counts only if the job is its own or one that its job opened.
+    JobViewers,
+    JobOwnerAndAdmins,
+    JobOwner,
+    Admins,
+}
 
-impl Connected<IncomingStream<'_, UnixListener>> for Peer {
-    fn connect_info(stream: IncomingStream<'_, UnixListener>) -> Self {
-        Self(stream.io().peer_cred().ok().map(|credentials| credentials.uid()))
+fn audience(route: &str) -> Audience {
+    match route.strip_prefix("/v1/").unwrap_or(route) {
+        // A path that does not exist, so that the caller is told so.
+        "" => Audience::Anyone,
+        "openapi.json" | "cluster" | "groups" | "nodes" | "jobs/open" | "jobs/change" | "jobs/wait" => {
+            Audience::Anyone
+        }
+        "jobs" | "nodes/{name}/grants" => Audience::Users,
+        "jobs/{id}" | "jobs/{id}/why" | "jobs/{id}/tasks" | "jobs/{id}/grants" => Audience::JobViewers,
+        "jobs/{id}/output" => Audience::JobOwnerAndAdmins,
+        route if route.starts_with("jobs/{id}/") => Audience::JobOwner,
+        _ => Audience::Admins,
     }
 }
 
-#[derive(Clone, Copy)]
-pub enum Caller {
-    Owner,
-    /// It may reach its own job, and those that its job's tasks opened.
-    Task(JobId, GrantId),
+pub struct Caller {
+    pub account: Account,
+    /// Set if it has only a task's token.
+    pub task: Option<(JobId, GrantId)>,
+    pub address: Option<IpAddr>,
+    /// What the request has taken of its user's allowances.
+    pub shares: Mutex<Vec<Share<String>>>,
+}
+
+pub type Who = Extension<Arc<Caller>>;
+
+/// A machine that calls for itself: by a join token, by its own, or as the agent beside the manager.
+#[derive(Clone)]
+pub struct Machine {
+    /// With the digest of its secret.
+    pub token: Option<(String, Token)>,
+    pub address: Option<IpAddr>,
 }
 
 impl Caller {
-    pub async fn check_job(self, manager: &Manager, id: JobId) -> Result<(), Error> {
-        let Self::Task(own, _) = self else { return Ok(()) };
-        let is_own =
-            id == own || manager.readers.job(id).await.is_ok_and(|(_, facts, _)| facts.parent == Some(own));
-        is_own.then_some(()).ok_or_else(|| beyond(own))
+    pub fn may_read(&self, facts: &Facts) -> bool {
+        self.account.is_admin || facts.user == self.account.name
     }
 
-    pub async fn check_jobs(self, manager: &Manager, jobs: &Selection) -> Result<(), Error> {
-        if let (Self::Task(own, _), true) = (self, jobs.all) {
+    async fn check_job(&self, manager: &Manager, id: JobId, audience: Audience) -> Result<(), Error> {
+        if self.task.is_none()
+            && (audience == Audience::JobViewers || (self.account.is_admin && audience != Audience::JobOwner))
+        {
+            return Ok(());
+        }
+        let facts = manager.readers.job(id).await.map(|(_, facts, _)| facts);
+        if let Some((own, _)) = self.task {
+            return (id == own || facts.is_ok_and(|facts| facts.parent == Some(own)))
+                .then_some(())
+                .ok_or_else(|| beyond(own));
+        }
+        let owner = facts?.user;
+        (owner == self.account.name).then_some(()).ok_or_else(|| not_yours(id, &owner))
+    }
+
+    /// That a task names only its own jobs. The engine checks whose they are.
+    pub async fn check_selection(&self, manager: &Manager, jobs: &Selection) -> Result<(), Error> {
+        if let (Some((own, _)), true) = (self.task, jobs.all) {
             return Err(beyond(own));
         }
         for &id in &jobs.ids {
-            self.check_job(manager, id).await?;
+            self.check_job(manager, id, Audience::JobViewers).await?;
         }
         Ok(())
     }
@@ -67,55 +111,185 @@ pub fn beyond(own: JobId) -> Error {
     Error::new(Code::Forbidden, message, "do this from outside the job manager")
 }
 
-/// Tasks run as whoever started the cluster, so nobody else may use it.
+pub fn not_yours(id: JobId, owner: &str) -> Error {
+    Error::new(Code::Forbidden, format!("job {id} belongs to user {owner}"), "ask them, or an administrator")
+}
+
 pub async fn admit(
     State(manager): App,
-    ConnectInfo(peer): ConnectInfo<Peer>,
+    Extension(peer): Extension<Arc<Peer>>,
     request: Request,
     next: Next,
 ) -> Result<Response, Failure> {
-    if peer.0 != Some(manager.owner.uid.as_raw()) {
-        let message =
-            format!("this machine belongs to a cluster that only user {} may use", manager.owner.name);
+    let (mut parts, body) = request.into_parts();
+    let (founder, founder_name) = &manager.founder;
+    if matches!(*peer, Peer::Machine(uid) if !founder.is_root() && !uid.is_root() && uid != *founder) {
+        let message = format!("this machine belongs to a cluster that only user {founder_name} may use");
         let hint = "ask them to stop it, or set WEIR_HOME to start one that overlaps theirs";
         return Err(Error::new(Code::Forbidden, message, hint).into());
     }
-    if request.uri().path() != weir_api::agent::PATH {
+    let route = parts.extensions.get::<MatchedPath>().map_or("", MatchedPath::as_str).to_owned();
+    let _caller = if route == agent::PATH || (route == JOIN_PATH && parts.method == Method::POST) {
+        let machine = identify_machine(&manager, &peer, &parts, route == JOIN_PATH).await?;
+        recognise(&manager, &peer, None)?;
+        parts.extensions.insert(machine);
+        None
+    } else {
         manager.ready().await;
-    }
-    let (mut parts, body) = request.into_parts();
-    let caller = identify(&manager, &parts).await?;
-    authorize(&manager, caller, &mut parts).await?;
-    parts.extensions.insert(caller);
+        let caller = Arc::new(identify(&manager, &peer, &parts).await?);
+        recognise(&manager, &peer, Some(&caller.account.name))?;
+        authorize(&manager, &caller, audience(&route), &mut parts).await?;
+        parts.extensions.insert(caller.clone());
+        Some(caller)
+    };
     // Checked even where a repeat does no harm, so that a bad one does not work only by luck.
     super::extract::key_in(&parts)?;
     Ok(next.run(Request::from_parts(parts, body)).await)
 }
 
-async fn identify(manager: &Manager, parts: &Parts) -> Result<Caller, Error> {
-    let Some(header) = parts.headers.get(AUTHORIZATION) else { return Ok(Caller::Owner) };
-    let words = header.to_str().ok().and_then(|header| header.split_once(' '));
-    let token = words
-        .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
-        .map(|(_, token)| token.trim().to_owned());
-    let task =
-        manager.engine.call(move |cluster, _| Ok(token.and_then(|token| cluster.broker.task_with(&token))));
-    task.await?.map(|(job, grant)| Caller::Task(job, grant)).ok_or_else(|| {
+/// From its first valid request on, a connection counts against its user and not its address.
+fn recognise(manager: &Manager, peer: &Peer, user: Option<&str>) -> Result<(), Error> {
+    let Peer::Network(_, standing) = peer else { return Ok(()) };
+    let mut standing = standing.lock().expect("no holder panics");
+    if matches!(*standing, Standing::Stranger(_)) {
+        let too_many = || {
+            Error::new(
+                Code::Busy,
+                format!("you already have {MAX_CONNECTIONS_OF_A_USER} connections to the cluster"),
+                "close some",
+            )
+        };
+        let share = user.map(|user| manager.allowances.connections.take(user.into(), 1).ok_or_else(too_many));
+        *standing = Standing::Known(share.transpose()?);
+    }
+    Ok(())
+}
+
+/// The secret, whether it comes alone or in a whole token.
+fn bearer(parts: &Parts) -> Option<String> {
+    let header = String::from_utf8_lossy(parts.headers.get(AUTHORIZATION)?.as_bytes()).into_owned();
+    let token = header.split_once(' ').filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
+    let token = token.map_or("", |(_, token)| token.trim());
+    Some(Remote::from_token(token).map_or(token.into(), |remote| remote.secret))
+}
+
+async fn check_token(manager: &Manager, secret: &[u8], kind: TokenKind) -> Result<(String, Token), Error> {
+    let digest = digest(secret);
+    manager
+        .engine
+        .call(move |cluster, _| cluster.tokens.check(&digest, kind).map(|token| (digest, token)))
+        .await
+}
+
+fn no_credentials() -> Error {
+    Error::new(
+        Code::Unauthorized,
+        "the request has no token",
+        "run `weir login`, or send one as `Authorization: Bearer`",
+    )
+}
+
+async fn identify_machine(
+    manager: &Manager,
+    peer: &Peer,
+    parts: &Parts,
+    is_joining: bool,
+) -> Result<Machine, Error> {
+    let has = |name| parts.headers.contains_key(name);
+    let token = match (bearer(parts), parts.headers.get(NODE_HEADER), peer) {
+        (Some(secret), ..) if is_joining => {
+            Some(check_token(manager, secret.as_bytes(), TokenKind::Join).await?)
+        }
+        _ if is_joining => return Err(no_credentials()),
+        (None, Some(secret), _) if !has(USER_HEADER) => {
+            Some(check_token(manager, secret.as_bytes(), TokenKind::Node).await?)
+        }
+        (None, None, Peer::Machine(uid)) if *uid == manager.founder.0 => None,
+        (None, None, Peer::Network(..)) => return Err(no_credentials()),
+        _ => {
+            return Err(Error::new(
+                Code::Forbidden,
+                "this call is only for agents",
+                "run `weir agent --join TOKEN`",
+            ));
+        }
+    };
+    Ok(Machine { token, address: peer.address() })
+}
+
+async fn identify(manager: &Arc<Manager>, peer: &Peer, parts: &Parts) -> Result<Caller, Error> {
+    let caller = |account, task| Caller { account, task, address: peer.address(), shares: Mutex::default() };
+    let (name, unix_groups) = match (bearer(parts), parts.headers.get(NODE_HEADER), peer) {
+        (Some(token), ..) if token.starts_with(tokens::PREFIX) => {
+            let (task, name) = identify_task(manager, token).await?;
+            let mut account = Account::new(name, Some(Vec::new()), &manager.founder.1, &manager.config());
+            account.is_admin = false;
+            return Ok(caller(account, Some(task)));
+        }
+        (Some(secret), ..) => (check_token(manager, secret.as_bytes(), TokenKind::User).await?.1.user, None),
+        (None, Some(secret), _) => {
+            let (_, node) = check_token(manager, secret.as_bytes(), TokenKind::Node).await?;
+            let user = parts.headers.get(USER_HEADER).and_then(|user| Vouched::from_header(user.as_bytes()));
+            let user = user.ok_or_else(no_credentials)?;
+            match node.user {
+                None => (Some(user.name), Some(user.unix_groups)),
+                // It is not trusted with its user's groups either.
+                Some(only) if only == user.name => (Some(only), None),
+                Some(only) => {
+                    return Err(Error::new(
+                        Code::Forbidden,
+                        format!("this node vouches only for user {only}"),
+                        "use `weir login`",
+                    ));
+                }
+            }
+        }
+        (None, None, Peer::Machine(uid)) if *uid == manager.founder.0 => {
+            (Some(manager.founder.1.clone()), None)
+        }
+        (None, None, &Peer::Machine(uid)) => (Some(blocking(move || Ok(users::name_of(uid))).await?), None),
+        (None, None, Peer::Network(..)) => (None, None),
+    };
+    let (name, config, founder) =
+        (name.ok_or_else(no_credentials)?, manager.config(), manager.founder.1.clone());
+    let may_block = config.has_admins() && unix_groups.is_none() && name != founder;
+    let account = move || Ok(Account::new(name, unix_groups, &founder, &config));
+    Ok(caller(if may_block { blocking(account).await } else { account() }?, None))
+}
+
+async fn identify_task(manager: &Manager, token: String) -> Result<((JobId, GrantId), String), Error> {
+    let found = manager.engine.call(move |cluster, _| {
+        Ok(cluster
+            .broker
+            .task_with(&token)
+            .and_then(|task| Some((task, cluster.outline(task.0)?.user.to_owned()))))
+    });
+    found.await?.ok_or_else(|| {
         let hint = format!("a token lasts as long as its task; outside that, unset {TOKEN_VARIABLE}");
         Error::new(Code::Unauthorized, "the token is not that of a task that runs in this cluster", hint)
     })
 }
 
-async fn authorize(manager: &Manager, caller: Caller, parts: &mut Parts) -> Result<(), Error> {
-    let Caller::Task(own, _) = caller else { return Ok(()) };
-    let route = parts.extensions.get::<MatchedPath>().map_or("", MatchedPath::as_str).to_owned();
-    if OPEN_TO_TASKS.contains(&route.as_str()) {
-        return Ok(());
+async fn authorize(
+    manager: &Manager,
+    caller: &Caller,
+    audience: Audience,
+    parts: &mut Parts,
+) -> Result<(), Error> {
+    match (audience, caller.task) {
+        (Audience::Anyone, _) | (Audience::Users, None) => Ok(()),
+        (Audience::Users | Audience::Admins, Some((own, _))) => Err(beyond(own)),
+        (Audience::Admins, None) if caller.account.is_admin => Ok(()),
+        (Audience::Admins, None) => {
+            let message =
+                format!("only an administrator may do this, and user {} is not one", caller.account.name);
+            Err(Error::new(Code::Forbidden, message, format!("ask {}", manager.founder.1)))
+        }
+        _ => {
+            let values = RawPathParams::from_request_parts(parts, &()).await.ok();
+            let id = values.as_ref().and_then(|values| values.iter().next()).map_or("", |(_, id)| id);
+            let id = id.parse().map_err(|_| super::extract::malformed(format!("`{id}` is not a job id")))?;
+            caller.check_job(manager, id, audience).await
+        }
     }
-    let values = RawPathParams::from_request_parts(parts, &())
-        .await
-        .ok()
-        .filter(|_| route.starts_with("/v1/jobs/{id}"));
-    let id = values.and_then(|values| values.iter().next()?.1.parse().ok());
-    caller.check_job(manager, id.ok_or_else(|| beyond(own))?).await
 }

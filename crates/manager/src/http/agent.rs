@@ -1,21 +1,47 @@
 //! One agent's WebSocket.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
+use axum::Extension;
 use axum::extract::State;
 use axum::extract::ws::{Message, WebSocket, WebSocketUpgrade};
+use axum::http::HeaderMap;
 use axum::response::Response;
 use futures_util::{SinkExt, Stream, StreamExt};
+use weir_api::admin::TokenKind;
 use weir_api::agent::*;
 use weir_api::{Code, Error};
+use weir_core::NodeId;
 
-use super::App;
+use super::access::Machine;
 use super::extract::Checked;
-use crate::{Manager, Phase};
+use super::{App, Failure};
+use crate::broker::Joined;
+use crate::cluster::Cluster;
+use crate::{Manager, Phase, clock};
 
-pub async fn connect(State(manager): App, Checked(upgrade): Checked<WebSocketUpgrade>) -> Response {
+pub async fn connect(
+    State(manager): App,
+    Extension(machine): Extension<Machine>,
+    headers: HeaderMap,
+    Checked(upgrade): Checked<WebSocketUpgrade>,
+) -> Result<Response, Failure> {
+    let theirs = headers.get(VERSION_HEADER).and_then(|version| version.to_str().ok()).unwrap_or("0");
+    if theirs != VERSION.to_string() {
+        let message = format!(
+            "the agent speaks protocol {theirs}, and the manager, weir {}, speaks {VERSION}",
+            env!("CARGO_PKG_VERSION")
+        );
+        return Err(Error::new(
+            Code::Conflict,
+            message,
+            "run that version on the node; its tasks go on meanwhile",
+        )
+        .into());
+    }
     let upgrade = upgrade.read_buffer_size(READ_BUFFER_BYTES).max_message_size(MAX_MESSAGE_BYTES);
-    upgrade.max_frame_size(MAX_MESSAGE_BYTES).on_upgrade(|socket| serve(manager, socket))
+    Ok(upgrade.max_frame_size(MAX_MESSAGE_BYTES).on_upgrade(|socket| serve(manager, machine, socket)))
 }
 
 /// `None` once the connection is of no more use.
@@ -23,7 +49,9 @@ async fn receive(
     stream: &mut (impl Stream<Item = Result<Message, axum::Error>> + Unpin),
 ) -> Option<Vec<FromAgent>> {
     loop {
-        if let Message::Binary(bytes) = stream.next().await?.ok()? {
+        if let Message::Binary(bytes) =
+            tokio::time::timeout(LONGEST_SILENCE, stream.next()).await.ok()??.ok()?
+        {
             return decode(&bytes)
                 .inspect_err(|cause| tracing::warn!("an agent sent nonsense: {cause}"))
                 .ok();
@@ -31,29 +59,42 @@ async fn receive(
     }
 }
 
-async fn serve(manager: Arc<Manager>, mut socket: WebSocket) {
+/// A node is who its token says, whatever it calls itself.
+fn join(
+    cluster: &mut Cluster,
+    mut hello: Hello,
+    machine: Machine,
+    host: String,
+) -> Result<(String, Joined), Error> {
+    if let Some((digest, _)) = machine.token {
+        // It may have been revoked since the connection was made.
+        let token = cluster.tokens.check(&digest, TokenKind::Node)?;
+        (hello.name, hello.only_user) = (token.node.unwrap_or_default(), token.user.or(hello.only_user));
+    }
+    Ok((hello.name.clone(), cluster.broker.join(hello, host)?))
+}
+
+async fn serve(manager: Arc<Manager>, machine: Machine, mut socket: WebSocket) {
     let Some(FromAgent::Hello(hello)) = receive(&mut socket).await.and_then(|mut batch| batch.pop()) else {
         return;
     };
-    let name = hello.name.clone();
-    let joined =
-        manager.engine.call(|cluster, _| Ok(check_version(&hello).and_then(|()| cluster.broker.join(hello))));
-    let (node, link, mut batches) = match joined.await {
-        Ok(Ok(joined)) => joined,
-        Ok(Err(refusal)) => {
+    let (is_own, host) = (machine.token.is_none(), manager.hosts_of(machine.address).remove(0));
+    let joined = manager.engine.call(|cluster, _| Ok(join(cluster, *hello, machine, host))).await;
+    // Also if the store could not be written, so that clients are told that.
+    manager.phase.send_if_modified(|phase| {
+        let is_ready = is_own && *phase == Phase::Starting && !matches!(joined, Ok(Err(_)));
+        is_ready.then(|| *phase = Phase::Ready).is_some()
+    });
+    let (name, (node, link, mut batches)) = match joined.flatten() {
+        Ok(joined) => joined,
+        Err(refusal) => {
             return drop(socket.send(Message::binary(encode(&[ToAgent::Welcome(Err(refusal))]))).await);
         }
-        // The store could not be written. The agent dials again.
-        Err(_) => return,
     };
     tracing::info!("node {name} is up");
-    manager.phase.send_modify(|phase| {
-        if *phase == Phase::Starting {
-            *phase = Phase::Ready;
-        }
-    });
 
     let (mut sink, mut stream) = socket.split();
+    let last_heard = AtomicU64::new(clock::now());
     let write = async {
         while let Some(batch) = batches.recv().await {
             sink.send(Message::binary(encode(&batch))).await.ok()?;
@@ -61,14 +102,20 @@ async fn serve(manager: Arc<Manager>, mut socket: WebSocket) {
         Some(())
     };
     let read = async {
-        while let Some(mut reports) = receive(&mut stream).await {
-            for answer in reports.extract_if(.., |report| matches!(report, FromAgent::Answer { .. })) {
-                if let FromAgent::Answer { call, result } = answer {
-                    manager.links.answer(node, link, call, result);
+        while let Some(reports) = receive(&mut stream).await {
+            last_heard.store(clock::now(), Ordering::Relaxed);
+            let mut for_engine = Vec::new();
+            for report in reports {
+                match report {
+                    FromAgent::Answer { call, result } => manager.links.answer(node, link, call, result),
+                    FromAgent::Ping(sent_at) => manager.links.send(node, vec![ToAgent::Pong(sent_at)]),
+                    FromAgent::Stored(jobs) if jobs.is_empty() => {}
+                    FromAgent::Stored(jobs) => drop(tokio::spawn(expire_output(manager.clone(), node, jobs))),
+                    report => for_engine.push(report),
                 }
             }
-            if !reports.is_empty() {
-                manager.engine.tell(move |cluster| cluster.broker.hear(node, link, reports)).await;
+            if !for_engine.is_empty() {
+                manager.engine.tell(move |cluster| cluster.broker.hear(node, link, for_engine)).await;
             }
         }
     };
@@ -77,13 +124,12 @@ async fn serve(manager: Arc<Manager>, mut socket: WebSocket) {
         () = read => {}
     }
     tracing::warn!("node {name} is down");
-    manager.engine.tell(move |cluster| cluster.broker.leave(node, link)).await;
+    let last_heard = last_heard.into_inner();
+    manager.engine.tell(move |cluster| cluster.broker.leave(node, link, last_heard)).await;
 }
 
-fn check_version(hello: &Hello) -> Result<(), Error> {
-    if hello.version != VERSION {
-        let message = format!("the agent speaks protocol {}, and the manager {VERSION}", hello.version);
-        return Err(Error::new(Code::Conflict, message, "run the same version of weir on both"));
+async fn expire_output(manager: Arc<Manager>, node: NodeId, jobs: Vec<weir_api::JobId>) {
+    if let Ok(gone) = manager.readers.gone(jobs, manager.output_kept_since()).await {
+        manager.links.send(node, vec![ToAgent::Forget(gone)]);
     }
-    Ok(())
 }

@@ -87,9 +87,10 @@ pub async fn list(
                     reason: None,
                     started_at: seconds(since),
                     ended_at: None,
+                    usage: None,
                 }
             }
-            Entry::Ended(Attempt { state, outcome, started, ended, .. }, node) => {
+            Entry::Ended(Attempt { state, outcome, started, ended, usage, .. }, node) => {
                 let (exit_code, reason) = (exit_code(&outcome), reason(&outcome));
                 Task {
                     task,
@@ -100,6 +101,7 @@ pub async fn list(
                     reason,
                     started_at: seconds(started),
                     ended_at: Some(seconds(ended)),
+                    usage: Some(usage),
                 }
             }
         }

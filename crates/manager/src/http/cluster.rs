@@ -1,10 +1,14 @@
 //! Requests about the cluster as a whole.
 
-use axum::Json;
+use axum::{Extension, Json};
+use std::time::Duration;
+
 use axum::extract::{Path, State};
-use weir_api::agent::{ToAgent, decode};
+use tokio::time::Instant;
+use weir_api::agent::{LONGEST_SILENCE, ToAgent, decode};
 use weir_api::{Cluster, Code, Error, Group, Node, NodeGrant, Selection, Stop, Stopped};
 
+use super::access::Who;
 use super::extract::{Checked, Input};
 use super::wait::until_ended;
 use super::{Answer, App};
@@ -15,8 +19,8 @@ use crate::{Phase, stopping};
     get, path = "/v1/cluster", operation_id = "cluster", tag = "cluster",
     responses((status = OK, description = "Done", body = Cluster)),
 )]
-pub async fn status(State(manager): App) -> Answer<Cluster> {
-    Ok(Json(manager.status().await?))
+pub async fn status(State(manager): App, Extension(caller): Who) -> Answer<Cluster> {
+    Ok(Json(manager.status_for(&caller.account).await?))
 }
 
 /// Read the configuration file again
@@ -26,9 +30,9 @@ pub async fn status(State(manager): App) -> Answer<Cluster> {
     post, path = "/v1/cluster/reload", operation_id = "reload", tag = "cluster",
     responses((status = OK, description = "Done", body = Cluster)),
 )]
-pub async fn reload(State(manager): App) -> Answer<Cluster> {
-    manager.reload().await?;
-    Ok(Json(manager.status().await?))
+pub async fn reload(State(manager): App, Extension(caller): Who) -> Answer<Cluster> {
+    manager.reload(caller.account.name.clone()).await?;
+    Ok(Json(manager.status_for(&caller.account).await?))
 }
 
 /// List each group's demand, quota and held
@@ -63,9 +67,16 @@ pub async fn node_grants(
     let node = manager.engine.call(move |cluster, _| cluster.broker.node_named(&name)).await?;
     let answer = manager.links.call(node, |call| ToAgent::List { call }).await;
     let grants = answer.and_then(|bytes| decode(&bytes).map_err(|cause| cause.to_string()));
-    Ok(Json(grants.map_err(|cause| {
+    let mut grants: Vec<NodeGrant> = grants.map_err(|cause| {
         Error::new(Code::Unavailable, format!("{unreachable}: {cause}"), "see `weir nodes`")
-    })?))
+    })?;
+    let named = manager.engine.call(|cluster, _| {
+        grants
+            .iter_mut()
+            .for_each(|grant| grant.job = cluster.broker.find_grant(grant.id).map(|ours| ours.row.part.job));
+        Ok(grants)
+    });
+    Ok(Json(named.await?))
 }
 
 /// Stop the cluster
@@ -74,12 +85,23 @@ pub async fn node_grants(
     request_body = Stop,
     responses((status = OK, description = "Done", body = Stopped)),
 )]
-pub async fn stop(State(manager): App, Input(stop, _): Input<Stop>) -> Answer<Stopped> {
+pub async fn stop(
+    State(manager): App,
+    Extension(caller): Who,
+    Input(stop, _): Input<Stop>,
+) -> Answer<Stopped> {
     // A task of its own, so that a client that gives up does not leave the cluster half closed.
     let closing = tokio::spawn(async move {
-        let ids = manager.engine.call(move |cluster, _| cluster.close(stop.cancel)).await?;
+        let close = manager.engine.call(move |cluster, _| {
+            let ids = cluster.close(stop.cancel)?;
+            cluster.audit(&caller.account.name, "stopped the cluster".into());
+            Ok(ids)
+        });
+        let ids = close.await?;
+        // Tasks on a node that is away end when it is back, after the next start.
+        let deadline = Instant::now() + Duration::from_micros(manager.config().grace) + LONGEST_SILENCE;
         let cancelled_jobs = ids.len() as u64;
-        let ended = until_ended(&manager, Selection { ids, all: false }, None).await;
+        let ended = until_ended(&manager, Selection { ids, all: false }, "", Some(deadline)).await;
         let queued_jobs = manager.engine.call(|cluster, _| Ok(cluster.unfinished_ids().count() as u64)).await;
         manager.phase.send_replace(Phase::Stopped(Ok(())));
         ended.and(Ok::<_, Error>(Stopped { cancelled_jobs, queued_jobs: queued_jobs? }))

@@ -10,13 +10,14 @@ use weir_api::limits::MAX_NAME_BYTES;
 
 #[derive(utoipa::OpenApi)]
 #[openapi(
-    info(title = "Weir", description = "Served on `weir.sock` in the cluster's home, where the kernel says who is calling. \
-            A job manager that runs as a task also sends its `WEIR_TOKEN`. \
+    info(title = "Weir", description = "Served on `weir.sock` in the cluster's home, where the kernel says who is calling, \
+            and by TLS, where a token does. A job manager that runs as a task sends its `WEIR_TOKEN`. \
             Durations are seconds, and instants are seconds since the Unix epoch."),
     components(schemas(Error)),
     tags(
         (name = "cluster", description = "The cluster, its groups and its nodes"),
         (name = "jobs", description = "Submitting and following jobs"),
+        (name = "administration", description = "Nodes, tokens and backups"),
         (name = "job managers", description = "Request, grant, launch and return"),
     ),
 )]

@@ -1,6 +1,8 @@
 //! Reads the parts of a request, within the limits, and with errors in the form of every other.
 
+use std::pin::Pin;
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum::body::{Body, Bytes, HttpBody};
 use axum::extract::{FromRequest, FromRequestParts, Request};
@@ -8,8 +10,8 @@ use axum::http::request::Parts;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use sha2::{Digest, Sha256};
-use tokio::sync::OwnedSemaphorePermit;
-use weir_api::limits::{MAX_NAME_BYTES, MAX_SMALL_BODY_BYTES, MAX_STREAMS};
+use tokio::time::{Instant, timeout_at};
+use weir_api::limits::*;
 use weir_api::text::shorten;
 use weir_api::units::show_size;
 use weir_api::{Code, Error, KEY_HEADER};
@@ -23,21 +25,61 @@ use crate::{Manager, blocking};
 
 /// A larger body is parsed where it holds up no other request.
 const PARSED_IN_PLACE_BYTES: usize = 64 << 10;
+/// This much of a body counts against no allowance, so that large ones cannot keep ordinary ones out.
+const FREE_BYTES: usize = 32 << 10;
 
-fn malformed(cause: impl std::fmt::Display) -> Error {
+pub fn malformed(cause: impl std::fmt::Display) -> Error {
     let message = format!("the request is malformed: {}", shorten(&cause.to_string(), 500));
     Error::new(Code::Malformed, message, "correct it and send it again")
 }
 
-pub async fn read_body(body: Body, limit: usize) -> Result<Bytes, Error> {
+/// A caller with no account is a machine that is joining.
+pub async fn read_body(
+    mut body: Body,
+    limit: usize,
+    manager: &Manager,
+    caller: Option<&Caller>,
+) -> Result<Bytes, Error> {
+    let limit = if caller.is_some() { limit } else { FREE_BYTES };
     let too_large = || {
-        let message = format!("the request was cut short, or is larger than {}", show_size(limit as u64));
+        let message = format!("the request is larger than {}", show_size(limit as u64));
         Error::new(Code::TooLarge, message, "split it into several")
     };
     if body.size_hint().lower() > limit as u64 {
         return Err(too_large());
     }
-    axum::body::to_bytes(body, limit).await.map_err(|_| too_large())
+    let (began, mut bytes, mut paid) = (Instant::now(), Vec::new(), FREE_BYTES);
+    loop {
+        let deadline = began + SLOWEST_HEAD + Duration::from_micros(bytes.len() as u64);
+        let frame =
+            timeout_at(deadline, std::future::poll_fn(|context| Pin::new(&mut body).poll_frame(context)))
+                .await;
+        let Some(frame) = frame.map_err(|_| malformed("its body came too slowly"))? else {
+            return Ok(bytes.into());
+        };
+        bytes.extend_from_slice(&frame.map_err(malformed)?.into_data().unwrap_or_default());
+        if bytes.len() > limit {
+            return Err(too_large());
+        } else if let Some(caller) = caller.filter(|_| bytes.len() > paid) {
+            let more = (bytes.len() - paid).next_multiple_of(FREE_BYTES);
+            let share = manager.allowances.body_bytes.take(caller.account.name.clone(), more);
+            let busy =
+                || Error::new(Code::Busy, "too many large requests are being read", "try again in a moment");
+            caller.shares.lock().expect("no holder panics").push(share.ok_or_else(busy)?);
+            paid += more;
+        }
+    }
+}
+
+/// Counts the commas outside strings.
+fn count_items(json: &[u8]) -> usize {
+    let (mut in_string, mut is_escaped) = (false, false);
+    let is_comma = |&&byte: &&u8| {
+        in_string ^= byte == b'"' && !is_escaped;
+        is_escaped = byte == b'\\' && !is_escaped;
+        byte == b',' && !in_string
+    };
+    json.iter().filter(is_comma).count()
 }
 
 /// An empty body stands for `{}`.
@@ -46,6 +88,9 @@ fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T, Error> {
     // serde would also take a struct's fields as a list.
     if !body.starts_with(b"{") {
         return Err(malformed("its body is not a JSON object"));
+    }
+    if body.len() > MAX_ITEMS_IN_A_BODY {
+        crate::intake::check_count(count_items(body), "items in one request", MAX_ITEMS_IN_A_BODY)?;
     }
     let mut reader = serde_json::Deserializer::from_slice(body);
     let value =
@@ -59,12 +104,13 @@ fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T, Error> {
 /// A JSON body, and the idempotency key that came with it.
 pub struct Input<T, const LIMIT: usize = MAX_SMALL_BODY_BYTES>(pub T, pub Option<Key>);
 
-impl<S: Sync, T: DeserializeOwned + Send + 'static, const LIMIT: usize> FromRequest<S> for Input<T, LIMIT> {
+impl<T: DeserializeOwned + Send + 'static, const LIMIT: usize> FromRequest<Arc<Manager>> for Input<T, LIMIT> {
     type Rejection = Failure;
 
-    async fn from_request(request: Request, _: &S) -> Result<Self, Failure> {
+    async fn from_request(request: Request, manager: &Arc<Manager>) -> Result<Self, Failure> {
         let (parts, body) = request.into_parts();
-        let (key, body) = (key_in(&parts)?, read_body(body, LIMIT).await?);
+        let caller = parts.extensions.get::<Arc<Caller>>().map(Arc::as_ref);
+        let (key, body) = (key_in(&parts)?, read_body(body, LIMIT, manager, caller).await?);
         let is_small = body.len() <= PARSED_IN_PLACE_BYTES;
         let read = move || {
             let digest = || {
@@ -82,10 +128,9 @@ pub fn key_in(parts: &Parts) -> Result<Option<String>, Error> {
     let key = key.to_str().ok().filter(|key| (1..=MAX_NAME_BYTES).contains(&key.len()));
     let key = key
         .ok_or_else(|| malformed(format!("an idempotency key has 1 to {MAX_NAME_BYTES} ASCII characters")))?;
-    Ok(Some(match parts.extensions.get().expect("every caller is identified") {
-        Caller::Owner => format!("owner {key}"),
-        Caller::Task(job, _) => format!("{job} {key}"),
-    }))
+    let caller = parts.extensions.get::<Arc<Caller>>();
+    Ok(caller
+        .map(|caller| format!("{}\n{}\n{key}", caller.account.name, caller.task.map_or(0, |(job, _)| job))))
 }
 
 /// Makes a change in the engine, unless its key shows that it has been made.
@@ -108,15 +153,20 @@ impl<S: Sync, E: FromRequestParts<S, Rejection: std::fmt::Display>> FromRequestP
     }
 }
 
-/// Leave for a request to stay open.
-pub struct Stream(#[expect(dead_code, reason = "it is held, not read")] OwnedSemaphorePermit);
+/// Leave for a request to stay open. It lasts as long as the request.
+pub struct Stream;
 
 impl FromRequestParts<Arc<Manager>> for Stream {
     type Rejection = Failure;
 
-    async fn from_request_parts(_: &mut Parts, manager: &Arc<Manager>) -> Result<Self, Failure> {
-        let message = || format!("{MAX_STREAMS} requests are already waiting for jobs, output or events");
-        let permit = manager.streams.clone().try_acquire_owned();
-        Ok(Self(permit.map_err(|_| Error::new(Code::Busy, message(), "wait for many jobs in one request"))?))
+    async fn from_request_parts(parts: &mut Parts, manager: &Arc<Manager>) -> Result<Self, Failure> {
+        let caller: &Arc<Caller> = parts.extensions.get().expect("only users make such requests");
+        let share = manager.allowances.streams.take(caller.account.name.clone(), 1).ok_or_else(|| {
+            let message =
+                format!("{MAX_STREAMS} of your requests are already waiting for jobs, output or events");
+            Error::new(Code::Busy, message, "wait for many jobs in one request")
+        });
+        caller.shares.lock().expect("no holder panics").push(share?);
+        Ok(Self)
     }
 }

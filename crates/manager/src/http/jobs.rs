@@ -8,7 +8,7 @@ use weir_api::{
     Change, Changed, Code, Error, Job, JobFilter, JobId, Selection, Submission, Submitted, TaskCounts,
 };
 
-use super::access::Caller;
+use super::access::{Caller, Who, not_yours};
 use super::extract::{Checked, Input, write_once};
 use super::{Answer, App};
 use crate::store::JobRow;
@@ -24,10 +24,11 @@ use crate::{Manager, blocking, intake};
 )]
 pub async fn submit(
     State(manager): App,
+    Extension(caller): Who,
     Input(job, key): Input<Submission, MAX_BODY_BYTES>,
 ) -> Answer<Submitted> {
-    let (account, config) = (manager.owner.clone(), manager.config());
-    let job = blocking(move || intake::check(job, &account, &config)).await?;
+    let config = manager.config();
+    let job = blocking(move || intake::check(job, &caller.account, &config)).await?;
     write_once(&manager, key, |cluster, store| cluster.submit(job, store)).await
 }
 
@@ -39,9 +40,10 @@ pub async fn submit(
 )]
 pub async fn list(
     State(manager): App,
+    Extension(caller): Who,
     Checked(Query(filter)): Checked<Query<JobFilter>>,
 ) -> Answer<Vec<Job>> {
-    Ok(Json(describe(&manager, manager.readers.jobs(filter).await?).await?))
+    Ok(Json(describe(&manager, &caller, manager.readers.jobs(filter).await?).await?))
 }
 
 /// Show a job
@@ -50,8 +52,12 @@ pub async fn list(
     params(("id" = u64, Path, minimum = 1)),
     responses((status = OK, description = "Done", body = Job)),
 )]
-pub async fn show(State(manager): App, Checked(Path(id)): Checked<Path<JobId>>) -> Answer<Job> {
-    Ok(Json(describe(&manager, vec![manager.readers.job(id).await?]).await?.remove(0)))
+pub async fn show(
+    State(manager): App,
+    Extension(caller): Who,
+    Checked(Path(id)): Checked<Path<JobId>>,
+) -> Answer<Job> {
+    Ok(Json(describe(&manager, &caller, vec![manager.readers.job(id).await?]).await?.remove(0)))
 }
 
 /// Hold, release or cancel jobs
@@ -62,15 +68,25 @@ pub async fn show(State(manager): App, Checked(Path(id)): Checked<Path<JobId>>) 
 )]
 pub async fn change(
     State(manager): App,
-    Extension(caller): Extension<Caller>,
+    Extension(caller): Who,
     Input(Change { jobs, action }, key): Input<Change>,
 ) -> Answer<Changed> {
     check_selection(&jobs)?;
-    caller.check_jobs(&manager, &jobs).await?;
-    let (uid, cause) = (manager.owner.uid.as_raw(), format!("cancelled by {}", manager.owner.name));
+    caller.check_selection(&manager, &jobs).await?;
+    let cause = format!("cancelled by {}", caller.account.name);
     write_once(&manager, key, move |cluster, _| {
         jobs.ids.iter().try_for_each(|&id| cluster.check_job(id))?;
-        let unfinished = cluster.unfinished(&jobs, uid);
+        let user = caller.account.name.as_str();
+        let unfinished = cluster.unfinished(&jobs, user);
+        let owners = unfinished.iter().filter_map(|&id| Some((id, cluster.outline(id)?.user)));
+        let of_others: Vec<_> =
+            owners.filter(|&(_, owner)| owner != user).map(|(id, owner)| (id, owner.to_owned())).collect();
+        for (id, owner) in of_others {
+            if !caller.account.is_admin {
+                return Err(not_yours(id, &owner));
+            }
+            cluster.audit(user, format!("{} job {id} of {owner}", action.past_tense()));
+        }
         for &id in &unfinished {
             cluster.change(id, action, &cause);
         }
@@ -91,8 +107,8 @@ pub fn check_selection(jobs: &Selection) -> Result<(), Error> {
 }
 
 /// Adds to the stored jobs why they wait, which only the engine knows.
-async fn describe(manager: &Manager, rows: Vec<JobRow>) -> Result<Vec<Job>, Error> {
-    let mut jobs: Vec<Job> = rows.into_iter().map(view).collect();
+async fn describe(manager: &Manager, caller: &Caller, rows: Vec<JobRow>) -> Result<Vec<Job>, Error> {
+    let mut jobs: Vec<Job> = rows.into_iter().map(|row| view(row, caller)).collect();
     let may_wait = |job: &Job| job.tasks.waiting > 0 || (job.opened && !job.state.has_ended());
     let waiting: Vec<_> = jobs.iter().filter(|job| may_wait(job)).map(|job| job.id).collect();
     if !waiting.is_empty() {
@@ -106,7 +122,11 @@ async fn describe(manager: &Manager, rows: Vec<JobRow>) -> Result<Vec<Job>, Erro
     Ok(jobs)
 }
 
-pub fn view((id, facts, progress): JobRow) -> Job {
+/// A command line may have secrets in it, so others see only the job's name.
+pub fn view((id, mut facts, progress): JobRow, caller: &Caller) -> Job {
+    if !caller.may_read(&facts) {
+        (facts.command, facts.folder, facts.output) = Default::default();
+    }
     let opened = facts.is_opened();
     let total = if opened { progress.next } else { facts.task_count() };
     let [total, running, succeeded, failed, cancelled] =
@@ -137,6 +157,7 @@ pub fn view((id, facts, progress): JobRow) -> Job {
         job_manager: facts.job_manager,
         opened,
         parent: facts.parent,
+        usage: progress.usage,
         submitted_at: seconds(facts.submitted_at),
         started_at: progress.started_at.map(seconds),
         ended_at: progress.ended_at.map(seconds),

@@ -1,6 +1,7 @@
 //! The HTTP API. Handlers check and read here, and leave to the engine only what needs its state.
 
 mod access;
+mod admin;
 mod agent;
 mod attempts;
 mod cluster;
@@ -8,6 +9,7 @@ mod document;
 mod events;
 mod extract;
 mod jobs;
+mod listen;
 mod output;
 mod outside;
 mod wait;
@@ -20,13 +22,13 @@ use axum::http::{Method, StatusCode, Uri, header};
 use axum::response::{AppendHeaders, IntoResponse, Response};
 use axum::routing::get;
 use axum::{Json, middleware};
-use tokio::net::UnixListener;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 use weir_api::text::shorten;
 use weir_api::{Code, Error};
 
 pub use self::document::openapi;
+pub use self::listen::{Allowances, serve_machine, serve_network};
 use crate::Manager;
 
 type App = State<Arc<Manager>>;
@@ -43,6 +45,14 @@ fn routes() -> OpenApiRouter<Arc<Manager>> {
         .routes(routes!(cluster::nodes))
         .routes(routes!(cluster::node_grants))
         .routes(routes!(jobs::list, jobs::submit))
+        .routes(routes!(admin::change_nodes))
+        .routes(routes!(admin::join))
+        .routes(routes!(admin::tokens, admin::issue))
+        .routes(routes!(admin::revoke))
+        .routes(routes!(admin::audit))
+        .routes(routes!(admin::backup))
+        .routes(routes!(output::resize))
+        .routes(routes!(outside::identity))
         .routes(routes!(jobs::change))
         .routes(routes!(jobs::show))
         .routes(routes!(wait::wait))
@@ -63,9 +73,9 @@ fn routes() -> OpenApiRouter<Arc<Manager>> {
         .routes(routes!(outside::close))
 }
 
-pub async fn serve(manager: Arc<Manager>, listener: UnixListener) {
+fn router(manager: Arc<Manager>) -> axum::Router {
     let hint = "see /v1/openapi.json for the calls";
-    let router = axum::Router::from(routes())
+    axum::Router::from(routes())
         .route(weir_api::agent::PATH, get(agent::connect))
         .fallback(async move |uri: Uri| {
             Failure(Error::new(
@@ -78,11 +88,7 @@ pub async fn serve(manager: Arc<Manager>, listener: UnixListener) {
             Failure(Error::new(Code::WrongMethod, format!("this path does not take {method}"), hint))
         })
         .layer(middleware::from_fn_with_state(manager.clone(), access::admit))
-        .with_state(manager);
-    let Ok(()) = axum::serve(listener, router.into_make_service_with_connect_info::<access::Peer>()).await
-    else {
-        unreachable!("axum retries when accepting fails")
-    };
+        .with_state(manager)
 }
 
 pub struct Failure(Error);
@@ -110,13 +116,16 @@ fn status(code: Code) -> StatusCode {
         Code::Invalid => StatusCode::UNPROCESSABLE_ENTITY,
         Code::Busy => StatusCode::TOO_MANY_REQUESTS,
         Code::System => StatusCode::INTERNAL_SERVER_ERROR,
-        Code::NoCluster | Code::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
+        Code::NoCluster | Code::Unavailable | Code::WrongCertificate => StatusCode::SERVICE_UNAVAILABLE,
     }
 }
 
 impl IntoResponse for Failure {
     fn into_response(self) -> Response {
-        let challenge = (self.0.code == Code::Unauthorized).then_some((header::WWW_AUTHENTICATE, "Bearer"));
+        // A stranger may not keep a connection open.
+        let challenge = [(header::WWW_AUTHENTICATE, "Bearer"), (header::CONNECTION, "close")];
+        let challenge =
+            challenge.into_iter().filter(|_| self.0.code == Code::Unauthorized).collect::<Vec<_>>();
         (status(self.0.code), AppendHeaders(challenge), Json(self.0)).into_response()
     }
 }

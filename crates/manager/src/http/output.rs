@@ -6,17 +6,20 @@ use std::time::Duration;
 use axum::body::Body;
 use axum::extract::{Path, Query, State};
 use axum::response::{AppendHeaders, IntoResponse};
+use axum::{Extension, Json};
 use bytes::Bytes;
 use weir_api::agent::{KeptOutput, LogId, Order, Outcome, ToAgent};
+use weir_api::grants::Done;
 use weir_api::limits::MAX_INPUT_CHUNK_BYTES;
-use weir_api::output::{Kind, NEXT_HEADER, push_frame};
+use weir_api::output::{CUT_NOTICE, Kind, NEXT_HEADER, push_frame};
 use weir_api::text::printable;
-use weir_api::{Code, Cursor, Error, InputQuery, JobId, Output, OutputQuery, Reason};
+use weir_api::{Code, Cursor, Error, InputQuery, JobId, Output, OutputQuery, Reason, TerminalSize};
 use weir_core::NodeId;
 
+use super::access::Who;
 use super::attempts::{Entry, cursor_at, listing};
-use super::extract::{Checked, Stream, read_body};
-use super::{App, Failure};
+use super::extract::{Checked, Input, Stream, read_body};
+use super::{Answer, App, Failure};
 use crate::Manager;
 use crate::live::Running;
 use crate::outcome::reason;
@@ -41,6 +44,7 @@ const LOOK_AGAIN: Duration = Duration::from_secs(5);
 )]
 pub async fn read(
     State(manager): App,
+    Extension(caller): Who,
     _stream: Stream,
     Checked(Path(job)): Checked<Path<JobId>>,
     Checked(Query(wanted)): Checked<Query<OutputQuery>>,
@@ -48,6 +52,19 @@ pub async fn read(
 ) -> Result<impl IntoResponse, Failure> {
     let (_, facts, progress) = manager.readers.job(job).await?;
     check_kept(job, &facts)?;
+    if progress.ended_at.is_some_and(|at| at < manager.output_kept_since()) {
+        let hint = "it is kept for the policy's `keep_output`; use --output to keep it longer";
+        return Err(Error::new(Code::NotFound, format!("the output of job {job} has expired"), hint).into());
+    } else if facts.user != caller.account.name {
+        let action = format!("read output of job {job} of {}", facts.user);
+        manager
+            .engine
+            .call(move |cluster, _| {
+                cluster.audit(&caller.account.name, action);
+                Ok(())
+            })
+            .await?;
+    }
     let (first, last) = match wanted.task {
         Some(index) if facts.is_opened() && index < progress.next => (index, index),
         Some(index) => position_of(job, &facts, index).map(|position| (position, position))?,
@@ -128,7 +145,8 @@ impl Reader<'_> {
             let Some(mut live) = frontier.and(listing.live) else { return Ok(false) };
             let output = async {
                 match awaited {
-                    Some(running) if self.add_running(&running, true).await? > 0 => {}
+                    // A node that is away may come back, and a follower is in no hurry.
+                    Some(running) if self.add_running(&running, true).await.unwrap_or(0) > 0 => {}
                     _ => tokio::time::sleep(LOOK_AGAIN).await,
                 }
                 Ok::<_, Error>(())
@@ -150,13 +168,14 @@ impl Reader<'_> {
             Some(KeptOutput::Inline(frames)) => self.add(frames),
             Some(KeptOutput::File(length)) if self.cursor.offset < *length => {
                 if self.add_from_file(attempt.node, node).await? == 0 {
-                    self.add_notice(&format!("the rest of this output is no longer on {node}"));
+                    let missing = format!("the rest of this output is no longer on {node}");
+                    self.add_notice(if attempt.usage.output_cut { CUT_NOTICE } else { &missing });
                 } else if self.cursor.offset < *length {
                     return Ok(false);
                 }
             }
             // Nobody was there to say how much a lost task had written.
-            None if attempt.outcome == Outcome::Lost
+            None if matches!(attempt.outcome, Outcome::Lost | Outcome::CutOff)
                 && self.add_from_file(attempt.node, node).await.unwrap_or(0) > 0 =>
             {
                 return Ok(false);
@@ -183,6 +202,12 @@ impl Reader<'_> {
         let Cursor { position, attempt, offset } = self.cursor;
         let log = LogId { job: self.job, index: self.facts.index_at(position), attempt };
         let read = self.manager.links.call(node, |call| ToAgent::Read { call, log, offset }).await;
+        // What was on a node that has been removed has gone with it.
+        if read.is_err()
+            && self.manager.engine.call(move |cluster, _| Ok(cluster.broker.node(node).removed)).await?
+        {
+            return Ok(0);
+        }
         let frames = read.map_err(|cause| unreachable_node(name, &cause))?;
         self.add(&frames);
         Ok(frames.len())
@@ -227,12 +252,13 @@ fn unreachable_node(name: &str, cause: &str) -> Error {
 )]
 pub async fn write(
     State(manager): App,
+    Extension(caller): Who,
     _stream: Stream,
     Checked(Path(job)): Checked<Path<JobId>>,
     Checked(Query(InputQuery { offset, end })): Checked<Query<InputQuery>>,
     body: Body,
 ) -> Result<(), Failure> {
-    let bytes: Bytes = read_body(body, MAX_INPUT_CHUNK_BYTES).await?;
+    let bytes: Bytes = read_body(body, MAX_INPUT_CHUNK_BYTES, &manager, Some(&caller)).await?;
     if !manager.readers.job(job).await?.1.attached {
         return Err(
             Error::new(Code::Conflict, format!("job {job} takes no input"), "submit it as attached").into()
@@ -262,4 +288,23 @@ pub async fn write(
         }
         let _ = tokio::time::timeout(LOOK_AGAIN, live.changes.changed()).await;
     }
+}
+
+/// Tell an attached job's terminal its new size
+#[utoipa::path(
+    post, path = "/v1/jobs/{id}/resize", operation_id = "resize", tag = "jobs",
+    params(("id" = u64, Path, minimum = 1)),
+    request_body = TerminalSize,
+    responses((status = OK, description = "Done", body = Done)),
+)]
+pub async fn resize(
+    State(manager): App,
+    Checked(Path(job)): Checked<Path<JobId>>,
+    Input(size, _): Input<TerminalSize>,
+) -> Answer<Done> {
+    let live = manager.engine.call(move |cluster, _| Ok(cluster.live(job, 0, 0))).await?;
+    for Running { node, grant, .. } in live.into_iter().flat_map(|live| live.running) {
+        manager.links.send(node, vec![ToAgent::Order { grant, order: Order::Resize(size) }]);
+    }
+    Ok(Json(Done {}))
 }

@@ -9,7 +9,7 @@ use weir_api::limits::MAX_BATCH;
 use weir_api::text::shorten;
 use weir_api::{Action, Code, Error, JobId, Reason};
 
-use super::access::{Caller, beyond};
+use super::access::{Who, beyond};
 use super::extract::{Checked, Input, write_once};
 use super::{Answer, App};
 use crate::cluster::Cluster;
@@ -58,28 +58,29 @@ async fn manage<T: Serialize + DeserializeOwned + Send + 'static>(
 )]
 pub async fn open(
     State(manager): App,
-    Extension(caller): Extension<Caller>,
+    Extension(caller): Who,
     Input(mut opening, key): Input<Opening>,
 ) -> Answer<Opened> {
-    let task = match (caller, opening.task_token.take()) {
-        (Caller::Task(job, grant), _) => Some((job, grant)),
+    let task = match (caller.task, opening.task_token.take()) {
         // One from another cluster says only that the caller is no task of this one.
-        (Caller::Owner, Some(token)) => {
+        (None, Some(token)) => {
             manager.engine.call(move |cluster, _| Ok(cluster.broker.task_with(&token))).await?
         }
-        (Caller::Owner, None) => None,
+        (task, _) => task,
     };
     let parent = match task {
-        Some((job, _)) => Some(manager.readers.job(job).await?),
+        Some((job, _)) => {
+            Some(manager.readers.job(job).await?).filter(|(_, facts, _)| facts.user == caller.account.name)
+        }
         None => None,
     };
-    if let (Caller::Task(own, _), Some((_, facts, _)), Some(group)) = (caller, &parent, &opening.group)
+    if let (Some((own, _)), Some((_, facts, _)), Some(group)) = (caller.task, &parent, &opening.group)
         && *group != facts.group
     {
         return Err(beyond(own).into());
     }
-    let (account, config, adopt) = (manager.owner.clone(), manager.config(), opening.adopt);
-    let job = blocking(move || check_opening(opening, parent, &account, &config)).await?;
+    let (task, config, adopt) = (task.filter(|_| parent.is_some()), manager.config(), opening.adopt);
+    let job = blocking(move || check_opening(opening, parent, &caller.account, &config)).await?;
     write_once(&manager, key, move |cluster, _| cluster.open(job, adopt, task.map(|(_, grant)| grant))).await
 }
 
@@ -234,4 +235,19 @@ pub async fn close(
         Ok(Done {})
     })
     .await
+}
+
+/// Make a certificate by which the job's own processes know each other
+#[utoipa::path(
+    post, path = "/v1/jobs/{id}/identity", operation_id = "identity", tag = "job managers",
+    params(("id" = u64, Path, minimum = 1)),
+    responses((status = OK, description = "Done", body = Identity)),
+)]
+pub async fn identity(
+    State(manager): App,
+    Extension(caller): Who,
+    Checked(Path(id)): Id,
+) -> Answer<Identity> {
+    let pem = blocking(move || crate::network::new_identity(vec![format!("job-{id}.invalid")])).await?;
+    Ok(Json(Identity { pem, hosts: manager.hosts_of(caller.address) }))
 }

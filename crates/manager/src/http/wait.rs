@@ -9,7 +9,7 @@ use tokio::time::Instant;
 use weir_api::units::duration_from_seconds;
 use weir_api::{Error, Job, JobId, Selection, WaitFor, Waited};
 
-use super::access::Caller;
+use super::access::Who;
 use super::extract::{Checked, Input, Stream};
 use super::jobs::{check_selection, view};
 use super::{Answer, App};
@@ -26,17 +26,26 @@ const EXAMPLES: usize = 10;
 pub async fn wait(
     State(manager): App,
     _stream: Stream,
-    Extension(caller): Extension<Caller>,
+    Extension(caller): Who,
     Input(WaitFor { jobs, timeout }, _): Input<WaitFor>,
 ) -> Answer<Waited> {
     check_selection(&jobs)?;
-    caller.check_jobs(&manager, &jobs).await?;
+    caller.check_selection(&manager, &jobs).await?;
     let timeout = timeout.map(duration_from_seconds).transpose()?.map(Duration::from_micros);
-    let mut waited =
-        until_ended(&manager, jobs.clone(), timeout.map(|timeout| Instant::now() + timeout)).await?;
+    let mut waited = until_ended(
+        &manager,
+        jobs.clone(),
+        &caller.account.name,
+        timeout.map(|timeout| Instant::now() + timeout),
+    )
+    .await?;
     if waited.unfinished_jobs == 0 {
-        let (count, rows) = manager.readers.unsuccessful(jobs, manager.owner.name.clone(), EXAMPLES).await?;
-        (waited.unsuccessful, waited.examples) = (count, rows.into_iter().map(view).collect());
+        if let Some(&id) = manager.readers.gone(jobs.ids.clone(), 0).await?.first() {
+            return Err(crate::unknown_job(id).into());
+        }
+        let (count, rows) = manager.readers.unsuccessful(jobs, caller.account.name.clone(), EXAMPLES).await?;
+        (waited.unsuccessful, waited.examples) =
+            (count, rows.into_iter().map(|row| view(row, &caller)).collect());
     }
     Ok(Json(waited))
 }
@@ -45,14 +54,15 @@ pub async fn wait(
 pub async fn until_ended(
     manager: &Manager,
     jobs: Selection,
+    user: &str,
     deadline: Option<Instant>,
 ) -> Result<Waited, Error> {
-    let (jobs, uid) = (Arc::new(jobs), manager.owner.uid.as_raw());
+    let jobs = Arc::new(jobs);
     loop {
-        let jobs = jobs.clone();
+        let (jobs, user) = (jobs.clone(), user.to_owned());
         let survey = manager.engine.call(move |cluster, _| {
             jobs.ids.iter().try_for_each(|&id| cluster.check_job(id))?;
-            let unfinished = cluster.unfinished(&jobs, uid);
+            let unfinished = cluster.unfinished(&jobs, &user);
             // The newest tends to end last, so watching it takes the fewest surveys.
             let newest = unfinished.last().and_then(|&id| cluster.watch(id));
             Ok((cluster.work_left(&unfinished), newest, !jobs.all && unfinished.len() == 1))
@@ -81,11 +91,12 @@ pub async fn until_ended(
 pub async fn attach(
     State(manager): App,
     _stream: Stream,
+    Extension(caller): Who,
     Checked(Path(id)): Checked<Path<JobId>>,
 ) -> Answer<Job> {
     let _client = Attached::new(manager.clone(), id).await;
-    until_ended(&manager, Selection { ids: vec![id], all: false }, None).await?;
-    Ok(Json(view(manager.readers.job(id).await?)))
+    until_ended(&manager, Selection { ids: vec![id], all: false }, "", None).await?;
+    Ok(Json(view(manager.readers.job(id).await?, &caller)))
 }
 
 /// Counts as a client of the job until it is dropped, as it is when the connection closes.

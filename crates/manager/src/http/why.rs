@@ -3,13 +3,14 @@
 use axum::Json;
 use axum::extract::{Path, State};
 use weir_api::text::count;
-use weir_api::units::{Micros, seconds, show_amount, show_micros, show_resource};
+use weir_api::units::{Micros, show_amount, show_micros, show_resource};
 use weir_api::{Group, Holder, JobId, Resources, Why};
 use weir_config::words;
 use weir_core::{Explanation, Policy, Reclaim, Wait, parent_name};
 
 use super::extract::Checked;
 use super::{Answer, App};
+use crate::clock::seconds;
 use crate::store::Facts;
 
 /// How many holders, and how many groups beside each of the job's own, are listed.

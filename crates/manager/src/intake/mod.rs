@@ -7,15 +7,14 @@ use std::path::Path;
 use std::sync::Arc;
 
 use weir_api::limits::*;
-use weir_api::text::{OsText, check_group_name, check_length, shorten};
+use weir_api::text::{OsText, check_length, shorten};
 use weir_api::{Array, Code, Error, LINE_PLACEHOLDER, Submission, units};
 use weir_config::Config;
 
 pub use self::fields::check_count;
 use self::fields::*;
 pub use self::outside::{NewTask, check_launches, check_opening, check_request};
-use crate::Account;
-use crate::groups::default_group;
+use crate::groups::Account;
 use crate::store::{Environment, Facts, Lines, Work};
 
 pub struct NewJob {
@@ -23,6 +22,7 @@ pub struct NewJob {
     pub work: Arc<Work>,
     pub hold: bool,
     pub park: bool,
+    pub may_make_group: bool,
 }
 
 pub fn check(mut job: Submission, account: &Account, config: &Config) -> Result<NewJob, Error> {
@@ -42,13 +42,12 @@ pub fn check(mut job: Submission, account: &Account, config: &Config) -> Result<
         .gang
         .map(|size| ranks(size, job.array.is_some() || job.at_once.is_some() || lines.is_some()))
         .transpose()?;
-    let group = job.group.unwrap_or_else(|| default_group(config, account));
-    check_group_name(&group)?;
+    let (group, may_make_group) = account.choose_group(job.group, config)?;
 
     job.after.sort_unstable();
     job.after.dedup();
     let facts = Facts {
-        uid: account.uid.as_raw(),
+        terminal: job.terminal,
         user: account.name.clone(),
         array: array(job.array.or(ranks), lines.as_ref(), job.at_once)?,
         gang: job.gang.is_some(),
@@ -73,7 +72,7 @@ pub fn check(mut job: Submission, account: &Account, config: &Config) -> Result<
         parent: None,
     };
     let work = Work { environment, lines };
-    Ok(NewJob { facts: facts.into(), work: work.into(), hold: job.hold, park: job.park })
+    Ok(NewJob { facts: facts.into(), work: work.into(), hold: job.hold, park: job.park, may_make_group })
 }
 
 fn default_name(command: &[OsText]) -> String {

@@ -3,15 +3,14 @@
 use weir_api::agent::{GrantId, OwnCommand};
 use weir_api::grants::{Launch, Opening, Request};
 use weir_api::limits::{MAX_BATCH, MAX_GRANTS_IN_A_REQUEST, MAX_NAMED_NODES};
-use weir_api::text::{check_group_name, check_length};
+use weir_api::text::check_length;
 use weir_api::{Error, units};
 use weir_config::Config;
 use weir_core::SECOND;
 
 use super::NewJob;
 use super::fields::*;
-use crate::Account;
-use crate::groups::default_group;
+use crate::groups::Account;
 use crate::store::{Environment, Facts, JobRow, RequestRow, Work};
 
 pub struct NewTask {
@@ -34,16 +33,20 @@ pub fn check_opening(
     let (group, priority) = inherited.map(|facts| (facts.group, facts.priority)).unzip();
     let (name, folder) =
         (job.name.unwrap_or_else(|| "opened".into()), job.folder.unwrap_or_else(|| "/".into()));
-    let group = job.group.or(group).unwrap_or_else(|| default_group(config, account));
+    // A task was let into its group where its user's Unix groups were known.
+    let (group, may_make_group) =
+        match group.filter(|group| job.group.as_ref().is_none_or(|named| named == group)) {
+            Some(inherited) => (inherited, false),
+            None => account.choose_group(job.group, config)?,
+        };
     check_length("job name", &name)?;
-    check_group_name(&group)?;
+
     check_place(&folder, &job.output)?;
     let lease = job.lease.map(units::duration_from_seconds).transpose()?;
     if lease.is_some_and(|lease| lease < SECOND) {
         return Err(Error::invalid("a lease of under a second could not be kept", "use a longer one"));
     }
     let facts = Facts {
-        uid: account.uid.as_raw(),
         user: account.name.clone(),
         preemptible: job.preemptible.unwrap_or_else(|| config.is_preemptible(&group)),
         group,
@@ -58,7 +61,7 @@ pub fn check_opening(
         ..Facts::default()
     };
     let work = Work { environment: Environment::new(check_environment(job.environment)?), lines: None };
-    Ok(NewJob { facts: facts.into(), work: work.into(), hold: false, park: false })
+    Ok(NewJob { facts: facts.into(), work: work.into(), hold: false, park: false, may_make_group })
 }
 
 pub fn check_request(name: String, request: Request, config: &Config) -> Result<RequestRow, Error> {

@@ -4,11 +4,12 @@ use std::collections::BTreeSet;
 
 use weir_api::agent::{GrantId, Launch};
 use weir_api::grants::{self, Recall, RecallAnswer, ReleaseCause, Released, Return};
-use weir_api::units::{duration_from_seconds, seconds};
+use weir_api::units::duration_from_seconds;
 use weir_api::{Action, Code, Error, JobId};
 
 use super::{Outside, Timer};
 use crate::broker::{Broker, Event, Grant};
+use crate::clock::seconds;
 use crate::store::{GrantRow, Notes, Part};
 
 /// A grant's journal on the node grows until the grant is returned.
@@ -37,7 +38,7 @@ impl Outside {
                     request.row.request.time_limit.and_then(|limit| duration_from_seconds(limit).ok());
                 broker.notes_mut(id).ends_at = limit.map(|limit| now + limit);
                 self.enter_grant(id, &broker.grant(id).row);
-                self.job(part.job).progress.started_at.get_or_insert(now);
+                self.job(part.job).progress.started_at.get_or_insert_with(weir_api::units::now);
                 self.tell(part.job, grants::Event::Granted(self.view_grant(id, broker)));
             }
             Event::Recalled => {
@@ -145,6 +146,8 @@ impl Outside {
             self.recalls.entry((job, number, false)).or_default().push(given);
             self.grants_to_review.extend([kept, given]);
         }
+        // Another answer in this batch may trade them back.
+        self.tell_recalls(broker);
         Ok(())
     }
 
@@ -164,6 +167,8 @@ impl Outside {
         }
         self.job(part.job).busy.remove(&id);
         let idle_at = (!recalled).then(|| row.since.max(self.restored_at) + self.config.idle_after);
+        let fate =
+            fate.or(self.jobs[&part.job].progress.dialogue.is_orphaned.then_some(ReleaseCause::Recalled));
         let ends = [
             (ends_at, ReleaseCause::TimeLimit),
             (recall_by, ReleaseCause::Recalled),
@@ -180,6 +185,11 @@ impl Outside {
     fn release(&mut self, id: GrantId, cause: ReleaseCause, broker: &mut Broker) {
         if cause == ReleaseCause::Idle {
             self.give_up(id, broker);
+            // Whoever leaves one idle has no use for more, and may well have died.
+            let part = broker.grant(id).row.part;
+            let request = self.request_of(part);
+            let count = request.row.request.count.min(request.counted);
+            self.set_count(part, count);
         }
         let row = &broker.grant(id).row;
         let (part, was_counted) = (row.part, !notes(row).uncounted);

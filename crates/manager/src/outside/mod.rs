@@ -110,14 +110,14 @@ impl Outside {
 
     /// Hands the open job that is like `wanted`, if there is one, to a job manager that has restarted.
     pub fn adopt(&mut self, wanted: &Facts, manager: Option<GrantId>, broker: &mut Broker) -> Option<Opened> {
-        let identity = |facts: &Facts| (facts.uid, facts.parent);
         let is_it = |job: &Job| {
-            identity(&job.facts) == identity(wanted)
+            (&job.facts.user, job.facts.parent) == (&wanted.user, wanted.parent)
                 && (&job.facts.name, &job.facts.group) == (&wanted.name, &wanted.group)
                 && job.progress.dialogue.ending.is_none()
         };
         let id = self.jobs.iter().filter(|(_, job)| is_it(job)).map(|(&id, _)| id).max()?;
-        self.renew(id, broker.now)?.progress.dialogue.manager = manager;
+        self.hear_from_manager(id, broker.now);
+        self.job(id).progress.dialogue.manager = manager;
         self.bind_to_manager(id, broker);
         self.touch(id);
         Some(self.opened(id, true))
@@ -168,7 +168,12 @@ impl Outside {
 
     /// Every call renews the lease. Says whether the job is open, and not on its way to its end.
     pub fn hear_from_manager(&mut self, id: JobId, now: Micros) -> Option<bool> {
-        self.renew(id, now).map(|job| job.progress.dialogue.ending.is_none())
+        let dialogue = &mut self.renew(id, now)?.progress.dialogue;
+        let is_open = dialogue.ending.is_none();
+        if take(&mut dialogue.is_orphaned) {
+            self.touch(id);
+        }
+        Some(is_open)
     }
 
     fn job(&mut self, id: JobId) -> &mut Job {
@@ -246,6 +251,7 @@ impl Outside {
                 Timer::Grant(grant) => _ = self.grants_to_review.insert(grant),
             }
         }
+        take(&mut broker.ended_managers).into_iter().for_each(|grant| self.orphan(grant));
         // A grant is released only when nothing about it is left to hear.
         loop {
             while let Some((part, grant, event)) = broker.next_event(Audience::Outside) {
@@ -264,6 +270,17 @@ impl Outside {
         }
     }
 
+    /// Until another attempt adopts them, the jobs of a task that has ended keep only the grants that have tasks.
+    fn orphan(&mut self, manager: GrantId) {
+        let orphans = self.jobs.iter().filter(|(_, job)| job.progress.dialogue.manager == Some(manager));
+        for id in orphans.map(|(&id, _)| id).collect::<Vec<_>>() {
+            let dialogue = &mut self.job(id).progress.dialogue;
+            (dialogue.manager, dialogue.is_orphaned) = (None, true);
+            self.grants_to_review.extend(&self.jobs[&id].grants);
+            self.touch(id);
+        }
+    }
+
     fn check_lease(&mut self, id: JobId, broker: &mut Broker) {
         let job = &self.jobs[&id];
         if job.lease_ends > broker.now {
@@ -277,8 +294,14 @@ impl Outside {
         self.tell(id, Event::Ended(Ended { state, reason: self.jobs[&id].progress.reason.clone() }));
         let job = self.jobs.remove(&id).expect("the job has not ended");
         let exit_code = (state == State::Succeeded).then_some(0);
-        let progress =
-            Progress { state, exit_code, running: 0, held: false, ended_at: Some(now), ..job.progress };
+        let progress = Progress {
+            state,
+            exit_code,
+            running: 0,
+            held: false,
+            ended_at: Some(crate::clock::on_the_wall(now)),
+            ..job.progress
+        };
         self.records.push(Record::Progress(id, progress));
         self.to_review.remove(&id);
         self.alarms.set(Timer::Lease(id), None);

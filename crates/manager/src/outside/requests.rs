@@ -39,6 +39,8 @@ impl Outside {
     pub fn request(&mut self, id: JobId, row: RequestRow, broker: &mut Broker) -> Result<Requested, Error> {
         let requests = &self.jobs[&id].requests;
         let shape = |row: &RequestRow| grants::Request { count: 0, park: false, ..row.request.clone() };
+        let is_spent = |(_, request): &(&u16, &Request)| request.held == 0 && request.row.request.count == 0;
+        let spent = requests.iter().find(is_spent).filter(|_| requests.len() >= MAX_REQUESTS_IN_A_JOB);
         let number = match requests.iter().find(|(_, old)| old.row.name == row.name) {
             Some((&number, old)) if shape(&old.row) == shape(&row) => {
                 self.set_count(Part { job: id, number }, row.request.count);
@@ -49,13 +51,13 @@ impl Outside {
                 let hint = "to change its count, repeat its other fields; for a new shape, use another name";
                 return Err(Error::new(Code::Conflict, message, hint));
             }
-            None if requests.len() >= MAX_REQUESTS_IN_A_JOB => {
+            None if requests.len() >= MAX_REQUESTS_IN_A_JOB && spent.is_none() => {
                 let message = format!("job {id} already has {MAX_REQUESTS_IN_A_JOB} requests");
                 return Err(Error::new(Code::TooLarge, message, "lower one to 0 and return its grants"));
             }
             old => {
                 let (old, number) =
-                    (old.map(|(&old, _)| old), (1..).find(|number| !requests.contains_key(number)));
+                    (old.or(spent).map(|(&old, _)| old), (1..).find(|number| !requests.contains_key(number)));
                 let part = Part { job: id, number: number.expect("there are few requests") };
                 self.open_request(part, row, broker)?;
                 old.into_iter().for_each(|number| self.close_request(Part { job: id, number }, broker));
@@ -66,6 +68,11 @@ impl Outside {
     }
 
     fn open_request(&mut self, part: Part, row: RequestRow, broker: &mut Broker) -> Result<(), Error> {
+        row.request
+            .nodes
+            .iter()
+            .chain(&row.request.preferred_nodes)
+            .try_for_each(|name| broker.node_named(name).map(drop))?;
         broker.open(part, self.ask(part.job, &row.request, broker)?, row.request.park)?;
         if let Some(manager) = self.jobs[&part.job].progress.dialogue.manager {
             broker.manage(part, manager, false).inspect_err(|_| broker.close(part))?;
@@ -100,15 +107,15 @@ impl Outside {
 
     fn ask(&self, id: JobId, request: &grants::Request, broker: &Broker) -> Result<Ask, Error> {
         let facts = &self.jobs[&id].facts;
-        let nodes =
-            |names: &[String]| names.iter().map(|name| broker.node_named(name)).collect::<Result<_, _>>();
+        let nodes = |names: &[String]| names.iter().filter_map(|name| broker.node_ever_named(name)).collect();
         Ok(Ask {
             group: facts.group.clone(),
             user: facts.user.clone(),
             resources: request.resources.0.clone(),
             labels: request.labels.clone(),
-            nodes: nodes(&request.nodes)?,
-            preferred: nodes(&request.preferred_nodes)?,
+            nodes: nodes(&request.nodes),
+            preferred: nodes(&request.preferred_nodes),
+            owner: None,
             role: Role::Lasting,
             priority: facts.priority,
             gang: None,
@@ -136,14 +143,18 @@ impl Outside {
         self.records.push(Record::Request(part, None));
     }
 
-    /// Tells the broker what the job now wants, and forgets the requests that want and hold nothing.
+    /// Tells the broker what the job now wants. A request for none stays, as it says what room to leave.
     pub(super) fn review_requests(&mut self, id: JobId, broker: &mut Broker) {
         let job = self.job(id);
         let is_ending = job.progress.dialogue.ending.is_some();
         let mut spent = Vec::new();
         for (&number, request) in &mut job.requests {
-            let wanted = if is_ending || job.progress.held { 0 } else { request.lacking() };
-            if request.held == 0 && (is_ending || request.row.request.count == 0) {
+            let wanted = if is_ending || job.progress.held || job.progress.dialogue.is_orphaned {
+                0
+            } else {
+                request.lacking()
+            };
+            if request.held == 0 && is_ending {
                 spent.push(number);
             } else if std::mem::replace(&mut request.wanted, wanted) != wanted {
                 broker.request(Part { job: id, number }, wanted);

@@ -39,7 +39,14 @@ impl Outside {
             // The node then keeps to the grant's end even if the manager is away.
             let left = notes(&broker.grant(grant).row).ends_at.map(|at| at.saturating_sub(broker.now));
             let own = OwnCommand { time_limit: own.time_limit.into_iter().chain(left).min(), ..own };
-            let spec = TaskSpec { launch: 0, index: task, attempt: 1, line: None, own: Some(own.into()) };
+            let spec = TaskSpec {
+                launch: 0,
+                index: task,
+                attempt: 1,
+                fenced: false,
+                line: None,
+                own: Some(own.into()),
+            };
             by_grant.entry(grant).or_default().push((TaskId { position: task, attempt: 1 }, spec));
             broker.notes_mut(grant).names.extend(name.clone().map(|name| (task, name)));
             self.job(id).tasks.insert(task, grant);
@@ -137,12 +144,12 @@ impl Outside {
         exit: Exit,
         broker: &mut Broker,
     ) {
-        let Exit { started, ended, outcome, stopped, output, .. } = exit;
+        let Exit { started, ended, outcome, stopped, output, usage, .. } = exit;
         let row = &broker.grant(grant).row;
         let is_late = notes(row).ends_at.is_some_and(|at| at <= broker.now);
         // A task that exits 0 on SIGTERM has saved its work, and not finished it.
         let (state, outcome) = match outcome {
-            Outcome::TimedOut | Outcome::Fault { .. } => (State::Failed, outcome),
+            Outcome::OutOfMemory | Outcome::TimedOut | Outcome::Fault { .. } => (State::Failed, outcome),
             _ if stopped && row.evicted => (State::Cancelled, Outcome::Evicted),
             _ if stopped && is_late => (State::Failed, Outcome::TimedOut),
             _ if stopped => (State::Cancelled, outcome),
@@ -150,6 +157,7 @@ impl Outside {
             _ => (State::Failed, outcome),
         };
         let progress = &mut self.job(id).progress;
+        progress.usage.add(usage);
         *match state {
             State::Succeeded => &mut progress.succeeded,
             State::Failed => &mut progress.failed,
@@ -176,7 +184,7 @@ impl Outside {
             }),
         );
         self.records
-            .push(Record::Attempt(id, Attempt { task, node, started, ended, state, outcome, output }));
+            .push(Record::Attempt(id, Attempt { task, node, started, ended, state, outcome, output, usage }));
     }
 }
 

@@ -5,13 +5,14 @@ use std::sync::Arc;
 use tokio::sync::{Semaphore, watch};
 use weir_api::agent::GrantId;
 use weir_api::grants::{Grant, Holdings, TaskInGrant};
-use weir_api::units::{Micros, seconds};
+use weir_api::units::Micros;
 use weir_api::{JobId, Reason};
 
 use super::Outside;
 use super::grants::notes;
 use super::requests::Request;
 use crate::broker::Broker;
+use crate::clock::seconds;
 use crate::live::{Live, Outline};
 use crate::outcome;
 use crate::store::{Part, TaskId};
@@ -58,7 +59,7 @@ impl Outside {
         Grant {
             id,
             request: request.name.clone(),
-            node: broker.node_name(row.node).into(),
+            node: broker.node(row.node).name.clone(),
             resources: request.request.resources.clone(),
             ends_at: notes.ends_at.map(seconds),
             deadline: notes.recall_by.map(seconds),
@@ -86,6 +87,9 @@ impl Outside {
         let job = self.jobs.get(&id).filter(|job| job.progress.dialogue.ending.is_none())?;
         match self.waiting_request(id) {
             _ if job.progress.held => Some(outcome::held(id)),
+            _ if job.progress.dialogue.is_orphaned => {
+                Some(Reason::new("no_request", "the task that managed it has ended"))
+            }
             Some(part) => Some(broker.why(part)),
             None => {
                 job.grants.is_empty().then(|| Reason::new("no_request", "its job manager asks for nothing"))
@@ -97,9 +101,9 @@ impl Outside {
         self.jobs.keys().copied()
     }
 
-    pub fn outline(&self, id: JobId) -> Option<Outline> {
+    pub fn outline(&self, id: JobId) -> Option<Outline<'_>> {
         self.jobs.get(&id).map(|job| Outline {
-            uid: job.facts.uid,
+            user: &job.facts.user,
             unfinished_tasks: job.tasks.len() as u64,
             running_tasks: job.busy.len() as u64,
             is_active: true,

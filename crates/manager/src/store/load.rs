@@ -1,8 +1,9 @@
 //! What the engine reads back. None of it grows with the history.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 
 use rusqlite::{OptionalExtension, Row};
+use weir_api::admin::Token;
 use weir_api::agent::GrantId;
 use weir_api::{Error, JobId};
 use weir_core::{PastUse, UseOf};
@@ -27,6 +28,21 @@ impl Store {
 
     pub fn signing_key(&self) -> Result<[u8; 32], Error> {
         self.read(|db| db.query_row("SELECT signing_key FROM secrets", [], |row| row.get(0)))
+    }
+
+    /// The manager's certificate and key, which `make` provides the first time.
+    pub fn identity(&self, make: impl FnOnce() -> Result<String, Error>) -> Result<String, Error> {
+        if let Some(pem) =
+            self.read(|db| db.query_row("SELECT identity FROM secrets", [], |row| row.get(0)))?
+        {
+            return Ok(pem);
+        }
+        let pem = make()?;
+        self.read(|db| db.execute("UPDATE secrets SET identity = ?", [&pem])).map(|_| pem)
+    }
+
+    pub fn tokens(&self) -> Result<HashMap<String, Token>, Error> {
+        self.rows("SELECT digest, token FROM tokens", |row| Ok((row.get(0)?, json(row, 1)?)))
     }
 
     pub fn reply(&self, key: &str) -> Result<Option<Reply>, Error> {
@@ -82,9 +98,9 @@ impl Store {
     }
 
     pub fn progress(&self, job: JobId) -> Result<Progress, Error> {
-        self.read(|db| {
-            db.prepare_cached("SELECT progress FROM jobs WHERE id = ?")?.query_row([job], |row| json(row, 0))
-        })
+        let sql = "SELECT progress FROM jobs WHERE id = ?";
+        self.read(|db| db.prepare_cached(sql)?.query_row([job], |row| json(row, 0)).optional())?
+            .ok_or_else(|| crate::unknown_job(job))
     }
 
     pub fn work(&self, job: JobId) -> Result<(Facts, Work), Error> {

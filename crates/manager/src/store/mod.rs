@@ -1,6 +1,9 @@
 //! The store: one SQLite file. It records decisions and not inputs, so a new policy cannot change history.
 
+mod backup;
 mod load;
+mod mark;
+mod prune;
 mod query;
 mod record;
 mod rows;
@@ -13,44 +16,83 @@ use std::path::{Path, PathBuf};
 use rusqlite::{Connection, ErrorCode};
 use weir_api::{Code, Error};
 
+pub use self::backup::restore;
+use self::mark::Mark;
 pub use self::query::{JobRow, Readers};
 pub use self::record::Record;
 pub use self::rows::*;
 pub use self::work::{Environment, Lines, Work};
 
+pub const FILE: &str = "weir.db";
 /// Raise it with a migration whenever `schema.sql` or a type in `rows.rs` changes what is stored.
 const FORMAT_VERSION: u32 = 1;
+/// A larger store is not read through at the start, which would then grow with the history.
+const CHECKED_AT_START_BYTES: u64 = 32 << 20;
+const HOW_TO_MEND: &str =
+    "put back a backup with `weir restore FILE`, or move the home away to start with no jobs";
 
 pub struct Store {
     connection: Connection,
     path: PathBuf,
+    mark: Mark,
+}
+
+/// It holds users' environments. SQLite gives its other files the same mode.
+fn create_private(path: &Path) -> Result<u64, Error> {
+    let file = File::options().create(true).append(true).mode(0o600).open(path);
+    file.and_then(|file| Ok(file.metadata()?.len())).map_err(|cause| Error::file("open", path, cause))
+}
+
+fn format_version(connection: &Connection, path: &Path) -> Result<u32, Error> {
+    let version = connection.pragma_query_value(None, "user_version", |row| row.get(0));
+    let version = version.map_err(|cause| explain(path, cause))?;
+    if version > FORMAT_VERSION {
+        let message =
+            format!("{} has format {version}, and this weir reads up to {FORMAT_VERSION}", path.display());
+        return Err(Error::new(Code::Conflict, message, "run the newer weir that wrote it"));
+    }
+    Ok(version)
+}
+
+fn check_whole(connection: &Connection, path: &Path) -> Result<(), Error> {
+    let verdict: String = connection
+        .query_row("PRAGMA integrity_check(1)", [], |row| row.get(0))
+        .map_err(|cause| explain(path, cause))?;
+    if verdict == "ok" { Ok(()) } else { Err(damaged(path, verdict.lines().last().unwrap_or_default())) }
+}
+
+fn damaged(path: &Path, how: impl std::fmt::Display) -> Error {
+    Error::new(Code::System, format!("the store {} is damaged: {how}", path.display()), HOW_TO_MEND)
 }
 
 impl Store {
     pub fn open(path: &Path) -> Result<Self, Error> {
-        // It holds users' environments. SQLite gives its other files the same mode.
-        let private = File::options().create(true).append(true).mode(0o600).open(path).map(drop);
-        private.map_err(|cause| Error::file("open", path, cause))?;
+        let (mark, size) = (Mark::open(path)?, create_private(path)?);
+        if size == 0 && mark.read().is_some() {
+            return Err(damaged(path, "it is missing or empty"));
+        }
         let fault = |cause| explain(path, cause);
         let connection = Connection::open(path).map_err(fault)?;
-        let version: u32 =
-            connection.pragma_query_value(None, "user_version", |row| row.get(0)).map_err(fault)?;
-        if version > FORMAT_VERSION {
-            let message = format!(
-                "{} has format {version}, and this weir reads up to {FORMAT_VERSION}",
-                path.display()
-            );
-            return Err(Error::new(Code::Conflict, message, "run the newer weir that wrote it"));
-        }
+        let version = format_version(&connection, path)?;
         // NORMAL could lose an acknowledged commit when the power fails.
         connection.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL").map_err(fault)?;
-        if version == 0 {
+        if version == 0 && mark.read().is_none() {
             let schema = include_str!("schema.sql");
             connection
                 .execute_batch(&format!("BEGIN; {schema} PRAGMA user_version = {FORMAT_VERSION}; COMMIT"))
                 .map_err(fault)?;
+        } else if version == 0 {
+            return Err(damaged(path, "it has lost its tables"));
+        } else if size <= CHECKED_AT_START_BYTES {
+            check_whole(&connection, path)?;
         }
-        Ok(Self { connection, path: path.into() })
+        let mut store = Self { connection, path: path.into(), mark };
+        let next_job = store.counters()?.next_job;
+        if let Some(marked) = store.mark.read().filter(|&marked| marked > next_job) {
+            return Err(damaged(path, format!("jobs {next_job} to {} are missing from it", marked - 1)));
+        }
+        store.mark.write(next_job);
+        Ok(store)
     }
 
     /// Writes all the records or none, and syncs once.
@@ -63,7 +105,11 @@ impl Store {
             records.iter().try_for_each(|record| record.write(&transaction))?;
             transaction.commit()
         };
-        write().map_err(|cause| explain(&self.path, cause))
+        write().map_err(|cause| explain(&self.path, cause))?;
+        if let Some(Record::Counters(counters)) = records.last() {
+            self.mark.write(counters.next_job);
+        }
+        Ok(())
     }
 
     fn read<T>(&self, read: impl FnOnce(&Connection) -> rusqlite::Result<T>) -> Result<T, Error> {
@@ -72,11 +118,11 @@ impl Store {
 }
 
 fn explain(path: &Path, cause: rusqlite::Error) -> Error {
-    let hint = match cause.sqlite_error_code() {
-        Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase) | None => {
-            "it is damaged: put back a copy, or move the folder away to start with no jobs"
+    match cause.sqlite_error_code() {
+        Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase) | None => damaged(path, cause),
+        Some(_) => {
+            let hint = "nothing was changed; check the free space there and the file's permissions";
+            Error::new(Code::System, format!("cannot use the store {}: {cause}", path.display()), hint)
         }
-        Some(_) => "nothing was changed; check the free space there and the file's permissions",
-    };
-    Error::new(Code::System, format!("cannot use the store {}: {cause}", path.display()), hint)
+    }
 }

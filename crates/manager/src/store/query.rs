@@ -8,10 +8,12 @@ use rusqlite::{Connection, OpenFlags, OptionalExtension, Row, named_params};
 use serde::Deserialize;
 use serde::de::value::StrDeserializer;
 use tokio::sync::Semaphore;
+use weir_api::admin::AuditEntry;
 use weir_api::agent::KeptOutput;
 use weir_api::grants::Event;
 use weir_api::limits::{MAX_EVENTS_IN_A_PAGE, MAX_PAGE};
-use weir_api::{Error, JobFilter, JobId, Selection, State};
+use weir_api::units::{Micros, seconds};
+use weir_api::{Error, JobFilter, JobId, Selection, State, Usage};
 
 use super::{Attempt, Facts, Json, NodeRow, Progress, TaskId, explain, json};
 
@@ -30,7 +32,7 @@ impl Readers {
         Self { path, idle: Arc::default(), turns: Semaphore::new(MAX_READERS) }
     }
 
-    async fn read<T: Send + 'static>(
+    pub(super) async fn read<T: Send + 'static>(
         &self,
         read: impl FnOnce(&Connection) -> rusqlite::Result<T> + Send + 'static,
     ) -> Result<T, Error> {
@@ -107,6 +109,31 @@ impl Readers {
         .await
     }
 
+    pub async fn audit(&self, after: u64) -> Result<Vec<AuditEntry>, Error> {
+        let sql = "SELECT number, at, user, action FROM audit WHERE number > ? ORDER BY number LIMIT ?";
+        let read = |row: &Row| {
+            Ok(AuditEntry {
+                number: row.get(0)?,
+                at: seconds(row.get(1)?),
+                user: row.get(2)?,
+                action: row.get(3)?,
+            })
+        };
+        self.read(move |db| {
+            db.prepare_cached(sql)?.query_map((after.min(i64::MAX as u64), MAX_PAGE), read)?.collect()
+        })
+        .await
+    }
+
+    /// Those of the jobs that are not in the store, or that ended before a time.
+    pub async fn gone(&self, jobs: Vec<JobId>, ended_before: Micros) -> Result<Vec<JobId>, Error> {
+        let sql = "SELECT value FROM json_each(?) LEFT JOIN jobs ON jobs.id = value WHERE jobs.id IS NULL OR ended < ?";
+        self.read(move |db| {
+            db.prepare_cached(sql)?.query_map((Json(&jobs), ended_before), |row| row.get(0))?.collect()
+        })
+        .await
+    }
+
     /// A page of the events that follow the first `cursor`.
     pub async fn events(&self, job: JobId, cursor: u64) -> Result<Vec<Event>, Error> {
         let sql = "SELECT event FROM events WHERE job = ? AND number > ? ORDER BY number LIMIT ?";
@@ -127,7 +154,8 @@ impl Readers {
         limit: usize,
     ) -> Result<Vec<(Attempt, String)>, Error> {
         let sql =
-            "SELECT position, attempt, attempts.node, started, ended, state, outcome, output, nodes.node
+            "SELECT position, attempt, attempts.node, started, ended, state, outcome, output, nodes.node,
+                          cpu_seconds, peak_memory, output_cut
                    FROM attempts CROSS JOIN nodes ON nodes.id = attempts.node
                    WHERE job = ? AND (position, attempt) >= (?, ?) AND position <= ?
                    ORDER BY position, attempt LIMIT ?";
@@ -160,5 +188,6 @@ fn attempt_row(row: &Row) -> rusqlite::Result<Attempt> {
             ValueRef::Integer(bytes) => Some(KeptOutput::File(bytes as u64)),
             _ => None,
         },
+        usage: Usage { cpu_seconds: row.get(9)?, peak_memory: row.get(10)?, output_cut: row.get(11)? },
     })
 }

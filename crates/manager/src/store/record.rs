@@ -5,9 +5,11 @@ use std::sync::Arc;
 use rusqlite::types::ValueRef;
 use rusqlite::{Connection, Params, params};
 use weir_api::JobId;
+use weir_api::admin::Token;
 use weir_api::agent::{GrantId, KeptOutput};
 use weir_api::grants::Event;
 use weir_api::limits::KEYS_KEPT_SECONDS;
+use weir_api::units::Micros;
 use weir_core::{NodeId, PastUse, SECOND, UseOf};
 
 use super::{Attempt, Counters, Facts, GrantRow, Json, NodeRow, Part, Progress, Reply, RequestRow, Work};
@@ -27,6 +29,13 @@ pub enum Record {
     Request(Part, Option<RequestRow>),
     Event(JobId, u64, Event),
     Reply(String, Reply),
+    /// By the digest of its secret. `None` revokes it.
+    Token(String, Option<Token>),
+    Audit {
+        at: Micros,
+        user: String,
+        action: String,
+    },
 }
 
 fn run(database: &Connection, sql: &str, values: impl Params) -> rusqlite::Result<()> {
@@ -65,15 +74,19 @@ impl Record {
                     "INSERT INTO submissions VALUES (?, ?, ?, ?)",
                     (id, Json(facts), environment.digest, lines),
                 )?;
-                run(db, "INSERT INTO jobs VALUES (?, ?, ?, 'waiting', '')", (id, &facts.user, &facts.group))
+                run(
+                    db,
+                    "INSERT INTO jobs VALUES (?, ?, ?, 'waiting', '', NULL, TRUE)",
+                    (id, &facts.user, &facts.group),
+                )
             }
             Self::Progress(id, progress) => {
                 run(db, "UPDATE jobs SET progress = ? WHERE id = ?", (Json(progress), id))?;
                 // Apart, so that the index is written only when the state changes.
                 run(
                     db,
-                    "UPDATE jobs SET state = ?1 WHERE id = ?2 AND state != ?1",
-                    (progress.state.name(), id),
+                    "UPDATE jobs SET state = ?1, ended = ?3 WHERE id = ?2 AND state != ?1",
+                    (progress.state.name(), id, progress.ended_at),
                 )
             }
             Self::Grant(id, grant) => run(db, "REPLACE INTO grants VALUES (?, ?)", (id, Json(grant))),
@@ -83,6 +96,13 @@ impl Record {
             }
             Self::Request(part, None) => {
                 run(db, "DELETE FROM requests WHERE job = ? AND part = ?", (part.job, part.number))
+            }
+            Self::Token(digest, Some(token)) => {
+                run(db, "REPLACE INTO tokens VALUES (?, ?)", (digest, Json(token)))
+            }
+            Self::Token(digest, None) => run(db, "DELETE FROM tokens WHERE digest = ?", [digest]),
+            Self::Audit { at, user, action } => {
+                run(db, "INSERT INTO audit VALUES (NULL, ?, ?, ?)", (at, user, action))
             }
             Self::Event(job, number, event) => {
                 run(db, "INSERT INTO events VALUES (?, ?, ?)", (job, number, Json(event)))
@@ -94,7 +114,7 @@ impl Record {
                 run(db, sql, [at.saturating_sub(KEYS_KEPT_SECONDS * SECOND)])?;
                 run(db, "INSERT INTO replies VALUES (?, ?, ?, ?)", (key, digest, at, json))
             }
-            Self::Attempt(job, Attempt { task, node, started, ended, state, outcome, output }) => {
+            Self::Attempt(job, Attempt { task, node, started, ended, state, outcome, output, usage }) => {
                 let output = match output {
                     None => ValueRef::Null,
                     Some(KeptOutput::Inline(frames)) => ValueRef::Blob(frames),
@@ -109,9 +129,12 @@ impl Record {
                     ended,
                     state.name(),
                     Json(outcome),
-                    output
+                    output,
+                    usage.cpu_seconds,
+                    usage.peak_memory,
+                    usage.output_cut
                 ];
-                run(db, "INSERT INTO attempts VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", values)
+                run(db, "INSERT INTO attempts VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", values)
             }
         }
     }

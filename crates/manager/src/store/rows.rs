@@ -6,11 +6,11 @@ use rusqlite::ToSql;
 use rusqlite::types::{Assign, FromSql, FromSqlError, FromSqlResult, ValueRef};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use weir_api::agent::{GrantId, KeptOutput, Launch, Outcome, Program};
+use weir_api::agent::{Condition, GrantId, KeptOutput, Launch, Outcome, Program};
 use weir_api::grants::{ReleaseCause, Request};
 use weir_api::text::OsText;
 use weir_api::units::Micros;
-use weir_api::{Action, Array, JobId, Labels, Output, Reason, Resources, State};
+use weir_api::{Action, Array, JobId, Labels, Output, Reason, Resources, State, TerminalSize, Usage};
 use weir_core::{NodeId, RequestId};
 
 use super::Work;
@@ -24,7 +24,6 @@ pub struct Counters {
 /// What never changes about a job.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Facts {
-    pub uid: u32,
     pub user: String,
     pub group: String,
     pub name: String,
@@ -46,6 +45,7 @@ pub struct Facts {
     pub attached: bool,
     pub submitted_at: Micros,
     pub job_manager: bool,
+    pub terminal: Option<TerminalSize>,
     /// Set if an outside job manager opened it.
     pub lease: Option<Micros>,
     /// The job whose task opened it.
@@ -81,6 +81,8 @@ impl Facts {
             grace,
             attached: self.attached && !many_tasks,
             is_job_manager: self.job_manager,
+            user: self.user.clone(),
+            terminal: self.terminal.filter(|_| self.attached && !many_tasks && self.output == Output::Kept),
         }
     }
 }
@@ -128,6 +130,7 @@ pub struct Progress {
     pub reason: Option<Reason>,
     pub started_at: Option<Micros>,
     pub ended_at: Option<Micros>,
+    pub usage: Usage,
     #[serde(default, skip_serializing_if = "Dialogue::is_unused")]
     pub dialogue: Dialogue,
 }
@@ -138,6 +141,8 @@ pub struct Dialogue {
     pub events: u64,
     /// The grant in which the job manager runs.
     pub manager: Option<GrantId>,
+    /// That task has ended, and no other has taken the job over.
+    pub is_orphaned: bool,
     /// The state in which the job will end, once its grants have gone.
     pub ending: Option<State>,
 }
@@ -216,12 +221,23 @@ pub struct Round {
     pub is_evicted: bool,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct NodeRow {
     pub name: String,
     pub incarnation: String,
-    pub resources: Resources,
+    pub condition: Condition,
     pub labels: Labels,
+    pub only_user: Option<String>,
+    pub enforced: Vec<String>,
+    pub version: String,
+    /// Where other nodes reach it.
+    pub host: String,
+    /// How long after it was last heard from its tasks that may run again are sure to be dead.
+    pub fence: Micros,
+    /// Why an administrator drained it.
+    pub drained: Option<String>,
+    /// It stays here because the history names it.
+    pub removed: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -230,6 +246,9 @@ pub struct GrantRow {
     pub node: NodeId,
     /// Launched and not yet heard of again. The first is running, and the rest were sent ahead.
     pub tasks: VecDeque<(Launch, TaskId)>,
+    /// Those of them that the node stops when its lease ends.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub fenced: BTreeSet<Launch>,
     /// When the first began.
     pub since: Micros,
     pub safe_until: Micros,
@@ -248,6 +267,7 @@ pub struct Attempt {
     pub state: State,
     pub outcome: Outcome,
     pub output: Option<KeptOutput>,
+    pub usage: Usage,
 }
 
 /// A column that holds JSON.

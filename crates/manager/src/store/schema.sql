@@ -3,9 +3,14 @@
 CREATE TABLE counters (next_job INTEGER NOT NULL, next_grant INTEGER NOT NULL) STRICT;
 INSERT INTO counters VALUES (1, 1);
 
--- The key that signs tasks' tokens.
-CREATE TABLE secrets (signing_key BLOB NOT NULL) STRICT;
-INSERT INTO secrets VALUES (randomblob(32));
+-- The key that signs tasks' tokens, and the manager's own certificate with its key, in PEM.
+CREATE TABLE secrets (signing_key BLOB NOT NULL, identity TEXT) STRICT;
+INSERT INTO secrets VALUES (randomblob(32), NULL);
+
+-- `digest` is the SHA-256 of the secret, which is not kept. A token's id is how that begins.
+CREATE TABLE tokens (digest TEXT PRIMARY KEY, token TEXT NOT NULL) STRICT, WITHOUT ROWID;
+
+CREATE TABLE audit (number INTEGER PRIMARY KEY, at INTEGER NOT NULL, user TEXT NOT NULL, action TEXT NOT NULL) STRICT;
 
 -- The answers to writes that came with an idempotency key, oldest first. `digest` is that of the request.
 CREATE TABLE replies (key TEXT NOT NULL UNIQUE, digest BLOB NOT NULL, at INTEGER NOT NULL, reply TEXT NOT NULL) STRICT;
@@ -31,11 +36,15 @@ CREATE TABLE jobs (
     user TEXT NOT NULL,
     group_name TEXT NOT NULL,
     state TEXT NOT NULL,
-    progress TEXT NOT NULL
+    progress TEXT NOT NULL,
+    ended INTEGER,
+    has_output INTEGER NOT NULL
 ) STRICT;
+CREATE INDEX jobs_by_end ON jobs (has_output, ended) WHERE ended IS NOT NULL;
 CREATE INDEX jobs_by_state ON jobs (state);
 
 CREATE TABLE submissions (job INTEGER PRIMARY KEY, facts TEXT NOT NULL, environment BLOB NOT NULL, lines TEXT) STRICT;
+CREATE INDEX submissions_by_environment ON submissions (environment);
 
 -- A user's jobs mostly share one environment. Its entries are each followed by a NUL.
 CREATE TABLE environments (digest BLOB PRIMARY KEY, entries BLOB NOT NULL) STRICT;
@@ -58,5 +67,8 @@ CREATE TABLE attempts (
     outcome TEXT NOT NULL,
     -- The frames themselves if short, or else the length of the file on the node.
     output ANY,
+    cpu_seconds REAL NOT NULL,
+    peak_memory INTEGER NOT NULL,
+    output_cut INTEGER NOT NULL,
     PRIMARY KEY (job, position, attempt)
 ) STRICT, WITHOUT ROWID;

@@ -1,14 +1,15 @@
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use rustix::process::{Pid, PidfdFlags, pidfd_open};
+use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use weir_api::text::count;
-use weir_api::{Client, Stop};
+use weir_api::{Action, Change, Client, Code, Error, Home, Selection, Stop, WaitFor};
 
+use crate::daemon::{AGENT_FOLDER, Role, files};
 use crate::failure::Outcome;
 use crate::show;
 
-/// Stop the cluster. Waiting jobs stay queued for the next start
+/// Stop the manager or the agent on this machine. Waiting jobs stay queued for the next start
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   weir wait --all; weir down
@@ -19,21 +20,74 @@ pub struct Down {
     cancel: bool,
 }
 
+fn process(pid: i32) -> Option<OwnedFd> {
+    pidfd_open(Pid::from_raw(pid)?, PidfdFlags::empty()).ok()
+}
+
+/// The home is free for the next start only once the process has gone.
+fn await_exit(process: &OwnedFd) {
+    let _ = poll(&mut [PollFd::new(process.as_fd(), PollFlags::POLLIN)], PollTimeout::NONE);
+}
+
 impl Down {
     pub async fn run(self, mut client: Client) -> Outcome {
-        let pid = Pid::from_raw(client.cluster().await?.pid as i32);
-        let process = pid.and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
-        let stopped = client.stop(&Stop { cancel: self.cancel }).await?;
-        // The home is free for the next `weir up` only once the process has gone.
-        if let Some(process) = process {
-            let _ = poll(&mut [PollFd::new(process.as_fd(), PollFlags::POLLIN)], PollTimeout::NONE);
+        let home = Home::from_env()?;
+        let agent = files::running_pid(Role::Agent, &home).and_then(process);
+        match (&agent, files::running_pid(Role::Manager, &home)) {
+            (Some(_), None) => self.empty_node(&mut client, &home).await?,
+            _ => self.stop_manager(&mut client).await?,
         }
+        if let Some(agent) = agent {
+            pidfd_send_signal(&agent, Signal::TERM)
+                .map_err(|cause| Error::system("stop the agent", cause))?;
+            await_exit(&agent);
+            show::note("the agent is down");
+        }
+        Ok(0)
+    }
+
+    async fn stop_manager(&self, client: &mut Client) -> Result<(), Error> {
+        let cluster = client.cluster().await?;
+        let pid = std::fs::read_to_string(
+            Role::Manager.file(&Home { path: cluster.home.into(), chosen: true }, "pid"),
+        );
+        let process = process(cluster.pid as i32)
+            .filter(|_| pid.is_ok_and(|pid| pid.trim() == cluster.pid.to_string()));
+        if process.is_none() && cluster.is_admin && !cluster.addresses.is_empty() {
+            let message = format!("the manager runs on another machine, {}", cluster.addresses[0]);
+            return Err(Error::new(
+                Code::Conflict,
+                message,
+                "stop it there; to stop an agent, use its WEIR_HOME",
+            ));
+        }
+        let stopped = client.stop(&Stop { cancel: self.cancel }).await?;
+        process.iter().for_each(await_exit);
         let jobs = [(stopped.cancelled_jobs, "cancelled"), (stopped.queued_jobs, "left in the queue")];
         let jobs = jobs
             .iter()
             .filter(|(number, _)| *number > 0)
             .map(|(n, fate)| format!("; {} {fate}", count(*n, "job")));
         show::note(&format!("the cluster is down{}", jobs.collect::<String>()));
-        Ok(0)
+        Ok(())
+    }
+
+    async fn empty_node(&self, client: &mut Client, home: &Home) -> Result<(), Error> {
+        let name = std::fs::read_to_string(home.file(AGENT_FOLDER).join("name")).unwrap_or_default();
+        let Ok(grants) = client.node_grants(&name).await else {
+            show::note("the manager cannot be asked what runs here, so any tasks go on");
+            return Ok(());
+        };
+        if !grants.is_empty() && !self.cancel {
+            let message = format!("node {name} is running {}", count(grants.len() as u64, "task"));
+            return Err(Error::new(
+                Code::Conflict,
+                message,
+                format!("run `weir node drain {name}` and wait, or use `weir down --cancel`"),
+            ));
+        }
+        let jobs = Selection { ids: grants.into_iter().filter_map(|grant| grant.job).collect(), all: false };
+        client.change(&Change { jobs: jobs.clone(), action: Action::Cancel }).await?;
+        client.wait(&WaitFor { jobs, timeout: Some(60.0) }).await.map(drop)
     }
 }

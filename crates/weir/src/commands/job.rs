@@ -1,4 +1,5 @@
 use weir_api::grants::Requested;
+use weir_api::units::show_size;
 use weir_api::{Client, Cursor, JobId, Output, Task, TaskCounts};
 use weir_config::words::show_labels;
 
@@ -89,6 +90,7 @@ pub fn tasks(counts: &TaskCounts) -> String {
 fn facts(job: weir_api::Job) -> impl Iterator<Item = (&'static str, Option<String>)> {
     let some = |text: String| Some(text).filter(|text| !text.is_empty() && text != "0");
     let output = match &job.output {
+        Output::Kept if job.usage.output_cut => format!("weir logs {} (cut at `max_output`)", job.id),
         Output::Kept => format!("weir logs {}", job.id),
         Output::None => "none".into(),
         Output::File(pattern) => pattern.lossy().into(),
@@ -107,8 +109,8 @@ fn facts(job: weir_api::Job) -> impl Iterator<Item = (&'static str, Option<Strin
             "managed by",
             job.opened.then(|| job.parent.map_or("an outside job manager".into(), |id| format!("job {id}"))),
         ),
-        ("command", (!job.opened).then(|| show::command(&job.command))),
-        ("folder", Some(job.folder.lossy().into())),
+        ("command", some(show::command(&job.command))),
+        ("folder", some(job.folder.lossy().into())),
         ("each task", (!job.opened).then(|| job.resources.to_string())),
         ("labels", some(show_labels(&job.labels))),
         ("time limit", job.time_limit.map(show::span)),
@@ -116,7 +118,9 @@ fn facts(job: weir_api::Job) -> impl Iterator<Item = (&'static str, Option<Strin
         ("priority", some(job.priority.to_string())),
         ("retries", some(job.retries.to_string())),
         ("preemptible", job.preemptible.then(|| "yes".into())),
-        ("output", Some(output)),
+        ("cpu time", (job.usage.cpu_seconds > 0.0).then(|| show::span(job.usage.cpu_seconds))),
+        ("peak memory", (job.usage.peak_memory > 0).then(|| show_size(job.usage.peak_memory))),
+        ("output", Some(output).filter(|_| !job.folder.0.is_empty())),
         ("submitted", Some(show::instant(job.submitted_at))),
         ("started", job.started_at.map(show::instant)),
         ("ended", job.ended_at.map(show::instant)),

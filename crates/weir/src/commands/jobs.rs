@@ -53,7 +53,7 @@ impl Jobs {
             show::note("no jobs");
         } else {
             show::table(
-                Some(["ID", "NAME", "GROUP", "STATE", "TASKS", "TIME", "REASON"]),
+                Some(["ID", "NAME", "USER", "GROUP", "STATE", "TASKS", "TIME", "REASON"]),
                 jobs.into_iter().map(row),
             )?;
         }
@@ -77,7 +77,7 @@ async fn fetch(client: &mut Client, mut filter: JobFilter) -> Result<Vec<Job>, E
     }
 }
 
-fn row(job: Job) -> [String; 7] {
+fn row(job: Job) -> [String; 8] {
     let tasks = job.tasks;
     let running = if tasks.running > 0 && tasks.total > 1 {
         format!(", {} running", tasks.running)
@@ -87,6 +87,7 @@ fn row(job: Job) -> [String; 7] {
     [
         job.id.to_string(),
         shorten(&job.name, 30).into(),
+        job.user,
         job.group,
         job.state.name().into(),
         format!("{}/{}{running}", tasks.succeeded + tasks.failed, tasks.total),

@@ -5,6 +5,7 @@ use weir_api::{Client, Cursor, JobId, OutputQuery};
 
 use crate::failure::{Failure, Outcome};
 use crate::patience::patiently;
+use crate::terminal;
 
 /// Print a job's output: both streams, task after task
 #[derive(clap::Args)]
@@ -81,6 +82,10 @@ fn write(page: &[u8], to: Destination) -> io::Result<()> {
     let headings = io::stdout().is_terminal();
     for (kind, bytes) in frames(page) {
         match (to, kind) {
+            // A task with a terminal has only one stream, so these are Weir's own words.
+            (Destination::Own, Kind::Stderr) if terminal::line_end() != "\n" => {
+                out.write_all(String::from_utf8_lossy(bytes).replace('\n', terminal::line_end()).as_bytes())?;
+            }
             (Destination::Own, Kind::Stderr) => out.flush().and_then(|()| io::stderr().write_all(bytes))?,
             (Destination::Stdout { .. }, Kind::Heading) if headings => {
                 writeln!(out, "==> {} <==", String::from_utf8_lossy(bytes))?;

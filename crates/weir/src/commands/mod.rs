@@ -1,12 +1,18 @@
 //! One file for each command.
 
+mod agent;
+mod audit;
+mod backup;
 mod cancel;
 mod down;
 mod groups;
 mod hold;
 mod job;
 mod jobs;
+mod login;
 mod logs;
+mod manager;
+mod node;
 mod nodes;
 mod openapi;
 mod quota;
@@ -14,6 +20,7 @@ mod reload;
 mod run;
 mod simulate;
 mod submit;
+mod token;
 mod up;
 mod wait;
 mod why;
@@ -42,6 +49,15 @@ pub enum Command {
     Up(up::Up),
     Reload(reload::Reload),
     Down(down::Down),
+    Manager(manager::Manager),
+    Agent(agent::Agent),
+    Node(node::Node),
+    Token(token::Token),
+    Login(login::Login),
+    Logout(login::Logout),
+    Audit(audit::Audit),
+    Backup(backup::Backup),
+    Restore(backup::Restore),
 }
 
 impl Command {
@@ -63,6 +79,15 @@ impl Command {
             Self::Simulate(command) => command.run(),
             Self::Openapi(command) => command.run(),
             Self::Up(command) => command.run(),
+            Self::Manager(command) => command.run(),
+            Self::Agent(command) => command.run(),
+            Self::Node(command) => with_client(|client| command.run(client)),
+            Self::Token(command) => with_client(|client| command.run(client)),
+            Self::Login(command) => block_on(command.run())?,
+            Self::Logout(command) => command.run(),
+            Self::Audit(command) => with_client(|client| command.run(client)),
+            Self::Backup(command) => with_client(|client| command.run(client)),
+            Self::Restore(command) => command.run(),
             Self::Reload(command) => with_client(|client| command.run(client)),
             Self::Down(command) => with_client(|client| command.run(client)),
         }
@@ -70,12 +95,16 @@ impl Command {
 }
 
 fn with_client<F: Future<Output = Outcome>>(command: impl FnOnce(Client) -> F) -> Outcome {
+    block_on(command(Client::new(Home::from_env()?)))?
+}
+
+fn block_on<T>(work: impl Future<Output = T>) -> Result<T, Error> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let runtime = runtime.map_err(|cause| Error::system("start", cause))?;
-    let outcome = tokio::task::LocalSet::new().block_on(&runtime, command(Client::new(Home::from_env()?)));
+    let outcome = tokio::task::LocalSet::new().block_on(&runtime, work);
     // A write may still be blocked on a pipe that nobody reads.
     runtime.shutdown_background();
-    outcome
+    Ok(outcome)
 }
 
 #[derive(clap::Args)]

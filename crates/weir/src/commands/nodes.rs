@@ -1,5 +1,5 @@
 use weir_api::units::show_amount;
-use weir_api::{Client, Node, NodeState};
+use weir_api::{Client, Node};
 use weir_config::words::show_labels;
 
 use crate::failure::Outcome;
@@ -21,7 +21,7 @@ impl Nodes {
         match self.format.json {
             true => show::json(&nodes)?,
             false => show::table(
-                Some(["NODE", "STATE", "GRANTS", "HELD/OFFERED", "LABELS"]),
+                Some(["NODE", "STATE", "GRANTS", "HELD/OFFERED", "ENFORCES", "LABELS", "NOTE"]),
                 nodes.into_iter().map(row),
             )?,
         }
@@ -29,11 +29,27 @@ impl Nodes {
     }
 }
 
-fn row(node: Node) -> [String; 5] {
+fn row(node: Node) -> [String; 7] {
     let usage = |(name, offered)| {
         format!("{name} {}/{}", show_amount(name, node.held.get(name)), show_amount(name, offered))
     };
     let usage: Vec<_> = node.resources.in_order().into_iter().map(usage).collect();
-    let state = if node.state == NodeState::Up { "up" } else { "down" };
-    [node.name, state.into(), node.grants.to_string(), usage.join("  "), show_labels(&node.labels)]
+    let enforced = if node.enforced.is_empty() { "nothing".into() } else { node.enforced.join(",") };
+    let other_version =
+        Some(&node.version).filter(|&version| !version.is_empty() && version != env!("CARGO_PKG_VERSION"));
+    let notes = [
+        node.reason,
+        node.only_user.map(|user| format!("only for {user}")),
+        other_version.map(|version| format!("weir {version}")),
+    ];
+    let notes: Vec<_> = notes.into_iter().flatten().collect();
+    [
+        node.name,
+        node.state.name().into(),
+        node.grants.to_string(),
+        usage.join("  "),
+        enforced,
+        show_labels(&node.labels),
+        notes.join("; "),
+    ]
 }

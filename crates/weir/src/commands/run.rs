@@ -17,7 +17,7 @@ use super::logs::{Destination, copy_output};
 use crate::failure::{Failure, Outcome};
 use crate::job_options::{JobOptions, submit};
 use crate::patience::patiently;
-use crate::show;
+use crate::{show, terminal};
 
 /// After a signal, how long the rest of the output may take to be read.
 const LAST_WORDS: Duration = Duration::from_secs(1);
@@ -30,26 +30,43 @@ const INSISTENCE: Duration = Duration::from_secs(2);
 #[command(after_help = "Examples:
   weir run -- echo hello
   weir run --gpus 1 --mem 16G -- python train.py
+  weir run --gpus 1 -- bash
   zcat data.gz | weir run --cpus 8 -- sort --parallel 8 > sorted")]
 pub struct Run {
     /// Leave standard input unread, as in a `while read` loop
     #[arg(long, short = 'n')]
     no_input: bool,
+    /// Give the task a terminal. That is the default when all three streams are one
+    #[arg(long, overrides_with = "no_pty")]
+    pty: bool,
+    /// Give it pipes, even so
+    #[arg(long)]
+    no_pty: bool,
     #[command(flatten)]
     job: JobOptions,
 }
 
 impl Run {
     pub async fn run(self, mut client: Client) -> Outcome {
-        let submission =
+        let mut submission =
             weir_api::Submission { attached: true, one_stream: streams_are_one(), ..self.job.submission()? };
+        let is_kept = submission.output == Output::Kept;
+        let is_single = submission.gang.is_none_or(|size| size == 1)
+            && submission.array.as_ref().map_or(submission.lines.is_none(), |array| array.count() == 1);
+        if self.pty && !(is_single && is_kept) {
+            return Err(Error::invalid(
+                "a terminal is for one task whose output is shown",
+                "leave out --pty",
+            )
+            .into());
+        }
+        let has_terminal =
+            self.pty || (is_single && is_kept && !self.no_pty && !self.no_input && terminal::is_ours());
+        submission.terminal = has_terminal.then(terminal::size);
         let mut signals = Signals::catch()?;
         let id = submit(&mut client, &submission).await?;
-        let is_kept = submission.output == Output::Kept;
-        if submission.gang.is_none_or(|size| size == 1)
-            && submission.array.as_ref().map_or(submission.lines.is_none(), |array| array.count() == 1)
-        {
-            tokio::task::spawn_local(forward_input(client.clone(), id, self.no_input));
+        if is_single {
+            tokio::task::spawn_local(forward_input(client.clone(), id, self.no_input, has_terminal));
         }
         if io::stderr().is_terminal() {
             tokio::task::spawn_local(explain_wait(client.clone(), id));
@@ -84,8 +101,18 @@ impl Run {
             followed = follow => followed,
             error = signals.forward(&mut controller, id, &was_signalled) => Err(error.into()),
         };
+        terminal::restore();
         match followed {
-            Ok(job) => Ok(conclude(&job, signals.last.map(|(action, _)| action))),
+            Ok(job) => {
+                // The task's own terminal turned Ctrl-C into the signal.
+                let by_key = has_terminal
+                    && job.reason.as_ref().is_some_and(|reason| reason.code == Reason::SIGNAL)
+                    && job.exit_code == Some(EXIT_INTERRUPTED.into());
+                Ok(conclude(
+                    &job,
+                    signals.last.map(|(action, _)| action).or(by_key.then_some(Action::Interrupt)),
+                ))
+            }
             Err(failure) => {
                 // If this fails too, the manager cancels the job once it misses us.
                 let _ = stop(&mut controller, id, Action::Cancel).await;
@@ -162,7 +189,14 @@ fn conclude(job: &Job, signalled: Option<Action>) -> u8 {
     code
 }
 
-async fn forward_input(mut client: Client, id: JobId, no_input: bool) {
+async fn forward_input(mut client: Client, id: JobId, no_input: bool, has_terminal: bool) {
+    // Until the task runs, Ctrl-C must still cancel the job.
+    if has_terminal
+        && patiently(async || client.input(id, &InputQuery::default(), Bytes::new()).await).await.is_ok()
+    {
+        terminal::make_raw();
+        tokio::task::spawn_local(forward_size(client.clone(), id));
+    }
     let mut offset = 0;
     loop {
         let read = if no_input { Ok(Bytes::new()) } else { tokio::task::spawn_blocking(read_input).await };
@@ -171,8 +205,17 @@ async fn forward_input(mut client: Client, id: JobId, no_input: bool) {
         offset += bytes.len() as u64;
         // An error means that the task has ended, or the cluster has gone, and the caller hears of both.
         if patiently(async || client.input(id, &place, bytes.clone()).await).await.is_err() || place.end {
-            return;
+            return terminal::restore();
         }
+    }
+}
+
+async fn forward_size(mut client: Client, id: JobId) {
+    let Ok(mut changes) = unix::signal(SignalKind::window_change()) else { return };
+    loop {
+        // The next change may get through.
+        let _ = client.resize(id, terminal::size()).await;
+        changes.recv().await;
     }
 }
 

@@ -1,45 +1,34 @@
-use weir_api::{Cluster, Home};
+use weir_api::Home;
 
+use crate::daemon::{self, ManagerOptions, Options, Role, Start};
 use crate::failure::Outcome;
-use crate::{daemon, show};
+use crate::job_options::ResourceOptions;
 
-/// Start a cluster on this machine
+/// Start a cluster on this machine: a manager and an agent in one
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   weir up --detach
   weir up --detach --cpus 12 --gpus 2 --config groups.toml
+  weir up --detach --listen 0.0.0.0     other machines can join it
   WEIR_HOME=/tmp/trial weir up          a second cluster, in the foreground")]
 pub struct Up {
-    /// Run in the background, and return once it is ready
-    #[arg(long, short)]
-    detach: bool,
-    /// Given no options, do not repeat those that it last had
-    #[arg(long)]
-    afresh: bool,
-    #[arg(long, hide = true)]
-    background: bool,
     #[command(flatten)]
-    options: daemon::Options,
+    start: Start,
+    /// As `weir submit` starts one, for other clients to do the same.
+    #[arg(long, hide = true)]
+    if_private: bool,
+    #[command(flatten)]
+    manager: ManagerOptions,
+    #[command(flatten, next_help_heading = "What this node offers (detected, unless declared)")]
+    offers: ResourceOptions,
 }
 
 impl Up {
-    pub fn run(mut self) -> Outcome {
+    pub fn run(self) -> Outcome {
         let home = Home::from_env()?;
-        if self.options == daemon::Options::default() && !self.afresh {
-            self.options = daemon::Options::last_used(&home);
+        if self.if_private {
+            return Ok(daemon::start_private(&home).map(|_| 0)?);
         }
-        if self.background {
-            daemon::background(&home)?;
-        } else if self.detach {
-            announce(&daemon::detach(&home, &self.options)?);
-        } else {
-            daemon::serve(&home, &self.options, announce)?;
-        }
-        Ok(0)
+        self.start.run(Role::Both, &home, Options { manager: self.manager, offers: self.offers })
     }
-}
-
-fn announce(cluster: &Cluster) {
-    let config = cluster.config.as_ref().map_or(String::new(), |path| format!(", configured by {path}"));
-    show::note(&format!("the cluster in {} is up with {}{config}", cluster.home, cluster.capacity));
 }

@@ -20,23 +20,24 @@ fn state_is_private_whatever_the_umask() {
     let lab = Lab::new();
     let script = r#"umask 0; mkdir home; "$WEIR" run -- head -c 9999 /dev/zero"#;
     assert!(lab.program("sh").args(["-c", script]).output().unwrap().status.success());
-    for name in ["weir.db", "weir.db-wal", "weir.log", "node"] {
+    for name in ["weir.db", "weir.db-wal", "weir.log", "up.json", "node"] {
         assert_eq!(lab.path("home").join(name).metadata().unwrap().permissions().mode() & 0o077, 0, "{name}");
     }
 }
 
 #[test]
-fn another_user_is_refused_even_if_the_socket_is_open_to_them() {
+fn another_user_is_refused_by_a_private_cluster_even_if_the_socket_is_open_to_them() {
     if !is_root() {
         return;
     }
     let (out, errors) = on_an_empty_machine(
-        r#"export WEIR_HOME=$PWD/open; ./weir run -- echo secret > /dev/null; chmod 777 open open/weir.sock
-        for command in 'logs 1' jobs 'submit true' 'cancel 1' down; do other ./weir $command || echo no; done
-        ./weir down && echo stopped"#,
+        r#"export WEIR_HOME=$PWD/open; other ./weir run -- echo secret > /dev/null; chmod 777 open
+        third() { setpriv --reuid 1 --regid 1 --clear-groups "$@"; }
+        third ./weir logs 1 || echo no
+        third curl --silent --unix-socket open/weir.sock http://weir/v1/jobs | grep -c 'only user nobody'
+        other ./weir down && echo stopped"#,
     );
-    assert_eq!(out, "no\nno\nno\nno\nno\nstopped\n", "{errors}");
-    assert_eq!(errors.matches("only user root may use").count(), 5, "{errors}");
+    assert_eq!(out, "no\n1\nstopped\n", "{errors}");
 }
 
 #[test]
@@ -48,9 +49,9 @@ fn no_second_cluster_starts_beside_another_users_unasked() {
         r#"other ./weir run -- id -u
         ./weir run -- true || echo no; ./weir up --detach || echo no
         other ./weir down
-        ./weir run -- id -u; other ./weir run -- true || echo no; ./weir down"#,
+        ./weir run -- id -u; other ./weir run --chdir / -- id -u; ./weir down"#,
     );
-    assert_eq!(out, "65534\nno\nno\n0\nno\n", "{errors}");
+    assert_eq!(out, "65534\nno\nno\n0\n65534\n", "{errors}");
     assert!(
         errors.contains("only the tasks of user nobody") && errors.contains("already belongs"),
         "{errors}"

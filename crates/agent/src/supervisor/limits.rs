@@ -1,0 +1,151 @@
+//! A grant's cgroup. It is kept from task to task, and from grant to grant, as making one costs more than a task.
+
+use std::cell::Cell;
+use std::fs::{self, File};
+use std::io::{self, ErrorKind};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use crate::cgroups::Cgroup;
+
+const PERIOD_MICROS: u64 = 100_000;
+/// The most that Linux takes for `pids.max`.
+const MOST_PROCESSES: u32 = 1 << 22;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Limits {
+    /// Thousandths and bytes. 0 is no limit.
+    pub cpu: u64,
+    pub memory: u64,
+    pub processes: u32,
+}
+
+pub struct Enclosure {
+    cgroup: Cgroup,
+    limits: Limits,
+    /// On v2 its folder, and on v1 each `tasks` file.
+    doors: Vec<File>,
+    oom_kills: Cell<u64>,
+    is_sealed: Cell<bool>,
+}
+
+fn write(folder: &Option<PathBuf>, file: &str, value: impl ToString) -> io::Result<()> {
+    folder.iter().try_for_each(|folder| {
+        let written = File::options()
+            .write(true)
+            .open(folder.join(file))
+            .and_then(|mut file| io::Write::write_all(&mut file, value.to_string().as_bytes()));
+        written.map_err(|cause| io::Error::new(cause.kind(), format!("cannot set {file}: {cause}")))
+    })
+}
+
+/// For a file that only some kernels have.
+fn if_there(written: io::Result<()>) -> io::Result<()> {
+    written.or_else(|cause| if cause.kind() == ErrorKind::NotFound { Ok(()) } else { Err(cause) })
+}
+
+impl Enclosure {
+    pub fn new(cgroup: Cgroup, limits: Limits) -> io::Result<Self> {
+        let mut this =
+            Self { cgroup, limits, doors: Vec::new(), oom_kills: Cell::new(0), is_sealed: Cell::new(true) };
+        this.cgroup.create()?;
+        for folder in this.cgroup.folders() {
+            this.doors.push(match this.cgroup.is_v2 {
+                true => File::open(folder)?,
+                false => File::options().write(true).open(folder.join("tasks"))?,
+            });
+        }
+        this.limit_memory().and_then(|()| this.limit_cpu()).map(|()| this)
+    }
+
+    /// What an earlier grant left in a tmpfs still counts as the cgroup's memory, so a limit needs a fresh one.
+    pub fn suits(&self, limits: Limits) -> bool {
+        self.limits == limits && limits.memory == 0
+    }
+
+    fn limit_memory(&self) -> io::Result<()> {
+        let (folder, bytes) = (&self.cgroup.memory, self.limits.memory);
+        match (bytes, self.cgroup.is_v2) {
+            (0, _) => Ok(()),
+            (_, true) => {
+                write(folder, "memory.max", bytes).and(if_there(write(folder, "memory.swap.max", 0)))
+            }
+            (_, false) => write(folder, "memory.limit_in_bytes", bytes).and(if_there(write(
+                folder,
+                "memory.memsw.limit_in_bytes",
+                bytes,
+            ))),
+        }
+    }
+
+    fn limit_cpu(&self) -> io::Result<()> {
+        let (folder, thousandths) = (&self.cgroup.cpu, self.limits.cpu);
+        // The kernel takes no quota under a millisecond.
+        let quota = (thousandths.min(1 << 30) * PERIOD_MICROS / 1000).max(1000);
+        match (thousandths, self.cgroup.is_v2) {
+            (0, _) => Ok(()),
+            (_, true) => write(folder, "cpu.weight", (thousandths / 10).clamp(1, 10_000))
+                .and(if_there(write(folder, "cpu.max", format!("{quota} {PERIOD_MICROS}")))),
+            (_, false) => {
+                write(folder, "cpu.shares", thousandths.clamp(2, 262_144))?;
+                match if_there(write(folder, "cpu.cfs_quota_us", quota)) {
+                    // It is more than a parent's quota, which then binds.
+                    Err(cause) if cause.kind() == ErrorKind::InvalidInput => Ok(()),
+                    written => written,
+                }
+            }
+        }
+    }
+
+    /// Lets a task in: by v2's folder, or v1's files.
+    pub fn open(&self) -> io::Result<(Option<BorrowedFd<'_>>, &[File])> {
+        if self.is_sealed.get() {
+            write(&self.cgroup.pids, "pids.max", self.limits.processes.min(MOST_PROCESSES))?;
+            self.is_sealed.set(false);
+        }
+        Ok(if self.cgroup.is_v2 { (self.doors.first().map(AsFd::as_fd), &[]) } else { (None, &self.doors) })
+    }
+
+    pub fn kill(&self) {
+        self.is_sealed.set(true);
+        self.cgroup.kill();
+    }
+
+    fn counters(&self, file: &str, names: &[&str]) -> u64 {
+        let text = self.cgroup.memory.as_ref().and_then(|folder| fs::read_to_string(folder.join(file)).ok());
+        let pairs = text.iter().flat_map(|text| text.lines()).filter_map(|line| line.split_once(' '));
+        pairs
+            .filter(|(name, _)| names.contains(name))
+            .filter_map(|(_, value)| value.parse::<u64>().ok())
+            .sum()
+    }
+
+    /// Without the files that it has cached, which the kernel can take back.
+    pub fn memory_in_use(&self) -> u64 {
+        self.counters(
+            "memory.stat",
+            if self.cgroup.is_v2 { &["anon", "shmem"] } else { &["total_rss", "total_shmem"] },
+        )
+    }
+
+    /// Whether the kernel has killed one of its processes for memory since the last call.
+    pub fn ran_out_of_memory(&self) -> bool {
+        let kills = self
+            .counters(if self.cgroup.is_v2 { "memory.events" } else { "memory.oom_control" }, &["oom_kill"]);
+        self.oom_kills.replace(kills) < kills
+    }
+
+    pub fn memory_limit(&self) -> u64 {
+        self.limits.memory
+    }
+}
+
+impl Drop for Enclosure {
+    fn drop(&mut self) {
+        if let Err(cause) = self.cgroup.remove() {
+            eprintln!("cannot remove a cgroup: {cause}");
+        }
+    }
+}

@@ -1,0 +1,221 @@
+//! A cluster across the network: where it is, how to know it, and the secret that lets us in. As one word, this is
+//! what users see as a token.
+
+use std::path::Path;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD, Engine};
+use rustls::client::WebPkiServerVerifier;
+use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::crypto::{CryptoProvider, verify_tls12_signature, verify_tls13_signature};
+use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
+use rustls::{CertificateError, ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme};
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+use tokio::net::TcpStream;
+use tokio_rustls::TlsConnector;
+use tokio_rustls::client::TlsStream;
+
+use crate::{Code, Error};
+
+/// Asking for this name gets the certificate that the manager made for itself.
+pub const BUILT_IN_NAME: &str = "weir-manager.invalid";
+const PREFIX: &str = "weir1.";
+const DIAL_TIMEOUT: Duration = Duration::from_secs(4);
+/// How long an address has to itself before the next is tried as well.
+const HEAD_START: Duration = Duration::from_millis(250);
+
+pub fn new_secret() -> String {
+    let mut bytes = [0; 24];
+    getrandom::fill(&mut bytes).expect("Linux always has random bytes");
+    BASE64_URL_SAFE_NO_PAD.encode(bytes)
+}
+
+/// How certificates are pinned and secrets stored. A secret is random, so it needs no slow hash.
+pub fn digest(bytes: impl AsRef<[u8]>) -> String {
+    hex::encode(Sha256::digest(bytes))
+}
+
+#[expect(deprecated, reason = "the post-quantum provider is a much larger C build")]
+pub fn tls_provider() -> Arc<CryptoProvider> {
+    Arc::new(rustls::crypto::ring::default_provider())
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Remote {
+    /// Each is a host and a port.
+    pub addresses: Vec<String>,
+    pub name: String,
+    /// The digest of the manager's certificate, or of one that vouches for it.
+    pub pin: String,
+    pub secret: String,
+    /// That certificate in base 64, once it has been seen, for clients that cannot pin.
+    #[serde(default)]
+    pub certificate: String,
+}
+
+impl std::fmt::Debug for Remote {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.addresses.fmt(formatter)
+    }
+}
+
+impl Remote {
+    pub fn to_token(&self) -> String {
+        let fields = [&self.secret, &self.pin, &self.name].into_iter().chain(&self.addresses);
+        // The last space shows that it is whole.
+        format!(
+            "{PREFIX}{}",
+            BASE64_URL_SAFE_NO_PAD.encode(fields.map(|field| format!("{field} ")).collect::<String>())
+        )
+    }
+
+    /// A terminal or a mail may have wrapped it.
+    pub fn from_token(token: &str) -> Result<Self, Error> {
+        let read = || {
+            let token: String = token.trim_start_matches('\u{feff}').split_whitespace().collect();
+            let text =
+                String::from_utf8(BASE64_URL_SAFE_NO_PAD.decode(token.strip_prefix(PREFIX)?).ok()?).ok()?;
+            let mut fields = text.strip_suffix(' ')?.split(' ').map(String::from);
+            let (secret, pin, name) = (fields.next()?, fields.next()?, fields.next()?);
+            Some(Self { secret, pin, name, addresses: fields.collect(), certificate: String::new() })
+        };
+        read().filter(|remote| !remote.addresses.is_empty()).ok_or_else(|| {
+            Error::invalid("this is not a whole token", format!("copy all of it, from `{PREFIX}` on"))
+        })
+    }
+
+    /// `None` if there is no such file.
+    pub fn load(path: &Path) -> Result<Option<Self>, Error> {
+        match std::fs::read(path) {
+            Err(cause) if cause.kind() == std::io::ErrorKind::NotFound => Ok(None),
+            read => read
+                .and_then(|json| Ok(serde_json::from_slice(&json)?))
+                .map_err(|cause| Error::file("read", path, cause)),
+        }
+    }
+
+    pub fn save(&self, path: &Path) -> Result<(), Error> {
+        crate::write_private(path, &serde_json::to_vec(self).expect("it is plain text"))
+    }
+
+    pub async fn connect(&self) -> Result<TlsStream<TcpStream>, Error> {
+        self.race().await.map(|(_, stream, _)| stream)
+    }
+
+    /// Finds the manager, puts the address that answered first, and notes the certificate.
+    pub async fn meet(&mut self) -> Result<(), Error> {
+        let (place, _, certificate) = self.race().await?;
+        self.addresses[..=place].rotate_right(1);
+        self.certificate = BASE64_STANDARD.encode(certificate);
+        Ok(())
+    }
+
+    async fn race(&self) -> Result<(usize, TlsStream<TcpStream>, Vec<u8>), Error> {
+        use futures_util::stream::{FuturesUnordered, StreamExt};
+        let attempts = self.addresses.iter().enumerate().map(async |(place, address)| {
+            if place > 0 {
+                tokio::time::sleep(HEAD_START * place as u32).await;
+            }
+            let dialled = tokio::time::timeout(DIAL_TIMEOUT, self.dial(address)).await;
+            (place, address, dialled.unwrap_or_else(|elapsed| Err(elapsed.into())))
+        });
+        let (mut attempts, mut causes, mut impostor) =
+            (attempts.collect::<FuturesUnordered<_>>(), Vec::new(), None);
+        while let Some((place, address, dialled)) = attempts.next().await {
+            match dialled {
+                Ok((stream, certificate)) => return Ok((place, stream, certificate)),
+                Err(cause) => match cause.get_ref().and_then(|inner| inner.downcast_ref()) {
+                    Some(rustls::Error::InvalidCertificate(fault)) => {
+                        impostor = Some(format!("{address} ({fault})"))
+                    }
+                    _ => causes.push(format!("{address}: {cause}")),
+                },
+            }
+        }
+        Err(match impostor {
+            Some(who) => Error::new(
+                Code::WrongCertificate,
+                format!("the certificate at {who} is not the one that the token names"),
+                "if the manager was replaced, get a new token from it",
+            ),
+            None => Error::new(
+                Code::Unavailable,
+                format!("cannot reach the manager at {}", causes.join(", or at ")),
+                "check that it runs, and that its port is open",
+            ),
+        })
+    }
+
+    async fn dial(&self, address: &str) -> std::io::Result<(TlsStream<TcpStream>, Vec<u8>)> {
+        let verifier =
+            Arc::new(Pinned { pin: self.pin.clone(), provider: tls_provider(), seen: OnceLock::new() });
+        let config =
+            ClientConfig::builder_with_provider(tls_provider()).with_safe_default_protocol_versions();
+        let config = config
+            .map_err(std::io::Error::other)?
+            .dangerous()
+            .with_custom_certificate_verifier(verifier.clone());
+        let name = ServerName::try_from(self.name.clone()).map_err(std::io::Error::other)?;
+        let stream = TcpStream::connect(address).await?;
+        stream.set_nodelay(true)?;
+        let stream = TlsConnector::from(Arc::new(config.with_no_client_auth())).connect(name, stream).await?;
+        Ok((stream, verifier.seen.get().cloned().unwrap_or_default()))
+    }
+}
+
+/// Trusts one certificate: as the server's own, or else as the only authority.
+#[derive(Debug)]
+struct Pinned {
+    pin: String,
+    provider: Arc<CryptoProvider>,
+    seen: OnceLock<Vec<u8>>,
+}
+
+impl ServerCertVerifier for Pinned {
+    fn verify_server_cert(
+        &self,
+        own: &CertificateDer,
+        others: &[CertificateDer],
+        name: &ServerName,
+        ocsp: &[u8],
+        now: UnixTime,
+    ) -> Result<ServerCertVerified, rustls::Error> {
+        let pinned = [own].into_iter().chain(others).find(|certificate| digest(certificate) == self.pin);
+        let pinned = pinned.ok_or(CertificateError::UnknownIssuer)?;
+        self.seen.get_or_init(|| pinned.to_vec());
+        if pinned == own {
+            return Ok(ServerCertVerified::assertion());
+        }
+        let mut roots = RootCertStore::empty();
+        roots.add(pinned.clone().into_owned())?;
+        let verifier =
+            WebPkiServerVerifier::builder_with_provider(roots.into(), self.provider.clone()).build();
+        verifier
+            .map_err(|_| CertificateError::UnknownIssuer)?
+            .verify_server_cert(own, others, name, ocsp, now)
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer,
+        signed: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        verify_tls12_signature(message, certificate, signed, &self.provider.signature_verification_algorithms)
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer,
+        signed: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        verify_tls13_signature(message, certificate, signed, &self.provider.signature_verification_algorithms)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.provider.signature_verification_algorithms.supported_schemes()
+    }
+}

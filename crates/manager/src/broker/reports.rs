@@ -1,0 +1,82 @@
+//! What agents report of their grants, and what is made of their silence.
+
+use weir_api::agent::{Exit, FromAgent, GrantId, GrantState, Launch, Outcome};
+use weir_core::NodeId;
+
+use super::{Broker, Event};
+use crate::clock;
+use crate::links::LinkId;
+
+impl Broker {
+    pub fn hear(&mut self, node: NodeId, link: LinkId, reports: Vec<FromAgent>) {
+        if self.nodes.get(node as usize).is_none_or(|node| node.link != Some(link)) {
+            return;
+        }
+        for report in reports {
+            match report {
+                FromAgent::Exit { grant, exit } => self.exited(node, grant, exit),
+                FromAgent::Unstarted { grant, launches, refused } => {
+                    self.unstarted(node, grant, |launch| launches.contains(&launch));
+                    if refused && self.is_on(node, grant) {
+                        self.recall(grant);
+                    }
+                }
+                FromAgent::Broken(state) if self.is_on(node, state.grant) => {
+                    self.recall(state.grant);
+                    self.reconcile(node, state, true);
+                }
+                FromAgent::Condition(condition) => self.change_node(node, |row| row.condition = condition),
+                FromAgent::Ping(_)
+                | FromAgent::Stored(_)
+                | FromAgent::Broken(_)
+                | FromAgent::Hello(_)
+                | FromAgent::Answer { .. } => {}
+            }
+        }
+    }
+
+    fn is_on(&self, node: NodeId, grant: GrantId) -> bool {
+        self.grants.get(&grant).is_some_and(|grant| grant.row.node == node)
+    }
+
+    /// A launch that the node knows nothing of never started, if the node `remembers`. If not, it may have.
+    pub(super) fn reconcile(&mut self, node: NodeId, state: GrantState, remembers: bool) {
+        let GrantState { grant: id, exits, running } = state;
+        exits.into_iter().for_each(|exit| self.exited(node, id, exit));
+        self.write_off(id, &Outcome::Lost, |launch| !remembers && Some(launch) != running);
+        self.unstarted(node, id, |launch| Some(launch) != running);
+        self.grants.entry(id).and_modify(|grant| grant.has_program = false);
+        self.tell(id, Event::Reconnected);
+    }
+
+    /// An exit that was heard before matches no launch, so it is recorded once.
+    fn exited(&mut self, node: NodeId, id: GrantId, exit: Exit) {
+        let Some(grant) = self.grants.get_mut(&id).filter(|grant| grant.row.node == node) else { return };
+        let place = grant.row.tasks.iter().position(|&(launch, _)| launch == exit.launch);
+        if let Some((_, task)) = place.and_then(|place| grant.row.tasks.remove(place)) {
+            grant.row.since = self.now;
+            grant.row.fenced.remove(&exit.launch);
+            self.ended_managers.extend(self.managers.take(&id));
+            self.changed_grants.insert(id);
+            self.tell(id, Event::Exited { task, node, exit });
+        }
+    }
+
+    fn unstarted(&mut self, node: NodeId, id: GrantId, is_meant: impl Fn(Launch) -> bool) {
+        let Some(grant) = self.grants.get_mut(&id).filter(|grant| grant.row.node == node) else { return };
+        let tasks =
+            grant.row.tasks.iter().filter(|&&(launch, _)| is_meant(launch)).map(|&(_, task)| task).collect();
+        grant.row.tasks.retain(|&(launch, _)| !is_meant(launch));
+        grant.row.fenced.retain(|&launch| !is_meant(launch));
+        self.changed_grants.insert(id);
+        self.tell(id, Event::Unstarted(tasks));
+    }
+
+    /// Gives up those of a grant's launches that `is_meant` picks.
+    pub(super) fn write_off(&mut self, id: GrantId, outcome: &Outcome, is_meant: impl Fn(Launch) -> bool) {
+        let row = self.grants[&id].row.clone();
+        for &(launch, _) in row.tasks.iter().filter(|&&(launch, _)| is_meant(launch)) {
+            self.exited(row.node, id, Exit::bare(launch, clock::on_the_wall(row.since), outcome.clone()));
+        }
+    }
+}

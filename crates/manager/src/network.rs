@@ -1,0 +1,124 @@
+//! The manager's side of TLS: its certificates, and what a token must say for a client to find and know it.
+
+use std::net::{IpAddr, SocketAddr};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, RwLock};
+
+use rustls::ServerConfig;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::server::{ClientHello, ResolvesServerCert};
+use rustls::sign::CertifiedKey;
+use tokio_rustls::TlsAcceptor;
+use weir_api::{BUILT_IN_NAME, Error, Remote, digest, tls_provider};
+
+use crate::store::Store;
+
+/// How the manager is reached over the network.
+#[derive(Clone, Debug)]
+pub struct Reach {
+    pub bound: SocketAddr,
+    /// Its names and addresses, as others know them.
+    pub hosts: Vec<String>,
+    /// An administrator's own certificate chain, and its key.
+    pub own: Option<(PathBuf, PathBuf)>,
+}
+
+#[derive(Debug)]
+pub struct Network {
+    pub reach: Reach,
+    built_in: Arc<CertifiedKey>,
+    own: RwLock<Option<Arc<CertifiedKey>>>,
+}
+
+/// A certificate that signs itself, followed by its key, in PEM.
+pub fn new_identity(names: Vec<String>) -> Result<String, Error> {
+    let made = rcgen::generate_simple_self_signed(names)
+        .map_err(|cause| Error::system("make a certificate", cause))?;
+    Ok(made.cert.pem() + &made.signing_key.serialize_pem())
+}
+
+fn certified(chain: &[u8], key: &[u8]) -> Result<Arc<CertifiedKey>, Box<dyn std::error::Error>> {
+    let chain = CertificateDer::pem_slice_iter(chain).collect::<Result<Vec<_>, _>>()?;
+    let key =
+        PrivateKeyDer::from_pem_slice(key).map_err(|cause| format!("no private key in PEM ({cause})"))?;
+    Ok(CertifiedKey::from_der(chain, key, &tls_provider())?.into())
+}
+
+impl Network {
+    pub fn new(reach: Reach, store: &Store, home: &Path) -> Result<Self, Error> {
+        let pem = store.identity(|| {
+            new_identity([BUILT_IN_NAME.into()].into_iter().chain(reach.hosts.clone()).collect())
+        })?;
+        let built_in = certified(pem.as_bytes(), pem.as_bytes())
+            .map_err(|cause| Error::system("read the certificate", cause))?;
+        let public = pem.split_inclusive("-----END CERTIFICATE-----\n").next().unwrap_or_default();
+        weir_api::write_private(&home.join("weir.crt"), public.as_bytes())?;
+        let network = Self { reach, built_in, own: RwLock::new(None) };
+        network.reload().map(|()| network)
+    }
+
+    /// Reads the administrator's certificate again, as after a renewal.
+    pub fn reload(&self) -> Result<(), Error> {
+        let Some((chain, key)) = &self.reach.own else { return Ok(()) };
+        let read = |path| std::fs::read(path).map_err(|cause| Error::file("read", path, cause));
+        let own = certified(&read(chain)?, &read(key)?).map_err(|cause| {
+            let message = format!("cannot use {} with {}: {cause}", chain.display(), key.display());
+            Error::invalid(message, "give a certificate chain and its unencrypted key, both in PEM")
+        })?;
+        let host = rustls::pki_types::ServerName::try_from(self.reach.hosts[0].as_str()).ok();
+        let leaf = rustls::server::ParsedCertificate::try_from(&own.cert[0]).ok();
+        if own.cert.len() > 1
+            && leaf
+                .zip(host)
+                .is_none_or(|(leaf, host)| rustls::client::verify_server_name(&leaf, &host).is_err())
+        {
+            let message = format!("{} is not a certificate for {}", chain.display(), self.reach.hosts[0]);
+            return Err(Error::invalid(message, "give one of its names with --advertise"));
+        }
+        *self.own.write().expect("no holder panics") = Some(own);
+        Ok(())
+    }
+
+    fn own(&self) -> Option<Arc<CertifiedKey>> {
+        self.own.read().expect("no holder panics").clone()
+    }
+
+    pub fn acceptor(self: Arc<Self>) -> TlsAcceptor {
+        let config =
+            ServerConfig::builder_with_provider(tls_provider()).with_safe_default_protocol_versions();
+        let mut config =
+            config.expect("the provider has them").with_no_client_auth().with_cert_resolver(self);
+        // No client resumes.
+        config.send_tls13_tickets = 0;
+        Arc::new(config).into()
+    }
+
+    pub fn addresses(&self) -> Vec<String> {
+        let port = self.reach.bound.port();
+        let address = |host: &String| {
+            host.parse().map_or(format!("{host}:{port}"), |ip: IpAddr| SocketAddr::new(ip, port).to_string())
+        };
+        self.reach.hosts.iter().map(address).collect()
+    }
+
+    /// It pins the last of the chain, so that a certificate can be renewed by the same authority.
+    pub fn token(&self, secret: String) -> String {
+        let (name, certified) =
+            self.own().map_or((BUILT_IN_NAME, self.built_in.clone()), |own| (&self.reach.hosts[0], own));
+        let pin = digest(certified.cert.last().expect("a chain is not empty"));
+        Remote { addresses: self.addresses(), name: name.into(), pin, secret, certificate: String::new() }
+            .to_token()
+    }
+}
+
+impl ResolvesServerCert for Network {
+    /// Nodes that joined before an administrator brought a certificate go on asking for the old one.
+    fn resolve(&self, hello: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
+        Some(
+            self.own()
+                .filter(|_| hello.server_name() != Some(BUILT_IN_NAME))
+                .unwrap_or_else(|| self.built_in.clone()),
+        )
+    }
+}

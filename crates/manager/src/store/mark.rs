@@ -1,0 +1,38 @@
+//! A note beside the store of how far it has got. SQLite takes a lost file for a new one, and drops without a word
+//! whatever follows damage in its log. The note shows both up.
+
+use std::fs::File;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::path::Path;
+
+use weir_api::{Error, JobId};
+
+const DIGITS: usize = 20;
+
+pub struct Mark {
+    file: File,
+    written: JobId,
+}
+
+impl Mark {
+    pub fn open(store: &Path) -> Result<Self, Error> {
+        let path = store.with_extension("mark");
+        let file =
+            File::options().read(true).write(true).create(true).truncate(false).mode(0o600).open(&path);
+        Ok(Self { file: file.map_err(|cause| Error::file("open", path, cause))?, written: 0 })
+    }
+
+    /// The id that the next job was to have.
+    pub fn read(&self) -> Option<JobId> {
+        let mut digits = [0; DIGITS];
+        self.file.read_exact_at(&mut digits, 0).ok()?;
+        str::from_utf8(&digits).ok()?.parse().ok()
+    }
+
+    /// After the commit, and not synced: it may lag, but is never ahead.
+    pub fn write(&mut self, next_job: JobId) {
+        if std::mem::replace(&mut self.written, next_job) != next_job {
+            let _ = self.file.write_all_at(format!("{next_job:0DIGITS$}\n").as_bytes(), 0);
+        }
+    }
+}

@@ -1,0 +1,64 @@
+//! Retention. It goes a little at a time, as the engine waits for it.
+
+use rusqlite::{Connection, OptionalExtension};
+use weir_api::units::Micros;
+use weir_api::{Error, JobId};
+
+use super::Store;
+
+const ROWS_AT_A_TIME: usize = 2_000;
+
+impl Store {
+    /// Drops the output and events of jobs that ended before one time, and the jobs themselves before another.
+    /// Says whether there may be more to drop.
+    pub fn prune(&self, output_before: Micros, history_before: Micros) -> Result<bool, Error> {
+        self.read(|db| {
+            let (transaction, mut left) = (db.unchecked_transaction()?, ROWS_AT_A_TIME);
+            while left > 0 {
+                let dropped = match (oldest(db, true, output_before)?, oldest(db, false, history_before)?) {
+                    (Some(job), _) => drop_output(db, job, left)?,
+                    (None, Some(job)) => drop_job(db, job, left)?,
+                    (None, None) => break,
+                };
+                left = left.saturating_sub(dropped + 4);
+            }
+            transaction.commit().map(|()| left == 0)
+        })
+    }
+}
+
+fn oldest(db: &Connection, has_output: bool, before: Micros) -> rusqlite::Result<Option<JobId>> {
+    let sql = "SELECT id FROM jobs WHERE has_output = ? AND ended < ? ORDER BY ended LIMIT 1";
+    db.prepare_cached(sql)?.query_row((has_output, before), |row| row.get(0)).optional()
+}
+
+fn run(db: &Connection, sql: &str, values: impl rusqlite::Params) -> rusqlite::Result<usize> {
+    db.prepare_cached(sql)?.execute(values)
+}
+
+fn drop_output(db: &Connection, job: JobId, most: usize) -> rusqlite::Result<usize> {
+    let output = "UPDATE attempts SET output = NULL WHERE job = ?1 AND (position, attempt) IN
+                  (SELECT position, attempt FROM attempts WHERE job = ?1 AND typeof(output) = 'blob' LIMIT ?2)";
+    let events =
+        "DELETE FROM events WHERE job = ?1 AND number IN (SELECT number FROM events WHERE job = ?1 LIMIT ?2)";
+    let dropped = run(db, output, (job, most))? + run(db, events, (job, most))?;
+    if dropped < most {
+        run(db, "UPDATE jobs SET has_output = FALSE WHERE id = ?", [job])?;
+    }
+    Ok(dropped)
+}
+
+fn drop_job(db: &Connection, job: JobId, most: usize) -> rusqlite::Result<usize> {
+    let attempts = "DELETE FROM attempts WHERE job = ?1 AND (position, attempt) IN
+                    (SELECT position, attempt FROM attempts WHERE job = ?1 LIMIT ?2)";
+    let environment =
+        "DELETE FROM environments WHERE digest = (SELECT environment FROM submissions WHERE job = ?1)
+                       AND NOT EXISTS (SELECT 1 FROM submissions WHERE environment = digest AND job != ?1)";
+    let dropped = run(db, attempts, (job, most))?;
+    if dropped < most {
+        for sql in [environment, "DELETE FROM submissions WHERE job = ?", "DELETE FROM jobs WHERE id = ?"] {
+            run(db, sql, [job])?;
+        }
+    }
+    Ok(dropped)
+}

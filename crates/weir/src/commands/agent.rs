@@ -1,0 +1,97 @@
+use std::fs::DirBuilder;
+use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::process::CommandExt;
+
+use weir_api::admin::Join;
+use weir_api::{Client, Code, Error, Home, Remote, digest, new_secret, users, write_private};
+
+use super::login::read_token;
+use crate::daemon::{AGENT_FOLDER, CREDENTIALS, Options, Role, Start, files};
+use crate::failure::Outcome;
+use crate::job_options::ResourceOptions;
+use crate::show;
+
+/// Make this machine a node of a cluster. As root, it runs each task as its user
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  weir agent --join TOKEN --detach      the manager prints this line
+  weir agent                            later: it keeps its credentials and its options")]
+pub struct Agent {
+    /// The token from `weir manager` or `weir token join`; `-` reads it from standard input
+    #[arg(long, value_name = "TOKEN")]
+    join: Option<String>,
+    /// The node's name [default: the host name]
+    #[arg(long, requires = "join")]
+    name: Option<String>,
+    /// Join and exit, for a service to start the agent
+    #[arg(long, requires = "join", conflicts_with = "detach")]
+    only_join: bool,
+    #[command(flatten)]
+    start: Start,
+    #[command(flatten, next_help_heading = "What this node offers (detected, unless declared)")]
+    offers: ResourceOptions,
+}
+
+impl Agent {
+    pub fn run(self) -> Outcome {
+        let home = Home::from_env()?;
+        let given = Options { offers: self.offers, ..Options::default() };
+        let Some(token) = self.join else { return self.start.run(Role::Agent, &home, given) };
+        let (invitation, options) = (read_token(&token)?, self.start.options(Role::Agent, &home, given));
+        files::prepare(&home)?;
+        let lock = files::lock(Role::Agent, &home)?;
+        super::block_on(join(&home, invitation, self.name))??;
+        write_private(&Role::Agent.options_file(&home), &options.to_json()?)?;
+        drop(lock);
+        if self.only_join {
+            return Ok(0);
+        } else if self.start.detach {
+            return self.start.run(Role::Agent, &home, options);
+        }
+        // Every user can read a process's arguments, so the token must not stay among them.
+        let program = std::env::current_exe().map_err(|cause| Error::system("find this program", cause))?;
+        Err(Error::system("start the agent", std::process::Command::new(program).arg("agent").exec()).into())
+    }
+}
+
+/// Exchanges the token for credentials of the node's own. One that has joined already keeps those that it has.
+async fn join(home: &Home, mut invitation: Remote, name: Option<String>) -> Result<(), Error> {
+    invitation.meet().await?;
+    let (folder, path) = (home.file(AGENT_FOLDER), home.file(CREDENTIALS));
+    if let Some(old) = Remote::load(&path)? {
+        let kept = Remote { secret: old.secret, ..invitation.clone() };
+        if weir_agent::is_accepted(kept.clone()).await? {
+            return kept.save(&path);
+        } else if !weir_agent::is_at_rest(&folder) {
+            let hint = format!(
+                "wait for them or kill them, or set WEIR_HOME; they are listed in {}/slots",
+                folder.display()
+            );
+            return Err(Error::new(
+                Code::Conflict,
+                "tasks from this node's last cluster are still running",
+                hint,
+            ));
+        }
+        // Its jobs' numbers would be taken for those of the new cluster.
+        std::fs::remove_dir_all(&folder).map_err(|cause| Error::file("remove", &folder, cause))?;
+    }
+    let (secret, uid) = (new_secret(), nix::unistd::geteuid());
+    let host = || nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into();
+    let join = Join {
+        may_rename: name.is_none(),
+        name: name.unwrap_or_else(host),
+        only_user: (!uid.is_root()).then(|| users::name_of(uid)),
+        digest: digest(&secret),
+    };
+    let joined = Client::remote(invitation.clone()).join(&join).await?;
+    DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(&folder)
+        .map_err(|cause| Error::file("create", &folder, cause))?;
+    weir_agent::set_name(&folder, &joined.name)?;
+    Remote { secret, ..invitation }.save(&path)?;
+    show::note(&format!("joined as node {}", joined.name));
+    Ok(())
+}

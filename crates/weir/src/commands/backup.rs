@@ -1,0 +1,67 @@
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use weir_api::text::count;
+use weir_api::{Client, Error, Home};
+
+use crate::daemon::{Role, files};
+use crate::failure::Outcome;
+use crate::show;
+
+/// Copy the store to a file, while the cluster goes on
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  weir backup /backups/weir.db      keep it private: it has users' environments and the cluster's keys")]
+pub struct Backup {
+    file: PathBuf,
+}
+
+/// Put a backup in place of the store. The manager must be stopped
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  weir restore /backups/weir.db && weir manager --detach")]
+pub struct Restore {
+    file: PathBuf,
+}
+
+impl Backup {
+    pub async fn run(self, mut client: Client) -> Outcome {
+        let cannot = |cause| Error::file("write", &self.file, cause);
+        let path = std::path::absolute(&self.file).map_err(cannot)?;
+        let folder = path.parent().unwrap_or(Path::new("/"));
+        if folder.join("weir.lock").exists() && path.file_stem().is_some_and(|stem| stem == "weir") {
+            return Err(Error::invalid(
+                format!("{} is one of the cluster's own files", path.display()),
+                "name another",
+            )
+            .into());
+        } else if path.exists() && !path.is_file() {
+            return Err(Error::invalid(
+                format!("{} is not a plain file", path.display()),
+                "name the file to write",
+            )
+            .into());
+        }
+        // An earlier backup of that name stays until this one is whole.
+        let mut draft = tempfile::NamedTempFile::new_in(folder).map_err(cannot)?;
+        client.backup(|bytes| draft.write_all(bytes).map_err(cannot)).await?;
+        draft.as_file().sync_all().and_then(|()| Ok(draft.persist(&path)?)).map_err(cannot)?;
+        Ok(0)
+    }
+}
+
+impl Restore {
+    pub fn run(self) -> Outcome {
+        let home = Home::from_env()?;
+        files::prepare(&home)?;
+        let _lock = files::lock(Role::Manager, &home)?;
+        match weir_manager::restore(&home.path, &self.file)? {
+            0 => show::note("restored"),
+            held => show::note(&format!(
+                "restored, with {} held, as they may have run since; `weir release` lets them go on",
+                count(held, "unfinished job")
+            )),
+        }
+        Ok(0)
+    }
+}

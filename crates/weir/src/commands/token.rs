@@ -1,0 +1,95 @@
+use weir_api::Client;
+use weir_api::admin::{self, Issue};
+use weir_api::units::{self, Micros};
+
+use crate::failure::Outcome;
+use crate::show::{self, Format};
+
+/// Issue, list and revoke tokens for machines and users
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  weir token join                     prints the line that adds a machine
+  weir token issue ana --for 30d      prints a token for `weir login`
+  weir token revoke 3fa85f6457b2")]
+pub struct Token {
+    #[command(subcommand)]
+    verb: Verb,
+}
+
+#[derive(clap::Subcommand)]
+enum Verb {
+    /// Print a line that adds machines. Whoever has it can act as any user
+    Join {
+        /// The machines serve only this user, and vouch for nobody else
+        #[arg(long)]
+        user: Option<String>,
+        /// How long it is valid [default: 1d]
+        #[arg(long = "for", value_name = "DURATION", value_parser = units::parse_duration)]
+        valid_for: Option<Micros>,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Print a token with which a user logs in
+    Issue {
+        /// Their name on the nodes
+        user: String,
+        /// How long it is valid [default: 90d]
+        #[arg(long = "for", value_name = "DURATION", value_parser = units::parse_duration)]
+        valid_for: Option<Micros>,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// List the valid tokens, with the nodes' own
+    List {
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Make a token void at once
+    Revoke {
+        /// As `weir token list` shows it
+        id: String,
+    },
+}
+
+impl Token {
+    pub async fn run(self, mut client: Client) -> Outcome {
+        let (join, user, valid_for, format) = match self.verb {
+            Verb::Join { user, valid_for, format } => (true, user, valid_for, format),
+            Verb::Issue { user, valid_for, format } => (false, Some(user), valid_for, format),
+            Verb::List { format } => return list(client.tokens().await?, &format),
+            Verb::Revoke { id } => return Ok(client.revoke_token(&id).await.map(|_| 0)?),
+        };
+        let issued =
+            client.issue_token(&Issue { join, user, valid_for: valid_for.map(units::seconds) }).await?;
+        if format.json {
+            show::json(&issued)?;
+        } else {
+            let until = issued.about.expires_at.map(show::instant).unwrap_or_default();
+            show::note(&format!("token {} is valid until {until}", issued.about.id));
+            show::line(&format!("{}{}", if join { "weir agent --join " } else { "" }, issued.token))?;
+        }
+        Ok(0)
+    }
+}
+
+fn list(tokens: Vec<admin::Token>, format: &Format) -> Outcome {
+    let row = |token: admin::Token| {
+        let (node, user) = (token.node.unwrap_or_default(), token.user.unwrap_or_default());
+        [
+            token.id,
+            token.kind.name().into(),
+            node,
+            user,
+            token.issued_by,
+            token.expires_at.map_or("never".into(), show::instant),
+        ]
+    };
+    match format.json {
+        true => show::json(&tokens)?,
+        false => show::table(
+            Some(["ID", "KIND", "NODE", "USER", "ISSUED BY", "EXPIRES"]),
+            tokens.into_iter().map(row),
+        )?,
+    }
+    Ok(0)
+}

@@ -1,0 +1,289 @@
+//! The long-running processes: a manager, an agent, or both in one.
+
+pub mod files;
+mod network;
+mod options;
+
+use std::io::{self, BufRead, BufReader, Write};
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use tokio::net::UnixListener;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::Notify;
+use weir_agent::Agent;
+use weir_api::admin::Issue;
+use weir_api::{Client, Cluster, Code, Connector, Error, Home, MACHINE_SOCKET, Remote, write_private};
+use weir_manager::{Manager, Settings};
+
+pub use self::options::{ManagerOptions, Options, Role};
+use crate::failure::Outcome;
+use crate::show;
+
+/// The folder of an agent that has joined a manager, and its credentials there.
+pub const AGENT_FOLDER: &str = "agent";
+pub const CREDENTIALS: &str = "agent/credentials.json";
+/// The systemd units keep this, also while they restart.
+const SERVICE_FOLDER: &str = "/run/weir";
+/// An agent whose manager is away counts as started after this long.
+const WELCOME_WAIT: Duration = Duration::from_secs(5);
+
+/// The options that `up`, `manager` and `agent` share.
+#[derive(clap::Args)]
+pub struct Start {
+    /// Run in the background, and return once it is ready
+    #[arg(long, short)]
+    pub detach: bool,
+    /// Given no options, do not repeat those that it last had
+    #[arg(long)]
+    afresh: bool,
+    #[arg(long, hide = true)]
+    background: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Started {
+    /// With a join token, if it is on the network.
+    Cluster(Box<Cluster>, Option<String>),
+    Agent {
+        is_connected: bool,
+    },
+}
+
+impl Start {
+    pub fn options(&self, role: Role, home: &Home, given: Options) -> Options {
+        if given == Options::default() && !self.afresh { Options::last_used(role, home) } else { given }
+    }
+
+    pub fn run(&self, role: Role, home: &Home, given: Options) -> Outcome {
+        let options = self.options(role, home, given);
+        if self.background {
+            background(role, home)?;
+        } else if self.detach {
+            announce(&detach(role, home, &options)?);
+        } else {
+            serve(role, home, &options, announce)?;
+        }
+        Ok(0)
+    }
+}
+
+fn announce(started: &Started) {
+    match started {
+        Started::Cluster(cluster, token) => {
+            let config =
+                cluster.config.as_ref().map_or(String::new(), |path| format!(", configured by {path}"));
+            let at = cluster.addresses.first().map_or(String::new(), |address| format!(" at {address}"));
+            let with = if cluster.capacity.0.is_empty() {
+                String::new()
+            } else {
+                format!(" with {}", cluster.capacity)
+            };
+            show::note(&format!("the cluster in {} is up{at}{with}{config}", cluster.home));
+            if let Some(token) = token {
+                show::note("for a day, this adds a machine; keep it secret, and run it there as root:");
+                // The cluster is up whether or not anyone reads this.
+                let _ = show::line(&format!("weir agent --join {token}"));
+            }
+        }
+        Started::Agent { is_connected: true } => show::note("the agent is up"),
+        Started::Agent { is_connected: false } => {
+            show::note("the agent is up, and is trying to reach the manager")
+        }
+    }
+}
+
+/// Starts a private cluster for a client that found none, unless the real one is only away for the moment.
+pub fn start_private(home: &Home) -> Result<Started, Error> {
+    let role = [Role::Manager, Role::Agent].into_iter().find(|role| role.options_file(home).exists());
+    let is_member = !home.chosen && Path::new(SERVICE_FOLDER).exists();
+    if let Some(role) = role.or(is_member.then_some(Role::Agent)) {
+        let message = format!("this machine belongs to a cluster, but its {} is not running", role.command());
+        return Err(Error::new(Code::NoCluster, message, format!("start it with `weir {}`", role.command())));
+    }
+    detach(Role::Both, home, &Options::last_used(Role::Both, home))
+}
+
+/// Starts a process of its own, and returns when that is ready.
+fn detach(role: Role, home: &Home, options: &Options) -> Result<Started, Error> {
+    files::prepare(home)?;
+    let (log, options) = (files::open_private(&role.file(home, "log"))?, options.to_json()?);
+    let start = || {
+        let mut command = Command::new(std::env::current_exe()?);
+        let mut child = command
+            .args([role.command(), "--background"])
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(log)
+            .spawn()?;
+        child.stdin.take().expect("it is piped").write_all(&options)?;
+        BufReader::new(child.stdout.take().expect("it is piped")).lines().next().transpose()
+    };
+    let report = start().map_err(|cause| Error::system("start", cause))?;
+    report.and_then(|report| serde_json::from_str(&report).ok()).unwrap_or_else(|| {
+        Err(Error::new(
+            Code::System,
+            "it stopped as it started",
+            format!("see {}", role.file(home, "log").display()),
+        ))
+    })
+}
+
+/// The other end of [`detach`]: options come on standard input, and the first news goes to standard output.
+fn background(role: Role, home: &Home) -> Result<(), Error> {
+    let leave = || {
+        weir_agent::close_inherited_files()?;
+        nix::unistd::setsid()?;
+        std::env::set_current_dir("/")?;
+        io::Result::Ok(serde_json::from_reader(io::stdin())?)
+    };
+    let options = leave().map_err(|cause| Error::system("detach", cause))?;
+    // After the first report nobody is reading.
+    let report = |result: Result<&Started, &Error>| drop(show::json(&result));
+    serve(role, home, &options, |started| report(Ok(started))).inspect_err(|error| report(Err(error)))
+}
+
+/// Runs until it is told to stop.
+fn serve(role: Role, home: &Home, options: &Options, on_ready: impl FnOnce(&Started)) -> Result<(), Error> {
+    tracing_subscriber::fmt().with_writer(io::stderr).with_target(false).log_internal_errors(false).init();
+    files::prepare(home)?;
+    let _lock = files::lock(role, home)?;
+    // One core is the engine's.
+    let workers = std::thread::available_parallelism().map_or(1, |cores| (cores.get() - 1).clamp(1, 8));
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(workers).enable_all().build();
+    let runtime = runtime.map_err(|cause| Error::system("start", cause))?;
+    let result = runtime.block_on(run(role, home, options, on_ready));
+    runtime.shutdown_background();
+    for ending in ["sock", "pid"] {
+        // Only the lock says whether it runs, so a file left over does no harm.
+        let _ = std::fs::remove_file(role.file(home, ending));
+    }
+    result
+}
+
+/// Two clusters on one machine would hand out the same GPUs, so a second starts only if `WEIR_HOME` asks.
+async fn claim_machine(
+    role: Role,
+    home: &Home,
+    remote: Option<&Remote>,
+) -> Result<Option<UnixListener>, Error> {
+    // Other users would not talk to it, so it leaves them to an agent.
+    if role == Role::Manager && !nix::unistd::geteuid().is_root() {
+        return Ok(None);
+    }
+    match UnixListener::bind(MACHINE_SOCKET) {
+        Err(cause) if cause.kind() == io::ErrorKind::AddrInUse && !home.chosen && role != Role::Manager => {
+            let theirs = Client::new(Home { path: "/proc/self/none".into(), chosen: false }).cluster().await;
+            let is_ours = |remote: &Remote| {
+                theirs.as_ref().is_ok_and(|theirs| theirs.addresses.contains(&remote.addresses[0]))
+            };
+            let hint = "use that one, stop it, or set WEIR_HOME to start one that overlaps it";
+            remote
+                .is_some_and(is_ours)
+                .then_some(None)
+                .ok_or_else(|| Error::new(Code::Conflict, "this machine already belongs to a cluster", hint))
+        }
+        claimed => Ok(claimed.ok()),
+    }
+}
+
+fn start_manager(role: Role, home: &Home, options: &ManagerOptions) -> Result<Arc<Manager>, Error> {
+    weir_agent::raise_open_files().map_err(|cause| Error::system("raise the limit on open files", cause))?;
+    let is_networked = role == Role::Manager
+        || options.listen.is_some()
+        || options.cert.is_some()
+        || !options.advertise.is_empty();
+    let (listener, reach) = is_networked.then(|| network::listen(home, options)).transpose()?.unzip();
+    let manager = Manager::start(
+        &home.path,
+        Settings { config: options.config.clone(), has_own_node: role == Role::Both, reach },
+    )?;
+    listener.into_iter().for_each(|listener| manager.serve_network(listener));
+    Ok(manager)
+}
+
+pub fn credentials(home: &Home) -> Result<Remote, Error> {
+    Remote::load(&home.file(CREDENTIALS))?.ok_or_else(|| {
+        let message = format!("the agent in {} has not joined a cluster", home.path.display());
+        Error::invalid(message, "run the line that `weir token join` prints on the manager")
+    })
+}
+
+async fn run(
+    role: Role,
+    home: &Home,
+    options: &Options,
+    on_ready: impl FnOnce(&Started),
+) -> Result<(), Error> {
+    let catch = |kind| signal(kind).map_err(|cause| Error::system("catch signals", cause));
+    let (mut hangup, mut interrupt, mut terminate) =
+        (catch(SignalKind::hangup())?, catch(SignalKind::interrupt())?, catch(SignalKind::terminate())?);
+    let remote = (role == Role::Agent).then(|| credentials(home)).transpose()?;
+    let machine = claim_machine(role, home, remote.as_ref()).await?;
+    let folder = home.file(if role == Role::Agent { AGENT_FOLDER } else { "node" });
+    let agent = (role != Role::Manager)
+        .then(|| Agent::new(&folder, options.offers.resources()?, options.offers.labels()?))
+        .transpose()?;
+    let manager = (role != Role::Agent).then(|| start_manager(role, home, &options.manager)).transpose()?;
+    files::write_pid(role, home)?;
+    write_private(&role.options_file(home), &options.to_json()?)?;
+    let socket = files::listen(home, if role == Role::Agent { Home::AGENT_SOCKET } else { Home::SOCKET })?;
+    for listener in [socket].into_iter().chain(machine) {
+        match (&manager, &remote) {
+            (Some(manager), _) => manager.serve(listener),
+            (None, remote) => drop(tokio::spawn(weir_agent::relay::serve(
+                listener,
+                remote.clone().expect("an agent has one"),
+            ))),
+        }
+    }
+
+    let own = Home { chosen: true, ..home.clone() };
+    let (connector, welcomed) =
+        (remote.map_or(Connector::Home(own.clone()), Connector::Remote), Arc::new(Notify::new()));
+    let on_welcome = welcomed.clone();
+    let mut agent =
+        tokio::spawn(async move { Some(agent?.run(&connector, || on_welcome.notify_one()).await) });
+    let ready = async {
+        let Some(manager) = &manager else {
+            return Ok(Started::Agent {
+                is_connected: tokio::time::timeout(WELCOME_WAIT, welcomed.notified()).await.is_ok(),
+            });
+        };
+        manager.ready().await;
+        let (cluster, mut client, issue) =
+            (manager.status().await?, Client::new(own), Issue { join: true, ..Issue::default() });
+        let issued = if cluster.addresses.is_empty() { None } else { client.issue_token(&issue).await.ok() };
+        Ok::<_, Error>(Started::Cluster(cluster.into(), issued.map(|issued| issued.token)))
+    };
+    let (mut ready, mut on_ready) = (std::pin::pin!(ready), Some(on_ready));
+    loop {
+        tokio::select! {
+            started = &mut ready, if on_ready.is_some() => on_ready.take().expect("it is checked")(&started?),
+            _ = hangup.recv() => reload(manager.as_ref()).await,
+            _ = interrupt.recv() => break,
+            _ = terminate.recv() => break,
+            ended = &mut agent, if role != Role::Manager => {
+                return ended.map_err(|cause| Error::system("run the agent", cause))?.transpose().map(drop);
+            }
+            Some(stopped) = async { Some(manager.as_ref()?.stopped().await) } => {
+                // Time for the last answers to reach their clients.
+                tokio::time::sleep(Duration::from_millis(50)).await;
+                return stopped;
+            }
+        }
+    }
+    tracing::info!("stopping; running tasks go on, and the next `weir {}` finds them", role.command());
+    Ok(())
+}
+
+async fn reload(manager: Option<&Arc<Manager>>) {
+    let Some(manager) = manager else { return };
+    match manager.reload("(SIGHUP)".into()).await {
+        Ok(()) => tracing::info!("reloaded the configuration"),
+        Err(error) => tracing::error!("{error}"),
+    }
+}

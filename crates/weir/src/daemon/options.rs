@@ -1,0 +1,81 @@
+//! What a daemon is, and how it was asked to run.
+
+use std::path::PathBuf;
+
+use clap::builder::{PathBufValueParser, TypedValueParser};
+use serde::{Deserialize, Serialize};
+use weir_api::{Error, Home};
+
+use crate::job_options::ResourceOptions;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// A manager and an agent in one process, which talk as they would between two.
+    Both,
+    Manager,
+    Agent,
+}
+
+impl Role {
+    pub fn command(self) -> &'static str {
+        match self {
+            Self::Both => "up",
+            Self::Manager => "manager",
+            Self::Agent => "agent",
+        }
+    }
+
+    /// Its file in the home with this ending. A manager and an agent can share a home.
+    pub fn file(self, home: &Home, ending: &str) -> PathBuf {
+        home.file(&format!("{}.{ending}", if self == Self::Agent { "agent" } else { "weir" }))
+    }
+
+    pub fn options_file(self, home: &Home) -> PathBuf {
+        home.file(&format!("{}.json", self.command()))
+    }
+}
+
+fn absolute() -> impl TypedValueParser<Value = PathBuf> {
+    PathBufValueParser::new().try_map(std::path::absolute)
+}
+
+#[derive(clap::Args, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ManagerOptions {
+    /// Groups and policy [default: weir.toml in the cluster's home, if it is there]
+    #[arg(long, value_name = "FILE", value_parser = absolute())]
+    pub config: Option<PathBuf>,
+    /// Where agents and logins connect: an address, a port, or both. `weir manager` uses every address, and port 7477
+    #[arg(long, value_name = "ADDRESS[:PORT]", help_heading = "Network")]
+    pub listen: Option<String>,
+    /// The name or address by which others reach this machine; may be repeated [default: all that it has]
+    #[arg(long, value_name = "HOST", help_heading = "Network")]
+    pub advertise: Vec<String>,
+    /// Your own certificate, followed by those that vouch for it, in PEM [default: one that Weir makes]
+    #[arg(long, value_name = "FILE", value_parser = absolute(), requires = "key", help_heading = "Network")]
+    pub cert: Option<PathBuf>,
+    /// Its key
+    #[arg(long, value_name = "FILE", value_parser = absolute(), requires = "cert", help_heading = "Network")]
+    pub key: Option<PathBuf>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Options {
+    pub manager: ManagerOptions,
+    pub offers: ResourceOptions,
+}
+
+impl Options {
+    /// A daemon that is started with no options comes back as it last was, so that its queue keeps its rules.
+    pub fn last_used(role: Role, home: &Home) -> Self {
+        std::fs::read(role.options_file(home))
+            .ok()
+            .and_then(|json| serde_json::from_slice(&json).ok())
+            .unwrap_or_default()
+    }
+
+    pub fn to_json(&self) -> Result<Vec<u8>, Error> {
+        serde_json::to_vec(self).map_err(|cause| Error::invalid(cause.to_string(), "rename the file"))
+    }
+}
