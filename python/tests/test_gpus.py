@@ -64,7 +64,7 @@ def test_28_a_gpu_that_disappears_fails_only_its_own_task(lab, set_gpus):
     assert "its GPU GPU-d has gone" in cluster.wait(second, timeout=10).reason.message
     set_gpus("bbfl")
     eventually(lambda: cluster.status()["capacity"]["gpu"] == 3)
-    assert shown(cluster, gpus=1) == "[GPU-c]"
+    assert cluster.nodes()[0]["held"]["gpu"] == 2
     assert [cluster.job(job).state for job in (first, third)] == ["running", "waiting"]
     set_gpus("fffl")
     Path("go").touch()

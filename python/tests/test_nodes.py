@@ -32,6 +32,7 @@ def test_joining_is_one_command_and_the_token_does_not_stay_in_sight(site):
         "n1-2": 1,
         "manager": 2,
     }
+    n1.run("mount", "-t", "tmpfs", "tmpfs", fleet.manager.inner_home)
     assert "another machine" in refused(n1, "down", user="root")
 
 

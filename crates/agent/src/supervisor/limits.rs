@@ -137,8 +137,9 @@ impl Enclosure {
         self.oom_kills.replace(kills) < kills
     }
 
+    /// 0 if none is enforced.
     pub fn memory_limit(&self) -> u64 {
-        self.limits.memory
+        if self.cgroup.memory.is_some() { self.limits.memory } else { 0 }
     }
 }
 

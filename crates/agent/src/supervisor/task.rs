@@ -321,6 +321,10 @@ impl Task {
         let at_limit = if outcome == Outcome::OutOfMemory { self.enclosure.memory_limit() } else { 0 };
         let output_cut = self.capture.as_ref().is_some_and(|capture| capture.is_cut);
         self.usage.add(Usage { cpu_seconds: 0.0, peak_memory: at_limit, output_cut });
+        // A process's own figure counts libraries that others have paid for.
+        if let limit @ 1.. = self.enclosure.memory_limit() {
+            self.usage.peak_memory = self.usage.peak_memory.min(limit);
+        }
         let (started, output) = (self.started.0, self.capture.and_then(Capture::into_kept));
         Exit {
             launch: self.launch,

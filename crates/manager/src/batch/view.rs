@@ -23,7 +23,9 @@ impl Batch {
         // A gang starts over as a whole, so a task of it that has ended may yet run again.
         let rerun = TaskId { position: first, attempt: attempt + 1 };
         let rerun = (job.is_gang && (job.preemptible || job.retries > 0)).then_some(rerun);
-        let unlaunched = job.progress.again.iter().copied().chain(fresh).chain(rerun);
+        // One that has just ended may yet be queued again.
+        let unlaunched =
+            job.progress.again.iter().copied().chain(fresh).chain(rerun).chain(broker.unheard_tasks(id));
         Some(Live::new(job.grants.iter().copied(), unlaunched, first..=last, changes, broker))
     }
 

@@ -191,6 +191,18 @@ impl Broker {
         self.events[audience as usize].pop_front()
     }
 
+    /// A job's tasks that have left their grants, but whose job manager has yet to hear of it.
+    pub fn unheard_tasks(&self, job: JobId) -> impl Iterator<Item = TaskId> {
+        let events = self.events.iter().flatten().filter(move |(part, ..)| part.job == job);
+        events
+            .flat_map(|(.., event)| match event {
+                Event::Exited { task, .. } => std::slice::from_ref(task),
+                Event::Unstarted(tasks) => tasks,
+                _ => &[],
+            })
+            .copied()
+    }
+
     fn tell(&mut self, grant: GrantId, event: Event) {
         let part = self.grants[&grant].row.part;
         let audience = if part.is_outside() { Audience::Outside } else { Audience::BuiltIn };

@@ -205,7 +205,7 @@ async fn identify_machine(
             Some(check_token(manager, secret.as_bytes(), TokenKind::Node).await?)
         }
         (None, None, Peer::Machine(uid)) if *uid == manager.founder.0 => None,
-        (None, None, Peer::Network(..)) => return Err(no_credentials()),
+        (_, None, Peer::Network(..)) => return Err(no_credentials()),
         _ => {
             return Err(Error::new(
                 Code::Forbidden,

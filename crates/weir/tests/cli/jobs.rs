@@ -87,6 +87,15 @@ fn a_job_runs_after_those_that_it_names_and_never_if_one_fails() {
 }
 
 #[test]
+fn a_follower_misses_no_attempt_however_fast_they_come() {
+    let lab = Lab::up("--cpus 8");
+    let expected: String = (1..=40).map(|attempt| format!("{attempt}\n")).collect();
+    let runs: Vec<_> =
+        (0..8).map(|_| lab.spawn("run --retries 39 -- sh -c 'echo $WEIR_ATTEMPT; false'")).collect();
+    runs.into_iter().for_each(|run| assert_eq!(text(&run.wait_with_output().unwrap().stdout), expected));
+}
+
+#[test]
 fn retries_stop_at_the_first_success_or_when_they_run_out() {
     let lab = Lab::up("");
     assert_eq!(lab.ok("run --retries 5 -- sh -c 'echo $WEIR_ATTEMPT; [ $WEIR_ATTEMPT = 3 ]'"), "1\n2\n3\n");
