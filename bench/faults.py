@@ -1,7 +1,7 @@
 """Runs real tasks on a manager and three agents under seeded faults, and checks what R8 promises.
 
-It needs root, and libfaketime to step the daemons' clocks. The last line is JSON, and the exit code is 0 only if
-nothing went wrong.
+It needs root, and libfaketime to step the daemons' clocks. The last line is JSON, and the exit code is 0 only
+if nothing went wrong.
 """
 
 import argparse
@@ -24,8 +24,8 @@ import weir_cluster as weir
 from hosts import Host, Site, eventually, open_site
 
 CONFIG = '[policy]\nlease = "3s"\ngrace = "0.5s"\n'
-# A lock that cannot be had at once shows two live attempts at a task, or two owners of a GPU. The locks pass to a
-# child in a session of its own, which must be gone too before the next may start.
+# A lock that cannot be had at once shows two live attempts at a task, or two owners of a GPU. The locks pass
+# to a child in a session of its own, which must be gone too before the next may start.
 TASK = """
 exec 8> "locks/$WEIR_JOB.$WEIR_TASK" 9> "locks/$WEIR_NODE.${CUDA_VISIBLE_DEVICES:-$WEIR_JOB.$WEIR_TASK}"
 flock -n 8 || echo "$WEIR_JOB $WEIR_TASK" >> overlapped
@@ -197,6 +197,7 @@ def main() -> None:
         "--weir", type=Path, default=Path(__file__).resolve().parent.parent / "target/release/weir"
     )
     args = parser.parse_args()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
 
     with open_site(args.weir) as site, ThreadPoolExecutor(1) as thread:
         trial, faults_are_over = Trial(site), threading.Event()

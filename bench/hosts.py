@@ -1,4 +1,4 @@
-"""A cluster of several hosts on one machine. Each has its own network, mounts, name and users. It needs root."""
+"""Several hosts on one machine, each with its own network, mounts, name and users. It needs root."""
 
 import contextlib
 import os
@@ -118,7 +118,7 @@ class Host:
 
 class Site:
     def __init__(self, folder: Path, program: Path) -> None:
-        self.folder, self.program = folder, Path(shutil.copy(program, folder))
+        self.folder, self.program = folder, Path(shutil.copy(program, folder / "weir"))
         self.hosts: list[Host] = []
         self.switch = Host(self, "switch", 0)
         self.switch.run("sh", "-ec", "ip link add name bridge0 type bridge; ip link set bridge0 up")
@@ -126,15 +126,11 @@ class Site:
     def add(self, name: str, users: tuple[str, ...] = tuple(USERS)) -> Host:
         self.hosts.append(host := Host(self, name, len(self.hosts) + 1))
         port = f"port{host.number}"
-        self.switch.run(
-            "sh",
-            "-ec",
-            f"ip link add {port} type veth peer name eth0 netns {host.holder.pid}; ip link set {port} master bridge0 up",
-        )
+        self.switch.run("ip", "link", "add", port, "type", "veth", "peer", "eth0", "netns", host.holder.pid)
+        self.switch.run("ip", "link", "set", port, "master", "bridge0", "up")
+        host.run("hostname", name)
         host.run(
-            "sh",
-            "-ec",
-            f"hostname {name}; ip link set lo up; ip addr add {host.address}/24 dev eth0; ip link set eth0 up",
+            "sh", "-ec", f"ip link set lo up; ip addr add {host.address}/24 dev eth0; ip link set eth0 up"
         )
         host.set_users(*users)
         return host

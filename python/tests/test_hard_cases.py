@@ -1,10 +1,12 @@
-"""Restarts, partitions, broken machines and lost GPUs, on real processes. The numbers are those of the hard cases."""
+"""Restarts, partitions and broken machines, on real processes."""
 
+import contextlib
 import itertools
 import json
 import os
 import shutil
 import signal
+import sqlite3
 import subprocess
 import sys
 import threading
@@ -160,14 +162,8 @@ def test_24c_a_damaged_store_is_named_and_restored_and_never_taken_for_empty(lab
     lab.crash()
     store, log = Path("home/weir.db"), Path("home/weir.db-wal")
     if damage != "log":
-        subprocess.run(
-            [
-                sys.executable,
-                "-c",
-                "import sqlite3; sqlite3.connect('home/weir.db').execute('PRAGMA wal_checkpoint(TRUNCATE)')",
-            ],
-            check=True,
-        )
+        with contextlib.closing(sqlite3.connect(store)) as db:
+            db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
     if damage in ("middle", "log"):
         with (store if damage == "middle" else log).open("r+b") as file:
             file.seek(os.fstat(file.fileno()).st_size // 2)
@@ -205,16 +201,12 @@ def test_24d_memory_and_reading_at_the_start_do_not_grow_with_the_history(lab):
     lab.weir("down")
     memory, read = cost_of_a_start()
     # Copies of that job stand in for running 100,000.
-    copies = """
-import sqlite3
-with sqlite3.connect("home/weir.db") as db:
-    for table in ("jobs", "submissions", "attempts"):
-        row = db.execute(f"SELECT * FROM {table}").fetchone()
-        db.executemany(f"INSERT INTO {table} VALUES ({','.join('?' * len(row))})", ((n, *row[1:]) for n in range(2, 100_001)))
-    db.execute("UPDATE counters SET next_job = 100001")
-db.close()
-"""
-    subprocess.run([sys.executable, "-c", copies], check=True)
+    with contextlib.closing(sqlite3.connect("home/weir.db")) as db, db:
+        for table in ("jobs", "submissions", "attempts"):
+            row = db.execute(f"SELECT * FROM {table}").fetchone()
+            copies = ((number, *row[1:]) for number in range(2, 100_001))
+            db.executemany(f"INSERT INTO {table} VALUES ({','.join('?' * len(row))})", copies)
+        db.execute("UPDATE counters SET next_job = 100001")
     later_memory, later_read = cost_of_a_start()
     assert later_memory < memory + (2 << 20) and later_read < read + (1 << 20)
 
@@ -257,7 +249,8 @@ def test_26_a_broken_node_is_set_aside_and_costs_no_retry(site):
 
 def test_27_a_burst_of_jobs_never_shares_a_gpu_through_a_restart(site):
     fleet = Fleet(site, 1, offers=("--cpus", 8, "--gpus", 4))
-    script = f"from=$(date +%s%N); echo >> began; {UNTIL_GO}; sleep 0.2; echo $CUDA_VISIBLE_DEVICES $from $(date +%s%N) >> spans"
+    script = f"""from=$(date +%s%N); echo >> began; {UNTIL_GO}; sleep 0.2
+        echo $CUDA_VISIBLE_DEVICES $from $(date +%s%N) >> spans"""
     barrier = threading.Barrier(8)
     with ThreadPoolExecutor(8) as threads:
         jobs = list(threads.map(lambda _: (barrier.wait(), fleet.submit(script, gpus=1))[1], range(8)))

@@ -49,7 +49,12 @@ def test_a_task_that_passes_its_memory_says_so_and_the_next_is_not_blamed(lab):
 
 def test_cpu_is_capped_and_time_and_memory_are_recorded_for_the_whole_tree(lab):
     cluster = up_with(lab, "cpu")
-    burn = "import os, time\nos.fork()\nkept, end = bytearray(b'x') * (60 << 20), time.time() + 1.5\nwhile time.time() < end: pass"
+    burn = """
+import os, time
+os.fork()
+kept, end = bytearray(b'x') * (60 << 20), time.time() + 1.5
+while time.time() < end: pass
+"""
     job = cluster.wait(cluster.submit(python(burn), cpus=0.4))
     assert 0.1 < job.usage["cpu_seconds"] < 0.4 * (job.ended_at - job.started_at) + 0.1
     assert 120 < job.usage["peak_memory"] >> 20 < 160 and "peak memory" in lab.weir("job", job.id)

@@ -126,7 +126,8 @@ with weir_cluster.Executor() as pool:
     listening = subprocess.run(["ss", "-Hltn"], capture_output=True, text=True).stdout
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-    with context.wrap_socket(socket.create_connection(("127.0.0.1", listening.split()[3].split(":")[-1]), 10)) as stranger:
+    port = listening.split()[3].split(":")[-1]
+    with context.wrap_socket(socket.create_connection(("127.0.0.1", port), 10)) as stranger:
         try:
             print(stranger.recv(1) == b"")
         except (ssl.SSLError, ConnectionError):

@@ -34,12 +34,14 @@ def answer(kind, stream, *parts):
 def post(size):
     return b"POST /v1/jobs HTTP/1.1\r\nhost: weir\r\ncontent-length: %d\r\n\r\n" % size
 
-slow = [("slow head", local(), b"GET /v1/jo") for _ in range(500)] + [("slow body", local(), post(1000) + b"{") for _ in range(500)]
+slow = [("slow head", local(), b"GET /v1/jo") for _ in range(500)]
+slow += [("slow body", local(), post(1000) + b"{") for _ in range(500)]
 slow += [("no handshake", socket.create_connection(("127.0.0.1", 7477)), b"") for _ in range(600)]
 for _, stream, start in slow:
     stream.sendall(start)
 
-megabyte, chunked = b" " * (1 << 20), b"POST /v1/jobs HTTP/1.1\r\nhost: weir\r\ntransfer-encoding: chunked\r\n\r\n"
+megabyte = b" " * (1 << 20)
+chunked = b"POST /v1/jobs HTTP/1.1\r\nhost: weir\r\ntransfer-encoding: chunked\r\n\r\n"
 items = b'{"command": [' + b'"",' * 30_000_000 + b'""]}'
 answer("declared too large", local(), post(1 << 40))
 answer("endless", local(), chunked, *[b"100000\r\n" + megabyte + b"\r\n"] * 2000)
@@ -47,7 +49,8 @@ answer("many items", local(), post(len(items)), items)
 answer("deep", local(), post(100_013), b'{"resources":' + b"[" * 100_000)
 answer("long head", local(), b"GET /v1/jobs HTTP/1.1\r\nx: " + megabyte.replace(b" ", b"x"))
 answer("not HTTP", local(), bytes(range(256)))
-threads = [threading.Thread(target=answer, args=("large at once", local(), post(200 << 20), *[megabyte] * 200)) for _ in range(20)]
+large = [post(200 << 20), *[megabyte] * 200]
+threads = [threading.Thread(target=answer, args=("large at once", local(), *large)) for _ in range(20)]
 [thread.start() for thread in threads], [thread.join() for thread in threads]
 many = [local() for _ in range(4200)]
 answer("too many connections", many[-1])

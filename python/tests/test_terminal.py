@@ -45,9 +45,8 @@ def test_an_interactive_shell_has_a_terminal_with_its_size_and_keys(site):
     terminal.type("echo $(hostname) $(stat -c %U $(tty)) $((6 * 7))\r")
     terminal.expect("n2 ana 42\r\n")
     fcntl.ioctl(terminal.fd, termios.TIOCSWINSZ, struct.pack("4H", 50, 132, 0, 0))
-    terminal.type(
-        "until [ \"$(stty size)\" = '50 132' ]; do sleep 0.05; done; sh -c 'echo $((1 + 1))x; exec sleep 100'\r"
-    )
+    terminal.type("until [ \"$(stty size)\" = '50 132' ]; do sleep 0.05; done\r")
+    terminal.type("sh -c 'echo $((1 + 1))x; exec sleep 100'\r")
     terminal.expect("2x")
     terminal.type("\x1a")
     terminal.expect("Stopped")

@@ -203,7 +203,8 @@ def test_an_administrator_may_bring_a_certificate_and_renew_it(site):
     manager, laptop = fleet.manager, site.add("laptop")
     new_key = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1"
     renew = f"""{new_key} -subj /CN=weir -keyout key.pem -out leaf.pem -CA ca.pem -CAkey ca.key \\
-        -addext basicConstraints=CA:FALSE -addext subjectAltName=IP:{manager.address}; cat leaf.pem ca.pem > chain.pem"""
+        -addext basicConstraints=CA:FALSE -addext subjectAltName=IP:{manager.address}
+        cat leaf.pem ca.pem > chain.pem"""
     manager.run("sh", "-ec", f"{new_key} -subj /CN=ca -keyout ca.key -out ca.pem; {renew}")
     manager.weir("down")
     assert "cannot use" in refused(manager, "manager", "--cert", "chain.pem", "--key", "ca.key")
