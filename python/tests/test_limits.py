@@ -120,3 +120,18 @@ def test_output_and_then_history_expire_but_not_while_a_job_runs(lab):
             cluster.logs(job)
     eventually(lambda: [job.id for job in cluster.jobs()] == [running])
     assert cluster.logs(running).endswith("9999\n")
+
+
+def test_a_cgroup_that_a_task_leaves_below_its_own_breaks_nothing(lab):
+    cluster = up_with(lab, "memory")
+    own = 'grep -om1 "weir-[0-9a-f]*$" /proc/self/cgroup'
+    nest = f'mkdir "$(find /sys/fs/cgroup -name "$({own})" | head -1)/inner"'
+    for mem in ("50M", "60M"):
+        assert cluster.wait(cluster.submit(["sh", "-c", nest], mem=mem), timeout=20).succeeded
+
+
+def test_a_list_of_jobs_with_long_commands_comes_in_short_pages(lab):
+    cluster = lab.up()
+    jobs = [cluster.submit(["true", *["x" * 100_000] * 9], hold=True) for _ in range(12)]
+    assert 1 < len(lab.http("GET", "jobs")[1]) < 12
+    assert [job.id for job in cluster.jobs()] == jobs and len(lab.weir("jobs").splitlines()) == 13

@@ -1,8 +1,11 @@
 """Joining, draining and removing nodes, and work that spans them."""
 
 import json
+import os
+import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 from conftest import Fleet, refused
@@ -84,15 +87,15 @@ def test_removing_a_dead_node_ends_its_tasks_and_frees_its_name(site):
     eventually(lambda: len(fleet.lines("began")) == 2)
     n1.kill("agent")
     eventually(lambda: fleet.states() == {"n1": "down"})
+    assert "weir node remove n1" in fleet.manager.weir("why", plain)
     fleet.manager.weir("node", "remove", "n1")
     assert fleet.cluster.wait(plain, timeout=1).reason.code == "lost" and fleet.states() == {}
     fleet.join(site.add("n2"))
     eventually(lambda: fleet.lines("began")[2:] == ["n2"])
-    assert "revoked" in refused(n1, "agent", "--detach")
-    assert "still running" in refused(n1, "agent", "--join", fleet.token)
+    assert "sh" in n1.processes().values() and "has been removed" in refused(n1, "agent", "--detach")
+    eventually(lambda: not n1.processes())
     fleet.touch("go")
     assert fleet.cluster.wait(retried).succeeded and "9999" in fleet.cluster.logs(retried)
-    eventually(lambda: not n1.processes())
     fleet.join(n1)
     assert fleet.states() == {"n1": "up", "n2": "up"}
 
@@ -160,3 +163,74 @@ def test_nothing_is_reclaimed_while_nodes_report_in_after_a_restart(site):
     fleet.nodes[1].plug(True)
     assert fleet.cluster.wait(late, timeout=20).succeeded
     fleet.cluster.cancel(*jobs)
+
+
+def test_a_node_whose_token_was_revoked_joins_again_with_its_tasks_and_output(site):
+    fleet = Fleet(site, 1)
+    job = fleet.submit(f"seq 9999; echo >> began; {UNTIL_GO}")
+    eventually(lambda: fleet.lines("began"))
+    fleet.manager.weir("token", "revoke", next(t["id"] for t in fleet.json("token", "list") if t["node"]))
+    eventually(lambda: "weir" not in fleet.nodes[0].processes().values())
+    fleet.join(fleet.nodes[0])
+    fleet.touch("go")
+    assert fleet.cluster.wait(job).succeeded and fleet.cluster.logs(job).endswith("9999\n")
+    assert fleet.states() == {"n1": "up"}
+
+
+def test_a_copy_of_a_node_is_kept_out_and_repeats_nothing(site):
+    fleet = Fleet(site, 1)
+    fleet.nodes[0].run("cp", "-a", "n1/agent", "n1/agent.json", (copy := site.add("copy")).inner_home)
+    job = fleet.submit(f"hostname >> began; {UNTIL_GO}", retries=1)
+    eventually(lambda: fleet.lines("began"))
+    fleet.nodes[0].kill("agent")
+    copy.weir("agent", "--detach")
+    assert "another machine" in (copy.home / "agent.log").read_text()
+    fleet.nodes[0].weir("agent", "--detach")
+    fleet.touch("go")
+    assert fleet.cluster.wait(job).succeeded and fleet.lines("began") == ["n1"]
+
+
+def test_no_private_cluster_starts_while_a_daemon_is_away(site):
+    fleet = Fleet(site, 0)
+    n1 = site.add("n1")
+    n1.weir("agent", "--join", fleet.token, "--detach", user="root")
+    os.kill(next(iter(n1.processes())), signal.SIGKILL)
+    eventually(lambda: not n1.processes())
+    assert "its agent is not running" in refused(n1, "submit", "true", user="ana")
+    fleet.manager.weir("down")
+    assert all("`weir manager --detach`" in refused(fleet.manager, word) for word in ("jobs", "up"))
+    assert "without --config" in fleet.manager.attempt(site.program, "manager", "-d", "--listen", 7477).stderr
+
+
+def test_a_stuck_supervisor_does_not_keep_its_node_away(site):
+    fleet = Fleet(site, 1)
+    job = fleet.submit(f"echo $PPID >> began; {UNTIL_GO}; exit 6")
+    os.kill(supervisor := int(eventually(lambda: fleet.lines("began"))[0]), signal.SIGSTOP)
+    fleet.manager.kill("manager")
+    fleet.manager.weir("manager", "--detach")
+    assert fleet.cluster.wait(fleet.submit("true"), timeout=20).succeeded
+    fleet.touch("go")
+    os.kill(supervisor, signal.SIGCONT)
+    assert fleet.cluster.wait(job, timeout=20).exit_code == 6 and len(fleet.lines("began")) == 1
+
+
+def test_a_full_disk_at_the_manager_ends_no_lease(site):
+    manager, n1 = site.add("manager"), site.add("n1")
+    manager.run("mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", manager.inner_home)
+    (site.folder / "config.toml").write_text('policy = { lease = "3s", grace = "0s" }')
+    n1.weir(*manager.weir("manager", "--detach", "--config", "config.toml").split()[1:], "--detach")
+    manager.weir("submit", "--retries", 1, "sh", "-c", f"echo >> began; {UNTIL_GO}")
+    eventually((site.folder / "began").exists)
+    manager.attempt("dd", "if=/dev/zero", f"of={manager.inner_home}/filler")
+    assert "free space" in refused(manager, "submit", "true")
+    time.sleep(5)
+    (manager.home / "filler").unlink()
+    (site.folder / "go").touch()
+    manager.weir("wait", 1)
+    assert (site.folder / "began").read_text() == "\n"
+
+
+def test_a_large_environment_in_many_grants_reaches_the_node(site):
+    fleet = Fleet(site, 1, offers=("--cpus", 300))
+    env = {f"V{number}": "x" * 120_000 for number in range(8)}
+    assert fleet.cluster.wait(fleet.submit("true", array="1-300", env=env), timeout=90).succeeded

@@ -58,6 +58,15 @@ def test_tasks_run_as_their_submitter_on_every_node_and_open_files_as_them(site)
     ):
         assert "ermission denied" in refused(n1, "run", *options, "true", user="ana")
     n1.weir("run", "--label", "is=n1", "-o", "own", "echo", user="ana")
+    (private / "open/secret").write_text("secret")
+    n1.weir("run", "--label", "is=n1", "--chdir", private / "open", "true")
+    assert "secret" in refused(
+        n1, "run", "--label", "is=n1", "--chdir", "/proc/self/cwd", "cat", "secret", user="ben"
+    )
+    (site.folder / "id").touch(mode=0o700)
+    assert (
+        n1.run("env", f"PATH={site.folder}:/usr/bin", site.program, "run", "id", "-un", user="ben") == "ben\n"
+    )
     assert roots.read_text() == "kept" and (site.folder / "own").stat().st_uid == USERS["ana"] + n1.number
 
 
@@ -76,7 +85,9 @@ def test_only_owners_and_administrators_reach_a_job(site):
     for command in ("logs", "cancel", "hold"):
         assert "belongs to user ana" in refused(n2, command, job, user="ben")
     n2.weir("cancel", "--all", user="ben")
+    refused(n1, "run", "--name", "public", "secret-program", user="ana")
     seen = n2.weir("jobs", "--json", user="ben") + n2.weir("job", job, user="ben")
+    seen += n2.weir("job", 2, "--tasks", user="ben") + n2.weir("why", 2, user="ben")
     assert '"running"' in seen and "secret" not in seen
     for command in (
         ["token", "join"],
@@ -229,7 +240,9 @@ def test_an_administrator_may_bring_a_certificate_and_renew_it(site):
 def test_an_agent_that_is_not_root_serves_only_its_own_user(site):
     fleet = Fleet(site, 0)
     desk = site.add("desk")
+    parked = int(fleet.manager.weir("submit", "--park", "true", user="ana"))
     desk.weir("agent", "--join", fleet.token, "--detach", user="ana")
+    assert fleet.cluster.wait(parked, timeout=20).succeeded
     (node,) = fleet.cluster.nodes()
     assert (node["only_user"], node["enforced"]) == ("ana", [])
     assert desk.weir("run", "id", "-un", user="ana") == "ana\n"

@@ -145,7 +145,9 @@ class Connection:
         if not self._is_chosen and (stream := _dial(MACHINE_SOCKET)):
             return _Link(stream)
         raise WeirError(
-            "no_cluster", f"no cluster is running in {self.home}", "start one with `weir up --detach`"
+            "no_cluster",
+            f"no cluster is running in {self.home}",
+            "start it, or a new one with `weir up --detach`",
         )
 
     def _start_cluster(self) -> None:

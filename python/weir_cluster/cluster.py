@@ -14,7 +14,6 @@ from .records import Job, State, read
 
 FRAME = struct.Struct(">BI")
 STREAMS = {"stdout": (1,), "stderr": (2,), "both": (1, 2)}
-PAGE = 10_000
 Stream = Literal["stdout", "stderr", "both"]
 
 
@@ -135,11 +134,11 @@ class Cluster:
         while True:
             before = found[-1].id if found else None
             page = self._connection.get(
-                "/v1/jobs", {"state": state, "group": group, "user": user, "before": before, "limit": PAGE}
+                "/v1/jobs", {"state": state, "group": group, "user": user, "before": before}
             )
-            found += (read(Job, job) for job in page)
-            if len(page) < PAGE:
+            if not page:
                 return found[::-1]
+            found += (read(Job, job) for job in page)
 
     def cancel(self, *jobs: int, kill: bool = False) -> None:
         """Sends SIGTERM, and SIGKILL after the grace period or with `kill` at once."""

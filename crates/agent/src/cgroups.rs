@@ -75,8 +75,11 @@ impl Cgroup {
 
     /// It must have no processes.
     pub fn remove(&self) -> io::Result<()> {
-        let there = self.folders().into_iter().filter(|folder| folder.exists());
-        there.map(fs::remove_dir).fold(Ok(()), Result::and)
+        self.folders()
+            .into_iter()
+            .flat_map(|folder| family(folder))
+            .map(fs::remove_dir)
+            .fold(Ok(()), Result::and)
     }
 
     /// Kills its processes, which can then start no more, and says whether it had any.
@@ -85,8 +88,9 @@ impl Cgroup {
             // Without it, killing again and again still gets there.
             let _ = fs::write(folder.join("pids.max"), "0");
         }
-        let listed =
-            self.folders().first().and_then(|folder| fs::read_to_string(folder.join("cgroup.procs")).ok());
+        let family = self.folders().first().map(|folder| family(folder)).unwrap_or_default();
+        let listed: Vec<_> =
+            family.iter().filter_map(|folder| fs::read_to_string(folder.join("cgroup.procs")).ok()).collect();
         let pids = listed
             .iter()
             .flat_map(|listed| listed.lines())
@@ -94,6 +98,13 @@ impl Cgroup {
             .filter(|&pid| pid > 0);
         pids.filter(|&pid| kill(Pid::from_raw(pid), Signal::SIGKILL).is_ok()).count() > 0
     }
+}
+
+/// A cgroup that exists, after any that a task has made below it, as a container runtime does.
+fn family(folder: &Path) -> Vec<PathBuf> {
+    let Ok(entries) = fs::read_dir(folder) else { return Vec::new() };
+    let children = entries.flatten().filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+    children.flat_map(|child| family(&child.path())).chain([folder.into()]).collect()
 }
 
 /// A hierarchy's mount point, and this process's folder in it. With no controller, it is v2's.

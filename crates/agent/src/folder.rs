@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read, Seek, SeekFrom};
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -33,7 +33,14 @@ impl Folder {
     /// Journals are not synced, so they are whole only within one boot, and only while this folder lasts.
     pub fn incarnation(&self) -> io::Result<String> {
         let folder = self.remember("id", format!("{:016x}", fastrand::u64(..)))?;
-        Ok(format!("{folder}/{}", procfs::sys::kernel::random::boot_id().map_err(io::Error::other)?))
+        // A copy of the folder has another inode, and a copy of the machine another id.
+        let (inode, machine) =
+            (self.slots.metadata()?.ino(), fs::read("/sys/class/dmi/id/product_uuid").unwrap_or_default());
+        Ok(format!(
+            "{folder}.{inode}.{:.8}/{}",
+            weir_api::digest(machine),
+            procfs::sys::kernel::random::boot_id().map_err(io::Error::other)?
+        ))
     }
 
     fn remember(&self, file: &str, first_value: String) -> io::Result<String> {

@@ -27,6 +27,7 @@ use crate::supervisor::Limits;
 const MAX_IDLE_SLOTS: usize = 128;
 /// The manager grants refused room again at once, so refusals are slowed.
 const REFUSAL_DELAY: Duration = Duration::from_secs(1);
+const STUCK_AFTER: Duration = Duration::from_secs(3);
 
 struct Grant {
     slot: SlotId,
@@ -42,6 +43,8 @@ pub struct Grants<'a> {
     /// The supervisors that live.
     slots: HashMap<SlotId, Slot>,
     idle: Vec<SlotId>,
+    /// Those that have refused a task, and are not used again.
+    spoilt: BTreeSet<SlotId>,
     busy_gpus: BTreeSet<String>,
     /// As last surveyed, with `is_in_use` only for those that no grant has.
     gpus: Result<Vec<Gpu>, String>,
@@ -57,12 +60,13 @@ impl<'a> Grants<'a> {
         agent: &'a Agent,
         events: mpsc::Sender<Event>,
     ) -> io::Result<(Self, Vec<GrantState>)> {
-        let (grants, slots, idle, busy_gpus, health, terms, tasks) = Default::default();
+        let (grants, slots, idle, spoilt, busy_gpus, health, terms, tasks) = Default::default();
         let mut this = Self {
             agent,
             grants,
             slots,
             idle,
+            spoilt,
             busy_gpus,
             gpus: Ok(Vec::new()),
             health,
@@ -71,9 +75,32 @@ impl<'a> Grants<'a> {
             tasks,
         };
         let mut states = Vec::new();
+        let mut dialled = Vec::new();
         for id in agent.folder.slots()? {
-            if let Some(connection) = Slot::adopt(&agent.folder, id).await? {
-                this.slots.insert(id, Slot::serve(id, connection, this.events.clone(), &mut this.tasks));
+            dialled.push((id, Slot::dial(&agent.folder, id).await?));
+        }
+        let deadline = tokio::time::Instant::now() + STUCK_AFTER;
+        for (id, connection) in dialled {
+            let mut is_stuck = false;
+            if let Some(mut connection) = connection {
+                let is_alive = match tokio::time::timeout_at(deadline, Slot::greeting(&mut connection)).await
+                {
+                    Ok(greeted) => greeted,
+                    // One with no grant yet touches no user's files, and may be about to take one.
+                    Err(_) if Replay::read(&agent.folder.journal(id))?.is_none() => {
+                        Slot::greeting(&mut connection).await
+                    }
+                    Err(_) => {
+                        is_stuck = true;
+                        true
+                    }
+                };
+                if is_alive {
+                    this.slots.insert(
+                        id,
+                        Slot::serve(id, connection, is_stuck, this.events.clone(), &mut this.tasks),
+                    );
+                }
             }
             let Some(Replay { binding, state, .. }) = this.replay(id).await? else {
                 this.retire(id);
@@ -82,7 +109,7 @@ impl<'a> Grants<'a> {
             this.busy_gpus.extend(binding.gpus.clone());
             let open = state.running.into_iter().collect();
             this.grants.insert(state.grant, Grant { slot: id, gpus: binding.gpus, open, released: false });
-            states.push(state);
+            states.push(GrantState { is_stuck, ..state });
         }
         this.survey_gpus().await;
         Ok((this, states))
@@ -143,7 +170,7 @@ impl<'a> Grants<'a> {
             ToAgent::Read { call, log, offset } => self.read(call, log, offset),
             ToAgent::List { call } => self.list(call),
             ToAgent::Forget(jobs) => self.forget(jobs),
-            ToAgent::Welcome(_) | ToAgent::Pong(_) => {}
+            ToAgent::Welcome(_) | ToAgent::Pong(_) | ToAgent::Reprieve(_) => {}
         }
     }
 
@@ -154,7 +181,11 @@ impl<'a> Grants<'a> {
                 for report in &batch {
                     match report {
                         FromAgent::Exit { grant, exit } => self.close(*grant, &[exit.launch]),
-                        FromAgent::Unstarted { grant, launches, .. } => self.close(*grant, launches),
+                        FromAgent::Unstarted { grant, launches, refused } => {
+                            self.spoilt
+                                .extend(self.grants.get(grant).filter(|_| *refused).map(|grant| grant.slot));
+                            self.close(*grant, launches);
+                        }
                         FromAgent::Condition(condition) => {
                             condition.fault.iter().for_each(|cause| self.health.note_failure(cause.clone()))
                         }
@@ -164,23 +195,33 @@ impl<'a> Grants<'a> {
                 batch.retain(|report| !matches!(report, FromAgent::Condition(_)));
                 reports.extend(batch);
             }
+            Event::Woke(slot) => reports.extend(self.take_stock(slot).await?),
             Event::Died(slot) => {
                 self.slots.remove(&slot);
                 self.idle.retain(|&idle| idle != slot);
-                let Some((&id, grant)) = self.grants.iter().find(|(_, grant)| grant.slot == slot) else {
+                let report = self.take_stock(slot).await?;
+                if report.is_none() {
                     self.retire(slot);
-                    return Ok(());
-                };
-                tracing::warn!("the supervisor of grant {id} died");
-                let open: Vec<_> = grant.open.iter().copied().collect();
-                let state =
-                    self.replay(slot).await?.map(|replay| replay.state).filter(|state| state.grant == id);
-                let untouched = GrantState { grant: id, exits: Vec::new(), running: None };
-                reports.push(FromAgent::Broken(state.unwrap_or(untouched)));
-                self.close(id, &open);
+                }
+                reports.extend(report);
             }
         }
         Ok(())
+    }
+
+    /// Goes by the journal of a supervisor that has died or was stuck, if it has a grant.
+    async fn take_stock(&mut self, slot: SlotId) -> io::Result<Option<FromAgent>> {
+        let Some((&id, grant)) = self.grants.iter().find(|(_, grant)| grant.slot == slot) else {
+            return Ok(None);
+        };
+        tracing::warn!("the supervisor of grant {id} died, or was stuck");
+        let mut ended: Vec<_> = grant.open.iter().copied().collect();
+        let state = self.replay(slot).await?.map(|replay| replay.state).filter(|state| state.grant == id);
+        let state = state.unwrap_or(GrantState::untouched(id));
+        ended.retain(|&launch| Some(launch) != state.running);
+        self.grants.entry(id).and_modify(|grant| grant.open.extend(state.running));
+        self.close(id, &ended);
+        Ok(Some(FromAgent::Broken(state)))
     }
 
     fn accept(&mut self, id: GrantId, resources: &Resources, token: String) -> io::Result<()> {
@@ -230,7 +271,7 @@ impl<'a> Grants<'a> {
         let id = fastrand::u64(..);
         let connection =
             Slot::start(&self.agent.folder, id).inspect_err(|_| self.agent.folder.remove_slot(id))?;
-        self.slots.insert(id, Slot::serve(id, connection, self.events.clone(), &mut self.tasks));
+        self.slots.insert(id, Slot::serve(id, connection, false, self.events.clone(), &mut self.tasks));
         Ok(id)
     }
 
@@ -253,6 +294,12 @@ impl<'a> Grants<'a> {
                 refusal
             });
         }
+    }
+
+    /// Says whether any grant is left.
+    pub fn release_all(&mut self) -> bool {
+        self.grants.keys().copied().collect::<Vec<_>>().into_iter().for_each(|id| self.release(id));
+        !self.grants.is_empty()
     }
 
     fn list(&mut self, call: CallId) {
@@ -321,7 +368,8 @@ impl<'a> Grants<'a> {
 
     /// Keeps a supervisor that has no grant for the next one, or lets it go.
     fn retire(&mut self, id: SlotId) {
-        if let Some(slot) = self.slots.get(&id).filter(|_| self.idle.len() < MAX_IDLE_SLOTS) {
+        let is_kept = !self.spoilt.remove(&id) && self.idle.len() < MAX_IDLE_SLOTS;
+        if let Some(slot) = self.slots.get(&id).filter(|_| is_kept) {
             slot.send(Command::Release);
             self.idle.push(id);
         } else {

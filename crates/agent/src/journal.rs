@@ -19,6 +19,8 @@ pub enum Entry {
     /// The last start did not happen after all.
     Unstarted,
     Ended(Exit),
+    /// The manager has recorded the exits below this, so they need not be told again.
+    Settled(Launch),
 }
 
 pub struct Journal {
@@ -64,7 +66,7 @@ impl Replay {
         let mut rest = bytes.as_slice();
         let mut entries = std::iter::from_fn(|| rmp_serde::from_read(&mut rest).ok());
         let Some(Entry::Bound(binding, supervisor)) = entries.next() else { return Ok(None) };
-        let state = GrantState { grant: binding.grant, exits: Vec::new(), running: None };
+        let state = GrantState::untouched(binding.grant);
         let mut replay = Self { binding, supervisor, state, started: 0 };
         for entry in entries {
             match entry {
@@ -74,6 +76,7 @@ impl Replay {
                     replay.state.exits.push(exit);
                 }
                 Entry::Unstarted => replay.state.running = None,
+                Entry::Settled(first_open) => replay.state.exits.retain(|exit| exit.launch >= first_open),
                 Entry::Bound(..) => break,
             }
         }

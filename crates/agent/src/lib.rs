@@ -79,12 +79,19 @@ impl Agent {
         prepare().map_err(|cause: std::io::Error| Error::file("prepare", folder, cause))
     }
 
+    pub async fn kill_tasks(&self) -> Result<(), Error> {
+        session::kill_tasks(self).await.map_err(|cause| Error::system("stop the tasks", cause))
+    }
+
     /// Serves the manager, dialling again whenever the connection breaks. Returns only if it is refused.
     pub async fn run(&self, manager: &Connector, on_welcome: impl Fn()) -> Result<Infallible, Error> {
         let mut last_cause = None;
         loop {
             let Err(end) = session::run(self, manager, &on_welcome).await;
             match end {
+                session::End::Refused(error) if error.code == Code::NodeRemoved => {
+                    return self.kill_tasks().await.and(Err(error));
+                }
                 session::End::Refused(error) => return Err(error),
                 // An outage is told once, and not at every try.
                 session::End::Broken(cause) if last_cause.replace(cause.clone()).as_ref() != Some(&cause) => {
@@ -125,7 +132,9 @@ pub fn close_inherited_files() -> std::io::Result<()> {
 pub async fn is_accepted(credentials: Remote) -> Result<bool, Error> {
     match session::dial(&Connector::Remote(credentials)).await {
         Ok(_) => Ok(true),
-        Err(session::End::Refused(error)) if error.code == Code::Unauthorized => Ok(false),
+        Err(session::End::Refused(error)) if matches!(error.code, Code::Unauthorized | Code::NodeRemoved) => {
+            Ok(false)
+        }
         Err(session::End::Refused(error)) => Err(error),
         Err(session::End::Broken(cause)) => Err(Error::new(Code::Unavailable, cause, "try again")),
     }

@@ -59,6 +59,17 @@ pub async fn dial(manager: &Connector) -> Result<WebSocketStream<Box<dyn Stream>
     }
 }
 
+/// Kills every task on the node, as no manager will ask after them again.
+pub async fn kill_tasks(agent: &Agent) -> std::io::Result<()> {
+    let (sender, mut events) = mpsc::channel(EVENT_QUEUE);
+    let (mut grants, _) = Grants::recover(agent, sender).await?;
+    while grants.release_all() {
+        let Ok(Some(event)) = timeout(LONGEST_SILENCE, events.recv()).await else { break };
+        grants.hear(event, &mut Vec::new()).await?;
+    }
+    Ok(())
+}
+
 /// Calls `on_welcome` once the manager has taken the node in.
 pub async fn run(
     agent: &Agent,
@@ -87,7 +98,9 @@ pub async fn run(
     let mut beat = std::pin::pin!(sleep_until(heard_at + LONGEST_SILENCE));
     loop {
         if !reports.is_empty() {
-            timeout(LONGEST_SILENCE, socket.send(Message::binary(encode(&reports)))).await??;
+            for part in encode_in_parts(&reports) {
+                timeout(LONGEST_SILENCE, socket.send(Message::binary(part))).await??;
+            }
             reports.clear();
         }
         tokio::select! {
@@ -102,6 +115,7 @@ pub async fn run(
                             beat.as_mut().reset(heard_at);
                             on_welcome();
                         }
+                        ToAgent::Reprieve(terms) => renew(answered, terms)?,
                         ToAgent::Pong(sent_at) => {
                             answered = sent_at;
                             renew(answered, grants.terms)?;

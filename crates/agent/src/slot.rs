@@ -11,7 +11,7 @@ use tokio::net::UnixStream;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio_util::codec::Framed;
-use weir_api::agent::{FromAgent, decode, encode};
+use weir_api::agent::{FromAgent, decode, encode_in_parts};
 
 use crate::folder::Folder;
 use crate::link::{Command, codec};
@@ -22,6 +22,7 @@ type Connection = Framed<UnixStream, tokio_util::codec::LengthDelimitedCodec>;
 
 pub enum Event {
     Reports(Vec<FromAgent>),
+    Woke(SlotId),
     Died(SlotId),
 }
 
@@ -45,22 +46,28 @@ impl Slot {
         Ok(Framed::new(UnixStream::from_std(stream)?, codec()))
     }
 
-    /// Takes over a supervisor from an earlier connection, if it still lives.
-    pub async fn adopt(folder: &Folder, id: SlotId) -> io::Result<Option<Connection>> {
-        let mut connection = match UnixStream::connect(folder.socket(id)).await {
+    /// Dials a supervisor from an earlier connection, if it still lives. It greets once it has let go of that.
+    pub async fn dial(folder: &Folder, id: SlotId) -> io::Result<Option<Connection>> {
+        match UnixStream::connect(folder.socket(id)).await {
             Err(cause)
                 if matches!(cause.kind(), io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused) =>
             {
-                return Ok(None);
+                Ok(None)
             }
-            stream => Framed::new(stream?, codec()),
-        };
-        Ok(matches!(connection.next().await, Some(Ok(_greeting))).then_some(connection))
+            stream => Ok(Some(Framed::new(stream?, codec()))),
+        }
     }
 
+    /// Says whether it did, and did not exit instead.
+    pub async fn greeting(connection: &mut Connection) -> bool {
+        matches!(connection.next().await, Some(Ok(_)))
+    }
+
+    /// With `is_stuck`, its greeting is yet to come.
     pub fn serve(
         id: SlotId,
         connection: Connection,
+        is_stuck: bool,
         events: mpsc::Sender<Event>,
         tasks: &mut JoinSet<()>,
     ) -> Self {
@@ -70,11 +77,16 @@ impl Slot {
             let mut batch = Vec::new();
             while queue.recv_many(&mut batch, usize::MAX).await > 0 {
                 // If it has died, the reader says so.
-                let _ = sink.send(Bytes::from(encode(&batch))).await;
+                for part in encode_in_parts(&batch) {
+                    let _ = sink.send(Bytes::from(part)).await;
+                }
                 batch.clear();
             }
         };
         let read = async move {
+            if is_stuck && matches!(stream.next().await, Some(Ok(_))) {
+                let _ = events.send(Event::Woke(id)).await;
+            }
             while let Some(Ok(reports)) = stream.next().await.map(|frame| decode(&frame?)) {
                 let _ = events.send(Event::Reports(reports)).await;
             }

@@ -20,6 +20,7 @@ pub const VERSION_HEADER: &str = "weir-protocol";
 pub const TASK_TOKEN_VARIABLE: &str = "WEIR_TASK_TOKEN";
 pub const TOKEN_VARIABLE: &str = "WEIR_TOKEN";
 pub const MAX_MESSAGE_BYTES: usize = 256 << 20;
+const PART_BYTES: usize = 4 << 20;
 /// WebSocket libraries default to 128 KiB, which is over a gigabyte for 10,000 agents.
 pub const READ_BUFFER_BYTES: usize = 8 << 10;
 
@@ -31,6 +32,21 @@ pub type CallId = u64;
 
 pub fn encode(message: &impl Serialize) -> Vec<u8> {
     rmp_serde::to_vec_named(message).expect("protocol types always encode")
+}
+
+/// The messages as lists of a few megabytes each, so that however many there are, none is refused as too long.
+pub fn encode_in_parts<T: Serialize>(messages: &[T]) -> impl Iterator<Item = Vec<u8>> {
+    const LIST_WITH_LONG_COUNT: u8 = 0xdd;
+    let mut messages = messages.iter().peekable();
+    std::iter::from_fn(move || {
+        let (mut part, mut count) = (vec![LIST_WITH_LONG_COUNT, 0, 0, 0, 0], 0u32);
+        while let Some(message) = messages.next_if(|_| part.len() < PART_BYTES) {
+            rmp_serde::encode::write_named(&mut part, message).expect("protocol types always encode");
+            count += 1;
+        }
+        part[1..5].copy_from_slice(&count.to_be_bytes());
+        (count > 0).then_some(part)
+    })
 }
 
 pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> std::io::Result<T> {
@@ -103,9 +119,11 @@ pub struct LogId {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Order {
     /// Runs tasks one after another, behind any already there. The first launch brings the program.
+    /// The manager has recorded how every launch below `first_open` ended.
     Launch {
         program: Option<Arc<Program>>,
         tasks: Vec<TaskSpec>,
+        first_open: Launch,
     },
     /// Hands back the tasks that have not started.
     TakeBack,
@@ -171,6 +189,8 @@ pub const LONGEST_SILENCE: Duration = Duration::from_secs(10);
 pub enum ToAgent {
     /// Comes first, and again whenever the terms change.
     Welcome(Result<Terms, Error>),
+    /// The manager cannot write its store, and so cannot take the node in, but renews its lease.
+    Reprieve(Terms),
     /// Gives back the time of a ping. The node's lease runs from then.
     Pong(Micros),
     /// These jobs' output has expired.
@@ -258,13 +278,22 @@ pub struct GrantState {
     pub grant: GrantId,
     pub exits: Vec<Exit>,
     pub running: Option<Launch>,
+    /// Its supervisor does not answer, as when a file system hangs, so nothing is certain until it is `Broken`.
+    #[serde(default)]
+    pub is_stuck: bool,
+}
+
+impl GrantState {
+    pub fn untouched(grant: GrantId) -> Self {
+        Self { grant, exits: Vec::new(), running: None, is_stuck: false }
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Hello {
     pub version: String,
     pub name: String,
-    /// Changes when the node may have forgotten what it started, as after a reboot.
+    /// The machine, a slash, and its boot. It changes when the node may have forgotten what it started.
     pub incarnation: String,
     pub labels: Labels,
     pub only_user: Option<String>,
@@ -301,7 +330,7 @@ pub enum FromAgent {
         launches: Vec<Launch>,
         refused: bool,
     },
-    /// The grant's supervisor died.
+    /// The grant's supervisor died, or was stuck and has moved again.
     Broken(GrantState),
     Answer {
         call: CallId,

@@ -72,8 +72,21 @@ async fn find(home: &Home) -> Result<Result<UnixStream, Remote>, Error> {
     {
         return Ok(Ok(stream));
     }
-    let message = format!("no cluster is running in {}", home.path.display());
-    Err(Error::new(Code::NoCluster, message, "start one with `weir up --detach`"))
+    Err(absent(home, home.daemon()))
+}
+
+pub fn absent(home: &Home, daemon: Option<&str>) -> Error {
+    let (message, hint) = match daemon {
+        None => (
+            format!("no cluster is running in {}", home.path.display()),
+            "start one with `weir up --detach`".into(),
+        ),
+        Some(daemon) => (
+            format!("this machine belongs to a cluster, but its {daemon} is not running"),
+            format!("start it with `weir {daemon} --detach`"),
+        ),
+    };
+    Error::new(Code::NoCluster, message, hint)
 }
 
 /// `None` if nothing listens there.

@@ -26,6 +26,8 @@ pub enum Code {
     /// The grant is on its way back, and takes no new task.
     Recalled,
     JobEnded,
+    /// Only an agent is told this.
+    NodeRemoved,
     /// The tasks would wait for ever for room that job managers hold.
     Deadlock,
     /// The idempotency key was used for a different request.

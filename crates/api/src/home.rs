@@ -39,6 +39,11 @@ impl Home {
         Ok(Self { path: state.join("weir"), chosen: false })
     }
 
+    /// Which half of a larger cluster has run here, if one has.
+    pub fn daemon(&self) -> Option<&'static str> {
+        ["manager", "agent"].into_iter().find(|daemon| self.file(&format!("{daemon}.json")).exists())
+    }
+
     pub fn file(&self, name: &str) -> PathBuf {
         self.path.join(name)
     }

@@ -24,7 +24,7 @@ pub mod users;
 pub use array::Array;
 pub use client::Client;
 pub use cluster::*;
-pub use connection::{Connector, KEY_HEADER, Key, Stream, patiently};
+pub use connection::{Connector, KEY_HEADER, Key, Stream, absent, patiently};
 pub use error::{Code, Error};
 pub use home::{Home, MACHINE_SOCKET, short_path, write_private};
 pub use job_manager::JobManager;

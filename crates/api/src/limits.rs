@@ -20,6 +20,10 @@ pub const MAX_RETRIES: u32 = 1_000;
 pub const MAX_IDS: usize = 100_000;
 /// Rows in one page of a list.
 pub const MAX_PAGE: usize = 10_000;
+/// A page of jobs is closed sooner if their commands are long.
+pub const MAX_PAGE_BYTES: usize = 8 << 20;
+/// Arguments that are `{}`.
+pub const MAX_PLACEHOLDERS: usize = 64;
 pub const MAX_INPUT_CHUNK_BYTES: usize = 256 << 10;
 /// Bytes, or thousandths of any other resource.
 pub const MAX_AMOUNT: u64 = 4_000_000_000_000_000_000;

@@ -67,6 +67,7 @@ impl Cluster {
             broker.restore_grant(id, grant);
         }
         outside.finish_restoring(&mut broker);
+        broker.new_owners.clear();
         store.past_use()?.into_iter().for_each(|past| broker.restore_use(past));
         Ok(Self {
             broker,
@@ -111,6 +112,9 @@ impl Cluster {
     /// Acts on everything that has come in, and returns what must be on disk before anyone hears of it.
     pub fn decide(&mut self, store: &Store) -> Vec<Record> {
         self.broker.pass_fences();
+        for user in take(&mut self.broker.new_owners) {
+            self.batch.ask_again(&user, &mut self.broker, store);
+        }
         self.act(store);
         self.broker.tick();
         self.act(store);
@@ -265,7 +269,7 @@ impl Cluster {
     }
 }
 
-fn terms(config: &Config) -> Terms {
+pub fn terms(config: &Config) -> Terms {
     let &Config { lease, grace, keep_output, max_output, max_processes, .. } = config;
     Terms { lease, grace, keep_output: keep_output.min(config.keep_history), max_output, max_processes }
 }

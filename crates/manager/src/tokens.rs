@@ -63,6 +63,9 @@ impl Tokens {
         let fault = match self.all.get(digest) {
             None => "has been revoked, or is not of this cluster".into(),
             Some(token) if token.kind != kind => format!("is a {} token", token.kind.name()),
+            Some(Token { node: Some(name), expires_at: Some(_), .. }) => {
+                return Err(Error::new(Code::NodeRemoved, format!("node {name} has been removed"), hint));
+            }
             Some(token) if has_expired(token, 0.0) => "has expired".into(),
             Some(token) => return Ok(token.clone()),
         };
@@ -79,6 +82,14 @@ impl Tokens {
         self.all.insert(digest.clone(), token.clone());
         self.records.push(Record::Token(digest, Some(token.clone())));
         token
+    }
+
+    /// It is remembered for a while, so that the node can be told to stop its tasks if it turns up.
+    pub fn expire_that_of(&mut self, node: &str) {
+        for (digest, token) in self.all.iter_mut().filter(|(_, token)| token.node.as_deref() == Some(node)) {
+            token.expires_at.get_or_insert(seconds(units::now()));
+            self.records.push(Record::Token(digest.clone(), Some(token.clone())));
+        }
     }
 
     pub fn revoke(&mut self, is_meant: impl Fn(&Token) -> bool) -> Vec<Token> {

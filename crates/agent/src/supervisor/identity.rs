@@ -36,7 +36,11 @@ impl Identity {
     /// Does something with only the user's rights.
     pub fn act<T>(self, work: impl FnOnce() -> T) -> io::Result<T> {
         let Some((uid, gid)) = self.0.filter(|(uid, _)| !uid.is_root()) else { return Ok(work()) };
-        let result = setegid(gid).and_then(|()| seteuid(uid)).map(|()| work());
+        // Whatever `fs.suid_dumpable` says, the user must not reach our memory by way of /proc/self.
+        let result = setegid(gid)
+            .and_then(|()| seteuid(uid))
+            .and_then(|()| nix::sys::prctl::set_dumpable(false))
+            .map(|()| work());
         seteuid(Uid::current())
             .and_then(|()| setegid(Gid::current()))
             .expect("the real ids can always be resumed");

@@ -191,6 +191,7 @@ impl Launcher {
         streams: [Option<BorrowedFd>; 3],
         spawner: &mut Spawner,
         enclosure: &Enclosure,
+        may_start: impl Fn() -> Result<(), Fault>,
     ) -> Result<Pid, Fault> {
         let with_line = |argument: &OsText| match &spec.line {
             Some(line) if argument.0 == LINE_PLACEHOLDER.as_bytes() => c_string(line.as_str()),
@@ -228,6 +229,7 @@ impl Launcher {
         let environment: Vec<&CStr> =
             self.environment.iter().filter(is_kept).chain(&own).map(CString::as_c_str).collect();
 
+        may_start()?;
         let (cgroup_v2, cgroups_v1) = enclosure.open()?;
         let mut spawn = |path: &CStr, arguments: &[CString]| {
             spawner.spawn(&Process {
@@ -266,7 +268,11 @@ impl Launcher {
         let search_in = |entries: &[OsText]| {
             let search = entries.iter().find_map(|entry| entry.0.strip_prefix(b"PATH="));
             let search = OsStr::from_bytes(search.unwrap_or(DEFAULT_PATH));
-            which::which_in(OsStr::from_bytes(name), Some(search), self.program.folder.as_os_str()).ok()
+            // The search itself goes by the real user, which is root.
+            let mut found =
+                which::which_in_all(OsStr::from_bytes(name), Some(search), self.program.folder.as_os_str())
+                    .ok()?;
+            found.find(|path| nix::unistd::eaccess(path, nix::unistd::AccessFlags::X_OK).is_ok())
         };
         if extra.iter().any(|entry| entry.variable() == b"PATH") {
             return search_in(extra);

@@ -216,10 +216,14 @@ impl Supervisor {
     fn carry_out(&mut self, order: Order) {
         let Some(binding) = &self.binding else { return };
         match (order, &mut self.task) {
-            (Order::Launch { program, tasks }, _) if program.is_some() || self.launcher.is_some() => {
+            (Order::Launch { program, tasks, first_open }, _)
+                if program.is_some() || self.launcher.is_some() =>
+            {
                 if let Some(program) = program {
                     self.launcher = Some(Launcher::new(program, binding, self.null.clone()));
                 }
+                // A failure shows when the next start cannot be written.
+                let _ = (first_open > 1).then(|| self.journal.append(&Entry::Settled(first_open)));
                 self.queue.extend(tasks);
                 self.low_water = self.queue.len() / 2;
                 self.start_next();
@@ -247,18 +251,20 @@ impl Supervisor {
     fn start_next(&mut self) {
         while let (None, Some(launcher), Some(spec)) = (&self.task, &mut self.launcher, self.queue.front()) {
             let (launch, started, lease) = (spec.launch, now(), self.lease.clone().filter(|_| spec.fenced));
-            // The manager may have given it to another node by now.
-            if spec.fenced && lease.as_ref().is_none_or(|lease| lease.left().0 == 0) {
-                return self.refuse("its lease has run out".into());
+            if spec.fenced && lease.is_none() {
+                return self.refuse("cannot read its lease".into());
             }
             let enclosure =
                 match (self.enclosure.clone(), self.journal.append(&Entry::Started(launch, started))) {
                     (_, Err(cause)) => return self.refuse(format!("cannot write a journal: {cause}")),
                     (enclosure, Ok(())) => enclosure.map_err(|cause| Fault { code: None, cause }),
                 };
-            match enclosure.and_then(|enclosure| {
+            let task = enclosure.and_then(|enclosure| {
                 Task::start(launcher, spec, started, &mut self.spawner, enclosure, lease)
-            }) {
+            });
+            // Or the next user could enter this one's folder as /proc/self/cwd.
+            std::env::set_current_dir("/").expect("the root is always there");
+            match task {
                 Ok(task) => self.task = Some(task),
                 Err(Fault { code: Some(code), cause }) => {
                     self.record(Exit::bare(launch, started, Outcome::Fault { code, cause }))

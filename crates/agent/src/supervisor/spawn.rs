@@ -50,6 +50,8 @@ struct Errand<'a> {
 /// The caller must have one thread and no signal handlers.
 pub struct Spawner {
     stack: Vec<u128>,
+    /// `CLONE_VM`, unless this machine lets users trace a process that has just ceased to be root.
+    sharing: c_int,
     /// Shared with the child, which leaves there why it failed: negative if that was before `exec`.
     report: &'static AtomicI32,
 }
@@ -61,6 +63,9 @@ impl Spawner {
             // SAFETY: the default action runs none of our code.
             unsafe { libc::signal(signal, libc::SIG_DFL) };
         }
+        let is_traceable =
+            std::fs::read("/proc/sys/fs/suid_dumpable").is_ok_and(|setting| setting.starts_with(b"1"));
+        let sharing = if is_traceable { 0 } else { libc::CLONE_VM };
         let (access, flags) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_SHARED | libc::MAP_ANONYMOUS);
         // SAFETY: it asks for a new mapping, at no particular address.
         let page = unsafe { libc::mmap(null_mut(), size_of::<AtomicI32>(), access, flags, -1, 0) };
@@ -68,7 +73,11 @@ impl Spawner {
             return Err(io::Error::last_os_error());
         }
         // SAFETY: the page is aligned, zeroed, and never unmapped.
-        Ok(Self { stack: vec![0; STACK_BYTES / size_of::<u128>()], report: unsafe { &*page.cast() } })
+        Ok(Self {
+            sharing,
+            stack: vec![0; STACK_BYTES / size_of::<u128>()],
+            report: unsafe { &*page.cast() },
+        })
     }
 
     pub fn spawn(&mut self, process: &Process) -> Result<Pid, Failure> {
@@ -91,7 +100,7 @@ impl Spawner {
             }
             // SAFETY: the stack and the errand outlive the child's use of them, as CLONE_VFORK stops us until then.
             None => unsafe {
-                libc::clone(child, stack, libc::CLONE_VM | libc::CLONE_VFORK | libc::SIGCHLD, errand)
+                libc::clone(child, stack, self.sharing | libc::CLONE_VFORK | libc::SIGCHLD, errand)
             },
         };
         let pid = Pid::from_raw(Errno::result(pid).map_err(Failure::Prepare)?);

@@ -69,9 +69,15 @@ impl Task {
         lease: Option<Rc<Lease>>,
     ) -> Result<Self, Fault> {
         let (program, now) = (launcher.program.clone(), Instant::now());
+        // The manager may have given it to another node by now, and each step on a user's path may hang for long.
+        let check_lease = || match lease.as_ref().map(|lease| lease.left()) {
+            Some((0, _)) => Err(Fault { code: None, cause: "its lease has run out".into() }),
+            _ => Ok(()),
+        };
         // Pipes too, or the task could not open them again as /dev/stdout.
         let open = || {
             launcher.enter_folder()?;
+            check_lease()?;
             let (capture, file) = match &program.output {
                 Output::Kept => (
                     Some(Capture::new(
@@ -99,7 +105,7 @@ impl Task {
             None => [file.as_ref().map(AsFd::as_fd); 2],
         };
         let stdin = if program.terminal.is_some() { stdout } else { stdin.as_ref().map(AsFd::as_fd) };
-        let pid = launcher.spawn(spec, [stdin, stdout, stderr], spawner, &enclosure)?;
+        let pid = launcher.spawn(spec, [stdin, stdout, stderr], spawner, &enclosure, check_lease)?;
         let limit = spec.own.as_ref().map_or(program.time_limit, |own| own.time_limit);
         Ok(Self {
             launch: spec.launch,

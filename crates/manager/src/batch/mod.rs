@@ -105,6 +105,18 @@ impl Batch {
         Ok(self.jobs.entry(id).or_insert(job))
     }
 
+    /// A node has come that is reserved for the user, which the requests that they already had do not allow for.
+    pub fn ask_again(&mut self, user: &str, broker: &mut Broker, store: &Store) {
+        for (&id, job) in self.jobs.iter_mut().filter(|(_, job)| &*job.user == user && job.grants.is_empty())
+        {
+            let Ok((facts, _)) = store.work(id) else { continue };
+            broker.close(part(id));
+            broker.open(part(id), job::ask(&facts), true).expect("it was taken before");
+            job.wanted = 0;
+            self.to_review.insert(id);
+        }
+    }
+
     /// Makes a job wait for others, none of which has ended.
     pub fn run_after(&mut self, id: JobId, earlier: Vec<JobId>) {
         earlier.iter().for_each(|&earlier| self.dependents.entry(earlier).or_default().push(id));

@@ -85,6 +85,7 @@ pub struct Broker {
     fences: BTreeSet<(Micros, NodeId)>,
     /// The users for whom some node is, or will likely be, reserved.
     owners: FxHashSet<String>,
+    pub new_owners: Vec<String>,
     /// The grants whose tasks manage jobs, and those in which such a task has just ended.
     managers: FxHashSet<GrantId>,
     pub ended_managers: Vec<GrantId>,
@@ -104,6 +105,7 @@ impl Broker {
             terms: Terms::default(),
             fences: BTreeSet::new(),
             owners: own_user.into_iter().collect(),
+            new_owners: Vec::new(),
             managers: FxHashSet::default(),
             ended_managers: Vec::new(),
             closing: false,
@@ -260,8 +262,9 @@ impl Broker {
             TaskSpec { launch: row.launches, ..spec }
         });
         let tasks = specs.collect();
+        let first_open = row.tasks.front().map_or(0, |&(launch, _)| launch);
         self.changed_grants.insert(id);
-        self.order(id, Order::Launch { program, tasks });
+        self.order(id, Order::Launch { program, tasks, first_open });
     }
 
     pub fn order(&mut self, grant: GrantId, order: Order) {

@@ -7,7 +7,7 @@ use tokio::sync::mpsc;
 use weir_api::agent::{GrantId, GrantState, Hello, Outcome, Terms, ToAgent};
 use weir_api::text::{count, shorten};
 use weir_api::units::{GPU, Micros};
-use weir_api::{Code, Error, NodeState, Resources};
+use weir_api::{Code, Error, JobId, NodeState, Reason, Resources};
 use weir_core::{Ask, Input, NodeId, OWNER_LABEL, SECOND};
 
 use super::Broker;
@@ -43,7 +43,7 @@ impl Node {
 impl Broker {
     /// A node from the store is known, but down until its agent says otherwise.
     pub fn restore_node(&mut self, row: NodeRow) -> Result<(), Error> {
-        let id = self.set_node(row, None)?;
+        let id = self.set_node(NodeRow { fence: row.fence.max(self.fence()), ..row }, None)?;
         self.start_fence(id, self.now);
         Ok(())
     }
@@ -52,7 +52,8 @@ impl Broker {
         let id = self.node_ids.get(&row.name).copied().unwrap_or(self.nodes.len() as NodeId);
         let mut labels = row.labels.clone();
         labels.extend(row.only_user.clone().map(|user| (OWNER_LABEL.into(), user)));
-        self.owners.extend(labels.get(OWNER_LABEL).cloned());
+        self.new_owners
+            .extend(labels.get(OWNER_LABEL).filter(|&owner| self.owners.insert(owner.clone())).cloned());
         let up = link.is_some() && row.drained.is_none() && row.condition.fault.is_none();
         self.try_step(Input::Node { id, capacity: row.condition.resources.0.clone(), labels, up })?;
         match self.nodes.get_mut(id as usize) {
@@ -75,13 +76,14 @@ impl Broker {
         }
     }
 
-    /// Keeps a name for a machine that is joining. That of a removed node is free once its grants have gone.
+    /// Keeps a name for a machine that is joining. That of a removed node is free once its grants have gone, and
+    /// one whose token was revoked can join again as it was.
     pub fn reserve_name(&mut self, wanted: &str, may_rename: bool) -> Result<String, Error> {
         let is_free = |name: &String| {
             self.node_ids
                 .get(name)
                 .map(|&id| &self.nodes[id as usize])
-                .is_none_or(|node| node.row.removed && node.grants.is_empty())
+                .is_none_or(|node| node.row.revoked || (node.row.removed && node.grants.is_empty()))
         };
         let numbered = (2..).take_while(|_| may_rename).map(|number| format!("{wanted}-{number}"));
         let name = [wanted.to_owned()].into_iter().chain(numbered).find(is_free).ok_or_else(|| {
@@ -90,7 +92,8 @@ impl Broker {
             );
             Error::new(Code::Conflict, format!("there is already a node `{wanted}`"), hint)
         })?;
-        let row = NodeRow { name: name.clone(), ..NodeRow::default() };
+        let old = self.node_ever_named(&name).map(|id| self.node(id).clone()).filter(|old| old.revoked);
+        let row = NodeRow { name: name.clone(), revoked: false, ..old.unwrap_or_default() };
         let id = self.set_node(row.clone(), None)?;
         self.records.push(Record::Node(id, row));
         Ok(name)
@@ -101,9 +104,19 @@ impl Broker {
         let Hello { version, name, incarnation, labels, only_user, enforced, condition, grants } = hello;
         let old = self.node_ids.get(&name).map(|&id| &self.nodes[id as usize]);
         let remembers = old.is_some_and(|old| old.row.incarnation == incarnation);
-        if !remembers && old.is_some_and(|old| old.link.is_some()) {
+        let machine = |incarnation: &str| {
+            incarnation.split('/').next().map(String::from).filter(|machine| !machine.is_empty())
+        };
+        let may_still_run = |old: &Node| {
+            let is_another =
+                machine(&old.row.incarnation).is_some_and(|known| Some(known) != machine(&incarnation));
+            is_another
+                && self.now < old.fenced_at
+                && old.grants.iter().any(|id| !self.grants[id].row.fenced.is_empty())
+        };
+        if !remembers && old.is_some_and(|old| old.link.is_some() || may_still_run(old)) {
             // If it has only rebooted, its old connection soon times out.
-            let message = format!("another machine is connected as node {name}");
+            let message = format!("another machine is, or has just been, connected as node {name}");
             return Err(Error::new(
                 Code::Busy,
                 message,
@@ -125,6 +138,7 @@ impl Broker {
             fence,
             drained,
             removed: false,
+            revoked: false,
         };
         let is_news = old.is_none_or(|old| old.row != row);
         let node = self.set_node(row.clone(), None)?;
@@ -142,8 +156,7 @@ impl Broker {
             .filter(|grant| !ours.contains(grant))
             .for_each(|&grant| self.post(node, ToAgent::Release { grant }));
         for grant in ours {
-            let state =
-                theirs.remove(&grant).unwrap_or(GrantState { grant, exits: Vec::new(), running: None });
+            let state = theirs.remove(&grant).unwrap_or(GrantState::untouched(grant));
             self.reconcile(node, state, remembers);
             // An outside job manager keeps its grants, which the node may never have heard of.
             match self.grants[&grant].row.part.is_outside() {
@@ -180,7 +193,12 @@ impl Broker {
         }
     }
 
-    pub fn disconnect(&mut self, id: NodeId) {
+    pub fn revoke(&mut self, id: NodeId) {
+        self.disconnect(id);
+        self.change_node(id, |row| row.revoked = true);
+    }
+
+    fn disconnect(&mut self, id: NodeId) {
         self.nodes[id as usize].link.into_iter().for_each(|link| self.leave(id, link, self.now));
     }
 
@@ -230,7 +248,7 @@ impl Broker {
     pub fn remove_node(&mut self, id: NodeId) {
         self.disconnect(id);
         self.change_node(id, |row| {
-            (row.removed, row.drained, row.condition) = (true, None, Default::default())
+            (row.removed, row.revoked, row.drained, row.condition) = (true, false, None, Default::default())
         });
         for grant in self.nodes[id as usize].grants.clone() {
             let fenced = self.grants[&grant].row.fenced.clone();
@@ -251,6 +269,24 @@ impl Broker {
                 && ask.labels.iter().all(|(key, value)| row.labels.get(key) == Some(value))
         };
         ask.resources.contains_key(GPU) && self.nodes.iter().any(|node| fits(&node.row))
+    }
+
+    /// Why each job that has tasks on a node that is down may be long in ending (R7).
+    pub fn absences(&self) -> FxHashMap<JobId, Reason> {
+        let absent = self.nodes.iter().filter(|node| node.link.is_none());
+        let reason = |NodeRow { name, removed, .. }: &NodeRow| {
+            let remedy = if *removed {
+                "its lease has yet to end".into()
+            } else {
+                format!("if it will not return, `weir node remove {name}`")
+            };
+            Reason::new("node_away", format!("it has tasks on {name}, which is down; {remedy}"))
+        };
+        absent
+            .flat_map(|node| {
+                node.grants.iter().map(move |id| (self.grants[id].row.part.job, reason(&node.row)))
+            })
+            .collect()
     }
 
     pub fn node_named(&self, name: &str) -> Result<NodeId, Error> {

@@ -41,8 +41,12 @@ impl Broker {
 
     /// A launch that the node knows nothing of never started, if the node `remembers`. If not, it may have.
     pub(super) fn reconcile(&mut self, node: NodeId, state: GrantState, remembers: bool) {
-        let GrantState { grant: id, exits, running } = state;
+        let GrantState { grant: id, exits, running, is_stuck } = state;
         exits.into_iter().for_each(|exit| self.exited(node, id, exit));
+        if is_stuck {
+            self.recall(id);
+            return self.tell(id, Event::Reconnected);
+        }
         self.write_off(id, &Outcome::Lost, |launch| !remembers && Some(launch) != running);
         self.unstarted(node, id, |launch| Some(launch) != running);
         self.grants.entry(id).and_modify(|grant| grant.has_program = false);

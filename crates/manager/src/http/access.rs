@@ -15,7 +15,7 @@ use weir_api::agent::{self, GrantId, TOKEN_VARIABLE};
 use weir_api::limits::MAX_CONNECTIONS_OF_A_USER;
 use weir_api::serving::Share;
 use weir_api::users::{self, NODE_HEADER, USER_HEADER, Vouched};
-use weir_api::{Code, Error, JobId, Remote, Selection, digest};
+use weir_api::{Code, Error, JobId, Reason, Remote, Selection, digest};
 
 use super::listen::{Peer, Standing};
 use super::{App, Failure};
@@ -75,6 +75,16 @@ pub struct Machine {
 impl Caller {
     pub fn may_read(&self, facts: &Facts) -> bool {
         self.account.is_admin || facts.user == self.account.name
+    }
+
+    /// Some reasons quote the command, its paths or its job manager.
+    pub fn censor(&self, facts: &Facts, reason: Option<Reason>) -> Option<Reason> {
+        reason.map(|reason| match reason.code.as_str() {
+            "fault" | "job_manager" if !self.may_read(facts) => {
+                Reason::new(&reason.code, "its owner can see why")
+            }
+            _ => reason,
+        })
     }
 
     async fn check_job(&self, manager: &Manager, id: JobId, audience: Audience) -> Result<(), Error> {

@@ -68,7 +68,7 @@ pub async fn change_nodes(
                 }
                 NodeAction::Remove => {
                     cluster.broker.remove_node(id);
-                    cluster.tokens.revoke(|token| token.node.as_ref() == Some(name));
+                    cluster.tokens.expire_that_of(name);
                     "removed"
                 }
             };
@@ -208,15 +208,19 @@ pub async fn revoke(
     Input(_, key): Input<weir_api::grants::Done>,
 ) -> Answer<Token> {
     write_once(&manager, key, move |cluster, _| {
-        let token = cluster.tokens.revoke(|token| token.id == id).pop().ok_or_else(|| {
-            Error::new(
-                Code::NotFound,
-                format!("there is no token {}", shorten(&id, 16)),
-                "see `weir token list` for the ids",
-            )
-        })?;
+        let token = cluster
+            .tokens
+            .revoke(|token| token.id == id && (token.node.is_none() || token.expires_at.is_none()))
+            .pop()
+            .ok_or_else(|| {
+                Error::new(
+                    Code::NotFound,
+                    format!("there is no token {}", shorten(&id, 16)),
+                    "see `weir token list` for the ids",
+                )
+            })?;
         if let Some(node) = token.node.as_ref().and_then(|name| cluster.broker.node_ever_named(name)) {
-            cluster.broker.disconnect(node);
+            cluster.broker.revoke(node);
         }
         cluster.audit(&caller.account.name, format!("revoked {}", describe(&token)));
         Ok(token)

@@ -85,6 +85,11 @@ async fn serve(manager: Arc<Manager>, machine: Machine, mut socket: WebSocket) {
         let is_ready = is_own && *phase == Phase::Starting && !matches!(joined, Ok(Err(_)));
         is_ready.then(|| *phase = Phase::Ready).is_some()
     });
+    // Going back to the store has started every fence afresh, so the lease may start afresh too.
+    if joined.as_ref().is_err_and(|error| error.code == Code::System) {
+        let terms = crate::cluster::terms(&manager.config());
+        let _ = socket.send(Message::binary(encode(&[ToAgent::Reprieve(terms)]))).await;
+    }
     let (name, (node, link, mut batches)) = match joined.flatten() {
         Ok(joined) => joined,
         Err(refusal) => {
@@ -97,7 +102,9 @@ async fn serve(manager: Arc<Manager>, machine: Machine, mut socket: WebSocket) {
     let last_heard = AtomicU64::new(clock::now());
     let write = async {
         while let Some(batch) = batches.recv().await {
-            sink.send(Message::binary(encode(&batch))).await.ok()?;
+            for part in encode_in_parts(&batch) {
+                sink.send(Message::binary(part)).await.ok()?;
+            }
         }
         Some(())
     };

@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use axum::Json;
 use axum::extract::{Path, Query, State};
+use axum::{Extension, Json};
 use weir_api::units::seconds;
 use weir_api::{Cursor, Error, JobId, Task, TaskPage};
 
+use super::access::Who;
 use super::extract::Checked;
 use super::{Answer, App};
 use crate::Manager;
@@ -68,6 +69,7 @@ pub async fn listing(
 )]
 pub async fn list(
     State(manager): App,
+    Extension(caller): Who,
     Checked(Path(id)): Checked<Path<JobId>>,
     Checked(Query(from)): Checked<Query<Cursor>>,
 ) -> Answer<TaskPage> {
@@ -91,7 +93,7 @@ pub async fn list(
                 }
             }
             Entry::Ended(Attempt { state, outcome, started, ended, usage, .. }, node) => {
-                let (exit_code, reason) = (exit_code(&outcome), reason(&outcome));
+                let (exit_code, reason) = (exit_code(&outcome), caller.censor(&facts, reason(&outcome)));
                 Task {
                     task,
                     attempt,

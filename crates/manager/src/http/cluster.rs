@@ -102,7 +102,11 @@ pub async fn stop(
         let deadline = Instant::now() + Duration::from_micros(manager.config().grace) + LONGEST_SILENCE;
         let cancelled_jobs = ids.len() as u64;
         let ended = until_ended(&manager, Selection { ids, all: false }, "", Some(deadline)).await;
-        let queued_jobs = manager.engine.call(|cluster, _| Ok(cluster.unfinished_ids().count() as u64)).await;
+        let stopping = ended.as_ref().map_or(0, |left| left.unfinished_jobs);
+        let queued_jobs = manager
+            .engine
+            .call(move |cluster, _| Ok((cluster.unfinished_ids().count() as u64).saturating_sub(stopping)))
+            .await;
         manager.phase.send_replace(Phase::Stopped(Ok(())));
         ended.and(Ok::<_, Error>(Stopped { cancelled_jobs, queued_jobs: queued_jobs? }))
     });

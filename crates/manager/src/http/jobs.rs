@@ -33,6 +33,8 @@ pub async fn submit(
 }
 
 /// List jobs, newest first
+///
+/// A page may be short. For the next, give its last id as `before`, until one is empty.
 #[utoipa::path(
     get, path = "/v1/jobs", operation_id = "jobs", tag = "jobs",
     params(JobFilter),
@@ -109,13 +111,18 @@ pub fn check_selection(jobs: &Selection) -> Result<(), Error> {
 /// Adds to the stored jobs why they wait, which only the engine knows.
 async fn describe(manager: &Manager, caller: &Caller, rows: Vec<JobRow>) -> Result<Vec<Job>, Error> {
     let mut jobs: Vec<Job> = rows.into_iter().map(|row| view(row, caller)).collect();
-    let may_wait = |job: &Job| job.tasks.waiting > 0 || (job.opened && !job.state.has_ended());
-    let waiting: Vec<_> = jobs.iter().filter(|job| may_wait(job)).map(|job| job.id).collect();
-    if !waiting.is_empty() {
-        let reasons = manager
-            .engine
-            .call(move |cluster, _| Ok(waiting.into_iter().map(|id| cluster.why(id)).collect::<Vec<_>>()));
-        for (job, reason) in jobs.iter_mut().filter(|job| may_wait(job)).zip(reasons.await?) {
+    let unfinished = |job: &&mut Job| !job.state.has_ended();
+    let asked: Vec<_> =
+        jobs.iter_mut().filter(unfinished).map(|job| (job.id, job.tasks.waiting > 0 || job.opened)).collect();
+    if !asked.is_empty() {
+        let reasons = manager.engine.call(move |cluster, _| {
+            let mut absences = cluster.broker.absences();
+            let reason = |(id, may_wait): (JobId, bool)| {
+                may_wait.then(|| cluster.why(id)).flatten().or_else(|| absences.remove(&id))
+            };
+            Ok(asked.into_iter().map(reason).collect::<Vec<_>>())
+        });
+        for (job, reason) in jobs.iter_mut().filter(unfinished).zip(reasons.await?) {
             job.reason = reason.or(job.reason.take());
         }
     }
@@ -127,7 +134,7 @@ pub fn view((id, mut facts, progress): JobRow, caller: &Caller) -> Job {
     if !caller.may_read(&facts) {
         (facts.command, facts.folder, facts.output) = Default::default();
     }
-    let opened = facts.is_opened();
+    let (opened, reason) = (facts.is_opened(), caller.censor(&facts, progress.reason));
     let total = if opened { progress.next } else { facts.task_count() };
     let [total, running, succeeded, failed, cancelled] =
         [total, progress.running, progress.succeeded, progress.failed, progress.cancelled].map(u64::from);
@@ -139,7 +146,7 @@ pub fn view((id, mut facts, progress): JobRow, caller: &Caller) -> Job {
         user: facts.user,
         state: progress.state,
         exit_code: progress.exit_code.filter(|_| progress.state.has_ended()),
-        reason: progress.reason,
+        reason,
         tasks: TaskCounts { total, waiting, running, succeeded, failed, cancelled },
         command: facts.command,
         folder: facts.folder,

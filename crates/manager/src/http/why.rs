@@ -1,13 +1,14 @@
 //! Puts the scheduler's explanation of a wait into sentences (R7).
 
-use axum::Json;
 use axum::extract::{Path, State};
+use axum::{Extension, Json};
 use weir_api::text::count;
 use weir_api::units::{Micros, show_amount, show_micros, show_resource};
 use weir_api::{Group, Holder, JobId, Resources, Why};
 use weir_config::words;
 use weir_core::{Explanation, Policy, Reclaim, Wait, parent_name};
 
+use super::access::Who;
 use super::extract::Checked;
 use super::{Answer, App};
 use crate::clock::seconds;
@@ -22,10 +23,14 @@ const LISTED: usize = 8;
     params(("id" = u64, Path, minimum = 1)),
     responses((status = OK, description = "Done", body = Why)),
 )]
-pub async fn explain(State(manager): App, Checked(Path(id)): Checked<Path<JobId>>) -> Answer<Why> {
+pub async fn explain(
+    State(manager): App,
+    Extension(caller): Who,
+    Checked(Path(id)): Checked<Path<JobId>>,
+) -> Answer<Why> {
     let (_, facts, progress) = manager.readers.job(id).await?;
     let found = manager.engine.call(move |cluster, _| {
-        let reason = cluster.why(id);
+        let reason = cluster.why(id).or_else(|| cluster.broker.absences().remove(&id));
         let books = cluster.waiting_request(id).map(|part| cluster.broker.explain(part));
         let books = books.map(|(explanation, each)| Books {
             explanation,
@@ -38,7 +43,12 @@ pub async fn explain(State(manager): App, Checked(Path(id)): Checked<Path<JobId>
         Ok((reason, books))
     });
     let (reason, books) = found.await?;
-    let mut why = Why { id, state: progress.state, reason: reason.or(progress.reason), ..Why::default() };
+    let mut why = Why {
+        id,
+        state: progress.state,
+        reason: reason.or(caller.censor(&facts, progress.reason)),
+        ..Why::default()
+    };
     match books {
         Some(books) => books.fill_in(&mut why, &facts),
         None => why.advice.extend(why.reason.as_ref().and_then(|reason| own_remedy(&reason.code, id))),

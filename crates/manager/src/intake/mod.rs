@@ -101,8 +101,8 @@ fn command_for_lines(mut command: Vec<OsText>) -> Result<Vec<OsText>, Error> {
     if command.is_empty() {
         command = vec!["/bin/sh".into(), "-c".into(), "--".into()];
     }
-    if command.iter().any(|argument| argument.lossy() == LINE_PLACEHOLDER) {
-        return Ok(command);
+    if let count @ 1.. = command.iter().filter(|argument| argument.lossy() == LINE_PLACEHOLDER).count() {
+        return check_count(count, "arguments that are `{}`", MAX_PLACEHOLDERS).map(|()| command);
     }
     if let Some(argument) =
         command.iter().map(OsText::lossy).find(|argument| argument.contains(LINE_PLACEHOLDER))

@@ -15,7 +15,6 @@ const UNKNOWN_JOBS: u64 = 1_000_000;
 /// Whatever was unfinished may have run since, so it is held for its owner to judge, and no node is believed when it
 /// says that a launch never reached it (R8).
 const AFTER_RESTORING: &str = "
-    UPDATE counters SET next_grant = next_grant + (1 << 32);
     UPDATE jobs SET progress = json_set(progress, '$.held', json('true')) WHERE state IN ('waiting', 'running');
     UPDATE nodes SET node = json_set(node, '$.incarnation', '');";
 
@@ -52,6 +51,8 @@ pub fn restore(home: &Path, backup: &Path) -> Result<u64, Error> {
             "UPDATE counters SET next_job = max(next_job, coalesce(?, next_job + ?))",
             (mark.read(), UNKNOWN_JOBS),
         )?;
+        // By the clock, so that no grant, and so no task's token, recurs even if this backup is restored again.
+        copy.execute("UPDATE counters SET next_grant = max(next_grant, ?)", [units::now()])?;
         copy.execute_batch(AFTER_RESTORING)?;
         let held = copy.query_row("SELECT count(*) FROM jobs WHERE ended IS NULL", [], |row| row.get(0))?;
         Ok((held, draft))

@@ -11,7 +11,7 @@ use tokio::sync::Semaphore;
 use weir_api::admin::AuditEntry;
 use weir_api::agent::KeptOutput;
 use weir_api::grants::Event;
-use weir_api::limits::{MAX_EVENTS_IN_A_PAGE, MAX_PAGE};
+use weir_api::limits::{MAX_EVENTS_IN_A_PAGE, MAX_PAGE, MAX_PAGE_BYTES};
 use weir_api::units::{Micros, seconds};
 use weir_api::{Error, JobFilter, JobId, Selection, State, Usage};
 
@@ -79,7 +79,10 @@ impl Readers {
             let before = filter.before.and_then(|id| i64::try_from(id).ok()).unwrap_or(i64::MAX);
             let limit = filter.limit.unwrap_or(MAX_PAGE).min(MAX_PAGE);
             let values = named_params! { ":before": before, ":user": filter.user, ":group": filter.group, ":limit": limit };
-            db.prepare_cached(&sql)?.query_map(values, job_row)?.collect()
+            let mut bytes = 0;
+let read = |row: &Row| Ok((row.get_ref(1)?.as_bytes()?.len(), job_row(row)?));
+let has_room = |row: &rusqlite::Result<(usize, _)>| { let before = bytes; bytes += row.as_ref().map_or(0, |row| row.0); before < MAX_PAGE_BYTES };
+db.prepare_cached(&sql)?.query_map(values, read)?.take_while(has_room).map(|row| Ok(row?.1)).collect()
         })
         .await
     }

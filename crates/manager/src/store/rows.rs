@@ -238,6 +238,7 @@ pub struct NodeRow {
     pub drained: Option<String>,
     /// It stays here because the history names it.
     pub removed: bool,
+    pub revoked: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -58,29 +58,34 @@ impl Agent {
 async fn join(home: &Home, mut invitation: Remote, name: Option<String>) -> Result<(), Error> {
     invitation.meet().await?;
     let (folder, path) = (home.file(AGENT_FOLDER), home.file(CREDENTIALS));
+    let mut old_name = std::fs::read_to_string(folder.join("name")).ok();
     if let Some(old) = Remote::load(&path)? {
         let kept = Remote { secret: old.secret, ..invitation.clone() };
+        let is_same_cluster =
+            old.pin == kept.pin && old.addresses.iter().any(|address| kept.addresses.contains(address));
         if weir_agent::is_accepted(kept.clone()).await? {
+            show::note(&format!("this machine has already joined, as node {}", old_name.unwrap_or_default()));
             return kept.save(&path);
-        } else if !weir_agent::is_at_rest(&folder) {
-            let hint = format!(
-                "wait for them or kill them, or set WEIR_HOME; they are listed in {}/slots",
-                folder.display()
-            );
+        } else if !is_same_cluster && !weir_agent::is_at_rest(&folder) {
+            let hint = "wait for them, or kill them with `weir down --cancel`";
             return Err(Error::new(
                 Code::Conflict,
                 "tasks from this node's last cluster are still running",
                 hint,
             ));
+        } else if !is_same_cluster {
+            // Its jobs' numbers would be taken for those of the new cluster.
+            let aside = home.file(&format!("agent.before-{}", weir_api::units::now() / 1_000_000));
+            std::fs::rename(&folder, &aside).map_err(|cause| Error::file("move", &folder, cause))?;
+            show::note(&format!("the output of its last cluster is now in {}", aside.display()));
+            old_name = None;
         }
-        // Its jobs' numbers would be taken for those of the new cluster.
-        std::fs::remove_dir_all(&folder).map_err(|cause| Error::file("remove", &folder, cause))?;
     }
     let (secret, uid) = (new_secret(), nix::unistd::geteuid());
     let host = || nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into();
     let join = Join {
         may_rename: name.is_none(),
-        name: name.unwrap_or_else(host),
+        name: name.or(old_name).unwrap_or_else(host),
         only_user: (!uid.is_root()).then(|| users::name_of(uid)),
         digest: digest(&secret),
     };

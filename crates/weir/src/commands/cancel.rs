@@ -30,7 +30,12 @@ impl Cancel {
             client.wait(&WaitFor { jobs: self.jobs.selection(), timeout: Some(LINGER_SECONDS) }).await?;
         if waited.running_tasks > 0 {
             let tasks = count(waited.running_tasks, "task");
-            show::note(&format!("{tasks} still stopping, until the grace period ends; --now kills at once"));
+            let until = if self.now {
+                "; `weir jobs` says if a node is down"
+            } else {
+                ", until the grace period ends; --now kills at once"
+            };
+            show::note(&format!("{tasks} still stopping{until}"));
         }
         Ok(0)
     }

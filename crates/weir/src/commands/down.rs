@@ -5,7 +5,7 @@ use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use weir_api::text::count;
 use weir_api::{Action, Change, Client, Code, Error, Home, Selection, Stop, WaitFor};
 
-use crate::daemon::{AGENT_FOLDER, Role, files};
+use crate::daemon::{AGENT_FOLDER, MEMBER_MARK, Role, files};
 use crate::failure::Outcome;
 use crate::show;
 
@@ -35,6 +35,13 @@ impl Down {
         let agent = files::running_pid(Role::Agent, &home).and_then(process);
         match (&agent, files::running_pid(Role::Manager, &home)) {
             (Some(_), None) => self.empty_node(&mut client, &home).await?,
+            (None, None) if self.cancel && home.daemon() == Some("agent") => {
+                let _lock = files::lock(Role::Agent, &home)?;
+                weir_agent::Agent::new(&home.file(AGENT_FOLDER), Default::default(), Default::default())?
+                    .kill_tasks()
+                    .await?;
+                show::note("the agent was not running; any tasks that it had left are killed");
+            }
             _ => self.stop_manager(&mut client).await?,
         }
         if let Some(agent) = agent {
@@ -42,6 +49,10 @@ impl Down {
                 .map_err(|cause| Error::system("stop the agent", cause))?;
             await_exit(&agent);
             show::note("the agent is down");
+        }
+        if !home.chosen && home.daemon().is_some() {
+            // It is there only if root started the daemon.
+            let _ = std::fs::remove_dir(MEMBER_MARK);
         }
         Ok(0)
     }
@@ -87,7 +98,11 @@ impl Down {
             ));
         }
         let jobs = Selection { ids: grants.into_iter().filter_map(|grant| grant.job).collect(), all: false };
-        client.change(&Change { jobs: jobs.clone(), action: Action::Cancel }).await?;
+        if let cancelled @ 1.. =
+            client.change(&Change { jobs: jobs.clone(), action: Action::Cancel }).await?.changed
+        {
+            show::note(&format!("cancelled {}, on every node", count(cancelled, "job")));
+        }
         client.wait(&WaitFor { jobs, timeout: Some(60.0) }).await.map(drop)
     }
 }

@@ -1,4 +1,3 @@
-use weir_api::limits::MAX_PAGE;
 use weir_api::text::shorten;
 use weir_api::{Client, Error, Job, JobFilter, State};
 
@@ -68,7 +67,7 @@ async fn fetch(client: &mut Client, mut filter: JobFilter) -> Result<Vec<Job>, E
     let mut jobs = Vec::new();
     loop {
         let page = client.jobs(&filter).await?;
-        let is_last = page.len() < MAX_PAGE;
+        let is_last = page.is_empty();
         filter.before = page.last().map(|job| job.id);
         jobs.extend(page);
         if is_last {

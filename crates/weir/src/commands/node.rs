@@ -23,10 +23,11 @@ pub struct Node {
 
 impl Node {
     pub async fn run(self, mut client: Client) -> Outcome {
+        let done = if self.action == NodeAction::Drain { "; it gets no new tasks" } else { "" };
         let change = NodeChange { nodes: self.nodes, action: self.action, reason: self.reason };
         for node in client.change_nodes(&change).await? {
             show::note(&format!(
-                "node {} is {}, with {}",
+                "node {} is {}, with {}{done}",
                 node.name,
                 node.state.name(),
                 count(node.grants, "grant")

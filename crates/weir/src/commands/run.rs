@@ -21,6 +21,7 @@ use crate::{show, terminal};
 
 /// After a signal, how long the rest of the output may take to be read.
 const LAST_WORDS: Duration = Duration::from_secs(1);
+const UNHEARD_AFTER: Duration = Duration::from_secs(5);
 const EXIT_INTERRUPTED: u8 = 130;
 /// A second Ctrl-C this soon after the first kills the job.
 const INSISTENCE: Duration = Duration::from_secs(2);
@@ -163,6 +164,15 @@ impl Signals {
             heard.notify_one();
             if let Err(error) = stop(client, id, if insists { Action::Kill } else { action }).await {
                 return error;
+            } else if insists
+                && let Ok(Job { reason: Some(reason), .. }) = client.job(id).await
+                && reason.code == "node_away"
+            {
+                return Error::new(
+                    weir_api::Code::Unavailable,
+                    format!("job {id} is cancelled, but {}", reason.message),
+                    "",
+                );
             }
         }
     }
@@ -204,7 +214,18 @@ async fn forward_input(mut client: Client, id: JobId, no_input: bool, has_termin
         let place = InputQuery { offset, end: bytes.is_empty() };
         offset += bytes.len() as u64;
         // An error means that the task has ended, or the cluster has gone, and the caller hears of both.
-        if patiently(async || client.input(id, &place, bytes.clone()).await).await.is_err() || place.end {
+        let mut sent = pin!(patiently(async || client.input(id, &place, bytes.clone()).await));
+        let sent = match tokio::time::timeout(UNHEARD_AFTER, &mut sent).await {
+            Ok(sent) => sent,
+            // With its node away, no key would get the user out.
+            Err(_) if has_terminal => {
+                show::note("the task is not taking input; until it does, Ctrl-C twice kills the job");
+                terminal::restore();
+                sent.await.inspect(|()| terminal::make_raw())
+            }
+            Err(_) => sent.await,
+        };
+        if sent.is_err() || place.end {
             return terminal::restore();
         }
     }

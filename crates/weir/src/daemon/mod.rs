@@ -26,8 +26,9 @@ use crate::show;
 /// The folder of an agent that has joined a manager, and its credentials there.
 pub const AGENT_FOLDER: &str = "agent";
 pub const CREDENTIALS: &str = "agent/credentials.json";
-/// The systemd units keep this, also while they restart.
-const SERVICE_FOLDER: &str = "/run/weir";
+/// Tells other users that this machine belongs to a cluster, also while its daemon is away. The systemd units make it,
+/// and so does a manager or agent in root's usual home, until `weir down`.
+pub const MEMBER_MARK: &str = "/run/weir";
 /// An agent whose manager is away counts as started after this long.
 const WELCOME_WAIT: Duration = Duration::from_secs(5);
 
@@ -55,10 +56,31 @@ pub enum Started {
 
 impl Start {
     pub fn options(&self, role: Role, home: &Home, given: Options) -> Options {
-        if given == Options::default() && !self.afresh { Options::last_used(role, home) } else { given }
+        let last =
+            if self.afresh || self.background { Options::default() } else { Options::last_used(role, home) };
+        if given == Options::default() {
+            return last;
+        }
+        let dropped = last.missing_from(&given);
+        if !dropped.is_empty() {
+            show::note(&format!("starting without {}, which it had last time", dropped.join(", ")));
+        }
+        given
     }
 
     pub fn run(&self, role: Role, home: &Home, given: Options) -> Outcome {
+        if let Some(daemon) = home.daemon().filter(|_| role == Role::Both && !self.afresh && !self.background)
+        {
+            let hint = format!(
+                "start it with `weir {daemon} --detach`, or add --afresh to make a cluster of this machine alone"
+            );
+            return Err(Error::new(
+                Code::Conflict,
+                format!("{} is the home of a cluster's {daemon}", home.path.display()),
+                hint,
+            )
+            .into());
+        }
         let options = self.options(role, home, given);
         if self.background {
             background(role, home)?;
@@ -98,11 +120,9 @@ fn announce(started: &Started) {
 
 /// Starts a private cluster for a client that found none, unless the real one is only away for the moment.
 pub fn start_private(home: &Home) -> Result<Started, Error> {
-    let role = [Role::Manager, Role::Agent].into_iter().find(|role| role.options_file(home).exists());
-    let is_member = !home.chosen && Path::new(SERVICE_FOLDER).exists();
-    if let Some(role) = role.or(is_member.then_some(Role::Agent)) {
-        let message = format!("this machine belongs to a cluster, but its {} is not running", role.command());
-        return Err(Error::new(Code::NoCluster, message, format!("start it with `weir {}`", role.command())));
+    let is_member = !home.chosen && Path::new(MEMBER_MARK).exists();
+    if let Some(daemon) = home.daemon().or(is_member.then_some("agent")) {
+        return Err(weir_api::absent(home, Some(daemon)));
     }
     detach(Role::Both, home, &Options::last_used(Role::Both, home))
 }
@@ -181,10 +201,18 @@ async fn claim_machine(
                 theirs.as_ref().is_ok_and(|theirs| theirs.addresses.contains(&remote.addresses[0]))
             };
             let hint = "use that one, stop it, or set WEIR_HOME to start one that overlaps it";
-            remote
-                .is_some_and(is_ours)
-                .then_some(None)
-                .ok_or_else(|| Error::new(Code::Conflict, "this machine already belongs to a cluster", hint))
+            remote.is_some_and(is_ours).then_some(None).ok_or_else(|| {
+                let whose = theirs
+                    .as_ref()
+                    .err()
+                    .filter(|error| error.code == Code::Forbidden)
+                    .map(|error| error.message.clone());
+                Error::new(
+                    Code::Conflict,
+                    whose.unwrap_or("this machine already belongs to a cluster".into()),
+                    hint,
+                )
+            })
         }
         claimed => Ok(claimed.ok()),
     }
@@ -229,6 +257,14 @@ async fn run(
         .transpose()?;
     let manager = (role != Role::Agent).then(|| start_manager(role, home, &options.manager)).transpose()?;
     files::write_pid(role, home)?;
+    // Neither is worth failing for.
+    if role == Role::Both {
+        [Role::Manager, Role::Agent]
+            .iter()
+            .for_each(|other| _ = std::fs::remove_file(other.options_file(home)));
+    } else if !home.chosen {
+        let _ = std::fs::create_dir(MEMBER_MARK);
+    }
     write_private(&role.options_file(home), &options.to_json()?)?;
     let socket = files::listen(home, if role == Role::Agent { Home::AGENT_SOCKET } else { Home::SOCKET })?;
     for listener in [socket].into_iter().chain(machine) {

@@ -60,10 +60,12 @@ pub fn listen(home: &Home, options: &ManagerOptions) -> Result<(TcpListener, Rea
     let (bound, listener) =
         listener.and_then(|listener| Ok((listener.local_addr()?, listener))).map_err(|cause| {
             let port = port.filter(|&port| port > 0).or(kept).unwrap_or(USUAL_PORT);
+            let place =
+                address.map_or(format!("port {port}"), |address| SocketAddr::new(address, port).to_string());
             Error::new(
                 Code::System,
-                format!("cannot listen on port {port}: {cause}"),
-                "free it, or choose another with --listen",
+                format!("cannot listen on {place}: {cause}"),
+                "give --listen a free port, and an address of this machine",
             )
         })?;
     write_private(&home.file("weir.port"), format!("{}\n", bound.port()).as_bytes())?;

@@ -69,10 +69,29 @@ pub struct Options {
 impl Options {
     /// A daemon that is started with no options comes back as it last was, so that its queue keeps its rules.
     pub fn last_used(role: Role, home: &Home) -> Self {
+        // A cluster may grow from one machine to many.
+        let earlier = |cause| {
+            if role == Role::Manager { std::fs::read(Role::Both.options_file(home)) } else { Err(cause) }
+        };
         std::fs::read(role.options_file(home))
+            .or_else(earlier)
             .ok()
             .and_then(|json| serde_json::from_slice(&json).ok())
             .unwrap_or_default()
+    }
+
+    /// The options that it has and `other` has not.
+    pub fn missing_from(&self, other: &Self) -> Vec<String> {
+        let given = |options: &Self| {
+            let all = [serde_json::to_value(&options.manager), serde_json::to_value(&options.offers)];
+            let fields =
+                all.into_iter().flatten().flat_map(|fields| fields.as_object().cloned().unwrap_or_default());
+            let is_set = |value: &serde_json::Value| {
+                !value.is_null() && value.as_array().is_none_or(|list| !list.is_empty())
+            };
+            fields.filter(|(_, value)| is_set(value)).map(|(name, _)| format!("--{name}")).collect::<Vec<_>>()
+        };
+        given(self).into_iter().filter(|name| !given(other).contains(name)).collect()
     }
 
     pub fn to_json(&self) -> Result<Vec<u8>, Error> {

@@ -52,8 +52,5 @@ fn no_second_cluster_starts_beside_another_users_unasked() {
         ./weir run -- id -u; other ./weir run --chdir / -- id -u; ./weir down"#,
     );
     assert_eq!(out, "65534\nno\nno\n0\n65534\n", "{errors}");
-    assert!(
-        errors.contains("only the tasks of user nobody") && errors.contains("already belongs"),
-        "{errors}"
-    );
+    assert!(errors.matches("only the tasks of user nobody").count() == 2, "{errors}");
 }
