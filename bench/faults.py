@@ -28,9 +28,11 @@ CONFIG = '[policy]\nlease = "3s"\ngrace = "0.5s"\n'
 # to a child in a session of its own, which must be gone too before the next may start.
 TASK = """
 exec 8> "locks/$WEIR_JOB.$WEIR_TASK" 9> "locks/$WEIR_NODE.${CUDA_VISIBLE_DEVICES:-$WEIR_JOB.$WEIR_TASK}"
-flock -n 8 || echo "$WEIR_JOB $WEIR_TASK" >> overlapped
-flock -n 9 || echo "$WEIR_NODE $CUDA_VISIBLE_DEVICES" >> shared
-echo "$WEIR_JOB $WEIR_TASK" >> ran
+read -r uptime _ < /proc/uptime
+start="$WEIR_JOB $WEIR_TASK $uptime starts on $WEIR_NODE for $0 s with GPUs [$CUDA_VISIBLE_DEVICES]"
+flock -n 8 || echo "$start" >> overlapped
+flock -n 9 || echo "$start" >> shared
+echo "$start" >> ran
 [ "$0" = 0 ] || { setsid sleep 1000 & sleep "$0"; kill $!; seq 1000; }
 """
 # How many tasks, how long each takes, and the options.
@@ -68,6 +70,7 @@ class Trial:
             agent.weir("agent", "--join", token, "--detach", "--cpus", 8, "--gpus", 2)
         self.cluster = weir.Cluster(self.manager.home)
         self.acknowledged: dict[int, tuple[int, bool]] = {}
+        self.history: list[tuple[float, str]] = []
 
     def role(self, host: Host) -> str:
         return "manager" if host is self.manager else "agent"
@@ -118,6 +121,9 @@ class Trial:
                     ongoing[host.name].result()
                 ongoing[host.name] = threads.submit(fault, host, random.Random(dice.random()))
                 made[fault.__name__] += 1
+                self.history.append(
+                    (time.clock_gettime(time.CLOCK_BOOTTIME), f"{fault.__name__} {host.name}")
+                )
                 time.sleep(dice.uniform(0, 0.6))
         for healing in ongoing.values():
             healing.result()
@@ -149,11 +155,21 @@ class Trial:
         path = self.site.folder / name
         return path.read_text().splitlines() if path.exists() else []
 
+    def explain(self) -> None:
+        """Prints what led up to each clash: the faults before it, and the task's attempts."""
+        for kind in ("overlapped", "shared"):
+            for job, task, at, *_ in map(str.split, self.lines(kind)):
+                starts = [line for line in self.lines("ran") if line.startswith(f"{job} {task} ")]
+                events = [(float(line.split()[2]), line.split(maxsplit=3)[3]) for line in starts]
+                events += [event for event in self.history if 0 <= float(at) - event[0] < 20]
+                story = [f"{moment - float(at):+7.2f} s  {event}" for moment, event in sorted(events)]
+                print(f"{kind}: job {job}, task {task}", *story, sep="\n  ", file=sys.stderr)
+
     def judge(self) -> dict[str, int]:
         jobs = {
             job.id: job for job in self.cluster.wait([job.id for job in self.cluster.jobs()], timeout=300)
         }
-        runs = Counter((int(job), int(task)) for job, task in map(str.split, self.lines("ran")))
+        runs = Counter((int(job), int(task)) for job, task, *_ in map(str.split, self.lines("ran")))
         ran_in = Counter(job for job, _ in runs)
 
         def is_lost(job: int) -> bool:
@@ -207,6 +223,7 @@ def main() -> None:
             faults_are_over.set()
             feeding.result(timeout=600)
             verdict = trial.judge()
+            trial.explain()
         except BaseException:
             for log in (log for host in site.hosts for log in host.home.glob("*.log")):
                 print(log.parent.name, *log.read_text().splitlines()[-10:], sep="\n  ", file=sys.stderr)

@@ -214,6 +214,42 @@ def test_a_stuck_supervisor_does_not_keep_its_node_away(site):
     assert fleet.cluster.wait(job, timeout=20).exit_code == 6 and len(fleet.lines("began")) == 1
 
 
+def test_a_dead_supervisor_leaves_nothing_while_its_agent_dials_in_vain(site):
+    fleet = Fleet(site, 1)
+    (n1,) = fleet.nodes
+    fleet.submit("sleep 100 & echo $PPID > began; wait", retries=1)
+    supervisor = int(eventually(lambda: fleet.lines("began"))[0])
+    fleet.manager.kill("manager")
+    n1.plug(False)
+    time.sleep(1.2)
+    os.kill(supervisor, signal.SIGKILL)
+    time.sleep(1.5)
+    assert "sleep" not in n1.processes().values()
+
+
+def test_the_journal_of_an_ended_grant_frees_no_gpu_that_another_has(site):
+    fleet = Fleet(site, 1, offers=("--gpus", 2))
+    (n1,) = fleet.nodes
+    slots = n1.home / "agent/slots"
+    ended = fleet.submit(f"echo $CUDA_VISIBLE_DEVICES >> gpus; {UNTIL_GO}", gpus=1)
+    eventually(lambda: fleet.lines("gpus"))
+    (journal,) = [path.read_bytes() for path in slots.iterdir() if path.is_file()]
+    fleet.touch("go")
+    fleet.cluster.wait(ended)
+    n1.kill("agent")
+    eventually(lambda: "weir-supervisor" not in n1.processes().values())
+    n1.weir("agent", "--detach")
+    for count in (2, 3):
+        fleet.submit("echo $CUDA_VISIBLE_DEVICES >> gpus; sleep 100", gpus=1)
+        eventually(lambda count=count: len(fleet.lines("gpus")) == count)
+        # As if the agent had died before the first supervisor heard that its grant was over.
+        n1.kill("agent")
+        (slots / "1").write_bytes(journal)
+        n1.weir("agent", "--detach")
+        eventually(lambda: not (slots / "1").exists())
+    assert fleet.lines("gpus") == ["0", "0", "1"]
+
+
 def test_a_full_disk_at_the_manager_ends_no_lease(site):
     manager, n1 = site.add("manager"), site.add("n1")
     manager.run("mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", manager.inner_home)

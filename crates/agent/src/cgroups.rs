@@ -82,8 +82,8 @@ impl Cgroup {
             .fold(Ok(()), Result::and)
     }
 
-    /// Kills its processes, which can then start no more, and says whether it had any.
-    pub fn kill(&self) -> bool {
+    /// Kills its processes, which can then start no more, and returns their pids.
+    pub fn kill(&self) -> Vec<i32> {
         if let Some(folder) = &self.pids {
             // Without it, killing again and again still gets there.
             let _ = fs::write(folder.join("pids.max"), "0");
@@ -96,7 +96,7 @@ impl Cgroup {
             .flat_map(|listed| listed.lines())
             .filter_map(|pid| pid.parse().ok())
             .filter(|&pid| pid > 0);
-        pids.filter(|&pid| kill(Pid::from_raw(pid), Signal::SIGKILL).is_ok()).count() > 0
+        pids.filter(|&pid| kill(Pid::from_raw(pid), Signal::SIGKILL).is_ok()).collect()
     }
 }
 

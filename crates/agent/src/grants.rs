@@ -37,6 +37,11 @@ struct Grant {
     released: bool,
 }
 
+/// After a crash, a grant that has ended may name a GPU that another has by now.
+fn is_granted(grants: &HashMap<GrantId, Grant>, gpu: &Gpu) -> bool {
+    grants.values().any(|grant| grant.gpus.contains(&gpu.name))
+}
+
 pub struct Grants<'a> {
     agent: &'a Agent,
     grants: HashMap<GrantId, Grant>,
@@ -45,7 +50,6 @@ pub struct Grants<'a> {
     idle: Vec<SlotId>,
     /// Those that have refused a task, and are not used again.
     spoilt: BTreeSet<SlotId>,
-    busy_gpus: BTreeSet<String>,
     /// As last surveyed, with `is_in_use` only for those that no grant has.
     gpus: Result<Vec<Gpu>, String>,
     health: Health,
@@ -60,20 +64,9 @@ impl<'a> Grants<'a> {
         agent: &'a Agent,
         events: mpsc::Sender<Event>,
     ) -> io::Result<(Self, Vec<GrantState>)> {
-        let (grants, slots, idle, spoilt, busy_gpus, health, terms, tasks) = Default::default();
-        let mut this = Self {
-            agent,
-            grants,
-            slots,
-            idle,
-            spoilt,
-            busy_gpus,
-            gpus: Ok(Vec::new()),
-            health,
-            terms,
-            events,
-            tasks,
-        };
+        let (grants, slots, idle, spoilt, health, terms, tasks) = Default::default();
+        let mut this =
+            Self { agent, grants, slots, idle, spoilt, gpus: Ok(Vec::new()), health, terms, events, tasks };
         let mut states = Vec::new();
         let mut dialled = Vec::new();
         for id in agent.folder.slots()? {
@@ -106,7 +99,6 @@ impl<'a> Grants<'a> {
                 this.retire(id);
                 continue;
             };
-            this.busy_gpus.extend(binding.gpus.clone());
             let open = state.running.into_iter().collect();
             this.grants.insert(state.grant, Grant { slot: id, gpus: binding.gpus, open, released: false });
             states.push(GrantState { is_stuck, ..state });
@@ -137,7 +129,7 @@ impl<'a> Grants<'a> {
         self.gpus =
             spawn_blocking(move || gpus.survey()).await.unwrap_or_else(|cause| Err(cause.to_string()));
         let Ok(gpus) = &mut self.gpus else { return };
-        gpus.iter_mut().for_each(|gpu| gpu.is_in_use &= !self.busy_gpus.contains(&gpu.name));
+        gpus.iter_mut().for_each(|gpu| gpu.is_in_use &= !is_granted(&self.grants, gpu));
         for grant in self.grants.values().filter(|grant| !grant.open.is_empty()) {
             let gone = grant.gpus.iter().find(|name| gpus.iter().all(|gpu| gpu.name != **name));
             if let Some((name, slot)) = gone.zip(self.slots.get(&grant.slot)) {
@@ -230,8 +222,7 @@ impl<'a> Grants<'a> {
             self.release(id);
         }
         let wanted = (resources.get(GPU) / 1000) as usize;
-        let free =
-            self.gpus.iter().flatten().filter(|gpu| !gpu.is_in_use && !self.busy_gpus.contains(&gpu.name));
+        let free = self.gpus.iter().flatten().filter(|gpu| !gpu.is_in_use && !is_granted(&self.grants, gpu));
         let gpus: Vec<_> = free.take(wanted).map(|gpu| gpu.name.clone()).collect();
         if self.grants.contains_key(&id) {
             return Ok(());
@@ -243,7 +234,6 @@ impl<'a> Grants<'a> {
         let slot = self.idle.pop().map_or_else(|| self.start_slot(), Ok);
         let slot = slot
             .inspect_err(|cause| self.health.note_failure(format!("cannot start a supervisor: {cause}")))?;
-        self.busy_gpus.extend(gpus.clone());
         self.slots[&slot].send(Command::Bind(Box::new(Binding {
             grant: id,
             gpus: gpus.clone(),
@@ -359,7 +349,6 @@ impl<'a> Grants<'a> {
             grant.open.remove(launch);
         }
         if grant.released && grant.open.is_empty() {
-            grant.gpus.iter().for_each(|gpu| _ = self.busy_gpus.remove(gpu));
             let slot = grant.slot;
             self.grants.remove(&id);
             self.retire(slot);

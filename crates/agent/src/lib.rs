@@ -85,22 +85,36 @@ impl Agent {
 
     /// Serves the manager, dialling again whenever the connection breaks. Returns only if it is refused.
     pub async fn run(&self, manager: &Connector, on_welcome: impl Fn()) -> Result<Infallible, Error> {
-        let mut last_cause = None;
+        let (mut last_cause, mut broken) = (None, None);
         loop {
-            let Err(end) = session::run(self, manager, &on_welcome).await;
+            let dial = async {
+                loop {
+                    if let Some(cause) = broken.take() {
+                        // An outage is told once, and not at every try.
+                        if last_cause.as_ref() != Some(&cause) {
+                            tracing::warn!("lost the manager: {}", last_cause.insert(cause));
+                        }
+                        // Jitter keeps a large cluster from coming back all at once.
+                        tokio::time::sleep(Duration::from_millis(fastrand::u64(200..1000))).await;
+                    }
+                    match session::dial(manager).await {
+                        Err(session::End::Broken(cause)) => broken = Some(cause),
+                        dialled => break dialled,
+                    }
+                }
+            };
+            let dialled = tokio::select! {
+                dialled = dial => dialled,
+                never = session::watch_supervisors(self) => match never {},
+            };
+            let Err(end) = async { session::run(self, dialled?, &on_welcome).await }.await;
             match end {
                 session::End::Refused(error) if error.code == Code::NodeRemoved => {
                     return self.kill_tasks().await.and(Err(error));
                 }
                 session::End::Refused(error) => return Err(error),
-                // An outage is told once, and not at every try.
-                session::End::Broken(cause) if last_cause.replace(cause.clone()).as_ref() != Some(&cause) => {
-                    tracing::warn!("lost the manager: {cause}")
-                }
-                session::End::Broken(_) => {}
+                session::End::Broken(cause) => broken = Some(cause),
             }
-            // Jitter keeps a large cluster from coming back all at once.
-            tokio::time::sleep(Duration::from_millis(fastrand::u64(200..1000))).await;
         }
     }
 }

@@ -75,7 +75,18 @@ pub fn check_kernel() -> Result<(), weir_api::Error> {
 
 /// Kills what a dead supervisor left behind: all in its cgroup, the rest of its session, and their descendants.
 pub fn kill_orphans(supervisor: ProcessId, cgroup: &Cgroup) {
-    while cgroup.kill() {
+    // A cgroup may cease to list a dying process while it still has its files and devices.
+    let is_dying =
+        |process: &Process| process.stat().is_ok_and(|stat| stat.state != 'Z' || stat.num_threads > 1);
+    let mut dying = Vec::new();
+    loop {
+        dying.retain(is_dying);
+        dying.extend(cgroup.kill().into_iter().filter_map(|pid| Process::new(pid).ok()));
+        dying.sort_by_key(Process::pid);
+        dying.dedup_by_key(|process| process.pid());
+        if dying.is_empty() {
+            break;
+        }
         std::thread::sleep(Duration::from_millis(10));
     }
     loop {

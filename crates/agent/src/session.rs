@@ -18,6 +18,7 @@ use crate::Agent;
 use crate::grants::Grants;
 
 const EVENT_QUEUE: usize = 64;
+const WATCH_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_SWEEP_PAUSE: Duration = Duration::from_secs(3600);
 const MAX_JOBS_IN_A_SWEEP: usize = 100_000;
 
@@ -70,17 +71,26 @@ pub async fn kill_tasks(agent: &Agent) -> std::io::Result<()> {
     Ok(())
 }
 
+/// While there is no manager, kills what supervisors leave behind as they die, which no lease would stop.
+pub async fn watch_supervisors(agent: &Agent) -> std::convert::Infallible {
+    loop {
+        let (sender, mut events) = mpsc::channel(EVENT_QUEUE);
+        if let Ok(_connected) = Grants::recover(agent, sender).await {
+            events.recv().await;
+        }
+        // Those whose tasks have ended now sync their journals and exit.
+        tokio::time::sleep(WATCH_PAUSE).await;
+    }
+}
+
 /// Calls `on_welcome` once the manager has taken the node in.
 pub async fn run(
     agent: &Agent,
-    manager: &Connector,
+    mut socket: WebSocketStream<Box<dyn Stream>>,
     on_welcome: impl Fn(),
 ) -> Result<std::convert::Infallible, End> {
-    let dialled = dial(manager).await;
     let (sender, mut events) = mpsc::channel(EVENT_QUEUE);
-    // Also with no manager, as it kills what dead supervisors have left, which no lease would stop.
     let (mut grants, states) = Grants::recover(agent, sender).await?;
-    let mut socket = dialled?;
     let (mut told, mut answered) = (grants.condition(), uptime());
     let mut reports = vec![FromAgent::Hello(Box::new(Hello {
         version: env!("CARGO_PKG_VERSION").into(),
