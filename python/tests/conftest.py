@@ -78,9 +78,10 @@ class Lab:
         """The status and the JSON. A header's name is written with underscores."""
         with contextlib.closing(self.connect()) as connection:
             headers = {name.replace("_", "-"): value for name, value in headers.items()}
-            connection.request(
-                method, f"/v1/{path}", body if isinstance(body, bytes | None) else json.dumps(body), headers
-            )
+            body = body if isinstance(body, bytes | None) else json.dumps(body)
+            # A refusal may come before the body is sent.
+            with contextlib.suppress(BrokenPipeError):
+                connection.request(method, f"/v1/{path}", body, headers)
             response = connection.getresponse()
             return response.status, json.loads(response.read())
 
