@@ -2,6 +2,7 @@
 
 use crate::grants::Standing;
 use crate::queue::Class;
+use crate::shapes::ShapeSet;
 use crate::tree::{Kind, ROOT, Share};
 use crate::vector::Vector;
 use crate::{NodeId, Scheduler};
@@ -56,8 +57,7 @@ impl Scheduler {
                 node.shrunk || used.less(stopping).plus(claimed).fits_in(capacity),
                 "node {id} is over-claimed"
             );
-            let indexed: Vector =
-                (0..self.catalog.len()).map(|r| (r, self.nodes.index.free_at(node.place, r))).collect();
+            let indexed = self.nodes.index.free_at(node.place);
             ensure!(indexed.same(&self.nodes.open(id)), "the index has {indexed:?} open on node {id}");
         }
         for (share, held) in self.tree.shares.iter().zip(&held) {
@@ -116,6 +116,13 @@ impl Scheduler {
     }
 
     fn audit_lines(&self) -> Result<(), String> {
+        for class in self.by_age.iter().map(|&(_, id)| &self.classes[id]) {
+            let mut path = self.tree.path(class.user).map(|id| &self.tree.shares[id]);
+            ensure!(
+                path.all(|share| share.waiting_shapes.covers(ShapeSet::of(class.shape))),
+                "a pass could skip {class:?}"
+            );
+        }
         for (id, share) in self.tree.shares.iter().enumerate() {
             ensure!(share.line.is_sorted(), "the line of {} is out of order", share.name);
             let waits = !share.line.is_empty() || self.lanes.get(id).is_some_and(|lane| !lane.is_empty());

@@ -51,7 +51,8 @@ impl Scheduler {
             let taken = self.allot(child, left);
             left -= if is_group { 0 } else { taken };
         }
-        for class in self.lanes.get(id).into_iter().flatten().map(|&(_, class)| class).collect::<Vec<_>>() {
+        for class in self.lanes.get(id).into_iter().flatten().map(|&(_, class, _)| class).collect::<Vec<_>>()
+        {
             let class_size = u64::from(self.classes[class].terms.size);
             self.classes[class].allowance = left - left % class_size;
             left -= self.count_waiting(class);

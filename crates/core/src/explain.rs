@@ -85,8 +85,9 @@ impl Scheduler {
                 (Some(_), _) => Wait::HeldFor(class.first()),
                 (None, Some(holder)) => Wait::HeldFor(self.classes[holder].first()),
                 (None, None) => {
-                    let most = |r| self.nodes.index.most_free(r).max(self.nodes.held_index.most_free(r));
-                    let short = shape.resources.iter().filter(|&(resource, amount)| amount > most(resource));
+                    let most = self.nodes.index.most_free().raised_to(self.nodes.held_index.most_free());
+                    let short =
+                        shape.resources.iter().filter(|&(resource, amount)| amount > most.get(resource));
                     Wait::NoRoom { short_of: short.map(|(resource, _)| name(resource)).collect() }
                 }
             },
@@ -124,7 +125,7 @@ impl Scheduler {
             });
         let earlier = self.lanes[class.user]
             .iter()
-            .map(|&(_, other)| self.classes[other].requests.range(..books.turn).count());
+            .map(|&(_, other, _)| self.classes[other].requests.range(..books.turn).count());
         Explanation {
             holders: if lacks_room || wait == Wait::Reclaiming { self.holders(id) } else { Vec::new() },
             room_at: match wait {

@@ -19,6 +19,9 @@ impl Scheduler {
             return;
         }
         self.tree.set_guards();
+        if !self.tree.has_guards {
+            return;
+        }
         let claimed = self.claims.iter().map(|claim| self.requests[&claim.request].class);
         let claimed = claimed.map(|class| (class, self.classes[class].terms.size.into()));
         for (class, tasks) in self.grants.values().map(|grant| (grant.class, 1)).chain(claimed) {
@@ -48,6 +51,7 @@ impl Tree {
                 self.guard_busy_shares(ROOT, resource, amount);
             }
         }
+        self.has_guards = self.shares.iter().any(|share| !share.guard.is_zero());
         for id in (1..self.shares.len()).rev() {
             for (resource, _) in self.shares[id].guard.clone().iter() {
                 let share = &self.shares[id];
@@ -81,7 +85,7 @@ impl Tree {
 
     /// Adds firm tasks, or with a negative count takes them away. It does nothing if all is about to be redone.
     pub fn commit(&mut self, user: ShareId, resources: &Vector, tasks: i64) {
-        if self.must_guard {
+        if self.must_guard || !self.has_guards {
             return;
         }
         self.update_path(user, |share| share.firm.shift(resources, tasks));
@@ -124,6 +128,6 @@ impl Tree {
                 is_over && idle_guards > 0
             })
         };
-        need.iter().find(breaks).map(|(resource, _)| resource)
+        self.has_guards.then(|| need.iter().find(breaks)).flatten().map(|(resource, _)| resource)
     }
 }

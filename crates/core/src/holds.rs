@@ -7,7 +7,6 @@ use crate::grants::Standing;
 use crate::nodes::HeldRoom;
 use crate::place::Placement;
 use crate::queue::ClassId;
-use crate::room::Memo;
 use crate::turns::Due;
 use crate::vector::Vector;
 use crate::{Effects, NodeId, SECOND, Scheduler, Time};
@@ -141,7 +140,8 @@ impl Scheduler {
             let ended =
                 start.into_iter().flat_map(|start| self.nodes.list[node as usize].ending.range(..=start));
             let spare = ended.fold(self.at_hand(node), |free, (_, ending)| free.plus(ending)).less(&need);
-            self.nodes.update(node, true, |node| node.held = Some(HeldRoom { class, need, spare, start }));
+            self.nodes
+                .update(node, true, |node| node.held = Some(HeldRoom { class, need, spare, start }.into()));
         }
         self.holds.get_mut(&class).expect("the class has a hold").start = start;
     }
@@ -266,11 +266,13 @@ impl Scheduler {
     }
 
     fn keeps_work_out(&self, id: ClassId) -> bool {
-        let is_own =
-            |node: NodeId| self.nodes.list[node as usize].held.as_ref().is_some_and(|held| held.class == id);
         let mut waiting = self.shapes.iter().map(|(_, shape)| shape).filter(|shape| shape.waiting > 0);
+        let rooms: Vec<_> =
+            self.holds[&id].placement.iter().map(|&(node, _)| (node, self.nodes.free(node))).collect();
         waiting.any(|shape| {
-            self.nodes.find(&self.nodes.held_index, shape.key(), &mut Memo::default(), is_own).is_some()
+            rooms.iter().any(|(node, free)| {
+                shape.resources.fits_in(free) && self.nodes.suits(*node, &shape.resources, &shape.site)
+            })
         })
     }
 }

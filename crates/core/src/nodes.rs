@@ -36,25 +36,27 @@ pub struct HeldRoom {
     pub start: Option<Time>,
 }
 
+/// What every grant touches comes first, to share two lines of the cache.
 #[derive(Debug, Default)]
+#[repr(C, align(64))]
 pub struct Node {
     pub kind: usize,
+    pub place: usize,
     pub up: bool,
+    /// It has more in use than it now offers, having shrunk under its grants.
+    pub shrunk: bool,
     pub used: Vector,
+    /// Promised to claimants, out of what is free or stopping.
+    pub claimed: Vector,
+    pub held: Option<Box<HeldRoom>>,
+    /// A hold here was given up, so no other without a known start is tried before this.
+    pub rests_until: Time,
     /// The parts of `used` that are sure to come free: victims that are stopping, work that was let into
     /// held room, and the rest by when its time limits end.
     pub stopping: Vector,
     pub let_in: Vector,
     pub ending: BTreeMap<Time, Vector>,
-    /// Promised to claimants, out of what is free or stopping.
-    pub claimed: Vector,
     pub preemptible: BTreeSet<GrantId>,
-    pub held: Option<HeldRoom>,
-    /// A hold here was given up, so no other without a known start is tried before this.
-    pub rests_until: Time,
-    /// It has more in use than it now offers, having shrunk under its grants.
-    pub shrunk: bool,
-    pub place: usize,
 }
 
 #[derive(Debug, Default)]
@@ -107,7 +109,7 @@ impl Nodes {
     }
 
     /// Rebuilds the index if nodes have changed, and says whether they had.
-    pub fn settle(&mut self, resources: usize) -> bool {
+    pub fn settle(&mut self) -> bool {
         if !std::mem::take(&mut self.stale) {
             return false;
         }
@@ -115,8 +117,8 @@ impl Nodes {
         let rarities = |id| self.kind(id).capacity.iter().filter(|&(r, _)| r >= Catalog::ORDINARY).count();
         let mut order: Vec<NodeId> = (0..self.list.len() as NodeId).collect();
         order.sort_by_cached_key(|&id| rarities(id));
-        self.index.reset(order.len(), resources);
-        self.held_index.reset(order.len(), resources);
+        self.index.reset(order.len());
+        self.held_index.reset(order.len());
         for (place, &id) in order.iter().enumerate() {
             self.list[id as usize].place = place;
             self.reindex(id, true, true);
@@ -185,9 +187,7 @@ impl Nodes {
     ) -> Option<NodeId> {
         let mut allows = |id| self.kind(id).is_at(site) && accepts(id);
         if !site.nodes.is_empty() {
-            let has_room = |id: NodeId| {
-                resources.iter().all(|(r, amount)| amount <= index.free_at(self.list[id as usize].place, r))
-            };
+            let has_room = |id: NodeId| resources.fits_in(index.free_at(self.list[id as usize].place));
             return site.nodes.iter().copied().find(|&id| has_room(id) && allows(id));
         }
         index.find(resources, memo, |place| allows(self.by_place[place])).map(|place| self.by_place[place])
@@ -206,11 +206,11 @@ impl Nodes {
             return;
         }
         let node = &self.list[id as usize];
-        self.index.set(node.place, &self.open(id), gained);
+        self.index.set(node.place, self.open(id), gained);
         if node.held.is_some() {
-            self.held_index.set(node.place, &self.free(id), true);
+            self.held_index.set(node.place, self.free(id), true);
         } else if was_held {
-            self.held_index.set(node.place, &Vector::default(), false);
+            self.held_index.set(node.place, Vector::default(), false);
         }
     }
 }

@@ -2,6 +2,7 @@
 
 use std::mem::{replace, take};
 
+use crate::shapes::ShapeSet;
 use crate::tree::{Kind, ROOT, ShareId, Tree};
 use crate::vector::Vector;
 use crate::{SECOND, Time};
@@ -35,11 +36,11 @@ impl Tree {
     pub fn shift_held(&mut self, now: Time, user: ShareId, resources: &Vector, tasks: i64) {
         let mut id = user;
         while id != ROOT {
+            self.account_use(now, id, 0.0);
             let share = &mut self.shares[id];
             share.held.shift(resources, tasks);
             share.running = share.running.strict_add_signed(tasks);
-            self.account_use(now, id, 0.0);
-            id = self.shares[id].parent;
+            id = share.parent;
         }
     }
 
@@ -59,7 +60,7 @@ impl Tree {
     /// The rank that a share would have if it held `held` and asked for the resources in `asks`.
     pub fn rank_with(&self, now: Time, id: ShareId, held: &Vector, asks: &Vector) -> Rank {
         let share = &self.shares[id];
-        if self.shares[share.parent].children.len() == 1 {
+        if !share.has_siblings {
             return Rank::default();
         }
         let asked = asks.iter().map(|(resource, _)| resource);
@@ -77,6 +78,12 @@ impl Tree {
             fullness: (asked.map(fullness).fold(0.0, f64::max) as f32).to_bits(),
             usage: self.recent_use(now, share).to_bits(),
         }
+    }
+
+    pub fn recount_waiting_shapes(&mut self, id: ShareId) {
+        let mut shapes = ShapeSet::default();
+        self.shares[id].line.iter().for_each(|&(_, child)| shapes |= self.shares[child].waiting_shapes);
+        self.shares[id].waiting_shapes = shapes;
     }
 
     fn rank(&self, now: Time, id: ShareId) -> Option<Rank> {

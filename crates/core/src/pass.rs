@@ -7,7 +7,7 @@ use crate::holds::MAX_HOLDS;
 use crate::place::Placement;
 use crate::queue::ClassId;
 use crate::room::Memo;
-use crate::shapes::Shape;
+use crate::shapes::{ShapeId, ShapeSet};
 use crate::tree::{Kind, ROOT, ShareId};
 use crate::victims::Plan;
 use crate::{Effects, Scheduler, Time};
@@ -29,6 +29,8 @@ pub struct Pass {
     number: u64,
     /// No waiting shape with a lower id fits anywhere.
     first_hopeful_shape: usize,
+    /// Nor does any of these.
+    hopeless: ShapeSet,
     /// Classes that did not fit. Room is held for them only once something behind them is about to start.
     passed_over: Vec<ClassId>,
     /// Where the next search for room to hold begins.
@@ -44,7 +46,7 @@ impl Pass {
     /// Room has grown, so what was found blocked may not be.
     pub fn begin_again(&mut self) {
         self.number += 1;
-        self.first_hopeful_shape = 0;
+        (self.first_hopeful_shape, self.hopeless) = (0, ShapeSet::default());
         self.passed_over.clear();
     }
 
@@ -109,6 +111,9 @@ impl Scheduler {
 
     /// Says whether it ran to the end.
     fn grant_in_fair_order(&mut self, out: &mut Effects) -> bool {
+        if !self.is_hopeful() {
+            return true;
+        }
         for _ in 0..MAX_STARTS_PER_TICK {
             // A start turns waiting into held and leaves demand as it was, so only the order moves.
             self.tree.settle_order(self.now);
@@ -134,31 +139,43 @@ impl Scheduler {
     fn next_below(&mut self, id: ShareId) -> Option<(ClassId, Move)> {
         if self.tree.shares[id].kind == Kind::User {
             let lane = std::mem::take(&mut self.lanes[id]);
-            let found = lane.iter().find_map(|&(_, class)| Some((class, self.try_class(class)?)));
+            let mut seen = ShapeSet::default();
+            let found = lane.iter().find_map(|&(_, class, shape)| {
+                seen |= ShapeSet::of(shape);
+                Some((class, self.try_class(class, shape)?))
+            });
+            if found.is_none() {
+                self.tree.shares[id].waiting_shapes = seen;
+            }
             self.lanes[id] = lane;
             return found;
         }
-        let pass = self.pass.number;
+        let (pass, mut has_failed) = (self.pass.number, false);
         if self.tree.shares[id].blocked_front.0 != pass {
             self.tree.shares[id].blocked_front = (pass, 0);
         }
         loop {
             let share = &self.tree.shares[id];
-            let &(_, child) = share.line.get(share.blocked_front.1)?;
-            if self.tree.shares[child].blocked_in != pass {
-                if !self.is_hopeful() {
+            let Some(&(_, child)) = share.line.get(share.blocked_front.1) else {
+                self.tree.recount_waiting_shapes(id);
+                return None;
+            };
+            if self.tree.shares[child].blocked_in != pass
+                && !self.may_skip(self.tree.shares[child].waiting_shapes)
+            {
+                if has_failed && !self.is_hopeful() {
                     return None;
                 } else if let Some(found) = self.next_below(child) {
                     return Some(found);
                 }
-                self.tree.shares[child].blocked_in = pass;
+                (self.tree.shares[child].blocked_in, has_failed) = (pass, true);
             }
             self.tree.shares[id].blocked_front.1 += 1;
         }
     }
 
-    fn try_class(&mut self, id: ClassId) -> Option<Move> {
-        if self.classes[id].blocked_in == self.pass.number {
+    fn try_class(&mut self, id: ClassId, shape: ShapeId) -> Option<Move> {
+        if self.may_skip(ShapeSet::of(shape)) || self.classes[id].blocked_in == self.pass.number {
             return None;
         }
         let blocked = match self.admit(id) {
@@ -173,6 +190,12 @@ impl Scheduler {
             }
         }
         self.classes[id].blocked_in = self.pass.number;
+        let alike = ShapeSet::of(shape);
+        if !self.pass.hopeless.covers(alike)
+            && !ShapeSet::alike(shape, self.shapes.id_bound()).any(|id| self.might_fit(id))
+        {
+            self.pass.hopeless |= alike;
+        }
         let has_place = self.pass.passed_over.len() < MAX_HOLDS;
         if blocked == Blocked::NoRoom && has_place && self.may_hold(id) && self.deserves_hold(id) {
             self.pass.passed_over.push(id);
@@ -198,11 +221,32 @@ impl Scheduler {
     pub(crate) fn admit(&self, id: ClassId) -> Result<Placement, Blocked> {
         let class = &self.classes[id];
         self.within_bounds(class)?;
-        self.place(id, |held| held.class == id || self.is_let_in(class, held)).ok_or(Blocked::NoRoom)
+        let placement = match class.terms.preemptible || self.holds.contains_key(&id) {
+            true => self.place(id, |held| held.class == id || self.is_let_in(class, held)),
+            false => self.place_in_the_open(id),
+        };
+        placement.ok_or(Blocked::NoRoom)
     }
 
     fn may_reclaim(&self) -> bool {
         self.pass.may_search() && !(self.preemptible.is_empty() && self.claims.is_empty())
+    }
+
+    /// Whether trying classes of these shapes would lead to nothing: no start, no claim and no hold.
+    fn may_skip(&self, shapes: ShapeSet) -> bool {
+        self.pass.hopeless.covers(shapes)
+            && (self.pass.passed_over.len() == MAX_HOLDS || self.holds.len() == MAX_HOLDS)
+            && !self.may_reclaim()
+    }
+
+    /// Whether work of a shape waits, and there is room that it may be able to use.
+    fn might_fit(&self, id: ShapeId) -> bool {
+        self.shapes.get(id).is_some_and(|shape| {
+            let nodes = &self.nodes;
+            let fits_held =
+                || nodes.find(&nodes.held_index, shape.key(), &mut Memo::default(), |_| true).is_some();
+            shape.waiting > 0 && (shape.find_node(nodes).is_some() || (shape.preemptible > 0 && fits_held()))
+        })
     }
 
     /// Lets a pass over a full cluster end without asking every group.
@@ -210,15 +254,8 @@ impl Scheduler {
         if self.may_reclaim() {
             return true;
         }
-        let nodes = &self.nodes;
-        let fits_held = |shape: &Shape| {
-            nodes.find(&nodes.held_index, shape.key(), &mut Memo::default(), |_| true).is_some()
-        };
-        let fits =
-            |shape: &Shape| shape.find_node(nodes).is_some() || (shape.preemptible > 0 && fits_held(shape));
         let bound = self.shapes.id_bound();
-        let first = (self.pass.first_hopeful_shape..bound)
-            .find(|&id| self.shapes.get(id).is_some_and(|s| s.waiting > 0 && fits(s)));
+        let first = (self.pass.first_hopeful_shape..bound).find(|&id| self.might_fit(id));
         self.pass.first_hopeful_shape = first.unwrap_or(bound);
         first.is_some()
     }

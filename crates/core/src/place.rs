@@ -13,28 +13,30 @@ pub type Placement = SmallVec<[(NodeId, u64); 1]>;
 impl Scheduler {
     /// Open room if that is enough, and else with the held room that `may_enter` allows.
     pub(crate) fn place(&self, id: ClassId, may_enter: impl Fn(&HeldRoom) -> bool) -> Option<Placement> {
+        self.place_in_the_open(id)
+            .or_else(|| if self.holds.is_empty() { None } else { self.gather(id, may_enter) })
+    }
+
+    pub(crate) fn place_in_the_open(&self, id: ClassId) -> Option<Placement> {
         let class = &self.classes[id];
         let shape = &self.shapes[class.shape];
+        let node = shape.find_node(&self.nodes)?;
+        if class.terms.size > 1 {
+            return self.gather(id, |_| false);
+        }
         let preferred = class.listed.iter().flat_map(|(turn, _)| &self.requests[&turn.request].preferred);
         let has_room = |&node: &NodeId| {
             self.nodes.suits(node, &shape.resources, &shape.site)
                 && shape.resources.fits_in(&self.nodes.open(node))
         };
-        let open = match shape.find_node(&self.nodes) {
-            Some(node) if class.terms.size == 1 => {
-                Some(smallvec![(preferred.copied().find(has_room).unwrap_or(node), 1)])
-            }
-            Some(_) => self.gather(id, |_| false),
-            None => None,
-        };
-        open.or_else(|| if self.holds.is_empty() { None } else { self.gather(id, may_enter) })
+        Some(smallvec![(preferred.copied().find(has_room).unwrap_or(node), 1)])
     }
 
     fn gather(&self, id: ClassId, may_enter: impl Fn(&HeldRoom) -> bool) -> Option<Placement> {
         let (class, nodes) = (&self.classes[id], &self.nodes);
         let shape = &self.shapes[class.shape];
         let (mut placement, mut left) = (Placement::new(), u64::from(class.terms.size));
-        let is_entered = |node: NodeId| nodes.list[node as usize].held.as_ref().is_some_and(&may_enter);
+        let is_entered = |node: NodeId| nodes.list[node as usize].held.as_deref().is_some_and(&may_enter);
         for (index, entered) in [(&nodes.held_index, true), (&nodes.index, false)] {
             let take = |node| {
                 if is_entered(node) == entered {
@@ -45,7 +47,8 @@ impl Scheduler {
                 }
                 left == 0
             };
-            if nodes.find(index, shape.key(), &mut Memo::default(), take).is_some() {
+            let mut memo = if entered { Memo::default() } else { shape.memo.get() };
+            if nodes.find(index, shape.key(), &mut memo, take).is_some() {
                 return Some(placement);
             }
         }

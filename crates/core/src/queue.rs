@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
 use crate::demand::{Account, AccountId};
-use crate::shapes::{Shape, ShapeId, Site};
+use crate::shapes::{Shape, ShapeId, ShapeSet, Site};
 use crate::tree::ShareId;
 use crate::vector::Vector;
 use crate::{Ask, GrantId, NodeId, RequestId, Role, Scheduler, Time};
@@ -118,8 +118,8 @@ impl Class {
     }
 }
 
-/// One user's classes that have waiting work, in order.
-pub type Lane = BTreeSet<(Turn, ClassId)>;
+/// One user's classes that have waiting work, in order. With their shapes, a pass skips most of them unread.
+pub type Lane = BTreeSet<(Turn, ClassId, ShapeId)>;
 
 impl Scheduler {
     pub(crate) fn open(&mut self, id: RequestId, ask: Ask) {
@@ -241,11 +241,11 @@ impl Scheduler {
             return;
         }
         if let Some((turn, since)) = old {
-            self.lanes[class.user].remove(&(turn, id));
+            self.lanes[class.user].remove(&(turn, id, class.shape));
             self.by_age.remove(&(since, id));
         }
         if let Some((turn, since)) = new {
-            self.lanes[class.user].insert((turn, id));
+            self.lanes[class.user].insert((turn, id, class.shape));
             self.by_age.insert((since, id));
         }
         if old.is_some() == new.is_some() {
@@ -258,6 +258,7 @@ impl Scheduler {
         let entry = class.terms.time_limit.map(|limit| (limit, id));
         if new.is_some() {
             shape.limited.extend(entry);
+            self.tree.update_path(class.user, |share| share.waiting_shapes |= ShapeSet::of(class.shape));
         } else {
             entry.map(|entry| shape.limited.remove(&entry));
             self.end_hold(id);

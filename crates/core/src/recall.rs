@@ -249,7 +249,7 @@ impl<'a> Paper<'a> {
         let users: BTreeSet<_> =
             scheduler.by_age.iter().map(|&(_, class)| scheduler.classes[class].user).collect();
         let lanes = users.into_iter().flat_map(|user| scheduler.lanes[user].iter().take(CLASSES_SEEN));
-        let needs_room = |&&(_, id): &&(_, ClassId)| {
+        let needs_room = |&&(_, id, _): &&(_, ClassId, _)| {
             !matches!(
                 scheduler.within_bounds(&scheduler.classes[id]),
                 Err(Blocked::Guaranteed(_) | Blocked::Managers)
@@ -258,7 +258,7 @@ impl<'a> Paper<'a> {
         let want = |turn: Turn| scheduler.requests[&turn.request].unclaimed();
         let mut line: BTreeSet<_> = lanes
             .filter(needs_room)
-            .map(|&(turn, id)| (self.place_in_line(id), turn, id, want(turn)))
+            .map(|&(turn, id, _)| (self.place_in_line(id), turn, id, want(turn)))
             .collect();
         self.steps += scheduler.by_age.len() as u64;
         let mut probed = Vec::new();

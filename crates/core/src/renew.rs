@@ -47,8 +47,8 @@ impl Scheduler {
         }
         let mut contest = Contest { scheduler: self, grant, room: &shape.resources, rivals_seen: 0 };
         let turn = request.turn;
-        let mut earlier = self.lanes[class.user].iter().take_while(|&&(other, _)| other < turn);
-        !earlier.any(|&(_, rival)| contest.could_use_room(rival))
+        let mut earlier = self.lanes[class.user].iter().take_while(|&&(other, ..)| other < turn);
+        !earlier.any(|&(_, rival, _)| contest.could_use_room(rival))
             && !self.tree.path(class.user).any(|share| contest.is_outranked(share))
     }
 }
@@ -71,7 +71,7 @@ impl Contest<'_> {
     fn wants_room(&mut self, id: ShareId) -> bool {
         let share = &self.scheduler.tree.shares[id];
         match share.kind {
-            Kind::User => self.scheduler.lanes[id].iter().any(|&(_, class)| self.could_use_room(class)),
+            Kind::User => self.scheduler.lanes[id].iter().any(|&(_, class, _)| self.could_use_room(class)),
             Kind::Group | Kind::Own => share.line.iter().any(|&(_, child)| self.wants_room(child)),
         }
     }

@@ -11,57 +11,50 @@ pub struct Memo {
     first_at: u64,
 }
 
+#[derive(Clone, Debug, Default)]
+struct Branch {
+    most_free: Vector,
+    gained_at: u64,
+}
+
 #[derive(Debug, Default)]
 pub struct RoomIndex {
-    leaves: usize,
-    resources: usize,
-    most_free: Vec<u64>,
-    gained_at: Vec<u64>,
+    /// The root is at 1, and the children of each at twice its place and the next.
+    branches: Vec<Branch>,
     clock: u64,
 }
 
 impl RoomIndex {
-    /// Empties the index, for this many nodes and resources.
-    pub fn reset(&mut self, nodes: usize, resources: usize) {
-        (self.leaves, self.resources) = (nodes.next_power_of_two(), resources);
-        self.most_free = vec![0; 2 * self.leaves * resources];
-        self.gained_at = vec![0; 2 * self.leaves];
+    /// Empties the index, for this many nodes.
+    pub fn reset(&mut self, nodes: usize) {
+        self.branches.clear();
+        self.branches.resize(2 * nodes.next_power_of_two(), Branch::default());
     }
 
-    pub fn most_free(&self, resource: usize) -> u64 {
-        self.free(1, resource)
+    fn leaves(&self) -> usize {
+        self.branches.len() / 2
     }
 
-    pub fn free_at(&self, place: usize, resource: usize) -> u64 {
-        self.free(self.leaves + place, resource)
+    pub fn most_free(&self) -> &Vector {
+        &self.branches[1].most_free
     }
 
-    fn free(&self, branch: usize, resource: usize) -> u64 {
-        if resource < self.resources { self.most_free[branch * self.resources + resource] } else { 0 }
+    pub fn free_at(&self, place: usize) -> &Vector {
+        &self.branches[self.leaves() + place].most_free
     }
 
-    pub fn set(&mut self, place: usize, free: &Vector, gained: bool) {
-        let (mut branch, width) = (self.leaves + place, self.resources);
-        for resource in 0..width {
-            self.most_free[branch * width + resource] = free.get(resource);
+    pub fn set(&mut self, place: usize, free: Vector, gained: bool) {
+        let (mut at, mut most) = (self.leaves() + place, free);
+        self.clock += u64::from(gained);
+        while at > 0 && self.branches[at].most_free != most {
+            let above = most.raised_to(&self.branches[at ^ 1].most_free);
+            self.branches[at].most_free = std::mem::replace(&mut most, above);
+            at /= 2;
         }
-        if gained {
-            self.clock += 1;
-            self.gained_at[branch] = self.clock;
-        }
-        while branch > 1 {
-            branch /= 2;
-            let mut changed = gained;
-            for resource in 0..width {
-                let most = self.free(2 * branch, resource).max(self.free(2 * branch + 1, resource));
-                changed |= std::mem::replace(&mut self.most_free[branch * width + resource], most) != most;
-            }
-            if !changed {
-                break;
-            }
-            if gained {
-                self.gained_at[branch] = self.clock;
-            }
+        at = self.leaves() + place;
+        while gained && at > 0 {
+            self.branches[at].gained_at = self.clock;
+            at /= 2;
         }
     }
 
@@ -72,33 +65,29 @@ impl RoomIndex {
         memo: &mut Memo,
         mut allows: impl FnMut(usize) -> bool,
     ) -> Option<usize> {
-        let found = self.search(1, self.leaves, need, memo, &mut allows);
-        match found {
-            Some(place) => (memo.first, memo.first_at) = (place, self.clock),
-            None => memo.none_at = self.clock,
+        let leaves = self.leaves();
+        // With no gain since the last search, this one goes on from where that stopped.
+        let goes_on = memo.first_at == self.clock && memo.none_at < self.clock;
+        let (mut at, mut height) =
+            if goes_on { (leaves + memo.first, 0) } else { (1, leaves.trailing_zeros()) };
+        loop {
+            let (branch, end) = (&self.branches[at], ((at + 1) << height) - leaves);
+            let tried_at = if end <= memo.first { memo.first_at.max(memo.none_at) } else { memo.none_at };
+            if branch.gained_at > tried_at && need.fits_in(&branch.most_free) {
+                if height > 0 {
+                    (at, height) = (2 * at, height - 1);
+                    continue;
+                } else if allows(at - leaves) {
+                    (memo.first, memo.first_at) = (at - leaves, self.clock);
+                    return Some(at - leaves);
+                }
+            }
+            if end == leaves {
+                memo.none_at = self.clock;
+                return None;
+            }
+            let climb = at.trailing_ones();
+            (at, height) = ((at >> climb) + 1, height + climb);
         }
-        found
-    }
-
-    fn search(
-        &self,
-        branch: usize,
-        span: usize,
-        need: &Vector,
-        memo: &Memo,
-        allows: &mut impl FnMut(usize) -> bool,
-    ) -> Option<usize> {
-        let start = branch * span - self.leaves;
-        let tried_at =
-            if start + span <= memo.first { memo.first_at.max(memo.none_at) } else { memo.none_at };
-        if self.gained_at[branch] <= tried_at || need.iter().any(|(r, amount)| amount > self.free(branch, r))
-        {
-            return None;
-        }
-        if span == 1 {
-            return allows(start).then_some(start);
-        }
-        self.search(2 * branch, span / 2, need, memo, allows)
-            .or_else(|| self.search(2 * branch + 1, span / 2, need, memo, allows))
     }
 }

@@ -169,7 +169,7 @@ impl Scheduler {
 
     /// Brings everything that is derived up to date: placement, demand, quotas, order.
     pub(crate) fn settle(&mut self) {
-        if self.nodes.settle(self.catalog.len()) {
+        if self.nodes.settle() {
             self.tree.set_capacity(self.nodes.live_capacity());
             for id in self.shapes.ids() {
                 let shape = &mut self.shapes[id];

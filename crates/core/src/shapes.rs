@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::collections::BTreeSet;
 use std::hash::Hash;
-use std::ops::{Index, IndexMut};
+use std::ops::{BitOrAssign, Index, IndexMut};
 
 use rustc_hash::FxHashMap;
 use slab::Slab;
@@ -15,6 +15,33 @@ use crate::vector::Vector;
 use crate::{Ask, Labels, NodeId, Time};
 
 pub type ShapeId = usize;
+
+/// A set of shapes in a fixed number of bits. Where there are more shapes than bits, several share one.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ShapeSet(u128);
+
+impl ShapeSet {
+    const BITS: usize = u128::BITS as usize;
+
+    pub fn of(id: ShapeId) -> Self {
+        Self(1 << (id % Self::BITS))
+    }
+
+    /// The ids below `bound` that share a bit with this one.
+    pub fn alike(id: ShapeId, bound: usize) -> impl Iterator<Item = ShapeId> {
+        (id % Self::BITS..bound).step_by(Self::BITS)
+    }
+
+    pub fn covers(self, other: Self) -> bool {
+        other.0 & !self.0 == 0
+    }
+}
+
+impl BitOrAssign for ShapeSet {
+    fn bitor_assign(&mut self, other: Self) {
+        self.0 |= other.0;
+    }
+}
 
 /// Where a request may run.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

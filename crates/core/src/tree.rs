@@ -1,13 +1,14 @@
 //! The tree of shares. Below each group stand its subgroups and one share for the jobs submitted to the
 //! group itself, and below that one share for each user.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use rustc_hash::FxHashMap;
 
 use crate::fill::Basin;
 use crate::order::Rank;
 use crate::queue::Arrivals;
+use crate::shapes::ShapeSet;
 use crate::usage::{RunTimes, Usage};
 use crate::vector::{Catalog, Resource, Vector};
 use crate::{GroupStatus, MAX_AMOUNT, Policy, Rules, Time, UNIT_WEIGHT, parent_name};
@@ -23,55 +24,61 @@ pub enum Kind {
     User,
 }
 
+/// The fields are in the order of how often a grant touches them, as its cost is mostly that of missing the cache.
 #[derive(Debug, Default)]
+#[repr(C, align(64))]
 pub struct Share {
-    pub kind: Kind,
-    pub name: String,
     pub parent: ShareId,
-    pub children: Vec<ShareId>,
-    /// As configured, and as past use has scaled it.
-    pub stated_weight: u64,
-    pub weight: u64,
-    pub min: Vector,
-    pub max: Vec<(Resource, u64)>,
-    pub max_running: Option<u64>,
-    pub max_running_per_user: Option<u64>,
-
-    pub demand: Vector<u128>,
-    pub quota: Vector,
-    pub exact_quota: Vector<f64>,
+    pub kind: Kind,
+    pub has_siblings: bool,
+    pub must_rank: bool,
+    pub must_sort: bool,
+    pub is_demanding: bool,
+    pub must_divide: bool,
     /// With the room that it has claimed, and with its victims that are still stopping.
     pub held: Vector,
     pub running: u64,
+    pub usage: Usage,
+    pub max_running: Option<u64>,
+    pub max: Vec<(Resource, u64)>,
+
+    /// The shapes of the waiting work below it, and perhaps of some that waits no more.
+    pub waiting_shapes: ShapeSet,
+    /// The children with waiting work, whoever is next first.
+    pub line: Vec<(Rank, ShareId)>,
+    /// The last pass in which nothing below this share could start.
+    pub blocked_in: u64,
+    /// A pass, and how many at the front of the line are blocked in it.
+    pub blocked_front: (u64, usize),
+
+    /// Where this share stands in its parent's line.
+    pub rank: Option<Rank>,
+    /// For each resource, how many classes of waiting work below this share need it.
+    pub asks: Vector,
+    pub exact_quota: Vector<f64>,
+    pub min: Vector,
+    pub quota: Vector,
+    pub demand: Vector<u128>,
+
+    pub name: String,
+    pub children: Vec<ShareId>,
+    /// The children that have demand, or had it when quotas were last divided.
+    pub demanding: Vec<ShareId>,
+    /// As configured, and as past use has scaled it.
+    pub stated_weight: u64,
+    pub weight: u64,
+    pub max_running_per_user: Option<u64>,
     pub claimed: Vector,
     pub stopping: Vector,
     /// What is kept available for it, what its firm work holds, and the sum of its children's commitments.
     pub guard: Vector,
     pub firm: Vector,
     pub committed: Vector<u128>,
-    /// The children that have demand, or had it when quotas were last divided.
-    pub demanding: Vec<ShareId>,
-    pub is_demanding: bool,
-    pub must_divide: bool,
-
-    /// For each resource, how many classes of waiting work below this share need it.
-    pub asks: Vector,
-    pub usage: Usage,
     pub run_times: RunTimes,
     pub arrivals: Arrivals,
     /// When a job of its own that is larger than its quota last started in held room, and last did in a turn.
     pub last_large_start: Option<Time>,
     pub last_turn: Option<Time>,
-    /// The children with waiting work, whoever is next first.
-    pub line: Vec<(Rank, ShareId)>,
-    /// Where this share stands in its parent's line.
-    pub rank: Option<Rank>,
-    pub must_rank: bool,
-    pub must_sort: bool,
-    /// The last pass in which nothing below this share could start.
-    pub blocked_in: u64,
-    /// A pass, and how many at the front of the line are blocked in it.
-    pub blocked_front: (u64, usize),
 }
 
 impl Share {
@@ -100,7 +107,9 @@ pub struct Tree {
     /// What all known nodes offer: the measure of use.
     pub whole: Vector,
     pub must_guard: bool,
-    pub use_changed: BTreeSet<ShareId>,
+    /// With none, no commitments are kept.
+    pub has_guards: bool,
+    pub use_changed: Vec<ShareId>,
     pub to_divide: Vec<ShareId>,
     pub to_rank: Vec<ShareId>,
     pub to_sort: Vec<ShareId>,
@@ -117,7 +126,8 @@ impl Tree {
             policy: Policy::default(),
             whole: Vector::default(),
             must_guard: true,
-            use_changed: BTreeSet::new(),
+            use_changed: Vec::new(),
+            has_guards: false,
             to_divide: Vec::new(),
             to_rank: Vec::new(),
             to_sort: Vec::new(),
@@ -242,6 +252,9 @@ impl Tree {
             ..Share::default()
         });
         self.shares[parent].children.push(id);
+        if let [first, .., _] = self.shares[parent].children[..] {
+            (self.shares[first].has_siblings, self.shares[id].has_siblings) = (true, true);
+        }
         self.inherit_user_limit(id);
         self.mark_line(parent);
         id

@@ -17,18 +17,18 @@ const RUN_TIMES_KEPT: usize = 16;
 pub struct Usage {
     seconds: f64,
     at: Time,
-    /// The fraction of the cluster held since `at`.
-    rate: f64,
+    is_changed: bool,
 }
 
 impl Usage {
-    fn value(&self, now: Time, half_life: Time) -> f64 {
+    /// `rate` is the fraction of the cluster that has been held since `at`.
+    fn value(&self, now: Time, half_life: Time, rate: impl FnOnce() -> f64) -> f64 {
         if now <= self.at {
             return self.seconds;
         }
         let mean_life = half_life as f64 / SECOND as f64 / LN_2;
         let faded = -(-((now - self.at) as f64) / SECOND as f64 / mean_life).exp_m1();
-        self.seconds * (1.0 - faded) + self.rate * mean_life * faded
+        self.seconds * (1.0 - faded) + rate() * mean_life * faded
     }
 }
 
@@ -52,32 +52,35 @@ pub struct PastUse {
 
 impl Tree {
     pub fn recent_use(&self, now: Time, share: &Share) -> f64 {
-        share.usage.value(now, self.policy.half_life)
+        share.usage.value(now, self.policy.half_life, || share.held.dominant_share(&self.whole))
     }
 
-    /// Brings a share's use up to now, adds `extra` seconds, and goes on at the rate of what it holds.
+    /// Brings a share's use up to now, as must be done before what it holds changes, and adds `extra` seconds.
     pub fn account_use(&mut self, now: Time, id: ShareId, extra: f64) {
+        let seconds = self.recent_use(now, &self.shares[id]) + extra;
         let share = &mut self.shares[id];
-        let seconds = share.usage.value(now, self.policy.half_life) + extra;
-        share.usage = Usage { seconds, at: now, rate: share.held.dominant_share(&self.whole) };
-        self.use_changed.insert(id);
-        self.mark_rank(id);
+        if !std::mem::replace(&mut share.usage, Usage { seconds, at: now, is_changed: true }).is_changed {
+            self.use_changed.push(id);
+        }
+        if share.has_siblings {
+            self.mark_rank(id);
+        }
     }
 
     pub fn take_changed_use(&mut self) -> Vec<PastUse> {
+        let changed = std::mem::take(&mut self.use_changed);
         let past = |id: ShareId| {
+            self.shares[id].usage.is_changed = false;
             let share = &self.shares[id];
             let of = match share.kind {
                 Kind::Group => UseOf::Group,
                 Kind::Own => UseOf::OwnJobs,
                 Kind::User => UseOf::User(share.name.clone()),
             };
-            let Usage { seconds, at, rate } = share.usage;
+            let (Usage { seconds, at, .. }, rate) = (share.usage, share.held.dominant_share(&self.whole));
             PastUse { group: self.group_name(id), of, seconds, at, rate }
         };
-        let changed = self.use_changed.iter().copied().map(past).collect();
-        self.use_changed.clear();
-        changed
+        changed.into_iter().map(past).collect()
     }
 
     pub fn restore_use(&mut self, now: Time, PastUse { group, of, seconds, at, rate }: PastUse) {
@@ -86,9 +89,9 @@ impl Tree {
             UseOf::OwnJobs => self.own(&group),
             UseOf::User(user) => self.user(&group, &user),
         };
-        self.shares[id].usage = Usage { seconds, at, rate };
-        self.account_use(now, id, 0.0);
-        self.use_changed.remove(&id);
+        let seconds = Usage { seconds, at, is_changed: false }.value(now, self.policy.half_life, || rate);
+        self.shares[id].usage = Usage { seconds, at: now, ..self.shares[id].usage };
+        self.mark_rank(id);
     }
 
     /// Halves a group's weight each time that its part of its siblings' use grows by its part of their weight.

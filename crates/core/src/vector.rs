@@ -2,51 +2,95 @@
 
 use std::ops::{AddAssign, SubAssign};
 
-use smallvec::SmallVec;
-
 use crate::{Amounts, MAX_RESOURCE_NAMES};
 
 /// A place in a [`Vector`].
 pub type Resource = usize;
 
+/// Few clusters have more resources than this, and arithmetic on a fixed number needs no loop or allocation.
+const USUAL: usize = 4;
+
 /// One value for each resource. Those past the end are zero, so new resources need no resizing.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Vector<T = u64>(SmallVec<[T; 4]>);
+pub struct Vector<T = u64> {
+    usual: [T; USUAL],
+    #[expect(clippy::box_collection, reason = "it is nearly always absent, and so takes one word")]
+    further: Option<Box<Vec<T>>>,
+}
 
 impl<T: Copy + Default + PartialEq> Vector<T> {
+    fn further(&self) -> &[T] {
+        self.further.as_deref().map_or(&[], Vec::as_slice)
+    }
+
     pub fn get(&self, resource: Resource) -> T {
-        self.0.get(resource).copied().unwrap_or_default()
+        self.usual.get(resource).or_else(|| self.further().get(resource - USUAL)).copied().unwrap_or_default()
     }
 
     pub fn at(&mut self, resource: Resource) -> &mut T {
-        if resource >= self.0.len() {
-            self.0.resize(resource + 1, T::default());
+        #[cold]
+        fn grown<T: Copy + Default>(further: &mut Vec<T>, place: usize) -> &mut T {
+            further.resize(further.len().max(place + 1), T::default());
+            &mut further[place]
         }
-        &mut self.0[resource]
+        match self.usual.get_mut(resource) {
+            Some(value) => value,
+            None => grown(self.further.get_or_insert_default(), resource - USUAL),
+        }
     }
 
     /// The resources that are not zero.
     pub fn iter(&self) -> impl Iterator<Item = (Resource, T)> + Clone + '_ {
-        self.0.iter().copied().enumerate().filter(|&(_, value)| value != T::default())
+        (0..USUAL + self.further().len())
+            .map(|r| (r, self.get(r)))
+            .filter(|&(_, value)| value != T::default())
     }
 
     pub fn is_zero(&self) -> bool {
-        self.iter().next().is_none()
+        self.all(self, |own, _| own == T::default())
     }
 
     /// Equality that ignores trailing zeros.
     pub fn same(&self, other: &Self) -> bool {
         self.iter().eq(other.iter())
     }
+
+    /// Whether each of its values stands in a relation to the other's. The relation must hold for a value of zero.
+    #[inline(always)]
+    fn all(&self, other: &Self, holds: impl Fn(T, T) -> bool) -> bool {
+        (0..USUAL).fold(true, |all, r| all & holds(self.usual[r], other.usual[r]))
+            && (self.further.is_none() || self.all_further(other, holds))
+    }
+
+    #[cold]
+    fn all_further(&self, other: &Self, holds: impl Fn(T, T) -> bool) -> bool {
+        (USUAL..).zip(self.further()).all(|(r, &own)| holds(own, other.get(r)))
+    }
+
+    /// Combines each value with the other's. Two zeros must give zero.
+    #[inline(always)]
+    fn combined(&self, other: &Self, with: impl Fn(T, T) -> T) -> Self {
+        let usual = std::array::from_fn(|r| with(self.usual[r], other.usual[r]));
+        let has_further = self.further.is_some() || other.further.is_some();
+        Self { usual, further: has_further.then(|| self.further_combined(other, with).into()) }
+    }
+
+    #[cold]
+    fn further_combined(&self, other: &Self, with: impl Fn(T, T) -> T) -> Vec<T> {
+        let places = USUAL..USUAL + self.further().len().max(other.further().len());
+        places.map(|r| with(self.get(r), other.get(r))).collect()
+    }
 }
 
 impl Vector {
+    #[inline]
     pub fn fits_in(&self, room: &Self) -> bool {
-        self.iter().all(|(resource, amount)| amount <= room.get(resource))
+        self.all(room, |amount, room| amount <= room)
     }
 
+    #[inline]
     pub fn overlaps(&self, other: &Self) -> bool {
-        self.iter().any(|(resource, _)| other.get(resource) > 0)
+        !self.all(other, |own, other| own == 0 || other == 0)
     }
 
     /// How many of `self` fit in `room`.
@@ -55,30 +99,38 @@ impl Vector {
     }
 
     /// Adds or takes away a multiple of `other`.
+    #[inline]
     pub fn shift(&mut self, other: &Self, count: i64) {
-        for (resource, amount) in other.iter() {
-            let own = self.at(resource);
-            *own = own.strict_add_signed(amount as i64 * count);
-        }
+        *self = self.combined(other, |own, amount| own.strict_add_signed(amount as i64 * count));
     }
 
+    #[inline]
     pub fn times(&self, count: u64) -> Self {
-        Self(self.0.iter().map(|amount| amount.saturating_mul(count)).collect())
+        self.combined(self, |amount, _| amount.saturating_mul(count))
     }
 
+    #[inline]
     pub fn plus(mut self, other: &Self) -> Self {
         self += other;
         self
     }
 
     /// The lesser of each resource.
+    #[inline]
     pub fn capped(&self, cap: &Self) -> Self {
-        Self(self.0.iter().enumerate().map(|(resource, &amount)| amount.min(cap.get(resource))).collect())
+        self.combined(cap, u64::min)
+    }
+
+    /// The greater of each resource.
+    #[inline]
+    pub fn raised_to(&self, floor: &Self) -> Self {
+        self.combined(floor, u64::max)
     }
 
     /// The subtraction that stops at zero.
+    #[inline]
     pub fn less(&self, other: &Self) -> Self {
-        Self(self.0.iter().enumerate().map(|(r, amount)| amount.saturating_sub(other.get(r))).collect())
+        self.combined(other, u64::saturating_sub)
     }
 
     /// The largest fraction of `whole` that `self` has of any one resource.
@@ -100,13 +152,13 @@ impl<T: Copy + Default + PartialEq> FromIterator<(Resource, T)> for Vector<T> {
 
 impl AddAssign<&Self> for Vector {
     fn add_assign(&mut self, other: &Self) {
-        other.iter().for_each(|(resource, amount)| *self.at(resource) += amount);
+        *self = self.combined(other, |own, amount| own + amount);
     }
 }
 
 impl SubAssign<&Self> for Vector {
     fn sub_assign(&mut self, other: &Self) {
-        other.iter().for_each(|(resource, amount)| *self.at(resource) -= amount);
+        *self = self.combined(other, |own, amount| own - amount);
     }
 }
 
