@@ -8,11 +8,13 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from hyperqueue import Client, Job
+
+from clusters import memory_mib, seconds
 
 # A worker forks for every task, so its host loads only the native module and stays small. The API adds a
 # worker only to a server of the same process, so the host starts an idle one and then points at the real one.
@@ -33,7 +35,7 @@ posix._exit(0)
 
 
 @contextmanager
-def host(own: Path, server: Path, cpus: int) -> Iterator[None]:
+def host(own: Path, server: Path, cpus: int) -> Iterator[int]:
     package = Path(inspect.getfile(Client)).parent
     command = [sys.executable, "-I", "-S", "-c", HOST, *map(str, (package, own, server, cpus))]
     with subprocess.Popen(
@@ -41,10 +43,10 @@ def host(own: Path, server: Path, cpus: int) -> Iterator[None]:
     ) as child:
         if child.stdout is None or b"ready\n" not in child.stdout:
             raise RuntimeError("HyperQueue did not start")
-        yield
+        yield child.pid
 
 
-def wait(client: Client, job_id: int) -> None:
+def wait(client: Client, job_id: int, poll_seconds: float) -> None:
     """The API's own wait sleeps 1 s between polls, so this leaves it after each one."""
 
     def check(jobs: dict[int, dict[str, int]]) -> None:
@@ -56,22 +58,46 @@ def wait(client: Client, job_id: int) -> None:
             if client.connection.wait_for_jobs([job_id], check):
                 raise RuntimeError("a task failed")
             return
-        time.sleep(0.02)
+        time.sleep(poll_seconds)
 
 
-def seconds_to_run(command: list[str], tasks: int, cpus: int, keep_output: bool, workers: int) -> float:
+@contextmanager
+def started(cpus: int, workers: int = 1) -> Iterator[tuple[Client, Path, int]]:
+    """With its folder, and the pid of its server."""
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="hq-bench-")))
         server = folder / "server"
-        stack.enter_context(host(server, server, 0))
+        pid = stack.enter_context(host(server, server, 0))
         for number in range(workers):
             stack.enter_context(host(folder / f"worker{number}", server, cpus // workers))
-        client = Client(server)
-        job = Job(default_workdir=folder)
-        for _ in range(tasks):
-            job.program(command, **({} if keep_output else {"stdout": None, "stderr": None}))
-        # Describing the job is Python's work and not HyperQueue's, so it stays off the clock.
-        description = job._build(client)
-        start = time.perf_counter()
-        wait(client, client.connection.submit_job(description))
-        return time.perf_counter() - start
+        yield Client(server), folder, pid
+
+
+def describe(client: Client, folder: Path, commands: Iterable[list[str]], keep_output: bool = False) -> object:
+    """This is Python's work and not HyperQueue's, so it stays off the clock."""
+    job = Job(default_workdir=folder)
+    for command in commands:
+        job.program(command, **({} if keep_output else {"stdout": None, "stderr": None}))
+    return job._build(client)
+
+
+def seconds_to_run(command: list[str], tasks: int, cpus: int, keep_output: bool, workers: int) -> float:
+    with started(cpus, workers) as (client, folder, _):
+        job = describe(client, folder, [command] * tasks, keep_output)
+        return seconds(lambda: wait(client, client.connection.submit_job(job), 0.02))
+
+
+@contextmanager
+def one_task() -> Iterator[Callable[[], object]]:
+    with started(2) as (client, folder, _):
+        job = describe(client, folder, [["/bin/true"]])
+        yield lambda: wait(client, client.connection.submit_job(job), 0.0002)
+
+
+def hold(commands: list[list[str]]) -> tuple[float, float]:
+    """The seconds that submitting takes, and the server's MiB once it has the tasks. It has no worker."""
+    with started(0, workers=0) as (client, folder, pid):
+        job = describe(client, folder, commands)
+        took = seconds(lambda: client.connection.submit_job(job))
+        time.sleep(1)
+        return took, memory_mib(pid)

@@ -32,6 +32,7 @@ use crate::cgroups::Cgroup;
 use crate::folder::Folder;
 use crate::gpus::Gpus;
 use crate::lease::Lease;
+pub use crate::session::dial;
 
 /// What stays the same from one connection to the next.
 #[derive(Debug)]
@@ -94,8 +95,7 @@ impl Agent {
                         if last_cause.as_ref() != Some(&cause) {
                             tracing::warn!("lost the manager: {}", last_cause.insert(cause));
                         }
-                        // Jitter keeps a large cluster from coming back all at once.
-                        tokio::time::sleep(Duration::from_millis(fastrand::u64(200..1000))).await;
+                        tokio::time::sleep(pause_before_dialling()).await;
                     }
                     match session::dial(manager).await {
                         Err(session::End::Broken(cause)) => broken = Some(cause),
@@ -117,6 +117,11 @@ impl Agent {
             }
         }
     }
+}
+
+/// Jitter keeps a large cluster from coming back all at once.
+pub fn pause_before_dialling() -> Duration {
+    Duration::from_millis(fastrand::u64(200..1000))
 }
 
 /// Lets this process open as many files as it may, and returns the limit that it had.

@@ -60,7 +60,8 @@ pub struct Program {
     pub user: String,
     pub command: Vec<OsText>,
     pub folder: OsText,
-    pub environment: Vec<OsText>,
+    /// Each entry is followed by a NUL.
+    pub environment: Bytes,
     pub umask: Option<u32>,
     pub output: Output,
     pub many_tasks: bool,

@@ -129,8 +129,11 @@ impl Scheduler {
 
     /// The grant has begun another task, so its time limit starts again.
     pub(crate) fn restart_clock(&mut self, id: GrantId) {
-        let now = self.now;
-        self.amend(id, |grant| grant.since = now);
+        let (now, grant) = (self.now, self.grants.get_mut(&id).expect("the grant exists"));
+        match self.classes[grant.class].terms.time_limit {
+            Some(_) => self.amend(id, |grant| grant.since = now),
+            None => grant.since = now,
+        }
     }
 
     fn amend(&mut self, id: GrantId, change: impl FnOnce(&mut Grant)) {

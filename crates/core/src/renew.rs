@@ -1,20 +1,26 @@
 //! Whether a grant may be used again: would R3 give its room back to the same request if it were returned?
 //! In doubt the answer is no, which costs a round trip and no fairness, as the next pass then decides.
 
+use rustc_hash::FxHashMap;
+
 use crate::admit::Blocked;
 use crate::grants::{Grant, Standing};
 use crate::queue::{Class, ClassId};
 use crate::tree::{Kind, ShareId};
 use crate::vector::Vector;
-use crate::{GrantId, Role, SECOND, Scheduler};
+use crate::{Effect, Effects, GrantId, Role, SECOND, Scheduler};
 
 /// How many waiting classes to look at before giving up.
 const MAX_RIVALS: usize = 32;
+
+/// What each share is giving up.
+type Refused = FxHashMap<ShareId, Vector>;
 
 struct Contest<'a> {
     scheduler: &'a Scheduler,
     grant: &'a Grant,
     room: &'a Vector,
+    refused: &'a Refused,
     rivals_seen: usize,
 }
 
@@ -26,7 +32,25 @@ impl Scheduler {
             && self.nodes.list[grant.node as usize].used.fits_in(&self.nodes.kind(grant.node).capacity)
     }
 
-    pub(crate) fn may_keep(&self, id: GrantId) -> bool {
+    /// A group that has had some refused is judged by what it will hold without those. Otherwise one rival that is
+    /// a grant short would cost every other group all of its renewals.
+    pub(crate) fn renew(&mut self, grants: Vec<GrantId>, out: &mut Effects) {
+        self.settle();
+        let mut refused = Refused::default();
+        for id in grants {
+            if self.may_keep(id, &refused) {
+                self.restart_clock(id);
+                continue;
+            }
+            let &Grant { request, class, .. } = &self.grants[&id];
+            for share in self.tree.path(self.classes[class].user) {
+                *refused.entry(share).or_default() += &self.shapes[self.classes[class].shape].resources;
+            }
+            out.list.push(Effect::Recalled { grant: id, request });
+        }
+    }
+
+    fn may_keep(&self, id: GrantId, refused: &Refused) -> bool {
         let grant = &self.grants[&id];
         let request = &self.requests[&grant.request];
         let class = &self.classes[request.class];
@@ -45,7 +69,7 @@ impl Scheduler {
         if is_wanted || !self.still_suits(grant) || self.is_over_a_bound(class) {
             return false;
         }
-        let mut contest = Contest { scheduler: self, grant, room: &shape.resources, rivals_seen: 0 };
+        let mut contest = Contest { scheduler: self, grant, room: &shape.resources, refused, rivals_seen: 0 };
         let turn = request.turn;
         let mut earlier = self.lanes[class.user].iter().take_while(|&&(other, ..)| other < turn);
         !earlier.any(|&(_, rival, _)| contest.could_use_room(rival))
@@ -63,7 +87,8 @@ impl Contest<'_> {
         }
         let mut asks = share.asks.clone();
         asks += self.room;
-        let rank = tree.rank_with(self.scheduler.now, id, &share.held.less(self.room), &asks);
+        let without = self.refused.get(&id).cloned().unwrap_or_default().plus(self.room);
+        let rank = tree.rank_with(self.scheduler.now, id, &share.held.less(&without), &asks);
         let mut ahead = line.iter().take_while(|&&other| other < (rank, id));
         ahead.any(|&(_, other)| other != id && self.wants_room(other))
     }

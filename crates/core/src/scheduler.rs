@@ -114,14 +114,7 @@ impl Scheduler {
             }
             Input::Close(request) => self.close(request),
             Input::Return(grant) => self.remove_grant(grant),
-            Input::Renew(grant) => {
-                self.settle();
-                if self.may_keep(grant) {
-                    self.restart_clock(grant);
-                } else {
-                    out.list.push(Effect::Recalled { grant, request: self.grants[&grant].request });
-                }
-            }
+            Input::Renew(grants) => self.renew(grants, out),
             Input::Leaving { grant, leaving } => _ = self.lasting.leaving.insert(grant, leaving),
             Input::Manage { request, from, force } => self.manage(request, from, force)?,
             Input::Adopt { grant, request, node, since, safe_until, evicted } => {

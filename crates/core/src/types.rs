@@ -83,8 +83,9 @@ pub enum Input {
     Close(RequestId),
     /// Safe to repeat.
     Return(GrantId),
-    /// Asks to use a grant for more work. It is recalled if the room is now someone else's turn.
-    Renew(GrantId),
+    /// Asks to use grants for more work. Each is recalled if its room is now someone else's turn. Asking for all that
+    /// are due at once, and before returning any, keeps most.
+    Renew(Vec<GrantId>),
     /// Says that a lasting grant is on its way back, or after all is not.
     Leaving {
         grant: GrantId,

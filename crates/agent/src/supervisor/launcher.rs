@@ -76,8 +76,12 @@ fn c_string(bytes: impl Into<Vec<u8>>) -> CString {
     CString::new(bytes).unwrap_or_default()
 }
 
-fn is_one_of(names: &[String], entry: &OsText) -> bool {
-    names.iter().any(|name| entry.variable() == name.as_bytes())
+fn entries(block: &[u8]) -> impl Iterator<Item = &[u8]> {
+    block.split(|&byte| byte == 0).filter(|entry| !entry.is_empty())
+}
+
+fn is_one_of(names: &[String], entry: &[u8]) -> bool {
+    names.iter().any(|name| entry.strip_prefix(name.as_bytes()).is_some_and(|rest| rest.starts_with(b"=")))
 }
 
 /// torch.distributed reads the plain names, and torchrun its options from those with `PET_`. To both, each
@@ -114,11 +118,8 @@ impl Launcher {
             .map(String::from)
             .collect();
 
-        let inherited = program
-            .environment
-            .iter()
-            .filter(|entry| !is_one_of(&reserved, entry))
-            .map(|entry| c_string(&*entry.0));
+        let inherited =
+            entries(&program.environment).filter(|entry| !is_one_of(&reserved, entry)).map(c_string);
         umask(Mode::from_bits_truncate(program.umask.unwrap_or(0o022)));
         let environment =
             inherited.chain(added.iter().map(|(name, value)| c_string(format!("{name}={value}")))).collect();
@@ -214,7 +215,7 @@ impl Launcher {
             .iter()
             .filter(|_| self.program.gang.is_some())
             .map(|name| format!("{name}={}", spec.index));
-        let extra: Vec<_> = extra.iter().filter(|entry| !is_one_of(&self.reserved, entry)).collect();
+        let extra: Vec<_> = extra.iter().filter(|entry| !is_one_of(&self.reserved, &entry.0)).collect();
         let own = numbers.into_iter().chain(line).chain(ranks).map(c_string);
         let own: Vec<_> = own.chain(extra.iter().map(|entry| c_string(&*entry.0))).collect();
         let replaced: HashSet<_> = extra.iter().map(|entry| entry.variable()).collect();
@@ -265,8 +266,7 @@ impl Launcher {
         if name.contains(&b'/') {
             return Some(OsStr::from_bytes(name).into());
         }
-        let search_in = |entries: &[OsText]| {
-            let search = entries.iter().find_map(|entry| entry.0.strip_prefix(b"PATH="));
+        let search_in = |search: Option<&[u8]>| {
             let search = OsStr::from_bytes(search.unwrap_or(DEFAULT_PATH));
             // The search itself goes by the real user, which is root.
             let mut found =
@@ -274,10 +274,11 @@ impl Launcher {
                     .ok()?;
             found.find(|path| nix::unistd::eaccess(path, nix::unistd::AccessFlags::X_OK).is_ok())
         };
-        if extra.iter().any(|entry| entry.variable() == b"PATH") {
-            return search_in(extra);
+        if let own @ Some(_) = extra.iter().find_map(|entry| entry.0.strip_prefix(b"PATH=")) {
+            return search_in(own);
         } else if self.found.as_ref().is_none_or(|(known, _)| known != name) {
-            self.found = search_in(&self.program.environment).map(|path| (name.to_vec(), path));
+            let search = entries(&self.program.environment).find_map(|entry| entry.strip_prefix(b"PATH="));
+            self.found = search_in(search).map(|path| (name.to_vec(), path));
         }
         self.found.as_ref().map(|(_, path)| path.clone())
     }

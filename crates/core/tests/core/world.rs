@@ -145,7 +145,7 @@ impl World {
             let task = self.tasks.remove(&grant).unwrap();
             let Job { ask: Ask { gang, .. }, mut waiting, runs } = self.jobs[&task.request];
             if gang.is_none() && waiting > 0 && !task.evicted && self.rng.bool() {
-                self.step(Input::Renew(grant));
+                self.step(Input::Renew(vec![grant]));
                 if self.effects.list.pop().is_none() {
                     self.tasks.insert(grant, Task { ends: self.now + runs, ..task });
                     self.want(task.request, waiting - 1);

@@ -9,7 +9,7 @@ use weir_api::{Action, Error, JobId, Reason};
 
 use super::Batch;
 use super::job::Job;
-use crate::broker::Broker;
+use crate::broker::{Broker, Grant};
 use crate::store::Store;
 
 /// How much work is sent ahead. It bounds how late a newcomer's share can be.
@@ -17,6 +17,17 @@ const HORIZON: Micros = 25_000;
 const MAX_AHEAD: u32 = 64;
 /// A grant's journal on the node grows until the grant is returned.
 const MAX_LAUNCHES_IN_A_GRANT: Launch = 8192;
+
+/// Whether a grant whose tasks have changed may have more.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Appetite {
+    #[default]
+    None,
+    /// It has just been granted.
+    Fresh,
+    /// A task has ended in it.
+    IfRenewed,
+}
 
 /// How long a job's recent tasks took.
 #[derive(Clone, Copy, Debug, Default)]
@@ -33,22 +44,32 @@ impl Pace {
 }
 
 impl Batch {
-    /// Gives a grant more tasks, or gives it back.
-    pub(super) fn feed(&mut self, id: GrantId, finished_one: bool, broker: &mut Broker, store: &Store) {
-        let grant = broker.grant(id);
-        let (job_id, in_hand) = (grant.row.part.job, grant.row.tasks.len() as u32);
-        let job = &self.jobs[&job_id];
-        let has_work = job.ready() > 0 || in_hand > 1;
-        if finished_one && has_work && grant.row.launches < MAX_LAUNCHES_IN_A_GRANT && broker.renew(id) {
-            // Near the end, what is left is shared out, so that no grant idles while another has a queue.
-            let ahead = job.pace.ahead().min(job.ready() / job.grants.len() as u32);
-            self.launch(job_id, id, (1 + ahead).saturating_sub(in_hand).min(job.ready()), broker, store);
+    /// Gives more tasks to the grants that have earned them, and gives back those that are left with none.
+    pub(super) fn feed(&mut self, broker: &mut Broker, store: &Store) {
+        let mut due: Vec<_> = self.to_feed.drain().collect();
+        due.sort_unstable_by_key(|&(id, _)| id);
+        for (id, appetite) in &mut due {
+            let row = &broker.grant(*id).row;
+            let has_work = self.jobs[&row.part.job].ready() > 0 || row.tasks.len() > 1;
+            if !has_work || row.launches >= MAX_LAUNCHES_IN_A_GRANT {
+                *appetite = Appetite::None;
+            }
         }
-        if broker.grant(id).row.tasks.is_empty() {
-            broker.give_back(id);
-            self.jobs.get_mut(&job_id).expect("the job had a grant").grants.remove(&id);
+        broker.renew(due.iter().filter(|due| due.1 == Appetite::IfRenewed).map(|&(id, _)| id).collect());
+        for (id, appetite) in due {
+            let Grant { row, recalled, .. } = broker.grant(id);
+            let (job_id, in_hand, job) = (row.part.job, row.tasks.len() as u32, &self.jobs[&row.part.job]);
+            if appetite != Appetite::None && !recalled {
+                // Near the end, what is left is shared out, so that no grant idles while another has a queue.
+                let ahead = job.pace.ahead().min(job.ready() / job.grants.len() as u32);
+                self.launch(job_id, id, (1 + ahead).saturating_sub(in_hand).min(job.ready()), broker, store);
+            }
+            if broker.grant(id).row.tasks.is_empty() {
+                broker.give_back(id);
+                self.jobs.get_mut(&job_id).expect("the job had a grant").grants.remove(&id);
+            }
+            self.touch(job_id);
         }
-        self.touch(job_id);
     }
 
     /// Starts work in a new grant. A gang's tasks start when the last of its grants has come.
@@ -66,7 +87,9 @@ impl Batch {
 
     fn launch(&mut self, id: JobId, grant: GrantId, count: u32, broker: &mut Broker, store: &Store) {
         let job = self.jobs.get_mut(&id).expect("the job has a grant");
-        if let Err(error) = load(job, id, self.grace, store) {
+        if count == 0 {
+            return;
+        } else if let Err(error) = load(job, id, self.grace, store) {
             return job.stop(Action::Cancel, Reason::new("store", error.to_string()));
         }
         let (Some((facts, work)), Some(program)) = (job.source.clone(), job.program.clone()) else { return };

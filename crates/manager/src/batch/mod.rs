@@ -7,7 +7,6 @@ mod job;
 mod view;
 
 use std::collections::BTreeSet;
-use std::mem::take;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use weir_api::agent::GrantId;
@@ -15,6 +14,7 @@ use weir_api::units::Micros;
 use weir_api::{Action, Error, JobId, State};
 
 pub use self::attachments::Attachments;
+use self::feed::Appetite;
 use self::job::Job;
 use crate::broker::{Audience, Broker, Event, stop_order};
 use crate::intake::NewJob;
@@ -28,8 +28,7 @@ pub struct Batch {
     /// The jobs that have not ended.
     jobs: FxHashMap<JobId, Job>,
     dependents: FxHashMap<JobId, Vec<JobId>>,
-    /// Grants whose tasks have changed. The flag says whether one ended, which earns the grant another.
-    to_feed: FxHashMap<GrantId, bool>,
+    to_feed: FxHashMap<GrantId, Appetite>,
     /// Jobs whose request or state may be out of date.
     to_review: BTreeSet<JobId>,
     /// Jobs that have changed since the last commit, and how those that ended did.
@@ -165,22 +164,21 @@ impl Batch {
         }
         // Whether a grant is renewed depends on what everyone else now wants.
         self.review(broker);
-        for (grant, finished_one) in take(&mut self.to_feed) {
-            self.feed(grant, finished_one, broker, store);
-        }
+        self.feed(broker, store);
         self.review(broker);
     }
 
     fn hear(&mut self, id: JobId, grant: GrantId, event: Event, broker: &mut Broker, store: &Store) {
         self.touch(id);
         let job = self.jobs.get_mut(&id).expect("a job with a grant has not ended");
-        let finished_one = self.to_feed.entry(grant).or_default();
+        let appetite = self.to_feed.entry(grant).or_default();
         let was_broken = job.progress.round.is_broken;
         let stop = stop_order(Action::Cancel, self.grace, None);
         match event {
             Event::Granted => {
                 job.grants.insert(grant);
                 job.wanted -= 1;
+                *appetite = if job.is_gang { Appetite::None } else { Appetite::Fresh };
                 return self.launch_first(id, grant, broker, store);
             }
             Event::Recalled => {}
@@ -189,7 +187,7 @@ impl Batch {
                 broker.order(grant, stop.clone());
             }
             Event::Exited { task, node, exit } => {
-                *finished_one = true;
+                *appetite = Appetite::IfRenewed;
                 let evicted = broker.grant(grant).row.evicted;
                 self.records.push(Record::Attempt(id, job.finish(task, node, exit, evicted)));
             }

@@ -239,12 +239,12 @@ impl Broker {
         self.grants.len()
     }
 
-    /// Whether the grant may take more tasks. Once it may not, it never may again.
-    pub fn renew(&mut self, id: GrantId) -> bool {
-        if !self.grants[&id].recalled {
-            self.step(Input::Renew(id));
+    /// Asks to give grants more tasks. Those that may take none are recalled, and never may again.
+    pub fn renew(&mut self, mut grants: Vec<GrantId>) {
+        grants.retain(|id| !self.grants[id].recalled);
+        if !grants.is_empty() {
+            self.step(Input::Renew(grants));
         }
-        !self.grants[&id].recalled
     }
 
     /// Runs tasks in a grant, one after another. It gives each its launch number.

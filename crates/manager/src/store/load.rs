@@ -108,7 +108,7 @@ impl Store {
             "SELECT facts, digest, entries, lines FROM submissions JOIN environments ON digest = environment
                    WHERE job = ?";
         let read = |row: &Row| {
-            let environment = Environment { digest: row.get(1)?, block: row.get(2)? };
+            let environment = Environment { digest: row.get(1)?, block: row.get::<_, Vec<u8>>(2)?.into() };
             Ok((json(row, 0)?, Work { environment, lines: row.get::<_, Option<String>>(3)?.map(Lines::new) }))
         };
         self.read(|db| db.prepare_cached(sql)?.query_row([job], read))

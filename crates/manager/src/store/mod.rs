@@ -75,7 +75,9 @@ impl Store {
         let connection = Connection::open(path).map_err(fault)?;
         let version = format_version(&connection, path)?;
         // NORMAL could lose an acknowledged commit when the power fails.
-        connection.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL").map_err(fault)?;
+        connection
+            .execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA cache_size = -65536")
+            .map_err(fault)?;
         if version == 0 && mark.read().is_none() {
             let schema = include_str!("schema.sql");
             connection

@@ -67,7 +67,7 @@ impl Record {
                 run(
                     db,
                     "INSERT OR IGNORE INTO environments VALUES (?, ?)",
-                    (environment.digest, &environment.block),
+                    (environment.digest, &environment.block[..]),
                 )?;
                 run(
                     db,

@@ -71,7 +71,7 @@ impl Facts {
             job,
             command: self.command.clone(),
             folder: self.folder.clone(),
-            environment: work.environment.entries(),
+            environment: work.environment.block.clone(),
             umask: self.umask,
             output: self.output.clone(),
             many_tasks,

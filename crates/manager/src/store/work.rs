@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use bytes::Bytes;
 use sha2::{Digest, Sha256};
 use weir_api::text::OsText;
 
@@ -15,21 +16,14 @@ pub struct Work {
 pub struct Environment {
     pub digest: [u8; 32],
     /// Each entry is followed by a NUL.
-    pub block: Vec<u8>,
+    pub block: Bytes,
 }
 
 impl Environment {
     pub fn new(entries: Vec<OsText>) -> Self {
-        let block: Vec<u8> = entries.into_iter().flat_map(|entry| entry.0.into_iter().chain([0])).collect();
+        let block =
+            Bytes::from(entries.iter().flat_map(|entry| [&entry.0[..], &[0]]).collect::<Vec<_>>().concat());
         Self { digest: Sha256::digest(&block).into(), block }
-    }
-
-    pub fn entries(&self) -> Vec<OsText> {
-        self.block
-            .split(|&byte| byte == 0)
-            .filter(|entry| !entry.is_empty())
-            .map(|entry| OsText(entry.into()))
-            .collect()
     }
 }
 

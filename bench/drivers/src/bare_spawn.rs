@@ -1,0 +1,20 @@
+use std::error::Error;
+use std::process::Command;
+use std::time::Instant;
+
+/// Start a command again and again on every core, and do nothing else: the floor under any launch rate
+#[derive(clap::Args)]
+pub struct Options {
+    tasks: usize,
+    program: String,
+}
+
+pub fn run(options: &Options) -> Result<(), Box<dyn Error>> {
+    let (threads, began) = (std::thread::available_parallelism()?.get(), Instant::now());
+    let each = options.tasks / threads;
+    let spawn =
+        || (0..each).for_each(|_| assert!(Command::new(&options.program).status().unwrap().success()));
+    std::thread::scope(|scope| (0..threads).for_each(|_| _ = scope.spawn(spawn)));
+    println!("{}", (each * threads) as f64 / began.elapsed().as_secs_f64());
+    Ok(())
+}

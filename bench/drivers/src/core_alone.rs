@@ -1,0 +1,133 @@
+use std::error::Error;
+use std::time::{Duration, Instant};
+
+use rustc_hash::FxHashMap;
+use weir_core::*;
+
+const GIB: u64 = 1 << 30;
+const TASKS_IN_A_JOB: u64 = 100;
+/// Each with each makes 100 shapes.
+const MILLI_CPUS: [u64; 10] = [500, 1000, 1500, 2000, 3000, 4000, 5000, 6000, 7000, 8000];
+const MEMORY_GIB: [u64; 10] = [1, 2, 3, 4, 6, 8, 12, 16, 20, 24];
+
+/// Keep the scheduler's cluster full and its queue steady while tasks end at random, and count its grants
+#[derive(clap::Args)]
+pub struct Options {
+    #[arg(long)]
+    nodes: u32,
+    #[arg(long)]
+    groups: usize,
+    #[arg(long)]
+    waiting: u64,
+    /// How many tasks end between one tick and the next
+    #[arg(long)]
+    batch: usize,
+    #[arg(long, default_value_t = 3)]
+    seconds: u64,
+    #[arg(long, default_value_t = 1)]
+    seed: u64,
+}
+
+/// Ten to a level: departments, labs and teams.
+fn group_name(group: usize) -> String {
+    format!("d{}/l{}/t{}", group / 100, group / 10 % 10, group % 10)
+}
+
+struct Load {
+    scheduler: Scheduler,
+    effects: Effects,
+    random: fastrand::Rng,
+    now: Time,
+    /// Each job's group, and how many of its tasks have not ended.
+    jobs: FxHashMap<RequestId, (usize, u64)>,
+    last_job: RequestId,
+    running: Vec<(GrantId, RequestId)>,
+    grants_by_group: Vec<u64>,
+}
+
+impl Load {
+    fn step(&mut self, input: Input) {
+        self.scheduler.step(self.now, input, &mut self.effects).expect("every shape fits a node");
+    }
+
+    fn submit(&mut self, group: usize) {
+        let (cpu, mem) = (MILLI_CPUS[self.random.usize(..10)], MEMORY_GIB[self.random.usize(..10)] * GIB);
+        let ask = Ask {
+            group: group_name(group),
+            user: "user".into(),
+            resources: [("cpu".into(), cpu), ("mem".into(), mem)].into(),
+            submitted_at: self.now,
+            ..Ask::default()
+        };
+        self.last_job += 1;
+        self.jobs.insert(self.last_job, (group, TASKS_IN_A_JOB));
+        self.step(Input::Open { request: self.last_job, ask, park: false });
+        self.step(Input::Want { request: self.last_job, count: TASKS_IN_A_JOB });
+    }
+
+    fn end_a_task(&mut self) {
+        let (grant, job) = self.running.swap_remove(self.random.usize(..self.running.len()));
+        self.step(Input::Return(grant));
+        let (_, left) = self.jobs.get_mut(&job).expect("the job has a grant");
+        *left -= 1;
+        if *left == 0 {
+            self.jobs.remove(&job);
+            self.step(Input::Close(job));
+        }
+    }
+
+    /// A group submits a job for each job's worth of tasks that it starts. Returns how many started.
+    fn tick(&mut self) -> usize {
+        self.step(Input::Tick);
+        let before = self.running.len();
+        for effect in std::mem::take(&mut self.effects.list) {
+            let Effect::Granted { grant, request, .. } = effect else { continue };
+            let group = self.jobs[&request].0;
+            self.running.push((grant, request));
+            if self.grants_by_group[group].is_multiple_of(TASKS_IN_A_JOB) {
+                self.submit(group);
+            }
+            self.grants_by_group[group] += 1;
+        }
+        self.running.len() - before
+    }
+
+    fn grants_per_second(&mut self, batch: usize, span: Duration) -> f64 {
+        let (began, from, mut grants) = (Instant::now(), self.now, 0);
+        while began.elapsed() < span {
+            self.now = from + began.elapsed().as_micros() as Time;
+            (0..batch.min(self.running.len())).for_each(|_| self.end_a_task());
+            grants += self.tick();
+        }
+        grants as f64 / began.elapsed().as_secs_f64()
+    }
+}
+
+pub fn run(options: &Options) -> Result<(), Box<dyn Error>> {
+    let mut random = fastrand::Rng::with_seed(options.seed);
+    let weighted = |group| {
+        (group_name(group), GroupRules { weight: random.u64(1..=3) * UNIT_WEIGHT, ..GroupRules::default() })
+    };
+    let rules = Rules::new(Policy::default(), (0..options.groups).map(weighted).collect())
+        .expect("they have no bounds");
+    let (effects, jobs, running) = Default::default();
+    let (scheduler, grants_by_group) = (Scheduler::new(&rules, 1), vec![0; options.groups]);
+    let mut load =
+        Load { scheduler, effects, random, now: SECOND, jobs, last_job: 0, running, grants_by_group };
+    for id in 0..options.nodes {
+        let capacity = [("cpu".into(), 32_000), ("mem".into(), 128 * GIB)].into();
+        load.step(Input::Node { id, capacity, labels: Labels::new(), up: true });
+    }
+    (0..(options.waiting / TASKS_IN_A_JOB) as usize).for_each(|job| load.submit(job % options.groups));
+    while load.tick() > 0 {}
+
+    load.grants_per_second(options.batch, Duration::from_secs(1));
+    let rate = load.grants_per_second(options.batch, Duration::from_secs(options.seconds));
+    load.scheduler.audit()?;
+    let waiting = load.jobs.values().map(|&(_, left)| left).sum::<u64>() - load.running.len() as u64;
+    println!(
+        "{}",
+        serde_json::json!({ "grants_per_s": rate, "running": load.running.len(), "waiting": waiting })
+    );
+    Ok(())
+}

@@ -1,0 +1,22 @@
+//! The parts of the benchmarks that Python would be too slow for.
+
+mod bare_spawn;
+mod core_alone;
+mod stand_ins;
+
+use clap::Parser;
+
+#[derive(Parser)]
+enum Driver {
+    Core(core_alone::Options),
+    Agents(stand_ins::Options),
+    Spawn(bare_spawn::Options),
+}
+
+fn main() -> Result<(), Box<dyn std::error::Error>> {
+    match Driver::parse() {
+        Driver::Core(options) => core_alone::run(&options),
+        Driver::Agents(options) => stand_ins::run(options),
+        Driver::Spawn(options) => bare_spawn::run(&options),
+    }
+}

@@ -1,0 +1,183 @@
+use std::error::Error;
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use futures_util::{SinkExt, StreamExt, future};
+use rustc_hash::FxHashMap;
+use tokio::time::{Instant, sleep, sleep_until};
+use tokio_tungstenite::tungstenite::Message;
+use weir_api::admin::Join;
+use weir_api::agent::*;
+use weir_api::units::{self, CPU, MEM, Micros};
+use weir_api::{Client, Connector, Remote, Resources, digest, new_secret};
+
+const JOINING_AT_ONCE: usize = 128;
+
+/// Be many agents, each with its own credentials and TLS connection, that start no process. A task ends at once,
+/// unless its command is `sleep`: then it lasts until it is stopped. Prints a line whenever all are connected
+#[derive(clap::Args)]
+pub struct Options {
+    #[arg(long)]
+    join: String,
+    #[arg(long)]
+    nodes: usize,
+    #[arg(long)]
+    cpus: u64,
+}
+
+#[derive(Default)]
+struct Grant {
+    lasts: bool,
+    running: Option<(Launch, Micros)>,
+}
+
+struct StandIn {
+    name: String,
+    resources: Resources,
+    manager: Connector,
+    grants: FxHashMap<GrantId, Grant>,
+    /// How many of them all are not connected.
+    absent: Arc<AtomicUsize>,
+    is_welcome: bool,
+}
+
+pub fn run(options: Options) -> Result<(), Box<dyn Error>> {
+    weir_agent::raise_open_files()?;
+    let (invitation, absent) =
+        (Remote::from_token(&options.join)?, Arc::new(AtomicUsize::new(options.nodes)));
+    let join_some = async |first: usize| {
+        let mut client = Client::remote(invitation.clone());
+        for number in (first..options.nodes).step_by(JOINING_AT_ONCE) {
+            let (name, secret) = (format!("n{number}"), new_secret());
+            client
+                .join(&Join {
+                    name: name.clone(),
+                    may_rename: false,
+                    only_user: None,
+                    digest: digest(&secret),
+                })
+                .await?;
+            // The first has a resource of its own, for a task that must start while the cluster is full.
+            let offers = [
+                (CPU, options.cpus * 1000),
+                (MEM, options.cpus << 32),
+                ("probe", if number == 0 { 1000 } else { 0 }),
+            ];
+            let resources = Resources(
+                offers
+                    .into_iter()
+                    .filter(|offer| offer.1 > 0)
+                    .map(|(name, amount)| (name.into(), amount))
+                    .collect(),
+            );
+            let manager = Connector::Remote(Remote { secret, ..invitation.clone() });
+            tokio::spawn(
+                StandIn {
+                    name,
+                    resources,
+                    manager,
+                    grants: FxHashMap::default(),
+                    absent: absent.clone(),
+                    is_welcome: false,
+                }
+                .live(),
+            );
+        }
+        Ok::<_, weir_api::Error>(())
+    };
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+        future::try_join_all((0..JOINING_AT_ONCE).map(join_some)).await?;
+        future::pending().await
+    })
+}
+
+impl StandIn {
+    async fn live(mut self) {
+        loop {
+            self.serve().await;
+            self.absent.fetch_add(std::mem::take(&mut self.is_welcome).into(), Ordering::Relaxed);
+            sleep(weir_agent::pause_before_dialling()).await;
+        }
+    }
+
+    /// Returns when the connection breaks.
+    async fn serve(&mut self) -> Option<()> {
+        let mut socket = Box::pin(weir_agent::dial(&self.manager)).await.ok()?;
+        let (mut reports, mut terms) = (vec![self.hello()], Terms::default());
+        let mut beat = pin!(sleep(LONGEST_SILENCE));
+        loop {
+            if !reports.is_empty() {
+                socket.send(Message::binary(encode(&std::mem::take(&mut reports)))).await.ok()?;
+            }
+            tokio::select! {
+                message = socket.next() => {
+                    for message in decode(&message?.ok()?.into_data()).unwrap_or(Vec::new()) {
+                        if let ToAgent::Welcome(welcome) = &message {
+                            terms = welcome.clone().ok()?;
+                            beat.set(sleep(terms.heartbeat()));
+                        }
+                        self.obey(message, &mut reports);
+                    }
+                }
+                () = &mut beat => {
+                    beat.set(sleep_until(Instant::now() + terms.heartbeat()));
+                    reports.push(FromAgent::Ping(units::uptime()));
+                }
+            }
+        }
+    }
+
+    fn hello(&self) -> FromAgent {
+        let state = |(&id, grant): (&GrantId, &Grant)| GrantState {
+            running: grant.running.map(|(launch, _)| launch),
+            ..GrantState::untouched(id)
+        };
+        FromAgent::Hello(Box::new(Hello {
+            version: env!("CARGO_PKG_VERSION").into(),
+            name: self.name.clone(),
+            incarnation: format!("{}/1", self.name),
+            labels: Default::default(),
+            only_user: None,
+            enforced: Vec::new(),
+            condition: Condition { resources: self.resources.clone(), ..Condition::default() },
+            grants: self.grants.iter().map(state).collect(),
+        }))
+    }
+
+    fn obey(&mut self, message: ToAgent, reports: &mut Vec<FromAgent>) {
+        match message {
+            ToAgent::Welcome(_) => {
+                if !std::mem::replace(&mut self.is_welcome, true)
+                    && self.absent.fetch_sub(1, Ordering::Relaxed) == 1
+                {
+                    println!("all connected");
+                }
+            }
+            ToAgent::Release { grant } => _ = self.grants.remove(&grant),
+            ToAgent::Order { grant: id, order: Order::Launch { program, tasks, .. } } => {
+                let (grant, now) = (self.grants.entry(id).or_default(), units::now());
+                grant.lasts = program.map_or(grant.lasts, |program| program.command[0].0 == b"sleep");
+                for TaskSpec { launch, .. } in tasks {
+                    match grant.lasts {
+                        true => grant.running = Some((launch, now)),
+                        false => reports.push(FromAgent::Exit {
+                            grant: id,
+                            exit: Exit::bare(launch, now, Outcome::Exited(0)),
+                        }),
+                    }
+                }
+            }
+            ToAgent::Order { grant, order: Order::Stop { signal, .. } } => {
+                if let Some((launch, started)) =
+                    self.grants.get_mut(&grant).and_then(|grant| grant.running.take())
+                {
+                    let exit =
+                        Exit { stopped: true, ..Exit::bare(launch, started, Outcome::Signalled(signal)) };
+                    reports.push(FromAgent::Exit { grant, exit });
+                }
+            }
+            _ => {}
+        }
+    }
+}

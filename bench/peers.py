@@ -1,0 +1,171 @@
+"""Runs Weir, HyperQueue and Slurm side by side, and prints the table. The last line is JSON.
+
+Weir has its defaults: every submission, launch and exit is synced to disk, and every task has a cgroup.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from functools import partial
+
+import hq_peer
+import scale
+import slurm_peer
+import weir_cluster
+from clusters import WEIR, drive, memory_mib, seconds, started
+
+LAUNCHES = [
+    ("/bin/true, no output", ["/bin/true"], False),
+    ("/bin/true, output kept", ["/bin/true"], True),
+    ("/bin/echo, output kept", ["/bin/echo", "a line"], True),
+]
+LISTED_JOBS, WAITING_TASKS = 10_000, 1_000_000
+
+
+@dataclass
+class Row:
+    work: str
+    unit: str
+    weir: float
+    peer: str
+    theirs: float
+    target: float
+
+    @property
+    def lead(self) -> float:
+        return self.weir / self.theirs if self.unit == "/s" else self.theirs / self.weir
+
+    def __str__(self) -> str:
+        ours, theirs = (f"{figure:,.{0 if figure >= 100 else 2}f}" for figure in (self.weir, self.theirs))
+        verdict = "met" if self.lead >= self.target else "MISSED"
+        figures = f"{ours:>8} {theirs:>8} {self.unit:3} {self.peer:10}"
+        return f"{self.work:42} {figures} {self.lead:6.2f}x of {self.target:4}x {verdict}"
+
+
+def in_turn(runs: int, *contenders: Callable[[], float]) -> list[float]:
+    """Each one's median. Taking turns shares the machine's slow spells between them."""
+    rounds = [[contender() for contender in contenders] for _ in range(runs)]
+    return [statistics.median(figures) for figures in zip(*rounds, strict=True)]
+
+
+def seconds_to_run(command: list[str], tasks: int, cpus: int, keep_output: bool) -> float:
+    with started("up", "--cpus", cpus) as weir:
+        options = ["--array", f"1-{tasks}", *([] if keep_output else ["--output", "none"])]
+        took = seconds(lambda: weir("wait", weir("submit", *options, "--", *command)))
+        if weir.json("job", 1)["tasks"]["succeeded"] != tasks:
+            raise RuntimeError("not every task ran")
+        return took
+
+
+def launch(runs: int, tasks: int) -> Iterator[Row]:
+    for work, command, keep_output in LAUNCHES:
+        for cpus in (2, 64):
+            size = (command, tasks, cpus, keep_output)
+            contenders = [partial(seconds_to_run, *size)]
+            contenders += [partial(hq_peer.seconds_to_run, *size, workers) for workers in (1, 2)]
+            contenders += [] if keep_output else [partial(lambda: tasks / drive("spawn", tasks, "/bin/true"))]
+            ours, *others = (tasks / took for took in in_turn(runs, *contenders))
+            yield Row(f"{work}, {cpus} CPUs", "/s", ours, "HyperQueue", max(others[:2]), 2)
+            yield from (Row(f"{work}, {cpus} CPUs", "/s", ours, "bare loop", bare, 0.75) for bare in others[2:])
+
+
+def median_ms(work: Callable[[], object], times: int, pause: float = 0) -> float:
+    def once() -> float:
+        time.sleep(pause)
+        return seconds(work) * 1e3
+
+    return statistics.median(once() for _ in range(times))
+
+
+def latency(runs: int, _tasks: int) -> Iterator[Row]:
+    with started("up", "--cpus", 2) as weir, hq_peer.one_task() as theirs:
+        cluster = weir_cluster.Cluster(weir.home)
+
+        def ours() -> None:
+            if cluster.wait(cluster.submit(["/bin/true"], output="none")).state != "succeeded":
+                raise RuntimeError("the task failed")
+
+        for work, pause, target in (("idle", 0.05, 1), ("back to back", 0, 20)):
+            weir_ms, their_ms = in_turn(runs, *(partial(median_ms, one, 50, pause) for one in (ours, theirs)))
+            yield Row(f"one task from Python, {work}", "ms", weir_ms, "HyperQueue", their_ms, target)
+
+
+def shell_seconds(environment: Mapping[str, str], command: Sequence[object], times: int) -> float:
+    loop = ["/bin/bash", "-c", f'for ((i = 0; i < {times}; i++)); do "$@" || exit; done', "-", *map(str, command)]
+    quiet = subprocess.DEVNULL
+    return seconds(lambda: subprocess.run(loop, env=environment, stdin=quiet, stdout=quiet, check=True))
+
+
+def commands(runs: int, _tasks: int) -> Iterator[Row]:
+    if not slurm_peer.is_available():
+        print("SKIPPED: the rows against Slurm need root, and Debian's slurmctld, slurmd and munge")
+        return
+    with started("up", "--cpus", 2) as weir, slurm_peer.started(2) as slurm:
+
+        def race(ours: Sequence[object], theirs: Sequence[object], times: int, rounds: int = runs) -> list[float]:
+            weir_loop = partial(shell_seconds, weir.environment, [WEIR, *ours], times)
+            return [took / times for took in in_turn(rounds, weir_loop, partial(shell_seconds, slurm, theirs, times))]
+
+        ours, theirs = race(["run", "--", "true"], ["srun", "true"], 50)
+        yield Row("weir run -- true", "ms", ours * 1e3, "srun", theirs * 1e3, 6)
+        # The first two take both CPUs, and the rest wait.
+        sbatch = ["sbatch", "--output=/dev/null", "--wrap=sleep 3600"]
+        ours, theirs = race(["submit", "--", "sleep", "3600"], sbatch, LISTED_JOBS // 10, rounds=10)
+        yield Row("weir submit in a shell loop", "/s", 1 / ours, "sbatch", 1 / theirs, 2)
+        ours, theirs = race(["jobs"], ["squeue"], 5)
+        yield Row(f"weir jobs, {LISTED_JOBS:,} jobs", "ms", ours * 1e3, "squeue", theirs * 1e3, 2)
+
+
+def weir_hold(lines: str | None) -> tuple[float, float]:
+    with started("up", "--cpus", 1) as weir:
+        weir("submit", "--", "sleep", 3600)
+        (weir.home / "commands").write_text(lines or "")
+        options = ["--each-line", weir.home / "commands"] if lines else ["--array", f"1-{WAITING_TASKS}", "true"]
+        took = seconds(lambda: weir("submit", *options))
+        time.sleep(1)
+        return took, memory_mib(weir.pid)
+
+
+def waiting(runs: int, _tasks: int) -> Iterator[Row]:
+    own = [["./simulate", f"--seed={task}", f"--out=results/{task}.csv"] for task in range(WAITING_TASKS)]
+    lines = "\n".join(map(" ".join, own))
+    rounds = [(*weir_hold(lines), *weir_hold(None), *hq_peer.hold(own)) for _ in range(runs)]
+    *ours, their_seconds, their_mib = (statistics.median(figures) for figures in zip(*rounds, strict=True))
+    for work, (took, mib) in (("own commands", ours[:2]), ("as an array", ours[2:])):
+        yield Row(f"a million waiting, {work}: time", "ms", took * 1e3, "HyperQueue", their_seconds * 1e3, 2)
+        yield Row(f"a million waiting, {work}: memory", "MiB", mib, "HyperQueue", their_mib, 4)
+
+
+def at_scale(runs: int, _tasks: int) -> Iterator[Row]:
+    figures = scale.measure(runs)
+    yield Row("scheduler alone, grants", "/s", figures["core_grants_per_s"], "target", 500_000, 1)
+    yield Row("manager and stand-in agents, tasks", "/s", figures["manager_tasks_per_s"], "target", 80_000, 1)
+    yield Row("manager and stand-in agents, memory", "MiB", figures["manager_peak_mib"], "target", 1024, 1)
+    yield Row("cost of a grant at ten times the size", "x", figures["tenfold_cost"], "target", 2, 1)
+
+
+PARTS = {part.__name__: part for part in (launch, latency, commands, waiting, at_scale)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--tasks", type=int, default=20_000, help="that are launched")
+    parser.add_argument("--runs", type=int, default=3, help="the median is reported")
+    args = parser.parse_args()
+
+    print(f"{'':42} {'Weir':>8} {'peer':>8}")
+    rows = []
+    for part in args.only:
+        for row in PARTS[part](args.runs, args.tasks):
+            print(row, flush=True)
+            rows.append(asdict(row))
+    print(json.dumps({"runs": args.runs, "rows": rows}))
+
+
+if __name__ == "__main__":
+    main()

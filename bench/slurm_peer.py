@@ -1,0 +1,29 @@
+"""A private Slurm on this machine. It needs root, Debian's packages, and a network of its own."""
+
+import os
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+SCRIPT = Path(__file__).with_name("slurm-up")
+
+
+def is_available() -> bool:
+    is_real_root = Path("/proc/self/uid_map").read_text().split()[:2] == ["0", "0"] and os.geteuid() == 0
+    return is_real_root and shutil.which("slurmctld", path="/usr/sbin") is not None
+
+
+@contextmanager
+def started(cpus: int, accounts: str = "") -> Iterator[dict[str, str]]:
+    """Gives the environment in which Slurm's commands reach it."""
+    with tempfile.TemporaryDirectory(prefix="slurm-bench-") as folder:
+        Path(folder).chmod(0o755)
+        settings = {**os.environ, "SLURM_UP_ACCOUNTS": accounts}
+        subprocess.run([SCRIPT, folder, str(cpus)], env=settings, check=True, stdout=subprocess.DEVNULL)
+        try:
+            yield {**os.environ, "SLURM_CONF": f"{folder}/slurm.conf", "PATH": "/usr/bin:/bin"}
+        finally:
+            subprocess.run([SCRIPT, "--stop", folder], check=True)
