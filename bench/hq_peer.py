@@ -16,6 +16,9 @@ from hyperqueue import Client, Job
 
 from clusters import memory_mib, seconds
 
+# A million with commands of this length are more than it takes in one message.
+TASKS_IN_A_MESSAGE = 250_000
+
 # A worker forks for every task, so its host loads only the native module and stays small. The API adds a
 # worker only to a server of the same process, so the host starts an idle one and then points at the real one.
 HOST = """
@@ -97,7 +100,8 @@ def one_task() -> Iterator[Callable[[], object]]:
 def hold(commands: list[list[str]]) -> tuple[float, float]:
     """The seconds that submitting takes, and the server's MiB once it has the tasks. It has no worker."""
     with started(0, workers=0) as (client, folder, pid):
-        job = describe(client, folder, commands)
-        took = seconds(lambda: client.connection.submit_job(job))
+        parts = range(0, len(commands), TASKS_IN_A_MESSAGE)
+        jobs = [describe(client, folder, commands[first : first + TASKS_IN_A_MESSAGE]) for first in parts]
+        took = seconds(lambda: [client.connection.submit_job(job) for job in jobs])
         time.sleep(1)
         return took, memory_mib(pid)

@@ -97,7 +97,7 @@ def latency(runs: int, _tasks: int) -> Iterator[Row]:
 def shell_seconds(environment: Mapping[str, str], command: Sequence[object], times: int) -> float:
     loop = ["/bin/bash", "-c", f'for ((i = 0; i < {times}; i++)); do "$@" || exit; done', "-", *map(str, command)]
     quiet = subprocess.DEVNULL
-    return seconds(lambda: subprocess.run(loop, env=environment, stdin=quiet, stdout=quiet, check=True))
+    return seconds(lambda: subprocess.run(loop, env=environment, stdin=quiet, stdout=quiet, stderr=quiet, check=True))
 
 
 def commands(runs: int, _tasks: int) -> Iterator[Row]:

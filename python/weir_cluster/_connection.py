@@ -16,7 +16,7 @@ import time
 import uuid
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 from urllib.parse import urlencode
 
 from ._wire import keep_alive, peer_uid
@@ -27,6 +27,8 @@ PATIENCE_SECONDS = 60.0
 PAUSE_SECONDS = 0.05
 MAX_IDLE_CONNECTIONS = 8
 DIAL_SECONDS = 4.0
+
+Patience = bool | Literal["once reached"]
 
 
 class _Link(http.client.HTTPConnection):
@@ -66,7 +68,7 @@ class Connection:
         return json.loads(self.send("GET", f"{path}?{urlencode(given)}", patient=patient)[0])
 
     def write(
-        self, method: str, path: str, body: Mapping[str, Any], *, patient: bool = False, start: bool = False
+        self, method: str, path: str, body: Mapping[str, Any], *, patient: Patience = False, start: bool = False
     ) -> Any:
         """Fields that are None are left out. With `start`, a private cluster is started if none runs."""
         given = json.dumps(
@@ -75,7 +77,7 @@ class Connection:
         return json.loads(self.send(method, path, given, patient=patient, start=start)[0])
 
     def send(
-        self, method: str, path: str, body: bytes | None = None, *, patient: bool = False, start: bool = False
+        self, method: str, path: str, body: bytes | None = None, *, patient: Patience = False, start: bool = False
     ) -> tuple[bytes, http.client.HTTPMessage]:
         """With `patient`, it waits for a cluster that is not there, as during a restart."""
         headers = self._headers if body is None else {**self._headers, "idempotency-key": str(uuid.uuid4())}
@@ -86,10 +88,12 @@ class Connection:
                 return self._send_once(method, path, body, headers)
             except WeirError as error:
                 now = time.monotonic()
+                is_absent = error.code == "no_cluster"
+                if is_absent and patient == "once reached" and failing_since is None:
+                    raise
                 # A request that stayed open for a while had reached the cluster, so this is a new outage.
                 if failing_since is None or now - began > 1:
                     failing_since = now
-                is_absent = error.code == "no_cluster"
                 may_pass = error.code in ("unavailable", "busy") or (is_absent and (patient or start))
                 if not may_pass or now - failing_since > PATIENCE_SECONDS:
                     raise

@@ -38,6 +38,14 @@ def variables(env: Mapping[str, str]) -> list[str | list[int]]:
     return [text(f"{name}={value}") for name, value in env.items()]
 
 
+def _own_variables(folder: str) -> list[str | list[int]]:
+    entries = list(map(b"=".join, {**os.environb, b"PWD": os.fsencode(folder)}.items()))
+    try:
+        return [entry.decode() for entry in entries]
+    except UnicodeDecodeError:
+        return [text(entry) for entry in entries]
+
+
 def seconds(duration: Duration | None) -> float | None:
     return duration.total_seconds() if isinstance(duration, timedelta) else duration
 
@@ -53,11 +61,11 @@ def place(cwd: Text | None, env: Mapping[str, str] | None, output: Text | None) 
     """Where and how tasks run: as this process does, unless told otherwise."""
     folder = os.path.abspath(os.fsdecode(cwd or "."))
     # Reading it with os.umask would change it for a moment, under other threads.
-    with open("/proc/self/status", "rb") as status:
-        umask = next(int(line.split()[1], 8) for line in status if line.startswith(b"Umask:"))
+    with open("/proc/self/status", "rb", buffering=0) as status:
+        umask = int(status.read(256).partition(b"\nUmask:")[2].split()[0], 8)
     return {
         "folder": text(folder),
-        "environment": variables({**(os.environ if env is None else env), "PWD": folder}),
+        "environment": _own_variables(folder) if env is None else variables({**env, "PWD": folder}),
         "umask": umask,
         "output": "kept" if output is None else "none" if output == "none" else {"file": text(output)},
     }

@@ -92,12 +92,13 @@ class Cluster:
     def wait(self, job: int | Iterable[int], timeout: Duration | None = None) -> Job | list[Job]:
         """Waits for a job or several to end, however they do. May raise `TimeoutError`."""
         ids = [job] if isinstance(job, int) else list(job)
-        # Fails at once if there is no cluster, which the wait would sit out.
-        self.status()
-        wanted = {"jobs": {"ids": ids}, "timeout": _fields.seconds(timeout)}
-        if left := self._connection.write("POST", "/v1/jobs/wait", wanted, patient=True)["unfinished_jobs"]:
+        wanted = {"jobs": {"ids": ids}, "timeout": _fields.seconds(timeout), "show": True}
+        waited = self._connection.write("POST", "/v1/jobs/wait", wanted, patient="once reached")
+        if left := waited["unfinished_jobs"]:
             raise TimeoutError(f"{left} of the jobs had not ended after {wanted['timeout']} s")
-        return self.job(job) if isinstance(job, int) else [self.job(each) for each in ids]
+        shown = {fields["id"]: read(Job, fields) for fields in waited.get("jobs", [])}
+        jobs = [shown.get(each) or self.job(each) for each in ids]
+        return jobs[0] if isinstance(job, int) else jobs
 
     def logs(self, job: int, *, task: int | None = None, stream: Stream = "both") -> str:
         """A job's output so far, task after task. Bytes that are not UTF-8 are replaced."""

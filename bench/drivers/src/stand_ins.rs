@@ -5,14 +5,18 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use futures_util::{SinkExt, StreamExt, future};
 use rustc_hash::FxHashMap;
+use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep, sleep_until};
 use tokio_tungstenite::tungstenite::Message;
 use weir_api::admin::Join;
 use weir_api::agent::*;
+use weir_api::limits::MAX_STRANGERS_FROM_AN_ADDRESS;
 use weir_api::units::{self, CPU, MEM, Micros};
 use weir_api::{Client, Connector, Remote, Resources, digest, new_secret};
 
 const JOINING_AT_ONCE: usize = 128;
+/// They share one address, from which the manager takes only so many strangers.
+static DIALLING: Semaphore = Semaphore::const_new(MAX_STRANGERS_FROM_AN_ADDRESS - JOINING_AT_ONCE);
 
 /// Be many agents, each with its own credentials and TLS connection, that start no process. A task ends at once,
 /// unless its command is `sleep`: then it lasts until it is stopped. Prints a line whenever all are connected
@@ -103,7 +107,9 @@ impl StandIn {
 
     /// Returns when the connection breaks.
     async fn serve(&mut self) -> Option<()> {
+        let turn = DIALLING.acquire().await;
         let mut socket = Box::pin(weir_agent::dial(&self.manager)).await.ok()?;
+        drop(turn);
         let (mut reports, mut terms) = (vec![self.hello()], Terms::default());
         let mut beat = pin!(sleep(LONGEST_SILENCE));
         loop {
@@ -160,7 +166,12 @@ impl StandIn {
                 grant.lasts = program.map_or(grant.lasts, |program| program.command[0].0 == b"sleep");
                 for TaskSpec { launch, .. } in tasks {
                     match grant.lasts {
-                        true => grant.running = Some((launch, now)),
+                        true if grant.running.is_none() => grant.running = Some((launch, now)),
+                        true => reports.push(FromAgent::Unstarted {
+                            grant: id,
+                            launches: vec![launch],
+                            refused: false,
+                        }),
                         false => reports.push(FromAgent::Exit {
                             grant: id,
                             exit: Exit::bare(launch, now, Outcome::Exited(0)),

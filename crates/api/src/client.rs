@@ -20,6 +20,11 @@ pub(crate) fn segment(text: &str) -> String {
     percent_encoding::utf8_percent_encode(text, percent_encoding::NON_ALPHANUMERIC).to_string()
 }
 
+/// Checking the whole as text is quicker than checking each string in it.
+fn read<T: DeserializeOwned>(body: &[u8]) -> Result<T, Error> {
+    serde_json::from_str(str::from_utf8(body).map_err(garbled)?).map_err(garbled)
+}
+
 /// It presents `WEIR_TOKEN` if that is set. A clone has a connection of its own.
 #[derive(Debug)]
 pub struct Client(Connection);
@@ -40,8 +45,7 @@ impl Client {
     }
 
     pub(crate) async fn get<T: DeserializeOwned>(&mut self, path: &str) -> Result<T, Error> {
-        serde_json::from_slice(self.0.send(Method::GET, path, None, Bytes::new()).await?.body())
-            .map_err(garbled)
+        read(self.0.send(Method::GET, path, None, Bytes::new()).await?.body())
     }
 
     pub(crate) async fn write<T: DeserializeOwned>(
@@ -52,7 +56,7 @@ impl Client {
         body: &impl Serialize,
     ) -> Result<T, Error> {
         let body = serde_json::to_vec(body).expect("wire types always encode");
-        serde_json::from_slice(self.0.send(method, path, key, body.into()).await?.body()).map_err(garbled)
+        read(self.0.send(method, path, key, body.into()).await?.body())
     }
 
     pub(crate) async fn post<T: DeserializeOwned>(
@@ -141,6 +145,11 @@ impl Client {
     /// One page, newest first.
     pub async fn jobs(&mut self, filter: &JobFilter) -> Result<Vec<Job>, Error> {
         self.get(&format!("/v1/jobs?{}", query(filter))).await
+    }
+
+    /// The same, with less of each.
+    pub async fn briefs(&mut self, filter: &JobFilter) -> Result<Vec<Brief>, Error> {
+        self.get(&format!("/v1/jobs/brief?{}", query(filter))).await
     }
 
     pub async fn job(&mut self, id: JobId) -> Result<Job, Error> {

@@ -66,7 +66,7 @@ pub struct Submission {
     pub job_manager: bool,
 }
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize, ToSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct TerminalSize {
     #[schema(maximum = 65_535)]
@@ -193,6 +193,25 @@ pub struct Job {
     pub usage: Usage,
     pub submitted_at: f64,
     pub started_at: Option<f64>,
+    pub ended_at: Option<f64>,
+}
+
+/// What a line in a list says of a job.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Brief {
+    pub id: u64,
+    pub name: String,
+    pub group: String,
+    pub user: String,
+    pub state: State,
+    pub reason: Option<Reason>,
+    pub tasks: u64,
+    pub running: u64,
+    /// How many of its tasks have succeeded or failed.
+    pub done: u64,
+    /// When it started, or until then when it was submitted.
+    pub since: f64,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub ended_at: Option<f64>,
 }
 
@@ -323,6 +342,9 @@ pub struct WaitFor {
     /// With none, the answer comes only when all have ended.
     #[schema(minimum = 0)]
     pub timeout: Option<f64>,
+    /// Answer with the jobs too.
+    #[serde(default)]
+    pub show: bool,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
@@ -333,6 +355,9 @@ pub struct Waited {
     /// How many failed or were cancelled, and the newest few of them. Set once all have ended.
     pub unsuccessful: u64,
     pub examples: Vec<Job>,
+    /// With `show`, those that were named, newest first. It may stop short, as a page does.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub jobs: Vec<Job>,
 }
 
 /// A job that has some of what a waiting one needs.

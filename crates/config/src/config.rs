@@ -96,6 +96,10 @@ impl Config {
         lists(&self.admins, user, is_in_unix_group)
     }
 
+    pub fn names_unix_groups(&self) -> bool {
+        self.members.iter().flat_map(|(_, members)| members).any(|member| member.starts_with('@'))
+    }
+
     pub fn has_admins(&self) -> bool {
         !self.admins.is_empty()
     }

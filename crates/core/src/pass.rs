@@ -13,11 +13,11 @@ use crate::victims::Plan;
 use crate::{Effects, Scheduler, Time};
 
 /// Bounds one tick, so that the caller can commit, send and listen in between.
-const MAX_STARTS_PER_TICK: usize = 20_000;
+const MAX_STARTS_PER_TICK: usize = 4_096;
 /// Searches through the whole queue or all the grants are counted in steps. Up to this many are free. Past
 /// that, the next search waits in proportion, so that they never take more than a part of the time.
 const FREE_STEPS: usize = 100_000;
-const MAX_STEPS_PER_TICK: usize = 5_000_000;
+const MAX_STEPS_PER_TICK: usize = 250_000;
 
 const STEPS_PER_MICROSECOND: usize = 4;
 const LONG_SEARCH: usize = 500;

@@ -3,6 +3,9 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
+use rustc_hash::{FxHashMap, FxHashSet};
+use smallvec::{SmallVec, smallvec};
+
 use crate::grants::Standing;
 use crate::place::Placement;
 use crate::queue::{Class, ClassId};
@@ -44,9 +47,27 @@ struct Trial<'a> {
     victims: Vec<Victim>,
     evicted: BTreeSet<GrantId>,
     placed: BTreeMap<NodeId, u64>,
-    taken: BTreeMap<ShareId, Vector>,
+    taken: FxHashMap<ShareId, Vector>,
     /// On each node: all that is freed, and the part of it that a holder there was not counting on.
-    freed: BTreeMap<NodeId, (Vector, Vector)>,
+    freed: FxHashMap<NodeId, (Vector, Vector)>,
+    /// Where victims were, for as long as another task may fit there.
+    cleared: Vec<NodeId>,
+}
+
+/// Where to look for victims, in order: on some nodes, and then among each group's grants, the newest first.
+struct Leads<'a> {
+    nodes: std::vec::IntoIter<NodeId>,
+    groups: std::vec::IntoIter<ShareId>,
+    grants: std::collections::btree_set::Iter<'a, GrantId>,
+    seen: FxHashSet<NodeId>,
+}
+
+/// The lowest is the least.
+fn harm(victims: &[Victim]) -> impl Ord + use<> {
+    let mildest = victims.iter().map(|victim| victim.excess).min().unwrap_or((u8::MAX, 0));
+    let lost: f64 = victims.iter().map(|victim| f64::from_bits(victim.cost.0)).sum();
+    let size: f64 = victims.iter().map(|victim| f64::from_bits(victim.cost.1)).sum();
+    (Reverse(mildest), victims.len(), lost.to_bits(), size.to_bits())
 }
 
 impl Scheduler {
@@ -59,7 +80,7 @@ impl Scheduler {
         {
             return None;
         }
-        let (victims, evicted, placed, taken, freed) = Default::default();
+        let (victims, evicted, placed, taken, freed, cleared) = Default::default();
         let mut trial = Trial {
             scheduler: self,
             id,
@@ -70,12 +91,11 @@ impl Scheduler {
             placed,
             taken,
             freed,
+            cleared,
         };
         trial.get_under_max()?;
-        for _ in 0..class.terms.size {
-            trial.place_task(has_quota)?;
-        }
-        trial.spare_from(0, |trial| trial.repack().is_some());
+        trial.place_tasks(has_quota)?;
+        trial.spare_the_needless();
         Some(Plan { placement: trial.repack()?, victims: trial.evicted.into_iter().collect() })
     }
 
@@ -101,14 +121,16 @@ fn excess(share: &Share, resource: Resource, held: u64) -> Option<Excess> {
     })
 }
 
-impl Trial<'_> {
-    fn grants_of(&self, grant: GrantId) -> Vec<GrantId> {
+impl<'a> Trial<'a> {
+    fn grants_of(&self, grant: GrantId) -> SmallVec<[GrantId; 1]> {
         let scheduler = self.scheduler;
-        let mut grants =
-            scheduler.gangs.get(&scheduler.grants[&grant].request).cloned().unwrap_or_else(|| vec![grant]);
-        grants
-            .retain(|id| scheduler.grants.get(id).is_some_and(|grant| grant.standing != Standing::Stopping));
-        grants
+        let Some(gang) = scheduler.gangs.get(&scheduler.grants[&grant].request) else {
+            return smallvec![grant];
+        };
+        scheduler.pass.spend(gang.len());
+        let is_staying =
+            |id: &GrantId| scheduler.grants.get(id).is_some_and(|grant| grant.standing != Standing::Stopping);
+        gang.iter().copied().filter(is_staying).collect()
     }
 
     fn resources_of(&self, grant: GrantId) -> &Vector {
@@ -137,6 +159,13 @@ impl Trial<'_> {
     fn push(&mut self, victim: Victim) {
         self.shift(victim, 1);
         self.victims.push(victim);
+    }
+
+    /// Settles on a victim.
+    fn choose(&mut self, victim: Victim) {
+        let grants = self.grants_of(victim.grant);
+        self.cleared.extend(grants.iter().rev().map(|id| self.scheduler.grants[id].node));
+        self.push(victim);
     }
 
     fn remove(&mut self, place: usize) -> Victim {
@@ -178,18 +207,43 @@ impl Trial<'_> {
         Some((share, [(resource, after(share, resource) - max)].into_iter().collect()))
     }
 
-    fn is_enough(&self) -> bool {
-        self.placed.keys().all(|&node| self.lacking(node).is_zero()) && self.over_max().is_none()
+    fn is_enough_on(&self, node: NodeId) -> bool {
+        self.lacking(node).is_zero() && self.over_max().is_none()
+    }
+
+    /// How many tasks a node would hold.
+    fn slots(&self, node: NodeId) -> u64 {
+        let suits = self.scheduler.nodes.suits(node, &self.shape.resources, &self.shape.site);
+        if suits { self.shape.resources.count_in(&self.room(node)) } else { 0 }
+    }
+
+    fn touched(&self) -> BTreeSet<NodeId> {
+        self.placed.keys().chain(self.freed.keys()).copied().collect()
+    }
+
+    /// Spares the victims without whom the tasks would still fit somehow.
+    fn spare_the_needless(&mut self) {
+        let mut slots: u64 = self.touched().into_iter().map(|node| self.slots(node)).sum();
+        for place in (0..self.victims.len()).rev() {
+            let nodes: BTreeSet<_> = self
+                .grants_of(self.victims[place].grant)
+                .iter()
+                .map(|id| self.scheduler.grants[id].node)
+                .collect();
+            let slots_there = |trial: &Self| nodes.iter().map(|&node| trial.slots(node)).sum::<u64>();
+            let elsewhere = slots - slots_there(self);
+            self.spare_if(place, |trial| {
+                elsewhere + slots_there(trial) >= trial.class.terms.size.into() && trial.over_max().is_none()
+            });
+            slots = elsewhere + slots_there(self);
+        }
     }
 
     /// Places all the tasks afresh, as a later victim may have left room for those that were placed earlier.
     fn repack(&self) -> Option<Placement> {
-        let (nodes, shape) = (&self.scheduler.nodes, self.shape);
         let mut left = u64::from(self.class.terms.size);
-        let touched: BTreeSet<_> = self.placed.keys().chain(self.freed.keys()).copied().collect();
-        let usable = touched.into_iter().filter(|&node| nodes.suits(node, &shape.resources, &shape.site));
-        let placement = usable.filter_map(|node| {
-            let count = shape.resources.count_in(&self.room(node)).min(left);
+        let placement = self.touched().into_iter().filter_map(|node| {
+            let count = self.slots(node).min(left);
             left -= count;
             (count > 0).then_some((node, count))
         });
@@ -242,7 +296,7 @@ impl Trial<'_> {
             let is_fair = |id| {
                 let held = self.staying(id, resource);
                 // With no quota, nothing is worse than what it has.
-                let is_worse_off = fullness(id, held - loss.get(resource)) < ours_was;
+                let is_worse_off = fullness(id, held.saturating_sub(loss.get(resource))) < ours_was;
                 excess(&tree.shares[id], resource, held).is_some() && !is_worse_off
             };
             let is_fair = loss.get(resource) > 0 && side(user, theirs).all(is_fair);
@@ -277,7 +331,7 @@ impl Trial<'_> {
                 scheduler.nodes.suits(scheduler.grants[id].node, &self.shape.resources, &self.shape.site)
             };
             let others: Vec<_> = grants.extract_if(.., |id| !suits(id)).collect();
-            self.push(
+            self.choose(
                 self.best_of(grants.into_iter(), &lacking)
                     .or_else(|| self.best_of(others.into_iter(), &lacking))?,
             );
@@ -285,52 +339,86 @@ impl Trial<'_> {
         Some(())
     }
 
-    /// Places one more task, on the node where that hurts least.
-    fn place_task(&mut self, has_quota: bool) -> Option<()> {
-        let (scheduler, shape) = (self.scheduler, self.shape);
-        let mut with_room = None;
-        scheduler.nodes.find(&scheduler.nodes.index, shape.key(), &mut Memo::default(), |node| {
-            with_room = Some(node).filter(|&node| self.try_node(node, false).is_some());
-            with_room.is_some()
-        });
+    /// Places each task where that hurts least. The nodes that are compared for one task stay in the running for the
+    /// next, so that a gang's search does not begin again at each.
+    fn place_tasks(&mut self, has_quota: bool) -> Option<()> {
+        let scheduler = self.scheduler;
         let own_hold = scheduler.holds.get(&self.id).into_iter().flat_map(|hold| &hold.placement);
         // Others' victims may leave more room than their claimants need.
         let surplus = scheduler.claims.iter().rev().take(NODES_COMPARED).flat_map(|claim| &claim.placement);
-        let clearing = own_hold.chain(surplus).map(|&(node, _)| node);
+        let clearing: Vec<_> =
+            self.cleared.iter().copied().chain(own_hold.chain(surplus).map(|&(node, _)| node)).collect();
+        let width = NODES_COMPARED + clearing.len().min(NODES_COMPARED);
         let groups = if has_quota { scheduler.groups_above_quota(&self.class.need) } else { Vec::new() };
-        let newest_first = groups.iter().flat_map(|own| scheduler.preemptible[own].iter().rev());
-        let touched: Vec<_> =
-            with_room.into_iter().chain(self.freed.keys().copied()).chain(clearing).collect();
-        let nodes = touched
-            .iter()
-            .map(|&node| (node, 0))
-            .chain(newest_first.map(|id| (scheduler.grants[id].node, 1)));
+        let mut leads = Leads {
+            nodes: clearing.into_iter(),
+            groups: groups.into_iter(),
+            grants: Default::default(),
+            seen: FxHashSet::default(),
+        };
+        let (mut memo, mut running) = (Memo::default(), Vec::new());
+        for _ in 0..self.class.terms.size {
+            let (node, victims) = match self.find_room(&mut memo) {
+                Some(node) => (node, Vec::new()),
+                None => {
+                    let mut earlier = std::mem::take(&mut running).into_iter();
+                    let mut ways = Vec::new();
+                    while ways.len() < width
+                        && let Some(node) = earlier.next().or_else(|| self.next_lead(&mut leads))
+                    {
+                        ways.extend(self.try_node(node, true).map(|victims| (node, victims)));
+                    }
+                    running.extend(ways.iter().map(|&(node, _)| node));
+                    ways.into_iter().min_by_key(|(_, victims)| harm(victims))?
+                }
+            };
+            *self.placed.entry(node).or_default() += 1;
+            victims.into_iter().for_each(|victim| self.choose(victim));
+        }
+        Some(())
+    }
 
-        let (mut seen, mut compared, mut best) = (BTreeSet::new(), 0, None);
-        for (node, counts) in nodes {
+    /// A node where one more task takes no further victim.
+    fn find_room(&mut self, memo: &mut Memo) -> Option<NodeId> {
+        let nodes = &self.scheduler.nodes;
+        let has_room = |trial: &Self, node| trial.slots(node) > trial.placed.get(&node).copied().unwrap_or(0);
+        nodes.find(&nodes.index, self.shape.key(), memo, |node| has_room(self, node)).or_else(|| {
+            while !has_room(self, *self.cleared.last()?) {
+                self.cleared.pop();
+            }
+            self.cleared.last().copied()
+        })
+    }
+
+    /// The next node that is being cleared already, or has a grant that may be a victim.
+    fn next_lead(&self, leads: &mut Leads<'a>) -> Option<NodeId> {
+        let (scheduler, need) = (self.scheduler, &self.class.need);
+        loop {
             scheduler.pass.spend(1);
-            if !seen.insert(node) || !scheduler.nodes.suits(node, &shape.resources, &shape.site) {
-                continue;
-            }
-            let Some(victims) = self.try_node(node, true) else { continue };
-            let mildest = victims.iter().map(|victim| victim.excess).min().unwrap_or((u8::MAX, 0));
-            let lost: f64 = victims.iter().map(|victim| f64::from_bits(victim.cost.0)).sum();
-            let size: f64 = victims.iter().map(|victim| f64::from_bits(victim.cost.1)).sum();
-            let harm = (Reverse(mildest), victims.len(), lost.to_bits(), size.to_bits());
-            compared += counts;
-            let is_last =
-                victims.is_empty() || compared == NODES_COMPARED || seen.len() == scheduler.nodes.list.len();
-            if best.as_ref().is_none_or(|(least, _, _)| harm < *least) {
-                best = Some((harm, node, victims));
-            }
-            if is_last {
-                break;
+            let node = match leads.nodes.next() {
+                Some(node) => node,
+                None => match leads.grants.next_back() {
+                    Some(&id) if self.consider(id, need).is_some() => scheduler.grants[&id].node,
+                    Some(_) => continue,
+                    None => {
+                        // Any of its users stands for all. If it could not spare the least amount, it can spare no grant.
+                        let own = leads.groups.next()?;
+                        let (user, least) = (
+                            scheduler.tree.shares[own].children[0],
+                            need.iter().map(|(r, _)| (r, 1)).collect(),
+                        );
+                        if self.fair_excess(user, &least, need).is_some() {
+                            leads.grants = scheduler.preemptible[&own].iter();
+                        }
+                        continue;
+                    }
+                },
+            };
+            if leads.seen.insert(node) && scheduler.nodes.suits(node, &self.shape.resources, &self.shape.site)
+            {
+                return Some(node);
             }
         }
-        let (_, node, victims) = best?;
-        *self.placed.entry(node).or_default() += 1;
-        victims.into_iter().for_each(|victim| self.push(victim));
-        Some(())
     }
 
     /// The further victims that one more task on a node would take. It leaves the trial as it was.
@@ -346,25 +434,26 @@ impl Trial<'_> {
         }
         let fits = self.lacking(node).is_zero();
         if fits && self.victims.len() > before + 1 {
-            self.spare_from(before, Self::is_enough);
+            for place in (before..self.victims.len()).rev() {
+                self.spare_if(place, |trial| trial.is_enough_on(node));
+            }
             self.swap_for_cheaper(before, node);
         }
         let mut victims: Vec<_> =
             (before..self.victims.len()).rev().map(|place| self.remove(place)).collect();
         victims.reverse();
-        *self.placed.entry(node).or_default() -= 1;
-        self.placed.retain(|_, count| *count > 0);
+        match self.placed[&node] {
+            1 => self.placed.remove(&node),
+            count => self.placed.insert(node, count - 1),
+        };
         fits.then_some(victims)
     }
 
-    /// Spares each victim that later choices have made needless, the last chosen first.
-    fn spare_from(&mut self, first: usize, is_enough: impl Fn(&Self) -> bool) {
-        for place in (first..self.victims.len()).rev() {
-            let victim = self.remove(place);
-            if !is_enough(self) {
-                self.shift(victim, 1);
-                self.victims.insert(place, victim);
-            }
+    fn spare_if(&mut self, place: usize, is_enough: impl Fn(&Self) -> bool) {
+        let victim = self.remove(place);
+        if !is_enough(self) {
+            self.shift(victim, 1);
+            self.victims.insert(place, victim);
         }
     }
 
@@ -387,7 +476,7 @@ impl Trial<'_> {
             .min_by_key(|v| v.cost);
         if let Some(cheaper) = cheapest.filter(|victim| victim.cost < largest.cost) {
             self.push(cheaper);
-            if self.is_enough() {
+            if self.is_enough_on(node) {
                 return;
             }
             self.remove(self.victims.len() - 1);

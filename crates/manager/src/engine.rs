@@ -18,6 +18,9 @@ use crate::{Phase, stopping};
 /// How many calls may wait for the engine, and so the most in one batch.
 const MAX_WAITING_CALLS: usize = 4096;
 
+/// How many of the agents' reports may. It bounds a turn, and so how long a user waits on a busy cluster.
+const MAX_WAITING_REPORTS: usize = 8192;
+
 /// Runs once the batch is on disk, or has failed to get there.
 type Reply = Box<dyn FnOnce(Result<(), Error>) + Send>;
 type Call = Box<dyn FnOnce(&mut Cluster, &Store) -> Reply + Send>;
@@ -25,6 +28,7 @@ type Call = Box<dyn FnOnce(&mut Cluster, &Store) -> Reply + Send>;
 pub struct Engine {
     calls: mpsc::Sender<(Call, OwnedSemaphorePermit)>,
     room: Arc<Semaphore>,
+    room_for_reports: Arc<Semaphore>,
 }
 
 impl Engine {
@@ -43,7 +47,9 @@ impl Engine {
         };
         let thread = std::thread::Builder::new().name("engine".into()).spawn(run);
         thread.map_err(|cause| Error::system("start the engine", cause))?;
-        Ok(Self { calls, room: Arc::new(Semaphore::new(MAX_WAITING_CALLS)) })
+        let [room, room_for_reports] =
+            [MAX_WAITING_CALLS, MAX_WAITING_REPORTS].map(|most| Semaphore::new(most).into());
+        Ok(Self { calls, room, room_for_reports })
     }
 
     /// Returns the function's result once all that it saw or changed is on disk.
@@ -52,28 +58,41 @@ impl Engine {
         function: impl FnOnce(&mut Cluster, &Store) -> Result<T, Error> + Send + 'static,
     ) -> Result<T, Error> {
         let (reply, answer) = oneshot::channel();
-        self.send(Box::new(|cluster, store| {
-            let result = function(cluster, store);
-            Box::new(|committed| drop(reply.send(committed.and(result))))
-        }))
+        self.send(
+            &self.room,
+            1,
+            Box::new(|cluster, store| {
+                let result = function(cluster, store);
+                Box::new(|committed| drop(reply.send(committed.and(result))))
+            }),
+        )
         .await;
         answer.await.unwrap_or_else(|_| Err(stopping()))
     }
 
     /// Queues the function and does not wait for it.
     pub async fn tell(&self, function: impl FnOnce(&mut Cluster) + Send + 'static) {
-        self.send(Box::new(|cluster, _| {
-            function(cluster);
-            Box::new(drop)
-        }))
-        .await;
+        self.send(&self.room, 1, unanswered(function)).await;
     }
 
-    async fn send(&self, call: Call) {
-        let permit = self.room.clone().acquire_owned().await.expect("the semaphore is never closed");
+    /// The same for a function that handles this many reports.
+    pub async fn report(&self, reports: usize, function: impl FnOnce(&mut Cluster) + Send + 'static) {
+        self.send(&self.room_for_reports, reports.min(MAX_WAITING_REPORTS) as u32, unanswered(function))
+            .await;
+    }
+
+    async fn send(&self, room: &Arc<Semaphore>, places: u32, call: Call) {
+        let permit = room.clone().acquire_many_owned(places).await.expect("the semaphore is never closed");
         // If the engine has stopped, the reply is dropped, and that tells the caller.
         let _ = self.calls.send((call, permit));
     }
+}
+
+fn unanswered(function: impl FnOnce(&mut Cluster) + Send + 'static) -> Call {
+    Box::new(|cluster, _| {
+        function(cluster);
+        Box::new(drop)
+    })
 }
 
 fn run(
@@ -90,8 +109,9 @@ fn run(
             first => first.ok(),
         };
         cluster.broker.now = now();
-        let batch = first.into_iter().chain(inbox.try_iter()).take(MAX_WAITING_CALLS);
-        replies.extend(batch.map(|(call, _permit)| call(&mut cluster, &store)));
+        // Taken all at once, so that none comes in for the room that another has just left.
+        let batch: Vec<_> = first.into_iter().chain(inbox.try_iter()).collect();
+        replies.extend(batch.into_iter().map(|(call, _permit)| call(&mut cluster, &store)));
 
         let records = cluster.decide(&store);
         let committed = store.commit(&records);

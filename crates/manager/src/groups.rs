@@ -24,6 +24,11 @@ impl Account {
         account
     }
 
+    /// Whether choosing a group needs no looking up.
+    pub fn knows_groups(&self, config: &Config) -> bool {
+        self.unix_groups.get().is_some() || !config.names_unix_groups()
+    }
+
     fn is_in(&self, unix_group: &str) -> bool {
         self.unix_groups
             .get_or_init(|| users::unix_groups_of(&self.name))

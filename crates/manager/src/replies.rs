@@ -34,27 +34,35 @@ impl Cluster {
         store: &Store,
         write: impl FnOnce(&mut Self, &Store) -> Result<T, Error>,
     ) -> Result<T, Error> {
-        let Some(Key { text, digest }) = key else { return write(self, store) };
-        match self
-            .replies
-            .0
-            .get(&text)
-            .cloned()
-            .map_or_else(|| store.reply(&text), |reply| Ok(Some(reply)))?
-        {
-            Some(reply) if reply.digest == digest => serde_json::from_str(&reply.json)
+        if let Some(answer) = self.first_answer(key.as_ref(), store)? {
+            return Ok(answer);
+        }
+        write(self, store).inspect(|answer| self.keep_answer(key, answer))
+    }
+
+    pub fn first_answer<T: DeserializeOwned>(
+        &self,
+        key: Option<&Key>,
+        store: &Store,
+    ) -> Result<Option<T>, Error> {
+        let Some(Key { text, digest }) = key else { return Ok(None) };
+        match self.replies.0.get(text).cloned().map_or_else(|| store.reply(text), |reply| Ok(Some(reply)))? {
+            Some(reply) if reply.digest == *digest => serde_json::from_str(&reply.json)
+                .map(Some)
                 .map_err(|cause| Error::system("read the first answer", cause)),
             Some(_) => Err(Error::new(
                 Code::KeyReused,
                 "the idempotency key was used for a different request",
                 "repeat that request exactly, or use a new key",
             )),
-            None => {
-                let answer = write(self, store)?;
-                let json = serde_json::to_string(&answer).expect("wire types always encode");
-                self.replies.0.insert(text, Reply { digest, at: self.broker.now, json });
-                Ok(answer)
-            }
+            None => Ok(None),
+        }
+    }
+
+    pub fn keep_answer(&mut self, key: Option<Key>, answer: &impl Serialize) {
+        if let Some(Key { text, digest }) = key {
+            let json = serde_json::to_string(answer).expect("wire types always encode");
+            self.replies.0.insert(text, Reply { digest, at: self.broker.now, json });
         }
     }
 }

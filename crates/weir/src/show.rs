@@ -1,10 +1,11 @@
 //! Printing. Whatever passes through here is shown as text, and cannot steer the terminal.
 
+use std::borrow::Cow;
 use std::io::{self, BufWriter, Write};
 use std::time::Duration;
 
-use comfy_table::{Table, presets};
 use serde::Serialize;
+use unicode_width::UnicodeWidthStr;
 use weir_api::text::{OsText, printable};
 use weir_api::units;
 
@@ -36,14 +37,29 @@ pub fn table<const N: usize>(
     header: Option<[&str; N]>,
     rows: impl IntoIterator<Item = [String; N]>,
 ) -> io::Result<()> {
-    let mut table = Table::new();
-    table.load_style(presets::NOTHING).add_rows(header);
-    for row in rows {
-        table.add_row(row.iter().map(|cell| printable(cell)));
+    let escaped = |cell: String| match printable(&cell) {
+        Cow::Owned(escaped) => escaped,
+        Cow::Borrowed(_) => cell,
+    };
+    let width = |cell: &String| if cell.is_ascii() { cell.len() } else { cell.width() };
+    let rows: Vec<_> = header
+        .map(|header| header.map(String::from))
+        .into_iter()
+        .chain(rows)
+        .map(|row| row.map(escaped))
+        .collect();
+    let widths: [_; N] =
+        std::array::from_fn(|column| rows.iter().map(|row| width(&row[column])).max().unwrap_or(0));
+    let mut text = String::new();
+    for row in &rows {
+        for (cell, widest) in row.iter().zip(widths) {
+            text.push_str(cell);
+            text.extend(std::iter::repeat_n(' ', widest + 2 - width(cell)));
+        }
+        text.truncate(text.trim_end_matches(' ').len());
+        text.push('\n');
     }
-    table.discover_columns();
-    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
-    writeln!(io::stdout(), "{}", table.trim_fmt())
+    io::stdout().write_all(text.as_bytes())
 }
 
 pub fn span(seconds: f64) -> String {

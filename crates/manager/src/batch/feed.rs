@@ -15,6 +15,8 @@ use crate::store::Store;
 /// How much work is sent ahead. It bounds how late a newcomer's share can be.
 const HORIZON: Micros = 25_000;
 const MAX_AHEAD: u32 = 64;
+/// On all grants together, so that a manager that cannot keep up falls only seconds behind.
+const MAX_AHEAD_IN_ALL: usize = 400_000;
 /// A grant's journal on the node grows until the grant is returned.
 const MAX_LAUNCHES_IN_A_GRANT: Launch = 8192;
 
@@ -56,12 +58,13 @@ impl Batch {
             }
         }
         broker.renew(due.iter().filter(|due| due.1 == Appetite::IfRenewed).map(|&(id, _)| id).collect());
+        let most_ahead = (MAX_AHEAD_IN_ALL / broker.grant_count().max(1)) as u32;
         for (id, appetite) in due {
             let Grant { row, recalled, .. } = broker.grant(id);
             let (job_id, in_hand, job) = (row.part.job, row.tasks.len() as u32, &self.jobs[&row.part.job]);
             if appetite != Appetite::None && !recalled {
                 // Near the end, what is left is shared out, so that no grant idles while another has a queue.
-                let ahead = job.pace.ahead().min(job.ready() / job.grants.len() as u32);
+                let ahead = job.pace.ahead().min(most_ahead).min(job.ready() / job.grants.len() as u32);
                 self.launch(job_id, id, (1 + ahead).saturating_sub(in_hand).min(job.ready()), broker, store);
             }
             if broker.grant(id).row.tasks.is_empty() {

@@ -12,7 +12,7 @@ use axum::middleware::Next;
 use axum::response::Response;
 use weir_api::admin::{Token, TokenKind};
 use weir_api::agent::{self, GrantId, TOKEN_VARIABLE};
-use weir_api::limits::MAX_CONNECTIONS_OF_A_USER;
+use weir_api::limits::{MAX_CONNECTIONS_OF_A_USER, MAX_IDS};
 use weir_api::serving::Share;
 use weir_api::users::{self, NODE_HEADER, USER_HEADER, Vouched};
 use weir_api::{Code, Error, JobId, Reason, Remote, Selection, digest};
@@ -45,7 +45,7 @@ fn audience(route: &str) -> Audience {
         "openapi.json" | "cluster" | "groups" | "nodes" | "jobs/open" | "jobs/change" | "jobs/wait" => {
             Audience::Anyone
         }
-        "jobs" | "nodes/{name}/grants" => Audience::Users,
+        "jobs" | "jobs/brief" | "nodes/{name}/grants" => Audience::Users,
         "jobs/{id}" | "jobs/{id}/why" | "jobs/{id}/tasks" | "jobs/{id}/grants" => Audience::JobViewers,
         "jobs/{id}/output" => Audience::JobOwnerAndAdmins,
         route if route.starts_with("jobs/{id}/") => Audience::JobOwner,
@@ -103,9 +103,14 @@ impl Caller {
         (owner == self.account.name).then_some(()).ok_or_else(|| not_yours(id, &owner))
     }
 
-    /// That a task names only its own jobs. The engine checks whose they are.
+    /// That it is sound, and that a task names only its own jobs. The engine checks whose they are.
     pub async fn check_selection(&self, manager: &Manager, jobs: &Selection) -> Result<(), Error> {
-        if let (Some((own, _)), true) = (self.task, jobs.all) {
+        if jobs.ids.len() > MAX_IDS {
+            let message = format!("{} job ids are too many for one request", jobs.ids.len());
+            return Err(Error::new(Code::TooLarge, message, format!("name at most {MAX_IDS}, or use --all")));
+        } else if jobs.all && !jobs.ids.is_empty() {
+            return Err(Error::invalid("the request names both ids and all jobs", "choose one"));
+        } else if let (Some((own, _)), true) = (self.task, jobs.all) {
             return Err(beyond(own));
         }
         for &id in &jobs.ids {

@@ -122,7 +122,10 @@ async fn serve(manager: Arc<Manager>, machine: Machine, mut socket: WebSocket) {
                 }
             }
             if !for_engine.is_empty() {
-                manager.engine.tell(move |cluster| cluster.broker.hear(node, link, for_engine)).await;
+                manager
+                    .engine
+                    .report(for_engine.len(), move |cluster| cluster.broker.hear(node, link, for_engine))
+                    .await;
             }
         }
     };

@@ -2,13 +2,11 @@
 
 use axum::extract::{Path, Query, State};
 use axum::{Extension, Json};
-use weir_api::limits::{MAX_BODY_BYTES, MAX_IDS};
+use weir_api::limits::MAX_BODY_BYTES;
 use weir_api::units::seconds;
-use weir_api::{
-    Change, Changed, Code, Error, Job, JobFilter, JobId, Selection, Submission, Submitted, TaskCounts,
-};
+use weir_api::{Brief, Error, Job, JobFilter, JobId, Reason, Submission, Submitted, TaskCounts};
 
-use super::access::{Caller, Who, not_yours};
+use super::access::{Caller, Who};
 use super::extract::{Checked, Input, write_once};
 use super::{Answer, App};
 use crate::store::JobRow;
@@ -28,7 +26,12 @@ pub async fn submit(
     Input(job, key): Input<Submission, MAX_BODY_BYTES>,
 ) -> Answer<Submitted> {
     let config = manager.config();
-    let job = blocking(move || intake::check(job, &caller.account, &config)).await?;
+    // Handing a small one to another thread would take longer than checking it.
+    let is_quick = job.lines.is_none()
+        && job.environment.len() + job.command.len() < 1000
+        && caller.account.knows_groups(&config);
+    let check = move || intake::check(job, &caller.account, &config);
+    let job = if is_quick { check() } else { blocking(check).await }?;
     write_once(&manager, key, |cluster, store| cluster.submit(job, store)).await
 }
 
@@ -45,7 +48,42 @@ pub async fn list(
     Extension(caller): Who,
     Checked(Query(filter)): Checked<Query<JobFilter>>,
 ) -> Answer<Vec<Job>> {
-    Ok(Json(describe(&manager, &caller, manager.readers.jobs(filter).await?).await?))
+    let jobs = manager.readers.jobs(filter, move |row| view(row, &caller)).await?;
+    Ok(Json(with_reasons(&manager, jobs).await?))
+}
+
+/// List jobs with less of each, which is quicker
+#[utoipa::path(
+    get, path = "/v1/jobs/brief", operation_id = "briefs", tag = "jobs",
+    params(JobFilter),
+    responses((status = OK, description = "Done", body = Vec<Brief>)),
+)]
+pub async fn list_briefly(
+    State(manager): App,
+    Extension(caller): Who,
+    Checked(Query(filter)): Checked<Query<JobFilter>>,
+) -> Answer<Vec<Brief>> {
+    let mut jobs = manager.readers.jobs(filter, move |row| brief(view(row, &caller))).await?;
+    explain(&manager, jobs.iter_mut().map(|job| (job.id, job.state, &mut job.reason)).collect()).await?;
+    Ok(Json(jobs))
+}
+
+fn brief(job: Job) -> Brief {
+    let Job { id, name, group, user, state, reason, tasks, ended_at, .. } = job;
+    let (done, since) = (tasks.succeeded + tasks.failed, job.started_at.unwrap_or(job.submitted_at));
+    Brief {
+        id,
+        name,
+        group,
+        user,
+        state,
+        reason,
+        tasks: tasks.total,
+        running: tasks.running,
+        done,
+        since,
+        ended_at,
+    }
 }
 
 /// Show a job
@@ -59,74 +97,32 @@ pub async fn show(
     Extension(caller): Who,
     Checked(Path(id)): Checked<Path<JobId>>,
 ) -> Answer<Job> {
-    Ok(Json(describe(&manager, &caller, vec![manager.readers.job(id).await?]).await?.remove(0)))
+    Ok(Json(with_reasons(&manager, vec![view(manager.readers.job(id).await?, &caller)]).await?.remove(0)))
 }
 
-/// Hold, release or cancel jobs
-#[utoipa::path(
-    post, path = "/v1/jobs/change", operation_id = "change", tag = "jobs",
-    request_body = Change,
-    responses((status = OK, description = "Done", body = Changed)),
-)]
-pub async fn change(
-    State(manager): App,
-    Extension(caller): Who,
-    Input(Change { jobs, action }, key): Input<Change>,
-) -> Answer<Changed> {
-    check_selection(&jobs)?;
-    caller.check_selection(&manager, &jobs).await?;
-    let cause = format!("cancelled by {}", caller.account.name);
-    write_once(&manager, key, move |cluster, _| {
-        jobs.ids.iter().try_for_each(|&id| cluster.check_job(id))?;
-        let user = caller.account.name.as_str();
-        let unfinished = cluster.unfinished(&jobs, user);
-        let owners = unfinished.iter().filter_map(|&id| Some((id, cluster.outline(id)?.user)));
-        let of_others: Vec<_> =
-            owners.filter(|&(_, owner)| owner != user).map(|(id, owner)| (id, owner.to_owned())).collect();
-        for (id, owner) in of_others {
-            if !caller.account.is_admin {
-                return Err(not_yours(id, &owner));
-            }
-            cluster.audit(user, format!("{} job {id} of {owner}", action.past_tense()));
-        }
-        for &id in &unfinished {
-            cluster.change(id, action, &cause);
-        }
-        let already_ended = jobs.ids.into_iter().filter(|id| unfinished.binary_search(id).is_err()).collect();
-        Ok(Changed { changed: unfinished.len() as u64, already_ended })
-    })
-    .await
+async fn with_reasons(manager: &Manager, mut jobs: Vec<Job>) -> Result<Vec<Job>, Error> {
+    explain(manager, jobs.iter_mut().map(|job| (job.id, job.state, &mut job.reason)).collect()).await?;
+    Ok(jobs)
 }
 
-pub fn check_selection(jobs: &Selection) -> Result<(), Error> {
-    if jobs.ids.len() > MAX_IDS {
-        let message = format!("{} job ids are too many for one request", jobs.ids.len());
-        return Err(Error::new(Code::TooLarge, message, format!("name at most {MAX_IDS}, or use --all")));
-    } else if jobs.all && !jobs.ids.is_empty() {
-        return Err(Error::invalid("the request names both ids and all jobs", "choose one"));
+/// Adds to stored jobs why they wait, which only the engine knows.
+async fn explain(
+    manager: &Manager,
+    mut jobs: Vec<(JobId, weir_api::State, &mut Option<Reason>)>,
+) -> Result<(), Error> {
+    jobs.retain(|(_, state, _)| !state.has_ended());
+    if jobs.is_empty() {
+        return Ok(());
+    }
+    let ids: Vec<_> = jobs.iter().map(|&(id, ..)| id).collect();
+    let reasons = manager.engine.call(move |cluster, _| {
+        let mut absences = cluster.broker.absences();
+        Ok(ids.into_iter().map(|id| cluster.why(id).or_else(|| absences.remove(&id))).collect::<Vec<_>>())
+    });
+    for ((.., stored), reason) in jobs.into_iter().zip(reasons.await?) {
+        *stored = reason.or(stored.take());
     }
     Ok(())
-}
-
-/// Adds to the stored jobs why they wait, which only the engine knows.
-async fn describe(manager: &Manager, caller: &Caller, rows: Vec<JobRow>) -> Result<Vec<Job>, Error> {
-    let mut jobs: Vec<Job> = rows.into_iter().map(|row| view(row, caller)).collect();
-    let unfinished = |job: &&mut Job| !job.state.has_ended();
-    let asked: Vec<_> =
-        jobs.iter_mut().filter(unfinished).map(|job| (job.id, job.tasks.waiting > 0 || job.opened)).collect();
-    if !asked.is_empty() {
-        let reasons = manager.engine.call(move |cluster, _| {
-            let mut absences = cluster.broker.absences();
-            let reason = |(id, may_wait): (JobId, bool)| {
-                may_wait.then(|| cluster.why(id)).flatten().or_else(|| absences.remove(&id))
-            };
-            Ok(asked.into_iter().map(reason).collect::<Vec<_>>())
-        });
-        for (job, reason) in jobs.iter_mut().filter(unfinished).zip(reasons.await?) {
-            job.reason = reason.or(job.reason.take());
-        }
-    }
-    Ok(jobs)
 }
 
 /// A command line may have secrets in it, so others see only the job's name.

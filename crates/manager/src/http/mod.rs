@@ -4,6 +4,7 @@ mod access;
 mod admin;
 mod agent;
 mod attempts;
+mod change;
 mod cluster;
 mod document;
 mod events;
@@ -53,7 +54,8 @@ fn routes() -> OpenApiRouter<Arc<Manager>> {
         .routes(routes!(admin::backup))
         .routes(routes!(output::resize))
         .routes(routes!(outside::identity))
-        .routes(routes!(jobs::change))
+        .routes(routes!(change::change))
+        .routes(routes!(jobs::list_briefly))
         .routes(routes!(jobs::show))
         .routes(routes!(wait::wait))
         .routes(routes!(wait::attach))

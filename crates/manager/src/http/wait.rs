@@ -11,11 +11,9 @@ use weir_api::{Error, Job, JobId, Selection, WaitFor, Waited};
 
 use super::access::Who;
 use super::extract::{Checked, Input, Stream};
-use super::jobs::{check_selection, view};
+use super::jobs::view;
 use super::{Answer, App};
 use crate::Manager;
-
-const EXAMPLES: usize = 10;
 
 /// Wait for jobs to end
 #[utoipa::path(
@@ -27,9 +25,8 @@ pub async fn wait(
     State(manager): App,
     _stream: Stream,
     Extension(caller): Who,
-    Input(WaitFor { jobs, timeout }, _): Input<WaitFor>,
+    Input(WaitFor { jobs, timeout, show }, _): Input<WaitFor>,
 ) -> Answer<Waited> {
-    check_selection(&jobs)?;
     caller.check_selection(&manager, &jobs).await?;
     let timeout = timeout.map(duration_from_seconds).transpose()?.map(Duration::from_micros);
     let mut waited = until_ended(
@@ -40,12 +37,13 @@ pub async fn wait(
     )
     .await?;
     if waited.unfinished_jobs == 0 {
-        if let Some(&id) = manager.readers.gone(jobs.ids.clone(), 0).await?.first() {
+        let verdict = manager.readers.verdict(jobs, caller.account.name.clone(), show).await?;
+        if let Some(id) = verdict.gone {
             return Err(crate::unknown_job(id).into());
         }
-        let (count, rows) = manager.readers.unsuccessful(jobs, caller.account.name.clone(), EXAMPLES).await?;
-        (waited.unsuccessful, waited.examples) =
-            (count, rows.into_iter().map(|row| view(row, &caller)).collect());
+        waited.unsuccessful = verdict.unsuccessful;
+        [waited.examples, waited.jobs] = [verdict.examples, verdict.jobs]
+            .map(|rows| rows.into_iter().map(|row| view(row, &caller)).collect());
     }
     Ok(Json(waited))
 }

@@ -1,10 +1,11 @@
 //! Users' questions about jobs, answered on connections of their own so that scheduling never waits.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use rusqlite::types::{FromSqlError, ValueRef};
-use rusqlite::{Connection, OpenFlags, OptionalExtension, Row, named_params};
+use rusqlite::{Connection, OpenFlags, OptionalExtension, Row, Rows, named_params};
 use serde::Deserialize;
 use serde::de::value::StrDeserializer;
 use tokio::sync::Semaphore;
@@ -18,8 +19,19 @@ use weir_api::{Error, JobFilter, JobId, Selection, State, Usage};
 use super::{Attempt, Facts, Json, NodeRow, Progress, TaskId, explain, json};
 
 const MAX_READERS: usize = 8;
+const EXAMPLES: usize = 10;
 
 pub type JobRow = (JobId, Facts, Progress);
+
+#[derive(Default)]
+pub struct Verdict {
+    /// A job that is no longer in the store.
+    pub gone: Option<JobId>,
+    /// How many failed or were cancelled, and the newest few of them.
+    pub unsuccessful: u64,
+    pub examples: Vec<JobRow>,
+    pub jobs: Vec<JobRow>,
+}
 
 pub struct Readers {
     path: PathBuf,
@@ -58,7 +70,12 @@ impl Readers {
         row.ok_or_else(|| crate::unknown_job(id))
     }
 
-    pub async fn jobs(&self, filter: JobFilter) -> Result<Vec<JobRow>, Error> {
+    /// Each row goes through `view` as it is read, so that a page of rows is never in memory.
+    pub async fn jobs<T: Send + 'static>(
+        &self,
+        filter: JobFilter,
+        view: impl Fn(JobRow) -> T + Send + 'static,
+    ) -> Result<Vec<T>, Error> {
         // Each state is a range of the index, so finding a few unfinished jobs does not read the history.
         let by_state = match (filter.state, filter.ended) {
             (Some(state), Some(ended)) if state.has_ended() != ended => return Ok(Vec::new()),
@@ -79,37 +96,38 @@ impl Readers {
             let before = filter.before.and_then(|id| i64::try_from(id).ok()).unwrap_or(i64::MAX);
             let limit = filter.limit.unwrap_or(MAX_PAGE).min(MAX_PAGE);
             let values = named_params! { ":before": before, ":user": filter.user, ":group": filter.group, ":limit": limit };
-            let mut bytes = 0;
-let read = |row: &Row| Ok((row.get_ref(1)?.as_bytes()?.len(), job_row(row)?));
-let has_room = |row: &rusqlite::Result<(usize, _)>| { let before = bytes; bytes += row.as_ref().map_or(0, |row| row.0); before < MAX_PAGE_BYTES };
-db.prepare_cached(&sql)?.query_map(values, read)?.take_while(has_room).map(|row| Ok(row?.1)).collect()
-        })
-        .await
+            page(db.prepare_cached(&sql)?.query(values)?, view)
+})
+.await
     }
 
-    /// How many of the chosen jobs failed or were cancelled, and the newest few.
-    pub async fn unsuccessful(
-        &self,
-        jobs: Selection,
-        user: String,
-        few: usize,
-    ) -> Result<(u64, Vec<JobRow>), Error> {
-        let sql = match jobs.all {
-            true => {
-                "SELECT id FROM jobs WHERE state IN ('failed', 'cancelled') AND user = ? ORDER BY id DESC"
-            }
-            false => {
-                "SELECT id FROM jobs WHERE id IN (SELECT value FROM json_each(?))
-                      AND +state IN ('failed', 'cancelled') ORDER BY id DESC"
-            }
-        };
+    /// How the chosen jobs, which have ended, did. With `show`, they come too.
+    pub async fn verdict(&self, jobs: Selection, user: String, show: bool) -> Result<Verdict, Error> {
         self.read(move |db| {
-            let chosen: &dyn rusqlite::ToSql = if jobs.all { &user } else { &Json(&jobs.ids) };
-            let ids: Vec<i64> =
-                db.prepare_cached(sql)?.query_map([chosen], |row| row.get(0))?.collect::<Result<_, _>>()?;
-            Ok((ids.len() as u64, ids.iter().take(few).map(|&id| job(db, id)).collect::<Result<_, _>>()?))
-        })
-        .await
+let mut verdict = Verdict::default();
+let mut unsuccessful = Vec::new();
+if jobs.all {
+let sql = "SELECT id FROM jobs WHERE state IN ('failed', 'cancelled') AND user = ? ORDER BY id DESC";
+unsuccessful = db.prepare_cached(sql)?.query_map([user], |row| row.get(0))?.collect::<Result<_, _>>()?;
+}
+let _snapshot = db.unchecked_transaction()?;
+let mut statement = db.prepare_cached("SELECT state = 'succeeded' FROM jobs WHERE id = ?")?;
+for &id in jobs.ids.iter().collect::<BTreeSet<_>>().into_iter().rev() {
+match statement.query_row([id], |row| row.get(0)).optional()? {
+None => verdict.gone = Some(id),
+Some(false) => unsuccessful.push(id as i64),
+Some(true) => {}
+}
+}
+verdict.unsuccessful = unsuccessful.len() as u64;
+verdict.examples = unsuccessful.iter().take(EXAMPLES).map(|&id| job(db, id)).collect::<Result<_, _>>()?;
+if show {
+let sql = "SELECT id, facts, progress FROM jobs JOIN submissions ON job = id WHERE id IN (SELECT value FROM json_each(?)) ORDER BY id DESC";
+verdict.jobs = page(db.prepare_cached(sql)?.query([Json(&jobs.ids)])?, |row| row)?;
+}
+Ok(verdict)
+})
+.await
     }
 
     pub async fn audit(&self, after: u64) -> Result<Vec<AuditEntry>, Error> {
@@ -166,6 +184,18 @@ db.prepare_cached(&sql)?.query_map(values, read)?.take_while(has_room).map(|row|
         let read = |row: &Row| Ok((attempt_row(row)?, json::<NodeRow>(row, 8)?.name));
         self.read(move |db| db.prepare_cached(sql)?.query_map(values, read)?.collect()).await
     }
+}
+
+/// A page is closed sooner if the jobs' commands are long.
+fn page<T>(mut rows: Rows, view: impl Fn(JobRow) -> T) -> rusqlite::Result<Vec<T>> {
+    let (mut page, mut bytes) = (Vec::new(), 0);
+    while bytes < MAX_PAGE_BYTES
+        && let Some(row) = rows.next()?
+    {
+        bytes += row.get_ref(1)?.as_bytes()?.len();
+        page.push(view(job_row(row)?));
+    }
+    Ok(page)
 }
 
 fn job(db: &Connection, id: i64) -> rusqlite::Result<JobRow> {

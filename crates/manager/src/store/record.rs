@@ -112,7 +112,7 @@ impl Record {
                 let sql =
                     "DELETE FROM replies WHERE rowid <= (SELECT min(rowid) + 1 FROM replies) AND +at < ?";
                 run(db, sql, [at.saturating_sub(KEYS_KEPT_SECONDS * SECOND)])?;
-                run(db, "INSERT INTO replies VALUES (?, ?, ?, ?)", (key, digest, at, json))
+                run(db, "INSERT OR IGNORE INTO replies VALUES (?, ?, ?, ?)", (key, digest, at, json))
             }
             Self::Attempt(job, Attempt { task, node, started, ended, state, outcome, output, usage }) => {
                 let output = match output {

@@ -21,7 +21,13 @@ pub struct Counters {
     pub next_grant: u64,
 }
 
+/// Most fields have their defaults, and reading fewer makes a list of jobs quicker.
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
 /// What never changes about a job.
+#[serde_with::apply(_ => #[serde(default, skip_serializing_if = "is_default")])]
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Facts {
     pub user: String,
@@ -107,6 +113,7 @@ impl From<TaskId> for (u32, u32) {
     }
 }
 
+#[serde_with::apply(_ => #[serde(default, skip_serializing_if = "is_default")])]
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Progress {
     pub state: State,
@@ -131,7 +138,6 @@ pub struct Progress {
     pub started_at: Option<Micros>,
     pub ended_at: Option<Micros>,
     pub usage: Usage,
-    #[serde(default, skip_serializing_if = "Dialogue::is_unused")]
     pub dialogue: Dialogue,
 }
 
@@ -145,12 +151,6 @@ pub struct Dialogue {
     pub is_orphaned: bool,
     /// The state in which the job will end, once its grants have gone.
     pub ending: Option<State>,
-}
-
-impl Dialogue {
-    fn is_unused(&self) -> bool {
-        *self == Self::default()
-    }
 }
 
 /// One of a job's requests. The built-in job manager makes only part 0, and outside ones count from 1.
@@ -212,7 +212,7 @@ pub struct Reply {
 }
 
 /// A gang's present attempt.
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Round {
     pub earlier_attempts: u32,
     pub has_run: bool,

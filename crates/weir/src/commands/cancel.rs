@@ -26,8 +26,9 @@ impl Cancel {
         let action = if self.now { Action::Kill } else { Action::Cancel };
         let changed = client.change(&Change { jobs: self.jobs.selection(), action }).await?;
         changed.already_ended.iter().for_each(|id| show::note(&format!("job {id} had already ended")));
-        let waited =
-            client.wait(&WaitFor { jobs: self.jobs.selection(), timeout: Some(LINGER_SECONDS) }).await?;
+        let waited = client
+            .wait(&WaitFor { jobs: self.jobs.selection(), timeout: Some(LINGER_SECONDS), show: false })
+            .await?;
         if waited.running_tasks > 0 {
             let tasks = count(waited.running_tasks, "task");
             let until = if self.now {

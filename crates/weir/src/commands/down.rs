@@ -103,6 +103,6 @@ impl Down {
         {
             show::note(&format!("cancelled {}, on every node", count(cancelled, "job")));
         }
-        client.wait(&WaitFor { jobs, timeout: Some(60.0) }).await.map(drop)
+        client.wait(&WaitFor { jobs, timeout: Some(60.0), show: false }).await.map(drop)
     }
 }

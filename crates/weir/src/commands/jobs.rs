@@ -1,5 +1,5 @@
 use weir_api::text::shorten;
-use weir_api::{Client, Error, Job, JobFilter, State};
+use weir_api::{Brief, Client, Error, JobFilter, JobId, State};
 
 use crate::failure::Outcome;
 use crate::show::{self, Format};
@@ -32,13 +32,17 @@ impl Jobs {
     pub async fn run(self, mut client: Client) -> Outcome {
         let filter =
             JobFilter { state: self.state, group: self.group, user: self.user, ..JobFilter::default() };
-        let everything = self.all || self.format.json || self.state.is_some();
-        let mut jobs =
-            fetch(&mut client, JobFilter { ended: (!everything).then_some(false), ..filter.clone() }).await?;
+        if self.format.json {
+            show::json(&fetch(filter, async |filter| client.jobs(filter).await, |job| job.id).await?)?;
+            return Ok(0);
+        }
+        let everything = self.all || self.state.is_some();
+        let wanted = JobFilter { ended: (!everything).then_some(false), ..filter.clone() };
+        let mut jobs = fetch(wanted, async |filter| client.briefs(filter).await, |job| job.id).await?;
         let mut has_older = false;
         if !everything {
             let recent =
-                client.jobs(&JobFilter { ended: Some(true), limit: Some(RECENT + 1), ..filter }).await?;
+                client.briefs(&JobFilter { ended: Some(true), limit: Some(RECENT + 1), ..filter }).await?;
             has_older = recent.len() > RECENT;
             // In front, so that a job that ended between the two requests is shown as ended.
             jobs.splice(..0, recent.into_iter().take(RECENT));
@@ -46,9 +50,7 @@ impl Jobs {
         jobs.sort_by_key(|job| job.id);
         jobs.dedup_by_key(|job| job.id);
 
-        if self.format.json {
-            show::json(&jobs)?;
-        } else if jobs.is_empty() {
+        if jobs.is_empty() {
             show::note("no jobs");
         } else {
             show::table(
@@ -63,34 +65,32 @@ impl Jobs {
     }
 }
 
-async fn fetch(client: &mut Client, mut filter: JobFilter) -> Result<Vec<Job>, Error> {
-    let mut jobs = Vec::new();
-    loop {
-        let page = client.jobs(&filter).await?;
-        let is_last = page.is_empty();
-        filter.before = page.last().map(|job| job.id);
-        jobs.extend(page);
-        if is_last {
-            return Ok(jobs);
-        }
+/// Every page, oldest first.
+async fn fetch<T>(
+    mut filter: JobFilter,
+    mut read: impl AsyncFnMut(&JobFilter) -> Result<Vec<T>, Error>,
+    id: fn(&T) -> JobId,
+) -> Result<Vec<T>, Error> {
+    let mut jobs = read(&filter).await?;
+    while filter.before != jobs.last().map(id) {
+        filter.before = jobs.last().map(id);
+        jobs.extend(read(&filter).await?);
     }
+    jobs.reverse();
+    Ok(jobs)
 }
 
-fn row(job: Job) -> [String; 8] {
-    let tasks = job.tasks;
-    let running = if tasks.running > 0 && tasks.total > 1 {
-        format!(", {} running", tasks.running)
-    } else {
-        String::new()
-    };
+fn row(job: Brief) -> [String; 8] {
+    let running =
+        if job.running > 0 && job.tasks > 1 { format!(", {} running", job.running) } else { String::new() };
     [
         job.id.to_string(),
         shorten(&job.name, 30).into(),
         job.user,
         job.group,
         job.state.name().into(),
-        format!("{}/{}{running}", tasks.succeeded + tasks.failed, tasks.total),
-        show::elapsed(job.started_at.unwrap_or(job.submitted_at), job.ended_at),
+        format!("{}/{}{running}", job.done, job.tasks),
+        show::elapsed(job.since, job.ended_at),
         job.reason.map_or(String::new(), |reason| shorten(&reason.message, 70).into()),
     ]
 }

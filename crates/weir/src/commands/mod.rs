@@ -30,6 +30,7 @@ use weir_api::{Client, Error, Home, JobId, Selection};
 use crate::failure::Outcome;
 
 #[derive(clap::Subcommand)]
+#[command(defer = true)]
 pub enum Command {
     Run(run::Run),
     Submit(submit::Submit),

@@ -47,7 +47,7 @@ impl Wait {
 }
 
 async fn until_ended(client: &mut Client, jobs: Selection) -> Result<Waited, Error> {
-    let mut wait = WaitFor { jobs, timeout: Some(0.0) };
+    let mut wait = WaitFor { jobs, timeout: Some(0.0), show: false };
     let mut waited = client.wait(&wait).await?;
     wait.timeout = io::stderr().is_terminal().then_some(REDRAW_SECONDS);
     let style = ProgressStyle::with_template("{bar:30} {human_pos}/{human_len} tasks, {msg}, {elapsed}");

@@ -1,0 +1,107 @@
+//! Holding, releasing and cancelling. Many jobs are changed over several turns, so that scheduling goes on.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use axum::extract::State;
+use axum::{Extension, Json};
+use weir_api::{Action, Change, Changed, Error, JobId, Selection};
+
+use super::access::{Caller, Who, not_yours};
+use super::extract::Input;
+use super::{Answer, App};
+use crate::cluster::Cluster;
+use crate::replies::Key;
+use crate::stopping;
+use crate::store::Store;
+
+const JOBS_IN_A_TURN: usize = 4_000;
+
+/// Hold, release or cancel jobs
+#[utoipa::path(
+    post, path = "/v1/jobs/change", operation_id = "change", tag = "jobs",
+    request_body = Change,
+    responses((status = OK, description = "Done", body = Changed)),
+)]
+pub async fn change(
+    State(manager): App,
+    Extension(caller): Who,
+    Input(Change { jobs, action }, key): Input<Change>,
+) -> Answer<Changed> {
+    caller.check_selection(&manager, &jobs).await?;
+    // A task of its own, so that a client that gives up does not leave it half done.
+    let changing = tokio::spawn(async move {
+        let begin =
+            move |cluster: &mut Cluster, store: &Store| match cluster.first_answer(key.as_ref(), store)? {
+                Some(answer) => Ok(Step::Done(answer)),
+                None => Errand::new(cluster, caller, jobs, action, key)?.go_on(cluster),
+            };
+        let mut step = manager.engine.call(begin).await?;
+        loop {
+            match step {
+                Step::Done(answer) => return Ok::<_, Error>(answer),
+                Step::More(errand) => step = manager.engine.call(|cluster, _| errand.go_on(cluster)).await?,
+            }
+        }
+    });
+    Ok(Json(changing.await.map_err(|_| stopping())??))
+}
+
+enum Step {
+    More(Errand),
+    Done(Changed),
+}
+
+struct Errand {
+    caller: Arc<Caller>,
+    action: Action,
+    left: VecDeque<JobId>,
+    answer: Changed,
+    key: Option<Key>,
+}
+
+impl Errand {
+    /// Refuses the whole if any job is not the caller's to change.
+    fn new(
+        cluster: &Cluster,
+        caller: Arc<Caller>,
+        jobs: Selection,
+        action: Action,
+        key: Option<Key>,
+    ) -> Result<Self, Error> {
+        jobs.ids.iter().try_for_each(|&id| cluster.check_job(id))?;
+        let mut owners = jobs.ids.iter().filter_map(|&id| Some((id, cluster.outline(id)?.user)));
+        if let Some((id, owner)) =
+            owners.find(|&(_, owner)| !caller.account.is_admin && owner != caller.account.name)
+        {
+            return Err(not_yours(id, owner));
+        }
+        let mut left = cluster.unfinished(&jobs, &caller.account.name);
+        let already_ended = jobs.ids.into_iter().filter(|id| left.binary_search(id).is_err()).collect();
+        // Those that run go last, or the room that they left would start the others.
+        if action != Action::Release {
+            left.reverse();
+            left.sort_by_cached_key(|&id| cluster.outline(id).is_some_and(|job| job.running_tasks > 0));
+        }
+        let answer = Changed { changed: left.len() as u64, already_ended };
+        Ok(Self { caller, action, left: left.into(), answer, key })
+    }
+
+    fn go_on(mut self, cluster: &mut Cluster) -> Result<Step, Error> {
+        let user = &self.caller.account.name;
+        let cause = format!("cancelled by {user}");
+        for id in self.left.drain(..self.left.len().min(JOBS_IN_A_TURN)) {
+            let Some(job) = cluster.outline(id) else { continue };
+
+            if job.user != user {
+                cluster.audit(user, format!("{} job {id} of {}", self.action.past_tense(), job.user));
+            }
+            cluster.change(id, self.action, &cause);
+        }
+        if !self.left.is_empty() {
+            return Ok(Step::More(self));
+        }
+        cluster.keep_answer(self.key, &self.answer);
+        Ok(Step::Done(self.answer))
+    }
+}
