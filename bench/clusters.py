@@ -72,9 +72,13 @@ def group_name(group: int) -> str:
 
 
 @contextmanager
-def with_stand_ins(nodes: int, cpus: int, groups: int, config: str = "") -> Iterator[tuple[Weir, Callable[[], object]]]:
-    """A manager whose agents start no process, and a function that waits until they have all connected again."""
-    config += "".join(f'[groups."{group_name(group)}"]\nweight = {1 + group % 3}\n' for group in range(groups))
+def with_stand_ins(
+    nodes: int, cpus: int, groups: int, config: str = ""
+) -> Iterator[tuple[Weir, Callable[[], object]]]:
+    """A manager whose agents start no process, and a function that waits until they are all back."""
+    config += "".join(
+        f'[groups."{group_name(group)}"]\nweight = {1 + group % 3}\n' for group in range(groups)
+    )
     with started("manager", "--listen", "127.0.0.1:0", config=config) as weir:
         token = weir.json("token", "join")["token"]
         command = [str(DRIVERS), "agents", f"--join={token}", f"--nodes={nodes}", f"--cpus={cpus}"]

@@ -76,7 +76,9 @@ def started(cpus: int, workers: int = 1) -> Iterator[tuple[Client, Path, int]]:
         yield Client(server), folder, pid
 
 
-def describe(client: Client, folder: Path, commands: Iterable[list[str]], keep_output: bool = False) -> object:
+def describe(
+    client: Client, folder: Path, commands: Iterable[list[str]], keep_output: bool = False
+) -> object:
     """This is Python's work and not HyperQueue's, so it stays off the clock."""
     job = Job(default_workdir=folder)
     for command in commands:

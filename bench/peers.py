@@ -5,12 +5,15 @@ Weir has its defaults: every submission, launch and exit is synced to disk, and 
 
 import argparse
 import json
+import os
+import socket
 import statistics
 import subprocess
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
+from typing import Any
 
 import hq_peer
 import scale
@@ -61,16 +64,20 @@ def seconds_to_run(command: list[str], tasks: int, cpus: int, keep_output: bool)
         return took
 
 
+def bare_seconds(command: list[str], tasks: int) -> float:
+    return tasks / float(drive("spawn", tasks, *command))
+
+
 def launch(runs: int, tasks: int) -> Iterator[Row]:
     for work, command, keep_output in LAUNCHES:
         for cpus in (2, 64):
             size = (command, tasks, cpus, keep_output)
             contenders = [partial(seconds_to_run, *size)]
             contenders += [partial(hq_peer.seconds_to_run, *size, workers) for workers in (1, 2)]
-            contenders += [] if keep_output else [partial(lambda: tasks / drive("spawn", tasks, "/bin/true"))]
+            contenders += [partial(bare_seconds, command, tasks)]
             ours, *others = (tasks / took for took in in_turn(runs, *contenders))
             yield Row(f"{work}, {cpus} CPUs", "/s", ours, "HyperQueue", max(others[:2]), 2)
-            yield from (Row(f"{work}, {cpus} CPUs", "/s", ours, "bare loop", bare, 0.75) for bare in others[2:])
+            yield Row(f"{work}, {cpus} CPUs", "/s", ours, "bare loop", others[2], 0.75)
 
 
 def median_ms(work: Callable[[], object], times: int, pause: float = 0) -> float:
@@ -82,22 +89,55 @@ def median_ms(work: Callable[[], object], times: int, pause: float = 0) -> float
 
 
 def latency(runs: int, _tasks: int) -> Iterator[Row]:
-    with started("up", "--cpus", 2) as weir, hq_peer.one_task() as theirs:
+    with (
+        started("up", "--cpus", 2) as weir,
+        hq_peer.one_task() as theirs,
+        socket.socket(socket.AF_UNIX) as link,
+    ):
+        link.connect(str(weir.home / "weir.sock"))
+        environment = [f"{name}={value}" for name, value in os.environ.items()]
+        # As HyperQueue's is, the description is made off the clock.
+        job = json.dumps(
+            {"command": ["/bin/true"], "folder": "/", "environment": environment, "output": "none"}
+        )
+
+        def post(path: str, body: str) -> Any:
+            link.sendall(
+                f"POST {path} HTTP/1.1\r\nhost: weir\r\ncontent-length: {len(body)}\r\n\r\n{body}".encode()
+            )
+            return json.loads(link.recv(65536).partition(b"\r\n\r\n")[2])
+
+        def over_http() -> None:
+            if post("/v1/jobs/wait", json.dumps({"jobs": {"ids": [post("/v1/jobs", job)["id"]]}}))[
+                "unsuccessful"
+            ]:
+                raise RuntimeError("the task failed")
+
         cluster = weir_cluster.Cluster(weir.home)
 
-        def ours() -> None:
+        def from_python() -> None:
             if cluster.wait(cluster.submit(["/bin/true"], output="none")).state != "succeeded":
                 raise RuntimeError("the task failed")
 
         for work, pause, target in (("idle", 0.05, 1), ("back to back", 0, 20)):
-            weir_ms, their_ms = in_turn(runs, *(partial(median_ms, one, 50, pause) for one in (ours, theirs)))
-            yield Row(f"one task from Python, {work}", "ms", weir_ms, "HyperQueue", their_ms, target)
+            ways = (over_http, from_python, theirs)
+            *ours, their_ms = in_turn(runs, *(partial(median_ms, way, 50, pause) for way in ways))
+            for way, weir_ms in zip(("over HTTP", "from Python"), ours, strict=True):
+                yield Row(f"one task {way}, {work}", "ms", weir_ms, "HyperQueue", their_ms, target)
 
 
 def shell_seconds(environment: Mapping[str, str], command: Sequence[object], times: int) -> float:
-    loop = ["/bin/bash", "-c", f'for ((i = 0; i < {times}; i++)); do "$@" || exit; done', "-", *map(str, command)]
+    loop = [
+        "/bin/bash",
+        "-c",
+        f'for ((i = 0; i < {times}; i++)); do "$@" || exit; done',
+        "-",
+        *map(str, command),
+    ]
     quiet = subprocess.DEVNULL
-    return seconds(lambda: subprocess.run(loop, env=environment, stdin=quiet, stdout=quiet, stderr=quiet, check=True))
+    return seconds(
+        lambda: subprocess.run(loop, env=environment, stdin=quiet, stdout=quiet, stderr=quiet, check=True)
+    )
 
 
 def commands(runs: int, _tasks: int) -> Iterator[Row]:
@@ -106,9 +146,14 @@ def commands(runs: int, _tasks: int) -> Iterator[Row]:
         return
     with started("up", "--cpus", 2) as weir, slurm_peer.started(2) as slurm:
 
-        def race(ours: Sequence[object], theirs: Sequence[object], times: int, rounds: int = runs) -> list[float]:
+        def race(
+            ours: Sequence[object], theirs: Sequence[object], times: int, rounds: int = runs
+        ) -> list[float]:
             weir_loop = partial(shell_seconds, weir.environment, [WEIR, *ours], times)
-            return [took / times for took in in_turn(rounds, weir_loop, partial(shell_seconds, slurm, theirs, times))]
+            return [
+                took / times
+                for took in in_turn(rounds, weir_loop, partial(shell_seconds, slurm, theirs, times))
+            ]
 
         ours, theirs = race(["run", "--", "true"], ["srun", "true"], 50)
         yield Row("weir run -- true", "ms", ours * 1e3, "srun", theirs * 1e3, 6)
@@ -124,7 +169,9 @@ def weir_hold(lines: str | None) -> tuple[float, float]:
     with started("up", "--cpus", 1) as weir:
         weir("submit", "--", "sleep", 3600)
         (weir.home / "commands").write_text(lines or "")
-        options = ["--each-line", weir.home / "commands"] if lines else ["--array", f"1-{WAITING_TASKS}", "true"]
+        options = (
+            ["--each-line", weir.home / "commands"] if lines else ["--array", f"1-{WAITING_TASKS}", "true"]
+        )
         took = seconds(lambda: weir("submit", *options))
         time.sleep(1)
         return took, memory_mib(weir.pid)

@@ -14,7 +14,9 @@ NODES, GROUPS, TASKS = 10_000, 1_000, 1_000_000
 
 def core_grants_per_s(divisor: int, batch: int, runs: int) -> float:
     size = [f"--nodes={NODES // divisor}", f"--groups={GROUPS // divisor}", f"--waiting={TASKS // divisor}"]
-    rates = (drive("core", *size, f"--batch={batch}", f"--seed={seed}")["grants_per_s"] for seed in range(runs))
+    rates = (
+        drive("core", *size, f"--batch={batch}", f"--seed={seed}")["grants_per_s"] for seed in range(runs)
+    )
     return float(statistics.median(rates))
 
 
@@ -30,10 +32,11 @@ def manager_tasks_per_s(divisor: int, cpus: int, tasks: int) -> tuple[float, flo
         return groups * each / took, memory_mib(weir.pid, "VmHWM")
 
 
-def measure(runs: int, batch: int = 256, cpus: int = 4, tasks: int = TASKS) -> dict[str, float]:
+def measure(runs: int, batch: int = 1000, cpus: int = 4, tasks: int = TASKS) -> dict[str, float]:
     core, small_core = (core_grants_per_s(divisor, batch, runs) for divisor in (1, 10))
     (manager, memory), (small_manager, _) = (
-        statistics.median_low(manager_tasks_per_s(divisor, cpus, tasks) for _ in range(runs)) for divisor in (1, 10)
+        statistics.median_low(manager_tasks_per_s(divisor, cpus, tasks) for _ in range(runs))
+        for divisor in (1, 10)
     )
     return {
         "core_grants_per_s": round(core),
@@ -47,7 +50,9 @@ def measure(runs: int, batch: int = 256, cpus: int = 4, tasks: int = TASKS) -> d
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=3, help="the median is reported")
-    parser.add_argument("--batch", type=int, default=256, help="tasks that end between the scheduler's ticks")
+    parser.add_argument(
+        "--batch", type=int, default=1000, help="tasks that end between the scheduler's ticks"
+    )
     parser.add_argument("--cpus", type=int, default=4, help="of each stand-in agent")
     parser.add_argument("--tasks", type=int, default=TASKS, help="that the manager runs at full size")
     print(json.dumps(measure(**vars(parser.parse_args()))))

@@ -26,7 +26,7 @@ class Stopwatch:
     weir: Weir
     rows: dict[str, dict[str, float]] = field(default_factory=dict)
 
-    def time(self, name: str, work: Callable[[], object], probe: bool = True) -> None:
+    def time(self, name: str, *steps: Callable[[], object], probe: bool = True) -> None:
         cluster, is_done, probes = weir_cluster.Cluster(self.weir.home), threading.Event(), []
 
         def one_task() -> None:
@@ -39,7 +39,7 @@ class Stopwatch:
         prober = threading.Thread(target=keep_probing)
         prober.start()
         try:
-            took = seconds(work)
+            took = sum(map(seconds, steps))
         finally:
             is_done.set()
             prober.join()
@@ -72,28 +72,40 @@ def full_cluster(watch: Stopwatch, all_connected: Callable[[], object]) -> None:
     ]
 
     def until_full() -> None:
-        while sum(group["held"].get("cpu", 0) for group in cluster.groups() if "/" not in group["name"]) < NODES * CPUS:
+        while (
+            sum(group["held"].get("cpu", 0) for group in cluster.groups() if "/" not in group["name"])
+            < NODES * CPUS
+        ):
             time.sleep(0.1)
 
-    watch.time("start 80,000 of a million tasks", lambda: (weir("release", *arrays), until_full()))
+    watch.time("start 80,000 of a million tasks", lambda: weir("release", *arrays), until_full)
     watch.time("why", lambda: weir("why", arrays[-1]))
     for command in ("groups", "nodes", "jobs", "reload"):
         watch.time(command, partial(weir, command))
     # For the last few, any victim would be left worse off than the claimant.
-    watch.time("reclaim room for 990 of 1,000 tasks", lambda: watch.start(990, "-g", "late", "--array", "1-1000"))
+    watch.time(
+        "reclaim room for 990 of 1,000 tasks", lambda: watch.start(990, "-g", "late", "--array", "1-1000")
+    )
     watch.time("reclaim room for a gang of 1,000", lambda: watch.start(1000, "-g", "later", "--gang", 1000))
-    watch.time("restart, until 10,000 agents are back", lambda: (restart(weir), all_connected()), probe=False)
-    watch.time("cancel a million tasks, 80,000 of them running", lambda: (weir("cancel", *arrays), cluster.wait(arrays)))
+    watch.time("restart, until 10,000 agents are back", lambda: restart(weir), all_connected, probe=False)
+    watch.time(
+        "cancel a million tasks, 80,000 of them running",
+        lambda: (weir("cancel", *arrays), cluster.wait(arrays)),
+    )
     weir("cancel", "--all")
 
 
 def long_queues(watch: Stopwatch, jobs: int) -> None:
     weir, cluster = watch.weir, weir_cluster.Cluster(watch.weir.home)
     lines = weir.home / "commands"
-    lines.write_text("".join(f"./simulate --seed={task} --out=results/{task}.csv\n" for task in range(1_000_000)))
+    lines.write_text(
+        "".join(f"./simulate --seed={task} --out=results/{task}.csv\n" for task in range(1_000_000))
+    )
     watch.time("submit a million commands", lambda: weir("submit", "--hold", "--each-line", lines, "sleep"))
     job = weir.json("jobs", "--state", "waiting")[-1]["id"]
-    watch.time("start 80,000 of them", lambda: (weir("release", job), watch.until_running(job, NODES * CPUS)))
+    watch.time(
+        "start 80,000 of them", lambda: weir("release", job), lambda: watch.until_running(job, NODES * CPUS)
+    )
     ids = [cluster.submit(["sleep"], env={}) for _ in range(jobs)]
     watch.time(f"jobs, with {jobs:,} waiting", lambda: weir("jobs"))
     watch.time(f"cancel {jobs:,} jobs", lambda: cluster.cancel(*ids))
@@ -105,14 +117,21 @@ def long_history(watch: Stopwatch, tasks: int) -> None:
     submit = partial(weir, "submit", "--array", f"1-{tasks}", "true")
     watch.time(f"run {tasks:,} tasks", lambda: weir("wait", submit()))
     print(f"the manager has taken at most {memory_mib(weir.pid, 'VmHWM'):.0f} MiB")
-    watch.time("restart with that history, until it answers", lambda: (restart(weir), weir("jobs")), probe=False)
+    watch.time(
+        "restart with that history, until it answers",
+        lambda: restart(weir),
+        lambda: weir("jobs"),
+        probe=False,
+    )
 
 
 def real_node(watch: Stopwatch) -> None:
     weir, cluster = watch.weir, weir_cluster.Cluster(watch.weir.home)
     job = weir("submit", "--", "head", "-c", 10**9, "/dev/zero").strip()
     weir("wait", job)
-    logs = partial(subprocess.run, [WEIR, "logs", job], env=weir.environment, stdout=subprocess.DEVNULL, check=True)
+    logs = partial(
+        subprocess.run, [WEIR, "logs", job], env=weir.environment, stdout=subprocess.DEVNULL, check=True
+    )
     watch.time("logs of 1 GB", logs)
 
     def arrive(group: str) -> float:

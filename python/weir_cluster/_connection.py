@@ -68,7 +68,13 @@ class Connection:
         return json.loads(self.send("GET", f"{path}?{urlencode(given)}", patient=patient)[0])
 
     def write(
-        self, method: str, path: str, body: Mapping[str, Any], *, patient: Patience = False, start: bool = False
+        self,
+        method: str,
+        path: str,
+        body: Mapping[str, Any],
+        *,
+        patient: Patience = False,
+        start: bool = False,
     ) -> Any:
         """Fields that are None are left out. With `start`, a private cluster is started if none runs."""
         given = json.dumps(
@@ -77,7 +83,13 @@ class Connection:
         return json.loads(self.send(method, path, given, patient=patient, start=start)[0])
 
     def send(
-        self, method: str, path: str, body: bytes | None = None, *, patient: Patience = False, start: bool = False
+        self,
+        method: str,
+        path: str,
+        body: bytes | None = None,
+        *,
+        patient: Patience = False,
+        start: bool = False,
     ) -> tuple[bytes, http.client.HTTPMessage]:
         """With `patient`, it waits for a cluster that is not there, as during a restart."""
         headers = self._headers if body is None else {**self._headers, "idempotency-key": str(uuid.uuid4())}

@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 use http_body_util::BodyExt;
-use hyper::Method;
+use hyper::{Method, Response};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -10,6 +10,8 @@ use crate::admin::*;
 use crate::connection::{Connection, garbled, lost};
 use crate::output::{NEXT_HEADER, Page};
 use crate::*;
+
+const JOBS_IN_A_PAGE: usize = 1_000;
 
 pub(crate) fn query(fields: &impl Serialize) -> String {
     serde_urlencoded::to_string(fields).expect("queries are flat")
@@ -23,6 +25,11 @@ pub(crate) fn segment(text: &str) -> String {
 /// Checking the whole as text is quicker than checking each string in it.
 fn read<T: DeserializeOwned>(body: &[u8]) -> Result<T, Error> {
     serde_json::from_str(str::from_utf8(body).map_err(garbled)?).map_err(garbled)
+}
+
+fn next_in<T: DeserializeOwned>(response: &Response<Bytes>) -> Result<Option<T>, Error> {
+    let next = response.headers().get(NEXT_HEADER).map(|next| serde_urlencoded::from_bytes(next.as_bytes()));
+    next.transpose().map_err(garbled)
 }
 
 /// It presents `WEIR_TOKEN` if that is set. A clone has a connection of its own.
@@ -142,14 +149,45 @@ impl Client {
         self.write(Method::POST, "/v1/jobs", Some(key), submission).await
     }
 
-    /// One page, newest first.
+    /// Newest first, and with no `limit` all of them.
     pub async fn jobs(&mut self, filter: &JobFilter) -> Result<Vec<Job>, Error> {
-        self.get(&format!("/v1/jobs?{}", query(filter))).await
+        self.pages("/v1/jobs", filter.clone(), |job| job).await
     }
 
-    /// The same, with less of each.
-    pub async fn briefs(&mut self, filter: &JobFilter) -> Result<Vec<Brief>, Error> {
-        self.get(&format!("/v1/jobs/brief?{}", query(filter))).await
+    /// The same with less of each. `view` is applied to one page while the next is on its way.
+    pub async fn briefs<T: Send + 'static>(
+        &mut self,
+        filter: &JobFilter,
+        view: fn(Brief) -> T,
+    ) -> Result<Vec<T>, Error> {
+        self.pages("/v1/jobs/brief", filter.clone(), view).await
+    }
+
+    async fn pages<J: DeserializeOwned + 'static, T: Send + 'static>(
+        &mut self,
+        path: &str,
+        mut filter: JobFilter,
+        view: fn(J) -> T,
+    ) -> Result<Vec<T>, Error> {
+        let (is_limited, mut pages) = (filter.limit.is_some(), Vec::new());
+        filter.limit.get_or_insert(JOBS_IN_A_PAGE);
+        let convert =
+            move |body: &[u8]| Ok::<Vec<T>, Error>(read::<Vec<J>>(body)?.into_iter().map(view).collect());
+        let last = loop {
+            let response =
+                self.0.send(Method::GET, &format!("{path}?{}", query(&filter)), None, Bytes::new()).await?;
+            let Some(JobFilter { before, .. }) = next_in(&response)?.filter(|_| !is_limited) else {
+                break convert(response.body())?;
+            };
+            filter.before = before;
+            pages.push(tokio::task::spawn_blocking(move || convert(response.body())));
+        };
+        let mut all = Vec::with_capacity(pages.len() * JOBS_IN_A_PAGE + last.len());
+        for page in pages {
+            all.extend(page.await.map_err(garbled)??);
+        }
+        all.extend(last);
+        Ok(all)
     }
 
     pub async fn job(&mut self, id: JobId) -> Result<Job, Error> {
@@ -180,9 +218,7 @@ impl Client {
     pub async fn output(&mut self, id: JobId, wanted: &OutputQuery, from: Cursor) -> Result<Page, Error> {
         let path = format!("/v1/jobs/{id}/output?{}&{}", query(wanted), query(&from));
         let response = self.0.send(Method::GET, &path, None, Bytes::new()).await?;
-        let next =
-            response.headers().get(NEXT_HEADER).map(|next| serde_urlencoded::from_bytes(next.as_bytes()));
-        Ok(Page { next: next.transpose().map_err(garbled)?, frames: response.into_body() })
+        Ok(Page { next: next_in(&response)?, frames: response.into_body() })
     }
 
     /// Returns once the task has taken the bytes.

@@ -85,7 +85,7 @@ pub fn own_environment() -> Vec<OsText> {
 /// Escapes whatever a terminal would act on.
 pub fn printable(text: &str) -> Cow<'_, str> {
     let acts = |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-    if text.bytes().all(|byte| matches!(byte, b' '..=b'~')) || !text.contains(acts) {
+    if text.bytes().fold(true, |all, byte| all & matches!(byte, b' '..=b'~')) || !text.contains(acts) {
         return text.into();
     }
     text.chars().map(|c| if acts(c) { c.escape_default().to_string() } else { c.to_string() }).collect()
@@ -93,8 +93,7 @@ pub fn printable(text: &str) -> Cow<'_, str> {
 
 /// The start of a text that may be long.
 pub fn shorten(text: &str, chars: usize) -> Cow<'_, str> {
-    let cut = (text.len() > chars).then(|| text.char_indices().nth(chars)).flatten();
-    cut.map_or(text.into(), |(end, _)| format!("{}…", &text[..end]).into())
+    text.char_indices().nth(chars).map_or(text.into(), |(end, _)| format!("{}…", &text[..end]).into())
 }
 
 /// "1 job", "2 jobs".

@@ -133,7 +133,12 @@ pub fn show_duration(duration: Duration) -> String {
     let whole = duration.as_secs();
     let (large, unit, small, subunit) = match whole {
         0 => return format!("{}ms", duration.as_millis()),
-        1..60 => return format!("{:.1}s", duration.as_secs_f64()).replace(".0", ""),
+        1..60 => {
+            return match (duration.as_millis() as u64 + 50) / 100 {
+                tenths if tenths % 10 == 0 => format!("{}s", tenths / 10),
+                tenths => format!("{}.{}s", tenths / 10, tenths % 10),
+            };
+        }
         60..3600 => (whole / 60, 'm', whole % 60, 's'),
         3600..86_400 => (whole / 3600, 'h', whole % 3600 / 60, 'm'),
         _ => (whole / 86_400, 'd', whole % 86_400 / 3600, 'h'),

@@ -232,6 +232,10 @@ impl Cluster {
         Ok((taken, group_is_new))
     }
 
+    pub fn record(&mut self, record: Record) {
+        self.records.push(record);
+    }
+
     /// Records what an administrator did, in the commit that does it.
     pub fn audit(&mut self, user: &str, action: String) {
         self.records.push(Record::Audit { at: weir_api::units::now(), user: user.into(), action });

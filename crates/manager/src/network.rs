@@ -33,9 +33,12 @@ pub struct Network {
 
 /// A certificate that signs itself, followed by its key, in PEM.
 pub fn new_identity(names: Vec<String>) -> Result<String, Error> {
-    let made = rcgen::generate_simple_self_signed(names)
-        .map_err(|cause| Error::system("make a certificate", cause))?;
-    Ok(made.cert.pem() + &made.signing_key.serialize_pem())
+    let make = || {
+        // With the library's own choice, P-384, a handshake takes several times as long.
+        let key = rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
+        Ok(rcgen::CertificateParams::new(names)?.self_signed(&key)?.pem() + &key.serialize_pem())
+    };
+    make().map_err(|cause: rcgen::Error| Error::system("make a certificate", cause))
 }
 
 fn certified(chain: &[u8], key: &[u8]) -> Result<Arc<CertifiedKey>, Box<dyn std::error::Error>> {

@@ -37,29 +37,29 @@ pub fn table<const N: usize>(
     header: Option<[&str; N]>,
     rows: impl IntoIterator<Item = [String; N]>,
 ) -> io::Result<()> {
-    let escaped = |cell: String| match printable(&cell) {
-        Cow::Owned(escaped) => escaped,
-        Cow::Borrowed(_) => cell,
+    let escape = |cell: &mut String| {
+        if let Cow::Owned(escaped) = printable(cell) {
+            *cell = escaped;
+        }
     };
     let width = |cell: &String| if cell.is_ascii() { cell.len() } else { cell.width() };
-    let rows: Vec<_> = header
-        .map(|header| header.map(String::from))
-        .into_iter()
-        .chain(rows)
-        .map(|row| row.map(escaped))
-        .collect();
-    let widths: [_; N] =
-        std::array::from_fn(|column| rows.iter().map(|row| width(&row[column])).max().unwrap_or(0));
-    let mut text = String::new();
-    for row in &rows {
+    let (header, mut rows) =
+        (header.map(|header| header.map(String::from)), rows.into_iter().collect::<Vec<_>>());
+    rows.iter_mut().flatten().for_each(escape);
+    let rows = header.iter().chain(&rows);
+    let widths =
+        rows.clone().fold([0; N], |widths, row| std::array::from_fn(|at| width(&row[at]).max(widths[at])));
+    let (mut out, mut text) = (BufWriter::with_capacity(1 << 16, io::stdout().lock()), String::new());
+    let spaces = " ".repeat(widths.into_iter().max().unwrap_or(0) + 2);
+    for row in rows {
+        text.clear();
         for (cell, widest) in row.iter().zip(widths) {
             text.push_str(cell);
-            text.extend(std::iter::repeat_n(' ', widest + 2 - width(cell)));
+            text.push_str(&spaces[width(cell)..widest + 2]);
         }
-        text.truncate(text.trim_end_matches(' ').len());
-        text.push('\n');
+        writeln!(out, "{}", text.trim_end_matches(' '))?;
     }
-    io::stdout().write_all(text.as_bytes())
+    out.flush()
 }
 
 pub fn span(seconds: f64) -> String {

@@ -1,4 +1,5 @@
 mod job_managers;
+mod large;
 mod quota_model;
 mod random_workloads;
 mod recall;

@@ -96,23 +96,29 @@ impl Batch {
             return job.stop(Action::Cancel, Reason::new("store", error.to_string()));
         }
         let (Some((facts, work)), Some(program)) = (job.source.clone(), job.program.clone()) else { return };
-        let tasks: Vec<_> = std::iter::from_fn(|| job.next_task()).take(count as usize).collect();
-        let tasks = tasks.into_iter().map(|task| {
+        let mut tasks = Vec::new();
+        while tasks.len() < count as usize
+            && let Some(task) = job.next_task()
+        {
             let index = facts.index_at(task.position);
-            let line = work.lines.as_ref().map(|lines| lines.get(index).to_owned());
-            (
-                task,
-                TaskSpec {
-                    launch: 0,
-                    index,
-                    attempt: task.attempt,
-                    fenced: job.is_fenced(task),
-                    line,
-                    own: None,
-                },
-            )
-        });
-        let tasks: Vec<_> = tasks.collect();
+            match work.lines.map(|list| job.bookmark.line(list, index, store)).transpose() {
+                Ok(line) => tasks.push((
+                    task,
+                    TaskSpec {
+                        launch: 0,
+                        index,
+                        attempt: task.attempt,
+                        fenced: job.is_fenced(task),
+                        line,
+                        own: None,
+                    },
+                )),
+                Err(error) => {
+                    job.stop(Action::Cancel, Reason::new("store", error.to_string()));
+                    job.requeue(task);
+                }
+            }
+        }
         if !tasks.is_empty() {
             job.progress.started_at.get_or_insert_with(weir_api::units::now);
             broker.launch(grant, &program, tasks);

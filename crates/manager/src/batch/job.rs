@@ -10,7 +10,7 @@ use weir_core::{Ask, NodeId, Role};
 
 use super::feed::Pace;
 use crate::outcome;
-use crate::store::{Attempt, Facts, Progress, TaskId, Work};
+use crate::store::{Attempt, Bookmark, Facts, Progress, TaskId, Work};
 
 #[derive(Debug)]
 pub struct Job {
@@ -31,6 +31,7 @@ pub struct Job {
     /// In memory only once the job has started.
     pub source: Option<(Arc<Facts>, Arc<Work>)>,
     pub program: Option<Arc<Program>>,
+    pub bookmark: Bookmark,
     pub rendezvous: Option<Box<Gang>>,
 }
 
@@ -67,6 +68,7 @@ impl Job {
             pace: Pace::default(),
             source: None,
             program: None,
+            bookmark: Bookmark::default(),
             rendezvous: None,
         }
     }

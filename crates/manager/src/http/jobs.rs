@@ -1,16 +1,21 @@
 //! Submitting, listing and changing jobs.
 
 use axum::extract::{Path, Query, State};
+use axum::response::{AppendHeaders, IntoResponse, IntoResponseParts};
 use axum::{Extension, Json};
 use weir_api::limits::MAX_BODY_BYTES;
+use weir_api::output::NEXT_HEADER;
 use weir_api::units::seconds;
 use weir_api::{Brief, Error, Job, JobFilter, JobId, Reason, Submission, Submitted, TaskCounts};
 
 use super::access::{Caller, Who};
 use super::extract::{Checked, Input, write_once};
-use super::{Answer, App};
-use crate::store::JobRow;
+use super::{Answer, App, Failure};
+use crate::store::{JobRow, Page, Record};
 use crate::{Manager, blocking, intake};
+
+/// Of a list of lines. A long one is stored over several turns, so that scheduling goes on.
+const PARTS_IN_A_TURN: usize = 32;
 
 /// Submit a job
 ///
@@ -31,41 +36,57 @@ pub async fn submit(
         && job.environment.len() + job.command.len() < 1000
         && caller.account.knows_groups(&config);
     let check = move || intake::check(job, &caller.account, &config);
-    let job = if is_quick { check() } else { blocking(check).await }?;
+    let mut job = if is_quick { check() } else { blocking(check).await }?;
+    while let Some(list) = job.work.lines.filter(|_| !job.lines.is_empty()) {
+        let parts: Vec<_> = job.lines.drain(..job.lines.len().min(PARTS_IN_A_TURN)).collect();
+        manager
+            .engine
+            .call(move |cluster, _| {
+                parts.into_iter().for_each(|part| cluster.record(Record::Lines(list, part)));
+                Ok(())
+            })
+            .await?;
+    }
     write_once(&manager, key, |cluster, store| cluster.submit(job, store)).await
 }
 
 /// List jobs, newest first
 ///
-/// A page may be short. For the next, give its last id as `before`, until one is empty.
+/// A page may be short. For the next, give its last id as `before`.
 #[utoipa::path(
     get, path = "/v1/jobs", operation_id = "jobs", tag = "jobs",
     params(JobFilter),
-    responses((status = OK, description = "Done", body = Vec<Job>)),
+    responses((status = OK, description = "Done", body = Vec<Job>,
+        headers(("weir-next" = String, description = "The next page's `before`, as a query. The last has none.")))),
 )]
 pub async fn list(
     State(manager): App,
     Extension(caller): Who,
     Checked(Query(filter)): Checked<Query<JobFilter>>,
-) -> Answer<Vec<Job>> {
-    let jobs = manager.readers.jobs(filter, move |row| view(row, &caller)).await?;
-    Ok(Json(with_reasons(&manager, jobs).await?))
+) -> Result<impl IntoResponse, Failure> {
+    let Page { jobs, next } = manager.readers.jobs(filter, move |row| view(row, &caller)).await?;
+    Ok((pointing_to(next), Json(with_reasons(&manager, jobs).await?)))
 }
 
 /// List jobs with less of each, which is quicker
 #[utoipa::path(
     get, path = "/v1/jobs/brief", operation_id = "briefs", tag = "jobs",
     params(JobFilter),
-    responses((status = OK, description = "Done", body = Vec<Brief>)),
+    responses((status = OK, description = "Done", body = Vec<Brief>,
+        headers(("weir-next" = String, description = "The next page's `before`, as a query. The last has none.")))),
 )]
 pub async fn list_briefly(
     State(manager): App,
     Extension(caller): Who,
     Checked(Query(filter)): Checked<Query<JobFilter>>,
-) -> Answer<Vec<Brief>> {
-    let mut jobs = manager.readers.jobs(filter, move |row| brief(view(row, &caller))).await?;
+) -> Result<impl IntoResponse, Failure> {
+    let Page { mut jobs, next } = manager.readers.jobs(filter, move |row| brief(view(row, &caller))).await?;
     explain(&manager, jobs.iter_mut().map(|job| (job.id, job.state, &mut job.reason)).collect()).await?;
-    Ok(Json(jobs))
+    Ok((pointing_to(next), Json(jobs)))
+}
+
+fn pointing_to(next: Option<JobId>) -> impl IntoResponseParts {
+    AppendHeaders(next.map(|id| (NEXT_HEADER, format!("before={id}"))))
 }
 
 fn brief(job: Job) -> Brief {

@@ -20,13 +20,15 @@ use crate::store::{Environment, Facts, Lines, Work};
 pub struct NewJob {
     pub facts: Arc<Facts>,
     pub work: Arc<Work>,
+    /// They are to be stored before the job is.
+    pub lines: Vec<Lines>,
     pub hold: bool,
     pub park: bool,
     pub may_make_group: bool,
 }
 
 pub fn check(mut job: Submission, account: &Account, config: &Config) -> Result<NewJob, Error> {
-    let lines = job.lines.take().map(check_lines).transpose()?;
+    let (line_count, lines) = job.lines.take().map(check_lines).transpose()?.unzip();
     let name = job.name.take().unwrap_or_else(|| default_name(&job.command));
     check_length("job name", &name)?;
     if lines.is_some() {
@@ -49,7 +51,7 @@ pub fn check(mut job: Submission, account: &Account, config: &Config) -> Result<
     let facts = Facts {
         terminal: job.terminal,
         user: account.name.clone(),
-        array: array(job.array.or(ranks), lines.as_ref(), job.at_once)?,
+        array: array(job.array.or(ranks), line_count, job.at_once)?,
         gang: job.gang.is_some(),
         preemptible: job.preemptible.unwrap_or_else(|| config.is_preemptible(&group)),
         one_stream: job.one_stream,
@@ -71,8 +73,15 @@ pub fn check(mut job: Submission, account: &Account, config: &Config) -> Result<
         lease: None,
         parent: None,
     };
-    let work = Work { environment, lines };
-    Ok(NewJob { facts: facts.into(), work: work.into(), hold: job.hold, park: job.park, may_make_group })
+    let work = Work { environment, lines: line_count.map(|_| fastrand::u64(..1 << 63)) };
+    Ok(NewJob {
+        facts: facts.into(),
+        work: work.into(),
+        lines: lines.unwrap_or_default(),
+        hold: job.hold,
+        park: job.park,
+        may_make_group,
+    })
 }
 
 fn default_name(command: &[OsText]) -> String {
@@ -80,20 +89,25 @@ fn default_name(command: &[OsText]) -> String {
     program.map_or("sh".into(), |name| shorten(&name.to_string_lossy(), 60).into())
 }
 
-fn check_lines(text: String) -> Result<Lines, Error> {
+/// Takes them however they end, and without the blank ones. Also says how many there are.
+fn check_lines(text: String) -> Result<(u32, Vec<Lines>), Error> {
     too_large("the list of lines", text.len(), MAX_LINES_BYTES, "split it into several jobs")?;
-    let lines = Lines::new(text);
-    match u64::from(lines.count()) {
-        0 => return Err(Error::invalid("the list of lines is empty", "give it one line for each task")),
-        count @ 1.. if count > MAX_TASKS => {
-            let hint = format!("split them into jobs of at most {MAX_TASKS}");
-            return Err(Error::new(Code::TooLarge, format!("{count} lines are too many"), hint));
-        }
-        _ => {}
+    let (mut count, mut fault) = (0, Ok(()));
+    let lines = text.lines().flat_map(|line| line.split('\r')).filter(|line| !line.trim().is_empty());
+    let parts = Lines::in_parts(lines.take_while(|line| {
+        count += 1;
+        fault = check_text(|| format!("the line of task {count}"), line.as_bytes());
+        fault.is_ok()
+    }));
+    match count {
+        0 => Err(Error::invalid("the list of lines is empty", "give it one line for each task")),
+        1..=MAX_TASKS => fault.map(|()| (count as u32, parts)),
+        _ => Err(Error::new(
+            Code::TooLarge,
+            format!("{count} lines are too many"),
+            format!("split them into jobs of at most {MAX_TASKS}"),
+        )),
     }
-    (1..=lines.count())
-        .try_for_each(|task| check_text(|| format!("the line of task {task}"), lines.get(task).as_bytes()))?;
-    Ok(lines)
 }
 
 /// A line is only ever a whole argument, so that it cannot become part of a script.
@@ -133,14 +147,14 @@ fn ranks(size: u32, is_array_too: bool) -> Result<Array, Error> {
     format!("0-{}", size - 1).parse()
 }
 
-fn array(given: Option<Array>, lines: Option<&Lines>, at_once: Option<u32>) -> Result<Option<Array>, Error> {
-    let all_lines = lines.map(|lines| format!("1-{}", lines.count()).parse()).transpose()?;
+fn array(given: Option<Array>, lines: Option<u32>, at_once: Option<u32>) -> Result<Option<Array>, Error> {
+    let all_lines = lines.map(|lines| format!("1-{lines}").parse()).transpose()?;
     let mut array: Option<Array> = given.or(all_lines);
     if let Some((array, lines)) = array.as_ref().zip(lines) {
         let (low, high) = array.bounds();
-        if low == 0 || high > lines.count() {
+        if low == 0 || high > lines {
             let message = format!("the array asks for line {}", if low == 0 { low } else { high });
-            return Err(Error::invalid(message, format!("the lines are numbered 1 to {}", lines.count())));
+            return Err(Error::invalid(message, format!("the lines are numbered 1 to {lines}")));
         }
     }
     match (&mut array, at_once) {

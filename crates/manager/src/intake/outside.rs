@@ -61,7 +61,14 @@ pub fn check_opening(
         ..Facts::default()
     };
     let work = Work { environment: Environment::new(check_environment(job.environment)?), lines: None };
-    Ok(NewJob { facts: facts.into(), work: work.into(), hold: false, park: false, may_make_group })
+    Ok(NewJob {
+        facts: facts.into(),
+        work: work.into(),
+        lines: Vec::new(),
+        hold: false,
+        park: false,
+        may_make_group,
+    })
 }
 
 pub fn check_request(name: String, request: Request, config: &Config) -> Result<RequestRow, Error> {

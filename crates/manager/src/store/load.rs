@@ -9,7 +9,8 @@ use weir_api::{Error, JobId};
 use weir_core::{PastUse, UseOf};
 
 use super::{
-    Counters, Environment, Facts, GrantRow, Lines, NodeRow, Progress, Reply, RequestRow, Store, Work, json,
+    Counters, Environment, Facts, GrantRow, Lines, ListId, NodeRow, Progress, Reply, RequestRow, Store, Work,
+    json,
 };
 
 impl Store {
@@ -103,13 +104,22 @@ impl Store {
             .ok_or_else(|| crate::unknown_job(job))
     }
 
+    /// The part of a list that has this line.
+    pub fn lines(&self, list: ListId, number: u32) -> Result<Lines, Error> {
+        let sql = "SELECT first, text FROM lines WHERE list = ? AND first <= ? ORDER BY first DESC LIMIT 1";
+        self.read(|db| {
+            db.prepare_cached(sql)?
+                .query_row((list, number), |row| Ok(Lines { first: row.get(0)?, text: row.get(1)? }))
+        })
+    }
+
     pub fn work(&self, job: JobId) -> Result<(Facts, Work), Error> {
         let sql =
             "SELECT facts, digest, entries, lines FROM submissions JOIN environments ON digest = environment
                    WHERE job = ?";
         let read = |row: &Row| {
             let environment = Environment { digest: row.get(1)?, block: row.get::<_, Vec<u8>>(2)?.into() };
-            Ok((json(row, 0)?, Work { environment, lines: row.get::<_, Option<String>>(3)?.map(Lines::new) }))
+            Ok((json(row, 0)?, Work { environment, lines: row.get(3)? }))
         };
         self.read(|db| db.prepare_cached(sql)?.query_row([job], read))
     }

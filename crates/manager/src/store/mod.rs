@@ -18,10 +18,10 @@ use weir_api::{Code, Error};
 
 pub use self::backup::restore;
 use self::mark::Mark;
-pub use self::query::{JobRow, Readers};
+pub use self::query::{JobRow, Page, Readers};
 pub use self::record::Record;
 pub use self::rows::*;
-pub use self::work::{Environment, Lines, Work};
+pub use self::work::{Bookmark, Environment, Lines, ListId, Work};
 
 pub const FILE: &str = "weir.db";
 /// Raise it with a migration whenever `schema.sql` or a type in `rows.rs` changes what is stored.
@@ -112,6 +112,10 @@ impl Store {
             self.mark.write(counters.next_job);
         }
         Ok(())
+    }
+
+    fn damaged(&self, how: String) -> Error {
+        damaged(&self.path, how)
     }
 
     fn read<T>(&self, read: impl FnOnce(&Connection) -> rusqlite::Result<T>) -> Result<T, Error> {

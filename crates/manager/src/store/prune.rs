@@ -7,6 +7,9 @@ use weir_api::{Error, JobId};
 use super::Store;
 
 const ROWS_AT_A_TIME: usize = 2_000;
+const PARTS_AT_A_TIME: usize = 32;
+/// By then, the submission that a list came with was refused or cut short.
+const LOOSE_FOR: Micros = 600 * weir_core::SECOND;
 
 impl Store {
     /// Drops the output and events of jobs that ended before one time, and the jobs themselves before another.
@@ -18,7 +21,10 @@ impl Store {
                 let dropped = match (oldest(db, true, output_before)?, oldest(db, false, history_before)?) {
                     (Some(job), _) => drop_output(db, job, left)?,
                     (None, Some(job)) => drop_job(db, job, left)?,
-                    (None, None) => break,
+                    (None, None) => match drop_loose_lines(db)? {
+                        0 => break,
+                        parts => parts * ROWS_AT_A_TIME / PARTS_AT_A_TIME,
+                    },
                 };
                 left = left.saturating_sub(dropped + 4);
             }
@@ -48,6 +54,16 @@ fn drop_output(db: &Connection, job: JobId, most: usize) -> rusqlite::Result<usi
     Ok(dropped)
 }
 
+/// Drops one part of a list that no job has, or at the last the list itself.
+fn drop_loose_lines(db: &Connection) -> rusqlite::Result<usize> {
+    let before = [crate::clock::now().saturating_sub(LOOSE_FOR)];
+    let part = "DELETE FROM lines WHERE rowid = (SELECT lines.rowid FROM loose_lists CROSS JOIN lines USING (list) WHERE since < ?)";
+    match run(db, part, before)? {
+        0 => run(db, "DELETE FROM loose_lists WHERE since < ?", before).map(|_| 0),
+        dropped => Ok(dropped),
+    }
+}
+
 fn drop_job(db: &Connection, job: JobId, most: usize) -> rusqlite::Result<usize> {
     let attempts = "DELETE FROM attempts WHERE job = ?1 AND (position, attempt) IN
                     (SELECT position, attempt FROM attempts WHERE job = ?1 LIMIT ?2)";
@@ -56,7 +72,11 @@ fn drop_job(db: &Connection, job: JobId, most: usize) -> rusqlite::Result<usize>
                        AND NOT EXISTS (SELECT 1 FROM submissions WHERE environment = digest AND job != ?1)";
     let dropped = run(db, attempts, (job, most))?;
     if dropped < most {
-        for sql in [environment, "DELETE FROM submissions WHERE job = ?", "DELETE FROM jobs WHERE id = ?"] {
+        let lines =
+            "INSERT INTO loose_lists SELECT lines, 0 FROM submissions WHERE job = ? AND lines NOT NULL";
+        for sql in
+            [environment, lines, "DELETE FROM submissions WHERE job = ?", "DELETE FROM jobs WHERE id = ?"]
+        {
             run(db, sql, [job])?;
         }
     }

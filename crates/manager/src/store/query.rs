@@ -23,6 +23,12 @@ const EXAMPLES: usize = 10;
 
 pub type JobRow = (JobId, Facts, Progress);
 
+pub struct Page<T> {
+    pub jobs: Vec<T>,
+    /// If there are more, they are below this id.
+    pub next: Option<JobId>,
+}
+
 #[derive(Default)]
 pub struct Verdict {
     /// A job that is no longer in the store.
@@ -75,28 +81,32 @@ impl Readers {
         &self,
         filter: JobFilter,
         view: impl Fn(JobRow) -> T + Send + 'static,
-    ) -> Result<Vec<T>, Error> {
+    ) -> Result<Page<T>, Error> {
         // Each state is a range of the index, so finding a few unfinished jobs does not read the history.
-        let by_state = match (filter.state, filter.ended) {
-            (Some(state), Some(ended)) if state.has_ended() != ended => return Ok(Vec::new()),
-            (Some(state), _) => format!("state = '{}'", state.name()),
-            (None, Some(false)) => {
-                "id IN (SELECT id FROM jobs WHERE state IN ('waiting', 'running') AND id < :before)".into()
+        let is = |state: State| format!("state = '{}'", state.name());
+        let states = match (filter.state, filter.ended) {
+            (Some(state), Some(ended)) if state.has_ended() != ended => {
+                return Ok(Page { jobs: Vec::new(), next: None });
             }
-            (None, Some(true)) => "+state NOT IN ('waiting', 'running')".into(),
-            (None, None) => "TRUE".into(),
+            (Some(state), _) => vec![is(state)],
+            (None, Some(false)) => vec![is(State::Waiting), is(State::Running)],
+            (None, Some(true)) => vec!["+state NOT IN ('waiting', 'running')".into()],
+            (None, None) => vec!["TRUE".into()],
         };
-        let sql = format!(
-            "SELECT id, facts, progress FROM jobs JOIN submissions ON job = id
-             WHERE id < :before AND {by_state} AND (:user IS NULL OR user = :user)
-               AND (:group IS NULL OR instr(group_name || '/', :group || '/') = 1)
-             ORDER BY id DESC LIMIT :limit"
-        );
+        let select = |state| {
+            format!(
+                "SELECT id, facts, progress FROM jobs JOIN submissions ON job = id
+ WHERE id < :before AND {state} AND (:user IS NULL OR user = :user)
+ AND (:group IS NULL OR instr(group_name || '/', :group || '/') = 1)"
+            )
+        };
+        let sql = states.into_iter().map(select).collect::<Vec<_>>().join(" UNION ALL ")
+            + " ORDER BY id DESC LIMIT :limit";
         self.read(move |db| {
             let before = filter.before.and_then(|id| i64::try_from(id).ok()).unwrap_or(i64::MAX);
             let limit = filter.limit.unwrap_or(MAX_PAGE).min(MAX_PAGE);
-            let values = named_params! { ":before": before, ":user": filter.user, ":group": filter.group, ":limit": limit };
-            page(db.prepare_cached(&sql)?.query(values)?, view)
+            let values = named_params! { ":before": before, ":user": filter.user, ":group": filter.group, ":limit": limit + 1 };
+            page(db.prepare_cached(&sql)?.query(values)?, limit, view)
 })
 .await
     }
@@ -123,7 +133,7 @@ verdict.unsuccessful = unsuccessful.len() as u64;
 verdict.examples = unsuccessful.iter().take(EXAMPLES).map(|&id| job(db, id)).collect::<Result<_, _>>()?;
 if show {
 let sql = "SELECT id, facts, progress FROM jobs JOIN submissions ON job = id WHERE id IN (SELECT value FROM json_each(?)) ORDER BY id DESC";
-verdict.jobs = page(db.prepare_cached(sql)?.query([Json(&jobs.ids)])?, |row| row)?;
+verdict.jobs = page(db.prepare_cached(sql)?.query([Json(&jobs.ids)])?, MAX_PAGE, |row| row)?.jobs;
 }
 Ok(verdict)
 })
@@ -187,15 +197,16 @@ Ok(verdict)
 }
 
 /// A page is closed sooner if the jobs' commands are long.
-fn page<T>(mut rows: Rows, view: impl Fn(JobRow) -> T) -> rusqlite::Result<Vec<T>> {
-    let (mut page, mut bytes) = (Vec::new(), 0);
-    while bytes < MAX_PAGE_BYTES
-        && let Some(row) = rows.next()?
-    {
+fn page<T>(mut rows: Rows, limit: usize, view: impl Fn(JobRow) -> T) -> rusqlite::Result<Page<T>> {
+    let (mut jobs, mut bytes) = (Vec::new(), 0);
+    while let Some(row) = rows.next()? {
+        if jobs.len() == limit || bytes >= MAX_PAGE_BYTES {
+            return Ok(Page { jobs, next: Some(row.get::<_, JobId>(0)? + 1) });
+        }
         bytes += row.get_ref(1)?.as_bytes()?.len();
-        page.push(view(job_row(row)?));
+        jobs.push(view(job_row(row)?));
     }
-    Ok(page)
+    Ok(Page { jobs, next: None })
 }
 
 fn job(db: &Connection, id: i64) -> rusqlite::Result<JobRow> {

@@ -12,7 +12,9 @@ use weir_api::limits::KEYS_KEPT_SECONDS;
 use weir_api::units::Micros;
 use weir_core::{NodeId, PastUse, SECOND, UseOf};
 
-use super::{Attempt, Counters, Facts, GrantRow, Json, NodeRow, Part, Progress, Reply, RequestRow, Work};
+use super::{
+    Attempt, Counters, Facts, GrantRow, Json, Lines, ListId, NodeRow, Part, Progress, Reply, RequestRow, Work,
+};
 
 #[derive(Debug)]
 pub enum Record {
@@ -20,6 +22,7 @@ pub enum Record {
     Group(String),
     Use(PastUse),
     Node(NodeId, NodeRow),
+    Lines(ListId, Lines),
     /// Always followed, in the same commit, by the job's progress.
     Submitted(JobId, Arc<Facts>, Arc<Work>),
     Progress(JobId, Progress),
@@ -63,7 +66,10 @@ impl Record {
             }
             Self::Node(id, node) => run(db, "REPLACE INTO nodes VALUES (?, ?)", (id, Json(node))),
             Self::Submitted(id, facts, work) => {
-                let (environment, lines) = (&work.environment, work.lines.as_ref().map(|lines| &lines.text));
+                let Work { environment, lines } = &**work;
+                lines
+                    .iter()
+                    .try_for_each(|list| run(db, "DELETE FROM loose_lists WHERE list = ?", [list]))?;
                 run(
                     db,
                     "INSERT OR IGNORE INTO environments VALUES (?, ?)",
@@ -79,6 +85,10 @@ impl Record {
                     "INSERT INTO jobs VALUES (?, ?, ?, 'waiting', '', NULL, TRUE)",
                     (id, &facts.user, &facts.group),
                 )
+            }
+            Self::Lines(list, Lines { first, text }) => {
+                run(db, "REPLACE INTO loose_lists VALUES (?, ?)", (list, crate::clock::now()))?;
+                run(db, "INSERT INTO lines VALUES (?, ?, ?)", (list, first, text))
             }
             Self::Progress(id, progress) => {
                 run(db, "UPDATE jobs SET progress = ? WHERE id = ?", (Json(progress), id))?;

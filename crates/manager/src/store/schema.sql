@@ -43,8 +43,12 @@ CREATE TABLE jobs (
 CREATE INDEX jobs_by_end ON jobs (has_output, ended) WHERE ended IS NOT NULL;
 CREATE INDEX jobs_by_state ON jobs (state);
 
-CREATE TABLE submissions (job INTEGER PRIMARY KEY, facts TEXT NOT NULL, environment BLOB NOT NULL, lines TEXT) STRICT;
+CREATE TABLE submissions (job INTEGER PRIMARY KEY, facts TEXT NOT NULL, environment BLOB NOT NULL, lines INTEGER) STRICT;
 CREATE INDEX submissions_by_environment ON submissions (environment);
+
+-- The lines of a submission come in parts, before it does. Until then, and once it has gone, their list is loose.
+CREATE TABLE lines (list INTEGER NOT NULL, first INTEGER NOT NULL, text TEXT NOT NULL, UNIQUE (list, first)) STRICT;
+CREATE TABLE loose_lists (list INTEGER PRIMARY KEY, since INTEGER NOT NULL) STRICT;
 
 -- A user's jobs mostly share one environment. Its entries are each followed by a NUL.
 CREATE TABLE environments (digest BLOB PRIMARY KEY, entries BLOB NOT NULL) STRICT;

@@ -1,15 +1,16 @@
 //! The bulky part of a job, which stays on disk until the job has a grant.
 
-use std::ops::Range;
-
 use bytes::Bytes;
 use sha2::{Digest, Sha256};
+use weir_api::Error;
 use weir_api::text::OsText;
+
+use super::Store;
 
 #[derive(Debug)]
 pub struct Work {
     pub environment: Environment,
-    pub lines: Option<Lines>,
+    pub lines: Option<ListId>,
 }
 
 #[derive(Debug)]
@@ -27,31 +28,49 @@ impl Environment {
     }
 }
 
-/// The lines of an `--each-line` job, however they end, and without the blank ones.
+/// Names the stored lines of an `--each-line` job.
+pub type ListId = u64;
+
+/// Some of a list's lines. Lines count from 1.
 #[derive(Debug)]
 pub struct Lines {
+    pub first: u32,
+    /// Each is followed by a line feed.
     pub text: String,
-    spans: Vec<Range<u32>>,
 }
 
 impl Lines {
-    pub fn new(text: String) -> Self {
-        let mut start = 0;
-        let spans = text.split(['\n', '\r']).filter_map(|line| {
-            let span = start..start + line.len() as u32;
-            start = span.end + 1;
-            (!line.trim().is_empty()).then_some(span)
-        });
-        Self { spans: spans.collect(), text }
-    }
+    /// Small enough to read for one task, so that no job's list is ever all in memory.
+    const BYTES: usize = 64 << 10;
 
-    pub fn count(&self) -> u32 {
-        self.spans.len() as u32
+    pub fn in_parts<'a>(lines: impl Iterator<Item = &'a str>) -> Vec<Self> {
+        let mut parts = Vec::<Self>::new();
+        for (number, line) in (1..).zip(lines) {
+            if parts.last().is_none_or(|part| part.text.len() + line.len() >= Self::BYTES) {
+                parts.push(Self { first: number, text: String::new() });
+            }
+            parts.last_mut().expect("one has been added").text.extend([line, "\n"]);
+        }
+        parts
     }
+}
 
-    /// Lines count from 1.
-    pub fn get(&self, number: u32) -> &str {
-        let span = &self.spans[number as usize - 1];
-        &self.text[span.start as usize..span.end as usize]
+/// The part of a list that was last read.
+#[derive(Debug, Default)]
+pub struct Bookmark {
+    first: u32,
+    lines: Vec<String>,
+}
+
+impl Bookmark {
+    pub fn line(&mut self, list: ListId, number: u32, store: &Store) -> Result<String, Error> {
+        if !(self.first..self.first + self.lines.len() as u32).contains(&number) {
+            let Lines { first, text } = store.lines(list, number)?;
+            *self = Self { first, lines: text.lines().map(String::from).collect() };
+        }
+        self.lines
+            .get((number - self.first) as usize)
+            .cloned()
+            .ok_or_else(|| store.damaged(format!("line {number} is missing")))
     }
 }

@@ -1,5 +1,5 @@
 use weir_api::text::shorten;
-use weir_api::{Brief, Client, Error, JobFilter, JobId, State};
+use weir_api::{Brief, Client, JobFilter, State};
 
 use crate::failure::Outcome;
 use crate::show::{self, Format};
@@ -33,29 +33,32 @@ impl Jobs {
         let filter =
             JobFilter { state: self.state, group: self.group, user: self.user, ..JobFilter::default() };
         if self.format.json {
-            show::json(&fetch(filter, async |filter| client.jobs(filter).await, |job| job.id).await?)?;
+            show::json(&client.jobs(&filter).await?.into_iter().rev().collect::<Vec<_>>())?;
             return Ok(0);
         }
-        let everything = self.all || self.state.is_some();
-        let wanted = JobFilter { ended: (!everything).then_some(false), ..filter.clone() };
-        let mut jobs = fetch(wanted, async |filter| client.briefs(filter).await, |job| job.id).await?;
+        let (everything, view) = (self.all || self.state.is_some(), |job: Brief| (job.id, row(job)));
+        let mut jobs = client
+            .briefs(&JobFilter { ended: (!everything).then_some(false), ..filter.clone() }, view)
+            .await?;
         let mut has_older = false;
         if !everything {
-            let recent =
-                client.briefs(&JobFilter { ended: Some(true), limit: Some(RECENT + 1), ..filter }).await?;
+            let recent = client
+                .briefs(&JobFilter { ended: Some(true), limit: Some(RECENT + 1), ..filter }, view)
+                .await?;
             has_older = recent.len() > RECENT;
-            // In front, so that a job that ended between the two requests is shown as ended.
-            jobs.splice(..0, recent.into_iter().take(RECENT));
+            jobs.extend(recent.into_iter().take(RECENT));
         }
-        jobs.sort_by_key(|job| job.id);
-        jobs.dedup_by_key(|job| job.id);
+        // A job that ended between the two requests is shown as ended.
+        jobs.reverse();
+        jobs.sort_by_key(|&(id, _)| id);
+        jobs.dedup_by_key(|&mut (id, _)| id);
 
         if jobs.is_empty() {
             show::note("no jobs");
         } else {
             show::table(
                 Some(["ID", "NAME", "USER", "GROUP", "STATE", "TASKS", "TIME", "REASON"]),
-                jobs.into_iter().map(row),
+                jobs.into_iter().map(|(_, row)| row),
             )?;
         }
         if has_older {
@@ -65,19 +68,8 @@ impl Jobs {
     }
 }
 
-/// Every page, oldest first.
-async fn fetch<T>(
-    mut filter: JobFilter,
-    mut read: impl AsyncFnMut(&JobFilter) -> Result<Vec<T>, Error>,
-    id: fn(&T) -> JobId,
-) -> Result<Vec<T>, Error> {
-    let mut jobs = read(&filter).await?;
-    while filter.before != jobs.last().map(id) {
-        filter.before = jobs.last().map(id);
-        jobs.extend(read(&filter).await?);
-    }
-    jobs.reverse();
-    Ok(jobs)
+fn cut(text: String, chars: usize) -> String {
+    if text.len() > chars { shorten(&text, chars).into() } else { text }
 }
 
 fn row(job: Brief) -> [String; 8] {
@@ -85,12 +77,12 @@ fn row(job: Brief) -> [String; 8] {
         if job.running > 0 && job.tasks > 1 { format!(", {} running", job.running) } else { String::new() };
     [
         job.id.to_string(),
-        shorten(&job.name, 30).into(),
+        cut(job.name, 30),
         job.user,
         job.group,
         job.state.name().into(),
         format!("{}/{}{running}", job.done, job.tasks),
         show::elapsed(job.since, job.ended_at),
-        job.reason.map_or(String::new(), |reason| shorten(&reason.message, 70).into()),
+        job.reason.map_or(String::new(), |reason| cut(reason.message, 70)),
     ]
 }

@@ -183,3 +183,15 @@ fn wait_draws_a_progress_bar_only_on_a_terminal() {
     assert!(on_terminal.wait().unwrap().success());
     assert_eq!(text(&piped.wait_with_output().unwrap().stderr), "");
 }
+
+#[test]
+fn a_long_list_gives_each_task_its_own_line_after_a_restart() {
+    let lab = Lab::up("");
+    lab.write("list", (1..=300_000).map(|line| format!("line {line}\n")).collect::<String>());
+    let id = lab.submit("--hold --each-line list --array 300000,1,6000-7000,150000 -- echo");
+    lab.crash();
+    lab.ok("up --detach");
+    lab.ok(&format!("release {id}"));
+    let lines = [300_000, 1].into_iter().chain(6000..=7000).chain([150_000]);
+    assert!(lab.ok(&format!("logs -f {id}")) == lines.map(|line| format!("line {line}\n")).collect::<String>());
+}
