@@ -33,7 +33,8 @@ def manager_tasks_per_s(divisor: int, cpus: int, tasks: int) -> tuple[float, flo
 
 
 def measure(runs: int, batch: int = 1000, cpus: int = 4, tasks: int = TASKS) -> dict[str, float]:
-    core, small_core = (core_grants_per_s(divisor, batch, runs) for divisor in (1, 10))
+    # At the same rate of turnover, a tenth of the tasks end between ticks on a tenth of the cluster.
+    core, small_core = (core_grants_per_s(divisor, batch // divisor or 1, runs) for divisor in (1, 10))
     (manager, memory), (small_manager, _) = (
         statistics.median_low(manager_tasks_per_s(divisor, cpus, tasks) for _ in range(runs))
         for divisor in (1, 10)
@@ -42,6 +43,7 @@ def measure(runs: int, batch: int = 1000, cpus: int = 4, tasks: int = TASKS) -> 
         "core_grants_per_s": round(core),
         "manager_tasks_per_s": round(manager),
         "tenfold_cost": round(small_core / core, 2),
+        "tenfold_cost_at_equal_batch": round(core_grants_per_s(10, batch, runs) / core, 2),
         "manager_tenfold_cost": round(small_manager / manager, 2),
         "manager_peak_mib": round(memory),
     }
@@ -51,7 +53,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=3, help="the median is reported")
     parser.add_argument(
-        "--batch", type=int, default=1000, help="tasks that end between the scheduler's ticks"
+        "--batch", type=int, default=1000, help="tasks that end between ticks, at full size"
     )
     parser.add_argument("--cpus", type=int, default=4, help="of each stand-in agent")
     parser.add_argument("--tasks", type=int, default=TASKS, help="that the manager runs at full size")

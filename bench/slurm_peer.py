@@ -17,11 +17,11 @@ def is_available() -> bool:
 
 
 @contextmanager
-def started(cpus: int, accounts: str = "") -> Iterator[dict[str, str]]:
-    """Gives the environment in which Slurm's commands reach it."""
+def started(cpus: int, **options: object) -> Iterator[dict[str, str]]:
+    """Gives the environment in which Slurm's commands reach it. The options are slurm-up's settings."""
     with tempfile.TemporaryDirectory(prefix="slurm-bench-") as folder:
         Path(folder).chmod(0o755)
-        settings = {**os.environ, "SLURM_UP_ACCOUNTS": accounts}
+        settings = {**os.environ, **{f"SLURM_UP_{name.upper()}": str(value) for name, value in options.items()}}
         subprocess.run([SCRIPT, folder, str(cpus)], env=settings, check=True, stdout=subprocess.DEVNULL)
         try:
             yield {**os.environ, "SLURM_CONF": f"{folder}/slurm.conf", "PATH": "/usr/bin:/bin"}

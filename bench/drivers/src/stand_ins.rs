@@ -153,10 +153,9 @@ impl StandIn {
 
     fn obey(&mut self, message: ToAgent, reports: &mut Vec<FromAgent>) {
         match message {
-            ToAgent::Welcome(_) => {
-                if !std::mem::replace(&mut self.is_welcome, true)
-                    && self.absent.fetch_sub(1, Ordering::Relaxed) == 1
-                {
+            ToAgent::Welcome(_) if !self.is_welcome => {
+                self.is_welcome = true;
+                if self.absent.fetch_sub(1, Ordering::Relaxed) == 1 {
                     println!("all connected");
                 }
             }

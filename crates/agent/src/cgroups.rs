@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 const CONTROLLERS: [&str; 3] = ["memory", "cpu", "pids"];
 
 /// One cgroup, which on v1 is a folder for each controller.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Cgroup {
     pub is_v2: bool,
     pub memory: Option<PathBuf>,

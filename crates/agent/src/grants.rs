@@ -14,6 +14,7 @@ use weir_api::units::{CPU, GPU, MEM};
 use weir_api::{JobId, NodeGrant, Resources};
 
 use crate::Agent;
+use crate::cgroups::Cgroup;
 use crate::folder::{jobs_older_than, log_path, read_log};
 use crate::gpus::Gpu;
 use crate::health::Health;
@@ -32,6 +33,8 @@ const STUCK_AFTER: Duration = Duration::from_secs(3);
 struct Grant {
     slot: SlotId,
     gpus: Vec<String>,
+    /// The grant that it is inside, if it has some of that one's GPUs to itself.
+    borrows_from: Option<GrantId>,
     /// Launches that have been neither finished nor handed back.
     open: BTreeSet<u32>,
     released: bool,
@@ -100,7 +103,16 @@ impl<'a> Grants<'a> {
                 continue;
             };
             let open = state.running.into_iter().collect();
-            this.grants.insert(state.grant, Grant { slot: id, gpus: binding.gpus, open, released: false });
+            this.grants.insert(
+                state.grant,
+                Grant {
+                    slot: id,
+                    gpus: binding.gpus,
+                    borrows_from: binding.host.filter(|_| binding.has_own_gpus),
+                    open,
+                    released: false,
+                },
+            );
             states.push(GrantState { is_stuck, ..state });
         }
         this.survey_gpus().await;
@@ -149,11 +161,13 @@ impl<'a> Grants<'a> {
     pub async fn obey(&mut self, message: ToAgent) {
         while self.tasks.try_join_next().is_some() {}
         match message {
-            ToAgent::Grant { grant, resources, token } => {
-                if resources.get(GPU) > 0 {
+            ToAgent::Grant { grant, resources, token, host } => {
+                if let Some(host) = host {
+                    self.await_start(host).await;
+                } else if resources.get(GPU) > 0 {
                     self.survey_gpus().await;
                 }
-                if let Err(cause) = self.accept(grant, &resources, token) {
+                if let Err(cause) = self.accept(grant, &resources, token, host) {
                     tracing::error!("cannot take grant {grant}: {cause}");
                 }
             }
@@ -216,14 +230,26 @@ impl<'a> Grants<'a> {
         Ok(Some(FromAgent::Broken(state)))
     }
 
-    fn accept(&mut self, id: GrantId, resources: &Resources, token: String) -> io::Result<()> {
+    fn accept(
+        &mut self,
+        id: GrantId,
+        resources: &Resources,
+        token: String,
+        host: Option<GrantId>,
+    ) -> io::Result<()> {
         // An idle supervisor exits when the agent goes. The manager repeats a grant once it has its exits.
         if self.grants.get(&id).is_some_and(|grant| !self.slots.contains_key(&grant.slot)) {
             self.release(id);
         }
         let wanted = (resources.get(GPU) / 1000) as usize;
-        let free = self.gpus.iter().flatten().filter(|gpu| !gpu.is_in_use && !is_granted(&self.grants, gpu));
-        let gpus: Vec<_> = free.take(wanted).map(|gpu| gpu.name.clone()).collect();
+        let (parent, gpus) = match host {
+            Some(host) => self.part_of(host, wanted)?,
+            None => {
+                let free =
+                    self.gpus.iter().flatten().filter(|gpu| !gpu.is_in_use && !is_granted(&self.grants, gpu));
+                (self.agent.cgroup.clone(), free.take(wanted).map(|gpu| gpu.name.clone()).collect())
+            }
+        };
         if self.grants.contains_key(&id) {
             return Ok(());
         } else if gpus.len() < wanted {
@@ -236,12 +262,14 @@ impl<'a> Grants<'a> {
             .inspect_err(|cause| self.health.note_failure(format!("cannot start a supervisor: {cause}")))?;
         self.slots[&slot].send(Command::Bind(Box::new(Binding {
             grant: id,
+            host,
+            has_own_gpus: wanted > 0,
             gpus: gpus.clone(),
             token,
             gpu_variables: self.agent.gpus.variables(&gpus),
-            cgroup: self.agent.cgroup.child(slot),
+            cgroup: parent.child(slot),
             limits: Limits {
-                cpu: resources.get(CPU),
+                cpu: if host.is_some() { 0 } else { resources.get(CPU) },
                 memory: resources.get(MEM),
                 processes: self.terms.max_processes,
             },
@@ -253,8 +281,52 @@ impl<'a> Grants<'a> {
             logs: self.agent.folder.logs().into_os_string().into(),
             open_files: self.agent.open_files,
         })));
-        self.grants.insert(id, Grant { slot, gpus, open: BTreeSet::new(), released: false });
+        self.grants.insert(
+            id,
+            Grant {
+                slot,
+                gpus,
+                borrows_from: host.filter(|_| wanted > 0),
+                open: BTreeSet::new(),
+                released: false,
+            },
+        );
         Ok(())
+    }
+
+    /// A grant's cgroup is there once its journal has a start. It is late only if the grant is a moment old.
+    async fn await_start(&self, id: GrantId) {
+        let Some(journal) = self.grants.get(&id).map(|grant| self.agent.folder.journal(grant.slot)) else {
+            return;
+        };
+        let has_started = |replay: Replay| replay.state.grant == id && replay.started > 0;
+        let deadline = tokio::time::Instant::now() + STUCK_AFTER;
+        while tokio::time::Instant::now() < deadline
+            && !Replay::read(&journal).ok().flatten().is_some_and(has_started)
+        {
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
+    }
+
+    /// The cgroup of a grant, and some of its GPUs that no other inside it has, or if none are wanted, all.
+    fn part_of(&self, id: GrantId, wanted: usize) -> io::Result<(Cgroup, Vec<String>)> {
+        let host = self
+            .grants
+            .get(&id)
+            .filter(|host| !host.open.is_empty())
+            .ok_or_else(|| io::Error::other("its host has ended"))?;
+        let is_lent = |gpu: &&String| {
+            wanted > 0
+                && self
+                    .grants
+                    .values()
+                    .any(|other| other.borrows_from == Some(id) && other.gpus.contains(gpu))
+        };
+        let gpus =
+            host.gpus.iter().filter(|gpu| !is_lent(gpu)).take(if wanted > 0 { wanted } else { usize::MAX });
+        let bound = Replay::read(&self.agent.folder.journal(host.slot))?
+            .ok_or_else(|| io::Error::other("its host is stuck"))?;
+        Ok((bound.binding.cgroup, gpus.cloned().collect()))
     }
 
     fn start_slot(&mut self) -> io::Result<SlotId> {

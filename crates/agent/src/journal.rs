@@ -56,7 +56,7 @@ pub struct Replay {
     pub binding: Box<Binding>,
     pub supervisor: ProcessId,
     pub state: GrantState,
-    started: Micros,
+    pub started: Micros,
 }
 
 impl Replay {

@@ -13,8 +13,12 @@ use crate::supervisor::Limits;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Binding {
     pub grant: GrantId,
+    #[serde(default)]
+    pub host: Option<GrantId>,
     pub token: String,
     pub gpus: Vec<String>,
+    #[serde(default)]
+    pub has_own_gpus: bool,
     pub gpu_variables: Vec<(String, String)>,
     pub cgroup: Cgroup,
     pub limits: Limits,

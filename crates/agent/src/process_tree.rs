@@ -43,19 +43,23 @@ fn families(all: &[Stat], is_root: impl Fn(&Stat) -> bool) -> Vec<&Stat> {
 }
 
 /// Walks down from this process, so that its cost does not grow with the machine's other tasks.
-pub fn signal_descendants(signal: Signal) {
+pub fn descendants() -> Vec<Pid> {
     let children_of = |pid: i32| {
         let threads = Process::new(pid).and_then(|process| process.tasks()).into_iter().flatten().flatten();
         threads.flat_map(|thread| thread.children().unwrap_or_default()).map(|child| child as i32)
     };
-    // All are found before any is signalled, as the children of one that dies move elsewhere.
     let mut found: Vec<_> = children_of(Pid::this().as_raw()).collect();
     let mut next = 0;
     while let Some(&parent) = found.get(next) {
         found.extend(children_of(parent));
         next += 1;
     }
-    for pid in found.into_iter().map(Pid::from_raw) {
+    found.into_iter().map(Pid::from_raw).collect()
+}
+
+/// All are found before any is signalled, as the children of one that dies move elsewhere.
+pub fn signal_descendants(signal: Signal) {
+    for pid in descendants() {
         // It may have ended since, or be stopped and so unable to act on the signal.
         let _ = kill(pid, signal).and_then(|()| kill(pid, Signal::SIGCONT));
     }

@@ -16,6 +16,8 @@ pub const PATH: &str = "/v1/agent";
 /// Raised only when added fields will not do. It goes in a header, which every version can read.
 pub const VERSION: u32 = 1;
 pub const VERSION_HEADER: &str = "weir-protocol";
+pub const GROUP_VARIABLE: &str = "WEIR_GROUP";
+pub const STEP_VARIABLE: &str = "WEIR_STEP";
 /// Every task has its grant's token in the first. A job manager also has it in the second, as its credentials.
 pub const TASK_TOKEN_VARIABLE: &str = "WEIR_TASK_TOKEN";
 pub const TOKEN_VARIABLE: &str = "WEIR_TOKEN";
@@ -83,6 +85,9 @@ pub struct Gang {
     pub nodes: Vec<String>,
     pub address: String,
     pub port: u16,
+    /// Its first task starts whatever runs on the others, so they are not told where to meet.
+    #[serde(default)]
+    pub is_led: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -135,6 +140,12 @@ pub enum Order {
         grace: Option<Micros>,
         only: Option<Launch>,
     },
+    /// Signals a running task, or its first process, which is not thereby taken to be stopping.
+    Signal {
+        launch: Launch,
+        signal: i32,
+        first_only: bool,
+    },
     /// Answers once the task's output past `offset` is in its file. With `wait`, there must be some first.
     Flush {
         call: CallId,
@@ -162,7 +173,7 @@ impl Order {
             }
             Self::Flush { call, .. } => Some(FromAgent::done(call)),
             Self::Input { call, .. } => Some(FromAgent::Answer { call, result: Err("no task runs".into()) }),
-            Self::TakeBack | Self::Stop { .. } | Self::Resize(_) => None,
+            Self::TakeBack | Self::Stop { .. } | Self::Signal { .. } | Self::Resize(_) => None,
         }
     }
 }
@@ -201,6 +212,9 @@ pub enum ToAgent {
         resources: Resources,
         /// Proves to the manager that a caller runs in this grant.
         token: String,
+        /// The grant that it lies inside, and whose limits and GPUs it shares.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        host: Option<GrantId>,
     },
     /// Answers with the node's grants, as an encoded list of `NodeGrant`.
     List {
@@ -232,6 +246,8 @@ pub enum Outcome {
     CutOff,
     /// It was stopped to make room for another job (R6). Only the manager knows this.
     Evicted,
+    /// It was stopped for its owner, to run again. Only the manager knows this too.
+    Requeued,
     /// It could not be started, or its output could not be kept.
     Fault {
         code: i32,

@@ -47,6 +47,30 @@ impl Array {
         range.index(position - range.position)
     }
 
+    /// The part of it at these positions, unless that is none.
+    pub fn at(&self, positions: impl IntoIterator<Item = std::ops::Range<u32>>) -> Option<Self> {
+        let mut part = Self { ranges: Vec::new(), limit: self.limit };
+        for wanted in positions {
+            let from = self.ranges.partition_point(|range| range.position + range.count <= wanted.start);
+            for range in self.ranges[from..].iter().take_while(|range| range.position < wanted.end) {
+                let (start, end) =
+                    (wanted.start.max(range.position), wanted.end.min(range.position + range.count));
+                let first = range.index(start - range.position);
+                part.ranges.extend((start < end).then(|| Range {
+                    first,
+                    step: range.step,
+                    count: end - start,
+                    position: part.count(),
+                }));
+            }
+        }
+        (!part.ranges.is_empty()).then_some(part)
+    }
+
+    pub fn indices(&self) -> impl Iterator<Item = u32> + Clone + '_ {
+        self.ranges.iter().flat_map(|range| (0..range.count).map(|offset| range.index(offset)))
+    }
+
     pub fn position_of(&self, index: u32) -> Option<u32> {
         self.ranges.iter().find_map(|range| {
             let distance = index.checked_sub(range.first)?;
@@ -65,8 +89,7 @@ impl Array {
         if self.ranges.is_sorted_by(|a, b| a.last() < b.first) {
             return None;
         }
-        let mut all: Vec<_> =
-            self.ranges.iter().flat_map(|r| (0..r.count).map(|offset| r.index(offset))).collect();
+        let mut all: Vec<_> = self.indices().collect();
         all.sort_unstable();
         all.windows(2).find(|pair| pair[0] == pair[1]).map(|pair| pair[0])
     }

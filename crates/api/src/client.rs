@@ -95,6 +95,11 @@ impl Client {
         self.get("/v1/nodes").await
     }
 
+    /// One of each kind.
+    pub async fn kinds_of_node(&mut self) -> Result<Vec<Node>, Error> {
+        self.get("/v1/nodes?one_of_each=true").await
+    }
+
     pub async fn change_nodes(&mut self, change: &NodeChange) -> Result<Vec<Node>, Error> {
         self.post("/v1/nodes/change", change).await
     }
@@ -204,6 +209,10 @@ impl Client {
 
     pub async fn change(&mut self, change: &Change) -> Result<Changed, Error> {
         self.post("/v1/jobs/change", change).await
+    }
+
+    pub async fn change_tasks(&mut self, id: JobId, change: &TaskChange) -> Result<TasksChanged, Error> {
+        self.post(&format!("/v1/jobs/{id}/tasks/change"), change).await
     }
 
     pub async fn wait(&mut self, wait: &WaitFor) -> Result<Waited, Error> {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
-use utoipa::ToSchema;
+use utoipa::{IntoParams, ToSchema};
 
 use crate::Resources;
 
@@ -32,6 +32,18 @@ pub struct Group {
     pub held: Resources,
     /// Resources for which the guarantees in demand exceed the capacity, so that it gets less than its `min`.
     pub unmet_min: Vec<String>,
+    /// In the cluster's list of groups, whether the caller may.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub may_submit: Option<bool>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, IntoParams)]
+#[serde(default, deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct NodeQuery {
+    /// Only the first of the nodes that offer the same and have the same labels.
+    #[param(required = false)]
+    pub one_of_each: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]

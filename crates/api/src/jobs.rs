@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
 use crate::text::OsText;
-use crate::{Array, Resources};
+use crate::{Array, Gate, Resources, Whereabouts, Within};
 
 pub type JobId = u64;
 
@@ -64,6 +64,18 @@ pub struct Submission {
     /// Its task opens jobs of its own. It starts only when that leaves room for their tasks, and has credentials
     /// for those jobs alone in `WEIR_TOKEN`.
     pub job_manager: bool,
+    /// Only these nodes.
+    pub nodes: Vec<String>,
+    /// Each task of the gang has a node of its own, and the others are stopped when task 0 ends. The job ends as that
+    /// did, and only that is given input.
+    pub led: bool,
+    /// Leave as many ids unused after the job's own as it has tasks, less one, for a client to name them by.
+    pub number_tasks: bool,
+    pub gate: Option<Gate>,
+    pub within: Option<Within>,
+    /// For clients' own use. Every user sees the tags, and only the owner and administrators the memo.
+    pub tags: BTreeMap<String, String>,
+    pub memo: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -98,6 +110,9 @@ pub struct Submitted {
     pub id: u64,
     pub group: String,
     pub group_is_new: bool,
+    /// With `within`, its number.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub step: Option<u32>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -194,6 +209,20 @@ pub struct Job {
     pub submitted_at: f64,
     pub started_at: Option<f64>,
     pub ended_at: Option<f64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub gate: Option<Gate>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub within: Option<Within>,
+    /// The ids after its own name its tasks.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub numbered: bool,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub tags: BTreeMap<String, String>,
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub memo: String,
+    /// Only if a list is asked for them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub whereabouts: Option<Box<Whereabouts>>,
 }
 
 /// What a line in a list says of a job.
@@ -213,6 +242,41 @@ pub struct Brief {
     pub since: f64,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub ended_at: Option<f64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<String>)]
+    pub array: Option<Array>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub gang: Option<u32>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub tags: BTreeMap<String, String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub whereabouts: Option<Box<Whereabouts>>,
+}
+
+impl From<Job> for Brief {
+    fn from(job: Job) -> Self {
+        let Job {
+            id, name, group, user, state, reason, tasks, ended_at, array, gang, tags, whereabouts, ..
+        } = job;
+        let (done, since) = (tasks.succeeded + tasks.failed, job.started_at.unwrap_or(job.submitted_at));
+        Brief {
+            id,
+            name,
+            group,
+            user,
+            state,
+            reason,
+            tasks: tasks.total,
+            running: tasks.running,
+            done,
+            since,
+            ended_at,
+            array,
+            gang,
+            tags,
+            whereabouts,
+        }
+    }
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, IntoParams)]
@@ -225,6 +289,13 @@ pub struct JobFilter {
     /// With the groups below it.
     pub group: Option<String>,
     pub user: Option<String>,
+    /// Only jobs that had not ended by this instant.
+    #[param(minimum = 0)]
+    pub since: Option<f64>,
+    /// Only the steps within this job, or with 0 only jobs that are not steps.
+    pub within: Option<u64>,
+    /// Say where the tasks of running jobs and of unfinished arrays are.
+    pub whereabouts: Option<bool>,
     /// Only ids below this. Pages run from the newest job to the oldest.
     pub before: Option<u64>,
     #[param(value_type = Option<u64>)]

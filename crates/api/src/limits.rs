@@ -13,6 +13,9 @@ pub const MAX_CONFIG_BYTES: usize = 16 << 20;
 pub const MAX_GROUPS: usize = 10_000;
 pub const MAX_GROUP_DEPTH: usize = 8;
 pub const MAX_NAME_BYTES: usize = 256;
+pub const MAX_MEMO_BYTES: usize = 64 << 10;
+/// Named by their indices in one change.
+pub const MAX_NAMED_TASKS: usize = 100_000;
 pub const MAX_LABELS: usize = 64;
 pub const MAX_DEPENDENCIES: usize = 10_000;
 pub const MAX_RETRIES: u32 = 1_000;

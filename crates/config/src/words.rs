@@ -149,6 +149,7 @@ pub fn groups(statuses: Vec<GroupStatus>, rules: &Rules, capacity: &Amounts) -> 
             quota: complete(status.quota),
             held: complete(status.held),
             unmet_min: status.unmet_min,
+            may_submit: None,
         }
     };
     statuses.into_iter().map(group).collect()

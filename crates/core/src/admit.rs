@@ -78,9 +78,9 @@ impl Scheduler {
         share: ShareId,
         need: &Amounts,
         site: &Site,
-        tasks: u32,
+        (tasks, most_on_a_node): (u32, u32),
     ) -> Result<(), Refusal> {
-        self.nodes_could_hold(need, site, tasks)?;
+        self.nodes_could_hold(need, site, tasks, most_on_a_node)?;
         let asked = |resource| {
             need.get(&self.catalog.name(resource)).map_or(0, |each| each.saturating_mul(tasks.into()))
         };
@@ -98,14 +98,24 @@ impl Scheduler {
         }
     }
 
-    fn nodes_could_hold(&self, need: &Amounts, site: &Site, tasks: u32) -> Result<(), Refusal> {
+    fn nodes_could_hold(
+        &self,
+        need: &Amounts,
+        site: &Site,
+        tasks: u32,
+        most_on_a_node: u32,
+    ) -> Result<(), Refusal> {
         let usable = self.nodes.kinds_at(site);
         let count_in = |capacity: &Vector| {
             need.iter()
                 .filter_map(|(name, &asked)| self.catalog.amount_of(capacity, name).checked_div(asked))
                 .min()
         };
-        match usable.clone().map(|(kind, known, _)| count_in(&kind.capacity).unwrap_or(0) * known).sum() {
+        match usable
+            .clone()
+            .map(|(kind, known, _)| count_in(&kind.capacity).unwrap_or(0).min(most_on_a_node.into()) * known)
+            .sum()
+        {
             0 => {}
             slots if slots < tasks.into() => return Err(Refusal::GangDoesNotPack { tasks, slots }),
             _ => return Ok(()),

@@ -63,7 +63,12 @@ impl Scheduler {
             return Wait::Reclaiming;
         } else if !class.possible {
             let need = self.catalog.amounts(&shape.resources);
-            let ever = self.could_ever_run(class.user, &need, &shape.site, class.terms.size);
+            let ever = self.could_ever_run(
+                class.user,
+                &need,
+                &shape.site,
+                (class.terms.size, class.terms.most_on_a_node),
+            );
             return ever.map_or_else(Wait::Impossible, |()| Wait::NodesDown);
         }
         let (shares, name) = (&self.tree.shares, |resource| self.catalog.name(resource));

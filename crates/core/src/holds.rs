@@ -90,7 +90,11 @@ impl Scheduler {
                 break;
             }
             let free = self.nodes.free_soon(node);
-            for tasks in 1..=shape.resources.count_in(&crowd.leaves_on(node)).min(size as u64) {
+            for tasks in 1..=shape
+                .resources
+                .count_in(&crowd.leaves_on(node))
+                .min(class.terms.size.min(class.terms.most_on_a_node).into())
+            {
                 let need = shape.resources.times(tasks);
                 let ready = self.ready_at(node, &need);
                 if ready.is_some() || self.nodes.list[node as usize].rests_until <= self.now {

@@ -136,8 +136,10 @@ impl Nodes {
     }
 
     /// How many of a shape the live nodes could hold at once, if they were empty.
-    pub fn slots(&self, resources: &Vector, site: &Site) -> u64 {
-        self.kinds_at(site).map(|(kind, _, up)| resources.count_in(&kind.capacity) * up).sum()
+    pub fn slots(&self, resources: &Vector, site: &Site, most_on_a_node: u64) -> u64 {
+        self.kinds_at(site)
+            .map(|(kind, _, up)| resources.count_in(&kind.capacity).min(most_on_a_node) * up)
+            .sum()
     }
 
     /// The kinds of node at a site, each with how many are known there and how many are up.

@@ -41,7 +41,8 @@ impl Scheduler {
             let take = |node| {
                 if is_entered(node) == entered {
                     let room = if entered { nodes.free(node) } else { nodes.open(node) };
-                    let count = shape.resources.count_in(&room).min(left);
+                    let count =
+                        shape.resources.count_in(&room).min(left).min(class.terms.most_on_a_node.into());
                     placement.push((node, count));
                     left -= count;
                 }

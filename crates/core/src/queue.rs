@@ -76,6 +76,8 @@ impl Request {
 pub struct Terms {
     /// How many grants come at once.
     pub size: u32,
+    /// How many of those may be on one node.
+    pub most_on_a_node: u32,
     pub time_limit: Option<Time>,
     pub preemptible: bool,
     pub role: Role,
@@ -131,7 +133,7 @@ impl Scheduler {
             |(resources, site)| Shape {
                 resources: resources.clone(),
                 site: site.clone(),
-                slots: self.nodes.slots(resources, site),
+                slots: self.nodes.slots(resources, site, u64::MAX),
                 waiting: 0,
                 preemptible: 0,
                 limited: BTreeSet::new(),
@@ -141,6 +143,7 @@ impl Scheduler {
         let account = self.accounts.acquire((own, shape), |_| Account::new(own, shape));
         let terms = Terms {
             size: ask.gang.unwrap_or(1).max(1),
+            most_on_a_node: ask.most_on_a_node(),
             time_limit: ask.time_limit,
             preemptible: ask.preemptible,
             role: ask.role,
@@ -224,7 +227,13 @@ impl Scheduler {
     /// Decides afresh whether the class could ever run on the live nodes, under the present rules.
     pub(crate) fn judge_class(&mut self, id: ClassId) {
         let class = &self.classes[id];
-        let packs = self.shapes[class.shape].slots >= class.terms.size.into();
+        let (shape, Terms { size, most_on_a_node, .. }) = (&self.shapes[class.shape], class.terms);
+        let slots = if most_on_a_node < size {
+            self.nodes.slots(&shape.resources, &shape.site, most_on_a_node.into())
+        } else {
+            shape.slots
+        };
+        let packs = slots >= size.into();
         self.classes[id].possible = packs && self.fits_empty_bounds(class);
         self.relist(id);
     }

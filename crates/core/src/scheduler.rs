@@ -145,6 +145,12 @@ impl Scheduler {
         self.next_grant
     }
 
+    /// An id that no grant will have, for the caller's own use.
+    pub fn skip_grant(&mut self) -> GrantId {
+        self.next_grant += 1;
+        self.next_grant - 1
+    }
+
     /// What each of a request's grants has.
     pub fn resources(&self, request: RequestId) -> Amounts {
         self.catalog.amounts(&self.shapes[self.classes[self.requests[&request].class].shape].resources)
@@ -153,6 +159,11 @@ impl Scheduler {
     /// What the nodes that are up offer together.
     pub fn capacity(&self) -> Amounts {
         self.catalog.amounts(&self.nodes.live_capacity())
+    }
+
+    /// Nodes that offer the same and have the same labels share a number.
+    pub fn kind_of(&self, node: NodeId) -> usize {
+        self.nodes.list[node as usize].kind
     }
 
     /// What the grants on a node add up to.
@@ -166,7 +177,7 @@ impl Scheduler {
             self.tree.set_capacity(self.nodes.live_capacity());
             for id in self.shapes.ids() {
                 let shape = &mut self.shapes[id];
-                shape.slots = self.nodes.slots(&shape.resources, &shape.site);
+                shape.slots = self.nodes.slots(&shape.resources, &shape.site, u64::MAX);
             }
             self.judge_all_classes();
             self.accounts.ids().into_iter().for_each(|id| self.recount(id));
@@ -204,7 +215,7 @@ impl Scheduler {
                 self.tree.nearest_group(&ask.group),
                 &ask.resources,
                 &Site::of(ask),
-                ask.gang.unwrap_or(1),
+                (ask.gang.unwrap_or(1), ask.most_on_a_node()),
             )?;
         }
         self.catalog.has_room_for(&ask.resources).then_some(()).ok_or(Refusal::TooManyResourceNames)

@@ -40,9 +40,17 @@ pub struct Ask {
     pub priority: i32,
     /// How many grants it needs at once, if they must all come together (R5).
     pub gang: Option<u32>,
+    /// No two of a gang's grants share a node.
+    pub apart: bool,
     pub time_limit: Option<Time>,
     pub preemptible: bool,
     pub submitted_at: Time,
+}
+
+impl Ask {
+    pub(crate) fn most_on_a_node(&self) -> u32 {
+        if self.apart { 1 } else { u32::MAX }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]

@@ -214,7 +214,11 @@ impl<'a> Trial<'a> {
     /// How many tasks a node would hold.
     fn slots(&self, node: NodeId) -> u64 {
         let suits = self.scheduler.nodes.suits(node, &self.shape.resources, &self.shape.site);
-        if suits { self.shape.resources.count_in(&self.room(node)) } else { 0 }
+        if suits {
+            self.shape.resources.count_in(&self.room(node)).min(self.class.terms.most_on_a_node.into())
+        } else {
+            0
+        }
     }
 
     fn touched(&self) -> BTreeSet<NodeId> {
@@ -366,7 +370,7 @@ impl<'a> Trial<'a> {
                     while ways.len() < width
                         && let Some(node) = earlier.next().or_else(|| self.next_lead(&mut leads))
                     {
-                        ways.extend(self.try_node(node, true).map(|victims| (node, victims)));
+                        ways.extend(self.try_node(node).map(|victims| (node, victims)));
                     }
                     running.extend(ways.iter().map(|&(node, _)| node));
                     ways.into_iter().min_by_key(|(_, victims)| harm(victims))?
@@ -422,11 +426,13 @@ impl<'a> Trial<'a> {
     }
 
     /// The further victims that one more task on a node would take. It leaves the trial as it was.
-    fn try_node(&mut self, node: NodeId, may_evict: bool) -> Option<Vec<Victim>> {
+    fn try_node(&mut self, node: NodeId) -> Option<Vec<Victim>> {
+        if self.placed.get(&node) == Some(&self.class.terms.most_on_a_node.into()) {
+            return None;
+        }
         let before = self.victims.len();
         *self.placed.entry(node).or_default() += 1;
-        let targets =
-            self.scheduler.nodes.list[node as usize].preemptible.iter().copied().filter(|_| may_evict);
+        let targets = self.scheduler.nodes.list[node as usize].preemptible.iter().copied();
         while let Some(victim) =
             Some(self.lacking(node)).filter(|l| !l.is_zero()).and_then(|l| self.best_of(targets.clone(), &l))
         {

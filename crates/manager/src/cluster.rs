@@ -101,12 +101,7 @@ impl Cluster {
     }
 
     pub fn wake_at(&self) -> Option<Micros> {
-        self.broker
-            .wake_at()
-            .into_iter()
-            .chain(self.batch.attachments.next_deadline())
-            .chain(self.outside.wake_at())
-            .min()
+        self.broker.wake_at().into_iter().chain(self.batch.wake_at()).chain(self.outside.wake_at()).min()
     }
 
     /// Acts on everything that has come in, and returns what must be on disk before anyone hears of it.
@@ -165,7 +160,15 @@ impl Cluster {
         (1..self.counters.next_job).contains(&id).then_some(()).ok_or_else(|| crate::unknown_job(id))
     }
 
-    pub fn submit(&mut self, job: NewJob, store: &Store) -> Result<Submitted, Error> {
+    pub fn submit(&mut self, mut job: NewJob, store: &Store) -> Result<Submitted, Error> {
+        job.facts
+            .gate
+            .iter()
+            .flat_map(|gate| &gate.conditions)
+            .try_for_each(|condition| self.check_job(condition.job))?;
+        job.facts.nodes.iter().try_for_each(|name| self.broker.node_named(name).map(drop))?;
+        self.batch
+            .admit_step(Arc::get_mut(&mut job.facts).expect("it is not shared yet"), &mut self.broker)?;
         let (mut awaited, facts, may_make_group) = (Vec::new(), job.facts.clone(), job.may_make_group);
         for &earlier in &job.facts.after {
             self.check_job(earlier)?;
@@ -179,7 +182,13 @@ impl Cluster {
             cluster.batch.run_after(id, awaited);
             Ok(id)
         })?;
-        Ok(Submitted { id, group: facts.group.clone(), group_is_new })
+        self.counters.next_job += if facts.numbered { u64::from(facts.task_count()) - 1 } else { 0 };
+        Ok(Submitted {
+            id,
+            group: facts.group.clone(),
+            group_is_new,
+            step: facts.within.and_then(|within| within.step),
+        })
     }
 
     /// Opens a job for an outside job manager, which runs in the grant `manager` if it is a task.

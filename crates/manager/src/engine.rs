@@ -109,6 +109,7 @@ fn run(
             first => first.ok(),
         };
         cluster.broker.now = now();
+        cluster.batch.try_gates(&mut cluster.broker, &store);
         // Taken all at once, so that none comes in for the room that another has just left.
         let batch: Vec<_> = first.into_iter().chain(inbox.try_iter()).collect();
         replies.extend(batch.into_iter().map(|(call, _permit)| call(&mut cluster, &store)));

@@ -36,12 +36,16 @@ impl Account {
             .any(|name| name == unix_group)
     }
 
+    pub fn may_use(&self, group: &str, config: &Config) -> bool {
+        self.is_admin || config.is_member(group, &self.name, |group| self.is_in(group))
+    }
+
     /// The group that a job goes to, and whether it may be made if it is new.
     pub fn choose_group(&self, named: Option<String>, config: &Config) -> Result<(String, bool), Error> {
         let usual = || config.group_of_member(&self.name, |group| self.is_in(group));
         let group = named.unwrap_or_else(usual);
         check_group_name(&group)?;
-        if !self.is_admin && !config.is_member(&group, &self.name, |group| self.is_in(group)) {
+        if !self.may_use(&group, config) {
             let hint = match usual() {
                 usual if usual == group => "ask an administrator to add you to a group".into(),
                 usual => format!("leave out --group to use `{usual}`, or ask an administrator to add you"),

@@ -14,7 +14,7 @@ pub fn exit_code(outcome: &Outcome) -> Option<i32> {
         Outcome::Signalled(signal) => Some(128 + signal),
         Outcome::TimedOut => Some(EXIT_TIME_LIMIT),
         Outcome::OutOfMemory => Some(128 + Signal::SIGKILL as i32),
-        Outcome::Lost | Outcome::Evicted | Outcome::CutOff => None,
+        Outcome::Lost | Outcome::Evicted | Outcome::Requeued | Outcome::CutOff => None,
     }
 }
 
@@ -28,6 +28,7 @@ pub fn reason(outcome: &Outcome) -> Option<Reason> {
             Reason::new(Reason::SIGNAL, format!("killed by {name}"))
         }
         Outcome::Evicted => Reason::new("evicted", "stopped to make room for another job"),
+        Outcome::Requeued => Reason::new("requeued", "stopped by its owner, to run again"),
         Outcome::TimedOut => {
             Reason::new("time_limit", "stopped at its time limit; raise --time to give it longer")
         }

@@ -176,7 +176,6 @@ impl JobOptions {
             at_once: self.at_once,
             gang: self.gang,
             preemptible: (self.preemptible || self.no_preemptible).then_some(self.preemptible),
-            one_stream: false,
             after: self.after,
             priority: self.priority,
             retries: self.retries,
@@ -191,9 +190,8 @@ impl JobOptions {
             },
             hold: self.hold,
             park: self.park,
-            attached: false,
-            terminal: None,
             job_manager: self.job_manager,
+            ..Submission::default()
         })
     }
 }

@@ -2,11 +2,8 @@
 
 mod commands;
 mod daemon;
-mod failure;
 mod job_options;
-mod patience;
 mod show;
-mod terminal;
 
 use std::process::ExitCode;
 
@@ -35,8 +32,10 @@ A cluster keeps its state in $WEIR_HOME, or else in ~/.local/state/weir.";
 fn main() -> ExitCode {
     let result = if std::env::args_os().next().is_some_and(|name| name == supervisor::NAME) {
         supervisor::run().map(|()| 0).map_err(|cause| weir_api::Error::system("supervise", cause).into())
+    } else if let Some(code) = weir_slurm::run_by_name() {
+        Ok(code)
     } else {
         Arguments::parse().command.run()
     };
-    result.unwrap_or_else(failure::Failure::report).into()
+    result.unwrap_or_else(weir_console::failure::Failure::report).into()
 }

@@ -8,6 +8,7 @@ use serde::Serialize;
 use unicode_width::UnicodeWidthStr;
 use weir_api::text::{OsText, printable};
 use weir_api::units;
+pub use weir_console::note;
 
 #[derive(clap::Args)]
 pub struct Format {
@@ -25,12 +26,6 @@ pub fn json(value: &impl Serialize) -> io::Result<()> {
 
 pub fn line(text: &str) -> io::Result<()> {
     writeln!(io::stdout(), "{}", printable(text))
-}
-
-/// A remark beside the output proper. It is not worth failing for.
-pub fn note(text: &str) {
-    let _ = io::stderr()
-        .write_all(format!("weir: {}{}", printable(text), crate::terminal::line_end()).as_bytes());
 }
 
 pub fn table<const N: usize>(

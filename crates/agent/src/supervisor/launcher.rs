@@ -96,7 +96,12 @@ fn gang_variables(gang: &Gang, gpus: usize) -> Vec<(&'static str, String)> {
         (&["LOCAL_WORLD_SIZE"], "1".into()),
         (&["PET_NPROC_PER_NODE"], gpus.max(1).to_string()),
     ];
-    named.iter().flat_map(|(names, value)| names.iter().map(|&name| (name, value.clone()))).collect()
+    let all = named.iter().flat_map(|(names, value)| names.iter().map(|&name| (name, value.clone())));
+    all.filter(|(name, _)| !gang.is_led || name.starts_with("WEIR_")).collect()
+}
+
+fn has_ranks(program: &Program) -> bool {
+    program.gang.as_ref().is_some_and(|gang| !gang.is_led)
 }
 
 impl Launcher {
@@ -109,7 +114,7 @@ impl Launcher {
         added.extend(binding.gpu_variables.iter().map(|(name, value)| (name.as_str(), value.clone())));
         added.extend(program.is_job_manager.then(|| (TOKEN_VARIABLE, binding.token.clone())));
         added.extend(program.gang.iter().flat_map(|gang| gang_variables(gang, binding.gpus.len())));
-        let ranks = RANK_VARIABLES.into_iter().filter(|_| program.gang.is_some());
+        let ranks = RANK_VARIABLES.into_iter().filter(|_| has_ranks(&program));
         let reserved: Vec<_> = added
             .iter()
             .map(|&(name, _)| name)
@@ -213,7 +218,7 @@ impl Launcher {
         let line = spec.line.as_ref().map(|line| format!("WEIR_LINE={line}"));
         let ranks = RANK_VARIABLES
             .iter()
-            .filter(|_| self.program.gang.is_some())
+            .filter(|_| has_ranks(&self.program))
             .map(|name| format!("{name}={}", spec.index));
         let extra: Vec<_> = extra.iter().filter(|entry| !is_one_of(&self.reserved, &entry.0)).collect();
         let own = numbers.into_iter().chain(line).chain(ranks).map(c_string);

@@ -61,8 +61,8 @@ impl Enclosure {
     }
 
     /// What an earlier grant left in a tmpfs still counts as the cgroup's memory, so a limit needs a fresh one.
-    pub fn suits(&self, limits: Limits) -> bool {
-        self.limits == limits && limits.memory == 0
+    pub fn suits(&self, cgroup: &Cgroup, limits: Limits) -> bool {
+        self.cgroup == *cgroup && self.limits == limits && limits.memory == 0
     }
 
     fn limit_memory(&self) -> io::Result<()> {
@@ -102,7 +102,8 @@ impl Enclosure {
     /// Lets a task in: by v2's folder, or v1's files.
     pub fn open(&self) -> io::Result<(Option<BorrowedFd<'_>>, &[File])> {
         if self.is_sealed.get() {
-            write(&self.cgroup.pids, "pids.max", self.limits.processes.min(MOST_PROCESSES))?;
+            // On v2, one that is inside another grant's has no files of its own.
+            if_there(write(&self.cgroup.pids, "pids.max", self.limits.processes.min(MOST_PROCESSES)))?;
             self.is_sealed.set(false);
         }
         Ok(if self.cgroup.is_v2 { (self.doors.first().map(AsFd::as_fd), &[]) } else { (None, &self.doors) })

@@ -181,6 +181,10 @@ impl Supervisor {
             Command::Bind(binding) => self.bind(binding),
             Command::Release => {
                 self.journal.clear();
+                // It is inside another grant's, which must be able to go.
+                if self.binding.as_ref().is_some_and(|binding| binding.host.is_some()) {
+                    self.enclosure = Err("it has no grant".into());
+                }
                 (self.binding, self.launcher) = (None, None);
             }
             Command::Order(order) => self.carry_out(order),
@@ -199,7 +203,7 @@ impl Supervisor {
         if let Err(cause) = fs::write(OOM_SCORE, score).and(limited.map_err(io::Error::from)) {
             eprintln!("grant {}: cannot set the tasks' limits: {cause}", binding.grant);
         }
-        if !self.enclosure.as_ref().is_ok_and(|enclosure| enclosure.suits(binding.limits)) {
+        if !self.enclosure.as_ref().is_ok_and(|enclosure| enclosure.suits(&binding.cgroup, binding.limits)) {
             // The old one goes first, as the new one has its name.
             self.enclosure = Err(String::new());
             self.enclosure = Enclosure::new(binding.cgroup.clone(), binding.limits)
@@ -229,6 +233,9 @@ impl Supervisor {
                 self.start_next();
             }
             (Order::Resize(size), Some(task)) => task.resize(size),
+            (Order::Signal { launch, signal, first_only }, Some(task)) if task.launch == launch => {
+                task.signal(signal, first_only)
+            }
             (Order::TakeBack, _) => self.hand_back(false),
             (Order::Stop { signal, grace, only }, task) => {
                 let is_meant = |launch| only.is_none_or(|only| only == launch);

@@ -152,6 +152,12 @@ pub fn can_spawn_into_cgroups() -> bool {
     Errno::result(result) == Err(Errno::EBADF)
 }
 
+/// Unlike `kill`, this lets the process tell that the signal was for it alone.
+pub fn queue_signal(pid: Pid, signal: nix::sys::signal::Signal) {
+    // SAFETY: the value is never read as a pointer.
+    unsafe { libc::sigqueue(pid.as_raw(), signal as c_int, libc::sigval { sival_ptr: null_mut() }) };
+}
+
 /// A child that has ended, and what it and those that it waited for used.
 pub struct Reaped {
     pub pid: Pid,

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use nix::poll::{PollFd, PollFlags};
-use nix::sys::signal::Signal;
+use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use weir_api::agent::{CallId, Exit, FromAgent, Launch, Outcome, TaskSpec};
 use weir_api::units::Micros;
@@ -17,9 +17,9 @@ use super::capture::Capture;
 use super::feed::Feed;
 use super::launcher::{Fault, Launcher};
 use super::limits::Enclosure;
-use super::spawn::{Spawner, reap};
+use super::spawn::{Spawner, queue_signal, reap};
 use crate::lease::Lease;
-use crate::process_tree::signal_descendants;
+use crate::process_tree::{descendants, signal_descendants};
 
 /// A task that runs this long is no longer treated as one of a quick succession.
 const SLOW_AFTER: Duration = Duration::from_millis(50);
@@ -214,6 +214,16 @@ impl Task {
 
     pub fn resize(&self, size: TerminalSize) {
         self.capture.iter().for_each(|capture| capture.resize(size));
+    }
+
+    pub fn signal(&self, number: i32, first_only: bool) {
+        let Ok(signal) = Signal::try_from(number) else { return };
+        match first_only {
+            true if self.outcome.is_none() => queue_signal(self.pid, signal),
+            true => {}
+            // It may have ended since.
+            false => descendants().into_iter().for_each(|pid| _ = kill(pid, signal)),
+        }
     }
 
     pub fn stop(&mut self, signal: Signal, grace: Option<Micros>) {

@@ -42,7 +42,12 @@ fn nothing_that_fits_is_skipped_among_hundreds_of_shapes_of_six_resources() {
     }
     for _ in 0..400 {
         let resources = names.map(|name| (name.into(), random.u64(1..=8) * 1000)).into();
-        let request = rig.open(Ask { resources, ..ask(&format!("g{}/h{}", random.u8(..5), random.u8(..5)), 1, Role::Task) }).unwrap();
+        let request = rig
+            .open(Ask {
+                resources,
+                ..ask(&format!("g{}/h{}", random.u8(..5), random.u8(..5)), 1, Role::Task)
+            })
+            .unwrap();
         rig.want(request, 5);
     }
     for _ in 0..40 {
@@ -62,7 +67,8 @@ fn nothing_that_fits_is_skipped_among_hundreds_of_shapes_of_six_resources() {
 fn a_large_gang_reclaims_just_enough_from_many_groups() {
     let mut rig = Rig::new(&[4; 250], &Rules::default());
     for group in 0..10 {
-        let request = rig.open(Ask { preemptible: true, ..ask(&format!("old/g{group}"), 1, Role::Task) }).unwrap();
+        let request =
+            rig.open(Ask { preemptible: true, ..ask(&format!("old/g{group}"), 1, Role::Task) }).unwrap();
         rig.want(request, 1000);
     }
     rig.tick();

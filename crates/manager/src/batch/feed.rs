@@ -60,18 +60,32 @@ impl Batch {
         broker.renew(due.iter().filter(|due| due.1 == Appetite::IfRenewed).map(|&(id, _)| id).collect());
         let most_ahead = (MAX_AHEAD_IN_ALL / broker.grant_count().max(1)) as u32;
         for (id, appetite) in due {
-            let Grant { row, recalled, .. } = broker.grant(id);
+            // It may have gone with the last grant inside it.
+            let Some(Grant { row, recalled, .. }) = broker.find_grant(id) else { continue };
             let (job_id, in_hand, job) = (row.part.job, row.tasks.len() as u32, &self.jobs[&row.part.job]);
             if appetite != Appetite::None && !recalled {
                 // Near the end, what is left is shared out, so that no grant idles while another has a queue.
                 let ahead = job.pace.ahead().min(most_ahead).min(job.ready() / job.grants.len() as u32);
                 self.launch(job_id, id, (1 + ahead).saturating_sub(in_hand).min(job.ready()), broker, store);
             }
-            if broker.grant(id).row.tasks.is_empty() {
-                broker.give_back(id);
-                self.jobs.get_mut(&job_id).expect("the job had a grant").grants.remove(&id);
-            }
             self.touch(job_id);
+            self.give_back_if_empty(id, broker);
+        }
+    }
+
+    fn give_back_if_empty(&mut self, id: GrantId, broker: &mut Broker) {
+        let Some(Grant { row, .. }) =
+            broker.find_grant(id).filter(|grant| grant.row.tasks.is_empty() && grant.guests.is_empty())
+        else {
+            return;
+        };
+        let (job, host) = (row.part.job, row.guest.as_ref().map(|guest| guest.host));
+        broker.give_back(id);
+        self.jobs.get_mut(&job).expect("the job had a grant").grants.remove(&id);
+        self.touch(job);
+        if let Some(host) = host {
+            self.review_steps_within(broker.grant(host).row.part.job);
+            self.give_back_if_empty(host, broker);
         }
     }
 

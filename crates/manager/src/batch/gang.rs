@@ -29,6 +29,7 @@ impl Job {
         let number = FxBuildHasher.hash_one(&broker.node(ids[0]).incarnation).wrapping_add(*first_grant);
         Gang {
             size: self.total,
+            is_led: self.is_led,
             address: if nodes.len() == 1 { "127.0.0.1".into() } else { broker.node(ids[0]).host.clone() },
             port: (PORTS.start + number % (PORTS.end - PORTS.start)) as u16,
             nodes,
@@ -45,7 +46,7 @@ impl Job {
 
     /// Queues a broken gang again once all its tasks have gone, if it may run again.
     pub fn restart_gang_if_due(&mut self) {
-        let Round { earlier_attempts, has_run, is_broken, is_evicted } = self.progress.round;
+        let Round { earlier_attempts, has_run, is_broken, is_evicted, .. } = self.progress.round;
         if !is_broken
             || !self.grants.is_empty()
             || self.progress.succeeded == self.total
@@ -54,9 +55,11 @@ impl Job {
             return;
         }
         if !has_run || self.may_run_again(TaskId { position: 0, attempt: earlier_attempts + 1 }, is_evicted) {
-            let Progress { held, evictions, started_at, usage, .. } = std::mem::take(&mut self.progress);
+            let Progress { held, is_past_gate, evictions, started_at, usage, .. } =
+                std::mem::take(&mut self.progress);
             let round = Round { earlier_attempts: earlier_attempts + u32::from(has_run), ..Round::default() };
-            self.progress = Progress { held, evictions, started_at, usage, round, ..Progress::default() };
+            self.progress =
+                Progress { held, is_past_gate, evictions, started_at, usage, round, ..Progress::default() };
         }
     }
 }

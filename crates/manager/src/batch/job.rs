@@ -5,10 +5,13 @@ use std::sync::Arc;
 
 use weir_api::agent::{Exit, Gang, GrantId, Outcome, Program};
 use weir_api::units::Micros;
-use weir_api::{Action, JobId, Reason, State};
+use weir_api::{Action, Array, JobId, Reason, State, TaskAction};
 use weir_core::{Ask, NodeId, Role};
 
 use super::feed::Pace;
+use super::gates::ClosedGate;
+use super::steps::Step;
+use crate::broker::Broker;
 use crate::outcome;
 use crate::store::{Attempt, Bookmark, Facts, Progress, TaskId, Work};
 
@@ -16,14 +19,21 @@ use crate::store::{Attempt, Bookmark, Facts, Progress, TaskId, Work};
 pub struct Job {
     pub progress: Progress,
     pub user: Box<str>,
+    pub name: Box<str>,
+    /// For a job that has one.
+    pub array: Option<Box<Array>>,
     pub total: u32,
     pub at_once: u32,
     pub attached: bool,
     pub is_gang: bool,
+    pub is_led: bool,
     pub preemptible: bool,
     pub retries: u32,
     /// The jobs that it still waits for.
     pub after: Vec<JobId>,
+    /// Until it has been passed.
+    pub gate: Option<Box<ClosedGate>>,
+    pub step: Option<Box<Step>>,
     pub grants: BTreeSet<GrantId>,
     /// How many more grants the broker believes that it wants.
     pub wanted: u32,
@@ -35,13 +45,15 @@ pub struct Job {
     pub rendezvous: Option<Box<Gang>>,
 }
 
-pub fn ask(facts: &Facts) -> Ask {
+pub fn ask(facts: &Facts, broker: &Broker) -> Ask {
     Ask {
         group: facts.group.clone(),
         user: facts.user.clone(),
         resources: facts.resources.0.clone(),
         labels: facts.labels.clone(),
         priority: facts.priority,
+        nodes: facts.nodes.iter().filter_map(|name| broker.node_ever_named(name)).collect(),
+        apart: facts.led,
         gang: facts.gang.then(|| facts.task_count()),
         time_limit: facts.time_limit,
         preemptible: facts.preemptible,
@@ -53,16 +65,22 @@ pub fn ask(facts: &Facts) -> Ask {
 
 impl Job {
     pub fn new(facts: &Facts, progress: Progress) -> Self {
+        let is_gated = !progress.is_past_gate;
         Self {
             progress,
             user: facts.user.as_str().into(),
+            name: facts.name.as_str().into(),
+            array: facts.array.clone().map(Box::new),
             total: facts.task_count(),
             at_once: facts.array.as_ref().and_then(|array| array.limit).unwrap_or(u32::MAX),
             attached: facts.attached,
             is_gang: facts.gang,
+            is_led: facts.led,
             preemptible: facts.preemptible,
             retries: facts.retries,
             after: Vec::new(),
+            gate: facts.gate.as_deref().filter(|_| is_gated).map(|gate| ClosedGate::new(gate.clone()).into()),
+            step: facts.within.map(|within| Step::new(within, facts).into()),
             grants: BTreeSet::new(),
             wanted: 0,
             pace: Pace::default(),
@@ -74,7 +92,13 @@ impl Job {
     }
 
     pub fn unlaunched(&self) -> u32 {
-        self.total - self.progress.next + self.progress.again.len() as u32
+        self.unlaunched_below(self.total)
+    }
+
+    fn unlaunched_below(&self, end: u32) -> u32 {
+        let fresh = self.progress.next..end.max(self.progress.next);
+        self.progress.skipped.gaps(&fresh).map(|gap| gap.end - gap.start).sum::<u32>()
+            + self.progress.again.len() as u32
     }
 
     pub fn unfinished(&self) -> u32 {
@@ -83,7 +107,8 @@ impl Job {
 
     /// How many tasks could be launched now.
     pub fn ready(&self) -> u32 {
-        if self.progress.held || !self.after.is_empty() { 0 } else { self.unlaunched() }
+        let open_below = self.gate.as_ref().map_or(self.total, |gate| gate.open_below);
+        if self.progress.held || !self.after.is_empty() { 0 } else { self.unlaunched_below(open_below) }
     }
 
     pub fn wants(&self) -> u32 {
@@ -92,6 +117,10 @@ impl Job {
 
     pub fn next_task(&mut self) -> Option<TaskId> {
         self.progress.again.pop_first().or_else(|| {
+            if let Some(skipped) = self.progress.skipped.get(&self.progress.next).cloned() {
+                self.progress.next = skipped.end;
+                self.progress.skipped.remove(skipped);
+            }
             let position = self.progress.next;
             self.progress.next += u32::from(position < self.total);
             (position < self.total)
@@ -99,8 +128,36 @@ impl Job {
         })
     }
 
+    /// Cancels a task that has not been launched, and says whether there was one.
+    pub fn skip(&mut self, position: u32) -> bool {
+        let progress = &mut self.progress;
+        let again = progress
+            .again
+            .range(TaskId { position, attempt: 0 }..)
+            .next()
+            .filter(|task| task.position == position)
+            .copied();
+        let is_fresh = position >= progress.next && !progress.skipped.contains(&position);
+        if is_fresh {
+            progress.skipped.insert(position..position + 1);
+        }
+        let was_there = is_fresh || again.is_some_and(|task| progress.again.remove(&task));
+        progress.cancelled += u32::from(was_there);
+        was_there
+    }
+
+    pub fn index_at(&self, position: u32) -> u32 {
+        self.array.as_ref().map_or(position, |array| array.index_at(position))
+    }
+
+    pub fn position_of(&self, index: u32) -> Option<u32> {
+        self.array.as_ref().map_or((index == 0).then_some(0), |array| array.position_of(index))
+    }
+
     pub fn requeue(&mut self, task: TaskId) {
-        if self.progress.stop.is_some() || self.is_gang {
+        let is_cancelled =
+            self.progress.stopping.remove(&task.position).is_some_and(|action| action != TaskAction::Requeue);
+        if self.progress.stop.is_some() || self.is_gang || is_cancelled {
             self.progress.cancelled += 1;
             self.progress.round.is_broken = self.is_gang;
         } else {
@@ -113,6 +170,7 @@ impl Job {
         self.progress.cancelled += self.unlaunched();
         self.progress.next = self.total;
         self.progress.again.clear();
+        self.progress.skipped.clear();
         if self.progress.stop.is_none() {
             self.progress.reason = Some(reason);
         }
@@ -127,23 +185,34 @@ impl Job {
         self.pace.observe(ended.saturating_sub(started));
         // A task that exits 0 on SIGTERM has saved its work, and not finished it.
         let is_cut_short = stopped && self.progress.stop.is_none() && outcome != Outcome::TimedOut;
-        let outcome = if is_cut_short && evicted { Outcome::Evicted } else { outcome };
+        let told = self.progress.stopping.remove(&task.position);
+        let is_cancelled = told.is_some_and(|action| action != TaskAction::Requeue);
+        let outcome = match told {
+            Some(TaskAction::Requeue) if self.progress.stop.is_none() => Outcome::Requeued,
+            None if is_cut_short && evicted => Outcome::Evicted,
+            _ => outcome,
+        };
         // A preemptible job has agreed to run again, so being cut off costs it no retry.
-        let is_free = outcome == Outcome::Evicted || (outcome == Outcome::CutOff && self.preemptible);
+        let is_free = matches!(outcome, Outcome::Evicted | Outcome::Requeued)
+            || (outcome == Outcome::CutOff && self.preemptible);
         if is_free {
             self.evict_gang();
         }
         let state = match outcome {
-            _ if is_cut_short => State::Cancelled,
+            _ if let Some(leader) = self.progress.round.leader => leader,
+            _ if is_cut_short || outcome == Outcome::Requeued => State::Cancelled,
             Outcome::Exited(0) => State::Succeeded,
-            _ if self.progress.stop.is_some() => State::Cancelled,
+            _ if self.progress.stop.is_some() || is_cancelled => State::Cancelled,
             _ => State::Failed,
         };
         if self.is_gang {
             self.progress.round.has_run = true;
-            self.progress.round.is_broken |= state != State::Succeeded;
+            self.progress.round.is_broken |= state != State::Succeeded || self.is_led;
+            if self.is_led && task.position == 0 {
+                self.progress.round.leader = Some(state);
+            }
             self.count(state, &outcome);
-        } else if state != State::Succeeded && self.may_run_again(task, is_free) {
+        } else if state != State::Succeeded && !is_cancelled && self.may_run_again(task, is_free) {
             self.requeue(TaskId { attempt: task.attempt + 1, ..task });
         } else {
             self.progress.evictions.remove(&task.position);
@@ -155,7 +224,9 @@ impl Job {
     /// Whether another attempt would follow if this one's node fell silent.
     pub fn is_fenced(&self, task: TaskId) -> bool {
         let evictions = self.progress.evictions.get(if self.is_gang { &0 } else { &task.position });
-        self.preemptible || task.attempt - evictions.copied().unwrap_or(0) <= self.retries
+        self.step.as_ref().is_some_and(|step| step.is_fenced)
+            || self.preemptible
+            || task.attempt - evictions.copied().unwrap_or(0) <= self.retries
     }
 
     /// Whether an attempt that did not succeed is followed by another. An eviction uses up no retry.
@@ -205,6 +276,7 @@ impl Job {
         progress.state = match progress.stop {
             // A command may catch Ctrl-C and still finish its work.
             None | Some(Action::Interrupt) if all_succeeded => State::Succeeded,
+            None if progress.failed == 0 && !self.is_gang => State::Cancelled,
             None => State::Failed,
             Some(_) => State::Cancelled,
         };
@@ -212,7 +284,9 @@ impl Job {
             State::Succeeded => (progress.exit_code, progress.reason) = (Some(0), None),
             _ => progress.exit_code = progress.exit_code.filter(|&code| code != 0),
         }
-        if progress.state == State::Failed {
+        if progress.state == State::Cancelled && progress.stop.is_none() {
+            progress.reason = Some(Reason::new("cancelled", "some of its tasks were cancelled"));
+        } else if progress.state == State::Failed {
             progress
                 .reason
                 .get_or_insert_with(|| Reason::new("lost", "a node could not start its part of the gang"));

@@ -3,7 +3,10 @@
 mod attachments;
 mod feed;
 mod gang;
+mod gates;
 mod job;
+mod single_tasks;
+mod steps;
 mod view;
 
 use std::collections::BTreeSet;
@@ -15,6 +18,7 @@ use weir_api::{Action, Error, JobId, State};
 
 pub use self::attachments::Attachments;
 use self::feed::Appetite;
+use self::gates::Gates;
 use self::job::Job;
 use crate::broker::{Audience, Broker, Event, stop_order};
 use crate::intake::NewJob;
@@ -28,6 +32,9 @@ pub struct Batch {
     /// The jobs that have not ended.
     jobs: FxHashMap<JobId, Job>,
     dependents: FxHashMap<JobId, Vec<JobId>>,
+    gates: Gates,
+    /// The unfinished steps, after the job that each is within.
+    steps: BTreeSet<(JobId, JobId)>,
     to_feed: FxHashMap<GrantId, Appetite>,
     /// Jobs whose request or state may be out of date.
     to_review: BTreeSet<JobId>,
@@ -60,6 +67,8 @@ impl Batch {
             records,
             watches,
             just_ended: Vec::new(),
+            gates: Gates::default(),
+            steps: BTreeSet::new(),
         }
     }
 
@@ -96,8 +105,12 @@ impl Batch {
         park: bool,
         broker: &mut Broker,
     ) -> Result<&mut Job, Error> {
-        broker.open(part(id), job::ask(facts), park)?;
+        match facts.within {
+            Some(within) => _ = self.steps.insert((within.job, id)),
+            None => broker.open(part(id), job::ask(facts, broker), park)?,
+        }
         let job = Job::new(facts, progress);
+        self.gates.to_try.extend(job.gate.is_some().then_some(id));
         if facts.attached {
             self.attachments.expect(id, broker.now);
         }
@@ -106,11 +119,14 @@ impl Batch {
 
     /// A node has come that is reserved for the user, which the requests that they already had do not allow for.
     pub fn ask_again(&mut self, user: &str, broker: &mut Broker, store: &Store) {
-        for (&id, job) in self.jobs.iter_mut().filter(|(_, job)| &*job.user == user && job.grants.is_empty())
+        for (&id, job) in self
+            .jobs
+            .iter_mut()
+            .filter(|(_, job)| &*job.user == user && job.grants.is_empty() && job.step.is_none())
         {
             let Ok((facts, _)) = store.work(id) else { continue };
             broker.close(part(id));
-            broker.open(part(id), job::ask(&facts), true).expect("it was taken before");
+            broker.open(part(id), job::ask(&facts, broker), true).expect("it was taken before");
             job.wanted = 0;
             self.to_review.insert(id);
         }
@@ -159,17 +175,24 @@ impl Batch {
         while let Some(id) = self.attachments.pop_abandoned(broker.now) {
             self.change(id, Action::Cancel, "the `weir run` that started it went away", broker);
         }
-        while let Some((part, grant, event)) = broker.next_event(Audience::BuiltIn) {
-            self.hear(part.job, grant, event, broker, store);
+        // A step is granted with no tick, and so makes further events.
+        loop {
+            while let Some((part, grant, event)) = broker.next_event(Audience::BuiltIn) {
+                self.hear(part.job, grant, event, broker, store);
+            }
+            // Whether a grant is renewed depends on what everyone else now wants.
+            self.review(broker);
+            self.feed(broker, store);
+            self.review(broker);
+            if !broker.has_events(Audience::BuiltIn) {
+                return;
+            }
         }
-        // Whether a grant is renewed depends on what everyone else now wants.
-        self.review(broker);
-        self.feed(broker, store);
-        self.review(broker);
     }
 
     fn hear(&mut self, id: JobId, grant: GrantId, event: Event, broker: &mut Broker, store: &Store) {
         self.touch(id);
+        self.review_steps_within(id);
         let job = self.jobs.get_mut(&id).expect("a job with a grant has not ended");
         let appetite = self.to_feed.entry(grant).or_default();
         let was_broken = job.progress.round.is_broken;
@@ -198,7 +221,7 @@ impl Batch {
                 action if action == Some(Action::Cancel) || was_broken || broker.grant(grant).row.evicted => {
                     broker.order(grant, stop.clone());
                 }
-                _ => {}
+                _ => job.repeat_stops(grant, self.grace, broker),
             },
         }
         if job.progress.round.is_broken && !was_broken {
@@ -210,8 +233,11 @@ impl Batch {
         while let Some(id) = self.to_review.pop_first() {
             let Some(job) = self.jobs.get_mut(&id) else { continue };
             job.restart_gang_if_due();
-            if job.grants.is_empty() && job.unlaunched() == 0 {
+            let has_grant_coming = job.step.is_some() && job.wanted > 0;
+            if job.grants.is_empty() && job.unlaunched() == 0 && !has_grant_coming {
                 self.end(id, broker);
+            } else if job.step.is_some() {
+                self.review_step(id, broker);
             } else if job.wanted != job.wants() {
                 job.wanted = job.wants();
                 broker.request(part(id), job.wanted.into());
@@ -220,8 +246,13 @@ impl Batch {
     }
 
     fn end(&mut self, id: JobId, broker: &mut Broker) {
-        let progress = self.jobs.remove(&id).expect("the job has not ended").end(broker.now);
-        broker.close(part(id));
+        let job = self.jobs.remove(&id).expect("the job has not ended");
+        match &job.step {
+            Some(step) => _ = self.steps.remove(&(step.within.job, id)),
+            None => broker.close(part(id)),
+        }
+        self.review_steps_within(id);
+        let progress = job.end(broker.now);
         self.attachments.forget(id);
         self.just_ended.push((id, progress.state));
         self.changed.insert(id);
@@ -230,6 +261,7 @@ impl Batch {
 
     /// Lets the jobs that waited for one go on, or cancels them.
     pub fn hear_of_end(&mut self, id: JobId, state: State) {
+        self.gates.hear_of(id, true);
         for later in self.dependents.remove(&id).unwrap_or_default() {
             let Some(job) = self.jobs.get_mut(&later) else { continue };
             job.after.retain(|&earlier| earlier != id);
@@ -239,6 +271,10 @@ impl Batch {
             }
             self.touch(later);
         }
+    }
+
+    pub fn wake_at(&self) -> Option<Micros> {
+        self.attachments.next_deadline().into_iter().chain(self.gates.wake_at()).min()
     }
 
     pub fn take_records(&mut self, records: &mut Vec<Record>) {
@@ -251,6 +287,9 @@ impl Batch {
 
     /// Only after the records are on disk.
     pub fn notify(&mut self) {
-        self.changed.drain().for_each(|id| self.watches.notify(id, !self.jobs.contains_key(&id)));
+        for id in self.changed.drain() {
+            self.watches.notify(id, !self.jobs.contains_key(&id));
+            self.gates.hear_of(id, false);
+        }
     }
 }

@@ -1,7 +1,8 @@
 //! What only the engine knows about a job, for the requests that report on it.
 
+use rangemap::RangeSet;
 use tokio::sync::watch;
-use weir_api::{JobId, Reason};
+use weir_api::{JobId, Placed, Reason, Whereabouts};
 
 use super::{Batch, part};
 use crate::broker::Broker;
@@ -38,6 +39,8 @@ impl Batch {
             [earlier, more @ ..] => {
                 Reason::new("dependency", format!("it runs after job {earlier} and {} more", more.len()))
             }
+            [] if let Some(step) = &job.step => super::steps::why(step),
+            [] if let Some(gate) = job.gate.as_ref().filter(|_| job.ready() == 0) => gate.why(),
             [] if job.wants() == 0 => {
                 Reason::new("at_once", format!("only {} of its tasks may run at once", job.at_once))
             }
@@ -45,9 +48,43 @@ impl Batch {
         })
     }
 
+    /// Nothing is said of a lone task that waits.
+    pub fn whereabouts(&self, id: JobId, broker: &Broker) -> Option<Whereabouts> {
+        let job = self
+            .jobs
+            .get(&id)
+            .filter(|job| !job.grants.is_empty() || (job.array.is_some() && !job.is_gang))?;
+        let (progress, rows) = (&job.progress, job.grants.iter().map(|&grant| &broker.grant(grant).row));
+        let ahead = rows.clone().flat_map(|row| row.tasks.iter().skip(1).map(|&(_, task)| task));
+        let single = progress
+            .again
+            .iter()
+            .copied()
+            .chain(ahead)
+            .chain(broker.unheard_tasks(id))
+            .map(|task| task.position..task.position + 1);
+        let waiting: RangeSet<_> = progress.skipped.gaps(&(progress.next..job.total)).chain(single).collect();
+        let running = rows.filter_map(|row| {
+            let &(_, task) = row.tasks.front()?;
+            Some(Placed {
+                task: job.index_at(task.position),
+                attempt: task.attempt,
+                node: broker.node(row.node).name.clone(),
+                started_at: crate::clock::seconds(row.since),
+                stopping: row.evicted
+                    || progress.stop.is_some()
+                    || progress.stopping.contains_key(&task.position),
+            })
+        });
+        Some(Whereabouts {
+            waiting: job.array.as_ref().and_then(|array| array.at(waiting)),
+            running: running.collect(),
+        })
+    }
+
     /// Its request, if the job waits for the scheduler and not for something of its own.
     pub fn waiting_request(&self, id: JobId) -> Option<Part> {
-        self.jobs.get(&id).filter(|job| job.wanted > 0).map(|_| part(id))
+        self.jobs.get(&id).filter(|job| job.wanted > 0 && job.step.is_none()).map(|_| part(id))
     }
 
     pub fn ids(&self) -> impl Iterator<Item = JobId> {

@@ -1,6 +1,7 @@
 //! The broker stands between job managers, the scheduler and the agents. A job manager needs four verbs:
 //! request, launch and give back, and it hears of grants and exits as events.
 
+mod guests;
 mod nodes;
 mod reports;
 
@@ -20,7 +21,7 @@ use weir_core::{
 pub use self::nodes::Joined;
 use self::nodes::Node;
 use crate::links::Links;
-use crate::store::{GrantRow, Notes, Part, Record, TaskId};
+use crate::store::{GrantRow, Guest, Notes, Part, Record, TaskId};
 use crate::tokens::Signer;
 
 /// What a job manager hears.
@@ -49,6 +50,8 @@ pub struct Grant {
     pub recalled: bool,
     /// Its supervisor has been sent the program.
     has_program: bool,
+    /// The grants that lie inside it. It cannot be given back before they are.
+    pub guests: Vec<GrantId>,
 }
 
 /// The job managers that the broker answers to.
@@ -131,7 +134,7 @@ impl Broker {
         for effect in std::mem::take(&mut self.effects.list) {
             match effect {
                 Effect::Granted { grant, request, node, safe_until } => {
-                    self.enter_grant(grant, request.into(), node, safe_until)
+                    self.enter_grant(grant, request.into(), node, safe_until, None)
                 }
                 Effect::Evicted { grant, .. } => self.evict(grant),
                 Effect::Recalled { grant, .. } => self.recall(grant),
@@ -191,6 +194,10 @@ impl Broker {
 
     pub fn next_event(&mut self, audience: Audience) -> Option<(Part, GrantId, Event)> {
         self.events[audience as usize].pop_front()
+    }
+
+    pub fn has_events(&self, audience: Audience) -> bool {
+        !self.events[audience as usize].is_empty()
     }
 
     /// A job's tasks that have left their grants, but whose job manager has yet to hear of it.
@@ -277,11 +284,21 @@ impl Broker {
         assert!(grant.row.tasks.is_empty(), "grant {id} still has tasks");
         self.nodes[grant.row.node as usize].grants.remove(&id);
         self.changed_grants.insert(id);
-        self.step(Input::Return(id));
+        match &grant.row.guest {
+            Some(guest) => self.held_mut(guest.host).guests.retain(|&other| other != id),
+            None => self.step(Input::Return(id)),
+        }
         self.post(grant.row.node, ToAgent::Release { grant: id });
     }
 
-    fn enter_grant(&mut self, id: GrantId, part: Part, node: NodeId, safe_until: Micros) {
+    fn enter_grant(
+        &mut self,
+        id: GrantId,
+        part: Part,
+        node: NodeId,
+        safe_until: Micros,
+        guest: Option<Box<Guest>>,
+    ) {
         let (tasks, since) = (VecDeque::new(), self.now);
         self.insert_grant(
             id,
@@ -295,6 +312,8 @@ impl Broker {
                 launches: 0,
                 fenced: BTreeSet::new(),
                 notes: None,
+                guest,
+                steps: 0,
             },
             false,
         );
@@ -304,15 +323,27 @@ impl Broker {
     }
 
     fn send_grant(&mut self, id: GrantId) {
-        let &GrantRow { part, node, .. } = &self.grants[&id].row;
-        let resources = Resources(self.core.resources(part.into()));
-        self.post(node, ToAgent::Grant { grant: id, resources, token: self.signer.token(id) });
+        let row = &self.grants[&id].row;
+        let (resources, host) = (self.resources_of(row), row.guest.as_ref().map(|guest| guest.host));
+        self.post(row.node, ToAgent::Grant { grant: id, resources, token: self.signer.token(id), host });
+    }
+
+    fn resources_of(&self, row: &GrantRow) -> Resources {
+        row.guest
+            .as_ref()
+            .map_or_else(|| Resources(self.core.resources(row.part.into())), |guest| guest.resources.clone())
+    }
+
+    fn held_mut(&mut self, id: GrantId) -> &mut Grant {
+        self.grants.get_mut(&id).expect("the grant is held")
     }
 
     /// The built-in job manager loses nothing by asking again, so its grants go when their tasks end.
     pub fn restore_grant(&mut self, id: GrantId, row: GrantRow) {
         let GrantRow { part, node, since, safe_until, evicted, .. } = row;
-        self.step(Input::Adopt { grant: id, request: part.into(), node, since, safe_until, evicted });
+        if row.guest.is_none() {
+            self.step(Input::Adopt { grant: id, request: part.into(), node, since, safe_until, evicted });
+        }
         let is_leaving = row.notes.as_ref().map(|notes| notes.recall_by.is_some() || notes.fate.is_some());
         self.insert_grant(id, row, false);
         self.set_leaving(id, is_leaving.unwrap_or(true));
@@ -331,7 +362,8 @@ impl Broker {
 
     fn insert_grant(&mut self, id: GrantId, row: GrantRow, recalled: bool) {
         self.nodes[row.node as usize].grants.insert(id);
-        self.grants.insert(id, Grant { row, recalled, has_program: false });
+        row.guest.iter().for_each(|guest| self.held_mut(guest.host).guests.push(id));
+        self.grants.insert(id, Grant { row, recalled, has_program: false, guests: Vec::new() });
     }
 
     /// Asks for a grant back, if that has not been done.

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use tokio::sync::mpsc;
 use weir_api::agent::{GrantId, GrantState, Hello, Outcome, Terms, ToAgent};
 use weir_api::text::{count, shorten};
@@ -307,7 +307,8 @@ impl Broker {
         &self.nodes[id as usize].row
     }
 
-    pub fn nodes(&self) -> Vec<weir_api::Node> {
+    /// With `one_of_each`, only the first of those that are alike.
+    pub fn nodes(&self, one_of_each: bool) -> Vec<weir_api::Node> {
         let view = |(id, node): (NodeId, &Node)| {
             let NodeRow { name, condition, labels, only_user, enforced, version, drained, .. } =
                 node.row.clone();
@@ -327,6 +328,12 @@ impl Broker {
                 version,
             }
         };
-        (0..).zip(&self.nodes).filter(|(_, node)| !node.row.removed).map(view).collect()
+        let mut seen = FxHashSet::default();
+        (0..)
+            .zip(&self.nodes)
+            .filter(|(_, node)| !node.row.removed)
+            .filter(|&(id, _)| !one_of_each || seen.insert(self.core.kind_of(id)))
+            .map(view)
+            .collect()
     }
 }

@@ -47,7 +47,7 @@ fn audience(route: &str) -> Audience {
         }
         "jobs" | "jobs/brief" | "nodes/{name}/grants" => Audience::Users,
         "jobs/{id}" | "jobs/{id}/why" | "jobs/{id}/tasks" | "jobs/{id}/grants" => Audience::JobViewers,
-        "jobs/{id}/output" => Audience::JobOwnerAndAdmins,
+        "jobs/{id}/output" | "jobs/{id}/tasks/change" => Audience::JobOwnerAndAdmins,
         route if route.starts_with("jobs/{id}/") => Audience::JobOwner,
         _ => Audience::Admins,
     }

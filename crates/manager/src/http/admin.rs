@@ -81,7 +81,7 @@ pub async fn change_nodes(
             );
         }
         let named: std::collections::HashSet<_> = nodes.into_iter().collect();
-        Ok(cluster.broker.nodes().into_iter().filter(|node| named.contains(&node.name)).collect())
+        Ok(cluster.broker.nodes(false).into_iter().filter(|node| named.contains(&node.name)).collect())
     })
     .await
 }

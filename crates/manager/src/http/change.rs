@@ -3,14 +3,16 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use axum::extract::State;
+use axum::extract::{Path, State};
 use axum::{Extension, Json};
-use weir_api::{Action, Change, Changed, Error, JobId, Selection};
+use weir_api::limits::MAX_NAMED_TASKS;
+use weir_api::{Action, Array, Change, Changed, Error, JobId, Selection, TaskChange, TasksChanged};
 
 use super::access::{Caller, Who, not_yours};
-use super::extract::Input;
+use super::extract::{Checked, Input, write_once};
 use super::{Answer, App};
 use crate::cluster::Cluster;
+use crate::intake::check_count;
 use crate::replies::Key;
 use crate::stopping;
 use crate::store::Store;
@@ -104,4 +106,34 @@ impl Errand {
         cluster.keep_answer(self.key, &self.answer);
         Ok(Step::Done(self.answer))
     }
+}
+
+/// Cancel, requeue or signal some of a job's tasks
+#[utoipa::path(
+    post, path = "/v1/jobs/{id}/tasks/change", operation_id = "change_tasks", tag = "jobs",
+    params(("id" = u64, Path, minimum = 1)),
+    request_body = TaskChange,
+    responses((status = OK, description = "Done", body = TasksChanged)),
+)]
+pub async fn change_tasks(
+    State(manager): App,
+    Extension(caller): Who,
+    Checked(Path(id)): Checked<Path<JobId>>,
+    Input(TaskChange { tasks, action }, key): Input<TaskChange>,
+) -> Answer<TasksChanged> {
+    check_count(tasks.as_ref().map_or(0, Array::count) as usize, "tasks in one change", MAX_NAMED_TASKS)?;
+    write_once(&manager, key, move |cluster, _| {
+        cluster.check_job(id)?;
+        let changed = cluster.batch.change_tasks(id, tasks.as_ref(), action, &mut cluster.broker)?;
+        if let Some(owner) =
+            cluster.outline(id).map(|job| job.user).filter(|&owner| owner != caller.account.name)
+        {
+            cluster.audit(
+                &caller.account.name,
+                format!("changed {changed} tasks of job {id} of {owner}: {action:?}"),
+            );
+        }
+        Ok(TasksChanged { changed })
+    })
+    .await
 }

@@ -3,10 +3,10 @@
 use axum::{Extension, Json};
 use std::time::Duration;
 
-use axum::extract::{Path, State};
+use axum::extract::{Path, Query, State};
 use tokio::time::Instant;
 use weir_api::agent::{LONGEST_SILENCE, ToAgent, decode};
-use weir_api::{Cluster, Code, Error, Group, Node, NodeGrant, Selection, Stop, Stopped};
+use weir_api::{Cluster, Code, Error, Group, Node, NodeGrant, NodeQuery, Selection, Stop, Stopped};
 
 use super::access::Who;
 use super::extract::{Checked, Input};
@@ -40,17 +40,29 @@ pub async fn reload(State(manager): App, Extension(caller): Who) -> Answer<Clust
     get, path = "/v1/groups", operation_id = "groups", tag = "cluster",
     responses((status = OK, description = "Done", body = Vec<Group>)),
 )]
-pub async fn groups(State(manager): App) -> Answer<Vec<Group>> {
-    Ok(Json(manager.engine.call(|cluster, _| Ok(cluster.groups())).await?))
+pub async fn groups(State(manager): App, Extension(caller): Who) -> Answer<Vec<Group>> {
+    let (mut groups, config) =
+        (manager.engine.call(|cluster, _| Ok(cluster.groups())).await?, manager.config());
+    let mark = move || {
+        groups
+            .iter_mut()
+            .for_each(|group| group.may_submit = Some(caller.account.may_use(&group.name, &config)));
+        Ok(groups)
+    };
+    Ok(Json(crate::blocking(mark).await?))
 }
 
 /// List the nodes
 #[utoipa::path(
     get, path = "/v1/nodes", operation_id = "nodes", tag = "cluster",
+    params(NodeQuery),
     responses((status = OK, description = "Done", body = Vec<Node>)),
 )]
-pub async fn nodes(State(manager): App) -> Answer<Vec<Node>> {
-    Ok(Json(manager.engine.call(|cluster, _| Ok(cluster.broker.nodes())).await?))
+pub async fn nodes(
+    State(manager): App,
+    Checked(Query(wanted)): Checked<Query<NodeQuery>>,
+) -> Answer<Vec<Node>> {
+    Ok(Json(manager.engine.call(move |cluster, _| Ok(cluster.broker.nodes(wanted.one_of_each))).await?))
 }
 
 /// List a node's grants, as its agent has them

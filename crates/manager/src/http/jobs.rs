@@ -6,7 +6,7 @@ use axum::{Extension, Json};
 use weir_api::limits::MAX_BODY_BYTES;
 use weir_api::output::NEXT_HEADER;
 use weir_api::units::seconds;
-use weir_api::{Brief, Error, Job, JobFilter, JobId, Reason, Submission, Submitted, TaskCounts};
+use weir_api::{Brief, Error, Job, JobFilter, JobId, Reason, Submission, Submitted, TaskCounts, Whereabouts};
 
 use super::access::{Caller, Who};
 use super::extract::{Checked, Input, write_once};
@@ -35,7 +35,11 @@ pub async fn submit(
     let is_quick = job.lines.is_none()
         && job.environment.len() + job.command.len() < 1000
         && caller.account.knows_groups(&config);
-    let check = move || intake::check(job, &caller.account, &config);
+    let host_group = match job.within {
+        Some(within) => Some(manager.readers.job(within.job).await?.1.group),
+        None => None,
+    };
+    let check = move || intake::check(job, host_group, &caller.account, &config);
     let mut job = if is_quick { check() } else { blocking(check).await }?;
     while let Some(list) = job.work.lines.filter(|_| !job.lines.is_empty()) {
         let parts: Vec<_> = job.lines.drain(..job.lines.len().min(PARTS_IN_A_TURN)).collect();
@@ -64,8 +68,9 @@ pub async fn list(
     Extension(caller): Who,
     Checked(Query(filter)): Checked<Query<JobFilter>>,
 ) -> Result<impl IntoResponse, Failure> {
+    let locate = filter.whereabouts == Some(true);
     let Page { jobs, next } = manager.readers.jobs(filter, move |row| view(row, &caller)).await?;
-    Ok((pointing_to(next), Json(with_reasons(&manager, jobs).await?)))
+    Ok((pointing_to(next), Json(with_reasons(&manager, jobs, locate).await?)))
 }
 
 /// List jobs with less of each, which is quicker
@@ -80,31 +85,20 @@ pub async fn list_briefly(
     Extension(caller): Who,
     Checked(Query(filter)): Checked<Query<JobFilter>>,
 ) -> Result<impl IntoResponse, Failure> {
-    let Page { mut jobs, next } = manager.readers.jobs(filter, move |row| brief(view(row, &caller))).await?;
-    explain(&manager, jobs.iter_mut().map(|job| (job.id, job.state, &mut job.reason)).collect()).await?;
+    let locate = filter.whereabouts == Some(true);
+    let Page { mut jobs, next } =
+        manager.readers.jobs(filter, move |row| Brief::from(view(row, &caller))).await?;
+    explain(
+        &manager,
+        jobs.iter_mut().map(|job| (job.id, job.state, &mut job.reason, &mut job.whereabouts)).collect(),
+        locate,
+    )
+    .await?;
     Ok((pointing_to(next), Json(jobs)))
 }
 
 fn pointing_to(next: Option<JobId>) -> impl IntoResponseParts {
     AppendHeaders(next.map(|id| (NEXT_HEADER, format!("before={id}"))))
-}
-
-fn brief(job: Job) -> Brief {
-    let Job { id, name, group, user, state, reason, tasks, ended_at, .. } = job;
-    let (done, since) = (tasks.succeeded + tasks.failed, job.started_at.unwrap_or(job.submitted_at));
-    Brief {
-        id,
-        name,
-        group,
-        user,
-        state,
-        reason,
-        tasks: tasks.total,
-        running: tasks.running,
-        done,
-        since,
-        ended_at,
-    }
 }
 
 /// Show a job
@@ -118,30 +112,40 @@ pub async fn show(
     Extension(caller): Who,
     Checked(Path(id)): Checked<Path<JobId>>,
 ) -> Answer<Job> {
-    Ok(Json(with_reasons(&manager, vec![view(manager.readers.job(id).await?, &caller)]).await?.remove(0)))
+    Ok(Json(
+        with_reasons(&manager, vec![view(manager.readers.job(id).await?, &caller)], false).await?.remove(0),
+    ))
 }
 
-async fn with_reasons(manager: &Manager, mut jobs: Vec<Job>) -> Result<Vec<Job>, Error> {
-    explain(manager, jobs.iter_mut().map(|job| (job.id, job.state, &mut job.reason)).collect()).await?;
+async fn with_reasons(manager: &Manager, mut jobs: Vec<Job>, locate: bool) -> Result<Vec<Job>, Error> {
+    explain(
+        manager,
+        jobs.iter_mut().map(|job| (job.id, job.state, &mut job.reason, &mut job.whereabouts)).collect(),
+        locate,
+    )
+    .await?;
     Ok(jobs)
 }
 
-/// Adds to stored jobs why they wait, which only the engine knows.
-async fn explain(
-    manager: &Manager,
-    mut jobs: Vec<(JobId, weir_api::State, &mut Option<Reason>)>,
-) -> Result<(), Error> {
-    jobs.retain(|(_, state, _)| !state.has_ended());
+type Blanks<'a> = (JobId, weir_api::State, &'a mut Option<Reason>, &'a mut Option<Box<Whereabouts>>);
+
+/// Adds to stored jobs why they wait, and with `locate` where their tasks are, which only the engine knows.
+async fn explain(manager: &Manager, mut jobs: Vec<Blanks<'_>>, locate: bool) -> Result<(), Error> {
+    jobs.retain(|(_, state, ..)| !state.has_ended());
     if jobs.is_empty() {
         return Ok(());
     }
     let ids: Vec<_> = jobs.iter().map(|&(id, ..)| id).collect();
     let reasons = manager.engine.call(move |cluster, _| {
         let mut absences = cluster.broker.absences();
-        Ok(ids.into_iter().map(|id| cluster.why(id).or_else(|| absences.remove(&id))).collect::<Vec<_>>())
+        let look_up = |id| {
+            let whereabouts = locate.then(|| cluster.batch.whereabouts(id, &cluster.broker)).flatten();
+            (cluster.why(id).or_else(|| absences.remove(&id)), whereabouts.map(Box::new))
+        };
+        Ok(ids.into_iter().map(look_up).collect::<Vec<_>>())
     });
-    for ((.., stored), reason) in jobs.into_iter().zip(reasons.await?) {
-        *stored = reason.or(stored.take());
+    for ((.., stored, place), (reason, whereabouts)) in jobs.into_iter().zip(reasons.await?) {
+        (*stored, *place) = (reason.or(stored.take()), whereabouts);
     }
     Ok(())
 }
@@ -149,7 +153,7 @@ async fn explain(
 /// A command line may have secrets in it, so others see only the job's name.
 pub fn view((id, mut facts, progress): JobRow, caller: &Caller) -> Job {
     if !caller.may_read(&facts) {
-        (facts.command, facts.folder, facts.output) = Default::default();
+        (facts.command, facts.folder, facts.output, facts.memo) = Default::default();
     }
     let (opened, reason) = (facts.is_opened(), caller.censor(&facts, progress.reason));
     let total = if opened { progress.next } else { facts.task_count() };
@@ -185,5 +189,11 @@ pub fn view((id, mut facts, progress): JobRow, caller: &Caller) -> Job {
         submitted_at: seconds(facts.submitted_at),
         started_at: progress.started_at.map(seconds),
         ended_at: progress.ended_at.map(seconds),
+        gate: facts.gate.map(|gate| *gate),
+        within: facts.within,
+        numbered: facts.numbered,
+        tags: facts.tags,
+        memo: facts.memo,
+        whereabouts: None,
     }
 }

@@ -55,6 +55,7 @@ fn routes() -> OpenApiRouter<Arc<Manager>> {
         .routes(routes!(output::resize))
         .routes(routes!(outside::identity))
         .routes(routes!(change::change))
+        .routes(routes!(change::change_tasks))
         .routes(routes!(jobs::list_briefly))
         .routes(routes!(jobs::show))
         .routes(routes!(wait::wait))

@@ -88,11 +88,7 @@ fn check_kept(job: JobId, facts: &Facts) -> Result<(), Error> {
 }
 
 fn position_of(job: JobId, facts: &Facts, index: u32) -> Result<u32, Error> {
-    let position = facts
-        .array
-        .as_ref()
-        .map_or((index == 0 && !facts.is_opened()).then_some(0), |array| array.position_of(index));
-    position.ok_or_else(|| {
+    facts.position_of(index).ok_or_else(|| {
         Error::new(
             Code::NotFound,
             format!("job {job} has no task {index}"),

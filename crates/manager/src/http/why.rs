@@ -59,6 +59,7 @@ pub async fn explain(
 fn own_remedy(code: &str, id: JobId) -> Option<String> {
     match code {
         "held" => Some(format!("let it go on with `weir release {id}`")),
+        "dependency_never" => Some(format!("cancel it with `weir cancel {id}`")),
         "dependency" => Some("ask `weir why` about the job that it runs after".into()),
         "at_once" => Some("submit it with a higher --at-once".into()),
         _ => None,

@@ -1,6 +1,6 @@
 //! Checks of the fields that submissions, requests and launches share.
 
-use weir_api::agent::{TASK_TOKEN_VARIABLE, TOKEN_VARIABLE};
+use weir_api::agent::{GROUP_VARIABLE, STEP_VARIABLE, TASK_TOKEN_VARIABLE, TOKEN_VARIABLE};
 use weir_api::limits::*;
 use weir_api::text::{OsText, check_length, shorten};
 use weir_api::units::{self, CPU, MEM, Micros, show_size};
@@ -48,10 +48,12 @@ pub fn check_command(command: &[OsText]) -> Result<(), Error> {
         .try_for_each(|(number, argument)| check_text(|| format!("argument {number}"), &argument.0))
 }
 
-/// Leaves out the submitter's own tokens, which are neither to be stored nor passed on.
+/// Leaves out the submitter's own tokens, group and step, which are neither to be stored nor passed on.
 pub fn check_environment(mut entries: Vec<OsText>) -> Result<Vec<OsText>, Error> {
     entries.retain(|entry| {
-        ![TOKEN_VARIABLE, TASK_TOKEN_VARIABLE].iter().any(|name| entry.variable() == name.as_bytes())
+        ![TOKEN_VARIABLE, TASK_TOKEN_VARIABLE, GROUP_VARIABLE, STEP_VARIABLE]
+            .iter()
+            .any(|name| entry.variable() == name.as_bytes())
     });
     check_size("the environment", &entries, MAX_ENVIRONMENT_BYTES, "unset the large variables")?;
     for entry in &entries {

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use weir_api::limits::*;
 use weir_api::text::{OsText, check_length, shorten};
-use weir_api::{Array, Code, Error, LINE_PLACEHOLDER, Submission, units};
+use weir_api::{Array, Code, Error, Gate, LINE_PLACEHOLDER, Milestone, Resources, Submission, units};
 use weir_config::Config;
 
 pub use self::fields::check_count;
@@ -27,7 +27,14 @@ pub struct NewJob {
     pub may_make_group: bool,
 }
 
-pub fn check(mut job: Submission, account: &Account, config: &Config) -> Result<NewJob, Error> {
+/// A step is in the group of the job that it is within.
+pub fn check(
+    mut job: Submission,
+    host_group: Option<String>,
+    account: &Account,
+    config: &Config,
+) -> Result<NewJob, Error> {
+    check_extras(&job)?;
     let (line_count, lines) = job.lines.take().map(check_lines).transpose()?.unzip();
     let name = job.name.take().unwrap_or_else(|| default_name(&job.command));
     check_length("job name", &name)?;
@@ -44,7 +51,10 @@ pub fn check(mut job: Submission, account: &Account, config: &Config) -> Result<
         .gang
         .map(|size| ranks(size, job.array.is_some() || job.at_once.is_some() || lines.is_some()))
         .transpose()?;
-    let (group, may_make_group) = account.choose_group(job.group, config)?;
+    let (group, may_make_group) = match host_group {
+        Some(group) => (group, false),
+        None => account.choose_group(job.group, config)?,
+    };
 
     job.after.sort_unstable();
     job.after.dedup();
@@ -53,11 +63,15 @@ pub fn check(mut job: Submission, account: &Account, config: &Config) -> Result<
         user: account.name.clone(),
         array: array(job.array.or(ranks), line_count, job.at_once)?,
         gang: job.gang.is_some(),
-        preemptible: job.preemptible.unwrap_or_else(|| config.is_preemptible(&group)),
+        preemptible: job.within.is_none() && job.preemptible.unwrap_or_else(|| config.is_preemptible(&group)),
         one_stream: job.one_stream,
         group,
         name,
-        resources: task_resources(job.resources, config)?,
+        resources: if job.within.is_some() {
+            step_resources(job.resources)?
+        } else {
+            task_resources(job.resources, config)?
+        },
         time_limit: time_limit(job.time_limit)?,
         command: job.command,
         folder: job.folder,
@@ -72,6 +86,13 @@ pub fn check(mut job: Submission, account: &Account, config: &Config) -> Result<
         job_manager: job.job_manager,
         lease: None,
         parent: None,
+        nodes: job.nodes,
+        led: job.led && job.gang.is_some(),
+        numbered: job.number_tasks,
+        gate: job.gate.filter(|gate| *gate != Gate::default()).map(Box::new),
+        within: job.within,
+        tags: job.tags,
+        memo: job.memo,
     };
     let work = Work { environment, lines: line_count.map(|_| fastrand::u64(..1 << 63)) };
     Ok(NewJob {
@@ -82,6 +103,43 @@ pub fn check(mut job: Submission, account: &Account, config: &Config) -> Result<
         park: job.park,
         may_make_group,
     })
+}
+
+fn check_extras(job: &Submission) -> Result<(), Error> {
+    check_count(job.nodes.len(), "nodes", MAX_NAMED_NODES)?;
+    check_labels(&job.tags)?;
+    too_large("the memo", job.memo.len(), MAX_MEMO_BYTES, "shorten it")?;
+    if let Some(gate) = &job.gate {
+        check_count(gate.conditions.len(), "conditions", MAX_DEPENDENCIES)?;
+        let has_pairs =
+            gate.conditions.iter().any(|condition| condition.has == Milestone::SucceededTaskForTask);
+        if has_pairs && (gate.any || job.gang.is_some()) {
+            return Err(Error::invalid(
+                "waiting task for task does not go with `any` or a gang",
+                "wait for the whole job",
+            ));
+        }
+    }
+    let is_plain = job.array.is_none()
+        && job.lines.is_none()
+        && job.gang.is_none()
+        && job.gate.is_none()
+        && job.retries == 0
+        && !job.job_manager;
+    if job.within.is_some() && !is_plain {
+        return Err(Error::invalid(
+            "a step is one task, with no gate or retries, and no job manager",
+            "submit each task as a step",
+        ));
+    }
+    Ok(())
+}
+
+/// It has only what it asks for, and shares its host's memory.
+fn step_resources(mut resources: Resources) -> Result<Resources, Error> {
+    resources.whole_gpus()?;
+    resources.0.retain(|name, amount| *amount > 0 && name != units::MEM);
+    Ok(resources)
 }
 
 fn default_name(command: &[OsText]) -> String {

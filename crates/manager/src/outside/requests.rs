@@ -119,6 +119,7 @@ impl Outside {
             role: Role::Lasting,
             priority: facts.priority,
             gang: None,
+            apart: false,
             time_limit: request.time_limit.map(duration_from_seconds).transpose()?,
             preemptible: facts.preemptible,
             submitted_at: facts.submitted_at,

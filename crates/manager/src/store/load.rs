@@ -84,8 +84,9 @@ impl Store {
         self.rows("SELECT node FROM nodes ORDER BY id", |row| json(row, 0))
     }
 
+    /// Oldest first, so that a grant comes after any that it lies inside.
     pub fn grants(&self) -> Result<Vec<(GrantId, GrantRow)>, Error> {
-        self.rows("SELECT id, grant FROM grants", |row| Ok((row.get(0)?, json(row, 1)?)))
+        self.rows("SELECT id, grant FROM grants ORDER BY id", |row| Ok((row.get(0)?, json(row, 1)?)))
     }
 
     /// Oldest first, so that a job comes after those that it depends on.
@@ -111,6 +112,18 @@ impl Store {
             db.prepare_cached(sql)?
                 .query_row((list, number), |row| Ok(Lines { first: row.get(0)?, text: row.get(1)? }))
         })
+    }
+
+    /// Whether the last attempt at a task succeeded, if it has had one.
+    pub fn last_attempt(&self, job: JobId, position: u32) -> Result<Option<bool>, Error> {
+        let sql = "SELECT state = 'succeeded' FROM attempts WHERE job = ? AND position = ? ORDER BY attempt DESC LIMIT 1";
+        self.read(|db| db.prepare_cached(sql)?.query_row((job, position), |row| row.get(0)).optional())
+    }
+
+    pub fn facts(&self, job: JobId) -> Result<Facts, Error> {
+        let sql = "SELECT facts FROM submissions WHERE job = ?";
+        self.read(|db| db.prepare_cached(sql)?.query_row([job], |row| json(row, 0)).optional())?
+            .ok_or_else(|| crate::unknown_job(job))
     }
 
     pub fn work(&self, job: JobId) -> Result<(Facts, Work), Error> {

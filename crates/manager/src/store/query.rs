@@ -84,19 +84,29 @@ impl Readers {
     ) -> Result<Page<T>, Error> {
         // Each state is a range of the index, so finding a few unfinished jobs does not read the history.
         let is = |state: State| format!("state = '{}'", state.name());
+        let recently_ended = "id IN (SELECT id FROM jobs WHERE has_output IN (0, 1) AND ended >= :since)";
+        let within = match filter.within {
+            None => "TRUE".into(),
+            Some(0) => "+within IS NULL".into(),
+            Some(job) => format!("within = {job}"),
+        };
         let states = match (filter.state, filter.ended) {
             (Some(state), Some(ended)) if state.has_ended() != ended => {
                 return Ok(Page { jobs: Vec::new(), next: None });
             }
             (Some(state), _) => vec![is(state)],
             (None, Some(false)) => vec![is(State::Waiting), is(State::Running)],
+            (None, None) if filter.since.is_some() => {
+                vec![is(State::Waiting), is(State::Running), recently_ended.into()]
+            }
+            (None, Some(true)) if filter.since.is_some() => vec![recently_ended.into()],
             (None, Some(true)) => vec!["+state NOT IN ('waiting', 'running')".into()],
             (None, None) => vec!["TRUE".into()],
         };
         let select = |state| {
             format!(
                 "SELECT id, facts, progress FROM jobs JOIN submissions ON job = id
- WHERE id < :before AND {state} AND (:user IS NULL OR user = :user)
+ WHERE id < :before AND {state} AND {within} AND (ended IS NULL OR +ended >= :since) AND (:user IS NULL OR user = :user)
  AND (:group IS NULL OR instr(group_name || '/', :group || '/') = 1)"
             )
         };
@@ -105,7 +115,7 @@ impl Readers {
         self.read(move |db| {
             let before = filter.before.and_then(|id| i64::try_from(id).ok()).unwrap_or(i64::MAX);
             let limit = filter.limit.unwrap_or(MAX_PAGE).min(MAX_PAGE);
-            let values = named_params! { ":before": before, ":user": filter.user, ":group": filter.group, ":limit": limit + 1 };
+            let values = named_params! { ":before": before, ":user": filter.user, ":group": filter.group, ":limit": limit + 1, ":since": filter.since.map_or(0, |at| (at * 1e6) as i64) };
             page(db.prepare_cached(&sql)?.query(values)?, limit, view)
 })
 .await

@@ -82,8 +82,8 @@ impl Record {
                 )?;
                 run(
                     db,
-                    "INSERT INTO jobs VALUES (?, ?, ?, 'waiting', '', NULL, TRUE)",
-                    (id, &facts.user, &facts.group),
+                    "INSERT INTO jobs VALUES (?, ?, ?, 'waiting', '', NULL, TRUE, ?)",
+                    (id, &facts.user, &facts.group, facts.within.map(|within| within.job)),
                 )
             }
             Self::Lines(list, Lines { first, text }) => {

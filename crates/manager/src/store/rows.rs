@@ -2,15 +2,21 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
+use rangemap::RangeSet;
 use rusqlite::ToSql;
 use rusqlite::types::{Assign, FromSql, FromSqlError, FromSqlResult, ValueRef};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use weir_api::agent::{Condition, GrantId, KeptOutput, Launch, Outcome, Program};
+use weir_api::agent::{
+    Condition, GROUP_VARIABLE, GrantId, KeptOutput, Launch, Outcome, Program, STEP_VARIABLE,
+};
 use weir_api::grants::{ReleaseCause, Request};
 use weir_api::text::OsText;
 use weir_api::units::Micros;
-use weir_api::{Action, Array, JobId, Labels, Output, Reason, Resources, State, TerminalSize, Usage};
+use weir_api::{
+    Action, Array, Gate, JobId, Labels, Output, Reason, Resources, State, TaskAction, TerminalSize, Usage,
+    Within,
+};
 use weir_core::{NodeId, RequestId};
 
 use super::Work;
@@ -56,6 +62,13 @@ pub struct Facts {
     pub lease: Option<Micros>,
     /// The job whose task opened it.
     pub parent: Option<JobId>,
+    pub nodes: Vec<String>,
+    pub led: bool,
+    pub numbered: bool,
+    pub gate: Option<Box<Gate>>,
+    pub within: Option<Within>,
+    pub tags: Labels,
+    pub memo: String,
 }
 
 impl Facts {
@@ -67,17 +80,26 @@ impl Facts {
         self.array.as_ref().map_or(position, |array| array.index_at(position))
     }
 
+    pub fn position_of(&self, index: u32) -> Option<u32> {
+        self.array
+            .as_ref()
+            .map_or((index == 0 && !self.is_opened()).then_some(0), |array| array.position_of(index))
+    }
+
     pub fn is_opened(&self) -> bool {
         self.lease.is_some()
     }
 
     pub fn program(&self, job: JobId, work: &Work, grace: Micros) -> Program {
-        let many_tasks = self.task_count() > 1 || self.is_opened();
+        let many_tasks = (self.task_count() > 1 && !self.led) || self.is_opened();
+        let step = self.within.and_then(|within| within.step).map(|step| format!("{STEP_VARIABLE}={step}\0"));
+        let added = format!("{GROUP_VARIABLE}={}\0{}", self.group, step.unwrap_or_default());
+        let environment = [&work.environment.block, added.as_bytes()].concat().into();
         Program {
             job,
             command: self.command.clone(),
             folder: self.folder.clone(),
-            environment: work.environment.block.clone(),
+            environment,
             umask: self.umask,
             output: self.output.clone(),
             many_tasks,
@@ -121,11 +143,16 @@ pub struct Progress {
     pub next: u32,
     /// Retries, and launches that were handed back. They go before `next`.
     pub again: BTreeSet<TaskId>,
+    /// Positions from `next` on that were cancelled one by one.
+    pub skipped: RangeSet<u32>,
+    /// Launched tasks that their owner has stopped, by position, and how.
+    pub stopping: BTreeMap<u32, TaskAction>,
     pub running: u32,
     pub succeeded: u32,
     pub failed: u32,
     pub cancelled: u32,
     pub held: bool,
+    pub is_past_gate: bool,
     /// How often each unfinished task has been evicted, as that uses up no retry. A gang counts at 0.
     pub evictions: BTreeMap<u32, u32>,
     pub round: Round,
@@ -219,6 +246,9 @@ pub struct Round {
     /// It has lost a task, so the rest are being stopped.
     pub is_broken: bool,
     pub is_evicted: bool,
+    /// How the task that leads it ended, if it has.
+    #[serde(default)]
+    pub leader: Option<State>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -257,6 +287,20 @@ pub struct GrantRow {
     pub launches: Launch,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub notes: Option<Box<Notes>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub guest: Option<Box<Guest>>,
+    /// How many steps have been numbered for its task.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub steps: u32,
+}
+
+/// A step's grant lies inside another, and is not in the scheduler's books.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Guest {
+    pub host: GrantId,
+    /// The task there that it runs beside.
+    pub beside: TaskId,
+    pub resources: Resources,
 }
 
 #[derive(Clone, Debug)]

@@ -38,8 +38,11 @@ CREATE TABLE jobs (
     state TEXT NOT NULL,
     progress TEXT NOT NULL,
     ended INTEGER,
-    has_output INTEGER NOT NULL
+    has_output INTEGER NOT NULL,
+    -- The job that it is a step within.
+    within INTEGER
 ) STRICT;
+CREATE INDEX steps ON jobs (within) WHERE within IS NOT NULL;
 CREATE INDEX jobs_by_end ON jobs (has_output, ended) WHERE ended IS NOT NULL;
 CREATE INDEX jobs_by_state ON jobs (state);
 

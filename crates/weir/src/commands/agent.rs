@@ -4,10 +4,10 @@ use std::os::unix::process::CommandExt;
 
 use weir_api::admin::Join;
 use weir_api::{Client, Code, Error, Home, Remote, digest, new_secret, users, write_private};
+use weir_console::failure::Outcome;
 
 use super::login::read_token;
 use crate::daemon::{AGENT_FOLDER, CREDENTIALS, Options, Role, Start, files};
-use crate::failure::Outcome;
 use crate::job_options::ResourceOptions;
 use crate::show;
 

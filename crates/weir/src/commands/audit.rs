@@ -1,8 +1,8 @@
 use weir_api::Client;
 use weir_api::admin::{AuditEntry, AuditQuery};
 use weir_api::limits::MAX_PAGE;
+use weir_console::failure::Outcome;
 
-use crate::failure::Outcome;
 use crate::show::{self, Format};
 
 /// List what administrators have done, oldest first

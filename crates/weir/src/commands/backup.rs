@@ -3,9 +3,9 @@ use std::path::{Path, PathBuf};
 
 use weir_api::text::count;
 use weir_api::{Client, Error, Home};
+use weir_console::failure::Outcome;
 
 use crate::daemon::{Role, files};
-use crate::failure::Outcome;
 use crate::show;
 
 /// Copy the store to a file, while the cluster goes on

@@ -1,8 +1,8 @@
 use weir_api::text::count;
 use weir_api::{Action, Change, Client, WaitFor};
+use weir_console::failure::Outcome;
 
 use super::ChosenJobs;
-use crate::failure::Outcome;
 use crate::show;
 
 /// Most tasks end at once, and then the next command should find their jobs cancelled.

@@ -4,9 +4,9 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use weir_api::text::count;
 use weir_api::{Action, Change, Client, Code, Error, Home, Selection, Stop, WaitFor};
+use weir_console::failure::Outcome;
 
 use crate::daemon::{AGENT_FOLDER, MEMBER_MARK, Role, files};
-use crate::failure::Outcome;
 use crate::show;
 
 /// Stop the manager or the agent on this machine. Waiting jobs stay queued for the next start

@@ -2,8 +2,8 @@ use std::io;
 
 use weir_api::units::{CPU, show_amount};
 use weir_api::{Client, Group, Resources};
+use weir_console::failure::Outcome;
 
-use crate::failure::Outcome;
 use crate::show::{self, Format};
 
 const BAR_CELLS: u64 = 24;

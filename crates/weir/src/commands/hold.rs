@@ -1,7 +1,7 @@
 use weir_api::{Action, Change, Client, Code, Error};
+use weir_console::failure::Outcome;
 
 use super::ChosenJobs;
-use crate::failure::Outcome;
 
 /// Start no more of these jobs' tasks. Those that are running go on
 #[derive(clap::Args)]

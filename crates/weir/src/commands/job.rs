@@ -2,8 +2,8 @@ use weir_api::grants::Requested;
 use weir_api::units::show_size;
 use weir_api::{Client, Cursor, JobId, Output, Task, TaskCounts};
 use weir_config::words::show_labels;
+use weir_console::failure::Outcome;
 
-use crate::failure::Outcome;
 use crate::show::{self, Format};
 
 /// Show one job

@@ -1,7 +1,7 @@
 use weir_api::text::shorten;
 use weir_api::{Brief, Client, JobFilter, State};
+use weir_console::failure::Outcome;
 
-use crate::failure::Outcome;
 use crate::show::{self, Format};
 
 const RECENT: usize = 20;

@@ -2,9 +2,9 @@ use std::io::{self, ErrorKind, IsTerminal, Read};
 use std::path::Path;
 
 use weir_api::{Client, Code, Error, Home, Remote, text};
+use weir_console::failure::Outcome;
 
 use crate::daemon::{Role, files};
-use crate::failure::Outcome;
 use crate::show;
 
 const MAX_TOKEN_BYTES: usize = 64 << 10;

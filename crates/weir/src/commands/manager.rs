@@ -1,7 +1,7 @@
 use weir_api::Home;
+use weir_console::failure::Outcome;
 
 use crate::daemon::{ManagerOptions, Options, Role, Start};
-use crate::failure::Outcome;
 
 /// Start the manager of a cluster of many machines, and print the line that adds one
 #[derive(clap::Args)]

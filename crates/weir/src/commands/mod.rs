@@ -19,15 +19,16 @@ mod quota;
 mod reload;
 mod run;
 mod simulate;
+mod slurm;
 mod submit;
 mod token;
 mod up;
 mod wait;
 mod why;
 
-use weir_api::{Client, Error, Home, JobId, Selection};
-
-use crate::failure::Outcome;
+use weir_api::{Client, Home, JobId, Selection};
+use weir_console::block_on;
+use weir_console::failure::Outcome;
 
 #[derive(clap::Subcommand)]
 #[command(defer = true)]
@@ -46,6 +47,7 @@ pub enum Command {
     Nodes(nodes::Nodes),
     Quota(quota::Quota),
     Simulate(simulate::Simulate),
+    Slurm(slurm::Slurm),
     Openapi(openapi::Openapi),
     Up(up::Up),
     Reload(reload::Reload),
@@ -78,6 +80,7 @@ impl Command {
             Self::Nodes(command) => with_client(|client| command.run(client)),
             Self::Quota(command) => command.run(),
             Self::Simulate(command) => command.run(),
+            Self::Slurm(command) => command.run(),
             Self::Openapi(command) => command.run(),
             Self::Up(command) => command.run(),
             Self::Manager(command) => command.run(),
@@ -97,15 +100,6 @@ impl Command {
 
 fn with_client<F: Future<Output = Outcome>>(command: impl FnOnce(Client) -> F) -> Outcome {
     block_on(command(Client::new(Home::from_env()?)))?
-}
-
-fn block_on<T>(work: impl Future<Output = T>) -> Result<T, Error> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-    let runtime = runtime.map_err(|cause| Error::system("start", cause))?;
-    let outcome = tokio::task::LocalSet::new().block_on(&runtime, work);
-    // A write may still be blocked on a pipe that nobody reads.
-    runtime.shutdown_background();
-    Ok(outcome)
 }
 
 #[derive(clap::Args)]

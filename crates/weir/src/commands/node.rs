@@ -1,8 +1,8 @@
 use weir_api::Client;
 use weir_api::admin::{NodeAction, NodeChange};
 use weir_api::text::count;
+use weir_console::failure::Outcome;
 
-use crate::failure::Outcome;
 use crate::show;
 
 /// Drain, resume or remove nodes

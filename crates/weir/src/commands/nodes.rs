@@ -1,8 +1,8 @@
 use weir_api::units::show_amount;
 use weir_api::{Client, Node};
 use weir_config::words::show_labels;
+use weir_console::failure::Outcome;
 
-use crate::failure::Outcome;
 use crate::show::{self, Format};
 
 /// List the nodes, and what is held on each

@@ -1,4 +1,5 @@
-use crate::failure::Outcome;
+use weir_console::failure::Outcome;
+
 use crate::show;
 
 /// Print the OpenAPI document of the HTTP API

@@ -2,8 +2,8 @@ use std::path::PathBuf;
 
 use weir_api::Resources;
 use weir_config::{QuotaFile, words};
+use weir_console::failure::Outcome;
 
-use crate::failure::Outcome;
 use crate::show::Format;
 
 /// Work out the quotas for a capacity and demands. Needs no cluster

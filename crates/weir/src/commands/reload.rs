@@ -1,6 +1,6 @@
 use weir_api::Client;
+use weir_console::failure::Outcome;
 
-use crate::failure::Outcome;
 use crate::show;
 
 /// Read the configuration again, without disturbing work. A bad one leaves the old in force

@@ -1,27 +1,21 @@
-use std::io::{self, ErrorKind, IsTerminal, Read};
-use std::os::fd::AsFd;
+use std::io::{self, IsTerminal};
 use std::pin::pin;
 use std::time::{Duration, Instant};
 
-use bytes::Bytes;
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signal::Signal;
 use tokio::signal::unix::{self, SignalKind};
 use tokio::sync::Notify;
-use weir_api::limits::MAX_INPUT_CHUNK_BYTES;
-use weir_api::{
-    Action, Change, Client, Error, InputQuery, Job, JobId, Output, OutputQuery, Reason, Selection, State,
-};
+use weir_api::{Action, Change, Client, Error, Job, JobId, Output, OutputQuery, Reason, Selection, State};
+use weir_console::failure::{Failure, Outcome};
+use weir_console::input::forward_input;
+use weir_console::output::{Destination, copy_output, streams_are_one};
+use weir_console::{patiently, terminal};
 
-use super::logs::{Destination, copy_output};
-use crate::failure::{Failure, Outcome};
 use crate::job_options::{JobOptions, submit};
-use crate::patience::patiently;
-use crate::{show, terminal};
+use crate::show;
 
 /// After a signal, how long the rest of the output may take to be read.
 const LAST_WORDS: Duration = Duration::from_secs(1);
-const UNHEARD_AFTER: Duration = Duration::from_secs(5);
 const EXIT_INTERRUPTED: u8 = 130;
 /// A second Ctrl-C this soon after the first kills the job.
 const INSISTENCE: Duration = Duration::from_secs(2);
@@ -67,7 +61,7 @@ impl Run {
         let mut signals = Signals::catch()?;
         let id = submit(&mut client, &submission).await?;
         if is_single {
-            tokio::task::spawn_local(forward_input(client.clone(), id, self.no_input, has_terminal));
+            tokio::task::spawn_local(forward_input(client.clone(), vec![id], self.no_input, has_terminal));
         }
         if io::stderr().is_terminal() {
             tokio::task::spawn_local(explain_wait(client.clone(), id));
@@ -121,14 +115,6 @@ impl Run {
             }
         }
     }
-}
-
-/// As after `2>&1`, or on a terminal.
-fn streams_are_one() -> bool {
-    let identity = |stream: std::os::fd::BorrowedFd| {
-        nix::sys::stat::fstat(stream).map(|stat| (stat.st_dev, stat.st_ino)).ok()
-    };
-    identity(io::stdout().as_fd()).is_some_and(|out| Some(out) == identity(io::stderr().as_fd()))
 }
 
 async fn stop(client: &mut Client, id: JobId, action: Action) -> Result<(), Error> {
@@ -197,67 +183,6 @@ fn conclude(job: &Job, signalled: Option<Action>) -> u8 {
         let _ = signal_hook::low_level::emulate_default_handler(Signal::SIGINT as i32);
     }
     code
-}
-
-async fn forward_input(mut client: Client, id: JobId, no_input: bool, has_terminal: bool) {
-    // Until the task runs, Ctrl-C must still cancel the job.
-    if has_terminal
-        && patiently(async || client.input(id, &InputQuery::default(), Bytes::new()).await).await.is_ok()
-    {
-        terminal::make_raw();
-        tokio::task::spawn_local(forward_size(client.clone(), id));
-    }
-    let mut offset = 0;
-    loop {
-        let read = if no_input { Ok(Bytes::new()) } else { tokio::task::spawn_blocking(read_input).await };
-        let bytes = read.unwrap_or_default();
-        let place = InputQuery { offset, end: bytes.is_empty() };
-        offset += bytes.len() as u64;
-        // An error means that the task has ended, or the cluster has gone, and the caller hears of both.
-        let mut sent = pin!(patiently(async || client.input(id, &place, bytes.clone()).await));
-        let sent = match tokio::time::timeout(UNHEARD_AFTER, &mut sent).await {
-            Ok(sent) => sent,
-            // With its node away, no key would get the user out.
-            Err(_) if has_terminal => {
-                show::note("the task is not taking input; until it does, Ctrl-C twice kills the job");
-                terminal::restore();
-                sent.await.inspect(|()| terminal::make_raw())
-            }
-            Err(_) => sent.await,
-        };
-        if sent.is_err() || place.end {
-            return terminal::restore();
-        }
-    }
-}
-
-async fn forward_size(mut client: Client, id: JobId) {
-    let Ok(mut changes) = unix::signal(SignalKind::window_change()) else { return };
-    loop {
-        // The next change may get through.
-        let _ = client.resize(id, terminal::size()).await;
-        changes.recv().await;
-    }
-}
-
-/// Empty at the end of the input.
-fn read_input() -> Bytes {
-    // In the background, reading a terminal then fails instead of stopping us, until we are in front again.
-    let _ = SigSet::from(Signal::SIGTTIN).thread_block();
-    let mut buffer = vec![0; MAX_INPUT_CHUNK_BYTES];
-    loop {
-        match io::stdin().read(&mut buffer) {
-            Ok(length) => return Bytes::from(buffer).slice(..length),
-            Err(cause) if matches!(cause.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {
-                let _ = poll(&mut [PollFd::new(io::stdin().as_fd(), PollFlags::POLLIN)], PollTimeout::NONE);
-            }
-            Err(_) if io::stdin().is_terminal() => std::thread::sleep(Duration::from_millis(200)),
-            Err(cause) => {
-                show::note(&format!("the job's input ends here, as it cannot be read: {cause}"));
-                return Bytes::new();
-            }
-        }
-    }
 }
 
 async fn explain_wait(mut client: Client, id: JobId) {

@@ -8,11 +8,11 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use weir_api::Error;
 use weir_api::units::{self, CPU};
 use weir_config::Config;
+use weir_console::failure::{Failure, Outcome};
 use weir_sim::report::{self, Recorder};
 use weir_sim::trace::{self, Contents, GroupBy};
 use weir_sim::{JobResult, Policy, Simulation, Summary, Workload};
 
-use crate::failure::{Failure, Outcome};
 use crate::show::{self, Format};
 
 /// Replay a scenario or a workload log in virtual time. Needs no cluster

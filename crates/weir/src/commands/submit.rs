@@ -1,6 +1,6 @@
 use weir_api::Client;
+use weir_console::failure::Outcome;
 
-use crate::failure::Outcome;
 use crate::job_options::{JobOptions, submit};
 use crate::show::{self, Format};
 

@@ -1,8 +1,8 @@
 use weir_api::Client;
 use weir_api::admin::{self, Issue};
 use weir_api::units::{self, Micros};
+use weir_console::failure::Outcome;
 
-use crate::failure::Outcome;
 use crate::show::{self, Format};
 
 /// Issue, list and revoke tokens for machines and users

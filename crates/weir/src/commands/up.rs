@@ -1,7 +1,7 @@
 use weir_api::Home;
+use weir_console::failure::Outcome;
 
 use crate::daemon::{self, ManagerOptions, Options, Role, Start};
-use crate::failure::Outcome;
 use crate::job_options::ResourceOptions;
 
 /// Start a cluster on this machine: a manager and an agent in one

@@ -2,10 +2,10 @@ use std::io::{self, IsTerminal};
 
 use indicatif::{ProgressBar, ProgressStyle};
 use weir_api::{Client, Error, Selection, WaitFor, Waited};
+use weir_console::failure::Outcome;
+use weir_console::patiently;
 
 use super::ChosenJobs;
-use crate::failure::Outcome;
-use crate::patience::patiently;
 use crate::show::{self, Format};
 
 const REDRAW_SECONDS: f64 = 0.2;

@@ -1,8 +1,8 @@
 use std::io;
 
 use weir_api::{Client, Holder, JobId, State};
+use weir_console::failure::Outcome;
 
-use crate::failure::Outcome;
 use crate::show::{self, Format};
 
 /// Explain why a job waits, and what would help

@@ -17,10 +17,10 @@ use tokio::sync::Notify;
 use weir_agent::Agent;
 use weir_api::admin::Issue;
 use weir_api::{Client, Cluster, Code, Connector, Error, Home, MACHINE_SOCKET, Remote, write_private};
+use weir_console::failure::Outcome;
 use weir_manager::{Manager, Settings};
 
 pub use self::options::{ManagerOptions, Options, Role};
-use crate::failure::Outcome;
 use crate::show;
 
 /// The folder of an agent that has joined a manager, and its credentials there.

@@ -193,5 +193,7 @@ fn a_long_list_gives_each_task_its_own_line_after_a_restart() {
     lab.ok("up --detach");
     lab.ok(&format!("release {id}"));
     let lines = [300_000, 1].into_iter().chain(6000..=7000).chain([150_000]);
-    assert!(lab.ok(&format!("logs -f {id}")) == lines.map(|line| format!("line {line}\n")).collect::<String>());
+    assert!(
+        lab.ok(&format!("logs -f {id}")) == lines.map(|line| format!("line {line}\n")).collect::<String>()
+    );
 }

@@ -1,0 +1,30 @@
+//! What Weir's commands and its Slurm commands share: a task's streams, and the user's terminal.
+
+pub mod failure;
+pub mod input;
+pub mod output;
+pub mod terminal;
+
+use std::io::{self, Write};
+
+use weir_api::Error;
+use weir_api::text::printable;
+
+/// A remark beside the output proper. It is not worth failing for.
+pub fn note(text: &str) {
+    let _ = io::stderr().write_all(format!("weir: {}{}", printable(text), terminal::line_end()).as_bytes());
+}
+
+pub fn block_on<T>(work: impl Future<Output = T>) -> Result<T, Error> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    let runtime = runtime.map_err(|cause| Error::system("start", cause))?;
+    let outcome = tokio::task::LocalSet::new().block_on(&runtime, work);
+    // A write may still be blocked on a pipe that nobody reads.
+    runtime.shutdown_background();
+    Ok(outcome)
+}
+
+/// Commands that stay for a job's whole life ride out a restart of the cluster.
+pub async fn patiently<T>(request: impl AsyncFnMut() -> Result<T, Error>) -> Result<T, Error> {
+    weir_api::patiently(request, |error| note(&format!("{}; trying again for a minute", error.message))).await
+}

@@ -1,0 +1,11 @@
+//! One file for each command.
+
+pub mod accounts;
+pub mod sacct;
+pub mod salloc;
+pub mod sbatch;
+pub mod scancel;
+pub mod scontrol;
+pub mod sinfo;
+pub mod squeue;
+pub mod srun;

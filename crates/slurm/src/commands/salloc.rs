@@ -1,0 +1,120 @@
+use std::ffi::OsString;
+use std::io::{self, IsTerminal};
+use std::time::Duration;
+
+use bytes::Bytes;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::task::JoinHandle;
+use weir_api::{Action, Change, Client, Error, InputQuery, Job, JobId, Selection};
+use weir_console::patiently;
+
+use crate::fault::Fault;
+use crate::getopt::Given;
+use crate::job::allocation::Allocation;
+use crate::job::options::{SALLOC, SIZE_VARIABLES, VARIABLES, one_memory};
+use crate::job::request::Request;
+use crate::node;
+use crate::report::records;
+
+/// A wait shorter than this is not worth a word.
+const SPEAK_AFTER: Duration = Duration::from_millis(300);
+
+pub async fn run(mut client: Client, arguments: Vec<OsString>) -> Result<u8, Fault> {
+    let given = SALLOC
+        .environment("SALLOC_", &[VARIABLES, SIZE_VARIABLES].join(" "))?
+        .then(one_memory(SALLOC.parse(arguments)?)?);
+    let name = given.operands.first().map_or("interactive".into(), program_name);
+    let mut held = Held::new(&mut client, &given, &name, "salloc").await?;
+    let tell = |words: &str, id: JobId| {
+        _ = (!given.has("quiet"))
+            .then(|| Fault::plain(format!("{{}}: {words} job allocation {id}")).report("salloc"))
+    };
+    let id = held.allocation.id;
+    tell("Granted", id);
+
+    let program = given.operands.first().cloned().or(std::env::var_os("SHELL")).unwrap_or("/bin/sh".into());
+    let mut command = std::process::Command::new(&program);
+    command.args(given.operands.iter().skip(1)).current_dir(&held.allocation.plan.folder);
+    node::apply(&mut command, held.allocation.variables());
+    // Ctrl-C is for the command.
+    let _interrupts = [SignalKind::interrupt(), SignalKind::quit()].map(signal);
+    let code = match tokio::process::Command::from(command).spawn() {
+        Err(_) => Fault::error(format!("Unable to find command \"{}\"", program.display())).report("salloc"),
+        Ok(mut child) => tokio::select! {
+            status = child.wait() => node::code_of(status?),
+            _ = &mut held.end => {
+                Fault::plain(format!("{{}}: Job allocation {id} has been revoked.")).report("salloc");
+                // A shell is left for its user to leave.
+                let pid = child.id().filter(|_| !io::stdin().is_terminal()).map(|pid| nix::unistd::Pid::from_raw(pid as i32));
+                pid.into_iter().for_each(|pid| _ = nix::sys::signal::kill(pid, nix::sys::signal::Signal::SIGTERM));
+                return Ok(node::code_of(child.wait().await?));
+            }
+        },
+    };
+    tell("Relinquishing", id);
+    held.give_back(&mut client, code).await;
+    Ok(code)
+}
+
+pub fn program_name(program: &OsString) -> String {
+    std::path::Path::new(program).file_name().unwrap_or_default().to_string_lossy().into()
+}
+
+/// An allocation that lasts until it is given back, or this process goes.
+pub struct Held {
+    pub allocation: Allocation,
+    end: JoinHandle<Result<Job, Error>>,
+}
+
+impl Held {
+    pub async fn new(client: &mut Client, given: &Given, name: &str, command: &str) -> Result<Self, Fault> {
+        let patience = given
+            .get("immediate")
+            .map(|seconds| Duration::from_secs(seconds.parse::<u32>().unwrap_or(1).into()));
+        let mut interrupt = signal(SignalKind::interrupt())?;
+        let id = Request::new(client, given, name, false).await?.submit(client, None).await?;
+        let (mut follower, mut asker) = (client.clone(), client.clone());
+        let end =
+            tokio::task::spawn_local(async move { patiently(async || follower.attach(id).await).await });
+
+        let tell = |words: &str| {
+            _ = (!given.has("quiet")).then(|| Fault::plain(format!("{{}}: job {id} {words}")).report(command))
+        };
+        let granted = async {
+            // Its first task takes input only once it runs.
+            let mut started = std::pin::pin!(patiently(async || asker
+                .input(id, &InputQuery::default(), Bytes::new())
+                .await));
+            if let Ok(started) = tokio::time::timeout(SPEAK_AFTER, &mut started).await {
+                return started;
+            }
+            tell("queued and waiting for resources");
+            started.await.inspect(|()| tell("has been allocated resources"))
+        };
+        let revoked = || Fault::plain(format!("{{}}: Job allocation {id} has been revoked"));
+        let outcome = tokio::select! {
+            granted = granted => granted.map_err(|_| revoked()),
+            _ = interrupt.recv() => Err(revoked()),
+            Some(()) = async { patience.map(tokio::time::sleep)?.await; Some(()) } => Err(Fault::error("Unable to allocate resources: Requested nodes are busy")),
+        };
+        if let Err(fault) = outcome {
+            client
+                .change(&Change { jobs: Selection { ids: vec![id], all: false }, action: Action::Cancel })
+                .await?;
+            return Err(fault);
+        }
+        let allocation =
+            records::find(client, id, true).await?.and_then(|(job, index)| Allocation::of(job, index));
+        Ok(Self { allocation: allocation.ok_or_else(revoked)?, end })
+    }
+
+    /// The job ends with this code. If it cannot be told, it ends once we have.
+    pub async fn give_back(self, client: &mut Client, code: u8) {
+        let told = client
+            .input(self.allocation.id, &InputQuery { offset: 0, end: true }, format!("{code}\n").into())
+            .await;
+        if told.is_ok() {
+            let _ = self.end.await;
+        }
+    }
+}

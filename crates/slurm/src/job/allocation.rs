@@ -1,0 +1,118 @@
+//! A job that runs, as its script and its steps see it.
+
+use serde::{Deserialize, Serialize};
+use weir_api::{Array, Job, JobId};
+
+use super::plan::{PARTITION_TAG, Plan};
+use super::sites::DEFAULT_PARTITION;
+use crate::report::records::account;
+use crate::values::patterns::Values;
+use crate::values::{hosts, ids, show_counts};
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Allocation {
+    pub id: JobId,
+    pub name: String,
+    pub user: String,
+    pub group: String,
+    pub partition: Option<String>,
+    pub array: Option<Array>,
+    /// Its index in the array.
+    pub index: u32,
+    pub attempt: u32,
+    pub nodes: Vec<String>,
+    pub plan: Plan,
+}
+
+/// With no value, it is to be unset: a job may be submitted from inside another.
+pub type Variables = Vec<(&'static str, Option<String>)>;
+
+pub fn set(value: impl ToString) -> Option<String> {
+    Some(value.to_string())
+}
+
+impl Allocation {
+    /// `None` unless it runs. The job must come with its whereabouts.
+    pub fn of(job: Job, index: Option<u32>) -> Option<Self> {
+        let plan = Plan::of(&job);
+        let index = job.array.as_ref().map(|array| index.unwrap_or(array.index_at(array.count() - 1)));
+        let mut running = job.whereabouts?.running;
+        running.retain(|placed| index.is_none_or(|index| placed.task == index));
+        running.sort_by_key(|placed| placed.task);
+        Some(Self {
+            attempt: running.first().filter(|_| running.len() == plan.tasks.len())?.attempt,
+            nodes: running.into_iter().map(|placed| placed.node).collect(),
+            partition: job.tags.get(PARTITION_TAG).cloned(),
+            index: index.unwrap_or(0),
+            id: job.id,
+            name: job.name,
+            user: job.user,
+            group: job.group,
+            array: job.array,
+            plan,
+        })
+    }
+
+    pub fn raw_id(&self) -> JobId {
+        self.array.as_ref().map_or(self.id, |array| ids::raw(self.id, array, self.index))
+    }
+
+    pub fn pattern_values(&self) -> Values<'_> {
+        let (index, node) = (self.array.as_ref().map(|_| self.index), &self.nodes[0]);
+        Values {
+            job: self.raw_id(),
+            array_job: self.id,
+            index,
+            node,
+            user: &self.user,
+            name: &self.name,
+            ..Values::default()
+        }
+    }
+
+    pub fn variables(&self) -> Variables {
+        let (plan, array, nodes) = (&self.plan, self.array.as_ref(), hosts::compress(&self.nodes));
+        let stride = |array: &Array| {
+            let mut gaps =
+                array.indices().zip(array.indices().skip(1)).map(|(a, b)| b.abs_diff(a)).take(1000);
+            gaps.next().filter(|&first| gaps.all(|gap| gap == first)).unwrap_or(1)
+        };
+        vec![
+            ("SLURM_JOB_ID", set(self.raw_id())),
+            ("SLURM_JOBID", set(self.raw_id())),
+            ("SLURM_JOB_NAME", set(&self.name)),
+            ("SLURM_JOB_ACCOUNT", set(account(&self.group))),
+            ("SLURM_JOB_PARTITION", set(self.partition.as_deref().unwrap_or(DEFAULT_PARTITION))),
+            ("SLURM_JOB_QOS", set("normal")),
+            ("SLURM_JOB_USER", set(&self.user)),
+            ("SLURM_JOB_UID", set(nix::unistd::getuid())),
+            ("SLURM_JOB_GID", set(nix::unistd::getgid())),
+            ("SLURM_JOB_NODELIST", set(&nodes)),
+            ("SLURM_NODELIST", set(&nodes)),
+            ("SLURM_JOB_NUM_NODES", set(self.nodes.len())),
+            ("SLURM_NNODES", set(self.nodes.len())),
+            ("SLURM_CPUS_ON_NODE", set(plan.cpus_on_node)),
+            ("SLURM_JOB_CPUS_PER_NODE", set(show_counts(&vec![plan.cpus_on_node; self.nodes.len()]))),
+            ("SLURM_TASKS_PER_NODE", set(show_counts(&plan.tasks))),
+            ("SLURM_SUBMIT_DIR", set(&plan.submit_folder)),
+            ("SLURM_SUBMIT_HOST", set(&plan.submit_host)),
+            ("SLURM_CLUSTER_NAME", set(crate::CLUSTER)),
+            ("SLURM_NTASKS", plan.ntasks.and_then(set)),
+            ("SLURM_NPROCS", plan.ntasks.and_then(set)),
+            ("SLURM_NTASKS_PER_NODE", plan.ntasks_per_node.and_then(set)),
+            ("SLURM_CPUS_PER_TASK", plan.cpus_per_task.and_then(set)),
+            ("SLURM_GPUS_PER_TASK", plan.gpus_per_task.and_then(set)),
+            ("SLURM_MEM_PER_NODE", plan.mem_per_node.and_then(set)),
+            ("SLURM_MEM_PER_CPU", plan.mem_per_cpu.and_then(set)),
+            ("SLURM_RESTART_COUNT", (self.attempt > 1).then(|| (self.attempt - 1).to_string())),
+            ("SLURM_ARRAY_JOB_ID", array.and_then(|_| set(self.id))),
+            ("SLURM_ARRAY_TASK_ID", array.and_then(|_| set(self.index))),
+            ("SLURM_ARRAY_TASK_COUNT", array.and_then(|array| set(array.count()))),
+            ("SLURM_ARRAY_TASK_MIN", array.and_then(|array| set(array.bounds().0))),
+            ("SLURM_ARRAY_TASK_MAX", array.and_then(|array| set(array.bounds().1))),
+            ("SLURM_ARRAY_TASK_STEP", array.and_then(|array| set(stride(array)))),
+            ("SLURM_STEP_ID", None),
+            ("SLURM_STEPID", None),
+        ]
+    }
+}

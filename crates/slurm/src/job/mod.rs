@@ -1,0 +1,12 @@
+//! From the options of sbatch, salloc and srun to a submission, and what a job then knows of itself.
+
+pub mod allocation;
+pub mod dependency;
+pub mod directives;
+pub mod export;
+pub mod options;
+pub mod plan;
+pub mod request;
+pub mod sites;
+pub mod size;
+pub mod step;

@@ -1,0 +1,66 @@
+//! The options by which squeue, sacct and scancel choose jobs.
+
+use weir_api::{Client, JobFilter};
+
+use super::records::{Row, is_account};
+use super::{me, states, user_named};
+use crate::fault::Fault;
+use crate::getopt::Given;
+use crate::values::hosts;
+
+#[derive(Default, PartialEq)]
+pub struct Filter {
+    pub users: Vec<String>,
+    pub states: Vec<&'static str>,
+    accounts: Vec<String>,
+    names: Vec<String>,
+    partitions: Vec<String>,
+    nodes: Vec<String>,
+}
+
+impl Filter {
+    pub async fn read(client: &mut Client, given: &Given) -> Result<Self, Fault> {
+        let list = |names: &[&str]| names.iter().flat_map(|name| given.list(name)).collect::<Vec<_>>();
+        let owned = |names: &[&str]| list(names).into_iter().map(String::from).collect();
+        let mut users: Vec<_> = list(&["user", "users", "uid"]).into_iter().map(user_named).collect();
+        if given.has("me") {
+            users.push(me(client).await?);
+        }
+        Ok(Self {
+            users,
+            states: states::named(&list(&["state", "states"]))
+                .map_err(|word| Fault::error(format!("Invalid job state specified: {word}")))?,
+            accounts: owned(&["account", "accounts"]),
+            names: owned(&["name", "jobname"]),
+            partitions: owned(&["partition", "partitions"]),
+            nodes: hosts::expand(given.get("nodelist").unwrap_or_default())
+                .ok_or_else(|| Fault::invalid("nodelist"))?,
+        })
+    }
+
+    pub fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+
+    pub fn names_nodes(&self) -> bool {
+        !self.nodes.is_empty()
+    }
+
+    /// The part of it that the cluster can apply.
+    pub fn for_cluster(&self) -> JobFilter {
+        let user = self.users.first().filter(|_| self.users.len() == 1).cloned();
+        JobFilter { user, within: Some(0), whereabouts: Some(true), ..JobFilter::default() }
+    }
+
+    pub fn admits(&self, row: &Row) -> bool {
+        let (brief, any) = (row.brief(), |words: &[String], test: &dyn Fn(&str) -> bool| {
+            words.is_empty() || words.iter().any(|word| test(word))
+        });
+        (self.states.is_empty() || self.states.contains(&row.status.name()))
+            && any(&self.users, &|user| user == brief.user)
+            && any(&self.accounts, &|account| is_account(&brief.group, account))
+            && any(&self.names, &|name| name == brief.name)
+            && any(&self.partitions, &|name| row.partition().split(',').any(|own| own == name))
+            && any(&self.nodes, &|name| row.nodes.iter().any(|own| own == name))
+    }
+}

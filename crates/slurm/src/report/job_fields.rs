@@ -1,0 +1,149 @@
+//! What squeue can show of a job. sacct and scontrol share some of it.
+
+use weir_api::units::{CPU, GPU, MEM};
+
+use super::layout::{Field, field};
+use super::records::{Part, Row, account};
+use super::states::Status;
+use super::{Text, or_null, text, uid_of, unix_group_of};
+use crate::values::patterns::{self, Values};
+use crate::values::{show_mebibytes, time};
+
+const LONGEST_INDICES: usize = 28;
+/// The fields that a brief is enough for.
+pub const BRIEF: &str = "aDFijKMPrRtTuU";
+
+pub static FIELDS: &[Field<Row>] = &[
+    field('a', "Account", "ACCOUNT", |row| account(&row.brief().group).into()),
+    field('A', "JobID", "JOBID", |row| text(row.raw_id())),
+    field('b', "tres-per-node", "TRES_PER_NODE", |row| gres(row).map_or("N/A".into(), Text::from)),
+    field('B', "BatchHost", "EXEC_HOST", |row| row.nodes.first().map_or("n/a", String::as_str).into()),
+    field('c', "MinCpus", "MIN_CPUS", |row| text(row.plan().cpus_on_node)),
+    field('C', "NumCPUs", "CPUS", |row| text(row.cpus())),
+    field('d', "MinTmpDisk", "MIN_TMP_DISK", |_| "0".into()),
+    field('D', "NumNodes", "NODES", |row| text(row.node_count())),
+    field('e', "EndTime", "END_TIME", |row| {
+        time::show(end(row), if row.started.is_some() { "NONE" } else { "N/A" }).into()
+    }),
+    field('E', "Dependency", "DEPENDENCY", dependency),
+    field('f', "Feature", "FEATURES", |row| or_null(row.plan().constraint.as_deref())),
+    field('F', "ArrayJobID", "ARRAY_JOB_ID", |row| text(row.brief().id)),
+    field('g', "GroupName", "GROUP", |row| unix_group_of(&row.brief().user).0.into()),
+    field('G', "GroupID", "GROUP", |row| text(unix_group_of(&row.brief().user).1)),
+    field('h', "OverSubscribe", "OVER_SUBSCRIBE", |_| "OK".into()),
+    field('i', "JobArrayID", "JOBID", |row| row.id(LONGEST_INDICES)),
+    field('j', "Name", "NAME", |row| row.brief().name.as_str().into()),
+    field('k', "Comment", "COMMENT", |row| or_null(row.plan().comment.as_deref())),
+    field('K', "ArrayTaskID", "ARRAY_TASK_ID", |row| row.indices(LONGEST_INDICES)),
+    field('l', "TimeLimit", "TIME_LIMIT", |row| limit(row, time::short_span, 0)),
+    field('L', "TimeLeft", "TIME_LEFT", |row| limit(row, time::short_span, row.elapsed())),
+    field('m', "MinMemory", "MIN_MEMORY", |row| {
+        show_mebibytes(row.plan().mem_per_cpu.or(row.plan().mem_per_node).unwrap_or(0)).into()
+    }),
+    field('M', "TimeUsed", "TIME", |row| time::short_span(row.elapsed()).into()),
+    field('n', "ReqNodes", "REQ_NODES", |row| row.plan().required.as_str().into()),
+    field('N', "NodeList", "NODELIST", |row| row.node_list().into()),
+    field('o', "Command", "COMMAND", |row| or_null(row.plan().script.as_deref())),
+    field('p', "Priority", "PRIORITY", |row| {
+        format!("{:.14}", priority(row) as f64 / f64::from(u32::MAX)).into()
+    }),
+    field('P', "Partition", "PARTITION", |row| row.partition().into()),
+    field('q', "QOS", "QOS", |_| "normal".into()),
+    field('Q', "PriorityLong", "PRIORITY", |row| text(priority(row))),
+    field('r', "Reason", "REASON", |row| row.reason.into()),
+    field('R', "ReasonList", "NODELIST(REASON)", |row| match (row.status, row.reason) {
+        (Status::Pending, _) | (_, "NonZeroExitCode" | "JobLaunchFailure" | "TimeLimit" | "OutOfMemory") => {
+            ["(", row.reason, ")"].concat().into()
+        }
+        _ => row.node_list().into(),
+    }),
+    field('S', "StartTime", "START_TIME", |row| time::show(start(row), "N/A").into()),
+    field('t', "StateCompact", "ST", |row| row.status.short().into()),
+    field('T', "State", "STATE", |row| row.status.name().into()),
+    field('u', "UserName", "USER", |row| row.brief().user.as_str().into()),
+    field('U', "UserID", "UID", |row| uid_of(&row.brief().user).map_or("N/A".into(), text)),
+    field('v', "Reservation", "RESERVATION", |_| or_null(None)),
+    field('V', "SubmitTime", "SUBMIT_TIME", |row| time::show(Some(row.job().submitted_at), "").into()),
+    field('w', "WCKey", "WCKEY", |_| or_null(None)),
+    field('W', "Licenses", "LICENSES", |_| or_null(None)),
+    field('x', "ExcNodes", "EXC_NODES", |row| row.plan().excluded.as_str().into()),
+    field('y', "Nice", "NICE", |row| text(-i64::from(row.job().priority))),
+    field('Y', "SchedNodes", "SCHEDNODES", |_| or_null(None)),
+    field('Z', "WorkDir", "WORK_DIR", |row| or_null(Some(&row.plan().folder))),
+    field(' ', "Cluster", "CLUSTER", |_| crate::CLUSTER.into()),
+    field(' ', "cpus-per-task", "CPUS_PER_TASK", |row| text(row.plan().cpus_per_task.unwrap_or(1))),
+    field(' ', "exit_code", "EXIT_CODE", |row| text(row.ending.0 << 8 | row.ending.1)),
+    field(' ', "Gres", "TRES_PER_NODE", |row| gres(row).map_or("N/A".into(), Text::from)),
+    field(' ', "NumTasks", "TASKS", |row| text(row.plan().tasks.iter().sum::<u32>())),
+    field(' ', "RestartCnt", "RESTART_COUNT", |row| text(row.attempt - 1)),
+    field(' ', "STDERR", "STDERR", |row| path(row, row.plan().files.error.as_deref())),
+    field(' ', "STDIN", "STDIN", |row| row.plan().files.input.as_deref().unwrap_or("/dev/null").into()),
+    field(' ', "STDOUT", "STDOUT", |row| path(row, None)),
+    field(' ', "tres-alloc", "TRES_ALLOC", |row| tres(row).join(",").into()),
+];
+
+pub fn limit(row: &Row, show: fn(u64) -> String, spent: u64) -> Text<'_> {
+    row.job().time_limit.map_or("UNLIMITED".into(), |limit| show((limit as u64).saturating_sub(spent)).into())
+}
+
+/// Or when it is due to.
+pub fn start(row: &Row) -> Option<f64> {
+    row.started.or(row.job().gate.as_ref().and_then(|gate| gate.not_before).filter(|&at| at > time::now()))
+}
+
+pub fn end(row: &Row) -> Option<f64> {
+    row.ended.or_else(|| Some(start(row)? + row.job().time_limit?))
+}
+
+/// Weir has no one order of all jobs, so this orders only a user's own.
+pub fn priority(row: &Row) -> u64 {
+    if row.job().held { 0 } else { (i64::from(row.job().priority) + (1 << 31)).max(1) as u64 }
+}
+
+pub fn dependency(row: &Row) -> Text<'_> {
+    match (&row.plan().dependency, row.reason) {
+        (Some(text), "Dependency") => format!("{text}(unfulfilled)").into(),
+        (Some(text), "DependencyNeverSatisfied") => format!("{text}(failed)").into(),
+        _ => or_null(None),
+    }
+}
+
+pub fn gres(row: &Row) -> Option<String> {
+    let others = row.job().resources.0.iter().filter(|(name, _)| ![CPU, MEM].contains(&name.as_str()));
+    Some(others.map(|(name, amount)| format!("gres:{name}:{}", amount / 1000)).collect::<Vec<_>>().join(","))
+        .filter(|list| !list.is_empty())
+}
+
+pub fn mebibytes(row: &Row) -> u64 {
+    (row.job().resources.get(MEM) >> 20) * row.plan().tasks.len() as u64
+}
+
+pub fn tres(row: &Row) -> Vec<String> {
+    let gpus = row.job().resources.get(GPU) / 1000 * row.plan().tasks.len() as u64;
+    let memory = (mebibytes(row) > 0).then(|| format!("mem={}", show_mebibytes(mebibytes(row))));
+    let counted = [format!("node={}", row.node_count()), format!("billing={}", row.cpus())];
+    [format!("cpu={}", row.cpus())]
+        .into_iter()
+        .chain(memory)
+        .chain(counted)
+        .chain((gpus > 0).then(|| format!("gres/gpu={gpus}")))
+        .collect()
+}
+
+/// The file of a stream, which with no pattern of its own is that of the output.
+pub fn path<'a>(row: &'a Row, pattern: Option<&str>) -> Text<'a> {
+    let (plan, brief) = (row.plan(), row.brief());
+    let index = if let Part::Task(index) = row.part { Some(index) } else { None };
+    let node = row.nodes.first().map_or("", String::as_str);
+    let values = Values {
+        job: row.raw_id(),
+        array_job: brief.id,
+        index,
+        node,
+        user: &brief.user,
+        name: &brief.name,
+        ..Values::default()
+    };
+    let name = patterns::expand(pattern.unwrap_or(plan.output_pattern(brief.array.is_some())), values);
+    if plan.is_batch { text(std::path::Path::new(&plan.folder).join(name).display()) } else { or_null(None) }
+}

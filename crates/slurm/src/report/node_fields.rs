@@ -1,0 +1,132 @@
+//! What sinfo and scontrol can show of nodes.
+
+use std::rc::Rc;
+
+use weir_api::units::{CPU, GPU, MEM};
+use weir_api::{Node, NodeState};
+
+use super::layout::{Field, field};
+use super::{Text, text};
+use crate::job::sites::{DEFAULT_PARTITION, features};
+use crate::values::hosts;
+
+/// Nodes of one partition that are alike in what is shown.
+pub struct Nodes {
+    pub partition: String,
+    pub nodes: Vec<Rc<Node>>,
+}
+
+/// The fields that sum over a row's nodes. Nodes that differ in any other have rows of their own.
+pub const SUMS: &str = "ACDFN";
+
+/// As sinfo has it, short and long, and as scontrol does.
+pub fn state(node: &Node) -> [&'static str; 3] {
+    match node.state {
+        NodeState::Down => ["down*", "down*", "DOWN+NOT_RESPONDING"],
+        NodeState::Draining => ["drng", "draining", "MIXED+DRAIN"],
+        NodeState::Drained | NodeState::SetAside => ["drain", "drained", "IDLE+DRAIN"],
+        NodeState::Up if node.grants == 0 => ["idle", "idle", "IDLE"],
+        NodeState::Up if node.held.get(CPU) >= node.resources.get(CPU) => ["alloc", "allocated", "ALLOCATED"],
+        NodeState::Up => ["mix", "mixed", "MIXED"],
+    }
+}
+
+pub fn cpus(node: &Node) -> u64 {
+    node.resources.get(CPU) / 1000
+}
+
+pub fn busy_cpus(node: &Node) -> u64 {
+    node.held.get(CPU).div_ceil(1000).min(cpus(node))
+}
+
+fn list<'a>(items: Vec<impl std::borrow::Borrow<str>>) -> Text<'a> {
+    if items.is_empty() { "(null)".into() } else { items.join(",").into() }
+}
+
+pub fn feature_list(node: &Node) -> Text<'_> {
+    list(features(node))
+}
+
+/// A node's label `gpu` is the type of its GPUs.
+pub fn gres<'a>(node: &Node, amounts: &weir_api::Resources) -> Text<'a> {
+    let kind =
+        |name| node.labels.get(GPU).filter(|_| name == GPU).map_or(String::new(), |kind| format!(":{kind}"));
+    let others = amounts.0.iter().filter(|(name, _)| ![CPU, MEM].contains(&name.as_str()));
+    list(others.map(|(name, amount)| format!("{name}{}:{}", kind(name), amount / 1000)).collect())
+}
+
+impl Nodes {
+    fn first(&self) -> &Node {
+        &self.nodes[0]
+    }
+
+    pub fn names(&self) -> String {
+        hosts::compress(&self.nodes.iter().map(|node| &node.name).collect::<Vec<_>>())
+    }
+
+    /// Allocated, idle, other and all, given how many each node has and has allocated.
+    fn tally(&self, of: impl Fn(&Node) -> (u64, u64)) -> [u64; 4] {
+        self.nodes.iter().fold([0; 4], |[busy, idle, other, all], node| {
+            let (has, taken) = of(node);
+            let (free, barred) =
+                if node.state == NodeState::Up { (has - taken, 0) } else { (0, has - taken) };
+            [busy + taken, idle + free, other + barred, all + has]
+        })
+    }
+
+    fn node_tally(&self) -> [String; 4] {
+        self.tally(|node| (1, node.grants.min(1))).map(|count| count.to_string())
+    }
+}
+
+pub static FIELDS: &[Field<Nodes>] = &[
+    field('a', "Available", "AVAIL", |_| "up".into()),
+    field('A', "NodeAI", "NODES(A/I)", |row| row.node_tally()[..2].join("/").into()),
+    field('b', "Features_act", "ACTIVE_FEATURES", |row| feature_list(row.first())),
+    field('c', "CPUs", "CPUS", |row| text(cpus(row.first()))),
+    field('C', "CPUsState", "CPUS(A/I/O/T)", |row| {
+        row.tally(|node| (cpus(node), busy_cpus(node))).map(|count| count.to_string()).join("/").into()
+    }),
+    field('d', "Disk", "TMP_DISK", |_| "0".into()),
+    field('D', "Nodes", "NODES", |row| text(row.nodes.len())),
+    field('e', "FreeMem", "FREE_MEM", |row| {
+        text(row.first().resources.get(MEM).saturating_sub(row.first().held.get(MEM)) >> 20)
+    }),
+    field('E', "Reason", "REASON", |row| {
+        row.first()
+            .reason
+            .as_deref()
+            .unwrap_or(if row.first().state == NodeState::Down { "Not responding" } else { "none" })
+            .into()
+    }),
+    field('f', "Features", "AVAIL_FEATURES", |row| feature_list(row.first())),
+    field('F', "NodeAIOT", "NODES(A/I/O/T)", |row| row.node_tally().join("/").into()),
+    field('g', "Groups", "GROUPS", |_| "all".into()),
+    field('G', "Gres", "GRES", |row| gres(row.first(), &row.first().resources)),
+    field('h', "OverSubscribe", "OVERSUBSCRIBE", |_| "NO".into()),
+    field('H', "TimeStamp", "TIMESTAMP", |_| "Unknown".into()),
+    field('l', "Time", "TIMELIMIT", |_| "infinite".into()),
+    field('L', "DefaultTime", "DEFAULTTIME", |_| "n/a".into()),
+    field('m', "Memory", "MEMORY", |row| text(row.first().resources.get(MEM) >> 20)),
+    field('n', "NodeHost", "HOSTNAMES", |row| row.first().name.as_str().into()),
+    field('N', "NodeList", "NODELIST", |row| row.names().into()),
+    field('o', "NodeAddr", "NODE_ADDR", |row| row.first().name.as_str().into()),
+    field('O', "CPUsLoad", "CPU_LOAD", |_| "N/A".into()),
+    field('P', "Partition", "PARTITION", |row| {
+        format!("{}{}", row.partition, if row.partition == DEFAULT_PARTITION { "*" } else { "" }).into()
+    }),
+    field('r', "Root", "ROOT", |_| "no".into()),
+    field('R', "PartitionName", "PARTITION", |row| row.partition.as_str().into()),
+    field('s', "Size", "JOB_SIZE", |_| "1-infinite".into()),
+    field('t', "StateCompact", "STATE", |row| state(row.first())[0].into()),
+    field('T', "StateLong", "STATE", |row| state(row.first())[1].into()),
+    field('u', "User", "USER", |_| "Unknown".into()),
+    field('V', "Cluster", "CLUSTER", |_| crate::CLUSTER.into()),
+    field('w', "Weight", "WEIGHT", |_| "1".into()),
+    field('X', "Sockets", "SOCKETS", |row| text(cpus(row.first()))),
+    field('Y', "Cores", "CORES", |_| "1".into()),
+    field('z', "SocketCoreThread", "S:C:T", |row| format!("{}:1:1", cpus(row.first())).into()),
+    field('Z', "Threads", "THREADS", |_| "1".into()),
+    field(' ', "AllocMem", "ALLOCMEM", |row| text(row.first().held.get(MEM) >> 20)),
+    field(' ', "GresUsed", "GRES_USED", |row| gres(row.first(), &row.first().held)),
+];

@@ -1,0 +1,127 @@
+//! Slurm's words for Weir's states and reasons.
+
+use weir_api::{Reason, State};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Status {
+    Pending,
+    Running,
+    Completing,
+    Completed,
+    Cancelled,
+    Failed,
+    Timeout,
+    NodeFail,
+    Preempted,
+    OutOfMemory,
+    Requeued,
+}
+
+/// Those of [`Status`] come first, in its order. Weir has none of the rest, but they may be asked for.
+const NAMES: [(&str, &str); 24] = [
+    ("PD", "PENDING"),
+    ("R", "RUNNING"),
+    ("CG", "COMPLETING"),
+    ("CD", "COMPLETED"),
+    ("CA", "CANCELLED"),
+    ("F", "FAILED"),
+    ("TO", "TIMEOUT"),
+    ("NF", "NODE_FAIL"),
+    ("PR", "PREEMPTED"),
+    ("OOM", "OUT_OF_MEMORY"),
+    ("RQ", "REQUEUED"),
+    ("S", "SUSPENDED"),
+    ("BF", "BOOT_FAIL"),
+    ("DL", "DEADLINE"),
+    ("CF", "CONFIGURING"),
+    ("RS", "RESIZING"),
+    ("RD", "RESV_DEL_HOLD"),
+    ("RF", "REQUEUE_FED"),
+    ("RH", "REQUEUE_HOLD"),
+    ("RV", "REVOKED"),
+    ("SI", "SIGNALING"),
+    ("SE", "SPECIAL_EXIT"),
+    ("SO", "STAGE_OUT"),
+    ("ST", "STOPPED"),
+];
+
+fn code(reason: Option<&Reason>) -> &str {
+    reason.map_or("", |reason| &reason.code)
+}
+
+impl Status {
+    pub fn of(state: State, reason: Option<&Reason>) -> Self {
+        match (state, code(reason)) {
+            (State::Waiting, _) => Self::Pending,
+            (State::Running, "cancelled") => Self::Completing,
+            (State::Running, _) => Self::Running,
+            (State::Succeeded, _) => Self::Completed,
+            (_, "requeued") => Self::Requeued,
+            (_, "evicted") => Self::Preempted,
+            (State::Cancelled, _) => Self::Cancelled,
+            (_, "time_limit") => Self::Timeout,
+            (_, "out_of_memory") => Self::OutOfMemory,
+            (_, "lost" | "cut_off") => Self::NodeFail,
+            _ => Self::Failed,
+        }
+    }
+
+    pub fn has_ended(self) -> bool {
+        self > Self::Completing
+    }
+
+    pub fn short(self) -> &'static str {
+        NAMES[self as usize].0
+    }
+
+    pub fn name(self) -> &'static str {
+        NAMES[self as usize].1
+    }
+
+    pub fn reason(self, reason: Option<&Reason>) -> &'static str {
+        match (self, code(reason)) {
+            (Self::Pending, "held") => "JobHeldUser",
+            (Self::Pending, "dependency") => "Dependency",
+            (Self::Pending, "dependency_never") => "DependencyNeverSatisfied",
+            (Self::Pending, "not_before") => "BeginTime",
+            (Self::Pending, "at_once") => "JobArrayTaskLimit",
+            (Self::Pending, "group_max") => "AssociationResourceLimit",
+            (Self::Pending, "task_limit") => "AssociationJobLimit",
+            (Self::Pending, "nodes_down") => "ReqNodeNotAvail",
+            (Self::Pending, "cannot_fit") => "PartitionConfig",
+            (Self::Pending, "held_for_other" | "guaranteed" | "job_managers") => "Priority",
+            (Self::Pending, "no_room" | "holding" | "reclaiming") => "Resources",
+            (Self::Failed, "signal" | "fault") => "JobLaunchFailure",
+            (Self::Failed, _) => "NonZeroExitCode",
+            (Self::Timeout, _) => "TimeLimit",
+            (Self::OutOfMemory, _) => "OutOfMemory",
+            (Self::NodeFail, _) => "NodeDown",
+            _ => "None",
+        }
+    }
+}
+
+/// The full names of the states that words name, or the first word that names none.
+pub fn named<'a>(words: &[&'a str]) -> Result<Vec<&'static str>, &'a str> {
+    let is_named = |word: &str, (short, name): &(&str, &str)| {
+        [short, name, &"all"].iter().any(|known| known.eq_ignore_ascii_case(word))
+    };
+    match words.iter().find(|word| !NAMES.iter().any(|names| is_named(word, names))) {
+        Some(unknown) => Err(unknown),
+        None => Ok(NAMES
+            .iter()
+            .filter(|names| words.iter().any(|word| is_named(word, names)))
+            .map(|names| names.1)
+            .collect()),
+    }
+}
+
+/// An exit code, and a signal.
+pub fn ending(exit_code: Option<i32>, reason: Option<&Reason>) -> (i32, i32) {
+    match (code(reason), exit_code.unwrap_or(0)) {
+        ("out_of_memory", _) => (0, 125),
+        ("time_limit" | "requeued" | "evicted", _) => (0, 15),
+        ("signal" | "cancelled", code @ 129..) => (0, code - 128),
+        (_, code) => (code, 0),
+    }
+}

@@ -1,0 +1,62 @@
+//! File name patterns, such as `slurm-%A_%4a.out`.
+
+use weir_api::JobId;
+
+/// What Slurm has for the index of a job that is not an array.
+pub const NO_INDEX: u32 = u32::MAX - 1;
+const MOST_DIGITS: usize = 10;
+
+#[derive(Clone, Copy, Default)]
+pub struct Values<'a> {
+    pub job: JobId,
+    pub array_job: JobId,
+    pub index: Option<u32>,
+    /// `None` for the batch script.
+    pub step: Option<u32>,
+    pub rank: u32,
+    pub node_number: u32,
+    pub node: &'a str,
+    pub user: &'a str,
+    pub name: &'a str,
+}
+
+/// Whether it has one of these placeholders.
+pub fn has_any(pattern: &str, letters: &str) -> bool {
+    pattern.replace("%%", "").split('%').skip(1).any(|rest| {
+        rest.trim_start_matches(|c: char| c.is_ascii_digit()).starts_with(|c| letters.contains(c))
+    })
+}
+
+pub fn expand(pattern: &str, values: Values) -> String {
+    // A backslash turns the placeholders off.
+    if pattern.contains('\\') {
+        return pattern.replace('\\', "");
+    }
+    let (mut path, mut rest) = (String::new(), pattern);
+    while let Some((before, after)) = rest.split_once('%') {
+        let placeholder = after.trim_start_matches(|c: char| c.is_ascii_digit());
+        let width = after[..after.len() - placeholder.len()].parse().unwrap_or(0).min(MOST_DIGITS);
+        let padded = |number: u64| format!("{number:0width$}");
+        let value = match placeholder.chars().next() {
+            Some('%') => "%".into(),
+            Some('j') => padded(values.job),
+            Some('J') => padded(values.job) + &values.step.map_or(String::new(), |step| format!(".{step}")),
+            Some('A') => padded(values.array_job),
+            Some('a') => padded(values.index.unwrap_or(NO_INDEX).into()),
+            Some('s') => values.step.map_or("batch".into(), |step| padded(step.into())),
+            Some('t') => padded(values.rank.into()),
+            Some('n') => padded(values.node_number.into()),
+            Some('N') => values.node.split('.').next().unwrap_or_default().into(),
+            Some('u') => values.user.into(),
+            Some('x') => values.name.into(),
+            _ => {
+                path.extend([before, "%"]);
+                rest = after;
+                continue;
+            }
+        };
+        path.extend([before, &value]);
+        rest = &placeholder[1..];
+    }
+    path + rest
+}
