@@ -27,6 +27,9 @@ LAUNCHES = [
     ("/bin/echo, output kept", ["/bin/echo", "a line"], True),
 ]
 LISTED_JOBS, WAITING_TASKS = 10_000, 1_000_000
+# The first two take both CPUs, and the rest wait.
+SLEEPER = ["sbatch", "--output=/dev/null", "--wrap=sleep 3600"]
+NO_SLURM = "SKIPPED: the rows against Slurm need root, and Debian's slurmctld, slurmd and munge"
 
 
 @dataclass
@@ -142,7 +145,7 @@ def shell_seconds(environment: Mapping[str, str], command: Sequence[object], tim
 
 def commands(runs: int, _tasks: int) -> Iterator[Row]:
     if not slurm_peer.is_available():
-        print("SKIPPED: the rows against Slurm need root, and Debian's slurmctld, slurmd and munge")
+        print(NO_SLURM)
         return
     with started("up", "--cpus", 2) as weir, slurm_peer.started(2) as slurm:
 
@@ -157,12 +160,32 @@ def commands(runs: int, _tasks: int) -> Iterator[Row]:
 
         ours, theirs = race(["run", "--", "true"], ["srun", "true"], 50)
         yield Row("weir run -- true", "ms", ours * 1e3, "srun", theirs * 1e3, 6)
-        # The first two take both CPUs, and the rest wait.
-        sbatch = ["sbatch", "--output=/dev/null", "--wrap=sleep 3600"]
-        ours, theirs = race(["submit", "--", "sleep", "3600"], sbatch, LISTED_JOBS // 10, rounds=10)
+        ours, theirs = race(["submit", "--", "sleep", "3600"], SLEEPER, LISTED_JOBS // 10, rounds=10)
         yield Row("weir submit in a shell loop", "/s", 1 / ours, "sbatch", 1 / theirs, 2)
         ours, theirs = race(["jobs"], ["squeue"], 5)
         yield Row(f"weir jobs, {LISTED_JOBS:,} jobs", "ms", ours * 1e3, "squeue", theirs * 1e3, 2)
+
+
+def slurm_commands(runs: int, _tasks: int) -> Iterator[Row]:
+    if not slurm_peer.is_available():
+        print(NO_SLURM)
+        return
+    with started("up", "--cpus", 2) as weir, slurm_peer.started(2) as real:
+        weir("slurm", "install", weir.home / "bin")
+        ours = {**weir.environment, "PATH": f"{weir.home}/bin:{real['PATH']}"}
+
+        def race(work: str, command: list[str], times: int, rounds: int = runs) -> Row:
+            loops = (partial(shell_seconds, side, command, times) for side in (ours, real))
+            weir_ms, their_ms = (took / times * 1e3 for took in in_turn(rounds, *loops))
+            return Row(work, "ms", weir_ms, "Slurm", their_ms, 2)
+
+        yield race("srun true", ["srun", "true"], 50)
+        # `sbatch --wait` would add the seconds between Slurm's polls.
+        until_done = "while [[ $(squeue --noheader) ]]; do sleep 0.05; done"
+        array = f"sbatch --array=1-1000 --output=/dev/null --wrap=true && {until_done}"
+        yield race("an array of 1,000", ["/bin/bash", "-c", array], 1)
+        yield race("sbatch in a shell loop", SLEEPER, LISTED_JOBS // 10, rounds=10)
+        yield race(f"squeue, {LISTED_JOBS:,} jobs", ["squeue"], 5)
 
 
 def weir_hold(lines: str | None) -> tuple[float, float]:
@@ -195,7 +218,7 @@ def at_scale(runs: int, _tasks: int) -> Iterator[Row]:
     yield Row("cost of a grant at ten times the size", "x", figures["tenfold_cost"], "target", 2, 1)
 
 
-PARTS = {part.__name__: part for part in (launch, latency, commands, waiting, at_scale)}
+PARTS = {part.__name__: part for part in (launch, latency, commands, slurm_commands, waiting, at_scale)}
 
 
 def main() -> None:

@@ -52,9 +52,7 @@ def measure(runs: int, batch: int = 1000, cpus: int = 4, tasks: int = TASKS) -> 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=3, help="the median is reported")
-    parser.add_argument(
-        "--batch", type=int, default=1000, help="tasks that end between ticks, at full size"
-    )
+    parser.add_argument("--batch", type=int, default=1000, help="tasks that end between ticks, at full size")
     parser.add_argument("--cpus", type=int, default=4, help="of each stand-in agent")
     parser.add_argument("--tasks", type=int, default=TASKS, help="that the manager runs at full size")
     print(json.dumps(measure(**vars(parser.parse_args()))))

@@ -21,7 +21,10 @@ def started(cpus: int, **options: object) -> Iterator[dict[str, str]]:
     """Gives the environment in which Slurm's commands reach it. The options are slurm-up's settings."""
     with tempfile.TemporaryDirectory(prefix="slurm-bench-") as folder:
         Path(folder).chmod(0o755)
-        settings = {**os.environ, **{f"SLURM_UP_{name.upper()}": str(value) for name, value in options.items()}}
+        settings = {
+            **os.environ,
+            **{f"SLURM_UP_{name.upper()}": str(value) for name, value in options.items()},
+        }
         subprocess.run([SCRIPT, folder, str(cpus)], env=settings, check=True, stdout=subprocess.DEVNULL)
         try:
             yield {**os.environ, "SLURM_CONF": f"{folder}/slurm.conf", "PATH": "/usr/bin:/bin"}

@@ -164,3 +164,18 @@ def refused(host, *arguments, user=None, stdin=""):
     done = host.attempt(host.site.program, *arguments, user=user, stdin=stdin)
     assert done.returncode != 0 and "panicked" not in done.stderr, done
     return done.stderr
+
+
+@pytest.fixture
+def slurm(lab, monkeypatch):
+    """Puts Slurm's commands in PATH, and gives a way to run a shell line that must end with a given code."""
+    lab.weir("slurm", "install", "bin")
+    monkeypatch.setenv("PATH", f"{lab.folder}/bin:{os.environ['PATH']}")
+
+    def shell(line, *arguments, code=0):
+        command = ["bash", "-c", line, "-", *arguments]
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=60)
+        assert done.returncode == code, done
+        return (done.stderr if code else done.stdout).strip()
+
+    return shell

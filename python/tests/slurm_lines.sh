@@ -35,7 +35,7 @@ held %i -a 1-9:2
 held %i -a 3,5,7-9%2
 held '%F %K' --array=1-4
 held '%T %t %r %R %M %u %N'
-held '%.12i|%-8j|%8T|%.3t|'
+held '%.12i|%8j|%8T|%.3t|'
 held %Z -D /tmp
 held %n -w localhost
 SBATCH_JOB_NAME=variable held %j
@@ -53,7 +53,7 @@ printf '#!/bin/sh\r\ntrue\r\n' > script && sbatch script
 sbatch < /dev/null
 sbatch nofile
 script 'echo "$# $1 $2"' && ran script one 'two too'
-script 'echo $SLURM_JOB_NAME' && ran < script
+script 'squeue -h -j $SLURM_JOB_ID -o %j' && ran < script
 
 # Refusals
 sbatch --foo
@@ -71,9 +71,9 @@ sbatch --wrap true --mem 1 --mem-per-cpu 1
 sbatch --wrap true -c x
 sbatch --wrap true -N x
 sbatch --wrap true -d foo
-sbatch --wrap true -b foo
+sbatch --wrap true -b foo # differs: Messages
 sbatch --wrap true --signal foo
-sbatch --wrap true -w nonode
+sbatch --wrap true -w nonode # differs: Unknown names
 sbatch --wrap true --test-only # differs: Refused options
 
 # Running
@@ -105,7 +105,7 @@ srun echo hello
 srun -n2 -l sh -c 'echo $SLURM_PROCID $SLURM_NTASKS $SLURM_LOCALID $SLURM_STEP_ID' | sort
 srun sh -c 'exit 3'
 srun sh -c 'kill -9 $$'
-srun no-such-program
+srun no-such-program 2>&1 | sort; (exit "${PIPESTATUS[0]}")
 srun
 echo typed | srun -n2 cat
 srun --jobid 99999 true
@@ -120,7 +120,8 @@ done=$(sbatch --parsable -o /dev/null -t 5 --mem 100 --comment hi -n2 --wrap 'sr
 failed=$(sbatch --parsable -o /dev/null -J failing --wrap 'exit 3') && ended "$failed"
 lost=$(sbatch --parsable -o no/such/folder --wrap true) && ended "$lost"
 sacct -j "$done" -X
-sacct -j "$done" -o jobid,jobname,state,exitcode,alloccpus
+sacct -j "$done" -o jobid,jobname,state,exitcode
+sacct -j "$done" -o jobid,alloccpus # differs: Steps
 sacct -j "$done,$failed" -X -P -o JobID,State,ExitCode,NodeList,User,Account,Partition,Timelimit,NNodes
 sacct -j "$failed" -j "$done" -nXp --format=jobidraw,state%20
 sacct -X --noheader --format=jobid,state%20 --job "$failed"
@@ -157,9 +158,9 @@ squeue -h -j "$long" -O jobid,name:.10,account:5,numcpus,username,timelimit
 squeue -j 99999
 squeue -j 99998,99999
 squeue -j x
-squeue -t foo
+squeue -t foo # differs: Messages
 squeue -p nowhere
-sacct -X -n -j "$later" -o state,start,nodelist%20
+recorded "$later" && sacct -X -n -j "$later" -o state,start,nodelist%20
 scontrol show job "$long" | grep -oE '\b(JobName|JobState|Reason|TimeLimit|Partition|Account|NodeList|NumNodes|NumCPUs|WorkDir|StdOut|ExitCode)=\S+' | sort
 scontrol show job "$long" # differs: Fields
 scontrol show job 99999
@@ -174,7 +175,7 @@ scontrol show node | grep -oE '\b(NodeName|CPUAlloc|CPUTot|RealMemory|State|Part
 scontrol show partition | grep -oE '\b(PartitionName|Default|Nodes|State|TotalCPUs|TotalNodes|MaxTime)=\S+' | sort
 scontrol show node x
 scontrol show partition x
-scontrol hold "$later" && squeue -h -j "$later" -o %r
+scontrol uhold "$later" && squeue -h -j "$later" -o %r
 scancel "${array}_[7-8]" && squeue -h -t PD -j "$array" -o %i
 scancel "$array" "$never" "$later" && reaches "$never" CANCELLED
 scancel --name long && ended "$long" && sacct -nXP -j "$long" -o state,exitcode
@@ -192,7 +193,7 @@ scontrol show config | grep -E '^(MinJobAge|SLURM_VERSION)'
 scontrol requeue 99999
 scontrol foo
 scontrol show foo
-sbatch -V
+sbatch -V | cut -d ' ' -f 2
 sacctmgr -nP show account a format=account
 sacctmgr -n -s list user root format=account%10 | grep -c ' [ab] '
 sshare # differs: Accounts

@@ -13,14 +13,15 @@ import weir_cluster
 from conftest import REPOSITORY, WEIR, skip_without
 
 HELPERS = r"""
-held_job() { local id; id=$(sbatch --parsable -H "${@:2}") || return; squeue -h -j "$id" -o "$1"; scancel "$id"; }
+held_job() { id=$(sbatch --parsable -H "${@:2}") && squeue -h -j "$id" -o "$1" && scancel "$id"; }
 held() { held_job "$@" --wrap true; }
 held_script() { held_job "$@" script; }
 script() { printf '%s\n' '#!/bin/sh' "$@" > script; }
 ran() { rm -f log; sbatch -QW -o "$PWD/log" "$@"; local code=$?; cat log; return $code; }
 soon() { for _ in {1..200}; do eval "$1" && return; sleep 0.1; done; echo "never: $1"; return 1; }
 reaches() { soon "squeue -h -t all -j $1 -o '%T %r' | grep -qw $2"; }
-ended() { soon "sacct -nP -j $1 -o state | xargs | grep -v -e RUNNING -e PENDING | grep -q ."; }
+recorded() { soon "sacct -nXP -j $1 -o partition | grep -q main"; }
+ended() { recorded "$1" && soon "! sacct -nP -j $1 -o state | grep -qE 'RUNNING|PENDING'"; }
 """
 LINES = [
     line
@@ -30,6 +31,11 @@ LINES = [
 # Ids of one width pad alike, and these are like no other number in the output.
 FIRST_ID = 1101
 MASKS = [
+    # Whether real Slurm prints these depends on its timing.
+    (
+        r"^s(run|alloc): (Pending job|job \d+ (queued|has been)|Force Terminated|Job .* revoked).*\n",
+        "",
+    ),
     (r"(?<!\d)1[1-4]\d\d(?![\dM])", "<id>"),
     (r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d|^\w{3} \w{3} \d\d \d\d:\d\d:\d\d \d{4}$", "<date>"),
     (r"(?<=\s)(00:00|0):[0-5]\d(?=\s)", "<time>"),
@@ -49,8 +55,10 @@ def answers(folder, environment):
 
 
 def ask_both():
-    Path("config.toml").write_text('[groups.a]\nmembers = ["root"]\n[groups.b]\nmembers = ["root"]\n')
-    subprocess.run([WEIR, "up", "--detach", "--config=config.toml", "--cpus=4", "--memory=16G"], check=True)
+    Path("config.toml").write_text(
+        "".join(f'groups.{name}.members = ["root"]\n' for name in ("root", "a", "b"))
+    )
+    subprocess.run([WEIR, "up", "--detach", "--config=config.toml", "--cpus=4", "--mem=16G"], check=True)
     subprocess.run([WEIR, "slurm", "install", "bin"], check=True)
     cluster = weir_cluster.Cluster()
     for _ in range(1, FIRST_ID):
@@ -64,7 +72,10 @@ def ask_both():
 
 
 def test_answers_agree_with_real_slurms_or_the_difference_is_listed(lab):
-    skip_without("root, and Slurm with its accounting", slurm_peer.is_available() and Path("/usr/sbin/slurmdbd").exists())
+    skip_without(
+        "root, and Slurm with its accounting",
+        slurm_peer.is_available() and Path("/usr/sbin/slurmdbd").exists(),
+    )
     network = 'ip link set lo up && ip address add 127.0.0.2/8 dev lo && hostname localhost && exec "$@"'
     alone = ["unshare", "--net", "--uts", "sh", "-c", network, "sh", sys.executable, __file__]
     subprocess.run(alone, env={**os.environ, "PYTHONPATH": str(REPOSITORY / "bench")}, check=True)

@@ -7,7 +7,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::admin::*;
-use crate::connection::{Connection, garbled, lost};
+use crate::connection::{Connection, garbled, lost, whole};
 use crate::output::{NEXT_HEADER, Page};
 use crate::*;
 
@@ -27,7 +27,7 @@ fn read<T: DeserializeOwned>(body: &[u8]) -> Result<T, Error> {
     serde_json::from_str(str::from_utf8(body).map_err(garbled)?).map_err(garbled)
 }
 
-fn next_in<T: DeserializeOwned>(response: &Response<Bytes>) -> Result<Option<T>, Error> {
+fn next_in<T: DeserializeOwned>(response: &Response<impl Sized>) -> Result<Option<T>, Error> {
     let next = response.headers().get(NEXT_HEADER).map(|next| serde_urlencoded::from_bytes(next.as_bytes()));
     next.transpose().map_err(garbled)
 }
@@ -178,14 +178,17 @@ impl Client {
         filter.limit.get_or_insert(JOBS_IN_A_PAGE);
         let convert =
             move |body: &[u8]| Ok::<Vec<T>, Error>(read::<Vec<J>>(body)?.into_iter().map(view).collect());
+        // A page's head says where the next begins, so that is asked for on a second connection.
+        let mut spare = self.clone();
         let last = loop {
             let response =
-                self.0.send(Method::GET, &format!("{path}?{}", query(&filter)), None, Bytes::new()).await?;
+                self.0.begin(Method::GET, &format!("{path}?{}", query(&filter)), None, Bytes::new()).await?;
             let Some(JobFilter { before, .. }) = next_in(&response)?.filter(|_| !is_limited) else {
-                break convert(response.body())?;
+                break convert(&whole(response.into_body()).await?)?;
             };
             filter.before = before;
-            pages.push(tokio::task::spawn_blocking(move || convert(response.body())));
+            pages.push(tokio::spawn(async move { convert(&whole(response.into_body()).await?) }));
+            std::mem::swap(self, &mut spare);
         };
         let mut all = Vec::with_capacity(pages.len() * JOBS_IN_A_PAGE + last.len());
         for page in pages {

@@ -153,7 +153,7 @@ impl Connection {
         body: Bytes,
     ) -> Result<Response<Bytes>, Error> {
         let (head, body) = self.begin(method, path, key, body).await?.into_parts();
-        Ok(Response::from_parts(head, body.collect().await.map_err(lost)?.to_bytes()))
+        Ok(Response::from_parts(head, whole(body).await?))
     }
 
     /// Returns once the answer's head has come.
@@ -195,7 +195,7 @@ impl Connection {
         self.open = Some((connection, secret, Instant::now()));
         let status = response.status();
         if !status.is_success() {
-            let body = response.into_body().collect().await.map_err(lost)?.to_bytes();
+            let body = whole(response.into_body()).await?;
             return Err(serde_json::from_slice(&body).unwrap_or_else(|_| garbled(status)));
         }
         Ok(response)
@@ -228,4 +228,8 @@ pub async fn patiently<T>(
         }
         tokio::time::sleep(PAUSE).await;
     }
+}
+
+pub async fn whole(body: Incoming) -> Result<Bytes, Error> {
+    Ok(body.collect().await.map_err(lost)?.to_bytes())
 }

@@ -1,8 +1,12 @@
 //! Submitting, listing and changing jobs.
 
+use axum::body::Body;
 use axum::extract::{Path, Query, State};
-use axum::response::{AppendHeaders, IntoResponse, IntoResponseParts};
+use axum::http::header::CONTENT_TYPE;
+use axum::response::{AppendHeaders, IntoResponse};
 use axum::{Extension, Json};
+use futures_util::{TryFutureExt, stream};
+use serde::Serialize;
 use weir_api::limits::MAX_BODY_BYTES;
 use weir_api::output::NEXT_HEADER;
 use weir_api::units::seconds;
@@ -11,7 +15,7 @@ use weir_api::{Brief, Error, Job, JobFilter, JobId, Reason, Submission, Submitte
 use super::access::{Caller, Who};
 use super::extract::{Checked, Input, write_once};
 use super::{Answer, App, Failure};
-use crate::store::{JobRow, Page, Record};
+use crate::store::{BriefFacts, Facts, JobRow, Page, Record};
 use crate::{Manager, blocking, intake};
 
 /// Of a list of lines. A long one is stored over several turns, so that scheduling goes on.
@@ -56,7 +60,7 @@ pub async fn submit(
 
 /// List jobs, newest first
 ///
-/// A page may be short. For the next, give its last id as `before`.
+/// A page may be short. While there are more, `weir-next` says where they begin.
 #[utoipa::path(
     get, path = "/v1/jobs", operation_id = "jobs", tag = "jobs",
     params(JobFilter),
@@ -69,8 +73,8 @@ pub async fn list(
     Checked(Query(filter)): Checked<Query<JobFilter>>,
 ) -> Result<impl IntoResponse, Failure> {
     let locate = filter.whereabouts == Some(true);
-    let Page { jobs, next } = manager.readers.jobs(filter, move |row| view(row, &caller)).await?;
-    Ok((pointing_to(next), Json(with_reasons(&manager, jobs, locate).await?)))
+    let Page { jobs, next } = manager.readers.jobs::<Facts, _>(filter, move |row| view(row, &caller)).await?;
+    Ok(page(next, async move { with_reasons(&manager, jobs, locate).await }))
 }
 
 /// List jobs with less of each, which is quicker
@@ -87,18 +91,26 @@ pub async fn list_briefly(
 ) -> Result<impl IntoResponse, Failure> {
     let locate = filter.whereabouts == Some(true);
     let Page { mut jobs, next } =
-        manager.readers.jobs(filter, move |row| Brief::from(view(row, &caller))).await?;
-    explain(
-        &manager,
-        jobs.iter_mut().map(|job| (job.id, job.state, &mut job.reason, &mut job.whereabouts)).collect(),
-        locate,
-    )
-    .await?;
-    Ok((pointing_to(next), Json(jobs)))
+        manager.readers.jobs::<BriefFacts, _>(filter, move |row| Brief::from(view(row, &caller))).await?;
+    Ok(page(next, async move {
+        explain(
+            &manager,
+            jobs.iter_mut().map(|job| (job.id, job.state, &mut job.reason, &mut job.whereabouts)).collect(),
+            locate,
+        )
+        .await?;
+        Ok(jobs)
+    }))
 }
 
-fn pointing_to(next: Option<JobId>) -> impl IntoResponseParts {
-    AppendHeaders(next.map(|id| (NEXT_HEADER, format!("before={id}"))))
+/// The head goes first, so that a client can ask for the next page while this one is completed.
+fn page<T: Serialize>(
+    next: Option<JobId>,
+    jobs: impl Future<Output = Result<Vec<T>, Error>> + Send + 'static,
+) -> impl IntoResponse {
+    let body = jobs.map_ok(|jobs| serde_json::to_vec(&jobs).expect("its keys are text"));
+    let next = AppendHeaders(next.map(|id| (NEXT_HEADER, format!("before={id}"))));
+    (next, [(CONTENT_TYPE, "application/json")], Body::from_stream(stream::once(body)))
 }
 
 /// Show a job

@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex};
 use rusqlite::types::{FromSqlError, ValueRef};
 use rusqlite::{Connection, OpenFlags, OptionalExtension, Row, Rows, named_params};
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use serde::de::value::StrDeserializer;
 use tokio::sync::Semaphore;
 use weir_api::admin::AuditEntry;
@@ -76,8 +77,9 @@ impl Readers {
         row.ok_or_else(|| crate::unknown_job(id))
     }
 
-    /// Each row goes through `view` as it is read, so that a page of rows is never in memory.
-    pub async fn jobs<T: Send + 'static>(
+    /// Each row goes through `view` as it is read, so that a page of rows is never in memory. `F` is as much
+    /// of its facts as that needs.
+    pub async fn jobs<F: DeserializeOwned + Into<Facts>, T: Send + 'static>(
         &self,
         filter: JobFilter,
         view: impl Fn(JobRow) -> T + Send + 'static,
@@ -116,7 +118,7 @@ impl Readers {
             let before = filter.before.and_then(|id| i64::try_from(id).ok()).unwrap_or(i64::MAX);
             let limit = filter.limit.unwrap_or(MAX_PAGE).min(MAX_PAGE);
             let values = named_params! { ":before": before, ":user": filter.user, ":group": filter.group, ":limit": limit + 1, ":since": filter.since.map_or(0, |at| (at * 1e6) as i64) };
-            page(db.prepare_cached(&sql)?.query(values)?, limit, view)
+            page::<F, T>(db.prepare_cached(&sql)?.query(values)?, limit, view)
 })
 .await
     }
@@ -143,7 +145,7 @@ verdict.unsuccessful = unsuccessful.len() as u64;
 verdict.examples = unsuccessful.iter().take(EXAMPLES).map(|&id| job(db, id)).collect::<Result<_, _>>()?;
 if show {
 let sql = "SELECT id, facts, progress FROM jobs JOIN submissions ON job = id WHERE id IN (SELECT value FROM json_each(?)) ORDER BY id DESC";
-verdict.jobs = page(db.prepare_cached(sql)?.query([Json(&jobs.ids)])?, MAX_PAGE, |row| row)?.jobs;
+verdict.jobs = page::<Facts, _>(db.prepare_cached(sql)?.query([Json(&jobs.ids)])?, MAX_PAGE, |row| row)?.jobs;
 }
 Ok(verdict)
 })
@@ -207,25 +209,29 @@ Ok(verdict)
 }
 
 /// A page is closed sooner if the jobs' commands are long.
-fn page<T>(mut rows: Rows, limit: usize, view: impl Fn(JobRow) -> T) -> rusqlite::Result<Page<T>> {
+fn page<F: DeserializeOwned + Into<Facts>, T>(
+    mut rows: Rows,
+    limit: usize,
+    view: impl Fn(JobRow) -> T,
+) -> rusqlite::Result<Page<T>> {
     let (mut jobs, mut bytes) = (Vec::new(), 0);
     while let Some(row) = rows.next()? {
         if jobs.len() == limit || bytes >= MAX_PAGE_BYTES {
             return Ok(Page { jobs, next: Some(row.get::<_, JobId>(0)? + 1) });
         }
         bytes += row.get_ref(1)?.as_bytes()?.len();
-        jobs.push(view(job_row(row)?));
+        jobs.push(view(job_row::<F>(row)?));
     }
     Ok(Page { jobs, next: None })
 }
 
 fn job(db: &Connection, id: i64) -> rusqlite::Result<JobRow> {
     db.prepare_cached("SELECT id, facts, progress FROM jobs JOIN submissions ON job = id WHERE id = ?")?
-        .query_row([id], job_row)
+        .query_row([id], job_row::<Facts>)
 }
 
-fn job_row(row: &Row) -> rusqlite::Result<JobRow> {
-    Ok((row.get(0)?, json(row, 1)?, json(row, 2)?))
+fn job_row<F: DeserializeOwned + Into<Facts>>(row: &Row) -> rusqlite::Result<JobRow> {
+    Ok((row.get(0)?, json::<F>(row, 1)?.into(), json(row, 2)?))
 }
 
 fn attempt_row(row: &Row) -> rusqlite::Result<Attempt> {

@@ -71,6 +71,26 @@ pub struct Facts {
     pub memo: String,
 }
 
+/// The facts that a brief list shows. Passing over the rest is quicker than reading them.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct BriefFacts {
+    user: String,
+    group: String,
+    name: String,
+    array: Option<Array>,
+    gang: bool,
+    submitted_at: Micros,
+    lease: Option<Micros>,
+    tags: Labels,
+}
+
+impl From<BriefFacts> for Facts {
+    fn from(BriefFacts { user, group, name, array, gang, submitted_at, lease, tags }: BriefFacts) -> Self {
+        Self { user, group, name, array, gang, submitted_at, lease, tags, ..Self::default() }
+    }
+}
+
 impl Facts {
     pub fn task_count(&self) -> u32 {
         self.array.as_ref().map_or(1, Array::count)

@@ -20,8 +20,8 @@ const SSHARE: Syntax = Syntax {
 };
 const SACCTMGR: Syntax = Syntax {
     command: "sacctmgr",
-    used: &["n/noheader p/parsable P/parsable2"],
-    ignored: &["s/associations i/immediate Q/quiet r/readonly v/verbose"],
+    used: &["s/associations n/noheader p/parsable P/parsable2"],
+    ignored: &["i/immediate Q/quiet r/readonly v/verbose"],
     refused: &[],
     stops_at_operand: false,
 };

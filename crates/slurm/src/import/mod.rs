@@ -65,8 +65,9 @@ fn read_lines(path: &Path, depth: usize, lines: &mut Vec<(String, String)>) -> R
     Ok(())
 }
 
+/// JSON's strings are TOML's too, and unlike its longer forms they serve as keys.
 fn quoted(text: &str) -> String {
-    toml::Value::from(printable(text).as_ref()).to_string()
+    serde_json::Value::from(printable(text).as_ref()).to_string()
 }
 
 fn comment(text: &str) -> String {

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use nix::unistd::{Uid, User};
 use weir_api::text::{OsText, own_environment};
 
 /// What a login would set, and what leads Weir's commands to the cluster.
@@ -21,6 +22,16 @@ pub fn environment(export: Option<&str>) -> Vec<OsText> {
             entry.variable().starts_with(b"SLURM_")
                 || ALWAYS.iter().chain(&items).any(|name| entry.variable() == name.as_bytes())
         });
+        if let Ok(Some(user)) = User::from_uid(Uid::current()) {
+            let (home, shell) = (user.dir.to_string_lossy(), user.shell.to_string_lossy());
+            for (name, value) in
+                [("HOME", &*home), ("USER", &user.name), ("LOGNAME", &user.name), ("SHELL", &shell)]
+            {
+                if entries.iter().all(|entry| entry.variable() != name.as_bytes()) {
+                    set(&mut entries, name, value);
+                }
+            }
+        }
         if !items.contains(&"PATH") {
             set(
                 &mut entries,

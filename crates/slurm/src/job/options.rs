@@ -4,10 +4,10 @@ use crate::fault::Fault;
 use crate::getopt::{Given, Syntax};
 
 const USED: &str = "A/account= b/begin= D/chdir= M/clusters= cluster= comment= C/constraint= cpus-per-gpu= c/cpus-per-task=
-    d/dependency= x/exclude= exclusive? G/gpus= gpus-per-node= gpus-per-task= gres= H/hold J/job-name= mem= mem-per-cpu=
+    d/dependency= m/distribution= x/exclude= exclusive? G/gpus= gpus-per-node= gpus-per-task= gres= H/hold J/job-name= mem= mem-per-cpu=
     mem-per-gpu= mincpus= nice? w/nodelist= N/nodes= n/ntasks= ntasks-per-gpu= ntasks-per-node= tasks-per-node= O/overcommit
     p/partition= Q/quiet signal= t/time=";
-const IGNORED: &str = "acctg-freq= contiguous cores-per-socket= delay-boot= m/distribution= B/extra-node-info= get-user-env? gpu-bind=
+const IGNORED: &str = "acctg-freq= contiguous cores-per-socket= delay-boot= B/extra-node-info= get-user-env? gpu-bind=
     gpu-freq= gres-flags= hint= mail-type= mail-user= mcs-label= mem-bind= k/no-kill? ntasks-per-core= ntasks-per-socket=
     s/oversubscribe prefer= profile= q/qos= sockets-per-node= spread-job switches= threads-per-core= time-min= use-min-nodes
     v/verbose wait-all-nodes= wckey=";

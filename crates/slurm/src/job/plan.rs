@@ -70,6 +70,14 @@ impl Plan {
         )
     }
 
+    /// What Slurm would need of a node, as it may spread a job's tasks thinner.
+    pub fn least_cpus(&self) -> u32 {
+        match (self.ntasks, self.ntasks_per_node) {
+            (Some(_), None) => self.cpus_per_task.unwrap_or(1),
+            _ => self.cpus_on_node,
+        }
+    }
+
     pub fn output_pattern(&self, is_array: bool) -> &str {
         self.files.output.as_deref().unwrap_or(if is_array { "slurm-%A_%a.out" } else { "slurm-%j.out" })
     }

@@ -33,6 +33,12 @@ pub fn bad_gres() -> Fault {
 
 impl Size {
     pub fn read(given: &Given) -> Result<Self, Fault> {
+        // Its first part says which rank goes to which node. The rest is about sockets and cores.
+        if let Some(text) = given.get("distribution")
+            && !matches!(text.split([':', ',']).next(), Some("block" | "*"))
+        {
+            return Err(Fault::unsupported(&format!("--distribution={text}")));
+        }
         let gpus = |name| {
             given.get(name).map(|text| values::gres(&format!("gpu:{text}")).ok_or_else(bad_gres)).transpose()
         };

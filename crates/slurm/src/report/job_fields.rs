@@ -18,7 +18,7 @@ pub static FIELDS: &[Field<Row>] = &[
     field('A', "JobID", "JOBID", |row| text(row.raw_id())),
     field('b', "tres-per-node", "TRES_PER_NODE", |row| gres(row).map_or("N/A".into(), Text::from)),
     field('B', "BatchHost", "EXEC_HOST", |row| row.nodes.first().map_or("n/a", String::as_str).into()),
-    field('c', "MinCpus", "MIN_CPUS", |row| text(row.plan().cpus_on_node)),
+    field('c', "MinCpus", "MIN_CPUS", |row| text(row.plan().least_cpus())),
     field('C', "NumCPUs", "CPUS", |row| text(row.cpus())),
     field('d', "MinTmpDisk", "MIN_TMP_DISK", |_| "0".into()),
     field('D', "NumNodes", "NODES", |row| text(row.node_count())),

@@ -66,7 +66,7 @@ pub fn job(row: &Row) -> Vec<String> {
         format!("TRES={}", tres(row).join(",")),
         format!(
             "MinCPUsNode={} MinMemory{}={} MinTmpDiskNode=0",
-            plan.cpus_on_node,
+            plan.least_cpus(),
             memory.0,
             show_mebibytes(memory.1)
         ),
