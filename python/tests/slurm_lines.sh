@@ -129,6 +129,9 @@ sacct -j "$failed" -b
 sacct -X -n --name failing -o jobname%-12,submit,start,end,elapsed
 sacct -X -n -j "$done" -o reqmem,reqcpus,timelimitraw,uid
 sacct -X -n -j "$lost" -o state,exitcode
+sacct -XnP -j "$done" -o reqmem,suspended --units=G
+sacct -XnP -j "$done" -o reqmem --units=K
+SLURM_TIME_FORMAT=year%Y sacct -XnP -j "$done" -o start,end
 sacct -j 99999
 sacct -j x
 sacct -o foo
@@ -155,6 +158,8 @@ squeue -h -j "${array}_5" -o '%i %T'
 squeue -h --me -t R -o '%j %C %N' | sort
 squeue -h -n long -A b -p main -u root -o %i
 squeue -h -j "$long" -O jobid,name:.10,account:5,numcpus,username,timelimit
+squeue -h --jobs="$long,$long" -o %i
+squeue -j 99999,99999
 squeue -j 99999
 squeue -j 99998,99999
 squeue -j x
@@ -170,6 +175,7 @@ sinfo -s
 sinfo -o %P
 sinfo -h -o '%C %c %m %D %T %a %l'
 sinfo -h -O partition,nodehost,cpusstate
+sinfo -a -o '%P %G %l %p %c %m %I %B %v'
 sinfo -R
 scontrol show node | grep -oE '\b(NodeName|CPUAlloc|CPUTot|RealMemory|State|Partitions)=\S+' | sort
 scontrol show partition | grep -oE '\b(PartitionName|Default|Nodes|State|TotalCPUs|TotalNodes|MaxTime)=\S+' | sort

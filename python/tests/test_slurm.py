@@ -119,6 +119,41 @@ def test_steps_share_the_jobs_cpus_and_wait_for_each_other(lab, slurm, sbatch, r
     assert len(lab.lines("began")) == 3
 
 
+def test_a_step_that_is_requeued_or_held_runs_again_beside_its_host(lab, sbatch, reaches):
+    job = sbatch("", f"srun -i none sh -c 'echo >> began; {WAIT}'")
+    eventually(lambda: lab.lines("began"))
+    assert lab.http("POST", "jobs/2/tasks/change", {"action": "requeue"}) == (200, {"changed": 1})
+    eventually(lambda: len(lab.lines("began")) == 2)
+    lab.weir("hold", 2)
+    Path("go").touch()
+    reaches(job, "COMPLETED")
+
+
+def test_scancel_reaches_a_step_that_waits_for_room(lab, slurm, sbatch, reaches):
+    job = sbatch(
+        "", f"srun sh -c 'touch began; {WAIT}' & until [ -e began ]; do sleep .1; done; srun touch ran; wait"
+    )
+    eventually(lambda: len(lab.cluster.jobs()) == 3)
+    slurm(f"scancel {job}.1")
+    Path("go").touch()
+    reaches(job, "COMPLETED")
+    assert not Path("ran").exists()
+
+
+def test_labelled_output_is_whole_and_ends_though_a_process_is_left(slurm, sbatch):
+    assert slurm("srun -l sh -c 'sleep 1000 & seq 50000'").splitlines() == [
+        f"0: {n + 1}" for n in range(50000)
+    ]
+
+
+def test_a_step_is_as_safe_from_the_oom_killer_as_its_job(slurm, sbatch):
+    booked, unbooked = (
+        slurm("salloc -Q --mem 200 srun sh -c 'cat /proc/self/oom_score_adj'"),
+        slurm("srun cat /proc/self/oom_score_adj"),
+    )
+    assert int(booked) < int(unbooked) == 1000
+
+
 def test_srun_finds_its_job_with_no_slurm_variable_left(lab, slurm, sbatch, reaches):
     job = sbatch("-n2 -o log", "unset $(env | grep -o '^SLURM[A-Z_]*'); srun printenv SLURM_JOB_ID")
     reaches(job, "COMPLETED")
@@ -200,6 +235,12 @@ srun -N2 -n2 sh -c 'exit $((SLURM_PROCID * 5))' 2> /dev/null
         *["n3", "n3"],
         *["n1", "n2", "n3"],
     ]
+    # Each step needs both nodes whole, and ends only if its ranks meet.
+    meet = "touch $0.$SLURM_PROCID; until [ -e $0.0 -a -e $0.1 ]; do sleep .02; done"
+    (site.folder / "meet").write_text(
+        f"for step in a b c d e f; do srun -t1 sh -c '{meet}' $step & done; wait"
+    )
+    assert shell("timeout 30 salloc -Q -N2 sh meet; echo $?") == ["0"]
     assert sorted(shell("sinfo -h -o '%P %N'")) == ["big n3", "main* n[1-3]"]
     eventually(lambda: all(node["grants"] == 0 for node in fleet.cluster.nodes()))
 

@@ -14,7 +14,6 @@ use weir_api::units::{CPU, GPU, MEM};
 use weir_api::{JobId, NodeGrant, Resources};
 
 use crate::Agent;
-use crate::cgroups::Cgroup;
 use crate::folder::{jobs_older_than, log_path, read_log};
 use crate::gpus::Gpu;
 use crate::health::Health;
@@ -242,12 +241,18 @@ impl<'a> Grants<'a> {
             self.release(id);
         }
         let wanted = (resources.get(GPU) / 1000) as usize;
-        let (parent, gpus) = match host {
-            Some(host) => self.part_of(host, wanted)?,
+        let (parent, reserves_memory, gpus) = match host {
+            Some(host) => {
+                self.part_of(host, wanted).map(|(host, gpus)| (host.cgroup, host.reserves_memory, gpus))?
+            }
             None => {
                 let free =
                     self.gpus.iter().flatten().filter(|gpu| !gpu.is_in_use && !is_granted(&self.grants, gpu));
-                (self.agent.cgroup.clone(), free.take(wanted).map(|gpu| gpu.name.clone()).collect())
+                (
+                    self.agent.cgroup.clone(),
+                    resources.get(MEM) > 0,
+                    free.take(wanted).map(|gpu| gpu.name.clone()).collect(),
+                )
             }
         };
         if self.grants.contains_key(&id) {
@@ -273,6 +278,7 @@ impl<'a> Grants<'a> {
                 memory: resources.get(MEM),
                 processes: self.terms.max_processes,
             },
+            reserves_memory,
             max_output: self.terms.max_output,
             only_user: self.agent.only_user.clone(),
             lease: self.agent.folder.lease().into_os_string().into(),
@@ -308,8 +314,8 @@ impl<'a> Grants<'a> {
         }
     }
 
-    /// The cgroup of a grant, and some of its GPUs that no other inside it has, or if none are wanted, all.
-    fn part_of(&self, id: GrantId, wanted: usize) -> io::Result<(Cgroup, Vec<String>)> {
+    /// What a grant was bound to, and some of its GPUs that no other inside it has, or if none are wanted, all.
+    fn part_of(&self, id: GrantId, wanted: usize) -> io::Result<(Binding, Vec<String>)> {
         let host = self
             .grants
             .get(&id)
@@ -326,7 +332,7 @@ impl<'a> Grants<'a> {
             host.gpus.iter().filter(|gpu| !is_lent(gpu)).take(if wanted > 0 { wanted } else { usize::MAX });
         let bound = Replay::read(&self.agent.folder.journal(host.slot))?
             .ok_or_else(|| io::Error::other("its host is stuck"))?;
-        Ok((bound.binding.cgroup, gpus.cloned().collect()))
+        Ok((*bound.binding, gpus.cloned().collect()))
     }
 
     fn start_slot(&mut self) -> io::Result<SlotId> {

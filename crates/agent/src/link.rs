@@ -22,6 +22,9 @@ pub struct Binding {
     pub gpu_variables: Vec<(String, String)>,
     pub cgroup: Cgroup,
     pub limits: Limits,
+    /// For a step, whether its host does.
+    #[serde(default)]
+    pub reserves_memory: bool,
     pub max_output: u64,
     pub only_user: Option<String>,
     pub lease: OsText,

@@ -66,6 +66,7 @@ pub struct Launcher {
     /// Or why the job's tasks cannot run here.
     identity: Result<Identity, String>,
     pub max_output: u64,
+    is_step: bool,
     null: Rc<File>,
     /// The last name looked up in `PATH`, and where it was found.
     found: Option<(Vec<u8>, PathBuf)>,
@@ -135,6 +136,7 @@ impl Launcher {
             logs: binding.logs.as_os_str().into(),
             identity: Identity::assume(&program.user, binding.only_user.as_deref(), &binding.node),
             max_output: binding.max_output,
+            is_step: binding.host.is_some(),
             found: None,
             null,
             program,
@@ -262,6 +264,10 @@ impl Launcher {
             // The task's own limit is too low for any process, which no other node would mend.
             Err(Failure::Prepare(Errno::ENOMEM)) if enclosure.memory_limit() > 0 => {
                 Err(self.explain(&name, Errno::ENOMEM))
+            }
+            // A step has met the limits of the task that it runs beside.
+            Err(Failure::Prepare(cause @ (Errno::ENOMEM | Errno::EAGAIN))) if self.is_step => {
+                Err(self.explain(&name, cause))
             }
             Err(Failure::Prepare(cause)) => Err(cause.into()),
         }

@@ -197,7 +197,7 @@ impl Supervisor {
 
     fn bind(&mut self, binding: Box<Binding>) {
         // Tasks inherit both. One that reserves no memory is the first that the kernel kills.
-        let score = if binding.limits.memory > 0 { &self.usual_oom_score } else { "1000" };
+        let score = if binding.reserves_memory { &self.usual_oom_score } else { "1000" };
         let limited = getrlimit(Resource::RLIMIT_NOFILE)
             .and_then(|(_, most)| setrlimit(Resource::RLIMIT_NOFILE, binding.open_files, most));
         if let Err(cause) = fs::write(OOM_SCORE, score).and(limited.map_err(io::Error::from)) {

@@ -79,12 +79,12 @@ impl Batch {
         else {
             return;
         };
-        let (job, host) = (row.part.job, row.guest.as_ref().map(|guest| guest.host));
+        let (job, host) = (row.part.job, row.guest.as_ref().map(|guest| (guest.host, guest.beside)));
         broker.give_back(id);
         self.jobs.get_mut(&job).expect("the job had a grant").grants.remove(&id);
         self.touch(job);
-        if let Some(host) = host {
-            self.review_steps_within(broker.grant(host).row.part.job);
+        if let Some((host, beside)) = host {
+            self.review_steps_beside(broker.grant(host).row.part.job, beside);
             self.give_back_if_empty(host, broker);
         }
     }

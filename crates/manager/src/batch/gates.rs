@@ -208,11 +208,13 @@ impl Batch {
 
     /// A task that the job does not have stands for the whole job. One that has left the history counts as succeeded.
     fn stage(&self, id: JobId, task: Option<u32>, broker: &Broker, store: &Store) -> Result<Stage, Error> {
-        let progress = match store.progress(id) {
-            Err(error) if error.code == Code::NotFound => return Ok(Stage::Ended { succeeded: true }),
-            progress => progress?,
+        let (job, stored) = (self.jobs.get(&id), (!self.jobs.contains_key(&id)).then(|| store.progress(id)));
+        let progress = match (job, &stored) {
+            (Some(job), _) => &job.progress,
+            (_, Some(Ok(progress))) => progress,
+            (_, Some(Err(error))) if error.code != Code::NotFound => return Err(error.clone()),
+            _ => return Ok(Stage::Ended { succeeded: true }),
         };
-        let job = self.jobs.get(&id);
         let position = match (task, job) {
             (Some(index), Some(job)) => job.position_of(index).filter(|_| !job.is_gang),
             (Some(index), None) if progress.state.has_ended() => store.facts(id)?.position_of(index),

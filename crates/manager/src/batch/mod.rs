@@ -33,8 +33,8 @@ pub struct Batch {
     jobs: FxHashMap<JobId, Job>,
     dependents: FxHashMap<JobId, Vec<JobId>>,
     gates: Gates,
-    /// The unfinished steps, after the job that each is within.
-    steps: BTreeSet<(JobId, JobId)>,
+    /// The unfinished steps, after the job that each is within and the task that it names.
+    steps: BTreeSet<(JobId, Option<u32>, JobId)>,
     to_feed: FxHashMap<GrantId, Appetite>,
     /// Jobs whose request or state may be out of date.
     to_review: BTreeSet<JobId>,
@@ -106,7 +106,7 @@ impl Batch {
         broker: &mut Broker,
     ) -> Result<&mut Job, Error> {
         match facts.within {
-            Some(within) => _ = self.steps.insert((within.job, id)),
+            Some(within) => _ = self.steps.insert((within.job, within.task, id)),
             None => broker.open(part(id), job::ask(facts, broker), park)?,
         }
         let job = Job::new(facts, progress);
@@ -192,7 +192,7 @@ impl Batch {
 
     fn hear(&mut self, id: JobId, grant: GrantId, event: Event, broker: &mut Broker, store: &Store) {
         self.touch(id);
-        self.review_steps_within(id);
+        event.tasks().iter().for_each(|&task| self.review_steps_beside(id, task));
         let job = self.jobs.get_mut(&id).expect("a job with a grant has not ended");
         let appetite = self.to_feed.entry(grant).or_default();
         let was_broken = job.progress.round.is_broken;
@@ -248,10 +248,10 @@ impl Batch {
     fn end(&mut self, id: JobId, broker: &mut Broker) {
         let job = self.jobs.remove(&id).expect("the job has not ended");
         match &job.step {
-            Some(step) => _ = self.steps.remove(&(step.within.job, id)),
+            Some(step) => _ = self.steps.remove(&(step.within.job, step.within.task, id)),
             None => broker.close(part(id)),
         }
-        self.review_steps_within(id);
+        self.to_review.extend(self.steps.range((id, None, 0)..(id + 1, None, 0)).map(|&(.., step)| step));
         let progress = job.end(broker.now);
         self.attachments.forget(id);
         self.just_ended.push((id, progress.state));

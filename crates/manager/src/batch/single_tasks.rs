@@ -44,6 +44,13 @@ impl Batch {
             tasks.map(|tasks| tasks.indices().filter_map(|index| job.position_of(index)).collect());
         let mut changed =
             chosen.iter().flatten().filter(|&&position| is_cancel && job.skip(position)).count() as u64;
+        // One that has just left its grant may be about to be queued again.
+        for task in broker.unheard_tasks(id).filter(|_| is_cancel) {
+            if chosen.as_ref().is_some_and(|chosen| chosen.contains(&task.position)) {
+                job.progress.stopping.insert(task.position, action);
+                changed += 1;
+            }
+        }
         for &grant in &job.grants {
             let launched = broker.grant(grant).row.tasks.clone();
             // Those that were sent ahead may have started by now, but only a cancel is meant for them if not.

@@ -67,8 +67,15 @@ impl Batch {
         Ok(())
     }
 
-    pub(super) fn review_steps_within(&mut self, id: JobId) {
-        self.to_review.extend(self.steps.range((id, 0)..(id + 1, 0)).map(|&(_, step)| step));
+    /// Those that name the task, and those that would go beside any.
+    pub(super) fn review_steps_beside(&mut self, id: JobId, task: TaskId) {
+        if self.steps.is_empty() {
+            return;
+        }
+        for named in [None, Some(self.jobs[&id].index_at(task.position))] {
+            self.to_review
+                .extend(self.steps.range((id, named, 0)..=(id, named, JobId::MAX)).map(|&(.., step)| step));
+        }
     }
 
     /// Starts a step that has room, and stops one whose host has gone.

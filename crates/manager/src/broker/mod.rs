@@ -43,6 +43,17 @@ pub enum Event {
     Reconnected,
 }
 
+impl Event {
+    /// Those that have left the grant.
+    pub fn tasks(&self) -> &[TaskId] {
+        match self {
+            Self::Exited { task, .. } => std::slice::from_ref(task),
+            Self::Unstarted(tasks) => tasks,
+            _ => &[],
+        }
+    }
+}
+
 #[derive(Debug)]
 pub struct Grant {
     pub row: GrantRow,
@@ -203,13 +214,7 @@ impl Broker {
     /// A job's tasks that have left their grants, but whose job manager has yet to hear of it.
     pub fn unheard_tasks(&self, job: JobId) -> impl Iterator<Item = TaskId> {
         let events = self.events.iter().flatten().filter(move |(part, ..)| part.job == job);
-        events
-            .flat_map(|(.., event)| match event {
-                Event::Exited { task, .. } => std::slice::from_ref(task),
-                Event::Unstarted(tasks) => tasks,
-                _ => &[],
-            })
-            .copied()
+        events.flat_map(|(.., event)| event.tasks()).copied()
     }
 
     fn tell(&mut self, grant: GrantId, event: Event) {
@@ -363,6 +368,8 @@ impl Broker {
     fn insert_grant(&mut self, id: GrantId, row: GrantRow, recalled: bool) {
         self.nodes[row.node as usize].grants.insert(id);
         row.guest.iter().for_each(|guest| self.held_mut(guest.host).guests.push(id));
+        // The scheduler does not know a guest, and so must never be asked to renew one.
+        let recalled = recalled || row.guest.is_some();
         self.grants.insert(id, Grant { row, recalled, has_program: false, guests: Vec::new() });
     }
 

@@ -123,12 +123,11 @@ fn check_extras(job: &Submission) -> Result<(), Error> {
     let is_plain = job.array.is_none()
         && job.lines.is_none()
         && job.gang.is_none()
-        && job.gate.is_none()
         && job.retries == 0
         && !job.job_manager;
     if job.within.is_some() && !is_plain {
         return Err(Error::invalid(
-            "a step is one task, with no gate or retries, and no job manager",
+            "a step is one task, with no retries, and no job manager",
             "submit each task as a step",
         ));
     }

@@ -5,7 +5,7 @@ use weir_api::{Array, Client, Job, JobFilter, JobId};
 
 use crate::fault::Fault;
 use crate::getopt::{Given, Syntax};
-use crate::report::account_fields::{COLUMNS, Line};
+use crate::report::account_fields::{COLUMNS, Line, UNITS};
 use crate::report::columns::Columns;
 use crate::report::filter::Filter;
 use crate::report::records::{self, Part, Row};
@@ -15,10 +15,10 @@ use crate::values::{ids, time};
 const SYNTAX: Syntax = Syntax {
     command: "sacct",
     used: &["A/accounts= X/allocations a/allusers b/brief delimiter= D/duplicates E/endtime= o/format= fields= e/helpformat j/jobs= l/long
-        name= N/nodelist= n/noheader p/parsable P/parsable2 r/partition= S/starttime= s/state= u/uid= user="],
-    ignored: &["L/allclusters M/clusters= cluster= federation local noconvert v/verbose"],
+        name= N/nodelist= noconvert n/noheader p/parsable P/parsable2 r/partition= S/starttime= s/state= u/uid= units= user="],
+    ignored: &["L/allclusters M/clusters= cluster= federation local v/verbose"],
     refused: &["x/associations= B/batch-script c/completion C/constraints= env-vars f/file= F/flags= g/gid= group= json I/ncpus= i/nnodes= q/qos=
-        R/reason= K/timelimit-max= k/timelimit-min= T/truncate units= W/wckeys= yaml"],
+        R/reason= K/timelimit-max= k/timelimit-min= T/truncate W/wckeys= yaml"],
     stops_at_operand: false,
 };
 const USUAL: &str = "JobID,JobName,Partition,Account,AllocCPUS,State,ExitCode";
@@ -38,7 +38,14 @@ pub async fn run(mut client: Client, arguments: Vec<OsString>) -> Result<u8, Fau
         ..0,
         preset.or(names.is_empty().then_some(&usual)).into_iter().flat_map(|list| list.split(',')),
     );
+    if names.iter().any(|name| name.eq_ignore_ascii_case("all")) {
+        names = COLUMNS.iter().map(|column| column.name).collect();
+    }
     let columns = Columns::choose(&names, COLUMNS)?;
+    let unit = given.get("units").or(given.has("noconvert").then_some("M")).map(|unit| {
+        UNITS.find(&unit.to_uppercase()).filter(|_| unit.len() == 1).ok_or_else(|| Fault::invalid("units"))
+    });
+    let unit = unit.transpose()?;
     let (mut filter, with_steps) = (Filter::read(&mut client, &given).await?, !given.has("allocations"));
     let instant = |name| {
         given
@@ -114,12 +121,13 @@ pub async fn run(mut client: Client, arguments: Vec<OsString>) -> Result<u8, Fau
                 row.usage.add(line.row.usage);
                 parts.push(line);
             }
-            lines.push(Line { row, step: None });
+            lines.push(Line { row, step: None, unit });
             lines.extend(parts.into_iter().filter(|part| {
                 only_step.is_none() || part.step.as_ref().map(|step| &step.id) == only_step.as_ref()
             }));
         }
     }
+    lines.iter_mut().for_each(|line| line.unit = unit);
     Ok(columns.print(&lines, &given).map(|()| 0)?)
 }
 

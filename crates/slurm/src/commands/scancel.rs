@@ -152,7 +152,17 @@ pub async fn signal_steps(
         client.jobs(&JobFilter { within: Some(job), ended: Some(false), ..JobFilter::default() }).await?
     {
         if step.within.is_some_and(&is_meant) {
-            client.change_tasks(step.id, &TaskChange { tasks: None, action }).await?;
+            match action {
+                // Unlike a signal, this also reaches one that waits for room.
+                TaskAction::Signal(signal) if signal == Signal::SIGKILL as u8 => client
+                    .change(&Change {
+                        jobs: Selection { ids: vec![step.id], all: false },
+                        action: Action::Kill,
+                    })
+                    .await
+                    .map(drop),
+                _ => client.change_tasks(step.id, &TaskChange { tasks: None, action }).await.map(drop),
+            }?;
         }
     }
     Ok(())

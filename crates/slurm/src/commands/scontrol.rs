@@ -79,7 +79,7 @@ async fn show(client: &mut Client, words: &[String], on_one_line: bool) -> Resul
                     .ok_or_else(|| Fault::plain("slurm_load_jobs error: Invalid job id specified"))
             })
             .transpose()?;
-        let rows = squeue::fetch(client, named.as_slice(), &Filter::default(), false, true).await?;
+        let rows = squeue::fetch(client, named.as_slice(), &Filter::default(), false, true, true).await?;
         if rows.is_empty() {
             say("No jobs in the system")?;
         }

@@ -56,7 +56,9 @@ pub async fn run(mut client: Client, arguments: Vec<OsString>) -> Result<u8, Fau
         .chain(given.words())
         .collect::<Vec<_>>()
         .join(",");
+    let mut seen = std::collections::BTreeSet::new();
     let named = ids::split(&words)
+        .filter(|&word| seen.insert(word))
         .map(|word| ids::parse(word).ok_or_else(|| Fault::error(format!("Invalid job id: {word}"))));
     let named = named.collect::<Result<Vec<_>, _>>()?;
     let is_brief = !given.has("sort") && layout.cells.iter().all(|cell| BRIEF.contains(cell.field.letter));
@@ -64,7 +66,9 @@ pub async fn run(mut client: Client, arguments: Vec<OsString>) -> Result<u8, Fau
         filter.names_nodes() || layout.cells.iter().any(|cell| "BNR".contains(cell.field.letter));
 
     loop {
-        let mut rows = fetch(&mut client, &named, &filter, is_brief, needs_nodes).await?;
+        let mut rows =
+            fetch(&mut client, &named, &filter, is_brief, needs_nodes, ids::split(&words).count() == 1)
+                .await?;
         rows.retain(|row| filter.admits(row) && row.ended.is_none_or(|at| at + MIN_JOB_AGE > time::now()));
         if given.has("array") {
             rows = records::each_task(rows, None);
@@ -88,13 +92,14 @@ fn order(rows: &mut [Row], given: &Given) -> Result<(), Fault> {
     layout::sort(rows, given.get("sort").unwrap_or_default(), FIELDS)
 }
 
-/// Oldest first.
+/// Oldest first. An unknown id is an error only if it `is_lone`: some clients name one twice to avoid that.
 pub async fn fetch(
     client: &mut Client,
     named: &[Id],
     filter: &Filter,
     is_brief: bool,
     needs_nodes: bool,
+    is_lone: bool,
 ) -> Result<Vec<Row>, Fault> {
     let unended = [Status::Pending, Status::Running, Status::Completing].map(Status::name);
     let (with_ended, since) = (
@@ -105,7 +110,7 @@ pub async fn fetch(
     for id in named {
         let found =
             records::pick(client, id).await?.filter(|(job, _)| job.ended_at.is_none_or(|at| at >= since));
-        if found.is_none() && named.len() == 1 {
+        if found.is_none() && is_lone {
             return Err(Fault::plain("slurm_load_jobs error: Invalid job id specified"));
         }
         entries.extend(found.map(|(job, tasks)| (Entry::from(job), tasks)));

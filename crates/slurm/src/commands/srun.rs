@@ -110,7 +110,7 @@ async fn run_step(client: &mut Client, step: Step, given: &Given) -> Result<u8, 
 
     let (mut ids, mut number, mut parts) = (Vec::new(), None, FuturesUnordered::new());
     for node_number in 0..orders.tasks.len() {
-        let mut job = step.submission(node_number, number, given)?;
+        let mut job = step.submission(node_number, number, ids.last().copied(), given)?;
         job.terminal = (has_terminal && node_number == 0).then(terminal::size);
         let submitted = submit(client, &job).await.map_err(|error| {
             let cause = if error.code == Code::CannotFit {

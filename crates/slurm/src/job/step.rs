@@ -1,7 +1,7 @@
 //! Which of an allocation's nodes a step uses, and what on each.
 
 use weir_api::units::{CPU, GPU};
-use weir_api::{Resources, Submission, Within};
+use weir_api::{Condition, Gate, JobId, Milestone, Resources, Submission, Within};
 
 use super::allocation::Allocation;
 use super::options::{count, hosts, node_count};
@@ -56,6 +56,7 @@ impl Step {
         let is_anywhere =
             nodes == 1 && places.len() == allocation.nodes.len() && places.len() > 1 && required.is_empty();
         places.truncate(nodes as usize);
+        places.sort_unstable();
         let tasks = match ntasks.or(per_node.map(|each| each.saturating_mul(nodes))) {
             Some(tasks) => spread(tasks, nodes, per_node),
             None => places.iter().map(|&place| plan.tasks[place]).collect(),
@@ -120,11 +121,13 @@ impl Step {
         })
     }
 
-    /// The job for one of its nodes. The first is given the step's number.
+    /// The job for one of its nodes. The first is given the step's number. Each starts after the `previous`, as two
+    /// steps that each took a node that the other needs might wait for ever.
     pub fn submission(
         &self,
         node_number: usize,
         number: Option<u32>,
+        previous: Option<JobId>,
         given: &Given,
     ) -> Result<Submission, Fault> {
         let (allocation, tasks) = (&self.orders.allocation, u64::from(self.orders.tasks[node_number]));
@@ -157,6 +160,10 @@ impl Step {
                 job: allocation.id,
                 task: allocation.array.as_ref().map_or(self.places[node_number], |_| Some(allocation.index)),
                 step: number,
+            }),
+            gate: previous.filter(|_| !self.overlaps).map(|job| Gate {
+                conditions: vec![Condition { job, task: None, has: Milestone::Started }],
+                ..Gate::default()
             }),
             memo: tasks.to_string(),
             ..Submission::default()

@@ -7,8 +7,10 @@ use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::process::ExitStatusExt;
 use std::process::{ChildStdin, Command, ExitStatus, Stdio};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::JoinHandle;
 
+use nix::poll::{PollFd, PollFlags, poll};
 use serde::{Deserialize, Serialize};
 use weir_api::agent::STEP_VARIABLE;
 
@@ -21,6 +23,7 @@ use crate::values::{hosts, show_counts, show_ranges};
 
 pub const WORD: &str = "slurm-step";
 const LONGEST_LINE: u64 = 1 << 20;
+const LARGEST_PIPE: u64 = u32::MAX as u64;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Orders {
@@ -152,14 +155,34 @@ pub fn run(arguments: &[OsString]) -> Result<u8, Fault> {
         std::thread::spawn(|| share_input(readers));
     }
     statuses.splice(..0, watch.wait(&mut children, orders.stops_at_failure, || ()));
+    TASKS_HAVE_ENDED.store(true, Ordering::Relaxed);
     copiers.into_iter().for_each(|copier| _ = copier.join());
     report_failures(&node, ranks.zip(statuses.iter().copied()));
     Ok(super::end_like(statuses.into_iter().max_by_key(|&status| super::code_of(status)).unwrap_or_default()))
 }
 
+static TASKS_HAVE_ENDED: AtomicBool = AtomicBool::new(false);
+
+/// Once the tasks have ended, it ends with what is in the pipe, though a process that they left may hold that open.
+struct TasksOutput(io::Take<io::PipeReader>);
+
+impl Read for TasksOutput {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        while self.0.limit() > LARGEST_PIPE {
+            if TASKS_HAVE_ENDED.load(Ordering::Relaxed) {
+                self.0.set_limit(rustix::io::ioctl_fionread(self.0.get_ref())?);
+            } else if poll(&mut [PollFd::new(self.0.get_ref().as_fd(), PollFlags::POLLIN)], 200u16) == Ok(1) {
+                break;
+            }
+        }
+        self.0.read(buffer)
+    }
+}
+
 fn copy_labelled(from: io::PipeReader, mut to: File, label: String) -> JoinHandle<()> {
     std::thread::spawn(move || {
-        let (mut from, mut line) = (BufReader::new(from), label.clone().into_bytes());
+        let (mut from, mut line) =
+            (BufReader::new(TasksOutput(from.take(u64::MAX))), label.clone().into_bytes());
         while (&mut from).take(LONGEST_LINE).read_until(b'\n', &mut line).is_ok_and(|length| length > 0) {
             line.extend((!line.ends_with(b"\n")).then_some(b'\n'));
             // The task must not be left blocked on a file that is full.

@@ -10,11 +10,14 @@ use super::{Text, job_fields, text, uid_of, unix_group_of};
 use crate::values::{show_mebibytes, time};
 
 const LONGEST_INDICES: usize = 57;
+pub const UNITS: &str = "KMGTP";
 
 /// The row of a job, or with `step` a row that has been made to stand for a part of it.
 pub struct Line {
     pub row: Row,
     pub step: Option<Step>,
+    /// For sizes, as a place in [`UNITS`].
+    pub unit: Option<usize>,
 }
 
 pub struct Step {
@@ -36,6 +39,7 @@ impl Line {
         Self {
             row: Row { status, nodes: row.nodes.iter().take(1).cloned().collect(), ..row.clone() },
             step: Some(step),
+            unit: None,
         }
     }
 
@@ -57,7 +61,11 @@ impl Line {
         let tasks = parts.iter().map(|part| part.memo.parse().unwrap_or(1)).sum::<u64>();
         let cpus = parts.iter().map(|part| part.resources.get(CPU) / 1000).sum::<u64>().max(tasks);
         let step = Step { id: number.to_string(), name: worst.name.clone(), cpus, tasks };
-        Self { row: Row { status, nodes, started, ended, ending, usage, ..row.clone() }, step: Some(step) }
+        Self {
+            row: Row { status, nodes, started, ended, ending, usage, ..row.clone() },
+            step: Some(step),
+            unit: None,
+        }
     }
 
     fn with_step<'a>(&self, id: Text<'a>) -> Text<'a> {
@@ -88,19 +96,34 @@ impl Line {
         }
     }
 
+    fn in_unit(&self, kibibytes: u64) -> Option<String> {
+        let unit = self.unit.filter(|_| kibibytes > 0)?;
+        let size = kibibytes as f64 / 1024f64.powi(unit as i32);
+        Some(format!("{size:.*}{}", if size.fract() == 0.0 { 0 } else { 2 }, &UNITS[unit..=unit]))
+    }
+
+    fn memory(&self) -> String {
+        let size = job_fields::mebibytes(&self.row);
+        self.in_unit(size << 10).unwrap_or_else(|| show_mebibytes(size))
+    }
+
     fn tres(&self) -> Text<'_> {
         let mut tres = if self.step.is_some() {
             vec![format!("cpu={}", self.cpus()), format!("node={}", self.row.node_count())]
         } else {
             job_fields::tres(&self.row)
         };
+        for item in tres.iter_mut().filter(|item| item.starts_with("mem=")) {
+            *item = format!("mem={}", self.memory());
+        }
         tres.sort();
         tres.join(",").into()
     }
 
     fn peak(&self) -> Text<'_> {
         if self.step.is_some() && self.row.ended.is_some() {
-            format!("{}K", self.row.usage.peak_memory >> 10).into()
+            let size = self.row.usage.peak_memory >> 10;
+            self.in_unit(size).unwrap_or(format!("{size}K")).into()
         } else {
             "".into()
         }
@@ -161,9 +184,15 @@ pub static COLUMNS: &[Column<Line>] = &[
         line.of_job(|row| if row.status == Status::Pending { row.reason } else { "None" }.into())
     }),
     column("ReqCPUS", 8, |line| text(line.cpus())),
-    column("ReqMem", 10, |line| line.of_job(|row| show_mebibytes(job_fields::mebibytes(row)).into())),
+    column("ReqMem", 10, |line| line.of_job(|_| line.memory().into())),
     column("ReqNodes", 8, |line| text(line.row.node_count())),
     column("ReqTRES", 10, |line| line.of_job(|_| line.tres())),
+    column("Reserved", 10, |line| {
+        line.of_job(|row| {
+            let until = row.started.or(row.ended).unwrap_or_else(time::now);
+            time::span((until - row.job().submitted_at) as u64).into()
+        })
+    }),
     column("Start", 19, |line| {
         time::show(line.row.started, if line.row.status.has_ended() { "None" } else { "Unknown" }).into()
     }),
@@ -175,6 +204,7 @@ pub static COLUMNS: &[Column<Line>] = &[
         )
         .into()
     }),
+    column("Suspended", 10, |_| time::span(0).into()),
     column("Timelimit", 10, |line| line.of_job(|row| job_fields::limit(row, time::span, 0))),
     column("TimelimitRaw", 10, |line| {
         line.of_job(|row| job_fields::limit(row, |seconds| seconds.div_ceil(60).to_string(), 0))
@@ -189,7 +219,11 @@ pub static COLUMNS: &[Column<Line>] = &[
     column("AveVMSize", 10, |_| "".into()),
     column("MaxDiskRead", 12, |_| "".into()),
     column("MaxDiskWrite", 12, |_| "".into()),
+    column("MaxRSSNode", 10, |_| "".into()),
     column("MaxVMSize", 10, |_| "".into()),
     column("Reservation", 20, |_| "".into()),
+    column("SubmitLine", 20, |_| "".into()),
+    column("SystemCPU", 10, |_| "".into()),
+    column("UserCPU", 10, |_| "".into()),
     column("WCKey", 10, |_| "".into()),
 ];

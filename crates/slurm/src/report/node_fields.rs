@@ -83,6 +83,7 @@ pub static FIELDS: &[Field<Nodes>] = &[
     field('a', "Available", "AVAIL", |_| "up".into()),
     field('A', "NodeAI", "NODES(A/I)", |row| row.node_tally()[..2].join("/").into()),
     field('b', "Features_act", "ACTIVE_FEATURES", |row| feature_list(row.first())),
+    field('B', "MaxCPUsPerNode", "MAX_CPUS_PER_NODE", |_| "UNLIMITED".into()),
     field('c', "CPUs", "CPUS", |row| text(cpus(row.first()))),
     field('C', "CPUsState", "CPUS(A/I/O/T)", |row| {
         row.tally(|node| (cpus(node), busy_cpus(node))).map(|count| count.to_string()).join("/").into()
@@ -105,6 +106,7 @@ pub static FIELDS: &[Field<Nodes>] = &[
     field('G', "Gres", "GRES", |row| gres(row.first(), &row.first().resources)),
     field('h', "OverSubscribe", "OVERSUBSCRIBE", |_| "NO".into()),
     field('H', "TimeStamp", "TIMESTAMP", |_| "Unknown".into()),
+    field('I', "PriorityJobFactor", "PRIO_JOB_FACTOR", |_| "1".into()),
     field('l', "Time", "TIMELIMIT", |_| "infinite".into()),
     field('L', "DefaultTime", "DEFAULTTIME", |_| "n/a".into()),
     field('m', "Memory", "MEMORY", |row| text(row.first().resources.get(MEM) >> 20)),
@@ -112,6 +114,7 @@ pub static FIELDS: &[Field<Nodes>] = &[
     field('N', "NodeList", "NODELIST", |row| row.names().into()),
     field('o', "NodeAddr", "NODE_ADDR", |row| row.first().name.as_str().into()),
     field('O', "CPUsLoad", "CPU_LOAD", |_| "N/A".into()),
+    field('p', "PriorityTier", "PRIO_TIER", |_| "1".into()),
     field('P', "Partition", "PARTITION", |row| {
         format!("{}{}", row.partition, if row.partition == DEFAULT_PARTITION { "*" } else { "" }).into()
     }),
@@ -121,6 +124,7 @@ pub static FIELDS: &[Field<Nodes>] = &[
     field('t', "StateCompact", "STATE", |row| state(row.first())[0].into()),
     field('T', "StateLong", "STATE", |row| state(row.first())[1].into()),
     field('u', "User", "USER", |_| "Unknown".into()),
+    field('v', "Version", "VERSION", |_| crate::VERSION.into()),
     field('V', "Cluster", "CLUSTER", |_| crate::CLUSTER.into()),
     field('w', "Weight", "WEIGHT", |_| "1".into()),
     field('X', "Sockets", "SOCKETS", |row| text(cpus(row.first()))),

@@ -60,8 +60,17 @@ pub fn formatted(at: f64, format: &str) -> String {
         .to_string()
 }
 
+/// By `SLURM_TIME_FORMAT`, if that is a format of strftime.
 pub fn show(at: Option<f64>, otherwise: &str) -> String {
-    at.map_or(otherwise.into(), |at| formatted(at, "%Y-%m-%dT%H:%M:%S"))
+    static CHOSEN: LazyLock<Option<String>> = LazyLock::new(|| {
+        let is_sound = |format: &String| {
+            format.contains('%')
+                && jiff::fmt::strtime::format(format, &Timestamp::UNIX_EPOCH.to_zoned_datetime(ZONE.clone()))
+                    .is_ok()
+        };
+        std::env::var("SLURM_TIME_FORMAT").ok().filter(is_sound)
+    });
+    at.map_or(otherwise.into(), |at| formatted(at, CHOSEN.as_deref().unwrap_or("%Y-%m-%dT%H:%M:%S")))
 }
 
 /// Seconds since the epoch. With `is_ahead`, a time of day that has passed is tomorrow's.
