@@ -290,7 +290,6 @@ pub struct JobFilter {
     pub group: Option<String>,
     pub user: Option<String>,
     /// Only jobs that had not ended by this instant.
-    #[param(minimum = 0)]
     pub since: Option<f64>,
     /// Only the steps within this job, or with 0 only jobs that are not steps.
     pub within: Option<u64>,
