@@ -73,7 +73,7 @@ def group_name(group: int) -> str:
 
 @contextmanager
 def with_stand_ins(
-    nodes: int, cpus: int, groups: int, config: str = ""
+    nodes: int, cpus: int, groups: int, config: str = "", gpus: int = 0
 ) -> Iterator[tuple[Weir, Callable[[], object]]]:
     """A manager whose agents start no process, and a function that waits until they are all back."""
     config += "".join(
@@ -82,7 +82,7 @@ def with_stand_ins(
     with started("manager", "--listen", "127.0.0.1:0", config=config) as weir:
         token = weir.json("token", "join")["token"]
         command = [str(DRIVERS), "agents", f"--join={token}", f"--nodes={nodes}", f"--cpus={cpus}"]
-        with subprocess.Popen(command, stdout=subprocess.PIPE) as agents:
+        with subprocess.Popen([*command, f"--gpus={gpus}"], stdout=subprocess.PIPE) as agents:
 
             def all_connected() -> None:
                 if not (agents.stdout and agents.stdout.readline()):

@@ -166,6 +166,25 @@ class Cluster:
         """As `weir nodes --json` prints them."""
         return list(self._connection.get("/v1/nodes"))
 
+    def usage(
+        self,
+        by: Literal["group", "user", "job"] = "group",
+        *,
+        since: float | None = None,
+        until: float | None = None,
+        group: str | None = None,
+        user: str | None = None,
+    ) -> list[dict[str, Any]]:
+        """As `weir usage --json`. The period is in seconds since the Unix epoch, and is rounded down."""
+        period = {name: int(at) for name, at in [("since", since), ("until", until)] if at is not None}
+        query, rows = {"by": by, "group": group, "user": user, **period}, []
+        while True:
+            page = self._connection.get("/v1/usage", query)
+            rows += page["rows"]
+            if page["next"] is None:
+                return rows[::-1] if by == "job" else rows
+            query.update(since=page["since"], until=page["until"], before=page["next"])
+
     def open_job(
         self,
         name: str | None = None,

@@ -2,6 +2,7 @@
 
 mod bare_spawn;
 mod core_alone;
+mod history;
 mod stand_ins;
 
 use clap::Parser;
@@ -10,6 +11,7 @@ use clap::Parser;
 enum Driver {
     Core(core_alone::Options),
     Agents(stand_ins::Options),
+    History(history::Options),
     Spawn(bare_spawn::Options),
 }
 
@@ -17,6 +19,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     match Driver::parse() {
         Driver::Core(options) => core_alone::run(&options),
         Driver::Agents(options) => stand_ins::run(options),
+        Driver::History(options) => history::run(options),
         Driver::Spawn(options) => bare_spawn::run(&options),
     }
 }

@@ -12,14 +12,14 @@ use weir_api::admin::Join;
 use weir_api::agent::*;
 use weir_api::limits::MAX_STRANGERS_FROM_AN_ADDRESS;
 use weir_api::units::{self, CPU, MEM, Micros};
-use weir_api::{Client, Connector, Remote, Resources, digest, new_secret};
+use weir_api::{Client, Connector, NodeGrant, Remote, Resources, digest, new_secret};
 
 const JOINING_AT_ONCE: usize = 128;
 /// They share one address, from which the manager takes only so many strangers.
 static DIALLING: Semaphore = Semaphore::const_new(MAX_STRANGERS_FROM_AN_ADDRESS - JOINING_AT_ONCE);
 
 /// Be many agents, each with its own credentials and TLS connection, that start no process. A task ends at once,
-/// unless its command is `sleep`: then it lasts until it is stopped. Prints a line whenever all are connected
+/// unless its command is `sleep`: then it lasts until it is stopped. `past AGO LENGTH` reports those times. Prints a line whenever all are connected
 #[derive(clap::Args)]
 pub struct Options {
     #[arg(long)]
@@ -28,12 +28,17 @@ pub struct Options {
     nodes: usize,
     #[arg(long)]
     cpus: u64,
+    #[arg(long, default_value_t = 0)]
+    gpus: u64,
 }
 
 #[derive(Default)]
 struct Grant {
     lasts: bool,
+    /// How long ago its tasks say that they began, and how long they took.
+    past: (Micros, Micros),
     running: Option<(Launch, Micros)>,
+    has_gpu: bool,
 }
 
 struct StandIn {
@@ -66,6 +71,7 @@ pub fn run(options: Options) -> Result<(), Box<dyn Error>> {
             let offers = [
                 (CPU, options.cpus * 1000),
                 (MEM, options.cpus << 32),
+                ("gpu", options.gpus * 1000),
                 ("probe", if number == 0 { 1000 } else { 0 }),
             ];
             let resources = Resources(
@@ -162,7 +168,15 @@ impl StandIn {
             ToAgent::Release { grant } => _ = self.grants.remove(&grant),
             ToAgent::Order { grant: id, order: Order::Launch { program, tasks, .. } } => {
                 let (grant, now) = (self.grants.entry(id).or_default(), units::now());
-                grant.lasts = program.map_or(grant.lasts, |program| program.command[0].0 == b"sleep");
+                if let Some(program) = program {
+                    let number = |at: usize| {
+                        program.command.get(at).and_then(|text| text.lossy().parse().ok()).unwrap_or(0)
+                    };
+                    grant.lasts = program.command[0].0 == b"sleep";
+                    grant.past =
+                        if program.command[0].0 == b"past" { (number(1), number(2)) } else { (0, 0) };
+                }
+                let started = now - grant.past.0;
                 for TaskSpec { launch, .. } in tasks {
                     match grant.lasts {
                         true if grant.running.is_none() => grant.running = Some((launch, now)),
@@ -173,7 +187,10 @@ impl StandIn {
                         }),
                         false => reports.push(FromAgent::Exit {
                             grant: id,
-                            exit: Exit::bare(launch, now, Outcome::Exited(0)),
+                            exit: Exit {
+                                ended: started + grant.past.1,
+                                ..Exit::bare(launch, started, Outcome::Exited(0))
+                            },
                         }),
                     }
                 }
@@ -186,6 +203,16 @@ impl StandIn {
                         Exit { stopped: true, ..Exit::bare(launch, started, Outcome::Signalled(signal)) };
                     reports.push(FromAgent::Exit { grant, exit });
                 }
+            }
+            ToAgent::Grant { grant, resources, .. } if resources.get("gpu") > 0 => {
+                self.grants.entry(grant).or_default().has_gpu = true
+            }
+            ToAgent::List { call } => {
+                let held = self.grants.iter().filter(|(_, grant)| grant.has_gpu).enumerate();
+                let list: Vec<_> = held
+                    .map(|(gpu, (&id, _))| NodeGrant { id, job: None, gpus: vec![gpu.to_string()], tasks: 1 })
+                    .collect();
+                reports.push(FromAgent::Answer { call, result: Ok(encode(&list).into()) });
             }
             _ => {}
         }

@@ -167,7 +167,7 @@ impl<'a> Grants<'a> {
                     self.survey_gpus().await;
                 }
                 if let Err(cause) = self.accept(grant, &resources, token, host) {
-                    tracing::error!("cannot take grant {grant}: {cause}");
+                    tracing::error!(grant, error = %cause, "a grant cannot be taken");
                 }
             }
             ToAgent::Order { grant, order } => self.pass_on(grant, order),
@@ -219,7 +219,7 @@ impl<'a> Grants<'a> {
         let Some((&id, grant)) = self.grants.iter().find(|(_, grant)| grant.slot == slot) else {
             return Ok(None);
         };
-        tracing::warn!("the supervisor of grant {id} died, or was stuck");
+        tracing::warn!(grant = id, "a supervisor died, or was stuck");
         let mut ended: Vec<_> = grant.open.iter().copied().collect();
         let state = self.replay(slot).await?.map(|replay| replay.state).filter(|state| state.grant == id);
         let state = state.unwrap_or(GrantState::untouched(id));

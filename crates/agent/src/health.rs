@@ -23,7 +23,7 @@ impl Health {
             Some((_, at, rest)) if at.elapsed() < rest + LONGEST_REST => (2 * rest).min(LONGEST_REST),
             _ => FIRST_REST,
         };
-        tracing::error!("the node is set aside: {cause}");
+        tracing::error!(error = %cause, "the node is set aside");
         (self.failure, self.checked) = (Some((cause, Instant::now(), rest)), None);
     }
 

@@ -93,7 +93,7 @@ impl Agent {
                     if let Some(cause) = broken.take() {
                         // An outage is told once, and not at every try.
                         if last_cause.as_ref() != Some(&cause) {
-                            tracing::warn!("lost the manager: {}", last_cause.insert(cause));
+                            tracing::warn!(error = %last_cause.insert(cause), "lost the manager");
                         }
                         tokio::time::sleep(pause_before_dialling()).await;
                     }

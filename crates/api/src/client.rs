@@ -95,6 +95,19 @@ impl Client {
         self.get("/v1/nodes").await
     }
 
+    pub async fn usage(&mut self, wanted: &usage::UsageQuery) -> Result<usage::UsageReport, Error> {
+        self.get(&format!("/v1/usage?{}", query(wanted))).await
+    }
+
+    pub async fn dashboard_link(&mut self, wanted: &LinkWanted) -> Result<DashboardLink, Error> {
+        self.post("/v1/dashboard/links", wanted).await
+    }
+
+    /// In OpenMetrics text.
+    pub async fn metrics(&mut self) -> Result<Bytes, Error> {
+        Ok(self.0.send(Method::GET, "/metrics", None, Bytes::new()).await?.into_body())
+    }
+
     /// One of each kind.
     pub async fn kinds_of_node(&mut self) -> Result<Vec<Node>, Error> {
         self.get("/v1/nodes?one_of_each=true").await

@@ -110,3 +110,19 @@ pub struct Stopped {
     pub cancelled_jobs: u64,
     pub queued_jobs: u64,
 }
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct LinkWanted {
+    /// To the manager's network address, even for a caller on its machine.
+    pub network: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct DashboardLink {
+    /// It logs one browser in as the caller.
+    pub url: String,
+    pub valid_for: f64,
+    /// The SHA-256 of the certificate, if it is Weir's own, which no browser knows.
+    pub fingerprint: Option<String>,
+}

@@ -289,6 +289,8 @@ pub struct JobFilter {
     /// With the groups below it.
     pub group: Option<String>,
     pub user: Option<String>,
+    /// Only jobs with this in their names. The case of ASCII letters is ignored.
+    pub search: Option<String>,
     /// Only jobs that had not ended by this instant.
     pub since: Option<f64>,
     /// Only the steps within this job, or with 0 only jobs that are not steps.

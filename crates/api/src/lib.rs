@@ -7,6 +7,7 @@ mod client;
 mod cluster;
 mod connection;
 mod control;
+pub mod describe;
 mod error;
 pub mod grants;
 mod home;
@@ -20,6 +21,7 @@ mod resources;
 pub mod serving;
 pub mod text;
 pub mod units;
+pub mod usage;
 pub mod users;
 
 pub use array::Array;

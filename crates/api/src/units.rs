@@ -146,6 +146,16 @@ pub fn show_duration(duration: Duration) -> String {
     if small == 0 { format!("{large}{unit}") } else { format!("{large}{unit} {small}{subunit}") }
 }
 
+pub fn show_seconds(seconds: f64) -> String {
+    show_duration(Duration::from_secs_f64(seconds.max(0.0)))
+}
+
+/// In this machine's zone.
+pub fn show_instant(seconds: f64) -> String {
+    let timestamp = jiff::Timestamp::from_second(seconds as i64).unwrap_or_default();
+    timestamp.to_zoned_datetime(jiff::tz::TimeZone::system()).strftime("%Y-%m-%d %H:%M:%S").to_string()
+}
+
 pub fn show_micros(micros: Micros) -> String {
     show_duration(Duration::from_micros(micros))
 }

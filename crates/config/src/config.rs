@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use weir_api::limits::MAX_GROUPS;
-use weir_api::units::{MEM, Micros, show_resource};
+use weir_api::units::{MEM, Micros};
 use weir_api::{Code, Error, text};
 use weir_core::{Amounts, GroupRules, Policy, Rules, RulesFault, SECOND, UNIT_WEIGHT, parent_name};
 
@@ -182,7 +182,7 @@ impl QuotaFile {
     }
 }
 
-fn weight(&weight: &f64) -> Result<u64, Error> {
+pub fn weight(&weight: &f64) -> Result<u64, Error> {
     if weight != 0.0 && !(1e-6..=MAX_WEIGHT).contains(&weight) {
         let hint = format!("use 0, or a number from 0.000001 to {MAX_WEIGHT}");
         return Err(Error::invalid(format!("{weight} is not a weight"), hint));
@@ -212,21 +212,10 @@ fn rules(source: &Source, document: &Document, policy: Policy) -> Result<Rules, 
 }
 
 fn point_at(source: &Source, document: &Document, fault: &RulesFault) -> Error {
-    let (group, resource, message, hint) = match fault {
-        RulesFault::MinAboveMax { group, resource, min, max } => {
-            let (min, max) = (show_resource(resource, *min), show_resource(resource, *max));
-            let message = format!("`{group}` has a min of {min}, which is above its max of {max}");
-            (group, resource, message, "raise the max, or lower the min of the group or of those below it")
-        }
-        RulesFault::MinBelowChildren { group, resource, min, children } => {
-            let (min, children) = (show_resource(resource, *min), show_resource(resource, *children));
-            let message =
-                format!("`{group}` has a min of {min}, but the groups below it are guaranteed {children}");
-            (group, resource, message, "raise it, or leave it out and it will be their sum")
-        }
-    };
+    let (RulesFault::MinAboveMax { group, resource, .. }
+    | RulesFault::MinBelowChildren { group, resource, .. }) = fault;
     let table = &document.groups[group.as_str()];
     let mut bounds = table.min.iter().chain(&table.max);
     let stated = bounds.find(|(name, _)| name.get_ref().to_lowercase() == *resource);
-    source.point(stated.expect("a fault is about a stated bound").1.span(), Error::invalid(message, hint))
+    source.point(stated.expect("a fault is about a stated bound").1.span(), crate::words::rules_fault(fault))
 }

@@ -7,5 +7,5 @@ mod scenario;
 mod source;
 pub mod words;
 
-pub use config::{Config, QuotaFile};
+pub use config::{Config, QuotaFile, weight};
 pub use scenario::{Scenario, ScenarioJob, ScenarioNode};

@@ -1,13 +1,12 @@
 //! Core's verdicts as users read them.
 
+pub use weir_api::describe::show_labels;
 use weir_api::text::count;
 use weir_api::units::{GPU, MEM, show_amount, show_resource};
-use weir_api::{Code, Error, Group, Labels, Reason, Resources};
-use weir_core::{Amounts, GroupRules, GroupStatus, MAX_RESOURCE_NAMES, Refusal, Rules, UNIT_WEIGHT, Wait};
-
-pub fn show_labels(labels: &Labels) -> String {
-    labels.iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(", ")
-}
+use weir_api::{Code, Error, Group, Reason, Resources};
+use weir_core::{
+    Amounts, GroupRules, GroupStatus, MAX_RESOURCE_NAMES, Refusal, Rules, RulesFault, UNIT_WEIGHT, Wait,
+};
 
 fn option(resource: &str, amount: u64) -> String {
     let amount = show_amount(resource, amount);
@@ -91,6 +90,22 @@ pub fn refusal(refusal: &Refusal) -> Error {
             format!("the nodes' {resource} is too large to add up"),
             "declare less",
         ),
+    }
+}
+
+pub fn rules_fault(fault: &RulesFault) -> Error {
+    match fault {
+        RulesFault::MinAboveMax { group, resource, min, max } => {
+            let (min, max) = (show_resource(resource, *min), show_resource(resource, *max));
+            let message = format!("`{group}` has a min of {min}, which is above its max of {max}");
+            Error::invalid(message, "raise the max, or lower the min of the group or of those below it")
+        }
+        RulesFault::MinBelowChildren { group, resource, min, children } => {
+            let (min, children) = (show_resource(resource, *min), show_resource(resource, *children));
+            let message =
+                format!("`{group}` has a min of {min}, but the groups below it are guaranteed {children}");
+            Error::invalid(message, "raise it, or leave it out and it will be their sum")
+        }
     }
 }
 

@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::mem::take;
 
-use crate::fill::Vessel;
+use crate::fill::{Basin, Vessel};
 use crate::tree::{Kind, ROOT, ShareId, Tree};
 use crate::vector::{Catalog, Resource, Vector};
-use crate::{Amounts, GroupStatus, Rules};
+use crate::{Amounts, GroupStatus, MAX_AMOUNT, Rules, Scheduler, UserQuota};
 
 /// The quotas for a capacity and each group's own demand, with no cluster behind them.
 pub fn quotas(rules: &Rules, capacity: &Amounts, demands: &BTreeMap<String, Amounts>) -> Vec<GroupStatus> {
@@ -21,6 +21,46 @@ pub fn quotas(rules: &Rules, capacity: &Amounts, demands: &BTreeMap<String, Amou
     }
     tree.settle_quotas(catalog.len());
     tree.statuses(&catalog)
+}
+
+impl Scheduler {
+    /// For accounting. Scheduling has no need of them, as it serves whichever user holds least.
+    pub fn user_quotas(&mut self) -> Vec<UserQuota> {
+        self.settle();
+        let mut demands = BTreeMap::<ShareId, BTreeMap<ShareId, Vector>>::new();
+        for (_, class) in self.classes.iter() {
+            let (user, shape) = (&self.tree.shares[class.user], &self.shapes[class.shape]);
+            let demand = demands
+                .entry(user.parent)
+                .or_default()
+                .entry(class.user)
+                .or_insert_with(|| user.held.less(&user.claimed));
+            for (resource, each) in shape.resources.iter() {
+                let waiting = each.saturating_mul(class.counted.min(shape.slots));
+                *demand.at(resource) = demand.get(resource).saturating_add(waiting).min(MAX_AMOUNT);
+            }
+        }
+        let (mut all, mut basin) = (Vec::new(), Basin::default());
+        for (own, mut users) in demands {
+            for resource in (0..self.catalog.len()).map(|resource| resource as Resource) {
+                basin.vessels =
+                    users.values().map(|demand| Vessel::new(1, 0, demand.get(resource))).collect();
+                basin.fill(self.tree.shares[own].quota.get(resource));
+                users
+                    .values_mut()
+                    .zip(&basin.vessels)
+                    .for_each(|(amounts, vessel)| *amounts.at(resource) = vessel.quota);
+            }
+            all.extend(users.into_iter().filter(|(_, quota)| !quota.is_zero()).map(|(user, quota)| {
+                UserQuota {
+                    group: self.tree.group_name(own),
+                    user: self.tree.shares[user].name.clone(),
+                    quota: self.catalog.amounts(&quota),
+                }
+            }));
+        }
+        all
+    }
 }
 
 impl Tree {

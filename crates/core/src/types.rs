@@ -217,6 +217,14 @@ pub enum Wait {
     Next,
 }
 
+/// A user's equal part of the quota of the group that they submit to (R3).
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct UserQuota {
+    pub group: String,
+    pub user: String,
+    pub quota: Amounts,
+}
+
 /// A group's figures, with those of the groups below it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct GroupStatus {

@@ -17,6 +17,7 @@ use crate::batch::Batch;
 use crate::broker::Broker;
 use crate::intake::NewJob;
 use crate::links::Links;
+use crate::meter::Meter;
 use crate::outside::Outside;
 use crate::replies::Replies;
 use crate::store::{Counters, Facts, Record, Store};
@@ -29,6 +30,7 @@ pub struct Cluster {
     pub outside: Outside,
     pub replies: Replies,
     pub tokens: Tokens,
+    pub meter: Meter,
     config: Arc<Config>,
     /// The groups that were made by submitting to them, and not by the configuration.
     made_groups: BTreeSet<String>,
@@ -75,6 +77,7 @@ impl Cluster {
             outside,
             replies: Replies::default(),
             tokens: Tokens::new(store.tokens()?),
+            meter: Meter::new(store.last_reading()?),
             config,
             made_groups,
             counters,
@@ -101,7 +104,13 @@ impl Cluster {
     }
 
     pub fn wake_at(&self) -> Option<Micros> {
-        self.broker.wake_at().into_iter().chain(self.batch.wake_at()).chain(self.outside.wake_at()).min()
+        self.broker
+            .wake_at()
+            .into_iter()
+            .chain(self.batch.wake_at())
+            .chain(self.outside.wake_at())
+            .chain(self.meter.wake_at())
+            .min()
     }
 
     /// Acts on everything that has come in, and returns what must be on disk before anyone hears of it.
@@ -111,7 +120,7 @@ impl Cluster {
             self.batch.ask_again(&user, &mut self.broker, store);
         }
         self.act(store);
-        self.broker.tick();
+        let has_ticked = self.broker.tick();
         self.act(store);
 
         let mut records = take(&mut self.records);
@@ -126,6 +135,9 @@ impl Cluster {
         self.counters.next_grant = self.broker.take_records(&mut records, job_ended);
         if std::mem::replace(&mut self.stored_counters, self.counters) != self.counters {
             records.push(Record::Counters(self.counters));
+        }
+        if has_ticked || !records.is_empty() {
+            self.meter.note_change();
         }
         records
     }
@@ -247,6 +259,7 @@ impl Cluster {
 
     /// Records what an administrator did, in the commit that does it.
     pub fn audit(&mut self, user: &str, action: String) {
+        tracing::info!(user, action, "an administrator acted");
         self.records.push(Record::Audit { at: weir_api::units::now(), user: user.into(), action });
     }
 

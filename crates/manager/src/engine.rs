@@ -3,7 +3,7 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, mpsc};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot, watch};
 use weir_api::Error;
@@ -12,6 +12,7 @@ use weir_config::Config;
 use crate::clock::now;
 use crate::cluster::Cluster;
 use crate::links::Links;
+use crate::metrics::Counts;
 use crate::store::Store;
 use crate::{Phase, stopping};
 
@@ -22,7 +23,7 @@ const MAX_WAITING_CALLS: usize = 4096;
 const MAX_WAITING_REPORTS: usize = 8192;
 
 /// Runs once the batch is on disk, or has failed to get there.
-type Reply = Box<dyn FnOnce(Result<(), Error>) + Send>;
+type Reply = Box<dyn FnOnce(&mut Cluster, Result<(), Error>) + Send>;
 type Call = Box<dyn FnOnce(&mut Cluster, &Store) -> Reply + Send>;
 
 pub struct Engine {
@@ -37,12 +38,13 @@ impl Engine {
         config: Arc<Config>,
         links: Arc<Links>,
         phase: watch::Sender<Phase>,
+        counts: Counts,
     ) -> Result<Self, Error> {
         let cluster = Cluster::restore(&store, config, links)?;
         let (calls, inbox) = mpsc::channel();
         // Also in a debug build: a restart recovers from the store, and half a manager does not.
         let run = move || {
-            let result = catch_unwind(AssertUnwindSafe(|| run(cluster, store, &inbox)));
+            let result = catch_unwind(AssertUnwindSafe(|| run(cluster, store, &inbox, &counts)));
             phase.send_replace(Phase::Stopped(result.unwrap_or_else(|_| std::process::abort())));
         };
         let thread = std::thread::Builder::new().name("engine".into()).spawn(run);
@@ -63,11 +65,22 @@ impl Engine {
             1,
             Box::new(|cluster, store| {
                 let result = function(cluster, store);
-                Box::new(|committed| drop(reply.send(committed.and(result))))
+                Box::new(|_, committed| drop(reply.send(committed.and(result))))
             }),
         )
         .await;
         answer.await.unwrap_or_else(|_| Err(stopping()))
+    }
+
+    /// Calls the function between turns, when the engine and the store agree. It must change nothing.
+    pub async fn after_commit<T: Send + 'static>(
+        &self,
+        function: impl FnOnce(&mut Cluster) -> T + Send + 'static,
+    ) -> Result<T, Error> {
+        let (reply, answer) = oneshot::channel();
+        self.send(&self.room, 1, Box::new(|_, _| Box::new(|cluster, _| drop(reply.send(function(cluster))))))
+            .await;
+        answer.await.map_err(|_| stopping())
     }
 
     /// Queues the function and does not wait for it.
@@ -91,14 +104,15 @@ impl Engine {
 fn unanswered(function: impl FnOnce(&mut Cluster) + Send + 'static) -> Call {
     Box::new(|cluster, _| {
         function(cluster);
-        Box::new(drop)
+        Box::new(|_, _| ())
     })
 }
 
 fn run(
     mut cluster: Cluster,
-    mut store: Store,
+    store: Store,
     inbox: &mpsc::Receiver<(Call, OwnedSemaphorePermit)>,
+    counts: &Counts,
 ) -> Result<(), Error> {
     let mut replies = Vec::new();
     loop {
@@ -108,6 +122,7 @@ fn run(
             Err(mpsc::RecvTimeoutError::Disconnected) => return Ok(()),
             first => first.ok(),
         };
+        let began = Instant::now();
         cluster.broker.now = now();
         cluster.batch.try_gates(&mut cluster.broker, &store);
         // Taken all at once, so that none comes in for the room that another has just left.
@@ -115,15 +130,18 @@ fn run(
         replies.extend(batch.into_iter().map(|(call, _permit)| call(&mut cluster, &store)));
 
         let records = cluster.decide(&store);
+        let decided = Instant::now();
         let committed = store.commit(&records);
+        counts.note_turn(&records, decided - began, decided.elapsed(), committed.is_ok());
         match &committed {
             Ok(()) => cluster.announce(),
             Err(error) => {
                 // Nobody has heard of the batch, so going back to what is on disk undoes it.
-                tracing::error!("{error}");
+                tracing::error!(%error, "a commit failed");
                 cluster = cluster.roll_back(&store)?;
             }
         }
-        replies.drain(..).for_each(|reply| reply(committed.clone()));
+        replies.drain(..).for_each(|reply| reply(&mut cluster, committed.clone()));
+        cluster.meter.look(&mut cluster.broker);
     }
 }

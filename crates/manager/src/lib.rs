@@ -11,6 +11,8 @@ mod intake;
 mod jobs;
 mod links;
 mod live;
+mod meter;
+mod metrics;
 mod network;
 mod outcome;
 mod outside;
@@ -32,9 +34,10 @@ use weir_config::Config;
 
 use crate::engine::Engine;
 use crate::groups::Account;
-use crate::http::Allowances;
 pub use crate::http::openapi;
+use crate::http::{Allowances, Logins};
 use crate::links::Links;
+use crate::metrics::Counts;
 use crate::network::Network;
 pub use crate::network::Reach;
 pub use crate::store::restore;
@@ -42,6 +45,7 @@ use crate::store::{Readers, Store};
 
 /// The file in a cluster's home that is its configuration, unless another is named.
 const DEFAULT_CONFIG: &str = "weir.toml";
+const POSTING_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PRUNING_PAUSE: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Debug, PartialEq)]
@@ -71,6 +75,8 @@ pub struct Manager {
     links: Arc<Links>,
     phase: watch::Sender<Phase>,
     allowances: Allowances,
+    counts: Counts,
+    logins: Logins,
 }
 
 impl Manager {
@@ -82,9 +88,11 @@ impl Manager {
         let network =
             settings.reach.map(|reach| Network::new(reach, &store, home).map(Arc::new)).transpose()?;
         let phase = watch::Sender::new(if settings.has_own_node { Phase::Starting } else { Phase::Ready });
-        let links = Arc::new(Links::default());
+        let (links, counts) = (Arc::new(Links::default()), Counts::default());
         let manager = Arc::new(Self {
-            engine: Engine::start(store, config.clone(), links.clone(), phase.clone())?,
+            engine: Engine::start(store, config.clone(), links.clone(), phase.clone(), counts.clone())?,
+            counts,
+            logins: Logins::default(),
             home: home.into(),
             named_config: settings.config,
             config: config.into(),
@@ -96,6 +104,7 @@ impl Manager {
             phase,
         });
         tokio::spawn(manager.clone().keep_pruning());
+        tokio::spawn(manager.clone().keep_books());
         Ok(manager)
     }
 
@@ -107,6 +116,27 @@ impl Manager {
     /// Answers on the address of its settings, by TLS.
     pub fn serve_network(self: &Arc<Self>, listener: TcpListener) {
         tokio::spawn(http::serve_network(self.clone(), listener));
+    }
+
+    async fn keep_books(self: Arc<Self>) {
+        loop {
+            if !self.write_up_books(false).await {
+                tokio::time::sleep(POSTING_PAUSE).await;
+            }
+        }
+    }
+
+    /// Says whether there is more to post. It commits apart, so that on a full disk it fails alone.
+    async fn write_up_books(&self, is_last: bool) -> bool {
+        let write = move |cluster: &mut cluster::Cluster, store: &Store| {
+            store.commit(&cluster.meter.take_records(cluster.broker.now, is_last)).and_then(|()| store.post())
+        };
+        self.engine.call(write).await == Ok(true)
+    }
+
+    /// Stores what would otherwise be lost by stopping now.
+    pub async fn finish(&self) {
+        self.write_up_books(true).await;
     }
 
     async fn keep_pruning(self: Arc<Self>) {

@@ -105,6 +105,11 @@ impl Network {
         self.reach.hosts.iter().map(address).collect()
     }
 
+    /// Of the certificate that browsers are shown, unless that is an administrator's.
+    pub fn fingerprint(&self) -> Option<String> {
+        self.own().is_none().then(|| digest(&self.built_in.cert[0]))
+    }
+
     /// It pins the last of the chain, so that a certificate can be renewed by the same authority.
     pub fn token(&self, secret: String) -> String {
         let (name, certified) =

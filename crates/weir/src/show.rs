@@ -2,12 +2,12 @@
 
 use std::borrow::Cow;
 use std::io::{self, BufWriter, Write};
-use std::time::Duration;
 
 use serde::Serialize;
 use unicode_width::UnicodeWidthStr;
-use weir_api::text::{OsText, printable};
-use weir_api::units;
+pub use weir_api::describe::elapsed;
+use weir_api::text::printable;
+pub use weir_api::units::{show_instant as instant, show_seconds as span};
 pub use weir_console::note;
 
 #[derive(clap::Args)]
@@ -55,24 +55,4 @@ pub fn table<const N: usize>(
         writeln!(out, "{}", text.trim_end_matches(' '))?;
     }
     out.flush()
-}
-
-pub fn span(seconds: f64) -> String {
-    units::show_duration(Duration::from_secs_f64(seconds.max(0.0)))
-}
-
-/// How long something has taken, or took.
-pub fn elapsed(from: f64, until: Option<f64>) -> String {
-    span(until.unwrap_or_else(|| units::seconds(units::now())) - from)
-}
-
-pub fn instant(seconds: f64) -> String {
-    let timestamp = jiff::Timestamp::from_second(seconds as i64).unwrap_or_default();
-    timestamp.to_zoned_datetime(jiff::tz::TimeZone::system()).strftime("%Y-%m-%d %H:%M:%S").to_string()
-}
-
-/// As it would be typed.
-pub fn command(arguments: &[OsText]) -> String {
-    let quote = |argument: &OsText| shlex::try_quote(&argument.lossy()).unwrap_or_default().into_owned();
-    arguments.iter().map(quote).collect::<Vec<_>>().join(" ")
 }

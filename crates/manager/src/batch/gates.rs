@@ -104,7 +104,7 @@ impl Batch {
             let Some(mut closed) = self.jobs.get_mut(&id).and_then(|job| job.gate.take()) else { continue };
             let open_below = closed.open_below;
             let is_open = self.try_gate(id, &mut closed, broker, store).unwrap_or_else(|error| {
-                tracing::error!("job {id}: {error}");
+                tracing::error!(job = id, %error, "a job's conditions cannot be checked");
                 self.gates.alarms.insert((broker.now + LONGEST_SLEEP, id));
                 false
             });

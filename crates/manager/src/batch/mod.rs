@@ -212,7 +212,11 @@ impl Batch {
             Event::Exited { task, node, exit } => {
                 *appetite = Appetite::IfRenewed;
                 let evicted = broker.grant(grant).row.evicted;
-                self.records.push(Record::Attempt(id, job.finish(task, node, exit, evicted)));
+                self.records.push(Record::Attempt(
+                    id,
+                    job.finish(task, node, exit, evicted),
+                    broker.grant(grant).size,
+                ));
             }
             Event::Unstarted(tasks) => tasks.into_iter().for_each(|task| job.requeue(task)),
             Event::Reconnected => match job.progress.stop {

@@ -4,7 +4,7 @@ use rangemap::RangeSet;
 use tokio::sync::watch;
 use weir_api::{JobId, Placed, Reason, Whereabouts};
 
-use super::{Batch, part};
+use super::{Batch, Job, part};
 use crate::broker::Broker;
 use crate::live::{Live, Outline};
 use crate::outcome;
@@ -92,11 +92,19 @@ impl Batch {
     }
 
     pub fn outline(&self, id: JobId) -> Option<Outline<'_>> {
-        self.jobs.get(&id).map(|job| Outline {
-            user: &job.user,
-            unfinished_tasks: job.unfinished().into(),
-            running_tasks: job.grants.len() as u64,
-            is_active: job.attached || !job.grants.is_empty(),
-        })
+        self.jobs.get(&id).map(outline)
+    }
+
+    pub fn outlines(&self) -> impl Iterator<Item = Outline<'_>> {
+        self.jobs.values().map(outline)
+    }
+}
+
+fn outline(job: &Job) -> Outline<'_> {
+    Outline {
+        user: &job.user,
+        unfinished_tasks: job.unfinished().into(),
+        running_tasks: job.grants.len() as u64,
+        is_active: job.attached || !job.grants.is_empty(),
     }
 }

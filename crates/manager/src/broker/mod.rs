@@ -11,17 +11,18 @@ use std::sync::Arc;
 use nix::sys::signal::Signal;
 use rustc_hash::{FxHashMap, FxHashSet};
 use weir_api::agent::{Exit, GrantId, Order, Program, TaskSpec, Terms, ToAgent};
-use weir_api::units::Micros;
+use weir_api::units::{CPU, GPU, MEM, Micros};
 use weir_api::{Action, Error, JobId, Reason, Resources};
 use weir_config::words;
 use weir_core::{
-    Ask, Effect, Effects, Explanation, GroupStatus, Input, NodeId, PastUse, Rules, SECOND, Scheduler, Wait,
+    Ask, Effect, Effects, Explanation, GroupStatus, Input, NodeId, PastUse, Rules, SECOND, Scheduler,
+    UserQuota, Wait,
 };
 
 pub use self::nodes::Joined;
 use self::nodes::Node;
 use crate::links::Links;
-use crate::store::{GrantRow, Guest, Notes, Part, Record, TaskId};
+use crate::store::{GrantRow, Guest, Notes, Part, Record, Size, Span, TaskId};
 use crate::tokens::Signer;
 
 /// What a job manager hears.
@@ -61,6 +62,8 @@ pub struct Grant {
     pub recalled: bool,
     /// Its supervisor has been sent the program.
     has_program: bool,
+    /// What its tasks are charged for.
+    pub size: Size,
     /// The grants that lie inside it. It cannot be given back before they are.
     pub guests: Vec<GrantId>,
 }
@@ -174,11 +177,14 @@ impl Broker {
         if self.must_tick { Some(0) } else { self.effects.wake_at }.filter(|_| !self.closing)
     }
 
-    pub fn tick(&mut self) {
-        if self.next_tick().is_some_and(|at| at <= self.now) {
+    /// Says whether one was due.
+    pub fn tick(&mut self) -> bool {
+        let is_due = self.next_tick().is_some_and(|at| at <= self.now);
+        if is_due {
             self.step(Input::Tick);
             self.must_tick = false;
         }
+        is_due
     }
 
     /// Opens a request, for no grants yet.
@@ -370,7 +376,9 @@ impl Broker {
         row.guest.iter().for_each(|guest| self.held_mut(guest.host).guests.push(id));
         // The scheduler does not know a guest, and so must never be asked to renew one.
         let recalled = recalled || row.guest.is_some();
-        self.grants.insert(id, Grant { row, recalled, has_program: false, guests: Vec::new() });
+        let resources = if row.guest.is_none() { self.resources_of(&row) } else { Resources::default() };
+        let size = [CPU, MEM, GPU].map(|name| resources.get(name));
+        self.grants.insert(id, Grant { row, recalled, size, has_program: false, guests: Vec::new() });
     }
 
     /// Asks for a grant back, if that has not been done.
@@ -441,6 +449,29 @@ impl Broker {
 
     pub fn groups(&mut self) -> Vec<GroupStatus> {
         self.core.groups()
+    }
+
+    pub fn user_quotas(&mut self) -> Vec<UserQuota> {
+        self.core.user_quotas()
+    }
+
+    /// The tasks that run, as if they ended now.
+    pub fn running(&self) -> Vec<Span> {
+        let ended = crate::clock::on_the_wall(crate::clock::now());
+        let ahead = ended as i64 - crate::clock::now() as i64;
+        let span = |Grant { row, size, .. }: &Grant| {
+            let (attempt, started) = (row.tasks.front()?.1.attempt, row.since.saturating_add_signed(ahead));
+            Some(Span {
+                job: row.part.job,
+                attempt,
+                started,
+                ended,
+                size: *size,
+                cpu_seconds: 0.0,
+                peak_memory: 0,
+            })
+        };
+        self.grants.values().filter_map(span).collect()
     }
 
     pub fn capacity(&self) -> Resources {

@@ -72,7 +72,7 @@ impl Broker {
         change(&mut row);
         match self.set_node(row.clone(), link) {
             Ok(_) => self.records.push(Record::Node(id, row)),
-            Err(refusal) => tracing::error!("node {}: {refusal}", row.name),
+            Err(refusal) => tracing::error!(node = row.name, error = %refusal, "a node's change was refused"),
         }
     }
 
@@ -307,33 +307,52 @@ impl Broker {
         &self.nodes[id as usize].row
     }
 
+    pub fn count_nodes(&self) -> Vec<(NodeState, u64)> {
+        let count = |state| self.node_ids().filter(|&id| self.node_state(id) == state).count() as u64;
+        [NodeState::Up, NodeState::Draining, NodeState::Drained, NodeState::SetAside, NodeState::Down]
+            .map(|state| (state, count(state)))
+            .into()
+    }
+
+    /// Those that have not been removed.
+    pub fn node_ids(&self) -> impl Iterator<Item = NodeId> {
+        (0..).zip(&self.nodes).filter(|(_, node)| !node.row.removed).map(|(id, _)| id)
+    }
+
+    pub fn node_state(&self, id: NodeId) -> NodeState {
+        self.nodes[id as usize].state()
+    }
+
+    pub fn grants_on(&self, id: NodeId) -> impl Iterator<Item = (GrantId, JobId)> {
+        self.nodes[id as usize].grants.iter().map(|&id| (id, self.grants[&id].row.part.job))
+    }
+
+    pub fn node_view(&self, id: NodeId) -> weir_api::Node {
+        let node = &self.nodes[id as usize];
+        let NodeRow { name, condition, labels, only_user, enforced, version, drained, .. } = node.row.clone();
+        let nothing = condition.resources.0.keys().map(|name| (name.clone(), 0));
+        let withheld = (condition.withheld_gpus > 0)
+            .then(|| format!("{} in use outside Weir", count(condition.withheld_gpus, "GPU")));
+        weir_api::Node {
+            state: node.state(),
+            held: Resources(nothing.chain(self.core.used(id)).collect()),
+            grants: node.grants.len() as u64,
+            reason: drained.or(condition.fault).or(withheld),
+            resources: condition.resources,
+            name,
+            labels,
+            enforced,
+            only_user,
+            version,
+        }
+    }
+
     /// With `one_of_each`, only the first of those that are alike.
     pub fn nodes(&self, one_of_each: bool) -> Vec<weir_api::Node> {
-        let view = |(id, node): (NodeId, &Node)| {
-            let NodeRow { name, condition, labels, only_user, enforced, version, drained, .. } =
-                node.row.clone();
-            let nothing = condition.resources.0.keys().map(|name| (name.clone(), 0));
-            let withheld = (condition.withheld_gpus > 0)
-                .then(|| format!("{} in use outside Weir", count(condition.withheld_gpus, "GPU")));
-            weir_api::Node {
-                state: node.state(),
-                held: Resources(nothing.chain(self.core.used(id)).collect()),
-                grants: node.grants.len() as u64,
-                reason: drained.or(condition.fault).or(withheld),
-                resources: condition.resources,
-                name,
-                labels,
-                enforced,
-                only_user,
-                version,
-            }
-        };
         let mut seen = FxHashSet::default();
-        (0..)
-            .zip(&self.nodes)
-            .filter(|(_, node)| !node.row.removed)
-            .filter(|&(id, _)| !one_of_each || seen.insert(self.core.kind_of(id)))
-            .map(view)
+        self.node_ids()
+            .filter(|&id| !one_of_each || seen.insert(self.core.kind_of(id)))
+            .map(|id| self.node_view(id))
             .collect()
     }
 }

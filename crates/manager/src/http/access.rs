@@ -39,9 +39,10 @@ enum Audience {
 }
 
 fn audience(route: &str) -> Audience {
-    match route.strip_prefix("/v1/").unwrap_or(route) {
-        // A path that does not exist, so that the caller is told so.
+    match route.strip_prefix("/v1/").or(route.strip_prefix("/ui/")).unwrap_or(route) {
+        // A path that does not exist, so that the caller is told so, or the dashboard's first page.
         "" => Audience::Anyone,
+        "usage" | "usage.csv" | "dashboard/links" | "logout" | "/metrics" => Audience::Users,
         "openapi.json" | "cluster" | "groups" | "nodes" | "jobs/open" | "jobs/change" | "jobs/wait" => {
             Audience::Anyone
         }
@@ -53,8 +54,18 @@ fn audience(route: &str) -> Audience {
     }
 }
 
+/// How a user was known, so that a browser's session can last no longer than that.
+#[derive(Clone)]
+pub struct Proof {
+    pub name: String,
+    unix_groups: Option<Vec<String>>,
+    /// With the digest of its secret.
+    token: Option<(TokenKind, String)>,
+}
+
 pub struct Caller {
     pub account: Account,
+    pub proof: Proof,
     /// Set if it has only a task's token.
     pub task: Option<(JobId, GrantId)>,
     pub address: Option<IpAddr>,
@@ -152,14 +163,31 @@ pub async fn admit(
     } else {
         manager.ready().await;
         let caller = Arc::new(identify(&manager, &peer, &parts).await?);
-        recognise(&manager, &peer, Some(&caller.account.name))?;
-        authorize(&manager, &caller, audience(&route), &mut parts).await?;
-        parts.extensions.insert(caller.clone());
+        let_in(&manager, &peer, &caller, &mut parts).await?;
         Some(caller)
     };
     // Checked even where a repeat does no harm, so that a bad one does not work only by luck.
     super::extract::key_in(&parts)?;
     Ok(next.run(Request::from_parts(parts, body)).await)
+}
+
+/// Checks that a user who is known may make this request.
+pub async fn let_in(
+    manager: &Manager,
+    peer: &Peer,
+    caller: &Arc<Caller>,
+    parts: &mut Parts,
+) -> Result<(), Error> {
+    recognise(manager, peer, Some(&caller.account.name))?;
+    authorize(
+        manager,
+        caller,
+        audience(parts.extensions.get::<MatchedPath>().map_or("", MatchedPath::as_str)),
+        parts,
+    )
+    .await?;
+    parts.extensions.insert(caller.clone());
+    Ok(())
 }
 
 /// From its first valid request on, a connection counts against its user and not its address.
@@ -233,17 +261,23 @@ async fn identify_machine(
 }
 
 async fn identify(manager: &Arc<Manager>, peer: &Peer, parts: &Parts) -> Result<Caller, Error> {
-    let caller = |account, task| Caller { account, task, address: peer.address(), shares: Mutex::default() };
+    let mut token = None;
     let (name, unix_groups) = match (bearer(parts), parts.headers.get(NODE_HEADER), peer) {
         (Some(token), ..) if token.starts_with(tokens::PREFIX) => {
             let (task, name) = identify_task(manager, token).await?;
-            let mut account = Account::new(name, Some(Vec::new()), &manager.founder.1, &manager.config());
-            account.is_admin = false;
-            return Ok(caller(account, Some(task)));
+            let mut caller =
+                Proof { name, unix_groups: Some(Vec::new()), token: None }.caller(manager, peer).await?;
+            (caller.account.is_admin, caller.task) = (false, Some(task));
+            return Ok(caller);
         }
-        (Some(secret), ..) => (check_token(manager, secret.as_bytes(), TokenKind::User).await?.1.user, None),
+        (Some(secret), ..) => {
+            let (digest, own) = check_token(manager, secret.as_bytes(), TokenKind::User).await?;
+            token = Some((TokenKind::User, digest));
+            (own.user, None)
+        }
         (None, Some(secret), _) => {
-            let (_, node) = check_token(manager, secret.as_bytes(), TokenKind::Node).await?;
+            let (digest, node) = check_token(manager, secret.as_bytes(), TokenKind::Node).await?;
+            token = Some((TokenKind::Node, digest));
             let user = parts.headers.get(USER_HEADER).and_then(|user| Vouched::from_header(user.as_bytes()));
             let user = user.ok_or_else(no_credentials)?;
             match node.user {
@@ -265,11 +299,27 @@ async fn identify(manager: &Arc<Manager>, peer: &Peer, parts: &Parts) -> Result<
         (None, None, &Peer::Machine(uid)) => (Some(blocking(move || Ok(users::name_of(uid))).await?), None),
         (None, None, Peer::Network(..)) => (None, None),
     };
-    let (name, config, founder) =
-        (name.ok_or_else(no_credentials)?, manager.config(), manager.founder.1.clone());
-    let may_block = config.has_admins() && unix_groups.is_none() && name != founder;
-    let account = move || Ok(Account::new(name, unix_groups, &founder, &config));
-    Ok(caller(if may_block { blocking(account).await } else { account() }?, None))
+    Proof { name: name.ok_or_else(no_credentials)?, unix_groups, token }.caller(manager, peer).await
+}
+
+impl Proof {
+    async fn caller(self, manager: &Manager, peer: &Peer) -> Result<Caller, Error> {
+        let (config, founder, address) = (manager.config(), manager.founder.1.clone(), peer.address());
+        let may_block = config.has_admins() && self.unix_groups.is_none() && self.name != founder;
+        let caller = move || {
+            let account = Account::new(self.name.clone(), self.unix_groups.clone(), &founder, &config);
+            Ok(Caller { account, proof: self, task: None, address, shares: Mutex::default() })
+        };
+        if may_block { blocking(caller).await } else { caller() }
+    }
+
+    /// The same user at a later time, if their token is still good.
+    pub async fn renew(self, manager: &Manager, peer: &Peer) -> Result<Caller, Error> {
+        if let Some((kind, digest)) = self.token.clone() {
+            manager.engine.call(move |cluster, _| cluster.tokens.check(&digest, kind)).await?;
+        }
+        self.caller(manager, peer).await
+    }
 }
 
 async fn identify_task(manager: &Manager, token: String) -> Result<((JobId, GrantId), String), Error> {

@@ -53,7 +53,7 @@ async fn receive(
             tokio::time::timeout(LONGEST_SILENCE, stream.next()).await.ok()??.ok()?
         {
             return decode(&bytes)
-                .inspect_err(|cause| tracing::warn!("an agent sent nonsense: {cause}"))
+                .inspect_err(|cause| tracing::warn!(error = %cause, "an agent sent nonsense"))
                 .ok();
         }
     }
@@ -96,7 +96,7 @@ async fn serve(manager: Arc<Manager>, machine: Machine, mut socket: WebSocket) {
             return drop(socket.send(Message::binary(encode(&[ToAgent::Welcome(Err(refusal))]))).await);
         }
     };
-    tracing::info!("node {name} is up");
+    tracing::info!(node = name, "a node is up");
 
     let (mut sink, mut stream) = socket.split();
     let last_heard = AtomicU64::new(clock::now());
@@ -133,7 +133,7 @@ async fn serve(manager: Arc<Manager>, machine: Machine, mut socket: WebSocket) {
         _ = write => {}
         () = read => {}
     }
-    tracing::warn!("node {name} is down");
+    tracing::warn!(node = name, "a node is down");
     let last_heard = last_heard.into_inner();
     manager.engine.tell(move |cluster| cluster.broker.leave(node, link, last_heard)).await;
 }

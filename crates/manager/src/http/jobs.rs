@@ -1,5 +1,7 @@
 //! Submitting, listing and changing jobs.
 
+use std::sync::Arc;
+
 use axum::body::Body;
 use axum::extract::{Path, Query, State};
 use axum::http::header::CONTENT_TYPE;
@@ -90,17 +92,25 @@ pub async fn list_briefly(
     Checked(Query(filter)): Checked<Query<JobFilter>>,
 ) -> Result<impl IntoResponse, Failure> {
     let locate = filter.whereabouts == Some(true);
-    let Page { mut jobs, next } =
-        manager.readers.jobs::<BriefFacts, _>(filter, move |row| Brief::from(view(row, &caller))).await?;
-    Ok(page(next, async move {
-        explain(
-            &manager,
-            jobs.iter_mut().map(|job| (job.id, job.state, &mut job.reason, &mut job.whereabouts)).collect(),
-            locate,
-        )
-        .await?;
-        Ok(jobs)
-    }))
+    let Page { jobs, next } = stored_briefs(&manager, caller, filter).await?;
+    Ok(page(next, async move { briefs_with_reasons(&manager, jobs, locate).await }))
+}
+
+pub async fn stored_briefs(
+    manager: &Manager,
+    caller: Arc<Caller>,
+    filter: JobFilter,
+) -> Result<Page<Brief>, Error> {
+    manager.readers.jobs::<BriefFacts, _>(filter, move |row| Brief::from(view(row, &caller))).await
+}
+
+pub async fn briefs_with_reasons(
+    manager: &Manager,
+    mut jobs: Vec<Brief>,
+    locate: bool,
+) -> Result<Vec<Brief>, Error> {
+    let blanks = jobs.iter_mut().map(|job| (job.id, job.state, &mut job.reason, &mut job.whereabouts));
+    explain(manager, blanks.collect(), locate).await.map(|()| jobs)
 }
 
 /// The head goes first, so that a client can ask for the next page while this one is completed.

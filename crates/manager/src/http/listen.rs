@@ -3,15 +3,16 @@
 use std::net::IpAddr;
 use std::sync::{Arc, Mutex};
 
-use axum::Router;
+use axum::{Extension, Router};
 use hyper::service::{Service, service_fn};
 use hyper_util::service::TowerToHyperService;
 use nix::unistd::Uid;
-use tokio::net::{TcpListener, UnixListener};
+use tokio::net::{TcpListener, TcpStream, UnixListener};
 use weir_api::Stream;
 use weir_api::limits::*;
 use weir_api::serving::{PAUSE_AFTER_FAILED_ACCEPT, Share, Tally, accept_users, serve_connection};
 
+use super::dashboard;
 use crate::Manager;
 
 /// What each user has in use.
@@ -57,6 +58,7 @@ async fn serve(stream: impl Stream + 'static, router: Router, peer: Peer) {
     let (router, peer) = (TowerToHyperService::new(router), Arc::new(peer));
     let service = service_fn(move |mut request: hyper::Request<_>| {
         request.extensions_mut().insert(peer.clone());
+        dashboard::drop_scope(request.uri_mut());
         router.call(request)
     });
     serve_connection(stream, service).await;
@@ -69,8 +71,26 @@ pub async fn serve_machine(manager: Arc<Manager>, listener: UnixListener) {
 
 pub async fn serve_network(manager: Arc<Manager>, listener: TcpListener) {
     let acceptor = manager.network.clone().expect("the manager was started with an address").acceptor();
-    let (router, strangers) =
-        (super::router(manager), Tally::new(MAX_STRANGERS_FROM_AN_ADDRESS, MAX_STRANGERS));
+    let router = super::router(manager.clone()).merge(dashboard::routes(manager.clone()).with_state(manager));
+    accept_strangers(listener, router, move |stream| acceptor.accept(stream)).await;
+}
+
+/// The dashboard alone, with no TLS, for a browser on this machine.
+pub async fn serve_loopback(manager: Arc<Manager>, listener: TcpListener) {
+    let router =
+        dashboard::routes(manager.clone()).merge(super::monitoring::open_routes()).with_state(manager);
+    accept_strangers(listener, router.layer(Extension(dashboard::Unencrypted)), |stream| {
+        std::future::ready(Ok(stream))
+    })
+    .await;
+}
+
+async fn accept_strangers<S: Stream + 'static, F: Future<Output = std::io::Result<S>> + Send + 'static>(
+    listener: TcpListener,
+    router: Router,
+    shake_hands: impl Fn(TcpStream) -> F,
+) {
+    let strangers = Tally::new(MAX_STRANGERS_FROM_AN_ADDRESS, MAX_STRANGERS);
     loop {
         let Ok((stream, from)) = listener.accept().await else {
             tokio::time::sleep(PAUSE_AFTER_FAILED_ACCEPT).await;
@@ -80,8 +100,7 @@ pub async fn serve_network(manager: Arc<Manager>, listener: TcpListener) {
         let Some(share) = strangers.take(address, 1).filter(|_| stream.set_nodelay(true).is_ok()) else {
             continue;
         };
-        let (handshake, router) =
-            (tokio::time::timeout(SLOWEST_HEAD, acceptor.accept(stream)), router.clone());
+        let (handshake, router) = (tokio::time::timeout(SLOWEST_HEAD, shake_hands(stream)), router.clone());
         tokio::spawn(async move {
             if let Ok(Ok(stream)) = handshake.await {
                 serve(stream, router, Peer::Network(address, Standing::Stranger(share).into())).await;

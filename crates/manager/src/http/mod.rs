@@ -6,13 +6,16 @@ mod agent;
 mod attempts;
 mod change;
 mod cluster;
+mod dashboard;
 mod document;
 mod events;
 mod extract;
 mod jobs;
 mod listen;
+mod monitoring;
 mod output;
 mod outside;
+mod usage;
 mod wait;
 mod why;
 
@@ -22,12 +25,13 @@ use axum::extract::State;
 use axum::http::{Method, StatusCode, Uri, header};
 use axum::response::{AppendHeaders, IntoResponse, Response};
 use axum::routing::get;
-use axum::{Json, middleware};
+use axum::{Extension, Json, middleware};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 use weir_api::text::shorten;
 use weir_api::{Code, Error};
 
+pub use self::dashboard::Logins;
 pub use self::document::openapi;
 pub use self::listen::{Allowances, serve_machine, serve_network};
 use crate::Manager;
@@ -45,6 +49,8 @@ fn routes() -> OpenApiRouter<Arc<Manager>> {
         .routes(routes!(cluster::groups))
         .routes(routes!(cluster::nodes))
         .routes(routes!(cluster::node_grants))
+        .routes(routes!(usage::report))
+        .routes(routes!(dashboard::login::link))
         .routes(routes!(jobs::list, jobs::submit))
         .routes(routes!(admin::change_nodes))
         .routes(routes!(admin::join))
@@ -80,6 +86,7 @@ fn router(manager: Arc<Manager>) -> axum::Router {
     let hint = "see /v1/openapi.json for the calls";
     axum::Router::from(routes())
         .route(weir_api::agent::PATH, get(agent::connect))
+        .route("/metrics", get(monitoring::metrics))
         .fallback(async move |uri: Uri| {
             Failure(Error::new(
                 Code::NotFound,
@@ -91,6 +98,7 @@ fn router(manager: Arc<Manager>) -> axum::Router {
             Failure(Error::new(Code::WrongMethod, format!("this path does not take {method}"), hint))
         })
         .layer(middleware::from_fn_with_state(manager.clone(), access::admit))
+        .merge(monitoring::open_routes())
         .with_state(manager)
 }
 
@@ -129,6 +137,7 @@ impl IntoResponse for Failure {
         let challenge = [(header::WWW_AUTHENTICATE, "Bearer"), (header::CONNECTION, "close")];
         let challenge =
             challenge.into_iter().filter(|_| self.0.code == Code::Unauthorized).collect::<Vec<_>>();
-        (status(self.0.code), AppendHeaders(challenge), Json(self.0)).into_response()
+        (status(self.0.code), AppendHeaders(challenge), Extension(self.0.clone()), Json(self.0))
+            .into_response()
     }
 }

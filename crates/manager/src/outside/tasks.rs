@@ -183,8 +183,11 @@ impl Outside {
                 ended_at,
             }),
         );
-        self.records
-            .push(Record::Attempt(id, Attempt { task, node, started, ended, state, outcome, output, usage }));
+        self.records.push(Record::Attempt(
+            id,
+            Attempt { task, node, started, ended, state, outcome, output, usage },
+            broker.grant(grant).size,
+        ));
     }
 }
 

@@ -1,6 +1,7 @@
 //! A note beside the store of how far it has got. SQLite takes a lost file for a new one, and drops without a word
 //! whatever follows damage in its log. The note shows both up.
 
+use std::cell::Cell;
 use std::fs::File;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
@@ -11,7 +12,7 @@ const DIGITS: usize = 20;
 
 pub struct Mark {
     file: File,
-    written: JobId,
+    written: Cell<JobId>,
 }
 
 impl Mark {
@@ -19,7 +20,7 @@ impl Mark {
         let path = store.with_extension("mark");
         let file =
             File::options().read(true).write(true).create(true).truncate(false).mode(0o600).open(&path);
-        Ok(Self { file: file.map_err(|cause| Error::file("open", path, cause))?, written: 0 })
+        Ok(Self { file: file.map_err(|cause| Error::file("open", path, cause))?, written: Cell::new(0) })
     }
 
     /// The id that the next job was to have.
@@ -30,8 +31,8 @@ impl Mark {
     }
 
     /// After the commit, and not synced: it may lag, but is never ahead.
-    pub fn write(&mut self, next_job: JobId) {
-        if std::mem::replace(&mut self.written, next_job) != next_job {
+    pub fn write(&self, next_job: JobId) {
+        if self.written.replace(next_job) != next_job {
             let _ = self.file.write_all_at(format!("{next_job:0DIGITS$}\n").as_bytes(), 0);
         }
     }

@@ -1,14 +1,18 @@
 //! The store: one SQLite file. It records decisions and not inputs, so a new policy cannot change history.
 
 mod backup;
+mod ledger;
 mod load;
 mod mark;
 mod prune;
 mod query;
+mod readings;
 mod record;
 mod rows;
+mod usage;
 mod work;
 
+use std::cell::Cell;
 use std::fs::File;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
@@ -17,10 +21,13 @@ use rusqlite::{Connection, ErrorCode};
 use weir_api::{Code, Error};
 
 pub use self::backup::restore;
+pub use self::ledger::Span;
 use self::mark::Mark;
 pub use self::query::{JobRow, Page, Readers};
+pub use self::readings::{Reading, Totals, add as add_totals};
 pub use self::record::Record;
 pub use self::rows::*;
+pub use self::usage::{Books, Recent};
 pub use self::work::{Bookmark, Environment, Lines, ListId, Work};
 
 pub const FILE: &str = "weir.db";
@@ -35,6 +42,7 @@ pub struct Store {
     connection: Connection,
     path: PathBuf,
     mark: Mark,
+    is_failing: Cell<bool>,
 }
 
 /// It holds users' environments. SQLite gives its other files the same mode.
@@ -88,7 +96,7 @@ impl Store {
         } else if size <= CHECKED_AT_START_BYTES {
             check_whole(&connection, path)?;
         }
-        let mut store = Self { connection, path: path.into(), mark };
+        let store = Self { connection, path: path.into(), mark, is_failing: Cell::new(false) };
         let next_job = store.counters()?.next_job;
         if let Some(marked) = store.mark.read().filter(|&marked| marked > next_job) {
             return Err(damaged(path, format!("jobs {next_job} to {} are missing from it", marked - 1)));
@@ -98,20 +106,30 @@ impl Store {
     }
 
     /// Writes all the records or none, and syncs once.
-    pub fn commit(&mut self, records: &[Record]) -> Result<(), Error> {
+    pub fn commit(&self, records: &[Record]) -> Result<(), Error> {
         if records.is_empty() {
             return Ok(());
         }
-        let mut write = || {
-            let transaction = self.connection.transaction()?;
+        let write = || {
+            let transaction = self.connection.unchecked_transaction()?;
             records.iter().try_for_each(|record| record.write(&transaction))?;
+            ledger::note(&transaction, records)?;
             transaction.commit()
         };
-        write().map_err(|cause| explain(&self.path, cause))?;
+        let written = write();
+        self.is_failing.set(written.is_err());
+        written.map_err(|cause| explain(&self.path, cause))?;
         if let Some(Record::Counters(counters)) = records.last() {
             self.mark.write(counters.next_job);
         }
         Ok(())
+    }
+
+    /// Whether the last commit failed, and a write still does.
+    pub fn is_failing(&self) -> bool {
+        let touch = || self.connection.pragma_update(None, "user_version", FORMAT_VERSION);
+        self.is_failing.set(self.is_failing.get() && touch().is_err());
+        self.is_failing.get()
     }
 
     fn damaged(&self, how: String) -> Error {

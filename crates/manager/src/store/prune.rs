@@ -4,7 +4,7 @@ use rusqlite::{Connection, OptionalExtension};
 use weir_api::units::Micros;
 use weir_api::{Error, JobId};
 
-use super::Store;
+use super::{Store, ledger, readings};
 
 const ROWS_AT_A_TIME: usize = 2_000;
 const PARTS_AT_A_TIME: usize = 32;
@@ -12,11 +12,27 @@ const PARTS_AT_A_TIME: usize = 32;
 const LOOSE_FOR: Micros = 600 * weir_core::SECOND;
 
 impl Store {
+    /// Brings the ledger a step nearer to the commits, and says whether it has further to go.
+    pub fn post(&self) -> Result<bool, Error> {
+        self.read(|db| {
+            let transaction = db.unchecked_transaction()?;
+            ledger::post(db).and_then(|has_more| transaction.commit().map(|()| has_more))
+        })
+    }
+
     /// Drops the output and events of jobs that ended before one time, and the jobs themselves before another.
     /// Says whether there may be more to drop.
     pub fn prune(&self, output_before: Micros, history_before: Micros) -> Result<bool, Error> {
         self.read(|db| {
             let (transaction, mut left) = (db.unchecked_transaction()?, ROWS_AT_A_TIME);
+            // A job must still be there when its tasks are posted.
+            if ledger::post(db)? {
+                return transaction.commit().map(|()| true);
+            }
+            left = left.saturating_sub(
+                ledger::prune(db, history_before, left)?
+                    + 20 * readings::thin(db, crate::clock::now(), history_before)?,
+            );
             while left > 0 {
                 let dropped = match (oldest(db, true, output_before)?, oldest(db, false, history_before)?) {
                     (Some(job), _) => drop_output(db, job, left)?,
@@ -74,9 +90,13 @@ fn drop_job(db: &Connection, job: JobId, most: usize) -> rusqlite::Result<usize>
     if dropped < most {
         let lines =
             "INSERT INTO loose_lists SELECT lines, 0 FROM submissions WHERE job = ? AND lines NOT NULL";
-        for sql in
-            [environment, lines, "DELETE FROM submissions WHERE job = ?", "DELETE FROM jobs WHERE id = ?"]
-        {
+        for sql in [
+            environment,
+            lines,
+            "DELETE FROM submissions WHERE job = ?",
+            "DELETE FROM job_usage WHERE job = ?",
+            "DELETE FROM jobs WHERE id = ?",
+        ] {
             run(db, sql, [job])?;
         }
     }

@@ -1,7 +1,7 @@
 //! Users' questions about jobs, answered on connections of their own so that scheduling never waits.
 
 use std::collections::BTreeSet;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use rusqlite::types::{FromSqlError, ValueRef};
@@ -13,11 +13,14 @@ use tokio::sync::Semaphore;
 use weir_api::admin::AuditEntry;
 use weir_api::agent::KeptOutput;
 use weir_api::grants::Event;
-use weir_api::limits::{MAX_EVENTS_IN_A_PAGE, MAX_PAGE, MAX_PAGE_BYTES};
+use weir_api::limits::{MAX_EVENTS_IN_A_PAGE, MAX_NAME_BYTES, MAX_PAGE, MAX_PAGE_BYTES};
+use weir_api::text::shorten;
 use weir_api::units::{Micros, seconds};
 use weir_api::{Error, JobFilter, JobId, Selection, State, Usage};
 
-use super::{Attempt, Facts, Json, NodeRow, Progress, TaskId, explain, json};
+use super::{Attempt, Books, Facts, Json, NodeRow, Progress, Recent, TaskId, explain, json, ledger};
+use crate::cluster::Cluster;
+use crate::engine::Engine;
 
 const MAX_READERS: usize = 8;
 const EXAMPLES: usize = 10;
@@ -59,8 +62,7 @@ impl Readers {
         let (path, idle) = (self.path.clone(), self.idle.clone());
         crate::blocking(move || {
             let spare = idle.lock().expect("no holder panics").pop();
-            let flags = OpenFlags::SQLITE_OPEN_READ_ONLY | OpenFlags::SQLITE_OPEN_NO_MUTEX;
-            let connection = spare.map_or_else(|| Connection::open_with_flags(&path, flags), Ok);
+            let connection = spare.map_or_else(|| open(&path), Ok);
             let result = connection.and_then(|connection| {
                 let result = read(&connection);
                 idle.lock().expect("no holder panics").push(connection);
@@ -69,6 +71,22 @@ impl Readers {
             result.map_err(|cause| explain(&path, cause))
         })
         .await
+    }
+
+    /// Reads the store as it is at the moment when the engine says what it lacks, so that no task counts twice.
+    pub async fn books<T: Send + 'static>(
+        &self,
+        engine: &Engine,
+        recent: fn(&Cluster) -> Recent,
+        read: impl FnOnce(Books) -> rusqlite::Result<T> + Send + 'static,
+    ) -> Result<T, Error> {
+        let (_turn, fault) = (self.turns.acquire().await, |cause| explain(&self.path, cause));
+        let db = open(&self.path).map_err(fault)?;
+        let pin = move |cluster: &mut Cluster| {
+            db.execute_batch("BEGIN").and_then(|()| ledger::start(&db)).map(|_| (db, recent(cluster)))
+        };
+        let (db, recent) = engine.after_commit(pin).await?.map_err(fault)?;
+        crate::blocking(move || Ok(read(Books { db: &db, recent }))).await?.map_err(fault)
     }
 
     pub async fn job(&self, id: JobId) -> Result<JobRow, Error> {
@@ -109,7 +127,8 @@ impl Readers {
             format!(
                 "SELECT id, facts, progress FROM jobs JOIN submissions ON job = id
  WHERE id < :before AND {state} AND {within} AND (ended IS NULL OR +ended >= :since) AND (:user IS NULL OR user = :user)
- AND (:group IS NULL OR instr(group_name || '/', :group || '/') = 1)"
+ AND (:group IS NULL OR group_name = :group OR (group_name > :group || '/' AND group_name < :group || '0'))
+ AND (:search IS NULL OR name LIKE :search ESCAPE '!')"
             )
         };
         let sql = states.into_iter().map(select).collect::<Vec<_>>().join(" UNION ALL ")
@@ -117,7 +136,8 @@ impl Readers {
         self.read(move |db| {
             let before = filter.before.and_then(|id| i64::try_from(id).ok()).unwrap_or(i64::MAX);
             let limit = filter.limit.unwrap_or(MAX_PAGE).min(MAX_PAGE);
-            let values = named_params! { ":before": before, ":user": filter.user, ":group": filter.group, ":limit": limit + 1, ":since": filter.since.map_or(0, |at| (at * 1e6) as i64) };
+let search = filter.search.map(|text| format!("%{}%", shorten(&text, MAX_NAME_BYTES).replace('!', "!!").replace('%', "!%").replace('_', "!_")));
+            let values = named_params! { ":before": before, ":user": filter.user, ":group": filter.group, ":search": search, ":limit": limit + 1, ":since": filter.since.map_or(0, |at| (at * 1e6) as i64) };
             page::<F, T>(db.prepare_cached(&sql)?.query(values)?, limit, view)
 })
 .await
@@ -206,6 +226,10 @@ Ok(verdict)
         let read = |row: &Row| Ok((attempt_row(row)?, json::<NodeRow>(row, 8)?.name));
         self.read(move |db| db.prepare_cached(sql)?.query_map(values, read)?.collect()).await
     }
+}
+
+fn open(path: &Path) -> rusqlite::Result<Connection> {
+    Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_ONLY | OpenFlags::SQLITE_OPEN_NO_MUTEX)
 }
 
 /// A page is closed sooner if the jobs' commands are long.

@@ -13,7 +13,8 @@ use weir_api::units::Micros;
 use weir_core::{NodeId, PastUse, SECOND, UseOf};
 
 use super::{
-    Attempt, Counters, Facts, GrantRow, Json, Lines, ListId, NodeRow, Part, Progress, Reply, RequestRow, Work,
+    Attempt, Counters, Facts, GrantRow, Json, Lines, ListId, NodeRow, Packed, Part, Progress, Reading, Reply,
+    RequestRow, Size, Work,
 };
 
 #[derive(Debug)]
@@ -28,7 +29,8 @@ pub enum Record {
     Progress(JobId, Progress),
     Grant(GrantId, GrantRow),
     GrantReturned(GrantId),
-    Attempt(JobId, Attempt),
+    Attempt(JobId, Attempt, Size),
+    Reading(Reading),
     Request(Part, Option<RequestRow>),
     Event(JobId, u64, Event),
     Reply(String, Reply),
@@ -41,7 +43,7 @@ pub enum Record {
     },
 }
 
-fn run(database: &Connection, sql: &str, values: impl Params) -> rusqlite::Result<()> {
+pub(super) fn run(database: &Connection, sql: &str, values: impl Params) -> rusqlite::Result<()> {
     database.prepare_cached(sql)?.execute(values).map(drop)
 }
 
@@ -67,6 +69,7 @@ impl Record {
             Self::Node(id, node) => run(db, "REPLACE INTO nodes VALUES (?, ?)", (id, Json(node))),
             Self::Submitted(id, facts, work) => {
                 let Work { environment, lines } = &**work;
+                let queued = (facts.within.is_none() && !facts.is_opened()).then_some(facts.submitted_at);
                 lines
                     .iter()
                     .try_for_each(|list| run(db, "DELETE FROM loose_lists WHERE list = ?", [list]))?;
@@ -82,8 +85,15 @@ impl Record {
                 )?;
                 run(
                     db,
-                    "INSERT INTO jobs VALUES (?, ?, ?, 'waiting', '', NULL, TRUE, ?)",
-                    (id, &facts.user, &facts.group, facts.within.map(|within| within.job)),
+                    "INSERT INTO jobs VALUES (?, ?, ?, 'waiting', '', NULL, TRUE, ?, ?, ?)",
+                    (
+                        id,
+                        &facts.user,
+                        &facts.group,
+                        facts.within.map(|within| within.job),
+                        &facts.name,
+                        queued,
+                    ),
                 )
             }
             Self::Lines(list, Lines { first, text }) => {
@@ -124,7 +134,14 @@ impl Record {
                 run(db, sql, [at.saturating_sub(KEYS_KEPT_SECONDS * SECOND)])?;
                 run(db, "INSERT OR IGNORE INTO replies VALUES (?, ?, ?, ?)", (key, digest, at, json))
             }
-            Self::Attempt(job, Attempt { task, node, started, ended, state, outcome, output, usage }) => {
+            Self::Reading(Reading { at, groups, users }) => {
+                run(db, "REPLACE INTO readings VALUES (?, ?, ?)", (at, Packed(groups), Packed(users)))
+            }
+            Self::Attempt(
+                job,
+                Attempt { task, node, started, ended, state, outcome, output, usage },
+                [cpu, mem, gpu],
+            ) => {
                 let output = match output {
                     None => ValueRef::Null,
                     Some(KeptOutput::Inline(frames)) => ValueRef::Blob(frames),
@@ -142,9 +159,12 @@ impl Record {
                     output,
                     usage.cpu_seconds,
                     usage.peak_memory,
-                    usage.output_cut
+                    usage.output_cut,
+                    cpu,
+                    mem,
+                    gpu
                 ];
-                run(db, "INSERT INTO attempts VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", values)
+                run(db, "INSERT INTO attempts VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", values)
             }
         }
     }

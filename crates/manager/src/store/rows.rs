@@ -335,6 +335,24 @@ pub struct Attempt {
     pub usage: Usage,
 }
 
+/// CPU, memory and GPUs, in the units of `Resources`.
+pub type Size = [u64; 3];
+
+/// A column that holds MessagePack, with fields by position.
+pub struct Packed<T>(pub T);
+
+impl<T: Serialize> ToSql for Packed<T> {
+    fn to_sql(&self, column: Assign) -> rusqlite::Result<()> {
+        rmp_serde::to_vec(&self.0)
+            .map_err(|cause| rusqlite::Error::ToSqlConversionFailure(cause.into()))?
+            .to_sql(column)
+    }
+}
+
+pub fn packed<T: DeserializeOwned>(row: &rusqlite::Row, column: usize) -> rusqlite::Result<T> {
+    Ok(rmp_serde::from_slice(row.get_ref(column)?.as_blob()?).map_err(FromSqlError::other)?)
+}
+
 /// A column that holds JSON.
 pub struct Json<T>(pub T);
 

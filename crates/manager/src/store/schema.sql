@@ -40,7 +40,10 @@ CREATE TABLE jobs (
     ended INTEGER,
     has_output INTEGER NOT NULL,
     -- The job that it is a step within.
-    within INTEGER
+    within INTEGER,
+    name TEXT NOT NULL,
+    -- When it was submitted, if its tasks' waits count from then.
+    queued INTEGER
 ) STRICT;
 CREATE INDEX steps ON jobs (within) WHERE within IS NOT NULL;
 CREATE INDEX jobs_by_end ON jobs (has_output, ended) WHERE ended IS NOT NULL;
@@ -77,5 +80,21 @@ CREATE TABLE attempts (
     cpu_seconds REAL NOT NULL,
     peak_memory INTEGER NOT NULL,
     output_cut INTEGER NOT NULL,
+    -- What its grant had. A step's has nothing of its own.
+    cpu INTEGER NOT NULL,
+    mem INTEGER NOT NULL,
+    gpu INTEGER NOT NULL,
     PRIMARY KEY (job, position, attempt)
 ) STRICT, WITHOUT ROWID;
+
+-- Accounting: see ledger.rs. Each commit adds its attempts to `unposted`, in MessagePack, and the rest follow from that.
+CREATE TABLE unposted (id INTEGER PRIMARY KEY, spans BLOB NOT NULL) STRICT;
+CREATE TABLE accounts (id INTEGER PRIMARY KEY, group_name TEXT NOT NULL, user TEXT NOT NULL, UNIQUE (group_name, user)) STRICT;
+-- `width` and `start` are seconds. `entry` is an `Entry` and `sums` are `Sums`, in MessagePack.
+CREATE TABLE ledger (width INTEGER, start INTEGER, account INTEGER, entry BLOB NOT NULL, PRIMARY KEY (width, start, account)) STRICT, WITHOUT ROWID;
+CREATE TABLE ledger_start (second INTEGER NOT NULL) STRICT;
+INSERT INTO ledger_start VALUES (0);
+CREATE TABLE job_usage (job INTEGER PRIMARY KEY, account INTEGER NOT NULL, started INTEGER NOT NULL, ended INTEGER NOT NULL, sums BLOB NOT NULL) STRICT;
+
+-- Running totals of demand, quota and held: see readings.rs.
+CREATE TABLE readings (at INTEGER PRIMARY KEY, groups BLOB NOT NULL, users BLOB NOT NULL) STRICT;

@@ -7,6 +7,7 @@ use weir_console::failure::Outcome;
 use crate::show::{self, Format};
 
 const BAR_CELLS: u64 = 24;
+pub const LEGEND: &str = "█ held   ▓ held above quota   ▒ quota not held   ░ demand above quota";
 
 /// Show each group's demand, quota and held resources
 #[derive(clap::Args)]
@@ -36,7 +37,7 @@ pub fn print(groups: &[Group], capacity: &Resources, format: &Format) -> io::Res
     let header = ["GROUP", "WEIGHT", "RESOURCE", "DEMAND", "QUOTA", "HELD", "OF THE CLUSTER", "BOUNDS"];
     show::table(Some(header), groups.iter().flat_map(|group| rows(group, capacity)))?;
     show::line("")?;
-    show::line("█ held   ▓ held above quota   ▒ quota not held   ░ demand above quota")
+    show::line(LEGEND)
 }
 
 fn rows(group: &Group, capacity: &Resources) -> Vec<[String; 8]> {
@@ -66,7 +67,7 @@ fn rows(group: &Group, capacity: &Resources) -> Vec<[String; 8]> {
     resources.in_order().into_iter().enumerate().map(row).collect()
 }
 
-fn bar(demand: u64, quota: u64, held: u64, capacity: u64) -> String {
+pub fn bar(demand: u64, quota: u64, held: u64, capacity: u64) -> String {
     let cells = |amount: u64| {
         ((amount as f64 / capacity.max(1) as f64 * BAR_CELLS as f64).round() as u64).max(amount.min(1))
     };

@@ -24,14 +24,22 @@ pub struct Jobs {
     group: Option<String>,
     #[arg(long, short)]
     user: Option<String>,
+    /// Only jobs with this in their names
+    #[arg(long, value_name = "TEXT")]
+    search: Option<String>,
     #[command(flatten)]
     format: Format,
 }
 
 impl Jobs {
     pub async fn run(self, mut client: Client) -> Outcome {
-        let filter =
-            JobFilter { state: self.state, group: self.group, user: self.user, ..JobFilter::default() };
+        let filter = JobFilter {
+            state: self.state,
+            group: self.group,
+            user: self.user,
+            search: self.search,
+            ..JobFilter::default()
+        };
         if self.format.json {
             show::json(&client.jobs(&filter).await?.into_iter().rev().collect::<Vec<_>>())?;
             return Ok(0);
@@ -73,15 +81,14 @@ fn cut(text: String, chars: usize) -> String {
 }
 
 fn row(job: Brief) -> [String; 8] {
-    let running =
-        if job.running > 0 && job.tasks > 1 { format!(", {} running", job.running) } else { String::new() };
+    let progress = weir_api::describe::progress(&job);
     [
         job.id.to_string(),
         cut(job.name, 30),
         job.user,
         job.group,
         job.state.name().into(),
-        format!("{}/{}{running}", job.done, job.tasks),
+        progress,
         show::elapsed(job.since, job.ended_at),
         job.reason.map_or(String::new(), |reason| cut(reason.message, 70)),
     ]

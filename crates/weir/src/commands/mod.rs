@@ -12,6 +12,8 @@ mod jobs;
 mod login;
 mod logs;
 mod manager;
+mod manual;
+mod metrics;
 mod node;
 mod nodes;
 mod openapi;
@@ -22,7 +24,10 @@ mod simulate;
 mod slurm;
 mod submit;
 mod token;
+mod top;
+mod ui;
 mod up;
+mod usage;
 mod wait;
 mod why;
 
@@ -45,6 +50,10 @@ pub enum Command {
     Release(hold::Release),
     Groups(groups::Groups),
     Nodes(nodes::Nodes),
+    Usage(usage::Usage),
+    Top(top::Top),
+    Ui(ui::Ui),
+    Metrics(metrics::Metrics),
     Quota(quota::Quota),
     Simulate(simulate::Simulate),
     Slurm(slurm::Slurm),
@@ -61,6 +70,8 @@ pub enum Command {
     Audit(audit::Audit),
     Backup(backup::Backup),
     Restore(backup::Restore),
+    Completions(manual::Completions),
+    Man(manual::Man),
 }
 
 impl Command {
@@ -78,6 +89,12 @@ impl Command {
             Self::Release(command) => with_client(|client| command.run(client)),
             Self::Groups(command) => with_client(|client| command.run(client)),
             Self::Nodes(command) => with_client(|client| command.run(client)),
+            Self::Usage(command) => with_client(|client| command.run(client)),
+            Self::Top(command) => with_client(|client| command.run(client)),
+            Self::Ui(command) => with_client(|client| command.run(client)),
+            Self::Metrics(command) => with_client(|client| command.run(client)),
+            Self::Completions(command) => command.run(),
+            Self::Man(command) => command.run(),
             Self::Quota(command) => command.run(),
             Self::Simulate(command) => command.run(),
             Self::Slurm(command) => command.run(),

@@ -29,11 +29,15 @@ impl Nodes {
     }
 }
 
-fn row(node: Node) -> [String; 7] {
+pub fn held_of_offered(node: &Node) -> String {
     let usage = |(name, offered)| {
         format!("{name} {}/{}", show_amount(name, node.held.get(name)), show_amount(name, offered))
     };
-    let usage: Vec<_> = node.resources.in_order().into_iter().map(usage).collect();
+    node.resources.in_order().into_iter().map(usage).collect::<Vec<_>>().join("  ")
+}
+
+fn row(node: Node) -> [String; 7] {
+    let usage = held_of_offered(&node);
     let enforced = if node.enforced.is_empty() { "nothing".into() } else { node.enforced.join(",") };
     let other_version =
         Some(&node.version).filter(|&version| !version.is_empty() && version != env!("CARGO_PKG_VERSION"));
@@ -47,7 +51,7 @@ fn row(node: Node) -> [String; 7] {
         node.name,
         node.state.name().into(),
         node.grants.to_string(),
-        usage.join("  "),
+        usage,
         enforced,
         show_labels(&node.labels),
         notes.join("; "),

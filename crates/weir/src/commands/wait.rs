@@ -33,7 +33,7 @@ impl Wait {
         for job in waited.examples.iter().rev() {
             let reason = job.reason.as_ref().map_or(String::new(), |reason| format!(": {}", reason.message));
             let tasks = if job.tasks.total > 1 {
-                format!(" ({})", super::job::tasks(&job.tasks))
+                format!(" ({})", weir_api::describe::tasks(&job.tasks))
             } else {
                 String::new()
             };

@@ -1,6 +1,7 @@
 //! The long-running processes: a manager, an agent, or both in one.
 
 pub mod files;
+mod log;
 mod network;
 mod options;
 
@@ -168,7 +169,7 @@ fn background(role: Role, home: &Home) -> Result<(), Error> {
 
 /// Runs until it is told to stop.
 fn serve(role: Role, home: &Home, options: &Options, on_ready: impl FnOnce(&Started)) -> Result<(), Error> {
-    tracing_subscriber::fmt().with_writer(io::stderr).with_target(false).log_internal_errors(false).init();
+    log::start()?;
     files::prepare(home)?;
     let _lock = files::lock(role, home)?;
     // One core is the engine's.
@@ -298,19 +299,23 @@ async fn run(
     let (mut ready, mut on_ready) = (std::pin::pin!(ready), Some(on_ready));
     loop {
         tokio::select! {
-            started = &mut ready, if on_ready.is_some() => on_ready.take().expect("it is checked")(&started?),
-            _ = hangup.recv() => reload(manager.as_ref()).await,
-            _ = interrupt.recv() => break,
-            _ = terminate.recv() => break,
-            ended = &mut agent, if role != Role::Manager => {
-                return ended.map_err(|cause| Error::system("run the agent", cause))?.transpose().map(drop);
-            }
-            Some(stopped) = async { Some(manager.as_ref()?.stopped().await) } => {
-                // Time for the last answers to reach their clients.
-                tokio::time::sleep(Duration::from_millis(50)).await;
-                return stopped;
-            }
-        }
+                    started = &mut ready, if on_ready.is_some() => on_ready.take().expect("it is checked")(&started?),
+                    _ = hangup.recv() => reload(manager.as_ref()).await,
+                    _ = interrupt.recv() => break,
+                    _ = terminate.recv() => break,
+                    ended = &mut agent, if role != Role::Manager => {
+                        return ended.map_err(|cause| Error::system("run the agent", cause))?.transpose().map(drop);
+                    }
+                    Some(stopped) = async { Some(manager.as_ref()?.stopped().await) } => {
+        manager.as_ref().expect("it is what stopped").finish().await;
+                        // Time for the last answers to reach their clients.
+                        tokio::time::sleep(Duration::from_millis(50)).await;
+                        return stopped;
+                    }
+                }
+    }
+    if let Some(manager) = &manager {
+        manager.finish().await;
     }
     tracing::info!("stopping; running tasks go on, and the next `weir {}` finds them", role.command());
     Ok(())
@@ -320,6 +325,6 @@ async fn reload(manager: Option<&Arc<Manager>>) {
     let Some(manager) = manager else { return };
     match manager.reload("(SIGHUP)".into()).await {
         Ok(()) => tracing::info!("reloaded the configuration"),
-        Err(error) => tracing::error!("{error}"),
+        Err(error) => tracing::error!(%error, "the configuration was not reloaded"),
     }
 }

@@ -1,0 +1,48 @@
+//! What monitors ask.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Router;
+use axum::extract::State;
+use axum::http::header::{CONNECTION, CONTENT_TYPE};
+use axum::response::IntoResponse;
+use axum::routing::get;
+use weir_api::{Code, Error};
+
+use super::{App, Failure};
+use crate::{Manager, Phase, blocking, metrics};
+
+const SLOWEST_TURN: Duration = Duration::from_secs(10);
+
+/// These need no credentials, and so say nothing of the cluster.
+pub fn open_routes() -> Router<Arc<Manager>> {
+    Router::new().route("/healthz", get(async || fine())).route("/readyz", get(readiness))
+}
+
+/// A stranger may not keep a connection open.
+fn fine() -> impl IntoResponse {
+    ([(CONNECTION, "close")], "ok\n")
+}
+
+async fn readiness(State(manager): App) -> Result<impl IntoResponse, Failure> {
+    let answer = tokio::time::timeout(
+        SLOWEST_TURN,
+        manager.engine.call(|cluster, store| Ok((cluster.broker.closing, store.is_failing()))),
+    )
+    .await;
+    let cause = match answer {
+        _ if *manager.phase.borrow() == Phase::Starting => "it is starting",
+        Ok(Ok((false, false))) => return Ok(fine()),
+        Ok(Ok((true, _))) => "it is stopping",
+        Ok(_) => "it cannot write its store",
+        Err(_) => "its engine does not answer",
+    };
+    Err(Error::new(Code::Unavailable, format!("the manager is not ready: {cause}"), "see its log").into())
+}
+
+pub async fn metrics(State(manager): App) -> Result<impl IntoResponse, Failure> {
+    let census = manager.engine.call(|cluster, _| Ok(cluster.census())).await?;
+    let text = blocking(move || Ok(metrics::render(manager.counts.clone(), &census))).await?;
+    Ok(([(CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], text))
+}

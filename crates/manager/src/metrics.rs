@@ -1,0 +1,165 @@
+//! Metrics for Prometheus. None is labelled by job or by node, so their number stays small.
+
+use std::time::Duration;
+
+use prometheus_client::encoding::text::encode;
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
+use prometheus_client::registry::{Registry, Unit};
+use weir_api::units::scale;
+use weir_api::{Group, NodeState, Resources};
+
+use crate::cluster::Cluster;
+use crate::store::Record;
+
+type Labels = Vec<(&'static str, String)>;
+
+/// What has happened since the manager started. Clones share their counts.
+#[derive(Clone)]
+pub struct Counts {
+    submitted: Counter,
+    jobs_ended: Family<[(&'static str, &'static str); 1], Counter>,
+    tasks_ended: Family<[(&'static str, &'static str); 1], Counter>,
+    evicted: Counter,
+    failed_commits: Counter,
+    deciding: Histogram,
+    committing: Histogram,
+}
+
+impl Default for Counts {
+    fn default() -> Self {
+        let [deciding, committing] = [(); 2].map(|()| Histogram::new(exponential_buckets(0.0001, 4.0, 9)));
+        let (submitted, jobs_ended, tasks_ended, evicted, failed_commits) = Default::default();
+        Self { submitted, jobs_ended, tasks_ended, evicted, failed_commits, deciding, committing }
+    }
+}
+
+impl Counts {
+    pub fn note_turn(&self, records: &[Record], deciding: Duration, committing: Duration, is_stored: bool) {
+        if !is_stored {
+            self.failed_commits.inc();
+            return;
+        } else if !records.is_empty() {
+            self.deciding.observe(deciding.as_secs_f64());
+            self.committing.observe(committing.as_secs_f64());
+        }
+        for record in records {
+            match record {
+                Record::Submitted(job, facts, _) => {
+                    tracing::debug!(job, user = facts.user, group = facts.group, "a job was submitted");
+                    self.submitted.inc();
+                }
+                Record::Progress(job, progress) if progress.state.has_ended() => {
+                    tracing::debug!(job, state = progress.state.name(), "a job ended");
+                    self.jobs_ended.get_or_create(&[("state", progress.state.name())]).inc();
+                }
+                Record::Attempt(_, attempt, _) => {
+                    self.tasks_ended.get_or_create(&[("state", attempt.state.name())]).inc();
+                    self.evicted.inc_by((attempt.outcome == weir_api::agent::Outcome::Evicted).into());
+                }
+                _ => {}
+            }
+        }
+    }
+}
+
+/// The cluster at a glance.
+pub struct Census {
+    pub groups: Vec<Group>,
+    pub capacity: Resources,
+    pub nodes: Vec<(NodeState, u64)>,
+    pub jobs: u64,
+    pub running_tasks: u64,
+    pub waiting_tasks: u64,
+}
+
+impl Cluster {
+    pub fn census(&mut self) -> Census {
+        let (mut jobs, mut unfinished, mut running_tasks) = (0, 0, 0);
+        for job in self.batch.outlines().chain(self.outside.ids().filter_map(|id| self.outside.outline(id))) {
+            jobs += 1;
+            unfinished += job.unfinished_tasks;
+            running_tasks += job.running_tasks;
+        }
+        let (capacity, nodes) = (self.broker.capacity(), self.broker.count_nodes());
+        Census {
+            groups: self.groups(),
+            capacity,
+            nodes,
+            jobs,
+            running_tasks,
+            waiting_tasks: unfinished.saturating_sub(running_tasks),
+        }
+    }
+}
+
+fn amounts(resources: &Resources, group: Option<&Group>) -> Vec<(Labels, f64)> {
+    let sample = |(name, &amount): (&String, &u64)| {
+        (
+            group
+                .map(|group| ("group", group.name.clone()))
+                .into_iter()
+                .chain([("resource", name.clone())])
+                .collect(),
+            amount as f64 / scale(name) as f64,
+        )
+    };
+    resources.0.iter().map(sample).collect()
+}
+
+pub fn render(counts: Counts, census: &Census) -> String {
+    let mut registry = Registry::with_prefix("weir");
+    let mut gauge = |name: &str, help: &str, samples: Vec<(Labels, f64)>| {
+        let family = Family::<Labels, Gauge<f64, std::sync::atomic::AtomicU64>>::default();
+        samples.into_iter().for_each(|(labels, value)| _ = family.get_or_create(&labels).set(value));
+        registry.register(name, help, family);
+    };
+    let of_groups = |part: fn(&Group) -> &Resources| {
+        census.groups.iter().flat_map(|group| amounts(part(group), Some(group))).collect()
+    };
+    let by_state = |(state, count): (&str, u64)| (vec![("state", state.replace(' ', "_"))], count as f64);
+    gauge(
+        "capacity",
+        "What the nodes that are up offer, in cores, bytes or pieces",
+        amounts(&census.capacity, None),
+    );
+    gauge(
+        "group_demand",
+        "What a group could use now, with the groups below it",
+        of_groups(|group| &group.demand),
+    );
+    gauge("group_quota", "Its fair part of that", of_groups(|group| &group.quota));
+    gauge("group_held", "What its grants add up to", of_groups(|group| &group.held));
+    gauge(
+        "nodes",
+        "Nodes in each state",
+        census.nodes.iter().map(|&(state, count)| by_state((state.name(), count))).collect(),
+    );
+    gauge(
+        "tasks",
+        "Tasks that have not ended",
+        [("running", census.running_tasks), ("waiting", census.waiting_tasks)].map(by_state).into(),
+    );
+    gauge(
+        "build_info",
+        "The manager's version",
+        vec![(vec![("version", env!("CARGO_PKG_VERSION").into())], 1.0)],
+    );
+    registry.register(
+        "jobs",
+        "Jobs that have not ended",
+        prometheus_client::metrics::gauge::ConstGauge::new(census.jobs),
+    );
+    registry.register("jobs_submitted", "Jobs submitted", counts.submitted);
+    registry.register("jobs_ended", "Jobs that have ended", counts.jobs_ended);
+    registry.register("tasks_ended", "Attempts at tasks that have ended", counts.tasks_ended);
+    registry.register("evictions", "Tasks stopped for fairness", counts.evicted);
+    registry.register("commit_failures", "Commits that the store refused", counts.failed_commits);
+    registry.register_with_unit("decide", "Time to decide a turn", Unit::Seconds, counts.deciding);
+    registry.register_with_unit("commit", "Time to store a turn", Unit::Seconds, counts.committing);
+    let mut text = String::new();
+    encode(&mut text, &registry).expect("memory takes any write");
+    text
+}

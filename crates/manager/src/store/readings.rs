@@ -1,0 +1,123 @@
+//! Demand, quota and held, each added up over all time like a meter. Any period is the difference of two readings, so
+//! old ones can simply be thinned out.
+
+use std::collections::BTreeMap;
+
+use rusqlite::{Connection, OptionalExtension};
+use serde::de::DeserializeOwned;
+use weir_api::Error;
+use weir_api::units::Micros;
+use weir_core::SECOND;
+
+use super::{Store, packed};
+
+const HOUR: Micros = 3600 * SECOND;
+/// Past each age, only the first and last readings in each slot of this length are kept.
+const THINNING: [(Micros, Micros); 3] = [(HOUR, HOUR / 6), (48 * HOUR, HOUR), (40 * 24 * HOUR, 24 * HOUR)];
+const READINGS_AT_A_TIME: usize = 100;
+
+/// Amounts times seconds, by whose they are and by resource.
+pub type Totals<K, const N: usize> = BTreeMap<K, BTreeMap<String, [f64; N]>>;
+
+#[derive(Clone, Debug, Default)]
+pub struct Reading {
+    pub at: Micros,
+    /// Demand, quota and held.
+    pub groups: Totals<String, 3>,
+    /// Quota, by group and user.
+    pub users: Totals<(String, String), 1>,
+}
+
+impl Store {
+    pub fn last_reading(&self) -> Result<Reading, Error> {
+        let read = |row: &rusqlite::Row| {
+            Ok(Reading { at: row.get(0)?, groups: packed(row, 1)?, users: packed(row, 2)? })
+        };
+        self.read(|db| {
+            db.query_row("SELECT at, groups, users FROM readings ORDER BY at DESC", [], read).optional()
+        })
+        .map(Option::unwrap_or_default)
+    }
+}
+
+/// Adds `times` as much as `more`.
+pub fn add<K: Clone + Ord, const N: usize>(totals: &mut Totals<K, N>, more: &Totals<K, N>, times: f64) {
+    for (key, resources) in more {
+        let own = totals.entry(key.clone()).or_default();
+        for (resource, amounts) in resources {
+            let own = own.entry(resource.clone()).or_insert([0.0; N]);
+            own.iter_mut().zip(amounts).for_each(|(total, amount)| *total += amount * times);
+        }
+    }
+}
+
+/// One column at an instant, in proportion between the readings on either side. `unstored` are the latest, in order.
+pub(super) fn at<K: Clone + Ord + DeserializeOwned, const N: usize>(
+    db: &Connection,
+    column: &str,
+    unstored: &[(Micros, &Totals<K, N>)],
+    instant: Micros,
+) -> rusqlite::Result<Totals<K, N>>
+where
+    [f64; N]: DeserializeOwned,
+{
+    let stored = |condition: &str| {
+        let mut statement =
+            db.prepare_cached(&format!("SELECT at, {column} FROM readings WHERE {condition} LIMIT 1"))?;
+        statement
+            .query_row([instant], |row| Ok((row.get::<_, Micros>(0)?, packed::<Totals<K, N>>(row, 1)?)))
+            .optional()
+    };
+    let own = |&(at, totals): &(Micros, &Totals<K, N>)| (at, totals.clone());
+    let before =
+        unstored.iter().rfind(|(at, _)| *at <= instant).map(own).or(stored("at <= ? ORDER BY at DESC")?);
+    let after =
+        stored("at > ? ORDER BY at")?.or_else(|| unstored.iter().find(|(at, _)| *at > instant).map(own));
+    Ok(match (before, after) {
+        (Some((from, mut totals)), Some((to, mut growth))) => {
+            add(&mut growth, &totals, -1.0);
+            add(&mut totals, &growth, (instant - from) as f64 / (to - from) as f64);
+            totals
+        }
+        (before, after) => before.or(after).unwrap_or_default().1,
+    })
+}
+
+/// Returns how many went. The last one before the history's start stays, for later ones to be measured from.
+pub(super) fn thin(db: &Connection, now: Micros, history_before: Micros) -> rusqlite::Result<usize> {
+    let inner = "DELETE FROM readings WHERE at IN (SELECT at FROM
+                 (SELECT at, lag(at) OVER line AS earlier, lead(at) OVER line AS later FROM readings WHERE at < ?1 WINDOW line AS (ORDER BY at))
+                 WHERE earlier / ?2 = later / ?2 LIMIT ?3)";
+    let old = "DELETE FROM readings WHERE at IN (SELECT at FROM readings WHERE at < ? ORDER BY at DESC LIMIT ? OFFSET 1)";
+    let thinned = THINNING.map(|(age, slot)| {
+        db.prepare_cached(inner)?.execute((now.saturating_sub(age), slot, READINGS_AT_A_TIME))
+    });
+    thinned.into_iter().chain([db.execute(old, (history_before, READINGS_AT_A_TIME))]).sum()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::store::Record;
+
+    #[test]
+    fn thinning_keeps_use_in_the_hour_that_it_belongs_to() {
+        let db = Connection::open_in_memory().unwrap();
+        db.execute_batch(include_str!("schema.sql")).unwrap();
+        // Twenty busy minutes, and as many again a day later.
+        for (start, before) in [(100 * HOUR, 0.0), (124 * HOUR, 20.0)] {
+            for minute in 0..=20 {
+                let groups = [("g".into(), [("cpu".into(), [before + minute as f64; 3])].into())].into();
+                Record::Reading(Reading { at: start + minute * HOUR / 60, groups, ..Reading::default() })
+                    .write(&db)
+                    .unwrap();
+            }
+        }
+        assert_eq!(thin(&db, 200 * HOUR, 0), Ok(38));
+        let total = |instant| at::<String, 3>(&db, "groups", &[], instant).unwrap()["g"]["cpu"][1];
+        assert_eq!(
+            [0, 100 * HOUR + HOUR / 6, 101 * HOUR, 124 * HOUR, 999 * HOUR].map(total),
+            [0.0, 10.0, 20.0, 20.0, 40.0]
+        );
+    }
+}

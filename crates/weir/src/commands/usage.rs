@@ -1,0 +1,99 @@
+use std::io::{self, Write};
+
+use weir_api::Client;
+use weir_api::text::shorten;
+use weir_api::usage::{By, UsageQuery, UsageReport, UsageRow, csv, parse_edge};
+use weir_console::failure::Outcome;
+
+use crate::show::{self, Format};
+
+const NEWEST_JOBS: usize = 50;
+
+/// Show CPU, GPU and memory hours over a period, against the quota that each was due
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  weir usage                                          each group's last 30 days
+  weir usage --by user --since 2027-03 --until 2027-03 --csv > march.csv
+  weir usage --by job --user ana --since 7d")]
+pub struct Usage {
+    /// group, user or job
+    #[arg(long, default_value = "group", value_parser = |text: &str| serde_json::from_value::<By>(text.to_lowercase().into()))]
+    by: By,
+    /// A day, a month, a time, or how long ago [default: 30 days before the end]
+    #[arg(long, alias = "from", value_name = "WHEN", value_parser = |text: &str| parse_edge(text, false))]
+    since: Option<u64>,
+    /// The same. A day or a month is counted whole [default: now]
+    #[arg(long, alias = "to", value_name = "WHEN", value_parser = |text: &str| parse_edge(text, true))]
+    until: Option<u64>,
+    /// Only this group and those below it
+    #[arg(long, short)]
+    group: Option<String>,
+    #[arg(long, short)]
+    user: Option<String>,
+    /// Every job, as --json and --csv always give, and not the 50 newest
+    #[arg(long, short)]
+    all: bool,
+    /// Print CSV for a spreadsheet, in hours
+    #[arg(long, conflicts_with = "json")]
+    csv: bool,
+    #[command(flatten)]
+    format: Format,
+}
+
+impl Usage {
+    pub async fn run(self, mut client: Client) -> Outcome {
+        let Self { by, since, until, group, user, .. } = self;
+        let limit = (!self.all && !self.csv && !self.format.json).then_some(NEWEST_JOBS);
+        let wanted = UsageQuery { by, since, until, group, user, before: None, limit };
+        let mut report = client.usage(&wanted).await?;
+        while report.next.is_some() && limit.is_none() {
+            let (since, until) = (Some(report.since), Some(report.until));
+            let page =
+                client.usage(&UsageQuery { since, until, before: report.next, ..wanted.clone() }).await?;
+            report.rows.extend(page.rows);
+            report.next = page.next;
+        }
+        if by == By::Job {
+            report.rows.reverse();
+        }
+        if since.is_some_and(|since| 0 < since && since < report.since) {
+            show::note(&format!(
+                "the history before {} is past `keep_history`",
+                show::instant(report.since as f64)
+            ));
+        }
+        match (self.format.json, self.csv) {
+            (true, _) => show::json(&report.rows),
+            (_, true) => io::stdout().write_all(&csv(by, &report.rows)),
+            _ => print(by, &report),
+        }?;
+        Ok(0)
+    }
+}
+
+fn print(by: By, report: &UsageReport) -> io::Result<()> {
+    let period =
+        format!("from {} to {}", show::instant(report.since as f64), show::instant(report.until as f64));
+    if report.rows.is_empty() {
+        show::note(&format!("nothing ran {period}"));
+        return Ok(());
+    }
+    let line = |first: String, rest: [String; 11]| {
+        let mut cells = [first].into_iter().chain(rest);
+        [(); 12].map(|()| cells.next().expect("there are as many"))
+    };
+    let name = |row: &UsageRow| match &row.job {
+        Some(job) => format!("{} {} ({})", job.id, shorten(&row.name, 30), job.user),
+        None => row.name.clone(),
+    };
+    let header = line(by.name().to_uppercase(), UsageRow::HEADINGS.map(str::to_uppercase));
+    let rows = report.rows.iter().chain([&report.total]).map(|row| line(name(row), row.cells()));
+    show::table(None, [header].into_iter().chain(rows))?;
+    show::note(&format!(
+        "{period}; DUE is the quota over that time, and USED how much of what was asked for was used"
+    ));
+    if report.next.is_some() {
+        show::note("older jobs are in the total, and not shown; use --all");
+    }
+    Ok(())
+}
