@@ -5,11 +5,13 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 import tempfile
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TypeVar
+from typing import NoReturn, TypeVar
 
 T = TypeVar("T")
 # Ids differ from host to host, as they may on real machines.
@@ -115,6 +117,12 @@ class Host:
             *(["master", "bridge0"] if is_plugged else ["nomaster"]),
         )
 
+    def cut(self, others: "list[Host]", is_cut: bool) -> None:
+        """The same, between it and some others only."""
+        for near, far in [pair for other in others for pair in ((self, other), (other, self))]:
+            nowhere = ["lladdr", "02:00:00:00:00:01", "nud", "permanent"] if is_cut else []
+            near.run("ip", "neigh", "replace" if is_cut else "delete", far.address, "dev", "eth0", *nowhere)
+
 
 class Site:
     def __init__(self, folder: Path, program: Path) -> None:
@@ -136,6 +144,16 @@ class Site:
         host.set_users(*users)
         return host
 
+    def give_up(self) -> NoReturn:
+        """Ends the process from an exception's handler, with the ends of the logs. Threads may be waiting."""
+        traceback.print_exc()
+        for log in (log for host in self.hosts for log in host.home.glob("*.log")):
+            print(
+                log.parent.name, *log.read_text().splitlines()[-15:], sep="\n  ", file=sys.stderr, flush=True
+            )
+        self.close()
+        os._exit(1)
+
     def close(self) -> None:
         # Supervisors come last, as they remove their cgroups if they are let.
         for spared in ("weir-supervisor", None):
@@ -149,9 +167,9 @@ class Site:
 
 
 @contextlib.contextmanager
-def open_site(program: Path) -> Iterator[Site]:
+def open_site(program: Path, inside: Path | None = None) -> Iterator[Site]:
     """Its folder is every command's working folder, and is open to all users."""
-    with tempfile.TemporaryDirectory(prefix="weir-") as folder:
+    with tempfile.TemporaryDirectory(prefix="weir-", dir=inside) as folder:
         os.chmod(folder, 0o1777)
         with contextlib.closing(Site(Path(folder), program)) as site:
             yield site

@@ -72,7 +72,7 @@ def test_three_groups_converge_under_one_level(lab, visit):
     for group in "bc":
         cluster.submit(UNTIL_GO, group=group, array="1-20")
     expect(rows).to_have_text(["a1622", "b1622", "c1622"])
-    expect(page.locator(".level")).to_have_text("Level: 2 CPUs each")
+    expect(page.locator(".caption")).to_have_text("Level: 2 each")
 
     def tops():
         return [round(part.bounding_box()["y"]) for part in page.locator(".vessel .held, .level").all()]

@@ -6,12 +6,14 @@ import http.client
 import json
 import os
 import pwd
+import select
 import shutil
 import socket
 import ssl
 import subprocess
 import sys
 import sysconfig
+import tempfile
 import time
 import uuid
 from collections.abc import Mapping
@@ -27,15 +29,28 @@ PATIENCE_SECONDS = 60.0
 PAUSE_SECONDS = 0.05
 MAX_IDLE_CONNECTIONS = 8
 DIAL_SECONDS = 4.0
+PROBE_SECONDS = 1.5
+MAX_ADDRESSES = 32
 
 Patience = bool | Literal["once reached"]
 
 
 class _Link(http.client.HTTPConnection):
-    def __init__(self, stream: socket.socket, secret: str | None = None) -> None:
+    def __init__(
+        self, stream: socket.socket, login: Mapping[str, Any] | None = None, address: str = ""
+    ) -> None:
         super().__init__("weir")
-        self.headers = {"authorization": f"Bearer {secret}"} if secret else {}
+        self.login, self.address = login or {}, address
+        self.headers = {"authorization": f"Bearer {login['secret']}"} if login else {}
         self.sock, self.auto_open, self.pid = stream, 0, os.getpid()
+
+    def await_answer(self) -> None:
+        """A leader that is frozen or cut off never says so, but then fails to take a new connection."""
+        if self.login.get("failover"):
+            answer = select.poll()
+            answer.register(self.sock, select.POLLIN)
+            while not answer.poll(PROBE_SECONDS * 1000):
+                _shake_hands(self.login, self.address).close()
 
     def __del__(self) -> None:
         self.close()
@@ -122,6 +137,7 @@ class Connection:
             # A body that is too large is refused before it is all sent, and the answer says so.
             with contextlib.suppress(BrokenPipeError):
                 link.request(method, path, body, {**link.headers, **headers})
+            link.await_answer()
             response = link.getresponse()
             answer = response.read()
         except (OSError, http.client.HTTPException) as cause:
@@ -129,6 +145,8 @@ class Connection:
             raise WeirError(
                 "unavailable", f"the connection to the cluster broke: {cause}", "try again"
             ) from None
+        if link.login and (managers := response.headers.get("weir-managers")):
+            self._learn(link, managers.split(","))
         if response.status >= 400:
             error = json.loads(answer or '{"code": "malformed", "message": "the request is too long"}')
             kind = GrantGone if error["code"] in ("recalled", "no_grant") else WeirError
@@ -136,6 +154,18 @@ class Connection:
         if len(self._idle) < MAX_IDLE_CONNECTIONS and not response.will_close:
             self._idle.append(link)
         return answer, response.headers
+
+    def _learn(self, link: _Link, managers: list[str]) -> None:
+        """Keeps the managers' addresses in the login, the leader's first."""
+        addresses = list(dict.fromkeys([*managers, *link.login["addresses"]]))[:MAX_ADDRESSES]
+        login, path = {**link.login, "addresses": addresses, "failover": True}, self.home / "login.json"
+        if login != link.login:
+            link.login = login
+            with contextlib.suppress(OSError):
+                if json.loads(path.read_text())["secret"] == login["secret"]:
+                    with tempfile.NamedTemporaryFile("w", dir=self.home, delete=False) as draft:
+                        json.dump(login, draft)
+                    os.replace(draft.name, path)
 
     def _link(self) -> _Link:
         try:
@@ -213,29 +243,40 @@ def _dial(address: str) -> socket.socket | None:
         return stream
 
 
-def _dial_remote(login: Mapping[str, Any]) -> _Link:
-    certificate = base64.b64decode(login["certificate"])
+def _shake_hands(login: Mapping[str, Any], address: str) -> socket.socket:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    context.load_verify_locations(cadata=certificate)
+    context.load_verify_locations(cadata=base64.b64decode(login["certificate"]))
     context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+    if login.get("failover"):
+        # A standby refuses it.
+        context.set_alpn_protocols(["weir-leader"])
+    host, _, port = address.rpartition(":")
+    patience = PROBE_SECONDS if login.get("failover") else DIAL_SECONDS
+    with socket.create_connection((host.strip("[]"), int(port)), patience) as plain:
+        keep_alive(plain)
+        return context.wrap_socket(plain, server_hostname=login["name"])
+
+
+def _dial_remote(login: Mapping[str, Any]) -> _Link:
     error = WeirError("unavailable", "the login has no address", "log in again")
+    standby = None
     for address in login["addresses"]:
-        host, _, port = address.rpartition(":")
         try:
-            with socket.create_connection((host.strip("[]"), int(port)), DIAL_SECONDS) as plain:
-                keep_alive(plain)
-                stream = context.wrap_socket(plain, server_hostname=login["name"])
+            stream = _shake_hands(login, address)
         except ssl.SSLCertVerificationError as cause:
             message = (
                 f"the certificate at {address} is not the one that the token names: {cause.verify_message}"
             )
             error = WeirError("wrong_certificate", message, "if the manager was replaced, get a new token")
         except OSError as cause:
-            if error.code == "unavailable":
+            if "no application protocol" in str(cause):
+                message = f"no manager is leading ({address} is standing by)"
+                standby = WeirError("unavailable", message, "check that etcd has a quorum")
+            elif error.code == "unavailable":
                 error = WeirError(
                     "unavailable", f"cannot reach the manager at {address}: {cause}", "check that it runs"
                 )
         else:
             stream.settimeout(None)
-            return _Link(stream, login["secret"])
-    raise error
+            return _Link(stream, login, address)
+    raise standby or error

@@ -81,7 +81,7 @@ pub fn run(options: Options) -> Result<(), Box<dyn Error>> {
                     .map(|(name, amount)| (name.into(), amount))
                     .collect(),
             );
-            let manager = Connector::Remote(Remote { secret, ..invitation.clone() });
+            let manager = Connector::remote(Remote { secret, ..invitation.clone() });
             tokio::spawn(
                 StandIn {
                     name,
@@ -114,7 +114,7 @@ impl StandIn {
     /// Returns when the connection breaks.
     async fn serve(&mut self) -> Option<()> {
         let turn = DIALLING.acquire().await;
-        let mut socket = Box::pin(weir_agent::dial(&self.manager)).await.ok()?;
+        let (mut socket, _) = Box::pin(weir_agent::dial(&self.manager)).await.ok()?;
         drop(turn);
         let (mut reports, mut terms) = (vec![self.hello()], Terms::default());
         let mut beat = pin!(sleep(LONGEST_SILENCE));

@@ -175,7 +175,7 @@ impl<'a> Grants<'a> {
             ToAgent::Read { call, log, offset } => self.read(call, log, offset),
             ToAgent::List { call } => self.list(call),
             ToAgent::Forget(jobs) => self.forget(jobs),
-            ToAgent::Welcome(_) | ToAgent::Pong(_) | ToAgent::Reprieve(_) => {}
+            ToAgent::Managers(_) | ToAgent::Welcome(_) | ToAgent::Pong(_) | ToAgent::Reprieve(_) => {}
         }
     }
 

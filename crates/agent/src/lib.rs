@@ -95,7 +95,10 @@ impl Agent {
                         if last_cause.as_ref() != Some(&cause) {
                             tracing::warn!(error = %last_cause.insert(cause), "lost the manager");
                         }
-                        tokio::time::sleep(pause_before_dialling()).await;
+                        // With failover, dialling has its own jitter, and every moment counts.
+                        let is_urgent =
+                            matches!(manager, Connector::Remote(route) if route.remote().failover);
+                        tokio::time::sleep(pause_before_dialling() / if is_urgent { 5 } else { 1 }).await;
                     }
                     match session::dial(manager).await {
                         Err(session::End::Broken(cause)) => broken = Some(cause),
@@ -149,7 +152,7 @@ pub fn close_inherited_files() -> std::io::Result<()> {
 
 /// Whether the manager takes these as a node's credentials.
 pub async fn is_accepted(credentials: Remote) -> Result<bool, Error> {
-    match session::dial(&Connector::Remote(credentials)).await {
+    match session::dial(&Connector::remote(credentials)).await {
         Ok(_) => Ok(true),
         Err(session::End::Refused(error)) if matches!(error.code, Code::Unauthorized | Code::NodeRemoved) => {
             Ok(false)

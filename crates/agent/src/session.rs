@@ -12,7 +12,7 @@ use tokio_tungstenite::{WebSocketStream, client_async_with_config};
 use weir_api::agent::*;
 use weir_api::units::{Micros, uptime};
 use weir_api::users::NODE_HEADER;
-use weir_api::{Code, Connector, Error, Stream};
+use weir_api::{Code, Connector, Error, Reached, Stream};
 
 use crate::Agent;
 use crate::grants::Grants;
@@ -41,19 +41,25 @@ fn refusal(error: Error) -> End {
     }
 }
 
-pub async fn dial(manager: &Connector) -> Result<WebSocketStream<Box<dyn Stream>>, End> {
+pub type Dialled = (WebSocketStream<Box<dyn Stream>>, Option<Reached>);
+
+pub async fn dial(manager: &Connector) -> Result<Dialled, End> {
     let config = WebSocketConfig::default()
         .read_buffer_size(READ_BUFFER_BYTES)
         .max_message_size(Some(MAX_MESSAGE_BYTES))
         .max_frame_size(Some(MAX_MESSAGE_BYTES));
-    let (stream, secret) = manager.connect().await?;
+    let (stream, reached) = manager.connect().await?;
+    let secret = reached.as_ref().map(|reached| reached.route.remote().secret);
     let request = ClientRequestBuilder::new(format!("ws://weir{PATH}").parse()?)
         .with_header(VERSION_HEADER, VERSION.to_string());
     let request =
         secret.into_iter().fold(request, |request, secret| request.with_header(NODE_HEADER, secret));
-    match timeout(LONGEST_SILENCE, client_async_with_config(request, stream, Some(config))).await? {
-        Ok((socket, _)) => Ok(socket),
+    let upgrade =
+        Reached::unless_replaced(reached.as_ref(), client_async_with_config(request, stream, Some(config)));
+    match timeout(LONGEST_SILENCE, upgrade).await?? {
+        Ok((socket, _)) => Ok((socket, reached)),
         Err(tungstenite::Error::Http(answer)) => {
+            reached.iter().for_each(|reached| reached.route.learn_from(answer.headers()));
             Err(refusal(serde_json::from_slice(answer.body().as_deref().unwrap_or_default())?))
         }
         Err(cause) => Err(cause.into()),
@@ -86,7 +92,7 @@ pub async fn watch_supervisors(agent: &Agent) -> std::convert::Infallible {
 /// Calls `on_welcome` once the manager has taken the node in.
 pub async fn run(
     agent: &Agent,
-    mut socket: WebSocketStream<Box<dyn Stream>>,
+    (mut socket, reached): Dialled,
     on_welcome: impl Fn(),
 ) -> Result<std::convert::Infallible, End> {
     let (sender, mut events) = mpsc::channel(EVENT_QUEUE);
@@ -105,54 +111,64 @@ pub async fn run(
     let renew =
         |from: Micros, terms: Terms| agent.lease.renew(from + terms.lease, from + terms.lease + terms.grace);
     let (mut batch, mut heard_at, mut swept_at) = (Vec::new(), Instant::now(), None::<Instant>);
-    let mut beat = std::pin::pin!(sleep_until(heard_at + LONGEST_SILENCE));
+    let mut silence = Terms {
+        failover: reached.as_ref().is_some_and(|reached| reached.route.remote().failover),
+        ..Terms::default()
+    }
+    .silence();
+    let mut beat = std::pin::pin!(sleep_until(heard_at + silence));
     loop {
         if !reports.is_empty() {
             for part in encode_in_parts(&reports) {
-                timeout(LONGEST_SILENCE, socket.send(Message::binary(part))).await??;
+                timeout(silence, socket.send(Message::binary(part))).await??;
             }
             reports.clear();
         }
         tokio::select! {
-            message = socket.next() => {
-                let Message::Binary(bytes) = message.ok_or(End::Broken("it hung up".into()))?? else { continue };
-                heard_at = Instant::now();
-                for message in decode::<Vec<ToAgent>>(&bytes)? {
-                    match message {
-                        ToAgent::Welcome(terms) => {
-                            grants.terms = terms.map_err(refusal)?;
-                            renew(answered, grants.terms)?;
-                            beat.as_mut().reset(heard_at);
-                            on_welcome();
+                    message = socket.next() => {
+                        let Message::Binary(bytes) = message.ok_or(End::Broken("it hung up".into()))?? else { continue };
+                        heard_at = Instant::now();
+                        for message in decode::<Vec<ToAgent>>(&bytes)? {
+                            match message {
+                                ToAgent::Welcome(terms) => {
+        let terms = terms.map_err(refusal)?;
+                                    if reached.as_ref().is_some_and(|reached| !reached.accept_term(terms.term, terms.failover)) {
+                                        return Err(End::Broken("a later manager has taken over from this one".into()));
+                                    }
+                                    (grants.terms, silence) = (terms, terms.silence());
+                                    renew(answered, grants.terms)?;
+                                    beat.as_mut().reset(heard_at);
+                                    on_welcome();
+                                }
+                                ToAgent::Managers(all) => reached.iter().for_each(|reached| reached.route.learn(all.clone())),
+                                ToAgent::Reprieve(terms) => renew(answered, terms)?,
+                                ToAgent::Pong(sent_at) => {
+                                    answered = sent_at;
+                                    renew(answered, grants.terms)?;
+                                }
+                                message => grants.obey(message).await,
+                            }
                         }
-                        ToAgent::Reprieve(terms) => renew(answered, terms)?,
-                        ToAgent::Pong(sent_at) => {
-                            answered = sent_at;
-                            renew(answered, grants.terms)?;
+                    }
+                    _ = events.recv_many(&mut batch, EVENT_QUEUE) => {
+                        for event in batch.drain(..) {
+                            grants.hear(event, &mut reports).await?;
                         }
-                        message => grants.obey(message).await,
+                    }
+                    () = &mut beat => {
+                        if heard_at.elapsed() >= silence {
+                            return Err(End::Broken("it has gone silent".into()));
+                        }
+                        beat.as_mut().reset((Instant::now() + grants.terms.heartbeat()).min(heard_at + silence));
+                        reports.push(FromAgent::Ping(uptime()));
+                        grants.survey_gpus().await;
+                        let keep = Duration::from_micros(grants.terms.keep_output);
+                        if swept_at.is_none_or(|at| at.elapsed() >= (keep / 2).min(LONGEST_SWEEP_PAUSE)) {
+                            swept_at = Some(Instant::now());
+                            grants.offer_old_output(keep, MAX_JOBS_IN_A_SWEEP);
+                        }
                     }
                 }
-            }
-            _ = events.recv_many(&mut batch, EVENT_QUEUE) => {
-                for event in batch.drain(..) {
-                    grants.hear(event, &mut reports).await?;
-                }
-            }
-            () = &mut beat => {
-                if heard_at.elapsed() >= LONGEST_SILENCE {
-                    return Err(End::Broken("it has gone silent".into()));
-                }
-                beat.as_mut().reset(Instant::now() + grants.terms.heartbeat());
-                reports.push(FromAgent::Ping(uptime()));
-                grants.survey_gpus().await;
-                let keep = Duration::from_micros(grants.terms.keep_output);
-                if swept_at.is_none_or(|at| at.elapsed() >= (keep / 2).min(LONGEST_SWEEP_PAUSE)) {
-                    swept_at = Some(Instant::now());
-                    grants.offer_old_output(keep, MAX_JOBS_IN_A_SWEEP);
-                }
-            }
-        }
         // It goes first, so that the tasks that come back with it are not sent here again.
         let condition = grants.condition();
         if condition != told {

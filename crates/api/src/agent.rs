@@ -186,19 +186,32 @@ pub struct Terms {
     pub keep_output: Micros,
     pub max_output: u64,
     pub max_processes: u32,
+    /// It is higher for each manager that takes over.
+    #[serde(default)]
+    pub term: u64,
+    #[serde(default)]
+    pub failover: bool,
 }
 
 impl Terms {
+    /// After this long without a word, a node looks for the manager afresh.
+    pub fn silence(&self) -> Duration {
+        if self.failover { FAILOVER_SILENCE } else { LONGEST_SILENCE }
+    }
+
     pub fn heartbeat(&self) -> Duration {
-        Duration::from_micros(self.lease / 5).clamp(Duration::from_millis(50), Duration::from_secs(3))
+        Duration::from_micros(self.lease / 5).clamp(Duration::from_millis(50), self.silence() * 3 / 10)
     }
 }
 
 /// Either side hangs up after hearing nothing for this long.
 pub const LONGEST_SILENCE: Duration = Duration::from_secs(10);
+pub const FAILOVER_SILENCE: Duration = Duration::from_millis(2500);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum ToAgent {
+    /// The managers' addresses, the leader's first.
+    Managers(Vec<String>),
     /// Comes first, and again whenever the terms change.
     Welcome(Result<Terms, Error>),
     /// The manager cannot write its store, and so cannot take the node in, but renews its lease.

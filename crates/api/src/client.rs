@@ -48,7 +48,7 @@ impl Client {
     }
 
     pub fn remote(remote: Remote) -> Self {
-        Self(Connection::new(Connector::Remote(remote)))
+        Self(Connection::new(Connector::remote(remote)))
     }
 
     pub(crate) async fn get<T: DeserializeOwned>(&mut self, path: &str) -> Result<T, Error> {

@@ -16,6 +16,9 @@ pub struct Cluster {
     pub capacity: Resources,
     /// Where it is reached over the network, if it is.
     pub addresses: Vec<String>,
+    /// With failover, an address of each manager that runs, the leader's first.
+    #[serde(default)]
+    pub managers: Vec<String>,
     /// Who it takes the caller for.
     pub user: String,
     pub is_admin: bool,

@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::OpenOptionsExt;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
@@ -17,7 +18,7 @@ use tokio::net::UnixStream;
 
 use crate::agent::TOKEN_VARIABLE;
 use crate::limits::SLOWEST_HEAD;
-use crate::{Code, Error, Home, MACHINE_SOCKET, Remote, short_path, users};
+use crate::{Code, Error, Home, MACHINE_SOCKET, Reached, Remote, Route, short_path, users};
 
 pub const KEY_HEADER: &str = "idempotency-key";
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -33,20 +34,24 @@ impl<S: AsyncRead + AsyncWrite + Send + Unpin> Stream for S {}
 pub enum Connector {
     /// The manager or the agent in a home, or else its login, or else the cluster that this machine belongs to.
     Home(Home),
-    Remote(Remote),
+    Remote(Arc<Route>),
 }
 
 impl Connector {
-    /// With the secret to present, if the kernel cannot say who we are.
-    pub async fn connect(&self) -> Result<(Box<dyn Stream>, Option<String>), Error> {
-        let remote = match self {
-            Self::Remote(remote) => remote.clone(),
+    pub fn remote(remote: Remote) -> Self {
+        Self::Remote(Route::new(remote, None))
+    }
+
+    /// Across the network, it also says whom it reached. There the kernel cannot say who we are, and a secret must.
+    pub async fn connect(&self) -> Result<(Box<dyn Stream>, Option<Reached>), Error> {
+        let route = match self {
+            Self::Remote(route) => route.clone(),
             Self::Home(home) => match find(home).await? {
                 Ok(stream) => return Ok((Box::new(stream), None)),
-                Err(remote) => remote,
+                Err(remote) => Route::new(remote, Some(home.file(Home::LOGIN))),
             },
         };
-        Ok((Box::new(remote.connect().await?), Some(remote.secret)))
+        route.connect().await.map(|(stream, reached)| (stream, Some(reached)))
     }
 }
 
@@ -136,8 +141,8 @@ impl Key {
 #[derive(Debug)]
 pub struct Connection {
     pub connector: Connector,
-    /// With its secret, and when it was last used.
-    open: Option<(SendRequest<Full<Bytes>>, Option<String>, Instant)>,
+    /// With whom it reached, and when it was last used.
+    open: Option<(SendRequest<Full<Bytes>>, Option<Reached>, Instant)>,
 }
 
 impl Connection {
@@ -153,7 +158,8 @@ impl Connection {
         body: Bytes,
     ) -> Result<Response<Bytes>, Error> {
         let (head, body) = self.begin(method, path, key, body).await?.into_parts();
-        Ok(Response::from_parts(head, whole(body).await?))
+        let reached = self.open.as_ref().and_then(|(_, reached, _)| reached.as_ref());
+        Ok(Response::from_parts(head, Reached::unless_replaced(reached, whole(body)).await??))
     }
 
     /// Returns once the answer's head has come.
@@ -164,22 +170,24 @@ impl Connection {
         key: Option<&Key>,
         body: Bytes,
     ) -> Result<Response<Incoming>, Error> {
-        let (mut connection, secret) = match self.open.take() {
+        let (mut connection, reached) = match self.open.take() {
             // The manager hangs up on an idle one, and must not be doing so just as we send.
-            Some((open, secret, used)) if !open.is_closed() && used.elapsed() < SLOWEST_HEAD / 2 => {
-                (open, secret)
+            Some((open, reached, used)) if !open.is_closed() && used.elapsed() < SLOWEST_HEAD / 2 => {
+                (open, reached)
             }
             _ => {
-                let (stream, secret) = self.connector.connect().await?;
+                let (stream, reached) = self.connector.connect().await?;
                 let (connection, driver) = http1::handshake(TokioIo::new(stream)).await.map_err(lost)?;
                 tokio::spawn(driver);
-                (connection, secret)
+                (connection, reached)
             }
         };
         let given = std::env::var(TOKEN_VARIABLE)
             .ok()
             .filter(|token| !token.is_empty() && matches!(self.connector, Connector::Home(_)));
-        let token = given.or(secret.clone()).map(|token| ("authorization", format!("Bearer {token}")));
+        let token = given
+            .or_else(|| Some(reached.as_ref()?.route.remote().secret))
+            .map(|token| ("authorization", format!("Bearer {token}")));
         let mut request = Request::builder().method(method).uri(path).header("host", "weir");
         for (name, value) in token.into_iter().chain(key.map(|key| (KEY_HEADER, key.0.clone()))) {
             request = request.header(name, value);
@@ -191,8 +199,11 @@ impl Connection {
             )
         })?;
         connection.ready().await.map_err(lost)?;
-        let response = connection.send_request(request).await.map_err(lost)?;
-        self.open = Some((connection, secret, Instant::now()));
+        let response = Reached::unless_replaced(reached.as_ref(), connection.send_request(request))
+            .await?
+            .map_err(lost)?;
+        reached.iter().for_each(|reached| reached.route.learn_from(response.headers()));
+        self.open = Some((connection, reached, Instant::now()));
         let status = response.status();
         if !status.is_success() {
             let body = whole(response.into_body()).await?;

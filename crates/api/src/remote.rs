@@ -14,6 +14,7 @@ use rustls::{CertificateError, ClientConfig, DigitallySignedStruct, RootCertStor
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use tokio::net::TcpStream;
+use tokio::time::{Instant, timeout_at};
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
@@ -25,6 +26,11 @@ const PREFIX: &str = "weir1.";
 const DIAL_TIMEOUT: Duration = Duration::from_secs(4);
 /// How long an address has to itself before the next is tried as well.
 const HEAD_START: Duration = Duration::from_millis(250);
+/// A standby breaks off a handshake that asks for this protocol, so the first to finish is the leader's.
+const LEADER_PROTOCOL: &[u8] = b"weir-leader";
+const FAILOVER_MARK: &str = "+";
+const FAILOVER_HEAD_START: Duration = Duration::from_millis(50);
+const LONGEST_TAKEOVER: Duration = Duration::from_secs(6);
 
 pub fn new_secret() -> String {
     let mut bytes = [0; 24];
@@ -42,7 +48,7 @@ pub fn tls_provider() -> Arc<CryptoProvider> {
     Arc::new(rustls::crypto::ring::default_provider())
 }
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Remote {
     /// Each is a host and a port.
     pub addresses: Vec<String>,
@@ -53,6 +59,12 @@ pub struct Remote {
     /// That certificate in base 64, once it has been seen, for clients that cannot pin.
     #[serde(default)]
     pub certificate: String,
+    /// The addresses are those of several managers, of which one leads.
+    #[serde(default)]
+    pub failover: bool,
+    /// Of the latest leader that a node has served.
+    #[serde(default)]
+    pub term: u64,
 }
 
 impl std::fmt::Debug for Remote {
@@ -63,7 +75,11 @@ impl std::fmt::Debug for Remote {
 
 impl Remote {
     pub fn to_token(&self) -> String {
-        let fields = [&self.secret, &self.pin, &self.name].into_iter().chain(&self.addresses);
+        let fields = [&self.secret, &self.pin, &self.name]
+            .into_iter()
+            .chain(&self.addresses)
+            .map(String::as_str)
+            .chain(self.failover.then_some(FAILOVER_MARK));
         // The last space shows that it is whole.
         format!(
             "{PREFIX}{}",
@@ -79,7 +95,8 @@ impl Remote {
                 String::from_utf8(BASE64_URL_SAFE_NO_PAD.decode(token.strip_prefix(PREFIX)?).ok()?).ok()?;
             let mut fields = text.strip_suffix(' ')?.split(' ').map(String::from);
             let (secret, pin, name) = (fields.next()?, fields.next()?, fields.next()?);
-            Some(Self { secret, pin, name, addresses: fields.collect(), certificate: String::new() })
+            let (marks, addresses): (Vec<_>, _) = fields.partition(|field| field == FAILOVER_MARK);
+            Some(Self { secret, pin, name, addresses, failover: !marks.is_empty(), ..Self::default() })
         };
         read().filter(|remote| !remote.addresses.is_empty()).ok_or_else(|| {
             Error::invalid("this is not a whole token", format!("copy all of it, from `{PREFIX}` on"))
@@ -100,8 +117,9 @@ impl Remote {
         crate::write_private(path, &serde_json::to_vec(self).expect("it is plain text"))
     }
 
-    pub async fn connect(&self) -> Result<TlsStream<TcpStream>, Error> {
-        self.race().await.map(|(_, stream, _)| stream)
+    /// With the address that answered.
+    pub(crate) async fn connect(&self) -> Result<(TlsStream<TcpStream>, String), Error> {
+        self.race().await.map(|(place, stream, _)| (stream, self.addresses[place].clone()))
     }
 
     /// Finds the manager, puts the address that answered first, and notes the certificate.
@@ -116,13 +134,16 @@ impl Remote {
         use futures_util::stream::{FuturesUnordered, StreamExt};
         let attempts = self.addresses.iter().enumerate().map(async |(place, address)| {
             if place > 0 {
-                tokio::time::sleep(HEAD_START * place as u32).await;
+                tokio::time::sleep(
+                    if self.failover { FAILOVER_HEAD_START } else { HEAD_START } * place as u32,
+                )
+                .await;
             }
-            let dialled = tokio::time::timeout(DIAL_TIMEOUT, self.dial(address)).await;
-            (place, address, dialled.unwrap_or_else(|elapsed| Err(elapsed.into())))
+            (place, address, self.keep_dialling(address).await)
         });
         let (mut attempts, mut causes, mut impostor) =
             (attempts.collect::<FuturesUnordered<_>>(), Vec::new(), None);
+        let mut has_standby = false;
         while let Some((place, address, dialled)) = attempts.next().await {
             match dialled {
                 Ok((stream, certificate)) => return Ok((place, stream, certificate)),
@@ -130,11 +151,16 @@ impl Remote {
                     Some(rustls::Error::InvalidCertificate(fault)) => {
                         impostor = Some(format!("{address} ({fault})"))
                     }
+                    Some(rustls::Error::AlertReceived(rustls::AlertDescription::NoApplicationProtocol)) => {
+                        has_standby = true;
+                        causes.push(format!("{address} is standing by"));
+                    }
                     _ => causes.push(format!("{address}: {cause}")),
                 },
             }
         }
         Err(match impostor {
+            _ if has_standby => no_leader(&causes.join("; ")),
             Some(who) => Error::new(
                 Code::WrongCertificate,
                 format!("the certificate at {who} is not the one that the token names"),
@@ -148,21 +174,42 @@ impl Remote {
         })
     }
 
-    async fn dial(&self, address: &str) -> std::io::Result<(TlsStream<TcpStream>, Vec<u8>)> {
+    /// With failover, for as long as a takeover may last.
+    async fn keep_dialling(&self, address: &str) -> std::io::Result<(TlsStream<TcpStream>, Vec<u8>)> {
+        let (deadline, mut refusal) =
+            (Instant::now() + if self.failover { LONGEST_TAKEOVER } else { DIAL_TIMEOUT }, None);
+        loop {
+            match timeout_at(deadline, self.dial(address)).await {
+                Ok(Err(cause)) if self.failover && Instant::now() < deadline => refusal = Some(cause),
+                Ok(dialled) => return dialled.map_err(|cause| refusal.unwrap_or(cause)),
+                Err(elapsed) => return Err(refusal.unwrap_or(elapsed.into())),
+            }
+            tokio::time::sleep(Duration::from_millis(fastrand::u64(150..450))).await;
+        }
+    }
+
+    pub(crate) async fn dial(&self, address: &str) -> std::io::Result<(TlsStream<TcpStream>, Vec<u8>)> {
         let verifier =
             Arc::new(Pinned { pin: self.pin.clone(), provider: tls_provider(), seen: OnceLock::new() });
         let config =
             ClientConfig::builder_with_provider(tls_provider()).with_safe_default_protocol_versions();
-        let config = config
+        let mut config = config
             .map_err(std::io::Error::other)?
             .dangerous()
-            .with_custom_certificate_verifier(verifier.clone());
+            .with_custom_certificate_verifier(verifier.clone())
+            .with_no_client_auth();
+        config.alpn_protocols.extend(self.failover.then(|| LEADER_PROTOCOL.into()));
         let name = ServerName::try_from(self.name.clone()).map_err(std::io::Error::other)?;
         let stream = TcpStream::connect(address).await?;
         stream.set_nodelay(true)?;
-        let stream = TlsConnector::from(Arc::new(config.with_no_client_auth())).connect(name, stream).await?;
+        let stream = TlsConnector::from(Arc::new(config)).connect(name, stream).await?;
         Ok((stream, verifier.seen.get().cloned().unwrap_or_default()))
     }
+}
+
+pub fn no_leader(detail: &str) -> Error {
+    let hint = "check that etcd has a quorum, and that the managers reach it; running tasks go on meanwhile";
+    Error::new(Code::Unavailable, format!("no manager is leading ({detail})"), hint)
 }
 
 /// Trusts one certificate: as the server's own, or else as the only authority.

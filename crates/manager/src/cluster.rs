@@ -44,7 +44,9 @@ impl Cluster {
         let counters = store.counters()?;
         let mut broker =
             Broker::new(&config.rules, counters.next_grant, Signer::new(store.signing_key()?), links);
-        broker.set_terms(terms(&config));
+        let leadership =
+            Terms { term: store.standing()?.term, failover: store.has_failover(), ..Terms::default() };
+        broker.set_terms(terms(&config, leadership));
         let mut batch = Batch::new(config.grace, config.lease);
         let mut outside = Outside::new(config.clone(), broker.now);
         let made_groups = store.groups()?;
@@ -97,7 +99,7 @@ impl Cluster {
 
     pub fn configure(&mut self, config: Arc<Config>) {
         self.broker.configure(config.rules.clone());
-        self.broker.set_terms(terms(&config));
+        self.broker.set_terms(terms(&config, self.broker.terms()));
         (self.batch.grace, self.batch.attachments.lease) = (config.grace, config.lease);
         self.outside.config = config.clone();
         self.config = config;
@@ -295,9 +297,17 @@ impl Cluster {
     }
 }
 
-pub fn terms(config: &Config) -> Terms {
+/// `earlier` gives what the configuration does not.
+pub fn terms(config: &Config, earlier: Terms) -> Terms {
     let &Config { lease, grace, keep_output, max_output, max_processes, .. } = config;
-    Terms { lease, grace, keep_output: keep_output.min(config.keep_history), max_output, max_processes }
+    Terms {
+        lease,
+        grace,
+        keep_output: keep_output.min(config.keep_history),
+        max_output,
+        max_processes,
+        ..earlier
+    }
 }
 
 /// Refuses a dependency on a job that has ended in any other way.

@@ -83,6 +83,11 @@ impl Engine {
         answer.await.map_err(|_| stopping())
     }
 
+    /// Whether agents' reports are waiting for room, so that their silence says nothing.
+    pub fn is_backed_up(&self) -> bool {
+        self.room_for_reports.available_permits() == 0
+    }
+
     /// Queues the function and does not wait for it.
     pub async fn tell(&self, function: impl FnOnce(&mut Cluster) + Send + 'static) {
         self.send(&self.room, 1, unanswered(function)).await;
@@ -138,6 +143,11 @@ fn run(
             Err(error) => {
                 // Nobody has heard of the batch, so going back to what is on disk undoes it.
                 tracing::error!(%error, "a commit failed");
+                // The journal may have it after all, so it is for the next leader to say.
+                if store.has_failover() {
+                    replies.drain(..).for_each(|reply| reply(&mut cluster, committed.clone()));
+                    return committed;
+                }
                 cluster = cluster.roll_back(&store)?;
             }
         }

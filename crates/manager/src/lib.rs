@@ -5,6 +5,7 @@ mod broker;
 mod clock;
 mod cluster;
 mod engine;
+pub mod failover;
 mod groups;
 mod http;
 mod intake;
@@ -22,6 +23,7 @@ mod tokens;
 
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, RwLock};
 use std::time::Duration;
 
@@ -56,6 +58,7 @@ enum Phase {
     Stopped(Result<(), Error>),
 }
 
+#[derive(Clone)]
 pub struct Settings {
     pub config: Option<PathBuf>,
     /// An agent runs beside it, and clients wait for that.
@@ -77,14 +80,35 @@ pub struct Manager {
     allowances: Allowances,
     counts: Counts,
     logins: Logins,
+    /// With failover, the addresses of each manager that runs, this one's first.
+    managers: watch::Receiver<Vec<Vec<String>>>,
+    heard_from_a_node: AtomicU64,
 }
 
 impl Manager {
     /// Opens the store in `home`, which the caller has locked, and takes up where the last run left off.
     pub fn start(home: &Path, settings: Settings) -> Result<Arc<Self>, Error> {
         let config = Arc::new(load_config(home, settings.config.as_deref())?);
-        let path = home.join(store::FILE);
-        let store = Store::open(&path)?;
+        let store = Store::open(&home.join(store::FILE))?;
+        if store.standing()?.journal.is_some() {
+            let message =
+                format!("the store in {} follows a journal on etcd, and may be behind it", home.display());
+            return Err(Error::new(
+                Code::Conflict,
+                message,
+                "start `weir manager` with its --etcd, or run `weir etcd leave`",
+            ));
+        }
+        Self::start_on(store, home, settings, config, watch::channel(Vec::new()).1)
+    }
+
+    fn start_on(
+        store: Store,
+        home: &Path,
+        settings: Settings,
+        config: Arc<Config>,
+        managers: watch::Receiver<Vec<Vec<String>>>,
+    ) -> Result<Arc<Self>, Error> {
         let network =
             settings.reach.map(|reach| Network::new(reach, &store, home).map(Arc::new)).transpose()?;
         let phase = watch::Sender::new(if settings.has_own_node { Phase::Starting } else { Phase::Ready });
@@ -97,7 +121,9 @@ impl Manager {
             named_config: settings.config,
             config: config.into(),
             founder: (Uid::effective(), users::name_of(Uid::effective())),
-            readers: Readers::new(path),
+            readers: Readers::new(home.join(store::FILE)),
+            managers,
+            heard_from_a_node: clock::now().into(),
             allowances: Allowances::default(),
             network,
             links,
@@ -141,9 +167,8 @@ impl Manager {
 
     async fn keep_pruning(self: Arc<Self>) {
         loop {
-            let (config, output_before) = (self.config(), self.output_kept_since());
-            let history_before = clock::now().saturating_sub(config.keep_history);
-            match self.engine.call(move |_, store| store.prune(output_before, history_before)).await {
+            let config = self.config();
+            match self.engine.call(|cluster, store| prune(store, cluster.config())).await {
                 // The engine has other calls to answer.
                 Ok(true) => tokio::time::sleep(Duration::from_millis(20)).await,
                 Ok(false) | Err(_) => {
@@ -156,8 +181,7 @@ impl Manager {
 
     /// The output of jobs that ended before this has expired.
     fn output_kept_since(&self) -> Micros {
-        let config = self.config();
-        clock::now().saturating_sub(config.keep_output.min(config.keep_history))
+        output_kept_since(&self.config())
     }
 
     /// Where nodes may reach a caller, given the address that it called from.
@@ -210,8 +234,11 @@ impl Manager {
     }
 
     async fn status_for(&self, account: &Account) -> Result<weir_api::Cluster, Error> {
+        let managers =
+            self.managers.borrow().iter().filter_map(|addresses| addresses.first().cloned()).collect();
         Ok(weir_api::Cluster {
-            addresses: self.network.iter().flat_map(|network| network.addresses()).collect(),
+            addresses: self.network.iter().flat_map(|network| network.reach.addresses()).collect(),
+            managers,
             user: account.name.clone(),
             is_admin: account.is_admin,
             version: env!("CARGO_PKG_VERSION").into(),
@@ -226,6 +253,15 @@ impl Manager {
     fn config(&self) -> Arc<Config> {
         self.config.read().expect("no holder panics").clone()
     }
+}
+
+fn output_kept_since(config: &Config) -> Micros {
+    clock::now().saturating_sub(config.keep_output.min(config.keep_history))
+}
+
+/// Says whether there may be more to drop.
+fn prune(store: &Store, config: &Config) -> Result<bool, Error> {
+    store.prune(output_kept_since(config), clock::now().saturating_sub(config.keep_history))
 }
 
 fn config_path(home: &Path, named: Option<&Path>) -> Option<PathBuf> {

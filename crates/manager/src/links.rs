@@ -61,6 +61,11 @@ impl Links {
         }
     }
 
+    pub fn send_to_all(&self, message: impl Fn() -> ToAgent) {
+        let nodes: Vec<_> = self.table().links.keys().copied().collect();
+        nodes.into_iter().for_each(|node| self.send(node, vec![message()]));
+    }
+
     /// Asks an agent a question.
     pub async fn call(&self, node: NodeId, question: impl FnOnce(CallId) -> ToAgent) -> Answer {
         let (sender, answer) = oneshot::channel();

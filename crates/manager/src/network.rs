@@ -24,6 +24,16 @@ pub struct Reach {
     pub own: Option<(PathBuf, PathBuf)>,
 }
 
+impl Reach {
+    pub fn addresses(&self) -> Vec<String> {
+        let port = self.bound.port();
+        let address = |host: &String| {
+            host.parse().map_or(format!("{host}:{port}"), |ip: IpAddr| SocketAddr::new(ip, port).to_string())
+        };
+        self.hosts.iter().map(address).collect()
+    }
+}
+
 #[derive(Debug)]
 pub struct Network {
     pub reach: Reach,
@@ -87,36 +97,34 @@ impl Network {
         self.own.read().expect("no holder panics").clone()
     }
 
-    pub fn acceptor(self: Arc<Self>) -> TlsAcceptor {
+    /// A standby names its protocol, and so turns away those who ask for the leader's.
+    pub fn acceptor(self: Arc<Self>, is_standby: bool) -> TlsAcceptor {
         let config =
             ServerConfig::builder_with_provider(tls_provider()).with_safe_default_protocol_versions();
         let mut config =
             config.expect("the provider has them").with_no_client_auth().with_cert_resolver(self);
+        config.alpn_protocols.extend(is_standby.then(|| b"http/1.1".into()));
         // No client resumes.
         config.send_tls13_tickets = 0;
         Arc::new(config).into()
     }
 
-    pub fn addresses(&self) -> Vec<String> {
-        let port = self.reach.bound.port();
-        let address = |host: &String| {
-            host.parse().map_or(format!("{host}:{port}"), |ip: IpAddr| SocketAddr::new(ip, port).to_string())
-        };
-        self.reach.hosts.iter().map(address).collect()
+    /// How another manager knows this one, whatever certificate of their own they have.
+    pub fn built_in_pin(&self) -> String {
+        digest(&self.built_in.cert[0])
     }
 
     /// Of the certificate that browsers are shown, unless that is an administrator's.
     pub fn fingerprint(&self) -> Option<String> {
-        self.own().is_none().then(|| digest(&self.built_in.cert[0]))
+        self.own().is_none().then(|| self.built_in_pin())
     }
 
     /// It pins the last of the chain, so that a certificate can be renewed by the same authority.
-    pub fn token(&self, secret: String) -> String {
+    pub fn remote(&self, secret: String) -> Remote {
         let (name, certified) =
             self.own().map_or((BUILT_IN_NAME, self.built_in.clone()), |own| (&self.reach.hosts[0], own));
         let pin = digest(certified.cert.last().expect("a chain is not empty"));
-        Remote { addresses: self.addresses(), name: name.into(), pin, secret, certificate: String::new() }
-            .to_token()
+        Remote { addresses: self.reach.addresses(), name: name.into(), pin, secret, ..Remote::default() }
     }
 }
 

@@ -43,12 +43,14 @@ impl Signer {
 /// By the digests of their secrets.
 pub struct Tokens {
     all: HashMap<String, Token>,
+    /// The other managers'. They follow from the key that those share, and are neither stored nor listed.
+    pub of_managers: HashMap<String, Token>,
     pub records: Vec<Record>,
 }
 
 impl Tokens {
     pub fn new(all: HashMap<String, Token>) -> Self {
-        Self { all, records: Vec::new() }
+        Self { all, of_managers: HashMap::new(), records: Vec::new() }
     }
 
     pub fn find(&self, digest: &str) -> Option<&Token> {
@@ -60,7 +62,7 @@ impl Tokens {
             TokenKind::User => "ask an administrator for one from `weir token issue`",
             TokenKind::Join | TokenKind::Node => "join with the line that `weir token join` prints",
         };
-        let fault = match self.all.get(digest) {
+        let fault = match self.all.get(digest).or(self.of_managers.get(digest)) {
             None => "has been revoked, or is not of this cluster".into(),
             Some(token) if token.kind != kind => format!("is a {} token", token.kind.name()),
             Some(Token { node: Some(name), expires_at: Some(_), .. }) => {

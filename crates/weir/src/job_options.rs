@@ -217,7 +217,7 @@ pub async fn submit(client: &mut Client, submission: &Submission) -> Result<JobI
                 "started a private cluster on this machine with {}; `weir down` stops it",
                 cluster.capacity
             )),
-            Ok(daemon::Started::Agent { .. }) => {}
+            Ok(_) => {}
             Err(error) if error.code == Code::Conflict => tokio::time::sleep(Duration::from_millis(50)).await,
             Err(error) => return Err(error),
         }

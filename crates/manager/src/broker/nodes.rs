@@ -171,6 +171,10 @@ impl Broker {
         self.terms.lease + self.terms.lease / 1000 + self.terms.grace + FENCE_MARGIN
     }
 
+    pub fn terms(&self) -> Terms {
+        self.terms
+    }
+
     pub fn set_terms(&mut self, terms: Terms) {
         if std::mem::replace(&mut self.terms, terms) != terms {
             for id in (0..self.nodes.len() as NodeId)

@@ -183,7 +183,11 @@ pub async fn issue(
         cluster.audit(&token.issued_by, format!("issued {}", describe(&token)));
         Ok(token)
     });
-    Ok(Json(Issued { about: about.await?, token: network.token(secret) }))
+    let (mut remote, managers) = (network.remote(secret), manager.managers.borrow().concat());
+    if !managers.is_empty() {
+        (remote.addresses, remote.failover) = (managers, true);
+    }
+    Ok(Json(Issued { about: about.await?, token: remote.to_token() }))
 }
 
 fn describe(token: &Token) -> String {

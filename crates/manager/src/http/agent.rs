@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
 
 use axum::Extension;
 use axum::extract::State;
@@ -87,7 +88,7 @@ async fn serve(manager: Arc<Manager>, machine: Machine, mut socket: WebSocket) {
     });
     // Going back to the store has started every fence afresh, so the lease may start afresh too.
     if joined.as_ref().is_err_and(|error| error.code == Code::System) {
-        let terms = crate::cluster::terms(&manager.config());
+        let terms = crate::cluster::terms(&manager.config(), Terms::default());
         let _ = socket.send(Message::binary(encode(&[ToAgent::Reprieve(terms)]))).await;
     }
     let (name, (node, link, mut batches)) = match joined.flatten() {
@@ -98,11 +99,18 @@ async fn serve(manager: Arc<Manager>, machine: Machine, mut socket: WebSocket) {
     };
     tracing::info!(node = name, "a node is up");
 
+    let managers = manager.managers.borrow().concat();
+    let beat = if managers.is_empty() { Duration::MAX } else { FAILOVER_SILENCE / 2 };
+    if !managers.is_empty() {
+        manager.links.send(node, vec![ToAgent::Managers(managers)]);
+    }
+    manager.heard_from_a_node.store(clock::now(), Ordering::Relaxed);
     let (mut sink, mut stream) = socket.split();
     let last_heard = AtomicU64::new(clock::now());
     let write = async {
-        while let Some(batch) = batches.recv().await {
-            for part in encode_in_parts(&batch) {
+        // While the engine is behind, pings go unread, and the node must not take that for our end.
+        while let Some(batch) = tokio::time::timeout(beat, batches.recv()).await.unwrap_or(Some(Vec::new())) {
+            for part in encode_in_parts(&batch).chain(batch.is_empty().then(|| encode(&batch))) {
                 sink.send(Message::binary(part)).await.ok()?;
             }
         }
@@ -110,7 +118,10 @@ async fn serve(manager: Arc<Manager>, machine: Machine, mut socket: WebSocket) {
     };
     let read = async {
         while let Some(reports) = receive(&mut stream).await {
-            last_heard.store(clock::now(), Ordering::Relaxed);
+            let now = clock::now();
+            [&last_heard, &manager.heard_from_a_node]
+                .iter()
+                .for_each(|heard| heard.store(now, Ordering::Relaxed));
             let mut for_engine = Vec::new();
             for report in reports {
                 match report {

@@ -3,17 +3,23 @@
 use std::net::IpAddr;
 use std::sync::{Arc, Mutex};
 
+use axum::http::header::{CONNECTION, HeaderValue};
+use axum::middleware::map_response;
+use axum::response::Response;
 use axum::{Extension, Router};
+use futures_util::TryFutureExt;
 use hyper::service::{Service, service_fn};
 use hyper_util::service::TowerToHyperService;
 use nix::unistd::Uid;
 use tokio::net::{TcpListener, TcpStream, UnixListener};
-use weir_api::Stream;
+use tokio::sync::watch;
 use weir_api::limits::*;
 use weir_api::serving::{PAUSE_AFTER_FAILED_ACCEPT, Share, Tally, accept_users, serve_connection};
+use weir_api::{Code, Error, MANAGERS_HEADER, Stream};
 
 use super::dashboard;
 use crate::Manager;
+use crate::network::Network;
 
 /// What each user has in use.
 pub struct Allowances {
@@ -70,9 +76,45 @@ pub async fn serve_machine(manager: Arc<Manager>, listener: UnixListener) {
 }
 
 pub async fn serve_network(manager: Arc<Manager>, listener: TcpListener) {
-    let acceptor = manager.network.clone().expect("the manager was started with an address").acceptor();
+    let acceptor = manager.network.clone().expect("the manager was started with an address").acceptor(false);
+    let managers = manager.managers.clone();
     let router = super::router(manager.clone()).merge(dashboard::routes(manager.clone()).with_state(manager));
-    accept_strangers(listener, router, move |stream| acceptor.accept(stream)).await;
+    accept_strangers(listener, naming_managers(router, managers), move |stream| acceptor.accept(stream))
+        .await;
+}
+
+fn naming_managers(router: Router, managers: watch::Receiver<Vec<Vec<String>>>) -> Router {
+    router.layer(map_response(move |mut response: Response| {
+        let list = managers.borrow().concat().join(",");
+        if let Some(list) = list.parse::<HeaderValue>().ok().filter(|list| !list.is_empty()) {
+            response.headers_mut().insert(MANAGERS_HEADER, list);
+        }
+        std::future::ready(response)
+    }))
+}
+
+/// Says that it lives, and who leads. It calls `on_knock` for each caller that it turns away.
+pub async fn serve_standby(
+    network: Arc<Network>,
+    listener: TcpListener,
+    managers: watch::Receiver<Vec<Vec<String>>>,
+    on_knock: impl Fn() + Clone + Send + 'static,
+) {
+    let refusal = Error::new(
+        Code::Unavailable,
+        "this manager is a standby",
+        format!("ask the leader, which is first in `{MANAGERS_HEADER}`"),
+    );
+    let refuse = async move || ([(CONNECTION, "close")], super::Failure(refusal));
+    let (router, acceptor) = (super::monitoring::liveness().fallback(refuse), network.acceptor(true));
+    let is_knock = |cause: &std::io::Error| {
+        cause.get_ref().and_then(|inner| inner.downcast_ref()) == Some(&rustls::Error::NoApplicationProtocol)
+    };
+    accept_strangers(listener, naming_managers(router, managers), move |stream| {
+        let on_knock = on_knock.clone();
+        acceptor.accept(stream).inspect_err(move |cause| _ = is_knock(cause).then(on_knock))
+    })
+    .await;
 }
 
 /// The dashboard alone, with no TLS, for a browser on this machine.

@@ -33,7 +33,7 @@ use weir_api::{Code, Error};
 
 pub use self::dashboard::Logins;
 pub use self::document::openapi;
-pub use self::listen::{Allowances, serve_machine, serve_network};
+pub use self::listen::{Allowances, serve_machine, serve_network, serve_standby};
 use crate::Manager;
 
 type App = State<Arc<Manager>>;

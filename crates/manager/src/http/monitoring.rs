@@ -17,7 +17,11 @@ const SLOWEST_TURN: Duration = Duration::from_secs(10);
 
 /// These need no credentials, and so say nothing of the cluster.
 pub fn open_routes() -> Router<Arc<Manager>> {
-    Router::new().route("/healthz", get(async || fine())).route("/readyz", get(readiness))
+    liveness().route("/readyz", get(readiness))
+}
+
+pub fn liveness<S: Clone + Send + Sync + 'static>() -> Router<S> {
+    Router::new().route("/healthz", get(async || fine()))
 }
 
 /// A stranger may not keep a connection open.

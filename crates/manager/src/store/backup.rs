@@ -53,6 +53,11 @@ pub fn restore(home: &Path, backup: &Path) -> Result<u64, Error> {
         )?;
         // By the clock, so that no grant, and so no task's token, recurs even if this backup is restored again.
         copy.execute("UPDATE counters SET next_grant = max(next_grant, ?)", [units::now()])?;
+        // The same for the term, or nodes would take it for a former leader.
+        copy.execute(
+            "UPDATE standing SET term = max(term, ?), journal = NULL, position = 0",
+            [units::now()],
+        )?;
         copy.execute_batch(AFTER_RESTORING)?;
         let held = copy.query_row("SELECT count(*) FROM jobs WHERE ended IS NULL", [], |row| row.get(0))?;
         Ok((held, draft))

@@ -1,6 +1,7 @@
 //! The store: one SQLite file. It records decisions and not inputs, so a new policy cannot change history.
 
 mod backup;
+mod journal;
 mod ledger;
 mod load;
 mod mark;
@@ -21,6 +22,7 @@ use rusqlite::{Connection, ErrorCode};
 use weir_api::{Code, Error};
 
 pub use self::backup::restore;
+pub use self::journal::Journal;
 pub use self::ledger::Span;
 use self::mark::Mark;
 pub use self::query::{JobRow, Page, Readers};
@@ -43,6 +45,7 @@ pub struct Store {
     path: PathBuf,
     mark: Mark,
     is_failing: Cell<bool>,
+    journal: Option<Box<dyn Journal>>,
 }
 
 /// It holds users' environments. SQLite gives its other files the same mode.
@@ -96,7 +99,7 @@ impl Store {
         } else if size <= CHECKED_AT_START_BYTES {
             check_whole(&connection, path)?;
         }
-        let store = Self { connection, path: path.into(), mark, is_failing: Cell::new(false) };
+        let store = Self { connection, path: path.into(), mark, is_failing: Cell::new(false), journal: None };
         let next_job = store.counters()?.next_job;
         if let Some(marked) = store.mark.read().filter(|&marked| marked > next_job) {
             return Err(damaged(path, format!("jobs {next_job} to {} are missing from it", marked - 1)));
@@ -105,24 +108,32 @@ impl Store {
         Ok(store)
     }
 
-    /// Writes all the records or none, and syncs once.
+    /// Writes all the records or none, and syncs once. With failover that is etcd's sync, and the file follows.
     pub fn commit(&self, records: &[Record]) -> Result<(), Error> {
-        if records.is_empty() {
+        if let Some(journal) = &self.journal {
+            return self.commit_through(&**journal, records);
+        } else if records.is_empty() {
             return Ok(());
         }
-        let write = || {
-            let transaction = self.connection.unchecked_transaction()?;
-            records.iter().try_for_each(|record| record.write(&transaction))?;
-            ledger::note(&transaction, records)?;
-            transaction.commit()
-        };
-        let written = write();
+        let written = self.write(records, None);
         self.is_failing.set(written.is_err());
-        written.map_err(|cause| explain(&self.path, cause))?;
-        if let Some(Record::Counters(counters)) = records.last() {
+        if let (Ok(()), Some(Record::Counters(counters))) = (&written, records.last()) {
             self.mark.write(counters.next_job);
         }
-        Ok(())
+        written
+    }
+
+    /// `position` is where the records end in the journal, if they are from there.
+    fn write(&self, records: &[Record], position: Option<u64>) -> Result<(), Error> {
+        self.read(|db| {
+            let transaction = db.unchecked_transaction()?;
+            records.iter().try_for_each(|record| record.write(db))?;
+            ledger::note(db, records)?;
+            position
+                .iter()
+                .try_for_each(|position| record::run(db, "UPDATE standing SET position = ?", [position]))?;
+            transaction.commit()
+        })
     }
 
     /// Whether the last commit failed, and a write still does.

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 
 use rusqlite::{Connection, OptionalExtension};
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 use weir_api::Error;
 use weir_api::units::Micros;
 use weir_core::SECOND;
@@ -19,7 +20,7 @@ const READINGS_AT_A_TIME: usize = 100;
 /// Amounts times seconds, by whose they are and by resource.
 pub type Totals<K, const N: usize> = BTreeMap<K, BTreeMap<String, [f64; N]>>;
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Reading {
     pub at: Micros,
     /// Demand, quota and held.

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use rusqlite::types::ValueRef;
 use rusqlite::{Connection, Params, params};
+use serde::{Deserialize, Serialize};
 use weir_api::JobId;
 use weir_api::admin::Token;
 use weir_api::agent::{GrantId, KeptOutput};
@@ -17,11 +18,31 @@ use super::{
     RequestRow, Size, Work,
 };
 
-#[derive(Debug)]
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "PastUse")]
+struct PastUseFields {
+    group: String,
+    #[serde(with = "UseOfKinds")]
+    of: UseOf,
+    seconds: f64,
+    at: Micros,
+    rate: f64,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "UseOf")]
+enum UseOfKinds {
+    Group,
+    OwnJobs,
+    User(String),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
 pub enum Record {
+    Term(u64),
     Counters(Counters),
     Group(String),
-    Use(PastUse),
+    Use(#[serde(with = "PastUseFields")] PastUse),
     Node(NodeId, NodeRow),
     Lines(ListId, Lines),
     /// Always followed, in the same commit, by the job's progress.
@@ -53,6 +74,7 @@ impl Record {
             Self::Counters(next) => {
                 run(db, "UPDATE counters SET next_job = ?, next_grant = ?", (next.next_job, next.next_grant))
             }
+            Self::Term(term) => run(db, "UPDATE standing SET term = ?", [term]),
             Self::Group(name) => run(db, "INSERT OR IGNORE INTO made_groups VALUES (?)", [name]),
             Self::Use(PastUse { group, of, seconds, at, rate }) => {
                 let (kind, user) = match of {

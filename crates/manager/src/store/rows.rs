@@ -21,7 +21,7 @@ use weir_core::{NodeId, RequestId};
 
 use super::Work;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Counters {
     pub next_job: JobId,
     pub next_grant: u64,
@@ -251,7 +251,7 @@ pub struct Notes {
 }
 
 /// The answer to a write with an idempotency key.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Reply {
     pub digest: [u8; 32],
     pub at: Micros,
@@ -323,7 +323,7 @@ pub struct Guest {
     pub resources: Resources,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Attempt {
     pub task: TaskId,
     pub node: NodeId,

@@ -1,19 +1,20 @@
 //! The bulky part of a job, which stays on disk until the job has a grant.
 
 use bytes::Bytes;
+use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use weir_api::Error;
 use weir_api::text::OsText;
 
 use super::Store;
 
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct Work {
     pub environment: Environment,
     pub lines: Option<ListId>,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct Environment {
     pub digest: [u8; 32],
     /// Each entry is followed by a NUL.
@@ -32,7 +33,7 @@ impl Environment {
 pub type ListId = u64;
 
 /// Some of a list's lines. Lines count from 1.
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct Lines {
     pub first: u32,
     /// Each is followed by a line feed.

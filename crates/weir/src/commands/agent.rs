@@ -1,6 +1,5 @@
 use std::fs::DirBuilder;
 use std::os::unix::fs::DirBuilderExt;
-use std::os::unix::process::CommandExt;
 
 use weir_api::admin::Join;
 use weir_api::{Client, Code, Error, Home, Remote, digest, new_secret, users, write_private};
@@ -43,14 +42,7 @@ impl Agent {
         super::block_on(join(&home, invitation, self.name))??;
         write_private(&Role::Agent.options_file(&home), &options.to_json()?)?;
         drop(lock);
-        if self.only_join {
-            return Ok(0);
-        } else if self.start.detach {
-            return self.start.run(Role::Agent, &home, options);
-        }
-        // Every user can read a process's arguments, so the token must not stay among them.
-        let program = std::env::current_exe().map_err(|cause| Error::system("find this program", cause))?;
-        Err(Error::system("start the agent", std::process::Command::new(program).arg("agent").exec()).into())
+        if self.only_join { Ok(0) } else { self.start.run_without_secret(Role::Agent, &home, options) }
     }
 }
 

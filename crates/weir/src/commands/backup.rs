@@ -57,11 +57,15 @@ impl Restore {
         let _lock = files::lock(Role::Manager, &home)?;
         match weir_manager::restore(&home.path, &self.file)? {
             0 => show::note("restored"),
-            held => show::note(&format!(
-                "restored, with {} held, as they may have run since; `weir release` lets them go on",
-                count(held, "unfinished job")
-            )),
+            held => note_held(held),
         }
         Ok(0)
     }
+}
+
+pub fn note_held(jobs: u64) {
+    let held = count(jobs, "unfinished job");
+    show::note(&format!(
+        "restored, with {held} held, as they may have run since; `weir release` lets them go on"
+    ));
 }

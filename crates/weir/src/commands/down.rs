@@ -1,12 +1,13 @@
 use std::os::fd::{AsFd, OwnedFd};
+use std::time::Duration;
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use weir_api::text::count;
-use weir_api::{Action, Change, Client, Code, Error, Home, Selection, Stop, WaitFor};
+use weir_api::{Action, Change, Client, Cluster, Code, Error, Home, Selection, Stop, WaitFor};
 use weir_console::failure::Outcome;
 
-use crate::daemon::{AGENT_FOLDER, MEMBER_MARK, Role, files};
+use crate::daemon::{AGENT_FOLDER, MEMBER_MARK, Options, Role, files};
 use crate::show;
 
 /// Stop the manager or the agent on this machine. Waiting jobs stay queued for the next start
@@ -29,11 +30,22 @@ fn await_exit(process: &OwnedFd) {
     let _ = poll(&mut [PollFd::new(process.as_fd(), PollFlags::POLLIN)], PollTimeout::NONE);
 }
 
+fn terminate(process: &OwnedFd, role: &str) -> Result<(), Error> {
+    pidfd_send_signal(process, Signal::TERM)
+        .map_err(|cause| Error::system(&format!("stop the {role}"), cause))?;
+    await_exit(process);
+    show::note(&format!("the {role} is down"));
+    Ok(())
+}
+
 impl Down {
     pub async fn run(self, mut client: Client) -> Outcome {
         let home = Home::from_env()?;
         let agent = files::running_pid(Role::Agent, &home).and_then(process);
         match (&agent, files::running_pid(Role::Manager, &home)) {
+            (_, Some(pid)) if self.leaves_the_cluster_up(&mut client, &home, pid).await => {
+                process(pid).iter().try_for_each(|manager| terminate(manager, "manager"))?;
+            }
             (Some(_), None) => self.empty_node(&mut client, &home).await?,
             (None, None) if self.cancel && home.daemon() == Some("agent") => {
                 let _lock = files::lock(Role::Agent, &home)?;
@@ -45,16 +57,25 @@ impl Down {
             _ => self.stop_manager(&mut client).await?,
         }
         if let Some(agent) = agent {
-            pidfd_send_signal(&agent, Signal::TERM)
-                .map_err(|cause| Error::system("stop the agent", cause))?;
-            await_exit(&agent);
-            show::note("the agent is down");
+            terminate(&agent, "agent")?;
         }
         if !home.chosen && home.daemon().is_some() {
             // It is there only if root started the daemon.
             let _ = std::fs::remove_dir(MEMBER_MARK);
         }
         Ok(0)
+    }
+
+    /// Whether this manager is a standby, or has one to hand over to.
+    async fn leaves_the_cluster_up(&self, client: &mut Client, home: &Home, pid: i32) -> bool {
+        if Options::last_used(Role::Manager, home).etcd.access().is_none() {
+            return false;
+        }
+        let is_last =
+            |cluster: Cluster| cluster.pid == pid as u32 && (cluster.managers.len() < 2 || self.cancel);
+        !tokio::time::timeout(Duration::from_secs(1), client.cluster())
+            .await
+            .is_ok_and(|cluster| cluster.is_ok_and(is_last))
     }
 
     async fn stop_manager(&self, client: &mut Client) -> Result<(), Error> {

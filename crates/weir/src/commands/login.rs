@@ -25,9 +25,10 @@ pub struct Login {
   weir logout")]
 pub struct Logout {}
 
-pub fn read_token(argument: &str) -> Result<Remote, Error> {
+/// The argument, or for `-` standard input.
+pub fn read_secret(argument: &str) -> Result<String, Error> {
     if argument != "-" {
-        return Remote::from_token(argument);
+        return Ok(argument.into());
     }
     let source: Box<dyn Read> = if io::stdin().is_terminal() {
         show::note("paste the token, and press Enter");
@@ -35,7 +36,11 @@ pub fn read_token(argument: &str) -> Result<Remote, Error> {
     } else {
         Box::new(io::stdin())
     };
-    let text = text::read(source, Path::new("standard input"), MAX_TOKEN_BYTES)?;
+    text::read(source, Path::new("standard input"), MAX_TOKEN_BYTES)
+}
+
+pub fn read_token(argument: &str) -> Result<Remote, Error> {
+    let text = read_secret(argument)?;
     // It may be the whole line that was printed.
     Remote::from_token(text.split_once("--join").map_or(&text, |(_, token)| token))
 }

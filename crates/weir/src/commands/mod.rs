@@ -5,6 +5,7 @@ mod audit;
 mod backup;
 mod cancel;
 mod down;
+mod etcd;
 mod groups;
 mod hold;
 mod job;
@@ -63,6 +64,7 @@ pub enum Command {
     Down(down::Down),
     Manager(manager::Manager),
     Agent(agent::Agent),
+    Etcd(etcd::Etcd),
     Node(node::Node),
     Token(token::Token),
     Login(login::Login),
@@ -95,6 +97,7 @@ impl Command {
             Self::Metrics(command) => with_client(|client| command.run(client)),
             Self::Completions(command) => command.run(),
             Self::Man(command) => command.run(),
+            Self::Etcd(command) => command.run(),
             Self::Quota(command) => command.run(),
             Self::Simulate(command) => command.run(),
             Self::Slurm(command) => command.run(),

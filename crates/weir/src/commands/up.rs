@@ -29,6 +29,10 @@ impl Up {
         if self.if_private {
             return Ok(daemon::start_private(&home).map(|_| 0)?);
         }
-        self.start.run(Role::Both, &home, Options { manager: self.manager, offers: self.offers })
+        self.start.run(
+            Role::Both,
+            &home,
+            Options { manager: self.manager, offers: self.offers, ..Options::default() },
+        )
     }
 }

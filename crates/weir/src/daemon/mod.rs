@@ -1,11 +1,13 @@
 //! The long-running processes: a manager, an agent, or both in one.
 
+mod failover;
 pub mod files;
 mod log;
 mod network;
 mod options;
 
 use std::io::{self, BufRead, BufReader, Write};
+use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
 use std::sync::Arc;
@@ -13,15 +15,15 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use tokio::net::UnixListener;
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::Notify;
 use weir_agent::Agent;
 use weir_api::admin::Issue;
-use weir_api::{Client, Cluster, Code, Connector, Error, Home, MACHINE_SOCKET, Remote, write_private};
+use weir_api::{Client, Cluster, Code, Connector, Error, Home, MACHINE_SOCKET, Remote, Route, write_private};
 use weir_console::failure::Outcome;
 use weir_manager::{Manager, Settings};
 
-pub use self::options::{ManagerOptions, Options, Role};
+pub use self::options::{EtcdOptions, ManagerOptions, Options, Role};
 use crate::show;
 
 /// The folder of an agent that has joined a manager, and its credentials there.
@@ -53,6 +55,8 @@ pub enum Started {
     Agent {
         is_connected: bool,
     },
+    /// With why it cannot follow the leader, if it cannot.
+    Standby(Option<Error>),
 }
 
 impl Start {
@@ -67,6 +71,15 @@ impl Start {
             show::note(&format!("starting without {}, which it had last time", dropped.join(", ")));
         }
         given
+    }
+
+    /// For options that have been saved. Every user can read a process's arguments, so a secret must not stay among them.
+    pub fn run_without_secret(&self, role: Role, home: &Home, options: Options) -> Outcome {
+        if self.detach {
+            return self.run(role, home, options);
+        }
+        let program = std::env::current_exe().map_err(|cause| Error::system("find this program", cause))?;
+        Err(Error::system("start", Command::new(program).arg(role.command()).exec()).into())
     }
 
     pub fn run(&self, role: Role, home: &Home, given: Options) -> Outcome {
@@ -106,11 +119,18 @@ fn announce(started: &Started) {
                 format!(" with {}", cluster.capacity)
             };
             show::note(&format!("the cluster in {} is up{at}{with}{config}", cluster.home));
+            if !cluster.managers.is_empty() {
+                show::note("it leads; `weir etcd key` prints the line that adds a standby");
+            }
             if let Some(token) = token {
                 show::note("for a day, this adds a machine; keep it secret, and run it there as root:");
                 // The cluster is up whether or not anyone reads this.
                 let _ = show::line(&format!("weir agent --join {token}"));
             }
+        }
+        Started::Standby(None) => show::note("this manager is standing by"),
+        Started::Standby(Some(error)) => {
+            show::note(&format!("this manager is up, but cannot stand by yet: {error}"))
         }
         Started::Agent { is_connected: true } => show::note("the agent is up"),
         Started::Agent { is_connected: false } => {
@@ -167,16 +187,23 @@ fn background(role: Role, home: &Home) -> Result<(), Error> {
     serve(role, home, &options, |started| report(Ok(started))).inspect_err(|error| report(Err(error)))
 }
 
+fn new_runtime() -> Result<tokio::runtime::Runtime, Error> {
+    // One core is the engine's.
+    let workers = std::thread::available_parallelism().map_or(1, |cores| (cores.get() - 1).clamp(1, 8));
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(workers).enable_all().build();
+    runtime.map_err(|cause| Error::system("start", cause))
+}
+
 /// Runs until it is told to stop.
 fn serve(role: Role, home: &Home, options: &Options, on_ready: impl FnOnce(&Started)) -> Result<(), Error> {
     log::start()?;
     files::prepare(home)?;
     let _lock = files::lock(role, home)?;
-    // One core is the engine's.
-    let workers = std::thread::available_parallelism().map_or(1, |cores| (cores.get() - 1).clamp(1, 8));
-    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(workers).enable_all().build();
-    let runtime = runtime.map_err(|cause| Error::system("start", cause))?;
-    let result = runtime.block_on(run(role, home, options, on_ready));
+    let runtime = new_runtime()?;
+    let result = match options.etcd.access() {
+        Some(access) => failover::run(&runtime, home, options, &access, on_ready),
+        None => runtime.block_on(run(role, home, options, on_ready)),
+    };
     runtime.shutdown_background();
     for ending in ["sock", "pid"] {
         // Only the lock says whether it runs, so a file left over does no harm.
@@ -199,7 +226,9 @@ async fn claim_machine(
         Err(cause) if cause.kind() == io::ErrorKind::AddrInUse && !home.chosen && role != Role::Manager => {
             let theirs = Client::new(Home { path: "/proc/self/none".into(), chosen: false }).cluster().await;
             let is_ours = |remote: &Remote| {
-                theirs.as_ref().is_ok_and(|theirs| theirs.addresses.contains(&remote.addresses[0]))
+                theirs.as_ref().is_ok_and(|theirs| {
+                    theirs.addresses.iter().any(|address| remote.addresses.contains(address))
+                })
             };
             let hint = "use that one, stop it, or set WEIR_HOME to start one that overlaps it";
             remote.is_some_and(is_ours).then_some(None).ok_or_else(|| {
@@ -241,22 +270,13 @@ pub fn credentials(home: &Home) -> Result<Remote, Error> {
     })
 }
 
-async fn run(
-    role: Role,
-    home: &Home,
-    options: &Options,
-    on_ready: impl FnOnce(&Started),
-) -> Result<(), Error> {
+fn catch_signals() -> Result<[Signal; 3], Error> {
     let catch = |kind| signal(kind).map_err(|cause| Error::system("catch signals", cause));
-    let (mut hangup, mut interrupt, mut terminate) =
-        (catch(SignalKind::hangup())?, catch(SignalKind::interrupt())?, catch(SignalKind::terminate())?);
-    let remote = (role == Role::Agent).then(|| credentials(home)).transpose()?;
-    let machine = claim_machine(role, home, remote.as_ref()).await?;
-    let folder = home.file(if role == Role::Agent { AGENT_FOLDER } else { "node" });
-    let agent = (role != Role::Manager)
-        .then(|| Agent::new(&folder, options.offers.resources()?, options.offers.labels()?))
-        .transpose()?;
-    let manager = (role != Role::Agent).then(|| start_manager(role, home, &options.manager)).transpose()?;
+    Ok([catch(SignalKind::hangup())?, catch(SignalKind::interrupt())?, catch(SignalKind::terminate())?])
+}
+
+/// Marks the home as this daemon's, and opens its socket.
+fn settle_in(role: Role, home: &Home, options: &Options) -> Result<UnixListener, Error> {
     files::write_pid(role, home)?;
     // Neither is worth failing for.
     if role == Role::Both {
@@ -267,20 +287,46 @@ async fn run(
         let _ = std::fs::create_dir(MEMBER_MARK);
     }
     write_private(&role.options_file(home), &options.to_json()?)?;
-    let socket = files::listen(home, if role == Role::Agent { Home::AGENT_SOCKET } else { Home::SOCKET })?;
+    files::listen(home, if role == Role::Agent { Home::AGENT_SOCKET } else { Home::SOCKET })
+}
+
+async fn describe(manager: &Manager, home: &Home) -> Result<Started, Error> {
+    manager.ready().await;
+    let (cluster, issue) = (manager.status().await?, Issue { join: true, ..Issue::default() });
+    let mut client = Client::new(Home { chosen: true, ..home.clone() });
+    let issued = if cluster.addresses.is_empty() { None } else { client.issue_token(&issue).await.ok() };
+    Ok(Started::Cluster(cluster.into(), issued.map(|issued| issued.token)))
+}
+
+async fn run(
+    role: Role,
+    home: &Home,
+    options: &Options,
+    on_ready: impl FnOnce(&Started),
+) -> Result<(), Error> {
+    let [mut hangup, mut interrupt, mut terminate] = catch_signals()?;
+    let remote = (role == Role::Agent).then(|| credentials(home)).transpose()?;
+    let machine = claim_machine(role, home, remote.as_ref()).await?;
+    let route = remote.map(|remote| Route::new(remote, Some(home.file(CREDENTIALS))));
+    let folder = home.file(if role == Role::Agent { AGENT_FOLDER } else { "node" });
+    let agent = (role != Role::Manager)
+        .then(|| Agent::new(&folder, options.offers.resources()?, options.offers.labels()?))
+        .transpose()?;
+    let manager = (role != Role::Agent).then(|| start_manager(role, home, &options.manager)).transpose()?;
+    let socket = settle_in(role, home, options)?;
     for listener in [socket].into_iter().chain(machine) {
-        match (&manager, &remote) {
+        match (&manager, &route) {
             (Some(manager), _) => manager.serve(listener),
-            (None, remote) => drop(tokio::spawn(weir_agent::relay::serve(
+            (None, route) => drop(tokio::spawn(weir_agent::relay::serve(
                 listener,
-                remote.clone().expect("an agent has one"),
+                route.clone().expect("an agent has one"),
             ))),
         }
     }
 
     let own = Home { chosen: true, ..home.clone() };
     let (connector, welcomed) =
-        (remote.map_or(Connector::Home(own.clone()), Connector::Remote), Arc::new(Notify::new()));
+        (route.map_or(Connector::Home(own), Connector::Remote), Arc::new(Notify::new()));
     let on_welcome = welcomed.clone();
     let mut agent =
         tokio::spawn(async move { Some(agent?.run(&connector, || on_welcome.notify_one()).await) });
@@ -290,11 +336,7 @@ async fn run(
                 is_connected: tokio::time::timeout(WELCOME_WAIT, welcomed.notified()).await.is_ok(),
             });
         };
-        manager.ready().await;
-        let (cluster, mut client, issue) =
-            (manager.status().await?, Client::new(own), Issue { join: true, ..Issue::default() });
-        let issued = if cluster.addresses.is_empty() { None } else { client.issue_token(&issue).await.ok() };
-        Ok::<_, Error>(Started::Cluster(cluster.into(), issued.map(|issued| issued.token)))
+        describe(manager, home).await
     };
     let (mut ready, mut on_ready) = (std::pin::pin!(ready), Some(on_ready));
     loop {

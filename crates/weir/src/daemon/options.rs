@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use clap::builder::{PathBufValueParser, TypedValueParser};
 use serde::{Deserialize, Serialize};
 use weir_api::{Error, Home};
+use weir_manager::failover::Access;
 
 use crate::job_options::ResourceOptions;
 
@@ -59,11 +60,52 @@ pub struct ManagerOptions {
     pub key: Option<PathBuf>,
 }
 
+#[derive(clap::Args, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct EtcdOptions {
+    /// The members of an etcd cluster, with commas between. With it, managers take over from each other
+    #[arg(long, value_name = "URLS", value_delimiter = ',')]
+    pub etcd: Vec<String>,
+    /// What the cluster's keys there begin with [default: /weir]
+    #[arg(long, value_name = "PREFIX", requires = "etcd")]
+    etcd_prefix: Option<String>,
+    /// The authority of etcd's certificates, in PEM [default: this machine's]
+    #[arg(long, value_name = "FILE", value_parser = absolute(), requires = "etcd")]
+    etcd_ca: Option<PathBuf>,
+    /// A certificate to show etcd
+    #[arg(long, value_name = "FILE", value_parser = absolute(), requires_all = ["etcd", "etcd_key"])]
+    etcd_cert: Option<PathBuf>,
+    /// Its key
+    #[arg(long, value_name = "FILE", value_parser = absolute(), requires = "etcd_cert")]
+    etcd_key: Option<PathBuf>,
+    /// A user of etcd
+    #[arg(long, value_name = "NAME", requires_all = ["etcd", "etcd_password_file"])]
+    etcd_user: Option<String>,
+    /// Has that user's password
+    #[arg(long, value_name = "FILE", value_parser = absolute(), requires = "etcd_user")]
+    etcd_password_file: Option<PathBuf>,
+}
+
+impl EtcdOptions {
+    pub fn access(&self) -> Option<Access> {
+        let Self { etcd, etcd_prefix, etcd_ca, etcd_cert, etcd_key, etcd_user, etcd_password_file } =
+            self.clone();
+        (!etcd.is_empty()).then(|| Access {
+            urls: etcd.iter().map(|url| url.trim().into()).collect(),
+            prefix: etcd_prefix.unwrap_or("/weir".into()),
+            authority: etcd_ca,
+            identity: etcd_cert.zip(etcd_key),
+            user: etcd_user.zip(etcd_password_file),
+        })
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Options {
     pub manager: ManagerOptions,
     pub offers: ResourceOptions,
+    pub etcd: EtcdOptions,
 }
 
 impl Options {
@@ -83,13 +125,20 @@ impl Options {
     /// The options that it has and `other` has not.
     pub fn missing_from(&self, other: &Self) -> Vec<String> {
         let given = |options: &Self| {
-            let all = [serde_json::to_value(&options.manager), serde_json::to_value(&options.offers)];
+            let all = [
+                serde_json::to_value(&options.manager),
+                serde_json::to_value(&options.offers),
+                serde_json::to_value(&options.etcd),
+            ];
             let fields =
                 all.into_iter().flatten().flat_map(|fields| fields.as_object().cloned().unwrap_or_default());
             let is_set = |value: &serde_json::Value| {
                 !value.is_null() && value.as_array().is_none_or(|list| !list.is_empty())
             };
-            fields.filter(|(_, value)| is_set(value)).map(|(name, _)| format!("--{name}")).collect::<Vec<_>>()
+            fields
+                .filter(|(_, value)| is_set(value))
+                .map(|(name, _)| format!("--{}", name.replace('_', "-")))
+                .collect::<Vec<_>>()
         };
         given(self).into_iter().filter(|name| !given(other).contains(name)).collect()
     }

@@ -89,6 +89,7 @@ pub async fn section(manager: &Manager, view: &View, capacity: &Resources) -> Re
             }
         }
         @if groups.is_empty() { p.lead { "Nobody asked for any in the last " (label.trim_start_matches("1 ")) "." } }
+        @else { p.legend { span { i.held {} "Held" } span.dashed { "Quota" } span { i.demand {} "Demand" } } }
         .charts { @for (group, series) in &groups {
             @let line = |at: usize| steps(series.iter().map(|levels| levels[at] / top));
             figure.card {

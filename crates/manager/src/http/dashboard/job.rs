@@ -6,7 +6,7 @@ use maud::{Markup, html};
 use serde::Deserialize;
 use serde_json::json;
 use weir_api::describe::{elapsed, facts};
-use weir_api::text::{printable, shorten};
+use weir_api::text::{count, printable, shorten};
 use weir_api::units::{show_instant, show_seconds, show_size};
 use weir_api::{Cursor, Job, JobId, Output, Task, Why};
 
@@ -63,6 +63,7 @@ pub async fn page(
                     pre #output tabindex="0" role="region" aria-label="Output" data-empty="Nothing yet."
                         data-source={ "jobs/" (id) "/output?follow=true" @if let Some(task) = view.task { "&task=" (task) } } {}
                     button #more hidden { "Show more" }
+                    @if view.task.is_none() && job.tasks.total > 1 { p.caption { "Tasks come one after another. Choose one below to follow it." } }
                 } @else if is_own {
                     p.lead { "Weir does not keep this job's output." }
                 } @else {
@@ -101,7 +102,7 @@ fn reason(job: &Job, why: &Why) -> Markup {
     let list = |items: &[String]| html! { ul { @for item in items { li { (sentence(item)) } } } };
     html! {
         section.card.reason {
-            h2 { (sentence(&reason.message)) }
+            h2 { (sentence(&reason.message)) @if job.tasks.running > 0 && job.tasks.waiting > 0 { small { "for " (count(job.tasks.waiting, "more task")) } } }
             @if let Some(at) = why.starts_by { p { "It starts by " (show_instant(at)) "." } }
             @else if let Some(at) = why.room_by { p { "Time limits free enough room by " (show_instant(at)) ", though others may be first." } }
             @if !why.details.is_empty() || !why.advice.is_empty() {

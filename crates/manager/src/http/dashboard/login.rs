@@ -114,7 +114,7 @@ pub async fn link(
             .network
             .as_ref()
             .ok_or_else(|| Error::new(Code::Conflict, "this cluster is not on the network", hint))?;
-        (format!("https://{}", network.addresses()[0]), network.fingerprint())
+        (format!("https://{}", network.reach.addresses()[0]), network.fingerprint())
     } else {
         let port = manager.logins.loopback_port.get_or_try_init(|| open_loopback(&manager)).await;
         (

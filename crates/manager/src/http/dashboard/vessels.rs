@@ -3,7 +3,7 @@
 
 use maud::{Markup, html};
 use weir_api::Group;
-use weir_api::units::{show_amount, show_resource};
+use weir_api::units::show_amount;
 
 use super::layout::{href, percent};
 
@@ -74,13 +74,14 @@ pub fn draw(vessels: &[Vessel], resource: &str) -> Markup {
         let each = if vessels.iter().all(|vessel| vessel.group.weight == 1.0) {
             "each"
         } else {
-            "for each unit of weight"
+            "per unit of weight"
         };
-        format!("Level: {} {each}", show_resource(resource, level.round() as u64))
+        format!("Level: {} {each}", show_amount(resource, level.round() as u64))
     });
     html! {
-        .basin.crowded[!is_named] role="img" aria-label=(caption.as_deref().unwrap_or("No group is held back by the level")) {
-            @if let (Some(level), Some(caption)) = (level, &caption) { .level style={ "bottom:" (percent(level, top)) } { span { (caption) } } }
+        p.caption.dashed[caption.is_some()] { (caption.as_deref().unwrap_or("No group is held back by the level")) }
+        .basin.crowded[!is_named] aria-hidden="true" {
+            @if let Some(level) = level { .level style={ "bottom:" (percent(level, top)) } {} }
             @for vessel in vessels {
                 @let [demand, quota, held] = [vessel.demand, vessel.quota, vessel.held].map(|amount| show_amount(resource, amount));
                 @let up = |amount| format!("height:{}", percent(vessel.height(amount), top));

@@ -1,0 +1,113 @@
+//! The way to a cluster across the network, which changes as its managers come, go and take over.
+
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use hyper::HeaderMap;
+
+use crate::connection::lost;
+use crate::{Error, Remote, Stream};
+
+/// With failover, every answer lists the managers' addresses here, the leader's first, with commas between.
+pub const MANAGERS_HEADER: &str = "weir-managers";
+const MOST_ADDRESSES: usize = 32;
+const PROBE_EVERY: Duration = Duration::from_millis(1500);
+const PROBE_PATIENCE: Duration = Duration::from_secs(2);
+
+#[derive(Debug)]
+pub struct Route {
+    remote: Mutex<Remote>,
+    /// Where what it learns is kept.
+    file: Option<PathBuf>,
+}
+
+/// The manager at the other end of a connection.
+#[derive(Clone, Debug)]
+pub struct Reached {
+    pub route: Arc<Route>,
+    address: String,
+}
+
+impl Route {
+    pub fn new(remote: Remote, file: Option<PathBuf>) -> Arc<Self> {
+        Arc::new(Self { remote: remote.into(), file })
+    }
+
+    pub fn remote(&self) -> Remote {
+        self.remote.lock().expect("no holder panics").clone()
+    }
+
+    pub async fn connect(self: &Arc<Self>) -> Result<(Box<dyn Stream>, Reached), Error> {
+        let (stream, address) = self.remote().connect().await?;
+        Ok((Box::new(stream), Reached { route: self.clone(), address }))
+    }
+
+    fn change(&self, change: impl FnOnce(&mut Remote)) {
+        let mut remote = self.remote.lock().expect("no holder panics");
+        let old = remote.clone();
+        change(&mut remote);
+        // If it cannot be kept, it is learnt again. A file that has gone was logged out of.
+        let _ =
+            self.file.as_ref().filter(|file| *remote != old && file.exists()).map(|file| remote.save(file));
+    }
+
+    /// Earlier addresses stay, as their managers may only be away.
+    pub fn learn(&self, mut addresses: Vec<String>) {
+        self.change(|remote| {
+            remote.addresses.retain(|address| !addresses.contains(address));
+            addresses.append(&mut remote.addresses);
+            addresses.truncate(MOST_ADDRESSES);
+            (remote.addresses, remote.failover) = (addresses, true);
+        });
+    }
+
+    pub fn set_pin(&self, pin: String) {
+        self.change(|remote| remote.pin = pin);
+    }
+
+    pub fn learn_from(&self, headers: &HeaderMap) {
+        if let Some(Ok(list)) = headers.get(MANAGERS_HEADER).map(|list| list.to_str()) {
+            self.learn(list.split(',').map(String::from).collect());
+        }
+    }
+}
+
+impl Reached {
+    /// Says whether a node may serve this manager. It may not once it has served a later one.
+    pub fn accept_term(&self, term: u64, failover: bool) -> bool {
+        let is_current = term >= self.route.remote().term;
+        self.route.change(|remote| match is_current {
+            true => (remote.term, remote.failover) = (term, failover),
+            false => remote.addresses.sort_by_key(|address| *address == self.address),
+        });
+        is_current
+    }
+
+    /// Waits for an answer, unless its manager stops leading. One that is frozen or cut off never says so.
+    pub async fn unless_replaced<T>(
+        reached: Option<&Self>,
+        answer: impl Future<Output = T>,
+    ) -> Result<T, Error> {
+        let replaced = async {
+            let Some(Self { route, address }) = reached else { return std::future::pending().await };
+            loop {
+                tokio::time::sleep(PROBE_EVERY).await;
+                let remote = route.remote();
+                if remote.failover
+                    && !matches!(
+                        tokio::time::timeout(PROBE_PATIENCE, Box::pin(remote.dial(address))).await,
+                        Ok(Ok(_))
+                    )
+                {
+                    return lost(format!("the manager at {address} no longer leads"));
+                }
+            }
+        };
+        tokio::select! {
+            biased;
+            answer = answer => Ok(answer),
+            error = replaced => Err(error),
+        }
+    }
+}

@@ -1,0 +1,116 @@
+//! The key that a cluster's managers share, and etcd never sees.
+
+use std::path::Path;
+
+use hmac::{Hmac, Mac};
+use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
+use ring::rand::{SystemRandom, generate};
+use sha2::Sha256;
+use weir_api::{Code, Error, new_secret, text, write_private};
+
+pub const FILE: &str = "etcd.key";
+const PREFIX: &str = "weir-key1.";
+const SALT_BYTES: usize = 24;
+
+#[derive(Clone, PartialEq)]
+pub struct Key(String);
+
+impl Key {
+    pub fn fresh() -> Self {
+        Self(format!("{PREFIX}{}", new_secret()))
+    }
+
+    /// The text may be the whole line that has it.
+    pub fn parse(text: &str) -> Result<Self, Error> {
+        let word = text
+            .trim_start_matches('\u{feff}')
+            .split_whitespace()
+            .find(|word| word.starts_with(PREFIX) && word.len() == Self::fresh().0.len());
+        word.map(|word| Self(word.into())).ok_or_else(|| {
+            Error::invalid("this is not a whole key", "copy what `weir etcd key` prints on a manager")
+        })
+    }
+
+    pub fn text(&self) -> &str {
+        &self.0
+    }
+
+    pub fn load(home: &Path) -> Result<Option<Self>, Error> {
+        Some(home.join(FILE))
+            .filter(|path| path.exists())
+            .map(|path| Self::parse(&text::read_file(&path, 1 << 16)?))
+            .transpose()
+    }
+
+    /// Refuses to replace one that has a store, which could then never catch up.
+    pub fn save(&self, home: &Path) -> Result<(), Error> {
+        if home.join(crate::store::FILE).exists() && Self::load(home)?.is_some_and(|old| old != *self) {
+            let message = format!("{} is the home of another cluster's manager", home.display());
+            return Err(Error::new(
+                Code::Conflict,
+                message,
+                "set WEIR_HOME to a new folder, or move this one away",
+            ));
+        }
+        write_private(&home.join(FILE), self.0.as_bytes())
+    }
+
+    fn derive(&self, purpose: &str, salt: &[u8]) -> [u8; 32] {
+        let mac = Hmac::<Sha256>::new_from_slice(self.0.as_bytes()).expect("HMAC takes a key of any length");
+        mac.chain_update(purpose).chain_update([0]).chain_update(salt).finalize().into_bytes().into()
+    }
+
+    /// A secret that says nothing of the key.
+    pub(super) fn secret(&self, purpose: &str) -> String {
+        hex::encode(self.derive(purpose, &[]))
+    }
+
+    /// Each message has a cipher key of its own, so there is no limit to how many there are, and no nonce to keep.
+    fn cipher(&self, place: &str, salt: &[u8]) -> (LessSafeKey, Nonce) {
+        let key =
+            UnboundKey::new(&CHACHA20_POLY1305, &self.derive(place, salt)).expect("it has the right length");
+        (LessSafeKey::new(key), Nonce::assume_unique_for_key([0; NONCE_LEN]))
+    }
+
+    /// It opens only for the same `place`.
+    pub(super) fn seal(&self, place: &str, mut message: Vec<u8>) -> Vec<u8> {
+        let salt: [u8; SALT_BYTES] =
+            generate(&SystemRandom::new()).expect("Linux always has random bytes").expose();
+        let (cipher, nonce) = self.cipher(place, &salt);
+        cipher.seal_in_place_append_tag(nonce, Aad::empty(), &mut message).expect("it is not that long");
+        message.extend(salt);
+        message
+    }
+
+    pub(super) fn open(&self, place: &str, mut sealed: Vec<u8>) -> Option<Vec<u8>> {
+        let salt = sealed.split_off(sealed.len().checked_sub(SALT_BYTES)?);
+        let (cipher, nonce) = self.cipher(place, &salt);
+        let length = cipher.open_in_place(nonce, Aad::empty(), &mut sealed).ok()?.len();
+        sealed.truncate(length);
+        Some(sealed)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_message_opens_only_whole_with_its_key_and_in_its_place() {
+        let key = Key::fresh();
+        let sealed = key.seal("7", b"secret".into());
+        assert_eq!(key.open("7", sealed.clone()), Some(b"secret".into()));
+        assert_eq!(
+            [
+                key.open("8", sealed.clone()),
+                Key::fresh().open("7", sealed.clone()),
+                key.open("7", sealed[1..].into())
+            ],
+            [None, None, None]
+        );
+        assert!(
+            Key::parse(&format!("\u{feff}weir manager --join {}\r\n", key.text()))
+                .is_ok_and(|read| read == key)
+        );
+    }
+}

@@ -1,0 +1,149 @@
+//! Leading: writing the journal, keeping it short, and knowing when to stop.
+
+use std::cell::Cell;
+use std::path::Path;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use tokio::runtime::Handle;
+use tokio::sync::oneshot;
+use weir_api::admin::{Token, TokenKind};
+use weir_api::agent::{FAILOVER_SILENCE, ToAgent};
+use weir_api::{Code, Error, digest};
+
+use super::lease::Lease;
+use super::shelf::{LeaseId, PATIENCE, Shelf};
+use super::{Peer, RELAY_SECRET, SNAPSHOT_SECRET};
+use crate::store::{self, Journal};
+use crate::{Manager, clock};
+
+/// A standby that is further behind than this many bytes of the journal needs a snapshot.
+const KEPT: u64 = 32 << 20;
+const TRIMMED_AT_A_TIME: u64 = 8 << 20;
+pub const LOOK_EVERY: Duration = Duration::from_millis(250);
+const LONGEST_APPEND: Duration = Duration::from_secs(15);
+
+/// One spell of leading.
+pub struct Reign {
+    pub lease: Arc<Lease>,
+    pub ended_by: OnceLock<String>,
+}
+
+impl Reign {
+    pub fn end(&self, cause: &str) -> Error {
+        self.lease.end();
+        let message =
+            format!("this manager has stopped leading: {}", self.ended_by.get_or_init(|| cause.into()));
+        Error::new(
+            Code::Unavailable,
+            message,
+            "try again; while etcd has no quorum, no manager leads and running tasks go on",
+        )
+    }
+
+    fn check(&self) -> Result<(), Error> {
+        if self.lease.is_alive() { Ok(()) } else { Err(self.end("it could not renew its lease on etcd")) }
+    }
+}
+
+pub struct Writer {
+    pub shelf: Arc<Shelf>,
+    pub reign: Arc<Reign>,
+    pub runtime: Handle,
+    pub position: Cell<u64>,
+    /// Dropped with the store, after which the file is free for the standby.
+    pub _in_use: oneshot::Sender<()>,
+}
+
+impl Writer {
+    async fn append_entry(&self, entry: Vec<u8>) -> Result<u64, Error> {
+        let (began, reign) = (Instant::now(), &self.reign);
+        loop {
+            reign.check()?;
+            match self
+                .shelf
+                .append(reign.lease.id, self.position.get(), entry.clone(), PATIENCE + began.elapsed() / 4)
+                .await
+            {
+                Ok(next) => return next.ok_or_else(|| reign.end("another manager has taken over")),
+                Err(error) if began.elapsed() > LONGEST_APPEND => return Err(reign.end(&error.message)),
+                Err(_) => tokio::time::sleep(PATIENCE / 20).await,
+            }
+        }
+    }
+}
+
+impl Journal for Writer {
+    fn append(&self, commit: Vec<u8>) -> Result<u64, Error> {
+        for entry in self.shelf.entries(self.position.get(), commit) {
+            self.position.set(self.runtime.block_on(self.append_entry(entry))?);
+        }
+        Ok(self.position.get())
+    }
+
+    fn check_leading(&self) -> Result<(), Error> {
+        self.reign.check()
+    }
+
+    fn resign(&self, cause: &str) -> Error {
+        self.reign.end(cause)
+    }
+}
+
+/// Lets standbys fetch a snapshot, and vouch for their machines' users.
+pub async fn admit_standbys(manager: &Manager, shelf: &Shelf) {
+    let tokens =
+        [(RELAY_SECRET, TokenKind::Node, None), (SNAPSHOT_SECRET, TokenKind::User, Some("root".into()))].map(
+            |(purpose, kind, user)| {
+                let (id, node, issued_by, issued_at, expires_at) = Default::default();
+                (
+                    digest(shelf.key.secret(purpose)),
+                    Token { id, kind, user, node, issued_by, issued_at, expires_at },
+                )
+            },
+        );
+    manager.engine.tell(|cluster| cluster.tokens.of_managers = tokens.into()).await;
+}
+
+async fn trim(shelf: Arc<Shelf>, home: &Path, lease: LeaseId, before: u64) -> Result<(), Error> {
+    // Commits are not synced here while etcd has them.
+    let log = home.join(format!("{}-wal", store::FILE));
+    let synced = async { tokio::fs::File::open(&log).await?.sync_data().await };
+    synced.await.map_err(|cause| Error::file("sync", &log, cause))?;
+    shelf.trim(lease, before).await
+}
+
+/// Returns when the reign has ended, and says whether that was to make way for a standby.
+pub async fn watch(peer: &Peer, manager: &Manager, reign: &Reign) -> bool {
+    let mut trimmed = 0;
+    while reign.check().is_ok() {
+        if let Ok(view) = peer.shelf.view(None, PATIENCE / 2).await {
+            if peer.note_members(&view) {
+                let addresses = peer.managers.borrow().concat();
+                manager.links.send_to_all(|| ToAgent::Managers(addresses.clone()));
+            }
+            let silence =
+                Duration::from_micros(clock::now().saturating_sub(manager.heard_from_a_node.load(Relaxed)));
+            let is_cut_off = silence > FAILOVER_SILENCE && !manager.engine.is_backed_up();
+            if view.leader != Some(reign.lease.id) {
+                reign.end("another manager has taken over");
+            } else if is_cut_off
+                && view.members.iter().any(|(lease, member)| *lease != reign.lease.id && member.is_sought)
+            {
+                reign.end("the nodes reach a standby, and not this manager");
+                return true;
+            } else if view.head > trimmed + KEPT + TRIMMED_AT_A_TIME {
+                trimmed = view.head - KEPT;
+                let (shelf, home, lease) = (peer.shelf.clone(), peer.home.clone(), reign.lease.id);
+                tokio::spawn(async move {
+                    trim(shelf, &home, lease, trimmed)
+                        .await
+                        .unwrap_or_else(|error| tracing::warn!(%error, "the journal was not compacted"));
+                });
+            }
+        }
+        tokio::time::sleep(LOOK_EVERY).await;
+    }
+    false
+}

@@ -1,0 +1,219 @@
+import contextlib
+import json
+import os
+import shutil
+import signal
+import sqlite3
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import weir_cluster as weir
+from conftest import REPOSITORY, WEIR, refused, skip_without
+from hosts import eventually
+from replicated import Etcd, leader_among, start_managers
+
+HISTORY = """counters secrets tokens audit made_groups nodes jobs submissions lines environments events
+    attempts past_use standing"""
+
+
+@pytest.fixture(autouse=True)
+def needs_etcd():
+    skip_without("etcd and etcdctl", shutil.which("etcd") and shutil.which("etcdctl"))
+
+
+class Pair:
+    """Two managers on one etcd member, and a node."""
+
+    def __init__(self, site):
+        self.etcd, self.managers, self.node = Etcd(site, 1), [site.add("m1"), site.add("m2")], site.add("n")
+        self.etcd.await_health()
+        self.node.weir("agent", "--join", start_managers(self.managers, self.etcd), "--detach", "--cpus", 4)
+        self.cluster = weir.Cluster(self.node.home)
+
+    def leader(self):
+        return eventually(lambda: leader_among(self.managers, self.node))
+
+
+def tables(host):
+    with contextlib.closing(sqlite3.connect(f"file:{host.inner_home}/weir.db?mode=ro", uri=True)) as store:
+        return {name: store.execute(f"SELECT * FROM {name}").fetchall() for name in HISTORY.split()}
+
+
+def test_nothing_is_lost_or_repeated_under_each_kind_of_fault():
+    skip_without("root", os.geteuid() == 0)
+    command = [sys.executable, REPOSITORY / "bench/failover.py", "--faults=5", "--weir", WEIR]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    verdict = json.loads(done.stdout.splitlines()[-1])
+    assert (verdict["faults"], verdict["lost"], verdict["repeated"]) == (5, 0, 0) and verdict["tasks"] > 50
+
+
+def test_a_standby_has_the_whole_history_and_etcd_can_read_none_of_it(site):
+    pair = Pair(site)
+    first, second = pair.managers
+    cluster, secret = pair.cluster, {"PATH": os.environ["PATH"], "SECRET": "hunter2" * 10}
+    cluster.wait(
+        cluster.submit(["printf", "\udcff"], env=secret, cwd="/", group="a/b", array="1-9:2", mem="1.5G")
+    )
+    with cluster.open_job(cwd="/") as job:
+        job.request(1).next_grant().run(["true"])
+    # A commit that is larger than etcd takes in one request.
+    held = cluster.submit(["true"], lines=[os.urandom(500).hex() for _ in range(5000)], cwd="/", hold=True)
+    assert second.weir("run", "--", "whoami", user="ana") == "ana\n"
+    eventually(lambda: tables(first) == tables(second))
+    dump = subprocess.check_output(
+        first.command("etcdctl", "--endpoints", pair.etcd.urls, "get", "--prefix", "")
+    )
+    assert len(dump) > 5_000_000 and not any(
+        word in dump for word in (b"hunter2", b"PRIVATE", b"whoami", b"10.77")
+    )
+
+    usage = cluster.usage("job")
+    assert "down" in first.attempt(site.program, "down").stderr and pair.leader() is second
+    assert cluster.job(held).state == "waiting" and cluster.usage("job", until=2e9, since=0) == usage
+    assert "key" in refused(site.add("m3"), "manager", "--detach", "--etcd", pair.etcd.urls)
+    assert "weir etcd leave" in refused(first, "manager", "--detach", "--afresh")
+
+
+def test_every_client_follows_the_leader_and_a_frozen_one_acknowledges_nothing(site):
+    pair, laptop = Pair(site), site.add("laptop")
+    first, second = pair.managers
+    laptop.weir("login", first.weir("token", "issue", "root").strip())
+    laptop.weir("slurm", "install", "bin")
+    script = "import weir_cluster as w; print(w.Cluster().submit(['true'], name='python'), flush=True); "
+    waiter = "import weir_cluster as w; print(w.Cluster().wait(1).state)"
+    first.weir("submit", "--", "sh", "-c", "until [ -e go ]; do sleep 0.1; done; echo once >> ran")
+    with ThreadPoolExecutor(8) as threads:
+        waits = [
+            threads.submit(laptop.weir, "wait", 1),
+            threads.submit(laptop.run, sys.executable, "-c", waiter),
+        ]
+        time.sleep(1)
+        os.kill(first.pid("manager"), signal.SIGSTOP)
+        submissions = [
+            # This one is in the frozen leader's socket when it wakes.
+            threads.submit(first.weir, "submit", "--name", "local", "true"),
+            threads.submit(laptop.weir, "submit", "--name", "command", "true"),
+            threads.submit(laptop.run, "bin/sbatch", "--parsable", "-J", "slurm", "--wrap", "true"),
+            threads.submit(laptop.run, sys.executable, "-c", script),
+        ]
+        ids = [int(submission.result()) for submission in submissions[1:]]
+        (site.folder / "go").touch()
+        assert [wait.result() for wait in waits] == ["", "succeeded\n"]
+        os.kill(first.pid("manager"), signal.SIGCONT)
+        ids.append(int(submissions[0].result()))
+    assert [pair.cluster.job(id).name for id in ids] == ["command", "slurm", "python", "local"]
+    assert len(pair.cluster.jobs()) == 5 and (site.folder / "ran").read_text() == "once\n"
+    assert pair.leader() is second
+
+
+def test_a_node_refuses_a_former_leader(site):
+    pair = Pair(site)
+    first, second = pair.managers
+    first.kill("manager")
+    eventually(
+        lambda: json.loads((pair.node.home / "agent/credentials.json").read_text())["addresses"][
+            0
+        ].startswith(second.address)
+    )
+    pair.cluster.wait(pair.cluster.submit(["true"], cwd="/"))
+    # It now takes itself for the only manager, with a store that lacks that job.
+    with contextlib.closing(sqlite3.connect(first.inner_home / "weir.db", isolation_level=None)) as store:
+        store.execute("UPDATE standing SET journal = NULL")
+    first.weir("manager", "--detach", "--afresh")
+    second.kill("manager")
+    eventually(lambda: "a later manager has taken over" in (pair.node.home / "agent.log").read_text())
+
+    # Nodes do follow one that an administrator has put in its place.
+    first.kill("manager")
+    second.weir("etcd", "leave", "--force")
+    second.weir("manager", "--detach")
+    assert pair.node.weir("run", "--", "echo", "on") == "on\n" and len(pair.cluster.jobs()) == 2
+
+
+def test_without_a_quorum_tasks_go_on_and_submissions_are_told_why(site):
+    pair = Pair(site)
+    job = pair.cluster.submit(
+        ["sh", "-c", "until [ -e go ]; do sleep 0.1; done; touch done"], cwd=site.folder, retries=1
+    )
+    eventually(lambda: pair.cluster.job(job).state == "running")
+    pair.etcd.kill(pair.etcd.hosts[0])
+    assert "etcd has a quorum" in refused(pair.node, "submit", "true")
+    (site.folder / "go").touch()
+    eventually((site.folder / "done").exists)
+    pair.etcd.start(pair.etcd.hosts[0])
+    assert pair.cluster.wait(job).succeeded and len(pair.cluster.jobs()) == 1
+    assert len(json.loads(pair.node.weir("job", job, "--tasks", "--json"))) == 1
+
+
+def test_a_cluster_moves_to_etcd_by_tls_and_a_password_and_back(site):
+    first, second, node = site.add("m1"), site.add("m2"), site.add("n")
+    make = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 1"
+    signed = "-CA ca.crt -CAkey ca.key -addext basicConstraints=CA:FALSE -addext subjectAltName=IP:10.77.0.4"
+    first.run("sh", "-ec", f"{make} -subj /CN=ca -keyout ca.key -out ca.crt")
+    first.run(
+        "sh",
+        "-ec",
+        f"{make} -subj /CN=x {signed} -keyout e.key -out e.crt",
+    )
+    tls = ("--cert-file=e.crt", "--key-file=e.key", "--trusted-ca-file=ca.crt", "--client-cert-auth")
+    etcd, control = (
+        Etcd(site, 1, *tls, "--bcrypt-cost=4", scheme="https"),
+        ("--cacert=ca.crt", "--cert=e.crt", "--key=e.key"),
+    )
+    etcd.await_health(*control)
+    for line in [
+        "user add root:r",
+        "user add weir:pw",
+        "role add weir",
+        "user grant-role weir weir",
+        "role grant-permission weir --prefix readwrite /weir/",
+        "auth enable",
+    ]:
+        etcd.control(*control, *line.split())
+    node.weir("agent", "--join", first.weir("manager", "--detach").split()[-1], "--detach")
+    node.weir("run", "--name", "before", "true")
+    node.weir("submit", "--name", "across", "--", "sh", "-c", "until [ -e go ]; do sleep 0.1; done")
+    first.kill("manager")
+
+    options = (
+        "--etcd-ca=ca.crt",
+        "--etcd-cert=e.crt",
+        "--etcd-key=e.key",
+        "--etcd-user=weir",
+        "--etcd-password-file=pw",
+    )
+    (site.folder / "pw").write_text("wrong")
+    assert "password" in refused(first, "manager", "--detach", "--etcd", etcd.urls, *options)
+    assert (
+        "certificate" in refused(first, "manager", "--detach", "--etcd", etcd.urls, "--etcd-ca=e.crt").lower()
+    )
+    (site.folder / "pw").write_bytes(b"\xef\xbb\xbfpw\r\n")
+    start_managers([first, second], etcd, *options)
+    eventually(lambda: second.address in (node.home / "agent/credentials.json").read_text())
+    first.weir("down")
+    node.weir("run", "--name", "during", "true")
+    assert "still running" in refused(first, "etcd", "leave")
+    second.kill("manager")
+    eventually(lambda: first.attempt(site.program, "etcd", "leave").returncode == 0)
+    first.weir("manager", "--detach")
+    (site.folder / "go").touch()
+    node.weir("wait", "--all")
+    assert [job["name"] for job in json.loads(node.weir("jobs", "--json"))] == ["before", "across", "during"]
+    assert etcd.control(*control, "--user=root:r", "get", "--prefix", "") == ""
+
+
+def test_a_standby_that_has_missed_a_compaction_catches_up_from_a_snapshot(site):
+    pair = Pair(site)
+    first, second = pair.managers
+    second.weir("down")
+    job = pair.cluster.submit(["true"], lines=["x" * 100_000] * 450, cwd="/", hold=True)
+    eventually(lambda: f"{0:020}" not in pair.etcd.control("get", "--prefix", "--keys-only", "/weir/journal"))
+    second.weir("manager", "--detach")
+    first.weir("down")
+    assert pair.leader() is second and pair.cluster.job(job).tasks["total"] == 450
+    assert (second.home / "weir.log").read_text().count("fetching a snapshot") == 2
