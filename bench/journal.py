@@ -31,7 +31,7 @@ def main() -> None:
         etcd.await_health()
         tokens = [alone.weir("manager", "--detach").split()[-1], start_managers(managers, etcd)]
         for number, token in enumerate(tokens):
-            site.add(f"n{number}").weir("agent", "--join", token, "--detach")
+            site.add(f"real{number}").weir("agent", "--join", token, "--detach")
         took = [
             [seconds(partial(run, host, args.tasks)) for host in (alone, managers[0])]
             for _ in range(args.runs)
@@ -45,7 +45,7 @@ def main() -> None:
         with subprocess.Popen(stand_ins, stdout=subprocess.PIPE) as agents:
             try:
                 assert agents.stdout and agents.stdout.readline()
-                managers[0].weir("node", "drain", "n1")
+                managers[0].weir("node", "drain", "real1")
                 for _ in range(args.millions):
                     run(managers[0], 1_000_000)
                     time.sleep(1)

@@ -142,11 +142,16 @@ def test_without_a_quorum_tasks_go_on_and_submissions_are_told_why(site):
     )
     eventually(lambda: pair.cluster.job(job).state == "running")
     pair.etcd.kill(pair.etcd.hosts[0])
+    pair.node.weir("slurm", "install", "bin")
+    sbatch = subprocess.Popen(
+        pair.node.command("bin/sbatch", "--wrap", "true"), stderr=subprocess.PIPE, text=True
+    )
     assert "etcd has a quorum" in refused(pair.node, "submit", "true")
+    assert "trying again for a minute" in sbatch.stderr.readline()
     (site.folder / "go").touch()
     eventually((site.folder / "done").exists)
     pair.etcd.start(pair.etcd.hosts[0])
-    assert pair.cluster.wait(job).succeeded and len(pair.cluster.jobs()) == 1
+    assert pair.cluster.wait(job).succeeded and sbatch.wait() == 0 and len(pair.cluster.jobs()) == 2
     assert len(json.loads(pair.node.weir("job", job, "--tasks", "--json"))) == 1
 
 
@@ -212,6 +217,8 @@ def test_a_standby_that_has_missed_a_compaction_catches_up_from_a_snapshot(site)
     first, second = pair.managers
     second.weir("down")
     job = pair.cluster.submit(["true"], lines=["x" * 100_000] * 450, cwd="/", hold=True)
+    # The journal is trimmed only as far as the last commit but one.
+    pair.cluster.hold(job)
     eventually(lambda: f"{0:020}" not in pair.etcd.control("get", "--prefix", "--keys-only", "/weir/journal"))
     second.weir("manager", "--detach")
     first.weir("down")

@@ -119,7 +119,8 @@ class Connection:
                 if is_absent and patient == "once reached" and failing_since is None:
                     raise
                 # A request that stayed open for a while had reached the cluster, so this is a new outage.
-                if failing_since is None or now - began > 1:
+                never_left = error.message.startswith(("cannot reach the manager", "no manager is leading"))
+                if failing_since is None or (now - began > 1 and not never_left):
                     failing_since = now
                 may_pass = error.code in ("unavailable", "busy") or (is_absent and (patient or start))
                 if not may_pass or now - failing_since > PATIENCE_SECONDS:

@@ -161,7 +161,10 @@ pub async fn run(
                         }
                         beat.as_mut().reset((Instant::now() + grants.terms.heartbeat()).min(heard_at + silence));
                         reports.push(FromAgent::Ping(uptime()));
-                        grants.survey_gpus().await;
+                        // A slow driver is not the manager's silence.
+                let began = Instant::now();
+                grants.survey_gpus().await;
+                heard_at += began.elapsed();
                         let keep = Duration::from_micros(grants.terms.keep_output);
                         if swept_at.is_none_or(|at| at.elapsed() >= (keep / 2).min(LONGEST_SWEEP_PAUSE)) {
                             swept_at = Some(Instant::now());

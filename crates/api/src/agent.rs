@@ -261,6 +261,8 @@ pub enum Outcome {
     Evicted,
     /// It was stopped for its owner, to run again. Only the manager knows this too.
     Requeued,
+    /// Its pod was deleted.
+    Deleted,
     /// It could not be started, or its output could not be kept.
     Fault {
         code: i32,

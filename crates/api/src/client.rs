@@ -142,7 +142,7 @@ impl Client {
     /// Passes a copy of the store to `write`, piece by piece.
     pub async fn backup(&mut self, mut write: impl FnMut(&[u8]) -> Result<(), Error>) -> Result<(), Error> {
         let mut body = self.0.begin(Method::GET, "/v1/cluster/backup", None, Bytes::new()).await?.into_body();
-        while let Some(frame) = body.frame().await {
+        while let Some(frame) = Reached::unless_replaced(self.0.reached().as_ref(), body.frame()).await? {
             frame.map_err(lost)?.data_ref().into_iter().try_for_each(|bytes| write(bytes))?;
         }
         Ok(())
@@ -196,11 +196,13 @@ impl Client {
         let last = loop {
             let response =
                 self.0.begin(Method::GET, &format!("{path}?{}", query(&filter)), None, Bytes::new()).await?;
-            let Some(JobFilter { before, .. }) = next_in(&response)?.filter(|_| !is_limited) else {
-                break convert(&whole(response.into_body()).await?)?;
+            let (next, reached) = (next_in(&response)?.filter(|_| !is_limited), self.0.reached());
+            let page = async move {
+                convert(&Reached::unless_replaced(reached.as_ref(), whole(response.into_body())).await??)
             };
+            let Some(JobFilter { before, .. }) = next else { break page.await? };
             filter.before = before;
-            pages.push(tokio::spawn(async move { convert(&whole(response.into_body()).await?) }));
+            pages.push(tokio::spawn(page));
             std::mem::swap(self, &mut spare);
         };
         let mut all = Vec::with_capacity(pages.len() * JOBS_IN_A_PAGE + last.len());

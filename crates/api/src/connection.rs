@@ -23,7 +23,7 @@ use crate::{Code, Error, Home, MACHINE_SOCKET, Reached, Remote, Route, short_pat
 pub const KEY_HEADER: &str = "idempotency-key";
 const PATIENCE: Duration = Duration::from_secs(60);
 const PAUSE: Duration = Duration::from_millis(100);
-const SPEAK_AFTER: u32 = 20;
+const SPEAK_AFTER: Duration = Duration::from_secs(2);
 
 pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
 
@@ -158,8 +158,11 @@ impl Connection {
         body: Bytes,
     ) -> Result<Response<Bytes>, Error> {
         let (head, body) = self.begin(method, path, key, body).await?.into_parts();
-        let reached = self.open.as_ref().and_then(|(_, reached, _)| reached.as_ref());
-        Ok(Response::from_parts(head, Reached::unless_replaced(reached, whole(body)).await??))
+        Ok(Response::from_parts(head, Reached::unless_replaced(self.reached().as_ref(), whole(body)).await??))
+    }
+
+    pub fn reached(&self) -> Option<Reached> {
+        self.open.as_ref()?.1.clone()
     }
 
     /// Returns once the answer's head has come.
@@ -219,8 +222,7 @@ pub async fn patiently<T>(
     mut request: impl AsyncFnMut() -> Result<T, Error>,
     on_delay: impl Fn(&Error),
 ) -> Result<T, Error> {
-    let mut failures = 0;
-    let mut since = Instant::now();
+    let (mut outage, mut is_in_doubt) = (None::<(Instant, bool)>, false);
     loop {
         let began = Instant::now();
         let error = match request().await {
@@ -228,13 +230,15 @@ pub async fn patiently<T>(
             result => return result,
         };
         // A request that stayed open for a while had reached the cluster, so this is a new outage.
-        if failures == 0 || began.elapsed() > Duration::from_secs(1) {
-            (failures, since) = (0, Instant::now());
+        if error.broke_off() && began.elapsed() > Duration::from_secs(1) {
+            outage = None;
         }
-        failures += 1;
+        is_in_doubt |= error.broke_off();
+        let (since, has_spoken) =
+            outage.get_or_insert((if error.broke_off() { Instant::now() } else { began }, false));
         if since.elapsed() > PATIENCE {
-            return Err(error);
-        } else if failures == SPEAK_AFTER {
+            return Err(error.in_doubt(is_in_doubt));
+        } else if since.elapsed() > SPEAK_AFTER && !std::mem::replace(has_spoken, true) {
             on_delay(&error);
         }
         tokio::time::sleep(PAUSE).await;

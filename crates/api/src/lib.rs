@@ -35,6 +35,6 @@ pub use home::{Home, MACHINE_SOCKET, short_path, write_private};
 pub use job_manager::JobManager;
 pub use jobs::*;
 pub use pattern::{LINE_PLACEHOLDER, PatternValues, expand_pattern};
-pub use remote::{BUILT_IN_NAME, Remote, digest, new_secret, no_leader, tls_provider};
+pub use remote::{BUILT_IN_NAME, Remote, digest, new_secret, tls_provider};
 pub use resources::{Labels, Resources};
 pub use route::{MANAGERS_HEADER, Reached, Route};

@@ -28,6 +28,8 @@ const DIAL_TIMEOUT: Duration = Duration::from_secs(4);
 const HEAD_START: Duration = Duration::from_millis(250);
 /// A standby breaks off a handshake that asks for this protocol, so the first to finish is the leader's.
 const LEADER_PROTOCOL: &[u8] = b"weir-leader";
+const UNREACHABLE: &str = "cannot reach the manager";
+const NO_LEADER: &str = "no manager is leading";
 const FAILOVER_MARK: &str = "+";
 const FAILOVER_HEAD_START: Duration = Duration::from_millis(50);
 const LONGEST_TAKEOVER: Duration = Duration::from_secs(6);
@@ -168,7 +170,7 @@ impl Remote {
             ),
             None => Error::new(
                 Code::Unavailable,
-                format!("cannot reach the manager at {}", causes.join(", or at ")),
+                format!("{UNREACHABLE} at {}", causes.join(", or at ")),
                 "check that it runs, and that its port is open",
             ),
         })
@@ -207,9 +209,27 @@ impl Remote {
     }
 }
 
-pub fn no_leader(detail: &str) -> Error {
+impl Error {
+    /// Whether the request may have got to a manager before this. A relay passes on only the words.
+    pub fn broke_off(&self) -> bool {
+        self.code == Code::Unavailable
+            && ![UNREACHABLE, NO_LEADER].iter().any(|start| self.message.starts_with(start))
+    }
+
+    /// For giving up on a write that an earlier try may have made.
+    pub fn in_doubt(self, is_in_doubt: bool) -> Self {
+        let doubt = "an earlier try may have been taken, so check `weir jobs` before you repeat a submission";
+        if is_in_doubt && !self.broke_off() {
+            Self { hint: format!("{}; {doubt}", self.hint), ..self }
+        } else {
+            self
+        }
+    }
+}
+
+fn no_leader(detail: &str) -> Error {
     let hint = "check that etcd has a quorum, and that the managers reach it; running tasks go on meanwhile";
-    Error::new(Code::Unavailable, format!("no manager is leading ({detail})"), hint)
+    Error::new(Code::Unavailable, format!("{NO_LEADER} ({detail})"), hint)
 }
 
 /// Trusts one certificate: as the server's own, or else as the only authority.

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::hash::Hash;
+use std::net::IpAddr;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -9,13 +10,15 @@ use hyper::body::{Body, Incoming};
 use hyper::service::HttpService;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::io::AsyncWriteExt;
-use tokio::net::{UnixListener, UnixStream};
+use tokio::net::{TcpListener, TcpStream, UnixListener, UnixStream};
 
-use crate::limits::{MAX_CONNECTIONS_OF_A_USER, MAX_HEAD_BYTES, SLOWEST_HEAD};
+use crate::limits::{
+    MAX_CONNECTIONS_OF_A_USER, MAX_HEAD_BYTES, MAX_STRANGERS, MAX_STRANGERS_FROM_AN_ADDRESS, SLOWEST_HEAD,
+};
 use crate::{Code, Error, Stream};
 
 /// Accepting fails when files run out, and that passes.
-pub const PAUSE_AFTER_FAILED_ACCEPT: Duration = Duration::from_millis(100);
+const PAUSE_AFTER_FAILED_ACCEPT: Duration = Duration::from_millis(100);
 
 /// Counts what each caller has in use, so that none can take all there is.
 pub struct Tally<K> {
@@ -73,6 +76,34 @@ pub async fn accept_users<F: Future<Output = ()> + Send + 'static>(
             }
             None => turn_away(stream).await,
         }
+    }
+}
+
+/// Gives each connection over the network a task of its own, with its share of what strangers may have.
+pub async fn accept_strangers<S: Send, H, F>(
+    listener: TcpListener,
+    shake_hands: impl Fn(TcpStream) -> H,
+    serve: impl Fn(S, IpAddr, Share<IpAddr>) -> F + Clone + Send + 'static,
+) where
+    H: Future<Output = std::io::Result<S>> + Send + 'static,
+    F: Future<Output = ()> + Send,
+{
+    let strangers = Tally::new(MAX_STRANGERS_FROM_AN_ADDRESS, MAX_STRANGERS);
+    loop {
+        let Ok((stream, from)) = listener.accept().await else {
+            tokio::time::sleep(PAUSE_AFTER_FAILED_ACCEPT).await;
+            continue;
+        };
+        let address = from.ip().to_canonical();
+        let Some(share) = strangers.take(address, 1).filter(|_| stream.set_nodelay(true).is_ok()) else {
+            continue;
+        };
+        let (handshake, serve) = (tokio::time::timeout(SLOWEST_HEAD, shake_hands(stream)), serve.clone());
+        tokio::spawn(async move {
+            if let Ok(Ok(stream)) = handshake.await {
+                serve(stream, address, share).await;
+            }
+        });
     }
 }
 

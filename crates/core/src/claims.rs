@@ -125,6 +125,14 @@ impl Scheduler {
         }
     }
 
+    /// Withdraws the claims that count on a victim, or on its node.
+    pub(crate) fn withdraw_claims_on(&mut self, victim: GrantId) {
+        while let Some(place) = self.claims.iter().position(|claim| claim.victims.contains(&victim)) {
+            self.withdraw(place);
+        }
+        self.withdraw_from(self.grants[&victim].node);
+    }
+
     /// A node is about to change, so nothing can count on it.
     pub(crate) fn withdraw_from(&mut self, id: NodeId) {
         let Some(node) = self.nodes.list.get(id as usize) else { return };

@@ -127,6 +127,28 @@ impl Scheduler {
         self.amend(id, |grant| grant.standing = standing);
     }
 
+    pub(crate) fn move_grant(&mut self, id: GrantId, to: Option<NodeId>) {
+        let &Grant { request, node: from, .. } = &self.grants[&id];
+        let is_crowded = !self.nodes.list[from as usize].used.fits_in(&self.nodes.kind(from).capacity);
+        let Some(node) = to.or_else(|| is_crowded.then(|| self.room_for(request))?) else { return };
+        // Whoever counted on that room must look again.
+        if node != from {
+            self.withdraw_from(node);
+        }
+        self.amend(id, |grant| {
+            grant.node = node;
+            if grant.standing == Standing::LetIn && node != from {
+                grant.standing = Standing::Plain;
+            }
+        });
+        self.nodes.list[node as usize].shrunk = true;
+    }
+
+    pub(crate) fn spare(&mut self, id: GrantId, until: Time) {
+        self.withdraw_claims_on(id);
+        self.amend(id, |grant| (grant.standing, grant.safe_until) = (Standing::Plain, until));
+    }
+
     /// The grant has begun another task, so its time limit starts again.
     pub(crate) fn restart_clock(&mut self, id: GrantId) {
         let (now, grant) = (self.now, self.grants.get_mut(&id).expect("the grant exists"));

@@ -70,6 +70,8 @@ pub struct Nodes {
     /// What all known nodes offer, up or not.
     pub known_capacity: Vector,
     kind_ids: FxHashMap<(Vector, Labels), usize>,
+    /// Those that no node has any more, so that nodes which keep changing do not make ever more.
+    spare_kinds: Vec<usize>,
     by_place: Vec<NodeId>,
     /// Nodes have changed, and the index must be rebuilt before it is used.
     stale: bool,
@@ -91,6 +93,10 @@ impl Nodes {
             kind.up -= u64::from(old.up);
             self.known_capacity -= &kind.capacity;
             self.up -= usize::from(old.up);
+            if kind.known == 0 {
+                self.kind_ids.remove(&(kind.capacity.clone(), kind.labels.clone()));
+                self.spare_kinds.push(old.kind);
+            }
         } else {
             assert_eq!(id as usize, self.list.len(), "node ids count up from 0");
             self.list.push(Node::default());
@@ -100,8 +106,10 @@ impl Nodes {
         let node = &mut self.list[id as usize];
         (node.up, node.shrunk) = (up, !node.used.fits_in(&capacity));
         node.kind = *self.kind_ids.entry((capacity, labels)).or_insert_with_key(|(capacity, labels)| {
-            self.kinds.push(NodeKind { capacity: capacity.clone(), labels: labels.clone(), known: 0, up: 0 });
-            self.kinds.len() - 1
+            let kind = NodeKind { capacity: capacity.clone(), labels: labels.clone(), known: 0, up: 0 };
+            let id = self.spare_kinds.pop().unwrap_or(self.kinds.len());
+            self.kinds.splice(id..(id + 1).min(self.kinds.len()), [kind]);
+            id
         });
         self.kinds[node.kind].known += 1;
         self.kinds[node.kind].up += u64::from(up);

@@ -119,11 +119,14 @@ impl Scheduler {
             Input::Manage { request, from, force } => self.manage(request, from, force)?,
             Input::Adopt { grant, request, node, since, safe_until, evicted } => {
                 let standing = if evicted { Standing::Stopping } else { Standing::Plain };
+                self.withdraw_from(node);
                 self.charge(self.requests[&request].class, 1);
                 self.enter_grant(grant, request, node, (since, safe_until), standing);
                 self.nodes.list[node as usize].shrunk = true;
                 self.calm_until = self.now + TIME_TO_REPORT;
             }
+            Input::Move { grant, node } => self.move_grant(grant, node),
+            Input::Spare { grant, until } => self.spare(grant, until),
             Input::PastUse(past) => self.tree.restore_use(self.now, past),
             Input::Tick => self.tick(out),
         }
@@ -151,6 +154,10 @@ impl Scheduler {
         self.next_grant - 1
     }
 
+    pub fn node_of(&self, grant: GrantId) -> NodeId {
+        self.grants[&grant].node
+    }
+
     /// What each of a request's grants has.
     pub fn resources(&self, request: RequestId) -> Amounts {
         self.catalog.amounts(&self.shapes[self.classes[self.requests[&request].class].shape].resources)
@@ -164,6 +171,19 @@ impl Scheduler {
     /// Nodes that offer the same and have the same labels share a number.
     pub fn kind_of(&self, node: NodeId) -> usize {
         self.nodes.list[node as usize].kind
+    }
+
+    /// The nodes with room that is held or claimed.
+    pub fn reserved_nodes(&self) -> BTreeSet<NodeId> {
+        let claimed = self.claims.iter().flat_map(|claim| claim.placement.iter().map(|&(node, _)| node));
+        let nodes = if self.holds.is_empty() { &[][..] } else { &self.nodes.list };
+        (0..).zip(nodes).filter(|(_, node)| node.held.is_some()).map(|(id, _)| id).chain(claimed).collect()
+    }
+
+    /// A node with open room for one more of a request's grants.
+    pub fn room_for(&mut self, request: RequestId) -> Option<NodeId> {
+        self.settle();
+        self.shapes[self.classes[self.requests[&request].class].shape].find_node(&self.nodes)
     }
 
     /// What the grants on a node add up to.

@@ -114,6 +114,17 @@ pub enum Input {
         safe_until: Time,
         evicted: bool,
     },
+    /// Says where a grant really is, for a caller that does not place its own work. With no node, it has yet to be
+    /// placed, and goes to any room that suits it if its own node is now too full.
+    Move {
+        grant: GrantId,
+        node: Option<NodeId>,
+    },
+    /// Says that an evicted grant could not be stopped. It is not chosen again before `until`.
+    Spare {
+        grant: GrantId,
+        until: Time,
+    },
     /// Enters use from before a restart.
     PastUse(PastUse),
     /// Grants whatever can be granted now.

@@ -19,6 +19,7 @@ use crate::intake::NewJob;
 use crate::links::Links;
 use crate::meter::Meter;
 use crate::outside::Outside;
+use crate::pods::Pods;
 use crate::replies::Replies;
 use crate::store::{Counters, Facts, Record, Store};
 use crate::tokens::{Signer, Tokens};
@@ -31,6 +32,8 @@ pub struct Cluster {
     pub replies: Replies,
     pub tokens: Tokens,
     pub meter: Meter,
+    /// In Kubernetes mode, it takes the place of the other job managers.
+    pub pods: Option<Pods>,
     config: Arc<Config>,
     /// The groups that were made by submitting to them, and not by the configuration.
     made_groups: BTreeSet<String>,
@@ -80,6 +83,7 @@ impl Cluster {
             replies: Replies::default(),
             tokens: Tokens::new(store.tokens()?),
             meter: Meter::new(store.last_reading()?),
+            pods: None,
             config,
             made_groups,
             counters,
@@ -103,6 +107,7 @@ impl Cluster {
         (self.batch.grace, self.batch.attachments.lease) = (config.grace, config.lease);
         self.outside.config = config.clone();
         self.config = config;
+        self.with_pods(Pods::reconfigure);
     }
 
     pub fn wake_at(&self) -> Option<Micros> {
@@ -112,6 +117,7 @@ impl Cluster {
             .chain(self.batch.wake_at())
             .chain(self.outside.wake_at())
             .chain(self.meter.wake_at())
+            .chain(self.pods.as_ref().and_then(Pods::wake_at))
             .min()
     }
 
@@ -128,6 +134,7 @@ impl Cluster {
         let mut records = take(&mut self.records);
         self.batch.take_records(&mut records);
         self.outside.take_records(&mut records);
+        self.pods.iter().for_each(|pods| pods.take_records(&mut records));
         self.replies.take_records(&mut records);
         records.append(&mut self.tokens.records);
         // Use is stored when a job ends, and otherwise now and then: it changes with every grant.
@@ -146,6 +153,9 @@ impl Cluster {
 
     /// One job's end may start, cancel or end others.
     fn act(&mut self, store: &Store) {
+        if self.pods.is_some() {
+            return self.with_pods(Pods::act);
+        }
         loop {
             self.outside.act(&mut self.broker);
             self.batch.act(&mut self.broker, store);
@@ -164,6 +174,7 @@ impl Cluster {
         self.broker.send();
         self.batch.notify();
         self.outside.notify();
+        self.pods.iter_mut().for_each(Pods::announce);
     }
 
     pub fn config(&self) -> &Config {
@@ -223,7 +234,7 @@ impl Cluster {
     }
 
     /// Gives a new job its id and its group, if `take` succeeds. Also says whether the group is new.
-    fn enter<T>(
+    pub fn enter<T>(
         &mut self,
         Facts { group, user, .. }: &Facts,
         may_make_group: bool,

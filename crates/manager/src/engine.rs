@@ -7,11 +7,9 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot, watch};
 use weir_api::Error;
-use weir_config::Config;
 
 use crate::clock::now;
 use crate::cluster::Cluster;
-use crate::links::Links;
 use crate::metrics::Counts;
 use crate::store::Store;
 use crate::{Phase, stopping};
@@ -35,12 +33,10 @@ pub struct Engine {
 impl Engine {
     pub fn start(
         store: Store,
-        config: Arc<Config>,
-        links: Arc<Links>,
+        cluster: Cluster,
         phase: watch::Sender<Phase>,
         counts: Counts,
     ) -> Result<Self, Error> {
-        let cluster = Cluster::restore(&store, config, links)?;
         let (calls, inbox) = mpsc::channel();
         // Also in a debug build: a restart recovers from the store, and half a manager does not.
         let run = move || {
@@ -143,8 +139,8 @@ fn run(
             Err(error) => {
                 // Nobody has heard of the batch, so going back to what is on disk undoes it.
                 tracing::error!(%error, "a commit failed");
-                // The journal may have it after all, so it is for the next leader to say.
-                if store.has_failover() {
+                // A journal may have it after all, and pods are not in the store, so then only a fresh start will do.
+                if store.has_failover() || cluster.pods.is_some() {
                     replies.drain(..).for_each(|reply| reply(&mut cluster, committed.clone()));
                     return committed;
                 }

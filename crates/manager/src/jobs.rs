@@ -9,11 +9,19 @@ use crate::store::Part;
 
 impl Cluster {
     pub fn outline(&self, id: JobId) -> Option<Outline<'_>> {
-        self.batch.outline(id).or_else(|| self.outside.outline(id))
+        self.batch
+            .outline(id)
+            .or_else(|| self.outside.outline(id))
+            .or_else(|| self.pods.as_ref()?.outline(id))
     }
 
     pub fn unfinished_ids(&self) -> impl Iterator<Item = JobId> {
-        self.batch.ids().chain(self.outside.ids())
+        self.batch.ids().chain(self.other_ids())
+    }
+
+    /// Those that the built-in job manager does not have.
+    pub fn other_ids(&self) -> impl Iterator<Item = JobId> {
+        self.outside.ids().chain(self.pods.iter().flat_map(|pods| pods.ids()))
     }
 
     /// The chosen jobs that have not ended, oldest first.
@@ -40,21 +48,28 @@ impl Cluster {
     }
 
     pub fn watch(&mut self, id: JobId) -> Option<watch::Receiver<bool>> {
-        self.batch.watch(id).or_else(|| self.outside.watch(id))
+        self.batch.watch(id).or_else(|| self.outside.watch(id)).or_else(|| self.pods.as_mut()?.watch(id))
     }
 
     pub fn live(&mut self, id: JobId, first: u32, last: u32) -> Option<Live> {
         self.batch
             .live(id, first, last, &self.broker)
             .or_else(|| self.outside.live(id, first, last, &self.broker))
+            .or_else(|| self.pods.as_mut()?.live(id, first, last, &self.broker))
     }
 
     pub fn why(&mut self, id: JobId) -> Option<Reason> {
-        self.batch.why(id, &mut self.broker).or_else(|| self.outside.why(id, &mut self.broker))
+        self.batch
+            .why(id, &mut self.broker)
+            .or_else(|| self.outside.why(id, &mut self.broker))
+            .or_else(|| self.pods.as_ref()?.why(id, &mut self.broker))
     }
 
     pub fn waiting_request(&self, id: JobId) -> Option<Part> {
-        self.batch.waiting_request(id).or_else(|| self.outside.waiting_request(id))
+        self.batch
+            .waiting_request(id)
+            .or_else(|| self.outside.waiting_request(id))
+            .or_else(|| self.pods.as_ref()?.waiting_request(id))
     }
 
     /// Does as a user asks. `cause` explains a stop.

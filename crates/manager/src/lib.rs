@@ -17,6 +17,7 @@ mod metrics;
 mod network;
 mod outcome;
 mod outside;
+pub mod pods;
 mod replies;
 mod store;
 mod tokens;
@@ -29,7 +30,7 @@ use std::time::Duration;
 
 use nix::unistd::Uid;
 use tokio::net::{TcpListener, UnixListener};
-use tokio::sync::watch;
+use tokio::sync::{mpsc, watch};
 use weir_api::units::Micros;
 use weir_api::{Code, Error, users};
 use weir_config::Config;
@@ -39,9 +40,10 @@ use crate::groups::Account;
 pub use crate::http::openapi;
 use crate::http::{Allowances, Logins};
 use crate::links::Links;
+pub use crate::metrics::CONTENT_TYPE as METRICS_TYPE;
 use crate::metrics::Counts;
 use crate::network::Network;
-pub use crate::network::Reach;
+pub use crate::network::{Reach, new_identity, server_config};
 pub use crate::store::restore;
 use crate::store::{Readers, Store};
 
@@ -64,6 +66,8 @@ pub struct Settings {
     /// An agent runs beside it, and clients wait for that.
     pub has_own_node: bool,
     pub reach: Option<Reach>,
+    /// For Kubernetes mode, where what is to be done to pods goes.
+    pub orders: Option<mpsc::UnboundedSender<pods::Order>>,
 }
 
 pub struct Manager {
@@ -80,9 +84,12 @@ pub struct Manager {
     allowances: Allowances,
     counts: Counts,
     logins: Logins,
+    has_pods: bool,
     /// With failover, the addresses of each manager that runs, this one's first.
     managers: watch::Receiver<Vec<Vec<String>>>,
     heard_from_a_node: AtomicU64,
+    /// Each copy of the store that is on its way holds a clone.
+    copies: Arc<()>,
 }
 
 impl Manager {
@@ -113,8 +120,17 @@ impl Manager {
             settings.reach.map(|reach| Network::new(reach, &store, home).map(Arc::new)).transpose()?;
         let phase = watch::Sender::new(if settings.has_own_node { Phase::Starting } else { Phase::Ready });
         let (links, counts) = (Arc::new(Links::default()), Counts::default());
+        let has_pods = settings.orders.is_some();
+        store.claim_for(has_pods)?;
+        let stopped_at = store.last_reading()?.at;
+        if has_pods {
+            store.commit(&pods::close_books(&store, stopped_at)?)?;
+        }
+        let mut cluster = cluster::Cluster::restore(&store, config.clone(), links.clone())?;
+        cluster.pods = settings.orders.map(|orders| pods::Pods::new(orders, stopped_at));
         let manager = Arc::new(Self {
-            engine: Engine::start(store, config.clone(), links.clone(), phase.clone(), counts.clone())?,
+            has_pods,
+            engine: Engine::start(store, cluster, phase.clone(), counts.clone())?,
             counts,
             logins: Logins::default(),
             home: home.into(),
@@ -124,6 +140,7 @@ impl Manager {
             readers: Readers::new(home.join(store::FILE)),
             managers,
             heard_from_a_node: clock::now().into(),
+            copies: Arc::default(),
             allowances: Allowances::default(),
             network,
             links,
@@ -268,7 +285,7 @@ fn config_path(home: &Path, named: Option<&Path>) -> Option<PathBuf> {
     named.map(PathBuf::from).or_else(|| Some(home.join(DEFAULT_CONFIG)).filter(|path| path.exists()))
 }
 
-fn load_config(home: &Path, named: Option<&Path>) -> Result<Config, Error> {
+pub fn load_config(home: &Path, named: Option<&Path>) -> Result<Config, Error> {
     config_path(home, named).map_or(Ok(Config::default()), |path| Config::load(&path))
 }
 

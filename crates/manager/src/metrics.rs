@@ -14,6 +14,8 @@ use weir_api::{Group, NodeState, Resources};
 use crate::cluster::Cluster;
 use crate::store::Record;
 
+pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+
 type Labels = Vec<(&'static str, String)>;
 
 /// What has happened since the manager started. Clones share their counts.
@@ -78,7 +80,7 @@ pub struct Census {
 impl Cluster {
     pub fn census(&mut self) -> Census {
         let (mut jobs, mut unfinished, mut running_tasks) = (0, 0, 0);
-        for job in self.batch.outlines().chain(self.outside.ids().filter_map(|id| self.outside.outline(id))) {
+        for job in self.batch.outlines().chain(self.other_ids().filter_map(|id| self.outline(id))) {
             jobs += 1;
             unfinished += job.unfinished_tasks;
             running_tasks += job.running_tasks;
@@ -109,7 +111,16 @@ fn amounts(resources: &Resources, group: Option<&Group>) -> Vec<(Labels, f64)> {
     resources.0.iter().map(sample).collect()
 }
 
-pub fn render(counts: Counts, census: &Census) -> String {
+impl crate::Manager {
+    /// In OpenMetrics text.
+    pub async fn metrics(&self) -> Result<String, weir_api::Error> {
+        let (counts, census) =
+            (self.counts.clone(), self.engine.call(|cluster, _| Ok(cluster.census())).await?);
+        crate::blocking(move || Ok(render(counts, &census))).await
+    }
+}
+
+fn render(counts: Counts, census: &Census) -> String {
     let mut registry = Registry::with_prefix("weir");
     let mut gauge = |name: &str, help: &str, samples: Vec<(Labels, f64)>| {
         let family = Family::<Labels, Gauge<f64, std::sync::atomic::AtomicU64>>::default();

@@ -58,6 +58,17 @@ fn certified(chain: &[u8], key: &[u8]) -> Result<Arc<CertifiedKey>, Box<dyn std:
     Ok(CertifiedKey::from_der(chain, key, &tls_provider())?.into())
 }
 
+fn configured(certificates: Arc<dyn ResolvesServerCert>) -> ServerConfig {
+    let config = ServerConfig::builder_with_provider(tls_provider()).with_safe_default_protocol_versions();
+    config.expect("the provider has them").with_no_client_auth().with_cert_resolver(certificates)
+}
+
+/// For a server that always shows the same certificate, which has its key after it in PEM.
+pub fn server_config(pem: &[u8]) -> Result<ServerConfig, Error> {
+    let certified = certified(pem, pem).map_err(|cause| Error::system("read the certificate", cause))?;
+    Ok(configured(Arc::new(rustls::sign::SingleCertAndKey::from(certified))))
+}
+
 impl Network {
     pub fn new(reach: Reach, store: &Store, home: &Path) -> Result<Self, Error> {
         let pem = store.identity(|| {
@@ -99,10 +110,7 @@ impl Network {
 
     /// A standby names its protocol, and so turns away those who ask for the leader's.
     pub fn acceptor(self: Arc<Self>, is_standby: bool) -> TlsAcceptor {
-        let config =
-            ServerConfig::builder_with_provider(tls_provider()).with_safe_default_protocol_versions();
-        let mut config =
-            config.expect("the provider has them").with_no_client_auth().with_cert_resolver(self);
+        let mut config = configured(self);
         config.alpn_protocols.extend(is_standby.then(|| b"http/1.1".into()));
         // No client resumes.
         config.send_tls13_tickets = 0;

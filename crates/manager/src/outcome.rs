@@ -14,7 +14,7 @@ pub fn exit_code(outcome: &Outcome) -> Option<i32> {
         Outcome::Signalled(signal) => Some(128 + signal),
         Outcome::TimedOut => Some(EXIT_TIME_LIMIT),
         Outcome::OutOfMemory => Some(128 + Signal::SIGKILL as i32),
-        Outcome::Lost | Outcome::Evicted | Outcome::Requeued | Outcome::CutOff => None,
+        Outcome::Lost | Outcome::Evicted | Outcome::Requeued | Outcome::Deleted | Outcome::CutOff => None,
     }
 }
 
@@ -29,6 +29,7 @@ pub fn reason(outcome: &Outcome) -> Option<Reason> {
         }
         Outcome::Evicted => Reason::new("evicted", "stopped to make room for another job"),
         Outcome::Requeued => Reason::new("requeued", "stopped by its owner, to run again"),
+        Outcome::Deleted => Reason::new("cancelled", "its pod was deleted"),
         Outcome::TimedOut => {
             Reason::new("time_limit", "stopped at its time limit; raise --time to give it longer")
         }

@@ -202,12 +202,13 @@ pub async fn submit(client: &mut Client, submission: &Submission) -> Result<JobI
     let mut submitted = client.submit(submission, &key).await;
     // Another command may be starting the same cluster, or one may be on its way down. If it crashed under the
     // submission, the key keeps that from being taken twice.
-    let began = std::time::Instant::now();
+    let (began, mut is_in_doubt) = (std::time::Instant::now(), false);
     while began.elapsed() < SUBMIT_PATIENCE {
         if !submitted.as_ref().is_err_and(|error| matches!(error.code, Code::NoCluster | Code::Unavailable)) {
             break;
         }
         if submitted.as_ref().is_err_and(|error| error.code == Code::Unavailable) {
+            is_in_doubt |= submitted.as_ref().is_err_and(Error::broke_off);
             tokio::time::sleep(Duration::from_millis(100)).await;
             submitted = client.submit(submission, &key).await;
             continue;
@@ -223,7 +224,10 @@ pub async fn submit(client: &mut Client, submission: &Submission) -> Result<JobI
         }
         submitted = client.submit(submission, &key).await;
     }
-    let submitted = submitted?;
+    let submitted = submitted.map_err(|error| {
+        let is_in_doubt = is_in_doubt && error.code == Code::Unavailable;
+        error.in_doubt(is_in_doubt)
+    })?;
     if submitted.group_is_new && submission.group.is_some() {
         show::note(&format!("created the group `{}`", submitted.group));
     }

@@ -20,6 +20,7 @@ pub use self::attachments::Attachments;
 use self::feed::Appetite;
 use self::gates::Gates;
 use self::job::Job;
+pub use self::job::ask;
 use crate::broker::{Audience, Broker, Event, stop_order};
 use crate::intake::NewJob;
 use crate::live::Watches;
@@ -205,7 +206,7 @@ impl Batch {
                 return self.launch_first(id, grant, broker, store);
             }
             Event::Recalled => {}
-            Event::Evicted => {
+            Event::Evicted(_) => {
                 job.evict_gang();
                 broker.order(grant, stop.clone());
             }

@@ -1,6 +1,7 @@
 //! The broker stands between job managers, the scheduler and the agents. A job manager needs four verbs:
 //! request, launch and give back, and it hears of grants and exits as events.
 
+mod foreign;
 mod guests;
 mod nodes;
 mod reports;
@@ -11,7 +12,7 @@ use std::sync::Arc;
 use nix::sys::signal::Signal;
 use rustc_hash::{FxHashMap, FxHashSet};
 use weir_api::agent::{Exit, GrantId, Order, Program, TaskSpec, Terms, ToAgent};
-use weir_api::units::{CPU, GPU, MEM, Micros};
+use weir_api::units::Micros;
 use weir_api::{Action, Error, JobId, Reason, Resources};
 use weir_config::words;
 use weir_core::{
@@ -29,8 +30,8 @@ use crate::tokens::Signer;
 #[derive(Debug)]
 pub enum Event {
     Granted,
-    /// The grant's room has been reclaimed. Its task is to be stopped, and the grant given back.
-    Evicted,
+    /// The grant's room has been reclaimed for this request. Its task is to be stopped, and the grant given back.
+    Evicted(Part),
     /// It takes no new task. Only an outside job manager is told.
     Recalled,
     Exited {
@@ -150,7 +151,7 @@ impl Broker {
                 Effect::Granted { grant, request, node, safe_until } => {
                     self.enter_grant(grant, request.into(), node, safe_until, None)
                 }
-                Effect::Evicted { grant, .. } => self.evict(grant),
+                Effect::Evicted { grant, claimant, .. } => self.evict(grant, claimant.into()),
                 Effect::Recalled { grant, .. } => self.recall(grant),
             }
         }
@@ -310,27 +311,27 @@ impl Broker {
         safe_until: Micros,
         guest: Option<Box<Guest>>,
     ) {
-        let (tasks, since) = (VecDeque::new(), self.now);
-        self.insert_grant(
-            id,
-            GrantRow {
-                part,
-                node,
-                tasks,
-                since,
-                safe_until,
-                evicted: false,
-                launches: 0,
-                fenced: BTreeSet::new(),
-                notes: None,
-                guest,
-                steps: 0,
-            },
-            false,
-        );
+        self.insert_grant(id, GrantRow { safe_until, guest, ..self.new_row(part, node) }, false);
         self.changed_grants.insert(id);
         self.send_grant(id);
         self.tell(id, Event::Granted);
+    }
+
+    fn new_row(&self, part: Part, node: NodeId) -> GrantRow {
+        let (tasks, safe_until, evicted, launches, fenced, notes, guest, steps) = Default::default();
+        GrantRow {
+            part,
+            node,
+            since: self.now,
+            tasks,
+            safe_until,
+            evicted,
+            launches,
+            fenced,
+            notes,
+            guest,
+            steps,
+        }
     }
 
     fn send_grant(&mut self, id: GrantId) {
@@ -364,11 +365,11 @@ impl Broker {
         self.step(Input::PastUse(past));
     }
 
-    fn evict(&mut self, id: GrantId) {
+    fn evict(&mut self, id: GrantId, claimant: Part) {
         let grant = self.grants.get_mut(&id).expect("the scheduler evicts only what is held");
         (grant.row.evicted, grant.recalled) = (true, true);
         self.changed_grants.insert(id);
-        self.tell(id, Event::Evicted);
+        self.tell(id, Event::Evicted(claimant));
     }
 
     fn insert_grant(&mut self, id: GrantId, row: GrantRow, recalled: bool) {
@@ -376,8 +377,7 @@ impl Broker {
         row.guest.iter().for_each(|guest| self.held_mut(guest.host).guests.push(id));
         // The scheduler does not know a guest, and so must never be asked to renew one.
         let recalled = recalled || row.guest.is_some();
-        let resources = if row.guest.is_none() { self.resources_of(&row) } else { Resources::default() };
-        let size = [CPU, MEM, GPU].map(|name| resources.get(name));
+        let size = if row.guest.is_none() { self.resources_of(&row).size() } else { Size::default() };
         self.grants.insert(id, Grant { row, recalled, size, has_program: false, guests: Vec::new() });
     }
 

@@ -66,6 +66,17 @@ impl Broker {
         Ok(id)
     }
 
+    /// For a node that has no agent.
+    pub fn set_foreign_node(&mut self, row: NodeRow, is_ready: bool) -> Result<(), Error> {
+        let (old, link) =
+            (self.node_ever_named(&row.name).map(|id| &self.nodes[id as usize]), is_ready.then_some(0));
+        if old.is_none_or(|old| (&old.row, old.link) != (&row, link)) {
+            let id = self.set_node(row.clone(), link)?;
+            self.records.push(Record::Node(id, row));
+        }
+        Ok(())
+    }
+
     pub(super) fn change_node(&mut self, id: NodeId, change: impl FnOnce(&mut NodeRow)) {
         let Node { row, link, .. } = &self.nodes[id as usize];
         let (mut row, link) = (row.clone(), *link);
@@ -333,7 +344,9 @@ impl Broker {
 
     pub fn node_view(&self, id: NodeId) -> weir_api::Node {
         let node = &self.nodes[id as usize];
-        let NodeRow { name, condition, labels, only_user, enforced, version, drained, .. } = node.row.clone();
+        let NodeRow { name, condition, mut labels, only_user, enforced, version, drained, .. } =
+            node.row.clone();
+        labels.retain(|key, _| !key.starts_with(crate::pods::SITE_LABEL));
         let nothing = condition.resources.0.keys().map(|name| (name.clone(), 0));
         let withheld = (condition.withheld_gpus > 0)
             .then(|| format!("{} in use outside Weir", count(condition.withheld_gpus, "GPU")));

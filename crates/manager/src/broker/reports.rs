@@ -79,8 +79,14 @@ impl Broker {
     /// Gives up those of a grant's launches that `is_meant` picks.
     pub(super) fn write_off(&mut self, id: GrantId, outcome: &Outcome, is_meant: impl Fn(Launch) -> bool) {
         let row = self.grants[&id].row.clone();
+        // The grant's time is charged once, and not to each task that was queued in it.
+        let mut started = Some(clock::on_the_wall(row.since));
         for &(launch, _) in row.tasks.iter().filter(|&&(launch, _)| is_meant(launch)) {
-            self.exited(row.node, id, Exit::bare(launch, clock::on_the_wall(row.since), outcome.clone()));
+            self.exited(
+                row.node,
+                id,
+                Exit::bare(launch, started.take().unwrap_or_else(weir_api::units::now), outcome.clone()),
+            );
         }
     }
 }

@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 use std::path::Path;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
@@ -20,6 +21,9 @@ use crate::{Manager, clock};
 
 /// A standby that is further behind than this many bytes of the journal needs a snapshot.
 const KEPT: u64 = 32 << 20;
+/// While one is being taken, so that it is not out of date on arrival.
+const KEPT_FOR_A_SNAPSHOT: u64 = 256 << 20;
+const TIME_TO_OPEN_A_SNAPSHOT: Duration = Duration::from_secs(3);
 const TRIMMED_AT_A_TIME: u64 = 8 << 20;
 pub const LOOK_EVERY: Duration = Duration::from_millis(250);
 const LONGEST_APPEND: Duration = Duration::from_secs(15);
@@ -28,6 +32,8 @@ const LONGEST_APPEND: Duration = Duration::from_secs(15);
 pub struct Reign {
     pub lease: Arc<Lease>,
     pub ended_by: OnceLock<String>,
+    /// The leader's own store has the journal at least this far.
+    pub stored: AtomicU64,
 }
 
 impl Reign {
@@ -76,6 +82,7 @@ impl Writer {
 
 impl Journal for Writer {
     fn append(&self, commit: Vec<u8>) -> Result<u64, Error> {
+        self.reign.stored.store(self.position.get(), Relaxed);
         for entry in self.shelf.entries(self.position.get(), commit) {
             self.position.set(self.runtime.block_on(self.append_entry(entry))?);
         }
@@ -116,7 +123,7 @@ async fn trim(shelf: Arc<Shelf>, home: &Path, lease: LeaseId, before: u64) -> Re
 
 /// Returns when the reign has ended, and says whether that was to make way for a standby.
 pub async fn watch(peer: &Peer, manager: &Manager, reign: &Reign) -> bool {
-    let mut trimmed = 0;
+    let (mut trimmed, mut held_until) = (0, Instant::now());
     while reign.check().is_ok() {
         if let Ok(view) = peer.shelf.view(None, PATIENCE / 2).await {
             if peer.note_members(&view) {
@@ -126,15 +133,23 @@ pub async fn watch(peer: &Peer, manager: &Manager, reign: &Reign) -> bool {
             let silence =
                 Duration::from_micros(clock::now().saturating_sub(manager.heard_from_a_node.load(Relaxed)));
             let is_cut_off = silence > FAILOVER_SILENCE && !manager.engine.is_backed_up();
+            let stored = reign.stored.load(Relaxed);
+            if Arc::strong_count(&manager.copies) > 1 {
+                held_until = Instant::now() + TIME_TO_OPEN_A_SNAPSHOT;
+            }
             if view.leader != Some(reign.lease.id) {
                 reign.end("another manager has taken over");
             } else if is_cut_off
                 && view.members.iter().any(|(lease, member)| *lease != reign.lease.id && member.is_sought)
+                && manager.node_names().await.is_ok_and(|nodes| !nodes.is_empty())
             {
                 reign.end("the nodes reach a standby, and not this manager");
                 return true;
-            } else if view.head > trimmed + KEPT + TRIMMED_AT_A_TIME {
-                trimmed = view.head - KEPT;
+            } else if stored
+                > trimmed
+                    + if Instant::now() < held_until { KEPT_FOR_A_SNAPSHOT } else { KEPT + TRIMMED_AT_A_TIME }
+            {
+                trimmed = stored - KEPT;
                 let (shelf, home, lease) = (peer.shelf.clone(), peer.home.clone(), reign.lease.id);
                 tokio::spawn(async move {
                     trim(shelf, &home, lease, trimmed)

@@ -18,6 +18,7 @@ use tokio::runtime::Runtime;
 use tokio::sync::{oneshot, watch};
 use tokio::task::block_in_place;
 use weir_api::{BUILT_IN_NAME, Error, Remote, Route};
+use weir_config::Config;
 
 pub use self::etcd::Access;
 pub use self::key::Key;
@@ -53,6 +54,7 @@ pub struct Peer {
     /// The reign that is to be wound up, and what says that its store is closed.
     reign: Mutex<Option<(Arc<Reign>, oneshot::Receiver<()>)>>,
     hold_back: Mutex<Duration>,
+    config: Mutex<Arc<Config>>,
 }
 
 impl Peer {
@@ -63,7 +65,7 @@ impl Peer {
         listener: std::net::TcpListener,
         access: &Access,
     ) -> Result<Self, Error> {
-        load_config(home, settings.config.as_deref())?;
+        let config = Arc::new(load_config(home, settings.config.as_deref())?).into();
         let runtime = tokio::runtime::Builder::new_multi_thread()
             .worker_threads(1)
             .thread_name("etcd")
@@ -91,7 +93,18 @@ impl Peer {
             last_lease,
             reign,
             hold_back,
+            config,
         })
+    }
+
+    /// As the file now is. One that has gone bad is no reason to leave the cluster without a leader.
+    fn config(&self) -> Arc<Config> {
+        let mut last = self.config.lock().expect("no holder panics");
+        match load_config(&self.home, self.settings.config.as_deref()) {
+            Ok(config) => *last = config.into(),
+            Err(error) => tracing::error!(%error, "the configuration was not reloaded"),
+        }
+        last.clone()
     }
 
     fn reach(&self) -> &Reach {
@@ -116,12 +129,10 @@ impl Peer {
     /// Stands by, and then leads. It says whether to go round again, and returns `false` after `weir down`. Either way
     /// the caller must then drop the runtime, so that every connection closes, and call [`Self::wind_up`].
     pub async fn serve(&self, tell: impl Fn(News)) -> Result<bool, Error> {
-        let config = || load_config(&self.home, self.settings.config.as_deref()).map(Arc::new);
-        let (first_config, hold_back) =
-            (config()?, std::mem::take(&mut *self.hold_back.lock().expect("no holder panics")));
-        let (mut store, lease) = Standby::new(self, first_config.clone(), hold_back)?.run(&tell).await?;
+        let hold_back = std::mem::take(&mut *self.hold_back.lock().expect("no holder panics"));
+        let (mut store, lease) = Standby::new(self, hold_back)?.run(&tell).await?;
         let (reign, (in_use, closed)) =
-            (Arc::new(Reign { lease, ended_by: OnceLock::new() }), oneshot::channel());
+            (Arc::new(Reign { lease, ended_by: OnceLock::new(), stored: 0.into() }), oneshot::channel());
         *self.reign.lock().expect("no holder panics") = Some((reign.clone(), closed));
         let (position, runtime) = (store.standing()?.position.into(), self.runtime.handle().clone());
         let writer =
@@ -130,16 +141,18 @@ impl Peer {
             *self.hold_back.lock().expect("no holder panics") = HOLD_BACK;
             return Ok(true);
         }
-        // A file that has gone bad since is no reason to leave the cluster without a leader.
-        let config = config()
-            .inspect_err(|error| tracing::error!(%error, "the configuration was not reloaded"))
-            .unwrap_or(first_config);
         let own = self.reach().addresses();
         self.managers.send_modify(|all| {
             *all = [own.clone()].into_iter().chain(all.drain(..).filter(|other| *other != own)).collect()
         });
         let manager = block_in_place(|| {
-            Manager::start_on(store, &self.home, self.settings.clone(), config, self.managers.subscribe())
+            Manager::start_on(
+                store,
+                &self.home,
+                self.settings.clone(),
+                self.config(),
+                self.managers.subscribe(),
+            )
         })?;
         leader::admit_standbys(&manager, &self.shelf).await;
         manager.serve_network(self.listener()?);

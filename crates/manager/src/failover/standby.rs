@@ -8,7 +8,6 @@ use std::time::{Duration, Instant};
 
 use tokio::task::{JoinSet, block_in_place};
 use weir_api::{BUILT_IN_NAME, Client, Code, Error, Remote};
-use weir_config::Config;
 
 use super::lease::{self, Lease};
 use super::shelf::{LeaseId, Member, PATIENCE, Shelf, View};
@@ -24,7 +23,6 @@ const LONGEST_READ: Duration = Duration::from_secs(30);
 
 pub struct Standby<'a> {
     peer: &'a Peer,
-    config: Arc<Config>,
     store: Option<Store>,
     /// With what it has said of itself under it.
     lease: Option<(Arc<Lease>, Option<Member>)>,
@@ -51,13 +49,12 @@ pub fn catch_up(shelf: &Shelf, store: &Store, view: &mut View) -> Result<Option<
 }
 
 impl<'a> Standby<'a> {
-    pub fn new(peer: &'a Peer, config: Arc<Config>, hold_back: Duration) -> Result<Self, Error> {
+    pub fn new(peer: &'a Peer, hold_back: Duration) -> Result<Self, Error> {
         let path = Some(peer.home.join(store::FILE)).filter(|path| path.exists());
         let (store, now) = (path.map(|path| Store::open(&path)).transpose()?, Instant::now());
         let (lease, pin, knocks, server) = Default::default();
         Ok(Self {
             peer,
-            config,
             store,
             lease,
             pin,
@@ -133,7 +130,7 @@ impl<'a> Standby<'a> {
         }
         let store = self.store.as_ref().expect("it has caught up");
         let is_due = Instant::now() >= self.prune_at;
-        if !block_in_place(|| if is_due { crate::prune(store, &self.config) } else { store.post() })?
+        if !block_in_place(|| if is_due { crate::prune(store, &self.peer.config()) } else { store.post() })?
             && is_due
         {
             self.prune_at = Instant::now() + PRUNE_EVERY;
@@ -179,7 +176,7 @@ impl<'a> Standby<'a> {
             self.peer.reach().addresses(),
             match said {
                 Some(said) => said.config_digest.clone(),
-                None => weir_api::digest(format!("{:?}", self.config)),
+                None => weir_api::digest(format!("{:?}", self.peer.config())),
             },
         );
         let member =

@@ -155,6 +155,7 @@ pub async fn admit(
         return Err(Error::new(Code::Forbidden, message, hint).into());
     }
     let route = parts.extensions.get::<MatchedPath>().map_or("", MatchedPath::as_str).to_owned();
+    check_mode(&manager, &parts)?;
     let _caller = if route == agent::PATH || (route == JOIN_PATH && parts.method == Method::POST) {
         let machine = identify_machine(&manager, &peer, &parts, route == JOIN_PATH).await?;
         recognise(&manager, &peer, None)?;
@@ -169,6 +170,22 @@ pub async fn admit(
     // Checked even where a repeat does no harm, so that a bad one does not work only by luck.
     super::extract::key_in(&parts)?;
     Ok(next.run(Request::from_parts(parts, body)).await)
+}
+
+/// In Kubernetes mode, jobs and nodes are Kubernetes' to change.
+pub fn check_mode(manager: &Manager, parts: &Parts) -> Result<(), Error> {
+    let route = parts.extensions.get::<MatchedPath>().map_or("", MatchedPath::as_str);
+    let changes = parts.method != Method::GET
+        && !route.ends_with("/wait")
+        && ["/jobs", "/nodes", "/stop"].iter().any(|part| route.contains(part));
+    if manager.has_pods && (changes || route == agent::PATH || route.ends_with("/output")) {
+        return Err(Error::new(
+            Code::Conflict,
+            "this cluster's jobs are pods, and its nodes are those of Kubernetes",
+            "use kubectl for this",
+        ));
+    }
+    Ok(())
 }
 
 /// Checks that a user who is known may make this request.

@@ -5,6 +5,7 @@ use axum::extract::{Path, Query, State};
 use axum::http::header;
 use axum::response::IntoResponse;
 use axum::{Extension, Json};
+use futures_util::StreamExt;
 use tokio_util::io::ReaderStream;
 use weir_api::admin::*;
 use weir_api::limits::MAX_NAMED_NODES;
@@ -253,6 +254,7 @@ pub async fn audit(
 pub async fn backup(State(manager): App, Extension(caller): Who) -> Result<impl IntoResponse, Failure> {
     let cannot = |cause| Error::file("copy the store in", &manager.home, cause);
     let draft = tempfile::Builder::new().prefix("backup-").tempfile_in(&manager.home).map_err(cannot)?;
+    let under_way = manager.copies.clone();
     manager.readers.copy_to(draft.path().into()).await?;
     manager.engine.tell(move |cluster| cluster.audit(&caller.account.name, "took a backup".into())).await;
     let file = draft.into_file();
@@ -260,5 +262,11 @@ pub async fn backup(State(manager): App, Extension(caller): Who) -> Result<impl 
         (header::CONTENT_TYPE, "application/octet-stream".into()),
         (header::CONTENT_LENGTH, file.metadata().map_err(cannot)?.len().to_string()),
     ];
-    Ok((headers, Body::from_stream(ReaderStream::with_capacity(tokio::fs::File::from_std(file), 1 << 20))))
+    let pieces = ReaderStream::with_capacity(tokio::fs::File::from_std(file), 1 << 20);
+    Ok((
+        headers,
+        Body::from_stream(pieces.inspect(move |_| {
+            let _held = &under_way;
+        })),
+    ))
 }

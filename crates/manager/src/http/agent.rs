@@ -80,7 +80,16 @@ async fn serve(manager: Arc<Manager>, machine: Machine, mut socket: WebSocket) {
         return;
     };
     let (is_own, host) = (machine.token.is_none(), manager.hosts_of(machine.address).remove(0));
-    let joined = manager.engine.call(|cluster, _| Ok(join(cluster, *hello, machine, host))).await;
+    // While the engine is behind, the node must not take our silence for our end.
+    let beat = if manager.managers.borrow().is_empty() { Duration::MAX } else { FAILOVER_SILENCE / 2 };
+    let mut joining = Box::pin(manager.engine.call(|cluster, _| Ok(join(cluster, *hello, machine, host))));
+    let joined = loop {
+        match tokio::time::timeout(beat, &mut joining).await {
+            Ok(joined) => break joined,
+            Err(_) => drop(socket.send(Message::binary(encode(&[(); 0].as_slice()))).await),
+        }
+    };
+    drop(joining);
     // Also if the store could not be written, so that clients are told that.
     manager.phase.send_if_modified(|phase| {
         let is_ready = is_own && *phase == Phase::Starting && !matches!(joined, Ok(Err(_)));
@@ -100,7 +109,7 @@ async fn serve(manager: Arc<Manager>, machine: Machine, mut socket: WebSocket) {
     tracing::info!(node = name, "a node is up");
 
     let managers = manager.managers.borrow().concat();
-    let beat = if managers.is_empty() { Duration::MAX } else { FAILOVER_SILENCE / 2 };
+
     if !managers.is_empty() {
         manager.links.send(node, vec![ToAgent::Managers(managers)]);
     }
@@ -108,7 +117,6 @@ async fn serve(manager: Arc<Manager>, machine: Machine, mut socket: WebSocket) {
     let (mut sink, mut stream) = socket.split();
     let last_heard = AtomicU64::new(clock::now());
     let write = async {
-        // While the engine is behind, pings go unread, and the node must not take that for our end.
         while let Some(batch) = tokio::time::timeout(beat, batches.recv()).await.unwrap_or(Some(Vec::new())) {
             for part in encode_in_parts(&batch).chain(batch.is_empty().then(|| encode(&batch))) {
                 sink.send(Message::binary(part)).await.ok()?;

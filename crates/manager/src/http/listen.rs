@@ -14,7 +14,7 @@ use nix::unistd::Uid;
 use tokio::net::{TcpListener, TcpStream, UnixListener};
 use tokio::sync::watch;
 use weir_api::limits::*;
-use weir_api::serving::{PAUSE_AFTER_FAILED_ACCEPT, Share, Tally, accept_users, serve_connection};
+use weir_api::serving::{Share, Tally, accept_users, serve_connection};
 use weir_api::{Code, Error, MANAGERS_HEADER, Stream};
 
 use super::dashboard;
@@ -132,21 +132,8 @@ async fn accept_strangers<S: Stream + 'static, F: Future<Output = std::io::Resul
     router: Router,
     shake_hands: impl Fn(TcpStream) -> F,
 ) {
-    let strangers = Tally::new(MAX_STRANGERS_FROM_AN_ADDRESS, MAX_STRANGERS);
-    loop {
-        let Ok((stream, from)) = listener.accept().await else {
-            tokio::time::sleep(PAUSE_AFTER_FAILED_ACCEPT).await;
-            continue;
-        };
-        let address = from.ip().to_canonical();
-        let Some(share) = strangers.take(address, 1).filter(|_| stream.set_nodelay(true).is_ok()) else {
-            continue;
-        };
-        let (handshake, router) = (tokio::time::timeout(SLOWEST_HEAD, shake_hands(stream)), router.clone());
-        tokio::spawn(async move {
-            if let Ok(Ok(stream)) = handshake.await {
-                serve(stream, router, Peer::Network(address, Standing::Stranger(share).into())).await;
-            }
-        });
-    }
+    let serve = move |stream, address, share| {
+        serve(stream, router.clone(), Peer::Network(address, Standing::Stranger(share).into()))
+    };
+    weir_api::serving::accept_strangers(listener, shake_hands, serve).await;
 }

@@ -11,7 +11,7 @@ use axum::routing::get;
 use weir_api::{Code, Error};
 
 use super::{App, Failure};
-use crate::{Manager, Phase, blocking, metrics};
+use crate::{Manager, Phase, metrics};
 
 const SLOWEST_TURN: Duration = Duration::from_secs(10);
 
@@ -46,7 +46,5 @@ async fn readiness(State(manager): App) -> Result<impl IntoResponse, Failure> {
 }
 
 pub async fn metrics(State(manager): App) -> Result<impl IntoResponse, Failure> {
-    let census = manager.engine.call(|cluster, _| Ok(cluster.census())).await?;
-    let text = blocking(move || Ok(metrics::render(manager.counts.clone(), &census))).await?;
-    Ok(([(CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], text))
+    Ok(([(CONTENT_TYPE, metrics::CONTENT_TYPE)], manager.metrics().await?))
 }

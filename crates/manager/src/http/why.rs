@@ -53,6 +53,8 @@ pub async fn explain(
         Some(books) => books.fill_in(&mut why, &facts),
         None => why.advice.extend(why.reason.as_ref().and_then(|reason| own_remedy(&reason.code, id))),
     }
+    // It names options of `weir submit`.
+    why.advice.retain(|_| !manager.has_pods);
     Ok(Json(why))
 }
 

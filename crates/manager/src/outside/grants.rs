@@ -45,7 +45,7 @@ impl Outside {
                 broker.notes_mut(id).recall_by = Some(broker.now + self.config.grace);
                 self.recalls.entry((part.job, part.number, false)).or_default().push(id);
             }
-            Event::Evicted => {
+            Event::Evicted(_) => {
                 broker.notes_mut(id).recall_by = Some(broker.now + self.config.grace);
                 self.recalls.entry((part.job, part.number, true)).or_default().push(id);
                 self.doom(id, ReleaseCause::Evicted, broker);

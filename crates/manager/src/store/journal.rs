@@ -51,8 +51,10 @@ impl Store {
         if records.is_empty() {
             return journal.check_leading();
         }
-        let position = journal.append([&FORMAT_VERSION.to_be_bytes()[..], &encode(&records)].concat())?;
-        self.write(records, Some(position)).map_err(|error| journal.resign(&error.message))
+        // They are tried here first, as the journal must never have what no store can take.
+        let append =
+            || journal.append([&FORMAT_VERSION.to_be_bytes()[..], &encode(&records)].concat()).map(Some);
+        self.write(records, append).map_err(|error| journal.resign(&error.message))
     }
 
     /// Takes in the leader's commits, which end at `position`.
@@ -73,6 +75,6 @@ impl Store {
                 )
             })?);
         }
-        self.write(&records, Some(position))
+        self.write(&records, || Ok(Some(position)))
     }
 }

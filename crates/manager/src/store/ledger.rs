@@ -264,14 +264,14 @@ pub fn post(db: &Connection) -> rusqlite::Result<bool> {
 
 /// The widest buckets stay, as later rates rest on them. Returns how many rows went.
 pub fn prune(db: &Connection, before: Micros, most: usize) -> rusqlite::Result<usize> {
+    run(db, "UPDATE ledger_start SET second = ?1 WHERE second < ?1", [before / SECOND])?;
     let before = before / SECOND / WIDTHS[0] * WIDTHS[0];
-    run(db, "UPDATE ledger_start SET second = ?1 WHERE second < ?1", [before])?;
     let sql = "DELETE FROM ledger WHERE width = ?1 AND (start, account) IN
                (SELECT start, account FROM ledger WHERE width = ?1 AND start < ?2 LIMIT ?3)";
     WIDTHS[1..].iter().map(|width| db.prepare_cached(sql)?.execute((width, before, most))).sum()
 }
 
-/// The first second from which it is whole.
+/// The first second from which the history is whole.
 pub fn start(db: &Connection) -> rusqlite::Result<u64> {
     db.query_row("SELECT second FROM ledger_start", [], |row| row.get(0))
 }

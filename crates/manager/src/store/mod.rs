@@ -115,7 +115,7 @@ impl Store {
         } else if records.is_empty() {
             return Ok(());
         }
-        let written = self.write(records, None);
+        let written = self.write(records, || Ok(None));
         self.is_failing.set(written.is_err());
         if let (Ok(()), Some(Record::Counters(counters))) = (&written, records.last()) {
             self.mark.write(counters.next_job);
@@ -123,17 +123,38 @@ impl Store {
         written
     }
 
-    /// `position` is where the records end in the journal, if they are from there.
-    fn write(&self, records: &[Record], position: Option<u64>) -> Result<(), Error> {
-        self.read(|db| {
-            let transaction = db.unchecked_transaction()?;
-            records.iter().try_for_each(|record| record.write(db))?;
-            ledger::note(db, records)?;
-            position
-                .iter()
-                .try_for_each(|position| record::run(db, "UPDATE standing SET position = ?", [position]))?;
-            transaction.commit()
-        })
+    /// `position` says, just before the commit, where the records end in the journal if there is one.
+    fn write(
+        &self,
+        records: &[Record],
+        position: impl FnOnce() -> Result<Option<u64>, Error>,
+    ) -> Result<(), Error> {
+        let (db, fault) = (&self.connection, |cause| explain(&self.path, cause));
+        let transaction = db.unchecked_transaction().map_err(fault)?;
+        records
+            .iter()
+            .try_for_each(|record| record.write(db))
+            .and_then(|()| ledger::note(db, records))
+            .map_err(fault)?;
+        let noted = position()?
+            .iter()
+            .try_for_each(|position| record::run(db, "UPDATE standing SET position = ?", [position]));
+        noted.and_then(|()| transaction.commit()).map_err(fault)
+    }
+
+    /// Either kind of manager would wreck the other's jobs.
+    pub fn claim_for(&self, pods: bool) -> Result<(), Error> {
+        if self.read(|db| db.query_row("SELECT has_pods = ? FROM standing", [pods], |row| row.get(0)))? {
+            return Ok(());
+        } else if self.counters()?.next_job > 1 || !self.nodes()?.is_empty() {
+            let message = format!(
+                "{} is the store of {}",
+                self.path.display(),
+                if pods { "a cluster with agents" } else { "`weir kube`" }
+            );
+            return Err(Error::new(Code::Conflict, message, "set WEIR_HOME to another folder"));
+        }
+        self.read(|db| db.execute("UPDATE standing SET has_pods = ?", [pods])).map(drop)
     }
 
     /// Whether the last commit failed, and a write still does.

@@ -46,21 +46,23 @@ pub struct Verdict {
 pub struct Readers {
     path: PathBuf,
     idle: Arc<Mutex<Vec<Connection>>>,
-    turns: Semaphore,
+    turns: Arc<Semaphore>,
 }
 
 impl Readers {
     pub fn new(path: PathBuf) -> Self {
-        Self { path, idle: Arc::default(), turns: Semaphore::new(MAX_READERS) }
+        Self { path, idle: Arc::default(), turns: Semaphore::new(MAX_READERS).into() }
     }
 
     pub(super) async fn read<T: Send + 'static>(
         &self,
         read: impl FnOnce(&Connection) -> rusqlite::Result<T> + Send + 'static,
     ) -> Result<T, Error> {
-        let _turn = self.turns.acquire().await;
+        // It goes with the query, which runs on if the client hangs up.
+        let turn = self.turns.clone().acquire_owned().await;
         let (path, idle) = (self.path.clone(), self.idle.clone());
         crate::blocking(move || {
+            let _turn = turn;
             let spare = idle.lock().expect("no holder panics").pop();
             let connection = spare.map_or_else(|| open(&path), Ok);
             let result = connection.and_then(|connection| {
@@ -80,13 +82,13 @@ impl Readers {
         recent: fn(&Cluster) -> Recent,
         read: impl FnOnce(Books) -> rusqlite::Result<T> + Send + 'static,
     ) -> Result<T, Error> {
-        let (_turn, fault) = (self.turns.acquire().await, |cause| explain(&self.path, cause));
+        let (turn, fault) = (self.turns.clone().acquire_owned().await, |cause| explain(&self.path, cause));
         let db = open(&self.path).map_err(fault)?;
         let pin = move |cluster: &mut Cluster| {
             db.execute_batch("BEGIN").and_then(|()| ledger::start(&db)).map(|_| (db, recent(cluster)))
         };
         let (db, recent) = engine.after_commit(pin).await?.map_err(fault)?;
-        crate::blocking(move || Ok(read(Books { db: &db, recent }))).await?.map_err(fault)
+        crate::blocking(move || Ok((read(Books { db: &db, recent }), turn))).await?.0.map_err(fault)
     }
 
     pub async fn job(&self, id: JobId) -> Result<JobRow, Error> {

@@ -4,8 +4,9 @@ CREATE TABLE counters (next_job INTEGER NOT NULL, next_grant INTEGER NOT NULL) S
 INSERT INTO counters VALUES (1, 1);
 
 -- `term` rises with each takeover. With failover, `journal` names the one that the store follows, as far as `position`.
-CREATE TABLE standing (term INTEGER NOT NULL, journal TEXT, position INTEGER NOT NULL) STRICT;
-INSERT INTO standing VALUES (0, NULL, 0);
+-- `has_pods` says that its jobs are those of Kubernetes mode.
+CREATE TABLE standing (term INTEGER NOT NULL, journal TEXT, position INTEGER NOT NULL, has_pods INTEGER NOT NULL) STRICT;
+INSERT INTO standing VALUES (0, NULL, 0, FALSE);
 
 -- The key that signs tasks' tokens, and the manager's own certificate with its key, in PEM.
 CREATE TABLE secrets (signing_key BLOB NOT NULL, identity TEXT) STRICT;

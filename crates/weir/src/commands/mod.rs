@@ -10,6 +10,8 @@ mod groups;
 mod hold;
 mod job;
 mod jobs;
+#[cfg(feature = "kube")]
+mod kube;
 mod login;
 mod logs;
 mod manager;
@@ -65,6 +67,8 @@ pub enum Command {
     Manager(manager::Manager),
     Agent(agent::Agent),
     Etcd(etcd::Etcd),
+    #[cfg(feature = "kube")]
+    Kube(kube::Kube),
     Node(node::Node),
     Token(token::Token),
     Login(login::Login),
@@ -98,6 +102,8 @@ impl Command {
             Self::Completions(command) => command.run(),
             Self::Man(command) => command.run(),
             Self::Etcd(command) => command.run(),
+            #[cfg(feature = "kube")]
+            Self::Kube(command) => command.run(),
             Self::Quota(command) => command.run(),
             Self::Simulate(command) => command.run(),
             Self::Slurm(command) => command.run(),

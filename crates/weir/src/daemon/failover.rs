@@ -37,8 +37,12 @@ pub fn run(
 ) -> Result<(), Error> {
     weir_agent::raise_open_files().map_err(|cause| Error::system("raise the limit on open files", cause))?;
     let (listener, reach) = outer.block_on(async { network::listen(home, &options.manager) })?;
-    let settings =
-        Settings { config: options.manager.config.clone(), has_own_node: false, reach: Some(reach) };
+    let settings = Settings {
+        config: options.manager.config.clone(),
+        has_own_node: false,
+        reach: Some(reach),
+        orders: None,
+    };
     let peer =
         Arc::new(Peer::new(&home.path, settings, listener.into_std().map_err(cannot_listen)?, access)?);
     // The sockets stay open from round to round, so that no command finds the cluster gone.

@@ -2,6 +2,8 @@
 
 mod failover;
 pub mod files;
+#[cfg(feature = "kube")]
+pub mod kube;
 mod log;
 mod network;
 mod options;
@@ -257,7 +259,7 @@ fn start_manager(role: Role, home: &Home, options: &ManagerOptions) -> Result<Ar
     let (listener, reach) = is_networked.then(|| network::listen(home, options)).transpose()?.unzip();
     let manager = Manager::start(
         &home.path,
-        Settings { config: options.config.clone(), has_own_node: role == Role::Both, reach },
+        Settings { config: options.config.clone(), has_own_node: role == Role::Both, reach, orders: None },
     )?;
     listener.into_iter().for_each(|listener| manager.serve_network(listener));
     Ok(manager)

@@ -52,7 +52,7 @@ pub async fn page(
         #summary data-live {
             .heading {
                 h1 { span.id { (id) } " " (printable(&job.name)) " " (layout::state(job.state.name())) }
-                @if is_own && !job.state.has_ended() { (actions(&job)) }
+                @if is_own && !frame.has_pods && !job.state.has_ended() { (actions(&job)) }
             }
             (reason(&job, &why))
         }

@@ -17,6 +17,8 @@ pub struct Frame {
     pub scope: String,
     pub user: String,
     pub is_admin: bool,
+    /// Then it only shows, and kubectl acts.
+    pub has_pods: bool,
 }
 
 impl Frame {

@@ -115,7 +115,13 @@ async fn admit(
     let (mut parts, body) = request.into_parts();
     let (scope, proof) = manager.logins.session(&parts.headers).ok_or_else(login::not_logged_in)?;
     let caller = Arc::new(proof.renew(&manager, &peer).await?);
-    let frame = Frame { scope, user: caller.account.name.clone(), is_admin: caller.account.is_admin };
+    let frame = Frame {
+        scope,
+        user: caller.account.name.clone(),
+        is_admin: caller.account.is_admin,
+        has_pods: manager.has_pods,
+    };
+    access::check_mode(&manager, &parts)?;
     parts.extensions.insert(frame.clone());
     let mut response = match access::let_in(&manager, &peer, &caller, &mut parts).await {
         Ok(()) => next.run(Request::from_parts(parts, body)).await,

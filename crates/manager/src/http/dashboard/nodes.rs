@@ -107,13 +107,13 @@ pub async fn page(
             } @else if cards.is_empty() {
                 (empty("No node matches", "try part of a name, or a label such as `kind=a100`."))
             }
-            .cards.small { @for card in &cards { (show(card, frame.is_admin)) } }
+            .cards.small { @for card in &cards { (show(card, frame.is_admin && !frame.has_pods)) } }
             (pager(view.from.map(|_| from(None)), next.map(|next| from(Some(next)))))
         }
     })
 }
 
-fn show(Card { node, jobs, gpus }: &Card, is_admin: bool) -> Markup {
+fn show(Card { node, jobs, gpus }: &Card, may_drain: bool) -> Markup {
     let is_drained = node.state.name().starts_with("drain");
     let body = json!({ "nodes": [node.name], "action": if is_drained { "resume" } else { "drain" } });
     let question =
@@ -124,7 +124,7 @@ fn show(Card { node, jobs, gpus }: &Card, is_admin: bool) -> Markup {
         section.card.node {
             .heading {
                 h2 { (printable(&node.name)) " " (layout::state(node.state.name())) }
-                @if is_admin {
+                @if may_drain {
                     button data-post="nodes/change" data-body=(body) data-confirm=[question] { @if is_drained { "Resume" } @else { "Drain" } }
                 }
             }

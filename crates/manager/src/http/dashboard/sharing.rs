@@ -56,7 +56,9 @@ pub async fn page(
                 }
                 (at_a_glance(&census))
             }
-            @if resources.is_empty() {
+            @if frame.has_pods && basins.is_empty() {
+                (empty("No pod is asking for anything", "opt a namespace in with `kubectl label namespace NAME weir/enabled=true`."))
+            } @else if resources.is_empty() {
                 (empty("No node is up", "add one with the line that `weir token join` prints."))
             } @else if basins.is_empty() {
                 (empty("Nobody is asking for anything", "submit a job, and its group appears here: `weir submit --array 1-100 -- sleep 30`"))

@@ -1,0 +1,164 @@
+//! What a pod asks for and a node offers, as Kubernetes counts it and in Weir's names and units.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::api::core::v1::{Container, Pod, ResourceRequirements};
+use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
+use weir_api::Resources;
+use weir_api::units::{GPU, MEM};
+
+pub const GPU_NAMES: [&str; 2] = ["nvidia.com/gpu", "amd.com/gpu"];
+/// More than any node has, and little enough to add up and to multiply by a gang's size.
+const MOST: u128 = 1 << 48;
+const MIB: u128 = 1 << 20;
+
+/// In thousandths, by Kubernetes' names.
+type Amounts = BTreeMap<String, u128>;
+
+/// In thousandths, rounded up. The API server has checked its form.
+fn thousandths(Quantity(text): &Quantity) -> u128 {
+    let (number, suffix) = text.split_at(text.find(|c: char| c.is_ascii_alphabetic()).unwrap_or(text.len()));
+    let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
+    let place = |letters: &str| letters.find(suffix.get(..1).unwrap_or(" ")).map(|place| place as i32);
+    let (twos, tens) = match suffix {
+        _ if let Some(Ok(exponent)) = suffix.strip_prefix(['e', 'E']).map(str::parse::<i32>) => {
+            (0, exponent.clamp(-99, 99))
+        }
+        _ if suffix.ends_with('i') => (10 * place(" KMGTPE").unwrap_or(0), 0),
+        _ => (0, 3 * place("num kMGTPE").map_or(0, |place| place - 3)),
+    };
+    let digits = format!("{whole}{fraction}").parse::<u128>().unwrap_or(0).saturating_mul(1 << twos);
+    let tens = tens + 3 - fraction.len() as i32;
+    let power = 10u128.saturating_pow(tens.unsigned_abs());
+    if tens < 0 { digits.div_ceil(power) } else { digits.saturating_mul(power) }.min(u64::MAX.into())
+}
+
+fn amounts(list: Option<&BTreeMap<String, Quantity>>) -> Amounts {
+    list.into_iter().flatten().map(|(name, quantity)| (name.clone(), thousandths(quantity))).collect()
+}
+
+fn merge(mut into: Amounts, other: &Amounts, join: fn(u128, u128) -> u128) -> Amounts {
+    for (name, &amount) in other {
+        let own = into.entry(name.clone()).or_default();
+        *own = join(*own, amount);
+    }
+    into
+}
+
+/// `round` divides, up for what is asked and down for what is offered.
+fn in_our_terms(amounts: Amounts, round: fn(u128, u128) -> u128) -> Resources {
+    let mut resources = BTreeMap::new();
+    for (name, amount) in amounts.into_iter().filter(|&(_, amount)| amount > 0) {
+        let (name, amount) = match name.as_str() {
+            "memory" => (MEM.into(), round(amount, 1000)),
+            gpu if GPU_NAMES.contains(&gpu) => (GPU.into(), amount),
+            bytes if bytes == "ephemeral-storage" || bytes.starts_with("hugepages-") => {
+                (name.to_lowercase(), round(amount, MIB))
+            }
+            _ => (name.to_lowercase().chars().take(250).collect::<String>(), amount),
+        };
+        *resources.entry(name).or_default() += amount.min(MOST) as u64;
+    }
+    Resources(resources)
+}
+
+pub fn offered(allocatable: Option<&BTreeMap<String, Quantity>>) -> Resources {
+    in_our_terms(amounts(allocatable), |amount, by| amount / by)
+}
+
+/// Also the kinds of GPU that it names, as the nodes' differ.
+pub fn requested(pod: &Pod) -> (Resources, Vec<&'static str>) {
+    let Some(spec) = &pod.spec else { return Default::default() };
+    let (sum, most) = (|a, b| a + b, u128::max);
+    let of = |resources: Option<&ResourceRequirements>| {
+        amounts(resources.and_then(|resources| resources.requests.as_ref()))
+    };
+    let statuses = pod
+        .status
+        .iter()
+        .flat_map(|status| [&status.container_statuses, &status.init_container_statuses])
+        .flatten()
+        .flatten();
+    let mut conditions = pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
+    let is_infeasible =
+        conditions.any(|it| it.type_ == "PodResizePending" && it.reason.as_deref() == Some("Infeasible"));
+    // One that is being resized has the larger amount until that is done, unless it never can be.
+    let of_container = |container: &Container| {
+        let actual = statuses
+            .clone()
+            .find(|status| status.name == container.name)
+            .and_then(|status| status.resources.as_ref());
+        merge(of(container.resources.as_ref().filter(|_| !is_infeasible)), &of(actual), most)
+    };
+    // Each init container runs alone, but for the sidecars that started before it.
+    let (mut sidecars, mut starting) = (Amounts::new(), Amounts::new());
+    for container in spec.init_containers.iter().flatten() {
+        let with_it = merge(sidecars.clone(), &of_container(container), sum);
+        starting = merge(starting, &with_it, most);
+        if container.restart_policy.as_deref() == Some("Always") {
+            sidecars = with_it;
+        }
+    }
+    let running =
+        spec.containers.iter().fold(sidecars, |all, container| merge(all, &of_container(container), sum));
+    let mut all = merge(running, &starting, most);
+    all.extend(of(spec.resources.as_ref()));
+    all = merge(all, &amounts(spec.overhead.as_ref()), sum);
+    all.insert("pods".into(), 1000);
+    let gpus = GPU_NAMES.into_iter().filter(|&name| all.get(name).is_some_and(|&count| count > 0)).collect();
+    (in_our_terms(all, u128::div_ceil), gpus)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn quantities_have_kubernetes_units() {
+        let cases = [
+            ("250m", 250),
+            ("0.1", 100),
+            ("2", 2000),
+            ("1500u", 2),
+            ("1n", 1),
+            ("1k", 1_000_000),
+            ("1.5Ki", 1_536_000),
+            ("129e6", 129_000_000_000),
+            ("129M", 129_000_000_000),
+            ("1E-3", 1),
+            ("1Gi", 1000 << 30),
+            ("1E", u64::MAX),
+        ];
+        for (text, expected) in cases {
+            assert_eq!(thousandths(&Quantity(text.into())), expected.into(), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_request_counts_init_containers_sidecars_and_overhead() {
+        let asks = |cpu: &str, memory: &str| json!({ "requests": { "cpu": cpu, "memory": memory } });
+        let mut pod = json!({ "spec": {
+            "initContainers": [
+                { "name": "first", "resources": asks("3", "1Mi") },
+                { "name": "sidecar", "restartPolicy": "Always", "resources": asks("1", "1Gi") },
+                { "name": "second", "resources": asks("2500m", "1Mi") },
+            ],
+            "containers": [{ "name": "a", "resources": asks("1", "2Gi") }, { "name": "b", "resources": { "requests": { "nvidia.com/gpu": "2", "example.org/Dongle": "1" } } }],
+            "overhead": { "cpu": "100m" },
+        } });
+        let read = |pod: &serde_json::Value| {
+            serde_json::to_value(requested(&serde_json::from_value(pod.clone()).unwrap()).0).unwrap()
+        };
+        assert_eq!(
+            read(&pod),
+            json!({ "cpu": 3.6, "mem": 3u64 << 30, "gpu": 2, "example.org/dongle": 1, "pods": 1 })
+        );
+        let mut resized = pod.clone();
+        resized["status"] = json!({ "conditions": [{ "type": "PodResizePending", "status": "True", "reason": "Infeasible" }], "containerStatuses": [{ "name": "a", "resources": asks("1", "1Gi") }] });
+        assert_eq!(read(&resized)["cpu"], 1.1);
+        pod["spec"]["resources"] = json!({ "requests": { "cpu": "8" } });
+        assert_eq!(read(&pod)["cpu"], 8.1);
+    }
+}
