@@ -15,7 +15,7 @@ import pytest
 from prometheus_client.openmetrics.parser import text_string_to_metric_families
 
 import weir_cluster as weir
-from conftest import REPOSITORY, UNTIL_GO, WEIR, until
+from conftest import REPOSITORY, UNTIL_GO, WEIR, Fleet, until
 from hosts import eventually
 
 
@@ -207,3 +207,17 @@ def test_top_shows_the_sharing_and_says_when_it_is_out_of_date(lab):
     os.write(ours, b"\tjjq")
     assert top.wait(10) == 0 and termios.tcgetattr(theirs)[3] & termios.ECHO
     assert "needs a terminal" in lab.weir("top", check=False)
+
+
+def test_tasks_that_are_lost_from_a_queue_are_not_each_charged_the_grants_time(site):
+    fleet = Fleet(site, 1)
+    with fleet.cluster.open_job(cwd="/") as job:
+        grant = job.request(1).next_grant()
+        for _ in range(10):
+            job.launch(grant, ["sleep", "99"])
+        time.sleep(1)
+        fleet.nodes[0].kill("agent")
+        eventually(lambda: fleet.states() == {"n1": "down"})
+        fleet.manager.weir("node", "remove", "n1")
+    [row], ended = fleet.cluster.usage("job"), fleet.cluster.job(job.id)
+    assert row["tasks"] == 10 and 1 <= row["seconds"]["cpu"] <= ended.ended_at - ended.submitted_at

@@ -115,7 +115,7 @@ pub struct Stopped {
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
-#[serde(default, deny_unknown_fields)]
+#[serde(deny_unknown_fields)]
 pub struct LinkWanted {
     /// To the manager's network address, even for a caller on its machine.
     pub network: bool,

@@ -11,7 +11,7 @@ use weir_api::Error;
 use crate::clock::now;
 use crate::cluster::Cluster;
 use crate::metrics::Counts;
-use crate::store::Store;
+use crate::store::{Record, Store};
 use crate::{Phase, stopping};
 
 /// How many calls may wait for the engine, and so the most in one batch.
@@ -19,6 +19,9 @@ const MAX_WAITING_CALLS: usize = 4096;
 
 /// How many of the agents' reports may. It bounds a turn, and so how long a user waits on a busy cluster.
 const MAX_WAITING_REPORTS: usize = 8192;
+
+/// A commit through etcd costs the same however little it has. While nodes have work in hand, they are this far apart.
+const UNHURRIED_TURN: Duration = Duration::from_millis(10);
 
 /// Runs once the batch is on disk, or has failed to get there.
 type Reply = Box<dyn FnOnce(&mut Cluster, Result<(), Error>) + Send>;
@@ -109,6 +112,16 @@ fn unanswered(function: impl FnOnce(&mut Cluster) + Send + 'static) -> Call {
     })
 }
 
+/// Whether most of the grants that a turn changed have several tasks waiting on their nodes.
+fn can_wait(records: &[Record]) -> bool {
+    let vote = |record: &Record| match record {
+        Record::Grant(_, row) if row.tasks.len() > 3 => 1,
+        Record::Grant(..) | Record::GrantReturned(_) => -1,
+        _ => 0,
+    };
+    records.iter().map(vote).sum::<i64>() > 0
+}
+
 fn run(
     mut cluster: Cluster,
     store: Store,
@@ -149,5 +162,8 @@ fn run(
         }
         replies.drain(..).for_each(|reply| reply(&mut cluster, committed.clone()));
         cluster.meter.look(&mut cluster.broker);
+        if store.has_failover() && can_wait(&records) {
+            std::thread::sleep(UNHURRIED_TURN.saturating_sub(began.elapsed()));
+        }
     }
 }
