@@ -21,6 +21,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import weir_cluster as weir
+from clusters import WEIR
 from hosts import Host, Site, open_site
 from workload import WRONGS, Workload
 
@@ -115,9 +116,7 @@ def main() -> None:
         "--tasks", type=int, default=20_000, help="at least; they keep coming while faults do"
     )
     parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument(
-        "--weir", type=Path, default=Path(__file__).resolve().parent.parent / "target/release/weir"
-    )
+    parser.add_argument("--weir", type=Path, default=WEIR)
     args = parser.parse_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
 

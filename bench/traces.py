@@ -11,7 +11,8 @@ import tempfile
 import time
 from pathlib import Path
 
-WEIR = Path(__file__).resolve().parent.parent / "target/release/weir"
+from clusters import WEIR
+
 LARGEST = "RICC-2010-2.swf.gz"
 # The real machine's size comes first.
 SIZES = {
