@@ -17,8 +17,8 @@ import weir_cluster as weir
 from hosts import eventually, is_alive, open_site
 
 REPOSITORY = Path(__file__).resolve().parents[2]
-# The one that was installed with the package.
-WEIR = Path(sys.executable).parent / "weir"
+# The one that was installed with the package, unless another build is to be tested.
+WEIR = Path(os.environ.get("WEIR_TEST_BINARY") or Path(sys.executable).parent / "weir")
 UNTIL_GO = ["sh", "-c", "while [ ! -e go ] && [ -d home ]; do sleep 0.02; done"]
 
 
@@ -117,6 +117,14 @@ def lab(monkeypatch):
     log = "".join(path.read_text() for path in folder.glob("home/weir.log"))
     shutil.rmtree(folder)
     assert "panicked" not in log, log
+
+
+@pytest.fixture
+def released():
+    """The binary of the last release."""
+    program = REPOSITORY / "target/released/weir"
+    skip_without("the released binary, from python/tests/build-released.sh", program.exists())
+    return program
 
 
 @pytest.fixture

@@ -154,7 +154,7 @@ impl<'a> Grants<'a> {
         let mut resources = self.agent.resources.clone();
         resources.0.extend((!offered.is_empty()).then(|| (GPU.into(), offered.len() as u64 * 1000)));
         let fault = self.gpus.as_ref().err().cloned().or_else(|| self.health.fault(&self.agent.folder));
-        Condition { resources, withheld_gpus: withheld.len() as u64, fault }
+        Condition { resources, withheld_gpus: withheld.len() as u64, fault, ..Condition::default() }
     }
 
     pub async fn obey(&mut self, message: ToAgent) {

@@ -21,6 +21,10 @@ pub const STEP_VARIABLE: &str = "WEIR_STEP";
 /// Every task has its grant's token in the first. A job manager also has it in the second, as its credentials.
 pub const TASK_TOKEN_VARIABLE: &str = "WEIR_TASK_TOKEN";
 pub const TOKEN_VARIABLE: &str = "WEIR_TOKEN";
+/// Names a descriptor on which one of Weir's own wrappers writes why it cannot start the user's program.
+pub const START_FAILURE_VARIABLE: &str = "WEIR_START_FAILURE_FD";
+/// Where gangs meet. Linux hands out higher ports to outgoing connections.
+pub const GANG_PORTS: std::ops::Range<u16> = 20_000..32_000;
 pub const MAX_MESSAGE_BYTES: usize = 256 << 20;
 const PART_BYTES: usize = 4 << 20;
 /// WebSocket libraries default to 128 KiB, which is over a gigabyte for 10,000 agents.
@@ -186,6 +190,12 @@ pub struct Terms {
     pub keep_output: Micros,
     pub max_output: u64,
     pub max_processes: u32,
+    /// How many bytes of one user's output a node keeps. There is no bound if it is 0.
+    #[serde(default)]
+    pub max_output_per_user: u64,
+    /// How much of its disk a node leaves free: see [`crate::limits::disk_floor`].
+    #[serde(default)]
+    pub min_free_disk: u64,
     /// It is higher for each manager that takes over.
     #[serde(default)]
     pub term: u64,
@@ -290,6 +300,9 @@ pub struct Exit {
     /// It was told to stop before it ended, so even an exit code of 0 may not mean that its work is done.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub stopped: bool,
+    /// Its program never began, for a cause that may be this node's alone, such as a folder that is not mounted.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub unfit_node: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub output: Option<KeptOutput>,
     #[serde(default)]
@@ -300,7 +313,16 @@ impl Exit {
     /// For a task that left nothing to report.
     pub fn bare(launch: Launch, started: Micros, outcome: Outcome) -> Self {
         let ended = crate::units::now().max(started);
-        Self { launch, started, ended, outcome, stopped: false, output: None, usage: Usage::default() }
+        Self {
+            launch,
+            started,
+            ended,
+            outcome,
+            stopped: false,
+            unfit_node: false,
+            output: None,
+            usage: Usage::default(),
+        }
     }
 }
 
@@ -342,6 +364,12 @@ pub struct Condition {
     pub withheld_gpus: u64,
     /// Why it cannot start tasks.
     pub fault: Option<String>,
+    /// How many processes and threads its tasks can have in all, if it knows.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub process_ids: Option<u64>,
+    /// Those of [`GANG_PORTS`] that some program on it has bound.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub ports_in_use: Vec<u16>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

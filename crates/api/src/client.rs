@@ -229,6 +229,10 @@ impl Client {
         self.post("/v1/jobs/change", change).await
     }
 
+    pub async fn purge(&mut self, purge: &Purge) -> Result<Purged, Error> {
+        self.post("/v1/jobs/purge", purge).await
+    }
+
     pub async fn change_tasks(&mut self, id: JobId, change: &TaskChange) -> Result<TasksChanged, Error> {
         self.post(&format!("/v1/jobs/{id}/tasks/change"), change).await
     }

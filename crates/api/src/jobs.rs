@@ -76,6 +76,20 @@ pub struct Submission {
     /// For clients' own use. Every user sees the tags, and only the owner and administrators the memo.
     pub tags: BTreeMap<String, String>,
     pub memo: String,
+    /// If it is evicted, it is cancelled instead of being queued again.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub no_requeue: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub wraps: Option<Wrapped>,
+}
+
+/// What a job's command starts, where that command is only a wrapper. The job is shown with these in place of its own.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Wrapped {
+    pub command: Vec<OsText>,
+    pub folder: OsText,
+    pub output: Output,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -199,6 +213,9 @@ pub struct Job {
     pub retries: u32,
     pub output: Output,
     pub held: bool,
+    /// An administrator held it, so its owner cannot release it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub held_by_admin: bool,
     /// It was submitted as a job manager.
     pub job_manager: bool,
     /// A job manager opened it, and launches its tasks. It has no command or resources of its own.
@@ -367,6 +384,37 @@ pub struct Selection {
     pub ids: Vec<u64>,
     /// All the caller's jobs.
     pub all: bool,
+    /// All the jobs of this user. Only an administrator may change another user's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub user: Option<String>,
+}
+
+impl Selection {
+    pub fn of(ids: Vec<JobId>) -> Self {
+        Self { ids, ..Self::default() }
+    }
+
+    /// The user whose jobs are all meant, if any.
+    pub fn owner<'a>(&'a self, caller: &'a str) -> Option<&'a str> {
+        self.user.as_deref().or(self.all.then_some(caller))
+    }
+}
+
+/// Deletes what is kept of jobs that have ended. What they used still counts in `usage`.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Purge {
+    pub jobs: Selection,
+    /// Delete their output, and keep their records.
+    #[serde(default)]
+    pub output_only: bool,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+pub struct Purged {
+    pub jobs: u64,
+    /// How many of the chosen jobs were left alone, because they have not ended.
+    pub unfinished: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]

@@ -20,6 +20,7 @@ mod remote;
 mod resources;
 mod route;
 pub mod serving;
+pub mod soft_limits;
 pub mod text;
 pub mod units;
 pub mod usage;

@@ -59,3 +59,8 @@ pub const MAX_NAMED_NODES: usize = 10_000;
 pub const MAX_BATCH: usize = 10_000;
 pub const MAX_TASKS_IN_A_GRANT: usize = 256;
 pub const KEYS_KEPT_SECONDS: u64 = 86_400;
+
+/// How much of a disk is left free. On a small disk that is a tenth, as `min_free_disk` could be all of it.
+pub fn disk_floor(min_free_disk: u64, disk_size: u64) -> u64 {
+    min_free_disk.min(disk_size / 10)
+}

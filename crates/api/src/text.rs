@@ -12,6 +12,7 @@ use utoipa::openapi::{ArrayBuilder, Object, OneOfBuilder, RefOr, Schema, Type};
 use utoipa::{PartialSchema, ToSchema};
 
 use crate::limits::{MAX_GROUP_DEPTH, MAX_NAME_BYTES};
+use crate::soft_limits::{self, SoftLimits};
 use crate::{Code, Error, units};
 
 /// An argument, path or variable. It travels as a string, or as a list of bytes if it is not UTF-8.
@@ -77,9 +78,11 @@ impl Serialize for OsText {
     }
 }
 
-/// This process's variables, as `NAME=value` entries.
+/// This process's variables, as `NAME=value` entries, and the entry that carries its soft limits.
 pub fn own_environment() -> Vec<OsText> {
-    std::env::vars_os().map(|(name, value)| [name, value].join("=".as_ref()).into()).collect()
+    let variables = std::env::vars_os().filter(|(name, _)| name != soft_limits::VARIABLE);
+    let entries = variables.map(|(name, value)| [name, value].join("=".as_ref()).into());
+    entries.chain([SoftLimits::own().entry()]).collect()
 }
 
 /// Escapes whatever a terminal would act on.

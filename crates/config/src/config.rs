@@ -8,7 +8,7 @@ use weir_api::units::{MEM, Micros};
 use weir_api::{Code, Error, text};
 use weir_core::{Amounts, GroupRules, Policy, Rules, RulesFault, SECOND, UNIT_WEIGHT, parent_name};
 
-use crate::document::{Document, amount, amounts, duration, positive_duration};
+use crate::document::{Document, amount, amounts, duration, positive_duration, positive_size};
 use crate::source::Source;
 
 const MAX_WEIGHT: f64 = 1e12;
@@ -30,6 +30,16 @@ pub struct Config {
     pub keep_history: Micros,
     /// For each attempt at a task.
     pub max_output: u64,
+    /// For each user on each node.
+    pub max_output_per_user: u64,
+    /// What one user's jobs may take up in the store.
+    pub max_stored_per_user: u64,
+    /// On the manager and on each node.
+    pub min_free_disk: u64,
+    /// Those that have not ended, with steps.
+    pub max_jobs_per_user: u32,
+    /// For each user.
+    pub max_tasks_on_a_node: u32,
     pub max_processes: u32,
     /// Users and `@` Unix groups.
     admins: Vec<String>,
@@ -48,6 +58,11 @@ impl Default for Config {
             keep_output: 30 * DAY,
             keep_history: 730 * DAY,
             max_output: 1 << 30,
+            max_output_per_user: 50 << 30,
+            max_stored_per_user: 20 << 30,
+            min_free_disk: 2 << 30,
+            max_jobs_per_user: 1_000_000,
+            max_tasks_on_a_node: 512,
             max_processes: 16_384,
             admins: Vec::new(),
             preemptible: BTreeMap::new(),
@@ -122,6 +137,8 @@ impl Config {
         listed.sort_by_key(|(name, _)| name.span().start);
         let members =
             listed.iter().filter_map(|(name, group)| Some((name.get_ref().clone(), group.members.clone()?)));
+        let size = |value| source.check_if_set(value, |value| amount(MEM, value));
+        let positive_size = |value| source.check_if_set(value, positive_size);
         Ok(Self {
             rules: rules(source, document, policy)?,
             members: members.collect(),
@@ -135,9 +152,14 @@ impl Config {
             keep_history: source
                 .check_if_set(&table.keep_history, positive_duration)?
                 .unwrap_or(defaults.keep_history),
-            max_output: source
-                .check_if_set(&table.max_output, |value| amount(MEM, value))?
-                .unwrap_or(defaults.max_output),
+            max_output: size(&table.max_output)?.unwrap_or(defaults.max_output),
+            max_output_per_user: positive_size(&table.max_output_per_user)?
+                .unwrap_or(defaults.max_output_per_user),
+            max_stored_per_user: positive_size(&table.max_stored_per_user)?
+                .unwrap_or(defaults.max_stored_per_user),
+            min_free_disk: size(&table.min_free_disk)?.unwrap_or(defaults.min_free_disk),
+            max_jobs_per_user: table.max_jobs_per_user.map_or(defaults.max_jobs_per_user, Into::into),
+            max_tasks_on_a_node: table.max_tasks_on_a_node.map_or(defaults.max_tasks_on_a_node, Into::into),
             max_processes: table.max_processes.map_or(defaults.max_processes, Into::into),
             admins: table.admins.clone(),
             preemptible: listed
@@ -145,7 +167,7 @@ impl Config {
                 .filter_map(|(name, group)| Some((name.get_ref().clone(), group.preemptible?)))
                 .collect(),
             grace: source.check_if_set(&table.grace, duration)?.unwrap_or(defaults.grace),
-            default_mem: source.check_if_set(&table.default_mem, |value| amount(MEM, value))?.unwrap_or(0),
+            default_mem: size(&table.default_mem)?.unwrap_or(0),
         })
     }
 }

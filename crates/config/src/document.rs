@@ -40,6 +40,11 @@ pub struct PolicyTable {
     pub keep_output: Option<Quantity>,
     pub keep_history: Option<Quantity>,
     pub max_output: Option<Quantity>,
+    pub max_output_per_user: Option<Quantity>,
+    pub max_stored_per_user: Option<Quantity>,
+    pub min_free_disk: Option<Quantity>,
+    pub max_jobs_per_user: Option<std::num::NonZeroU32>,
+    pub max_tasks_on_a_node: Option<std::num::NonZeroU32>,
     pub max_processes: Option<std::num::NonZeroU32>,
     pub admins: Vec<String>,
     pub turn_after: Option<Quantity>,
@@ -110,6 +115,13 @@ pub fn positive_duration(value: &Value) -> Result<Micros, Error> {
     match duration(value)? {
         0 => Err(Error::invalid("this duration cannot be zero", "use one such as \"1h\"")),
         micros => Ok(micros),
+    }
+}
+
+pub fn positive_size(value: &Value) -> Result<u64, Error> {
+    match amount(units::MEM, value)? {
+        0 => Err(Error::invalid("this size cannot be zero", "use one such as \"10G\"")),
+        bytes => Ok(bytes),
     }
 }
 

@@ -317,6 +317,8 @@ pub fn terms(config: &Config, earlier: Terms) -> Terms {
         keep_output: keep_output.min(config.keep_history),
         max_output,
         max_processes,
+        max_output_per_user: config.max_output_per_user,
+        min_free_disk: config.min_free_disk,
         ..earlier
     }
 }

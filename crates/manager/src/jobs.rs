@@ -26,12 +26,12 @@ impl Cluster {
 
     /// The chosen jobs that have not ended, oldest first.
     pub fn unfinished(&self, jobs: &Selection, user: &str) -> Vec<JobId> {
-        let mut ids: Vec<_> = match jobs.all {
-            true => self
+        let mut ids: Vec<_> = match jobs.owner(user) {
+            Some(owner) => self
                 .unfinished_ids()
-                .filter(|&id| self.outline(id).is_some_and(|job| job.user == user))
+                .filter(|&id| self.outline(id).is_some_and(|job| job.user == owner))
                 .collect(),
-            false => jobs.ids.iter().copied().filter(|&id| self.outline(id).is_some()).collect(),
+            None => jobs.ids.iter().copied().filter(|&id| self.outline(id).is_some()).collect(),
         };
         ids.sort_unstable();
         ids.dedup();

@@ -348,6 +348,7 @@ impl Task {
             ended,
             outcome,
             stopped: self.stopped,
+            unfit_node: false,
             output,
             usage: self.usage,
         }

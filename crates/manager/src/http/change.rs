@@ -6,7 +6,8 @@ use std::sync::Arc;
 use axum::extract::{Path, State};
 use axum::{Extension, Json};
 use weir_api::limits::MAX_NAMED_TASKS;
-use weir_api::{Action, Array, Change, Changed, Error, JobId, Selection, TaskChange, TasksChanged};
+use weir_api::text::shorten;
+use weir_api::{Action, Array, Change, Changed, Code, Error, JobId, Selection, TaskChange, TasksChanged};
 
 use super::access::{Caller, Who, not_yours};
 use super::extract::{Checked, Input, write_once};
@@ -49,6 +50,18 @@ pub async fn change(
     Ok(Json(changing.await.map_err(|_| stopping())??))
 }
 
+/// Only an administrator may act on all the jobs of another user.
+pub fn caller_may_select(caller: &Caller, jobs: &Selection) -> Result<(), Error> {
+    match &jobs.user {
+        Some(user) if *user != caller.account.name && !caller.account.is_admin => Err(Error::new(
+            Code::Forbidden,
+            format!("only an administrator may change the jobs of user {}", shorten(user, 60)),
+            "leave out --user to change your own",
+        )),
+        _ => Ok(()),
+    }
+}
+
 enum Step {
     More(Errand),
     Done(Changed),
@@ -78,6 +91,7 @@ impl Errand {
         {
             return Err(not_yours(id, owner));
         }
+        caller_may_select(&caller, &jobs)?;
         let mut left = cluster.unfinished(&jobs, &caller.account.name);
         let already_ended = jobs.ids.into_iter().filter(|id| left.binary_search(id).is_err()).collect();
         // Those that run go last, or the room that they left would start the others.

@@ -113,7 +113,7 @@ pub async fn stop(
         // Tasks on a node that is away end when it is back, after the next start.
         let deadline = Instant::now() + Duration::from_micros(manager.config().grace) + LONGEST_SILENCE;
         let cancelled_jobs = ids.len() as u64;
-        let ended = until_ended(&manager, Selection { ids, all: false }, "", Some(deadline)).await;
+        let ended = until_ended(&manager, Selection::of(ids), "", Some(deadline)).await;
         let stopping = ended.as_ref().map_or(0, |left| left.unfinished_jobs);
         let queued_jobs = manager
             .engine

@@ -174,6 +174,11 @@ async fn explain(manager: &Manager, mut jobs: Vec<Blanks<'_>>, locate: bool) -> 
 
 /// A command line may have secrets in it, so others see only the job's name.
 pub fn view((id, mut facts, progress): JobRow, caller: &Caller) -> Job {
+    if let Some(wrapped) = facts.wraps.take() {
+        facts.command = wrapped.command;
+        facts.folder = wrapped.folder;
+        facts.output = wrapped.output;
+    }
     if !caller.may_read(&facts) {
         (facts.command, facts.folder, facts.output, facts.memo) = Default::default();
     }
@@ -204,6 +209,7 @@ pub fn view((id, mut facts, progress): JobRow, caller: &Caller) -> Job {
         retries: facts.retries,
         output: facts.output,
         held: progress.held,
+        held_by_admin: progress.held_by_admin,
         job_manager: facts.job_manager,
         opened,
         parent: facts.parent,

@@ -125,7 +125,7 @@ fn status(code: Code) -> StatusCode {
         | Code::KeyReused => StatusCode::CONFLICT,
         Code::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
         Code::Invalid => StatusCode::UNPROCESSABLE_ENTITY,
-        Code::Busy => StatusCode::TOO_MANY_REQUESTS,
+        Code::Busy | Code::OverLimit => StatusCode::TOO_MANY_REQUESTS,
         Code::System => StatusCode::INTERNAL_SERVER_ERROR,
         Code::NoCluster | Code::Unavailable | Code::WrongCertificate => StatusCode::SERVICE_UNAVAILABLE,
     }

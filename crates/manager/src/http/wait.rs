@@ -93,7 +93,7 @@ pub async fn attach(
     Checked(Path(id)): Checked<Path<JobId>>,
 ) -> Answer<Job> {
     let _client = Attached::new(manager.clone(), id).await;
-    until_ended(&manager, Selection { ids: vec![id], all: false }, "", None).await?;
+    until_ended(&manager, Selection::of(vec![id]), "", None).await?;
     Ok(Json(view(manager.readers.job(id).await?, &caller)))
 }
 

@@ -93,6 +93,8 @@ pub fn check(
         within: job.within,
         tags: job.tags,
         memo: job.memo,
+        no_requeue: job.no_requeue,
+        wraps: job.wraps.map(Box::new),
     };
     let work = Work { environment, lines: line_count.map(|_| fastrand::u64(..1 << 63)) };
     Ok(NewJob {

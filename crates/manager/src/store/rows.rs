@@ -15,7 +15,7 @@ use weir_api::text::OsText;
 use weir_api::units::Micros;
 use weir_api::{
     Action, Array, Gate, JobId, Labels, Output, Reason, Resources, State, TaskAction, TerminalSize, Usage,
-    Within,
+    Within, Wrapped,
 };
 use weir_core::{NodeId, RequestId};
 
@@ -69,6 +69,8 @@ pub struct Facts {
     pub within: Option<Within>,
     pub tags: Labels,
     pub memo: String,
+    pub no_requeue: bool,
+    pub wraps: Option<Box<Wrapped>>,
 }
 
 /// The facts that a brief list shows. Passing over the rest is quicker than reading them.
@@ -172,6 +174,8 @@ pub struct Progress {
     pub failed: u32,
     pub cancelled: u32,
     pub held: bool,
+    /// Only an administrator may release it.
+    pub held_by_admin: bool,
     pub is_past_gate: bool,
     /// How often each unfinished task has been evicted, as that uses up no retry. A gang counts at 0.
     pub evictions: BTreeMap<u32, u32>,

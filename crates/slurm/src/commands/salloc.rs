@@ -98,9 +98,7 @@ impl Held {
             Some(()) = async { patience.map(tokio::time::sleep)?.await; Some(()) } => Err(Fault::error("Unable to allocate resources: Requested nodes are busy")),
         };
         if let Err(fault) = outcome {
-            client
-                .change(&Change { jobs: Selection { ids: vec![id], all: false }, action: Action::Cancel })
-                .await?;
+            client.change(&Change { jobs: Selection::of(vec![id]), action: Action::Cancel }).await?;
             return Err(fault);
         }
         let allocation =

@@ -72,7 +72,7 @@ fn script(given: &Given) -> Result<(Vec<u8>, String), Fault> {
 
 /// The highest code of its tasks, where any other failure counts as 1.
 async fn wait(client: &mut Client, id: JobId) -> Result<u8, Fault> {
-    let wanted = WaitFor { jobs: Selection { ids: vec![id], all: false }, timeout: None, show: false };
+    let wanted = WaitFor { jobs: Selection::of(vec![id]), timeout: None, show: false };
     let Some(job) = patiently(async || client.wait(&wanted).await).await?.examples.pop() else {
         return Ok(0);
     };

@@ -74,7 +74,7 @@ pub async fn run(mut client: Client, arguments: Vec<OsString>) -> Result<u8, Fau
     for ids in whole.map(|(job, ..)| job).collect::<Vec<_>>().chunks(MAX_IDS) {
         client
             .change(&Change {
-                jobs: Selection { ids: ids.into(), all: false },
+                jobs: Selection::of(ids.into()),
                 action: if is_kill { Action::Kill } else { Action::Cancel },
             })
             .await?;
@@ -155,10 +155,7 @@ pub async fn signal_steps(
             match action {
                 // Unlike a signal, this also reaches one that waits for room.
                 TaskAction::Signal(signal) if signal == Signal::SIGKILL as u8 => client
-                    .change(&Change {
-                        jobs: Selection { ids: vec![step.id], all: false },
-                        action: Action::Kill,
-                    })
+                    .change(&Change { jobs: Selection::of(vec![step.id]), action: Action::Kill })
                     .await
                     .map(drop),
                 _ => client.change_tasks(step.id, &TaskChange { tasks: None, action }).await.map(drop),

@@ -174,7 +174,7 @@ async fn change(client: &mut Client, words: &[String], action: Option<Action>) -
                 return Err(Fault::unsupported("Holding or releasing part of an array"));
             }
             (Some((job, None)), Some(action)) => {
-                client.change(&Change { jobs: Selection { ids: vec![job.id], all: false }, action }).await?;
+                client.change(&Change { jobs: Selection::of(vec![job.id]), action }).await?;
                 continue;
             }
             (Some((job, _)), None) if Plan::of(&job).no_requeue => {

@@ -162,9 +162,7 @@ async fn run_step(client: &mut Client, step: Step, given: &Given) -> Result<u8, 
             },
         };
         // If the cluster cannot be told, it stops the step once we have gone.
-        if let Err(error) =
-            client.change(&Change { jobs: Selection { ids: ids.clone(), all: false }, action }).await
-        {
+        if let Err(error) = client.change(&Change { jobs: Selection::of(ids.clone()), action }).await {
             break Err(error.into());
         }
     };

@@ -118,7 +118,7 @@ impl Down {
                 format!("run `weir node drain {name}` and wait, or use `weir down --cancel`"),
             ));
         }
-        let jobs = Selection { ids: grants.into_iter().filter_map(|grant| grant.job).collect(), all: false };
+        let jobs = Selection::of(grants.into_iter().filter_map(|grant| grant.job).collect());
         if let cancelled @ 1.. =
             client.change(&Change { jobs: jobs.clone(), action: Action::Cancel }).await?.changed
         {

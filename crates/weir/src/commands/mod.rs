@@ -140,6 +140,6 @@ pub struct ChosenJobs {
 
 impl ChosenJobs {
     fn selection(&self) -> Selection {
-        Selection { ids: self.ids.clone(), all: self.all }
+        Selection { ids: self.ids.clone(), all: self.all, user: None }
     }
 }

@@ -118,7 +118,7 @@ impl Run {
 }
 
 async fn stop(client: &mut Client, id: JobId, action: Action) -> Result<(), Error> {
-    client.change(&Change { jobs: Selection { ids: vec![id], all: false }, action }).await.map(drop)
+    client.change(&Change { jobs: Selection::of(vec![id]), action }).await.map(drop)
 }
 
 struct Signals {
