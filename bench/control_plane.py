@@ -26,7 +26,20 @@ REPOSITORY = Path(__file__).resolve().parent.parent
 PROGRAMS = Path(os.environ.get("WEIR_KUBE", REPOSITORY / "target/kube")) / "bin"
 MERGE = "application/merge-patch+json"
 # Not the one for nodes, which would taint those that have no kubelet.
-CONTROLLERS = "serviceaccount,namespace,garbagecollector,job,disruption"
+CONTROLLERS = "serviceaccount,namespace,garbagecollector,job,disruption,daemonset,resourcequota"
+CONTROLLERS += ",resource-claim-controller"
+# As on GKE, a critical pod is admitted only where a ResourceQuota allows it.
+CRITICAL = {"scopeName": "PriorityClass", "operator": "In", "values": ["system-cluster-critical"]}
+QUOTA_CONFIGURATION = {
+    "apiVersion": "apiserver.config.k8s.io/v1",
+    "kind": "ResourceQuotaConfiguration",
+    "limitedResources": [{"resource": "pods", "matchScopes": [CRITICAL]}],
+}
+ADMISSION = {
+    "apiVersion": "apiserver.config.k8s.io/v1",
+    "kind": "AdmissionConfiguration",
+    "plugins": [{"name": "ResourceQuota", "configuration": QUOTA_CONFIGURATION}],
+}
 
 
 class Refused(Exception):
@@ -61,6 +74,7 @@ class ControlPlane:
         make += " -keyout tls.key -out tls.crt"
         subprocess.run(make.split(), cwd=self.folder, check=True, capture_output=True)
         (self.folder / "tokens.csv").write_text(f"{self.token},admin,admin,system:masters\n")
+        (self.folder / "admission.json").write_text(json.dumps(ADMISSION))
         peer, admin = f"http://127.0.0.1:{free_port()}", self.kubeconfig("admin", self.token)
         urls = [f"--{name}-client-urls={self.etcd}" for name in ("listen", "advertise")]
         self.spawn("etcd", str(shutil.which("etcd")), *urls, f"--listen-peer-urls={peer}")
@@ -81,6 +95,7 @@ class ControlPlane:
             *("--service-account-issuer=https://kube.invalid", "--service-cluster-ip-range=10.96.0.0/24"),
             *("--advertise-address=127.0.0.1", "--endpoint-reconciler-type=none"),
             "--disable-admission-plugins=TaintNodesByCondition",
+            "--admission-control-config-file=admission.json",
         )
         eventually(lambda: self.works(lambda: self.call("GET", "/readyz")), 120)
 
@@ -107,7 +122,10 @@ class ControlPlane:
 
     def kubectl(self, *arguments: str, stdin: str = "") -> str:
         command = [str(PROGRAMS / "kubectl"), "--kubeconfig=admin.json", "--cache-dir=cache", *arguments]
-        return subprocess.check_output(command, cwd=self.folder, input=stdin, text=True)
+        done = subprocess.run(command, cwd=self.folder, input=stdin, capture_output=True, text=True)
+        if done.returncode != 0:
+            raise Refused(done.stderr)
+        return done.stdout
 
     def connect(self) -> http.client.HTTPSConnection:
         context = ssl.create_default_context(cafile=self.folder / "tls.crt")

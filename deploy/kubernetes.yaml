@@ -3,6 +3,15 @@ apiVersion: v1
 kind: Namespace
 metadata: {name: weir-system}
 ---
+# Some clusters, such as GKE's, admit a critical pod only to a namespace that has a quota for its priority class.
+apiVersion: v1
+kind: ResourceQuota
+metadata: {name: weir, namespace: weir-system}
+spec:
+  hard: {pods: "100"}
+  scopeSelector:
+    matchExpressions: [{scopeName: PriorityClass, operator: In, values: [system-cluster-critical]}]
+---
 apiVersion: v1
 kind: ConfigMap
 metadata: {name: weir, namespace: weir-system}
@@ -48,6 +57,11 @@ rules:
   - {apiGroups: [""], resources: [pods], verbs: [list, watch, patch]}
   - {apiGroups: [""], resources: [pods/eviction, events], verbs: [create]}
   - {apiGroups: [batch], resources: [jobs], verbs: [list, watch]}
+  - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceslices, resourceclaimtemplates], verbs: [list, watch]}
+  - apiGroups: [scheduling.k8s.io, scheduling.x-k8s.io, scheduling.volcano.sh, scheduling.run.ai]
+    resources: [podgroups, workloads]
+    verbs: [get]
   - apiGroups: [admissionregistration.k8s.io]
     resources: [mutatingwebhookconfigurations]
     resourceNames: [weir]
@@ -84,8 +98,9 @@ spec:
       containers:
         - name: weir
           image: weir:0.1.0
-          args: [kube, --config, /etc/weir/weir.toml]
-          ports: [{name: webhook, containerPort: 8443}]
+          # The firewall of a private GKE cluster lets the API server reach pods only on ports 443 and 10250.
+          args: [kube, --config, /etc/weir/weir.toml, --webhook, "0.0.0.0:10250"]
+          ports: [{name: webhook, containerPort: 10250}]
           readinessProbe: {httpGet: {path: /healthz, port: webhook, scheme: HTTPS}}
           resources: {requests: {cpu: 200m, memory: 256Mi}}
           securityContext: {allowPrivilegeEscalation: false, readOnlyRootFilesystem: true, capabilities: {drop: [ALL]}}
@@ -103,7 +118,8 @@ kind: PodDisruptionBudget
 metadata: {name: weir, namespace: weir-system}
 spec: {maxUnavailable: 1, selector: {matchLabels: {app: weir}}}
 ---
-# The API server applies the selectors, so other namespaces never depend on Weir.
+# The API server applies the selectors, so other namespaces never depend on Weir. Nor does kube-system, even if
+# it is labelled, as Weir cannot start without the pods there.
 apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration
 metadata: {name: weir}
@@ -117,7 +133,7 @@ webhooks:
     rules: [{apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE]}]
     namespaceSelector:
       matchLabels: {weir/enabled: "true"}
-      matchExpressions: [{key: kubernetes.io/metadata.name, operator: NotIn, values: [weir-system]}]
+      matchExpressions: [{key: kubernetes.io/metadata.name, operator: NotIn, values: [weir-system, kube-system]}]
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
@@ -127,7 +143,7 @@ spec:
     resourceRules: [{apiGroups: [""], apiVersions: [v1], resources: [pods, pods/resize], operations: [CREATE, UPDATE]}]
     namespaceSelector:
       matchLabels: {weir/enabled: "true"}
-      matchExpressions: [{key: kubernetes.io/metadata.name, operator: NotIn, values: [weir-system]}]
+      matchExpressions: [{key: kubernetes.io/metadata.name, operator: NotIn, values: [weir-system, kube-system]}]
   matchConditions:
     # A kubelet makes the mirrors of its static pods.
     - name: not-weir-or-a-kubelet
@@ -143,7 +159,16 @@ spec:
                                       pod.metadata.?annotations[?'weir/preemptible'].orValue('-')])
     - name: containers
       expression: "[oldObject, object].map(pod, pod.spec.containers + pod.spec.?initContainers.orValue([]))"
+    - name: ofDaemonSet
+      expression: >-
+        [oldObject, object].map(pod, pod != null && pod.metadata.?ownerReferences.orValue([]).exists(owner,
+          owner.kind == 'DaemonSet' && owner.?controller.orValue(false)))
   validations:
+    # Only the DaemonSet controller and the cluster's administrators may update a DaemonSet's status.
+    - expression: >-
+        !variables.waits || variables.ofDaemonSet[0] || !variables.ofDaemonSet[1]
+        || authorizer.group('apps').resource('daemonsets').subresource('status').namespace(request.namespace).check('update').allowed()
+      message: a pod that claims to belong to a DaemonSet would pass Weir's queue; remove its ownerReferences
     - expression: "!variables.waits || object.spec.?nodeName.orValue('') == ''"
       message: a pod that names its node would pass Weir's queue; use a nodeSelector for kubernetes.io/hostname
     - expression: "!variables.waits || object.spec.?schedulingGates.orValue([]).exists(gate, gate.name == 'weir/quota')"

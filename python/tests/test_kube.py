@@ -21,6 +21,14 @@ from hosts import eventually
 pytestmark = pytest.mark.xdist_group("kube")
 NUMBERS = itertools.count()
 PREEMPTIBLE = {"weir/preemptible": "true"}
+READY = {"status": {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]}}
+# No scheduler has this name, so such a pod is placed only when a test binds it.
+BY_HAND = {"schedulerName": "by-hand"}
+CONFIG = """
+policy.reclaim_after = '0.5s'
+groups.team.members = ['x', 'y']
+groups.capped = {members = ['capped-daemons', 'capped-stuck', 'capped-gpus'], max = {cpu = 3, gpu = 2}}
+"""
 
 
 @pytest.fixture(scope="module")
@@ -30,9 +38,7 @@ def plane():
     )
     with control_plane() as plane:
         plane.install_weir()
-        (plane.folder / "weir.toml").write_text(
-            "policy.reclaim_after = '0.5s'\ngroups.team.members = ['x', 'y']"
-        )
+        (plane.folder / "weir.toml").write_text(CONFIG)
         yield plane
 
 
@@ -66,6 +72,16 @@ class Scene:
     def create(self, namespace, count=1, prefix="p", **options):
         for number in range(count):
             self.plane.call("POST", f"namespaces/{namespace}/pods", pod(f"{prefix}{number}", **options))
+
+    def create_owned(self, namespace, own, kind, api_version):
+        """The owner's kind is not installed, so nothing collects the pod as garbage."""
+        owner = {"apiVersion": api_version, "kind": kind, "name": "owner", "uid": "1", "controller": True}
+        own["metadata"]["ownerReferences"] = [owner]
+        self.plane.call("POST", f"namespaces/{namespace}/pods", own)
+
+    def bind(self, namespace, name, node):
+        binding = {"metadata": {"name": name}, "target": {"kind": "Node", "name": node}}
+        self.plane.call("POST", f"namespaces/{namespace}/pods/{name}/binding", binding)
 
     def pods(self, namespace):
         return self.plane.call("GET", f"namespaces/{namespace}/pods")["items"]
@@ -104,9 +120,9 @@ class Scene:
             text in event["message"] for event in events["items"] if event["reason"] == "WaitingForShare"
         )
 
-    def level(self, group, what):
+    def level(self, group, what, resource="cpu"):
         with contextlib.suppress(weir.WeirError):
-            return next((it[what].get("cpu") for it in self.cluster.groups() if it["name"] == group), None)
+            return next((it[what].get(resource) for it in self.cluster.groups() if it["name"] == group), None)
 
 
 @pytest.fixture
@@ -115,6 +131,7 @@ def scene(plane):
     plane.kill(*(name for name in plane.processes if name.startswith("weir")))
     for name in scene.names:
         plane.call("DELETE", f"/apis/batch/v1/namespaces/{name}/jobs?propagationPolicy=Background")
+        plane.call("DELETE", f"/apis/apps/v1/namespaces/{name}/daemonsets?propagationPolicy=Background")
         plane.call("DELETE", f"namespaces/{name}/pods?gracePeriodSeconds=0")
     plane.call("DELETE", "nodes")
     log = (plane.folder / "weir.log").read_text()
@@ -278,9 +295,8 @@ def test_reclaim_evicts_only_what_is_preemptible_and_keeps_to_disruption_budgets
     scene.create(greedy, 2, "budgeted", labels={**PREEMPTIBLE, "app": "db"})
     scene.create(greedy, 2, "firm")
     scene.counts(6, 0)
-    ready = {"status": {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]}}
     for name in scene.running(greedy):
-        plane.call("PATCH", f"namespaces/{greedy}/pods/{name}/status", ready)
+        plane.call("PATCH", f"namespaces/{greedy}/pods/{name}/status", READY)
     budgets = f"/apis/policy/v1/namespaces/{greedy}/poddisruptionbudgets"
     plane.call(
         "POST",
@@ -302,6 +318,211 @@ def test_reclaim_evicts_only_what_is_preemptible_and_keeps_to_disruption_budgets
     assert scene.terminating(greedy) == [] and "a pod is spared" in (plane.folder / "weir.log").read_text()
     plane.call("DELETE", f"{budgets}/db")
     assert eventually(lambda: scene.terminating(greedy), 60) in (["budgeted0"], ["budgeted1"])
+
+
+def test_no_pod_is_evicted_where_a_budget_allows_only_some_of_the_victims(scene):
+    plane = scene.plane
+    plane.add_node("n", 4)
+    greedy, late = scene.namespace(), scene.namespace()
+    scene.create(greedy, 4, labels=PREEMPTIBLE)
+    scene.counts(4, 0)
+    for name in scene.running(greedy):
+        plane.call("PATCH", f"namespaces/{greedy}/pods/{name}/status", READY)
+    budgets = f"/apis/policy/v1/namespaces/{greedy}/poddisruptionbudgets"
+    plane.call("POST", budgets, {"metadata": {"name": "all"}, "spec": {"minAvailable": 3, "selector": {}}})
+    eventually(lambda: plane.call("GET", f"{budgets}/all")["status"].get("disruptionsAllowed") == 1)
+    log = plane.folder / "weir.log"
+    spared_before = log.read_text().count("a pod is spared")
+    scene.create(late, cpu="2")
+    eventually(lambda: log.read_text().count("a pod is spared") > spared_before + 1)
+    # A new controller does not wait to try the spared pods again.
+    plane.kill("weir")
+    assert scene.terminating(greedy) == []
+    plane.call("PATCH", f"{budgets}/all", {"spec": {"minAvailable": 2}})
+    eventually(lambda: plane.call("GET", f"{budgets}/all")["status"].get("disruptionsAllowed") == 2)
+    scene.start()
+    eventually(lambda: len(scene.terminating(greedy)) == 2, 60)
+
+
+def test_the_gang_of_another_scheduler_goes_through_whole_or_not_at_all(scene):
+    plane = scene.plane
+    group, version = "scheduling.x-k8s.io", "v1alpha1"
+    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+    definition = {
+        "metadata": {"name": f"podgroups.{group}"},
+        "spec": {
+            "group": group,
+            "scope": "Namespaced",
+            "names": {"kind": "PodGroup", "plural": "podgroups"},
+            "versions": [{"name": version, "served": True, "storage": True, "schema": schema}],
+        },
+    }
+    plane.call("POST", "/apis/apiextensions.k8s.io/v1/customresourcedefinitions", definition)
+    plane.add_node("n", 4)
+    other, team = scene.namespace(), scene.namespace()
+    scene.create(other, 2)
+    scene.counts(2, 0)
+    pod_group = {"apiVersion": f"{group}/{version}", "kind": "PodGroup", "spec": {"minMember": 4}}
+    pod_group["metadata"] = {"name": "train"}
+    path = f"/apis/{group}/{version}/namespaces/{team}/podgroups"
+    eventually(lambda: plane.works(lambda: plane.call("POST", path, pod_group)))
+    member = {"labels": {f"{group}/pod-group": "train"}, **BY_HAND}
+
+    scene.create(team, 3, **member)
+    eventually(lambda: scene.told(team, "p2", "the gang train goes when it has its 4 pods"))
+    scene.create(team, 2, "q", **member)
+    eventually(lambda: scene.level(team, "demand") == 4)
+    assert len(scene.gated(team)) == 5
+    scene.succeed(other, "p0", "p1")
+    eventually(lambda: scene.gated(team) == ["q1"])
+    # The pod beyond the gang's minimum goes by itself.
+    plane.add_node("more", 1)
+    eventually(lambda: scene.gated(team) == [])
+
+
+@pytest.mark.parametrize("owner", ["PyTorchJob", "Volcano"])
+def test_a_gang_that_no_job_owns_goes_together_though_its_pods_differ(scene, owner):
+    scene.plane.add_node("n", 5)
+    other, team = scene.namespace(), scene.namespace()
+    scene.create(other)
+    scene.counts(1, 0)
+    for own in (pod("master", "1"), pod("worker0", "2"), pod("worker1", "2")):
+        if owner == "PyTorchJob":
+            own["metadata"]["labels"] = {"weir/gang": "true"}
+        else:
+            # Its PodGroup cannot be read, so its size is not known.
+            own["metadata"]["annotations"] = {"scheduling.k8s.io/group-name": "train"}
+        scene.create_owned(team, own, owner, "test.invalid/v1")
+    # There is room for the workers, but not for the master as well.
+    eventually(lambda: scene.level(team, "demand") == 5)
+    assert len(scene.gated(team)) == 3
+    scene.succeed(other, "p0")
+    scene.counts(0, 3)
+
+
+def test_two_gangs_of_unlike_pods_do_not_each_keep_the_room_that_the_other_needs(scene):
+    scene.plane.add_node("first", 2)
+    name = scene.namespace()
+    for gang in ("a", "b"):
+        labels = {"weir/gang": gang, "weir/gang-size": "2"}
+        scene.create(name, 1, f"{gang}-master", cpu="1", labels=labels)
+        scene.create(name, 1, f"{gang}-worker", cpu="2", labels=labels)
+    eventually(lambda: scene.told(name, "b-worker0", "gang b needs more cpu than the nodes have"))
+    scene.plane.add_node("second", 2)
+    scene.counts(2)
+    assert len({running[0] for running in scene.running(name)}) == 1 and len(scene.gated(name)) == 2
+
+
+def test_a_daemon_set_waits_for_no_room_but_keeps_to_a_max(scene):
+    plane = scene.plane
+    plane.add_node("full", 1)
+    name = scene.namespace(name="capped-daemons")
+    scene.create(name)
+    scene.counts(1)
+    plane.add_node("cordoned", 4, unschedulable=True)
+    template = pod("", labels={"app": "d"}, restartPolicy="Always")
+    spec = {"selector": {"matchLabels": {"app": "d"}}, "template": template}
+    plane.call(
+        "POST", f"/apis/apps/v1/namespaces/{name}/daemonsets", {"metadata": {"name": "d"}, "spec": spec}
+    )
+    eventually(lambda: len(scene.pods(name)) == 3 and scene.gated(name) == [])
+    scene.counts(2)
+
+    plane.add_node("third", 4)
+    [third] = eventually(lambda: scene.gated(name))
+    eventually(lambda: scene.told(name, third, "is at its max"))
+    scene.succeed(name, "p0")
+    scene.counts(3)
+
+    plane.kubectl("create", "role", "pods", "--verb=create", "--resource=pods", f"--namespace={name}")
+    plane.kubectl("create", "rolebinding", "pods", "--role=pods", "--user=ana", f"--namespace={name}")
+    forged = {"apiVersion": "v1", "kind": "Pod", **pod("forged")}
+    forged["metadata"]["ownerReferences"] = scene.pods(name)[0]["metadata"]["ownerReferences"]
+    create = ("create", "-f-", "--as=ana", f"--namespace={name}", "--validate=false")
+    with pytest.raises(Refused, match="claims to belong to a DaemonSet"):
+        plane.kubectl(*create, stdin=json.dumps(forged))
+    del forged["metadata"]["ownerReferences"]
+    plane.kubectl(*create, stdin=json.dumps(forged))
+
+
+def test_pods_that_are_placed_late_do_not_pass_a_max(scene):
+    scene.plane.add_node("n", 4)
+    name, other = scene.namespace(name="capped-stuck"), scene.namespace()
+    scene.create(name, 2, "stuck", **BY_HAND)
+    eventually(lambda: scene.level("capped", "held") == 2 and scene.gated(name) == [])
+    unschedulable = {"type": "PodScheduled", "status": "False", "reason": "Unschedulable", "message": "no"}
+    for stuck in ("stuck0", "stuck1"):
+        scene.plane.call(
+            "PATCH", f"namespaces/{name}/pods/{stuck}/status", {"status": {"conditions": [unschedulable]}}
+        )
+    eventually(lambda: scene.level("capped", "held") == 0)
+    scene.create(name, 3)
+    # Their room is free for others.
+    scene.create(other, 3)
+    eventually(lambda: scene.told(name, "p2", ""))
+    scene.counts(1, 3)
+    assert scene.told(
+        name, "p2", "counting pods that Kubernetes has yet to place, such as capped-stuck/stuck"
+    )
+
+    scene.succeed(other, *scene.running(other))
+    scene.bind(name, "stuck0", "n")
+    scene.plane.remove_pod(name, "stuck1")
+    scene.counts(3, 0)
+    assert scene.gated(name) == ["p2"]
+
+
+def test_a_resource_that_no_node_lists_is_left_to_kubernetes(scene):
+    plane = scene.plane
+    plane.add_node("n", 8)
+    name = scene.namespace()
+
+    def create(prefix, limits):
+        containers = [{"name": "main", "image": "none", "resources": {"limits": {"cpu": "1", **limits}}}]
+        scene.create(name, 1, prefix, containers=containers, **BY_HAND)
+
+    create("shared", {"nvidia.com/gpumem": "3000"})
+    create("whole", {"nvidia.com/gpu": "1"})
+    eventually(lambda: scene.gated(name) == [])
+    scene.bind(name, "whole0", "n")
+    # Once a node lists it, it is counted, also for the pod that has gone through.
+    gpus = {"nvidia.com/gpu": "1"}
+    plane.call("PATCH", "nodes/n/status", {"status": {"capacity": gpus, "allocatable": gpus}})
+    eventually(lambda: scene.level(name, "held", "gpu") == 1)
+    create("second", gpus)
+    eventually(lambda: scene.told(name, "second0", "waiting for free gpu"))
+
+
+def test_gpus_that_dra_serves_are_shared_like_any_others(scene):
+    plane, api, driver = scene.plane, "/apis/resource.k8s.io/v1", "gpu.nvidia.com"
+    plane.add_node("dra", 8)
+    name = scene.namespace(name="capped-gpus")
+    kinds = ["gpu", "gpu", "gpu", "gpu", "mig"]
+    devices = [{"name": f"d{i}", "attributes": {"type": {"string": kind}}} for i, kind in enumerate(kinds)]
+    pool = {"name": "dra", "generation": 1, "resourceSliceCount": 1}
+    spec = {"driver": driver, "nodeName": "dra", "pool": pool, "devices": devices}
+    plane.call("POST", f"{api}/resourceslices", {"metadata": {"name": "dra"}, "spec": spec})
+    plane.call("POST", f"{api}/deviceclasses", {"metadata": {"name": driver}, "spec": {}})
+    claim = {"devices": {"requests": [{"name": "gpu", "exactly": {"deviceClassName": driver}}]}}
+    template = {"metadata": {"name": "one-gpu"}, "spec": {"spec": claim}}
+    plane.call("POST", f"{api}/namespaces/{name}/resourceclaimtemplates", template)
+    eventually(lambda: scene.cluster.status()["capacity"].get("gpu") == 4)
+
+    scene.create(name, 3, resourceClaims=[{"name": "gpu", "resourceClaimTemplateName": "one-gpu"}])
+    scene.counts(2)
+    eventually(lambda: scene.told(name, "p2", "of its max of 2"))
+    assert scene.level("capped", "held", "gpu") == 2
+
+
+def test_the_replicas_are_admitted_and_reachable_on_a_private_gke_cluster(plane):
+    deployment = plane.call("GET", "/apis/apps/v1/namespaces/weir-system/deployments/weir")
+    replica = {"metadata": {"name": "replica"}, "spec": deployment["spec"]["template"]["spec"]}
+    eventually(
+        lambda: plane.works(lambda: plane.call("POST", "namespaces/weir-system/pods?dryRun=All", replica))
+    )
+    [container] = replica["spec"]["containers"]
+    assert [port["containerPort"] for port in container["ports"]] == [10250]
+    assert container["args"][-2:] == ["--webhook", "0.0.0.0:10250"]
 
 
 def test_a_killed_controller_and_a_restarted_api_server_lose_nothing(scene):

@@ -1,10 +1,15 @@
 //! Kubernetes mode. It tells the manager what is in the cluster, and does to pods what the manager decides.
 
+mod budgets;
+mod devices;
 mod election;
+mod gangs;
+mod objects;
 mod orders;
 mod pods;
 mod requests;
 mod sites;
+mod watch;
 mod webhook;
 mod world;
 
@@ -26,6 +31,7 @@ const ENABLED: &str = "weir/enabled";
 /// Labels or annotations, of pods and of Jobs.
 const PREEMPTIBLE: &str = "weir/preemptible";
 const GANG: &str = "weir/gang";
+const GANG_SIZE: &str = "weir/gang-size";
 /// Of the webhook's configuration, its Secret and the Lease, as in the manifests.
 const NAME: &str = "weir";
 

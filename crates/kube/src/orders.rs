@@ -10,14 +10,15 @@ use kube::api::{ListParams, Patch, PatchParams, PostParams};
 use kube::core::Request;
 use kube::{Api, Client, Resource, ResourceExt};
 use serde_json::{Value, json};
-use tokio::sync::{Semaphore, mpsc, watch};
+use tokio::sync::{RwLock, Semaphore, mpsc, watch};
 use weir_api::units::Micros;
 use weir_api::{Code, Error};
 use weir_manager::pods::{Change, Phase, Uid};
 
+use crate::gangs::PodGroup;
 use crate::pods::Seen;
 use crate::world::{News, is_enabled};
-use crate::{GATE, NAME, cannot, describe, pods, status};
+use crate::{GATE, NAME, budgets, cannot, describe, objects, pods, status};
 
 const CALLS_AT_ONCE: usize = 16;
 const EVENTS_AT_ONCE: usize = 2;
@@ -36,7 +37,7 @@ pub struct Target {
 }
 
 impl Target {
-    pub fn new(uid: Uid, Seen { pod, preferred, grace_seconds }: &Seen) -> Self {
+    pub fn new(uid: Uid, Seen { pod, preferred, grace_seconds, .. }: &Seen) -> Self {
         Self {
             uid,
             namespace: pod.namespace.clone(),
@@ -125,22 +126,24 @@ pub struct Hands {
     calls: Arc<Semaphore>,
     events: Arc<Semaphore>,
     room_for_events: Arc<Semaphore>,
+    /// An order for several victims has this to itself, so that no other spends the budgets that it has counted on.
+    budgets: Arc<RwLock<()>>,
 }
 
 impl Hands {
     pub fn new(client: Client, outcomes: mpsc::Sender<News>, leading: watch::Receiver<bool>) -> Self {
         let [calls, events, room_for_events] =
             [CALLS_AT_ONCE, EVENTS_AT_ONCE, MOST_EVENTS_WAITING].map(|most| Semaphore::new(most).into());
-        Self { client, outcomes, leading, calls, events, room_for_events }
+        Self { client, outcomes, leading, calls, events, room_for_events, budgets: Arc::default() }
     }
 
     /// Repeats a call that meets a conflict, throttling or an outage, and makes none while the Lease is in doubt.
-    async fn persist<F: Future<Output = kube::Result<()>>>(
+    async fn persist<T, F: Future<Output = kube::Result<T>>>(
         &self,
         turns: &Semaphore,
         also_final: u16,
         call: impl Fn() -> F,
-    ) -> kube::Result<()> {
+    ) -> kube::Result<T> {
         let (_turn, mut pause) = (turns.acquire().await, Duration::from_millis(100));
         loop {
             let _ = self.leading.clone().wait_for(|&leads| leads).await;
@@ -206,28 +209,71 @@ impl Hands {
         });
     }
 
+    pub fn look_up(&self, key: Uid, group: PodGroup) {
+        let hands = self.clone();
+        tokio::spawn(async move {
+            let turn = hands.calls.acquire().await;
+            let size = group.look_up_size(&hands.client).await;
+            drop(turn);
+            let _ = hands.outcomes.send(News::PodGroup(key, size)).await;
+        });
+    }
+
     /// Several are first tried without effect, so that none dies for a claimant that another keeps out (R6).
     pub fn evict(&self, pods: Vec<Target>, grace: Micros) {
         let hands = self.clone();
         tokio::spawn(async move {
-            let trials = pods.iter().filter(|_| pods.len() > 1).map(|pod| (pod, true));
-            let mut left: Vec<_> = pods.iter().map(|pod| pod.uid.clone()).collect();
-            for (pod, dry_run) in trials.chain(pods.iter().map(|pod| (pod, false))).collect::<Vec<_>>() {
-                // A disruption budget refuses with 429.
-                if let Err(error) =
-                    hands.persist(&hands.calls, 429, || evict(&hands.client, pod, grace, dry_run)).await
-                {
-                    tracing::info!(
-                        namespace = pod.namespace,
-                        pod = pod.name,
-                        error = describe(&error),
-                        "a pod is spared"
-                    );
-                    return hands.report(Change::Spared { pods: left, obstacle: pod.uid.clone() }).await;
+            if pods.len() <= 1 {
+                let _shared = hands.budgets.read().await;
+                return hands.evict_in_turn(&pods, grace).await;
+            }
+            for pod in &pods {
+                if let Err(error) = hands.try_evicting(pod, grace, true).await {
+                    return hands.spare(&pods, &pod.uid, &describe(&error)).await;
                 }
-                left.retain(|uid| dry_run || *uid != pod.uid);
+            }
+            let _exclusive = hands.budgets.write().await;
+            match hands
+                .persist(&hands.calls, u16::MAX, || budgets::find_protected(&hands.client, &pods))
+                .await
+            {
+                Ok(None) => hands.evict_in_turn(&pods, grace).await,
+                Ok(Some(protected)) => {
+                    hands
+                        .spare(&pods, &protected, "a disruption budget allows only some of the victims")
+                        .await
+                }
+                Err(error) if status(&error) == 403 => {
+                    tracing::warn!(
+                        "disruption budgets cannot be read; apply this version's deploy/kubernetes.yaml"
+                    );
+                    hands.evict_in_turn(&pods, grace).await
+                }
+                Err(error) => hands.spare(&pods, &pods[0].uid, &describe(&error)).await,
             }
         });
+    }
+
+    async fn try_evicting(&self, pod: &Target, grace: Micros, dry_run: bool) -> kube::Result<()> {
+        // A disruption budget refuses with 429.
+        self.persist(&self.calls, 429, || evict(&self.client, pod, grace, dry_run)).await
+    }
+
+    /// Stops at the first that is refused.
+    async fn evict_in_turn(&self, pods: &[Target], grace: Micros) {
+        for (done, pod) in pods.iter().enumerate() {
+            if let Err(error) = self.try_evicting(pod, grace, false).await {
+                return self.spare(&pods[done..], &pod.uid, &describe(&error)).await;
+            }
+        }
+    }
+
+    async fn spare(&self, pods: &[Target], obstacle: &Uid, cause: &str) {
+        if let Some(pod) = pods.iter().find(|pod| pod.uid == *obstacle) {
+            tracing::info!(namespace = pod.namespace, pod = pod.name, cause, "a pod is spared");
+        }
+        let pods = pods.iter().map(|pod| pod.uid.clone()).collect();
+        self.report(Change::Spared { pods, obstacle: obstacle.clone() }).await;
     }
 
     pub fn tell(&self, pod: Target, reason: String) {
@@ -268,7 +314,7 @@ pub async fn lift_every_gate(client: Client) -> Result<u64, Error> {
     // The API server takes a moment to notice that the webhook and the policy have gone.
     tokio::time::sleep(Duration::from_secs(2)).await;
     loop {
-        let list = match Api::<Pod>::all(client.clone()).list(&page).await {
+        let list = match Api::<objects::Pod>::all(client.clone()).list(&page).await {
             Err(error) if status(&error) == 410 => {
                 page.continue_token = None;
                 continue;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use k8s_openapi::api::core::v1::{Container, Pod, ResourceRequirements};
+use k8s_openapi::api::core::v1::{Container, PodSpec, PodStatus, ResourceRequirements};
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use weir_api::Resources;
 use weir_api::units::{GPU, MEM};
@@ -67,19 +67,14 @@ pub fn offered(allocatable: Option<&BTreeMap<String, Quantity>>) -> Resources {
 }
 
 /// Also the kinds of GPU that it names, as the nodes' differ.
-pub fn requested(pod: &Pod) -> (Resources, Vec<&'static str>) {
-    let Some(spec) = &pod.spec else { return Default::default() };
+pub fn requested(spec: &PodSpec, status: &PodStatus) -> (Resources, Vec<&'static str>) {
     let (sum, most) = (|a, b| a + b, u128::max);
     let of = |resources: Option<&ResourceRequirements>| {
         amounts(resources.and_then(|resources| resources.requests.as_ref()))
     };
-    let statuses = pod
-        .status
-        .iter()
-        .flat_map(|status| [&status.container_statuses, &status.init_container_statuses])
-        .flatten()
-        .flatten();
-    let mut conditions = pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
+    let statuses =
+        [&status.container_statuses, &status.init_container_statuses].into_iter().flatten().flatten();
+    let mut conditions = status.conditions.iter().flatten();
     let is_infeasible =
         conditions.any(|it| it.type_ == "PodResizePending" && it.reason.as_deref() == Some("Infeasible"));
     // One that is being resized has the larger amount until that is done, unless it never can be.
@@ -149,7 +144,8 @@ mod tests {
             "overhead": { "cpu": "100m" },
         } });
         let read = |pod: &serde_json::Value| {
-            serde_json::to_value(requested(&serde_json::from_value(pod.clone()).unwrap()).0).unwrap()
+            let pod: crate::objects::Pod = serde_json::from_value(pod.clone()).unwrap();
+            serde_json::to_value(requested(&pod.spec.rest, &pod.status).0).unwrap()
         };
         assert_eq!(
             read(&pod),

@@ -18,7 +18,7 @@ pub fn fingerprint(value: &impl Serialize) -> u64 {
 }
 
 /// As much of a node as matters here, so that its heartbeats change nothing.
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Node {
     pub name: String,
     pub allocatable: Resources,
@@ -26,7 +26,8 @@ pub struct Node {
     pub is_cordoned: bool,
     labels: BTreeMap<String, String>,
     taints: Vec<Taint>,
-    gpus: Vec<&'static str>,
+    /// The kinds that it has, by their names in Kubernetes.
+    pub gpus: Vec<&'static str>,
 }
 
 impl From<api::Node> for Node {
@@ -61,7 +62,8 @@ pub struct Constraints {
     selector: Option<BTreeMap<String, String>>,
     affinity: Option<NodeSelector>,
     tolerations: Vec<Toleration>,
-    gpus: Vec<&'static str>,
+    /// The kinds that the pod asks for. [`Self::allow`] leaves them out, as a node may have its GPUs by DRA.
+    pub gpus: Vec<&'static str>,
 }
 
 fn is_met(requirement: &NodeSelectorRequirement, value: Option<&String>) -> bool {
@@ -91,6 +93,11 @@ fn tolerates(toleration: &Toleration, taint: &Taint) -> bool {
 }
 
 impl Constraints {
+    pub fn none() -> Self {
+        let any_taint = Toleration { operator: Some("Exists".into()), ..Toleration::default() };
+        Self { selector: None, affinity: None, tolerations: vec![any_taint], gpus: Vec::new() }
+    }
+
     pub fn of(spec: &PodSpec, gpus: Vec<&'static str>) -> Self {
         let affinity = spec.affinity.as_ref().and_then(|affinity| affinity.node_affinity.as_ref());
         let affinity = affinity
@@ -118,7 +125,6 @@ impl Constraints {
                 .taints
                 .iter()
                 .all(|taint| self.tolerations.iter().any(|toleration| tolerates(toleration, taint)))
-            && self.gpus.iter().all(|kind| node.gpus.contains(kind))
     }
 }
 

@@ -1,38 +1,45 @@
-//! Follows namespaces, nodes, Jobs and pods, and works out what of that is news to the manager.
+//! Keeps a picture of the cluster's namespaces, nodes, devices and pods, and works out what of it is news to the manager.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fmt::Debug;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::StreamExt;
 use k8s_openapi::api::batch::v1::Job;
 use k8s_openapi::api::core::v1 as api;
-use kube::runtime::watcher::{self, Event};
-use kube::{Api, Client, Resource, ResourceExt};
+use kube::{Client, Resource, ResourceExt};
 use rustc_hash::{FxHashMap, FxHashSet};
-use serde::de::DeserializeOwned;
-use tokio::sync::{mpsc, watch};
+use tokio::sync::{mpsc, watch as signal};
 use tokio::task::JoinSet;
-use weir_api::{Array, Error};
+use weir_api::units::GPU;
+use weir_api::{Error, Resources};
 use weir_manager::Manager;
-use weir_manager::pods::{self, Change, Order, Phase, Site, Uid};
+use weir_manager::pods::{self, Change, Gang, Order, Phase, Site, Uid};
 
+use crate::ENABLED;
+use crate::devices::{Devices, GpuSlice, gpus_in_template};
+use crate::gangs::{Gangs, gang_of_job};
+use crate::objects::{Pod, ResourceClaimTemplate, ResourceSlice};
 use crate::orders::{Hands, Target};
-use crate::pods::{Seen, mark, owner_key, read};
+use crate::pods::{Seen, owner_key, read};
 use crate::sites::{Constraints, Node};
-use crate::{ENABLED, GANG};
+use crate::watch::{Kind, watch};
 
-const KINDS: usize = 4;
 const NEWS_AT_A_TIME: usize = 4096;
 /// So that many changes share a turn of the engine, and a sync.
 const GATHER_FOR: Duration = Duration::from_millis(15);
 const SWEEP_EVERY: Duration = Duration::from_secs(300);
+/// PodGroups are not watched, so those of gated pods are read again this often.
+const READ_POD_GROUPS_EVERY: Duration = Duration::from_secs(30);
 
 pub enum News {
     Namespace(Uid, Option<bool>),
     Node(Uid, Option<Node>),
-    Job(Uid, Option<Option<(String, u32)>>),
+    Job(Uid, Option<Option<Gang>>),
+    Slice(Uid, Option<GpuSlice>),
+    /// With how many GPUs it asks for.
+    ClaimTemplate(Uid, u64),
+    /// With its size, if that could be read.
+    PodGroup(Uid, Option<u32>),
     Pod(Uid, Option<Box<(Seen, Constraints)>>),
     /// One kind has been listed for the first time.
     Listed,
@@ -40,79 +47,8 @@ pub enum News {
     Outcome(Change),
 }
 
-/// The library lists in pages, resumes by version, and lists again when that has expired. Whatever a new list lacks
-/// went meanwhile.
-async fn watch<K>(
-    client: Client,
-    key: fn(&K) -> Option<String>,
-    convert: fn(Uid, Option<K>) -> News,
-    news: mpsc::Sender<News>,
-) -> Option<()>
-where
-    K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static,
-{
-    let mut events = watcher::watcher(Api::<K>::all(client), watcher::Config::default()).boxed();
-    let (mut known, mut unlisted, mut is_listed, mut failures) =
-        (FxHashSet::<Uid>::default(), FxHashSet::default(), false, 0u32);
-    loop {
-        let (object, is_there) = match events.next().await? {
-            Ok(Event::Apply(object) | Event::InitApply(object)) => (object, true),
-            Ok(Event::Delete(object)) => (object, false),
-            Ok(Event::Init) => {
-                unlisted = known.clone();
-                continue;
-            }
-            Ok(Event::InitDone) => {
-                for gone in unlisted.drain() {
-                    known.remove(&gone);
-                    news.send(convert(gone, None)).await.ok()?;
-                }
-                if !std::mem::replace(&mut is_listed, true) {
-                    news.send(News::Listed).await.ok()?;
-                }
-                failures = 0;
-                continue;
-            }
-            Err(error) => {
-                failures += 1;
-                if failures.is_power_of_two() {
-                    tracing::warn!(kind = &*K::plural(&()), %error, "a watch failed");
-                }
-                tokio::time::sleep(Duration::from_millis(fastrand::u64(250..500) << failures.min(3))).await;
-                continue;
-            }
-        };
-        let key = Uid::from(key(&object).unwrap_or_default());
-        unlisted.remove(&key);
-        if is_there {
-            known.insert(key.clone())
-        } else {
-            known.remove(&key)
-        };
-        failures = 0;
-        news.send(convert(key, is_there.then_some(object))).await.ok()?;
-    }
-}
-
 pub fn is_enabled(namespace: &api::Namespace) -> bool {
     namespace.labels().get(ENABLED).is_some_and(|value| value == "true")
-}
-
-/// How many of its pods should be running at once, if it is a gang.
-fn gang(job: Job) -> Option<(String, u32)> {
-    let (spec, succeeded) =
-        (job.spec.as_ref()?, job.status.as_ref().and_then(|status| status.succeeded).unwrap_or(0));
-    let template = spec.template.metadata.as_ref().and_then(|metadata| mark(metadata, GANG));
-    let failed = job
-        .status
-        .as_ref()
-        .and_then(|status| status.failed_indexes.as_ref()?.parse::<Array>().ok())
-        .map_or(0, |failed| failed.count() as i32);
-    // With no count of completions, the first success ends the making of pods.
-    let left =
-        spec.completions.map_or(if succeeded > 0 { 1 } else { i32::MAX }, |all| all - succeeded - failed);
-    let size = spec.parallelism.unwrap_or(1).min(left);
-    mark(&job.metadata, GANG).or(template)?.then(|| (job.name_any(), size.max(1) as u32))
 }
 
 #[derive(Default)]
@@ -120,6 +56,8 @@ struct World {
     enabled: FxHashSet<Uid>,
     nodes: FxHashMap<Uid, Node>,
     pods: FxHashMap<Uid, Seen>,
+    /// What each pod counts as asking for, by [`Devices::charged`].
+    charges: FxHashMap<Uid, Resources>,
     sites: FxHashMap<Site, Constraints>,
     /// The sites that managed pods have.
     used_sites: BTreeSet<Site>,
@@ -129,6 +67,8 @@ struct World {
     changes: Vec<Change>,
     /// Gated pods in namespaces that seem to have opted out.
     strays: Vec<Uid>,
+    devices: Devices,
+    gangs: Gangs,
 }
 
 impl World {
@@ -137,12 +77,7 @@ impl World {
             News::Namespace(name, is_enabled)
                 if (is_enabled == Some(true)) != self.enabled.contains(&name) =>
             {
-                let pods: Vec<_> = self
-                    .pods
-                    .iter()
-                    .filter(|(_, seen)| seen.pod.namespace == *name)
-                    .map(|(uid, _)| uid.clone())
-                    .collect();
+                let pods = self.pods_that(|seen| seen.pod.namespace == *name);
                 pods.iter().for_each(|uid| self.count(uid, false));
                 if is_enabled == Some(true) {
                     self.enabled.insert(name)
@@ -157,10 +92,32 @@ impl World {
             News::Node(name, node) if self.nodes.get(&name) != node.as_ref() => {
                 self.nodes.remove(&name);
                 self.nodes.extend(node.map(|node| (name.clone(), node)));
-                self.changed_nodes.insert(name);
+                self.note_node(name);
             }
+            News::Slice(name, slice) => {
+                for node in self.devices.set_slice(name, slice) {
+                    self.note_node(node);
+                }
+            }
+            News::ClaimTemplate(key, gpus) if gpus != self.devices.gpus_of_template(&key) => {
+                // A pod keeps the claims that were made for it, even if their template is deleted or replaced.
+                let is_affected = |seen: &Seen| {
+                    seen.claim_templates.contains(&key)
+                        && (gpus > 0 || matches!(seen.pod.phase, Phase::Gated { .. }))
+                };
+                let pods = self.pods_that(is_affected);
+                self.devices.set_template(key, gpus);
+                self.charge_again(&pods);
+            }
+            News::PodGroup(key, size) => self.gangs.hear_size(key, size),
             News::Pod(uid, pod) if self.pods.get(&uid) != pod.as_ref().map(|pod| &pod.0) => {
                 self.count(&uid, false);
+                let is_same_request = |old: &Seen| {
+                    pod.as_ref().is_some_and(|new| new.0.pod.needs.resources == old.pod.needs.resources)
+                };
+                if !self.pods.get(&uid).is_some_and(is_same_request) {
+                    self.charges.remove(&uid);
+                }
                 let was_managed =
                     self.pods.remove(&uid).is_some_and(|old| self.enabled.contains(&*old.pod.namespace));
                 let Some((seen, constraints)) = pod.map(|pod| *pod) else {
@@ -176,22 +133,55 @@ impl World {
         }
     }
 
+    fn pods_that(&self, holds: impl Fn(&Seen) -> bool) -> Vec<Uid> {
+        self.pods.iter().filter(|(_, seen)| holds(seen)).map(|(uid, _)| uid.clone()).collect()
+    }
+
+    fn note_node(&mut self, name: Uid) {
+        let node = self.nodes.get(&name).map(|node| self.devices.with_dra_gpus(node));
+        self.changed_nodes.insert(name);
+        if node.is_some_and(|node| self.devices.note_listed(&node)) {
+            self.changed_nodes.extend(self.nodes.keys().cloned());
+            let is_undercharged = |seen: &Seen| {
+                !seen.claim_templates.is_empty()
+                    || seen.pod.needs.resources.0.keys().any(|name| name == GPU || name.contains('/'))
+            };
+            self.charge_again(&self.pods_that(is_undercharged));
+        }
+    }
+
+    fn charge_again(&mut self, pods: &[Uid]) {
+        for uid in pods {
+            self.count(uid, false);
+            self.charges.remove(uid);
+            self.count(uid, true);
+        }
+    }
+
     /// Enters a pod, or takes it out before it changes.
     fn count(&mut self, uid: &Uid, is_entering: bool) {
-        let Some(Seen { pod, .. }) = self.pods.get(uid) else { return };
+        let Some(seen) = self.pods.get(uid) else { return };
+        let pod = &seen.pod;
+        let charge = || self.devices.charged(&pod.needs.resources, &seen.gpu_names, &seen.claim_templates);
+        let charged = self.charges.entry(uid.clone()).or_insert_with(charge);
+        let has_succeeded = matches!(pod.phase, Phase::Ended { exit_code: 0, .. });
+        let is_managed = self.enabled.contains(&*pod.namespace);
         match &pod.phase {
-            _ if self.enabled.contains(&*pod.namespace) => {
-                if is_entering && self.used_sites.insert(pod.needs.site) {
+            _ if is_managed && is_entering => {
+                seen.gangs.iter().for_each(|gang| self.gangs.add_pod(gang, has_succeeded));
+                if self.used_sites.insert(pod.needs.site) {
                     let site = &self.sites[&pod.needs.site];
-                    self.changed_nodes.extend(
-                        self.nodes.iter().filter(|(_, node)| site.allow(node)).map(|(name, _)| name.clone()),
-                    );
+                    let allowed = self.nodes.iter().filter(|(_, node)| site.allow(node));
+                    self.changed_nodes.extend(allowed.map(|(name, _)| name.clone()));
                 }
-                self.changes.extend(is_entering.then(|| Change::Pod(uid.clone(), Some(pod.clone()))));
+                let mut pod = pod.clone();
+                pod.needs.resources = charged.clone();
+                self.changes.push(Change::Pod(uid.clone(), Some(pod)));
             }
+            _ if is_managed => seen.gangs.iter().for_each(|gang| self.gangs.remove_pod(gang, has_succeeded)),
             Phase::Bound { node, .. } => {
                 let taken = self.taken.entry(node.clone()).or_default();
-                for (name, &amount) in &pod.needs.resources.0 {
+                for (name, &amount) in &charged.0 {
                     let sum = taken.entry(name.clone()).or_default();
                     *sum = if is_entering { *sum + amount } else { *sum - amount };
                 }
@@ -211,22 +201,34 @@ impl World {
         self.changed_nodes.extend(self.nodes.keys().cloned());
     }
 
+    fn look_up_waiting_gangs_again(&mut self) {
+        let gated = self.pods.values().filter(|seen| matches!(seen.pod.phase, Phase::Gated { .. }));
+        for gang in gated.flat_map(|seen| &seen.gangs) {
+            self.gangs.look_up_again(&gang.key);
+        }
+    }
+
     /// Nodes go first, as pods refer to them.
     fn take_changes(&mut self) -> Vec<Change> {
         let names = std::mem::take(&mut self.changed_nodes);
         let describe = |node: &Node| {
+            let node = &self.devices.with_dra_gpus(node);
+            let suits = |site: &Site| {
+                let has_gpus = |name: &&str| node.gpus.contains(name) || !self.devices.is_listed(name);
+                self.sites[site].allow(node) && self.sites[site].gpus.iter().all(has_gpus)
+            };
             let (mut resources, taken) = (node.allocatable.clone(), self.taken.get(&node.name));
             resources.0.iter_mut().for_each(|(name, amount)| {
                 *amount = amount.saturating_sub(*taken.and_then(|taken| taken.get(name)).unwrap_or(&0))
             });
-            let sites = self.used_sites.iter().copied().filter(|site| self.sites[site].allow(node)).collect();
+            let sites = self.used_sites.iter().copied().filter(suits).collect();
             pods::Node { resources, sites, is_ready: node.is_ready, is_cordoned: node.is_cordoned }
         };
         let nodes: Vec<_> = names
             .iter()
             .map(|name| Change::Node(name.to_string(), self.nodes.get(name).map(describe)))
             .collect();
-        nodes.into_iter().chain(self.changes.drain(..)).collect()
+        nodes.into_iter().chain(self.gangs.take_changes()).chain(self.changes.drain(..)).collect()
     }
 
     fn target(&self, uid: &Uid) -> Option<Target> {
@@ -234,47 +236,54 @@ impl World {
     }
 }
 
+fn start_watches(client: &Client, news: &mpsc::Sender<News>) -> JoinSet<Option<()>> {
+    fn name<K: Resource>(object: &K) -> Option<String> {
+        object.meta().name.clone()
+    }
+    let mut watches = JoinSet::new();
+
+    let namespace = |name, it: Option<api::Namespace>| News::Namespace(name, it.as_ref().map(is_enabled));
+    watches.spawn(watch(client.clone(), Kind::Required, name, namespace, news.clone()));
+
+    let node = |name, it: Option<api::Node>| News::Node(name, it.map(Node::from));
+    watches.spawn(watch(client.clone(), Kind::Required, name, node, news.clone()));
+
+    let job_key = |it: &Job| Some(owner_key(&it.metadata, &it.uid()?));
+    let job = |key, it: Option<Job>| News::Job(key, it.map(gang_of_job));
+    watches.spawn(watch(client.clone(), Kind::Required, job_key, job, news.clone()));
+
+    let pod = |uid, it: Option<Pod>| News::Pod(uid, it.map(|pod| read(pod).into()));
+    watches.spawn(watch(client.clone(), Kind::Required, Pod::uid, pod, news.clone()));
+
+    let slice = |name, it: Option<ResourceSlice>| News::Slice(name, it.and_then(GpuSlice::read));
+    watches.spawn(watch(client.clone(), Kind::Optional, name, slice, news.clone()));
+
+    let template_key = |it: &ResourceClaimTemplate| Some(owner_key(&it.metadata, &name(it)?));
+    let template = |key, it: Option<_>| News::ClaimTemplate(key, it.map_or(0, gpus_in_template));
+    watches.spawn(watch(client.clone(), Kind::Optional, template_key, template, news.clone()));
+    watches
+}
+
 pub async fn follow(
     client: Client,
     manager: Arc<Manager>,
     mut orders: mpsc::UnboundedReceiver<Order>,
-    leading: watch::Receiver<bool>,
+    leading: signal::Receiver<bool>,
 ) -> Error {
-    let ((sender, mut inbox), mut watches) = (mpsc::channel(NEWS_AT_A_TIME), JoinSet::new());
-    let namespace =
-        |name, namespace: Option<api::Namespace>| News::Namespace(name, namespace.as_ref().map(is_enabled));
-    watches.spawn(watch(
-        client.clone(),
-        |it: &api::Namespace| it.metadata.name.clone(),
-        namespace,
-        sender.clone(),
-    ));
-    watches.spawn(watch(
-        client.clone(),
-        |it: &api::Node| it.metadata.name.clone(),
-        |name, node| News::Node(name, node.map(Node::from)),
-        sender.clone(),
-    ));
-    watches.spawn(watch(
-        client.clone(),
-        |it: &Job| Some(owner_key(&it.metadata, &it.uid()?)),
-        |uid, job| News::Job(uid, job.map(gang)),
-        sender.clone(),
-    ));
-    watches.spawn(watch(
-        client.clone(),
-        api::Pod::uid,
-        |uid, pod| News::Pod(uid, pod.map(|pod| read(pod).into())),
-        sender.clone(),
-    ));
-    let (hands, mut world, mut listed, mut batch) =
-        (Hands::new(client, sender, leading), World::default(), 0, Vec::new());
+    let (sender, mut inbox) = mpsc::channel(NEWS_AT_A_TIME);
+    let watches = start_watches(&client, &sender);
+    let hands = Hands::new(client, sender, leading);
+    let mut world = World::default();
+    let mut kinds_listed = 0;
+    let mut has_whole_picture = false;
+    let mut batch = Vec::new();
     // The store remembers nodes that may have gone since.
     match manager.node_names().await {
         Ok(names) => world.changed_nodes.extend(names.into_iter().map(Uid::from)),
         Err(error) => return error,
     }
     let mut sweeps = tokio::time::interval(SWEEP_EVERY);
+    let mut pod_group_readings = tokio::time::interval(READ_POD_GROUPS_EVERY);
     loop {
         tokio::select! {
             biased;
@@ -287,14 +296,19 @@ pub async fn follow(
                 continue;
             }
             _ = sweeps.tick() => world.sweep(),
+            _ = pod_group_readings.tick() => world.look_up_waiting_gangs_again(),
             _ = inbox.recv_many(&mut batch, NEWS_AT_A_TIME) => {}
         }
         for news in batch.drain(..) {
-            listed += usize::from(matches!(news, News::Listed));
+            kinds_listed += usize::from(matches!(news, News::Listed));
             world.hear(news);
         }
+        for (key, group) in world.gangs.take_lookups() {
+            hands.look_up(key, group);
+        }
+        has_whole_picture |= kinds_listed == watches.len() && !world.gangs.has_lookups_under_way();
         // Nothing is decided on a part of the picture.
-        if listed == KINDS {
+        if has_whole_picture {
             let strays = std::mem::take(&mut world.strays);
             strays
                 .iter()

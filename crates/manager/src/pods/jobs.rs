@@ -12,12 +12,23 @@ use weir_api::{Array, Error, JobId, Output, Reason, State};
 use weir_config::Config;
 use weir_core::Ask;
 
+use super::gangs::Membership;
 use super::{Needs, Phase, Pods, SITE_LABEL, Uid};
 use crate::broker::Broker;
 use crate::cluster::Cluster;
 use crate::live::{Live, Outline};
 use crate::store::{Attempt, Environment, Facts, GrantRow, Part, Progress, Record, Store, Work};
 use crate::{clock, outcome};
+
+/// When the gates of a job's pods are lifted.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Release {
+    WhenGranted,
+    /// When every part of its gang has been granted. It `completes_it` if some of the gang's pods are through already.
+    WithGang {
+        completes_it: bool,
+    },
+}
 
 pub struct Job {
     pub facts: Arc<Facts>,
@@ -26,6 +37,7 @@ pub struct Job {
     /// Those that have ended stay, so that the others keep their places.
     pub members: Vec<Uid>,
     pub is_wanted: bool,
+    pub release: Release,
     /// The last attempt at each place. There is a second if a node goes and comes back.
     pub attempts: BTreeMap<u32, u32>,
 }
@@ -43,7 +55,7 @@ impl Job {
 }
 
 /// A namespace does not get into a group with members just by having its name.
-fn group_of(namespace: &str, config: &Config) -> String {
+pub fn group_of(namespace: &str, config: &Config) -> String {
     let group = config.group_of(namespace);
     if config.is_member(&group, namespace, |_| false) { group } else { format!("{namespace} (namespace)") }
 }
@@ -101,64 +113,32 @@ pub fn close_books(store: &Store, stopped_at: Micros) -> Result<Vec<Record>, Err
 }
 
 impl Pods {
-    /// Gives a pod a job if it is ready for one. `seen` has the gangs that have just been looked at.
-    pub(super) fn find_job(&mut self, uid: &Uid, seen: &mut FxHashSet<Uid>, cluster: &mut Cluster) {
+    /// Gives a pod a job if it is ready for one. `formed` has the gangs that have just been looked at.
+    pub(super) fn find_job(&mut self, uid: &Uid, formed: &mut FxHashSet<Uid>, cluster: &mut Cluster) {
         let Some(entry) = self.entries.get(uid) else { return };
-        match entry.pod.needs.owner.as_ref().map(|owner| (owner, self.owners.get(owner))) {
-            Some((owner, Some(Some((name, size))))) => {
-                if seen.insert(owner.clone()) {
-                    self.form_gang(&owner.clone(), name.clone(), *size as usize, cluster);
-                }
+        let membership = self.membership(entry);
+        if let Membership::Gang(key) = membership {
+            let key = key.clone();
+            if formed.insert(key.clone()) {
+                self.form_gang(&key, cluster);
             }
-            // Its Job may be a gang, and has yet to be heard of.
-            Some((_, None)) if entry.is_gated() => {}
-            _ if entry.job.is_some() || entry.pod.phase == (Phase::Gated { alone: false }) => {}
-            _ => self.open(vec![uid.clone()], entry.pod.name.clone(), cluster),
+            return;
+        }
+        let must_wait = entry.is_gated()
+            && (membership == Membership::Unknown || entry.pod.phase == Phase::Gated { alone: false });
+        match entry.job {
+            Some((id, _)) if entry.is_gated() && self.jobs[&id].release != Release::WhenGranted => {
+                self.dissolve(id, "its pods are no longer a gang", cluster);
+            }
+            None if !must_wait => {
+                let name = entry.pod.name.clone();
+                self.open(vec![uid.clone()], &name, Release::WhenGranted, cluster);
+            }
+            _ => {}
         }
     }
 
-    /// As many gated pods go together as the gang lacks, and so a replacement goes alone.
-    fn form_gang(&mut self, owner: &Uid, name: String, size: usize, cluster: &mut Cluster) {
-        let (gated, through): (Vec<_>, Vec<_>) = self.owned[owner]
-            .iter()
-            .map(|(_, uid)| uid.clone())
-            .partition(|uid| self.entries[uid].is_gated());
-        let lacks =
-            size.saturating_sub(through.iter().filter(|&uid| !self.entries[uid].pod.is_terminating).count());
-        let ready = gated.iter().filter(|&uid| self.entries[uid].pod.phase == Phase::Gated { alone: true });
-        let next = Some(ready.take(lacks).cloned().collect::<Vec<_>>())
-            .filter(|next| next.len() == lacks)
-            .unwrap_or_default();
-        let (next, through) = (self.alike(next), self.alike(through));
-        for uid in &gated {
-            if let Some((job, _)) =
-                self.entries[uid].job.filter(|(job, _)| !next.contains(&self.jobs[job].members))
-            {
-                self.dissolve(job, "its gang changed", cluster);
-            }
-        }
-        for mut members in through.into_iter().chain(next) {
-            members.retain(|uid| self.entries[uid].job.is_none());
-            if !members.is_empty() {
-                self.open(members, name.clone(), cluster);
-            }
-        }
-    }
-
-    /// A job's tasks are all of one size, so a pod that differs from its siblings is charged apart.
-    fn alike(&self, pods: Vec<Uid>) -> Vec<Vec<Uid>> {
-        let mut sets = Vec::<Vec<Uid>>::new();
-        for uid in pods {
-            match sets.iter_mut().find(|set| self.entries[&set[0]].pod.needs == self.entries[&uid].pod.needs)
-            {
-                Some(set) => set.push(uid),
-                None => sets.push(vec![uid]),
-            }
-        }
-        sets
-    }
-
-    fn open(&mut self, members: Vec<Uid>, name: String, cluster: &mut Cluster) {
+    pub(super) fn open(&mut self, members: Vec<Uid>, name: &str, release: Release, cluster: &mut Cluster) {
         let (first, config) = (&self.entries[&members[0]], cluster.config());
         let (pod, group, size) = (&first.pod, group_of(&first.pod.namespace, config), members.len() as u32);
         if !pod.needs.resources.0.keys().all(|name| self.offered.contains(name)) {
@@ -166,7 +146,7 @@ impl Pods {
         }
         let facts = Arc::new(Facts {
             user: pod.namespace.clone(),
-            name: shorten(&name, 250).into(),
+            name: shorten(name, 250).into(),
             resources: pod.needs.resources.clone(),
             time_limit: pod.needs.time_limit,
             priority: pod.needs.priority,
@@ -200,7 +180,9 @@ impl Pods {
             self.entries.get_mut(uid).expect("it is a member").job = Some((id, position));
             self.review(uid);
         }
-        if is_gated {
+        if is_gated && needs.is_daemon {
+            self.gated_daemons.insert(id);
+        } else if is_gated {
             self.gated.entry(needs.likeness).or_default().insert(id);
         }
         self.jobs.insert(
@@ -211,6 +193,7 @@ impl Pods {
                 progress: Progress::default(),
                 members,
                 is_wanted: false,
+                release,
                 attempts: BTreeMap::new(),
             },
         );
@@ -219,13 +202,15 @@ impl Pods {
     }
 
     /// A gated job is demand, unless a pod like its own is stuck. Else a flood of them would all slip past the gate.
+    /// The rest of a gang is demand all the same, as its scheduler may be waiting for just those pods.
     pub(super) fn ask_for(&mut self, id: JobId, broker: &mut Broker) {
         let is_barred = self.is_barred(&self.jobs[&id].facts.user);
         let job = self.jobs.get_mut(&id).expect("the job has not ended");
         let likeness = &job.needs.likeness;
-        let is_wanted = self.gated.get(likeness).is_some_and(|jobs| jobs.contains(&id))
-            && !self.stuck.contains_key(likeness)
-            && !is_barred;
+        let is_gated = self.gated.get(likeness).is_some_and(|jobs| jobs.contains(&id));
+        let is_held_back =
+            self.stuck.contains_key(likeness) && job.release != Release::WithGang { completes_it: true };
+        let is_wanted = is_gated && !is_held_back && !is_barred;
         if std::mem::replace(&mut job.is_wanted, is_wanted) != is_wanted {
             broker.request(part(id), if is_wanted { job.members.len() as u64 } else { 0 });
         }
@@ -233,6 +218,9 @@ impl Pods {
 
     /// Says whether it was gated.
     pub(super) fn ungate(&mut self, id: JobId) -> bool {
+        if self.gated_daemons.remove(&id) {
+            return true;
+        }
         let likeness = self.jobs[&id].needs.likeness;
         let Some(jobs) = self.gated.get_mut(&likeness) else { return false };
         let was_gated = jobs.remove(&id);

@@ -1,7 +1,9 @@
 //! The job manager of Kubernetes mode. A pod is a job, and so are the pods of a gang that go together. A grant lets a
 //! pod through; Kubernetes places it, and the grant follows. Nothing here knows Kubernetes' API.
 
+mod gangs;
 mod jobs;
+mod maxima;
 mod placing;
 mod reasons;
 
@@ -14,8 +16,11 @@ use weir_api::agent::{Condition, GrantId, Outcome};
 use weir_api::units::Micros;
 use weir_api::{Error, JobId, Resources};
 
+use self::gangs::Assembly;
+pub use self::gangs::Gang;
 use self::jobs::Job;
 pub(crate) use self::jobs::close_books;
+use self::maxima::Unplaced;
 use self::reasons::Telling;
 use crate::Manager;
 use crate::cluster::Cluster;
@@ -46,8 +51,11 @@ pub struct Needs {
     pub priority: i32,
     pub preemptible: Option<bool>,
     pub time_limit: Option<Micros>,
-    /// The Job that owns it, which may be a gang. It includes the namespace, as a pod may name any owner.
-    pub owner: Option<Uid>,
+    /// The keys of what may make it part of a gang, such as its PodGroup and its Job. The first that is a gang counts.
+    /// Each includes the namespace, as a pod may name any owner.
+    pub owners: Vec<Uid>,
+    /// It belongs to a DaemonSet, and so does not wait for room.
+    pub is_daemon: bool,
     /// The same for pods that Kubernetes would place alike.
     pub likeness: u64,
 }
@@ -85,8 +93,8 @@ pub struct Pod {
 pub enum Change {
     Node(String, Option<Node>),
     Pod(Uid, Option<Pod>),
-    /// A Job, with its name and size if it is a gang.
-    Owner(Uid, Option<Option<(String, u32)>>),
+    /// One of [`Needs::owners`], with its gang if it is one.
+    Owner(Uid, Option<Option<Gang>>),
     /// These were not evicted, as one of them could not be.
     Spared {
         pods: Vec<Uid>,
@@ -112,6 +120,7 @@ type Rank = (Micros, u64);
 struct Entry {
     pod: Pod,
     rank: Rank,
+    heard_at: Micros,
     /// With its place in it.
     job: Option<(JobId, u32)>,
     grant: Option<GrantId>,
@@ -134,9 +143,16 @@ impl Entry {
 pub struct Pods {
     entries: FxHashMap<Uid, Entry>,
     jobs: FxHashMap<JobId, Job>,
-    owners: FxHashMap<Uid, Option<(String, u32)>>,
-    /// The pods of each Job, oldest first.
+    owners: FxHashMap<Uid, Option<Gang>>,
+    /// The pods of each owner, oldest first.
     owned: FxHashMap<Uid, BTreeSet<(Rank, Uid)>>,
+    assemblies: FxHashMap<Uid, Assembly>,
+    /// When gangs must be looked at again.
+    gang_timers: BTreeSet<(Micros, Uid)>,
+    /// The owners that have lost a pod, or have changed.
+    owners_to_review: BTreeSet<Uid>,
+    gated_daemons: BTreeSet<JobId>,
+    unplaced: Unplaced,
     holders: FxHashMap<GrantId, Uid>,
     /// For each likeness, the pods that are stuck and the jobs that are gated.
     stuck: FxHashMap<u64, BTreeSet<Uid>>,
@@ -163,28 +179,31 @@ pub struct Pods {
 
 impl Pods {
     pub(crate) fn new(outlet: mpsc::UnboundedSender<Order>, resumes_from: Micros) -> Self {
-        let (entries, jobs, owners, owned, holders, stuck, gated, deadlines, retries) = Default::default();
-        let (offered, await_nodes, to_review, telling, changed, watches, orders) = Default::default();
         Self {
-            entries,
-            jobs,
-            owners,
-            owned,
-            holders,
-            stuck,
-            gated,
-            deadlines,
-            retries,
-            offered,
-            await_nodes,
-            to_review,
+            entries: Default::default(),
+            jobs: Default::default(),
+            owners: Default::default(),
+            owned: Default::default(),
+            assemblies: Default::default(),
+            gang_timers: Default::default(),
+            owners_to_review: Default::default(),
+            gated_daemons: Default::default(),
+            unplaced: Default::default(),
+            holders: Default::default(),
+            stuck: Default::default(),
+            gated: Default::default(),
+            stuck_kinds: Default::default(),
+            deadlines: Default::default(),
+            retries: Default::default(),
+            offered: Default::default(),
+            await_nodes: Default::default(),
+            to_review: Default::default(),
             heard: 0,
-            stuck_kinds: FxHashMap::default(),
-            telling,
+            telling: Default::default(),
             resumes_from,
-            changed,
-            watches,
-            orders,
+            changed: Default::default(),
+            watches: Default::default(),
+            orders: Vec::new(),
             outlet,
         }
     }
@@ -202,8 +221,9 @@ impl Pods {
                     Some(gang) => self.owners.insert(uid.clone(), gang),
                     None => self.owners.remove(&uid),
                 };
-                self.to_review
-                    .extend(self.owned.get(&uid).filter(|_| old != owner).into_iter().flatten().cloned());
+                if old != owner {
+                    self.to_review.extend(self.owned.get(&uid).into_iter().flatten().cloned());
+                }
             }
             Change::Spared { pods, obstacle } => self.spare(&pods, &obstacle, cluster),
             Change::Jammed(uid, cause) => self.give_up(&uid, cause, cluster),
@@ -251,19 +271,25 @@ impl Pods {
                 self.disown(&uid);
                 self.heard += 1;
                 let rank = self.entries.get(&uid).map_or((pod.created, self.heard), |entry| entry.rank);
-                if let Some(owner) = &pod.needs.owner {
+                for owner in &pod.needs.owners {
                     self.owned.entry(owner.clone()).or_default().insert((rank, uid.clone()));
                 }
-                let (pod, counted_until, (job, grant, is_lifted, deadline, stuck)) =
-                    (pod.clone(), self.resumes_from, Default::default());
                 match self.entries.get_mut(&uid) {
-                    Some(entry) => entry.pod = pod,
+                    Some(entry) => entry.pod = pod.clone(),
                     None => {
-                        self.telling.schedule(&uid, &pod, cluster.broker.now);
-                        self.entries.insert(
-                            uid.clone(),
-                            Entry { pod, rank, job, grant, is_lifted, deadline, stuck, counted_until },
-                        );
+                        self.telling.schedule(&uid, pod, cluster.broker.now);
+                        let entry = Entry {
+                            pod: pod.clone(),
+                            rank,
+                            heard_at: cluster.broker.now,
+                            job: None,
+                            grant: None,
+                            is_lifted: false,
+                            deadline: None,
+                            stuck: None,
+                            counted_until: self.resumes_from,
+                        };
+                        self.entries.insert(uid.clone(), entry);
                     }
                 }
                 return self.review(&uid);
@@ -273,20 +299,17 @@ impl Pods {
         self.disown(&uid);
         self.entries.remove(&uid);
         self.await_nodes.remove(&uid);
+        self.note_if_unplaced(&uid);
     }
 
-    /// Takes a pod from its Job's list. What is left of a gang is then looked at again.
+    /// Takes a pod from its owners' lists. What is left of a gang is then looked at again.
     fn disown(&mut self, uid: &Uid) {
-        let Some((rank, owner)) =
-            self.entries.get(uid).and_then(|entry| Some((entry.rank, entry.pod.needs.owner.as_ref()?)))
-        else {
-            return;
-        };
-        let Some(siblings) = self.owned.get_mut(owner) else { return };
-        siblings.remove(&(rank, uid.clone()));
-        match siblings.first() {
-            Some(first) => _ = self.to_review.insert(first.clone()),
-            None => _ = self.owned.remove(owner),
+        let Some(entry) = self.entries.get(uid) else { return };
+        for owner in &entry.pod.needs.owners {
+            if let Some(siblings) = self.owned.get_mut(owner) {
+                siblings.remove(&(entry.rank, uid.clone()));
+                self.owners_to_review.insert(owner.clone());
+            }
         }
     }
 
@@ -294,17 +317,35 @@ impl Pods {
     pub(crate) fn act(&mut self, cluster: &mut Cluster) {
         self.hear_broker(cluster);
         self.pass_deadlines(cluster);
-        let (mut gangs, mut crowded) = (FxHashSet::default(), BTreeSet::new());
-        while let Some((_, uid)) = self.to_review.pop_first() {
-            self.find_job(&uid, &mut gangs, cluster);
-            crowded.extend(self.place(&uid, cluster));
+        self.pass_gang_timers(cluster.broker.now);
+        let mut crowded = BTreeSet::new();
+        while !(self.to_review.is_empty() && self.owners_to_review.is_empty()) {
+            // A gang is formed once for all its pods that are due, as that reads every one of them.
+            let mut formed = FxHashSet::default();
+            for (_, uid) in std::mem::take(&mut self.to_review) {
+                self.find_job(&uid, &mut formed, cluster);
+                crowded.extend(self.place(&uid, cluster));
+                self.note_if_unplaced(&uid);
+            }
+            for owner in std::mem::take(&mut self.owners_to_review) {
+                if self.owned.get(&owner).is_none_or(BTreeSet::is_empty) {
+                    self.owned.remove(&owner);
+                    self.assemblies.remove(&owner);
+                } else if !formed.contains(&owner) {
+                    self.form_gang(&owner, cluster);
+                }
+            }
         }
         self.make_way(crowded, cluster);
+        self.update_maxima(cluster);
+        self.lift_daemons(cluster);
         self.tell_reasons(cluster);
     }
 
     /// The group of a namespace, or whether it is preemptible, may have changed.
     pub(crate) fn reconfigure(&mut self, cluster: &mut Cluster) {
+        self.unplaced.forget_rules();
+        self.owners_to_review.extend(self.assemblies.keys().cloned());
         let moved: Vec<_> = self
             .jobs
             .iter()
@@ -321,6 +362,7 @@ impl Pods {
         [
             now,
             self.deadlines.first().map(|&(at, _)| at),
+            self.gang_timers.first().map(|&(at, _)| at),
             self.retries.first().copied(),
             self.telling.wake_at(),
         ]

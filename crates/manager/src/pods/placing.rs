@@ -6,7 +6,7 @@ use std::sync::Arc;
 use weir_api::units::{self, Micros};
 use weir_core::{NodeId, SECOND};
 
-use super::jobs::part;
+use super::jobs::{Release, part};
 use super::{Order, Phase, Pods, Uid};
 use crate::broker::{Audience, Broker, Event};
 use crate::cluster::Cluster;
@@ -21,9 +21,15 @@ const SPARED_FOR: Micros = 20 * SECOND;
 const MOST_KINDS_STUCK: usize = 20;
 const MOST_NODES_AVOIDED: usize = 64;
 
+/// The nodes whose room is kept for other pods.
+pub fn nodes_to_avoid(broker: &Broker) -> Arc<[String]> {
+    broker.reserved_nodes().take(MOST_NODES_AVOIDED).collect()
+}
+
 impl Pods {
     pub(super) fn hear_broker(&mut self, cluster: &mut Cluster) {
-        let (mut victims, mut reserved) = (BTreeMap::<_, Vec<Uid>>::new(), None::<Arc<[String]>>);
+        let mut victims = BTreeMap::<_, Vec<Uid>>::new();
+        let mut reserved = None;
         while let Some((request, grant, event)) = cluster.broker.next_event(Audience::BuiltIn) {
             match event {
                 Event::Granted => {
@@ -33,12 +39,14 @@ impl Pods {
                     let uid = job.members[job.progress.next as usize].clone();
                     job.progress.next += 1;
                     let entry = self.entries.get_mut(&uid).expect("a gated job has all its pods");
-                    (entry.grant, entry.is_lifted) = (Some(grant), true);
-                    let reserved = reserved.get_or_insert_with(|| {
-                        cluster.broker.reserved_nodes().take(MOST_NODES_AVOIDED).collect()
-                    });
-                    self.orders.push(Order::Lift(uid.clone(), reserved.clone()));
-                    self.holders.insert(grant, uid);
+                    entry.grant = Some(grant);
+                    self.holders.insert(grant, uid.clone());
+                    if job.release == Release::WhenGranted {
+                        let reserved = reserved.get_or_insert_with(|| nodes_to_avoid(&cluster.broker));
+                        self.lift(&uid, reserved.clone());
+                    } else {
+                        self.review(&uid);
+                    }
                 }
                 Event::Evicted(claimant) => {
                     victims.entry(claimant.job).or_default().extend(self.holders.get(&grant).cloned())
@@ -46,7 +54,24 @@ impl Pods {
                 _ => {}
             }
         }
-        self.orders.extend(victims.into_values().map(|pods| Order::Evict(pods, cluster.config().grace)));
+        for pods in victims.into_values() {
+            // Part of a gang may have room while it is still gated. It loses only that.
+            let (gated, through): (Vec<_>, Vec<_>) =
+                pods.into_iter().partition(|uid| self.entries[uid].is_gated());
+            for uid in gated {
+                if let Some((job, _)) = self.entries[&uid].job {
+                    self.dissolve(job, "its room was reclaimed before the rest of its gang had any", cluster);
+                }
+            }
+            if !through.is_empty() {
+                self.orders.push(Order::Evict(through, cluster.config().grace));
+            }
+        }
+    }
+
+    pub(super) fn lift(&mut self, uid: &Uid, avoided_nodes: Arc<[String]>) {
+        self.entries.get_mut(uid).expect("the pod is known").is_lifted = true;
+        self.orders.push(Order::Lift(uid.clone(), avoided_nodes));
     }
 
     /// The obstacle is left alone for a while, and so is its gang, which goes only as a whole.
@@ -83,6 +108,8 @@ impl Pods {
                     self.await_nodes.insert(uid.clone());
                 }
             },
+            // It may wait long for its node, and says nothing about the pods of other nodes.
+            Phase::Through(_) if entry.pod.needs.is_daemon => {}
             Phase::Through(verdict) if entry.stuck.is_some() => {
                 self.set_stuck(uid, verdict.or(entry.stuck.clone()), &mut cluster.broker)
             }
@@ -175,6 +202,7 @@ impl Pods {
         if self.entries.get(uid).is_some_and(|entry| !matches!(entry.pod.phase, Phase::Bound { .. })) {
             self.release(uid, None, None, cluster);
             self.set_stuck(uid, Some(cause), &mut cluster.broker);
+            self.note_if_unplaced(uid);
             self.telling.schedule(uid, &self.entries[uid].pod, cluster.broker.now);
         }
     }

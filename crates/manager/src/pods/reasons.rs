@@ -7,6 +7,7 @@ use weir_api::units::Micros;
 use weir_api::{JobId, Reason};
 use weir_core::SECOND;
 
+use super::gangs::Membership;
 use super::jobs::part;
 use super::{Entry, Order, Phase, Pod, Pods, SITE_LABEL, Uid};
 use crate::broker::Broker;
@@ -63,6 +64,9 @@ impl Pods {
                 Reason::new("next", "it has been let through, and Kubernetes is placing it")
             }
             (_, Phase::Gated { alone: false }) => Reason::new("held", "another scheduling gate holds it"),
+            _ if entry.grant.is_some() => self.why_without_request(entry),
+            (Some((job, _)), _) if let Some(reason) = self.why_at_lowered_max(job, broker) => reason,
+            (Some(_), _) if needs.is_daemon => Reason::new("group_max", "its group is at its max"),
             (Some(_), _) if let Some(alike) = alike => Reason::new(
                 "unplaced",
                 format!("Kubernetes cannot place pod {}, which is just like it", alike.pod.name),
@@ -82,14 +86,19 @@ impl Pods {
             {
                 Reason::new("cannot_fit", format!("no node has any {name}"))
             }
-            (None, _) => match needs.owner.as_ref().map(|owner| self.owners.get(owner)) {
-                Some(Some(Some((name, size)))) => {
-                    Reason::new("gang", format!("the gang {name} goes when it has its {size} pods"))
-                }
-                Some(None) => Reason::new("gang", "the Job that owns it cannot be found"),
-                _ => Reason::new("fault", "it could not be queued; see the controller's log"),
-            },
+            (None, _) => self.why_without_request(entry),
         })
+    }
+
+    /// For a gated pod that is not asking for room.
+    fn why_without_request(&self, entry: &Entry) -> Reason {
+        match self.membership(entry) {
+            Membership::Gang(key) => self.why_gang_waits(key),
+            Membership::Unknown => {
+                Reason::new("gang", "the Job or PodGroup that it belongs to cannot be found")
+            }
+            Membership::Alone => Reason::new("fault", "it could not be queued; see the controller's log"),
+        }
     }
 
     pub(super) fn tell_reasons(&mut self, cluster: &mut Cluster) {

@@ -30,6 +30,7 @@ pub struct Options {
 
 pub fn serve(home: &Home, options: &Options) -> Result<(), Error> {
     log::start()?;
+    weir_agent::raise_open_files().map_err(|cause| Error::system("raise the limit on open files", cause))?;
     files::prepare(home)?;
     let (_lock, runtime) = (files::lock(Role::Manager, home)?, new_runtime()?);
     weir_manager::load_config(&home.path, options.config.as_deref())?;
