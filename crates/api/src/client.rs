@@ -1,13 +1,17 @@
 //! The client, with a method for each call of the API. [`JobManager`] has those of a job manager.
 
+use std::time::Instant;
+
 use bytes::Bytes;
 use http_body_util::BodyExt;
+use hyper::body::Body;
 use hyper::{Method, Response};
-use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use utoipa::IntoParams;
 
 use crate::admin::*;
-use crate::connection::{Connection, garbled, lost, whole};
+use crate::connection::{Connection, garbled};
 use crate::output::{NEXT_HEADER, Page};
 use crate::*;
 
@@ -32,13 +36,32 @@ fn next_in<T: DeserializeOwned>(response: &Response<impl Sized>) -> Result<Optio
     next.transpose().map_err(garbled)
 }
 
+#[derive(Clone, Debug, Default, Serialize, Deserialize, IntoParams)]
+#[serde(default)]
+#[into_params(parameter_in = Query)]
+pub struct AttachQuery {
+    /// Send the answer's head as soon as the job has started. Its body follows when the job has ended.
+    #[param(required = false)]
+    pub announce_start: bool,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, IntoParams)]
+#[serde(default)]
+#[into_params(parameter_in = Query)]
+pub struct WaitQuery {
+    /// How many seconds ago the caller began to wait. With it, the failures in the answer are noted as reported, and
+    /// `all` leaves out those that had been reported by then.
+    #[param(minimum = 0)]
+    pub began_ago: Option<f64>,
+}
+
 /// It presents `WEIR_TOKEN` if that is set. A clone has a connection of its own.
 #[derive(Debug)]
 pub struct Client(Connection);
 
 impl Clone for Client {
     fn clone(&self) -> Self {
-        Self(Connection::new(self.0.connector.clone()))
+        Self(self.0.another())
     }
 }
 
@@ -49,6 +72,12 @@ impl Client {
 
     pub fn remote(remote: Remote) -> Self {
         Self(Connection::new(Connector::remote(remote)))
+    }
+
+    /// A clone that takes the open connection along, so that no idle one is left behind.
+    pub fn take_connection(&mut self) -> Self {
+        let unconnected = self.clone();
+        std::mem::replace(self, unconnected)
     }
 
     pub(crate) async fn get<T: DeserializeOwned>(&mut self, path: &str) -> Result<T, Error> {
@@ -141,9 +170,10 @@ impl Client {
 
     /// Passes a copy of the store to `write`, piece by piece.
     pub async fn backup(&mut self, mut write: impl FnMut(&[u8]) -> Result<(), Error>) -> Result<(), Error> {
-        let mut body = self.0.begin(Method::GET, "/v1/cluster/backup", None, Bytes::new()).await?.into_body();
-        while let Some(frame) = Reached::unless_replaced(self.0.reached().as_ref(), body.frame()).await? {
-            frame.map_err(lost)?.data_ref().into_iter().try_for_each(|bytes| write(bytes))?;
+        let (response, pending) = self.0.begin(Method::GET, "/v1/cluster/backup", None, Bytes::new()).await?;
+        let mut body = response.into_body();
+        while let Some(frame) = pending.wait_for(async { body.frame().await.transpose() }).await? {
+            frame.data_ref().into_iter().try_for_each(|bytes| write(bytes))?;
         }
         Ok(())
     }
@@ -164,7 +194,15 @@ impl Client {
 
     /// Returns once the job is on disk.
     pub async fn submit(&mut self, submission: &Submission, key: &Key) -> Result<Submitted, Error> {
-        self.write(Method::POST, "/v1/jobs", Some(key), submission).await
+        let submitted = self.write(Method::POST, "/v1/jobs", Some(key), submission).await;
+        // During an upgrade the manager may be older than this program. It refuses `wraps`, which only changes how
+        // the job is shown.
+        let is_refused = submitted.as_ref().is_err_and(|error| error.code == Code::Invalid);
+        if is_refused && self.0.revision == 0 && submission.wraps.is_some() {
+            let plain = Submission { wraps: None, ..submission.clone() };
+            return self.write(Method::POST, "/v1/jobs", Some(key), &plain).await;
+        }
+        submitted
     }
 
     /// Newest first, and with no `limit` all of them.
@@ -194,12 +232,10 @@ impl Client {
         // A page's head says where the next begins, so that is asked for on a second connection.
         let mut spare = self.clone();
         let last = loop {
-            let response =
+            let (response, pending) =
                 self.0.begin(Method::GET, &format!("{path}?{}", query(&filter)), None, Bytes::new()).await?;
-            let (next, reached) = (next_in(&response)?.filter(|_| !is_limited), self.0.reached());
-            let page = async move {
-                convert(&Reached::unless_replaced(reached.as_ref(), whole(response.into_body())).await??)
-            };
+            let next = next_in(&response)?.filter(|_| !is_limited);
+            let page = async move { convert(&pending.whole(response.into_body()).await?) };
             let Some(JobFilter { before, .. }) = next else { break page.await? };
             filter.before = before;
             pages.push(tokio::spawn(page));
@@ -241,9 +277,31 @@ impl Client {
         self.post("/v1/jobs/wait", wait).await
     }
 
+    /// The same for a user who will be shown the failures, and so need not be shown them again.
+    pub async fn wait_and_report(&mut self, wait: &WaitFor, began: Instant) -> Result<Waited, Error> {
+        let wanted = WaitQuery { began_ago: Some(began.elapsed().as_secs_f64()) };
+        self.post(&format!("/v1/jobs/wait?{}", query(&wanted)), wait).await
+    }
+
     /// Keeps an attached job alive, and returns it when it has ended.
     pub async fn attach(&mut self, id: JobId) -> Result<Job, Error> {
         self.post(&format!("/v1/jobs/{id}/attach"), &grants::Done {}).await
+    }
+
+    /// The same, and calls `on_start` once the job has started, unless it has also ended by then. An older manager
+    /// cannot say when that is, so with one it is called at once.
+    pub async fn attach_from_start(&mut self, id: JobId, on_start: impl FnOnce()) -> Result<Job, Error> {
+        if self.0.revision == 0 {
+            on_start();
+            return self.attach(id).await;
+        }
+        let path = format!("/v1/jobs/{id}/attach?{}", query(&AttachQuery { announce_start: true }));
+        let (response, pending) = self.0.begin(Method::POST, &path, None, Bytes::new()).await?;
+        let is_body_still_to_come = response.body().size_hint().exact().is_none();
+        if is_body_still_to_come {
+            on_start();
+        }
+        read(&pending.whole(response.into_body()).await?)
     }
 
     pub async fn output(&mut self, id: JobId, wanted: &OutputQuery, from: Cursor) -> Result<Page, Error> {

@@ -1,5 +1,7 @@
 //! HTTP/1.1 over a Unix socket, where the kernel tells each side who the other is, or else over TLS.
 
+mod silence;
+
 use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::OpenOptionsExt;
@@ -10,20 +12,31 @@ use bytes::Bytes;
 use http_body_util::{BodyExt, Full};
 use hyper::body::Incoming;
 use hyper::client::conn::http1::{self, SendRequest};
-use hyper::{Method, Request, Response};
+use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use nix::unistd::Uid;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::UnixStream;
 
+pub use self::silence::report_silence_with;
+use self::silence::{SILENT, Watch};
 use crate::agent::TOKEN_VARIABLE;
 use crate::limits::SLOWEST_HEAD;
+use crate::serving::RequestKind;
 use crate::{Code, Error, Home, MACHINE_SOCKET, Reached, Remote, Route, short_path, users};
 
 pub const KEY_HEADER: &str = "idempotency-key";
+/// Every answer of a manager says here which additions to the API it has. The first release sent no such header.
+pub const REVISION_HEADER: &str = "weir-revision";
+/// Revision 1 added `wraps` to a submission, and `announce_start` to `attach`.
+pub const REVISION: u32 = 1;
 const PATIENCE: Duration = Duration::from_secs(60);
 const PAUSE: Duration = Duration::from_millis(100);
 const SPEAK_AFTER: Duration = Duration::from_secs(2);
+/// After a refusal as `busy`. Thousands of commands may be trying, and must leave room for their user's other commands.
+const PAUSE_MILLISECONDS_WHEN_BUSY: std::ops::Range<u64> = 200..1500;
+/// A brief request that is refused as `busy` is sent this many times, as it may only have met a passing burst.
+const TRIES_WHEN_BUSY: u32 = 4;
 
 pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
 
@@ -44,15 +57,30 @@ impl Connector {
 
     /// Across the network, it also says whom it reached. There the kernel cannot say who we are, and a secret must.
     pub async fn connect(&self) -> Result<(Box<dyn Stream>, Option<Reached>), Error> {
+        self.dial().await.map(|dialled| (dialled.stream, dialled.reached))
+    }
+
+    async fn dial(&self) -> Result<Dialled, Error> {
         let route = match self {
             Self::Remote(route) => route.clone(),
             Self::Home(home) => match find(home).await? {
-                Ok(stream) => return Ok((Box::new(stream), None)),
+                Ok(stream) => {
+                    let pid = stream.peer_cred().ok().and_then(|peer| peer.pid());
+                    return Ok(Dialled { stream: Box::new(stream), reached: None, pid });
+                }
                 Err(remote) => Route::new(remote, Some(home.file(Home::LOGIN))),
             },
         };
-        route.connect().await.map(|(stream, reached)| (stream, Some(reached)))
+        let (stream, reached) = route.connect().await?;
+        Ok(Dialled { stream, reached: Some(reached), pid: None })
     }
+}
+
+struct Dialled {
+    stream: Box<dyn Stream>,
+    reached: Option<Reached>,
+    /// The process at the other end, if that is on this machine.
+    pid: Option<i32>,
 }
 
 async fn find(home: &Home) -> Result<Result<UnixStream, Remote>, Error> {
@@ -140,14 +168,61 @@ impl Key {
 /// Keeps one connection, and opens another after that breaks.
 #[derive(Debug)]
 pub struct Connection {
-    pub connector: Connector,
-    /// With whom it reached, and when it was last used.
-    open: Option<(SendRequest<Full<Bytes>>, Option<Reached>, Instant)>,
+    connector: Connector,
+    open: Option<Open>,
+    /// Of the manager that answered last.
+    pub revision: u32,
+}
+
+#[derive(Debug)]
+struct Open {
+    sender: SendRequest<Full<Bytes>>,
+    reached: Option<Reached>,
+    pid: Option<i32>,
+    last_used: Instant,
+}
+
+impl Open {
+    async fn new(connector: &Connector) -> Result<Self, Error> {
+        let Dialled { stream, reached, pid } = connector.dial().await?;
+        let (sender, driver) = http1::handshake(TokioIo::new(stream)).await.map_err(lost)?;
+        tokio::spawn(driver);
+        Ok(Self { sender, reached, pid, last_used: Instant::now() })
+    }
+
+    /// The manager hangs up on an idle one, and must not be doing so just as we send.
+    fn is_usable(&self) -> bool {
+        !self.sender.is_closed() && self.last_used.elapsed() < SLOWEST_HEAD / 2
+    }
+}
+
+/// Waits for the parts of one answer, unless its manager falls silent or stops leading.
+#[derive(Debug)]
+pub struct Pending {
+    connector: Connector,
+    reached: Option<Reached>,
+    watch: Watch,
+}
+
+impl Pending {
+    pub async fn wait_for<T>(&self, part: impl Future<Output = hyper::Result<T>>) -> Result<T, Error> {
+        let part = Reached::unless_replaced(self.reached.as_ref(), part);
+        self.watch.unless_silent(&self.connector, part).await??.map_err(lost)
+    }
+
+    pub async fn whole(&self, body: Incoming) -> Result<Bytes, Error> {
+        Ok(self.wait_for(body.collect()).await?.to_bytes())
+    }
 }
 
 impl Connection {
     pub fn new(connector: Connector) -> Self {
-        Self { connector, open: None }
+        Self { connector, open: None, revision: 0 }
+    }
+
+    /// One to the same cluster, which is opened when it is first used.
+    pub fn another(&self) -> Self {
+        Self { connector: self.connector.clone(), open: None, revision: self.revision }
     }
 
     pub async fn send(
@@ -157,12 +232,9 @@ impl Connection {
         key: Option<&Key>,
         body: Bytes,
     ) -> Result<Response<Bytes>, Error> {
-        let (head, body) = self.begin(method, path, key, body).await?.into_parts();
-        Ok(Response::from_parts(head, Reached::unless_replaced(self.reached().as_ref(), whole(body)).await??))
-    }
-
-    pub fn reached(&self) -> Option<Reached> {
-        self.open.as_ref()?.1.clone()
+        let (response, pending) = self.begin(method, path, key, body).await?;
+        let (head, body) = response.into_parts();
+        Ok(Response::from_parts(head, pending.whole(body).await?))
     }
 
     /// Returns once the answer's head has come.
@@ -172,19 +244,29 @@ impl Connection {
         path: &str,
         key: Option<&Key>,
         body: Bytes,
-    ) -> Result<Response<Incoming>, Error> {
-        let (mut connection, reached) = match self.open.take() {
-            // The manager hangs up on an idle one, and must not be doing so just as we send.
-            Some((open, reached, used)) if !open.is_closed() && used.elapsed() < SLOWEST_HEAD / 2 => {
-                (open, reached)
+    ) -> Result<(Response<Incoming>, Pending), Error> {
+        let mut tries_left = if RequestKind::of(path) == RequestKind::Brief { TRIES_WHEN_BUSY } else { 1 };
+        loop {
+            tries_left -= 1;
+            match self.begin_once(method.clone(), path, key, body.clone()).await {
+                Err(error) if error.code == Code::Busy && tries_left > 0 => pause_when_busy().await,
+                result => return result,
             }
-            _ => {
-                let (stream, reached) = self.connector.connect().await?;
-                let (connection, driver) = http1::handshake(TokioIo::new(stream)).await.map_err(lost)?;
-                tokio::spawn(driver);
-                (connection, reached)
-            }
+        }
+    }
+
+    async fn begin_once(
+        &mut self,
+        method: Method,
+        path: &str,
+        key: Option<&Key>,
+        body: Bytes,
+    ) -> Result<(Response<Incoming>, Pending), Error> {
+        let mut open = match self.open.take() {
+            Some(open) if open.is_usable() => open,
+            _ => Open::new(&self.connector).await?,
         };
+        let reached = open.reached.clone();
         let given = std::env::var(TOKEN_VARIABLE)
             .ok()
             .filter(|token| !token.is_empty() && matches!(self.connector, Connector::Home(_)));
@@ -201,19 +283,31 @@ impl Connection {
                 format!("check {TOKEN_VARIABLE} and the key"),
             )
         })?;
-        connection.ready().await.map_err(lost)?;
-        let response = Reached::unless_replaced(reached.as_ref(), connection.send_request(request))
-            .await?
-            .map_err(lost)?;
-        reached.iter().for_each(|reached| reached.route.learn_from(response.headers()));
-        self.open = Some((connection, reached, Instant::now()));
+        let pending =
+            Pending { connector: self.connector.clone(), reached, watch: Watch::new(path, open.pid) };
+        pending.wait_for(open.sender.ready()).await?;
+        let response = pending.wait_for(open.sender.send_request(request)).await?;
+        if let Some(reached) = &pending.reached {
+            reached.route.learn_from(response.headers());
+        }
         let status = response.status();
+        // These two may come from an agent on the way, which does not know the manager's revision.
+        if ![StatusCode::TOO_MANY_REQUESTS, StatusCode::SERVICE_UNAVAILABLE].contains(&status) {
+            let revision = response.headers().get(REVISION_HEADER);
+            self.revision = revision.and_then(|number| number.to_str().ok()?.parse().ok()).unwrap_or(0);
+        }
+        open.last_used = Instant::now();
+        self.open = Some(open);
         if !status.is_success() {
-            let body = whole(response.into_body()).await?;
+            let body = pending.whole(response.into_body()).await?;
             return Err(serde_json::from_slice(&body).unwrap_or_else(|_| garbled(status)));
         }
-        Ok(response)
+        Ok((response, pending))
     }
+}
+
+async fn pause_when_busy() {
+    tokio::time::sleep(Duration::from_millis(fastrand::u64(PAUSE_MILLISECONDS_WHEN_BUSY))).await;
 }
 
 /// Repeats a request that is safe to repeat for as long as a restart of the cluster may take. `on_delay` hears
@@ -230,21 +324,22 @@ pub async fn patiently<T>(
             result => return result,
         };
         // A request that stayed open for a while had reached the cluster, so this is a new outage.
-        if error.broke_off() && began.elapsed() > Duration::from_secs(1) {
+        let was_answering = error.broke_off() && !error.message.starts_with(SILENT);
+        if was_answering && began.elapsed() > Duration::from_secs(1) {
             outage = None;
         }
         is_in_doubt |= error.broke_off();
         let (since, has_spoken) =
-            outage.get_or_insert((if error.broke_off() { Instant::now() } else { began }, false));
+            outage.get_or_insert((if was_answering { Instant::now() } else { began }, false));
         if since.elapsed() > PATIENCE {
             return Err(error.in_doubt(is_in_doubt));
         } else if since.elapsed() > SPEAK_AFTER && !std::mem::replace(has_spoken, true) {
             on_delay(&error);
         }
-        tokio::time::sleep(PAUSE).await;
+        if error.code == Code::Busy {
+            pause_when_busy().await;
+        } else {
+            tokio::time::sleep(PAUSE).await;
+        }
     }
-}
-
-pub async fn whole(body: Incoming) -> Result<Bytes, Error> {
-    Ok(body.collect().await.map_err(lost)?.to_bytes())
 }

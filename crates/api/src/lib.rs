@@ -27,9 +27,11 @@ pub mod usage;
 pub mod users;
 
 pub use array::Array;
-pub use client::Client;
+pub use client::{AttachQuery, Client, WaitQuery};
 pub use cluster::*;
-pub use connection::{Connector, KEY_HEADER, Key, Stream, absent, patiently};
+pub use connection::{
+    Connector, KEY_HEADER, Key, REVISION, REVISION_HEADER, Stream, absent, patiently, report_silence_with,
+};
 pub use control::*;
 pub use error::{Code, Error};
 pub use home::{Home, MACHINE_SOCKET, short_path, write_private};

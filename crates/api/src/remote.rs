@@ -1,6 +1,7 @@
 //! A cluster across the network: where it is, how to know it, and the secret that lets us in. As one word, this is
 //! what users see as a token.
 
+use std::io::ErrorKind;
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -18,6 +19,7 @@ use tokio::time::{Instant, timeout_at};
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
+use crate::users::LOOK_UP_FAILED;
 use crate::{Code, Error};
 
 /// Asking for this name gets the certificate that the manager made for itself.
@@ -108,7 +110,7 @@ impl Remote {
     /// `None` if there is no such file.
     pub fn load(path: &Path) -> Result<Option<Self>, Error> {
         match std::fs::read(path) {
-            Err(cause) if cause.kind() == std::io::ErrorKind::NotFound => Ok(None),
+            Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(None),
             read => read
                 .and_then(|json| Ok(serde_json::from_slice(&json)?))
                 .map_err(|cause| Error::file("read", path, cause)),
@@ -176,15 +178,22 @@ impl Remote {
         })
     }
 
-    /// With failover, for as long as a takeover may last.
+    /// With failover, for as long as a takeover may last. Otherwise only while the manager hangs up on the handshake,
+    /// as it does when too many connections come from one address at once.
     async fn keep_dialling(&self, address: &str) -> std::io::Result<(TlsStream<TcpStream>, Vec<u8>)> {
         let (deadline, mut refusal) =
             (Instant::now() + if self.failover { LONGEST_TAKEOVER } else { DIAL_TIMEOUT }, None);
         loop {
             match timeout_at(deadline, self.dial(address)).await {
-                Ok(Err(cause)) if self.failover && Instant::now() < deadline => refusal = Some(cause),
+                Ok(Err(cause)) if (self.failover || is_hang_up(&cause)) && Instant::now() < deadline => {
+                    refusal = Some(cause)
+                }
                 Ok(dialled) => return dialled.map_err(|cause| refusal.unwrap_or(cause)),
-                Err(elapsed) => return Err(refusal.unwrap_or(elapsed.into())),
+                Err(_) => {
+                    let silence =
+                        std::io::Error::new(ErrorKind::TimedOut, "it does not answer, and may be stopped");
+                    return Err(refusal.unwrap_or(silence));
+                }
             }
             tokio::time::sleep(Duration::from_millis(fastrand::u64(150..450))).await;
         }
@@ -209,11 +218,15 @@ impl Remote {
     }
 }
 
+fn is_hang_up(cause: &std::io::Error) -> bool {
+    matches!(cause.kind(), ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset | ErrorKind::BrokenPipe)
+}
+
 impl Error {
     /// Whether the request may have got to a manager before this. A relay passes on only the words.
     pub fn broke_off(&self) -> bool {
         self.code == Code::Unavailable
-            && ![UNREACHABLE, NO_LEADER].iter().any(|start| self.message.starts_with(start))
+            && ![UNREACHABLE, NO_LEADER, LOOK_UP_FAILED].iter().any(|start| self.message.starts_with(start))
     }
 
     /// For giving up on a write that an earlier try may have made.

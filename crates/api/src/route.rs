@@ -1,8 +1,9 @@
 //! The way to a cluster across the network, which changes as its managers come, go and take over.
 
+use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use hyper::HeaderMap;
 
@@ -14,12 +15,16 @@ pub const MANAGERS_HEADER: &str = "weir-managers";
 const MOST_ADDRESSES: usize = 32;
 const PROBE_EVERY: Duration = Duration::from_millis(1500);
 const PROBE_PATIENCE: Duration = Duration::from_secs(2);
+/// A node may relay thousands of waiting requests. They share a probe's result for this long.
+const PROBE_SHARED_FOR: Duration = Duration::from_millis(300);
 
 #[derive(Debug)]
 pub struct Route {
     remote: Mutex<Remote>,
     /// Where what it learns is kept.
     file: Option<PathBuf>,
+    /// When each address was last probed, and whether its manager led.
+    probes: tokio::sync::Mutex<HashMap<String, (Instant, bool)>>,
 }
 
 /// The manager at the other end of a connection.
@@ -31,7 +36,7 @@ pub struct Reached {
 
 impl Route {
     pub fn new(remote: Remote, file: Option<PathBuf>) -> Arc<Self> {
-        Arc::new(Self { remote: remote.into(), file })
+        Arc::new(Self { remote: remote.into(), file, probes: Default::default() })
     }
 
     pub fn remote(&self) -> Remote {
@@ -41,6 +46,19 @@ impl Route {
     pub async fn connect(self: &Arc<Self>) -> Result<(Box<dyn Stream>, Reached), Error> {
         let (stream, address) = self.remote().connect().await?;
         Ok((Box::new(stream), Reached { route: self.clone(), address }))
+    }
+
+    async fn is_leading(&self, address: &str) -> bool {
+        let mut probes = self.probes.lock().await;
+        if let Some(&(at, leads)) = probes.get(address)
+            && at.elapsed() < PROBE_SHARED_FOR
+        {
+            return leads;
+        }
+        let dialled = tokio::time::timeout(PROBE_PATIENCE, self.remote().dial(address)).await;
+        let leads = matches!(dialled, Ok(Ok(_)));
+        probes.insert(address.into(), (Instant::now(), leads));
+        leads
     }
 
     fn change(&self, change: impl FnOnce(&mut Remote)) {
@@ -84,24 +102,25 @@ impl Reached {
         is_current
     }
 
-    /// Waits for an answer, unless its manager stops leading. One that is frozen or cut off never says so.
+    /// Returns when this manager has stopped leading. One that is frozen or cut off never says so.
+    pub async fn replaced(&self) -> Error {
+        loop {
+            tokio::time::sleep(PROBE_EVERY).await;
+            if self.route.remote().failover && !Box::pin(self.route.is_leading(&self.address)).await {
+                return lost(format!("the manager at {} no longer leads", self.address));
+            }
+        }
+    }
+
+    /// Waits for an answer, unless its manager stops leading.
     pub async fn unless_replaced<T>(
         reached: Option<&Self>,
         answer: impl Future<Output = T>,
     ) -> Result<T, Error> {
         let replaced = async {
-            let Some(Self { route, address }) = reached else { return std::future::pending().await };
-            loop {
-                tokio::time::sleep(PROBE_EVERY).await;
-                let remote = route.remote();
-                if remote.failover
-                    && !matches!(
-                        tokio::time::timeout(PROBE_PATIENCE, Box::pin(remote.dial(address))).await,
-                        Ok(Ok(_))
-                    )
-                {
-                    return lost(format!("the manager at {address} no longer leads"));
-                }
+            match reached {
+                Some(reached) => reached.replaced().await,
+                None => std::future::pending().await,
             }
         };
         tokio::select! {

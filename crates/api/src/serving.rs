@@ -1,24 +1,35 @@
 //! What the manager and an agent both do with a client's connection: bound how many there are, and how slow.
 
+mod admission;
+
 use std::collections::HashMap;
 use std::hash::Hash;
 use std::net::IpAddr;
+use std::os::fd::AsRawFd;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use hyper::body::{Body, Incoming};
 use hyper::service::HttpService;
 use hyper_util::rt::{TokioIo, TokioTimer};
+use nix::unistd::Uid;
 use tokio::io::AsyncWriteExt;
 use tokio::net::{TcpListener, TcpStream, UnixListener, UnixStream};
 
-use crate::limits::{
-    MAX_CONNECTIONS_OF_A_USER, MAX_HEAD_BYTES, MAX_STRANGERS, MAX_STRANGERS_FROM_AN_ADDRESS, SLOWEST_HEAD,
-};
-use crate::{Code, Error, Stream};
+pub(crate) use self::admission::last_segment;
+use self::admission::open_files_limit;
+pub use self::admission::{Admission, RequestKind, Service};
+use crate::limits::{MAX_HEAD_BYTES, MAX_STRANGERS, MAX_STRANGERS_FROM_AN_ADDRESS, SLOWEST_HEAD};
+use crate::{Error, Stream};
 
 /// Accepting fails when files run out, and that passes.
 const PAUSE_AFTER_FAILED_ACCEPT: Duration = Duration::from_millis(100);
+/// What goes wrong at a listener does so many times a second, which must not flood the log.
+const LOG_INTERVAL: Duration = Duration::from_secs(60);
+/// A client hears a refusal only if it has sent its request first. This many refused connections are given this
+/// long for that, and the rest are closed at once, as each holds a file.
+const REFUSALS_AT_ONCE: usize = 16;
+const WAIT_FOR_REFUSED_REQUEST: Duration = Duration::from_millis(500);
 
 /// Counts what each caller has in use, so that none can take all there is.
 pub struct Tally<K> {
@@ -56,25 +67,52 @@ impl<K: Eq + Hash> Drop for Share<K> {
     }
 }
 
+/// Logs what goes wrong at one listener, but not too often.
+#[derive(Default)]
+struct ListenerLog {
+    last_logged: Option<Instant>,
+}
+
+impl ListenerLog {
+    fn warn(&mut self, cause: impl std::fmt::Display) {
+        if self.last_logged.is_none_or(|at| at.elapsed() >= LOG_INTERVAL) {
+            self.last_logged = Some(Instant::now());
+            tracing::warn!(%cause, open_files_limit = open_files_limit(), "a connection was not accepted");
+        }
+    }
+}
+
 /// Gives each connection, with the user that the kernel says is at its other end, a task of its own.
 pub async fn accept_users<F: Future<Output = ()> + Send + 'static>(
     listener: UnixListener,
-    serve: impl Fn(UnixStream, u32) -> F,
+    service: Service,
+    serve: impl Fn(UnixStream, Uid, Admission) -> F,
 ) {
-    let connections = Tally::new(MAX_CONNECTIONS_OF_A_USER, usize::MAX);
+    let refusals = Tally::new(REFUSALS_AT_ONCE, REFUSALS_AT_ONCE);
+    let mut log = ListenerLog::default();
     loop {
         let accepted =
             listener.accept().await.and_then(|(stream, _)| Ok((stream.peer_cred()?.uid(), stream)));
-        let Ok((uid, stream)) = accepted else {
-            tokio::time::sleep(PAUSE_AFTER_FAILED_ACCEPT).await;
-            continue;
-        };
-        match connections.take(uid, 1) {
-            Some(share) => {
-                let served = serve(stream, uid);
-                tokio::spawn(async move { (served.await, share) });
+        let (uid, stream) = match accepted {
+            Ok((uid, stream)) => (Uid::from_raw(uid), stream),
+            Err(cause) => {
+                log.warn(cause);
+                tokio::time::sleep(PAUSE_AFTER_FAILED_ACCEPT).await;
+                continue;
             }
-            None => turn_away(stream).await,
+        };
+        // The user's name is not looked up here, as that could hang.
+        let is_admin = uid.is_root() || uid == Uid::effective();
+        match Admission::new(format!("uid {uid}"), is_admin, stream.as_raw_fd(), service) {
+            Ok(admission) => drop(tokio::spawn(serve(stream, uid, admission))),
+            Err(error) => match refusals.take((), 1) {
+                Some(share) => drop(tokio::spawn(async move {
+                    let _share = share;
+                    let _ = tokio::time::timeout(WAIT_FOR_REFUSED_REQUEST, stream.readable()).await;
+                    turn_away(stream, &error).await;
+                })),
+                None => turn_away(stream, &error).await,
+            },
         }
     }
 }
@@ -88,16 +126,27 @@ pub async fn accept_strangers<S: Send, H, F>(
     H: Future<Output = std::io::Result<S>> + Send + 'static,
     F: Future<Output = ()> + Send,
 {
-    let strangers = Tally::new(MAX_STRANGERS_FROM_AN_ADDRESS, MAX_STRANGERS);
+    // One user may have three quarters of the files, and strangers half of the rest.
+    let from_all = MAX_STRANGERS.min(open_files_limit() / 8);
+    let strangers = Tally::new(MAX_STRANGERS_FROM_AN_ADDRESS.min(from_all / 2), from_all);
+    let mut log = ListenerLog::default();
     loop {
-        let Ok((stream, from)) = listener.accept().await else {
-            tokio::time::sleep(PAUSE_AFTER_FAILED_ACCEPT).await;
-            continue;
+        let (stream, from) = match listener.accept().await {
+            Ok(accepted) => accepted,
+            Err(cause) => {
+                log.warn(cause);
+                tokio::time::sleep(PAUSE_AFTER_FAILED_ACCEPT).await;
+                continue;
+            }
         };
         let address = from.ip().to_canonical();
-        let Some(share) = strangers.take(address, 1).filter(|_| stream.set_nodelay(true).is_ok()) else {
+        let Some(share) = strangers.take(address, 1) else {
+            log.warn(format_args!("too many have shown no token yet, the latest from {address}"));
             continue;
         };
+        if stream.set_nodelay(true).is_err() {
+            continue;
+        }
         let (handshake, serve) = (tokio::time::timeout(SLOWEST_HEAD, shake_hands(stream)), serve.clone());
         tokio::spawn(async move {
             if let Ok(Ok(stream)) = handshake.await {
@@ -107,10 +156,8 @@ pub async fn accept_strangers<S: Send, H, F>(
     }
 }
 
-async fn turn_away(mut stream: UnixStream) {
-    let message = format!("you already have {MAX_CONNECTIONS_OF_A_USER} connections to the cluster");
-    let body =
-        serde_json::to_string(&Error::new(Code::Busy, message, "close some")).expect("it is plain text");
+async fn turn_away(mut stream: UnixStream, error: &Error) {
+    let body = serde_json::to_string(error).expect("it is plain text");
     let head = "HTTP/1.1 429 Too Many Requests\r\nconnection: close\r\ncontent-type: application/json";
     // A new socket always has room for this.
     let _ =

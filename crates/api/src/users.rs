@@ -1,13 +1,24 @@
 //! Unix users. Across machines a user is known by name, so ids need not agree.
 
-use std::ffi::CString;
+mod directory;
 
+use std::ffi::CString;
+use std::sync::OnceLock;
+
+use hyper::Method;
+use nix::errno::Errno;
 use nix::unistd::{Group, Uid, User, getgrouplist};
 use serde::{Deserialize, Serialize};
+
+pub(crate) use self::directory::LOOK_UP_FAILED;
+pub use self::directory::{group_ids, look_up_groups, look_up_name};
+use crate::Error;
 
 /// On a request that an agent passes on: its node's secret, and the user that it vouches for.
 pub const NODE_HEADER: &str = "weir-node";
 pub const USER_HEADER: &str = "weir-user";
+/// The name of uid 0 is never looked up, so that an administrator can act while the directory is down.
+pub const ROOT: &str = "root";
 
 /// A user as the machine that they call from knows them.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -26,9 +37,38 @@ impl Vouched {
     }
 }
 
-/// The number, for a user who has no name.
+/// Whether a request makes a job, whose group may follow from its user's Unix groups.
+pub fn chooses_a_group(method: &Method, path: &str) -> bool {
+    method == Method::POST && matches!(path, "/v1/jobs" | "/v1/jobs/open")
+}
+
+/// The name of this process's user, or the number if there is none. A daemon asks as it starts, and keeps the answer.
+pub fn own_name() -> Result<String, Error> {
+    static NAME: OnceLock<String> = OnceLock::new();
+    let uid = Uid::effective();
+    if uid.is_root() {
+        return Ok(ROOT.into());
+    }
+    if let Some(name) = NAME.get() {
+        return Ok(name.clone());
+    }
+    Errno::clear();
+    let name = match User::from_uid(uid) {
+        Ok(Some(user)) => user.name,
+        // A container may have no list of users at all.
+        Ok(None) | Err(Errno::ENOENT) => uid.to_string(),
+        Err(cause) => return Err(directory::failure(format!("uid {uid}"), cause.desc())),
+    };
+    Ok(NAME.get_or_init(|| name).clone())
+}
+
+/// For showing a user. It gives the number if the look-up fails, so it must not decide who a caller is.
 pub fn name_of(uid: Uid) -> String {
-    User::from_uid(uid).ok().flatten().map_or(uid.to_string(), |user| user.name)
+    let name = match uid == Uid::effective() {
+        true => own_name().ok(),
+        false => User::from_uid(uid).ok().flatten().map(|user| user.name),
+    };
+    name.unwrap_or_else(|| uid.to_string())
 }
 
 pub fn unix_groups_of(name: &str) -> Vec<String> {

@@ -1,5 +1,6 @@
 //! What Weir's commands and its Slurm commands share: a task's streams, and the user's terminal.
 
+pub mod attach;
 pub mod failure;
 pub mod input;
 pub mod output;
@@ -16,6 +17,7 @@ pub fn note(text: &str) {
 }
 
 pub fn block_on<T>(work: impl Future<Output = T>) -> Result<T, Error> {
+    weir_api::report_silence_with(|error| note(&format!("{}; still waiting", error.message)));
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let runtime = runtime.map_err(|cause| Error::system("start", cause))?;
     let outcome = tokio::task::LocalSet::new().block_on(&runtime, work);

@@ -12,16 +12,16 @@ use axum::middleware::Next;
 use axum::response::Response;
 use weir_api::admin::{Token, TokenKind};
 use weir_api::agent::{self, GrantId, TOKEN_VARIABLE};
-use weir_api::limits::{MAX_CONNECTIONS_OF_A_USER, MAX_IDS};
-use weir_api::serving::Share;
+use weir_api::limits::MAX_IDS;
+use weir_api::serving::{RequestKind, Share};
 use weir_api::users::{self, NODE_HEADER, USER_HEADER, Vouched};
 use weir_api::{Code, Error, JobId, Reason, Remote, Selection, digest};
 
-use super::listen::{Peer, Standing};
+use super::listen::{Origin, Peer};
 use super::{App, Failure};
 use crate::groups::Account;
 use crate::store::Facts;
-use crate::{Manager, blocking, tokens};
+use crate::{Manager, tokens};
 
 pub const JOIN_PATH: &str = "/v1/nodes/join";
 
@@ -46,7 +46,7 @@ fn audience(route: &str) -> Audience {
         "openapi.json" | "cluster" | "groups" | "nodes" | "jobs/open" | "jobs/change" | "jobs/wait" => {
             Audience::Anyone
         }
-        "jobs" | "jobs/brief" | "nodes/{name}/grants" => Audience::Users,
+        "jobs" | "jobs/brief" | "jobs/purge" | "nodes/{name}/grants" => Audience::Users,
         "jobs/{id}" | "jobs/{id}/why" | "jobs/{id}/tasks" | "jobs/{id}/grants" => Audience::JobViewers,
         "jobs/{id}/output" | "jobs/{id}/tasks/change" => Audience::JobOwnerAndAdmins,
         route if route.starts_with("jobs/{id}/") => Audience::JobOwner,
@@ -119,9 +119,12 @@ impl Caller {
         if jobs.ids.len() > MAX_IDS {
             let message = format!("{} job ids are too many for one request", jobs.ids.len());
             return Err(Error::new(Code::TooLarge, message, format!("name at most {MAX_IDS}, or use --all")));
-        } else if jobs.all && !jobs.ids.is_empty() {
-            return Err(Error::invalid("the request names both ids and all jobs", "choose one"));
-        } else if let (Some((own, _)), true) = (self.task, jobs.all) {
+        }
+        let names_a_user = jobs.owner(&self.account.name).is_some();
+        if names_a_user && !jobs.ids.is_empty() {
+            return Err(Error::invalid("the request names both ids and all of a user's jobs", "choose one"));
+        }
+        if let Some((own, _)) = self.task.filter(|_| names_a_user) {
             return Err(beyond(own));
         }
         for &id in &jobs.ids {
@@ -149,7 +152,8 @@ pub async fn admit(
 ) -> Result<Response, Failure> {
     let (mut parts, body) = request.into_parts();
     let (founder, founder_name) = &manager.founder;
-    if matches!(*peer, Peer::Machine(uid) if !founder.is_root() && !uid.is_root() && uid != *founder) {
+    if matches!(peer.origin, Origin::Machine(uid) if !founder.is_root() && !uid.is_root() && uid != *founder)
+    {
         let message = format!("this machine belongs to a cluster that only user {founder_name} may use");
         let hint = "ask them to stop it, or set WEIR_HOME to start one that overlaps theirs";
         return Err(Error::new(Code::Forbidden, message, hint).into());
@@ -158,7 +162,7 @@ pub async fn admit(
     check_mode(&manager, &parts)?;
     let _caller = if route == agent::PATH || (route == JOIN_PATH && parts.method == Method::POST) {
         let machine = identify_machine(&manager, &peer, &parts, route == JOIN_PATH).await?;
-        recognise(&manager, &peer, None)?;
+        peer.admit_node();
         parts.extensions.insert(machine);
         None
     } else {
@@ -195,7 +199,7 @@ pub async fn let_in(
     caller: &Arc<Caller>,
     parts: &mut Parts,
 ) -> Result<(), Error> {
-    recognise(manager, peer, Some(&caller.account.name))?;
+    peer.admit_user(&caller.account, RequestKind::of(parts.uri.path()))?;
     authorize(
         manager,
         caller,
@@ -204,24 +208,6 @@ pub async fn let_in(
     )
     .await?;
     parts.extensions.insert(caller.clone());
-    Ok(())
-}
-
-/// From its first valid request on, a connection counts against its user and not its address.
-fn recognise(manager: &Manager, peer: &Peer, user: Option<&str>) -> Result<(), Error> {
-    let Peer::Network(_, standing) = peer else { return Ok(()) };
-    let mut standing = standing.lock().expect("no holder panics");
-    if matches!(*standing, Standing::Stranger(_)) {
-        let too_many = || {
-            Error::new(
-                Code::Busy,
-                format!("you already have {MAX_CONNECTIONS_OF_A_USER} connections to the cluster"),
-                "close some",
-            )
-        };
-        let share = user.map(|user| manager.allowances.connections.take(user.into(), 1).ok_or_else(too_many));
-        *standing = Standing::Known(share.transpose()?);
-    }
     Ok(())
 }
 
@@ -256,7 +242,7 @@ async fn identify_machine(
     is_joining: bool,
 ) -> Result<Machine, Error> {
     let has = |name| parts.headers.contains_key(name);
-    let token = match (bearer(parts), parts.headers.get(NODE_HEADER), peer) {
+    let token = match (bearer(parts), parts.headers.get(NODE_HEADER), peer.origin) {
         (Some(secret), ..) if is_joining => {
             Some(check_token(manager, secret.as_bytes(), TokenKind::Join).await?)
         }
@@ -264,8 +250,8 @@ async fn identify_machine(
         (None, Some(secret), _) if !has(USER_HEADER) => {
             Some(check_token(manager, secret.as_bytes(), TokenKind::Node).await?)
         }
-        (None, None, Peer::Machine(uid)) if *uid == manager.founder.0 => None,
-        (_, None, Peer::Network(..)) => return Err(no_credentials()),
+        (None, None, Origin::Machine(uid)) if uid == manager.founder.0 => None,
+        (_, None, Origin::Network(_)) => return Err(no_credentials()),
         _ => {
             return Err(Error::new(
                 Code::Forbidden,
@@ -279,11 +265,12 @@ async fn identify_machine(
 
 async fn identify(manager: &Arc<Manager>, peer: &Peer, parts: &Parts) -> Result<Caller, Error> {
     let mut token = None;
-    let (name, unix_groups) = match (bearer(parts), parts.headers.get(NODE_HEADER), peer) {
+    let (name, unix_groups) = match (bearer(parts), parts.headers.get(NODE_HEADER), peer.origin) {
         (Some(token), ..) if token.starts_with(tokens::PREFIX) => {
             let (task, name) = identify_task(manager, token).await?;
-            let mut caller =
-                Proof { name, unix_groups: Some(Vec::new()), token: None }.caller(manager, peer).await?;
+            let mut caller = Proof { name, unix_groups: Some(Vec::new()), token: None }
+                .caller(manager, peer, false)
+                .await?;
             (caller.account.is_admin, caller.task) = (false, Some(task));
             return Ok(caller);
         }
@@ -310,24 +297,36 @@ async fn identify(manager: &Arc<Manager>, peer: &Peer, parts: &Parts) -> Result<
                 }
             }
         }
-        (None, None, Peer::Machine(uid)) if *uid == manager.founder.0 => {
+        (None, None, Origin::Machine(uid)) if uid == manager.founder.0 => {
             (Some(manager.founder.1.clone()), None)
         }
-        (None, None, &Peer::Machine(uid)) => (Some(blocking(move || Ok(users::name_of(uid))).await?), None),
-        (None, None, Peer::Network(..)) => (None, None),
+        (None, None, Origin::Machine(uid)) => (Some(users::look_up_name(uid).await?), None),
+        (None, None, Origin::Network(_)) => (None, None),
     };
-    Proof { name: name.ok_or_else(no_credentials)?, unix_groups, token }.caller(manager, peer).await
+    let proof = Proof { name: name.ok_or_else(no_credentials)?, unix_groups, token };
+    let path = parts.uri.path();
+    // The list of groups says which of them the caller may use, and an administrator may use any.
+    let lists_groups = path == "/v1/groups" && !proof.is_admin_by_name(manager);
+    proof.caller(manager, peer, lists_groups || users::chooses_a_group(&parts.method, path)).await
 }
 
 impl Proof {
-    async fn caller(self, manager: &Manager, peer: &Peer) -> Result<Caller, Error> {
-        let (config, founder, address) = (manager.config(), manager.founder.1.clone(), peer.address());
-        let may_block = config.has_admins() && self.unix_groups.is_none() && self.name != founder;
-        let caller = move || {
-            let account = Account::new(self.name.clone(), self.unix_groups.clone(), &founder, &config);
-            Ok(Caller { account, proof: self, task: None, address, shares: Mutex::default() })
+    fn is_admin_by_name(&self, manager: &Manager) -> bool {
+        Account::new(self.name.clone(), Some(Vec::new()), &manager.founder.1, &manager.config()).is_admin
+    }
+
+    /// Unix groups are looked up only where they matter, so that the rest goes on while the directory is down.
+    async fn caller(self, manager: &Manager, peer: &Peer, checks_membership: bool) -> Result<Caller, Error> {
+        let config = manager.config();
+        let may_be_admin_by_group = config.is_admin(&self.name, |_| true) && !self.is_admin_by_name(manager);
+        let needs_groups = may_be_admin_by_group || (checks_membership && config.names_unix_groups());
+        let unix_groups = match &self.unix_groups {
+            Some(vouched) => vouched.clone(),
+            None if needs_groups => users::look_up_groups(&self.name).await?,
+            None => Vec::new(),
         };
-        if may_block { blocking(caller).await } else { caller() }
+        let account = Account::new(self.name.clone(), Some(unix_groups), &manager.founder.1, &config);
+        Ok(Caller { account, proof: self, task: None, address: peer.address(), shares: Mutex::default() })
     }
 
     /// The same user at a later time, if their token is still good.
@@ -335,7 +334,7 @@ impl Proof {
         if let Some((kind, digest)) = self.token.clone() {
             manager.engine.call(move |cluster, _| cluster.tokens.check(&digest, kind)).await?;
         }
-        self.caller(manager, peer).await
+        self.caller(manager, peer, false).await
     }
 }
 

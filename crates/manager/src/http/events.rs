@@ -9,7 +9,7 @@ use weir_api::grants::{EventQuery, Events};
 use weir_api::limits::{MAX_EVENT_STREAMS, MAX_EVENT_WAIT_SECONDS};
 use weir_api::{Code, Error, JobId};
 
-use super::extract::{Checked, Stream};
+use super::extract::Checked;
 use super::outside::ended_job;
 use super::{Answer, App};
 
@@ -23,7 +23,6 @@ use super::{Answer, App};
 )]
 pub async fn read(
     State(manager): App,
-    _stream: Stream,
     Checked(Path(id)): Checked<Path<JobId>>,
     Checked(Query(wanted)): Checked<Query<EventQuery>>,
 ) -> Answer<Events> {

@@ -152,21 +152,3 @@ impl<S: Sync, E: FromRequestParts<S, Rejection: std::fmt::Display>> FromRequestP
         Ok(Self(E::from_request_parts(parts, state).await.map_err(malformed)?))
     }
 }
-
-/// Leave for a request to stay open. It lasts as long as the request.
-pub struct Stream;
-
-impl FromRequestParts<Arc<Manager>> for Stream {
-    type Rejection = Failure;
-
-    async fn from_request_parts(parts: &mut Parts, manager: &Arc<Manager>) -> Result<Self, Failure> {
-        let caller: &Arc<Caller> = parts.extensions.get().expect("only users make such requests");
-        let share = manager.allowances.streams.take(caller.account.name.clone(), 1).ok_or_else(|| {
-            let message =
-                format!("{MAX_STREAMS} of your requests are already waiting for jobs, output or events");
-            Error::new(Code::Busy, message, "wait for many jobs in one request")
-        });
-        caller.shares.lock().expect("no holder panics").push(share?);
-        Ok(Self)
-    }
-}

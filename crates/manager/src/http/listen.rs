@@ -1,6 +1,7 @@
 //! Takes connections from this machine and from the network, and bounds what each caller may have of the manager.
 
 use std::net::IpAddr;
+use std::os::fd::{AsRawFd, RawFd};
 use std::sync::{Arc, Mutex};
 
 use axum::http::header::{CONNECTION, HeaderValue};
@@ -14,65 +15,107 @@ use nix::unistd::Uid;
 use tokio::net::{TcpListener, TcpStream, UnixListener};
 use tokio::sync::watch;
 use weir_api::limits::*;
-use weir_api::serving::{Share, Tally, accept_users, serve_connection};
-use weir_api::{Code, Error, MANAGERS_HEADER, Stream};
+use weir_api::serving::{self, Admission, RequestKind, Share, Tally, accept_users, serve_connection};
+use weir_api::{Code, Error, MANAGERS_HEADER, REVISION, REVISION_HEADER, Stream};
 
 use super::dashboard;
 use crate::Manager;
+use crate::groups::Account;
 use crate::network::Network;
 
 /// What each user has in use.
 pub struct Allowances {
-    pub connections: Arc<Tally<String>>,
-    pub streams: Arc<Tally<String>>,
     pub body_bytes: Arc<Tally<String>>,
 }
 
 impl Default for Allowances {
     fn default() -> Self {
-        Self {
-            connections: Tally::new(MAX_CONNECTIONS_OF_A_USER, usize::MAX),
-            streams: Tally::new(MAX_STREAMS, usize::MAX),
-            body_bytes: Tally::new(MAX_BODIES_OF_A_USER_BYTES, MAX_BODIES_BYTES),
-        }
+        Self { body_bytes: Tally::new(MAX_BODIES_OF_A_USER_BYTES, MAX_BODIES_BYTES) }
     }
 }
 
 /// The other end of a connection.
-pub enum Peer {
-    /// As the kernel knows them.
-    Machine(Uid),
-    Network(IpAddr, Mutex<Standing>),
+pub struct Peer {
+    pub origin: Origin,
+    standing: Mutex<Standing>,
 }
 
-#[expect(dead_code, reason = "shares are held, not read")]
-pub enum Standing {
-    Stranger(Share<IpAddr>),
-    Known(Option<Share<String>>),
+#[derive(Clone, Copy)]
+pub enum Origin {
+    /// A user of this machine, as the kernel knows them.
+    Machine(Uid),
+    Network(IpAddr),
+}
+
+/// What a connection counts against.
+enum Standing {
+    /// Its address, as it has made no valid request yet.
+    Stranger {
+        _share: Share<IpAddr>,
+        socket: RawFd,
+    },
+    User(Admission),
+    /// Nothing, as a node must always get in.
+    Node,
 }
 
 impl Peer {
     pub fn address(&self) -> Option<IpAddr> {
-        match self {
-            Self::Machine(_) => None,
-            Self::Network(address, _) => Some(*address),
+        match self.origin {
+            Origin::Machine(_) => None,
+            Origin::Network(address) => Some(address),
+        }
+    }
+
+    pub fn admit_node(&self) {
+        let mut standing = self.standing.lock().expect("no holder panics");
+        if matches!(*standing, Standing::Stranger { .. }) {
+            *standing = Standing::Node;
+        }
+    }
+
+    /// Counts the connection and its request against a user who has been identified.
+    pub fn admit_user(&self, account: &Account, kind: RequestKind) -> Result<(), Error> {
+        let mut standing = self.standing.lock().expect("no holder panics");
+        if let Standing::Stranger { socket, .. } = *standing {
+            let admission =
+                Admission::new(account.name.clone(), account.is_admin, socket, serving::Service::Direct)?;
+            *standing = Standing::User(admission);
+        }
+        match &mut *standing {
+            Standing::User(admission) => admission.begin_request(kind),
+            Standing::Stranger { .. } | Standing::Node => Ok(()),
         }
     }
 }
 
-async fn serve(stream: impl Stream + 'static, router: Router, peer: Peer) {
-    let (router, peer) = (TowerToHyperService::new(router), Arc::new(peer));
+async fn serve(stream: impl Stream + 'static, router: Router, origin: Origin, standing: Standing) {
+    let router = TowerToHyperService::new(router);
+    let peer = Arc::new(Peer { origin, standing: standing.into() });
     let service = service_fn(move |mut request: hyper::Request<_>| {
         request.extensions_mut().insert(peer.clone());
         dashboard::drop_scope(request.uri_mut());
-        router.call(request)
+        router.call(request).map_ok(add_common_headers)
     });
     serve_connection(stream, service).await;
 }
 
+fn add_common_headers(mut response: Response) -> Response {
+    response.headers_mut().insert(REVISION_HEADER, REVISION.into());
+    // A connection that is refused as busy must not go on counting against its user.
+    let is_busy = response.extensions().get::<Error>().is_some_and(|error| error.code == Code::Busy);
+    if is_busy {
+        response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+    }
+    response
+}
+
 pub async fn serve_machine(manager: Arc<Manager>, listener: UnixListener) {
     let router = super::router(manager);
-    accept_users(listener, move |stream, uid| serve(stream, router.clone(), Peer::Machine(uid.into()))).await;
+    accept_users(listener, serving::Service::Direct, move |stream, uid, admission| {
+        serve(stream, router.clone(), Origin::Machine(uid), Standing::User(admission))
+    })
+    .await;
 }
 
 pub async fn serve_network(manager: Arc<Manager>, listener: TcpListener) {
@@ -117,6 +160,16 @@ pub async fn serve_standby(
     .await;
 }
 
+/// For a manager that knows why nobody can lead. It takes the connections that are meant for the leader, so that every
+/// client, however old, is told the cause.
+#[allow(dead_code)]
+pub async fn serve_outage(network: Arc<Network>, listener: TcpListener, cause: Error) {
+    let refuse = async move || ([(CONNECTION, "close")], super::Failure(cause));
+    let router = super::monitoring::liveness().fallback(refuse);
+    let acceptor = network.acceptor(false);
+    accept_strangers(listener, router, move |stream| acceptor.accept(stream)).await;
+}
+
 /// The dashboard alone, with no TLS, for a browser on this machine.
 pub async fn serve_loopback(manager: Arc<Manager>, listener: TcpListener) {
     let router =
@@ -132,8 +185,12 @@ async fn accept_strangers<S: Stream + 'static, F: Future<Output = std::io::Resul
     router: Router,
     shake_hands: impl Fn(TcpStream) -> F,
 ) {
-    let serve = move |stream, address, share| {
-        serve(stream, router.clone(), Peer::Network(address, Standing::Stranger(share).into()))
+    let shake_hands = move |stream: TcpStream| {
+        let socket = stream.as_raw_fd();
+        shake_hands(stream).map_ok(move |stream| (stream, socket))
     };
-    weir_api::serving::accept_strangers(listener, shake_hands, serve).await;
+    let serve = move |(stream, socket), address, share| {
+        serve(stream, router.clone(), Origin::Network(address), Standing::Stranger { _share: share, socket })
+    };
+    serving::accept_strangers(listener, shake_hands, serve).await;
 }

@@ -18,7 +18,7 @@ use weir_core::NodeId;
 
 use super::access::Who;
 use super::attempts::{Entry, cursor_at, listing};
-use super::extract::{Checked, Input, Stream, read_body};
+use super::extract::{Checked, Input, read_body};
 use super::{Answer, App, Failure};
 use crate::Manager;
 use crate::live::Running;
@@ -45,7 +45,6 @@ const LOOK_AGAIN: Duration = Duration::from_secs(5);
 pub async fn read(
     State(manager): App,
     Extension(caller): Who,
-    _stream: Stream,
     Checked(Path(job)): Checked<Path<JobId>>,
     Checked(Query(wanted)): Checked<Query<OutputQuery>>,
     Checked(Query(cursor)): Checked<Query<Cursor>>,
@@ -249,7 +248,6 @@ fn unreachable_node(name: &str, cause: &str) -> Error {
 pub async fn write(
     State(manager): App,
     Extension(caller): Who,
-    _stream: Stream,
     Checked(Path(job)): Checked<Path<JobId>>,
     Checked(Query(InputQuery { offset, end })): Checked<Query<InputQuery>>,
     body: Body,

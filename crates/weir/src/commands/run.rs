@@ -6,10 +6,11 @@ use nix::sys::signal::Signal;
 use tokio::signal::unix::{self, SignalKind};
 use tokio::sync::Notify;
 use weir_api::{Action, Change, Client, Error, Job, JobId, Output, OutputQuery, Reason, Selection, State};
+use weir_console::attach::{Start, attach};
 use weir_console::failure::{Failure, Outcome};
 use weir_console::input::forward_input;
 use weir_console::output::{Destination, copy_output, streams_are_one};
-use weir_console::{patiently, terminal};
+use weir_console::terminal;
 
 use crate::job_options::{JobOptions, submit};
 use crate::show;
@@ -60,8 +61,15 @@ impl Run {
         submission.terminal = has_terminal.then(terminal::size);
         let mut signals = Signals::catch()?;
         let id = submit(&mut client, &submission).await?;
+        let start = Start::default();
         if is_single {
-            tokio::task::spawn_local(forward_input(client.clone(), vec![id], self.no_input, has_terminal));
+            let input = forward_input(client.clone(), vec![id], self.no_input, has_terminal);
+            let start = start.clone();
+            tokio::task::spawn_local(async move {
+                if start.reached().await {
+                    input.await;
+                }
+            });
         }
         if io::stderr().is_terminal() {
             tokio::task::spawn_local(explain_wait(client.clone(), id));
@@ -72,9 +80,14 @@ impl Run {
         let follow = async {
             let wanted = OutputQuery { task: None, follow: true };
             let output = async {
-                if is_kept { copy_output(&mut reader, id, &wanted, Destination::Own).await } else { Ok(()) }
+                let has_output = is_kept && start.reached().await;
+                if has_output {
+                    copy_output(&mut reader, id, &wanted, Destination::Own).await
+                } else {
+                    Ok(())
+                }
             };
-            let end = async { Ok::<_, Failure>(patiently(async || client.attach(id).await).await?) };
+            let end = async { Ok::<_, Failure>(attach(&mut client, id, &start).await?) };
             let (mut end, mut output) = (pin!(end), pin!(output));
             let job = tokio::select! {
                 job = &mut end => job?,

@@ -1,4 +1,5 @@
 use std::io::{self, IsTerminal};
+use std::time::Instant;
 
 use indicatif::{ProgressBar, ProgressStyle};
 use weir_api::{Client, Error, Selection, WaitFor, Waited};
@@ -14,7 +15,7 @@ const REDRAW_SECONDS: f64 = 0.2;
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   weir wait 7 8
-  weir wait --all && echo done      every job of yours counts, also those that ended earlier")]
+  weir wait --all && echo done      an earlier failure counts too, until a wait has reported it")]
 pub struct Wait {
     #[command(flatten)]
     jobs: ChosenJobs,
@@ -47,8 +48,9 @@ impl Wait {
 }
 
 async fn until_ended(client: &mut Client, jobs: Selection) -> Result<Waited, Error> {
+    let began = Instant::now();
     let mut wait = WaitFor { jobs, timeout: Some(0.0), show: false };
-    let mut waited = client.wait(&wait).await?;
+    let mut waited = client.wait_and_report(&wait, began).await?;
     wait.timeout = io::stderr().is_terminal().then_some(REDRAW_SECONDS);
     let style = ProgressStyle::with_template("{bar:30} {human_pos}/{human_len} tasks, {msg}, {elapsed}");
     let bar = ProgressBar::new(waited.unfinished_tasks).with_style(style.expect("the template is valid"));
@@ -59,7 +61,7 @@ async fn until_ended(client: &mut Client, jobs: Selection) -> Result<Waited, Err
         bar.set_length(total);
         bar.set_position(total - waited.unfinished_tasks);
         bar.set_message(format!("{} running", waited.running_tasks));
-        waited = patiently(async || client.wait(&wait).await).await?;
+        waited = patiently(async || client.wait_and_report(&wait, began).await).await?;
     }
     Ok(waited)
 }

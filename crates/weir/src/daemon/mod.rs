@@ -43,6 +43,8 @@ fn new_runtime() -> Result<tokio::runtime::Runtime, Error> {
 /// Runs until it is told to stop.
 fn serve(role: Role, home: &Home, options: &Options, on_ready: impl FnOnce(&Started)) -> Result<(), Error> {
     log::start()?;
+    // Jobs are stored under this name, so the daemon must not start if the directory cannot give it.
+    weir_api::users::own_name()?;
     files::prepare(home)?;
     let _lock = files::lock(role, home)?;
     let runtime = new_runtime()?;

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use clap::builder::{PathBufValueParser, TypedValueParser};
 use serde::{Deserialize, Serialize};
+use weir_api::units::{self, MEM};
 use weir_api::{Error, Home};
 use weir_manager::failover::Access;
 
@@ -84,11 +85,14 @@ pub struct EtcdOptions {
     /// Has that user's password
     #[arg(long, value_name = "FILE", value_parser = absolute(), requires = "etcd_user")]
     etcd_password_file: Option<PathBuf>,
+    /// The --quota-backend-bytes of etcd, of which the cluster uses at most half [default: 2G, as etcd's]
+    #[arg(long, value_name = "SIZE", requires = "etcd", value_parser = |text: &str| units::parse_amount(MEM, text))]
+    pub etcd_quota: Option<u64>,
 }
 
 impl EtcdOptions {
     pub fn access(&self) -> Option<Access> {
-        let Self { etcd, etcd_prefix, etcd_ca, etcd_cert, etcd_key, etcd_user, etcd_password_file } =
+        let Self { etcd, etcd_prefix, etcd_ca, etcd_cert, etcd_key, etcd_user, etcd_password_file, .. } =
             self.clone();
         (!etcd.is_empty()).then(|| Access {
             urls: etcd.iter().map(|url| url.trim().into()).collect(),
