@@ -3,6 +3,7 @@
 //! It keeps no state of its own. Each grant has a supervisor, a small process that starts the tasks, outlives
 //! the agent and keeps a journal. On every connection the agent reads those journals and tells the manager.
 
+#[allow(dead_code)]
 mod cgroups;
 mod detect;
 mod folder;
@@ -12,11 +13,16 @@ mod health;
 mod journal;
 mod lease;
 mod link;
+mod memory_guard;
+#[allow(dead_code)]
+mod oom_score;
 mod process_tree;
 pub mod relay;
 mod session;
+mod shutdown;
 mod slot;
 pub mod supervisor;
+mod systemd;
 
 use std::convert::Infallible;
 use std::path::Path;
@@ -28,11 +34,17 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use weir_api::units::GPU;
 use weir_api::{Code, Connector, Error, Labels, Remote, Resources, users};
 
-use crate::cgroups::Cgroup;
+use crate::cgroups::{Cgroup, Cgroups};
 use crate::folder::Folder;
+pub use crate::folder::{log_path, read_log};
 use crate::gpus::Gpus;
 use crate::lease::Lease;
+use crate::memory_guard::MemoryGuard;
 pub use crate::session::dial;
+pub use crate::shutdown::stop_tasks_at_shutdown;
+
+/// Abandoned cgroups cost only a little of the kernel's memory, so there is no hurry.
+const SWEEP_EVERY: Duration = Duration::from_secs(600);
 
 /// What stays the same from one connection to the next.
 #[derive(Debug)]
@@ -44,6 +56,8 @@ pub struct Agent {
     resources: Resources,
     gpus: Arc<Gpus>,
     cgroup: Cgroup,
+    cgroups: Cgroups,
+    _memory_guard: MemoryGuard,
     lease: Lease,
     /// Our own user, unless that is root.
     only_user: Option<String>,
@@ -58,9 +72,17 @@ impl Agent {
         process_tree::check_kernel()?;
         let count = declared.whole_gpus()?;
         let gpus = Gpus::detect(declared.0.remove(GPU).map(|_| count))?.into();
-        let (resources, cgroup, uid) = (detect::complete(declared), Cgroup::detect(), nix::unistd::geteuid());
+        oom_score::protect_daemon();
+        let cgroups = Cgroups::prepare(folder);
+        cgroups::sweep::remove_abandoned(cgroups.base());
+        let resources = detect::complete(declared, cgroups.base());
+        if let Err(cause) = systemd::keep_shared_memory_at_logout() {
+            tracing::warn!(error = %cause, "a logout may delete tasks' shared memory; set RemoveIPC=no in logind.conf");
+        }
+        let uid = nix::unistd::geteuid();
         let only_user = (!uid.is_root()).then(|| users::name_of(uid));
         let prepare = || {
+            let memory_guard = MemoryGuard::start(folder, cgroups.base(), &resources)?;
             let folder = Folder::open(folder)?;
             let (open_files, lease) = (raise_open_files()?, Lease::open(&folder.lease())?);
             let (name, incarnation) = (folder.node_name()?, folder.incarnation()?);
@@ -70,7 +92,9 @@ impl Agent {
                 incarnation,
                 resources,
                 gpus,
-                cgroup,
+                cgroup: cgroups.base().clone(),
+                cgroups,
+                _memory_guard: memory_guard,
                 lease,
                 only_user,
                 labels,
@@ -86,6 +110,21 @@ impl Agent {
 
     /// Serves the manager, dialling again whenever the connection breaks. Returns only if it is refused.
     pub async fn run(&self, manager: &Connector, on_welcome: impl Fn()) -> Result<Infallible, Error> {
+        tokio::select! {
+            refused = self.serve(manager, on_welcome) => refused,
+            never = self.sweep_cgroups() => match never {},
+        }
+    }
+
+    async fn sweep_cgroups(&self) -> Infallible {
+        loop {
+            tokio::time::sleep(SWEEP_EVERY).await;
+            let base = self.cgroups.base().clone();
+            tokio::task::spawn_blocking(move || cgroups::sweep::remove_abandoned(&base));
+        }
+    }
+
+    async fn serve(&self, manager: &Connector, on_welcome: impl Fn()) -> Result<Infallible, Error> {
         let (mut last_cause, mut broken) = (None, None);
         loop {
             let dial = async {

@@ -2,7 +2,7 @@
 //! starts stays among its descendants, even in a new session.
 
 use std::collections::HashMap;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -10,6 +10,10 @@ use procfs::process::{Process, Stat, all_processes};
 use serde::{Deserialize, Serialize};
 
 use crate::cgroups::Cgroup;
+
+/// A process that is still there so long after SIGKILL is stuck in the kernel, as on a hung mount. It will never
+/// run again, and may never go.
+const UNKILLABLE_AFTER: Duration = Duration::from_secs(5);
 
 /// Pids are reused, but not with the same start time.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -82,13 +86,14 @@ pub fn kill_orphans(supervisor: ProcessId, cgroup: &Cgroup) {
     // A cgroup may cease to list a dying process while it still has its files and devices.
     let is_dying =
         |process: &Process| process.stat().is_ok_and(|stat| stat.state != 'Z' || stat.num_threads > 1);
+    let began = Instant::now();
     let mut dying = Vec::new();
     loop {
         dying.retain(is_dying);
         dying.extend(cgroup.kill().into_iter().filter_map(|pid| Process::new(pid).ok()));
         dying.sort_by_key(Process::pid);
         dying.dedup_by_key(|process| process.pid());
-        if dying.is_empty() {
+        if dying.is_empty() || began.elapsed() > UNKILLABLE_AFTER {
             break;
         }
         std::thread::sleep(Duration::from_millis(10));
@@ -101,7 +106,8 @@ pub fn kill_orphans(supervisor: ProcessId, cgroup: &Cgroup) {
         }
         let left = families(&all, |stat| stat.session == supervisor.pid);
         let alive = left.iter().filter(|stat| stat.state != 'Z');
-        if alive.filter(|stat| kill(Pid::from_raw(stat.pid), Signal::SIGKILL).is_ok()).count() == 0 {
+        let signalled = alive.filter(|stat| kill(Pid::from_raw(stat.pid), Signal::SIGKILL).is_ok()).count();
+        if signalled == 0 || began.elapsed() > UNKILLABLE_AFTER {
             return;
         }
         std::thread::sleep(Duration::from_millis(10));

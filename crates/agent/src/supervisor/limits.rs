@@ -1,14 +1,14 @@
 //! A grant's cgroup. It is kept from task to task, and from grant to grant, as making one costs more than a task.
 
 use std::cell::Cell;
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use crate::cgroups::Cgroup;
+use crate::cgroups::{Cgroup, read_number, sum_counters, sweep};
 
 const PERIOD_MICROS: u64 = 100_000;
 /// The most that Linux takes for `pids.max`.
@@ -52,10 +52,11 @@ impl Enclosure {
             Self { cgroup, limits, doors: Vec::new(), oom_kills: Cell::new(0), is_sealed: Cell::new(true) };
         this.cgroup.create()?;
         for folder in this.cgroup.folders() {
-            this.doors.push(match this.cgroup.is_v2 {
-                true => File::open(folder)?,
-                false => File::options().write(true).open(folder.join("tasks"))?,
-            });
+            this.doors.push(sweep::hold(folder, this.cgroup.is_v2)?);
+        }
+        if this.cgroup.is_v2 {
+            // The kernel then kills all of the task at once. On v1, the supervisor does when it next looks.
+            if_there(write(&this.cgroup.memory, "memory.oom.group", 1))?;
         }
         this.limit_memory().and_then(|()| this.limit_cpu()).map(|()| this)
     }
@@ -114,28 +115,23 @@ impl Enclosure {
         self.cgroup.kill();
     }
 
-    fn counters(&self, file: &str, names: &[&str]) -> u64 {
-        let text = self.cgroup.memory.as_ref().and_then(|folder| fs::read_to_string(folder.join(file)).ok());
-        let pairs = text.iter().flat_map(|text| text.lines()).filter_map(|line| line.split_once(' '));
-        pairs
-            .filter(|(name, _)| names.contains(name))
-            .filter_map(|(_, value)| value.parse::<u64>().ok())
-            .sum()
-    }
-
     /// Without the files that it has cached, which the kernel can take back.
     pub fn memory_in_use(&self) -> u64 {
-        self.counters(
-            "memory.stat",
-            if self.cgroup.is_v2 { &["anon", "shmem"] } else { &["total_rss", "total_shmem"] },
-        )
+        self.cgroup.memory_in_use()
     }
 
     /// Whether the kernel has killed one of its processes for memory since the last call.
     pub fn ran_out_of_memory(&self) -> bool {
-        let kills = self
-            .counters(if self.cgroup.is_v2 { "memory.events" } else { "memory.oom_control" }, &["oom_kill"]);
+        let file = if self.cgroup.is_v2 { "memory.events" } else { "memory.oom_control" };
+        let kills = self.cgroup.memory.as_ref().map_or(0, |folder| sum_counters(folder, file, &["oom_kill"]));
         self.oom_kills.replace(kills) < kills
+    }
+
+    /// Whether its user's tasks have all the processes that they may have on this node.
+    #[allow(dead_code)]
+    pub fn user_is_out_of_processes(&self) -> bool {
+        let Some(user) = &self.cgroup.user else { return false };
+        read_number(&user.folder, "pids.current").is_some_and(|count| count >= user.processes)
     }
 
     /// 0 if none is enforced.

@@ -1,0 +1,226 @@
+//! The tasks' cgroups, on v2 or v1. Below a base that is the node's to manage (`placement`), each user has a
+//! cgroup that bounds all of that user's processes, and in it each supervisor has one for its task:
+//!
+//! ```text
+//! weir-agent.service/
+//!     agent/                  on v2, the agent and its supervisors
+//!     weir-user-ana/          on v1, only in the hierarchy of `pids`
+//!         weir-5f3a9c/
+//! ```
+
+mod placement;
+pub mod sweep;
+
+use std::fs;
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use serde::{Deserialize, Serialize};
+
+pub use self::placement::own_folder;
+use crate::detect;
+
+const TASK_PREFIX: &str = "weir-";
+const USER_PREFIX: &str = "weir-user-";
+/// A user's cgroup goes with that user's last task, which may end just as the next is being given a place in it.
+const CREATE_TRIES: usize = 5;
+
+/// The cgroups that one node manages.
+#[derive(Debug)]
+pub struct Cgroups {
+    base: Cgroup,
+    process_ids: Option<u64>,
+    has_many_users: bool,
+}
+
+impl Cgroups {
+    /// `node_folder` tells this node from others on the machine.
+    pub fn prepare(node_folder: &Path) -> Self {
+        let base = placement::prepare(node_folder);
+        let process_ids = detect::process_ids(&base);
+        Self { base, process_ids, has_many_users: nix::unistd::geteuid().is_root() }
+    }
+
+    /// The parent of all the others. It has no controllers where none can be used.
+    pub fn base(&self) -> &Cgroup {
+        &self.base
+    }
+
+    /// How many processes and threads the node's tasks can have in all.
+    pub fn process_ids(&self) -> Option<u64> {
+        self.process_ids
+    }
+
+    /// The parent of a user's tasks. The last release's manager names no user, and its tasks go in the base.
+    pub fn of_user(&self, user: Option<&str>) -> Cgroup {
+        let (Some(user), Some(base), Some(process_ids)) = (user, &self.base.pids, self.process_ids) else {
+            return self.base.clone();
+        };
+        let folder = base.join(format!("{USER_PREFIX}{}", user.replace('/', "_")));
+        let processes = if self.has_many_users { process_ids / 2 } else { process_ids };
+        let mut parent = self.base.clone();
+        if parent.is_v2 {
+            parent.memory = parent.memory.map(|_| folder.clone());
+            parent.cpu = parent.cpu.map(|_| folder.clone());
+        }
+        parent.pids = Some(folder.clone());
+        parent.user = Some(UserCgroup { folder, processes });
+        parent
+    }
+}
+
+/// The cgroup of all of one user's tasks.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct UserCgroup {
+    pub folder: PathBuf,
+    pub processes: u64,
+}
+
+/// One cgroup, which on v1 is a folder for each controller.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Cgroup {
+    pub is_v2: bool,
+    pub memory: Option<PathBuf>,
+    pub cpu: Option<PathBuf>,
+    pub pids: Option<PathBuf>,
+    /// The user's cgroup that this one is in.
+    #[serde(default)]
+    pub user: Option<UserCgroup>,
+}
+
+impl Cgroup {
+    pub fn enforced(&self) -> Vec<String> {
+        let named = [("memory", &self.memory), ("cpu", &self.cpu), ("processes", &self.pids)];
+        named.into_iter().filter(|(_, folder)| folder.is_some()).map(|(name, _)| name.into()).collect()
+    }
+
+    pub fn child(&self, slot: u64) -> Self {
+        let name = format!("{TASK_PREFIX}{slot:x}");
+        let below = |folder: &Option<PathBuf>| folder.as_ref().map(|folder| folder.join(&name));
+        Self {
+            is_v2: self.is_v2,
+            memory: below(&self.memory),
+            cpu: below(&self.cpu),
+            pids: below(&self.pids),
+            user: self.user.clone(),
+        }
+    }
+
+    pub fn folders(&self) -> Vec<&PathBuf> {
+        let mut folders: Vec<_> = [&self.memory, &self.cpu, &self.pids].into_iter().flatten().collect();
+        folders.sort();
+        folders.dedup();
+        folders
+    }
+
+    pub fn create(&self) -> io::Result<()> {
+        for folder in self.folders() {
+            match self.user.as_ref().filter(|user| folder.parent() == Some(&user.folder)) {
+                Some(user) => self.create_in(user, folder)?,
+                None => fs::create_dir(folder)?,
+            }
+        }
+        Ok(())
+    }
+
+    fn create_in(&self, user: &UserCgroup, folder: &Path) -> io::Result<()> {
+        let mut created = fs::create_dir_all(folder);
+        for _ in 1..CREATE_TRIES {
+            if created.is_err() {
+                created = fs::create_dir_all(folder);
+            }
+        }
+        created?;
+        // Whoever made the user's cgroup may not have come this far yet, so every task's supervisor sets it up.
+        if self.is_v2 {
+            placement::enable_controllers(&user.folder);
+        }
+        fs::write(user.folder.join("pids.max"), user.processes.to_string())
+    }
+
+    /// It must have no processes. The user's cgroup goes too, unless it has other tasks.
+    pub fn remove(&self) -> io::Result<()> {
+        let removed =
+            self.folders().into_iter().map(|folder| remove_family(folder)).fold(Ok(()), Result::and);
+        if let Some(user) = &self.user {
+            let _ = fs::remove_dir(&user.folder);
+        }
+        removed
+    }
+
+    /// Its processes, with those of any cgroups below it.
+    pub fn processes(&self) -> Vec<i32> {
+        self.folders().first().map(|folder| family_processes(folder)).unwrap_or_default()
+    }
+
+    /// Kills its processes, which can then start no more, and returns their pids.
+    pub fn kill(&self) -> Vec<i32> {
+        if let Some(folder) = &self.pids {
+            // Without it, killing again and again still gets there.
+            let _ = fs::write(folder.join("pids.max"), "0");
+        }
+        let mut pids = self.processes();
+        pids.retain(|&pid| kill(Pid::from_raw(pid), Signal::SIGKILL).is_ok());
+        pids
+    }
+
+    /// Its memory without the files that it has cached, which the kernel can take back.
+    pub fn memory_in_use(&self) -> u64 {
+        let names = if self.is_v2 { ["anon", "shmem"] } else { ["total_rss", "total_shmem"] };
+        self.memory.as_ref().map_or(0, |folder| sum_counters(folder, "memory.stat", &names))
+    }
+}
+
+/// A file that holds one number. `None` if it is missing, or says `max`.
+pub fn read_number(folder: &Path, file: &str) -> Option<u64> {
+    fs::read_to_string(folder.join(file)).ok()?.trim().parse().ok()
+}
+
+/// Adds up some of the counters in a file whose lines are each a name and a number.
+pub fn sum_counters(folder: &Path, file: &str, names: &[&str]) -> u64 {
+    let text = fs::read_to_string(folder.join(file)).unwrap_or_default();
+    let counters = text.lines().filter_map(|line| line.split_once(' '));
+    counters.filter(|(name, _)| names.contains(name)).filter_map(|(_, value)| value.parse::<u64>().ok()).sum()
+}
+
+/// A cgroup and those above it, whose limits all bind it.
+pub fn ancestors(folder: &Path) -> impl Iterator<Item = &Path> {
+    folder.ancestors().take_while(|folder| folder.join("cgroup.procs").exists())
+}
+
+fn children(folder: &Path) -> Vec<PathBuf> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    let folders = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+    folders.map(|entry| entry.path()).collect()
+}
+
+/// A cgroup, after any that a task has made below it, as a container runtime does.
+fn family(folder: &Path) -> Vec<PathBuf> {
+    children(folder).iter().flat_map(|child| family(child)).chain([folder.into()]).collect()
+}
+
+fn remove_family(folder: &Path) -> io::Result<()> {
+    let remove = |folder| match fs::remove_dir(folder) {
+        Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(()),
+        removed => removed,
+    };
+    family(folder).into_iter().map(remove).fold(Ok(()), Result::and)
+}
+
+fn own_processes(folder: &Path) -> Vec<i32> {
+    let listed = fs::read_to_string(folder.join("cgroup.procs")).unwrap_or_default();
+    // A process in another pid namespace is listed as 0.
+    listed.lines().filter_map(|pid| pid.parse().ok()).filter(|&pid| pid > 0).collect()
+}
+
+fn family_processes(folder: &Path) -> Vec<i32> {
+    family(folder).iter().flat_map(|folder| own_processes(folder)).collect()
+}
+
+/// Whether this is the name that `Cgroup::child` gives.
+fn is_task_cgroup(folder: &Path) -> bool {
+    let slot = folder.file_name().and_then(|name| name.to_str()?.strip_prefix(TASK_PREFIX));
+    slot.is_some_and(|slot| u64::from_str_radix(slot, 16).is_ok())
+}

@@ -1,0 +1,174 @@
+//! Sees to it that when memory runs out, the task that is furthest over its part goes (R10).
+//!
+//! A task that books memory is held to that by its cgroup. The others share the rest, each with a part in proportion
+//! to its CPUs. Left to itself the kernel would kill the largest process, though a task of many small ones may be the
+//! cause. So while memory is short, a thread here keeps the tasks' `oom_score_adj` in the order of their excess.
+//!
+//! The killing is left to the kernel, which alone knows when nothing more can be reclaimed. The task's supervisor
+//! then ends what is left of it.
+
+use std::collections::{HashMap, HashSet};
+use std::fs;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::{Duration, Instant};
+
+use procfs::{Current, Meminfo};
+use weir_api::Resources;
+use weir_api::units::{CPU, MEM};
+
+use crate::cgroups::{Cgroup, ancestors, read_number, sum_counters};
+use crate::folder::Folder;
+use crate::journal::Entry;
+use crate::{detect, oom_score};
+
+/// About how many bytes one CPU can fill in a second. It says how soon free memory could be gone.
+const FILL_RATE: f64 = 4e9;
+/// Memory counts as short when less than one part in this many is free, or what is free could go within `SOON`.
+const SHORT_AT_ONE_IN: u64 = 8;
+const SOON: Duration = Duration::from_millis(100);
+/// A task that overtakes another within this time of the end may be missed.
+const SHORTEST_PAUSE: Duration = Duration::from_millis(10);
+/// A limit can be lowered at any time, so even plenty of free memory is looked at this often.
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+/// The thread rests this many times as long as it has worked, so that many tasks do not make it take a whole CPU.
+const REST_PER_WORK: u32 = 10;
+
+/// The thread ends when this is dropped.
+#[derive(Debug)]
+pub struct MemoryGuard {
+    _stop: mpsc::Sender<()>,
+}
+
+impl MemoryGuard {
+    /// `offered` is what the node offers, and `base` is the parent of its tasks' cgroups.
+    pub fn start(folder: &Path, base: &Cgroup, offered: &Resources) -> io::Result<Self> {
+        let (stop, stopped) = mpsc::channel();
+        if let Some(memory) = &base.memory {
+            let mut watch = Watch {
+                folder: Folder::open(folder)?,
+                enclosing: ancestors(memory).map(PathBuf::from).collect(),
+                is_v2: base.is_v2,
+                offered_cpu: offered.get(CPU),
+                offered_memory: offered.get(MEM),
+                fill_rate: FILL_RATE * std::thread::available_parallelism()?.get() as f64,
+                lowest: oom_score::lowest_for_tasks(oom_score::own()?),
+                adjusted: HashMap::new(),
+            };
+            let work = move || while stopped.recv_timeout(watch.look()) == Err(RecvTimeoutError::Timeout) {};
+            std::thread::Builder::new().name("memory-guard".into()).spawn(work)?;
+        }
+        Ok(Self { _stop: stop })
+    }
+}
+
+struct Watch {
+    folder: Folder,
+    /// The cgroups whose limits the tasks are under together.
+    enclosing: Vec<PathBuf>,
+    is_v2: bool,
+    offered_cpu: u64,
+    offered_memory: u64,
+    fill_rate: f64,
+    lowest: i32,
+    /// For each grant, its last adjustment and the processes that were given it.
+    adjusted: HashMap<u64, (i32, HashSet<i32>)>,
+}
+
+/// The machine's memory, or a cgroup's.
+#[derive(Clone, Copy)]
+struct Pool {
+    size: u64,
+    free: u64,
+}
+
+/// A task that books no memory.
+#[derive(Clone, Copy)]
+struct Share {
+    part: u64,
+    used: u64,
+}
+
+impl Watch {
+    /// Returns how long to wait for the next look.
+    fn look(&mut self) -> Duration {
+        let began = Instant::now();
+        let Some(pool) = self.fullest_pool() else { return LONGEST_PAUSE };
+        let time_to_fill = |bytes: u64| Duration::from_secs_f64(bytes as f64 / self.fill_rate);
+        let pause = time_to_fill(pool.free / 2).clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
+        if pool.free < pool.size / SHORT_AT_ONE_IN || time_to_fill(pool.free) < SOON {
+            self.rank_tasks(pool);
+        }
+        pause.max(began.elapsed() * REST_PER_WORK)
+    }
+
+    /// The one that will run out first. Cached files count as free.
+    fn fullest_pool(&self) -> Option<Pool> {
+        let memory = Meminfo::current().ok()?;
+        let machine = Pool { size: memory.mem_total, free: memory.mem_available.unwrap_or(memory.mem_free) };
+        let (usage_file, cache_counters) = match self.is_v2 {
+            true => ("memory.current", ["active_file", "inactive_file"]),
+            false => ("memory.usage_in_bytes", ["total_active_file", "total_inactive_file"]),
+        };
+        let limited = self.enclosing.iter().filter_map(|folder| {
+            let size = detect::own_memory_limit(folder).filter(|&size| size < machine.size)?;
+            let cached = sum_counters(folder, "memory.stat", &cache_counters);
+            let used = read_number(folder, usage_file)?.saturating_sub(cached);
+            Some(Pool { size, free: size.saturating_sub(used) })
+        });
+        limited.chain([machine]).min_by_key(|pool| pool.free)
+    }
+
+    fn rank_tasks(&mut self, pool: Pool) {
+        let slots = self.folder.slots().unwrap_or_default();
+        let bindings = slots.into_iter().filter_map(|slot| {
+            let journal = fs::File::open(self.folder.journal(slot)).ok()?;
+            match rmp_serde::from_read(io::BufReader::new(journal)).ok()? {
+                // A step's memory counts as its host's.
+                Entry::Bound(binding, _) if binding.host.is_none() => Some(binding),
+                _ => None,
+            }
+        });
+        let (booked, unbooked): (Vec<_>, Vec<_>) = bindings.partition(|binding| binding.limits.memory > 0);
+        let booked: u64 = booked.iter().map(|binding| binding.limits.memory).sum();
+        let shared = self.offered_memory.min(pool.size).saturating_sub(booked);
+        let shares: Vec<_> = unbooked
+            .iter()
+            .map(|binding| Share {
+                part: (shared as f64 * binding.limits.cpu as f64 / self.offered_cpu.max(1) as f64) as u64,
+                used: binding.cgroup.memory_in_use(),
+            })
+            .collect();
+
+        let mut earlier = std::mem::take(&mut self.adjusted);
+        for (binding, adjustment) in unbooked.iter().zip(adjustments(&shares, pool.size)) {
+            let adjustment = adjustment.max(self.lowest);
+            let unchanged = earlier.remove(&binding.grant).filter(|(last, _)| *last == adjustment);
+            let done = unchanged.map(|(_, done)| done).unwrap_or_default();
+            let processes: HashSet<_> = binding.cgroup.processes().into_iter().collect();
+            for pid in processes.difference(&done) {
+                // It may have ended since.
+                let _ = fs::write(format!("/proc/{pid}/oom_score_adj"), adjustment.to_string());
+            }
+            self.adjusted.insert(binding.grant, (adjustment, processes));
+        }
+    }
+}
+
+/// Every process of the task that is furthest over its part outranks all others, however small it is.
+///
+/// Each other task is credited with its part, or with what it uses if that is more. The kernel's score of a process
+/// that grows from there passes the others' as it happens, so it need not wait for the next look.
+fn adjustments(shares: &[Share], pool_size: u64) -> Vec<i32> {
+    let excess = |share: &Share| share.used.saturating_sub(share.part);
+    let greatest = shares.iter().map(excess).max().filter(|&greatest| greatest > 0);
+    let adjustment = |share: &Share| {
+        if Some(excess(share)) == greatest {
+            return oom_score::HIGHEST;
+        }
+        let credit = share.part.max(share.used) as f64 / pool_size as f64;
+        oom_score::UNBOOKED - (1000.0 * credit) as i32
+    };
+    shares.iter().map(adjustment).collect()
+}

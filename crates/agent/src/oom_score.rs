@@ -1,0 +1,60 @@
+//! The `oom_score_adj` that the daemon, the supervisors and new tasks have.
+//!
+//! When memory runs out, the kernel kills the process with the highest score. That is the process's memory in
+//! thousandths of all that there is, plus its adjustment. `memory_guard` refines the adjustments of running tasks.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::FileExt;
+
+const OWN_FILE: &str = "/proc/self/oom_score_adj";
+/// As systemd gives D-Bus. At -1000, even a daemon that was itself the cause could not be killed.
+const DAEMON: i32 = -900;
+/// Tasks stay this far above the daemon, also where it has no right to lower itself.
+const ABOVE_DAEMON: i32 = 50;
+/// For a task that books no memory. It leaves room for `HIGHEST` to stand out.
+pub const UNBOOKED: i32 = 900;
+pub const HIGHEST: i32 = 1000;
+
+/// Makes this process, and the supervisors that it starts, the last that the kernel kills. Only root may.
+pub fn protect_daemon() {
+    if own().is_ok_and(|own| own > DAEMON) {
+        let _ = fs::write(OWN_FILE, DAEMON.to_string());
+    }
+}
+
+pub fn own() -> io::Result<i32> {
+    fs::read_to_string(OWN_FILE)?.trim().parse().map_err(io::Error::other)
+}
+
+/// The lowest that a task gets, which is what one that books its memory has.
+pub fn lowest_for_tasks(daemon: i32) -> i32 {
+    (daemon.max(0) + ABOVE_DAEMON).min(HIGHEST)
+}
+
+/// A supervisor's own adjustment.
+pub struct OomScore {
+    file: File,
+    own: i32,
+}
+
+impl OomScore {
+    pub fn new() -> io::Result<Self> {
+        Ok(Self { file: File::options().write(true).open(OWN_FILE)?, own: own()? })
+    }
+
+    /// Takes on a task's adjustment for the time of `spawn`, so that the child inherits it. That costs far less than
+    /// having each child open its own file in /proc.
+    pub fn lend<T>(&self, books_memory: bool, spawn: impl FnOnce() -> T) -> T {
+        let lowest = lowest_for_tasks(self.own);
+        self.set(if books_memory { lowest } else { UNBOOKED.max(lowest) });
+        let spawned = spawn();
+        self.set(self.own);
+        spawned
+    }
+
+    fn set(&self, adjustment: i32) {
+        // Some sandboxes forbid it, which is no reason to run nothing.
+        let _ = self.file.write_at(adjustment.to_string().as_bytes(), 0);
+    }
+}
