@@ -14,8 +14,8 @@ import pytest
 from conftest import WEIR, Fleet
 from hosts import USERS, eventually
 
-# As the given uid, it opens many waits for a job at once, and prints when each is either refused or under way. At the
-# end of its input it prints how they were answered.
+# As the given uid, it opens many waits for a job at once, and prints when it has sent them. At the end of
+# its input it prints how they were answered.
 WAITER = r"""
 import collections, json, os, resource, socket, sys
 
@@ -23,11 +23,12 @@ uid, count, job = map(int, sys.argv[1:])
 resource.setrlimit(resource.RLIMIT_NOFILE, (8192, 8192))
 os.setuid(uid)
 body = json.dumps({"jobs": {"ids": [job]}}).encode()
+head = b"POST /v1/jobs/wait HTTP/1.1\r\nhost: weir\r\ncontent-length: %d\r\n\r\n" % len(body)
 streams = [socket.socket(socket.AF_UNIX) for _ in range(count)]
 for stream in streams:
     stream.connect("\0weir/machine")
     try:
-        stream.sendall(b"POST /v1/jobs/wait HTTP/1.1\r\nhost: weir\r\ncontent-length: %d\r\n\r\n%s" % (len(body), body))
+        stream.sendall(head + body)
     except BrokenPipeError:
         pass
 print(flush=True)

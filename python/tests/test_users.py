@@ -222,7 +222,8 @@ def test_an_administrator_may_bring_a_certificate_and_renew_it(site):
     assert "not a certificate for" in refused(
         manager, "manager", "--cert", "chain.pem", "--key", "key.pem", "--advertise", "other"
     )
-    fleet.token = manager.weir("manager", "--detach", "--cert", "chain.pem", "--key", "key.pem").split()[-1]
+    manager.weir("manager", "--detach", "--cert", "chain.pem", "--key", "key.pem")
+    fleet.token = fleet.json("token", "join")["token"]
     laptop.weir("login", fleet.json("token", "issue", "root")["token"])
     manager.run("sh", "-ec", renew)
     manager.weir("reload")

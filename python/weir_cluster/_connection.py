@@ -6,13 +6,10 @@ import http.client
 import json
 import os
 import pwd
+import random
 import select
-import shutil
 import socket
 import ssl
-import subprocess
-import sys
-import sysconfig
 import tempfile
 import time
 import uuid
@@ -21,6 +18,8 @@ from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import urlencode
 
+from ._home import Home
+from ._silence import SILENT, Watch
 from ._wire import keep_alive, peer_uid
 from .errors import GrantGone, WeirError
 
@@ -31,6 +30,12 @@ MAX_IDLE_CONNECTIONS = 8
 DIAL_SECONDS = 4.0
 PROBE_SECONDS = 1.5
 MAX_ADDRESSES = 32
+# A Unix socket that is ready for writing takes this much without blocking.
+SEND_BYTES = 64 << 10
+# After a refusal as busy. Many programs may be trying, and must leave room for their user's other commands.
+BUSY_PAUSE_SECONDS = (0.2, 1.5)
+# How the messages begin of failures that came before the request had reached a manager.
+NEVER_LEFT = ("cannot reach the manager", "no manager is leading", "cannot look up")
 
 Patience = bool | Literal["once reached"]
 
@@ -43,14 +48,30 @@ class _Link(http.client.HTTPConnection):
         self.login, self.address = login or {}, address
         self.headers = {"authorization": f"Bearer {login['secret']}"} if login else {}
         self.sock, self.auto_open, self.pid = stream, 0, os.getpid()
+        self.watch: Watch | None = None
 
-    def await_answer(self) -> None:
+    def send(self, data: Any) -> None:
+        """A body may be more than the socket holds, and a stopped daemon takes none of it."""
+        for start in range(0, len(data), SEND_BYTES):
+            if len(data) > SEND_BYTES:
+                self.await_ready(select.POLLOUT)
+            super().send(data[start : start + SEND_BYTES])
+
+    def await_ready(self, event: int) -> None:
         """A leader that is frozen or cut off never says so, but then fails to take a new connection."""
-        if self.login.get("failover"):
-            answer = select.poll()
-            answer.register(self.sock, select.POLLIN)
-            while not answer.poll(PROBE_SECONDS * 1000):
+        ready = select.poll()
+        ready.register(self.sock, event)
+        while not ready.poll(PROBE_SECONDS * 1000):
+            if self.login.get("failover"):
                 _shake_hands(self.login, self.address).close()
+            elif self.watch:
+                self.watch.check()
+
+    def detach(self) -> socket.socket:
+        """Gives up the socket, which is then not closed with this."""
+        stream: socket.socket = self.sock
+        self.sock = None
+        return stream
 
     def __del__(self) -> None:
         self.close()
@@ -63,17 +84,11 @@ def _plain(value: Any) -> int | float:
     return int(value) if hasattr(value, "__index__") else float(value)
 
 
-def _default_home() -> Path:
-    state = Path(os.environ.get("XDG_STATE_HOME", ""))
-    return (state if state.is_absolute() else Path.home() / ".local/state") / "weir"
-
-
 class Connection:
     """Safe to share between threads."""
 
     def __init__(self, home: str | os.PathLike[str] | None, token: str | None) -> None:
-        chosen = home or os.environ.get("WEIR_HOME")
-        self.home, self._is_chosen = Path(chosen or _default_home()).absolute(), bool(chosen)
+        self._home = Home(home)
         token = token or os.environ.get("WEIR_TOKEN")
         self._headers = {"authorization": f"Bearer {token}"} if token else {}
         self._idle: list[_Link] = []
@@ -117,28 +132,40 @@ class Connection:
                 now = time.monotonic()
                 is_absent = error.code == "no_cluster"
                 if is_absent and patient == "once reached" and failing_since is None:
+                    raise self._home.explain_absence() from None
+                # It has been waited for long enough already.
+                if error.message.startswith(SILENT) and not patient:
                     raise
                 # A request that stayed open for a while had reached the cluster, so this is a new outage.
-                never_left = error.message.startswith(("cannot reach the manager", "no manager is leading"))
+                never_left = error.message.startswith((*NEVER_LEFT, SILENT))
                 if failing_since is None or (now - began > 1 and not never_left):
                     failing_since = now
                 may_pass = error.code in ("unavailable", "busy") or (is_absent and (patient or start))
                 if not may_pass or now - failing_since > PATIENCE_SECONDS:
-                    raise
+                    raise self._home.explain_absence() if is_absent else error from None
+                # The usual generator is the program's, and may be seeded.
+                pause = (
+                    random.SystemRandom().uniform(*BUSY_PAUSE_SECONDS)
+                    if error.code == "busy"
+                    else PAUSE_SECONDS
+                )
             if is_absent and start:
-                self._start_cluster()
+                self._home.start_cluster()
             else:
-                time.sleep(PAUSE_SECONDS)
+                time.sleep(pause)
 
     def _send_once(
         self, method: str, path: str, body: bytes | None, headers: Mapping[str, str]
     ) -> tuple[bytes, http.client.HTTPMessage]:
         link = self._link()
         try:
-            # A body that is too large is refused before it is all sent, and the answer says so.
-            with contextlib.suppress(BrokenPipeError):
-                link.request(method, path, body, {**link.headers, **headers})
-            link.await_answer()
+            with contextlib.closing(Watch(path, link.sock, lambda: self._connect().detach())) as watch:
+                link.watch = watch
+                # A body that is too large is refused before it is all sent, and the answer says so.
+                with contextlib.suppress(BrokenPipeError):
+                    link.request(method, path, body, {**link.headers, **headers})
+                link.await_ready(select.POLLIN)
+            link.watch = None
             response = link.getresponse()
             answer = response.read()
         except (OSError, http.client.HTTPException) as cause:
@@ -159,12 +186,12 @@ class Connection:
     def _learn(self, link: _Link, managers: list[str]) -> None:
         """Keeps the managers' addresses in the login, the leader's first."""
         addresses = list(dict.fromkeys([*managers, *link.login["addresses"]]))[:MAX_ADDRESSES]
-        login, path = {**link.login, "addresses": addresses, "failover": True}, self.home / "login.json"
+        login, path = {**link.login, "addresses": addresses, "failover": True}, self._home.login
         if login != link.login:
             link.login = login
             with contextlib.suppress(OSError):
                 if json.loads(path.read_text())["secret"] == login["secret"]:
-                    with tempfile.NamedTemporaryFile("w", dir=self.home, delete=False) as draft:
+                    with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as draft:
                         json.dump(login, draft)
                     os.replace(draft.name, path)
 
@@ -179,41 +206,20 @@ class Connection:
 
     def _connect(self) -> _Link:
         """The manager or the agent in the home, or else its login, or else this machine's cluster."""
+        folder = self._home.folder()
         try:
             for name in ("weir.sock", "agent.sock"):
-                if stream := _dial_in(self.home, name):
+                if stream := _dial_in(folder, name):
                     return _Link(stream)
-            if (login := self.home / "login.json").exists():
-                return _dial_remote(json.loads(login.read_text()))
+            if self._home.login.exists():
+                return _dial_remote(json.loads(self._home.login.read_text()))
         except OSError as cause:
-            if self._is_chosen:
-                message = f"cannot reach the cluster in {self.home}: {cause}"
+            if self._home.is_chosen:
+                message = f"cannot reach the cluster in {folder}: {cause}"
                 raise WeirError("system", message, "check WEIR_HOME") from None
-        if not self._is_chosen and (stream := _dial(MACHINE_SOCKET)):
+        if not self._home.is_chosen and (stream := _dial(MACHINE_SOCKET)):
             return _Link(stream)
-        raise WeirError(
-            "no_cluster",
-            f"no cluster is running in {self.home}",
-            "start it, or a new one with `weir up --detach`",
-        )
-
-    def _start_cluster(self) -> None:
-        beside = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
-        if not (program := shutil.which("weir", path=beside)):
-            raise WeirError("no_cluster", "no cluster is running, and `weir` is not in PATH", "start one")
-        environment = {**os.environ, "WEIR_HOME": str(self.home)} if self._is_chosen else None
-        done = subprocess.run(
-            [program, "up", "--if-private"],
-            env=environment,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-        )
-        if done.returncode == 0:
-            print("weir: started a private cluster on this machine; `weir down` stops it", file=sys.stderr)
-        # Another program may be starting the same cluster.
-        elif "already" not in done.stderr:
-            raise WeirError("no_cluster", f"cannot start a cluster: {done.stderr.strip()}")
+        raise self._home.absence()
 
 
 def _dial_in(home: Path, name: str) -> socket.socket | None:

@@ -1,12 +1,20 @@
 """Python's values as the API takes them."""
 
 import os
+import resource
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 
 Text = str | bytes | os.PathLike[str]
 Duration = float | timedelta
+
+# A task inherits the submitter's soft limits, which travel in this variable under `prlimit`'s names.
+SOFT_LIMITS_VARIABLE = "WEIR_SOFT_LIMITS"
+SOFT_LIMITS = {
+    name: getattr(resource, f"RLIMIT_{name.upper()}")
+    for name in ("as", "core", "cpu", "data", "fsize", "memlock", "nofile", "nproc", "rss", "stack")
+}
 
 
 def text(value: Text) -> str | list[int]:
@@ -38,8 +46,17 @@ def variables(env: Mapping[str, str]) -> list[str | list[int]]:
     return [text(f"{name}={value}") for name, value in env.items()]
 
 
-def _own_variables(folder: str) -> list[str | list[int]]:
-    entries = list(map(b"=".join, {**os.environb, b"PWD": os.fsencode(folder)}.items()))
+def _soft_limits() -> str:
+    parts = []
+    for name, number in SOFT_LIMITS.items():
+        soft, _ = resource.getrlimit(number)
+        parts.append(f"{name}={'unlimited' if soft == resource.RLIM_INFINITY else soft}")
+    return ",".join(parts)
+
+
+def _own_variables(added: Mapping[str, str]) -> list[str | list[int]]:
+    encoded = {os.fsencode(name): os.fsencode(value) for name, value in added.items()}
+    entries = list(map(b"=".join, {**os.environb, **encoded}.items()))
     try:
         return [entry.decode() for entry in entries]
     except UnicodeDecodeError:
@@ -63,9 +80,10 @@ def place(cwd: Text | None, env: Mapping[str, str] | None, output: Text | None) 
     # Reading it with os.umask would change it for a moment, under other threads.
     with open("/proc/self/status", "rb", buffering=0) as status:
         umask = int(status.read(256).partition(b"\nUmask:")[2].split()[0], 8)
+    added = {"PWD": folder, SOFT_LIMITS_VARIABLE: _soft_limits()}
     return {
         "folder": text(folder),
-        "environment": _own_variables(folder) if env is None else variables({**env, "PWD": folder}),
+        "environment": _own_variables(added) if env is None else variables({**env, **added}),
         "umask": umask,
         "output": "kept" if output is None else "none" if output == "none" else {"file": text(output)},
     }

@@ -141,18 +141,26 @@ class Cluster:
                 return found[::-1]
             found += (read(Job, job) for job in page)
 
-    def cancel(self, *jobs: int, kill: bool = False) -> None:
-        """Sends SIGTERM, and SIGKILL after the grace period or with `kill` at once."""
-        self._change(jobs, "kill" if kill else "cancel")
+    def cancel(self, *jobs: int, kill: bool = False, user: str | None = None) -> None:
+        """Sends SIGTERM, and SIGKILL after the grace period or with `kill` at once.
 
-    def hold(self, *jobs: int) -> None:
-        self._change(jobs, "hold")
+        Here and below, `user` chooses all that user's jobs. Only an administrator may name another user.
+        """
+        self._change(_selection(jobs, user), "kill" if kill else "cancel")
 
-    def release(self, *jobs: int) -> None:
-        self._change(jobs, "release")
+    def hold(self, *jobs: int, user: str | None = None) -> None:
+        self._change(_selection(jobs, user), "hold")
 
-    def _change(self, jobs: Sequence[int], action: str) -> None:
-        self._connection.write("POST", "/v1/jobs/change", {"jobs": {"ids": jobs}, "action": action})
+    def release(self, *jobs: int, user: str | None = None) -> None:
+        self._change(_selection(jobs, user), "release")
+
+    def purge(self, *jobs: int, user: str | None = None, output_only: bool = False) -> int:
+        """Deletes the output and records of the jobs that have ended, and says how many they were."""
+        wanted = {"jobs": _selection(jobs, user), "output_only": output_only}
+        return int(self._connection.write("POST", "/v1/jobs/purge", wanted)["jobs"])
+
+    def _change(self, jobs: Mapping[str, Any], action: str) -> None:
+        self._connection.write("POST", "/v1/jobs/change", {"jobs": jobs, "action": action})
 
     def status(self) -> dict[str, Any]:
         """The cluster's `version`, `capacity` and so on."""
@@ -214,6 +222,10 @@ class Cluster:
         }
         connection = self._connection
         return JobManager(connection, connection.write("POST", "/v1/jobs/open", job, start=True))
+
+
+def _selection(jobs: Sequence[int], user: str | None) -> dict[str, Any]:
+    return {"ids": jobs} if user is None else {"ids": jobs, "user": user}
 
 
 def _indices(indices: range) -> str:

@@ -50,7 +50,7 @@ pub struct AttachQuery {
 #[into_params(parameter_in = Query)]
 pub struct WaitQuery {
     /// How many seconds ago the caller began to wait. With it, the failures in the answer are noted as reported, and
-    /// `all` leaves out those that had been reported by then.
+    /// `all` leaves out those that had been reported before then, and before the caller's latest submission.
     #[param(minimum = 0)]
     pub began_ago: Option<f64>,
 }
@@ -195,11 +195,12 @@ impl Client {
     /// Returns once the job is on disk.
     pub async fn submit(&mut self, submission: &Submission, key: &Key) -> Result<Submitted, Error> {
         let submitted = self.write(Method::POST, "/v1/jobs", Some(key), submission).await;
-        // During an upgrade the manager may be older than this program. It refuses `wraps`, which only changes how
-        // the job is shown.
+        // During an upgrade the manager may be older than this program, and refuse fields that it does not know.
+        // `wraps` only changes how the job is shown, and a job that is never evicted is never queued again.
         let is_refused = submitted.as_ref().is_err_and(|error| error.code == Code::Invalid);
-        if is_refused && self.0.revision == 0 && submission.wraps.is_some() {
-            let plain = Submission { wraps: None, ..submission.clone() };
+        if is_refused && self.0.revision == 0 && (submission.wraps.is_some() || submission.no_requeue) {
+            let preemptible = if submission.no_requeue { Some(false) } else { submission.preemptible };
+            let plain = Submission { wraps: None, no_requeue: false, preemptible, ..submission.clone() };
             return self.write(Method::POST, "/v1/jobs", Some(key), &plain).await;
         }
         submitted

@@ -28,7 +28,7 @@ use crate::{Code, Error, Home, MACHINE_SOCKET, Reached, Remote, Route, short_pat
 pub const KEY_HEADER: &str = "idempotency-key";
 /// Every answer of a manager says here which additions to the API it has. The first release sent no such header.
 pub const REVISION_HEADER: &str = "weir-revision";
-/// Revision 1 added `wraps` to a submission, and `announce_start` to `attach`.
+/// Revision 1 added `wraps` and `no_requeue` to a submission, and `announce_start` to `attach`.
 pub const REVISION: u32 = 1;
 const PATIENCE: Duration = Duration::from_secs(60);
 const PAUSE: Duration = Duration::from_millis(100);
@@ -68,7 +68,7 @@ impl Connector {
                     let pid = stream.peer_cred().ok().and_then(|peer| peer.pid());
                     return Ok(Dialled { stream: Box::new(stream), reached: None, pid });
                 }
-                Err(remote) => Route::new(remote, Some(home.file(Home::LOGIN))),
+                Err(remote) => Route::new(remote, Some(home.login())),
             },
         };
         let (stream, reached) = route.connect().await?;
@@ -96,30 +96,18 @@ async fn find(home: &Home) -> Result<Result<UnixStream, Remote>, Error> {
             return Ok(Ok(stream));
         }
     }
-    if let Some(remote) =
-        (!sockets.is_empty()).then(|| Remote::load(&home.file(Home::LOGIN))).transpose()?.flatten()
-    {
+    // This machine's folder in a shared home need not exist for the login to count.
+    let login = home.login();
+    let may_have_login = !sockets.is_empty() || login.exists();
+    if may_have_login && let Some(remote) = Remote::load(&login)? {
         return Ok(Err(remote));
-    } else if !home.chosen
+    }
+    if !home.chosen
         && let Some(stream) = checked(UnixStream::connect(MACHINE_SOCKET).await, home)?
     {
         return Ok(Ok(stream));
     }
-    Err(absent(home, home.daemon()))
-}
-
-pub fn absent(home: &Home, daemon: Option<&str>) -> Error {
-    let (message, hint) = match daemon {
-        None => (
-            format!("no cluster is running in {}", home.path.display()),
-            "start one with `weir up --detach`".into(),
-        ),
-        Some(daemon) => (
-            format!("this machine belongs to a cluster, but its {daemon} is not running"),
-            format!("start it with `weir {daemon} --detach`"),
-        ),
-    };
-    Error::new(Code::NoCluster, message, hint)
+    Err(home.explain_absence())
 }
 
 /// `None` if nothing listens there.

@@ -1,15 +1,70 @@
 //! Where a cluster keeps its state, and where clients find it.
 
+mod absence;
+mod machine;
+
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
-use crate::Error;
+pub use self::absence::{MEMBER_LINK, MEMBER_MARK};
+pub use self::machine::Machine;
+pub(crate) use self::machine::host_name;
+use crate::{Code, Error};
 
 /// The abstract socket by which a cluster claims this machine. The kernel frees it when the cluster stops.
 pub const MACHINE_SOCKET: &str = "\0weir/machine";
+/// Where the usual home belongs to one machine, this folder in it has a home for each of the others.
+const OTHER_MACHINES: &str = "machines";
+
+/// A home has room for one of each. A cluster of one machine counts as a manager.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Daemon {
+    Manager,
+    Agent,
+}
+
+impl Daemon {
+    const ALL: [Self; 2] = [Self::Manager, Self::Agent];
+
+    /// Its file in the home with this ending.
+    pub fn file(self, home: &Home, ending: &str) -> PathBuf {
+        home.file(&format!("{}.{ending}", if self == Self::Agent { "agent" } else { "weir" }))
+    }
+
+    /// Names its [`Machine`] while it runs, and after a crash.
+    pub fn claim(self, home: &Home) -> PathBuf {
+        self.file(home, "machine")
+    }
+}
+
+/// A daemon on another machine that has this home, or had it when it crashed.
+pub struct Elsewhere {
+    host: String,
+    home: PathBuf,
+    /// The files that say so.
+    evidence: Vec<PathBuf>,
+}
+
+impl Elsewhere {
+    pub fn error(&self) -> Error {
+        let Self { host, home, evidence } = self;
+        let evidence: Vec<_> = evidence.iter().map(|path| path.display().to_string()).collect();
+        Error::new(
+            Code::Conflict,
+            format!(
+                "{} is in use by another machine, {host}, and a home serves one machine at a time",
+                home.display()
+            ),
+            format!(
+                "use the cluster on {host}, or set WEIR_HOME to another folder; only if weir no longer runs there, run `rm -f {}`",
+                evidence.join(" ")
+            ),
+        )
+    }
+}
 
 #[derive(Clone, Debug)]
 pub struct Home {
@@ -21,7 +76,8 @@ pub struct Home {
 impl Home {
     pub const SOCKET: &str = "weir.sock";
     pub const AGENT_SOCKET: &str = "agent.sock";
-    pub const LOGIN: &str = "login.json";
+    /// Names the [`Machine`] that the usual home belongs to.
+    pub const OWNER: &str = "machine";
 
     pub fn from_env() -> Result<Self, Error> {
         let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
@@ -36,7 +92,54 @@ impl Home {
                 "set WEIR_HOME to a folder",
             )
         })?;
-        Ok(Self { path: state.join("weir"), chosen: false })
+        Ok(Self { path: state.join("weir"), chosen: false }.of_this_machine())
+    }
+
+    /// The usual home is often on NFS. The first machine to use it keeps it, and each other gets a folder in it.
+    fn of_this_machine(self) -> Self {
+        let own = Self { path: self.file(OTHER_MACHINES).join(machine::folder_name()), chosen: false };
+        if own.path.exists() || self.other_owner().is_some() { own } else { self }
+    }
+
+    /// The name of the other machine that this home belongs to, if one does.
+    fn other_owner(&self) -> Option<String> {
+        match Machine::load(&self.file(Self::OWNER)) {
+            Some(owner) if owner.is_this() => None,
+            Some(owner) if owner.shares(&self.path) => Some(owner.host),
+            _ => Daemon::ALL
+                .into_iter()
+                .find_map(|daemon| self.elsewhere(daemon))
+                .map(|elsewhere| elsewhere.host),
+        }
+    }
+
+    /// The usual home, if this is one machine's folder in it.
+    fn shared_folder(&self) -> Option<Self> {
+        let machines =
+            self.path.parent().filter(|parent| !self.chosen && parent.ends_with(OTHER_MACHINES))?;
+        Some(Self { path: machines.parent()?.into(), chosen: false })
+    }
+
+    pub fn elsewhere(&self, daemon: Daemon) -> Option<Elsewhere> {
+        let found = |host, evidence| Elsewhere { host, home: self.path.clone(), evidence };
+        let pid_file = daemon.file(self, "pid");
+        if let Some(claimant) = Machine::load(&daemon.claim(self)) {
+            let is_locked =
+                || File::open(daemon.file(self, "lock")).is_ok_and(|lock| lock.try_lock_shared().is_err());
+            let is_elsewhere = !claimant.is_this() && (claimant.shares(&self.path) || is_locked());
+            return is_elsewhere.then(|| found(claimant.host, vec![daemon.claim(self), pid_file]));
+        }
+        // The first release made no claim. But it left a pid until it stopped, and named its node after its host.
+        if daemon == Daemon::Agent || !pid_file.exists() || !machine::is_on_network(&self.path) {
+            return None;
+        }
+        let host = std::fs::read_to_string(self.file("node/name")).ok()?;
+        (host != host_name()).then(|| found(host, vec![pid_file]))
+    }
+
+    /// A login is good on every machine that shares the home.
+    pub fn login(&self) -> PathBuf {
+        self.shared_folder().as_ref().unwrap_or(self).file("login.json")
     }
 
     /// Which half of a larger cluster has run here, if one has.

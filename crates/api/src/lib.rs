@@ -30,11 +30,13 @@ pub use array::Array;
 pub use client::{AttachQuery, Client, WaitQuery};
 pub use cluster::*;
 pub use connection::{
-    Connector, KEY_HEADER, Key, REVISION, REVISION_HEADER, Stream, absent, patiently, report_silence_with,
+    Connector, KEY_HEADER, Key, REVISION, REVISION_HEADER, Stream, patiently, report_silence_with,
 };
 pub use control::*;
 pub use error::{Code, Error};
-pub use home::{Home, MACHINE_SOCKET, short_path, write_private};
+pub use home::{
+    Daemon, Elsewhere, Home, MACHINE_SOCKET, MEMBER_LINK, MEMBER_MARK, Machine, short_path, write_private,
+};
 pub use job_manager::JobManager;
 pub use jobs::*;
 pub use pattern::{LINE_PLACEHOLDER, PatternValues, expand_pattern};

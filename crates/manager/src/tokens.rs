@@ -16,6 +16,8 @@ pub const PREFIX: &str = "weir-task.";
 const ID_DIGITS: usize = 12;
 /// An expired token is remembered this long, so that its holder can be told why it fails.
 const REMEMBERED_SECONDS: f64 = 30.0 * 86_400.0;
+/// None is forgotten while there are fewer than this. They are small, and a clock that is wrong makes all look expired.
+const ALWAYS_REMEMBERED: usize = 10_000;
 
 #[derive(Clone)]
 pub struct Signer(Hmac<Sha256>);
@@ -78,7 +80,7 @@ impl Tokens {
     /// Gives it its id.
     pub fn insert(&mut self, digest: String, mut token: Token) -> Token {
         token.id = digest[..ID_DIGITS].into();
-        if token.kind != TokenKind::Node {
+        if token.kind != TokenKind::Node && self.all.len() >= ALWAYS_REMEMBERED {
             self.revoke(|old| has_expired(old, REMEMBERED_SECONDS));
         }
         self.all.insert(digest.clone(), token.clone());

@@ -2,12 +2,13 @@
 
 mod commands;
 mod daemon;
+mod help;
 mod job_options;
 mod show;
 
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{FromArgMatches, Parser};
 use weir_agent::supervisor;
 
 use crate::commands::Command;
@@ -29,13 +30,21 @@ Examples:
 
 A cluster keeps its state in $WEIR_HOME, or else in ~/.local/state/weir.";
 
+fn parse_arguments() -> Arguments {
+    let first_two: Vec<_> = std::env::args_os().skip(1).take(2).collect();
+    if !help::is_wanted(&first_two) {
+        return Arguments::parse();
+    }
+    Arguments::from_arg_matches(&help::command().get_matches()).unwrap_or_else(|error| error.exit())
+}
+
 fn main() -> ExitCode {
     let result = if std::env::args_os().next().is_some_and(|name| name == supervisor::NAME) {
         supervisor::run().map(|()| 0).map_err(|cause| weir_api::Error::system("supervise", cause).into())
     } else if let Some(code) = weir_slurm::run_by_name() {
         Ok(code)
     } else {
-        Arguments::parse().command.run()
+        parse_arguments().command.run()
     };
     result.unwrap_or_else(weir_console::failure::Failure::report).into()
 }

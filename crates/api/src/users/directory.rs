@@ -67,7 +67,7 @@ pub async fn look_up_groups(name: &str) -> Result<Vec<String>, Error> {
 }
 
 pub(super) fn failure(what: String, cause: impl Display) -> Error {
-    let host = nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned();
+    let host = crate::home::host_name();
     let hint = "try again, or ask an administrator to check the user directory (LDAP, SSSD) there";
     Error::new(Code::Unavailable, format!("{LOOK_UP_FAILED} {what} on {host}: {cause}"), hint)
 }

@@ -121,8 +121,11 @@ impl Caller {
             return Err(Error::new(Code::TooLarge, message, format!("name at most {MAX_IDS}, or use --all")));
         }
         let names_a_user = jobs.owner(&self.account.name).is_some();
-        if names_a_user && !jobs.ids.is_empty() {
-            return Err(Error::invalid("the request names both ids and all of a user's jobs", "choose one"));
+        if (names_a_user && !jobs.ids.is_empty()) || (jobs.all && jobs.user.is_some()) {
+            return Err(Error::invalid(
+                "the request has more than one of `ids`, `all` and `user`",
+                "choose one",
+            ));
         }
         if let Some((own, _)) = self.task.filter(|_| names_a_user) {
             return Err(beyond(own));

@@ -1,6 +1,7 @@
 //! Relays tasks' output and input between clients and nodes. The client pulls page after page by a cursor,
 //! so it sets the pace, and can go on after a restart.
 
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use axum::body::Body;
@@ -29,6 +30,23 @@ use crate::store::{Attempt, Facts, TaskId};
 const PAGE_BYTES: usize = 512 << 10;
 /// How long a follower waits before it looks again, in case a node dropped its question.
 const LOOK_AGAIN: Duration = Duration::from_secs(5);
+
+/// Reads the frames at an offset in one file of a node's output.
+type ReadLog = Box<dyn Fn(LogId, u64) -> std::io::Result<Bytes> + Send + Sync>;
+
+/// The name of a node whose files this process reads itself, and how.
+static NODE_WITHOUT_AGENT: OnceLock<(String, ReadLog)> = OnceLock::new();
+
+impl Manager {
+    /// For a process that only shows a stopped cluster, and so has no agent to ask for output.
+    pub fn read_output_without_agent(node: String, read: ReadLog) {
+        NODE_WITHOUT_AGENT.get_or_init(|| (node, read));
+    }
+}
+
+fn reader_without_agent(node: &str) -> Option<&'static ReadLog> {
+    NODE_WITHOUT_AGENT.get().filter(|(name, _)| name == node).map(|(_, read)| read)
+}
 
 /// Read a page of a job's output
 ///
@@ -71,7 +89,9 @@ pub async fn read(
     };
     let cursor = cursor.max(Cursor { position: first, ..Cursor::default() });
     let mut reader = Reader { manager: &manager, job, facts, cursor, frames: Vec::new() };
-    let more = reader.fill(last, wanted.follow).await?;
+    // A stopped cluster has no more output to wait for.
+    let follow = wanted.follow && NODE_WITHOUT_AGENT.get().is_none();
+    let more = reader.fill(last, follow).await?;
     let next =
         more.then(|| (NEXT_HEADER, serde_urlencoded::to_string(reader.cursor).expect("a cursor is flat")));
     Ok((AppendHeaders(next), reader.frames))
@@ -185,18 +205,20 @@ impl Reader<'_> {
     async fn add_running(&mut self, running: &Running, wait: bool) -> Result<usize, Error> {
         let (&Running { grant, launch, node, .. }, offset) = (running, self.cursor.offset);
         let flush = |call| ToAgent::Order { grant, order: Order::Flush { call, launch, offset, wait } };
-        self.manager
-            .links
-            .call(node, flush)
-            .await
-            .map_err(|cause| unreachable_node(&running.node_name, &cause))?;
+        if reader_without_agent(&running.node_name).is_none() {
+            let flushed = self.manager.links.call(node, flush).await;
+            flushed.map_err(|cause| unreachable_node(&running.node_name, &cause))?;
+        }
         self.add_from_file(node, &running.node_name).await
     }
 
     async fn add_from_file(&mut self, node: NodeId, name: &str) -> Result<usize, Error> {
         let Cursor { position, attempt, offset } = self.cursor;
         let log = LogId { job: self.job, index: self.facts.index_at(position), attempt };
-        let read = self.manager.links.call(node, |call| ToAgent::Read { call, log, offset }).await;
+        let read = match reader_without_agent(name) {
+            Some(read) => read(log, offset).map_err(|cause| cause.to_string()),
+            None => self.manager.links.call(node, |call| ToAgent::Read { call, log, offset }).await,
+        };
         // What was on a node that has been removed has gone with it.
         if read.is_err()
             && self.manager.engine.call(move |cluster, _| Ok(cluster.broker.node(node).removed)).await?

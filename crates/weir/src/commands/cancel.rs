@@ -12,7 +12,8 @@ const LINGER_SECONDS: f64 = 2.0;
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   weir cancel 7 8
-  weir cancel --all --now")]
+  weir cancel --all --now
+  weir cancel --user ben      as an administrator")]
 pub struct Cancel {
     #[command(flatten)]
     jobs: ChosenJobs,
@@ -26,9 +27,10 @@ impl Cancel {
         let action = if self.now { Action::Kill } else { Action::Cancel };
         let changed = client.change(&Change { jobs: self.jobs.selection(), action }).await?;
         changed.already_ended.iter().for_each(|id| show::note(&format!("job {id} had already ended")));
-        let waited = client
-            .wait(&WaitFor { jobs: self.jobs.selection(), timeout: Some(LINGER_SECONDS), show: false })
-            .await?;
+        self.jobs.note_if_none(changed.changed);
+        let linger = WaitFor { jobs: self.jobs.selection(), timeout: Some(LINGER_SECONDS), show: false };
+        // The jobs are cancelled, even if this wait is refused, as it is for a user who has too many.
+        let Ok(waited) = client.wait(&linger).await else { return Ok(0) };
         if waited.running_tasks > 0 {
             let tasks = count(waited.running_tasks, "task");
             let until = if self.now {

@@ -1,14 +1,18 @@
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::time::Duration;
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
+use rustix::process::{Signal, pidfd_send_signal};
 use weir_api::text::count;
 use weir_api::{Action, Change, Client, Cluster, Code, Error, Home, Selection, Stop, WaitFor};
 use weir_console::failure::Outcome;
 
-use crate::daemon::{AGENT_FOLDER, MEMBER_MARK, Options, Role, files};
+use crate::daemon::lock::{self, Process};
+use crate::daemon::{AGENT_FOLDER, Options, Role, unmark_as_member};
 use crate::show;
+
+/// A daemon that has been told to stop only has to finish a commit.
+const SLOWEST_EXIT_MILLISECONDS: u16 = 60_000;
 
 /// Stop the manager or the agent on this machine. Waiting jobs stay queued for the next start
 #[derive(clap::Args)]
@@ -21,48 +25,63 @@ pub struct Down {
     cancel: bool,
 }
 
-fn process(pid: i32) -> Option<OwnedFd> {
-    pidfd_open(Pid::from_raw(pid)?, PidfdFlags::empty()).ok()
-}
-
 /// The home is free for the next start only once the process has gone.
-fn await_exit(process: &OwnedFd) {
-    let _ = poll(&mut [PollFd::new(process.as_fd(), PollFlags::POLLIN)], PollTimeout::NONE);
+fn await_exit(process: &Process) -> Result<(), Error> {
+    let exited = PollFd::new(process.handle.as_fd(), PollFlags::POLLIN);
+    if poll(&mut [exited], PollTimeout::from(SLOWEST_EXIT_MILLISECONDS)) != Ok(0) {
+        return Ok(());
+    }
+    Err(Error::new(
+        Code::Unavailable,
+        format!("process {} was told to stop, but is still there", process.pid),
+        format!("check the disk of its home; `kill -KILL {}` loses no job", process.pid),
+    ))
 }
 
-fn terminate(process: &OwnedFd, role: &str) -> Result<(), Error> {
-    pidfd_send_signal(process, Signal::TERM)
+fn terminate(process: &Process, role: &str) -> Result<(), Error> {
+    pidfd_send_signal(&process.handle, Signal::TERM)
         .map_err(|cause| Error::system(&format!("stop the {role}"), cause))?;
-    await_exit(process);
+    // A process that is stopped hears nothing until it is resumed.
+    let _ = pidfd_send_signal(&process.handle, Signal::CONT);
+    await_exit(process)?;
     show::note(&format!("the {role} is down"));
     Ok(())
+}
+
+/// With no daemon to stop, as after a reboot, the marks of its cluster may still be on the machine.
+fn leave_cluster(home: &Home, absence: Error) -> Outcome {
+    if !unmark_as_member(home) {
+        return Err(absence.into());
+    }
+    show::note("nothing was running; this machine's users may now start private clusters");
+    Ok(0)
 }
 
 impl Down {
     pub async fn run(self, mut client: Client) -> Outcome {
         let home = Home::from_env()?;
-        let agent = files::running_pid(Role::Agent, &home).and_then(process);
-        match (&agent, files::running_pid(Role::Manager, &home)) {
-            (_, Some(pid)) if self.leaves_the_cluster_up(&mut client, &home, pid).await => {
-                process(pid).iter().try_for_each(|manager| terminate(manager, "manager"))?;
+        let agent = lock::running(Role::Agent, &home);
+        match (&agent, lock::running(Role::Manager, &home)) {
+            (_, Some(manager)) if self.leaves_the_cluster_up(&mut client, &home, manager.pid).await => {
+                terminate(&manager, "manager")?;
             }
             (Some(_), None) => self.empty_node(&mut client, &home).await?,
             (None, None) if self.cancel && home.daemon() == Some("agent") => {
-                let _lock = files::lock(Role::Agent, &home)?;
+                let _lock = lock::lock(Role::Agent, &home)?;
                 weir_agent::Agent::new(&home.file(AGENT_FOLDER), Default::default(), Default::default())?
                     .kill_tasks()
                     .await?;
                 show::note("the agent was not running; any tasks that it had left are killed");
             }
-            _ => self.stop_manager(&mut client).await?,
+            _ => match self.stop_manager(&mut client).await {
+                Err(error) if error.code == Code::NoCluster => return leave_cluster(&home, error),
+                stopped => stopped?,
+            },
         }
         if let Some(agent) = agent {
             terminate(&agent, "agent")?;
         }
-        if !home.chosen && home.daemon().is_some() {
-            // It is there only if root started the daemon.
-            let _ = std::fs::remove_dir(MEMBER_MARK);
-        }
+        unmark_as_member(&home);
         Ok(0)
     }
 
@@ -80,11 +99,9 @@ impl Down {
 
     async fn stop_manager(&self, client: &mut Client) -> Result<(), Error> {
         let cluster = client.cluster().await?;
-        let pid = std::fs::read_to_string(
-            Role::Manager.file(&Home { path: cluster.home.into(), chosen: true }, "pid"),
-        );
-        let process = process(cluster.pid as i32)
-            .filter(|_| pid.is_ok_and(|pid| pid.trim() == cluster.pid.to_string()));
+        let home = Home { path: cluster.home.into(), chosen: true };
+        let process =
+            lock::probably_running(Role::Manager, &home).filter(|process| process.pid as u32 == cluster.pid);
         if process.is_none() && cluster.is_admin && !cluster.addresses.is_empty() {
             let message = format!("the manager runs on another machine, {}", cluster.addresses[0]);
             return Err(Error::new(
@@ -94,7 +111,7 @@ impl Down {
             ));
         }
         let stopped = client.stop(&Stop { cancel: self.cancel }).await?;
-        process.iter().for_each(await_exit);
+        process.iter().try_for_each(await_exit)?;
         let jobs = [(stopped.cancelled_jobs, "cancelled"), (stopped.queued_jobs, "left in the queue")];
         let jobs = jobs
             .iter()

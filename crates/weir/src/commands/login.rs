@@ -4,7 +4,7 @@ use std::path::Path;
 use weir_api::{Client, Code, Error, Home, Remote, text};
 use weir_console::failure::Outcome;
 
-use crate::daemon::{Role, files};
+use crate::daemon::{Role, files, lock};
 use crate::show;
 
 const MAX_TOKEN_BYTES: usize = 64 << 10;
@@ -48,7 +48,7 @@ pub fn read_token(argument: &str) -> Result<Remote, Error> {
 impl Login {
     pub async fn run(self) -> Outcome {
         let (home, mut remote) = (Home::from_env()?, read_token(self.token.as_deref().unwrap_or("-"))?);
-        if [Role::Both, Role::Agent].into_iter().any(|role| files::running_pid(role, &home).is_some()) {
+        if [Role::Both, Role::Agent].into_iter().any(|role| lock::running(role, &home).is_some()) {
             let message = format!("commands would go to the cluster that runs in {}", home.path.display());
             return Err(
                 Error::new(Code::Conflict, message, "stop it with `weir down`, or set WEIR_HOME").into()
@@ -57,7 +57,7 @@ impl Login {
         remote.meet().await?;
         let cluster = Client::remote(remote.clone()).cluster().await?;
         files::prepare(&home)?;
-        remote.save(&home.file(Home::LOGIN))?;
+        remote.save(&home.login())?;
         show::note(&format!("logged in to {} as {}", remote.addresses[0], cluster.user));
         Ok(0)
     }
@@ -65,7 +65,7 @@ impl Login {
 
 impl Logout {
     pub fn run(self) -> Outcome {
-        let path = Home::from_env()?.file(Home::LOGIN);
+        let path = Home::from_env()?.login();
         match std::fs::remove_file(&path) {
             Err(cause) if cause.kind() == ErrorKind::NotFound => show::note("you were not logged in"),
             removed => removed.map_err(|cause| Error::file("remove", path, cause))?,

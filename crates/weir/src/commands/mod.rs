@@ -20,6 +20,7 @@ mod metrics;
 mod node;
 mod nodes;
 mod openapi;
+mod purge;
 mod quota;
 mod reload;
 mod run;
@@ -34,9 +35,13 @@ mod usage;
 mod wait;
 mod why;
 
-use weir_api::{Client, Home, JobId, Selection};
+use tokio::signal::unix::{SignalKind, signal};
+use weir_api::{Client, Error, Home, JobId, Selection};
 use weir_console::block_on;
 use weir_console::failure::Outcome;
+
+use crate::daemon::StoppedCluster;
+use crate::show;
 
 #[derive(clap::Subcommand)]
 #[command(defer = true)]
@@ -51,6 +56,7 @@ pub enum Command {
     Cancel(cancel::Cancel),
     Hold(hold::Hold),
     Release(hold::Release),
+    Purge(purge::Purge),
     Groups(groups::Groups),
     Nodes(nodes::Nodes),
     Usage(usage::Usage),
@@ -86,16 +92,17 @@ impl Command {
             Self::Run(command) => with_client(|client| command.run(client)),
             Self::Submit(command) => with_client(|client| command.run(client)),
             Self::Wait(command) => with_client(|client| command.run(client)),
-            Self::Jobs(command) => with_client(|client| command.run(client)),
-            Self::Job(command) => with_client(|client| command.run(client)),
+            Self::Jobs(command) => with_history(|client| command.run(client)),
+            Self::Job(command) => with_history(|client| command.run(client)),
             Self::Why(command) => with_client(|client| command.run(client)),
-            Self::Logs(command) => with_client(|client| command.run(client)),
+            Self::Logs(command) => with_history(|client| command.run(client)),
             Self::Cancel(command) => with_client(|client| command.run(client)),
             Self::Hold(command) => with_client(|client| command.run(client)),
             Self::Release(command) => with_client(|client| command.run(client)),
+            Self::Purge(command) => with_client(|client| command.run(client)),
             Self::Groups(command) => with_client(|client| command.run(client)),
             Self::Nodes(command) => with_client(|client| command.run(client)),
-            Self::Usage(command) => with_client(|client| command.run(client)),
+            Self::Usage(command) => with_history(|client| command.run(client)),
             Self::Top(command) => with_client(|client| command.run(client)),
             Self::Ui(command) => with_client(|client| command.run(client)),
             Self::Metrics(command) => with_client(|client| command.run(client)),
@@ -128,6 +135,31 @@ fn with_client<F: Future<Output = Outcome>>(command: impl FnOnce(Client) -> F) -
     block_on(command(Client::new(Home::from_env()?)))?
 }
 
+/// For a command that only reads the past, and so also works on a private cluster that is stopped.
+fn with_history<F: Future<Output = Outcome>>(command: impl FnOnce(Client) -> F) -> Outcome {
+    let home = Home::from_env()?;
+    block_on(async {
+        let Some(stopped) = StoppedCluster::open(&home).await? else {
+            return command(Client::new(home)).await;
+        };
+        show::note(&format!(
+            "no cluster is running in {}, so this is as it was left; `weir up --detach` starts it again",
+            home.path.display()
+        ));
+        // Dying of a signal would leave the copy of the store behind.
+        tokio::select! {
+            outcome = command(Client::new(stopped.home())) => outcome,
+            outcome = exit_code_at(SignalKind::interrupt()) => outcome,
+            outcome = exit_code_at(SignalKind::terminate()) => outcome,
+        }
+    })?
+}
+
+async fn exit_code_at(kind: SignalKind) -> Outcome {
+    signal(kind).map_err(|cause| Error::system("catch signals", cause))?.recv().await;
+    Ok(128 + kind.as_raw_value() as u8)
+}
+
 #[derive(clap::Args)]
 #[group(required = true, multiple = false)]
 pub struct ChosenJobs {
@@ -136,10 +168,20 @@ pub struct ChosenJobs {
     /// All your jobs
     #[arg(long)]
     all: bool,
+    /// All the jobs of this user. Only an administrator may change another's
+    #[arg(long, short, value_name = "USER")]
+    user: Option<String>,
 }
 
 impl ChosenJobs {
     fn selection(&self) -> Selection {
-        Selection { ids: self.ids.clone(), all: self.all, user: None }
+        Selection { ids: self.ids.clone(), all: self.all, user: self.user.clone() }
+    }
+
+    /// A name that is mistyped would otherwise look like success.
+    fn note_if_none(&self, changed: u64) {
+        if let Some(user) = self.user.as_ref().filter(|_| changed == 0) {
+            show::note(&format!("user {user} has no unfinished job"));
+        }
     }
 }

@@ -17,6 +17,9 @@ pub struct Up {
     /// As `weir submit` starts one, for other clients to do the same.
     #[arg(long, hide = true)]
     if_private: bool,
+    /// Print, as JSON, the error that a command gives when it finds no cluster, for other clients to give the same.
+    #[arg(long, hide = true)]
+    explain_absence: bool,
     #[command(flatten)]
     manager: ManagerOptions,
     #[command(flatten, next_help_heading = "What this node offers (detected, unless declared)")]
@@ -26,6 +29,10 @@ pub struct Up {
 impl Up {
     pub fn run(self) -> Outcome {
         let home = Home::from_env()?;
+        if self.explain_absence {
+            crate::show::json(&home.explain_absence())?;
+            return Ok(0);
+        }
         if self.if_private {
             return Ok(daemon::start_private(&home).map(|_| 0)?);
         }

@@ -15,7 +15,7 @@ const REDRAW_SECONDS: f64 = 0.2;
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   weir wait 7 8
-  weir wait --all && echo done      an earlier failure counts too, until a wait has reported it")]
+  weir wait --all && echo done      an earlier failure counts, until you have been told of it and submit more")]
 pub struct Wait {
     #[command(flatten)]
     jobs: ChosenJobs,

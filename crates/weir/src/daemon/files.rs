@@ -1,16 +1,16 @@
-//! A daemon's home: its lock, its log and its sockets.
+//! A daemon's home: its folder, its pid and its sockets.
 
-use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
+use std::fs::{self, DirBuilder, File, Permissions};
 use std::io;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
-use std::time::Duration;
 
 use nix::unistd::geteuid;
 use tokio::net::UnixListener;
 use weir_api::{Code, Error, Home, short_path};
 
 use super::Role;
+pub use super::lock::lock;
 
 pub fn prepare(home: &Home) -> Result<(), Error> {
     // Other users reach a root cluster's socket through its home. Every other file there is private.
@@ -44,36 +44,6 @@ pub fn open_private(path: &Path) -> Result<File, Error> {
         .mode(0o600)
         .open(path)
         .map_err(|cause| Error::file("open", path, cause))
-}
-
-pub fn lock(role: Role, home: &Home) -> Result<File, Error> {
-    let file = open_private(&role.file(home, "lock"))?;
-    // One that was just killed takes a moment to let go.
-    for _ in 0..25 {
-        match file.try_lock() {
-            Ok(()) => return Ok(file),
-            Err(TryLockError::WouldBlock) => std::thread::sleep(Duration::from_millis(20)),
-            Err(TryLockError::Error(cause)) => return Err(Error::file("lock", &home.path, cause)),
-        }
-    }
-    let pid = pid_in(role, home).map_or(String::new(), |pid| format!(" (pid {pid})"));
-    let what = if role == Role::Agent { "an agent" } else { "a cluster" };
-    let message = format!("{what} is already running in {}{pid}", home.path.display());
-    Err(Error::new(
-        Code::Conflict,
-        message,
-        "use it, stop it with `weir down`, or set WEIR_HOME to another folder",
-    ))
-}
-
-fn pid_in(role: Role, home: &Home) -> Option<i32> {
-    fs::read_to_string(role.file(home, "pid")).ok()?.trim().parse().ok()
-}
-
-/// A crash leaves the pid behind, so only the lock says whether it runs.
-pub fn running_pid(role: Role, home: &Home) -> Option<i32> {
-    let is_locked = File::open(role.file(home, "lock")).is_ok_and(|lock| lock.try_lock_shared().is_err());
-    pid_in(role, home).filter(|_| is_locked)
 }
 
 /// In place, so that a daemon that crashed on a full disk can start again.

@@ -1,7 +1,42 @@
 //! A daemon's log, on standard error.
 
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, OnceLock};
+
 use tracing::Level;
 use weir_api::Error;
+
+use super::files::open_private;
+
+/// A log file of this size becomes the one older copy that is kept. It is months of ordinary events.
+const ROTATE_AT_BYTES: i64 = 16 << 20;
+
+/// The file that standard error is, in a daemon that is detached. Any other's log is its starter's to keep.
+static OWN_FILE: OnceLock<Mutex<PathBuf>> = OnceLock::new();
+
+pub fn keep_bounded(path: PathBuf) {
+    OWN_FILE.get_or_init(|| path.into());
+}
+
+/// Where the next event goes.
+fn writer() -> io::Stderr {
+    if let Some(path) = OWN_FILE.get() {
+        let path = path.lock().expect("no holder panics");
+        let is_full = nix::sys::stat::fstat(io::stderr()).is_ok_and(|about| about.st_size >= ROTATE_AT_BYTES);
+        if is_full && rotate(&path).is_err() {
+            // With no room for a new file, it is better to lose the old lines than to fill the disk.
+            let _ = nix::unistd::ftruncate(io::stderr(), 0);
+        }
+    }
+    io::stderr()
+}
+
+fn rotate(path: &Path) -> Result<(), Error> {
+    std::fs::rename(path, path.with_added_extension("1"))
+        .map_err(|cause| Error::file("move", path, cause))?;
+    nix::unistd::dup2_stderr(open_private(path)?).map_err(|cause| Error::file("open", path, cause))
+}
 
 pub fn start() -> Result<(), Error> {
     let setting =
@@ -11,7 +46,7 @@ pub fn start() -> Result<(), Error> {
     let level = setting("WEIR_LOG").map_or(Ok(Level::INFO), |level| level.parse());
     let level = level.map_err(|_| refuse("WEIR_LOG", "error, warn, info or debug"))?;
     let log = tracing_subscriber::fmt()
-        .with_writer(std::io::stderr)
+        .with_writer(writer)
         .with_max_level(level)
         .with_target(false)
         .log_internal_errors(false);

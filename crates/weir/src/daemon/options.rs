@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::builder::{PathBufValueParser, TypedValueParser};
 use serde::{Deserialize, Serialize};
 use weir_api::units::{self, MEM};
-use weir_api::{Error, Home};
+use weir_api::{Daemon, Error, Home};
 use weir_manager::failover::Access;
 
 use crate::job_options::ResourceOptions;
@@ -27,9 +27,17 @@ impl Role {
         }
     }
 
+    pub fn daemon(self) -> Daemon {
+        if self == Self::Agent { Daemon::Agent } else { Daemon::Manager }
+    }
+
     /// Its file in the home with this ending. A manager and an agent can share a home.
     pub fn file(self, home: &Home, ending: &str) -> PathBuf {
-        home.file(&format!("{}.{ending}", if self == Self::Agent { "agent" } else { "weir" }))
+        self.daemon().file(home, ending)
+    }
+
+    pub fn socket(self) -> &'static str {
+        if self == Self::Agent { Home::AGENT_SOCKET } else { Home::SOCKET }
     }
 
     pub fn options_file(self, home: &Home) -> PathBuf {
@@ -59,6 +67,13 @@ pub struct ManagerOptions {
     /// Its key
     #[arg(long, value_name = "FILE", value_parser = absolute(), requires = "cert", help_heading = "Network")]
     pub key: Option<PathBuf>,
+}
+
+impl ManagerOptions {
+    /// Whether `weir up` was asked to let other machines join.
+    pub fn wants_network(&self) -> bool {
+        self.listen.is_some() || self.cert.is_some() || !self.advertise.is_empty()
+    }
 }
 
 #[derive(clap::Args, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

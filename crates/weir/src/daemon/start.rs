@@ -2,14 +2,13 @@
 
 use std::io::{self, BufRead, BufReader, Write};
 use std::os::unix::process::CommandExt;
-use std::path::Path;
 use std::process::{Command, Stdio};
 
 use serde::{Deserialize, Serialize};
 use weir_api::{Cluster, Code, Error, Home};
 use weir_console::failure::Outcome;
 
-use super::{MEMBER_MARK, Options, Role, files, serve};
+use super::{Options, Role, files, log, serve};
 use crate::show;
 
 /// The options that `up`, `manager` and `agent` share.
@@ -27,7 +26,7 @@ pub struct Start {
 
 #[derive(Serialize, Deserialize)]
 pub enum Started {
-    /// With a join token, if it is on the network.
+    /// With a join token, if this is its first start on the network.
     Cluster(Box<Cluster>, Option<String>),
     Agent {
         is_connected: bool,
@@ -103,6 +102,8 @@ fn announce(started: &Started) {
                 show::note("for a day, this adds a machine; keep it secret, and run it there as root:");
                 // The cluster is up whether or not anyone reads this.
                 let _ = show::line(&format!("weir agent --join {token}"));
+            } else if !cluster.addresses.is_empty() {
+                show::note("`weir token join` prints the line that adds a machine");
             }
         }
         Started::Standby(None) => show::note("this manager is standing by"),
@@ -118,9 +119,8 @@ fn announce(started: &Started) {
 
 /// Starts a private cluster for a client that found none, unless the real one is only away for the moment.
 pub fn start_private(home: &Home) -> Result<Started, Error> {
-    let is_member = !home.chosen && Path::new(MEMBER_MARK).exists();
-    if let Some(daemon) = home.daemon().or(is_member.then_some("agent")) {
-        return Err(weir_api::absent(home, Some(daemon)));
+    if let Some(error) = home.bar_to_private_cluster() {
+        return Err(error);
     }
     detach(Role::Both, home, &Options::last_used(Role::Both, home))
 }
@@ -159,6 +159,7 @@ fn background(role: Role, home: &Home) -> Result<(), Error> {
         io::Result::Ok(serde_json::from_reader(io::stdin())?)
     };
     let options = leave().map_err(|cause| Error::system("detach", cause))?;
+    log::keep_bounded(role.file(home, "log"));
     // After the first report nobody is reading.
     let report = |result: Result<&Started, &Error>| drop(show::json(&result));
     serve(role, home, &options, |started| report(Ok(started))).inspect_err(|error| report(Err(error)))

@@ -96,22 +96,3 @@ fn a_home_may_be_deeper_than_a_socket_address_is_long() {
     assert_eq!(text(&run("run -- echo deep").stdout), "deep\n");
     assert!(run("down").status.success());
 }
-
-#[test]
-fn every_command_has_examples_in_its_help() {
-    let lab = Lab::new();
-    let help = lab.ok("--help");
-    let commands =
-        help.lines().skip_while(|line| *line != "Commands:").skip(1).take_while(|line| !line.is_empty());
-    let commands =
-        commands.filter(|line| !line.starts_with("   ")).filter_map(|line| line.split_whitespace().next());
-    let commands: Vec<_> = commands.filter(|&command| command != "help").collect();
-    assert!(commands.contains(&"submit"));
-    for command in commands {
-        let help = lab.ok(&format!("{command} --help"));
-        assert!(
-            help.split_once("Examples:").is_some_and(|(_, rest)| rest.contains(&format!("weir {command}"))),
-            "{help}"
-        );
-    }
-}

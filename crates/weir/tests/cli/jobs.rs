@@ -5,6 +5,26 @@ use serde_json::json;
 use crate::harness::*;
 
 #[test]
+fn wait_for_all_lets_go_of_a_failure_once_it_is_reported_and_more_is_submitted() {
+    let lab = Lab::up("");
+    lab.ended(lab.submit("-- false"));
+    lab.submit("-- true");
+    // Nobody has been told of it yet, and asking again changes nothing.
+    lab.fails("wait --all", &["job 1 failed"]);
+    lab.fails("wait --all", &["job 1 failed"]);
+    lab.submit("-- true");
+    lab.ok("wait --all");
+
+    lab.fails("run -- false", &[]);
+    lab.fails(&format!("wait {}", lab.submit("-- false")), &["job 5 failed"]);
+    lab.ok("down");
+    lab.submit("-- true");
+    lab.ok("wait --all");
+    lab.submit("-- false");
+    assert_eq!(text(&lab.output("wait --all").stderr), "weir: job 7 failed: exit code 1\n");
+}
+
+#[test]
 fn wait_succeeds_only_if_every_job_did() {
     let lab = Lab::up("");
     assert_eq!((lab.submit("-- true"), lab.submit("--mem 1G --cpus 0.5 -- sh -c 'exit 3'")), (1, 2));

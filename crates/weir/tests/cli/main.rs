@@ -5,6 +5,7 @@ mod bad_input;
 mod config;
 mod gangs;
 mod harness;
+mod help;
 mod jobs;
 mod processes;
 mod quota;

@@ -14,7 +14,7 @@ fn the_queue_and_the_history_survive_a_stop() {
     let held = lab.submit("--hold -- true");
     lab.fails("down", &["running 1 task", "--cancel"]);
     lab.ok("down --cancel");
-    lab.fails("jobs", &["no cluster is running", "weir up"]);
+    lab.fails("nodes", &["no cluster is running", "its jobs and their output are kept", "weir up"]);
 
     // A cluster that starts by itself has the options that it last had.
     assert_eq!(lab.submit("-- true"), held + 1);

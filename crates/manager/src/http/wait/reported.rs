@@ -52,13 +52,24 @@ fn read(home: &Path) -> BTreeMap<String, Notes> {
     serde_json::from_slice(&json).unwrap_or_default()
 }
 
-/// The user's jobs that failed or were cancelled, less those that the user had been told of when the wait `began`.
-/// Later notes do not count, so that waits which overlap agree, and so does a request that is repeated.
+async fn latest_submission(manager: &Manager, user: &str) -> Result<Micros, Error> {
+    let newest = JobFilter { user: Some(user.into()), limit: Some(1), ..JobFilter::default() };
+    let page = manager.readers.jobs::<Facts, _>(newest, |(_, facts, _)| facts.submitted_at).await?;
+    Ok(page.jobs.first().copied().unwrap_or_default())
+}
+
+/// The user's jobs that failed or were cancelled, less those that the user was told of and has moved on from, by
+/// submitting more. What was told after this wait `began` still counts, so that waits which overlap agree.
 pub async fn unreported(manager: &Manager, user: &str, began: Micros) -> Result<Vec<Failure>, Error> {
+    let moved_on_at = latest_submission(manager, user).await?.min(began);
     let home = manager.home.clone();
     let notes = blocking(move || Ok(read(&home))).await?.remove(user).unwrap_or_default();
     let earlier = |notes: Vec<Note>| {
-        notes.into_iter().filter(|note| note.reported_at < began).map(|note| note.failure).collect::<Vec<_>>()
+        notes
+            .into_iter()
+            .filter(|note| note.reported_at < moved_on_at)
+            .map(|note| note.failure)
+            .collect::<Vec<_>>()
     };
     let reported_up_to = earlier(notes.all_up_to).iter().map(|failure| failure.ended_at).max();
     let reported_singly = earlier(notes.single);
@@ -76,7 +87,7 @@ pub async fn unreported(manager: &Manager, user: &str, began: Micros) -> Result<
             let page = manager.readers.jobs::<Facts, _>(filter.clone(), view).await?;
             for (failure, is_attached) in page.jobs {
                 // The exit code of its `weir run` reported it.
-                let has_told_itself = is_attached && failure.ended_at < began;
+                let has_told_itself = is_attached && failure.ended_at < moved_on_at;
                 let is_covered = reported_up_to.is_some_and(|up_to| failure.ended_at <= up_to);
                 if !has_told_itself && !is_covered && !reported_singly.contains(&failure) {
                     failures.push(failure);

@@ -1,0 +1,207 @@
+//! Keeps a second daemon out of a home, and finds the one that is in it.
+//!
+//! On one machine, `flock` does that. Between machines it may not (NFS with `nolock`), so the holder also makes a
+//! claim: a file with its machine's name, which only one can create. A crash leaves the claim behind. The same machine
+//! then takes it up again, and another must be told that the first has gone.
+
+use std::fs::{self, File, TryLockError};
+use std::io::{self, ErrorKind, Write};
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::MetadataExt;
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::time::Duration;
+
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
+use weir_api::{Code, Error, Home, Machine, short_path};
+
+use super::Role;
+use super::files::open_private;
+
+/// A daemon that was just killed takes a moment to let go: this many tries, this far apart.
+const TRIES: u32 = 25;
+const PAUSE: Duration = Duration::from_millis(20);
+/// How often a daemon checks that its claim has not been given to another machine.
+const CLAIM_CHECK_INTERVAL: Duration = Duration::from_secs(2);
+
+/// The home is this process's until this is dropped.
+pub struct Lock {
+    file: File,
+    role: Role,
+    home: Home,
+}
+
+pub fn lock(role: Role, home: &Home) -> Result<Lock, Error> {
+    if let Some(elsewhere) = home.elsewhere(role.daemon()) {
+        return Err(elsewhere.error());
+    }
+    let file = open_private(&role.file(home, "lock"))?;
+    for _ in 0..TRIES {
+        match file.try_lock() {
+            // Somebody may have deleted the file that a running daemon has locked.
+            Ok(()) if is_listening(role, home) => {}
+            Ok(()) => return claim(role, home).map(|()| Lock { file, role, home: home.clone() }),
+            Err(TryLockError::WouldBlock) => {}
+            Err(TryLockError::Error(cause)) => {
+                let message = format!("cannot lock {}: {cause}", home.path.display());
+                let hint = "its file system may have no locks; set WEIR_HOME to a folder on a local disk";
+                return Err(Error::new(Code::System, message, hint));
+            }
+        }
+        std::thread::sleep(PAUSE);
+    }
+    Err(already_running(role, home))
+}
+
+fn is_listening(role: Role, home: &Home) -> bool {
+    File::open(&home.path).and_then(|folder| UnixStream::connect(short_path(&folder, role.socket()))).is_ok()
+}
+
+fn already_running(role: Role, home: &Home) -> Error {
+    let what = if role == Role::Agent { "an agent" } else { "a cluster" };
+    let place = match pid_in(role, home) {
+        Some(pid) if is_listening(role, home) || has_lock_open(pid, role, home).unwrap_or(true) => {
+            format!(" (pid {pid})")
+        }
+        Some(_) => ", on another machine or in a container".into(),
+        None => String::new(),
+    };
+    Error::new(
+        Code::Conflict,
+        format!("{what} is already running in {}{place}", home.path.display()),
+        "use it, stop it with `weir down`, or set WEIR_HOME to another folder",
+    )
+}
+
+fn claim(role: Role, home: &Home) -> Result<(), Error> {
+    // The usual home stays its first machine's for good, so that each machine always sees the same jobs.
+    if !home.chosen {
+        put_name(&home.file(Home::OWNER), home)?;
+    }
+    put_name(&role.daemon().claim(home), home)
+}
+
+/// Leaves this machine's name in the file, or fails if that of another which shares the home is there.
+fn put_name(path: &Path, home: &Home) -> Result<(), Error> {
+    let taken = || {
+        let host = Machine::load(path).map_or("another machine".into(), |other| other.host);
+        let message = format!("{} is already in use by {host}", home.path.display());
+        Error::new(
+            Code::Conflict,
+            message,
+            format!("try again; if that machine has gone, remove {}", path.display()),
+        )
+    };
+    let this = Machine::this(&home.path);
+    match Machine::load(path) {
+        Some(named) if named.shares(&home.path) => {
+            return if named.is_this() { Ok(()) } else { Err(taken()) };
+        }
+        // On a local disk, the lock has shown that it is left over.
+        Some(_) => drop(fs::remove_file(path)),
+        None if !this.has_home_on_network && path.exists() => drop(fs::remove_file(path)),
+        None => {}
+    }
+    let create = || {
+        let mut draft = tempfile::NamedTempFile::new_in(&home.path)?;
+        draft.write_all(&serde_json::to_vec(&this)?)?;
+        if this.has_home_on_network {
+            draft.as_file().sync_all()?;
+        }
+        draft.persist_noclobber(path).map(drop).map_err(io::Error::from)
+    };
+    match create() {
+        Err(cause) if cause.kind() == ErrorKind::AlreadyExists => Err(taken()),
+        Err(cause) if this.has_home_on_network => Err(Error::file("write", path, cause)),
+        // On a local disk the lock is enough, and a daemon must start even if that disk is full.
+        Err(_) | Ok(()) => Ok(()),
+    }
+}
+
+impl Lock {
+    /// It is not, if the home has been deleted, or given to another machine. Its files are then somebody else's.
+    pub fn is_held(&self) -> bool {
+        let at_path = self.role.file(&self.home, "lock").metadata();
+        let is_same_file = at_path.and_then(|at_path| Ok(is_same(&at_path, &self.file.metadata()?)));
+        is_same_file.unwrap_or(false) && other_claimant(self.role, &self.home).is_none()
+    }
+
+    /// Ends the process if somebody removes its claim and starts a daemon on another machine. An orderly stop would
+    /// write to a store that is no longer this machine's.
+    pub fn exit_when_claimed_by_another(&self) {
+        let role = self.role;
+        let home = self.home.clone();
+        std::thread::spawn(move || {
+            loop {
+                std::thread::sleep(CLAIM_CHECK_INTERVAL);
+                if let Some(other) = other_claimant(role, &home) {
+                    tracing::error!(
+                        host = other.host,
+                        "stopping, as another machine has taken over this home"
+                    );
+                    std::process::exit(1);
+                }
+            }
+        });
+    }
+}
+
+impl Drop for Lock {
+    fn drop(&mut self) {
+        if self.is_held() {
+            let _ = fs::remove_file(self.role.daemon().claim(&self.home));
+        }
+    }
+}
+
+fn other_claimant(role: Role, home: &Home) -> Option<Machine> {
+    Machine::load(&role.daemon().claim(home)).filter(|named| !named.is_this() && named.shares(&home.path))
+}
+
+fn is_same(one: &fs::Metadata, other: &fs::Metadata) -> bool {
+    (one.dev(), one.ino()) == (other.dev(), other.ino())
+}
+
+fn pid_in(role: Role, home: &Home) -> Option<i32> {
+    fs::read_to_string(role.file(home, "pid")).ok()?.trim().parse().ok()
+}
+
+/// It fails for another user's process. Only links with the lock's name are followed, as any other could lead to a
+/// mount that hangs.
+fn has_lock_open(pid: i32, role: Role, home: &Home) -> io::Result<bool> {
+    let path = role.file(home, "lock");
+    let (Ok(lock), true) = (path.metadata(), Path::new(&format!("/proc/{pid}")).exists()) else {
+        return Ok(false);
+    };
+    for open in fs::read_dir(format!("/proc/{pid}/fd"))?.flatten() {
+        let has_its_name =
+            fs::read_link(open.path()).is_ok_and(|target| target.file_name() == path.file_name());
+        if has_its_name && open.path().metadata().is_ok_and(|file| is_same(&file, &lock)) {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
+/// A daemon on this machine. The handle stays its own, even if another process is given its pid.
+pub struct Process {
+    pub pid: i32,
+    pub handle: OwnedFd,
+}
+
+/// The process that the pid file names, which may be a stranger.
+fn named_process(role: Role, home: &Home) -> Option<Process> {
+    let pid = pid_in(role, home).filter(|_| home.elsewhere(role.daemon()).is_none())?;
+    let handle = pidfd_open(Pid::from_raw(pid)?, PidfdFlags::empty()).ok()?;
+    Some(Process { pid, handle })
+}
+
+/// The pid file may be left from a crash, or be another machine's. So the process must have the lock open.
+pub fn running(role: Role, home: &Home) -> Option<Process> {
+    named_process(role, home).filter(|process| has_lock_open(process.pid, role, home).unwrap_or(false))
+}
+
+/// The same, but it may be another user's process, which cannot be checked. So it must not be signalled.
+pub fn probably_running(role: Role, home: &Home) -> Option<Process> {
+    named_process(role, home).filter(|process| has_lock_open(process.pid, role, home).unwrap_or(true))
+}
