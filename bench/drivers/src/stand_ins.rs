@@ -166,6 +166,11 @@ impl StandIn {
                 }
             }
             ToAgent::Release { grant } => _ = self.grants.remove(&grant),
+            // Only a large program comes in pieces, and its tasks end at once.
+            ToAgent::LaunchSentProgram { grant, tasks, first_open } => {
+                let order = Order::Launch { program: None, tasks, first_open };
+                self.obey(ToAgent::Order { grant, order }, reports);
+            }
             ToAgent::Order { grant: id, order: Order::Launch { program, tasks, .. } } => {
                 let (grant, now) = (self.grants.entry(id).or_default(), units::now());
                 if let Some(program) = program {

@@ -1,9 +1,13 @@
 //! The node's own files: its name, its supervisors' sockets and journals, and its tasks' output.
 
+pub mod unkept;
+pub mod usage;
+
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read, Seek, SeekFrom};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -11,18 +15,27 @@ use weir_api::agent::LogId;
 use weir_api::output::{HEADER_BYTES, frames};
 use weir_api::{JobId, short_path};
 
+use self::unkept::UnkeptOutput;
+use crate::journal::draft_path;
+
+/// The manager makes a page of output from one read.
 const READ_BYTES: u64 = 1 << 20;
+/// Supervisors write a line only when something is wrong, so this holds thousands of faults.
+const MAX_SUPERVISOR_LOG_BYTES: u64 = 1 << 20;
+const SUPERVISOR_LOG: &str = "supervisors.log";
 
 #[derive(Debug)]
 pub struct Folder {
     path: PathBuf,
     slots: File,
+    /// The output that would be in this folder, had there been room for it.
+    pub unkept: Arc<UnkeptOutput>,
 }
 
 impl Folder {
     pub fn open(path: &Path) -> io::Result<Self> {
         fs::DirBuilder::new().recursive(true).mode(0o700).create(path.join("slots"))?;
-        Ok(Self { path: path.to_owned(), slots: File::open(path.join("slots"))? })
+        Ok(Self { path: path.to_owned(), slots: File::open(path.join("slots"))?, unkept: Arc::default() })
     }
 
     /// The first host name is kept, so that a renamed machine still owns its grants and its output.
@@ -71,7 +84,17 @@ impl Folder {
     }
 
     pub fn supervisor_log(&self) -> io::Result<File> {
-        File::options().create(true).append(true).open(self.path.join("supervisors.log"))
+        File::options().create(true).append(true).open(self.path.join(SUPERVISOR_LOG))
+    }
+
+    /// Supervisors keep the log open, so one that has grown too long is copied aside and emptied in place.
+    pub fn trim_supervisor_log(&self) {
+        let path = self.path.join(SUPERVISOR_LOG);
+        if fs::metadata(&path).is_ok_and(|about| about.len() > MAX_SUPERVISOR_LOG_BYTES) {
+            // On a full disk the copy fails, and emptying the log matters more.
+            let _ = fs::copy(&path, path.with_extension("log.1"));
+            let _ = File::create(path);
+        }
     }
 
     pub fn journal(&self, slot: u64) -> PathBuf {
@@ -91,6 +114,7 @@ impl Folder {
     pub fn remove_slot(&self, slot: u64) {
         let _ = fs::remove_file(self.socket(slot));
         let _ = fs::remove_file(self.journal(slot));
+        let _ = fs::remove_file(draft_path(&self.journal(slot)));
     }
 }
 
@@ -108,18 +132,21 @@ pub fn read_log(path: &Path, offset: u64) -> io::Result<Bytes> {
         Vec::with_capacity(file.metadata()?.len().saturating_sub(offset).min(READ_BYTES) as usize);
     file.seek(SeekFrom::Start(offset))?;
     file.take(READ_BYTES).read_to_end(&mut bytes)?;
-    bytes.truncate(frames(&bytes).map(|(_, frame)| HEADER_BYTES + frame.len()).sum());
-    Ok(bytes.into())
+    Ok(whole_frames(bytes.into()))
 }
 
-/// The jobs that have begun no new file of output for this long.
-pub fn jobs_older_than(logs: &Path, age: Duration) -> impl Iterator<Item = JobId> {
-    let is_old = move |entry: &fs::DirEntry| {
-        entry
-            .metadata()
-            .and_then(|about| about.modified())
-            .is_ok_and(|at| at.elapsed().is_ok_and(|since| since >= age))
+fn whole_frames(mut bytes: Bytes) -> Bytes {
+    bytes.truncate(frames(&bytes).map(|(_, frame)| HEADER_BYTES + frame.len()).sum());
+    bytes
+}
+
+/// The jobs that have begun no new file of output for this long. A time in the future says nothing of a job's age, so
+/// such a job is listed too.
+pub fn jobs_older_than(logs: &Path, age: Duration) -> Vec<JobId> {
+    let is_old = |entry: &fs::DirEntry| {
+        let modified = entry.metadata().and_then(|about| about.modified());
+        modified.is_ok_and(|at| at.elapsed().map_or(true, |since| since >= age))
     };
     let entries = fs::read_dir(logs).into_iter().flatten().flatten();
-    entries.filter(is_old).filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+    entries.filter(is_old).filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
 }

@@ -1,24 +1,28 @@
 //! The node's grants: which supervisor and which GPUs each has.
 
+mod ports;
+
 use std::collections::{BTreeSet, HashMap};
 use std::io;
+use std::sync::Arc;
 use std::time::Duration;
 
 use nix::sys::signal::Signal;
 use tokio::sync::mpsc;
 use tokio::task::{JoinSet, spawn_blocking};
 use weir_api::agent::{
-    CallId, Condition, FromAgent, GrantId, GrantState, LogId, Order, Terms, ToAgent, encode,
+    CallId, Condition, FromAgent, GrantId, GrantState, Launch, LogId, Order, Program, TaskSpec, Terms,
+    ToAgent, decode, encode,
 };
 use weir_api::units::{CPU, GPU, MEM};
 use weir_api::{JobId, NodeGrant, Resources};
 
 use crate::Agent;
-use crate::folder::{jobs_older_than, log_path, read_log};
+use crate::folder::{jobs_older_than, log_path, read_log, usage};
 use crate::gpus::Gpu;
 use crate::health::Health;
 use crate::journal::Replay;
-use crate::link::{Binding, Command};
+use crate::link::{self, Binding, Command};
 use crate::process_tree::kill_orphans;
 use crate::slot::{Event, Slot, SlotId};
 use crate::supervisor::Limits;
@@ -27,7 +31,11 @@ use crate::supervisor::Limits;
 const MAX_IDLE_SLOTS: usize = 128;
 /// The manager grants refused room again at once, so refusals are slowed.
 const REFUSAL_DELAY: Duration = Duration::from_secs(1);
+/// A sound supervisor answers within milliseconds.
 const STUCK_AFTER: Duration = Duration::from_secs(3);
+
+/// The manager looks this many jobs up with one query.
+const JOBS_IN_AN_OFFER: usize = 10_000;
 
 struct Grant {
     slot: SlotId,
@@ -37,6 +45,8 @@ struct Grant {
     /// Launches that have been neither finished nor handed back.
     open: BTreeSet<u32>,
     released: bool,
+    /// Its supervisor is of an older release.
+    is_outdated: bool,
 }
 
 /// After a crash, a grant that has ended may name a GPU that another has by now.
@@ -55,6 +65,10 @@ pub struct Grants<'a> {
     /// As last surveyed, with `is_in_use` only for those that no grant has.
     gpus: Result<Vec<Gpu>, String>,
     health: Health,
+    /// The last program that came in pieces, and the pieces of the next.
+    sent_program: Option<Arc<Program>>,
+    program_pieces: Vec<u8>,
+    ports_in_use: Vec<u16>,
     pub terms: Terms,
     events: mpsc::Sender<Event>,
     tasks: JoinSet<()>,
@@ -66,9 +80,21 @@ impl<'a> Grants<'a> {
         agent: &'a Agent,
         events: mpsc::Sender<Event>,
     ) -> io::Result<(Self, Vec<GrantState>)> {
-        let (grants, slots, idle, spoilt, health, terms, tasks) = Default::default();
-        let mut this =
-            Self { agent, grants, slots, idle, spoilt, gpus: Ok(Vec::new()), health, terms, events, tasks };
+        let mut this = Self {
+            agent,
+            grants: HashMap::new(),
+            slots: HashMap::new(),
+            idle: Vec::new(),
+            spoilt: BTreeSet::new(),
+            gpus: Ok(Vec::new()),
+            health: Health::default(),
+            sent_program: None,
+            program_pieces: Vec::new(),
+            ports_in_use: Vec::new(),
+            terms: Terms::default(),
+            events,
+            tasks: JoinSet::new(),
+        };
         let mut states = Vec::new();
         let mut dialled = Vec::new();
         for id in agent.folder.slots()? {
@@ -81,9 +107,12 @@ impl<'a> Grants<'a> {
                 let is_alive = match tokio::time::timeout_at(deadline, Slot::greeting(&mut connection)).await
                 {
                     Ok(greeted) => greeted,
-                    // One with no grant yet touches no user's files, and may be about to take one.
-                    Err(_) if Replay::read(&agent.folder.journal(id))?.is_none() => {
-                        Slot::greeting(&mut connection).await
+                    // One with no task has nothing to lose. It must not just be left, as it may hold an order from
+                    // the last connection, and would start that task whenever it woke.
+                    Err(_) if !this.has_running_task(id)? => {
+                        tracing::warn!("an idle supervisor does not answer, and is killed");
+                        spawn_blocking(move || Slot::kill(id)).await?;
+                        false
                     }
                     Err(_) => {
                         is_stuck = true;
@@ -93,7 +122,14 @@ impl<'a> Grants<'a> {
                 if is_alive {
                     this.slots.insert(
                         id,
-                        Slot::serve(id, connection, is_stuck, this.events.clone(), &mut this.tasks),
+                        Slot::serve(
+                            &agent.folder,
+                            id,
+                            connection,
+                            is_stuck,
+                            this.events.clone(),
+                            &mut this.tasks,
+                        ),
                     );
                 }
             }
@@ -110,12 +146,18 @@ impl<'a> Grants<'a> {
                     borrows_from: binding.host.filter(|_| binding.has_own_gpus),
                     open,
                     released: false,
+                    is_outdated: binding.version < link::VERSION,
                 },
             );
             states.push(GrantState { is_stuck, ..state });
         }
         this.survey_gpus().await;
         Ok((this, states))
+    }
+
+    fn has_running_task(&self, id: SlotId) -> io::Result<bool> {
+        let replay = Replay::read(&self.agent.folder.journal(id))?;
+        Ok(replay.is_some_and(|replay| replay.state.running.is_some()))
     }
 
     /// Reads a journal. If its supervisor died under a task, the task's processes are gone on return.
@@ -149,12 +191,22 @@ impl<'a> Grants<'a> {
         }
     }
 
+    pub async fn survey_ports(&mut self) {
+        self.ports_in_use = spawn_blocking(ports::in_use).await.unwrap_or_default();
+    }
+
     pub fn condition(&mut self) -> Condition {
         let (withheld, offered): (Vec<_>, Vec<_>) = self.gpus.iter().flatten().partition(|gpu| gpu.is_in_use);
         let mut resources = self.agent.resources.clone();
         resources.0.extend((!offered.is_empty()).then(|| (GPU.into(), offered.len() as u64 * 1000)));
         let fault = self.gpus.as_ref().err().cloned().or_else(|| self.health.fault(&self.agent.folder));
-        Condition { resources, withheld_gpus: withheld.len() as u64, fault, ..Condition::default() }
+        Condition {
+            resources,
+            withheld_gpus: withheld.len() as u64,
+            fault,
+            ports_in_use: self.ports_in_use.clone(),
+            process_ids: self.agent.cgroups.process_ids(),
+        }
     }
 
     pub async fn obey(&mut self, message: ToAgent) {
@@ -166,7 +218,7 @@ impl<'a> Grants<'a> {
                 } else if resources.get(GPU) > 0 {
                     self.survey_gpus().await;
                 }
-                if let Err(cause) = self.accept(grant, &resources, token, host) {
+                if let Err(cause) = self.accept(grant, &resources, token, host, None) {
                     tracing::error!(grant, error = %cause, "a grant cannot be taken");
                 }
             }
@@ -175,6 +227,10 @@ impl<'a> Grants<'a> {
             ToAgent::Read { call, log, offset } => self.read(call, log, offset),
             ToAgent::List { call } => self.list(call),
             ToAgent::Forget(jobs) => self.forget(jobs),
+            ToAgent::ProgramPiece { bytes, is_last } => self.take_program_piece(&bytes, is_last),
+            ToAgent::LaunchSentProgram { grant, tasks, first_open } => {
+                self.launch_sent_program(grant, tasks, first_open);
+            }
             ToAgent::Managers(_) | ToAgent::Welcome(_) | ToAgent::Pong(_) | ToAgent::Reprieve(_) => {}
         }
     }
@@ -235,6 +291,7 @@ impl<'a> Grants<'a> {
         resources: &Resources,
         token: String,
         host: Option<GrantId>,
+        user: Option<String>,
     ) -> io::Result<()> {
         // An idle supervisor exits when the agent goes. The manager repeats a grant once it has its exits.
         if self.grants.get(&id).is_some_and(|grant| !self.slots.contains_key(&grant.slot)) {
@@ -249,7 +306,7 @@ impl<'a> Grants<'a> {
                 let free =
                     self.gpus.iter().flatten().filter(|gpu| !gpu.is_in_use && !is_granted(&self.grants, gpu));
                 (
-                    self.agent.cgroup.clone(),
+                    self.agent.cgroups.of_user(user.as_deref()),
                     resources.get(MEM) > 0,
                     free.take(wanted).map(|gpu| gpu.name.clone()).collect(),
                 )
@@ -265,7 +322,9 @@ impl<'a> Grants<'a> {
         let slot = self.idle.pop().map_or_else(|| self.start_slot(), Ok);
         let slot = slot
             .inspect_err(|cause| self.health.note_failure(format!("cannot start a supervisor: {cause}")))?;
+        self.slots[&slot].wake();
         self.slots[&slot].send(Command::Bind(Box::new(Binding {
+            version: link::VERSION,
             grant: id,
             host,
             has_own_gpus: wanted > 0,
@@ -280,6 +339,9 @@ impl<'a> Grants<'a> {
             },
             reserves_memory,
             max_output: self.terms.max_output,
+            max_output_per_user: self.terms.max_output_per_user,
+            min_free_disk: self.terms.min_free_disk,
+            journal: self.agent.folder.journal(slot).into_os_string().into(),
             only_user: self.agent.only_user.clone(),
             lease: self.agent.folder.lease().into_os_string().into(),
             node: self.agent.name.clone(),
@@ -295,6 +357,7 @@ impl<'a> Grants<'a> {
                 borrows_from: host.filter(|_| wanted > 0),
                 open: BTreeSet::new(),
                 released: false,
+                is_outdated: false,
             },
         );
         Ok(())
@@ -337,16 +400,20 @@ impl<'a> Grants<'a> {
 
     fn start_slot(&mut self) -> io::Result<SlotId> {
         let id = fastrand::u64(..);
-        let connection =
-            Slot::start(&self.agent.folder, id).inspect_err(|_| self.agent.folder.remove_slot(id))?;
-        self.slots.insert(id, Slot::serve(id, connection, false, self.events.clone(), &mut self.tasks));
+        let slot = Slot::start(&self.agent.folder, id, self.events.clone(), &mut self.tasks);
+        self.slots.insert(id, slot.inspect_err(|_| self.agent.folder.remove_slot(id))?);
         Ok(id)
     }
 
     fn pass_on(&mut self, id: GrantId, order: Order) {
         let is_there = |name: &String| self.gpus.iter().all(|gpus| gpus.iter().any(|gpu| gpu.name == *name));
-        let may_launch = |grant: &Grant| !self.agent.gpus.has_any() || grant.gpus.iter().all(is_there);
+        let has_its_gpus = |grant: &Grant| !self.agent.gpus.has_any() || grant.gpus.iter().all(is_there);
         let is_launch = matches!(order, Order::Launch { .. });
+        // A refusal recalls the grant, and so retires an outdated supervisor once its task has ended. An outside job
+        // manager's grant is spared, as a recall would put a deadline on its running task.
+        let is_batch =
+            matches!(&order, Order::Launch { tasks, .. } if tasks.iter().all(|task| task.own.is_none()));
+        let may_launch = |grant: &Grant| has_its_gpus(grant) && !(grant.is_outdated && is_batch);
         let grant =
             self.grants.get_mut(&id).filter(|grant| !grant.released && (!is_launch || may_launch(grant)));
         if let Some((slot, grant)) = grant.and_then(|grant| Some((self.slots.get(&grant.slot)?, grant))) {
@@ -354,7 +421,30 @@ impl<'a> Grants<'a> {
                 grant.open.extend(tasks.iter().map(|task| task.launch));
             }
             slot.send(Command::Order(order));
-        } else if let Some(refusal) = order.refusal(id) {
+        } else {
+            self.refuse(id, order);
+        }
+    }
+
+    fn take_program_piece(&mut self, bytes: &[u8], is_last: bool) {
+        self.program_pieces.extend_from_slice(bytes);
+        if is_last {
+            let program = decode(&std::mem::take(&mut self.program_pieces));
+            self.sent_program =
+                program.inspect_err(|cause| tracing::error!(error = %cause, "cannot read a program")).ok();
+        }
+    }
+
+    fn launch_sent_program(&mut self, id: GrantId, tasks: Vec<TaskSpec>, first_open: Launch) {
+        let order = Order::Launch { program: self.sent_program.clone(), tasks, first_open };
+        match self.sent_program {
+            Some(_) => self.pass_on(id, order),
+            None => self.refuse(id, order),
+        }
+    }
+
+    fn refuse(&mut self, id: GrantId, order: Order) {
+        if let Some(refusal) = order.refusal(id) {
             self.report_later(async {
                 if matches!(refusal, FromAgent::Unstarted { .. }) {
                     tokio::time::sleep(REFUSAL_DELAY).await;
@@ -382,22 +472,37 @@ impl<'a> Grants<'a> {
         self.report_later(async move { FromAgent::Answer { call, result: Ok(encode(&grants).into()) } });
     }
 
-    /// Only the manager knows whether those jobs have ended.
-    pub fn offer_old_output(&mut self, age: Duration, most: usize) {
+    /// Asks the manager which output can go. The node never decides that, so a wrong clock here deletes nothing.
+    pub fn offer_old_output(&mut self, age: Duration) {
         let logs = self.agent.folder.logs();
-        let jobs = spawn_blocking(move || jobs_older_than(&logs, age).take(most).collect());
-        self.report_later(async { FromAgent::Stored(jobs.await.unwrap_or_default()) });
+        let events = self.events.clone();
+        self.tasks.spawn_blocking(move || {
+            for jobs in jobs_older_than(&logs, age).chunks(JOBS_IN_AN_OFFER) {
+                // If the connection has ended, the next one offers them again.
+                let _ = events.blocking_send(Event::Reports(vec![FromAgent::Stored(jobs.into())]));
+            }
+            usage::recount(&logs);
+        });
     }
 
     fn forget(&mut self, jobs: Vec<JobId>) {
+        if jobs.is_empty() {
+            return;
+        }
         let logs = self.agent.folder.logs();
-        // What cannot be removed now is offered again at the next sweep.
         self.tasks.spawn_blocking(move || {
-            jobs.iter().for_each(|job| _ = std::fs::remove_dir_all(logs.join(job.to_string())))
+            for job in jobs {
+                // What cannot be removed now is offered again.
+                let _ = std::fs::remove_dir_all(logs.join(job.to_string()));
+            }
+            usage::recount(&logs);
         });
     }
 
     fn read(&mut self, call: CallId, log: LogId, offset: u64) {
+        if let Some(frames) = self.agent.folder.unkept.read(log, offset) {
+            return self.report_later(async move { FromAgent::Answer { call, result: Ok(frames) } });
+        }
         let path = log_path(&self.agent.folder.logs(), log);
         self.report_later(async move {
             let read = spawn_blocking(move || read_log(&path, offset))
@@ -436,7 +541,7 @@ impl<'a> Grants<'a> {
     /// Keeps a supervisor that has no grant for the next one, or lets it go.
     fn retire(&mut self, id: SlotId) {
         let is_kept = !self.spoilt.remove(&id) && self.idle.len() < MAX_IDLE_SLOTS;
-        if let Some(slot) = self.slots.get(&id).filter(|_| is_kept) {
+        if let Some(slot) = self.slots.get(&id).filter(|slot| is_kept && slot.is_reusable()) {
             slot.send(Command::Release);
             self.idle.push(id);
         } else {
@@ -444,7 +549,7 @@ impl<'a> Grants<'a> {
             if self.slots.remove(&id).is_none() {
                 let bound = Replay::read(&self.agent.folder.journal(id)).ok().flatten();
                 let _ = bound
-                    .map_or_else(|| self.agent.cgroup.child(id), |replay| replay.binding.cgroup)
+                    .map_or_else(|| self.agent.cgroups.base().child(id), |replay| replay.binding.cgroup)
                     .remove();
             }
             self.agent.folder.remove_slot(id);

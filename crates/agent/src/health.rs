@@ -28,7 +28,9 @@ impl Health {
     }
 
     pub fn fault(&mut self, folder: &Folder) -> Option<String> {
-        self.checked.take_if(|(at, _)| at.elapsed() >= CHECK_EVERY);
+        if self.checked.take_if(|(at, _)| at.elapsed() >= CHECK_EVERY).is_some() {
+            folder.trim_supervisor_log();
+        }
         let (_, checked) = self.checked.get_or_insert_with(|| (Instant::now(), folder.check()));
         let failure = self.failure.as_ref().filter(|(_, at, rest)| at.elapsed() < *rest);
         checked.clone().err().or(failure.map(|(cause, ..)| cause.clone()))

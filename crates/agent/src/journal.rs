@@ -1,9 +1,9 @@
 //! A supervisor's record of one grant. A start is written before the task is spawned, so a launch that the
 //! journal lacks is known never to have run (R8).
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{self, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 use weir_api::agent::{Exit, GrantState, Launch, Outcome, encode};
@@ -11,6 +11,9 @@ use weir_api::units::Micros;
 
 use crate::link::Binding;
 use crate::process_tree::ProcessId;
+
+/// A journal is rewritten once it has grown by this much, which is some thousands of tasks.
+const REWRITE_AFTER_BYTES: usize = 1 << 20;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Entry {
@@ -27,28 +30,67 @@ pub struct Journal {
     file: File,
     /// After a write that failed, perhaps half done, nothing more could be read back.
     torn: bool,
+    /// How much has been added since it was last emptied or rewritten.
+    growth: usize,
 }
 
 impl Journal {
     /// The file must be open for appending.
     pub fn new(file: File) -> Self {
-        Self { file, torn: false }
+        Self { file, torn: false, growth: 0 }
     }
 
     pub fn append(&mut self, entry: &Entry) -> io::Result<()> {
         if self.torn {
             return Err(io::Error::other("an earlier write failed"));
         }
-        self.file.write_all(&encode(entry)).inspect_err(|_| self.torn = true)
+        let bytes = encode(entry);
+        self.growth += bytes.len();
+        self.file.write_all(&bytes).inspect_err(|_| self.torn = true)
+    }
+
+    /// Notes that the manager has recorded the exits below `first_open`, and now and then drops them from the file.
+    pub fn settle(&mut self, first_open: Launch, path: &Path) -> io::Result<()> {
+        self.append(&Entry::Settled(first_open))?;
+        if self.growth < REWRITE_AFTER_BYTES {
+            return Ok(());
+        }
+        self.growth = 0;
+        self.rewrite(path)
+    }
+
+    /// The agent may read the journal at any moment, so the new one takes its place only once it is whole.
+    fn rewrite(&mut self, path: &Path) -> io::Result<()> {
+        let Some(replay) = Replay::read(path)? else { return Ok(()) };
+        let mut entries = vec![Entry::Bound(replay.binding, replay.supervisor)];
+        entries.extend(replay.state.exits.into_iter().map(Entry::Ended));
+        // The time of the last start is kept even if no task runs, as it shows that the grant has been used.
+        entries.push(Entry::Started(replay.state.running.unwrap_or_default(), replay.started));
+        if replay.state.running.is_none() {
+            entries.push(Entry::Unstarted);
+        }
+        let draft = draft_path(path);
+        let mut file = File::options().create(true).append(true).open(&draft)?;
+        file.set_len(0)?;
+        file.write_all(&entries.iter().flat_map(encode).collect::<Vec<_>>())?;
+        fs::rename(draft, path)?;
+        self.file = file;
+        Ok(())
     }
 
     pub fn clear(&mut self) {
         self.torn = self.file.set_len(0).is_err();
+        self.growth = 0;
     }
 
     pub fn sync(&self) -> io::Result<()> {
         self.file.sync_data()
     }
+}
+
+/// Where a journal is written before it replaces the one at `path`.
+pub fn draft_path(path: &Path) -> PathBuf {
+    path.with_extension("new")
 }
 
 /// What a journal says.
@@ -62,7 +104,7 @@ pub struct Replay {
 impl Replay {
     /// `None` if the supervisor had no grant.
     pub fn read(path: &Path) -> io::Result<Option<Self>> {
-        let bytes = std::fs::read(path)?;
+        let bytes = fs::read(path)?;
         let mut rest = bytes.as_slice();
         let mut entries = std::iter::from_fn(|| rmp_serde::from_read(&mut rest).ok());
         let Some(Entry::Bound(binding, supervisor)) = entries.next() else { return Ok(None) };

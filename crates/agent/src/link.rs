@@ -1,17 +1,25 @@
 //! What the agent tells a supervisor. The supervisor answers in the manager's protocol, with batches of
-//! `FromAgent`; its first batch on a connection is empty, and says that its journal is up to date.
+//! `FromAgent`; its first batch on a connection is empty, and says that its journal is up to date. Between batches
+//! it may send `Unkept` output.
 
+use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use tokio_util::codec::LengthDelimitedCodec;
-use weir_api::agent::{GrantId, MAX_MESSAGE_BYTES, Order};
+use weir_api::agent::{GrantId, LogId, MAX_MESSAGE_BYTES, Order};
 use weir_api::text::OsText;
 
 use crate::cgroups::Cgroup;
 use crate::supervisor::Limits;
 
+/// It is raised when supervisors learn something that tasks should not go without. Those of 0.1.0 count as 0.
+pub const VERSION: u32 = 1;
+
 /// A supervisor outlives upgrades, so a new field needs a default, and an old supervisor will not act on it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Binding {
+    /// In a journal, it is the supervisor's version, as one from before this field drops it.
+    #[serde(default)]
+    pub version: u32,
     pub grant: GrantId,
     #[serde(default)]
     pub host: Option<GrantId>,
@@ -26,6 +34,12 @@ pub struct Binding {
     #[serde(default)]
     pub reserves_memory: bool,
     pub max_output: u64,
+    #[serde(default)]
+    pub max_output_per_user: u64,
+    #[serde(default)]
+    pub min_free_disk: u64,
+    #[serde(default)]
+    pub journal: OsText,
     pub only_user: Option<String>,
     pub lease: OsText,
     pub node: String,
@@ -42,6 +56,14 @@ pub enum Command {
     Fail(String),
     /// The manager has recorded every exit, so the journal can go.
     Release,
+}
+
+/// Frames of an attached task that are not in its file, for the agent to give to the task's reader.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Unkept {
+    pub log: LogId,
+    pub offset: u64,
+    pub frames: Bytes,
 }
 
 pub fn codec() -> LengthDelimitedCodec {

@@ -20,7 +20,6 @@ use crate::grants::Grants;
 const EVENT_QUEUE: usize = 64;
 const WATCH_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_SWEEP_PAUSE: Duration = Duration::from_secs(3600);
-const MAX_JOBS_IN_A_SWEEP: usize = 100_000;
 
 pub enum End {
     /// Dialling again would not help.
@@ -97,6 +96,7 @@ pub async fn run(
 ) -> Result<std::convert::Infallible, End> {
     let (sender, mut events) = mpsc::channel(EVENT_QUEUE);
     let (mut grants, states) = Grants::recover(agent, sender).await?;
+    grants.survey_ports().await;
     let (mut told, mut answered) = (grants.condition(), uptime());
     let mut reports = vec![FromAgent::Hello(Box::new(Hello {
         version: env!("CARGO_PKG_VERSION").into(),
@@ -104,7 +104,7 @@ pub async fn run(
         incarnation: agent.incarnation.clone(),
         labels: agent.labels.clone(),
         only_user: agent.only_user.clone(),
-        enforced: agent.cgroup.enforced(),
+        enforced: agent.cgroups.base().enforced(),
         condition: told.clone(),
         grants: states,
     }))];
@@ -125,53 +125,56 @@ pub async fn run(
             reports.clear();
         }
         tokio::select! {
-                    message = socket.next() => {
-                        let Message::Binary(bytes) = message.ok_or(End::Broken("it hung up".into()))?? else { continue };
-                        heard_at = Instant::now();
-                        for message in decode::<Vec<ToAgent>>(&bytes)? {
-                            match message {
-                                ToAgent::Welcome(terms) => {
-        let terms = terms.map_err(refusal)?;
-                                    if reached.as_ref().is_some_and(|reached| !reached.accept_term(terms.term, terms.failover)) {
-                                        return Err(End::Broken("a later manager has taken over from this one".into()));
-                                    }
-                                    (grants.terms, silence) = (terms, terms.silence());
-                                    renew(answered, grants.terms)?;
-                                    beat.as_mut().reset(heard_at);
-                                    on_welcome();
-                                }
-                                ToAgent::Managers(all) => reached.iter().for_each(|reached| reached.route.learn(all.clone())),
-                                ToAgent::Reprieve(terms) => renew(answered, terms)?,
-                                ToAgent::Pong(sent_at) => {
-                                    answered = sent_at;
-                                    renew(answered, grants.terms)?;
-                                }
-                                message => grants.obey(message).await,
+            message = socket.next() => {
+                let Message::Binary(bytes) = message.ok_or(End::Broken("it hung up".into()))?? else { continue };
+                heard_at = Instant::now();
+                for message in decode::<Vec<ToAgent>>(&bytes)? {
+                    match message {
+                        ToAgent::Welcome(terms) => {
+                            let terms = terms.map_err(refusal)?;
+                            if reached.as_ref().is_some_and(|reached| !reached.accept_term(terms.term, terms.failover)) {
+                                return Err(End::Broken("a later manager has taken over from this one".into()));
                             }
+                            (grants.terms, silence) = (terms, terms.silence());
+                            renew(answered, grants.terms)?;
+                            beat.as_mut().reset(heard_at);
+                            on_welcome();
                         }
-                    }
-                    _ = events.recv_many(&mut batch, EVENT_QUEUE) => {
-                        for event in batch.drain(..) {
-                            grants.hear(event, &mut reports).await?;
+                        ToAgent::Managers(all) => reached.iter().for_each(|reached| reached.route.learn(all.clone())),
+                        ToAgent::Reprieve(terms) => renew(answered, terms)?,
+                        ToAgent::Pong(sent_at) => {
+                            answered = sent_at;
+                            renew(answered, grants.terms)?;
                         }
-                    }
-                    () = &mut beat => {
-                        if heard_at.elapsed() >= silence {
-                            return Err(End::Broken("it has gone silent".into()));
-                        }
-                        beat.as_mut().reset((Instant::now() + grants.terms.heartbeat()).min(heard_at + silence));
-                        reports.push(FromAgent::Ping(uptime()));
-                        // A slow driver is not the manager's silence.
-                let began = Instant::now();
-                grants.survey_gpus().await;
-                heard_at += began.elapsed();
-                        let keep = Duration::from_micros(grants.terms.keep_output);
-                        if swept_at.is_none_or(|at| at.elapsed() >= (keep / 2).min(LONGEST_SWEEP_PAUSE)) {
-                            swept_at = Some(Instant::now());
-                            grants.offer_old_output(keep, MAX_JOBS_IN_A_SWEEP);
-                        }
+                        message => grants.obey(message).await,
                     }
                 }
+            }
+            _ = events.recv_many(&mut batch, EVENT_QUEUE) => {
+                for event in batch.drain(..) {
+                    grants.hear(event, &mut reports).await?;
+                }
+            }
+            () = &mut beat => {
+                if heard_at.elapsed() >= silence {
+                    return Err(End::Broken("it has gone silent".into()));
+                }
+                beat.as_mut().reset((Instant::now() + grants.terms.heartbeat()).min(heard_at + silence));
+                reports.push(FromAgent::Ping(uptime()));
+                // A slow driver is not the manager's silence.
+                let began = Instant::now();
+                grants.survey_gpus().await;
+                grants.survey_ports().await;
+                agent.folder.unkept.expire();
+                heard_at += began.elapsed();
+                let keep = Duration::from_micros(grants.terms.keep_output);
+                if swept_at.is_none_or(|at| at.elapsed() >= (keep / 2).min(LONGEST_SWEEP_PAUSE)) {
+                    // The first offer has every job, as some may have been purged while the node was away.
+                    grants.offer_old_output(if swept_at.is_none() { Duration::ZERO } else { keep });
+                    swept_at = Some(Instant::now());
+                }
+            }
+        }
         // It goes first, so that the tasks that come back with it are not sent here again.
         let condition = grants.condition();
         if condition != told {

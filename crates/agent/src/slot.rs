@@ -7,6 +7,9 @@ use std::os::unix::net::{UnixListener, UnixStream as BlockingStream};
 
 use bytes::Bytes;
 use futures_util::{SinkExt, StreamExt};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use procfs::process::{FDTarget, Process, all_processes};
 use tokio::net::UnixStream;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
@@ -30,20 +33,29 @@ pub enum Event {
 pub struct Slot {
     /// The manager bounds this queue: it sends a grant only a few tasks ahead.
     commands: mpsc::UnboundedSender<Command>,
+    /// It is known if the supervisor was started during this connection to the manager.
+    pid: Option<Pid>,
 }
 
 impl Slot {
     /// Starts a supervisor, with its listening socket as standard input and its journal as standard output.
-    pub fn start(folder: &Folder, id: SlotId) -> io::Result<Connection> {
+    pub fn start(
+        folder: &Folder,
+        id: SlotId,
+        events: mpsc::Sender<Event>,
+        tasks: &mut JoinSet<()>,
+    ) -> io::Result<Self> {
         let journal = File::options().create_new(true).append(true).open(folder.journal(id))?;
         let listener = UnixListener::bind(folder.socket(id))?;
         let stream = BlockingStream::connect(folder.socket(id))?;
         // This path holds even after the program's file has been replaced by an upgrade.
         let mut command = tokio::process::Command::new("/proc/self/exe");
         command.arg0(supervisor::NAME).env_clear().current_dir("/");
-        command.stdin(OwnedFd::from(listener)).stdout(journal).stderr(folder.supervisor_log()?).spawn()?;
+        command.stdin(OwnedFd::from(listener)).stdout(journal).stderr(folder.supervisor_log()?);
+        let pid = command.spawn()?.id().map(|pid| Pid::from_raw(pid as i32));
         stream.set_nonblocking(true)?;
-        Ok(Framed::new(UnixStream::from_std(stream)?, codec()))
+        let connection = Framed::new(UnixStream::from_std(stream)?, codec());
+        Ok(Self { pid, ..Self::serve(folder, id, connection, false, events, tasks) })
     }
 
     /// Dials a supervisor from an earlier connection, if it still lives. It greets once it has let go of that.
@@ -63,8 +75,24 @@ impl Slot {
         matches!(connection.next().await, Some(Ok(_)))
     }
 
+    /// Kills a supervisor that does not answer. It is known by the journal that it has open.
+    pub fn kill(id: SlotId) {
+        let journal = format!("slots/{id}");
+        let is_it = |process: &Process| {
+            let is_supervisor = process.stat().is_ok_and(|stat| stat.comm == supervisor::NAME);
+            let is_journal = |target| matches!(target, FDTarget::Path(path) if path.ends_with(&journal));
+            is_supervisor
+                && process.fd().into_iter().flatten().flatten().map(|file| file.target).any(is_journal)
+        };
+        for process in all_processes().into_iter().flatten().flatten().filter(is_it) {
+            // It may have exited since.
+            let _ = kill(Pid::from_raw(process.pid), Signal::SIGKILL);
+        }
+    }
+
     /// With `is_stuck`, its greeting is yet to come.
     pub fn serve(
+        folder: &Folder,
         id: SlotId,
         connection: Connection,
         is_stuck: bool,
@@ -83,12 +111,19 @@ impl Slot {
                 batch.clear();
             }
         };
+        let unkept = folder.unkept.clone();
         let read = async move {
             if is_stuck && matches!(stream.next().await, Some(Ok(_))) {
                 let _ = events.send(Event::Woke(id)).await;
             }
-            while let Some(Ok(reports)) = stream.next().await.map(|frame| decode(&frame?)) {
-                let _ = events.send(Event::Reports(reports)).await;
+            while let Some(Ok(frame)) = stream.next().await {
+                if let Ok(reports) = decode(&frame) {
+                    let _ = events.send(Event::Reports(reports)).await;
+                } else if let Ok(output) = decode(&frame) {
+                    unkept.insert(output);
+                } else {
+                    break;
+                }
             }
             let _ = events.send(Event::Died(id)).await;
         };
@@ -98,7 +133,21 @@ impl Slot {
                 () = read => {}
             }
         });
-        Self { commands }
+        Self { commands, pid: None }
+    }
+
+    /// Only a supervisor that this connection started is given another grant. One that was adopted may be of an older
+    /// release, or have a task's unkillable process.
+    pub fn is_reusable(&self) -> bool {
+        self.pid.is_some()
+    }
+
+    /// Continues it, in case someone has stopped it while it was idle.
+    pub fn wake(&self) {
+        if let Some(pid) = self.pid {
+            // If it has died, the reader says so.
+            let _ = kill(pid, Signal::SIGCONT);
+        }
     }
 
     pub fn send(&self, command: Command) {

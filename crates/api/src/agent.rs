@@ -23,10 +23,13 @@ pub const TASK_TOKEN_VARIABLE: &str = "WEIR_TASK_TOKEN";
 pub const TOKEN_VARIABLE: &str = "WEIR_TOKEN";
 /// Names a descriptor on which one of Weir's own wrappers writes why it cannot start the user's program.
 pub const START_FAILURE_VARIABLE: &str = "WEIR_START_FAILURE_FD";
+/// Tells a wrapper which `TMPDIR` could not be used, so that it can warn the user.
+pub const BAD_TMPDIR_VARIABLE: &str = "WEIR_BAD_TMPDIR";
 /// Where gangs meet. Linux hands out higher ports to outgoing connections.
 pub const GANG_PORTS: std::ops::Range<u16> = 20_000..32_000;
 pub const MAX_MESSAGE_BYTES: usize = 256 << 20;
-const PART_BYTES: usize = 4 << 20;
+/// Each connection keeps a buffer as large as the largest part that it has sent.
+const PART_BYTES: usize = 64 << 10;
 /// WebSocket libraries default to 128 KiB, which is over a gigabyte for 10,000 agents.
 pub const READ_BUFFER_BYTES: usize = 8 << 10;
 
@@ -40,7 +43,7 @@ pub fn encode(message: &impl Serialize) -> Vec<u8> {
     rmp_serde::to_vec_named(message).expect("protocol types always encode")
 }
 
-/// The messages as lists of a few megabytes each, so that however many there are, none is refused as too long.
+/// The messages as lists of some tens of kilobytes each, so that however many there are, none is refused as too long.
 pub fn encode_in_parts<T: Serialize>(messages: &[T]) -> impl Iterator<Item = Vec<u8>> {
     const LIST_WITH_LONG_COUNT: u8 = 0xdd;
     let mut messages = messages.iter().peekable();
@@ -118,7 +121,7 @@ pub struct OwnCommand {
     pub time_limit: Option<Micros>,
 }
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct LogId {
     pub job: JobId,
     pub index: u32,
@@ -247,6 +250,18 @@ pub enum ToAgent {
         grant: GrantId,
         order: Order,
     },
+    /// The pieces in order make an encoded `Program`, which the agent keeps until the next is whole. So a large one
+    /// crosses to a node once, and not for each grant. It is sent only if `Hello::takes_program_pieces`.
+    ProgramPiece {
+        bytes: Bytes,
+        is_last: bool,
+    },
+    /// The same as `Order::Launch`, with the program that last came in pieces.
+    LaunchSentProgram {
+        grant: GrantId,
+        tasks: Vec<TaskSpec>,
+        first_open: Launch,
+    },
     Release {
         grant: GrantId,
     },
@@ -273,7 +288,7 @@ pub enum Outcome {
     Requeued,
     /// Its pod was deleted.
     Deleted,
-    /// It could not be started, or its output could not be kept.
+    /// It could not be started, or its GPU has gone.
     Fault {
         code: i32,
         cause: String,
@@ -378,7 +393,7 @@ pub enum FromAgent {
     /// With the node's uptime.
     Ping(Micros),
     Condition(Condition),
-    /// Jobs whose output here is old enough to have expired.
+    /// Jobs that have output here, for the manager to say which of them can be forgotten.
     Stored(Vec<JobId>),
     Exit {
         grant: GrantId,

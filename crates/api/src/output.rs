@@ -5,8 +5,8 @@ use crate::Cursor;
 
 pub const HEADER_BYTES: usize = 5;
 pub const MAX_FRAME_BYTES: usize = 64 << 10;
-pub const CUT_NOTICE: &str =
-    "the rest of this output is past `max_output`, and was not kept; use --output for more";
+pub const CUT_NOTICE: &str = "the rest of this output was not kept, as it is past `max_output` or \
+    `max_output_per_user`, or the node's disk is nearly full; use --output for more";
 /// The response header that has the cursor for the next page, as a query string. The last page has none.
 pub const NEXT_HEADER: &str = "weir-next";
 

@@ -1,12 +1,14 @@
-//! The supervisor's end of its socket to the agent.
+//! The supervisor's end of its socket to the agent. It never blocks, so limits apply even if the agent has stopped.
 
 use std::io::{self, ErrorKind, Read, Write};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 
-use bytes::BytesMut;
+use bytes::{Buf, Bytes, BytesMut};
+use nix::poll::{PollFd, PollFlags};
+use serde::Serialize;
 use tokio_util::codec::{Decoder, Encoder, LengthDelimitedCodec};
-use weir_api::agent::{FromAgent, decode, encode};
+use weir_api::agent::{decode, encode};
 
 use crate::link::{Command, codec};
 
@@ -14,19 +16,31 @@ pub struct Connection {
     stream: UnixStream,
     codec: LengthDelimitedCodec,
     received: BytesMut,
+    /// It cannot grow far, as all that a supervisor sends is about orders that the agent has given.
+    unsent: BytesMut,
 }
 
 impl Connection {
-    pub fn new(stream: UnixStream) -> Self {
-        Self { stream, codec: codec(), received: BytesMut::new() }
+    pub fn new(stream: UnixStream) -> io::Result<Self> {
+        stream.set_nonblocking(true)?;
+        Ok(Self { stream, codec: codec(), received: BytesMut::new(), unsent: BytesMut::new() })
     }
 
-    /// Reads once, so the socket must be ready.
-    pub fn receive(&mut self) -> io::Result<Vec<Command>> {
+    pub fn interest(&self) -> PollFd<'_> {
+        let mut events = PollFlags::POLLIN;
+        events.set(PollFlags::POLLOUT, !self.unsent.is_empty());
+        PollFd::new(self.stream.as_fd(), events)
+    }
+
+    /// Sends what it can of what is unsent, and reads once.
+    pub fn exchange(&mut self) -> io::Result<Vec<Command>> {
+        self.flush()?;
         let mut buffer = [0; 16 << 10];
-        match self.stream.read(&mut buffer)? {
-            0 => return Err(ErrorKind::UnexpectedEof.into()),
-            length => self.received.extend_from_slice(&buffer[..length]),
+        match self.stream.read(&mut buffer) {
+            Ok(0) => return Err(ErrorKind::UnexpectedEof.into()),
+            Ok(length) => self.received.extend_from_slice(&buffer[..length]),
+            Err(cause) if cause.kind() == ErrorKind::WouldBlock => {}
+            Err(cause) => return Err(cause),
         }
         let mut commands = Vec::new();
         while let Some(frame) = self.codec.decode(&mut self.received)? {
@@ -35,15 +49,19 @@ impl Connection {
         Ok(commands)
     }
 
-    pub fn send(&mut self, reports: &[FromAgent]) -> io::Result<()> {
-        let mut frame = BytesMut::new();
-        self.codec.encode(bytes::Bytes::from(encode(&reports)), &mut frame)?;
-        self.stream.write_all(&frame)
+    pub fn send(&mut self, message: &impl Serialize) -> io::Result<()> {
+        self.codec.encode(Bytes::from(encode(message)), &mut self.unsent)?;
+        self.flush()
     }
-}
 
-impl AsFd for Connection {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.stream.as_fd()
+    fn flush(&mut self) -> io::Result<()> {
+        while !self.unsent.is_empty() {
+            match self.stream.write(&self.unsent) {
+                Ok(length) => self.unsent.advance(length),
+                Err(cause) if cause.kind() == ErrorKind::WouldBlock => break,
+                Err(cause) => return Err(cause),
+            }
+        }
+        Ok(())
     }
 }

@@ -1,49 +1,76 @@
-//! Whom a task runs as (R9). The supervisor keeps its real id, so that the task cannot signal it.
+//! Whom a task runs as (R9). The supervisor keeps its own ids, so that the task cannot signal it.
 
-use std::ffi::CString;
-use std::io;
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
 
-use nix::unistd::{Gid, Uid, User, getgrouplist, setegid, seteuid, setgroups};
+use nix::errno::Errno;
+use nix::unistd::{Gid, Uid, User};
+use weir_api::users::group_ids;
 
-/// `None` stands for the agent's own user, when it is not root.
-#[derive(Clone, Copy)]
-pub struct Identity(pub Option<(Uid, Gid)>);
+use super::spawn::set_thread_groups;
+
+/// A grant may run short tasks for days. They share one answer from the directory for this long, so that they do not
+/// flood it, and a change to the user's groups still applies at once as people see it.
+const FRESH_FOR: Duration = Duration::from_secs(1);
+
+/// The ids that a task takes on, or `None` if the supervisor's own are right.
+pub type Ids = Option<(Uid, Gid)>;
+
+/// The user of one grant's tasks.
+pub struct Identity {
+    name: String,
+    /// The agent's own user, if that is not root.
+    only_user: Option<String>,
+    node: String,
+    last_answer: Mutex<Option<(Ids, Instant)>>,
+}
 
 impl Identity {
-    /// Takes on the user's groups, for tasks to inherit. `only_user` is the agent's own, if it is not root.
-    pub fn assume(name: &str, only_user: Option<&str>, node: &str) -> Result<Self, String> {
-        match only_user {
-            Some(own) if own == name => return Ok(Self(None)),
+    pub fn new(name: String, only_user: Option<String>, node: String) -> Self {
+        Self { name, only_user, node, last_answer: Mutex::new(None) }
+    }
+
+    /// Gives the calling thread the user's groups, and returns the ids. It waits for the directory, however long.
+    pub fn assume(&self) -> Result<Ids, String> {
+        match &self.only_user {
+            Some(own) if *own == self.name => return Ok(None),
             Some(own) => {
-                return Err(format!("{node} runs only the tasks of user {own}; start its agent as root"));
+                return Err(format!(
+                    "the agent on {} runs only the tasks of user {own}; start it as root",
+                    self.node
+                ));
             }
             None => {}
         }
-        let unknown =
-            |cause: String| format!("user {name} is unknown on {node}{cause}; add the account there");
-        let user = User::from_name(name).map_err(|cause| unknown(format!(" ({cause})")))?;
-        let User { uid, gid, name, .. } = user.ok_or_else(|| unknown(String::new()))?;
-        let groups =
-            getgrouplist(&CString::new(name).unwrap_or_default(), gid).and_then(|groups| setgroups(&groups));
-        match groups {
-            // Root in a user namespace may not set its groups, and has no others to shed.
-            Err(_) if uid.is_root() => Ok(Self(None)),
-            Err(cause) => Err(format!("cannot take on the user's groups on {node}: {cause}")),
-            Ok(()) => Ok(Self(Some((uid, gid)))),
+        let mut last_answer = self.last_answer.lock().expect("a panic ends the supervisor");
+        if let Some((ids, at)) = *last_answer
+            && at.elapsed() < FRESH_FOR
+        {
+            return Ok(ids);
         }
+        let ids = self.look_up()?;
+        *last_answer = Some((ids, Instant::now()));
+        Ok(ids)
     }
 
-    /// Does something with only the user's rights.
-    pub fn act<T>(self, work: impl FnOnce() -> T) -> io::Result<T> {
-        let Some((uid, gid)) = self.0.filter(|(uid, _)| !uid.is_root()) else { return Ok(work()) };
-        // Whatever `fs.suid_dumpable` says, the user must not reach our memory by way of /proc/self.
-        let result = setegid(gid)
-            .and_then(|()| seteuid(uid))
-            .and_then(|()| nix::sys::prctl::set_dumpable(false))
-            .map(|()| work());
-        seteuid(Uid::current())
-            .and_then(|()| setegid(Gid::current()))
-            .expect("the real ids can always be resumed");
-        Ok(result?)
+    fn look_up(&self) -> Result<Ids, String> {
+        let Self { name, node, .. } = self;
+        let outage = |what: &str, cause: Errno| {
+            let remedy = "check the node's directory service, such as LDAP";
+            format!("cannot look up {what} {name} on {node}: {}; {remedy}", cause.desc())
+        };
+        // The library reports `errno`, which a module that fails may leave as it was.
+        Errno::clear();
+        let Some(user) = User::from_name(name).map_err(|cause| outage("user", cause))? else {
+            return Err(format!("user {name} is unknown on {node}; add the account there"));
+        };
+        let groups = group_ids(&user).map_err(|cause| outage("the groups of", cause))?;
+        match set_thread_groups(&groups) {
+            // Root in a user namespace may not set its groups, and has no others to shed.
+            Err(_) if user.uid.is_root() => Ok(None),
+            Err(cause) => Err(format!("cannot take on the user's groups on {node}: {cause}")),
+            Ok(()) if user.uid.is_root() && user.gid == Gid::current() => Ok(None),
+            Ok(()) => Ok(Some((user.uid, user.gid))),
+        }
     }
 }

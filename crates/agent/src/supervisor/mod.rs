@@ -1,19 +1,29 @@
-//! The supervisor: a single-threaded process that runs one grant's tasks, one after another.
+//! The supervisor: a small process that runs one grant's tasks, one after another.
 //!
 //! Being small, it spawns quickly, and with one for each grant, tasks are spawned on all cores. Being their
 //! parent, it learns how they end whether or not the agent is there.
+//!
+//! Its main thread never touches a user's files or asks the directory, as either may hang. `starter.rs` and `child.rs`
+//! do that for it.
 
+mod allowance;
 mod capture;
+mod child;
 mod connection;
+mod environment;
 mod feed;
 mod identity;
 mod launcher;
 mod limits;
+mod log_file;
+mod progress;
 mod spawn;
+mod start;
+mod starter;
 mod task;
 
 use std::collections::VecDeque;
-use std::fs::{self, File};
+use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixListener;
@@ -29,12 +39,13 @@ use weir_api::agent::{Condition, Exit, FromAgent, Launch, Order, Outcome, TaskSp
 use weir_api::units::now;
 
 use self::connection::Connection;
-use self::launcher::{Fault, Launcher};
+use self::launcher::{Launcher, USUAL_UMASK};
 use self::limits::Enclosure;
 pub use self::limits::Limits;
-use self::spawn::Spawner;
 pub use self::spawn::can_spawn_into_cgroups;
-use self::task::Task;
+use self::start::Failure;
+use self::starter::Starter;
+use self::task::{Outbox, Task};
 use crate::journal::{Entry, Journal};
 use crate::lease::Lease;
 use crate::link::{Binding, Command};
@@ -44,17 +55,16 @@ use crate::process_tree::ProcessId;
 pub const NAME: &str = "weir-supervisor";
 /// How long an exit may wait to be reported with others, while there are tasks in hand.
 const REPORT_DELAY: Duration = Duration::from_millis(10);
-const OOM_SCORE: &str = "/proc/self/oom_score_adj";
 
 struct Supervisor {
     own_id: ProcessId,
     listener: UnixListener,
     child_signals: SignalFd,
     journal: Journal,
-    null: Rc<File>,
-    usual_oom_score: String,
     agent: Option<Connection>,
-    spawner: Spawner,
+    starter: Starter,
+    /// A task has left behind something that hangs, so no other can run here.
+    is_spent: bool,
     binding: Option<Box<Binding>>,
     /// Or why there is none.
     enclosure: Result<Rc<Enclosure>, String>,
@@ -64,7 +74,7 @@ struct Supervisor {
     queue: VecDeque<TaskSpec>,
     /// Exits are reported at once when no more than this many tasks are in hand.
     low_water: usize,
-    reports: Vec<FromAgent>,
+    outbox: Outbox,
     report_by: Option<Instant>,
 }
 
@@ -75,16 +85,16 @@ pub fn run() -> io::Result<()> {
     prctl::set_name(c"weir-supervisor")?;
     // Only SIGKILL ends a supervisor before its task, so `pkill weir` and the like lose no exit code.
     SigSet::all().thread_block()?;
+    nix::sys::stat::umask(USUAL_UMASK);
     let flags = SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK;
     let mut supervisor = Supervisor {
         own_id: ProcessId::own()?,
         listener: io::stdin().as_fd().try_clone_to_owned()?.into(),
         child_signals: SignalFd::with_flags(&Signal::SIGCHLD.into(), flags)?,
         journal: Journal::new(File::from(io::stdout().as_fd().try_clone_to_owned()?)),
-        null: File::options().read(true).write(true).open("/dev/null")?.into(),
-        usual_oom_score: fs::read_to_string(OOM_SCORE)?,
         agent: None,
-        spawner: Spawner::new()?,
+        starter: Starter::new()?,
+        is_spent: false,
         binding: None,
         enclosure: Err("it has no grant".into()),
         lease: None,
@@ -92,12 +102,11 @@ pub fn run() -> io::Result<()> {
         task: None,
         queue: VecDeque::new(),
         low_water: 0,
-        reports: Vec::new(),
+        outbox: Outbox::default(),
         report_by: None,
     };
-    // A task's output file is opened here, and must not reach either by way of /dev/stdout.
-    nix::unistd::dup2_stdin(&*supervisor.null)?;
-    nix::unistd::dup2_stdout(&*supervisor.null)?;
+    // Or the journal would stay on the disk after it has been replaced by a shorter one.
+    nix::unistd::dup2_stdout(File::open("/dev/null")?)?;
     supervisor.accept()?;
     while supervisor.agent.is_some() || supervisor.task.is_some() {
         supervisor.turn()?;
@@ -111,22 +120,22 @@ impl Supervisor {
         let ready = self.wait()?;
         if let Some(task) = &mut self.task {
             let child_ended = ready.children && self.child_signals.read_signal()?.is_some();
-            task.attend(ready.pipes, child_ended, &mut self.reports);
+            task.attend(ready.pipes, child_ended, &mut self.outbox);
         } else if ready.children {
             self.child_signals.read_signal()?;
         }
-        let mut urgent = self.reports.last().is_some_and(|report| matches!(report, FromAgent::Answer { .. }));
+        let mut urgent =
+            self.outbox.reports.last().is_some_and(|report| matches!(report, FromAgent::Answer { .. }));
         if let Some(task) = self.task.take_if(|task| task.is_gone()) {
-            let exit = task.finish(&mut self.reports);
-            self.record(exit);
+            self.finish(task);
         }
         if ready.agent {
-            let before = self.reports.len();
-            match self.agent.as_mut().map(Connection::receive) {
+            let before = self.outbox.reports.len();
+            match self.agent.as_mut().map(Connection::exchange) {
                 Some(Ok(commands)) => commands.into_iter().for_each(|command| self.obey(command)),
                 _ => self.hang_up(),
             }
-            urgent |= self.reports.len() > before;
+            urgent |= self.outbox.reports.len() > before;
         }
         if ready.listener {
             self.accept()?;
@@ -145,7 +154,7 @@ impl Supervisor {
     fn wait(&self) -> io::Result<Ready> {
         let readable = |fd| PollFd::new(fd, PollFlags::POLLIN);
         let mut fds = vec![readable(self.child_signals.as_fd()), readable(self.listener.as_fd())];
-        fds.extend(self.agent.as_ref().map(|agent| readable(agent.as_fd())));
+        fds.extend(self.agent.as_ref().map(Connection::interest));
         let first_pipe = fds.len();
         fds.extend(self.task.iter().flat_map(Task::pipes));
         let deadline = self.task.as_ref().and_then(Task::deadline).into_iter().chain(self.report_by).min();
@@ -163,8 +172,9 @@ impl Supervisor {
     /// A new agent takes over, and learns from the journal what the old one knew.
     fn accept(&mut self) -> io::Result<()> {
         self.hang_up();
-        let mut agent = Connection::new(self.listener.accept()?.0);
-        self.agent = agent.send(&[]).ok().map(|()| agent);
+        let mut agent = Connection::new(self.listener.accept()?.0)?;
+        let greeting: &[FromAgent] = &[];
+        self.agent = agent.send(&greeting).ok().map(|()| agent);
         Ok(())
     }
 
@@ -172,7 +182,7 @@ impl Supervisor {
     fn hang_up(&mut self) {
         self.agent = None;
         self.queue.clear();
-        self.reports.clear();
+        self.outbox = Outbox::default();
         self.task.iter_mut().for_each(Task::forget_calls);
     }
 
@@ -196,11 +206,10 @@ impl Supervisor {
     }
 
     fn bind(&mut self, binding: Box<Binding>) {
-        // Tasks inherit both. One that reserves no memory is the first that the kernel kills.
-        let score = if binding.reserves_memory { &self.usual_oom_score } else { "1000" };
+        // The agent has raised its own limit. A task whose submitter gave no limits gets the usual one.
         let limited = getrlimit(Resource::RLIMIT_NOFILE)
             .and_then(|(_, most)| setrlimit(Resource::RLIMIT_NOFILE, binding.open_files, most));
-        if let Err(cause) = fs::write(OOM_SCORE, score).and(limited.map_err(io::Error::from)) {
+        if let Err(cause) = limited {
             eprintln!("grant {}: cannot set the tasks' limits: {cause}", binding.grant);
         }
         if !self.enclosure.as_ref().is_ok_and(|enclosure| enclosure.suits(&binding.cgroup, binding.limits)) {
@@ -224,10 +233,12 @@ impl Supervisor {
                 if program.is_some() || self.launcher.is_some() =>
             {
                 if let Some(program) = program {
-                    self.launcher = Some(Launcher::new(program, binding, self.null.clone()));
+                    self.launcher = Some(Launcher::new(program, binding));
                 }
-                // A failure shows when the next start cannot be written.
-                let _ = (first_open > 1).then(|| self.journal.append(&Entry::Settled(first_open)));
+                if first_open > 1 {
+                    // A failure shows when the next start cannot be written.
+                    let _ = self.journal.settle(first_open, binding.journal.as_os_str().as_ref());
+                }
                 self.queue.extend(tasks);
                 self.low_water = self.queue.len() / 2;
                 self.start_next();
@@ -246,53 +257,88 @@ impl Supervisor {
                 self.hand_back_some(is_meant, false);
             }
             (Order::Flush { call, launch, offset, wait }, Some(task)) if task.launch == launch => {
-                task.flush(call, offset, wait, &mut self.reports);
+                task.flush(call, offset, wait, &mut self.outbox);
             }
             (Order::Input { call, offset, bytes, end }, Some(task)) => {
-                task.input(call, offset, bytes, end, &mut self.reports);
+                task.input(call, offset, bytes, end, &mut self.outbox);
             }
-            (order, _) => self.reports.extend(order.refusal(binding.grant)),
+            (order, _) => self.outbox.reports.extend(order.refusal(binding.grant)),
         }
     }
 
     fn start_next(&mut self) {
-        while let (None, Some(launcher), Some(spec)) = (&self.task, &mut self.launcher, self.queue.front()) {
-            let (launch, started, lease) = (spec.launch, now(), self.lease.clone().filter(|_| spec.fenced));
-            if spec.fenced && lease.is_none() {
-                return self.refuse("cannot read its lease".into());
+        while self.task.is_none() {
+            let (Some(binding), Some(launcher)) = (&self.binding, &mut self.launcher) else { return };
+            let Some(spec) = self.queue.front() else { return };
+            if self.is_spent {
+                self.hand_back(true);
+                return self.report(true);
             }
-            let enclosure =
-                match (self.enclosure.clone(), self.journal.append(&Entry::Started(launch, started))) {
-                    (_, Err(cause)) => return self.refuse(format!("cannot write a journal: {cause}")),
-                    (enclosure, Ok(())) => enclosure.map_err(|cause| Fault { code: None, cause }),
-                };
-            let task = enclosure.and_then(|enclosure| {
-                Task::start(launcher, spec, started, &mut self.spawner, enclosure, lease)
-            });
-            // Or the next user could enter this one's folder as /proc/self/cwd.
-            std::env::set_current_dir("/").expect("the root is always there");
-            match task {
-                Ok(task) => self.task = Some(task),
-                Err(Fault { code: Some(code), cause }) => {
-                    self.record(Exit::bare(launch, started, Outcome::Fault { code, cause }))
-                }
-                Err(Fault { code: None, cause }) => {
-                    // If this fails too, the launch passes for running until the grant is released.
-                    let _ = self.journal.append(&Entry::Unstarted);
-                    return self.refuse(cause);
-                }
+            let lease = self.lease.clone().filter(|_| spec.fenced);
+            match lease.as_ref().map(|lease| lease.left()) {
+                None if spec.fenced => return self.refuse("cannot read its lease".into()),
+                // The manager may have given the task to another node by now.
+                Some((0, _)) => return self.refuse("its lease has run out".into()),
+                _ => {}
             }
-            self.queue.pop_front();
-            if self.task.is_none() {
-                self.report(self.queue.is_empty());
+            let enclosure = match self.enclosure.clone() {
+                Ok(enclosure) => enclosure,
+                Err(cause) => return self.refuse(cause),
+            };
+            let launch = spec.launch;
+            let started = now();
+            if let Err(cause) = self.journal.append(&Entry::Started(launch, started)) {
+                return self.refuse(format!("cannot write a journal: {cause}"));
+            }
+            let spec = self.queue.pop_front().expect("it was at the front");
+            match launcher.launch(&spec, &self.starter, &enclosure) {
+                Ok(launched) => {
+                    let has_gpus = !binding.gpus.is_empty();
+                    self.task = Some(Task::new(&spec, started, launched, has_gpus, lease));
+                }
+                Err(Failure::Task { code, cause }) => {
+                    self.record(Exit::bare(launch, started, Outcome::Fault { code, cause }));
+                    self.report(self.queue.is_empty());
+                }
+                Err(Failure::Node(cause)) => return self.take_back_start(launch, cause),
+                Err(other) => unreachable!("only a process can fail as {other:?}"),
             }
         }
     }
 
-    /// The node is at fault, so the tasks go back untouched. The agent takes only the fault from the condition.
+    fn finish(&mut self, task: Task) {
+        let launch = task.launch;
+        if task.is_abandoned() {
+            self.is_spent = true;
+            // This goes before the exit, so that the manager does not send the grant another task.
+            let launches = self.queue.drain(..).map(|spec| spec.launch).collect();
+            self.report_unstarted(launches, true);
+        }
+        match task.finish(&mut self.outbox) {
+            Ok(exit) => self.record(exit),
+            Err(cause) => self.take_back_start(launch, cause),
+        }
+    }
+
+    /// Refuses a task whose start is in the journal, but whose program never began.
+    fn take_back_start(&mut self, launch: Launch, cause: String) {
+        // If this fails too, the launch passes for running until the grant is released.
+        let _ = self.journal.append(&Entry::Unstarted);
+        self.refuse_with(vec![launch], cause);
+    }
+
     fn refuse(&mut self, cause: String) {
-        self.reports.push(FromAgent::Condition(Condition { fault: Some(cause), ..Condition::default() }));
-        self.hand_back(true);
+        self.refuse_with(Vec::new(), cause);
+    }
+
+    /// The node is at fault, so these launches and the queue go back untouched.
+    fn refuse_with(&mut self, mut launches: Vec<Launch>, cause: String) {
+        // The agent takes only the fault from the condition.
+        self.outbox
+            .reports
+            .push(FromAgent::Condition(Condition { fault: Some(cause), ..Condition::default() }));
+        launches.extend(self.queue.drain(..).map(|spec| spec.launch));
+        self.report_unstarted(launches, true);
         self.report(true);
     }
 
@@ -300,7 +346,8 @@ impl Supervisor {
         if let Err(cause) = self.journal.append(&Entry::Ended(exit.clone())) {
             eprintln!("cannot write an exit to the journal: {cause}");
         }
-        self.reports
+        self.outbox
+            .reports
             .extend(self.binding.as_ref().map(|binding| FromAgent::Exit { grant: binding.grant, exit }));
     }
 
@@ -311,24 +358,39 @@ impl Supervisor {
     fn hand_back_some(&mut self, is_meant: impl Fn(Launch) -> bool, refused: bool) {
         let launches: Vec<_> =
             self.queue.iter().map(|task| task.launch).filter(|&launch| is_meant(launch)).collect();
-        if let Some(binding) = self.binding.as_ref().filter(|_| !launches.is_empty()) {
+        if !launches.is_empty() {
             self.queue.retain(|task| !is_meant(task.launch));
-            self.reports.push(FromAgent::Unstarted { grant: binding.grant, launches, refused });
+            self.report_unstarted(launches, refused);
+        }
+    }
+
+    fn report_unstarted(&mut self, launches: Vec<Launch>, refused: bool) {
+        if let Some(binding) = &self.binding {
+            self.outbox.reports.push(FromAgent::Unstarted { grant: binding.grant, launches, refused });
         }
     }
 
     fn report(&mut self, at_once: bool) {
-        if !self.reports.is_empty() {
+        if !self.outbox.reports.is_empty() {
             let now = Instant::now();
             if !at_once && now < *self.report_by.get_or_insert(now + REPORT_DELAY) {
                 return;
             }
-            if self.agent.as_mut().is_some_and(|agent| agent.send(&self.reports).is_err()) {
+            if self.send_outbox().is_err() {
                 self.hang_up();
             }
         }
-        self.reports.clear();
+        self.outbox.unkept.clear();
+        self.outbox.reports.clear();
         self.report_by = None;
+    }
+
+    fn send_outbox(&mut self) -> io::Result<()> {
+        let Some(agent) = &mut self.agent else { return Ok(()) };
+        for output in &self.outbox.unkept {
+            agent.send(output)?;
+        }
+        agent.send(&self.outbox.reports)
     }
 }
 

@@ -1,13 +1,13 @@
-//! Starts a process in a cgroup and as a user. `posix_spawn` can do neither, and `fork` is slower, so this
-//! does as `posix_spawn` does inside: the child borrows our memory, and we stand still until it has gone.
+//! Starts a process in a cgroup and as a user. `posix_spawn` can do neither, and `fork` is slower, so this does as
+//! `posix_spawn` does inside: the child borrows our memory, and the calling thread stands still until it has gone.
 
 #![expect(unsafe_code, reason = "no library offers this")]
 
-use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ffi::{c_int, c_void};
+use std::fs::File;
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd};
-use std::ptr::{null, null_mut};
-use std::sync::atomic::{AtomicI32, Ordering};
+use std::os::fd::AsRawFd;
+use std::ptr::null_mut;
 use std::time::Duration;
 
 use nix::errno::Errno;
@@ -15,133 +15,103 @@ use nix::libc;
 use nix::unistd::{Gid, Pid, Uid};
 use weir_api::agent::Outcome;
 
+use super::child::{Child, Process};
+use super::progress::Progress;
+
+/// The child calls a few short functions, and has no large values.
 const STACK_BYTES: usize = 64 << 10;
 const CLONE_INTO_CGROUP: u64 = 1 << 33;
 
-pub struct Process<'a> {
-    pub path: &'a CStr,
-    pub arguments: &'a [&'a CStr],
-    pub environment: &'a [&'a CStr],
-    pub streams: [BorrowedFd<'a>; 3],
-    /// Its input is a terminal, which it is to control.
-    pub has_terminal: bool,
-    /// It is killed if we are, as nobody would then hold it to the lease.
-    pub dies_with_us: bool,
-    pub ids: Option<(Uid, Gid)>,
-    /// The folder of a v2 cgroup, or the `tasks` file of each v1 one.
-    pub cgroup_v2: Option<BorrowedFd<'a>>,
-    pub cgroups_v1: &'a [std::fs::File],
-}
-
-pub enum Failure {
-    /// The node is at fault.
-    Prepare(Errno),
-    Exec(Errno),
-}
-
-/// What the child needs, made beforehand as it may not allocate.
-struct Errand<'a> {
-    process: &'a Process<'a>,
-    arguments: Vec<*const c_char>,
-    environment: Vec<*const c_char>,
-    report: &'a AtomicI32,
-}
-
-/// The caller must have one thread and no signal handlers.
+/// The process that has one must have no signal handlers.
 pub struct Spawner {
     stack: Vec<u128>,
     /// `CLONE_VM`, unless this machine lets users trace a process that has just ceased to be root.
     sharing: c_int,
-    /// Shared with the child, which leaves there why it failed: negative if that was before `exec`.
-    report: &'static AtomicI32,
+    null: File,
+    pub progress: &'static Progress,
 }
 
 impl Spawner {
+    /// It must be called before the process starts a thread.
     pub fn new() -> io::Result<Self> {
-        // Children then need only unblock their signals.
-        for signal in 1..=libc::SIGRTMAX() {
-            // SAFETY: the default action runs none of our code.
-            unsafe { libc::signal(signal, libc::SIG_DFL) };
-        }
+        restore_default_signal_actions();
         let is_traceable =
             std::fs::read("/proc/sys/fs/suid_dumpable").is_ok_and(|setting| setting.starts_with(b"1"));
-        let sharing = if is_traceable { 0 } else { libc::CLONE_VM };
-        let (access, flags) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_SHARED | libc::MAP_ANONYMOUS);
+        let access = libc::PROT_READ | libc::PROT_WRITE;
+        // The mapping is shared, so that a child which has a copy of our memory can write to it too.
+        let flags = libc::MAP_SHARED | libc::MAP_ANONYMOUS;
         // SAFETY: it asks for a new mapping, at no particular address.
-        let page = unsafe { libc::mmap(null_mut(), size_of::<AtomicI32>(), access, flags, -1, 0) };
+        let page = unsafe { libc::mmap(null_mut(), size_of::<Progress>(), access, flags, -1, 0) };
         if page == libc::MAP_FAILED {
             return Err(io::Error::last_os_error());
         }
-        // SAFETY: the page is aligned, zeroed, and never unmapped.
         Ok(Self {
-            sharing,
             stack: vec![0; STACK_BYTES / size_of::<u128>()],
-            report: unsafe { &*page.cast() },
+            sharing: if is_traceable { 0 } else { libc::CLONE_VM },
+            null: File::options().read(true).write(true).open("/dev/null")?,
+            // SAFETY: the page is aligned, zeroed, and never unmapped.
+            progress: unsafe { &*page.cast() },
         })
     }
 
-    pub fn spawn(&mut self, process: &Process) -> Result<Pid, Failure> {
-        let pointers = |texts: &[&CStr]| texts.iter().map(|text| text.as_ptr()).chain([null()]).collect();
-        let (arguments, environment) = (pointers(process.arguments), pointers(process.environment));
-        let errand = Errand { process, arguments, environment, report: self.report };
-        let (errand, stack) =
-            ((&raw const errand).cast_mut().cast(), self.stack.as_mut_ptr_range().end.cast());
-        let pid = match process.cgroup_v2 {
+    /// Returns once the child has become its program or has ended, which on a hung file system may be never.
+    pub fn spawn(&mut self, process: &Process, ids: Option<(Uid, Gid)>) -> Result<(), Errno> {
+        let mut child = Child::new(process, ids, self.null.as_raw_fd(), self.progress);
+        let flags = libc::CLONE_VFORK | libc::CLONE_PARENT_SETTID;
+        let pid_address = self.progress.pid_address();
+        let result = match process.cgroup_v2 {
             // Moving into a v2 cgroup stalls for milliseconds. Starting in one takes `clone3`, which cannot be given
             // a function and a stack, so this child gets a copy of our memory.
             Some(cgroup) => {
-                let (flags, fd) = (libc::CLONE_VFORK as u64 | CLONE_INTO_CGROUP, cgroup.as_raw_fd() as u64);
-                let arguments = [flags, 0, 0, 0, libc::SIGCHLD as u64, 0, 0, 0, 0, 0, fd];
+                let flags = flags as u64 | CLONE_INTO_CGROUP;
+                let signal = libc::SIGCHLD as u64;
+                let arguments = [flags, 0, 0, pid_address as u64, signal, 0, 0, 0, 0, 0, cgroup as u64];
                 // SAFETY: the array is laid out as `struct clone_args`, and the child never returns here.
                 match unsafe { libc::syscall(libc::SYS_clone3, &arguments, size_of_val(&arguments)) } {
-                    0 => child(errand),
+                    0 => child.run(),
                     pid => pid as c_int,
                 }
             }
-            // SAFETY: the stack and the errand outlive the child's use of them, as CLONE_VFORK stops us until then.
-            None => unsafe {
-                libc::clone(child, stack, self.sharing | libc::CLONE_VFORK | libc::SIGCHLD, errand)
-            },
+            None => {
+                let stack = self.stack.as_mut_ptr_range().end.cast();
+                let flags = flags | self.sharing | libc::SIGCHLD;
+                // SAFETY: the stack and `child` outlive their use, as CLONE_VFORK stops this thread until then.
+                unsafe { libc::clone(run_child, stack, flags, (&raw mut child).cast(), pid_address) }
+            }
         };
-        let pid = Pid::from_raw(Errno::result(pid).map_err(Failure::Prepare)?);
-        let failure = match self.report.swap(0, Ordering::Relaxed) {
-            0 => return Ok(pid),
-            errno @ 1.. => Failure::Exec(Errno::from_raw(errno)),
-            errno => Failure::Prepare(Errno::from_raw(-errno)),
-        };
-        let _ = nix::sys::wait::waitpid(pid, None);
-        Err(failure)
+        Errno::result(result).map(drop)
     }
 }
 
-extern "C" fn child(errand: *mut c_void) -> c_int {
-    // SAFETY: it points to a live errand, whose lists end in null. Only system calls are made, and the ids are set
-    // by raw ones, as libc's would act on the parent's list of threads.
-    unsafe {
-        let Errand { process, arguments, environment, report } = &*errand.cast::<Errand>();
-        let no_signals: libc::sigset_t = std::mem::zeroed();
-        let is_ready = process
-            .cgroups_v1
-            .iter()
-            .all(|tasks| libc::write(tasks.as_raw_fd(), c"0".as_ptr().cast(), 1) == 1)
-            && (0..).zip(process.streams).all(|(number, stream)| libc::dup2(stream.as_raw_fd(), number) >= 0)
-            && match process.has_terminal {
-                true => libc::setsid() >= 0 && libc::ioctl(0, libc::TIOCSCTTY, 0) == 0,
-                false => libc::setpgid(0, 0) == 0,
-            }
-            && process.ids.is_none_or(|(uid, gid)| {
-                let (uid, gid) = (uid.as_raw(), gid.as_raw());
-                libc::syscall(libc::SYS_setresgid, gid, gid, gid) == 0
-                    && libc::syscall(libc::SYS_setresuid, uid, uid, uid) == 0
-            })
-            && (!process.dies_with_us || libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL) == 0)
-            && libc::sigprocmask(libc::SIG_SETMASK, &no_signals, null_mut()) == 0;
-        if is_ready {
-            libc::execve(process.path.as_ptr(), arguments.as_ptr(), environment.as_ptr());
-        }
-        report.store(if is_ready { Errno::last_raw() } else { -Errno::last_raw() }, Ordering::Relaxed);
-        libc::_exit(127)
+extern "C" fn run_child(child: *mut c_void) -> c_int {
+    // SAFETY: it points to a live `Child`, which nothing else uses meanwhile.
+    unsafe { &mut *child.cast::<Child>() }.run()
+}
+
+/// A task would inherit a signal that whoever started the agent ignored. The C library's `signal` will not touch the
+/// two signals that it keeps for itself, so this asks the kernel.
+fn restore_default_signal_actions() {
+    // The kernel's `struct sigaction` is no larger than this, and means the default action when it is all zeroes.
+    let default_action = [0u64; 4];
+    for signal in 1..=libc::SIGRTMAX() {
+        // SAFETY: the default action runs none of our code.
+        unsafe {
+            libc::syscall(
+                libc::SYS_rt_sigaction,
+                signal,
+                &default_action,
+                null_mut::<c_void>(),
+                size_of::<u64>(),
+            )
+        };
     }
+}
+
+/// Sets the groups of the calling thread alone, for the processes that it makes to inherit.
+pub fn set_thread_groups(groups: &[Gid]) -> Result<(), Errno> {
+    let groups: Vec<libc::gid_t> = groups.iter().map(|group| group.as_raw()).collect();
+    // SAFETY: the pointer and the length are a vector's.
+    Errno::result(unsafe { libc::syscall(libc::SYS_setgroups, groups.len(), groups.as_ptr()) }).map(drop)
 }
 
 /// It takes Linux 5.7, and some containers forbid it. Given a bad file, a kernel that has it says just that.

@@ -1,7 +1,5 @@
-//! One running task: its processes, its streams and its deadlines.
+//! One task: its processes, its streams and its deadlines.
 
-use std::io;
-use std::os::fd::AsFd;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
@@ -10,15 +8,17 @@ use nix::poll::{PollFd, PollFlags};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use weir_api::agent::{CallId, Exit, FromAgent, Launch, Outcome, TaskSpec};
+use weir_api::output::MAX_FRAME_BYTES;
 use weir_api::units::Micros;
-use weir_api::{Output, TerminalSize, Usage};
+use weir_api::{TerminalSize, Usage};
 
 use super::capture::Capture;
 use super::feed::Feed;
-use super::launcher::{Fault, Launcher};
-use super::limits::Enclosure;
-use super::spawn::{Spawner, queue_signal, reap};
+use super::launcher::Launched;
+use super::spawn::{queue_signal, reap};
+use super::start::{CANNOT_RUN, Failure, Start};
 use crate::lease::Lease;
+use crate::link::Unkept;
 use crate::process_tree::{descendants, signal_descendants};
 
 /// A task that runs this long is no longer treated as one of a quick succession.
@@ -27,17 +27,42 @@ const SLOW_AFTER: Duration = Duration::from_millis(50);
 const KILL_EVERY: Duration = Duration::from_millis(50);
 /// Time for what a task leaves behind to end by itself, as `tee` or `gzip` at the end of a pipe will.
 const LINGER: Duration = Duration::from_secs(2);
+/// A start is given up after this long. An NFS server that has restarted opens no file for 90 s, which is no fault.
+const START_LIMIT: Duration = Duration::from_secs(120);
+/// A sound start takes milliseconds. One that is pending after this long is taken to hang, so if the task is then
+/// stopped it gets no grace period, and if it meets its time limit the node is blamed.
+const HANGS_AFTER: Duration = Duration::from_secs(1);
+/// A process in uninterruptible sleep outlives SIGKILL, though it never runs its program again. A task that holds
+/// little is taken to have ended once all its processes have been like that for this long.
+const UNKILLABLE_AFTER: Duration = Duration::from_secs(3);
+/// The same for a task with GPUs or much memory, which can take long to free. It is Slurm's `UnkillableStepTimeout`.
+const LARGE_UNKILLABLE_AFTER: Duration = Duration::from_secs(60);
+/// The next task can do without less memory than this.
+const MUCH_MEMORY: u64 = 1 << 30;
+/// Time for one of our wrappers to write to the job's own output that it ran out of memory.
+const WRAPPER_GRACE: Micros = 1_000_000;
 const MAX_WATCHERS: usize = 64;
 const LOOK_EVERY: Duration = Duration::from_secs(2);
+/// `EX_IOERR`, and the code that `timeout` gives.
 const EXIT_NODE_FAULT: i32 = 74;
+const EXIT_TIMED_OUT: i32 = 124;
 
 pub struct Task {
     pub launch: Launch,
     /// By the clock that users read, and by one that is never set.
-    started: (Micros, Instant),
-    pid: Pid,
+    started_at: Micros,
+    started: Instant,
+    start: Start,
+    /// Until its program has begun, it may yet go to another node. So it takes no input and stores no output.
+    has_begun: bool,
+    /// When its process is killed, if its start is still pending.
+    give_up_at: Option<Instant>,
+    /// Its process was killed before it became the program.
+    was_given_up: bool,
+    /// Why its start was given up, unless that was only because the task was stopped.
+    hang: Option<Failure>,
     grace: Micros,
-    enclosure: Rc<Enclosure>,
+    has_gpus: bool,
     /// Set if it may run again, and so must not outlive the node's lease.
     lease: Option<Rc<Lease>>,
     capture: Option<Capture>,
@@ -49,6 +74,7 @@ pub struct Task {
     look_at: Instant,
     limit_at: Option<Instant>,
     kill_at: Option<Instant>,
+    first_killed: Option<Instant>,
     /// When what the task left behind is told to stop.
     sweep_at: Option<Instant>,
     stopped: bool,
@@ -57,62 +83,39 @@ pub struct Task {
     verdict: Option<Outcome>,
     usage: Usage,
     gone: bool,
+    is_abandoned: bool,
+}
+
+/// What a task has for the agent. The output goes first, as an answer may say that it can be read.
+#[derive(Default)]
+pub struct Outbox {
+    pub unkept: Vec<Unkept>,
+    pub reports: Vec<FromAgent>,
 }
 
 impl Task {
-    pub fn start(
-        launcher: &mut Launcher,
+    pub fn new(
         spec: &TaskSpec,
-        started: Micros,
-        spawner: &mut Spawner,
-        enclosure: Rc<Enclosure>,
+        started_at: Micros,
+        launched: Launched,
+        has_gpus: bool,
         lease: Option<Rc<Lease>>,
-    ) -> Result<Self, Fault> {
-        let (program, now) = (launcher.program.clone(), Instant::now());
-        // The manager may have given it to another node by now, and each step on a user's path may hang for long.
-        let check_lease = || match lease.as_ref().map(|lease| lease.left()) {
-            Some((0, _)) => Err(Fault { code: None, cause: "its lease has run out".into() }),
-            _ => Ok(()),
-        };
-        // Pipes too, or the task could not open them again as /dev/stdout.
-        let open = || {
-            launcher.enter_folder()?;
-            check_lease()?;
-            let (capture, file) = match &program.output {
-                Output::Kept => (
-                    Some(Capture::new(
-                        launcher.log_path(spec),
-                        program.attached,
-                        program.terminal,
-                        launcher.max_output,
-                    )?),
-                    None,
-                ),
-                Output::File(pattern) => (None, Some(launcher.open_output(pattern, spec)?)),
-                Output::None => (None, None),
-            };
-            // A task that has been given input is not run again, so a later attempt has none to miss.
-            let (feed, stdin) = match capture.as_ref().and_then(Capture::terminal) {
-                Some(terminal) => (Some(Feed::new(terminal.try_clone()?, true)), None),
-                None => (program.attached && spec.attempt == 1).then(Feed::pipe).transpose()?.unzip(),
-            };
-            Ok::<_, Fault>((capture, file, feed, stdin))
-        };
-        let (capture, file, feed, stdin) = launcher.identity()?.act(open)??;
-        let [stdout, stderr] = match &capture {
-            Some(capture) if program.one_stream => [Some(capture.task_ends()[0]); 2],
-            Some(capture) => capture.task_ends().map(Some),
-            None => [file.as_ref().map(AsFd::as_fd); 2],
-        };
-        let stdin = if program.terminal.is_some() { stdout } else { stdin.as_ref().map(AsFd::as_fd) };
-        let pid = launcher.spawn(spec, [stdin, stdout, stderr], spawner, &enclosure, check_lease)?;
+    ) -> Self {
+        let Launched { start, capture, feed } = launched;
+        let program = &start.context.program;
         let limit = spec.own.as_ref().map_or(program.time_limit, |own| own.time_limit);
-        Ok(Self {
+        let now = Instant::now();
+        Self {
             launch: spec.launch,
-            started: (started, now),
-            pid,
+            started_at,
+            started: now,
             grace: program.grace,
-            enclosure,
+            start,
+            has_begun: false,
+            give_up_at: Some(now + START_LIMIT),
+            was_given_up: false,
+            hang: None,
+            has_gpus,
             lease,
             capture,
             feed,
@@ -121,36 +124,56 @@ impl Task {
             look_at: now + SLOW_AFTER,
             limit_at: limit.map(|limit| now + Duration::from_micros(limit)),
             kill_at: None,
+            first_killed: None,
             sweep_at: None,
             stopped: false,
             outcome: None,
             verdict: None,
             usage: Usage::default(),
             gone: false,
-        })
+            is_abandoned: false,
+        }
     }
 
     pub fn is_slow(&self) -> bool {
         self.is_slow
     }
 
-    /// Every one of its processes has ended.
+    /// Every one of its processes has ended, or it has been abandoned.
     pub fn is_gone(&self) -> bool {
         self.gone
     }
 
+    /// It has left a process that cannot be killed, or a look-up that does not return.
+    pub fn is_abandoned(&self) -> bool {
+        self.is_abandoned
+    }
+
     pub fn deadline(&self) -> Option<Instant> {
-        [Some(self.look_at), self.limit_at, self.sweep_at, self.kill_at].into_iter().flatten().min()
+        // Nothing wakes us when a start succeeds, so we look for that while input or output waits for it.
+        let has_output = self.capture.as_ref().is_some_and(|capture| capture.unwritten_bytes() > 0);
+        let has_input = self.feed.as_ref().is_some_and(|feed| feed.call.is_some());
+        let recheck_at = (!self.has_begun && (has_output || has_input)).then(|| {
+            Instant::now() + (self.started.elapsed() / 4).clamp(Duration::from_millis(1), LOOK_EVERY)
+        });
+        let deadlines =
+            [Some(self.look_at), self.limit_at, self.sweep_at, self.kill_at, self.give_up_at, recheck_at];
+        deadlines.into_iter().flatten().min()
     }
 
     pub fn pipes(&self) -> impl Iterator<Item = PollFd<'_>> {
-        let output =
-            self.capture.iter().flat_map(Capture::wanted).map(|fd| PollFd::new(fd, PollFlags::POLLIN));
-        output.chain(self.feed.as_ref().and_then(Feed::wanted).map(|fd| PollFd::new(fd, PollFlags::POLLOUT)))
+        let capture = self
+            .capture
+            .iter()
+            .filter(|capture| self.has_begun || capture.unwritten_bytes() < MAX_FRAME_BYTES);
+        let readers = capture.flat_map(Capture::wanted).chain(self.start.pipe());
+        let writer = self.feed.as_ref().filter(|_| self.has_begun).and_then(Feed::wanted);
+        let readable = readers.map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+        readable.chain(writer.map(|fd| PollFd::new(fd, PollFlags::POLLOUT)))
     }
 
     /// Does whatever is due.
-    pub fn attend(&mut self, pipes_ready: bool, child_ended: bool, answers: &mut Vec<FromAgent>) {
+    pub fn attend(&mut self, pipes_ready: bool, child_ended: bool, outbox: &mut Outbox) {
         if child_ended {
             self.reap();
         }
@@ -158,6 +181,13 @@ impl Task {
             return;
         }
         let now = Instant::now();
+        if pipes_ready {
+            self.start.read_pipe();
+        }
+        let had_begun = self.has_begun;
+        if !had_begun {
+            self.watch_start(now);
+        }
         if self.look_at <= now {
             self.look(now);
         }
@@ -168,25 +198,74 @@ impl Task {
             signal_descendants(Signal::SIGTERM);
         }
         if self.kill_at.is_some_and(|at| at <= now) {
-            self.enclosure.kill();
-            signal_descendants(Signal::SIGKILL);
-            self.kill_at = Some(now + KILL_EVERY);
+            self.kill(now);
         }
         if pipes_ready {
             self.capture.as_mut().map(Capture::read);
-            answers.extend(self.feed.as_mut().and_then(Feed::write).map(FromAgent::done));
         }
-        self.store_output(answers);
+        if self.has_begun && (pipes_ready || !had_begun) {
+            outbox.reports.extend(self.feed.as_mut().and_then(Feed::write).map(FromAgent::done));
+        }
+        self.store_output(outbox);
+    }
+
+    /// Notes whether the program has begun, and gives the start up if it has taken too long.
+    fn watch_start(&mut self, now: Instant) {
+        if self.was_given_up {
+            return;
+        }
+        if !self.start.is_pending() {
+            self.has_begun = self.start.has_succeeded();
+            self.give_up_at = None;
+            return;
+        }
+        let waited = now - self.started;
+        let is_out_of_time = waited >= HANGS_AFTER && self.limit_at.is_some_and(|at| at <= now);
+        if !is_out_of_time && self.give_up_at.is_none_or(|at| now < at) {
+            return;
+        }
+        if !self.stopped && self.verdict.is_none() {
+            let code = if is_out_of_time { EXIT_TIMED_OUT } else { CANNOT_RUN };
+            self.hang = Some(Failure::UnfitNode { code, cause: self.start.explain_hang(waited) });
+        }
+        self.start.progress.cancel();
+        self.was_given_up = true;
+        self.give_up_at = None;
+        self.limit_at = None;
+        self.kill_at = Some(now);
+    }
+
+    fn kill(&mut self, now: Instant) {
+        self.start.enclosure.kill();
+        signal_descendants(Signal::SIGKILL);
+        self.kill_at = Some(now + KILL_EVERY);
+        let waited = now - *self.first_killed.get_or_insert(now);
+        self.is_abandoned = if self.was_given_up {
+            waited >= HANGS_AFTER
+        } else if waited < UNKILLABLE_AFTER {
+            false
+        } else if waited >= LARGE_UNKILLABLE_AFTER {
+            true
+        } else {
+            !self.has_gpus
+                && self.start.enclosure.memory_in_use() < MUCH_MEMORY
+                && descendants().into_iter().all(is_stuck)
+        };
+        if self.is_abandoned {
+            eprintln!("job {}: a task does not end, as something hangs", self.start.context.program.job);
+            self.outcome.get_or_insert(Outcome::Signalled(Signal::SIGKILL as i32));
+            self.gone = true;
+        }
     }
 
     /// Often at first, so that a short task's memory is seen too.
     fn look(&mut self, now: Instant) {
         self.is_slow = true;
-        self.look_at = now + ((now - self.started.1) / 2).min(LOOK_EVERY);
-        self.usage.peak_memory = self.usage.peak_memory.max(self.enclosure.memory_in_use());
+        self.look_at = now + ((now - self.started) / 2).min(LOOK_EVERY);
+        self.usage.peak_memory = self.usage.peak_memory.max(self.start.enclosure.memory_in_use());
         // What is left of it could otherwise pass off part of its work for all.
-        if self.enclosure.ran_out_of_memory() {
-            self.end_as(Outcome::OutOfMemory, 0);
+        if self.start.enclosure.ran_out_of_memory() {
+            self.end_as(Outcome::OutOfMemory, if self.start.wrapper.is_some() { WRAPPER_GRACE } else { 0 });
         }
         match self.lease.as_ref().map(|lease| lease.left()) {
             Some((0, to_kill)) => {
@@ -219,8 +298,11 @@ impl Task {
     pub fn signal(&self, number: i32, first_only: bool) {
         let Ok(signal) = Signal::try_from(number) else { return };
         match first_only {
-            true if self.outcome.is_none() => queue_signal(self.pid, signal),
-            true => {}
+            true => {
+                if let Some(pid) = self.start.progress.pid().filter(|_| self.outcome.is_none()) {
+                    queue_signal(pid, signal);
+                }
+            }
             // It may have ended since.
             false => descendants().into_iter().for_each(|pid| _ = kill(pid, signal)),
         }
@@ -228,6 +310,9 @@ impl Task {
 
     pub fn stop(&mut self, signal: Signal, grace: Option<Micros>) {
         self.stopped |= self.outcome.is_none();
+        // A process that is still starting takes no signal but SIGKILL, and may not even have been made yet.
+        self.start.progress.cancel();
+        self.give_up_at = self.give_up_at.map(|at| at.min(Instant::now() + HANGS_AFTER));
         // An order is repeated after a restart, and a second SIGTERM could cut a checkpoint short.
         if signal != Signal::SIGTERM || self.kill_at.is_none() {
             signal_descendants(signal);
@@ -248,7 +333,7 @@ impl Task {
                         peak_memory: reaped.peak_memory,
                         output_cut: false,
                     });
-                    if reaped.pid == self.pid {
+                    if Some(reaped.pid) == self.start.progress.pid() {
                         self.outcome.get_or_insert(reaped.outcome);
                     }
                 }
@@ -259,32 +344,31 @@ impl Task {
                     return self.limit_at = None;
                 }
                 Ok(None) => return,
-                Err(_) => return self.gone = true,
+                // There are no children, which is also so before the first is made.
+                Err(_) => return self.gone = self.outcome.is_some() || self.start.made_no_process(),
             }
         }
     }
 
-    pub fn flush(&mut self, call: CallId, offset: u64, wait: bool, answers: &mut Vec<FromAgent>) {
+    pub fn flush(&mut self, call: CallId, offset: u64, wait: bool, outbox: &mut Outbox) {
         self.capture.iter_mut().for_each(|capture| capture.note_read(offset));
         if self.watchers.len() == MAX_WATCHERS {
-            answers.push(FromAgent::done(self.watchers.remove(0).0));
+            outbox.reports.push(FromAgent::done(self.watchers.remove(0).0));
         }
         self.watchers.push((call, offset));
-        self.store_output(answers);
-        answers.extend(self.watchers.pop_if(|last| !wait && last.0 == call).map(|_| FromAgent::done(call)));
+        self.store_output(outbox);
+        let unanswered = self.watchers.pop_if(|last| !wait && last.0 == call);
+        outbox.reports.extend(unanswered.map(|_| FromAgent::done(call)));
     }
 
-    pub fn input(
-        &mut self,
-        call: CallId,
-        offset: u64,
-        bytes: Bytes,
-        end: bool,
-        answers: &mut Vec<FromAgent>,
-    ) {
-        let Some(feed) = &mut self.feed else { return answers.push(FromAgent::done(call)) };
+    pub fn input(&mut self, call: CallId, offset: u64, bytes: Bytes, end: bool, outbox: &mut Outbox) {
+        let Some(feed) = &mut self.feed else { return outbox.reports.push(FromAgent::done(call)) };
         feed.accept(offset, bytes, end);
-        answers.extend([feed.call.replace(call), feed.write()].into_iter().flatten().map(FromAgent::done));
+        let repeated = feed.call.replace(call);
+        outbox.reports.extend(repeated.map(|call| answer_input(call, self.has_begun)));
+        if self.has_begun {
+            outbox.reports.extend(feed.write().map(FromAgent::done));
+        }
     }
 
     /// Calls belong to a connection, and end with it.
@@ -293,64 +377,79 @@ impl Task {
         self.feed.iter_mut().for_each(|feed| feed.call = None);
     }
 
-    fn store_output(&mut self, answers: &mut Vec<FromAgent>) {
-        let force = self.is_slow() || !self.watchers.is_empty();
-        let Some(capture) = &mut self.capture else { return };
-        let (stored, written) = (capture.store(force), capture.written);
-        answers.extend(
-            self.watchers.extract_if(.., |&mut (_, offset)| offset < written).map(|w| FromAgent::done(w.0)),
-        );
-        if let Err(cause) = stored {
-            self.fail_to_write(&cause);
+    fn store_output(&mut self, outbox: &mut Outbox) {
+        let Some(capture) = self.capture.as_mut().filter(|_| self.has_begun) else { return };
+        capture.store(self.is_slow || !self.watchers.is_empty());
+        let available = capture.available();
+        for (call, offset) in self.watchers.extract_if(.., |&mut (_, offset)| offset < available) {
+            outbox.unkept.extend(capture.unkept(Some(offset)));
+            outbox.reports.push(FromAgent::done(call));
         }
     }
 
-    /// A task whose output is being lost must not pass for one that succeeded.
-    fn fail_to_write(&mut self, cause: &io::Error) {
-        if self.verdict.is_none() {
-            self.fail(format!(
-                "its output cannot be kept: {cause}; free some space on the node, or use --output"
-            ));
-        }
-    }
+    /// Returns how it ended, or else why the node can start no task.
+    pub fn finish(mut self, outbox: &mut Outbox) -> Result<Exit, String> {
+        let ended = self.started_at + self.started.elapsed().as_micros() as Micros;
+        let failure = self.hang.take().or_else(|| self.start.failure(self.outcome.as_ref()));
+        let may_go_elsewhere = matches!(failure, Some(Failure::Node(_) | Failure::UnfitNode { .. }));
+        let capture = self.capture.take().filter(|_| !may_go_elsewhere);
+        let output = capture.and_then(|mut capture| {
+            while capture.read() {
+                capture.store(false);
+            }
+            capture.store(false);
+            outbox.unkept.extend(capture.unkept(None));
+            self.usage.output_cut = capture.is_cut;
+            capture.into_kept()
+        });
+        outbox.reports.extend(self.watchers.drain(..).map(|(call, _)| FromAgent::done(call)));
+        let input_call = self.feed.take().and_then(|feed| feed.call);
+        outbox.reports.extend(input_call.map(|call| answer_input(call, !may_go_elsewhere)));
 
-    pub fn finish(mut self, answers: &mut Vec<FromAgent>) -> Exit {
-        let ended = self.started.0 + self.started.1.elapsed().as_micros() as Micros;
-        let calls =
-            self.watchers.drain(..).map(|(call, _)| call).chain(self.feed.take().and_then(|feed| feed.call));
-        let calls: Vec<_> = calls.collect();
-        while self.capture.as_mut().is_some_and(Capture::read) {
-            self.store_output(answers);
+        let may_have_run_out = self.is_slow
+            || self.outcome != Some(Outcome::Exited(0))
+            || self.start.enclosure.memory_limit() > 0;
+        if may_have_run_out && self.start.enclosure.ran_out_of_memory() {
+            self.verdict.get_or_insert(Outcome::OutOfMemory);
         }
-        if let Some(Err(cause)) = self.capture.as_mut().map(|capture| capture.store(false)) {
-            self.fail_to_write(&cause);
+        let unfit_node = self.verdict.is_none() && matches!(failure, Some(Failure::UnfitNode { .. }));
+        let own_outcome = match failure {
+            Some(Failure::Node(cause)) => return Err(cause),
+            Some(Failure::UnfitNode { code, cause } | Failure::Task { code, cause }) => {
+                Outcome::Fault { code, cause }
+            }
+            Some(Failure::Cancelled) => Outcome::Signalled(Signal::SIGTERM as i32),
+            None => self.outcome.unwrap_or(Outcome::Lost),
+        };
+        let outcome = self.verdict.unwrap_or(own_outcome);
+        if let limit @ 1.. = self.start.enclosure.memory_limit() {
+            // A process's own figure counts libraries that others have paid for.
+            let ran_out = outcome == Outcome::OutOfMemory;
+            self.usage.peak_memory = if ran_out { limit } else { self.usage.peak_memory.min(limit) };
         }
-        answers.extend(calls.into_iter().map(FromAgent::done));
-        let may_have_run_out =
-            self.is_slow || self.outcome != Some(Outcome::Exited(0)) || self.enclosure.memory_limit() > 0;
-        let ran_out = may_have_run_out && self.enclosure.ran_out_of_memory();
-        let outcome = self
-            .verdict
-            .or(ran_out.then_some(Outcome::OutOfMemory))
-            .or(self.outcome)
-            .unwrap_or(Outcome::Lost);
-        let at_limit = if outcome == Outcome::OutOfMemory { self.enclosure.memory_limit() } else { 0 };
-        let output_cut = self.capture.as_ref().is_some_and(|capture| capture.is_cut);
-        self.usage.add(Usage { cpu_seconds: 0.0, peak_memory: at_limit, output_cut });
-        // A process's own figure counts libraries that others have paid for.
-        if let limit @ 1.. = self.enclosure.memory_limit() {
-            self.usage.peak_memory = self.usage.peak_memory.min(limit);
-        }
-        let (started, output) = (self.started.0, self.capture.and_then(Capture::into_kept));
-        Exit {
+        Ok(Exit {
             launch: self.launch,
-            started,
+            started: self.started_at,
             ended,
             outcome,
             stopped: self.stopped,
-            unfit_node: false,
+            unfit_node,
             output,
             usage: self.usage,
-        }
+        })
     }
+}
+
+/// Input that is refused is offered again, to whichever node has the task by then.
+fn answer_input(call: CallId, is_taken: bool) -> FromAgent {
+    match is_taken {
+        true => FromAgent::done(call),
+        false => FromAgent::Answer { call, result: Err("the task has not begun".into()) },
+    }
+}
+
+/// Whether a process is in uninterruptible sleep, or has ended and waits for a parent or a thread that is.
+fn is_stuck(pid: Pid) -> bool {
+    let stat = procfs::process::Process::new(pid.as_raw()).and_then(|process| process.stat());
+    stat.is_ok_and(|stat| matches!(stat.state, 'D' | 'Z'))
 }

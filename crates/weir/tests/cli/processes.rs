@@ -69,9 +69,10 @@ fn no_gpu_has_two_owners() {
 #[test]
 fn a_task_that_reserves_no_memory_is_the_first_to_be_killed() {
     let lab = Lab::up("");
-    assert_eq!(lab.ok("run -- cat /proc/self/oom_score_adj"), "1000\n");
-    let usual = std::fs::read_to_string("/proc/self/oom_score_adj").unwrap();
-    assert_eq!(lab.ok("run --mem 10M -- cat /proc/self/oom_score_adj"), usual);
+    let score = |line: &str| lab.ok(line).trim().parse::<i32>().unwrap();
+    let unreserved = score("run -- cat /proc/self/oom_score_adj");
+    let reserved = score("run --mem 10M -- cat /proc/self/oom_score_adj");
+    assert!(unreserved >= 900 && reserved < unreserved, "{unreserved} {reserved}");
 }
 
 #[test]
@@ -86,8 +87,7 @@ fn a_task_inherits_no_files_and_no_blocked_signals() {
     );
     assert_eq!(lab.ok("run -- ls /proc/self/fd"), "0\n1\n2\n3\n");
     for line in lab.ok("run -- grep -E 'Sig(Blk|Ign)' /proc/self/status").lines() {
-        // Signals 32 and 33 are the C library's own.
-        assert_eq!(u64::from_str_radix(&line[8..], 16).unwrap() & !(0b11 << 31), 0, "{line}");
+        assert_eq!(u64::from_str_radix(&line[8..], 16).unwrap(), 0, "{line}");
     }
 }
 

@@ -1,0 +1,87 @@
+//! The file that keeps one attempt's output on the node. It is made at the first write, and only ever has whole frames.
+
+use std::cell::RefCell;
+use std::fs::{self, File};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+
+use weir_api::agent::LogId;
+
+use super::allowance::{Allowance, Shortage};
+use crate::folder::log_path;
+use crate::folder::usage::{Amount, OWNER_FILE};
+
+pub struct LogFile {
+    pub id: LogId,
+    path: PathBuf,
+    file: Option<File>,
+    length: u64,
+    allowance: Rc<RefCell<Allowance>>,
+}
+
+impl LogFile {
+    pub fn new(logs: &Path, id: LogId, allowance: Rc<RefCell<Allowance>>) -> Self {
+        Self { id, path: log_path(logs, id), file: None, length: 0, allowance }
+    }
+
+    pub fn length(&self) -> u64 {
+        self.length
+    }
+
+    /// Writes all the frames, or none of them.
+    pub fn append(&mut self, frames: &[u8]) -> Result<(), Shortage> {
+        let wanted = self.growth(frames);
+        self.allowance.borrow_mut().take(wanted)?;
+        self.write(frames).map_err(|cause| {
+            let shortage = Shortage::from(cause);
+            self.allowance.borrow_mut().give_back(wanted, shortage.clone());
+            shortage
+        })
+    }
+
+    /// Adds a short notice to a file that has output, whatever its user's allowance. Says whether it could.
+    pub fn append_notice(&mut self, frames: &[u8]) -> bool {
+        let growth = self.growth(frames);
+        if self.length == 0 || self.write(frames).is_err() {
+            return false;
+        }
+        self.allowance.borrow_mut().count(growth);
+        true
+    }
+
+    fn growth(&self, frames: &[u8]) -> Amount {
+        let after = Amount::of_file(self.length + frames.len() as u64);
+        if self.length == 0 { after } else { after - Amount::of_file(self.length) }
+    }
+
+    fn write(&mut self, frames: &[u8]) -> io::Result<()> {
+        let file = match self.file.take() {
+            Some(file) => file,
+            None => self.create()?,
+        };
+        let file = self.file.insert(file);
+        if let Err(cause) = file.write_all_at(frames, self.length) {
+            // If this fails too, the next write covers the part that was written.
+            let _ = file.set_len(self.length);
+            return Err(cause);
+        }
+        self.length += frames.len() as u64;
+        Ok(())
+    }
+
+    fn create(&self) -> io::Result<File> {
+        match File::create(&self.path) {
+            Err(cause) if cause.kind() == ErrorKind::NotFound => {}
+            created => return created,
+        }
+        let folder = self.path.parent().expect("a job's files are in a folder");
+        fs::create_dir_all(folder)?;
+        let mut allowance = self.allowance.borrow_mut();
+        fs::write(folder.join(OWNER_FILE), allowance.key())?;
+        // The folder and the owner's file take a block each.
+        allowance.count(Amount::of_file(1) + Amount::of_file(1));
+        File::create(&self.path)
+    }
+}
