@@ -132,6 +132,10 @@ pub fn wait(wait: &Wait) -> Reason {
                 format!("{who}group `{group}` is at the limit of {}", count(*limit, "running task")),
             )
         }
+        Wait::AtTinyTaskLimit => Reason::new(
+            "task_limit",
+            "its user runs as many tasks of under 0.1 CPU as one may on each node that has room",
+        ),
         Wait::Guaranteed { resource } => {
             Reason::new("guaranteed", format!("the {resource} that it needs is guaranteed to other groups"))
         }

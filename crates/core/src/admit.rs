@@ -12,6 +12,7 @@ use crate::{Amounts, Refusal, Role, Scheduler};
 pub enum Blocked {
     AtMax { share: ShareId, resource: Resource, max: u64 },
     AtTaskLimit { share: ShareId },
+    AtTinyTaskLimit,
     Guaranteed(Resource),
     Managers,
     NoRoom,

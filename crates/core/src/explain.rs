@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use crate::admit::Blocked;
 use crate::grants::Standing;
 use crate::queue::ClassId;
+use crate::shapes::Site;
 use crate::tree::Kind;
 use crate::{Amounts, RequestId, Scheduler, Time, Wait};
 
@@ -62,11 +63,11 @@ impl Scheduler {
         if books.claimed > 0 {
             return Wait::Reclaiming;
         } else if !class.possible {
-            let need = self.catalog.amounts(&shape.resources);
+            let need = self.resources(request);
             let ever = self.could_ever_run(
                 class.user,
                 &need,
-                &shape.site,
+                &Site { undeclared: Amounts::new(), ..shape.site.clone() },
                 (class.terms.size, class.terms.most_on_a_node),
             );
             return ever.map_or_else(Wait::Impossible, |()| Wait::NodesDown);
@@ -84,6 +85,7 @@ impl Scheduler {
                 limit: shares[share].max_running.unwrap_or(0),
             },
             Err(Blocked::Guaranteed(resource)) => Wait::Guaranteed { resource: name(resource) },
+            Err(Blocked::AtTinyTaskLimit) => Wait::AtTinyTaskLimit,
             Err(Blocked::Managers) => Wait::Managers,
             Err(Blocked::NoRoom) => match (self.holds.get(&id), self.hold_in_the_way(id)) {
                 (Some(hold), _) if class.first() == request => Wait::Holding { start: hold.start },

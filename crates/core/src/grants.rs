@@ -158,7 +158,7 @@ impl Scheduler {
         }
     }
 
-    fn amend(&mut self, id: GrantId, change: impl FnOnce(&mut Grant)) {
+    pub(crate) fn amend(&mut self, id: GrantId, change: impl FnOnce(&mut Grant)) {
         self.book(id, -1);
         change(self.grants.get_mut(&id).expect("the grant exists"));
         self.book(id, 1);
@@ -179,6 +179,9 @@ impl Scheduler {
         };
         self.nodes.update(grant.node, sign < 0, |node| {
             node.used.shift(resources, sign);
+            if class.is_tiny {
+                node.tiny_tasks.shift(class.user, sign);
+            }
             match (grant.standing, ends) {
                 (Standing::Stopping, _) => node.stopping.shift(resources, sign),
                 (Standing::LetIn, _) => node.let_in.shift(resources, sign),

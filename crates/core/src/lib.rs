@@ -1,7 +1,7 @@
 //! Weir's rules of sharing: who gets which resources on which node, and why the rest wait.
 //!
 //! The crate has no clock, I/O or threads. Callers feed [`Scheduler::step`] the time and an [`Input`], and
-//! act on the [`Effect`]s. The rule numbers in comments (R1 to R9) are those of `docs/sharing.md`.
+//! act on the [`Effect`]s. The rule numbers in comments (R1 to R10) are those of `docs/sharing.md`.
 
 mod admit;
 mod audit;
@@ -22,6 +22,7 @@ mod queue;
 mod quota;
 mod recall;
 mod renew;
+mod resite;
 mod room;
 mod rules;
 mod scheduler;

@@ -8,6 +8,7 @@ use rustc_hash::FxHashMap;
 use crate::queue::ClassId;
 use crate::room::{Memo, RoomIndex};
 use crate::shapes::Site;
+use crate::tree::ShareId;
 use crate::vector::{Catalog, Vector};
 use crate::{GrantId, Labels, NodeId, OWNER_LABEL, Time};
 
@@ -21,7 +22,8 @@ pub struct NodeKind {
 
 impl NodeKind {
     fn is_at(&self, site: &Site) -> bool {
-        site.labels.iter().all(|(key, value)| self.labels.get(key) == Some(value))
+        site.undeclared.is_empty()
+            && site.labels.iter().all(|(key, value)| self.labels.get(key) == Some(value))
             && self.labels.get(OWNER_LABEL).is_none_or(|owner| site.owner.as_ref() == Some(owner))
     }
 }
@@ -57,6 +59,31 @@ pub struct Node {
     pub let_in: Vector,
     pub ending: BTreeMap<Time, Vector>,
     pub preemptible: BTreeSet<GrantId>,
+    pub tiny_tasks: TinyTasks,
+}
+
+/// The tiny tasks on a node, by the share of their user.
+#[derive(Debug, Default)]
+pub struct TinyTasks {
+    /// For each user.
+    pub limit: Option<u64>,
+    running: FxHashMap<ShareId, u64>,
+}
+
+impl TinyTasks {
+    pub fn shift(&mut self, user: ShareId, change: i64) {
+        let running = self.running.entry(user).or_default();
+        *running = running.strict_add_signed(change);
+        if *running == 0 {
+            self.running.remove(&user);
+        }
+    }
+
+    /// How many more the user may start.
+    pub fn left_for(&self, user: ShareId) -> u64 {
+        let running = self.running.get(&user).copied().unwrap_or(0);
+        self.limit.map_or(u64::MAX, |limit| limit.saturating_sub(running))
+    }
 }
 
 #[derive(Debug, Default)]
@@ -152,9 +179,17 @@ impl Nodes {
 
     /// The kinds of node at a site, each with how many are known there and how many are up.
     pub fn kinds_at<'a>(&'a self, site: &'a Site) -> impl Iterator<Item = (&'a NodeKind, u64, u64)> + Clone {
-        let any = self.kinds.iter().filter(|kind| site.nodes.is_empty() && kind.known > 0);
-        let named = site.nodes.iter().map(|&id| (self.kind(id), 1, u64::from(self.list[id as usize].up)));
-        any.map(|kind| (kind, kind.known, kind.up)).chain(named).filter(|(kind, ..)| kind.is_at(site))
+        let less_avoided = move |(id, kind): (usize, &'a NodeKind)| {
+            let avoided = site.avoided.iter().map(|&node| &self.list[node as usize]);
+            let avoided = avoided.filter(move |node| node.kind == id);
+            let known = kind.known - avoided.clone().count() as u64;
+            let up = kind.up - avoided.filter(|node| node.up).count() as u64;
+            (kind, known, up)
+        };
+        let any = self.kinds.iter().enumerate().filter(|_| site.nodes.is_empty()).map(less_avoided);
+        let named = site.nodes.difference(&site.avoided);
+        let named = named.map(|&id| (self.kind(id), 1, u64::from(self.list[id as usize].up)));
+        any.chain(named).filter(|&(kind, known, _)| known > 0 && kind.is_at(site))
     }
 
     /// What could be granted now, holds aside.
@@ -185,6 +220,7 @@ impl Nodes {
             && resources.fits_in(&kind.capacity)
             && kind.is_at(site)
             && (site.nodes.is_empty() || site.nodes.contains(&id))
+            && !site.avoided.contains(&id)
     }
 
     /// The first node in an index with the room, at the site, that `accepts` agrees to.
@@ -195,7 +231,7 @@ impl Nodes {
         memo: &mut Memo,
         mut accepts: impl FnMut(NodeId) -> bool,
     ) -> Option<NodeId> {
-        let mut allows = |id| self.kind(id).is_at(site) && accepts(id);
+        let mut allows = |id| self.kind(id).is_at(site) && !site.avoided.contains(&id) && accepts(id);
         if !site.nodes.is_empty() {
             let has_room = |id: NodeId| resources.fits_in(index.free_at(self.list[id as usize].place));
             return site.nodes.iter().copied().find(|&id| has_room(id) && allows(id));

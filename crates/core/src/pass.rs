@@ -225,7 +225,11 @@ impl Scheduler {
             true => self.place(id, |held| held.class == id || self.is_let_in(class, held)),
             false => self.place_in_the_open(id),
         };
-        placement.ok_or(Blocked::NoRoom)
+        // Holding or reclaiming room would not help a class that only its limit keeps from starting.
+        placement.ok_or_else(|| match self.has_room_past_tiny_task_limit(class) {
+            true => Blocked::AtTinyTaskLimit,
+            false => Blocked::NoRoom,
+        })
     }
 
     fn may_reclaim(&self) -> bool {

@@ -3,7 +3,7 @@
 use smallvec::{SmallVec, smallvec};
 
 use crate::nodes::HeldRoom;
-use crate::queue::ClassId;
+use crate::queue::{Class, ClassId};
 use crate::room::Memo;
 use crate::{NodeId, Scheduler};
 
@@ -21,15 +21,39 @@ impl Scheduler {
         let class = &self.classes[id];
         let shape = &self.shapes[class.shape];
         let node = shape.find_node(&self.nodes)?;
-        if class.terms.size > 1 {
+        if class.terms.size > 1 || self.most_on(class, node) == 0 {
             return self.gather(id, |_| false);
         }
         let preferred = class.listed.iter().flat_map(|(turn, _)| &self.requests[&turn.request].preferred);
         let has_room = |&node: &NodeId| {
             self.nodes.suits(node, &shape.resources, &shape.site)
                 && shape.resources.fits_in(&self.nodes.open(node))
+                && self.most_on(class, node) > 0
         };
         Some(smallvec![(preferred.copied().find(has_room).unwrap_or(node), 1)])
+    }
+
+    /// How many tasks one start of the class may put on a node, room aside.
+    fn most_on(&self, class: &Class, node: NodeId) -> u64 {
+        let most = u64::from(class.terms.most_on_a_node);
+        match class.is_tiny {
+            true => most.min(self.nodes.list[node as usize].tiny_tasks.left_for(class.user)),
+            false => most,
+        }
+    }
+
+    /// Whether some node has open room that the limit on tiny tasks keeps the class from using.
+    pub(crate) fn has_room_past_tiny_task_limit(&self, class: &Class) -> bool {
+        if !class.is_tiny {
+            return false;
+        }
+        let shape = &self.shapes[class.shape];
+        let is_limited = |node: NodeId| {
+            let fitting = shape.resources.count_in(&self.nodes.open(node));
+            let wanted = class.terms.size.min(class.terms.most_on_a_node);
+            self.most_on(class, node) < fitting.min(wanted.into())
+        };
+        self.nodes.find(&self.nodes.index, shape.key(), &mut shape.memo.get(), is_limited).is_some()
     }
 
     fn gather(&self, id: ClassId, may_enter: impl Fn(&HeldRoom) -> bool) -> Option<Placement> {
@@ -41,9 +65,8 @@ impl Scheduler {
             let take = |node| {
                 if is_entered(node) == entered {
                     let room = if entered { nodes.free(node) } else { nodes.open(node) };
-                    let count =
-                        shape.resources.count_in(&room).min(left).min(class.terms.most_on_a_node.into());
-                    placement.push((node, count));
+                    let count = shape.resources.count_in(&room).min(left).min(self.most_on(class, node));
+                    placement.extend((count > 0).then_some((node, count)));
                     left -= count;
                 }
                 left == 0

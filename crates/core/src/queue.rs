@@ -7,8 +7,8 @@ use std::collections::BTreeSet;
 use crate::demand::{Account, AccountId};
 use crate::shapes::{Shape, ShapeId, ShapeSet, Site};
 use crate::tree::ShareId;
-use crate::vector::Vector;
-use crate::{Ask, GrantId, NodeId, RequestId, Role, Scheduler, Time};
+use crate::vector::{Catalog, Vector};
+use crate::{Ask, GrantId, NodeId, RequestId, Role, Scheduler, TINY_BELOW_CPU, Time};
 
 pub type ClassId = usize;
 
@@ -90,6 +90,8 @@ pub struct Class {
     pub terms: Terms,
     /// What one start takes: the shape, times the size.
     pub need: Vector,
+    /// Its tasks count towards the limit on tiny tasks.
+    pub is_tiny: bool,
     pub account: AccountId,
     pub requests: BTreeSet<Turn>,
     pub want: u64,
@@ -127,20 +129,8 @@ impl Scheduler {
     pub(crate) fn open(&mut self, id: RequestId, ask: Ask) {
         let user = self.tree.user(&ask.group, &ask.user);
         self.lanes.resize_with(self.tree.shares.len(), Lane::new);
-        let own = self.tree.shares[user].parent;
-        let shape = self.shapes.acquire(
-            (self.catalog.vector(&ask.resources), Site::of(&ask)),
-            |(resources, site)| Shape {
-                resources: resources.clone(),
-                site: site.clone(),
-                slots: self.nodes.slots(resources, site, u64::MAX),
-                waiting: 0,
-                preemptible: 0,
-                limited: BTreeSet::new(),
-                memo: <_>::default(),
-            },
-        );
-        let account = self.accounts.acquire((own, shape), |_| Account::new(own, shape));
+        let (resources, undeclared) = self.catalog.split(&ask.resources);
+        let site = Site { undeclared, ..Site::of(&ask) };
         let terms = Terms {
             size: ask.gang.unwrap_or(1).max(1),
             most_on_a_node: ask.most_on_a_node(),
@@ -148,25 +138,7 @@ impl Scheduler {
             preemptible: ask.preemptible,
             role: ask.role,
         };
-        let class = self.classes.acquire((user, shape, terms), |_| Class {
-            user,
-            shape,
-            terms,
-            need: self.shapes[shape].resources.times(terms.size.into()),
-            account,
-            requests: BTreeSet::new(),
-            want: 0,
-            allowance: u64::MAX,
-            counted: 0,
-            possible: false,
-            listed: None,
-            blocked_in: 0,
-            next_search_at: 0,
-            probed_at: 0,
-            failed_holds: 0,
-            last_hold: None,
-        });
-        self.judge_class(class);
+        let class = self.acquire_class(user, resources, site, terms);
         let due = self.tree.shares[user].arrivals.place(ask.submitted_at, ask.time_limit);
         let turn = Turn { priority: Reverse(ask.priority), due, request: id };
         let request = Request {
@@ -183,17 +155,60 @@ impl Scheduler {
         assert!(self.requests.insert(id, request).is_none(), "request {id} is already open");
     }
 
+    /// Finds or makes a class, and keeps it until the matching `release_class`.
+    pub(crate) fn acquire_class(&mut self, user: ShareId, resources: Vector, site: Site, terms: Terms) -> ClassId {
+        let own = self.tree.shares[user].parent;
+        let shape = self.shapes.acquire(
+            (resources, site),
+            |(resources, site)| Shape {
+                resources: resources.clone(),
+                site: site.clone(),
+                slots: self.nodes.slots(resources, site, u64::MAX),
+                waiting: 0,
+                preemptible: 0,
+                limited: BTreeSet::new(),
+                memo: <_>::default(),
+            },
+        );
+        let account = self.accounts.acquire((own, shape), |_| Account::new(own, shape));
+        let class = self.classes.acquire((user, shape, terms), |_| Class {
+            user,
+            shape,
+            terms,
+            need: self.shapes[shape].resources.times(terms.size.into()),
+            is_tiny: self.shapes[shape].resources.get(Catalog::CPU) < TINY_BELOW_CPU,
+            account,
+            requests: BTreeSet::new(),
+            want: 0,
+            allowance: u64::MAX,
+            counted: 0,
+            possible: false,
+            listed: None,
+            blocked_in: 0,
+            next_search_at: 0,
+            probed_at: 0,
+            failed_holds: 0,
+            last_hold: None,
+        });
+        self.judge_class(class);
+        class
+    }
+
+    pub(crate) fn release_class(&mut self, id: ClassId) {
+        let &Class { shape, account, .. } = &self.classes[id];
+        self.recount(account);
+        self.classes.release(id);
+        self.accounts.release(account);
+        self.shapes.release(shape);
+    }
+
     pub(crate) fn close(&mut self, id: RequestId) {
         self.withdraw_claims(id, 0);
         self.set_want(id, 0);
         self.unmanage(id);
         let request = self.requests.remove(&id).expect("the request is open");
         assert_eq!(request.granted, 0, "request {id} still has grants");
-        let &Class { shape, account, .. } = &self.classes[request.class];
-        self.recount(account);
-        self.classes.release(request.class);
-        self.accounts.release(account);
-        self.shapes.release(shape);
+        self.release_class(request.class);
     }
 
     pub(crate) fn set_want(&mut self, id: RequestId, want: u64) {

@@ -89,6 +89,7 @@ impl Scheduler {
     /// If the input names a request or node that the caller never opened.
     pub fn step(&mut self, now: Time, input: Input, out: &mut Effects) -> Result<(), Refusal> {
         self.now = self.now.max(now);
+        let known_resources = self.catalog.len();
         match input {
             Input::Configure(rules) => {
                 self.tree.configure(&rules, &mut self.catalog);
@@ -104,6 +105,7 @@ impl Scheduler {
                 self.nodes.set(id, self.catalog.vector(&capacity), labels, up);
                 self.tree.whole = self.nodes.known_capacity.clone();
             }
+            Input::LimitTinyTasks { node, most } => self.nodes.list[node as usize].tiny_tasks.limit = Some(most),
             Input::Open { request, ask, park } => {
                 self.check_ask(&ask, park)?;
                 self.open(request, ask);
@@ -112,6 +114,7 @@ impl Scheduler {
                 self.withdraw_claims(request, count);
                 self.set_want(request, count);
             }
+            Input::Avoid { request, nodes } => self.avoid(request, &nodes),
             Input::Close(request) => self.close(request),
             Input::Return(grant) => self.remove_grant(grant),
             Input::Renew(grants) => self.renew(grants, out),
@@ -129,6 +132,9 @@ impl Scheduler {
             Input::Spare { grant, until } => self.spare(grant, until),
             Input::PastUse(past) => self.tree.restore_use(self.now, past),
             Input::Tick => self.tick(out),
+        }
+        if self.catalog.len() > known_resources {
+            self.resolve_undeclared();
         }
         Ok(())
     }
@@ -160,7 +166,10 @@ impl Scheduler {
 
     /// What each of a request's grants has.
     pub fn resources(&self, request: RequestId) -> Amounts {
-        self.catalog.amounts(&self.shapes[self.classes[self.requests[&request].class].shape].resources)
+        let shape = self.shape_of(request);
+        let mut amounts = self.catalog.amounts(&shape.resources);
+        amounts.extend(shape.site.undeclared.clone());
+        amounts
     }
 
     /// What the nodes that are up offer together.
@@ -183,7 +192,7 @@ impl Scheduler {
     /// A node with open room for one more of a request's grants.
     pub fn room_for(&mut self, request: RequestId) -> Option<NodeId> {
         self.settle();
-        self.shapes[self.classes[self.requests[&request].class].shape].find_node(&self.nodes)
+        self.shape_of(request).find_node(&self.nodes)
     }
 
     /// What the grants on a node add up to.
@@ -238,7 +247,7 @@ impl Scheduler {
                 (ask.gang.unwrap_or(1), ask.most_on_a_node()),
             )?;
         }
-        self.catalog.has_room_for(&ask.resources).then_some(()).ok_or(Refusal::TooManyResourceNames)
+        Ok(())
     }
 
     fn check_capacity(&self, id: NodeId, capacity: &Amounts) -> Result<(), Refusal> {

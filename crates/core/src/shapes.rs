@@ -12,7 +12,7 @@ use crate::nodes::Nodes;
 use crate::queue::ClassId;
 use crate::room::Memo;
 use crate::vector::Vector;
-use crate::{Ask, Labels, NodeId, Time};
+use crate::{Amounts, Ask, Labels, NodeId, Time};
 
 pub type ShapeId = usize;
 
@@ -50,6 +50,9 @@ pub struct Site {
     pub labels: Labels,
     /// If there are none, any node will do.
     pub nodes: BTreeSet<NodeId>,
+    pub avoided: BTreeSet<NodeId>,
+    /// What it needs of resources that neither a node nor the rules have named. While there are any, no node will do.
+    pub undeclared: Amounts,
 }
 
 impl Site {
@@ -58,6 +61,8 @@ impl Site {
             owner: ask.owner.clone(),
             labels: ask.labels.clone(),
             nodes: ask.nodes.iter().copied().collect(),
+            avoided: BTreeSet::new(),
+            undeclared: Amounts::new(),
         }
     }
 }

@@ -21,6 +21,8 @@ pub type NodeId = u32;
 /// No amount, weight or cluster total may be larger, so that products of two fit in 128 bits.
 pub const MAX_AMOUNT: u64 = 1 << 62;
 pub const MAX_RESOURCE_NAMES: usize = 256;
+/// A task of less CPU than this is tiny: so many fit on a node that its CPUs no longer bound its processes (R10).
+pub const TINY_BELOW_CPU: u64 = 100;
 /// A node with this label runs only the requests whose `owner` it names.
 pub const OWNER_LABEL: &str = "weir.owner";
 
@@ -76,6 +78,11 @@ pub enum Input {
         labels: Labels,
         up: bool,
     },
+    /// Sets how many tiny tasks each user may run on a node. A new node has no such limit.
+    LimitTinyTasks {
+        node: NodeId,
+        most: u64,
+    },
     /// Opens a request that wants nothing yet. With `park`, it is taken even if it could never be met.
     Open {
         request: RequestId,
@@ -86,6 +93,11 @@ pub enum Input {
     Want {
         request: RequestId,
         count: u64,
+    },
+    /// Keeps a request's next grants off these nodes, in place of any that it avoided before.
+    Avoid {
+        request: RequestId,
+        nodes: Vec<NodeId>,
     },
     /// Ends a request whose grants have all been returned.
     Close(RequestId),
@@ -205,6 +217,8 @@ pub enum Wait {
         user: Option<String>,
         limit: u64,
     },
+    /// Its tasks are tiny, and its user runs as many of those as they may on each node that has room (R10).
+    AtTinyTaskLimit,
     /// It would take what is guaranteed to others, and could not be got back (R4).
     Guaranteed {
         resource: String,

@@ -174,6 +174,7 @@ impl Default for Catalog {
 impl Catalog {
     /// CPU and memory come first. Whatever follows, only some nodes have.
     pub const ORDINARY: usize = 2;
+    pub const CPU: Resource = 0;
 
     pub fn len(&self) -> usize {
         self.0.len()
@@ -202,6 +203,20 @@ impl Catalog {
     pub fn vector(&mut self, amounts: &Amounts) -> Vector {
         let present = amounts.iter().filter(|&(_, &amount)| amount > 0);
         present.map(|(name, &amount)| (self.intern(name), amount)).collect()
+    }
+
+    /// Gives the known resources as a vector, and the others by name. Requests go through this and add no names,
+    /// or one user's mistyped resources would use up the catalogue for everyone (R10).
+    pub fn split(&self, amounts: &Amounts) -> (Vector, Amounts) {
+        let mut known = Vector::default();
+        let mut unknown = Amounts::new();
+        for (name, &amount) in amounts.iter().filter(|&(_, &amount)| amount > 0) {
+            match self.find(name) {
+                Some(resource) => *known.at(resource) = amount,
+                None => _ = unknown.insert(name.clone(), amount),
+            }
+        }
+        (known, unknown)
     }
 
     pub fn amounts(&self, vector: &Vector) -> Amounts {

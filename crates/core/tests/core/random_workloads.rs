@@ -199,7 +199,7 @@ impl Checker {
                 Wait::HeldFor(other) => *other != request && world.jobs[other].waiting > 0,
                 Wait::Holding { .. } => is_reclaiming || self.others_hold_room(request),
                 Wait::Reclaiming | Wait::NoRoom { .. } => is_reclaiming,
-                Wait::NodesDown | Wait::Next | Wait::Managers => false,
+                Wait::NodesDown | Wait::Next | Wait::Managers | Wait::AtTinyTaskLimit => false,
             };
             assert!(is_excused, "seed {}: request {request} fits, but waits with {wait:?}", self.seed);
         }

@@ -219,6 +219,9 @@ impl Books {
                     "cancel other work of `{group}`, or ask an administrator to raise its limit"
                 ));
             }
+            Wait::AtTinyTaskLimit => advice.push(
+                "ask for --cpus 0.1 or more, or ask an administrator to raise `max_tasks_on_a_node`".into(),
+            ),
             Wait::Guaranteed { .. } => {
                 advice.push(format!(
                     "submit it with --preemptible or a --time within {}, and it may borrow that",
