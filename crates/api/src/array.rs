@@ -42,6 +42,10 @@ impl Array {
         self.ranges.last().map_or(0, |range| range.position + range.count)
     }
 
+    pub fn range_count(&self) -> usize {
+        self.ranges.len()
+    }
+
     pub fn index_at(&self, position: u32) -> u32 {
         let range = &self.ranges[self.ranges.partition_point(|range| range.position <= position) - 1];
         range.index(position - range.position)
@@ -85,6 +89,14 @@ impl Array {
             .fold((u32::MAX, 0), |(low, high), range| (low.min(range.first), high.max(range.last())))
     }
 
+    /// This may sort every index, so it is done when an array comes in, and not each time that it is read back.
+    pub fn check_no_index_repeats(&self) -> Result<(), Error> {
+        match self.repeated_index() {
+            Some(index) => Err(not_an_array(&self.to_string(), format!("it has {index} twice"))),
+            None => Ok(()),
+        }
+    }
+
     fn repeated_index(&self) -> Option<u32> {
         if self.ranges.is_sorted_by(|a, b| a.last() < b.first) {
             return None;
@@ -95,17 +107,27 @@ impl Array {
     }
 }
 
+fn not_an_array(text: &str, cause: String) -> Error {
+    let message = format!("`{}` is not an array: {cause}", shorten(text, 60));
+    Error::invalid(
+        message,
+        "write ranges and lists, such as 1-100, 0-90:10 or 1,5,9, and %4 to run 4 at once",
+    )
+}
+
 impl FromStr for Array {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        let refuse = |cause: String| {
-            let message = format!("`{}` is not an array: {cause}", shorten(text, 60));
-            Error::invalid(
-                message,
-                "write ranges and lists, such as 1-100, 0-90:10 or 1,5,9, and %4 to run 4 at once",
-            )
-        };
+        let array = Self::read(text)?;
+        array.check_no_index_repeats()?;
+        Ok(array)
+    }
+}
+
+impl Array {
+    fn read(text: &str) -> Result<Self, Error> {
+        let refuse = |cause| not_an_array(text, cause);
         let number = |part: &str, least: u32| {
             let number = part.trim().parse::<u32>().ok().filter(|&number| number >= least);
             number
@@ -126,7 +148,7 @@ impl FromStr for Array {
             }
             array.ranges.push(Range { first, step, count: count as u32, position: array.count() });
         }
-        array.repeated_index().map_or(Ok(array), |index| Err(refuse(format!("it has {index} twice"))))
+        Ok(array)
     }
 }
 
@@ -148,7 +170,7 @@ impl TryFrom<String> for Array {
     type Error = Error;
 
     fn try_from(text: String) -> Result<Self, Error> {
-        text.parse()
+        Self::read(&text)
     }
 }
 

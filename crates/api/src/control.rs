@@ -100,4 +100,7 @@ pub struct Placed {
     pub started_at: f64,
     /// It has been told to stop.
     pub stopping: bool,
+    /// It is being stopped to make room for another job.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub evicted: bool,
 }

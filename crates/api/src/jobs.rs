@@ -176,6 +176,8 @@ pub struct Reason {
 impl Reason {
     pub const EXIT: &str = "exit";
     pub const SIGNAL: &str = "signal";
+    pub const OTHER_NODE: &str = "other_node";
+    pub const PREEMPTED: &str = "preempted";
     pub const INPUT_GONE: &str = "input_gone";
 
     /// The exit code says it all, and Weir had no part in it.

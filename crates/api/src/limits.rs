@@ -32,6 +32,13 @@ pub const MAX_INPUT_CHUNK_BYTES: usize = 256 << 10;
 pub const MAX_AMOUNT: u64 = 4_000_000_000_000_000_000;
 pub const MAX_GPUS_ON_A_NODE: u64 = 4_096;
 pub const MAX_DURATION_SECONDS: u64 = 100 * 365 * 86_400;
+/// Kinds of resource in one job or request.
+pub const MAX_RESOURCES_IN_A_JOB: usize = 64;
+/// These three count what has not ended. Slurm's `MaxStepCount` is the same.
+pub const MAX_STEPS_OF_A_USER: u64 = 40_000;
+pub const MAX_OPENED_JOBS_OF_A_USER: u64 = 10_000;
+/// Array ranges, dependencies and named nodes together. Two of the longest arrays fit.
+pub const MAX_LIST_ENTRIES_OF_A_USER: u64 = 2 * MAX_TASKS;
 pub const MAX_GANG: u32 = 10_000;
 /// Any body but a submission.
 pub const MAX_SMALL_BODY_BYTES: usize = 4 << 20;

@@ -5,10 +5,11 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize, Serializer};
 use serde_json::Number;
-use utoipa::openapi::{Object, RefOr, Schema};
+use utoipa::openapi::{Object, OneOfBuilder, RefOr, Schema};
 use utoipa::{PartialSchema, ToSchema};
 
 use crate::Error;
+use crate::limits::MAX_AMOUNT;
 use crate::units::{self, CPU, GPU, MEM};
 
 pub type Labels = BTreeMap<String, String>;
@@ -35,6 +36,11 @@ impl Resources {
         entries
     }
 
+    /// Reading a set checks no names, so that whatever was once stored can be read back. This is for the way in.
+    pub fn check_names(&self) -> Result<(), Error> {
+        self.0.keys().try_for_each(|name| units::resource_name(name).map(drop))
+    }
+
     /// The number of GPUs, which are handed out whole.
     pub fn whole_gpus(&self) -> Result<u64, Error> {
         let amount = self.get(GPU);
@@ -47,9 +53,11 @@ impl Resources {
 }
 
 /// A number of cores, bytes or pieces, or text such as `4G`.
-#[derive(Deserialize, ToSchema)]
+#[derive(Deserialize)]
 #[serde(untagged, expecting = "an amount is a number, or text such as \"4G\"")]
 enum Amount {
+    /// A float cannot hold every whole number of bytes.
+    Whole(u64),
     Number(f64),
     Text(String),
 }
@@ -58,7 +66,10 @@ impl PartialSchema for Resources {
     fn schema() -> RefOr<Schema> {
         let description =
             "Amounts by name: `cpu` in cores, `mem` in bytes or as text such as `4G`, `gpu`, and any other.";
-        Object::builder().description(Some(description)).additional_properties(Some(Amount::schema())).into()
+        let amount = OneOfBuilder::new().item(f64::schema()).item(String::schema());
+        let amount = amount.description(Some("A number of cores, bytes or pieces, or text such as `4G`."));
+        let amount: RefOr<Schema> = amount.into();
+        Object::builder().description(Some(description)).additional_properties(Some(amount)).into()
     }
 }
 
@@ -69,10 +80,15 @@ impl TryFrom<BTreeMap<String, Amount>> for Resources {
 
     fn try_from(amounts: BTreeMap<String, Amount>) -> Result<Self, Error> {
         let entry = |(name, amount): (String, Amount)| {
-            let name = units::resource_name(&name)?;
+            let name = name.to_lowercase();
+            let scale = units::scale(&name);
             let amount = match amount {
+                Amount::Whole(number) if number <= MAX_AMOUNT / scale => number * scale,
+                Amount::Whole(number) => units::amount_from_number(&name, (number as f64).next_up())?,
                 Amount::Number(number) => units::amount_from_number(&name, number)?,
-                Amount::Text(text) => units::parse_amount(&name, &text)?,
+                // A near miss such as `memory = "4G"` is better refused for its name than for its amount.
+                Amount::Text(text) => units::parse_amount(&name, &text)
+                    .map_err(|bad_amount| units::resource_name(&name).err().unwrap_or(bad_amount))?,
             };
             Ok((name, amount))
         };

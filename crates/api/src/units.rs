@@ -14,6 +14,9 @@ pub const CPU: &str = "cpu";
 pub const MEM: &str = "mem";
 pub const GPU: &str = "gpu";
 
+/// A larger amount is a whole number, as a float could not carry its thousandths there and back.
+const FRACTIONS_BELOW: f64 = 1e11;
+
 pub fn now() -> Micros {
     jiff::Timestamp::now().as_microsecond().max(0) as Micros
 }
@@ -40,8 +43,9 @@ pub fn resource_name(name: &str) -> Result<String, Error> {
         "cpus" | "cores" => CPU,
         "gpus" => GPU,
         "memory" | "ram" => MEM,
-        _ if !name.is_empty() && name.chars().all(|c| c.is_alphanumeric() || "_-./:".contains(c)) => {
-            return crate::text::check_length("resource name", name).map(|()| lower);
+        // It is the lower case that is kept, and that of a letter such as İ is longer and not all letters.
+        _ if !lower.is_empty() && lower.chars().all(|c| c.is_alphanumeric() || "_-./:".contains(c)) => {
+            return crate::text::check_length("resource name", &lower).map(|()| lower);
         }
         _ => {
             let hint = "use letters, digits and `_-./:`, such as `licence`";
@@ -59,6 +63,7 @@ pub fn amount_from_number(resource: &str, number: f64) -> Result<u64, Error> {
     if !(0.0..=(MAX_AMOUNT / scale) as f64).contains(&number) {
         return refuse(format!("use a number from 0 to {}", MAX_AMOUNT / scale));
     }
+    let number = if number < FRACTIONS_BELOW { number } else { number.round() };
     let amount = number.trunc() as u64 * scale + (number.fract() * scale as f64).round() as u64;
     if amount == 0 && number > 0.0 {
         return refuse(format!("the smallest is {}", 1.0 / scale as f64));

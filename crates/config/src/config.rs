@@ -61,7 +61,7 @@ impl Default for Config {
             max_output_per_user: 50 << 30,
             max_stored_per_user: 20 << 30,
             min_free_disk: 2 << 30,
-            max_jobs_per_user: 1_000_000,
+            max_jobs_per_user: 500_000,
             max_tasks_on_a_node: 512,
             max_processes: 16_384,
             admins: Vec::new(),

@@ -156,20 +156,23 @@ impl Scheduler {
     }
 
     /// Finds or makes a class, and keeps it until the matching `release_class`.
-    pub(crate) fn acquire_class(&mut self, user: ShareId, resources: Vector, site: Site, terms: Terms) -> ClassId {
+    pub(crate) fn acquire_class(
+        &mut self,
+        user: ShareId,
+        resources: Vector,
+        site: Site,
+        terms: Terms,
+    ) -> ClassId {
         let own = self.tree.shares[user].parent;
-        let shape = self.shapes.acquire(
-            (resources, site),
-            |(resources, site)| Shape {
-                resources: resources.clone(),
-                site: site.clone(),
-                slots: self.nodes.slots(resources, site, u64::MAX),
-                waiting: 0,
-                preemptible: 0,
-                limited: BTreeSet::new(),
-                memo: <_>::default(),
-            },
-        );
+        let shape = self.shapes.acquire((resources, site), |(resources, site)| Shape {
+            resources: resources.clone(),
+            site: site.clone(),
+            slots: self.nodes.slots(resources, site, u64::MAX),
+            waiting: 0,
+            preemptible: 0,
+            limited: BTreeSet::new(),
+            memo: <_>::default(),
+        });
         let account = self.accounts.acquire((own, shape), |_| Account::new(own, shape));
         let class = self.classes.acquire((user, shape, terms), |_| Class {
             user,

@@ -105,7 +105,9 @@ impl Scheduler {
                 self.nodes.set(id, self.catalog.vector(&capacity), labels, up);
                 self.tree.whole = self.nodes.known_capacity.clone();
             }
-            Input::LimitTinyTasks { node, most } => self.nodes.list[node as usize].tiny_tasks.limit = Some(most),
+            Input::LimitTinyTasks { node, most } => {
+                self.nodes.list[node as usize].tiny_tasks.limit = Some(most)
+            }
             Input::Open { request, ask, park } => {
                 self.check_ask(&ask, park)?;
                 self.open(request, ask);

@@ -138,6 +138,12 @@ fn run(
         };
         let began = Instant::now();
         cluster.broker.now = now();
+        if cluster.storage.is_due(cluster.broker.now) {
+            store.check_present()?;
+            if let Err(error) = cluster.measure_storage(&store) {
+                tracing::error!(%error, "the store cannot be measured");
+            }
+        }
         cluster.batch.try_gates(&mut cluster.broker, &store);
         // Taken all at once, so that none comes in for the room that another has just left.
         let batch: Vec<_> = first.into_iter().chain(inbox.try_iter()).collect();
@@ -146,6 +152,10 @@ fn run(
         let records = cluster.decide(&store);
         let decided = Instant::now();
         let committed = store.commit(&records);
+        if !records.is_empty() {
+            // The callers are told that the cluster is stopping, as their replies are dropped.
+            store.check_present()?;
+        }
         counts.note_turn(&records, decided - began, decided.elapsed(), committed.is_ok());
         match &committed {
             Ok(()) => cluster.announce(),

@@ -1,39 +1,28 @@
 //! Who a caller is, and which groups they may use (R9).
 
-use std::sync::OnceLock;
-
 use weir_api::text::check_group_name;
-use weir_api::{Code, Error, users};
+use weir_api::{Code, Error};
 use weir_config::Config;
 
 #[derive(Debug)]
 pub struct Account {
     pub name: String,
     pub is_admin: bool,
-    /// As the caller's machine has them, or else as this one does. Looking them up may block.
-    unix_groups: OnceLock<Vec<String>>,
+    /// As the caller's machine has them, or else as this one does.
+    unix_groups: Vec<String>,
 }
 
 impl Account {
     /// `founder` is whoever started the cluster. Root could act as anyone in any case.
     pub fn new(name: String, unix_groups: Option<Vec<String>>, founder: &str, config: &Config) -> Self {
-        let mut account =
-            Self { name, is_admin: false, unix_groups: unix_groups.map(OnceLock::from).unwrap_or_default() };
+        let mut account = Self { name, is_admin: false, unix_groups: unix_groups.unwrap_or_default() };
         account.is_admin = [founder, "root"].contains(&account.name.as_str())
             || config.is_admin(&account.name, |group| account.is_in(group));
         account
     }
 
-    /// Whether choosing a group needs no looking up.
-    pub fn knows_groups(&self, config: &Config) -> bool {
-        self.unix_groups.get().is_some() || !config.names_unix_groups()
-    }
-
     fn is_in(&self, unix_group: &str) -> bool {
-        self.unix_groups
-            .get_or_init(|| users::unix_groups_of(&self.name))
-            .iter()
-            .any(|name| name == unix_group)
+        self.unix_groups.iter().any(|name| name == unix_group)
     }
 
     pub fn may_use(&self, group: &str, config: &Config) -> bool {

@@ -72,6 +72,20 @@ impl Cluster {
             .or_else(|| self.pods.as_ref()?.waiting_request(id))
     }
 
+    pub fn is_held_by_admin(&self, id: JobId) -> bool {
+        self.batch
+            .progress(id)
+            .or_else(|| self.outside.progress(id))
+            .is_some_and(|progress| progress.held_by_admin)
+    }
+
+    /// For a job that has been held in this turn, and so is about to be stored.
+    pub fn mark_held_by_admin(&mut self, id: JobId) {
+        if let Some(progress) = self.batch.progress_mut(id).or_else(|| self.outside.progress_mut(id)) {
+            progress.held_by_admin = true;
+        }
+    }
+
     /// Does as a user asks. `cause` explains a stop.
     pub fn change(&mut self, id: JobId, action: Action, cause: &str) {
         if !self.batch.change(id, action, cause, &mut self.broker) {

@@ -1,5 +1,6 @@
 //! The manager. One thread, the engine, owns the scheduler and the store; the HTTP API runs beside it.
 
+mod backlog;
 mod batch;
 mod broker;
 mod clock;
@@ -19,6 +20,7 @@ mod outcome;
 mod outside;
 pub mod pods;
 mod replies;
+mod storage_limits;
 mod store;
 mod tokens;
 
@@ -30,7 +32,7 @@ use std::time::Duration;
 
 use nix::unistd::Uid;
 use tokio::net::{TcpListener, UnixListener};
-use tokio::sync::{mpsc, watch};
+use tokio::sync::{Notify, mpsc, watch};
 use weir_api::units::Micros;
 use weir_api::{Code, Error, users};
 use weir_config::Config;
@@ -50,6 +52,8 @@ use crate::store::{Readers, Store};
 /// The file in a cluster's home that is its configuration, unless another is named.
 const DEFAULT_CONFIG: &str = "weir.toml";
 const POSTING_PAUSE: Duration = Duration::from_secs(1);
+/// The busiest manager adds a few megabytes to its log in this time.
+const LOG_CHECK_PAUSE: Duration = Duration::from_millis(200);
 const LONGEST_PRUNING_PAUSE: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Debug, PartialEq)]
@@ -90,6 +94,8 @@ pub struct Manager {
     heard_from_a_node: AtomicU64,
     /// Each copy of the store that is on its way holds a clone.
     copies: Arc<()>,
+    /// Wakes the pruning ahead of its time.
+    has_more_to_prune: Notify,
 }
 
 impl Manager {
@@ -141,6 +147,7 @@ impl Manager {
             managers,
             heard_from_a_node: clock::now().into(),
             copies: Arc::default(),
+            has_more_to_prune: Notify::new(),
             allowances: Allowances::default(),
             network,
             links,
@@ -148,6 +155,7 @@ impl Manager {
         });
         tokio::spawn(manager.clone().keep_pruning());
         tokio::spawn(manager.clone().keep_books());
+        tokio::spawn(manager.clone().keep_log_short());
         Ok(manager)
     }
 
@@ -159,6 +167,13 @@ impl Manager {
     /// Answers on the address of its settings, by TLS.
     pub fn serve_network(self: &Arc<Self>, listener: TcpListener) {
         tokio::spawn(http::serve_network(self.clone(), listener));
+    }
+
+    async fn keep_log_short(self: Arc<Self>) {
+        loop {
+            tokio::time::sleep(LOG_CHECK_PAUSE).await;
+            self.readers.empty_log_if_long(&self.engine).await;
+        }
     }
 
     async fn keep_books(self: Arc<Self>) {
@@ -190,7 +205,8 @@ impl Manager {
                 Ok(true) => tokio::time::sleep(Duration::from_millis(20)).await,
                 Ok(false) | Err(_) => {
                     let shortest = Duration::from_micros(config.keep_output.min(config.keep_history));
-                    tokio::time::sleep((shortest / 2).min(LONGEST_PRUNING_PAUSE)).await;
+                    let pause = (shortest / 2).min(LONGEST_PRUNING_PAUSE);
+                    let _ = tokio::time::timeout(pause, self.has_more_to_prune.notified()).await;
                 }
             }
         }
@@ -278,7 +294,7 @@ fn output_kept_since(config: &Config) -> Micros {
 
 /// Says whether there may be more to drop.
 fn prune(store: &Store, config: &Config) -> Result<bool, Error> {
-    store.prune(output_kept_since(config), clock::now().saturating_sub(config.keep_history))
+    store.prune(config.keep_output.min(config.keep_history), config.keep_history)
 }
 
 fn config_path(home: &Path, named: Option<&Path>) -> Option<PathBuf> {
@@ -304,6 +320,6 @@ fn unknown_job(id: weir_api::JobId) -> Error {
     Error::new(
         Code::NotFound,
         format!("there is no job {id}"),
-        "see `weir jobs` for the ids; old jobs go after `keep_history`",
+        "see `weir jobs` for the ids; old jobs go after `keep_history`, or when they are purged",
     )
 }

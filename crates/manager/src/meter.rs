@@ -15,6 +15,8 @@ const PAUSE_OVER_COST: u64 = 100;
 /// A larger reading is stored less often.
 const STORED_EVERY: Micros = 2 * SECOND;
 const STORED_EVERY_FOR_EACH_NAME: Micros = 10_000;
+/// More than a wrong time zone accounts for.
+const LONGEST_STEP_BACK: Micros = 86_400 * SECOND;
 
 #[derive(Default)]
 pub struct Meter {
@@ -81,8 +83,11 @@ impl Meter {
         let (mut reading, passed) = (self.totals.clone(), seconds(now.saturating_sub(self.looked_at)));
         add_totals(&mut reading.groups, &self.rates.groups, passed);
         add_totals(&mut reading.users, &self.rates.users, passed);
-        // They stay in order if the clock is set back.
-        Reading { at: clock::on_the_wall(now).max(reading.at + 1), ..reading }
+        // Readings stay in order if the clock is set back a little. One that was far ahead has been put right, and
+        // waiting for it to catch up would leave out all that happens until then.
+        let wall = clock::on_the_wall(now);
+        let at = if wall + LONGEST_STEP_BACK < reading.at { wall } else { wall.max(reading.at + 1) };
+        Reading { at, ..reading }
     }
 
     /// The readings that the store lacks, up to this moment.

@@ -4,6 +4,9 @@ use nix::sys::signal::Signal;
 use weir_api::agent::Outcome;
 use weir_api::{JobId, Reason, State};
 
+use crate::storage_limits::Limit;
+use crate::store::Progress;
+
 /// As `timeout` gives.
 const EXIT_TIME_LIMIT: i32 = 124;
 
@@ -34,7 +37,9 @@ pub fn reason(outcome: &Outcome) -> Option<Reason> {
             Reason::new("time_limit", "stopped at its time limit; raise --time to give it longer")
         }
         Outcome::OutOfMemory => {
-            Reason::new("out_of_memory", "killed as it ran out of memory; ask for more with --mem")
+            let message = "killed as it ran out of memory: it passed its --mem, or had none and was furthest over its \
+                           part of a node that ran short; ask for more with --mem";
+            Reason::new("out_of_memory", message)
         }
         Outcome::CutOff => {
             Reason::new("cut_off", "stopped, as its node was out of touch for longer than its lease")
@@ -50,6 +55,23 @@ pub fn past_tense(state: State) -> &'static str {
     if state == State::Cancelled { "was cancelled" } else { state.name() }
 }
 
-pub fn held(job: JobId) -> Reason {
-    Reason::new("held", format!("it is held until `weir release {job}`"))
+pub fn held(job: JobId, progress: &Progress) -> Reason {
+    match progress.held_by_admin {
+        true => Reason::new("held_by_admin", "an administrator has held it"),
+        false => Reason::new("held", format!("it is held until `weir release {job}`")),
+    }
+}
+
+pub fn preempted() -> Reason {
+    Reason::new(Reason::PREEMPTED, "stopped to make room for another job, and not to be queued again")
+}
+
+pub fn at_storage_limit(limit: Limit) -> Reason {
+    let message = match limit {
+        Limit::MaxStoredPerUser => "its user's jobs take up all of the policy's `max_stored_per_user`",
+        Limit::DiskFloor => {
+            "the manager's disk is nearly full, and its user has had their part of what is left"
+        }
+    };
+    Reason::new("storage_limit", message)
 }

@@ -59,8 +59,12 @@ impl Cluster {
         }
     }
 
+    /// A user who has stored too much can still stop and cancel their work, which does no harm when repeated. Their
+    /// keys are not kept, or a loop of such calls would fill the disk after all.
     pub fn keep_answer(&mut self, key: Option<Key>, answer: &impl Serialize) {
-        if let Some(Key { text, digest }) = key {
+        let may_store =
+            |key: &Key| self.storage.stopped_by(key.text.lines().next().unwrap_or_default()).is_none();
+        if let Some(Key { text, digest }) = key.filter(may_store) {
             let json = serde_json::to_string(answer).expect("wire types always encode");
             self.replies.0.insert(text, Reply { digest, at: self.broker.now, json });
         }

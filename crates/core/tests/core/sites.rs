@@ -54,7 +54,8 @@ fn a_request_that_avoids_a_node_keeps_its_grants_and_its_place() {
 #[test]
 fn parked_requests_use_up_no_resource_names_and_start_once_a_node_has_theirs() {
     let mut rig = Rig::new(&[2], &Rules::default());
-    let needing = |number: u64| -> Amounts { [("cpu".into(), 1000), (format!("data-{number}"), 1000)].into() };
+    let needing =
+        |number: u64| -> Amounts { [("cpu".into(), 1000), (format!("data-{number}"), 1000)].into() };
     for request in 1..=2 * MAX_RESOURCE_NAMES as u64 {
         let ask = Ask { resources: needing(request), ..ask("a", 1, Role::Task) };
         rig.step(Input::Open { request, ask, park: true }).unwrap();

@@ -80,8 +80,13 @@ impl Batch {
             return;
         };
         let (job, host) = (row.part.job, row.guest.as_ref().map(|guest| (guest.host, guest.beside)));
+        let node = row.node;
         broker.give_back(id);
-        self.jobs.get_mut(&job).expect("the job had a grant").grants.remove(&id);
+        let holder = self.jobs.get_mut(&job).expect("the job had a grant");
+        holder.grants.remove(&id);
+        if holder.step.is_some() {
+            self.to_review.extend(self.step_slots.give_back(node, &holder.user));
+        }
         self.touch(job);
         if let Some((host, beside)) = host {
             self.review_steps_beside(broker.grant(host).row.part.job, beside);
@@ -110,9 +115,10 @@ impl Batch {
             return job.stop(Action::Cancel, Reason::new("store", error.to_string()));
         }
         let (Some((facts, work)), Some(program)) = (job.source.clone(), job.program.clone()) else { return };
+        let node = broker.grant(grant).row.node;
         let mut tasks = Vec::new();
         while tasks.len() < count as usize
-            && let Some(task) = job.next_task()
+            && let Some(task) = job.next_task_for(node)
         {
             let index = facts.index_at(task.position);
             match work.lines.map(|list| job.bookmark.line(list, index, store)).transpose() {
@@ -135,7 +141,15 @@ impl Batch {
         }
         if !tasks.is_empty() {
             job.progress.started_at.get_or_insert_with(weir_api::units::now);
-            broker.launch(grant, &program, tasks);
+            return broker.launch(grant, &program, tasks);
+        }
+        // The tasks that wait have all failed on this node. It gets one after all if no other node could.
+        let has_only_retries = job.avoidance.is_some() && job.ready() > 0 && !job.progress.again.is_empty();
+        if has_only_retries
+            && broker.grant(grant).row.tasks.is_empty()
+            && !self.avoid_after_failure(id, node, broker)
+        {
+            self.launch(id, grant, count, broker, store);
         }
     }
 }

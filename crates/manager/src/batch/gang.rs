@@ -4,18 +4,15 @@
 use std::hash::BuildHasher;
 
 use rustc_hash::{FxBuildHasher, FxHashSet};
-use weir_api::agent::Gang;
+use weir_api::agent::{GANG_PORTS, Gang};
 
 use super::job::Job;
 use crate::broker::Broker;
 use crate::store::{Progress, Round, TaskId};
 
-/// Below the ports that Linux hands to outgoing connections.
-const PORTS: std::ops::Range<u64> = 20_000..32_000;
-
 impl Job {
     /// Where the tasks meet: on the node of rank 0, at a port that goes by its grant, so that the gangs on a
-    /// node differ.
+    /// node differ, or the next that no other program there has.
     pub fn find_rendezvous(&self, broker: &Broker) -> Gang {
         let mut seen = FxHashSet::default();
         let ids: Vec<_> = self
@@ -27,11 +24,14 @@ impl Job {
         let nodes: Vec<_> = ids.iter().map(|&node| broker.node(node).name.clone()).collect();
         let first_grant = self.grants.first().expect("a gang has grants");
         let number = FxBuildHasher.hash_one(&broker.node(ids[0]).incarnation).wrapping_add(*first_grant);
+        let count = GANG_PORTS.len() as u64;
+        let port_at = |offset: u64| GANG_PORTS.start + ((number % count + offset) % count) as u16;
+        let free_port = (0..count).map(port_at).find(|&port| !broker.is_port_in_use(ids[0], port));
         Gang {
             size: self.total,
             is_led: self.is_led,
             address: if nodes.len() == 1 { "127.0.0.1".into() } else { broker.node(ids[0]).host.clone() },
-            port: (PORTS.start + number % (PORTS.end - PORTS.start)) as u16,
+            port: free_port.unwrap_or(port_at(0)),
             nodes,
         }
     }
@@ -46,8 +46,10 @@ impl Job {
 
     /// Queues a broken gang again once all its tasks have gone, if it may run again.
     pub fn restart_gang_if_due(&mut self) {
-        let Round { earlier_attempts, has_run, is_broken, is_evicted, .. } = self.progress.round;
+        let Round { earlier_attempts, has_run, is_broken, is_evicted, has_lost_a_task, .. } =
+            self.progress.round;
         if !is_broken
+            || has_lost_a_task
             || !self.grants.is_empty()
             || self.progress.succeeded == self.total
             || self.progress.stop.is_some()
@@ -55,11 +57,19 @@ impl Job {
             return;
         }
         if !has_run || self.may_run_again(TaskId { position: 0, attempt: earlier_attempts + 1 }, is_evicted) {
-            let Progress { held, is_past_gate, evictions, started_at, usage, .. } =
+            let Progress { held, held_by_admin, is_past_gate, evictions, started_at, usage, .. } =
                 std::mem::take(&mut self.progress);
             let round = Round { earlier_attempts: earlier_attempts + u32::from(has_run), ..Round::default() };
-            self.progress =
-                Progress { held, is_past_gate, evictions, started_at, usage, round, ..Progress::default() };
+            self.progress = Progress {
+                held,
+                held_by_admin,
+                is_past_gate,
+                evictions,
+                started_at,
+                usage,
+                round,
+                ..Progress::default()
+            };
         }
     }
 }

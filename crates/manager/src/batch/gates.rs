@@ -28,8 +28,8 @@ pub struct ClosedGate {
 }
 
 impl ClosedGate {
-    pub fn new(gate: Gate) -> Self {
-        Self { gate, open_below: 0, is_hopeless: false }
+    pub fn new(gate: Gate, is_hopeless: bool) -> Self {
+        Self { gate, open_below: 0, is_hopeless }
     }
 
     pub fn why(&self) -> Reason {
@@ -118,7 +118,11 @@ impl Batch {
                     Reason::new("dependency_failed", "what it waited for can no longer happen"),
                 );
             }
-            let has_moved = is_open || gives_up || closed.open_below != open_below;
+            let has_moved = is_open
+                || gives_up
+                || closed.open_below != open_below
+                || closed.is_hopeless != job.progress.is_gate_hopeless;
+            job.progress.is_gate_hopeless = closed.is_hopeless;
             (job.progress.is_past_gate, job.gate) = (is_open, (!is_open).then_some(closed));
             if has_moved {
                 self.touch(id);

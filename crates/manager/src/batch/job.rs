@@ -8,11 +8,14 @@ use weir_api::units::Micros;
 use weir_api::{Action, Array, JobId, Reason, State, TaskAction};
 use weir_core::{Ask, NodeId, Role};
 
+use super::avoidance::Avoidance;
 use super::feed::Pace;
 use super::gates::ClosedGate;
 use super::steps::Step;
+use crate::backlog::Weight;
 use crate::broker::Broker;
 use crate::outcome;
+use crate::storage_limits::Limit;
 use crate::store::{Attempt, Bookmark, Facts, Progress, TaskId, Work};
 
 #[derive(Debug)]
@@ -27,8 +30,16 @@ pub struct Job {
     pub attached: bool,
     pub is_gang: bool,
     pub is_led: bool,
-    pub preemptible: bool,
+    /// It is preemptible, and is queued again when it is evicted.
+    pub runs_again_freely: bool,
+    /// An eviction cancels it.
+    pub no_requeue: bool,
     pub retries: u32,
+    pub weight: Weight,
+    /// None of its tasks start while its user is past this.
+    pub storage_limit: Option<Limit>,
+    /// Only once a node has failed it.
+    pub avoidance: Option<Box<Avoidance>>,
     /// The jobs that it still waits for.
     pub after: Vec<JobId>,
     /// Until it has been passed.
@@ -65,7 +76,8 @@ pub fn ask(facts: &Facts, broker: &Broker) -> Ask {
 
 impl Job {
     pub fn new(facts: &Facts, progress: Progress) -> Self {
-        let is_gated = !progress.is_past_gate;
+        let gate = facts.gate.as_deref().filter(|_| !progress.is_past_gate);
+        let gate = gate.map(|gate| ClosedGate::new(gate.clone(), progress.is_gate_hopeless).into());
         Self {
             progress,
             user: facts.user.as_str().into(),
@@ -76,10 +88,14 @@ impl Job {
             attached: facts.attached,
             is_gang: facts.gang,
             is_led: facts.led,
-            preemptible: facts.preemptible,
+            runs_again_freely: facts.preemptible && !facts.no_requeue,
+            no_requeue: facts.no_requeue,
             retries: facts.retries,
+            weight: Weight::of(facts),
+            storage_limit: None,
+            avoidance: None,
             after: Vec::new(),
-            gate: facts.gate.as_deref().filter(|_| is_gated).map(|gate| ClosedGate::new(gate.clone()).into()),
+            gate,
             step: facts.within.map(|within| Step::new(within, facts).into()),
             grants: BTreeSet::new(),
             wanted: 0,
@@ -108,7 +124,8 @@ impl Job {
     /// How many tasks could be launched now.
     pub fn ready(&self) -> u32 {
         let open_below = self.gate.as_ref().map_or(self.total, |gate| gate.open_below);
-        if self.progress.held || !self.after.is_empty() { 0 } else { self.unlaunched_below(open_below) }
+        let must_wait = self.progress.held || !self.after.is_empty() || self.storage_limit.is_some();
+        if must_wait { 0 } else { self.unlaunched_below(open_below) }
     }
 
     pub fn wants(&self) -> u32 {
@@ -116,16 +133,19 @@ impl Job {
     }
 
     pub fn next_task(&mut self) -> Option<TaskId> {
-        self.progress.again.pop_first().or_else(|| {
-            if let Some(skipped) = self.progress.skipped.get(&self.progress.next).cloned() {
-                self.progress.next = skipped.end;
-                self.progress.skipped.remove(skipped);
-            }
-            let position = self.progress.next;
-            self.progress.next += u32::from(position < self.total);
-            (position < self.total)
-                .then_some(TaskId { position, attempt: self.progress.round.earlier_attempts + 1 })
-        })
+        self.progress.again.pop_first().or_else(|| self.next_fresh_task())
+    }
+
+    /// The next that has never been launched.
+    pub fn next_fresh_task(&mut self) -> Option<TaskId> {
+        if let Some(skipped) = self.progress.skipped.get(&self.progress.next).cloned() {
+            self.progress.next = skipped.end;
+            self.progress.skipped.remove(skipped);
+        }
+        let position = self.progress.next;
+        self.progress.next += u32::from(position < self.total);
+        (position < self.total)
+            .then_some(TaskId { position, attempt: self.progress.round.earlier_attempts + 1 })
     }
 
     /// Cancels a task that has not been launched, and says whether there was one.
@@ -165,6 +185,15 @@ impl Job {
         }
     }
 
+    /// Takes back a task that its node could not start, at no cost in retries. A gang starts over.
+    pub fn hand_back(&mut self, task: TaskId) {
+        self.requeue(task);
+        self.progress.round.is_evicted = self.is_gang;
+        if self.total == 1 && task.attempt == 1 {
+            self.progress.started_at = None;
+        }
+    }
+
     /// Drops the tasks that have not been launched. A stronger way of stopping replaces a weaker.
     pub fn stop(&mut self, action: Action, reason: Reason) {
         self.progress.cancelled += self.unlaunched();
@@ -186,16 +215,25 @@ impl Job {
         // A task that exits 0 on SIGTERM has saved its work, and not finished it.
         let is_cut_short = stopped && self.progress.stop.is_none() && outcome != Outcome::TimedOut;
         let told = self.progress.stopping.remove(&task.position);
-        let is_cancelled = told.is_some_and(|action| action != TaskAction::Requeue);
+        // A task with no lease may still be running on a node that was given up for lost (R8).
+        let may_still_run = outcome == Outcome::Lost && !self.is_fenced(task);
         let outcome = match told {
-            Some(TaskAction::Requeue) if self.progress.stop.is_none() => Outcome::Requeued,
+            Some(TaskAction::Requeue) if self.progress.stop.is_none() && !may_still_run => Outcome::Requeued,
             None if is_cut_short && evicted => Outcome::Evicted,
             _ => outcome,
         };
+        let is_preempted_for_good = outcome == Outcome::Evicted && self.no_requeue;
+        if is_preempted_for_good {
+            self.progress.reason.get_or_insert_with(outcome::preempted);
+        }
+        let is_cancelled = is_preempted_for_good || told.is_some_and(|action| action != TaskAction::Requeue);
         // A preemptible job has agreed to run again, so being cut off costs it no retry.
         let is_free = matches!(outcome, Outcome::Evicted | Outcome::Requeued)
-            || (outcome == Outcome::CutOff && self.preemptible);
-        if is_free {
+            || (outcome == Outcome::CutOff && self.runs_again_freely);
+        if may_still_run {
+            self.progress.round.is_broken = self.is_gang;
+            self.progress.round.has_lost_a_task = self.is_gang;
+        } else if is_free {
             self.evict_gang();
         }
         let state = match outcome {
@@ -225,7 +263,7 @@ impl Job {
     pub fn is_fenced(&self, task: TaskId) -> bool {
         let evictions = self.progress.evictions.get(if self.is_gang { &0 } else { &task.position });
         self.step.as_ref().is_some_and(|step| step.is_fenced)
-            || self.preemptible
+            || self.runs_again_freely
             || task.attempt - evictions.copied().unwrap_or(0) <= self.retries
     }
 
@@ -269,6 +307,7 @@ impl Job {
         let mut progress = Progress {
             running: 0,
             held: false,
+            held_by_admin: false,
             ended_at: Some(crate::clock::on_the_wall(now)),
             ..self.progress
         };
@@ -284,7 +323,8 @@ impl Job {
             State::Succeeded => (progress.exit_code, progress.reason) = (Some(0), None),
             _ => progress.exit_code = progress.exit_code.filter(|&code| code != 0),
         }
-        if progress.state == State::Cancelled && progress.stop.is_none() {
+        let was_preempted = progress.reason.as_ref().is_some_and(|reason| reason.code == Reason::PREEMPTED);
+        if progress.state == State::Cancelled && progress.stop.is_none() && !was_preempted {
             progress.reason = Some(Reason::new("cancelled", "some of its tasks were cancelled"));
         } else if progress.state == State::Failed {
             progress

@@ -1,6 +1,7 @@
 //! The built-in job manager, for commands, arrays and gangs. It has only the broker's verbs, like any other.
 
 mod attachments;
+mod avoidance;
 mod feed;
 mod gang;
 mod gates;
@@ -12,30 +13,38 @@ mod view;
 use std::collections::BTreeSet;
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use weir_api::agent::GrantId;
+use weir_api::agent::{Exit, GrantId, Outcome};
 use weir_api::units::Micros;
 use weir_api::{Action, Error, JobId, State};
+use weir_core::NodeId;
 
 pub use self::attachments::Attachments;
 use self::feed::Appetite;
 use self::gates::Gates;
 use self::job::Job;
 pub use self::job::ask;
+use self::steps::StepSlots;
+use crate::backlog::Backlog;
 use crate::broker::{Audience, Broker, Event, stop_order};
 use crate::intake::NewJob;
 use crate::live::Watches;
 use crate::outcome;
-use crate::store::{Facts, Part, Progress, Record, Store};
+use crate::storage_limits::StorageLimits;
+use crate::store::{Facts, GrantRow, Part, Progress, Record, Store, TaskId};
 
 pub struct Batch {
     pub grace: Micros,
     pub attachments: Attachments,
+    pub backlog: Backlog,
     /// The jobs that have not ended.
     jobs: FxHashMap<JobId, Job>,
     dependents: FxHashMap<JobId, Vec<JobId>>,
     gates: Gates,
     /// The unfinished steps, after the job that each is within and the task that it names.
     steps: BTreeSet<(JobId, Option<u32>, JobId)>,
+    step_slots: StepSlots,
+    /// When a job may try again a node that it avoids.
+    avoidance_alarms: BTreeSet<(Micros, JobId, NodeId)>,
     to_feed: FxHashMap<GrantId, Appetite>,
     /// Jobs whose request or state may be out of date.
     to_review: BTreeSet<JobId>,
@@ -70,6 +79,9 @@ impl Batch {
             just_ended: Vec::new(),
             gates: Gates::default(),
             steps: BTreeSet::new(),
+            backlog: Backlog::default(),
+            step_slots: StepSlots::default(),
+            avoidance_alarms: BTreeSet::new(),
         }
     }
 
@@ -94,8 +106,34 @@ impl Batch {
         Ok(())
     }
 
-    pub fn adopt(&mut self, id: JobId, grant: GrantId) {
-        self.jobs.get_mut(&id).expect("a job with a grant has not ended").grants.insert(grant);
+    /// Whether a stored grant is for a job that is here, and for tasks that the job has.
+    pub fn could_hold(&self, grant: &GrantRow) -> bool {
+        self.jobs.get(&grant.part.job).is_some_and(|job| {
+            job.step.is_some() == grant.guest.is_some()
+                && grant.tasks.iter().all(|(_, task)| task.position < job.total)
+        })
+    }
+
+    /// Takes up a grant from before a restart.
+    pub fn adopt(&mut self, grant: GrantId, broker: &Broker) {
+        let row = &broker.grant(grant).row;
+        let job = self.jobs.get_mut(&row.part.job).expect("a job with a grant has not ended");
+        job.grants.insert(grant);
+        if job.step.is_some() {
+            self.step_slots.take(row.node, &job.user);
+        }
+    }
+
+    /// Stops the queues of users who have stored too much, and lets go on those of users who no longer have.
+    pub fn obey_storage_limits(&mut self, limits: &StorageLimits) {
+        // A step that has been accepted is part of a task that runs.
+        for (&id, job) in self.jobs.iter_mut().filter(|(_, job)| job.step.is_none()) {
+            let limit = limits.stopped_by(&job.user);
+            if job.storage_limit != limit {
+                job.storage_limit = limit;
+                self.to_review.insert(id);
+            }
+        }
     }
 
     fn enter(
@@ -111,6 +149,7 @@ impl Batch {
             None => broker.open(part(id), job::ask(facts, broker), park)?,
         }
         let job = Job::new(facts, progress);
+        self.backlog.add(&job.user, job.weight);
         self.gates.to_try.extend(job.gate.is_some().then_some(id));
         if facts.attached {
             self.attachments.expect(id, broker.now);
@@ -129,6 +168,7 @@ impl Batch {
             broker.close(part(id));
             broker.open(part(id), job::ask(&facts, broker), true).expect("it was taken before");
             job.wanted = 0;
+            job.avoidance = None;
             self.to_review.insert(id);
         }
     }
@@ -147,7 +187,10 @@ impl Batch {
                 job.progress.held = true;
                 job.grants.iter().for_each(|&grant| broker.recall(grant));
             }
-            Action::Release => job.progress.held = false,
+            Action::Release => {
+                job.progress.held = false;
+                job.progress.held_by_admin = false;
+            }
             Action::Cancel | Action::Kill | Action::Interrupt => {
                 job.stop(action, weir_api::Reason::new("cancelled", cause));
                 job.grants
@@ -176,6 +219,7 @@ impl Batch {
         while let Some(id) = self.attachments.pop_abandoned(broker.now) {
             self.change(id, Action::Cancel, "the `weir run` that started it went away", broker);
         }
+        self.end_due_avoidances(broker);
         // A step is granted with no tick, and so makes further events.
         loop {
             while let Some((part, grant, event)) = broker.next_event(Audience::BuiltIn) {
@@ -207,17 +251,15 @@ impl Batch {
             }
             Event::Recalled => {}
             Event::Evicted(_) => {
+                if job.is_gang && job.no_requeue {
+                    job.stop(Action::Cancel, outcome::preempted());
+                }
                 job.evict_gang();
                 broker.order(grant, stop.clone());
             }
             Event::Exited { task, node, exit } => {
                 *appetite = Appetite::IfRenewed;
-                let evicted = broker.grant(grant).row.evicted;
-                self.records.push(Record::Attempt(
-                    id,
-                    job.finish(task, node, exit, evicted),
-                    broker.grant(grant).size,
-                ));
+                self.hear_of_exit(grant, task, node, exit, broker);
             }
             Event::Unstarted(tasks) => tasks.into_iter().for_each(|task| job.requeue(task)),
             Event::Reconnected => match job.progress.stop {
@@ -229,13 +271,49 @@ impl Batch {
                 _ => job.repeat_stops(grant, self.grace, broker),
             },
         }
+        let job = &self.jobs[&id];
         if job.progress.round.is_broken && !was_broken {
             job.grants.iter().for_each(|&grant| broker.order(grant, stop.clone()));
         }
     }
 
+    fn hear_of_exit(
+        &mut self,
+        grant: GrantId,
+        task: TaskId,
+        node: NodeId,
+        mut exit: Exit,
+        broker: &mut Broker,
+    ) {
+        if self.try_elsewhere(grant, task, &mut exit, broker) {
+            return;
+        }
+        let held = broker.grant(grant);
+        let id = held.row.part.job;
+        let job = self.jobs.get_mut(&id).expect("a job with a grant has not ended");
+        // When a gang breaks, only the first task to fail says anything about its node.
+        let may_blame_node = !job.progress.round.is_broken && !exit.unfit_node;
+        let attempt = job.finish(task, node, exit, held.row.evicted);
+        let will_run_again = match job.is_gang {
+            true => job.retries > 0,
+            false => job.progress.again.contains(&TaskId { attempt: task.attempt + 1, ..task }),
+        };
+        let has_failed = attempt.state == State::Failed;
+        let is_end_known = !matches!(attempt.outcome, Outcome::Lost | Outcome::CutOff);
+        let ran = is_end_known.then(|| attempt.ended.saturating_sub(attempt.started));
+        self.records.push(Record::Attempt(id, attempt, held.size));
+        if !will_run_again {
+            self.forget_setbacks(id, task);
+        } else if has_failed && may_blame_node {
+            self.note_failure(id, task, node, ran, broker);
+        }
+    }
+
     fn review(&mut self, broker: &mut Broker) {
         while let Some(id) = self.to_review.pop_first() {
+            if self.jobs.get(&id).is_some_and(|job| job.avoidance.is_some()) {
+                self.review_avoidance(id, broker);
+            }
             let Some(job) = self.jobs.get_mut(&id) else { continue };
             job.restart_gang_if_due();
             let has_grant_coming = job.step.is_some() && job.wanted > 0;
@@ -252,6 +330,7 @@ impl Batch {
 
     fn end(&mut self, id: JobId, broker: &mut Broker) {
         let job = self.jobs.remove(&id).expect("the job has not ended");
+        self.backlog.remove(&job.user, job.weight);
         match &job.step {
             Some(step) => _ = self.steps.remove(&(step.within.job, step.within.task, id)),
             None => broker.close(part(id)),
@@ -279,7 +358,8 @@ impl Batch {
     }
 
     pub fn wake_at(&self) -> Option<Micros> {
-        self.attachments.next_deadline().into_iter().chain(self.gates.wake_at()).min()
+        let next_avoidance = self.avoidance_alarms.first().map(|&(at, ..)| at);
+        self.attachments.next_deadline().into_iter().chain(self.gates.wake_at()).chain(next_avoidance).min()
     }
 
     pub fn take_records(&mut self, records: &mut Vec<Record>) {

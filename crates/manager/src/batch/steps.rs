@@ -1,7 +1,11 @@
 //! Steps: jobs of one task that run beside a task of another job, inside its grant.
 
+use std::collections::BTreeSet;
+
+use rustc_hash::FxHashMap;
 use weir_api::agent::GrantId;
 use weir_api::{Action, Code, Error, JobId, Reason, Resources, Within};
+use weir_core::NodeId;
 
 use super::{Batch, part};
 use crate::broker::Broker;
@@ -18,6 +22,45 @@ pub struct Step {
 impl Step {
     pub fn new(within: Within, facts: &Facts) -> Self {
         Self { within, resources: facts.resources.clone(), is_fenced: false }
+    }
+}
+
+/// The steps that each user runs on each node. Steps that ask for nothing fit in any grant, and yet each has a
+/// supervisor, so they have a limit of their own (R10).
+#[derive(Default)]
+pub struct StepSlots(FxHashMap<(NodeId, Box<str>), Slots>);
+
+#[derive(Default)]
+struct Slots {
+    taken: u64,
+    /// The steps that have found them all taken.
+    waiting: BTreeSet<JobId>,
+}
+
+impl StepSlots {
+    pub fn take(&mut self, node: NodeId, user: &str) {
+        self.0.entry((node, user.into())).or_default().taken += 1;
+    }
+
+    /// Returns the steps that may now be able to start.
+    pub fn give_back(&mut self, node: NodeId, user: &str) -> BTreeSet<JobId> {
+        let key = (node, user.into());
+        let slots = self.0.get_mut(&key).expect("the step took a slot");
+        slots.taken -= 1;
+        let waiting = std::mem::take(&mut slots.waiting);
+        if slots.taken == 0 {
+            self.0.remove(&key);
+        }
+        waiting
+    }
+
+    /// Says whether a slot is free. If none is, the step will be woken when one is.
+    fn is_free_for(&mut self, step: JobId, node: NodeId, user: &str, limit: u64) -> bool {
+        let Some(slots) = self.0.get_mut(&(node, user.into())).filter(|slots| slots.taken >= limit) else {
+            return true;
+        };
+        slots.waiting.insert(step);
+        false
     }
 }
 
@@ -88,9 +131,13 @@ impl Batch {
             None => {
                 let hosts = self.hosts(step.within, broker);
                 let has_room = |&&(host, _): &&(GrantId, TaskId)| {
-                    job.ready() > 0 && fits(&step.resources, &broker.room_in(host).0)
+                    let node = broker.grant(host).row.node;
+                    job.ready() > 0
+                        && self.step_slots.is_free_for(id, node, &job.user, broker.task_limit_on(node))
+                        && fits(&step.resources, &broker.room_in(host).0)
                 };
                 if let Some(&(host, beside)) = hosts.iter().find(has_room) {
+                    self.step_slots.take(broker.grant(host).row.node, &job.user);
                     let is_fenced = self.jobs[&step.within.job].is_fenced(beside);
                     broker.grant_inside(part(id), Guest { host, beside, resources: step.resources.clone() });
                     let job = self.jobs.get_mut(&id).expect("it has not ended");
@@ -107,5 +154,11 @@ impl Batch {
 }
 
 pub fn why(step: &Step) -> Reason {
-    Reason::new("step", format!("other steps have the room that it needs in job {}", step.within.job))
+    Reason::new(
+        "step",
+        format!(
+            "other steps have the room that it needs in job {}, or its user's `max_tasks_on_a_node`",
+            step.within.job
+        ),
+    )
 }

@@ -8,7 +8,7 @@ use super::{Batch, Job, part};
 use crate::broker::Broker;
 use crate::live::{Live, Outline};
 use crate::outcome;
-use crate::store::{Part, TaskId};
+use crate::store::{Part, Progress, TaskId};
 
 impl Batch {
     pub fn watch(&mut self, id: JobId) -> Option<watch::Receiver<bool>> {
@@ -23,7 +23,7 @@ impl Batch {
             .filter(|task| task.position < job.total);
         // A gang starts over as a whole, so a task of it that has ended may yet run again.
         let rerun = TaskId { position: first, attempt: attempt + 1 };
-        let rerun = (job.is_gang && (job.preemptible || job.retries > 0)).then_some(rerun);
+        let rerun = (job.is_gang && (job.runs_again_freely || job.retries > 0)).then_some(rerun);
         // One that has just ended may yet be queued again.
         let unlaunched =
             job.progress.again.iter().copied().chain(fresh).chain(rerun).chain(broker.unheard_tasks(id));
@@ -34,13 +34,15 @@ impl Batch {
     pub fn why(&self, id: JobId, broker: &mut Broker) -> Option<Reason> {
         let job = self.jobs.get(&id).filter(|job| job.unlaunched() > 0)?;
         Some(match job.after.as_slice() {
-            _ if job.progress.held => outcome::held(id),
+            _ if job.progress.held => outcome::held(id, &job.progress),
             [earlier] => Reason::new("dependency", format!("it runs after job {earlier}")),
             [earlier, more @ ..] => {
                 Reason::new("dependency", format!("it runs after job {earlier} and {} more", more.len()))
             }
             [] if let Some(step) = &job.step => super::steps::why(step),
             [] if let Some(gate) = job.gate.as_ref().filter(|_| job.ready() == 0) => gate.why(),
+            [] if let Some(limit) = job.storage_limit => outcome::at_storage_limit(limit),
+            [] if let Some(reason) = super::avoidance::why(job, broker) => reason,
             [] if job.wants() == 0 => {
                 Reason::new("at_once", format!("only {} of its tasks may run at once", job.at_once))
             }
@@ -66,14 +68,14 @@ impl Batch {
         let waiting: RangeSet<_> = progress.skipped.gaps(&(progress.next..job.total)).chain(single).collect();
         let running = rows.filter_map(|row| {
             let &(_, task) = row.tasks.front()?;
+            let is_told_to_stop = progress.stop.is_some() || progress.stopping.contains_key(&task.position);
             Some(Placed {
                 task: job.index_at(task.position),
                 attempt: task.attempt,
                 node: broker.node(row.node).name.clone(),
                 started_at: crate::clock::seconds(row.since),
-                stopping: row.evicted
-                    || progress.stop.is_some()
-                    || progress.stopping.contains_key(&task.position),
+                stopping: row.evicted || is_told_to_stop,
+                evicted: row.evicted && !is_told_to_stop,
             })
         });
         Some(Whereabouts {
@@ -85,6 +87,14 @@ impl Batch {
     /// Its request, if the job waits for the scheduler and not for something of its own.
     pub fn waiting_request(&self, id: JobId) -> Option<Part> {
         self.jobs.get(&id).filter(|job| job.wanted > 0 && job.step.is_none()).map(|_| part(id))
+    }
+
+    pub fn progress(&self, id: JobId) -> Option<&Progress> {
+        self.jobs.get(&id).map(|job| &job.progress)
+    }
+
+    pub fn progress_mut(&mut self, id: JobId) -> Option<&mut Progress> {
+        self.jobs.get_mut(&id).map(|job| &mut job.progress)
     }
 
     pub fn ids(&self) -> impl Iterator<Item = JobId> {

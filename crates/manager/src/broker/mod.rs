@@ -1,6 +1,7 @@
 //! The broker stands between job managers, the scheduler and the agents. A job manager needs four verbs:
 //! request, launch and give back, and it hears of grants and exits as events.
 
+mod avoidance;
 mod foreign;
 mod guests;
 mod nodes;
@@ -99,6 +100,7 @@ pub struct Broker {
     nodes: Vec<Node>,
     node_ids: FxHashMap<String, NodeId>,
     terms: Terms,
+    max_tasks_on_a_node: u32,
     /// When silent nodes' tasks that may run again are sure to be dead.
     fences: BTreeSet<(Micros, NodeId)>,
     /// The users for whom some node is, or will likely be, reserved.
@@ -121,6 +123,7 @@ impl Broker {
         Self {
             now: crate::clock::now(),
             terms: Terms::default(),
+            max_tasks_on_a_node: u32::MAX,
             fences: BTreeSet::new(),
             owners: own_user.into_iter().collect(),
             new_owners: Vec::new(),
@@ -348,6 +351,12 @@ impl Broker {
 
     fn held_mut(&mut self, id: GrantId) -> &mut Grant {
         self.grants.get_mut(&id).expect("the grant is held")
+    }
+
+    /// Whether a stored grant's node is known, and any grant that it lies inside.
+    pub fn has_place_for(&self, row: &GrantRow) -> bool {
+        (row.node as usize) < self.nodes.len()
+            && row.guest.iter().all(|guest| self.grants.contains_key(&guest.host))
     }
 
     /// The built-in job manager loses nothing by asking again, so its grants go when their tasks end.

@@ -4,18 +4,22 @@ use std::collections::BTreeSet;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use tokio::sync::mpsc;
-use weir_api::agent::{GrantId, GrantState, Hello, Outcome, Terms, ToAgent};
+use weir_api::agent::{Condition, GrantId, GrantState, Hello, Outcome, Terms, ToAgent};
 use weir_api::text::{count, shorten};
 use weir_api::units::{GPU, Micros};
 use weir_api::{Code, Error, JobId, NodeState, Reason, Resources};
 use weir_core::{Ask, Input, NodeId, OWNER_LABEL, SECOND};
 
 use super::Broker;
+use super::avoidance::Trust;
 use crate::links::LinkId;
 use crate::store::{NodeRow, Record};
 
 /// Time for SIGKILL to take effect, and for clocks that run at different speeds.
 const FENCE_MARGIN: Micros = 2 * SECOND;
+/// A task takes at least three process ids with its supervisor. So this leaves others over half of a node's ids when
+/// one user runs all the tiny tasks and steps that they may.
+const PROCESS_IDS_FOR_A_TINY_TASK: u64 = 16;
 
 #[derive(Debug)]
 pub struct Node {
@@ -24,11 +28,20 @@ pub struct Node {
     /// With no link, when its tasks that may run again are sure to be dead.
     fenced_at: Micros,
     pub grants: BTreeSet<GrantId>,
+    pub trust: Trust,
+    /// These change too often to be stored with the rest of its condition.
+    ports_in_use: Vec<u16>,
 }
 
 pub type Joined = (NodeId, LinkId, mpsc::Receiver<Vec<ToAgent>>);
 
 impl Node {
+    /// When it was last heard from, if it is down and has not been removed.
+    pub fn down_since(&self) -> Option<Micros> {
+        let is_down = self.link.is_none() && !self.row.removed && !self.row.revoked;
+        is_down.then(|| self.fenced_at.saturating_sub(self.row.fence))
+    }
+
     fn state(&self) -> NodeState {
         match self.link {
             None => NodeState::Down,
@@ -43,6 +56,9 @@ impl Node {
 impl Broker {
     /// A node from the store is known, but down until its agent says otherwise.
     pub fn restore_node(&mut self, row: NodeRow) -> Result<(), Error> {
+        if self.node_ids.contains_key(&row.name) {
+            return Err(Error::new(Code::Conflict, "an earlier node has its name", ""));
+        }
         let id = self.set_node(NodeRow { fence: row.fence.max(self.fence()), ..row }, None)?;
         self.start_fence(id, self.now);
         Ok(())
@@ -60,10 +76,42 @@ impl Broker {
             Some(node) => (node.row, node.link) = (row, link),
             None => {
                 self.node_ids.insert(row.name.clone(), id);
-                self.nodes.push(Node { row, link, fenced_at: 0, grants: BTreeSet::new() });
+                self.nodes.push(Node {
+                    row,
+                    link,
+                    fenced_at: 0,
+                    grants: BTreeSet::new(),
+                    trust: Trust::default(),
+                    ports_in_use: Vec::new(),
+                });
             }
         }
+        self.step(Input::LimitTinyTasks { node: id, most: self.task_limit_on(id) });
         Ok(id)
+    }
+
+    /// How many tiny tasks one user may run on a node, and how many steps besides (R10).
+    pub fn task_limit_on(&self, id: NodeId) -> u64 {
+        let process_ids = self.node(id).condition.process_ids.unwrap_or(u64::MAX);
+        (process_ids / PROCESS_IDS_FOR_A_TINY_TASK).clamp(1, self.max_tasks_on_a_node.into())
+    }
+
+    pub fn set_max_tasks_on_a_node(&mut self, most: u32) {
+        self.max_tasks_on_a_node = most;
+        for node in 0..self.nodes.len() as NodeId {
+            self.step(Input::LimitTinyTasks { node, most: self.task_limit_on(node) });
+        }
+    }
+
+    pub(super) fn set_condition(&mut self, id: NodeId, mut condition: Condition) {
+        self.nodes[id as usize].ports_in_use = std::mem::take(&mut condition.ports_in_use);
+        if condition != self.node(id).condition {
+            self.change_node(id, |row| row.condition = condition);
+        }
+    }
+
+    pub fn is_port_in_use(&self, id: NodeId, port: u16) -> bool {
+        self.nodes[id as usize].ports_in_use.contains(&port)
     }
 
     /// For a node that has no agent.
@@ -112,7 +160,10 @@ impl Broker {
 
     /// Takes a node in, and makes its list of grants and ours the same (R8).
     pub fn join(&mut self, hello: Hello, host: String) -> Result<Joined, Error> {
-        let Hello { version, name, incarnation, labels, only_user, enforced, condition, grants } = hello;
+        let Hello { version, name, incarnation, labels, only_user, enforced, mut condition, grants, .. } =
+            hello;
+        condition.resources.check_names()?;
+        let ports_in_use = std::mem::take(&mut condition.ports_in_use);
         let old = self.node_ids.get(&name).map(|&id| &self.nodes[id as usize]);
         let remembers = old.is_some_and(|old| old.row.incarnation == incarnation);
         let machine = |incarnation: &str| {
@@ -155,6 +206,9 @@ impl Broker {
         let node = self.set_node(row.clone(), None)?;
         let (link, batches) = self.links.open(node);
         self.set_node(row.clone(), Some(link))?;
+        let is_running_tasks = grants.iter().any(|grant| grant.running.is_some());
+        self.nodes[node as usize].trust = if is_running_tasks { Trust::Everyone } else { Trust::Nobody };
+        self.nodes[node as usize].ports_in_use = ports_in_use;
         // A node that brings nothing new can come back while the store's disk is full.
         self.records.extend(is_news.then_some(Record::Node(node, row)));
         // Whatever was meant for the old connection is settled by the comparison below.

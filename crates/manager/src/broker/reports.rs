@@ -1,11 +1,35 @@
 //! What agents report of their grants, and what is made of their silence.
 
 use weir_api::agent::{Exit, FromAgent, GrantId, GrantState, Launch, Outcome};
-use weir_core::NodeId;
+use weir_api::text::shorten;
+use weir_api::units::{self, Micros};
+use weir_core::{NodeId, SECOND};
 
+use super::avoidance::Trust;
 use super::{Broker, Event};
 use crate::clock;
 use crate::links::LinkId;
+
+/// A cause may quote a path of 128 KiB, and is stored for every task that fails.
+const LONGEST_CAUSE: usize = 1_000;
+/// Clocks that are kept by NTP agree far better than this.
+const CLOCK_TOLERANCE: Micros = 60 * SECOND;
+
+/// Brings what a node says within what the store can take and give back.
+fn make_storable(exit: &mut Exit) {
+    if let Outcome::Fault { cause, .. } = &mut exit.outcome {
+        *cause = shorten(cause, LONGEST_CAUSE).into();
+    }
+    let usage = &mut exit.usage;
+    usage.cpu_seconds = if usage.cpu_seconds.is_finite() { usage.cpu_seconds.max(0.0) } else { 0.0 };
+    usage.peak_memory = usage.peak_memory.min(i64::MAX as u64);
+    // A task that a node's clock puts in the future would be missing from all usage until then.
+    let ahead = exit.ended.max(exit.started).saturating_sub(units::now());
+    if ahead > CLOCK_TOLERANCE {
+        exit.started = exit.started.saturating_sub(ahead);
+        exit.ended = exit.ended.saturating_sub(ahead);
+    }
+}
 
 impl Broker {
     pub fn hear(&mut self, node: NodeId, link: LinkId, reports: Vec<FromAgent>) {
@@ -25,7 +49,7 @@ impl Broker {
                     self.recall(state.grant);
                     self.reconcile(node, state, true);
                 }
-                FromAgent::Condition(condition) => self.change_node(node, |row| row.condition = condition),
+                FromAgent::Condition(condition) => self.set_condition(node, condition),
                 FromAgent::Ping(_)
                 | FromAgent::Stored(_)
                 | FromAgent::Broken(_)
@@ -54,12 +78,19 @@ impl Broker {
     }
 
     /// An exit that was heard before matches no launch, so it is recorded once.
-    fn exited(&mut self, node: NodeId, id: GrantId, exit: Exit) {
+    fn exited(&mut self, node: NodeId, id: GrantId, mut exit: Exit) {
         let Some(grant) = self.grants.get_mut(&id).filter(|grant| grant.row.node == node) else { return };
         let place = grant.row.tasks.iter().position(|&(launch, _)| launch == exit.launch);
         if let Some((_, task)) = place.and_then(|place| grant.row.tasks.remove(place)) {
             grant.row.since = self.now;
             grant.row.fenced.remove(&exit.launch);
+            let trust = &mut self.nodes[node as usize].trust;
+            match exit.outcome {
+                _ if exit.unfit_node => *trust = trust.after_refusing(grant.row.part.job),
+                Outcome::Lost | Outcome::CutOff => {}
+                _ => *trust = Trust::Everyone,
+            }
+            make_storable(&mut exit);
             self.ended_managers.extend(self.managers.take(&id));
             self.changed_grants.insert(id);
             self.tell(id, Event::Exited { task, node, exit });
@@ -85,7 +116,7 @@ impl Broker {
             self.exited(
                 row.node,
                 id,
-                Exit::bare(launch, started.take().unwrap_or_else(weir_api::units::now), outcome.clone()),
+                Exit::bare(launch, started.take().unwrap_or_else(units::now), outcome.clone()),
             );
         }
     }

@@ -158,7 +158,7 @@ async fn serve(manager: Arc<Manager>, machine: Machine, mut socket: WebSocket) {
 }
 
 async fn expire_output(manager: Arc<Manager>, node: NodeId, jobs: Vec<weir_api::JobId>) {
-    if let Ok(gone) = manager.readers.gone(jobs, manager.output_kept_since()).await {
+    if let Ok(gone) = manager.readers.without_output(jobs).await {
         manager.links.send(node, vec![ToAgent::Forget(gone)]);
     }
 }

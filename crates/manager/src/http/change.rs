@@ -1,10 +1,12 @@
 //! Holding, releasing and cancelling. Many jobs are changed over several turns, so that scheduling goes on.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use axum::extract::{Path, State};
 use axum::{Extension, Json};
+use rangemap::RangeInclusiveSet;
 use weir_api::limits::MAX_NAMED_TASKS;
 use weir_api::text::shorten;
 use weir_api::{Action, Array, Change, Changed, Code, Error, JobId, Selection, TaskChange, TasksChanged};
@@ -93,7 +95,15 @@ impl Errand {
         }
         caller_may_select(&caller, &jobs)?;
         let mut left = cluster.unfinished(&jobs, &caller.account.name);
+        let is_named = !jobs.ids.is_empty();
         let already_ended = jobs.ids.into_iter().filter(|id| left.binary_search(id).is_err()).collect();
+        if action == Action::Release && !caller.account.is_admin {
+            // Releasing all one's jobs passes over these, and naming one is refused.
+            match left.iter().find(|&&id| cluster.is_held_by_admin(id)) {
+                Some(&id) if is_named => return Err(held_by_admin(id)),
+                _ => left.retain(|&id| !cluster.is_held_by_admin(id)),
+            }
+        }
         // Those that run go last, or the room that they left would start the others.
         if action != Action::Release {
             left.reverse();
@@ -106,13 +116,25 @@ impl Errand {
     fn go_on(mut self, cluster: &mut Cluster) -> Result<Step, Error> {
         let user = &self.caller.account.name;
         let cause = format!("cancelled by {user}");
+        let mut of_others = BTreeMap::<String, Vec<JobId>>::new();
         for id in self.left.drain(..self.left.len().min(JOBS_IN_A_TURN)) {
             let Some(job) = cluster.outline(id) else { continue };
-
-            if job.user != user {
-                cluster.audit(user, format!("{} job {id} of {}", self.action.past_tense(), job.user));
+            let is_own = job.user == user;
+            if !is_own {
+                of_others.entry(job.user.into()).or_default().push(id);
+            }
+            // An administrator may have held it since this began.
+            if self.action == Action::Release && !self.caller.account.is_admin && cluster.is_held_by_admin(id)
+            {
+                continue;
             }
             cluster.change(id, self.action, &cause);
+            if self.action == Action::Hold && !is_own {
+                cluster.mark_held_by_admin(id);
+            }
+        }
+        for (owner, ids) in of_others {
+            cluster.audit(user, format!("{} {} of {owner}", self.action.past_tense(), name_jobs(ids)));
         }
         if !self.left.is_empty() {
             return Ok(Step::More(self));
@@ -120,6 +142,25 @@ impl Errand {
         cluster.keep_answer(self.key, &self.answer);
         Ok(Step::Done(self.answer))
     }
+}
+
+fn held_by_admin(id: JobId) -> Error {
+    Error::new(
+        Code::Forbidden,
+        format!("an administrator has held job {id}"),
+        "ask an administrator to release it",
+    )
+}
+
+/// "job 7", or "jobs 2-5,9". An entry for each job would make clearing a flood need as much disk as the flood.
+fn name_jobs(ids: Vec<JobId>) -> String {
+    let noun = if ids.len() == 1 { "job" } else { "jobs" };
+    let ranges: RangeInclusiveSet<JobId> = ids.into_iter().map(|id| id..=id).collect();
+    let show = |range: &RangeInclusive<JobId>| match range.start() == range.end() {
+        true => range.start().to_string(),
+        false => format!("{}-{}", range.start(), range.end()),
+    };
+    format!("{noun} {}", ranges.iter().map(show).collect::<Vec<_>>().join(","))
 }
 
 /// Cancel, requeue or signal some of a job's tasks

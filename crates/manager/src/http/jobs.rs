@@ -17,8 +17,11 @@ use weir_api::{Brief, Error, Job, JobFilter, JobId, Reason, Submission, Submitte
 use super::access::{Caller, Who};
 use super::extract::{Checked, Input, write_once};
 use super::{Answer, App, Failure};
-use crate::store::{BriefFacts, Facts, JobRow, Page, Record};
-use crate::{Manager, blocking, intake};
+use crate::cluster::Cluster;
+use crate::intake::NewJob;
+use crate::replies::Key;
+use crate::store::{BriefFacts, Facts, JobRow, ListId, Page, Record, Store};
+use crate::{Manager, blocking, intake, stopping};
 
 /// Of a list of lines. A long one is stored over several turns, so that scheduling goes on.
 const PARTS_IN_A_TURN: usize = 32;
@@ -38,26 +41,56 @@ pub async fn submit(
 ) -> Answer<Submitted> {
     let config = manager.config();
     // Handing a small one to another thread would take longer than checking it.
-    let is_quick = job.lines.is_none()
-        && job.environment.len() + job.command.len() < 1000
-        && caller.account.knows_groups(&config);
+    let is_quick = job.lines.is_none() && job.environment.len() + job.command.len() < 1000;
     let host_group = match job.within {
         Some(within) => Some(manager.readers.job(within.job).await?.1.group),
         None => None,
     };
     let check = move || intake::check(job, host_group, &caller.account, &config);
-    let mut job = if is_quick { check() } else { blocking(check).await }?;
-    while let Some(list) = job.work.lines.filter(|_| !job.lines.is_empty()) {
-        let parts: Vec<_> = job.lines.drain(..job.lines.len().min(PARTS_IN_A_TURN)).collect();
-        manager
-            .engine
-            .call(move |cluster, _| {
-                parts.into_iter().for_each(|part| cluster.record(Record::Lines(list, part)));
-                Ok(())
-            })
-            .await?;
+    let job = if is_quick { check() } else { blocking(check).await }?;
+    let Some(list) = job.work.lines else {
+        return write_once(&manager, key, |cluster, store| cluster.submit(job, store)).await;
+    };
+    // A task of its own, so that a client that gives up leaves no lines behind.
+    let submitting = tokio::spawn(async move {
+        let answer = submit_with_lines(&manager, job, list, key).await;
+        // This does nothing to a list that a job now has.
+        manager.engine.tell(move |cluster| cluster.record(Record::LinesAbandoned(list))).await;
+        if answer.is_err() {
+            let _ = manager.engine.after_commit(|_| ()).await;
+            manager.has_more_to_prune.notify_one();
+        }
+        answer
+    });
+    submitting.await.map_err(|_| stopping())?
+}
+
+async fn submit_with_lines(
+    manager: &Manager,
+    job: NewJob,
+    list: ListId,
+    key: Option<Key>,
+) -> Answer<Submitted> {
+    let admit = move |cluster: &mut Cluster, store: &Store| {
+        let first_answer = cluster.first_answer(key.as_ref(), store)?;
+        if first_answer.is_none() {
+            cluster.check_limits(&job, store)?;
+        }
+        Ok((first_answer, job, key))
+    };
+    let (first_answer, mut job, key) = manager.engine.call(admit).await?;
+    if let Some(submitted) = first_answer {
+        return Ok(Json(submitted));
     }
-    write_once(&manager, key, |cluster, store| cluster.submit(job, store)).await
+    while !job.lines.is_empty() {
+        let parts: Vec<_> = job.lines.drain(..job.lines.len().min(PARTS_IN_A_TURN)).collect();
+        let record_parts = move |cluster: &mut Cluster, _: &Store| {
+            parts.into_iter().for_each(|part| cluster.record(Record::Lines(list, part)));
+            Ok(())
+        };
+        manager.engine.call(record_parts).await?;
+    }
+    write_once(manager, key, |cluster, store| cluster.submit(job, store)).await
 }
 
 /// List jobs, newest first
@@ -75,7 +108,9 @@ pub async fn list(
     Checked(Query(filter)): Checked<Query<JobFilter>>,
 ) -> Result<impl IntoResponse, Failure> {
     let locate = filter.whereabouts == Some(true);
-    let Page { jobs, next } = manager.readers.jobs::<Facts, _>(filter, move |row| view(row, &caller)).await?;
+    let _turn = manager.readers.turn_of(&caller.account.name).await;
+    let Page { jobs, next, .. } =
+        manager.readers.jobs::<Facts, _>(filter, move |row| view(row, &caller)).await?;
     Ok(page(next, async move { with_reasons(&manager, jobs, locate).await }))
 }
 
@@ -92,7 +127,7 @@ pub async fn list_briefly(
     Checked(Query(filter)): Checked<Query<JobFilter>>,
 ) -> Result<impl IntoResponse, Failure> {
     let locate = filter.whereabouts == Some(true);
-    let Page { jobs, next } = stored_briefs(&manager, caller, filter).await?;
+    let Page { jobs, next, .. } = stored_briefs(&manager, caller, filter).await?;
     Ok(page(next, async move { briefs_with_reasons(&manager, jobs, locate).await }))
 }
 
@@ -101,6 +136,7 @@ pub async fn stored_briefs(
     caller: Arc<Caller>,
     filter: JobFilter,
 ) -> Result<Page<Brief>, Error> {
+    let _turn = manager.readers.turn_of(&caller.account.name).await;
     manager.readers.jobs::<BriefFacts, _>(filter, move |row| Brief::from(view(row, &caller))).await
 }
 
@@ -134,9 +170,27 @@ pub async fn show(
     Extension(caller): Who,
     Checked(Path(id)): Checked<Path<JobId>>,
 ) -> Answer<Job> {
-    Ok(Json(
-        with_reasons(&manager, vec![view(manager.readers.job(id).await?, &caller)], false).await?.remove(0),
-    ))
+    let row = manager.readers.job(id).await?;
+    let may_read = caller.may_read(&row.1);
+    let mut job = with_reasons(&manager, vec![view(row, &caller)], false).await?.remove(0);
+    if may_read {
+        add_last_refusal(&manager, id, &mut job.reason).await?;
+    }
+    Ok(Json(job))
+}
+
+/// Tells the owner of a job that waits for another node what was wrong on the last.
+pub async fn add_last_refusal(
+    manager: &Manager,
+    id: JobId,
+    reason: &mut Option<Reason>,
+) -> Result<(), Error> {
+    let Some(reason) = reason.as_mut().filter(|reason| reason.code == Reason::OTHER_NODE) else {
+        return Ok(());
+    };
+    let refusal = manager.engine.call(move |cluster, _| Ok(cluster.batch.last_refusal(id))).await?;
+    reason.message.extend(refusal.map(|refusal| format!(" ({refusal})")));
+    Ok(())
 }
 
 async fn with_reasons(manager: &Manager, mut jobs: Vec<Job>, locate: bool) -> Result<Vec<Job>, Error> {

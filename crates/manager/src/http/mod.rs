@@ -15,6 +15,7 @@ mod listen;
 mod monitoring;
 mod output;
 mod outside;
+mod purge;
 mod usage;
 mod wait;
 mod why;
@@ -62,6 +63,7 @@ fn routes() -> OpenApiRouter<Arc<Manager>> {
         .routes(routes!(outside::identity))
         .routes(routes!(change::change))
         .routes(routes!(change::change_tasks))
+        .routes(routes!(purge::purge))
         .routes(routes!(jobs::list_briefly))
         .routes(routes!(jobs::show))
         .routes(routes!(wait::wait))

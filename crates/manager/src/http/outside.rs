@@ -81,7 +81,10 @@ pub async fn open(
     }
     let (task, config, adopt) = (task.filter(|_| parent.is_some()), manager.config(), opening.adopt);
     let job = blocking(move || check_opening(opening, parent, &caller.account, &config)).await?;
-    write_once(&manager, key, move |cluster, _| cluster.open(job, adopt, task.map(|(_, grant)| grant))).await
+    write_once(&manager, key, move |cluster, store| {
+        cluster.open(job, adopt, task.map(|(_, grant)| grant), store)
+    })
+    .await
 }
 
 /// Make, raise or lower a request
@@ -138,6 +141,7 @@ pub async fn launch(
 ) -> Answer<Launched> {
     let tasks = check_launches(tasks)?;
     manage(&manager, (id, key), Err(has_ended(id)), move |cluster, store| {
+        cluster.outline(id).iter().try_for_each(|job| cluster.storage.check(job.user, 0))?;
         cluster.outside.launch(id, tasks, &mut cluster.broker, store).map(|tasks| Launched { tasks })
     })
     .await

@@ -1,11 +1,12 @@
 //! Who has had what.
 
-use axum::Json;
 use axum::extract::{Query, State};
+use axum::{Extension, Json};
 use weir_api::Error;
 use weir_api::units::{self, show_instant};
 use weir_api::usage::{UsageQuery, UsageReport};
 
+use super::access::Who;
 use super::extract::Checked;
 use super::{Answer, App};
 use crate::cluster::Cluster;
@@ -25,6 +26,7 @@ const LAST_SECOND: u64 = 253_370_764_800;
 )]
 pub async fn report(
     State(manager): App,
+    Extension(caller): Who,
     Checked(Query(wanted)): Checked<Query<UsageQuery>>,
 ) -> Answer<UsageReport> {
     let until = wanted.until.unwrap_or(units::now() / 1_000_000 + 1).min(LAST_SECOND);
@@ -37,6 +39,7 @@ pub async fn report(
         )
         .into());
     }
+    let _turn = manager.readers.turn_of(&caller.account.name).await;
     let recent = |cluster: &Cluster| Recent {
         running: cluster.broker.running(),
         readings: cluster.meter.recent(crate::clock::now()),

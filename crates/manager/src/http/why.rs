@@ -49,6 +49,9 @@ pub async fn explain(
         reason: reason.or(caller.censor(&facts, progress.reason)),
         ..Why::default()
     };
+    if caller.may_read(&facts) {
+        super::jobs::add_last_refusal(&manager, id, &mut why.reason).await?;
+    }
     match books {
         Some(books) => books.fill_in(&mut why, &facts),
         None => why.advice.extend(why.reason.as_ref().and_then(|reason| own_remedy(&reason.code, id))),
@@ -61,6 +64,8 @@ pub async fn explain(
 fn own_remedy(code: &str, id: JobId) -> Option<String> {
     match code {
         "held" => Some(format!("let it go on with `weir release {id}`")),
+        "held_by_admin" => Some("ask an administrator to release it".into()),
+        "storage_limit" => Some("free some room with `weir purge`, or ask an administrator".into()),
         "dependency_never" => Some(format!("cancel it with `weir cancel {id}`")),
         "dependency" => Some("ask `weir why` about the job that it runs after".into()),
         "at_once" => Some("submit it with a higher --at-once".into()),

@@ -4,7 +4,7 @@ use weir_api::agent::{GROUP_VARIABLE, STEP_VARIABLE, TASK_TOKEN_VARIABLE, TOKEN_
 use weir_api::limits::*;
 use weir_api::text::{OsText, check_length, shorten};
 use weir_api::units::{self, CPU, MEM, Micros, show_size};
-use weir_api::{Code, Error, Labels, Output, PatternValues, Resources, expand_pattern};
+use weir_api::{Code, Error, Labels, Output, PatternValues, Resources, Wrapped, expand_pattern};
 use weir_config::Config;
 
 pub fn too_large(what: &str, bytes: usize, limit: usize, hint: &str) -> Result<(), Error> {
@@ -102,8 +102,24 @@ pub fn check_labels(labels: &Labels) -> Result<(), Error> {
     labels.iter().flat_map(|(key, value)| [key, value]).try_for_each(|text| check_length("label", text))
 }
 
+pub fn check_resources(resources: &Resources) -> Result<(), Error> {
+    check_count(resources.0.len(), "kinds of resource", MAX_RESOURCES_IN_A_JOB)?;
+    resources.check_names()?;
+    resources.whole_gpus().map(drop)
+}
+
+/// It is only shown, so only its size matters.
+pub fn check_wrapped(wrapped: &Wrapped) -> Result<(), Error> {
+    check_size("the wrapped command", &wrapped.command, MAX_COMMAND_BYTES, "put the arguments in a file")?;
+    check_text(|| "the wrapped folder".into(), &wrapped.folder.0)?;
+    match &wrapped.output {
+        Output::File(pattern) => check_text(|| "the wrapped output pattern".into(), &pattern.0),
+        Output::Kept | Output::None => Ok(()),
+    }
+}
+
 pub fn task_resources(mut resources: Resources, config: &Config) -> Result<Resources, Error> {
-    resources.whole_gpus()?;
+    check_resources(&resources)?;
     resources.0.entry(CPU.into()).or_insert(1000);
     resources.0.entry(MEM.into()).or_insert(config.default_mem);
     resources.0.retain(|_, amount| *amount > 0);

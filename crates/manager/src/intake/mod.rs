@@ -15,7 +15,10 @@ pub use self::fields::check_count;
 use self::fields::*;
 pub use self::outside::{NewTask, check_launches, check_opening, check_request};
 use crate::groups::Account;
-use crate::store::{Environment, Facts, Lines, Work};
+use crate::store::{Environment, Facts, JOB_BYTES, Lines, Work};
+
+/// As in `1234567,`.
+const BYTES_IN_A_RANGE: usize = 8;
 
 pub struct NewJob {
     pub facts: Arc<Facts>,
@@ -25,6 +28,17 @@ pub struct NewJob {
     pub hold: bool,
     pub park: bool,
     pub may_make_group: bool,
+}
+
+impl NewJob {
+    /// About how much it will add to the store, if its environment is a new one.
+    pub fn bytes(&self) -> u64 {
+        let facts = &self.facts;
+        let command: usize = facts.command.iter().map(|argument| argument.0.len()).sum();
+        let lines: usize = self.lines.iter().map(|part| part.text.len()).sum();
+        let ranges = facts.array.as_ref().map_or(0, Array::range_count) * BYTES_IN_A_RANGE;
+        (JOB_BYTES + command + facts.memo.len() + ranges + lines + self.work.environment.block.len()) as u64
+    }
 }
 
 /// A step is in the group of the job that it is within.
@@ -109,6 +123,11 @@ pub fn check(
 
 fn check_extras(job: &Submission) -> Result<(), Error> {
     check_count(job.nodes.len(), "nodes", MAX_NAMED_NODES)?;
+    job.nodes.iter().try_for_each(|name| check_length("node name", name))?;
+    job.array.iter().try_for_each(Array::check_no_index_repeats)?;
+    if let Some(wrapped) = &job.wraps {
+        check_wrapped(wrapped)?;
+    }
     check_labels(&job.tags)?;
     too_large("the memo", job.memo.len(), MAX_MEMO_BYTES, "shorten it")?;
     if let Some(gate) = &job.gate {
@@ -138,14 +157,24 @@ fn check_extras(job: &Submission) -> Result<(), Error> {
 
 /// It has only what it asks for, and shares its host's memory.
 fn step_resources(mut resources: Resources) -> Result<Resources, Error> {
-    resources.whole_gpus()?;
+    check_resources(&resources)?;
     resources.0.retain(|name, amount| *amount > 0 && name != units::MEM);
     Ok(resources)
 }
 
+/// Everyone sees a job's name, so it is only ever the program's. A whole command line that was quoted by mistake, or
+/// variables that were set as a shell would set them, may have secrets in them.
 fn default_name(command: &[OsText]) -> String {
-    let program = command.first().and_then(|program| Path::new(program.as_os_str()).file_name());
-    program.map_or("sh".into(), |name| shorten(&name.to_string_lossy(), 60).into())
+    let ends_a_word = |c: char| c.is_whitespace() || ";&|<>()".contains(c);
+    let first_word = |argument: &OsText| {
+        argument.lossy().split(ends_a_word).find(|word| !word.is_empty()).map(String::from)
+    };
+    let program = command
+        .first()
+        .and_then(first_word)
+        .filter(|word| !word.split('/').next().unwrap_or_default().contains('='));
+    let name = program.as_deref().and_then(|program| Path::new(program).file_name());
+    name.map_or("sh".into(), |name| shorten(&name.to_string_lossy(), 60).into())
 }
 
 /// Takes them however they end, and without the blank ones. Also says how many there are.

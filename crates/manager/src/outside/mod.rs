@@ -20,10 +20,11 @@ use weir_api::{Action, Code, Error, JobId, Reason, State};
 use weir_config::Config;
 
 use self::requests::Request;
+use crate::backlog::{Backlog, Weight};
 use crate::broker::{Audience, Broker};
 use crate::intake::NewJob;
 use crate::live::Watches;
-use crate::store::{Facts, Progress, Record, Store};
+use crate::store::{Facts, Progress, Record};
 
 struct Job {
     facts: Arc<Facts>,
@@ -76,6 +77,7 @@ impl Alarms {
 #[derive(Default)]
 pub struct Outside {
     pub config: Arc<Config>,
+    pub backlog: Backlog,
     /// The jobs whose end others have yet to hear of.
     pub just_ended: Vec<(JobId, State)>,
     /// The jobs that have not ended, and those of them that each job's tasks opened.
@@ -128,20 +130,10 @@ impl Outside {
         Opened { id, group: job.facts.group.clone(), adopted, lease: seconds(job.lease()) }
     }
 
-    pub fn restore(
-        &mut self,
-        id: JobId,
-        facts: Facts,
-        progress: Progress,
-        broker: &mut Broker,
-        store: &Store,
-    ) -> Result<(), Error> {
-        self.enter(id, facts.into(), progress, broker.now);
+    /// Its requests follow.
+    pub fn restore(&mut self, id: JobId, facts: Facts, progress: Progress, now: Micros) {
+        self.enter(id, facts.into(), progress, now);
         self.to_review.insert(id);
-        store
-            .requests(id)?
-            .into_iter()
-            .try_for_each(|(number, row)| self.restore_request(id, number, row, broker))
     }
 
     /// Once every grant is back in the books.
@@ -150,6 +142,7 @@ impl Outside {
     }
 
     fn enter(&mut self, id: JobId, facts: Arc<Facts>, progress: Progress, now: Micros) {
+        self.backlog.add(&facts.user, Weight::of(&facts));
         self.children.extend(facts.parent.map(|parent| (parent, id)));
         let (requests, grants, busy, tasks, program) = Default::default();
         let streams = Arc::new(Semaphore::new(MAX_EVENT_STREAMS));
@@ -221,7 +214,10 @@ impl Outside {
                 job.progress.held = true;
                 job.grants.iter().for_each(|&grant| broker.recall(grant));
             }
-            Action::Release => job.progress.held = false,
+            Action::Release => {
+                job.progress.held = false;
+                job.progress.held_by_admin = false;
+            }
             Action::Cancel | Action::Kill | Action::Interrupt => {
                 let action = if action == Action::Kill { action } else { Action::Cancel };
                 self.close(id, State::Cancelled, Some(Reason::new("cancelled", cause)), action, broker);
@@ -293,12 +289,14 @@ impl Outside {
     fn end(&mut self, id: JobId, state: State, now: Micros) {
         self.tell(id, Event::Ended(Ended { state, reason: self.jobs[&id].progress.reason.clone() }));
         let job = self.jobs.remove(&id).expect("the job has not ended");
+        self.backlog.remove(&job.facts.user, Weight::of(&job.facts));
         let exit_code = (state == State::Succeeded).then_some(0);
         let progress = Progress {
             state,
             exit_code,
             running: 0,
             held: false,
+            held_by_admin: false,
             ended_at: Some(crate::clock::on_the_wall(now)),
             ..job.progress
         };

@@ -83,7 +83,11 @@ impl Outside {
         Ok(())
     }
 
-    pub(super) fn restore_request(
+    pub fn has_request(&self, part: Part) -> bool {
+        self.jobs.get(&part.job).is_some_and(|job| job.requests.contains_key(&part.number))
+    }
+
+    pub fn restore_request(
         &mut self,
         id: JobId,
         number: u16,

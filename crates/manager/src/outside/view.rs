@@ -15,6 +15,7 @@ use crate::broker::Broker;
 use crate::clock::seconds;
 use crate::live::{Live, Outline};
 use crate::outcome;
+use crate::store::Progress;
 use crate::store::{Part, TaskId};
 
 /// For a request that waits for events.
@@ -86,7 +87,7 @@ impl Outside {
     pub fn why(&self, id: JobId, broker: &mut Broker) -> Option<Reason> {
         let job = self.jobs.get(&id).filter(|job| job.progress.dialogue.ending.is_none())?;
         match self.waiting_request(id) {
-            _ if job.progress.held => Some(outcome::held(id)),
+            _ if job.progress.held => Some(outcome::held(id, &job.progress)),
             _ if job.progress.dialogue.is_orphaned => {
                 Some(Reason::new("no_request", "the task that managed it has ended"))
             }
@@ -95,6 +96,14 @@ impl Outside {
                 job.grants.is_empty().then(|| Reason::new("no_request", "its job manager asks for nothing"))
             }
         }
+    }
+
+    pub fn progress(&self, id: JobId) -> Option<&Progress> {
+        self.jobs.get(&id).map(|job| &job.progress)
+    }
+
+    pub fn progress_mut(&mut self, id: JobId) -> Option<&mut Progress> {
+        self.jobs.get_mut(&id).map(|job| &mut job.progress)
     }
 
     pub fn ids(&self) -> impl Iterator<Item = JobId> {

@@ -15,8 +15,9 @@ const UNKNOWN_JOBS: u64 = 1_000_000;
 /// Whatever was unfinished may have run since, so it is held for its owner to judge, and no node is believed when it
 /// says that a launch never reached it (R8).
 const AFTER_RESTORING: &str = "
-    UPDATE jobs SET progress = json_set(progress, '$.held', json('true')) WHERE state IN ('waiting', 'running');
-    UPDATE nodes SET node = json_set(node, '$.incarnation', '');";
+    UPDATE jobs SET progress = json_set(progress, '$.held', json('true'))
+        WHERE state IN ('waiting', 'running') AND json_valid(progress);
+    UPDATE nodes SET node = json_set(node, '$.incarnation', '') WHERE json_valid(node);";
 
 fn copy(from: &Connection, to: &Path) -> rusqlite::Result<()> {
     from.execute("VACUUM INTO CAST(? AS TEXT)", [to.as_os_str().as_bytes()]).map(drop)

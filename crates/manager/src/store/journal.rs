@@ -10,6 +10,10 @@ pub trait Journal: Send {
     /// Returns, once the commit is safe, the position that follows it.
     fn append(&self, commit: Vec<u8>) -> Result<u64, Error>;
     fn check_leading(&self) -> Result<(), Error>;
+    /// Fails while the journal has too little room for new jobs. Work that was accepted goes on.
+    fn check_room(&self) -> Result<(), Error> {
+        Ok(())
+    }
     /// Returns what callers are to be told.
     fn resign(&self, cause: &str) -> Error;
 }
@@ -35,6 +39,10 @@ impl Store {
 
     pub fn has_failover(&self) -> bool {
         self.journal.is_some()
+    }
+
+    pub fn check_journal_room(&self) -> Result<(), Error> {
+        self.journal.as_ref().map_or(Ok(()), |journal| journal.check_room())
     }
 
     /// Begins a new term.

@@ -178,9 +178,17 @@ pub fn note(db: &Connection, records: &[Record]) -> rusqlite::Result<()> {
         .try_for_each(|spans| run(db, "INSERT INTO unposted VALUES (NULL, ?)", [Packed(spans)]))
 }
 
+/// A note that cannot be read is left out, as it would otherwise hold up all accounting and retention after it.
+fn spans_in(row: &rusqlite::Row, column: usize) -> Vec<Span> {
+    packed(row, column).unwrap_or_else(|cause| {
+        tracing::error!(%cause, "a record of usage cannot be read, and is left out");
+        Vec::new()
+    })
+}
+
 pub fn unposted(db: &Connection) -> rusqlite::Result<Vec<Span>> {
     let mut statement = db.prepare_cached("SELECT spans FROM unposted")?;
-    Ok(statement.query_map([], |row| packed::<Vec<Span>>(row, 0))?.collect::<Result<Vec<_>, _>>()?.concat())
+    Ok(statement.query_map([], |row| Ok(spans_in(row, 0)))?.collect::<Result<Vec<_>, _>>()?.concat())
 }
 
 #[derive(Default)]
@@ -250,7 +258,7 @@ pub fn post(db: &Connection) -> rusqlite::Result<bool> {
         && posting.jobs.len() < JOBS_AT_A_TIME
         && let Some(row) = rows.next()?
     {
-        for span in packed::<Vec<Span>>(row, 1)? {
+        for span in spans_in(row, 1) {
             owners.of(db, span.job)?.into_iter().try_for_each(|owner| posting.add(db, &span, owner))?;
             count += 1;
         }
@@ -264,7 +272,10 @@ pub fn post(db: &Connection) -> rusqlite::Result<bool> {
 
 /// The widest buckets stay, as later rates rest on them. Returns how many rows went.
 pub fn prune(db: &Connection, before: Micros, most: usize) -> rusqlite::Result<usize> {
-    run(db, "UPDATE ledger_start SET second = ?1 WHERE second < ?1", [before / SECOND])?;
+    // The start moves only if there is something before it, or one wrong date would hide all that is yet to come.
+    let sql = "UPDATE ledger_start SET second = ?1
+               WHERE second < ?1 AND EXISTS (SELECT 1 FROM ledger WHERE width = 1 AND start < ?1)";
+    run(db, sql, [before / SECOND])?;
     let before = before / SECOND / WIDTHS[0] * WIDTHS[0];
     let sql = "DELETE FROM ledger WHERE width = ?1 AND (start, account) IN
                (SELECT start, account FROM ledger WHERE width = ?1 AND start < ?2 LIMIT ?3)";
@@ -327,8 +338,7 @@ mod tests {
 
     #[test]
     fn any_period_agrees_with_the_tasks_own_times() {
-        let (db, mut random) = (Connection::open_in_memory().unwrap(), fastrand::Rng::with_seed(1));
-        db.execute_batch(include_str!("schema.sql")).unwrap();
+        let (db, mut random) = (crate::store::migrate::empty_store(), fastrand::Rng::with_seed(1));
         let (owner, origin) =
             (Owner { job: 1, account: ("g".into(), "u".into()), queued: Some(0) }, 1_800_000_000);
         let mut moment =

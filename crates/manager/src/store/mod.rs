@@ -1,16 +1,25 @@
 //! The store: one SQLite file. It records decisions and not inputs, so a new policy cannot change history.
 
 mod backup;
+mod charges;
+mod disk;
+mod job_rows;
 mod journal;
 mod ledger;
+mod listing;
 mod load;
 mod mark;
+mod migrate;
 mod prune;
+mod purge;
 mod query;
+mod readers;
 mod readings;
 mod record;
+mod retention_clock;
 mod rows;
 mod usage;
+mod verdict;
 mod work;
 
 use std::cell::Cell;
@@ -22,21 +31,33 @@ use rusqlite::{Connection, ErrorCode};
 use weir_api::{Code, Error};
 
 pub use self::backup::restore;
+use self::charges::Charges;
+pub use self::charges::JOB_BYTES;
+use self::disk::OpenFiles;
+pub use self::disk::Room;
+pub use self::job_rows::JobRow;
 pub use self::journal::Journal;
 pub use self::ledger::Span;
+pub use self::listing::Page;
+pub use self::load::Unreadable;
 use self::mark::Mark;
-pub use self::query::{JobRow, Page, Readers};
+use self::migrate::{FORMAT_VERSION, format_version};
+pub use self::purge::Purgeable;
+pub use self::readers::Readers;
 pub use self::readings::{Reading, Totals, add as add_totals};
 pub use self::record::Record;
+use self::retention_clock::RetentionClock;
 pub use self::rows::*;
 pub use self::usage::{Books, Recent};
 pub use self::work::{Bookmark, Environment, Lines, ListId, Work};
 
 pub const FILE: &str = "weir.db";
-/// Raise it with a migration whenever `schema.sql` or a type in `rows.rs` changes what is stored.
-const FORMAT_VERSION: u32 = 1;
+/// SQLite empties its log at 4 MiB, unless readers prevent it. Past twice that, they are made to let it.
+const LONGEST_LOG_BYTES: u64 = 8 << 20;
 /// A larger store is not read through at the start, which would then grow with the history.
 const CHECKED_AT_START_BYTES: u64 = 32 << 20;
+/// More than the engine uses, so that none is ever prepared twice.
+const CACHED_STATEMENTS: usize = 128;
 const HOW_TO_MEND: &str =
     "put back a backup with `weir restore FILE`, or move the home away to start with no jobs";
 
@@ -44,6 +65,9 @@ pub struct Store {
     connection: Connection,
     path: PathBuf,
     mark: Mark,
+    files: OpenFiles,
+    clock: RetentionClock,
+    pruned_to: Cell<prune::Cursor>,
     is_failing: Cell<bool>,
     journal: Option<Box<dyn Journal>>,
 }
@@ -52,17 +76,6 @@ pub struct Store {
 fn create_private(path: &Path) -> Result<u64, Error> {
     let file = File::options().create(true).append(true).mode(0o600).open(path);
     file.and_then(|file| Ok(file.metadata()?.len())).map_err(|cause| Error::file("open", path, cause))
-}
-
-fn format_version(connection: &Connection, path: &Path) -> Result<u32, Error> {
-    let version = connection.pragma_query_value(None, "user_version", |row| row.get(0));
-    let version = version.map_err(|cause| explain(path, cause))?;
-    if version > FORMAT_VERSION {
-        let message =
-            format!("{} has format {version}, and this weir reads up to {FORMAT_VERSION}", path.display());
-        return Err(Error::new(Code::Conflict, message, "run the newer weir that wrote it"));
-    }
-    Ok(version)
 }
 
 fn check_whole(connection: &Connection, path: &Path) -> Result<(), Error> {
@@ -89,17 +102,23 @@ impl Store {
         connection
             .execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA cache_size = -65536")
             .map_err(fault)?;
-        if version == 0 && mark.read().is_none() {
-            let schema = include_str!("schema.sql");
-            connection
-                .execute_batch(&format!("BEGIN; {schema} PRAGMA user_version = {FORMAT_VERSION}; COMMIT"))
-                .map_err(fault)?;
-        } else if version == 0 {
+        if version == 0 && mark.read().is_some() {
             return Err(damaged(path, "it has lost its tables"));
-        } else if size <= CHECKED_AT_START_BYTES {
+        } else if version > 0 && size <= CHECKED_AT_START_BYTES {
             check_whole(&connection, path)?;
         }
-        let store = Self { connection, path: path.into(), mark, is_failing: Cell::new(false), journal: None };
+        connection.set_prepared_statement_cache_capacity(CACHED_STATEMENTS);
+        migrate::migrate(&connection, version).map_err(fault)?;
+        let store = Self {
+            clock: RetentionClock::load(&connection).map_err(fault)?,
+            files: OpenFiles::note(path),
+            connection,
+            path: path.into(),
+            mark,
+            pruned_to: Cell::default(),
+            is_failing: Cell::new(false),
+            journal: None,
+        };
         let next_job = store.counters()?.next_job;
         if let Some(marked) = store.mark.read().filter(|&marked| marked > next_job) {
             return Err(damaged(path, format!("jobs {next_job} to {} are missing from it", marked - 1)));
@@ -117,6 +136,9 @@ impl Store {
         }
         let written = self.write(records, || Ok(None));
         self.is_failing.set(written.is_err());
+        if written.is_err() {
+            self.give_up_reserve();
+        }
         if let (Ok(()), Some(Record::Counters(counters))) = (&written, records.last()) {
             self.mark.write(counters.next_job);
         }
@@ -131,9 +153,12 @@ impl Store {
     ) -> Result<(), Error> {
         let (db, fault) = (&self.connection, |cause| explain(&self.path, cause));
         let transaction = db.unchecked_transaction().map_err(fault)?;
+        let mut charges = Charges::default();
+        let now = self.clock.now();
         records
             .iter()
-            .try_for_each(|record| record.write(db))
+            .try_for_each(|record| record.write(db, now, &mut charges))
+            .and_then(|()| charges.write(db))
             .and_then(|()| ledger::note(db, records))
             .map_err(fault)?;
         let noted = position()?

@@ -1,15 +1,31 @@
-//! Retention. It goes a little at a time, as the engine waits for it.
+//! Retention and purging. They go a little at a time, as the engine waits for them.
 
 use rusqlite::{Connection, OptionalExtension};
-use weir_api::units::Micros;
+use weir_api::limits::KEYS_KEPT_SECONDS;
+use weir_api::units::{self, Micros};
 use weir_api::{Error, JobId};
+use weir_core::SECOND;
 
+use super::charges::Charges;
 use super::{Store, ledger, readings};
 
 const ROWS_AT_A_TIME: usize = 2_000;
-const PARTS_AT_A_TIME: usize = 32;
-/// By then, the submission that a list came with was refused or cut short.
-const LOOSE_FOR: Micros = 600 * weir_core::SECOND;
+/// What these cost to delete, counted in rows.
+const ROWS_IN_A_JOB: usize = 4;
+const ROWS_IN_A_READING: usize = 20;
+const ROWS_IN_A_PART_OF_A_LIST: usize = 64;
+/// By then, the submission that a list came with was cut short.
+const LOOSE_FOR: Micros = 600 * SECOND;
+/// Readings are thinned by the machine's clock. A wrong one has this long to be put right.
+const THINNING_AFTER_START: Micros = 3600 * SECOND;
+
+/// The first task of a job that may still have output in the store. Without it, each step through a large array would
+/// read all that the steps before it had.
+#[derive(Clone, Copy, Default)]
+pub struct Cursor {
+    job: JobId,
+    position: u32,
+}
 
 impl Store {
     /// Brings the ledger a step nearer to the commits, and says whether it has further to go.
@@ -20,85 +36,199 @@ impl Store {
         })
     }
 
-    /// Drops the output and events of jobs that ended before one time, and the jobs themselves before another.
-    /// Says whether there may be more to drop.
-    pub fn prune(&self, output_before: Micros, history_before: Micros) -> Result<bool, Error> {
+    /// Drops what has been purged, and what has been kept for as long as it should. Says whether there may be more.
+    pub fn prune(&self, keep_output: Micros, keep_history: Micros) -> Result<bool, Error> {
         self.read(|db| {
-            let (transaction, mut left) = (db.unchecked_transaction()?, ROWS_AT_A_TIME);
+            let transaction = db.unchecked_transaction()?;
+            self.clock.save(db)?;
             // A job must still be there when its tasks are posted.
             if ledger::post(db)? {
                 return transaction.commit().map(|()| true);
             }
-            left = left.saturating_sub(
-                ledger::prune(db, history_before, left)?
-                    + 20 * readings::thin(db, crate::clock::now(), history_before)?,
-            );
-            while left > 0 {
-                let dropped = match (oldest(db, true, output_before)?, oldest(db, false, history_before)?) {
-                    (Some(job), _) => drop_output(db, job, left)?,
-                    (None, Some(job)) => drop_job(db, job, left)?,
-                    (None, None) => match drop_loose_lines(db)? {
-                        0 => break,
-                        parts => parts * ROWS_AT_A_TIME / PARTS_AT_A_TIME,
-                    },
-                };
-                left = left.saturating_sub(dropped + 4);
+            let now = self.clock.now();
+            let mut pruning = Pruning {
+                db,
+                now,
+                left: ROWS_AT_A_TIME,
+                cursor: self.pruned_to.get(),
+                charges: Charges::default(),
+            };
+            pruning.drop_purged_jobs()?;
+            pruning.drop_old_jobs(keep_output, keep_history)?;
+            pruning.drop_loose_lines()?;
+            pruning.drop_old_replies()?;
+            if pruning.left > 0 {
+                let may_thin = self.clock.since_opening() > THINNING_AFTER_START;
+                pruning.drop_old_usage(keep_history, may_thin)?;
             }
-            transaction.commit().map(|()| left == 0)
+            pruning.charges.write(db)?;
+            transaction.commit()?;
+            self.pruned_to.set(pruning.cursor);
+            Ok(pruning.left == 0)
         })
     }
-}
 
-fn oldest(db: &Connection, has_output: bool, before: Micros) -> rusqlite::Result<Option<JobId>> {
-    let sql = "SELECT id FROM jobs WHERE has_output = ? AND ended < ? ORDER BY ended LIMIT 1";
-    db.prepare_cached(sql)?.query_row((has_output, before), |row| row.get(0)).optional()
-}
-
-fn run(db: &Connection, sql: &str, values: impl rusqlite::Params) -> rusqlite::Result<usize> {
-    db.prepare_cached(sql)?.execute(values)
-}
-
-fn drop_output(db: &Connection, job: JobId, most: usize) -> rusqlite::Result<usize> {
-    let output = "UPDATE attempts SET output = NULL WHERE job = ?1 AND (position, attempt) IN
-                  (SELECT position, attempt FROM attempts WHERE job = ?1 AND typeof(output) = 'blob' LIMIT ?2)";
-    let events =
-        "DELETE FROM events WHERE job = ?1 AND number IN (SELECT number FROM events WHERE job = ?1 LIMIT ?2)";
-    let dropped = run(db, output, (job, most))? + run(db, events, (job, most))?;
-    if dropped < most {
-        run(db, "UPDATE jobs SET has_output = FALSE WHERE id = ?", [job])?;
-    }
-    Ok(dropped)
-}
-
-/// Drops one part of a list that no job has, or at the last the list itself.
-fn drop_loose_lines(db: &Connection) -> rusqlite::Result<usize> {
-    let before = [crate::clock::now().saturating_sub(LOOSE_FOR)];
-    let part = "DELETE FROM lines WHERE rowid = (SELECT lines.rowid FROM loose_lists CROSS JOIN lines USING (list) WHERE since < ?)";
-    match run(db, part, before)? {
-        0 => run(db, "DELETE FROM loose_lists WHERE since < ?", before).map(|_| 0),
-        dropped => Ok(dropped),
+    pub fn is_purging(&self) -> Result<bool, Error> {
+        self.read(|db| db.prepare_cached("SELECT 1 FROM purges")?.exists([]))
     }
 }
 
-fn drop_job(db: &Connection, job: JobId, most: usize) -> rusqlite::Result<usize> {
-    let attempts = "DELETE FROM attempts WHERE job = ?1 AND (position, attempt) IN
-                    (SELECT position, attempt FROM attempts WHERE job = ?1 LIMIT ?2)";
-    let environment =
-        "DELETE FROM environments WHERE digest = (SELECT environment FROM submissions WHERE job = ?1)
-                       AND NOT EXISTS (SELECT 1 FROM submissions WHERE environment = digest AND job != ?1)";
-    let dropped = run(db, attempts, (job, most))?;
-    if dropped < most {
-        let lines =
-            "INSERT INTO loose_lists SELECT lines, 0 FROM submissions WHERE job = ? AND lines NOT NULL";
+/// One transaction's worth of deleting.
+struct Pruning<'a> {
+    db: &'a Connection,
+    /// By the retention clock.
+    now: Micros,
+    /// How many more rows may go.
+    left: usize,
+    cursor: Cursor,
+    charges: Charges,
+}
+
+impl Pruning<'_> {
+    fn run(&self, sql: &str, values: impl rusqlite::Params) -> rusqlite::Result<usize> {
+        self.db.prepare_cached(sql)?.execute(values)
+    }
+
+    fn spend(&mut self, rows: usize) {
+        self.left = self.left.saturating_sub(rows);
+    }
+
+    fn drop_purged_jobs(&mut self) -> rusqlite::Result<()> {
+        let mut next = self.db.prepare_cached("SELECT job, whole FROM purges LIMIT 1")?;
+        while self.left > 0
+            && let Some((job, whole)) = next.query_row([], |row| Ok((row.get(0)?, row.get(1)?))).optional()?
+        {
+            let is_done = if whole { self.drop_job(job)? } else { self.drop_output(job)? };
+            if is_done {
+                self.run("DELETE FROM purges WHERE job = ?", [job])?;
+            }
+        }
+        Ok(())
+    }
+
+    fn drop_old_jobs(&mut self, keep_output: Micros, keep_history: Micros) -> rusqlite::Result<()> {
+        while self.left > 0 {
+            if let Some(job) = self.oldest_job(true, keep_output)? {
+                self.drop_output(job)?;
+            } else if let Some(job) = self.oldest_job(false, keep_history)? {
+                self.drop_job(job)?;
+            } else {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    fn oldest_job(&self, has_output: bool, older_than: Micros) -> rusqlite::Result<Option<JobId>> {
+        let sql = "SELECT id FROM jobs WHERE has_output = ? AND kept_since < ? ORDER BY kept_since LIMIT 1";
+        let before = self.now.saturating_sub(older_than);
+        self.db.prepare_cached(sql)?.query_row((has_output, before), |row| row.get(0)).optional()
+    }
+
+    /// Drops some of a job's output and events, and says whether they have all gone.
+    fn drop_output(&mut self, job: JobId) -> rusqlite::Result<bool> {
+        let first = if self.cursor.job == job { self.cursor.position } else { 0 };
+        let sql =
+            "SELECT position FROM attempts WHERE job = ? AND position > ? ORDER BY position LIMIT 1 OFFSET ?";
+        let next: Option<u32> =
+            self.db.prepare_cached(sql)?.query_row((job, first, self.left), |row| row.get(0)).optional()?;
+        let end = next.unwrap_or(u32::MAX);
+        let sql = "UPDATE attempts SET output = NULL
+                   WHERE job = ? AND position >= ? AND position < ? AND typeof(output) = 'blob'";
+        let cleared = self.run(sql, (job, first, end))?;
+        self.cursor = Cursor { job, position: end };
+        self.spend(if next.is_some() { self.left } else { cleared });
+        self.drop_events(job)?;
+        if self.left == 0 {
+            return Ok(false);
+        }
+        self.refund(job, "SELECT user, output_bytes FROM jobs WHERE id = ?")?;
+        let sql =
+            "UPDATE jobs SET has_output = FALSE, bytes = bytes - output_bytes, output_bytes = 0 WHERE id = ?";
+        self.run(sql, [job])?;
+        self.spend(ROWS_IN_A_JOB);
+        Ok(true)
+    }
+
+    fn drop_events(&mut self, job: JobId) -> rusqlite::Result<()> {
+        let sql = "DELETE FROM events WHERE job = ?1 AND number IN (SELECT number FROM events WHERE job = ?1 LIMIT ?2)";
+        let dropped = self.run(sql, (job, self.left))?;
+        self.spend(dropped);
+        Ok(())
+    }
+
+    /// Drops some of a job's rows, and says whether they have all gone.
+    fn drop_job(&mut self, job: JobId) -> rusqlite::Result<bool> {
+        let attempts = "DELETE FROM attempts WHERE job = ?1 AND (position, attempt) IN
+                        (SELECT position, attempt FROM attempts WHERE job = ?1 LIMIT ?2)";
+        let dropped = self.run(attempts, (job, self.left))?;
+        self.spend(dropped);
+        self.drop_events(job)?;
+        if self.left == 0 {
+            return Ok(false);
+        }
+        self.refund(job, "SELECT user, bytes FROM jobs WHERE id = ?")?;
         for sql in [
-            environment,
-            lines,
+            "DELETE FROM environments WHERE digest = (SELECT environment FROM submissions WHERE job = ?1)
+             AND NOT EXISTS (SELECT 1 FROM submissions WHERE environment = digest AND job != ?1)",
+            "REPLACE INTO loose_lists SELECT lines, 0 FROM submissions WHERE job = ? AND lines NOT NULL",
             "DELETE FROM submissions WHERE job = ?",
+            "DELETE FROM requests WHERE job = ?",
             "DELETE FROM job_usage WHERE job = ?",
             "DELETE FROM jobs WHERE id = ?",
         ] {
-            run(db, sql, [job])?;
+            self.run(sql, [job])?;
         }
+        self.spend(ROWS_IN_A_JOB);
+        Ok(true)
     }
-    Ok(dropped)
+
+    /// `sql` gives the job's user and the bytes that they get back.
+    fn refund(&mut self, job: JobId, sql: &str) -> rusqlite::Result<()> {
+        let read = |row: &rusqlite::Row| Ok((row.get::<_, String>(0)?, row.get::<_, i64>(1)?));
+        if let Some((user, bytes)) = self.db.prepare_cached(sql)?.query_row([job], read).optional()? {
+            self.charges.shift_user(&user, -bytes);
+        }
+        Ok(())
+    }
+
+    /// Drops the lists of lines that no job has, part by part.
+    fn drop_loose_lines(&mut self) -> rusqlite::Result<()> {
+        let before = [self.now.saturating_sub(LOOSE_FOR)];
+        let part = "DELETE FROM lines WHERE rowid =
+                    (SELECT lines.rowid FROM loose_lists CROSS JOIN lines USING (list) WHERE since < ?)";
+        while self.left > 0 {
+            if self.run(part, before)? == 0 {
+                self.run("DELETE FROM loose_lists WHERE since < ?", before)?;
+                break;
+            }
+            self.spend(ROWS_IN_A_PART_OF_A_LIST);
+        }
+        Ok(())
+    }
+
+    fn drop_old_replies(&mut self) -> rusqlite::Result<()> {
+        let sql =
+            "DELETE FROM replies WHERE rowid IN (SELECT rowid FROM replies ORDER BY rowid LIMIT ?) AND at < ?
+                   RETURNING key, octet_length(reply)";
+        let mut statement = self.db.prepare_cached(sql)?;
+        let mut rows = statement.query((self.left, self.now.saturating_sub(KEYS_KEPT_SECONDS * SECOND)))?;
+        while let Some(row) = rows.next()? {
+            self.charges.shift_reply(row.get_ref(0)?.as_str()?, row.get(1)?, -1);
+            self.spend(1);
+        }
+        Ok(())
+    }
+
+    /// Usage is filed by the machine's clock, so it goes only when it is old by both clocks.
+    fn drop_old_usage(&mut self, keep_history: Micros, may_thin: bool) -> rusqlite::Result<()> {
+        let before = self.now.min(units::now()).saturating_sub(keep_history);
+        let entries = ledger::prune(self.db, before, self.left)?;
+        let mut readings = readings::prune(self.db, before)?;
+        if may_thin {
+            readings += readings::thin(self.db, crate::clock::now().min(units::now()))?;
+        }
+        self.spend(entries + readings * ROWS_IN_A_READING);
+        Ok(())
+    }
 }

@@ -16,6 +16,8 @@ const HOUR: Micros = 3600 * SECOND;
 /// Past each age, only the first and last readings in each slot of this length are kept.
 const THINNING: [(Micros, Micros); 3] = [(HOUR, HOUR / 6), (48 * HOUR, HOUR), (40 * 24 * HOUR, 24 * HOUR)];
 const READINGS_AT_A_TIME: usize = 100;
+/// The instant of the reading that was written last. Any that are later were made by a clock that was ahead.
+const LATEST: &str = "(SELECT latest_reading FROM clocks)";
 
 /// Amounts times seconds, by whose they are and by resource.
 pub type Totals<K, const N: usize> = BTreeMap<K, BTreeMap<String, [f64; N]>>;
@@ -30,14 +32,13 @@ pub struct Reading {
 }
 
 impl Store {
+    /// One that cannot be read is passed over for the one before it.
     pub fn last_reading(&self) -> Result<Reading, Error> {
         let read = |row: &rusqlite::Row| {
             Ok(Reading { at: row.get(0)?, groups: packed(row, 1)?, users: packed(row, 2)? })
         };
-        self.read(|db| {
-            db.query_row("SELECT at, groups, users FROM readings ORDER BY at DESC", [], read).optional()
-        })
-        .map(Option::unwrap_or_default)
+        let sql = format!("SELECT at, groups, users FROM readings WHERE at <= {LATEST} ORDER BY at DESC");
+        self.read(|db| Ok(db.prepare(&sql)?.query_map([], read)?.find_map(Result::ok).unwrap_or_default()))
     }
 }
 
@@ -63,8 +64,9 @@ where
     [f64; N]: DeserializeOwned,
 {
     let stored = |condition: &str| {
-        let mut statement =
-            db.prepare_cached(&format!("SELECT at, {column} FROM readings WHERE {condition} LIMIT 1"))?;
+        let mut statement = db.prepare_cached(&format!(
+            "SELECT at, {column} FROM readings WHERE at <= {LATEST} AND {condition} LIMIT 1"
+        ))?;
         statement
             .query_row([instant], |row| Ok((row.get::<_, Micros>(0)?, packed::<Totals<K, N>>(row, 1)?)))
             .optional()
@@ -84,16 +86,27 @@ where
     })
 }
 
+/// Keeps fewer readings the older they are, and returns how many went.
+pub(super) fn thin(db: &Connection, now: Micros) -> rusqlite::Result<usize> {
+    let sql = format!(
+        "DELETE FROM readings WHERE at IN (SELECT at FROM (
+             SELECT at, lag(at) OVER line AS earlier, lead(at) OVER line AS later FROM readings
+             WHERE at < ?1 AND at <= {LATEST} WINDOW line AS (ORDER BY at)
+         ) WHERE earlier / ?2 = later / ?2 LIMIT ?3)"
+    );
+    let thin_past = |(age, slot): (Micros, Micros)| {
+        db.prepare_cached(&sql)?.execute((now.saturating_sub(age), slot, READINGS_AT_A_TIME))
+    };
+    THINNING.into_iter().map(thin_past).sum()
+}
+
 /// Returns how many went. The last one before the history's start stays, for later ones to be measured from.
-pub(super) fn thin(db: &Connection, now: Micros, history_before: Micros) -> rusqlite::Result<usize> {
-    let inner = "DELETE FROM readings WHERE at IN (SELECT at FROM
-                 (SELECT at, lag(at) OVER line AS earlier, lead(at) OVER line AS later FROM readings WHERE at < ?1 WINDOW line AS (ORDER BY at))
-                 WHERE earlier / ?2 = later / ?2 LIMIT ?3)";
-    let old = "DELETE FROM readings WHERE at IN (SELECT at FROM readings WHERE at < ? ORDER BY at DESC LIMIT ? OFFSET 1)";
-    let thinned = THINNING.map(|(age, slot)| {
-        db.prepare_cached(inner)?.execute((now.saturating_sub(age), slot, READINGS_AT_A_TIME))
-    });
-    thinned.into_iter().chain([db.execute(old, (history_before, READINGS_AT_A_TIME))]).sum()
+pub(super) fn prune(db: &Connection, before: Micros) -> rusqlite::Result<usize> {
+    let sql = format!(
+        "DELETE FROM readings WHERE at IN
+         (SELECT at FROM readings WHERE at < ? AND at <= {LATEST} ORDER BY at DESC LIMIT ? OFFSET 1)"
+    );
+    db.prepare_cached(&sql)?.execute((before, READINGS_AT_A_TIME))
 }
 
 #[cfg(test)]
@@ -103,18 +116,17 @@ mod tests {
 
     #[test]
     fn thinning_keeps_use_in_the_hour_that_it_belongs_to() {
-        let db = Connection::open_in_memory().unwrap();
-        db.execute_batch(include_str!("schema.sql")).unwrap();
+        let db = crate::store::migrate::empty_store();
         // Twenty busy minutes, and as many again a day later.
         for (start, before) in [(100 * HOUR, 0.0), (124 * HOUR, 20.0)] {
             for minute in 0..=20 {
                 let groups = [("g".into(), [("cpu".into(), [before + minute as f64; 3])].into())].into();
                 Record::Reading(Reading { at: start + minute * HOUR / 60, groups, ..Reading::default() })
-                    .write(&db)
+                    .write(&db, 0, &mut Default::default())
                     .unwrap();
             }
         }
-        assert_eq!(thin(&db, 200 * HOUR, 0), Ok(38));
+        assert_eq!(thin(&db, 200 * HOUR), Ok(38));
         let total = |instant| at::<String, 3>(&db, "groups", &[], instant).unwrap()["g"]["cpu"][1];
         assert_eq!(
             [0, 100 * HOUR + HOUR / 6, 101 * HOUR, 124 * HOUR, 999 * HOUR].map(total),

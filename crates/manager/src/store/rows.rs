@@ -1,4 +1,4 @@
-//! What the store holds. These types are its format: see `FORMAT_VERSION`.
+//! What the store holds. These types are its format: see `migrate.rs`.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
@@ -177,6 +177,8 @@ pub struct Progress {
     /// Only an administrator may release it.
     pub held_by_admin: bool,
     pub is_past_gate: bool,
+    /// What its gate waits for can no longer happen. The jobs that showed it may since have been purged.
+    pub is_gate_hopeless: bool,
     /// How often each unfinished task has been evicted, as that uses up no retry. A gang counts at 0.
     pub evictions: BTreeMap<u32, u32>,
     pub round: Round,
@@ -190,6 +192,15 @@ pub struct Progress {
     pub ended_at: Option<Micros>,
     pub usage: Usage,
     pub dialogue: Dialogue,
+}
+
+impl Progress {
+    /// Whether a submitted job of this many tasks could have got here. The engine's sums count on it.
+    pub fn is_possible_with(&self, tasks: u32) -> bool {
+        let ended: u64 = [self.succeeded, self.failed, self.cancelled].map(u64::from).iter().sum();
+        let is_a_task = |task: &TaskId| task.position < tasks && task.attempt > 0;
+        ended <= tasks.into() && self.next <= tasks && self.again.iter().all(is_a_task)
+    }
 }
 
 /// Where things stand with an outside job manager.
@@ -269,7 +280,11 @@ pub struct Round {
     pub has_run: bool,
     /// It has lost a task, so the rest are being stopped.
     pub is_broken: bool,
+    /// It is to start over at no cost in retries.
     pub is_evicted: bool,
+    /// One of its tasks may still be running on a node that was given up for lost, so it must not start over.
+    #[serde(default)]
+    pub has_lost_a_task: bool,
     /// How the task that leads it ended, if it has.
     #[serde(default)]
     pub leader: Option<State>,
@@ -360,10 +375,15 @@ pub fn packed<T: DeserializeOwned>(row: &rusqlite::Row, column: usize) -> rusqli
 /// A column that holds JSON.
 pub struct Json<T>(pub T);
 
+impl<T: Serialize> Json<T> {
+    pub fn text(&self) -> rusqlite::Result<String> {
+        serde_json::to_string(&self.0).map_err(|cause| rusqlite::Error::ToSqlConversionFailure(cause.into()))
+    }
+}
+
 impl<T: Serialize> ToSql for Json<T> {
     fn to_sql(&self, column: Assign) -> rusqlite::Result<()> {
-        let text = serde_json::to_string(&self.0);
-        text.map_err(|cause| rusqlite::Error::ToSqlConversionFailure(cause.into()))?.to_sql(column)
+        self.text()?.to_sql(column)
     }
 }
 

@@ -15,6 +15,7 @@ use weir_api::{Code, Error, JobId};
 
 use super::layout::{self, Frame, Page, empty, field, given, href, menu, pager, percent, problem};
 use crate::Manager;
+use crate::http::access::Who;
 use crate::http::extract::Checked;
 use crate::http::{App, Failure, usage};
 
@@ -31,7 +32,12 @@ pub struct View {
     before: Option<JobId>,
 }
 
-async fn report(manager: Arc<Manager>, view: &View, limit: Option<usize>) -> Result<UsageReport, Error> {
+async fn report(
+    manager: Arc<Manager>,
+    caller: Who,
+    view: &View,
+    limit: Option<usize>,
+) -> Result<UsageReport, Error> {
     let edge = |text: &str, is_end| given(text).map(|text| parse_edge(&text, is_end)).transpose();
     let (since, until) = (edge(&view.since, false)?, edge(&view.until, true)?);
     let wanted = UsageQuery {
@@ -43,14 +49,15 @@ async fn report(manager: Arc<Manager>, view: &View, limit: Option<usize>) -> Res
         before: view.before,
         limit,
     };
-    Ok(usage::report(State(manager), Checked(Query(wanted))).await.map_err(|failure| failure.0)?.0)
+    Ok(usage::report(State(manager), caller, Checked(Query(wanted))).await.map_err(|failure| failure.0)?.0)
 }
 
 pub async fn download(
     State(manager): App,
+    caller: Who,
     Checked(Query(view)): Checked<Query<View>>,
 ) -> Result<impl IntoResponse, Failure> {
-    let report = report(manager, &view, None).await?;
+    let report = report(manager, caller, &view, None).await?;
     if report.next.is_some() {
         let message = format!("more than {} jobs ran in this period", report.rows.len());
         return Err(Error::new(
@@ -67,10 +74,11 @@ pub async fn download(
 
 pub async fn page(
     State(manager): App,
+    caller: Who,
     Extension(frame): Extension<Frame>,
     Checked(Query(view)): Checked<Query<View>>,
 ) -> Page {
-    let report = report(manager, &view, Some(JOBS_IN_A_PAGE)).await;
+    let report = report(manager, caller, &view, Some(JOBS_IN_A_PAGE)).await;
     frame.page("Usage", "Usage", html! {
         h1 { "Usage" }
         form.filters action="usage" {

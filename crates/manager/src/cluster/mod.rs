@@ -1,5 +1,7 @@
 //! All that the engine owns: the broker of grants, the job managers, and the groups.
 
+mod restore;
+
 use std::collections::BTreeSet;
 use std::mem::take;
 use std::sync::Arc;
@@ -16,13 +18,13 @@ use weir_core::parent_name;
 use crate::batch::Batch;
 use crate::broker::Broker;
 use crate::intake::NewJob;
-use crate::links::Links;
 use crate::meter::Meter;
 use crate::outside::Outside;
 use crate::pods::Pods;
 use crate::replies::Replies;
+use crate::storage_limits::StorageLimits;
 use crate::store::{Counters, Facts, Record, Store};
-use crate::tokens::{Signer, Tokens};
+use crate::tokens::Tokens;
 use crate::{outcome, stopping};
 
 pub struct Cluster {
@@ -32,6 +34,7 @@ pub struct Cluster {
     pub replies: Replies,
     pub tokens: Tokens,
     pub meter: Meter,
+    pub storage: StorageLimits,
     /// In Kubernetes mode, it takes the place of the other job managers.
     pub pods: Option<Pods>,
     config: Arc<Config>,
@@ -43,71 +46,31 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    pub fn restore(store: &Store, config: Arc<Config>, links: Arc<Links>) -> Result<Self, Error> {
-        let counters = store.counters()?;
-        let mut broker =
-            Broker::new(&config.rules, counters.next_grant, Signer::new(store.signing_key()?), links);
-        let leadership =
-            Terms { term: store.standing()?.term, failover: store.has_failover(), ..Terms::default() };
-        broker.set_terms(terms(&config, leadership));
-        let mut batch = Batch::new(config.grace, config.lease);
-        let mut outside = Outside::new(config.clone(), broker.now);
-        let made_groups = store.groups()?;
-        made_groups.iter().for_each(|group| broker.add_group(group));
-        for node in store.nodes()? {
-            broker.restore_node(node)?;
-        }
-        store.each_unfinished_job(|id, mut facts, progress| {
-            if facts.is_opened() {
-                return outside.restore(id, facts, progress, &mut broker, store);
-            }
-            batch.restore(id, &facts, progress, &mut broker)?;
-            facts.after.retain(|&earlier| batch.outline(earlier).or(outside.outline(earlier)).is_some());
-            batch.run_after(id, facts.after);
-            Ok(())
-        })?;
-        for (id, grant) in store.grants()? {
-            match grant.part.is_outside() {
-                true => outside.enter_grant(id, &grant),
-                false => batch.adopt(grant.part.job, id),
-            }
-            broker.restore_grant(id, grant);
-        }
-        outside.finish_restoring(&mut broker);
-        broker.new_owners.clear();
-        store.past_use()?.into_iter().for_each(|past| broker.restore_use(past));
-        Ok(Self {
-            broker,
-            batch,
-            outside,
-            replies: Replies::default(),
-            tokens: Tokens::new(store.tokens()?),
-            meter: Meter::new(store.last_reading()?),
-            pods: None,
-            config,
-            made_groups,
-            counters,
-            stored_counters: counters,
-            records: Vec::new(),
-        })
-    }
-
-    /// Goes back to what is on disk. The agents are made to dial again, and so to repeat their reports.
-    pub fn roll_back(self, store: &Store) -> Result<Self, Error> {
-        self.broker.links.close_all();
-        let mut cluster = Self::restore(store, self.config, self.broker.links)?;
-        cluster.broker.closing = self.broker.closing;
-        cluster.batch.attachments.keep_clients_of(self.batch.attachments);
-        Ok(cluster)
-    }
-
     pub fn configure(&mut self, config: Arc<Config>) {
         self.broker.configure(config.rules.clone());
         self.broker.set_terms(terms(&config, self.broker.terms()));
+        self.broker.set_max_tasks_on_a_node(config.max_tasks_on_a_node);
         (self.batch.grace, self.batch.attachments.lease) = (config.grace, config.lease);
         self.outside.config = config.clone();
         self.config = config;
         self.with_pods(Pods::reconfigure);
+    }
+
+    /// Finds out who has stored too much, and keeps their waiting tasks from starting.
+    pub fn measure_storage(&mut self, store: &Store) -> Result<(), Error> {
+        let unfinished = self.batch.backlog.job_count() + self.outside.backlog.job_count();
+        if self.storage.measure(store, &self.config, unfinished, self.broker.now)? {
+            self.batch.obey_storage_limits(&self.storage);
+        }
+        Ok(())
+    }
+
+    /// Refuses a job that would take its user past a bound of R10.
+    pub fn check_limits(&self, job: &NewJob, store: &Store) -> Result<(), Error> {
+        let backlog = if job.facts.is_opened() { &self.outside.backlog } else { &self.batch.backlog };
+        backlog.check(&job.facts, self.config.max_jobs_per_user)?;
+        self.storage.check(&job.facts.user, job.bytes())?;
+        store.check_journal_room()
     }
 
     pub fn wake_at(&self) -> Option<Micros> {
@@ -186,6 +149,8 @@ impl Cluster {
     }
 
     pub fn submit(&mut self, mut job: NewJob, store: &Store) -> Result<Submitted, Error> {
+        self.check_limits(&job, store)?;
+        let bytes = job.bytes();
         job.facts
             .gate
             .iter()
@@ -207,6 +172,7 @@ impl Cluster {
             cluster.batch.run_after(id, awaited);
             Ok(id)
         })?;
+        self.storage.charge(&facts.user, bytes);
         self.counters.next_job += if facts.numbered { u64::from(facts.task_count()) - 1 } else { 0 };
         Ok(Submitted {
             id,
@@ -217,7 +183,13 @@ impl Cluster {
     }
 
     /// Opens a job for an outside job manager, which runs in the grant `manager` if it is a task.
-    pub fn open(&mut self, job: NewJob, adopt: bool, manager: Option<GrantId>) -> Result<Opened, Error> {
+    pub fn open(
+        &mut self,
+        job: NewJob,
+        adopt: bool,
+        manager: Option<GrantId>,
+        store: &Store,
+    ) -> Result<Opened, Error> {
         if let Some(adopted) =
             adopt.then(|| self.outside.adopt(&job.facts, manager, &mut self.broker)).flatten()
         {
@@ -225,6 +197,8 @@ impl Cluster {
         } else if let Some(parent) = job.facts.parent.filter(|&parent| self.outline(parent).is_none()) {
             return Err(crate::outside::has_ended(parent));
         }
+        self.check_limits(&job, store)?;
+        self.storage.charge(&job.facts.user, job.bytes());
         let facts = job.facts.clone();
         let (opened, _) = self.enter(&facts, job.may_make_group, |cluster, id| {
             cluster.broker.add_group(&facts.group);

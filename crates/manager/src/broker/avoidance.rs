@@ -1,0 +1,56 @@
+//! What a job manager needs to know to keep a job off nodes that fail it.
+
+use weir_api::JobId;
+use weir_api::units::Micros;
+use weir_core::{Input, NodeId, SECOND};
+
+use super::Broker;
+use crate::store::Part;
+
+/// A node that has just gone down, or that a manager has yet to hear from, is most likely back within this.
+const TIME_TO_RETURN: Micros = 30 * SECOND;
+
+/// For whose tasks a node's "I cannot start this" says something about the task, and not about the node.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Trust {
+    /// It has started nothing since it connected, or since it refused a second job.
+    #[default]
+    Nobody,
+    /// It started tasks until it came to this job.
+    Only(JobId),
+    Everyone,
+}
+
+impl Trust {
+    fn extends_to(self, job: JobId) -> bool {
+        self == Self::Everyone || self == Self::Only(job)
+    }
+
+    pub fn after_refusing(self, job: JobId) -> Self {
+        if self.extends_to(job) { Self::Only(job) } else { Self::Nobody }
+    }
+}
+
+impl Broker {
+    /// Keeps a request's next grants off these nodes, in place of any that it avoided before.
+    pub fn avoid(&mut self, part: Part, nodes: Vec<NodeId>) {
+        self.step(Input::Avoid { request: part.into(), nodes });
+    }
+
+    pub fn could_run_without(&self, part: Part, nodes: &[NodeId]) -> bool {
+        self.core.could_run_without(part.into(), nodes)
+    }
+
+    pub fn has_room_without(&mut self, part: Part, nodes: &[NodeId]) -> bool {
+        self.core.has_room_without(part.into(), nodes)
+    }
+
+    pub fn trusts_refusal(&self, node: NodeId, job: JobId) -> bool {
+        self.nodes[node as usize].trust.extends_to(job)
+    }
+
+    /// Whether some node is down that may be back in a moment.
+    pub fn expects_nodes(&self) -> bool {
+        self.nodes.iter().any(|node| node.down_since().is_some_and(|since| self.now < since + TIME_TO_RETURN))
+    }
+}

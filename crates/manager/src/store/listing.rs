@@ -1,0 +1,181 @@
+//! Lists of jobs. The history is read in windows of ids, each by a statement of its own, so a page costs only what it
+//! passes over, and a search that finds little holds up neither other readers nor the emptying of the log.
+
+use std::time::{Duration, Instant};
+
+use rusqlite::{Connection, Rows, named_params};
+use serde::de::DeserializeOwned;
+use weir_api::limits::{MAX_NAME_BYTES, MAX_PAGE, MAX_PAGE_BYTES};
+use weir_api::text::shorten;
+use weir_api::{Error, JobFilter, JobId, State};
+
+use super::job_rows::{self, JobRow};
+use super::{Facts, Readers};
+
+/// As in `job_blocks`.
+pub const IDS_IN_A_BLOCK: i64 = 4096;
+/// A few milliseconds of reading.
+const IDS_IN_A_WINDOW: i64 = 4 * IDS_IN_A_BLOCK;
+/// After this long, a list gives up its reader and queues for another.
+const LONGEST_READ: Duration = Duration::from_millis(20);
+
+pub struct Page<T> {
+    pub jobs: Vec<T>,
+    /// If there are more, they are below this id.
+    pub next: Option<JobId>,
+    /// How much text the jobs' facts came to.
+    bytes: usize,
+}
+
+impl<T> Default for Page<T> {
+    fn default() -> Self {
+        Self { jobs: Vec::new(), next: None, bytes: 0 }
+    }
+}
+
+impl<T> Page<T> {
+    /// Takes rows of ids, facts and progress until it is full, which is sooner if the jobs' commands are long.
+    pub(super) fn fill<F: DeserializeOwned + Into<Facts>>(
+        &mut self,
+        db: &Connection,
+        mut rows: Rows,
+        limit: usize,
+        view: impl Fn(JobRow) -> T,
+    ) -> rusqlite::Result<()> {
+        while let Some(row) = rows.next()? {
+            if self.jobs.len() == limit || self.bytes >= MAX_PAGE_BYTES {
+                self.next = Some(row.get::<_, JobId>(0)? + 1);
+                break;
+            }
+            self.bytes += row.get_ref(1)?.as_bytes()?.len();
+            self.jobs.push(view(job_rows::read::<F>(db, row)?));
+        }
+        Ok(())
+    }
+}
+
+impl Readers {
+    /// Each row goes through `view` as it is read, so that a page of rows is never in memory. `F` is as much
+    /// of its facts as that needs.
+    pub async fn jobs<F: DeserializeOwned + Into<Facts>, T: Send + 'static>(
+        &self,
+        filter: JobFilter,
+        view: impl Fn(JobRow) -> T + Send + 'static,
+    ) -> Result<Page<T>, Error> {
+        let mut progress = (Scan::new(filter), Page::default(), view);
+        while !progress.0.is_finished() && progress.1.next.is_none() {
+            let (mut scan, mut page, view) = progress;
+            let read_some = move |db: &Connection| {
+                let began = Instant::now();
+                while !scan.is_finished() && page.next.is_none() && began.elapsed() < LONGEST_READ {
+                    scan.read_window::<F, T>(db, &mut page, &view)?;
+                }
+                Ok((scan, page, view))
+            };
+            progress = self.read(read_some).await?;
+        }
+        Ok(progress.1)
+    }
+}
+
+/// A walk through the ids, from the newest job to the oldest.
+struct Scan {
+    filter: JobFilter,
+    sql: String,
+    /// The next window ends below this id.
+    before: i64,
+    /// An index finds just the jobs that are wanted, so one window can have every id.
+    is_indexed: bool,
+}
+
+impl Scan {
+    fn new(mut filter: JobFilter) -> Self {
+        let is = |state: State| format!("state = '{}'", state.name());
+        // Each state is a range of an index, so finding a few unfinished jobs does not read the history.
+        let states = match (filter.state, filter.ended) {
+            (Some(state), Some(ended)) if state.has_ended() != ended => vec!["FALSE".into()],
+            (Some(state), _) => vec![is(state)],
+            (None, Some(false)) => vec![is(State::Waiting), is(State::Running)],
+            (None, Some(true)) => vec!["+state NOT IN ('waiting', 'running')".into()],
+            (None, None) => vec!["TRUE".into()],
+        };
+        let within = match filter.within {
+            None => "TRUE".into(),
+            Some(0) => "+within IS NULL".into(),
+            Some(job) => format!("within = {job}"),
+        };
+        let select = |state| {
+            format!(
+                "SELECT id, facts, progress FROM jobs JOIN submissions ON job = id
+                 WHERE id < :before AND id >= :first AND {state} AND {within}
+                 AND (ended IS NULL OR ended >= :since) AND (:user IS NULL OR user = :user)
+                 AND (:group IS NULL OR group_name = :group
+                      OR (group_name > :group || '/' AND group_name < :group || '0'))
+                 AND (:search IS NULL OR name LIKE :search ESCAPE '!')"
+            )
+        };
+        let selects: Vec<_> = states.into_iter().map(select).collect();
+        let is_unfinished =
+            filter.ended == Some(false) || filter.state.is_some_and(|state| !state.has_ended());
+        filter.search = filter.search.as_deref().map(like_pattern);
+        Self {
+            sql: selects.join(" UNION ALL ") + " ORDER BY id DESC",
+            before: filter.before.and_then(|id| i64::try_from(id).ok()).unwrap_or(i64::MAX),
+            is_indexed: is_unfinished || filter.within.is_some_and(|job| job > 0),
+            filter,
+        }
+    }
+
+    fn is_finished(&self) -> bool {
+        self.before <= 0
+    }
+
+    fn since(&self) -> i64 {
+        self.filter.since.map_or(0, |at| (at * 1e6) as i64)
+    }
+
+    fn read_window<F: DeserializeOwned + Into<Facts>, T>(
+        &mut self,
+        db: &Connection,
+        page: &mut Page<T>,
+        view: impl Fn(JobRow) -> T,
+    ) -> rusqlite::Result<()> {
+        let mut first = 0;
+        if !self.is_indexed {
+            self.before = self.before.min(self.highest_candidate(db)? + 1);
+            first = self.before - IDS_IN_A_WINDOW;
+        }
+        let values = named_params! {
+            ":before": self.before,
+            ":first": first,
+            ":since": self.since(),
+            ":user": self.filter.user,
+            ":group": self.filter.group,
+            ":search": self.filter.search,
+        };
+        let limit = self.filter.limit.unwrap_or(MAX_PAGE).min(MAX_PAGE);
+        page.fill::<F>(db, db.prepare_cached(&self.sql)?.query(values)?, limit, view)?;
+        self.before = first;
+        Ok(())
+    }
+
+    /// No job between this id and `before` is wanted. It is 0 if none is left.
+    fn highest_candidate(&self, db: &Connection) -> rusqlite::Result<i64> {
+        if self.filter.since.is_none() {
+            let sql = "SELECT coalesce(max(id), 0) FROM jobs WHERE id < ?";
+            return db.prepare_cached(sql)?.query_row([self.before], |row| row.get(0));
+        }
+        let sql = "SELECT max(
+            coalesce((SELECT max(id) FROM jobs WHERE state = 'waiting' AND id < ?1), 0),
+            coalesce((SELECT max(id) FROM jobs WHERE state = 'running' AND id < ?1), 0),
+            coalesce((SELECT (block + 1) * ?3 - 1 FROM job_blocks WHERE block <= (?1 - 1) / ?3 AND ended_by >= ?2
+                      ORDER BY block DESC LIMIT 1), 0))";
+        db.prepare_cached(sql)?.query_row((self.before, self.since(), IDS_IN_A_BLOCK), |row| row.get(0))
+    }
+}
+
+/// Matches the names that have the text in them, whatever characters it has.
+fn like_pattern(text: &str) -> String {
+    let escaped = shorten(text, MAX_NAME_BYTES).replace('!', "!!").replace('%', "!%").replace('_', "!_");
+    format!("%{escaped}%")
+}
