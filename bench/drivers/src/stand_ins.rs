@@ -154,6 +154,7 @@ impl StandIn {
             enforced: Vec::new(),
             condition: Condition { resources: self.resources.clone(), ..Condition::default() },
             grants: self.grants.iter().map(state).collect(),
+            takes_program_pieces: true,
         }))
     }
 

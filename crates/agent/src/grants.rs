@@ -212,13 +212,13 @@ impl<'a> Grants<'a> {
     pub async fn obey(&mut self, message: ToAgent) {
         while self.tasks.try_join_next().is_some() {}
         match message {
-            ToAgent::Grant { grant, resources, token, host } => {
+            ToAgent::Grant { grant, resources, token, host, user } => {
                 if let Some(host) = host {
                     self.await_start(host).await;
                 } else if resources.get(GPU) > 0 {
                     self.survey_gpus().await;
                 }
-                if let Err(cause) = self.accept(grant, &resources, token, host, None) {
+                if let Err(cause) = self.accept(grant, &resources, token, host, user) {
                     tracing::error!(grant, error = %cause, "a grant cannot be taken");
                 }
             }

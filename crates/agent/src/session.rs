@@ -107,6 +107,7 @@ pub async fn run(
         enforced: agent.cgroups.base().enforced(),
         condition: told.clone(),
         grants: states,
+        takes_program_pieces: true,
     }))];
     let renew =
         |from: Micros, terms: Terms| agent.lease.renew(from + terms.lease, from + terms.lease + terms.grace);

@@ -241,6 +241,9 @@ pub enum ToAgent {
         /// The grant that it lies inside, and whose limits and GPUs it shares.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         host: Option<GrantId>,
+        /// Whose grant it is. A node bounds each user's processes.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        user: Option<String>,
     },
     /// Answers with the node's grants, as an encoded list of `NodeGrant`.
     List {
@@ -369,6 +372,8 @@ pub struct Hello {
     pub enforced: Vec<String>,
     pub condition: Condition,
     pub grants: Vec<GrantState>,
+    #[serde(default)]
+    pub takes_program_pieces: bool,
 }
 
 /// What may change about a node while it is connected.

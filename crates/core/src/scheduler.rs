@@ -166,6 +166,10 @@ impl Scheduler {
         self.grants[&grant].node
     }
 
+    pub fn user_of(&self, request: RequestId) -> &str {
+        &self.tree.shares[self.classes[self.requests[&request].class].user].name
+    }
+
     /// What each of a request's grants has.
     pub fn resources(&self, request: RequestId) -> Amounts {
         let shape = self.shape_of(request);

@@ -40,7 +40,7 @@ use weir_config::Config;
 use crate::engine::Engine;
 use crate::groups::Account;
 pub use crate::http::openapi;
-use crate::http::{Allowances, Logins};
+use crate::http::{Allowances, Encodings, Logins};
 use crate::links::Links;
 pub use crate::metrics::CONTENT_TYPE as METRICS_TYPE;
 use crate::metrics::Counts;
@@ -84,6 +84,7 @@ pub struct Manager {
     engine: Engine,
     readers: Readers,
     links: Arc<Links>,
+    encodings: Encodings,
     phase: watch::Sender<Phase>,
     allowances: Allowances,
     counts: Counts,
@@ -147,6 +148,7 @@ impl Manager {
             managers,
             heard_from_a_node: clock::now().into(),
             copies: Arc::default(),
+            encodings: Encodings::default(),
             has_more_to_prune: Notify::new(),
             allowances: Allowances::default(),
             network,

@@ -293,11 +293,12 @@ impl Job {
         progress.reason = progress.reason.take().or_else(|| outcome::reason(outcome));
     }
 
-    /// What to store. A job that has yet to start also lets go of its bulk, which the store has.
+    /// What to store. A job with no launch to come soon also lets go of its bulk, which the store has.
     pub fn checkpoint(&mut self) -> Progress {
         self.progress.running = self.grants.len() as u32;
         self.progress.state = if self.grants.is_empty() { State::Waiting } else { State::Running };
-        if self.grants.is_empty() && self.progress.started_at.is_none() {
+        let is_yet_to_start = self.grants.is_empty() && self.progress.started_at.is_none();
+        if is_yet_to_start || self.unlaunched() == 0 {
             (self.source, self.program) = (None, None);
         }
         self.progress.clone()

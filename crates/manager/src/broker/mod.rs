@@ -340,7 +340,13 @@ impl Broker {
     fn send_grant(&mut self, id: GrantId) {
         let row = &self.grants[&id].row;
         let (resources, host) = (self.resources_of(row), row.guest.as_ref().map(|guest| guest.host));
-        self.post(row.node, ToAgent::Grant { grant: id, resources, token: self.signer.token(id), host });
+        // The scheduler does not know a step's job, whose user is its host's.
+        let booked = host.map_or(row.part, |host| self.grants[&host].row.part);
+        let user = Some(self.core.user_of(booked.into()).into());
+        self.post(
+            row.node,
+            ToAgent::Grant { grant: id, resources, token: self.signer.token(id), host, user },
+        );
     }
 
     fn resources_of(&self, row: &GrantRow) -> Resources {

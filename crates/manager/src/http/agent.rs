@@ -17,6 +17,7 @@ use weir_core::NodeId;
 
 use super::access::Machine;
 use super::extract::Checked;
+use super::program_pieces::PieceSender;
 use super::{App, Failure};
 use crate::broker::Joined;
 use crate::cluster::Cluster;
@@ -79,6 +80,7 @@ async fn serve(manager: Arc<Manager>, machine: Machine, mut socket: WebSocket) {
     let Some(FromAgent::Hello(hello)) = receive(&mut socket).await.and_then(|mut batch| batch.pop()) else {
         return;
     };
+    let mut piece_sender = PieceSender::new(&manager.encodings, hello.takes_program_pieces);
     let (is_own, host) = (machine.token.is_none(), manager.hosts_of(machine.address).remove(0));
     // While the engine is behind, the node must not take our silence for our end.
     let beat = if manager.managers.borrow().is_empty() { Duration::MAX } else { FAILOVER_SILENCE / 2 };
@@ -118,8 +120,14 @@ async fn serve(manager: Arc<Manager>, machine: Machine, mut socket: WebSocket) {
     let last_heard = AtomicU64::new(clock::now());
     let write = async {
         while let Some(batch) = tokio::time::timeout(beat, batches.recv()).await.unwrap_or(Some(Vec::new())) {
-            for part in encode_in_parts(&batch).chain(batch.is_empty().then(|| encode(&batch))) {
-                sink.send(Message::binary(part)).await.ok()?;
+            if batch.is_empty() {
+                sink.send(Message::binary(encode(&batch))).await.ok()?;
+            }
+            let mut left = batch.into_iter();
+            while left.len() > 0 {
+                for part in encode_in_parts(&piece_sender.next_run(&mut left)) {
+                    sink.send(Message::binary(part)).await.ok()?;
+                }
             }
         }
         Some(())

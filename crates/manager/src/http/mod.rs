@@ -15,6 +15,7 @@ mod listen;
 mod monitoring;
 mod output;
 mod outside;
+mod program_pieces;
 mod purge;
 mod usage;
 mod wait;
@@ -35,6 +36,7 @@ use weir_api::{Code, Error};
 pub use self::dashboard::Logins;
 pub use self::document::openapi;
 pub use self::listen::{Allowances, serve_machine, serve_network, serve_standby};
+pub use self::program_pieces::Encodings;
 use crate::Manager;
 
 type App = State<Arc<Manager>>;

@@ -17,6 +17,8 @@ mod readers;
 mod readings;
 mod record;
 mod retention_clock;
+#[cfg(test)]
+mod round_trip;
 mod rows;
 mod usage;
 mod verdict;
