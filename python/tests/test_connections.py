@@ -4,6 +4,7 @@ import collections
 import contextlib
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -11,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from conftest import WEIR, Fleet
+from conftest import WEIR, Fleet, skip_without
 from hosts import USERS, eventually
 
 # As the given uid, it opens many waits for a job at once, and prints when it has sent them. At the end of
@@ -123,3 +124,51 @@ def test_commands_say_that_the_manager_is_stopped_and_only_runs_wait_on(lab):
         os.kill(pid, signal.SIGCONT)
     Path("go").touch()
     assert run.communicate(timeout=30)[0].endswith("done\n") and run.returncode == 0
+
+
+def test_only_inside_a_task_does_a_run_outlast_a_long_outage(lab):
+    skip_without("faketime", shutil.which("faketime"))
+    lab.up()
+    Path("clock").write_text("+0")
+    # The wrapper's own offset would hide that of the file.
+    faked = ["faketime", "-f", "+0", "env", "-u", "FAKETIME", "FAKETIME_NO_CACHE=1"]
+    faked.append(f"FAKETIME_TIMESTAMP_FILE={lab.folder}/clock")
+    task = ["env", "-i", "sh", "-c", "echo began; until [ -e go ]; do sleep 0.05; done; echo done"]
+    inside, outside = (lab.spawn([*faked, *job, WEIR, "run", *task]) for job in (["WEIR_JOB=9"], []))
+    for run in (inside, outside):
+        assert run.stdout.readline() == "began\n"
+    lab.crash()
+    for run in (inside, outside):
+        assert "trying again" in run.stdout.readline()
+    Path("later").write_text("+10m")
+    os.replace("later", "clock")
+    assert outside.wait(30) == 1
+    lab.weir("up", "--detach")
+    Path("go").touch()
+    assert inside.communicate(timeout=30)[0].endswith("done\n") and inside.returncode == 0
+
+
+def test_a_run_notices_a_manager_that_lost_power_and_is_back(site):
+    fleet = Fleet(site, 1)
+    manager, node = fleet.manager, fleet.nodes[0]
+    script = "echo began; until [ -e go ]; do sleep 0.05; done; echo done"
+    with subprocess.Popen(node.command(site.program, "run", "sh", "-c", script), stdout=subprocess.PIPE) as run:
+        try:
+            assert run.stdout.readline() == b"began\n"
+            manager.plug(False)
+            manager.kill("manager")
+            # Its kernel forgets the connections, and nobody has heard of that.
+            manager.run("ss", "--kill", "--tcp", "state", "connected")
+            skip_without("a kernel that can destroy sockets", not manager.run("ss", "-Ht", "state", "connected"))
+            manager.plug(True)
+            manager.weir("manager", "--detach")
+            fleet.touch("go")
+            assert run.communicate(timeout=40)[0] == b"done\n" and run.returncode == 0
+        finally:
+            run.kill()
+
+
+def test_commands_work_with_a_manager_of_the_last_release(lab, slurm, released):
+    subprocess.run([released, "up", "--detach", "--cpus", "2"], check=True)
+    assert slurm("echo hello | weir run cat") == "hello"
+    slurm("weir submit true && weir wait --all && weir down")

@@ -111,11 +111,13 @@ def test_down_signals_no_stranger(lab):
 
 
 def test_deleting_the_lock_lets_no_second_manager_in(lab):
-    lab.up()
+    lab.up(1, "", "--listen", "127.0.0.1:0")
     pid = Path("home/weir.pid").read_text()
     Path("home/weir.lock").unlink()
     assert "already running" in lab.weir("up", "--detach", check=False)
     assert Path("home/weir.pid").read_text() == pid
+    lab.weir("down")
+    assert not is_alive(int(pid))
 
 
 @pytest.mark.parametrize("end", ["down", "crash"])

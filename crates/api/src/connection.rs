@@ -1,12 +1,13 @@
 //! HTTP/1.1 over a Unix socket, where the kernel tells each side who the other is, or else over TLS.
 
+mod patience;
 mod silence;
 
 use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::OpenOptionsExt;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use bytes::Bytes;
 use http_body_util::{BodyExt, Full};
@@ -18,8 +19,10 @@ use nix::unistd::Uid;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::UnixStream;
 
+use self::patience::pause_when_busy;
+pub use self::patience::{Patience, patiently, with_patience};
+use self::silence::Watch;
 pub use self::silence::report_silence_with;
-use self::silence::{SILENT, Watch};
 use crate::agent::TOKEN_VARIABLE;
 use crate::limits::SLOWEST_HEAD;
 use crate::serving::RequestKind;
@@ -30,11 +33,6 @@ pub const KEY_HEADER: &str = "idempotency-key";
 pub const REVISION_HEADER: &str = "weir-revision";
 /// Revision 1 added `wraps` and `no_requeue` to a submission, and `announce_start` to `attach`.
 pub const REVISION: u32 = 1;
-const PATIENCE: Duration = Duration::from_secs(60);
-const PAUSE: Duration = Duration::from_millis(100);
-const SPEAK_AFTER: Duration = Duration::from_secs(2);
-/// After a refusal as `busy`. Thousands of commands may be trying, and must leave room for their user's other commands.
-const PAUSE_MILLISECONDS_WHEN_BUSY: std::ops::Range<u64> = 200..1500;
 /// A brief request that is refused as `busy` is sent this many times, as it may only have met a passing burst.
 const TRIES_WHEN_BUSY: u32 = 4;
 
@@ -291,43 +289,5 @@ impl Connection {
             return Err(serde_json::from_slice(&body).unwrap_or_else(|_| garbled(status)));
         }
         Ok((response, pending))
-    }
-}
-
-async fn pause_when_busy() {
-    tokio::time::sleep(Duration::from_millis(fastrand::u64(PAUSE_MILLISECONDS_WHEN_BUSY))).await;
-}
-
-/// Repeats a request that is safe to repeat for as long as a restart of the cluster may take. `on_delay` hears
-/// of an outage that has lasted a while.
-pub async fn patiently<T>(
-    mut request: impl AsyncFnMut() -> Result<T, Error>,
-    on_delay: impl Fn(&Error),
-) -> Result<T, Error> {
-    let (mut outage, mut is_in_doubt) = (None::<(Instant, bool)>, false);
-    loop {
-        let began = Instant::now();
-        let error = match request().await {
-            Err(error) if matches!(error.code, Code::NoCluster | Code::Unavailable | Code::Busy) => error,
-            result => return result,
-        };
-        // A request that stayed open for a while had reached the cluster, so this is a new outage.
-        let was_answering = error.broke_off() && !error.message.starts_with(SILENT);
-        if was_answering && began.elapsed() > Duration::from_secs(1) {
-            outage = None;
-        }
-        is_in_doubt |= error.broke_off();
-        let (since, has_spoken) =
-            outage.get_or_insert((if was_answering { Instant::now() } else { began }, false));
-        if since.elapsed() > PATIENCE {
-            return Err(error.in_doubt(is_in_doubt));
-        } else if since.elapsed() > SPEAK_AFTER && !std::mem::replace(has_spoken, true) {
-            on_delay(&error);
-        }
-        if error.code == Code::Busy {
-            pause_when_busy().await;
-        } else {
-            tokio::time::sleep(PAUSE).await;
-        }
     }
 }

@@ -30,7 +30,8 @@ pub use array::Array;
 pub use client::{AttachQuery, Client, WaitQuery};
 pub use cluster::*;
 pub use connection::{
-    Connector, KEY_HEADER, Key, REVISION, REVISION_HEADER, Stream, patiently, report_silence_with,
+    Connector, KEY_HEADER, Key, Patience, REVISION, REVISION_HEADER, Stream, patiently, report_silence_with,
+    with_patience,
 };
 pub use control::*;
 pub use error::{Code, Error};

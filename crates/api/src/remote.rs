@@ -7,6 +7,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD, Engine};
+use nix::sys::socket::{setsockopt, sockopt};
 use rustls::client::WebPkiServerVerifier;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::crypto::{CryptoProvider, verify_tls12_signature, verify_tls13_signature};
@@ -213,9 +214,22 @@ impl Remote {
         let name = ServerName::try_from(self.name.clone()).map_err(std::io::Error::other)?;
         let stream = TcpStream::connect(address).await?;
         stream.set_nodelay(true)?;
+        keep_alive(&stream)?;
         let stream = TlsConnector::from(Arc::new(config)).connect(name, stream).await?;
         Ok((stream, verifier.seen.get().cloned().unwrap_or_default()))
     }
+}
+
+/// A machine that loses power closes nothing, so a request would wait on it for ever. Once it is back, it answers the
+/// next probe with a reset. That is soon enough for a `weir run` to attach again within its lease, and a partition
+/// breaks nothing for about twenty minutes.
+fn keep_alive(stream: &TcpStream) -> nix::Result<()> {
+    const PROBE_EVERY_SECONDS: u32 = 10;
+    const MOST_PROBES: u32 = 120;
+    setsockopt(stream, sockopt::KeepAlive, &true)?;
+    setsockopt(stream, sockopt::TcpKeepIdle, &PROBE_EVERY_SECONDS)?;
+    setsockopt(stream, sockopt::TcpKeepInterval, &PROBE_EVERY_SECONDS)?;
+    setsockopt(stream, sockopt::TcpKeepCount, &MOST_PROBES)
 }
 
 fn is_hang_up(cause: &std::io::Error) -> bool {

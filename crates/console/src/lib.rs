@@ -8,8 +8,8 @@ pub mod terminal;
 
 use std::io::{self, Write};
 
-use weir_api::Error;
 use weir_api::text::printable;
+use weir_api::{Error, Patience};
 
 /// A remark beside the output proper. It is not worth failing for.
 pub fn note(text: &str) {
@@ -26,7 +26,15 @@ pub fn block_on<T>(work: impl Future<Output = T>) -> Result<T, Error> {
     Ok(outcome)
 }
 
-/// Commands that stay for a job's whole life ride out a restart of the cluster.
+/// Commands that stay for a job's whole life ride out a restart of the cluster. Inside a task they ride out any
+/// outage, as the task does: an `srun` that gave up would end a job that may have run for days.
 pub async fn patiently<T>(request: impl AsyncFnMut() -> Result<T, Error>) -> Result<T, Error> {
-    weir_api::patiently(request, |error| note(&format!("{}; trying again for a minute", error.message))).await
+    let (patience, how_long) = match std::env::var_os("WEIR_JOB") {
+        Some(_) => (Patience::UntilManagerIsBack, ""),
+        None => (Patience::Minute, " for a minute"),
+    };
+    weir_api::with_patience(patience, request, |error| {
+        note(&format!("{}; trying again{how_long}", error.message))
+    })
+    .await
 }

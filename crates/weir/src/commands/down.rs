@@ -60,8 +60,9 @@ fn leave_cluster(home: &Home, absence: Error) -> Outcome {
 impl Down {
     pub async fn run(self, mut client: Client) -> Outcome {
         let home = Home::from_env()?;
-        let agent = lock::running(Role::Agent, &home);
-        match (&agent, lock::running(Role::Manager, &home)) {
+        let own_daemon = |role| lock::running(role, &home).filter(Process::may_be_signalled);
+        let agent = own_daemon(Role::Agent);
+        match (&agent, own_daemon(Role::Manager)) {
             (_, Some(manager)) if self.leaves_the_cluster_up(&mut client, &home, manager.pid).await => {
                 terminate(&manager, "manager")?;
             }
@@ -100,8 +101,7 @@ impl Down {
     async fn stop_manager(&self, client: &mut Client) -> Result<(), Error> {
         let cluster = client.cluster().await?;
         let home = Home { path: cluster.home.into(), chosen: true };
-        let process =
-            lock::probably_running(Role::Manager, &home).filter(|process| process.pid as u32 == cluster.pid);
+        let process = lock::running(Role::Manager, &home).filter(|process| process.pid as u32 == cluster.pid);
         if process.is_none() && cluster.is_admin && !cluster.addresses.is_empty() {
             let message = format!("the manager runs on another machine, {}", cluster.addresses[0]);
             return Err(Error::new(

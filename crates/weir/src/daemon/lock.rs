@@ -7,11 +7,13 @@
 use std::fs::{self, File, TryLockError};
 use std::io::{self, ErrorKind, Write};
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::Duration;
 
+use nix::sys::socket::getsockopt;
+use nix::sys::socket::sockopt::PeerCredentials;
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use weir_api::{Code, Error, Home, Machine, short_path};
 
@@ -39,7 +41,7 @@ pub fn lock(role: Role, home: &Home) -> Result<Lock, Error> {
     for _ in 0..TRIES {
         match file.try_lock() {
             // Somebody may have deleted the file that a running daemon has locked.
-            Ok(()) if is_listening(role, home) => {}
+            Ok(()) if listening_pid(role, home).is_some() => {}
             Ok(()) => return claim(role, home).map(|()| Lock { file, role, home: home.clone() }),
             Err(TryLockError::WouldBlock) => {}
             Err(TryLockError::Error(cause)) => {
@@ -53,17 +55,18 @@ pub fn lock(role: Role, home: &Home) -> Result<Lock, Error> {
     Err(already_running(role, home))
 }
 
-fn is_listening(role: Role, home: &Home) -> bool {
-    File::open(&home.path).and_then(|folder| UnixStream::connect(short_path(&folder, role.socket()))).is_ok()
+/// The process on this machine that has the daemon's socket.
+fn listening_pid(role: Role, home: &Home) -> Option<i32> {
+    let folder = File::options().read(true).custom_flags(nix::libc::O_PATH).open(&home.path).ok()?;
+    let stream = UnixStream::connect(short_path(&folder, role.socket())).ok()?;
+    Some(getsockopt(&stream, PeerCredentials).ok()?.pid())
 }
 
 fn already_running(role: Role, home: &Home) -> Error {
     let what = if role == Role::Agent { "an agent" } else { "a cluster" };
-    let place = match pid_in(role, home) {
-        Some(pid) if is_listening(role, home) || has_lock_open(pid, role, home).unwrap_or(true) => {
-            format!(" (pid {pid})")
-        }
-        Some(_) => ", on another machine or in a container".into(),
+    let place = match running(role, home) {
+        Some(process) => format!(" (pid {})", process.pid),
+        None if pid_in(role, home).is_some() => ", perhaps on another machine or in a container".into(),
         None => String::new(),
     };
     Error::new(
@@ -166,13 +169,10 @@ fn pid_in(role: Role, home: &Home) -> Option<i32> {
     fs::read_to_string(role.file(home, "pid")).ok()?.trim().parse().ok()
 }
 
-/// It fails for another user's process. Only links with the lock's name are followed, as any other could lead to a
-/// mount that hangs.
+/// Only links with the lock's name are followed, as any other could lead to a mount that hangs.
 fn has_lock_open(pid: i32, role: Role, home: &Home) -> io::Result<bool> {
     let path = role.file(home, "lock");
-    let (Ok(lock), true) = (path.metadata(), Path::new(&format!("/proc/{pid}")).exists()) else {
-        return Ok(false);
-    };
+    let lock = path.metadata()?;
     for open in fs::read_dir(format!("/proc/{pid}/fd"))?.flatten() {
         let has_its_name =
             fs::read_link(open.path()).is_ok_and(|target| target.file_name() == path.file_name());
@@ -189,19 +189,18 @@ pub struct Process {
     pub handle: OwnedFd,
 }
 
-/// The process that the pid file names, which may be a stranger.
-fn named_process(role: Role, home: &Home) -> Option<Process> {
+impl Process {
+    pub fn may_be_signalled(&self) -> bool {
+        nix::sys::signal::kill(nix::unistd::Pid::from_raw(self.pid), None).is_ok()
+    }
+}
+
+/// The pid file may be left from a crash, or be another machine's. So the process that it names must also have the
+/// lock open or, as another user's files cannot be seen, be the one that listens on the socket.
+pub fn running(role: Role, home: &Home) -> Option<Process> {
     let pid = pid_in(role, home).filter(|_| home.elsewhere(role.daemon()).is_none())?;
     let handle = pidfd_open(Pid::from_raw(pid)?, PidfdFlags::empty()).ok()?;
-    Some(Process { pid, handle })
-}
-
-/// The pid file may be left from a crash, or be another machine's. So the process must have the lock open.
-pub fn running(role: Role, home: &Home) -> Option<Process> {
-    named_process(role, home).filter(|process| has_lock_open(process.pid, role, home).unwrap_or(false))
-}
-
-/// The same, but it may be another user's process, which cannot be checked. So it must not be signalled.
-pub fn probably_running(role: Role, home: &Home) -> Option<Process> {
-    named_process(role, home).filter(|process| has_lock_open(process.pid, role, home).unwrap_or(true))
+    let is_the_daemon =
+        has_lock_open(pid, role, home).unwrap_or(false) || listening_pid(role, home) == Some(pid);
+    is_the_daemon.then_some(Process { pid, handle })
 }

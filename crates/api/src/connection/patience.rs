@@ -1,0 +1,86 @@
+//! Repeats a request that is safe to repeat, while the cluster cannot answer it.
+
+use std::time::{Duration, Instant};
+
+use super::silence::SILENT;
+use crate::{Code, Error};
+
+/// Longer than a restart of the manager, or a failover, takes.
+const LONGEST_OUTAGE: Duration = Duration::from_secs(60);
+/// A shorter outage is not worth a word.
+const SPEAK_AFTER: Duration = Duration::from_secs(2);
+/// Short, so that a command goes on as soon as the manager is back.
+const PAUSE: Duration = Duration::from_millis(100);
+/// After a refusal as `busy`. Thousands of commands may be trying, and must leave room for their user's other commands.
+const PAUSE_MILLISECONDS_WHEN_BUSY: std::ops::Range<u64> = 200..1500;
+
+/// How long a request is repeated while there is no manager to reach. Other failures get a minute in either case.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Patience {
+    Minute,
+    UntilManagerIsBack,
+}
+
+/// Tries for as long as a restart of the cluster may take. `on_delay` hears of an outage that has lasted a while.
+pub async fn patiently<T>(
+    request: impl AsyncFnMut() -> Result<T, Error>,
+    on_delay: impl Fn(&Error),
+) -> Result<T, Error> {
+    with_patience(Patience::Minute, request, on_delay).await
+}
+
+pub async fn with_patience<T>(
+    patience: Patience,
+    mut request: impl AsyncFnMut() -> Result<T, Error>,
+    on_delay: impl Fn(&Error),
+) -> Result<T, Error> {
+    let mut outage: Option<Outage> = None;
+    let mut is_in_doubt = false;
+    loop {
+        let began = Instant::now();
+        let error = match request().await {
+            Err(error) if matches!(error.code, Code::NoCluster | Code::Unavailable | Code::Busy) => error,
+            result => return result,
+        };
+        let is_silent = error.message.starts_with(SILENT);
+        // A request that stayed open for a while had reached the cluster, so this is a new outage.
+        if error.broke_off() && !is_silent && began.elapsed() > Duration::from_secs(1) {
+            outage = None;
+        }
+        is_in_doubt |= error.broke_off();
+        let outage =
+            outage.get_or_insert_with(|| Outage::new(if error.broke_off() { Instant::now() } else { began }));
+        let is_manager_away = error.code != Code::Busy && (is_silent || !error.broke_off());
+        if is_manager_away && patience == Patience::UntilManagerIsBack {
+            outage.give_up_at = Instant::now() + LONGEST_OUTAGE;
+        }
+        if Instant::now() > outage.give_up_at {
+            return Err(error.in_doubt(is_in_doubt));
+        }
+        if outage.speak_at.is_some_and(|at| Instant::now() > at) {
+            outage.speak_at = None;
+            on_delay(&error);
+        }
+        if error.code == Code::Busy {
+            pause_when_busy().await;
+        } else {
+            tokio::time::sleep(PAUSE).await;
+        }
+    }
+}
+
+struct Outage {
+    /// `None` once it has been spoken of.
+    speak_at: Option<Instant>,
+    give_up_at: Instant,
+}
+
+impl Outage {
+    fn new(since: Instant) -> Self {
+        Self { speak_at: Some(since + SPEAK_AFTER), give_up_at: since + LONGEST_OUTAGE }
+    }
+}
+
+pub async fn pause_when_busy() {
+    tokio::time::sleep(Duration::from_millis(fastrand::u64(PAUSE_MILLISECONDS_WHEN_BUSY))).await;
+}
