@@ -8,6 +8,8 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import pytest
+
 import slurm_peer
 import weir_cluster
 from conftest import REPOSITORY, WEIR, skip_without
@@ -19,15 +21,18 @@ held_script() { held_job "$@" script; }
 script() { printf '%s\n' '#!/bin/sh' "$@" > script; }
 ran() { rm -f log; sbatch -QW -o "$PWD/log" "$@"; local code=$?; cat log; return $code; }
 soon() { for _ in {1..200}; do eval "$1" && return; sleep 0.1; done; echo "never: $1"; return 1; }
+job() { rm -f log; id=$(sbatch --parsable -o "$PWD/log" "$@") && soon "! squeue -h -j $id | grep -q ." && cat log; }
 reaches() { soon "squeue -h -t all -j $1 -o '%T %r' | grep -qw $2"; }
 recorded() { soon "sacct -nXP -j $1 -o partition | grep -q main"; }
 ended() { recorded "$1" && soon "! sacct -nP -j $1 -o state | grep -qE 'RUNNING|PENDING'"; }
 """
-LINES = [
-    line
-    for line in Path(__file__).with_name("slurm_lines.sh").read_text().splitlines()
-    if line and not line.startswith("#")
-]
+# Programs for the scripts on two nodes. Each task prints one line, as several may be interleaved.
+PROGRAMS = {
+    "tasks": """srun -Q -l "$@" sh -c 'echo "[$CUDA_VISIBLE_DEVICES|$SLURM_STEP_GPUS|$SLURM_GPUS_ON_NODE]"' | sort""",
+    "where": """srun -Q -l "$@" printenv SLURMD_NODENAME | sort | xargs""",
+    "options": "env | grep -E '^SLURM_(GPUS(_PER.*)?|.*_PER_(GPU|CORE)|GPU_BIND|OPEN_MODE|OVERCOMMIT|EXPORT_ENV"
+    "|JOB_DEPENDENCY|DISTRIBUTION)=' | sort",
+}
 # Ids of one width pad alike, and these are like no other number in the output.
 FIRST_ID = 1101
 MASKS = [
@@ -43,9 +48,14 @@ MASKS = [
 ]
 
 
-def answers(folder, environment):
+def lines_of(name):
+    lines = Path(__file__).with_name(name).read_text().splitlines()
+    return [line for line in lines if line and not line.startswith("#")]
+
+
+def answers(lines, folder, environment):
     Path(folder).mkdir()
-    script = HELPERS + "".join(f'{{\n{line}\n}} 2>&1\necho "[$?]@@"\n' for line in LINES)
+    script = HELPERS + "".join(f'{{\n{line}\n}} 2>&1\necho "[$?]@@"\n' for line in lines)
     output = subprocess.run(
         ["bash", "-c", script], cwd=folder, env=environment, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE
     ).stdout.decode()
@@ -54,41 +64,74 @@ def answers(folder, environment):
     return output.split("@@\n")[:-1]
 
 
-def ask_both():
+def start_one_node():
+    """Starts Weir, and gives the settings of a Slurm like it."""
     Path("config.toml").write_text(
         "".join(f'groups.{name}.members = ["root"]\n' for name in ("root", "a", "b"))
     )
     subprocess.run([WEIR, "up", "--detach", "--config=config.toml", "--cpus=4", "--mem=16G"], check=True)
+    return {"cpus": 4, "accounts": "a b"}
+
+
+def start_two_nodes():
+    token = subprocess.check_output([WEIR, "manager", "--detach"], text=True).split()[-1]
+    for name in ("n1", "n2"):
+        offers = ["--name", name, "--cpus=8", "--mem=32G", "--gpus=4"]
+        agent = [WEIR, "agent", "--detach", "--join", token, *offers]
+        subprocess.run(agent, env={**os.environ, "WEIR_HOME": f"{Path.cwd()}/{name}"}, check=True)
+    return {"cpus": 8, "nodes": "n1 n2", "gpus": 4}
+
+
+CLUSTERS = {"slurm_lines.sh": start_one_node, "slurm_lines_two_nodes.sh": start_two_nodes}
+
+
+def ask_both(name):
+    settings = CLUSTERS[name]()
     subprocess.run([WEIR, "slurm", "install", "bin"], check=True)
     cluster = weir_cluster.Cluster()
     for _ in range(1, FIRST_ID):
         cluster.submit(["true"], hold=True)
     subprocess.run([WEIR, "cancel", "--all"], check=True)
-    ours = {**os.environ, "PATH": f"{Path.cwd()}/bin:/usr/bin:/bin"}
-    with slurm_peer.started(4, accounts="a b", first_id=FIRST_ID, keep=300) as real:
-        Path("answers.json").write_text(
-            json.dumps(list(ThreadPoolExecutor().map(answers, ["real", "weir"], [real, ours])))
-        )
+    programs = Path("programs").absolute()
+    programs.mkdir()
+    for program, text in PROGRAMS.items():
+        (programs / program).write_text(f"#!/bin/sh\n{text}\n")
+        (programs / program).chmod(0o755)
+    ours = {**os.environ, "PATH": f"{Path.cwd()}/bin:{programs}:/usr/bin:/bin"}
+    with slurm_peer.started(**settings, first_id=FIRST_ID, keep=300) as real:
+        real["PATH"] += f":{programs}"
+        both = ThreadPoolExecutor().map(answers, [lines_of(name)] * 2, ["real", "weir"], [real, ours])
+        Path("answers.json").write_text(json.dumps(list(both)))
 
 
-def test_answers_agree_with_real_slurms_or_the_difference_is_listed(lab):
+@pytest.mark.parametrize(
+    ("name", "least_agreed"), [("slurm_lines.sh", 100), ("slurm_lines_two_nodes.sh", 35)]
+)
+def test_answers_agree_with_real_slurms_or_the_difference_is_listed(lab, name, least_agreed):
     skip_without(
         "root, and Slurm with its accounting",
         slurm_peer.is_available() and Path("/usr/sbin/slurmdbd").exists(),
     )
     network = 'ip link set lo up && ip address add 127.0.0.2/8 dev lo && hostname localhost && exec "$@"'
-    alone = ["unshare", "--net", "--uts", "sh", "-c", network, "sh", sys.executable, __file__]
-    subprocess.run(alone, env={**os.environ, "PYTHONPATH": str(REPOSITORY / "bench")}, check=True)
+    alone = ["unshare", "--net", "--uts", "sh", "-c", network, "sh", sys.executable, __file__, name]
+    search = [str(REPOSITORY / "bench"), *filter(None, [os.environ.get("PYTHONPATH")])]
+    try:
+        subprocess.run(alone, env={**os.environ, "PYTHONPATH": os.pathsep.join(search)}, check=True)
+    finally:
+        for home in Path.cwd().glob("n[12]"):
+            subprocess.run(
+                [WEIR, "down", "--cancel"], env={**os.environ, "WEIR_HOME": str(home)}, check=False
+            )
 
     manual, wrong, agreed = (REPOSITORY / "docs/slurm.md").read_text(), [], 0
-    for line, real, ours in zip(LINES, *json.loads(Path("answers.json").read_text()), strict=True):
+    for line, real, ours in zip(lines_of(name), *json.loads(Path("answers.json").read_text()), strict=True):
         row = line.partition("# differs: ")[2]
         agreed += real == ours
         if (real == ours) == bool(row) or (row and f"\n| {row} |" not in manual) or "never: " in real:
             wrong.append(f"$ {line}\n--- Slurm\n{real}\n--- Weir\n{ours}\n")
     assert not wrong, "\n".join(wrong)
-    assert agreed >= 100
+    assert agreed >= least_agreed
 
 
 if __name__ == "__main__":
-    ask_both()
+    ask_both(sys.argv[1])

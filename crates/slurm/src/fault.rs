@@ -10,6 +10,8 @@ pub struct Fault {
     /// `{}` at the start of a line stands for the command's name.
     lines: Vec<String>,
     code: u8,
+    /// The code is one that the user has asked for.
+    is_code_chosen: bool,
 }
 
 impl Fault {
@@ -26,7 +28,7 @@ impl Fault {
     }
 
     pub fn silent(code: u8) -> Self {
-        Self { lines: Vec::new(), code }
+        Self { lines: Vec::new(), code, is_code_chosen: false }
     }
 
     /// For what would change what runs, or what is shown, and that Weir does not do.
@@ -49,6 +51,22 @@ impl Fault {
 
     pub fn with_code(self, code: u8) -> Self {
         Self { code, ..self }
+    }
+
+    /// As a script may have asked, so as to tell the command's errors from its program's.
+    pub fn with_code_from(self, variable: &str) -> Self {
+        match crate::node::variable(variable) {
+            Some(code @ 1..) if self.code != 0 && !self.is_code_chosen => {
+                Self { code, is_code_chosen: true, ..self }
+            }
+            _ => self,
+        }
+    }
+
+    /// What it says, without the command's name.
+    pub fn cause(&self) -> String {
+        let lines = self.lines.iter().map(|line| line.trim_start_matches("{}: error: "));
+        lines.collect::<Vec<_>>().join("; ")
     }
 
     pub fn report(self, name: &str) -> u8 {

@@ -3,6 +3,7 @@
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
+use crate::getopt::{Given, Setting};
 use crate::import::{Accounts, Cluster};
 use crate::job::options::{SBATCH, SRUN};
 use crate::job::plan::{Plan, spread};
@@ -11,6 +12,7 @@ use crate::job::size::Size;
 use crate::job::{dependency, directives, export, request};
 use crate::report::job_fields::FIELDS;
 use crate::report::layout::Layout;
+use crate::values::gpu_binding::GpuBinding;
 use crate::values::{self, hosts, ids, patterns, time};
 
 proptest! {
@@ -57,7 +59,7 @@ proptest! {
         let joined = [vec![format!("-HJ{value}")], vec!["--ho".into(), format!("--job={value}")]];
         for words in joined.into_iter().chain([vec!["--hold".into(), "--job-name".into(), value.clone()], vec!["-HJ".into(), value.clone()]]) {
             let given = SBATCH.parse(words.into_iter().map(Into::into).collect()).unwrap();
-            prop_assert_eq!(given.options, [("hold", String::new()), ("job-name", value.clone())]);
+            prop_assert_eq!(given.options, [Setting::new("hold", ""), Setting::new("job-name", &value)]);
         }
     }
 
@@ -66,7 +68,7 @@ proptest! {
         let words = format!("-n{tasks} -N{nodes} -c{cpus} {}", per_node.map_or(String::new(), |each| format!("--ntasks-per-node={each}")));
         let size = Size::read(&SBATCH.parse(words.split_whitespace().map(Into::into).collect()).unwrap()).unwrap();
         let (count, mut plan) = (size.node_count(0, &[]), Plan::default());
-        size.fill_in(&mut plan, count, &mut size.on_each(count, 0), &[]);
+        size.fill_in(&mut plan, count, &mut size.on_each(count, &Default::default()), &[]);
         prop_assert_eq!(plan.tasks.iter().sum::<u32>(), tasks);
         prop_assert!(plan.tasks.iter().all(|&each| each > 0 && each * cpus <= plan.cpus_on_node));
         prop_assert_eq!(spread(tasks, count, per_node), plan.tasks);
@@ -74,7 +76,7 @@ proptest! {
 }
 
 const SEEDS: &str = "1-02:03:04 90:00 UNLIMITED 1536M 262144K n[01-03,7]x[1-2],y 41_[7-8%2].batch slurm-%A_%4a-%x.%%out gpu:a100:2 B:USR2@30
-    afterok:1:2_3,singleton after:4?afterany:5 (a|b)&c now+1hour 2027-01-02T03:04:05 01/02/27-11:30pm noon ALL,A='b,c' %.18i|%9P name:.10x,state
+    map_gpu:0*2,1 verbose,mask_gpu:0x3,c single:2 afterok:1:2_3,singleton after:4?afterany:5 (a|b)&c now+1hour 2027-01-02T03:04:05 01/02/27-11:30pm noon ALL,A='b,c' %.18i|%9P name:.10x,state
     -N2-4|-n8|--mem-per-cpu=1G|--gpus=3|--ntasks-per-gpu=2|--gpus-per-task=1|-c4294967295 #!/bin/sh\\n#SBATCH|-J|'a'|--time=5
     NodeName=n[1-2]|Sockets=2|Gres=gpu:t:1 PartitionName=p|Nodes=ALL Account|-|'a':GrpTRES=cpu=1,mem=2G:Fairshare=3 User|-|'u':DefaultAccount='b'";
 
@@ -93,10 +95,11 @@ fn read_in_every_way(text: &str) {
         Test::constraint(text),
     );
     let _ = (
-        patterns::expand(text, patterns::Values::default()),
-        patterns::has_any(text, "t"),
+        patterns::expand(&text.into(), patterns::Values::default()),
+        patterns::has_any(&text.into(), "t"),
         request::warning(text),
-        export::environment(Some(text)),
+        export::environment(&Given { options: vec![Setting::new("export", text)], operands: Vec::new() }),
+        GpuBinding::parse(text).map(|binding| binding.places(5, 4)),
     );
     let _ = (Layout::short(text, FIELDS).is_ok(), Layout::long(text, FIELDS).is_ok());
     let line = text.replace('|', " ").replace("\\n", "\n");
@@ -110,7 +113,7 @@ fn read_in_every_way(text: &str) {
         if let Ok(size) =
             SRUN.parse(line.split(' ').map(Into::into).collect()).and_then(|given| Size::read(&given))
         {
-            size.on_each(size.node_count(0, &[]), 0);
+            size.on_each(size.node_count(0, &[]), &Default::default());
         }
     }
 }

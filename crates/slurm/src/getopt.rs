@@ -1,6 +1,7 @@
 //! Options as `getopt_long` reads them, with its abbreviations and its wording, which scripts have come to rely on.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
 
 use crate::fault::Fault;
 use crate::report::say;
@@ -37,20 +38,46 @@ fn known(lists: &'static [&'static str]) -> impl Iterator<Item = Known> + Clone 
     })
 }
 
-/// Options by their full names, in the order given. One with no value has an empty one.
+/// One use of an option, by its full name. One with no value has an empty one.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Setting {
+    pub name: &'static str,
+    /// The value as it was given. A path or a command may have any bytes.
+    pub bytes: OsString,
+    /// The value for parsing and showing, where what is not UTF-8 has been replaced.
+    pub text: String,
+}
+
+impl Setting {
+    pub fn new(name: &'static str, value: impl Into<OsString>) -> Self {
+        let bytes = value.into();
+        Self { name, text: bytes.to_string_lossy().into(), bytes }
+    }
+}
+
+/// Options in the order given.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Given {
-    pub options: Vec<(&'static str, String)>,
+    pub options: Vec<Setting>,
     pub operands: Vec<OsString>,
 }
 
 impl Given {
     /// The last of these that was given, which overrides the others.
     pub fn last_of(&self, names: &[&str]) -> Option<(&'static str, &str)> {
-        self.options
-            .iter()
-            .rfind(|(name, _)| names.contains(name))
-            .map(|(name, value)| (*name, value.as_str()))
+        let last = self.options.iter().rfind(|setting| names.contains(&setting.name))?;
+        Some((last.name, &last.text))
+    }
+
+    pub fn bytes(&self, name: &str) -> Option<&OsStr> {
+        let last = self.options.iter().rfind(|setting| setting.name == name)?;
+        Some(&last.bytes)
+    }
+
+    /// The value of every use of an option.
+    pub fn all<'a>(&'a self, name: &str) -> Vec<&'a str> {
+        let uses = self.options.iter().filter(|setting| setting.name == name);
+        uses.map(|setting| setting.text.as_str()).collect()
     }
 
     pub fn get(&self, name: &str) -> Option<&str> {
@@ -63,9 +90,9 @@ impl Given {
 
     /// Every item of every use of an option that takes a list.
     pub fn list(&self, wanted: &str) -> Vec<&str> {
-        let values = self.options.iter().filter(|(name, _)| *name == wanted);
-        values
-            .flat_map(|(_, value)| value.split(','))
+        self.all(wanted)
+            .into_iter()
+            .flat_map(|value| value.split(','))
             .map(str::trim)
             .filter(|item| !item.is_empty())
             .collect()
@@ -103,31 +130,24 @@ impl Syntax {
                 }
                 continue;
             }
-            let mut next = || {
-                arguments
-                    .next()
-                    .map(OsString::into_string)
-                    .transpose()
-                    .map_err(|_| Fault::error(format!("The value of {text} is not UTF-8")))
-            };
-            if argument.to_str().is_none() {
-                return Err(Fault::error(format!("The option {text} is not UTF-8")));
-            } else if let Some(long) = text.strip_prefix("--") {
-                given.options.push(self.long(long, next)?);
+            if let Some(long) = argument.as_bytes().strip_prefix(b"--") {
+                given.options.push(self.long(long, &mut arguments)?);
                 continue;
             }
+            // Every known letter is one byte, so up to the value a place in the text is the same in the bytes.
             for (at, letter) in text.char_indices().skip(1) {
                 let option = self.all().find(|option| option.letter == Some(letter));
                 let Known { name, value, .. } =
                     option.ok_or_else(|| self.misuse(format!("invalid option -- '{letter}'")))?;
-                let rest = &text[at + letter.len_utf8()..];
-                let text = match value {
-                    None => String::new(),
-                    Some('=') if rest.is_empty() => next()?
+                let rest = OsStr::from_bytes(&argument.as_bytes()[at + 1..]);
+                let bytes = match value {
+                    None => OsString::new(),
+                    Some('=') if rest.is_empty() => arguments
+                        .next()
                         .ok_or_else(|| self.misuse(format!("option requires an argument -- '{letter}'")))?,
                     Some(_) => rest.into(),
                 };
-                given.options.push((name, text));
+                given.options.push(Setting::new(name, bytes));
                 if value.is_some() {
                     break;
                 }
@@ -137,13 +157,10 @@ impl Syntax {
         self.check(&given).map(|()| given)
     }
 
-    fn long(
-        &self,
-        text: &str,
-        mut next: impl FnMut() -> Result<Option<String>, Fault>,
-    ) -> Result<(&'static str, String), Fault> {
-        let (start, joined) =
-            text.split_once('=').map_or((text, None), |(start, value)| (start, Some(value)));
+    fn long(&self, word: &[u8], later: &mut impl Iterator<Item = OsString>) -> Result<Setting, Fault> {
+        let text = String::from_utf8_lossy(word);
+        let start = text.split('=').next().unwrap_or_default();
+        let joined = word.splitn(2, |&byte| byte == b'=').nth(1).map(OsStr::from_bytes);
         let mut matches: Vec<_> = self.all().filter(|option| option.name.starts_with(start)).collect();
         matches.sort_by_key(|option| option.name);
         let Known { name, value, .. } = match matches[..] {
@@ -156,11 +173,11 @@ impl Syntax {
         };
         match (value, joined) {
             (None, Some(_)) => Err(self.misuse(format!("option '--{name}' doesn't allow an argument"))),
-            (Some('='), None) => Ok((
-                name,
-                next()?.ok_or_else(|| self.misuse(format!("option '--{name}' requires an argument")))?,
-            )),
-            _ => Ok((name, joined.unwrap_or_default().into())),
+            (Some('='), None) => match later.next() {
+                Some(bytes) => Ok(Setting::new(name, bytes)),
+                None => Err(self.misuse(format!("option '--{name}' requires an argument"))),
+            },
+            _ => Ok(Setting::new(name, joined.unwrap_or_default())),
         }
     }
 
@@ -198,12 +215,12 @@ impl Syntax {
     pub fn environment(&self, prefix: &str, variables: &str) -> Result<Given, Fault> {
         let mut given = Given::default();
         for (variable, name) in variables.split_ascii_whitespace().filter_map(|word| word.split_once(':')) {
-            let value = std::env::var(format!("{prefix}{variable}")).ok().filter(|value| !value.is_empty());
-            if let Some((value, option)) =
-                value.and_then(|value| Some((value, self.all().find(|option| option.name == name)?)))
-            {
-                let is_off = option.value != Some('=') && ["0", "no"].contains(&value.as_str());
-                given.options.extend((!is_off).then_some((option.name, value)));
+            let value = std::env::var_os(format!("{prefix}{variable}")).filter(|value| !value.is_empty());
+            let option = self.all().find(|option| option.name == name);
+            let (Some(value), Some(option)) = (value, option) else { continue };
+            let is_off = option.value != Some('=') && (value == "0" || value == "no");
+            if !is_off {
+                given.options.push(Setting::new(option.name, value));
             }
         }
         self.check(&given).map(|()| given)

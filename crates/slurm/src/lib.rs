@@ -12,6 +12,7 @@ mod import;
 mod job;
 mod node;
 mod report;
+mod shown;
 mod values;
 
 use std::ffi::OsString;
@@ -22,6 +23,7 @@ use weir_api::{Client, Code, Error, Home};
 use crate::commands::*;
 use crate::fault::Fault;
 pub use crate::import::import;
+pub use crate::shown::{LogFile, log_files, show_as_submitted};
 
 const NAMES: [&str; 10] =
     ["sbatch", "srun", "salloc", "squeue", "scancel", "sacct", "sinfo", "scontrol", "sshare", "sacctmgr"];
@@ -50,10 +52,11 @@ pub fn run_by_name() -> Option<u8> {
 
 async fn run(name: &str, arguments: Vec<OsString>) -> Result<u8, Fault> {
     let client = connect()?;
+    let usual_code = |fault: Fault| fault.with_code_from("SLURM_EXIT_ERROR");
     match name {
-        "sbatch" => sbatch::run(client, arguments).await,
-        "srun" => srun::run(client, arguments).await,
-        "salloc" => salloc::run(client, arguments).await,
+        "sbatch" => sbatch::run(client, arguments).await.map_err(usual_code),
+        "srun" => srun::run(client, arguments).await.map_err(usual_code),
+        "salloc" => salloc::run(client, arguments).await.map_err(usual_code),
         "squeue" => squeue::run(client, arguments).await,
         "scancel" => scancel::run(client, arguments).await,
         "sacct" => sacct::run(client, arguments).await,

@@ -137,8 +137,7 @@ async fn named_jobs(
     given: &Given,
 ) -> Result<Vec<(Job, Option<Array>, Option<String>)>, Fault> {
     let (mut jobs, mut seen) = (Vec::new(), std::collections::BTreeSet::new());
-    let words =
-        given.options.iter().filter(|(name, _)| *name == "jobs").flat_map(|(_, list)| ids::split(list));
+    let words = given.all("jobs").into_iter().flat_map(ids::split);
     for word in words.filter(|&word| seen.insert(word)) {
         let id = ids::parse(word).ok_or_else(|| Fault::fatal(&format!("Bad job/step specified: {word}")))?;
         jobs.extend(records::pick(client, &id).await?.map(|(job, tasks)| (job, tasks, id.step)));

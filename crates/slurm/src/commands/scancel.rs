@@ -142,24 +142,29 @@ async fn change(
         .map(drop)
 }
 
+/// The jobs that stand for the chosen steps on each of their nodes.
+pub async fn unended_steps(
+    client: &mut Client,
+    job: JobId,
+    is_meant: impl Fn(Within) -> bool,
+) -> Result<Vec<JobId>, Error> {
+    let steps =
+        client.jobs(&JobFilter { within: Some(job), ended: Some(false), ..JobFilter::default() }).await?;
+    Ok(steps.into_iter().filter(|step| step.within.is_some_and(&is_meant)).map(|step| step.id).collect())
+}
+
 pub async fn signal_steps(
     client: &mut Client,
     job: JobId,
     is_meant: impl Fn(Within) -> bool,
     action: TaskAction,
 ) -> Result<(), Error> {
-    for step in
-        client.jobs(&JobFilter { within: Some(job), ended: Some(false), ..JobFilter::default() }).await?
-    {
-        if step.within.is_some_and(&is_meant) {
-            match action {
-                // Unlike a signal, this also reaches one that waits for room.
-                TaskAction::Signal(signal) if signal == Signal::SIGKILL as u8 => client
-                    .change(&Change { jobs: Selection::of(vec![step.id]), action: Action::Kill })
-                    .await
-                    .map(drop),
-                _ => client.change_tasks(step.id, &TaskChange { tasks: None, action }).await.map(drop),
-            }?;
+    for id in unended_steps(client, job, is_meant).await? {
+        if action == TaskAction::Signal(Signal::SIGKILL as u8) {
+            // Unlike a signal, this also reaches one that waits for room.
+            client.change(&Change { jobs: Selection::of(vec![id]), action: Action::Kill }).await?;
+        } else {
+            client.change_tasks(id, &TaskChange { tasks: None, action }).await?;
         }
     }
     Ok(())

@@ -3,7 +3,7 @@ use std::ffi::OsString;
 use nix::sys::signal::{SigSet, Signal};
 use weir_api::admin::{NodeAction, NodeChange};
 use weir_api::limits::MAX_TASKS;
-use weir_api::{Action, Change, Client, Selection, State, TaskAction, TaskChange};
+use weir_api::{Action, Change, Client, Code, Selection, State, TaskAction, TaskChange};
 
 use super::{sinfo, squeue};
 use crate::fault::Fault;
@@ -79,7 +79,8 @@ async fn show(client: &mut Client, words: &[String], on_one_line: bool) -> Resul
                     .ok_or_else(|| Fault::plain("slurm_load_jobs error: Invalid job id specified"))
             })
             .transpose()?;
-        let rows = squeue::fetch(client, named.as_slice(), &Filter::default(), false, true, true).await?;
+        let mut rows = squeue::fetch(client, named.as_slice(), &Filter::default(), false, true, true).await?;
+        records::estimate_starts(client, &mut rows).await?;
         if rows.is_empty() {
             say("No jobs in the system")?;
         }
@@ -174,8 +175,11 @@ async fn change(client: &mut Client, words: &[String], action: Option<Action>) -
                 return Err(Fault::unsupported("Holding or releasing part of an array"));
             }
             (Some((job, None)), Some(action)) => {
-                client.change(&Change { jobs: Selection::of(vec![job.id]), action }).await?;
-                continue;
+                match client.change(&Change { jobs: Selection::of(vec![job.id]), action }).await {
+                    Ok(_) => continue,
+                    Err(error) if error.code == Code::Forbidden => "Access/permission denied",
+                    Err(error) => return Err(error.into()),
+                }
             }
             (Some((job, _)), None) if Plan::of(&job).no_requeue => {
                 "Requested operation is presently disabled"

@@ -31,7 +31,7 @@ const START: &str = "%.18i %.9P %.8j %.8u %.2t %.19S %.6D %20Y %R";
 pub async fn run(mut client: Client, arguments: Vec<OsString>) -> Result<u8, Fault> {
     let variables = "ACCOUNT:account ARRAY:array FORMAT:format FORMAT2:Format NAMES:name PARTITION:partition SORT:sort STATES:states USERS:users";
     let (mut given, line) = (SYNTAX.environment("SQUEUE_", variables)?, SYNTAX.parse(arguments)?);
-    given.options.retain(|(name, _)| !line.has(name));
+    given.options.retain(|setting| !line.has(setting.name));
     let given = given.then(line);
     let layout = match given
         .last_of(&["format", "Format", "long", "start"])
@@ -48,14 +48,7 @@ pub async fn run(mut client: Client, arguments: Vec<OsString>) -> Result<u8, Fau
         let usual = [Status::Pending, Status::Running, Status::Completing];
         filter.states = usual.map(Status::name)[..if given.has("start") { 1 } else { 3 }].into();
     }
-    let words = given
-        .options
-        .iter()
-        .filter(|(name, _)| *name == "jobs")
-        .map(|(_, list)| list.clone())
-        .chain(given.words())
-        .collect::<Vec<_>>()
-        .join(",");
+    let words = [given.all("jobs").join(","), given.words().join(",")].join(",");
     let mut seen = std::collections::BTreeSet::new();
     let named = ids::split(&words)
         .filter(|&word| seen.insert(word))
@@ -70,6 +63,9 @@ pub async fn run(mut client: Client, arguments: Vec<OsString>) -> Result<u8, Fau
             fetch(&mut client, &named, &filter, is_brief, needs_nodes, ids::split(&words).count() == 1)
                 .await?;
         rows.retain(|row| filter.admits(row) && row.ended.is_none_or(|at| at + MIN_JOB_AGE > time::now()));
+        if layout.cells.iter().any(|cell| cell.field.letter == 'S') {
+            records::estimate_starts(&mut client, &mut rows).await?;
+        }
         if given.has("array") {
             rows = records::each_task(rows, None);
         }

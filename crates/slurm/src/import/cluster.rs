@@ -36,13 +36,17 @@ pub struct Cluster {
 impl Cluster {
     pub fn take(&mut self, line: &str) -> Result<(), String> {
         let joined = line.split('=').map(str::trim).collect::<Vec<_>>().join("=");
-        let pair = |word: &String| {
+        let pair = |word: &std::ffi::OsString| {
+            let word = word.to_string_lossy();
             word.split_once('=')
                 .map(|(key, value)| (key.to_lowercase(), value.to_owned()))
                 .ok_or(format!("`{word}` is not Key=Value"))
         };
-        let pairs =
-            words(&joined).ok_or("a quote is not closed")?.iter().map(pair).collect::<Result<Vec<_>, _>>()?;
+        let pairs = words(joined.as_bytes())
+            .ok_or("a quote is not closed")?
+            .iter()
+            .map(pair)
+            .collect::<Result<Vec<_>, _>>()?;
         let expand = |list: &str| hosts::expand(list).ok_or(format!("`{list}` is not a list of hosts"));
         let Some(((kind, name), rest)) = pairs.split_first() else { return Ok(()) };
         let mut settings = self.defaults[usize::from(kind == "partitionname")].clone();

@@ -1,7 +1,10 @@
 //! A job that runs, as its script and its steps see it.
 
+use std::ffi::OsString;
+
 use serde::{Deserialize, Serialize};
-use weir_api::{Array, Job, JobId};
+use weir_api::units::GPU;
+use weir_api::{Array, Job, JobId, Within};
 
 use super::plan::{PARTITION_TAG, Plan};
 use super::sites::DEFAULT_PARTITION;
@@ -19,16 +22,20 @@ pub struct Allocation {
     pub array: Option<Array>,
     /// Its index in the array.
     pub index: u32,
+    /// Counts from 1 the times that its script has begun.
     pub attempt: u32,
+    /// Only srun knows and needs it.
+    #[serde(skip)]
+    pub gpus_on_node: u32,
     pub nodes: Vec<String>,
     pub plan: Plan,
 }
 
 /// With no value, it is to be unset: a job may be submitted from inside another.
-pub type Variables = Vec<(&'static str, Option<String>)>;
+pub type Variables = Vec<(&'static str, Option<OsString>)>;
 
-pub fn set(value: impl ToString) -> Option<String> {
-    Some(value.to_string())
+pub fn set(value: impl ToString) -> Option<OsString> {
+    Some(value.to_string().into())
 }
 
 impl Allocation {
@@ -39,9 +46,13 @@ impl Allocation {
         let mut running = job.whereabouts?.running;
         running.retain(|placed| index.is_none_or(|index| placed.task == index));
         running.sort_by_key(|placed| placed.task);
+        if running.len() != plan.tasks.len() {
+            return None;
+        }
         Some(Self {
-            attempt: running.first().filter(|_| running.len() == plan.tasks.len())?.attempt,
+            attempt: 1,
             nodes: running.into_iter().map(|placed| placed.node).collect(),
+            gpus_on_node: (job.resources.get(GPU) / 1000) as u32,
             partition: job.tags.get(PARTITION_TAG).cloned(),
             index: index.unwrap_or(0),
             id: job.id,
@@ -55,6 +66,11 @@ impl Allocation {
 
     pub fn raw_id(&self) -> JobId {
         self.array.as_ref().map_or(self.id, |array| ids::raw(self.id, array, self.index))
+    }
+
+    /// Whether a step of this job is of this run of the script, as each task of an array has steps of its own.
+    pub fn hosts(&self, step: Within) -> bool {
+        self.array.is_none() || step.task == Some(self.index)
     }
 
     pub fn pattern_values(&self) -> Values<'_> {
@@ -77,6 +93,10 @@ impl Allocation {
                 array.indices().zip(array.indices().skip(1)).map(|(a, b)| b.abs_diff(a)).take(1000);
             gaps.next().filter(|&first| gaps.all(|gap| gap == first)).unwrap_or(1)
         };
+        // With no count of tasks, Slurm says how many there is room for, which is what mpirun goes by.
+        let room = plan.cpus_on_node / plan.cpus_per_task.unwrap_or(1).max(1);
+        let tasks =
+            if plan.ntasks.is_some() { plan.tasks.clone() } else { vec![room.max(1); plan.tasks.len()] };
         vec![
             ("SLURM_JOB_ID", set(self.raw_id())),
             ("SLURM_JOBID", set(self.raw_id())),
@@ -93,8 +113,8 @@ impl Allocation {
             ("SLURM_NNODES", set(self.nodes.len())),
             ("SLURM_CPUS_ON_NODE", set(plan.cpus_on_node)),
             ("SLURM_JOB_CPUS_PER_NODE", set(show_counts(&vec![plan.cpus_on_node; self.nodes.len()]))),
-            ("SLURM_TASKS_PER_NODE", set(show_counts(&plan.tasks))),
-            ("SLURM_SUBMIT_DIR", set(&plan.submit_folder)),
+            ("SLURM_TASKS_PER_NODE", set(show_counts(&tasks))),
+            ("SLURM_SUBMIT_DIR", Some(plan.submit_folder.as_os_str().into())),
             ("SLURM_SUBMIT_HOST", set(&plan.submit_host)),
             ("SLURM_CLUSTER_NAME", set(crate::CLUSTER)),
             ("SLURM_NTASKS", plan.ntasks.and_then(set)),
@@ -104,7 +124,7 @@ impl Allocation {
             ("SLURM_GPUS_PER_TASK", plan.gpus_per_task.and_then(set)),
             ("SLURM_MEM_PER_NODE", plan.mem_per_node.and_then(set)),
             ("SLURM_MEM_PER_CPU", plan.mem_per_cpu.and_then(set)),
-            ("SLURM_RESTART_COUNT", (self.attempt > 1).then(|| (self.attempt - 1).to_string())),
+            ("SLURM_RESTART_COUNT", (self.attempt > 1).then(|| self.attempt - 1).and_then(set)),
             ("SLURM_ARRAY_JOB_ID", array.and_then(|_| set(self.id))),
             ("SLURM_ARRAY_TASK_ID", array.and_then(|_| set(self.index))),
             ("SLURM_ARRAY_TASK_COUNT", array.and_then(|array| set(array.count()))),

@@ -1,5 +1,8 @@
 //! A batch script, and its `#SBATCH` lines.
 
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStringExt;
+
 use super::options::SBATCH;
 use crate::fault::Fault;
 use crate::getopt::Given;
@@ -21,20 +24,20 @@ pub fn read(script: &[u8], ignore_pbs: bool) -> Result<Given, Fault> {
         return Err(Fault::error("Batch script contains DOS line breaks (\\r\\n)")
             .and_error("instead of expected UNIX line breaks (\\n)."));
     }
-    let (text, mut arguments) = (String::from_utf8_lossy(script), Vec::new());
-    for line in text.lines().take_while(|line| line.trim().is_empty() || line.trim_start().starts_with('#')) {
-        match line.strip_prefix("#SBATCH") {
-            Some(options) => arguments.extend(
-                words(options)
-                    .ok_or_else(|| Fault::fatal(&format!("Unmatched quote in the line: {line}")))?,
-            ),
-            None if !ignore_pbs && (line.starts_with("#PBS ") || line.starts_with("#BSUB ")) => {
+    let is_comment_or_blank = |line: &&[u8]| line.trim_ascii().first().is_none_or(|&first| first == b'#');
+    let mut arguments = Vec::new();
+    for line in script.split(|&byte| byte == b'\n').take_while(is_comment_or_blank) {
+        match line.strip_prefix(b"#SBATCH") {
+            Some(options) => arguments.extend(words(options).ok_or_else(|| {
+                Fault::fatal(&format!("Unmatched quote in the line: {}", String::from_utf8_lossy(line)))
+            })?),
+            None if !ignore_pbs && (line.starts_with(b"#PBS ") || line.starts_with(b"#BSUB ")) => {
                 return Err(Fault::unsupported("A #PBS or #BSUB line, without --ignore-pbs,"));
             }
             None => {}
         }
     }
-    let given = SBATCH.parse(arguments.into_iter().map(Into::into).collect())?;
+    let given = SBATCH.parse(arguments)?;
     match given.words().first().map(String::as_str) {
         Some("hetjob" | "packjob") => Err(Fault::unsupported("A heterogeneous job")),
         Some(word) => {
@@ -45,18 +48,24 @@ pub fn read(script: &[u8], ignore_pbs: bool) -> Result<Given, Fault> {
 }
 
 /// Unlike in a shell, `#` starts a comment even inside a word, and a backslash escapes even inside single quotes.
-pub fn words(line: &str) -> Option<Vec<String>> {
-    let (mut words, mut word, mut quote, mut chars) = (Vec::new(), None::<String>, None, line.chars());
-    while let Some(c) = chars.next() {
-        match (c, quote) {
-            ('\\', _) => word.get_or_insert_default().extend(chars.next()),
-            (_, Some(open)) if c == open => quote = None,
-            ('"' | '\'', None) => (quote, word) = (Some(c), word.or(Some(String::new()))),
-            ('#', None) => break,
-            (_, None) if c.is_whitespace() => words.extend(word.take()),
-            _ => word.get_or_insert_default().push(c),
+pub fn words(line: &[u8]) -> Option<Vec<OsString>> {
+    let mut words = Vec::new();
+    let mut word = None::<Vec<u8>>;
+    let mut quote = None;
+    let mut bytes = line.iter().copied();
+    while let Some(byte) = bytes.next() {
+        match (byte, quote) {
+            (b'\\', _) => word.get_or_insert_default().extend(bytes.next()),
+            (_, Some(open)) if byte == open => quote = None,
+            (b'"' | b'\'', None) => {
+                quote = Some(byte);
+                word.get_or_insert_default();
+            }
+            (b'#', None) => break,
+            (_, None) if byte.is_ascii_whitespace() => words.extend(word.take()),
+            _ => word.get_or_insert_default().push(byte),
         }
     }
     words.extend(word);
-    quote.is_none().then_some(words)
+    quote.is_none().then(|| words.into_iter().map(OsString::from_vec).collect())
 }

@@ -1,63 +1,139 @@
-//! `--export`.
+//! `--export` and `--propagate`: which of the submitter's variables and limits a script or a step gets.
 
-use std::path::Path;
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
 
-use nix::unistd::{Uid, User};
+use nix::unistd::Uid;
+use weir_api::soft_limits::{self, SoftLimits};
 use weir_api::text::{OsText, own_environment};
 
-/// What a login would set, and what leads Weir's commands to the cluster.
-const ALWAYS: [&str; 7] = ["HOME", "USER", "LOGNAME", "SHELL", "LANG", "WEIR_HOME", "XDG_STATE_HOME"];
-const USUAL_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+use crate::fault::Fault;
+use crate::getopt::Given;
+use crate::report::look_up_user;
 
-pub fn environment(export: Option<&str>) -> Vec<OsText> {
+/// What a login would set.
+const LOGIN: [&str; 5] = ["HOME", "USER", "LOGNAME", "SHELL", "LANG"];
+/// What leads Weir's commands to the cluster.
+const CLUSTER: [&str; 3] = ["HOME", "WEIR_HOME", "XDG_STATE_HOME"];
+pub const USUAL_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+/// The list's items. A comma within quotes is part of a value.
+fn items(given: &Given) -> Vec<&[u8]> {
     let mut quote = None;
-    let is_between = |c: char| {
-        quote = if quote == Some(c) { None } else { quote.or(Some(c).filter(|c| "'\"".contains(*c))) };
-        c == ',' && quote.is_none()
+    let is_between = |&byte: &u8| {
+        if quote == Some(byte) {
+            quote = None;
+        } else if quote.is_none() && b"'\"".contains(&byte) {
+            quote = Some(byte);
+        }
+        byte == b',' && quote.is_none()
     };
-    let items: Vec<_> = export.unwrap_or("ALL").split(is_between).collect();
+    given.bytes("export").unwrap_or("ALL".as_ref()).as_bytes().split(is_between).collect()
+}
+
+/// Whether all of the submitter's variables are passed on.
+pub fn is_all(given: &Given) -> bool {
+    items(given).iter().any(|item| item.eq_ignore_ascii_case(b"all"))
+}
+
+fn is_one_of(entry: &OsText, names: &[&str]) -> bool {
+    names.iter().any(|name| entry.variable() == name.as_bytes())
+}
+
+pub fn environment(given: &Given) -> Result<Vec<OsText>, Fault> {
+    let items = items(given);
     let mut entries = own_environment();
-    if !items.iter().any(|item| item.eq_ignore_ascii_case("all")) {
+    if !is_all(given) {
         entries.retain(|entry| {
             entry.variable().starts_with(b"SLURM_")
-                || ALWAYS.iter().chain(&items).any(|name| entry.variable() == name.as_bytes())
+                || is_one_of(entry, &LOGIN)
+                || is_one_of(entry, &CLUSTER)
+                || items.contains(&entry.variable())
         });
-        if let Ok(Some(user)) = User::from_uid(Uid::current()) {
-            let (home, shell) = (user.dir.to_string_lossy(), user.shell.to_string_lossy());
-            for (name, value) in
-                [("HOME", &*home), ("USER", &user.name), ("LOGNAME", &user.name), ("SHELL", &shell)]
-            {
-                if entries.iter().all(|entry| entry.variable() != name.as_bytes()) {
-                    set(&mut entries, name, value);
-                }
-            }
-        }
-        if !items.contains(&"PATH") {
-            set(
-                &mut entries,
-                "PATH",
-                &own_folder().map_or(USUAL_PATH.into(), |own| format!("{own}:{USUAL_PATH}")),
-            );
+        add_missing_login_variables(&mut entries)?;
+        if !items.contains(&"PATH".as_bytes()) {
+            let mut search = own_folder()
+                .map_or(OsString::new(), |own| [own.as_os_str(), ":".as_ref()].into_iter().collect());
+            search.push(USUAL_PATH);
+            set(&mut entries, "PATH", search);
         }
     }
-    for (name, value) in items.iter().filter_map(|item| item.split_once('=')) {
-        let unquoted = ['"', '\''].iter().find_map(|&quote| value.strip_prefix(quote)?.strip_suffix(quote));
-        set(&mut entries, name, unquoted.unwrap_or(value));
+    for item in items {
+        let Some(at) = item.iter().position(|&byte| byte == b'=') else { continue };
+        let value = &item[at + 1..];
+        let unquoted = [b"\"", b"'"].iter().find_map(|&quote| value.strip_prefix(quote)?.strip_suffix(quote));
+        set(&mut entries, OsStr::from_bytes(&item[..at]), OsStr::from_bytes(unquoted.unwrap_or(value)));
     }
+    unset(&mut entries, soft_limits::VARIABLE);
+    entries.push(propagated_limits(given)?.entry());
+    Ok(entries)
+}
+
+/// For the process that only holds the nodes of salloc or srun.
+pub fn for_holder() -> Vec<OsText> {
+    let mut entries = own_environment();
+    entries.retain(|entry| is_one_of(entry, &CLUSTER));
     entries
 }
 
-pub fn set(entries: &mut Vec<OsText>, name: &str, value: &str) {
-    entries.retain(|entry| entry.variable() != name.as_bytes());
-    entries.push(format!("{name}={value}").into());
+fn add_missing_login_variables(entries: &mut Vec<OsText>) -> Result<(), Fault> {
+    let mut missing = vec!["HOME", "USER", "LOGNAME", "SHELL"];
+    missing.retain(|name| !entries.iter().any(|entry| is_one_of(entry, &[name])));
+    if missing.is_empty() {
+        return Ok(());
+    }
+    let Some(user) = look_up_user(Uid::current())? else { return Ok(()) };
+    for name in missing {
+        let value = match name {
+            "HOME" => user.dir.as_os_str(),
+            "SHELL" => user.shell.as_os_str(),
+            _ => user.name.as_ref(),
+        };
+        set(entries, name, value);
+    }
+    Ok(())
+}
+
+/// A limit that is left out is the node's own.
+fn propagated_limits(given: &Given) -> Result<SoftLimits, Fault> {
+    let mut limits = SoftLimits::own();
+    let list = given.get("propagate").unwrap_or_default();
+    let mut wanted = Vec::new();
+    for word in list.split(',') {
+        let known = soft_limits::NAMES
+            .iter()
+            .find(|(name, _)| name.to_uppercase() == word.trim_start_matches("RLIMIT_"));
+        match (word, known) {
+            ("" | "ALL", _) => return Ok(limits),
+            ("NONE", _) => {}
+            (_, Some(&(_, resource))) => wanted.push(resource),
+            (_, None) => {
+                return Err(Fault::error(format!("Bad rlimit name: {word}"))
+                    .and_error(format!("--propagate={list} is not valid.")));
+            }
+        }
+    }
+    limits.0.retain(|(resource, _)| wanted.contains(resource));
+    Ok(limits)
+}
+
+pub fn unset(entries: &mut Vec<OsText>, name: impl AsRef<OsStr>) {
+    entries.retain(|entry| entry.variable() != name.as_ref().as_bytes());
+}
+
+pub fn set(entries: &mut Vec<OsText>, name: impl AsRef<OsStr>, value: impl AsRef<OsStr>) {
+    unset(entries, &name);
+    entries.push([name.as_ref(), value.as_ref()].join("=".as_ref() as &OsStr).into());
 }
 
 /// Where this command was found, so that the job finds srun beside it.
-fn own_folder() -> Option<String> {
-    let (called, search) = (std::env::args_os().next()?, std::env::var_os("PATH").unwrap_or_default());
+fn own_folder() -> Option<PathBuf> {
+    let called = std::env::args_os().next()?;
+    let search = std::env::var_os("PATH").unwrap_or_default();
     let found = match Path::new(&called).components().count() {
         1 => std::env::split_paths(&search).map(|folder| folder.join(&called)).find(|path| path.exists())?,
         _ => called.into(),
     };
-    Some(std::path::absolute(found).ok()?.parent()?.to_str()?.into())
+    Some(std::path::absolute(found).ok()?.parent()?.into())
 }

@@ -10,3 +10,5 @@ pub mod request;
 pub mod sites;
 pub mod size;
 pub mod step;
+pub mod step_gpus;
+pub mod variables;

@@ -1,24 +1,25 @@
 //! The options of sbatch, salloc and srun.
 
 use crate::fault::Fault;
-use crate::getopt::{Given, Syntax};
+use crate::getopt::{Given, Setting, Syntax};
 
 const USED: &str = "A/account= b/begin= D/chdir= M/clusters= cluster= comment= C/constraint= cpus-per-gpu= c/cpus-per-task=
     d/dependency= m/distribution= x/exclude= exclusive? G/gpus= gpus-per-node= gpus-per-task= gres= H/hold J/job-name= mem= mem-per-cpu=
     mem-per-gpu= mincpus= nice? w/nodelist= N/nodes= n/ntasks= ntasks-per-gpu= ntasks-per-node= tasks-per-node= O/overcommit
-    p/partition= Q/quiet signal= t/time=";
-const IGNORED: &str = "acctg-freq= contiguous cores-per-socket= delay-boot= B/extra-node-info= get-user-env? gpu-bind=
-    gpu-freq= gres-flags= hint= mail-type= mail-user= mcs-label= mem-bind= k/no-kill? ntasks-per-core= ntasks-per-socket=
-    s/oversubscribe prefer= profile= q/qos= sockets-per-node= spread-job switches= threads-per-core= time-min= use-min-nodes
-    v/verbose wait-all-nodes= wckey=";
+    p/partition= Q/quiet signal= t/time= cores-per-socket= B/extra-node-info= gpu-bind= k/no-kill? sockets-per-node= spread-job
+    threads-per-core=";
+const IGNORED: &str = "acctg-freq= contiguous delay-boot= gpu-freq= gres-flags= hint= mail-type= mail-user= mcs-label= mem-bind=
+    ntasks-per-core= ntasks-per-socket= s/oversubscribe prefer= profile= q/qos= switches= time-min= use-min-nodes v/verbose
+    wait-all-nodes= wckey=";
 const REFUSED: &str = "bb= bbf= cluster-constraint= container= S/core-spec= cpu-freq= deadline= gid= gpus-per-socket= L/licenses=
-    network= F/nodefile= power= priority= propagate? reboot reservation= test-only thread-spec= tmp= uid=";
+    network= F/nodefile= power= priority= reboot reservation= test-only thread-spec= tmp= uid=";
 
 pub const SBATCH: Syntax = Syntax {
     command: "sbatch",
     used: &[
         USED,
-        "a/array= e/error= export= ignore-pbs i/input= kill-on-invalid-dep= no-requeue open-mode= o/output= parsable requeue W/wait wrap=",
+        "a/array= e/error= export= get-user-env? ignore-pbs i/input= kill-on-invalid-dep= no-requeue open-mode= o/output= parsable
+        propagate? requeue W/wait wrap=",
     ],
     ignored: &[IGNORED, "cpu-bind="],
     refused: &[REFUSED, "batch= export-file="],
@@ -27,9 +28,9 @@ pub const SBATCH: Syntax = Syntax {
 
 pub const SALLOC: Syntax = Syntax {
     command: "salloc",
-    used: &[USED, "I/immediate?"],
-    ignored: &[IGNORED, "bell no-bell K/kill-command?"],
-    refused: &[REFUSED, "no-shell x11?"],
+    used: &[USED, "I/immediate? K/kill-command?"],
+    ignored: &[IGNORED, "bell get-user-env? no-bell"],
+    refused: &[REFUSED, "no-shell propagate? x11?"],
     stops_at_operand: true,
 };
 
@@ -37,12 +38,12 @@ pub const SRUN: Syntax = Syntax {
     command: "srun",
     used: &[
         USED,
-        "e/error= export= I/immediate? i/input= jobid= K/kill-on-bad-exit? l/label mpi= open-mode= o/output= overlap pty",
+        "e/error= export= I/immediate? i/input= jobid= K/kill-on-bad-exit? l/label mpi= open-mode= o/output= overlap pty
+        exact E/preserve-env propagate? quit-on-interrupt u/unbuffered whole W/wait=",
     ],
     ignored: &[
         IGNORED,
-        "accel-bind= cpu-bind= cpu_bind= X/disable-status exact external-launcher msg-timeout= E/preserve-env
-        quit-on-interrupt slurmd-debug= T/threads= u/unbuffered whole W/wait=",
+        "accel-bind= cpu-bind= cpu_bind= X/disable-status external-launcher get-user-env? msg-timeout= slurmd-debug= T/threads=",
     ],
     refused: &[
         REFUSED,
@@ -50,15 +51,6 @@ pub const SRUN: Syntax = Syntax {
     ],
     stops_at_operand: true,
 };
-
-/// Each follows `SBATCH_`, `SALLOC_` or, for srun, `SLURM_`.
-pub const VARIABLES: &str = "ACCOUNT:account ARRAY_INX:array CLUSTERS:clusters CONSTRAINT:constraint CONTAINER:container
-    EXCLUSIVE:exclusive PARTITION:partition QOS:qos RESERVATION:reservation SIGNAL:signal TIMELIMIT:time OPEN_MODE:open-mode";
-
-/// srun does not read these, as inside a job they describe that job.
-pub const SIZE_VARIABLES: &str = "CPUS_PER_GPU:cpus-per-gpu ERROR:error EXPORT:export GPUS:gpus GPUS_PER_NODE:gpus-per-node
-    GPUS_PER_TASK:gpus-per-task GRES:gres IGNORE_PBS:ignore-pbs INPUT:input JOB_NAME:job-name MEM_PER_CPU:mem-per-cpu
-    MEM_PER_GPU:mem-per-gpu MEM_PER_NODE:mem NO_REQUEUE:no-requeue OUTPUT:output OVERCOMMIT:overcommit REQUEUE:requeue WAIT:wait";
 
 pub const MEMORY: [&str; 3] = ["mem", "mem-per-cpu", "mem-per-gpu"];
 
@@ -68,6 +60,28 @@ pub fn one_memory(given: Given) -> Result<Given, Fault> {
         0 | 1 => Ok(given),
         _ => Err(Fault::fatal("--mem, --mem-per-cpu, and --mem-per-gpu are mutually exclusive.")),
     }
+}
+
+/// With a fixed number of nodes and no count of tasks, Slurm runs a task for each socket, core and thread that was asked
+/// for. srun does so only if all three were.
+pub fn with_tasks_for_sockets(mut given: Given, needs_all_three: bool) -> Result<Given, Fault> {
+    let is_counted = ["ntasks", "ntasks-per-node", "tasks-per-node", "ntasks-per-gpu", "gpus-per-task"]
+        .map(|name| given.has(name));
+    let nodes = node_count(&given)?.filter(|(least, most)| least == most);
+    let Some((nodes, _)) = nodes.filter(|_| !is_counted.contains(&true)) else { return Ok(given) };
+
+    let mut joined = given.get("extra-node-info").unwrap_or_default().split(':');
+    let mut factors = Vec::new();
+    for name in ["sockets-per-node", "cores-per-socket", "threads-per-core"] {
+        // A part may be `*`, which asks for nothing, or a range, of which the least counts.
+        let text = given.get(name).or(joined.next()).unwrap_or_default();
+        factors.extend(text.split('-').next().and_then(|least| least.parse::<u32>().ok()));
+    }
+    if factors.len() == 3 || (!factors.is_empty() && !needs_all_three) {
+        let tasks = factors.into_iter().fold(nodes, u32::saturating_mul);
+        given.options.push(Setting::new("ntasks", tasks.to_string()));
+    }
+    Ok(given)
 }
 
 const MOST: u32 = 1 << 24;
@@ -96,7 +110,9 @@ pub fn node_count(given: &Given) -> Result<Option<(u32, u32)>, Fault> {
 
 pub fn hosts(given: &Given, name: &str) -> Result<Vec<String>, Fault> {
     let text = match given.get(name).unwrap_or_default() {
-        path if path.contains('/') => weir_api::text::read_file(path.as_ref(), 1 << 20)?,
+        path if path.contains('/') => {
+            weir_api::text::read_file(given.bytes(name).unwrap_or_default().as_ref(), 1 << 20)?
+        }
         list => list.into(),
     };
     let (mut hosts, mut seen) = (

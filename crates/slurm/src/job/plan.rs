@@ -1,7 +1,13 @@
-//! What a job was asked for in Slurm's terms. It is kept as the job's memo, so a new field needs a default.
+//! What a job was asked for in Slurm's terms. It is kept as the job's memo and is read by nodes of other releases, so a
+//! new field needs a default, and no field may change its form.
+
+use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 use weir_api::Job;
+use weir_api::text::OsText;
+
+use crate::values::patterns::{self, Values};
 
 pub const PARTITION_TAG: &str = "partition";
 
@@ -9,7 +15,7 @@ fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }
 
-/// A signal that comes some seconds before the time limit.
+/// A signal that comes some seconds before the time limit, or when the job is preempted.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Warning {
     pub signal: u8,
@@ -21,9 +27,9 @@ pub struct Warning {
 #[serde_with::apply(_ => #[serde(default, skip_serializing_if = "is_default")])]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Files {
-    pub input: Option<String>,
-    pub output: Option<String>,
-    pub error: Option<String>,
+    pub input: Option<OsText>,
+    pub output: Option<OsText>,
+    pub error: Option<OsText>,
     pub append: bool,
 }
 
@@ -43,8 +49,10 @@ pub struct Plan {
     pub mem_per_cpu: Option<u64>,
     pub warning: Option<Warning>,
     pub no_requeue: bool,
-    pub folder: String,
-    pub submit_folder: String,
+    /// The script also gets the variables that a login on its node would set.
+    pub login_environment: bool,
+    pub folder: OsText,
+    pub submit_folder: OsText,
     pub submit_host: String,
     pub files: Files,
     /// These are only shown.
@@ -57,17 +65,20 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// A job that came another way, or is another user's, has what can be told without its memo.
+    /// `None` for a job that came another way, or is another user's.
+    pub fn stored_in(job: &Job) -> Option<Self> {
+        serde_json::from_str(&job.memo).ok().filter(|plan: &Self| !plan.tasks.is_empty())
+    }
+
+    /// A job with no stored plan has what can be told without one.
     pub fn of(job: &Job) -> Self {
-        serde_json::from_str(&job.memo).ok().filter(|plan: &Self| !plan.tasks.is_empty()).unwrap_or_else(
-            || Self {
-                tasks: vec![1; job.gang.unwrap_or(1) as usize],
-                cpus_on_node: job.resources.get(weir_api::units::CPU).div_ceil(1000) as u32,
-                mem_per_node: Some(job.resources.get(weir_api::units::MEM) >> 20).filter(|&size| size > 0),
-                folder: job.folder.lossy().into(),
-                ..Self::default()
-            },
-        )
+        Self::stored_in(job).unwrap_or_else(|| Self {
+            tasks: vec![1; job.gang.unwrap_or(1) as usize],
+            cpus_on_node: job.resources.get(weir_api::units::CPU).div_ceil(1000) as u32,
+            mem_per_node: Some(job.resources.get(weir_api::units::MEM) >> 20).filter(|&size| size > 0),
+            folder: job.folder.clone(),
+            ..Self::default()
+        })
     }
 
     /// What Slurm would need of a node, as it may spread a job's tasks thinner.
@@ -78,8 +89,13 @@ impl Plan {
         }
     }
 
-    pub fn output_pattern(&self, is_array: bool) -> &str {
-        self.files.output.as_deref().unwrap_or(if is_array { "slurm-%A_%a.out" } else { "slurm-%j.out" })
+    pub fn output_pattern(&self, is_array: bool) -> OsText {
+        let usual = if is_array { "slurm-%A_%a.out" } else { "slurm-%j.out" };
+        self.files.output.clone().unwrap_or(usual.into())
+    }
+
+    pub fn path_of(&self, pattern: &OsText, values: Values) -> PathBuf {
+        Path::new(self.folder.as_os_str()).join(patterns::expand(pattern, values))
     }
 }
 

@@ -1,14 +1,18 @@
 //! Turns options into a submission, and submits it.
 
+use std::ffi::OsStr;
+use std::path::PathBuf;
+
 use nix::sys::stat::{Mode, umask};
 use weir_api::limits::MAX_GANG;
-use weir_api::units::{CPU, MEM};
-use weir_api::{Client, Code, Error, Gate, JobId, Key, Node, Submission};
+use weir_api::text::OsText;
+use weir_api::units::{CPU, GPU, MEM};
+use weir_api::{Client, Code, Error, Gate, JobId, Key, Node, Output, Resources, Submission, Wrapped};
 
 use super::plan::{Files, PARTITION_TAG, Plan, Warning};
 use super::sites::{DEFAULT_PARTITION, Test};
 use super::size::{Size, bad_gres, fits};
-use super::{dependency, export, options};
+use super::{dependency, export, options, variables};
 use crate::fault::Fault;
 use crate::getopt::Given;
 use crate::node::{self, batch};
@@ -40,10 +44,9 @@ pub fn files(given: &Given) -> Result<Files, Fault> {
         Some(_) => return Err(Fault::invalid("open-mode")),
     };
     let pattern = |name| {
-        given
-            .get(name)
-            .filter(|pattern| !pattern.is_empty())
-            .map(|pattern| if pattern.eq_ignore_ascii_case("none") { "/dev/null" } else { pattern }.into())
+        given.bytes(name).filter(|pattern| !pattern.is_empty()).map(|pattern| {
+            if pattern.eq_ignore_ascii_case("none") { "/dev/null".into() } else { pattern.to_owned().into() }
+        })
     };
     Ok(Files { input: pattern("input"), output: pattern("output"), error: pattern("error"), append })
 }
@@ -67,26 +70,53 @@ pub fn time_limit(given: &Given) -> Result<Option<f64>, Fault> {
 }
 
 /// The folder that `--chdir` names, or else this one.
-pub fn folder(chdir: Option<&str>) -> Result<String, Fault> {
-    let folder = std::path::absolute(chdir.filter(|folder| !folder.is_empty()).unwrap_or("."));
+pub fn folder(chdir: Option<&OsStr>) -> Result<OsText, Fault> {
+    let folder = std::path::absolute(chdir.filter(|folder| !folder.is_empty()).unwrap_or(".".as_ref()));
     let folder = folder.map_err(|cause| Fault::error(format!("getcwd failed: {cause}")))?;
-    folder
-        .components()
-        .collect::<std::path::PathBuf>()
-        .into_os_string()
-        .into_string()
-        .map_err(|_| Fault::error("The folder's name is not UTF-8"))
+    Ok(folder.components().collect::<PathBuf>().into_os_string().into())
 }
 
 pub fn own_umask() -> Option<u32> {
     let mask = umask(Mode::empty());
     umask(mask);
-    Some(mask.bits())
+    let chosen = node::variable::<String>("SLURM_UMASK").and_then(|text| u32::from_str_radix(&text, 8).ok());
+    Some(chosen.unwrap_or(mask.bits()) & 0o777)
+}
+
+/// What a job takes of each node so as to have it to itself: everything but the memory. Every node of a job has the
+/// same, so it is that of the smallest sort of node of which there are enough.
+fn whole_node(need: &Resources, count: u32, usable: &[&Node]) -> Resources {
+    let mut sorts = Vec::<(Resources, u32)>::new();
+    // A node that has a reason is down or withholds GPUs, and a job should not be tied to those few.
+    let fitting: Vec<_> = usable.iter().filter(|node| fits(need, node)).collect();
+    let has_sound_ones = fitting.iter().filter(|node| node.reason.is_none()).count() >= count as usize;
+    for node in fitting.into_iter().filter(|node| node.reason.is_none() || !has_sound_ones) {
+        let whole = all_but_memory(node);
+        match sorts.iter_mut().find(|(sort, _)| *sort == whole) {
+            Some((_, nodes)) => *nodes += 1,
+            None => sorts.push((whole, 1)),
+        }
+    }
+    let smallest =
+        sorts.into_iter().min_by_key(|(sort, nodes)| (*nodes < count, sort.get(GPU), sort.get(CPU)));
+    smallest.map(|(sort, _)| sort).unwrap_or_default()
+}
+
+fn all_but_memory(node: &Node) -> Resources {
+    let mut resources = node.resources.clone();
+    resources.0.retain(|name, amount| name != MEM && *amount > 0);
+    resources
 }
 
 impl Request {
-    /// `name` is the job's unless an option names it.
-    pub async fn new(client: &mut Client, given: &Given, name: &str, is_batch: bool) -> Result<Self, Fault> {
+    /// `name` is the job's unless an option names it. `command` is what `weir job` is to show.
+    pub async fn new(
+        client: &mut Client,
+        given: &Given,
+        name: &str,
+        command: Vec<OsText>,
+        is_batch: bool,
+    ) -> Result<Self, Fault> {
         let shown = |name| given.get(name).filter(|text| !text.is_empty()).map(String::from);
         let plan = Plan {
             is_batch,
@@ -96,7 +126,8 @@ impl Request {
                 .transpose()?,
             no_requeue: !is_batch
                 || matches!(given.last_of(&["requeue", "no-requeue"]), Some(("no-requeue", _))),
-            folder: folder(given.get("chdir"))?,
+            folder: folder(given.bytes("chdir"))?,
+            login_environment: is_batch && (given.has("get-user-env") || !export::is_all(given)),
             submit_folder: folder(None)?,
             submit_host: nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into(),
             files: if is_batch { files(given)? } else { Files::default() },
@@ -110,13 +141,9 @@ impl Request {
         let nice = given.get("nice").map(|text| if text.is_empty() { Ok(100) } else { text.parse::<i32>() });
         let job = Submission {
             command: vec![node::PROGRAM.into(), batch::WORD.into()],
-            // The wrapper goes to the real one, as Slurm falls back on /tmp if it cannot.
+            // The wrapper goes to the real one, and has its own words for a failure.
             folder: "/".into(),
-            environment: if is_batch {
-                export::environment(given.get("export"))
-            } else {
-                export::environment(Some("NONE"))
-            },
+            environment: if is_batch { variables::for_script(given)? } else { export::for_holder() },
             umask: own_umask(),
             name: Some(shown("job-name").unwrap_or(name.into())),
             time_limit: time_limit(given)?,
@@ -125,9 +152,14 @@ impl Request {
                 .transpose()
                 .map_err(|_| Fault::error(refusal(&plan, "Invalid job array specification")))?,
             priority: nice.transpose().map_err(|_| Fault::invalid("nice"))?.map_or(0, i32::saturating_neg),
-            preemptible: plan.no_requeue.then_some(false),
+            no_requeue: plan.no_requeue,
             hold: given.has("hold"),
             attached: !is_batch,
+            wraps: Some(Wrapped {
+                command,
+                folder: plan.folder.clone(),
+                output: Self::shown_output(&plan, given),
+            }),
             ..Submission::default()
         };
         if let Some((_, name)) = given
@@ -141,6 +173,14 @@ impl Request {
         request.choose_account(client, given.get("account")).await?;
         request.job.gate = Some(request.gate(client, given).await?);
         Ok(request)
+    }
+
+    fn shown_output(plan: &Plan, given: &Given) -> Output {
+        if !plan.is_batch {
+            return Output::None;
+        }
+        let pattern = plan.output_pattern(given.has("array"));
+        Output::File(PathBuf::from(plan.folder.as_os_str()).join(pattern.as_os_str()).into_os_string().into())
     }
 
     fn refuse(&self, cause: &str) -> Fault {
@@ -189,12 +229,14 @@ impl Request {
         let (required, excluded) = (options::hosts(given, "nodelist")?, options::hosts(given, "exclude")?);
         let is_named = !required.is_empty() || !excluded.is_empty();
         let mut tests: Vec<_> = size.kinds().map(Test::Feature).collect();
+        // An array runs on one node, however it is spread.
+        let spreads = given.has("spread-job") && self.job.array.is_none();
+        let counts_nodes = is_named || spreads || given.has("exclusive");
         let needs_kinds = size.depends_on_nodes()
-            || given.has("exclusive")
+            || counts_nodes
             || partitions.is_some()
             || self.plan.constraint.is_some()
-            || !tests.is_empty()
-            || is_named;
+            || !tests.is_empty();
         let kinds = if needs_kinds { client.kinds_of_node().await? } else { Vec::new() };
         let exists = |test: &Test| kinds.iter().any(|kind| test.holds(kind));
         tests.iter().all(exists).then_some(()).ok_or_else(|| self.refuse(NOT_AVAILABLE))?;
@@ -226,7 +268,7 @@ impl Request {
         );
 
         let test = Test::All(tests);
-        let mut all = if is_named { client.nodes().await? } else { Vec::new() };
+        let mut all = if counts_nodes { client.nodes().await? } else { Vec::new() };
         if required.iter().chain(&excluded).any(|name| all.iter().all(|node| node.name != *name)) {
             return Err(self.refuse("Invalid node name specified"));
         }
@@ -235,23 +277,29 @@ impl Request {
                 && !excluded.contains(&node.name)
                 && (required.is_empty() || required.contains(&node.name))
         };
-        let usable: Vec<_> = if is_named { &all } else { &kinds }.iter().filter(is_allowed).collect();
-        let count = size.node_count(required.len() as u32, &usable);
+        let usable: Vec<_> = if counts_nodes { &all } else { &kinds }.iter().filter(is_allowed).collect();
+        let count = match spreads {
+            true => size.widest_node_count(required.len() as u32, usable.len() as u32),
+            false => size.node_count(required.len() as u32, &usable),
+        };
         if (1..count as usize).contains(&required.len()) {
             return Err(Fault::unsupported("A --nodelist with fewer nodes than the job has"));
         } else if count > MAX_GANG {
             return Err(self.refuse("Node count specification invalid"));
+        } else if count > 1 && given.get("no-kill").is_some_and(|value| value != "off") {
+            return Err(Fault::unsupported("--no-kill with more than one node"));
         }
-        // To have a node to itself, it takes all the CPUs of the smallest that will do.
-        let need = size.on_each(count, 0);
-        let sizes = usable
-            .iter()
-            .filter(|node| given.has("exclusive") && fits(&need, node))
-            .map(|node| node.resources.get(CPU));
-        let (whole, is_mixed) = (sizes.clone().min(), sizes.clone().min() != sizes.max());
-        self.job.resources = size.on_each(count, whole.unwrap_or(0) / 1000);
+        let need = size.on_each(count, &Resources::default());
+        let whole = given.has("exclusive").then(|| whole_node(&need, count, &usable));
+        let is_whole = |node: &Node| whole.as_ref().is_none_or(|whole| all_but_memory(node) == *whole);
+        let is_mixed = usable.iter().any(|node| fits(&need, node) && !is_whole(node));
+        let mut taken = whole.clone().unwrap_or_default();
+        if matches!(given.get("exclusive"), Some("user" | "mcs")) {
+            // Such a job only keeps others off the node, for which the CPUs are enough.
+            taken.0.retain(|name, _| name == CPU);
+        }
+        self.job.resources = size.on_each(count, &taken);
         size.fill_in(&mut self.plan, count, &mut self.job.resources, &usable);
-        self.job.resources.0.extend(whole.map(|cpus| (CPU.into(), cpus)));
         (self.job.gang, self.job.led) = ((count > 1).then_some(count), count > 1);
         (self.plan.required, self.plan.excluded) = (hosts::compress(&required), hosts::compress(&excluded));
         if count > 1 && self.job.array.is_some() {
@@ -267,10 +315,10 @@ impl Request {
         match test.as_labels(&kinds).filter(|_| !is_named && !is_mixed) {
             Some(labels) => self.job.labels = labels,
             None => {
-                all = if is_named { all } else { client.nodes().await? };
-                let is_whole = |node: &&Node| whole.is_none_or(|cpus| node.resources.get(CPU) == cpus);
-                self.job.nodes =
-                    all.iter().filter(is_allowed).filter(is_whole).map(|node| node.name.clone()).collect();
+                all = if counts_nodes { all } else { client.nodes().await? };
+                // If no node is large enough, the manager says what is lacking.
+                let chosen = all.iter().filter(is_allowed).filter(|node| !is_mixed || is_whole(node));
+                self.job.nodes = chosen.map(|node| node.name.clone()).collect();
                 (!self.job.nodes.is_empty()).then_some(()).ok_or_else(|| self.refuse(NOT_AVAILABLE))?;
             }
         }

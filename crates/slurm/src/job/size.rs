@@ -9,6 +9,7 @@ use super::options::{MEMORY, count, node_count};
 use super::plan::{Plan, spread};
 use crate::fault::Fault;
 use crate::getopt::Given;
+use crate::values::gpu_binding::GpuBinding;
 use crate::values::{self, Gres};
 
 pub struct Size {
@@ -31,27 +32,44 @@ pub fn bad_gres() -> Fault {
     Fault::error("Invalid generic resource (gres) specification")
 }
 
+/// The value of `--gpus`, `--gpus-per-node` or `--gpus-per-task`.
+pub fn gpu_option(given: &Given, name: &str) -> Result<Option<Gres>, Fault> {
+    given.get(name).map(|text| values::gres(&format!("gpu:{text}")).ok_or_else(bad_gres)).transpose()
+}
+
+/// What each node must have. A resource that is named twice counts once, and `--gres` overrides `--gpus-per-node`.
+pub fn gres_on_node(given: &Given) -> Result<Vec<Gres>, Fault> {
+    let list = given.get("gres").filter(|list| !list.eq_ignore_ascii_case("none")).unwrap_or_default();
+    let mut all = Vec::<Gres>::new();
+    for item in list.split(',').filter(|item| !item.is_empty()) {
+        let gres = values::gres(item).ok_or_else(bad_gres)?;
+        all.retain(|earlier| earlier.name != gres.name || earlier.kind != gres.kind);
+        all.push(gres);
+    }
+    if let Some(per_node) = gpu_option(given, "gpus-per-node")? {
+        match all.iter_mut().find(|gres| gres.name == GPU) {
+            Some(listed) => listed.kind = listed.kind.take().or(per_node.kind),
+            None => all.push(per_node),
+        }
+    }
+    Ok(all)
+}
+
+/// Refuses a `--distribution` that would put ranks on other nodes than `block` does.
+pub fn check_distribution(given: &Given) -> Result<(), Fault> {
+    // Its first part says which rank goes to which node. The rest is about sockets and cores.
+    match given.get("distribution") {
+        Some(text) if !matches!(text.split([':', ',']).next(), Some("block" | "*")) => {
+            Err(Fault::unsupported(&format!("--distribution={text}")))
+        }
+        _ => Ok(()),
+    }
+}
+
 impl Size {
     pub fn read(given: &Given) -> Result<Self, Fault> {
-        // Its first part says which rank goes to which node. The rest is about sockets and cores.
-        if let Some(text) = given.get("distribution")
-            && !matches!(text.split([':', ',']).next(), Some("block" | "*"))
-        {
-            return Err(Fault::unsupported(&format!("--distribution={text}")));
-        }
-        let gpus = |name| {
-            given.get(name).map(|text| values::gres(&format!("gpu:{text}")).ok_or_else(bad_gres)).transpose()
-        };
-        let listed = given
-            .get("gres")
-            .filter(|list| !list.eq_ignore_ascii_case("none"))
-            .into_iter()
-            .flat_map(|list| list.split(','));
-        let mut gres = listed
-            .filter(|item| !item.is_empty())
-            .map(|item| values::gres(item).ok_or_else(bad_gres))
-            .collect::<Result<Vec<_>, _>>()?;
-        gres.extend(gpus("gpus-per-node")?);
+        check_distribution(given)?;
+        GpuBinding::read(given)?;
         let memory = given.last_of(&MEMORY).map(|(name, text)| {
             values::mebibytes(text).map(|size| (name, size)).ok_or_else(|| Fault::invalid(name))
         });
@@ -63,9 +81,9 @@ impl Size {
             cpus_per_gpu: count(given, &["cpus-per-gpu"])?,
             least_cpus: count(given, &["mincpus"])?.unwrap_or(1),
             memory: memory.transpose()?,
-            gres,
-            gpus_per_task: gpus("gpus-per-task")?,
-            gpus: gpus("gpus")?,
+            gres: gres_on_node(given)?,
+            gpus_per_task: gpu_option(given, "gpus-per-task")?,
+            gpus: gpu_option(given, "gpus")?,
             overcommits: given.has("overcommit"),
         };
         if let Some(per_gpu) = count(given, &["ntasks-per-gpu"])? {
@@ -128,16 +146,16 @@ impl Size {
         self.ntasks.unwrap_or(self.per_node.unwrap_or(1).saturating_mul(nodes))
     }
 
-    /// What each of this many nodes must have.
-    pub fn on_each(&self, nodes: u32, least_cpus: u64) -> Resources {
+    /// What each of this many nodes must have. It is no less than `whole`, which is for a job that takes a node to itself.
+    pub fn on_each(&self, nodes: u32, whole: &Resources) -> Resources {
         let tasks = self.per_node.unwrap_or(self.tasks(nodes).div_ceil(nodes));
-        let gpus = self.gpus_on_node(tasks, nodes);
+        let gpus = self.gpus_on_node(tasks, nodes).max(whole.get(GPU) / 1000);
         let for_tasks =
             u64::from(if self.overcommits { 1 } else { tasks }) * u64::from(self.cpus_per_task.unwrap_or(1));
         let cpus = for_tasks
             .max(gpus.saturating_mul(self.cpus_per_gpu.unwrap_or(0).into()))
             .max(self.least_cpus.into())
-            .max(least_cpus);
+            .max(whole.get(CPU) / 1000);
         let memory = self.memory.map(|(name, size)| {
             size.saturating_mul(if name == "mem" {
                 1
@@ -155,6 +173,7 @@ impl Size {
                 .collect(),
         );
         amounts.0.extend(memory.map(|size| (MEM.into(), size.saturating_mul(1 << 20))));
+        amounts.0.extend(whole.0.clone());
         amounts.0.retain(|_, amount| *amount > 0);
         amounts
     }
@@ -162,8 +181,15 @@ impl Size {
     /// `named` is how many nodes were asked for by name.
     pub fn node_count(&self, named: u32, kinds: &[&Node]) -> u32 {
         let (least, most) = self.node_range(named);
-        let fits = |&nodes: &u32| kinds.iter().any(|kind| fits(&self.on_each(nodes, 0), kind));
+        let fits =
+            |&nodes: &u32| kinds.iter().any(|kind| fits(&self.on_each(nodes, &Resources::default()), kind));
         (least..=most).find(fits).unwrap_or(least)
+    }
+
+    /// For `--spread-job`: as many as it may have, of the `available` nodes.
+    pub fn widest_node_count(&self, named: u32, available: u32) -> u32 {
+        let (least, most) = self.node_range(named);
+        available.clamp(least, most)
     }
 
     /// `--mem=0` asks for all that the smallest of the nodes has.

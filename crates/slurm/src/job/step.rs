@@ -1,54 +1,66 @@
 //! Which of an allocation's nodes a step uses, and what on each.
 
+use weir_api::text::OsText;
 use weir_api::units::{CPU, GPU};
-use weir_api::{Condition, Gate, JobId, Milestone, Resources, Submission, Within};
+use weir_api::{Condition, Gate, JobId, Milestone, Output, Resources, Submission, Within, Wrapped};
 
 use super::allocation::Allocation;
 use super::options::{count, hosts, node_count};
 use super::plan::{Files, spread};
-use super::size::bad_gres;
-use super::{export, request};
+use super::size::check_distribution;
+use super::step_gpus::{StepGpus, asked_on_node};
+use super::{export, request, variables};
 use crate::commands::salloc::program_name;
 use crate::fault::Fault;
 use crate::getopt::Given;
 use crate::node::step::{self, Orders};
 use crate::node::{ORDERS, PROGRAM};
-use crate::values;
+use crate::values::gpu_binding::GpuBinding;
+
+const TASKS_PER_NODE: [&str; 2] = ["ntasks-per-node", "tasks-per-node"];
 
 pub struct Step {
     pub orders: Orders,
     /// For each of its nodes, which of the allocation's that is. `None` is whichever has room.
     places: Vec<Option<u32>>,
-    /// What each task keeps other steps from having.
-    cpus_per_task: u32,
-    gpus_on_node: Option<u32>,
+    environment: Vec<OsText>,
+    gpus: StepGpus,
     overlaps: bool,
 }
 
-impl Step {
-    /// `is_whole` says that the allocation was made for it, by the same options.
-    pub fn new(allocation: Allocation, given: &Given, is_whole: bool) -> Result<Self, Fault> {
-        let refuse = |cause: &str| {
-            Fault::error(format!("Unable to create step for job {}: {cause}", allocation.raw_id()))
-        };
-        let (plan, nothing) = (&allocation.plan, Given::default());
-        let size = if is_whole { &nothing } else { given };
-        let (required, excluded) = (hosts(size, "nodelist")?, hosts(size, "exclude")?);
+/// Where a step's tasks run.
+struct Layout {
+    /// Indices into the allocation's nodes, and the tasks on each.
+    places: Vec<usize>,
+    tasks: Vec<u32>,
+    /// It has one node, and any of the job's will do.
+    is_anywhere: bool,
+    /// The count of tasks is the job's own, and so has room whatever CPUs they have.
+    is_jobs_own: bool,
+}
+
+fn refuse(allocation: &Allocation, cause: &str) -> Fault {
+    Fault::error(format!("Unable to create step for job {}: {cause}", allocation.raw_id()))
+}
+
+impl Layout {
+    fn new(allocation: &Allocation, size: &Given, own_cpus: Option<u32>) -> Result<Self, Fault> {
+        let plan = &allocation.plan;
+        let required = hosts(size, "nodelist")?;
+        let excluded = hosts(size, "exclude")?;
         let mut places: Vec<_> = (0..allocation.nodes.len())
             .filter(|&place| !excluded.contains(&allocation.nodes[place]))
             .collect();
         places.sort_by_key(|&place| !required.contains(&allocation.nodes[place]));
         if places.is_empty() || required.iter().any(|name| !allocation.nodes.contains(name)) {
-            return Err(refuse("Requested node configuration is not available"));
+            return Err(refuse(allocation, "Requested node configuration is not available"));
         }
 
-        let (ntasks, per_node) =
-            (count(size, &["ntasks"])?, count(size, &["ntasks-per-node", "tasks-per-node"])?);
+        // A step has all of the job's nodes unless it counts fewer. Naming some only says that they are among its own.
+        let ntasks = count(size, &["ntasks"])?;
+        let per_node = count(size, &TASKS_PER_NODE)?;
         let by_tasks = ntasks.zip(per_node).map(|(tasks, each)| tasks.div_ceil(each));
-        let asked = node_count(size)?
-            .map(|(least, _)| least)
-            .or((!required.is_empty()).then_some(required.len() as u32))
-            .or(by_tasks);
+        let asked = node_count(size)?.map(|(least, _)| least).or(by_tasks);
         let nodes = asked.unwrap_or(places.len() as u32).min(ntasks.unwrap_or(u32::MAX));
         if nodes as usize > places.len() {
             return Err(Fault::error(format!("Only allocated {} nodes asked for {nodes}", places.len())));
@@ -57,68 +69,107 @@ impl Step {
             nodes == 1 && places.len() == allocation.nodes.len() && places.len() > 1 && required.is_empty();
         places.truncate(nodes as usize);
         places.sort_unstable();
-        let tasks = match ntasks.or(per_node.map(|each| each.saturating_mul(nodes))) {
-            Some(tasks) => spread(tasks, nodes, per_node),
-            None => places.iter().map(|&place| plan.tasks[place]).collect(),
-        };
 
-        let (own_cpus, most) = (count(given, &["cpus-per-task"])?, tasks.iter().copied().max().unwrap_or(1));
-        let fits = |each: &u32| u64::from(*each) * u64::from(most) <= plan.cpus_on_node.into();
-        let cpus_per_task = own_cpus.or(plan.cpus_per_task.filter(fits));
-        let overlaps = given.has("overlap")
-            || given.has("overcommit")
-            || std::env::var_os(weir_api::agent::STEP_VARIABLE).is_some();
-        let is_overcommitted = given.has("overcommit") || (ntasks.is_none() && own_cpus.is_none());
-        if !fits(&cpus_per_task.unwrap_or(1)) && !is_overcommitted {
-            return Err(refuse("More processors requested than permitted"));
+        let has_all_nodes = places.len() == allocation.nodes.len();
+        let by_gpus = count(size, &["ntasks-per-gpu"])?.zip(asked_on_node(size, nodes)?);
+        let per_node = per_node.or(by_gpus.map(|(sharers, gpus)| sharers.saturating_mul(gpus).max(1)));
+        let total = ntasks.or(per_node.map(|each| each.saturating_mul(nodes)));
+        let tasks = match (total, plan.ntasks, own_cpus) {
+            (Some(tasks), ..) => spread(tasks, nodes, per_node),
+            (None, Some(_), _) if has_all_nodes => plan.tasks.clone(),
+            // As in Slurm, fewer nodes do not mean fewer tasks.
+            (None, Some(tasks), _) => spread(tasks, nodes, None),
+            (None, None, Some(cpus)) => vec![(plan.cpus_on_node / cpus).max(1); places.len()],
+            (None, None, None) => vec![1; places.len()],
+        };
+        let is_jobs_own = total.is_none() && has_all_nodes && own_cpus.is_none();
+        Ok(Self { places, tasks, is_anywhere, is_jobs_own })
+    }
+}
+
+/// The job's variables are defaults for what the command line leaves open.
+fn with_changed_counts(allocation: &Allocation, given: &Given) -> Result<Given, Fault> {
+    let mut counts =
+        if given.has("jobid") { Given::default() } else { variables::changed_counts(allocation)? };
+    if given.last_of(&TASKS_PER_NODE).is_some() {
+        counts.options.retain(|setting| setting.name != "ntasks");
+    }
+    Ok(counts.then(given.clone()))
+}
+
+/// In place of a file, `--input`, `--output` and `--error` take `all`, or the one task whose stream is srun's.
+fn take_only_task(pattern: &mut Option<OsText>, tasks: u32) -> Option<u32> {
+    let word = pattern.as_ref()?.lossy();
+    let task = word.parse().ok().filter(|&task| task < tasks);
+    if task.is_some() || word.eq_ignore_ascii_case("all") {
+        *pattern = None;
+    }
+    task
+}
+
+impl Step {
+    /// `is_whole` says that the allocation was made for it, by the same options.
+    pub fn new(allocation: Allocation, given: &Given, is_whole: bool) -> Result<Self, Fault> {
+        let plan = &allocation.plan;
+        let size = if is_whole { Given::default() } else { with_changed_counts(&allocation, given)? };
+        let own_cpus = count(given, &["cpus-per-task"])?;
+        let Layout { places, tasks, is_anywhere, is_jobs_own } = Layout::new(&allocation, &size, own_cpus)?;
+        let most = tasks.iter().copied().max().unwrap_or(1);
+        // With one node, or one task on each, every distribution is the same.
+        if tasks.len() > 1 && most > 1 {
+            check_distribution(given)?;
         }
 
-        let gpus = |name| {
-            size.get(name)
-                .map(|text| values::gres(&format!("gpu:{text}")).map(|gres| gres.count).ok_or_else(bad_gres))
-                .transpose()
-        };
-        let listed = size
-            .list("gres")
-            .into_iter()
-            .filter_map(values::gres)
-            .find(|gres| gres.name == GPU)
-            .map(|gres| gres.count);
-        let on_node = listed.or(gpus("gpus-per-node")?).or(gpus("gpus")?.map(|all| all.div_ceil(nodes)));
-        let gpus_per_task = gpus("gpus-per-task")?
-            .or(plan.gpus_per_task.filter(|_| on_node.is_none() && most <= plan.tasks[0]));
+        let fits = |each: &u32| u64::from(*each) * u64::from(most) <= plan.cpus_on_node.into();
+        let cpus_per_task = own_cpus.or(plan.cpus_per_task.filter(fits));
+        if !fits(&cpus_per_task.unwrap_or(1)) && !given.has("overcommit") && !is_jobs_own {
+            return Err(refuse(&allocation, "More processors requested than permitted"));
+        }
+        let gpus = StepGpus::new(&allocation, given, &tasks, is_whole)?;
+        if gpus.for_tasks(most).is_some_and(|gpus| gpus > allocation.gpus_on_node) {
+            return Err(refuse(&allocation, "Invalid generic resource (gres) specification"));
+        }
 
-        let files = request::files(given)?;
-        let only_reader =
-            files.input.as_ref().and_then(|word| word.parse().ok()).or(given.has("pty").then_some(0));
+        let mut environment = export::environment(given)?;
+        if is_whole {
+            variables::apply(&mut environment, variables::of_a_new_job(&Given::default()));
+        }
+        let total = tasks.iter().sum();
+        let mut files = request::files(given)?;
+        let only_reader = take_only_task(&mut files.input, u32::MAX).or(given.has("pty").then_some(0));
+        let only_output = take_only_task(&mut files.output, total);
+        let only_error =
+            if files.error.is_some() { take_only_task(&mut files.error, total) } else { only_output };
+        let named_nodes =
+            places.iter().filter(|_| !is_anywhere).map(|&place| allocation.nodes[place].clone());
+        let is_exact = own_cpus.is_some() || given.has("exact") || given.has("exclusive");
         let orders = Orders {
-            nodes: places
-                .iter()
-                .filter(|_| !is_anywhere)
-                .map(|&place| allocation.nodes[place].clone())
-                .collect(),
+            nodes: named_nodes.collect(),
             tasks,
             node_number: 0,
             cpus_per_task,
-            gpus_per_task,
-            folder: request::folder(given.get("chdir"))?,
-            files: Files {
-                input: files.input.filter(|word| only_reader.is_none() && !word.eq_ignore_ascii_case("all")),
-                ..files
-            },
+            gpus_per_task: gpus.per_task.filter(|&each| gpus.binding == Some(GpuBinding::PerTask(each))),
+            folder: request::folder(given.bytes("chdir"))?,
+            files: Files { input: files.input.filter(|_| only_reader.is_none()), ..files },
             only_reader,
             labels: given.has("label"),
             stops_at_failure: given.get("kill-on-bad-exit").is_some_and(|value| value != "0"),
+            name: given.get("job-name").map(String::from),
+            is_exact: is_exact && !is_whole && !given.has("whole"),
+            gpus: None,
+            gpu_binding: gpus.binding.clone(),
+            only_output,
+            only_error,
+            is_unbuffered: given.has("unbuffered") && !given.has("pty"),
+            keeps_jobs_counts: given.has("preserve-env"),
+            wait_seconds: if given.get("wait") == Some("0") { None } else { count(given, &["wait"])? },
             allocation,
         };
+        let overlaps = given.has("overlap")
+            || given.has("overcommit")
+            || std::env::var_os(weir_api::agent::STEP_VARIABLE).is_some();
         let places = places.into_iter().map(|place| (!is_anywhere).then_some(place as u32)).collect();
-        Ok(Self {
-            orders,
-            places,
-            cpus_per_task: cpus_per_task.unwrap_or(1),
-            gpus_on_node: on_node,
-            overlaps,
-        })
+        Ok(Self { orders, places, environment, gpus, overlaps })
     }
 
     /// The job for one of its nodes. The first is given the step's number. Each starts after the `previous`, as two
@@ -130,25 +181,22 @@ impl Step {
         previous: Option<JobId>,
         given: &Given,
     ) -> Result<Submission, Fault> {
-        let (allocation, tasks) = (&self.orders.allocation, u64::from(self.orders.tasks[node_number]));
-        let orders = Orders { node_number: node_number as u32, ..self.orders.clone() };
-        let mut environment = export::environment(given.get("export"));
-        export::set(&mut environment, ORDERS, &serde_json::to_string(&orders).expect("it is plain text"));
-        let cpus = (tasks * u64::from(self.cpus_per_task)).min(allocation.plan.cpus_on_node.into());
-        let gpus = self
-            .gpus_on_node
-            .map(u64::from)
-            .or(orders.gpus_per_task.map(|each| u64::from(each) * tasks))
-            .unwrap_or(0);
-        let taken = [(CPU.to_owned(), cpus * 1000), (GPU.to_owned(), gpus * 1000)]
+        let allocation = &self.orders.allocation;
+        let tasks = self.orders.tasks[node_number];
+        let gpus = self.gpus.for_tasks(tasks);
+        let orders = Orders { node_number: node_number as u32, gpus, ..self.orders.clone() };
+        let mut environment = self.environment.clone();
+        export::set(&mut environment, ORDERS, serde_json::to_string(&orders).expect("it is plain text"));
+        let cpus = if given.has("whole") { allocation.plan.cpus_on_node } else { orders.cpus_of_tasks() };
+        let taken = [(CPU, cpus), (GPU, gpus.unwrap_or(0))]
             .into_iter()
-            .filter(|_| !self.overlaps);
+            .filter(|_| !self.overlaps)
+            .map(|(name, count)| (name.to_owned(), u64::from(count) * 1000));
+        let program: Vec<OsText> = given.operands.iter().cloned().map(Into::into).collect();
         Ok(Submission {
-            command: [PROGRAM.into(), step::WORD.into()]
-                .into_iter()
-                .chain(given.operands.iter().cloned().map(Into::into))
-                .collect(),
+            command: [PROGRAM.into(), step::WORD.into()].into_iter().chain(program.clone()).collect(),
             folder: "/".into(),
+            wraps: Some(Wrapped { command: program, folder: orders.folder, output: Output::Kept }),
             environment,
             umask: request::own_umask(),
             name: given.get("job-name").map(String::from).or(given.operands.first().map(program_name)),

@@ -1,32 +1,37 @@
 //! The command of a Slurm job. On the first node it runs the script; on the others it holds the room for steps.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io::{self, Write};
-use std::os::fd::AsRawFd;
-use std::os::unix::ffi::OsStringExt;
-use std::process::{Command, Stdio};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
-use nix::sys::signal::{Signal, kill};
+use nix::sys::signal::Signal;
 use nix::unistd::Pid;
-use rustix::fs::{MemfdFlags, memfd_create};
 use serde::{Deserialize, Serialize};
+use weir_api::Submission;
 use weir_api::agent::GROUP_VARIABLE;
 use weir_api::limits::MAX_ARGUMENT_BYTES;
-use weir_api::text::OsText;
-use weir_api::{Submission, TaskAction, users};
+use weir_api::text::{OsText, printable};
 
-use super::{ORDERS, Watch, variable};
-use crate::commands::scancel::signal_steps;
+use super::out_of_memory::OomKills;
+use super::script_file::ScriptFile;
+use super::start::{CANNOT_START, StartReport};
+use super::warning::{Warner, is_preempted};
+use super::watch::{Event, Watch, end_like};
+use super::{ORDERS, ask_manager, describe, gpus, login, variable};
 use crate::fault::Fault;
 use crate::job::allocation::{Allocation, set};
-use crate::job::plan::{Files, PARTITION_TAG, Plan, Warning};
+use crate::job::plan::{Files, PARTITION_TAG, Plan};
+use crate::report::records;
 use crate::values::time;
 
 pub const WORD: &str = "slurm-job";
-/// Slurm records a script that could not be started as killed by this signal.
-const LAUNCH_FAILURE: i32 = 53;
+/// The exit code that Slurm records for a script whose interpreter cannot be run.
+const BAD_INTERPRETER: u8 = 2;
+/// The supervisor's clock started a moment before ours, so its time limit comes a little earlier.
+const CLOCK_MARGIN: Duration = Duration::from_secs(1);
 
 #[derive(Serialize, Deserialize)]
 struct Orders {
@@ -54,127 +59,205 @@ pub fn prepare(job: &mut Submission, plan: &Plan, script: Option<&[u8]>) {
 }
 
 pub fn run(arguments: &[OsString]) -> Result<u8, Fault> {
-    let (began, Orders { mut allocation, time_limit }) = (Instant::now(), super::orders()?);
-    let task = variable("WEIR_TASK").unwrap_or(0);
-    if allocation.array.is_none() && task > 0 {
+    let report = StartReport::take();
+    let began = Instant::now();
+    let Orders { mut allocation, time_limit } = super::orders()?;
+    allocation.index = variable("WEIR_TASK").unwrap_or(0);
+    if allocation.array.is_none() && allocation.index > 0 {
+        drop(report);
         loop {
             std::thread::park();
         }
     }
     let nodes = variable::<String>("WEIR_NODES").or(variable("WEIR_NODE")).unwrap_or_default();
-    allocation = Allocation {
-        id: variable("WEIR_JOB").unwrap_or(0),
-        user: users::name_of(nix::unistd::getuid()),
-        group: variable(GROUP_VARIABLE).unwrap_or_default(),
-        index: task,
-        attempt: variable("WEIR_ATTEMPT").unwrap_or(1),
-        nodes: nodes.split(',').map(String::from).collect(),
-        ..allocation
-    };
+    allocation.nodes = nodes.split(',').map(String::from).collect();
+    allocation.id = variable("WEIR_JOB").unwrap_or(0);
+    allocation.group = variable(GROUP_VARIABLE).unwrap_or_default();
     let deadline = time_limit.map(|seconds| began + Duration::from_secs_f64(seconds));
-    if allocation.plan.is_batch {
-        return run_script(&allocation, arguments, deadline).or_else(|fault| {
-            fault.report("slurmstepd");
-            signal_hook::low_level::raise(LAUNCH_FAILURE).map(|()| 1).map_err(Fault::from)
+    if !allocation.plan.is_batch {
+        drop(report);
+        return hold(allocation, deadline);
+    }
+    match Script::start(&mut allocation, arguments) {
+        Ok(script) => {
+            drop(report);
+            Ok(script.wait(&allocation, deadline))
+        }
+        Err(fault) => {
+            report.fail(&fault);
+            Err(fault)
+        }
+    }
+}
+
+/// Holds the first node for salloc or srun, until that sends the code to end with.
+fn hold(allocation: Allocation, deadline: Option<Instant>) -> Result<u8, Fault> {
+    if allocation.plan.warning.is_some() {
+        let warner = Warner::new(&allocation);
+        warner.warn_before(deadline, None);
+        let mut terminations = signal_hook::iterator::Signals::new([Signal::SIGTERM as i32])?;
+        std::thread::spawn(move || {
+            terminations.forever().next();
+            if is_preempted(&allocation) {
+                warner.warn_now();
+            }
+            signal_hook::low_level::emulate_default_handler(Signal::SIGTERM as i32)
         });
     }
-    warn_later(&allocation, deadline, None);
     Ok(io::stdin().lines().next().and_then(|line| line.ok()?.parse().ok()).unwrap_or(1))
 }
 
-fn run_script(
-    allocation: &Allocation,
-    arguments: &[OsString],
-    deadline: Option<Instant>,
-) -> Result<u8, Fault> {
-    let (plan, node) = (&allocation.plan, &allocation.nodes[0]);
-    let files =
-        Files { output: Some(plan.output_pattern(allocation.array.is_some()).into()), ..plan.files.clone() };
-    let [input, output, error] =
-        super::open_files(&files, &plan.folder, allocation.pattern_values(), |_| allocation.attempt == 1)?;
-    let mut log = error.expect("it has a pattern");
-    let error = log.try_clone()?;
-    let mut complain =
-        |message: &str| _ = log.write_all(format!("slurmstepd-{node}: error: {message}\n").as_bytes());
-    super::enter(&plan.folder).iter().for_each(|message| complain(message));
+/// The job's error file, for Slurm's own lines.
+struct Log {
+    file: File,
+    node: String,
+}
 
-    // In memory it needs no clearing up, and no folder from which programs may be run.
-    let script =
-        (0..).map_while(|number| std::env::var_os(script_variable(number))).flat_map(OsString::into_vec);
-    let mut copy = File::from(memfd_create("slurm_script", MemfdFlags::CLOEXEC).map_err(io::Error::from)?);
-    let script: Vec<_> = script.collect();
-    copy.write_all(&script)?;
-    let mut command = interpreter(&script);
-    command.arg(format!("/proc/{}/fd/{}", std::process::id(), copy.as_raw_fd())).args(arguments);
-    command
-        .stdin(input.map_or(Stdio::null(), Stdio::from))
-        .stdout(output.expect("it has a pattern"))
-        .stderr(error);
-    let folder = std::env::current_dir().ok().and_then(|folder| set(folder.display()));
-    let own = vec![("HOSTNAME", set(node)), ("ENVIRONMENT", set("BATCH")), ("PWD", folder)];
-    super::apply(&mut command, [allocation.variables(), super::place(node, 0, 0..1, 0), own].concat());
+impl Log {
+    fn complain(&mut self, message: &str) {
+        let line = format!("slurmstepd-{}: error: {}\n", self.node, printable(message));
+        // The job goes on, or ends for its own cause, whether or not there is room for this.
+        let _ = self.file.write_all(line.as_bytes());
+    }
+}
 
-    let mut watch = Watch::new()?;
-    let child = match command.spawn() {
-        Ok(child) => child,
-        Err(cause) => {
-            complain(&format!(
-                "execve(): bad interpreter({}): {}",
-                command.get_program().display(),
-                super::describe(&cause)
+struct Script {
+    child: Child,
+    copy: ScriptFile,
+    log: Log,
+    watch: Watch,
+    oom_kills: OomKills,
+}
+
+impl Script {
+    /// Any of this may hang on a mount or on the directory server, so signals are caught only at its end.
+    fn start(allocation: &mut Allocation, arguments: &[OsString]) -> Result<Self, Fault> {
+        let cannot_start = |fault: Fault| fault.with_code(CANNOT_START);
+        allocation.user = weir_api::users::own_name().map_err(|error| cannot_start(error.into()))?;
+        allocation.attempt = 1 + earlier_runs(allocation);
+        let (streams, mut log) = enter_and_open(allocation).map_err(cannot_start)?;
+        super::tmpdir_complaints().iter().for_each(|message| log.complain(message));
+
+        let parts = (0..).map_while(|number| std::env::var_os(script_variable(number)));
+        let text: Vec<_> = parts.flat_map(OsString::into_vec).collect();
+        let copy = ScriptFile::new(&text).map_err(|cause| cannot_start(cause.into()))?;
+        let mut command = interpreter(&text);
+        let [input, output, error] = streams;
+        command.arg(&copy.path).args(arguments).stdin(input).stdout(output).stderr(error);
+        if allocation.plan.login_environment
+            && let Err(cause) = login::add_to(&mut command)
+        {
+            log.complain(&format!(
+                "Unable to get user's local environment, running only with passed environment: {cause}"
             ));
-            return Ok(2);
         }
-    };
-    warn_later(allocation, deadline, Some(Pid::from_raw(child.id() as i32)));
-    let mut is_told = false;
-    let statuses = watch.wait(&mut [child], false, || {
-        // The supervisor's clock started a moment before ours.
-        let is_late = deadline.is_some_and(|deadline| Instant::now() + Duration::from_secs(1) >= deadline);
-        let (cause, at) =
-            (if is_late { " DUE TO TIME LIMIT" } else { "" }, time::show(Some(time::now()), ""));
-        if !std::mem::replace(&mut is_told, true) {
-            complain(&format!("*** JOB {} ON {node} CANCELLED AT {at}{cause} ***", allocation.raw_id()));
+        let node = &allocation.nodes[0];
+        let granted = gpus::granted();
+        let variables = [
+            allocation.variables(),
+            super::place(node, 0, 0..1, 0),
+            gpus::describe("SLURM_JOB_GPUS", &granted, granted.len()),
+            vec![("HOSTNAME", set(node)), ("ENVIRONMENT", set("BATCH"))],
+        ];
+        super::apply(&mut command, variables.concat());
+
+        let oom_kills = OomKills::watch();
+        let watch = Watch::new().map_err(cannot_start)?;
+        match command.spawn() {
+            Ok(child) => Ok(Self { child, copy, log, watch, oom_kills }),
+            Err(cause) => {
+                let program = command.get_program().display();
+                let message = format!("execve(): bad interpreter({program}): {}", describe(&cause));
+                log.complain(&message);
+                Err(Fault::error(format!("{message}; check the script's #! line")).with_code(BAD_INTERPRETER))
+            }
         }
+    }
+
+    fn wait(self, allocation: &Allocation, deadline: Option<Instant>) -> u8 {
+        let Self { child, copy, mut log, mut watch, mut oom_kills } = self;
+        let warner = Warner::new(allocation);
+        warner.warn_before(deadline, Some(Pid::from_raw(child.id() as i32)));
+        let step = format!("{}.batch", allocation.raw_id());
+        let mut is_stopping = false;
+        let statuses = watch.wait(&mut [child], |event| {
+            if is_stopping || !matches!(event, Event::Stopping) {
+                return None;
+            }
+            is_stopping = true;
+            if let Some(news) = oom_kills.news(&step) {
+                log.complain(&news);
+                return Some(Signal::SIGKILL);
+            }
+            let is_late = deadline.is_some_and(|deadline| Instant::now() + CLOCK_MARGIN >= deadline);
+            let (cause, signal) = if is_late {
+                (" DUE TO TIME LIMIT", None)
+            } else if is_preempted(allocation) {
+                (" DUE TO PREEMPTION", warner.warn_now())
+            } else {
+                ("", None)
+            };
+            let at = time::show(Some(time::now()), "");
+            log.complain(&format!(
+                "*** JOB {} ON {} CANCELLED AT {at}{cause} ***",
+                allocation.raw_id(),
+                log.node
+            ));
+            signal
+        });
+        if let Some(news) = oom_kills.news(&step) {
+            log.complain(&news);
+        }
+        // Ending by a signal would skip this.
+        drop(copy);
+        end_like(statuses[0])
+    }
+}
+
+/// Weir's count of attempts includes those that could not start on their nodes, which are no restarts to a script.
+fn earlier_runs(allocation: &Allocation) -> u32 {
+    let attempt = variable("WEIR_ATTEMPT").unwrap_or(1);
+    if attempt <= 1 {
+        return 0;
+    }
+    let position =
+        allocation.array.as_ref().and_then(|array| array.position_of(allocation.index)).unwrap_or(0);
+    let counted =
+        ask_manager(async |client| records::earlier_runs(client, allocation.id, position, attempt).await);
+    // To take a first run for a restart is the safer mistake, as no log is then emptied.
+    counted.unwrap_or(attempt - 1)
+}
+
+/// Goes to the job's folder, and opens the script's three streams. Where Slurm would run a script in /tmp for want of
+/// its folder, this fails, so that another node is tried.
+fn enter_and_open(allocation: &Allocation) -> Result<([Stdio; 3], Log), Fault> {
+    let plan = &allocation.plan;
+    let entered = std::env::set_current_dir(plan.folder.as_os_str()).map_err(|cause| {
+        let remedy = "create it, or name another with --chdir";
+        Fault::error(format!("couldn't chdir to `{}': {}; {remedy}", plan.folder.lossy(), describe(&cause)))
     });
-    Ok(super::end_like(statuses[0]))
+    let files = Files { output: Some(plan.output_pattern(allocation.array.is_some())), ..plan.files.clone() };
+    let opened =
+        super::open_files(&files, &plan.folder, allocation.pattern_values(), |_| allocation.attempt == 1);
+    let [input, output, error] = match opened {
+        Ok(opened) => opened,
+        // A file is most often missing because its folder is.
+        Err(fault) => return Err(entered.err().unwrap_or(fault)),
+    };
+    let error = error.expect("it has a pattern");
+    let mut log = Log { file: error.try_clone()?, node: allocation.nodes[0].clone() };
+    entered.inspect_err(|fault| log.complain(&fault.cause()))?;
+    let input = input.map_or(Stdio::null(), Stdio::from);
+    Ok(([input, output.expect("it has a pattern").into(), error.into()], log))
 }
 
 /// The first line, read as the kernel would: a program, and at most one argument.
 fn interpreter(script: &[u8]) -> Command {
-    let line = String::from_utf8_lossy(script.split(|&byte| byte == b'\n').next().unwrap_or_default());
-    let line = line.trim_start_matches("#!").trim();
-    let (program, argument) = line.split_once([' ', '\t']).unwrap_or((line, ""));
-    let mut command = Command::new(program);
-    command.args(Some(argument.trim()).filter(|argument| !argument.is_empty()));
+    let line = script.split(|&byte| byte == b'\n').next().unwrap_or_default();
+    let line = line.strip_prefix(b"#!").unwrap_or(line).trim_ascii();
+    let mut words =
+        line.splitn(2, |byte| b" \t".contains(byte)).map(|word| OsStr::from_bytes(word.trim_ascii()));
+    let mut command = Command::new(words.next().unwrap_or_default());
+    command.args(words);
     command
-}
-
-fn warn_later(allocation: &Allocation, deadline: Option<Instant>, script: Option<Pid>) {
-    let Some((Warning { signal, seconds, is_for_script }, deadline)) = allocation.plan.warning.zip(deadline)
-    else {
-        return;
-    };
-    let (job, task) = (allocation.id, allocation.array.as_ref().map(|_| allocation.index));
-    std::thread::spawn(move || {
-        // One that is due at once still leaves time to set a trap for it.
-        let wait = deadline.saturating_duration_since(Instant::now() + Duration::from_secs(seconds));
-        std::thread::sleep(wait.max(Duration::from_secs(5)));
-        match script.filter(|_| is_for_script) {
-            Some(script) => drop(kill(script, Signal::try_from(i32::from(signal)).ok())),
-            None => drop(weir_console::block_on(async {
-                let mut client = crate::connect()?;
-                weir_console::patiently(async || {
-                    signal_steps(
-                        &mut client,
-                        job,
-                        |within| task.is_none() || within.task == task,
-                        TaskAction::Signal(signal),
-                    )
-                    .await
-                })
-                .await
-            })),
-        }
-    });
 }

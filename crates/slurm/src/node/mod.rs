@@ -1,20 +1,27 @@
 //! What runs on a job's nodes, between Weir's supervisor and the user's program.
 
 pub mod batch;
+mod gpus;
+mod login;
+mod out_of_memory;
+mod script_file;
+pub mod start;
 pub mod step;
+mod task_output;
+mod warning;
+pub mod watch;
 
 use std::fs::File;
 use std::io;
-use std::os::unix::process::ExitStatusExt;
-use std::process::{Child, Command, ExitStatus};
+use std::path::Path;
+use std::process::Command;
 use std::str::FromStr;
+use std::time::Duration;
 
-use nix::libc;
-use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
 use serde::de::DeserializeOwned;
-use signal_hook::iterator::SignalsInfo;
-use signal_hook::iterator::exfiltrator::WithRawSiginfo;
+use weir_api::agent::{BAD_TMPDIR_VARIABLE, START_FAILURE_VARIABLE};
+use weir_api::text::OsText;
+use weir_api::{Client, Error};
 
 use crate::fault::Fault;
 use crate::job::allocation::{Variables, set};
@@ -25,6 +32,8 @@ use crate::values::patterns::{self, Values};
 pub const PROGRAM: &str = "/proc/self/exe";
 /// What it is to do comes in variables that start so, which other users cannot read, as they could its arguments.
 pub const ORDERS: &str = "WEIR_SLURM";
+/// A job runs on while its manager is away, so a wrapper goes on without an answer that takes longer.
+const MANAGER_PATIENCE: Duration = Duration::from_secs(5);
 
 fn orders<T: DeserializeOwned>() -> Result<T, Fault> {
     serde_json::from_str(&variable::<String>(ORDERS).unwrap_or_default())
@@ -35,9 +44,17 @@ pub fn variable<T: FromStr>(name: &str) -> Option<T> {
     std::env::var(name).ok()?.parse().ok()
 }
 
+/// `None` if the manager does not answer soon.
+fn ask_manager<T>(question: impl AsyncFnOnce(&mut Client) -> Result<T, Error>) -> Option<T> {
+    let answer = weir_console::block_on(async {
+        let mut client = crate::connect().ok()?;
+        tokio::time::timeout(MANAGER_PATIENCE, question(&mut client)).await.ok()?.ok()
+    });
+    answer.ok().flatten()
+}
+
 /// The variables that say where a process is.
 fn place(node: &str, node_number: u32, ranks: std::ops::Range<u32>, rank: u32) -> Variables {
-    let gpus = variable::<String>("CUDA_VISIBLE_DEVICES").filter(|gpus| !gpus.is_empty());
     vec![
         ("SLURMD_NODENAME", set(node)),
         ("SLURM_NODEID", set(node_number)),
@@ -45,10 +62,17 @@ fn place(node: &str, node_number: u32, ranks: std::ops::Range<u32>, rank: u32) -
         ("SLURM_LOCALID", set(rank - ranks.start)),
         ("SLURM_GTIDS", set(ranks.map(|rank| rank.to_string()).collect::<Vec<_>>().join(","))),
         ("SLURM_TASK_PID", set(std::process::id())),
-        ("SLURM_GPUS_ON_NODE", gpus.as_ref().and_then(|gpus| set(gpus.split(',').count()))),
-        ("SLURM_JOB_GPUS", gpus),
-        ("TMPDIR", variable("TMPDIR").or(set("/tmp"))),
+        ("TMPDIR", std::env::var_os("TMPDIR").or(set("/tmp"))),
+        ("PWD", std::env::current_dir().ok().map(Into::into)),
+        (START_FAILURE_VARIABLE, None),
+        (BAD_TMPDIR_VARIABLE, None),
     ]
+}
+
+/// Slurm's lines for a TMPDIR that the supervisor has had to replace.
+fn tmpdir_complaints() -> Vec<String> {
+    let Some(bad) = std::env::var_os(BAD_TMPDIR_VARIABLE) else { return Vec::new() };
+    vec![format!("Unable to create TMPDIR [{}]", bad.display()), "Setting TMPDIR to /tmp".into()]
 }
 
 pub fn apply(command: &mut Command, variables: Variables) {
@@ -65,109 +89,48 @@ pub fn apply(command: &mut Command, variables: Variables) {
     }
 }
 
-/// Goes to a folder, or as Slurm does, to /tmp. Returns what is then to be said.
-fn enter(folder: &str) -> Option<String> {
-    let cause = std::env::set_current_dir(folder).err()?;
-    let _ = std::env::set_current_dir("/tmp");
-    Some(format!("couldn't chdir to `{folder}': {}: going to /tmp instead", describe(&cause)))
-}
-
 /// As `strerror` has it.
 pub fn describe(cause: &io::Error) -> String {
     cause.raw_os_error().map_or(cause.to_string(), |number| nix::errno::Errno::from_raw(number).desc().into())
 }
 
 /// Several processes may write to one file, so it is always appended to.
-pub fn open_output(path: &std::path::Path, is_emptied: bool) -> Result<File, Fault> {
-    let file = File::options().create(true).append(true).open(path);
-    let emptied = |file: File| {
-        if is_emptied && file.metadata()?.is_file() { file.set_len(0).map(|()| file) } else { Ok(file) }
-    };
-    file.and_then(emptied).map_err(|cause| {
-        Fault::error(format!("Could not open stdout file {}: {}", path.display(), describe(&cause)))
-    })
+pub fn open_output(path: &Path, is_emptied: bool) -> io::Result<File> {
+    let file = File::options().create(true).append(true).open(path)?;
+    if is_emptied && file.metadata()?.is_file() {
+        file.set_len(0)?;
+    }
+    Ok(file)
 }
 
 /// Input, output and error, each if it has a file. Relative paths start in `folder`.
 fn open_files(
     files: &Files,
-    folder: &str,
+    folder: &OsText,
     values: Values,
-    is_emptied: impl Fn(&str) -> bool,
+    is_emptied: impl Fn(&OsText) -> bool,
 ) -> Result<[Option<File>; 3], Fault> {
-    let path = |pattern: &String| std::path::Path::new(folder).join(patterns::expand(pattern, values));
-    let open = |pattern: &String| open_output(&path(pattern), !files.append && is_emptied(pattern));
-    let input = files.input.as_ref().map(path).map(|path| {
-        File::open(&path).map_err(|cause| {
-            Fault::error(format!("Could not open stdin file {}: {}", path.display(), describe(&cause)))
-        })
-    });
-    Ok([
-        input.transpose()?,
-        files.output.as_ref().map(open).transpose()?,
-        files.error.as_ref().or(files.output.as_ref()).map(open).transpose()?,
-    ])
-}
-
-/// Catches the signals that would end us before our children. They go to those as well, so ours need no passing on.
-struct Watch(SignalsInfo<WithRawSiginfo>);
-
-impl Watch {
-    fn new() -> Result<Self, Fault> {
-        let caught = Signal::iterator()
-            .map(|signal| signal as i32)
-            .filter(|number| !signal_hook::consts::FORBIDDEN.contains(number));
-        SignalsInfo::new(caught)
-            .map(Self)
-            .map_err(|cause| Fault::error(format!("cannot catch signals: {cause}")))
-    }
-
-    /// Waits for them all. A signal that was for us alone is meant for them.
-    fn wait(
-        &mut self,
-        children: &mut [Child],
-        stop_at_failure: bool,
-        mut on_terminate: impl FnMut(),
-    ) -> Vec<ExitStatus> {
-        let mut statuses = vec![None; children.len()];
-        let signal_all = |children: &[Child], statuses: &[Option<ExitStatus>], signal: Option<Signal>| {
-            let running = children.iter().zip(statuses).filter(|(_, status)| status.is_none());
-            running.for_each(|(child, _)| _ = kill(Pid::from_raw(child.id() as i32), signal));
+    let open = |stream: &str, pattern: Option<&OsText>| {
+        let Some(pattern) = pattern else { return Ok(None) };
+        let path = Path::new(folder.as_os_str()).join(patterns::expand(pattern, values));
+        let (opened, remedy) = match stream {
+            "stdin" => (File::open(&path), "check --input"),
+            _ => (
+                open_output(&path, !files.append && is_emptied(pattern)),
+                "see that its folder is there and can be written to",
+            ),
         };
-        while statuses.contains(&None) {
-            for info in self.0.wait() {
-                if info.si_code == libc::SI_QUEUE {
-                    signal_all(children, &statuses, Signal::try_from(info.si_signo).ok());
-                } else if info.si_signo == libc::SIGTERM {
-                    on_terminate();
-                }
-            }
-            for (child, status) in children.iter_mut().zip(&mut statuses) {
-                *status = child.try_wait().ok().flatten();
-            }
-            if stop_at_failure && statuses.iter().flatten().any(|status| !status.success()) {
-                signal_all(children, &statuses, Some(Signal::SIGKILL));
-            }
-        }
-        self.0
-            .pending()
-            .filter(|info| info.si_signo == libc::SIGTERM && info.si_code != libc::SI_QUEUE)
-            .for_each(|_| on_terminate());
-        statuses.into_iter().flatten().collect()
-    }
-}
-
-/// As a shell would give it.
-pub fn code_of(status: ExitStatus) -> u8 {
-    status.code().unwrap_or(128 + status.signal().unwrap_or(0)) as u8
-}
-
-/// Ends as a child did, so that the job's record is the child's.
-fn end_like(status: ExitStatus) -> u8 {
-    if let Some(signal) = status.signal() {
-        // The child's core is the one to keep.
-        let _ = nix::sys::resource::setrlimit(nix::sys::resource::Resource::RLIMIT_CORE, 0, 0);
-        let _ = signal_hook::low_level::emulate_default_handler(signal);
-    }
-    code_of(status)
+        opened.map(Some).map_err(|cause| {
+            Fault::error(format!(
+                "Could not open {stream} file {}: {}; {remedy}",
+                path.display(),
+                describe(&cause)
+            ))
+        })
+    };
+    Ok([
+        open("stdin", files.input.as_ref())?,
+        open("stdout", files.output.as_ref())?,
+        open("stderr", files.error.as_ref().or(files.output.as_ref()))?,
+    ])
 }

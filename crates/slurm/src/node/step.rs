@@ -3,28 +3,36 @@
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Read, Write};
+use std::io::{self, Read, Write};
+use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::process::ExitStatusExt;
+use std::path::Path;
 use std::process::{ChildStdin, Command, ExitStatus, Stdio};
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::thread::JoinHandle;
+use std::time::Duration;
 
-use nix::poll::{PollFd, PollFlags, poll};
+use nix::sys::signal::Signal;
 use serde::{Deserialize, Serialize};
 use weir_api::agent::STEP_VARIABLE;
+use weir_api::text::OsText;
+use weir_api::{Action, Change, Selection, Within};
 
-use super::{Watch, variable};
+use super::out_of_memory::OomKills;
+use super::start::StartReport;
+use super::task_output::Copiers;
+use super::watch::{Event, Watch, code_of, end_like};
+use super::{ask_manager, describe, gpus, variable};
+use crate::commands::scancel::unended_steps;
 use crate::fault::Fault;
 use crate::job::allocation::{Allocation, Variables, set};
 use crate::job::plan::Files;
+use crate::values::gpu_binding::GpuBinding;
 use crate::values::patterns::{self, Values};
 use crate::values::{hosts, show_counts, show_ranges};
 
 pub const WORD: &str = "slurm-step";
-const LONGEST_LINE: u64 = 1 << 20;
-const LARGEST_PIPE: u64 = u32::MAX as u64;
 
+/// The srun that writes these may be of another release than the node, so a new field needs a default.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Orders {
     pub allocation: Allocation,
@@ -34,162 +42,274 @@ pub struct Orders {
     /// Which of them this is.
     pub node_number: u32,
     pub cpus_per_task: Option<u32>,
+    /// The same as `gpu_binding`, where a release that lacks that can say it.
     pub gpus_per_task: Option<u32>,
-    pub folder: String,
+    pub folder: OsText,
     pub files: Files,
     /// The only task that gets srun's input.
     pub only_reader: Option<u32>,
     pub labels: bool,
     pub stops_at_failure: bool,
+    #[serde(default)]
+    pub name: Option<String>,
+    /// It is told only of the CPUs that its tasks have.
+    #[serde(default)]
+    pub is_exact: bool,
+    /// How many of the job's GPUs it has on this node, if not all.
+    #[serde(default)]
+    pub gpus: Option<u32>,
+    #[serde(default)]
+    pub gpu_binding: Option<GpuBinding>,
+    /// The only task whose output is kept, and the only one whose errors are.
+    #[serde(default)]
+    pub only_output: Option<u32>,
+    #[serde(default)]
+    pub only_error: Option<u32>,
+    #[serde(default)]
+    pub is_unbuffered: bool,
+    /// Its tasks are told the job's counts of tasks and nodes in place of its own.
+    #[serde(default)]
+    pub keeps_jobs_counts: bool,
+    /// It is killed this long after its first task ends.
+    #[serde(default)]
+    pub wait_seconds: Option<u32>,
 }
 
 impl Orders {
-    fn variables(&self, node: &str, step: u32, local: u32) -> Variables {
+    /// Of the tasks on this node.
+    fn ranks(&self) -> Range<u32> {
+        let first = self.tasks[..self.node_number as usize].iter().sum();
+        first..first + self.tasks[self.node_number as usize]
+    }
+
+    /// On this node.
+    pub fn cpus_of_tasks(&self) -> u32 {
+        let wanted = self.tasks[self.node_number as usize].saturating_mul(self.cpus_per_task.unwrap_or(1));
+        wanted.min(self.allocation.plan.cpus_on_node)
+    }
+
+    fn variables(&self, node: &str, step: u32) -> Variables {
         let total: u32 = self.tasks.iter().sum();
+        let nodes = if self.nodes.is_empty() { node.into() } else { hosts::compress(&self.nodes) };
         let mut variables = vec![
             ("SLURM_STEP_ID", set(step)),
             ("SLURM_STEPID", set(step)),
-            (
-                "SLURM_STEP_NODELIST",
-                set(if self.nodes.is_empty() { node.into() } else { hosts::compress(&self.nodes) }),
-            ),
+            ("SLURM_STEP_NODELIST", set(nodes)),
             ("SLURM_STEP_NUM_NODES", set(self.tasks.len())),
-            ("SLURM_NNODES", set(self.tasks.len())),
             ("SLURM_STEP_NUM_TASKS", set(total)),
-            ("SLURM_NTASKS", set(total)),
-            ("SLURM_NPROCS", set(total)),
             ("SLURM_STEP_TASKS_PER_NODE", set(show_counts(&self.tasks))),
-            ("SLURM_TASKS_PER_NODE", set(show_counts(&self.tasks))),
             ("SLURM_CPUS_PER_TASK", self.cpus_per_task.and_then(set)),
         ];
-        // On AMD, the others are places in the list that the first leaves.
-        let name = ["ROCR_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"]
-            .into_iter()
-            .find(|name| std::env::var_os(name).is_some());
-        if let Some((each @ 1.., name)) = self.gpus_per_task.zip(name) {
-            let all = variable::<String>(name).unwrap_or_default();
-            variables.push((
-                name,
-                set(all
-                    .split(',')
-                    .skip((local * each) as usize)
-                    .take(each as usize)
-                    .collect::<Vec<_>>()
-                    .join(",")),
-            ));
-            let places = (0..each).map(|place| place.to_string()).collect::<Vec<_>>().join(",");
-            variables.extend(
-                ["CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"]
-                    .into_iter()
-                    .filter(|_| name.starts_with("ROCR"))
-                    .map(|name| (name, set(&places))),
-            );
+        if !self.keeps_jobs_counts {
+            variables.extend([
+                ("SLURM_NNODES", set(self.tasks.len())),
+                ("SLURM_NTASKS", set(total)),
+                ("SLURM_NPROCS", set(total)),
+                ("SLURM_TASKS_PER_NODE", set(show_counts(&self.tasks))),
+            ]);
+        }
+        if self.is_exact {
+            variables.push(("SLURM_CPUS_ON_NODE", set(self.cpus_of_tasks())));
+        }
+        if let Some(name) = &self.name {
+            variables.push(("SLURM_JOB_NAME", set(name)));
         }
         variables
     }
 }
 
-pub fn run(arguments: &[OsString]) -> Result<u8, Fault> {
-    let (orders, node): (Orders, String) = (super::orders()?, variable("WEIR_NODE").unwrap_or_default());
-    let (step, number) = (variable(STEP_VARIABLE).unwrap_or(0), orders.node_number);
-    let first: u32 = orders.tasks[..number as usize].iter().sum();
-    let (ranks, total) = (first..first + orders.tasks[number as usize], orders.tasks.iter().sum::<u32>());
-    let complain = |message: &str| _ = Fault::error(message).report(&format!("slurmstepd-{node}"));
-    super::enter(&orders.folder).iter().for_each(|message| complain(message));
+/// The step on this node.
+struct Part {
+    orders: Orders,
+    node: String,
+    step: u32,
+}
 
+pub fn run(arguments: &[OsString]) -> Result<u8, Fault> {
+    let report = StartReport::take();
+    let part = Part {
+        orders: super::orders()?,
+        node: variable("WEIR_NODE").unwrap_or_default(),
+        step: variable(STEP_VARIABLE).unwrap_or(0),
+    };
+    // A step has no other node to try, so it does as in Slurm.
+    if let Err(cause) = std::env::set_current_dir(part.orders.folder.as_os_str()) {
+        let folder = part.orders.folder.lossy();
+        part.complain(&format!("couldn't chdir to `{folder}': {}: going to /tmp instead", describe(&cause)));
+        let _ = std::env::set_current_dir("/tmp");
+    }
+    super::tmpdir_complaints().iter().for_each(|message| part.complain(message));
+
+    let mut oom_kills = OomKills::watch();
     let mut watch = Watch::new()?;
-    let (mut children, mut readers, mut copiers, mut statuses) =
-        (Vec::new(), Vec::new(), Vec::new(), Vec::new());
-    for rank in ranks.clone() {
+    let mut copiers = Copiers::default();
+    let mut started_ranks = Vec::new();
+    let mut children = Vec::new();
+    let mut endings = Vec::new();
+    for rank in part.orders.ranks() {
+        let mut command = part.command(arguments, rank, &mut copiers)?;
+        match command.spawn() {
+            Ok(child) => {
+                started_ranks.push(rank);
+                children.push(child);
+            }
+            Err(cause) => {
+                part.complain(&format!(
+                    "execve(): {}: {}",
+                    command.get_program().display(),
+                    describe(&cause)
+                ));
+                endings.push((rank, ExitStatus::from_raw(cause.raw_os_error().unwrap_or(1) << 8)));
+            }
+        }
+    }
+    drop(report);
+    let readers: Vec<_> = children.iter_mut().filter_map(|child| child.stdin.take()).collect();
+    if !readers.is_empty() {
+        std::thread::spawn(|| share_input(readers));
+    }
+
+    let id = format!("{}.{}", part.orders.allocation.raw_id(), part.step);
+    let statuses = part.wait(&mut watch, &mut children, || oom_kills.news(&id));
+    endings.extend(started_ranks.into_iter().zip(statuses));
+    copiers.finish();
+    if let Some(news) = oom_kills.news(&id) {
+        part.complain(&news);
+    }
+    report_failures(&part.node, endings.iter().copied());
+    let worst = endings.into_iter().map(|(_, status)| status).max_by_key(|&status| code_of(status));
+    Ok(end_like(worst.unwrap_or_default()))
+}
+
+impl Part {
+    fn complain(&self, message: &str) {
+        Fault::error(message).report(&format!("slurmstepd-{}", self.node));
+    }
+
+    fn command(&self, arguments: &[OsString], rank: u32, copiers: &mut Copiers) -> Result<Command, Fault> {
+        let Self { orders, node, step } = self;
+        let ranks = orders.ranks();
         let values = Values {
-            step: Some(step),
+            step: Some(*step),
             rank,
-            node_number: number,
-            node: &node,
+            node_number: orders.node_number,
+            node,
             ..orders.allocation.pattern_values()
         };
         // srun has emptied a file that several nodes share.
-        let is_emptied = |pattern: &str| {
+        let is_emptied = |pattern: &OsText| {
             patterns::has_any(pattern, "t")
-                || (rank == first && (orders.tasks.len() == 1 || patterns::has_any(pattern, "nN")))
+                || (rank == ranks.start && (orders.tasks.len() == 1 || patterns::has_any(pattern, "nN")))
         };
         let [input, output, error] = super::open_files(&orders.files, &orders.folder, values, is_emptied)?;
-        let mut command = Command::new(arguments.first().cloned().unwrap_or_default());
+        let mut command = Command::new(locate(arguments.first().cloned().unwrap_or_default()));
         command.args(arguments.iter().skip(1)).stdin(match input {
             Some(file) => file.into(),
             None if orders.only_reader.is_some_and(|reader| reader != rank) => Stdio::null(),
             None if orders.only_reader.is_some() || ranks.len() == 1 => Stdio::inherit(),
             None => Stdio::piped(),
         });
-        let label = orders.labels.then(|| format!("{rank:0$}: ", (total - 1).to_string().len()));
-        let mut stream = |file: Option<File>, own: BorrowedFd| -> io::Result<Stdio> {
-            let to = file.map_or_else(|| own.try_clone_to_owned().map(File::from), Ok)?;
-            let Some(label) = label.clone() else { return Ok(to.into()) };
-            let (reader, writer) = io::pipe()?;
-            copiers.push(copy_labelled(reader, to, label));
-            Ok(writer.into())
+
+        let last_rank = orders.tasks.iter().sum::<u32>() - 1;
+        let label = orders.labels.then(|| format!("{rank:0$}: ", last_rank.to_string().len()));
+        let mut stream = |file: Option<File>, own: BorrowedFd, only: Option<u32>, is_terminal: bool| {
+            let to = match file {
+                Some(file) => file,
+                None if only.is_some_and(|only| only != rank) => return Ok(Stdio::null()),
+                None => own.try_clone_to_owned()?.into(),
+            };
+            copiers.stream(to, label.clone(), is_terminal)
         };
-        command.stdout(stream(output, io::stdout().as_fd())?).stderr(stream(error, io::stderr().as_fd())?);
+        command.stdout(stream(output, io::stdout().as_fd(), orders.only_output, orders.is_unbuffered)?);
+        command.stderr(stream(error, io::stderr().as_fd(), orders.only_error, false)?);
+
         let variables = [
             orders.allocation.variables(),
-            super::place(&node, number, ranks.clone(), rank),
-            orders.variables(&node, step, rank - first),
+            super::place(node, orders.node_number, ranks.clone(), rank),
+            orders.variables(node, *step),
+            self.gpu_variables(rank - ranks.start),
         ];
         super::apply(&mut command, variables.concat());
-        match command.spawn() {
-            Ok(mut child) => {
-                readers.extend(child.stdin.take());
-                children.push(child);
-            }
-            Err(cause) => {
-                complain(&format!(
-                    "execve(): {}: {}",
-                    command.get_program().display(),
-                    super::describe(&cause)
-                ));
-                statuses.push(ExitStatus::from_raw(cause.raw_os_error().unwrap_or(1) << 8));
-            }
+        Ok(command)
+    }
+
+    /// For the task with this number on the node.
+    fn gpu_variables(&self, task: u32) -> Variables {
+        let orders = &self.orders;
+        // A step that overlaps others is granted all of the job's, however few it asks for.
+        let mut own = gpus::granted();
+        own.truncate(orders.gpus.map_or(usize::MAX, |count| count as usize));
+        let binding = orders.gpu_binding.clone().or(orders.gpus_per_task.map(GpuBinding::PerTask));
+        // Slurm does not bind a lone task.
+        let binding = binding.filter(|_| orders.ranks().len() > 1).unwrap_or(GpuBinding::All);
+        let places = binding.places(task, own.len() as u32);
+        let mut seen: Vec<_> = places.into_iter().map(|place| own[place as usize].clone()).collect();
+        if seen.is_empty() && !own.is_empty() {
+            self.complain(&format!(
+                "Bind request does not specify any devices within the allocation for task {task}. \
+                 Binding to the first device in the allocation instead."
+            ));
+            seen.push(own[0].clone());
         }
+        [gpus::show_only(&seen), gpus::describe("SLURM_STEP_GPUS", &seen, own.len())].concat()
     }
-    if !readers.is_empty() {
-        std::thread::spawn(|| share_input(readers));
+
+    /// srun hears only of a node whose tasks have all ended, so this acts on the end of one that leaves others here.
+    fn wait(
+        &self,
+        watch: &mut Watch,
+        children: &mut [std::process::Child],
+        mut oom_news: impl FnMut() -> Option<String>,
+    ) -> Vec<ExitStatus> {
+        let mut is_stopping = false;
+        let mut wait_seconds = self.orders.wait_seconds;
+        watch.wait(children, |event| match event {
+            Event::Stopping => {
+                is_stopping = true;
+                self.complain(&oom_news()?);
+                Some(Signal::SIGKILL)
+            }
+            Event::OneEnded(_) if is_stopping => None,
+            Event::OneEnded(status) if self.orders.stops_at_failure && !status.success() => {
+                is_stopping = true;
+                // The supervisors send SIGTERM, and SIGKILL after the grace period.
+                let is_told = stop_everywhere(&self.orders.allocation, self.step, Action::Cancel);
+                (!is_told).then_some(Signal::SIGTERM)
+            }
+            Event::OneEnded(_) => {
+                let wait = Duration::from_secs(wait_seconds.take()?.into());
+                let allocation = self.orders.allocation.clone();
+                let step = self.step;
+                std::thread::spawn(move || {
+                    std::thread::sleep(wait);
+                    while !stop_everywhere(&allocation, step, Action::Kill) {
+                        std::thread::sleep(wait);
+                    }
+                });
+                None
+            }
+        })
     }
-    statuses.splice(..0, watch.wait(&mut children, orders.stops_at_failure, || ()));
-    TASKS_HAVE_ENDED.store(true, Ordering::Relaxed);
-    copiers.into_iter().for_each(|copier| _ = copier.join());
-    report_failures(&node, ranks.zip(statuses.iter().copied()));
-    Ok(super::end_like(statuses.into_iter().max_by_key(|&status| super::code_of(status)).unwrap_or_default()))
 }
 
-static TASKS_HAVE_ENDED: AtomicBool = AtomicBool::new(false);
-
-/// Once the tasks have ended, it ends with what is in the pipe, though a process that they left may hold that open.
-struct TasksOutput(io::Take<io::PipeReader>);
-
-impl Read for TasksOutput {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        while self.0.limit() > LARGEST_PIPE {
-            if TASKS_HAVE_ENDED.load(Ordering::Relaxed) {
-                self.0.set_limit(rustix::io::ioctl_fionread(self.0.get_ref())?);
-            } else if poll(&mut [PollFd::new(self.0.get_ref().as_fd(), PollFlags::POLLIN)], 200u16) == Ok(1) {
-                break;
-            }
-        }
-        self.0.read(buffer)
-    }
+/// Stops a step on all of its nodes. Says whether the manager could be told.
+fn stop_everywhere(allocation: &Allocation, step: u32, action: Action) -> bool {
+    let is_meant = |within: Within| allocation.hosts(within) && within.step == Some(step);
+    let told = ask_manager(async |client| {
+        let ids = unended_steps(client, allocation.id, is_meant).await?;
+        client.change(&Change { jobs: Selection::of(ids), action }).await
+    });
+    told.is_some()
 }
 
-fn copy_labelled(from: io::PipeReader, mut to: File, label: String) -> JoinHandle<()> {
-    std::thread::spawn(move || {
-        let (mut from, mut line) =
-            (BufReader::new(TasksOutput(from.take(u64::MAX))), label.clone().into_bytes());
-        while (&mut from).take(LONGEST_LINE).read_until(b'\n', &mut line).is_ok_and(|length| length > 0) {
-            line.extend((!line.ends_with(b"\n")).then_some(b'\n'));
-            // The task must not be left blocked on a file that is full.
-            let _ = to.write_all(&line);
-            line.truncate(label.len());
-        }
-    })
+/// Unlike a shell, Slurm also finds a program that is in the step's folder and not in PATH.
+fn locate(program: OsString) -> OsString {
+    if program.as_encoded_bytes().contains(&b'/') || !Path::new(&program).is_file() {
+        return program;
+    }
+    let search = std::env::var_os("PATH").unwrap_or_default();
+    let is_in_path = std::env::split_paths(&search).any(|folder| folder.join(&program).is_file());
+    if is_in_path { program } else { Path::new(".").join(program).into() }
 }
 
 fn share_input(mut readers: Vec<ChildStdin>) {
@@ -203,7 +323,7 @@ fn report_failures(node: &str, statuses: impl Iterator<Item = (u32, ExitStatus)>
     let mut failures = BTreeMap::<_, Vec<u64>>::new();
     for (rank, status) in statuses.filter(|(_, status)| !status.success()) {
         let how = match status.signal() {
-            None => format!("Exited with exit code {}", super::code_of(status)),
+            None => format!("Exited with exit code {}", code_of(status)),
             Some(signal) => {
                 let words = [
                     (1, "Hangup"),
@@ -221,7 +341,8 @@ fn report_failures(node: &str, statuses: impl Iterator<Item = (u32, ExitStatus)>
         };
         failures.entry(how).or_default().push(rank.into());
     }
-    for (how, ranks) in failures {
+    for (how, mut ranks) in failures {
+        ranks.sort_unstable();
         let plural = if ranks.len() == 1 { "" } else { "s" };
         Fault::error(format!("{node}: task{plural} {}: {how}", show_ranges(ranks, 0, usize::MAX)))
             .report("srun");

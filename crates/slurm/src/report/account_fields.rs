@@ -212,7 +212,7 @@ pub static COLUMNS: &[Column<Line>] = &[
     column("TotalCPU", 10, Line::cpu_time),
     column("UID", 6, |line| line.of_job(|row| uid_of(&row.brief().user).map_or("".into(), text))),
     column("User", 9, |line| line.of_job(|row| row.brief().user.as_str().into())),
-    column("WorkDir", 20, |line| line.of_job(|row| row.plan().folder.as_str().into())),
+    column("WorkDir", 20, |line| line.of_job(|row| row.plan().folder.lossy())),
     // Weir does not measure these. Nor does Slurm unless it is set to, and it too leaves them blank.
     column("AveCPU", 10, |_| "".into()),
     column("AveRSS", 10, |_| "".into()),

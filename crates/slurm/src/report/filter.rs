@@ -22,7 +22,8 @@ impl Filter {
     pub async fn read(client: &mut Client, given: &Given) -> Result<Self, Fault> {
         let list = |names: &[&str]| names.iter().flat_map(|name| given.list(name)).collect::<Vec<_>>();
         let owned = |names: &[&str]| list(names).into_iter().map(String::from).collect();
-        let mut users: Vec<_> = list(&["user", "users", "uid"]).into_iter().map(user_named).collect();
+        let named = list(&["user", "users", "uid"]).into_iter().map(user_named);
+        let mut users = named.collect::<Result<Vec<_>, _>>()?;
         if given.has("me") {
             users.push(me(client).await?);
         }

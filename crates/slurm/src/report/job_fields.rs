@@ -1,12 +1,15 @@
 //! What squeue can show of a job. sacct and scontrol share some of it.
 
+use std::path::PathBuf;
+
+use weir_api::text::OsText;
 use weir_api::units::{CPU, GPU, MEM};
 
 use super::layout::{Field, field};
 use super::records::{Part, Row, account};
 use super::states::Status;
 use super::{Text, or_null, text, uid_of, unix_group_of};
-use crate::values::patterns::{self, Values};
+use crate::values::patterns::Values;
 use crate::values::{show_mebibytes, time};
 
 const LONGEST_INDICES: usize = 28;
@@ -69,15 +72,15 @@ pub static FIELDS: &[Field<Row>] = &[
     field('x', "ExcNodes", "EXC_NODES", |row| row.plan().excluded.as_str().into()),
     field('y', "Nice", "NICE", |row| text(-i64::from(row.job().priority))),
     field('Y', "SchedNodes", "SCHEDNODES", |_| or_null(None)),
-    field('Z', "WorkDir", "WORK_DIR", |row| or_null(Some(&row.plan().folder))),
+    field('Z', "WorkDir", "WORK_DIR", folder),
     field(' ', "Cluster", "CLUSTER", |_| crate::CLUSTER.into()),
     field(' ', "cpus-per-task", "CPUS_PER_TASK", |row| text(row.plan().cpus_per_task.unwrap_or(1))),
     field(' ', "exit_code", "EXIT_CODE", |row| text(row.ending.0 << 8 | row.ending.1)),
     field(' ', "Gres", "TRES_PER_NODE", |row| gres(row).map_or("N/A".into(), Text::from)),
     field(' ', "NumTasks", "TASKS", |row| text(row.plan().tasks.iter().sum::<u32>())),
     field(' ', "RestartCnt", "RESTART_COUNT", |row| text(row.attempt - 1)),
-    field(' ', "STDERR", "STDERR", |row| path(row, row.plan().files.error.as_deref())),
-    field(' ', "STDIN", "STDIN", |row| row.plan().files.input.as_deref().unwrap_or("/dev/null").into()),
+    field(' ', "STDERR", "STDERR", |row| path(row, row.plan().files.error.as_ref())),
+    field(' ', "STDIN", "STDIN", input),
     field(' ', "STDOUT", "STDOUT", |row| path(row, None)),
     field(' ', "tres-alloc", "TRES_ALLOC", |row| tres(row).join(",").into()),
 ];
@@ -88,7 +91,8 @@ pub fn limit(row: &Row, show: fn(u64) -> String, spent: u64) -> Text<'_> {
 
 /// Or when it is due to.
 pub fn start(row: &Row) -> Option<f64> {
-    row.started.or(row.job().gate.as_ref().and_then(|gate| gate.not_before).filter(|&at| at > time::now()))
+    let not_before = row.job().gate.as_ref().and_then(|gate| gate.not_before).filter(|&at| at > time::now());
+    row.started.or(not_before).or(row.expected_start)
 }
 
 pub fn end(row: &Row) -> Option<f64> {
@@ -130,8 +134,20 @@ pub fn tres(row: &Row) -> Vec<String> {
         .collect()
 }
 
-/// The file of a stream, which with no pattern of its own is that of the output.
-pub fn path<'a>(row: &'a Row, pattern: Option<&str>) -> Text<'a> {
+pub fn folder(row: &Row) -> Text<'_> {
+    Some(row.plan().folder.lossy()).filter(|folder| !folder.is_empty()).unwrap_or(or_null(None))
+}
+
+pub fn input(row: &Row) -> Text<'_> {
+    row.plan().files.input.as_ref().map_or("/dev/null".into(), OsText::lossy)
+}
+
+pub fn path<'a>(row: &'a Row, pattern: Option<&OsText>) -> Text<'a> {
+    if row.plan().is_batch { text(file(row, pattern).display()) } else { or_null(None) }
+}
+
+/// The file of a script's stream, which with no pattern of its own is that of the output.
+pub fn file(row: &Row, pattern: Option<&OsText>) -> PathBuf {
     let (plan, brief) = (row.plan(), row.brief());
     let index = if let Part::Task(index) = row.part { Some(index) } else { None };
     let node = row.nodes.first().map_or("", String::as_str);
@@ -144,6 +160,5 @@ pub fn path<'a>(row: &'a Row, pattern: Option<&str>) -> Text<'a> {
         name: &brief.name,
         ..Values::default()
     };
-    let name = patterns::expand(pattern.unwrap_or(plan.output_pattern(brief.array.is_some())), values);
-    if plan.is_batch { text(std::path::Path::new(&plan.folder).join(name).display()) } else { or_null(None) }
+    plan.path_of(pattern.unwrap_or(&plan.output_pattern(brief.array.is_some())), values)
 }

@@ -72,14 +72,13 @@ pub fn job(row: &Row) -> Vec<String> {
         ),
         format!("Features={} DelayBoot=00:00:00", or_null(plan.constraint.as_deref())),
         format!("Command={}", or_null(plan.script.as_deref())),
-        format!("WorkDir={}", or_null(Some(&plan.folder))),
+        format!("WorkDir={}", job_fields::folder(row)),
     ]);
     lines.extend(plan.comment.as_ref().map(|comment| format!("Comment={comment} ")));
     if plan.is_batch {
-        let input = plan.files.input.as_deref().unwrap_or("/dev/null");
         lines.extend([
-            format!("StdErr={}", path(row, plan.files.error.as_deref())),
-            format!("StdIn={input}"),
+            format!("StdErr={}", path(row, plan.files.error.as_ref())),
+            format!("StdIn={}", job_fields::input(row)),
             format!("StdOut={}", path(row, None)),
         ]);
     }

@@ -13,7 +13,10 @@ pub mod states;
 use std::borrow::Cow;
 use std::io::{self, Write};
 
+use nix::unistd::{Uid, User};
 use weir_api::text::printable;
+
+use crate::fault::Fault;
 
 pub type Text<'a> = Cow<'a, str>;
 
@@ -31,18 +34,32 @@ pub fn or_null(value: Option<&str>) -> Text<'_> {
 
 /// The user's number on this machine, if they have one.
 pub fn uid_of(user: &str) -> Option<u32> {
-    nix::unistd::User::from_name(user).ok().flatten().map(|user| user.uid.as_raw()).or(user.parse().ok())
+    User::from_name(user).ok().flatten().map(|user| user.uid.as_raw()).or(user.parse().ok())
 }
 
-/// The name and number of the user's first Unix group.
-pub fn unix_group_of(user: &str) -> (String, u32) {
-    let group = || nix::unistd::Group::from_gid(nix::unistd::User::from_name(user).ok()??.gid).ok()?;
-    group().map_or((user.into(), 0), |group| (group.name, group.gid.as_raw()))
+/// The name and number of the user's first Unix group, if this machine can tell.
+pub fn unix_group_of(user: &str) -> (String, String) {
+    let group = || nix::unistd::Group::from_gid(User::from_name(user).ok()??.gid).ok()?;
+    group().map_or(("N/A".into(), "N/A".into()), |group| (group.name, group.gid.to_string()))
 }
 
-/// A name for a name or a number.
-pub fn user_named(word: &str) -> String {
-    word.parse().map_or(word.into(), |uid| weir_api::users::name_of(nix::unistd::Uid::from_raw(uid)))
+/// A name for a name or a number. A user whom the directory does not have goes by their number.
+pub fn user_named(word: &str) -> Result<String, Fault> {
+    let Ok(uid) = word.parse() else { return Ok(word.into()) };
+    Ok(look_up_user(Uid::from_raw(uid))?.map_or(word.into(), |user| user.name))
+}
+
+/// A directory that fails has not said that there is no such user.
+pub fn look_up_user(uid: Uid) -> Result<Option<User>, Fault> {
+    match User::from_uid(uid) {
+        Ok(user) => Ok(user),
+        // A container may have no list of users at all.
+        Err(nix::errno::Errno::ENOENT) => Ok(None),
+        Err(cause) => Err(Fault::error(format!(
+            "cannot look up user {uid}: {}; check the directory server",
+            cause.desc()
+        ))),
+    }
 }
 
 /// Who the cluster takes us for, which after `weir login` need not be who this machine does.

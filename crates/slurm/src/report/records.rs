@@ -15,6 +15,8 @@ use crate::values::{hosts, show_ranges, time};
 
 /// How long squeue and scontrol know of a job that has ended.
 pub const MIN_JOB_AGE: f64 = 300.0;
+/// Each estimate is a request that the scheduler works for, and those far down a queue would be worth little.
+const MOST_ESTIMATES: usize = 100;
 
 /// Slurm's accounts nest too, but have flat names.
 pub fn account(group: &str) -> &str {
@@ -53,6 +55,25 @@ pub async fn attempts(client: &mut Client, id: JobId) -> Result<Vec<Task>, Error
     Ok(tasks)
 }
 
+/// Asks when the first of the rows that wait for room will start.
+pub async fn estimate_starts(client: &mut Client, rows: &mut [Row]) -> Result<(), Error> {
+    let waiting = rows.iter_mut().filter(|row| matches!(row.reason, "Resources" | "Priority"));
+    for row in waiting.take(MOST_ESTIMATES) {
+        let why = client.why(row.brief().id).await?;
+        row.expected_start = why.starts_by.or(why.room_by);
+    }
+    Ok(())
+}
+
+/// How many earlier attempts at a task began its program. One that could not start on its node is no run.
+pub async fn earlier_runs(client: &mut Client, id: JobId, position: u32, attempt: u32) -> Result<u32, Error> {
+    let page = client.tasks(id, Cursor { position, ..Cursor::default() }).await?;
+    let index = page.tasks.first().map(|first| first.task);
+    let own = page.tasks.iter().take_while(|task| Some(task.task) == index);
+    let failed_starts = own.filter(|task| task.reason.as_ref().is_some_and(|reason| reason.code == "fault"));
+    Ok(attempt.saturating_sub(1 + failed_starts.count() as u32))
+}
+
 pub struct Entry {
     pub brief: Brief,
     /// Only if more is to be shown than the brief has.
@@ -82,6 +103,8 @@ pub struct Row {
     pub nodes: Vec<String>,
     pub attempt: u32,
     pub started: Option<f64>,
+    /// When one that waits for room is likely to start, if [`estimate_starts`] was asked and could tell.
+    pub expected_start: Option<f64>,
     pub ended: Option<f64>,
     /// The script's exit code and signal.
     pub ending: (i32, i32),
@@ -106,6 +129,7 @@ pub fn rows(entry: Entry, attempts: &[Task], earlier: bool, rows: &mut Vec<Row>)
         nodes: Vec::new(),
         attempt: 1,
         started: (has_started && status != Status::Pending).then_some(brief.since),
+        expected_start: None,
         ended: brief.ended_at,
         ending: ending(job.and_then(|job| job.exit_code), reason),
         usage: job.map(|job| job.usage).unwrap_or_default(),

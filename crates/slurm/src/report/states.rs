@@ -2,6 +2,11 @@
 
 use weir_api::{Reason, State};
 
+use crate::node::start::CANNOT_START;
+
+/// Slurm records a script that could not be started as killed by this signal.
+const LAUNCH_FAILURE_SIGNAL: i32 = 53;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Status {
     Pending,
@@ -57,7 +62,7 @@ impl Status {
             (State::Running, _) => Self::Running,
             (State::Succeeded, _) => Self::Completed,
             (_, "requeued") => Self::Requeued,
-            (_, "evicted") => Self::Preempted,
+            (_, "evicted" | "preempted") => Self::Preempted,
             (State::Cancelled, _) => Self::Cancelled,
             (_, "time_limit") => Self::Timeout,
             (_, "out_of_memory") => Self::OutOfMemory,
@@ -81,6 +86,7 @@ impl Status {
     pub fn reason(self, reason: Option<&Reason>) -> &'static str {
         match (self, code(reason)) {
             (Self::Pending, "held") => "JobHeldUser",
+            (Self::Pending, "held_by_admin") => "JobHeldAdmin",
             (Self::Pending, "dependency") => "Dependency",
             (Self::Pending, "dependency_never") => "DependencyNeverSatisfied",
             (Self::Pending, "not_before") => "BeginTime",
@@ -120,7 +126,8 @@ pub fn named<'a>(words: &[&'a str]) -> Result<Vec<&'static str>, &'a str> {
 pub fn ending(exit_code: Option<i32>, reason: Option<&Reason>) -> (i32, i32) {
     match (code(reason), exit_code.unwrap_or(0)) {
         ("out_of_memory", _) => (0, 125),
-        ("time_limit" | "requeued" | "evicted", _) => (0, 15),
+        ("time_limit" | "requeued" | "evicted" | "preempted", _) => (0, 15),
+        ("fault", code) if code == i32::from(CANNOT_START) => (0, LAUNCH_FAILURE_SIGNAL),
         ("signal" | "cancelled", code @ 129..) => (0, code - 128),
         (_, code) => (code, 0),
     }

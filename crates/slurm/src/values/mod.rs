@@ -1,5 +1,6 @@
 //! Values as Slurm spells them.
 
+pub mod gpu_binding;
 pub mod hosts;
 pub mod ids;
 pub mod patterns;

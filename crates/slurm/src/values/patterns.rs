@@ -1,6 +1,11 @@
 //! File name patterns, such as `slurm-%A_%4a.out`.
 
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStringExt;
+use std::path::PathBuf;
+
 use weir_api::JobId;
+use weir_api::text::OsText;
 
 /// What Slurm has for the index of a job that is not an array.
 pub const NO_INDEX: u32 = u32::MAX - 1;
@@ -21,17 +26,28 @@ pub struct Values<'a> {
 }
 
 /// Whether it has one of these placeholders.
-pub fn has_any(pattern: &str, letters: &str) -> bool {
-    pattern.replace("%%", "").split('%').skip(1).any(|rest| {
+pub fn has_any(pattern: &OsText, letters: &str) -> bool {
+    pattern.lossy().replace("%%", "").split('%').skip(1).any(|rest| {
         rest.trim_start_matches(|c: char| c.is_ascii_digit()).starts_with(|c| letters.contains(c))
     })
 }
 
-pub fn expand(pattern: &str, values: Values) -> String {
-    // A backslash turns the placeholders off.
-    if pattern.contains('\\') {
-        return pattern.replace('\\', "");
+pub fn expand(pattern: &OsText, values: Values) -> PathBuf {
+    let mut path = Vec::new();
+    if pattern.0.contains(&b'\\') {
+        // A backslash turns the placeholders off.
+        path.extend(pattern.0.iter().filter(|&&byte| byte != b'\\'));
+    } else {
+        // A placeholder is ASCII, so it lies within one stretch of valid text.
+        for chunk in pattern.0.utf8_chunks() {
+            path.extend(expand_text(chunk.valid(), values).bytes());
+            path.extend(chunk.invalid());
+        }
     }
+    OsString::from_vec(path).into()
+}
+
+fn expand_text(pattern: &str, values: Values) -> String {
     let (mut path, mut rest) = (String::new(), pattern);
     while let Some((before, after)) = rest.split_once('%') {
         let placeholder = after.trim_start_matches(|c: char| c.is_ascii_digit());

@@ -25,11 +25,12 @@ impl Job {
         if self.tasks {
             return self.list_tasks(client).await;
         }
-        let job = client.job(self.id).await?;
+        let mut job = client.job(self.id).await?;
         if self.format.json {
             show::json(&job)?;
             return Ok(0);
         }
+        weir_slurm::show_as_submitted(&mut job);
         let requests = if job.opened { client.holdings(self.id).await?.requests } else { Vec::new() };
         let facts = describe::facts(job).map(|(name, value)| [name.into(), value]);
         show::table(None, facts.chain(requests.into_iter().map(request)))?;

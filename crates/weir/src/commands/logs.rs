@@ -1,7 +1,20 @@
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::{self, IsTerminal, Seek, SeekFrom, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
 use weir_api::output::Kind;
-use weir_api::{Client, JobId, OutputQuery};
-use weir_console::failure::Outcome;
+use weir_api::text::printable;
+use weir_api::{Client, Code, Error, Job, JobId, OutputQuery};
+use weir_console::failure::{Failure, Outcome};
 use weir_console::output::{Destination, copy_output};
+use weir_console::patiently;
+use weir_slurm::LogFile;
+
+/// How often `--follow` looks at the files of a job of sbatch's. On NFS nothing tells of a write by another machine.
+const LOOK_EVERY: Duration = Duration::from_secs(1);
 
 /// Print a job's output: both streams, task after task
 #[derive(clap::Args)]
@@ -29,10 +42,82 @@ pub struct Logs {
 impl Logs {
     pub async fn run(self, mut client: Client) -> Outcome {
         // Fails at once if there is no cluster, which following would wait for.
-        client.job(self.id).await?;
+        let job = client.job(self.id).await?;
         let only = self.stdout.then_some(Kind::Stdout).or(self.stderr.then_some(Kind::Stderr));
+        if let Some(files) = weir_slurm::log_files(&mut client, &job, self.task, only).await? {
+            return self.print_files(client, job, files, only).await;
+        }
         let wanted = OutputQuery { task: self.task, follow: self.follow };
         copy_output(&mut client, self.id, &wanted, Destination::Stdout { only }).await?;
         Ok(0)
     }
+
+    /// A script of sbatch's writes to files of its own, which are read as the caller, on this machine.
+    async fn print_files(
+        &self,
+        mut client: Client,
+        mut job: Job,
+        mut files: Vec<LogFile>,
+        only: Option<Kind>,
+    ) -> Outcome {
+        let mut printed = HashMap::<PathBuf, u64>::new();
+        loop {
+            let is_last_look = !self.follow || job.state.has_ended();
+            let mut first_failure = None;
+            for file in &files {
+                match open(&file.path) {
+                    Ok(opened) => print_rest(
+                        opened,
+                        file,
+                        files.len() > 1,
+                        printed.entry(file.path.clone()).or_default(),
+                    )?,
+                    Err(cause) => first_failure = first_failure.or(Some(unreadable(&job, file, &cause))),
+                }
+            }
+            if is_last_look {
+                return first_failure.map_or(Ok(0), |error| Err(error.into()));
+            }
+            tokio::time::sleep(LOOK_EVERY).await;
+            job = patiently(async || client.job(self.id).await).await?;
+            files = patiently(async || weir_slurm::log_files(&mut client, &job, self.task, only).await)
+                .await?
+                .unwrap_or_default();
+        }
+    }
+}
+
+/// The job's owner chose the path, so it may be a FIFO or a device, which must not hang the command.
+fn open(path: &Path) -> io::Result<File> {
+    let file =
+        File::options().read(true).custom_flags(nix::libc::O_NONBLOCK | nix::libc::O_NOCTTY).open(path)?;
+    if file.metadata()?.is_file() { Ok(file) } else { Err(io::Error::other("it is not a regular file")) }
+}
+
+/// Prints what comes after the bytes that have been `printed`, and adds to their count.
+fn print_rest(
+    mut opened: File,
+    file: &LogFile,
+    is_one_of_many: bool,
+    printed: &mut u64,
+) -> Result<(), Failure> {
+    let mut out = io::stdout().lock();
+    if opened.metadata()?.len() <= *printed {
+        return Ok(());
+    }
+    if is_one_of_many && out.is_terminal() {
+        writeln!(out, "==> {} <==", printable(&file.path.to_string_lossy()))?;
+    }
+    opened.seek(SeekFrom::Start(*printed))?;
+    *printed += io::copy(&mut opened, &mut out)?;
+    Ok(out.flush()?)
+}
+
+fn unreadable(job: &Job, file: &LogFile, cause: &io::Error) -> Error {
+    let message = format!("cannot read the output of job {} in {}: {cause}", job.id, file.path.display());
+    let hint = match &file.start_failure {
+        Some(failure) => format!("its script never started: {failure}"),
+        None => format!("its script wrote that on {}; look there if the folder is not shared", file.node),
+    };
+    Error::new(Code::NotFound, message, hint)
 }

@@ -1,6 +1,6 @@
 use std::io;
 
-use weir_api::{Client, Holder, JobId, State};
+use weir_api::{Client, Holder, JobId, State, describe};
 use weir_console::failure::Outcome;
 
 use crate::show::{self, Format};
@@ -20,7 +20,14 @@ pub struct Why {
 impl Why {
     pub async fn run(self, mut client: Client) -> Outcome {
         let why = client.why(self.id).await?;
-        if self.format.json { show::json(&why) } else { print(&why, &self.format) }?;
+        if self.format.json {
+            show::json(&why)?;
+            return Ok(0);
+        }
+        print(&why, &self.format)?;
+        if why.state == State::Failed {
+            print_script(client.job(self.id).await?)?;
+        }
         Ok(0)
     }
 }
@@ -52,6 +59,16 @@ fn print(why: &weir_api::Why, format: &Format) -> io::Result<()> {
         )?;
     }
     list("What you can do:", &why.advice)
+}
+
+/// A script of sbatch's tells the rest in a file, which its user has to find.
+fn print_script(mut job: weir_api::Job) -> io::Result<()> {
+    if !weir_slurm::show_as_submitted(&mut job) {
+        return Ok(());
+    }
+    let facts = describe::facts(job).filter(|(name, _)| ["command", "folder", "output"].contains(name));
+    show::line("")?;
+    show::table(None, facts.map(|(name, value)| [name.into(), value]))
 }
 
 fn list(title: &str, items: &[String]) -> io::Result<()> {

@@ -1,0 +1,91 @@
+//! `--signal`: the warning that a job gets before its time limit, or when it is preempted. It is sent once.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use weir_api::{Client, Error, TaskAction};
+
+use super::ask_manager;
+use crate::commands::scancel::signal_steps;
+use crate::job::allocation::Allocation;
+use crate::report::records;
+
+/// A warning that is due at once still leaves the script time to set a trap for it.
+const EARLIEST: Duration = Duration::from_secs(5);
+
+#[derive(Clone)]
+pub struct Warner {
+    allocation: Arc<Allocation>,
+    is_sent: Arc<AtomicBool>,
+}
+
+impl Warner {
+    pub fn new(allocation: &Allocation) -> Self {
+        Self { allocation: allocation.clone().into(), is_sent: Arc::default() }
+    }
+
+    /// A job of salloc or srun has no `script`, and its steps are warned.
+    pub fn warn_before(&self, deadline: Option<Instant>, script: Option<Pid>) {
+        let Some((warning, deadline)) = self.allocation.plan.warning.zip(deadline) else { return };
+        let warner = self.clone();
+        std::thread::spawn(move || {
+            let wait =
+                deadline.saturating_duration_since(Instant::now() + Duration::from_secs(warning.seconds));
+            std::thread::sleep(wait.max(EARLIEST));
+            let for_script = warner.warn(|action| {
+                let _ = weir_console::block_on(async {
+                    let mut client = crate::connect()?;
+                    weir_console::patiently(async || warner.signal_steps(&mut client, action).await).await
+                });
+            });
+            if let Some((script, signal)) = script.zip(for_script) {
+                let _ = kill(script, signal);
+            }
+        });
+    }
+
+    /// For a job that is being stopped, and so cannot wait long for the manager. Gives the signal for the script, if any.
+    pub fn warn_now(&self) -> Option<Signal> {
+        self.warn(|action| _ = ask_manager(async |client| self.signal_steps(client, action).await))
+    }
+
+    fn warn(&self, tell_steps: impl FnOnce(TaskAction)) -> Option<Signal> {
+        let plan = &self.allocation.plan;
+        let warning = plan.warning?;
+        if self.is_sent.swap(true, Ordering::Relaxed) {
+            return None;
+        }
+        if warning.is_for_script && plan.is_batch {
+            return Signal::try_from(i32::from(warning.signal)).ok();
+        }
+        tell_steps(TaskAction::Signal(warning.signal));
+        None
+    }
+
+    async fn signal_steps(&self, client: &mut Client, action: TaskAction) -> Result<(), Error> {
+        signal_steps(client, self.allocation.id, |within| self.allocation.hosts(within), action).await
+    }
+}
+
+/// Whether the SIGTERM that has just come is to make room for another job. Only the manager knows.
+pub fn is_preempted(allocation: &Allocation) -> bool {
+    // The answer lists every task of an array, which is too much for each of them to fetch for a line in its log.
+    if allocation.array.is_some() && allocation.plan.warning.is_none() {
+        return false;
+    }
+    let answer = ask_manager(async |client| {
+        let job = client.job(allocation.id).await?;
+        if !job.preemptible || job.reason.is_some_and(|reason| reason.code == "cancelled") {
+            return Ok(false);
+        }
+        let found = records::find(client, allocation.id, true).await?;
+        let running = found.and_then(|(job, _)| job.whereabouts).unwrap_or_default().running;
+        let mut own =
+            running.iter().filter(|placed| allocation.array.is_none() || placed.task == allocation.index);
+        Ok(own.any(|placed| placed.evicted))
+    });
+    answer == Some(true)
+}

@@ -1,0 +1,90 @@
+//! A Slurm job as Weir's own commands show it.
+
+use std::collections::{HashMap, HashSet};
+use std::path::PathBuf;
+
+use weir_api::output::Kind;
+use weir_api::text::OsText;
+use weir_api::{Client, Error, Job, Output};
+
+use crate::job::plan::Plan;
+use crate::node::PROGRAM;
+use crate::report::job_fields;
+use crate::report::records::{self, Entry, Part};
+use crate::values::patterns::{self, Values};
+
+/// A file that a batch script writes to.
+pub struct LogFile {
+    pub path: PathBuf,
+    pub node: String,
+    /// Why the script could not start, if that is how its last attempt ended.
+    pub start_failure: Option<String>,
+}
+
+/// Gives a job of sbatch's its script, its folder and the name of its output file. Says whether it is one.
+pub fn show_as_submitted(job: &mut Job) -> bool {
+    let Some(plan) = Plan::stored_in(job).filter(|plan| plan.is_batch) else { return false };
+    // An older sbatch did not say what its wrapper runs, and an older manager does not keep that.
+    if job.command.first().is_some_and(|program| program.lossy() == PROGRAM) {
+        let script = plan.script.as_deref().unwrap_or("sbatch");
+        job.command.splice(..job.command.len().min(2), [script.into()]);
+        job.folder = plan.folder.clone();
+    }
+    let pattern = plan.output_pattern(job.array.is_some());
+    // Each task of an array has a file of its own, and a job does not say which node it is on.
+    let names_one_file = !patterns::has_any(&pattern, if job.array.is_some() { "NajJ" } else { "N" });
+    let path = if names_one_file {
+        let values =
+            Values { job: job.id, array_job: job.id, user: &job.user, name: &job.name, ..Values::default() };
+        plan.path_of(&pattern, values)
+    } else {
+        PathBuf::from(plan.folder.as_os_str()).join(pattern.as_os_str())
+    };
+    job.output = Output::File(OsText::from(path.into_os_string()));
+    true
+}
+
+/// The files of the tasks that have started, or of one, each once. `None` unless it is a job of sbatch's.
+pub async fn log_files(
+    client: &mut Client,
+    job: &Job,
+    task: Option<u32>,
+    only: Option<Kind>,
+) -> Result<Option<Vec<LogFile>>, Error> {
+    let Some(plan) = Plan::stored_in(job).filter(|plan| plan.is_batch) else { return Ok(None) };
+    let streams = [(Kind::Stdout, None), (Kind::Stderr, plan.files.error.as_ref())];
+    let wanted = streams.into_iter().filter(|&(kind, _)| only.is_none_or(|only| only == kind));
+
+    let located = records::find(client, job.id, true).await?.map_or_else(|| job.clone(), |(job, _)| job);
+    let attempts = records::attempts(client, job.id).await?;
+    let mut rows = Vec::new();
+    records::rows(Entry::from(located), &attempts, true, &mut rows);
+    rows.retain(|row| match row.part {
+        Part::Task(index) => task.is_none_or(|task| task == index),
+        _ => !row.nodes.is_empty(),
+    });
+    // An attempt that could not start on its node has no file, which matters only if no other followed.
+    let failed_starts = attempts.iter().filter_map(|attempt| {
+        let reason = attempt.reason.as_ref().filter(|reason| reason.code == "fault")?;
+        Some(((attempt.task, attempt.attempt), &reason.message))
+    });
+    let failed_starts: HashMap<_, _> = failed_starts.collect();
+
+    let mut files = Vec::new();
+    let mut seen = HashSet::new();
+    for (at, row) in rows.iter().enumerate() {
+        let index = if let Part::Task(index) = row.part { index } else { 0 };
+        let start_failure = failed_starts.get(&(index, row.attempt)).map(|&cause| cause.clone());
+        if start_failure.is_some() && rows.get(at + 1).is_some_and(|next| next.id(0) == row.id(0)) {
+            continue;
+        }
+        for (_, pattern) in wanted.clone() {
+            let path = job_fields::file(row, pattern);
+            if path.as_os_str() != "/dev/null" && seen.insert(path.clone()) {
+                let node = row.nodes.first().cloned().unwrap_or_default();
+                files.push(LogFile { path, node, start_failure: start_failure.clone() });
+            }
+        }
+    }
+    Ok(Some(files))
+}
