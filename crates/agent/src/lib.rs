@@ -3,7 +3,6 @@
 //! It keeps no state of its own. Each grant has a supervisor, a small process that starts the tasks, outlives
 //! the agent and keeps a journal. On every connection the agent reads those journals and tells the manager.
 
-#[allow(dead_code)]
 mod cgroups;
 mod detect;
 mod folder;
@@ -14,7 +13,6 @@ mod journal;
 mod lease;
 mod link;
 mod memory_guard;
-#[allow(dead_code)]
 mod oom_score;
 mod process_tree;
 pub mod relay;
@@ -34,7 +32,7 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use weir_api::units::GPU;
 use weir_api::{Code, Connector, Error, Labels, Remote, Resources, users};
 
-use crate::cgroups::{Cgroup, Cgroups};
+use crate::cgroups::Cgroups;
 use crate::folder::Folder;
 pub use crate::folder::{log_path, read_log};
 use crate::gpus::Gpus;
@@ -55,7 +53,6 @@ pub struct Agent {
     /// Without the GPUs, which come and go.
     resources: Resources,
     gpus: Arc<Gpus>,
-    cgroup: Cgroup,
     cgroups: Cgroups,
     _memory_guard: MemoryGuard,
     lease: Lease,
@@ -92,7 +89,6 @@ impl Agent {
                 incarnation,
                 resources,
                 gpus,
-                cgroup: cgroups.base().clone(),
                 cgroups,
                 _memory_guard: memory_guard,
                 lease,

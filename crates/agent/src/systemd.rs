@@ -77,10 +77,12 @@ impl ServiceManager {
     }
 
     /// A command that runs its further arguments in a new, delegated scope.
-    pub fn scope_command(self, name: &str, settings: &[String]) -> Command {
+    pub fn scope_command(self, name: &str, agent_unit: &str, settings: &[String]) -> Command {
         let mut command = self.command("systemd-run");
         command.args(["--scope", "--quiet", "--collect", "--description=Weir's tasks", "--unit", name]);
         command.arg("--property=Delegate=yes");
+        // At shutdown the order is reversed: the agent stops the tasks, then the scope goes, and then their mounts.
+        command.arg("--property=After=remote-fs.target").arg(format!("--property=Before={agent_unit}"));
         command.args(settings.iter().map(|setting| format!("--property={setting}")));
         command
     }

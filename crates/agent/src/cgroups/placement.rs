@@ -153,7 +153,7 @@ fn place_under_systemd(own: &Path, unit: &Path, node_folder: &Path) -> Option<Pa
     } else {
         return is_delegated.then(|| unit.to_owned());
     };
-    let scope = open_scope(manager, own, node_folder);
+    let scope = open_scope(manager, own, name, node_folder);
     scope
         .inspect_err(|cause| tracing::warn!(error = %cause, "cannot make a scope, so tasks have no limits"))
         .ok()
@@ -161,7 +161,12 @@ fn place_under_systemd(own: &Path, unit: &Path, node_folder: &Path) -> Option<Pa
 
 /// A delegated scope for this node's tasks, with the limits that bind the agent. It lasts while the agent or any
 /// task does.
-fn open_scope(manager: ServiceManager, own: &Path, node_folder: &Path) -> io::Result<PathBuf> {
+fn open_scope(
+    manager: ServiceManager,
+    own: &Path,
+    agent_unit: &str,
+    node_folder: &Path,
+) -> io::Result<PathBuf> {
     let node = weir_api::digest(node_folder.as_os_str().as_encoded_bytes());
     let name = format!("weir-tasks-{node:.12}.scope");
     let or_infinity = |limit: Option<u64>| limit.map_or("infinity".into(), |limit| limit.to_string());
@@ -180,7 +185,7 @@ fn open_scope(manager: ServiceManager, own: &Path, node_folder: &Path) -> io::Re
             return Ok(existing);
         }
     }
-    let keeper = systemd::start_keeper(Some(manager.scope_command(&name, &limits)))?;
+    let keeper = systemd::start_keeper(Some(manager.scope_command(&name, agent_unit, &limits)))?;
     let folder = Process::new(keeper).ok().and_then(|keeper| folder_of(&keeper, None));
     folder.ok_or_else(|| io::Error::other("its process has gone"))
 }

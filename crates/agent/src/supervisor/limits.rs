@@ -128,7 +128,6 @@ impl Enclosure {
     }
 
     /// Whether its user's tasks have all the processes that they may have on this node.
-    #[allow(dead_code)]
     pub fn user_is_out_of_processes(&self) -> bool {
         let Some(user) = &self.cgroup.user else { return false };
         read_number(&user.folder, "pids.current").is_some_and(|count| count >= user.processes)
