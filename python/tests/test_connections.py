@@ -152,14 +152,18 @@ def test_a_run_notices_a_manager_that_lost_power_and_is_back(site):
     fleet = Fleet(site, 1)
     manager, node = fleet.manager, fleet.nodes[0]
     script = "echo began; until [ -e go ]; do sleep 0.05; done; echo done"
-    with subprocess.Popen(node.command(site.program, "run", "sh", "-c", script), stdout=subprocess.PIPE) as run:
+    with subprocess.Popen(
+        node.command(site.program, "run", "sh", "-c", script), stdout=subprocess.PIPE
+    ) as run:
         try:
             assert run.stdout.readline() == b"began\n"
             manager.plug(False)
             manager.kill("manager")
             # Its kernel forgets the connections, and nobody has heard of that.
             manager.run("ss", "--kill", "--tcp", "state", "connected")
-            skip_without("a kernel that can destroy sockets", not manager.run("ss", "-Ht", "state", "connected"))
+            skip_without(
+                "a kernel that can destroy sockets", not manager.run("ss", "-Ht", "state", "connected")
+            )
             manager.plug(True)
             manager.weir("manager", "--detach")
             fleet.touch("go")

@@ -1,4 +1,5 @@
 import os
+import resource
 import threading
 from datetime import timedelta
 from pathlib import Path
@@ -73,3 +74,15 @@ def test_errors_name_the_cause_and_the_remedy(lab):
     with pytest.raises(TypeError, match="sh"):
         cluster.submit("echo hello")
     assert cluster.jobs() == []
+
+
+def test_a_task_gets_the_programs_soft_limits(lab):
+    cluster = lab.up()
+    usual = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (777, usual[1]))
+    try:
+        jobs = [cluster.submit(["/bin/sh", "-c", "ulimit -Sn"], env=env) for env in (None, {})]
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, usual)
+    cluster.wait(jobs)
+    assert [cluster.logs(job) for job in jobs] == ["777\n", "777\n"]

@@ -130,6 +130,32 @@ def test_only_owners_and_administrators_reach_a_job(site):
     ]
 
 
+def test_an_administrator_holds_cancels_and_purges_all_of_one_users_jobs(site):
+    fleet = Fleet(site, 1)
+    manager, cluster = fleet.manager, fleet.cluster
+    for user in ("ana", "ben"):
+        manager.weir("run", "echo", "kept", user=user)
+        manager.weir("submit", "--park", "--cpus", 99, "true", user=user)
+    for command in ("hold", "cancel", "purge"):
+        assert "only an administrator" in refused(manager, command, "--user", "ana", user="ben")
+    assert (
+        "user anna has no unfinished job" in manager.attempt(site.program, "cancel", "--user", "anna").stderr
+    )
+
+    manager.weir("hold", "--user", "ana")
+    assert [job["held"] for job in fleet.json("jobs")] == [False, True, False, False]
+    cluster.release(user="ana")
+    assert not any(job["held"] for job in fleet.json("jobs"))
+
+    assert "cancel it first" in refused(manager, "purge", 2, user="ana")
+    manager.weir("purge", "--all", "--output-only", user="ana")
+    assert "purged" in refused(manager, "logs", 1) and len(cluster.jobs()) == 4
+    manager.weir("cancel", "--user", "ana")
+    assert cluster.purge(user="ana") == 2
+    assert [(job.id, job.state) for job in cluster.jobs()] == [(3, "succeeded"), (4, "waiting")]
+    assert cluster.logs(3) == "kept\n"
+
+
 def test_groups_are_for_their_members_and_only_administrators_make_them(site):
     fleet = Fleet(site, 1, '[groups.lab]\nmembers = ["@vision"]\n[groups."lab/students"]\n[groups.closed]')
     (n1,) = fleet.nodes

@@ -2,12 +2,11 @@
 
 mod directory;
 
-use std::ffi::CString;
 use std::sync::OnceLock;
 
 use hyper::Method;
 use nix::errno::Errno;
-use nix::unistd::{Group, Uid, User, getgrouplist};
+use nix::unistd::{Uid, User};
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::directory::LOOK_UP_FAILED;
@@ -69,9 +68,4 @@ pub fn name_of(uid: Uid) -> String {
         false => User::from_uid(uid).ok().flatten().map(|user| user.name),
     };
     name.unwrap_or_else(|| uid.to_string())
-}
-
-pub fn unix_groups_of(name: &str) -> Vec<String> {
-    let ids = || getgrouplist(&CString::new(name).ok()?, User::from_name(name).ok()??.gid).ok();
-    ids().into_iter().flatten().filter_map(|id| Some(Group::from_gid(id).ok()??.name)).collect()
 }

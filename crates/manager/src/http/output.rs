@@ -69,9 +69,14 @@ pub async fn read(
 ) -> Result<impl IntoResponse, Failure> {
     let (_, facts, progress) = manager.readers.job(job).await?;
     check_kept(job, &facts)?;
-    if progress.ended_at.is_some_and(|at| at < manager.output_kept_since()) {
+    if progress.ended_at.is_some() && !manager.readers.has_output(job).await? {
         let hint = "it is kept for the policy's `keep_output`; use --output to keep it longer";
-        return Err(Error::new(Code::NotFound, format!("the output of job {job} has expired"), hint).into());
+        return Err(Error::new(
+            Code::NotFound,
+            format!("the output of job {job} has expired, or was purged"),
+            hint,
+        )
+        .into());
     } else if facts.user != caller.account.name {
         let action = format!("read output of job {job} of {}", facts.user);
         manager
