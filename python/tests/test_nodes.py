@@ -115,6 +115,24 @@ else:
     assert fleet.manager.weir("run", "--gang", 3, "--time", "20s", sys.executable, "-c", script) == "2\n"
 
 
+def test_a_gang_is_given_a_port_that_is_free_on_its_node(site):
+    fleet = Fleet(site, 0)
+    node = site.add("n1")
+    # Only every tenth port is left, so five gangs would not find them by chance.
+    script = """
+import resource, signal, socket
+resource.setrlimit(resource.RLIMIT_NOFILE, (12_000, 12_000))
+servers = [socket.create_server(("", port)) for port in range(20_000, 32_000) if port % 10]
+print("listening", flush=True)
+signal.pause()
+"""
+    squatter = subprocess.Popen(node.command(sys.executable, "-c", script), stdout=subprocess.PIPE)
+    assert squatter.stdout and squatter.stdout.readline()
+    fleet.join(node, "--cpus", 2)
+    for _ in range(5):
+        assert int(fleet.manager.weir("run", "--gang", 2, "printenv", "MASTER_PORT").split()[0]) % 10 == 0
+
+
 def test_an_executor_has_workers_on_every_node_and_lets_no_stranger_in(site):
     fleet = Fleet(site, 3, offers=("--cpus", 1))
     script = """

@@ -1,6 +1,8 @@
 //! The node's grants: which supervisor and which GPUs each has.
 
+mod output;
 mod ports;
+mod recovery;
 
 use std::collections::{BTreeSet, HashMap};
 use std::io;
@@ -11,14 +13,13 @@ use nix::sys::signal::Signal;
 use tokio::sync::mpsc;
 use tokio::task::{JoinSet, spawn_blocking};
 use weir_api::agent::{
-    CallId, Condition, FromAgent, GrantId, GrantState, Launch, LogId, Order, Program, TaskSpec, Terms,
-    ToAgent, decode, encode,
+    CallId, Condition, FromAgent, GrantId, GrantState, Launch, Order, Program, TaskSpec, Terms, ToAgent,
+    decode, encode,
 };
 use weir_api::units::{CPU, GPU, MEM};
-use weir_api::{JobId, NodeGrant, Resources};
+use weir_api::{NodeGrant, Resources};
 
 use crate::Agent;
-use crate::folder::{jobs_older_than, log_path, read_log, usage};
 use crate::gpus::Gpu;
 use crate::health::Health;
 use crate::journal::Replay;
@@ -33,9 +34,6 @@ const MAX_IDLE_SLOTS: usize = 128;
 const REFUSAL_DELAY: Duration = Duration::from_secs(1);
 /// A sound supervisor answers within milliseconds.
 const STUCK_AFTER: Duration = Duration::from_secs(3);
-
-/// The manager looks this many jobs up with one query.
-const JOBS_IN_AN_OFFER: usize = 10_000;
 
 struct Grant {
     slot: SlotId,
@@ -75,12 +73,8 @@ pub struct Grants<'a> {
 }
 
 impl<'a> Grants<'a> {
-    /// Finds every supervisor, dead or alive, and what it knows.
-    pub async fn recover(
-        agent: &'a Agent,
-        events: mpsc::Sender<Event>,
-    ) -> io::Result<(Self, Vec<GrantState>)> {
-        let mut this = Self {
+    fn new(agent: &'a Agent, events: mpsc::Sender<Event>) -> Self {
+        Self {
             agent,
             grants: HashMap::new(),
             slots: HashMap::new(),
@@ -94,70 +88,7 @@ impl<'a> Grants<'a> {
             terms: Terms::default(),
             events,
             tasks: JoinSet::new(),
-        };
-        let mut states = Vec::new();
-        let mut dialled = Vec::new();
-        for id in agent.folder.slots()? {
-            dialled.push((id, Slot::dial(&agent.folder, id).await?));
         }
-        let deadline = tokio::time::Instant::now() + STUCK_AFTER;
-        for (id, connection) in dialled {
-            let mut is_stuck = false;
-            if let Some(mut connection) = connection {
-                let is_alive = match tokio::time::timeout_at(deadline, Slot::greeting(&mut connection)).await
-                {
-                    Ok(greeted) => greeted,
-                    // One with no task has nothing to lose. It must not just be left, as it may hold an order from
-                    // the last connection, and would start that task whenever it woke.
-                    Err(_) if !this.has_running_task(id)? => {
-                        tracing::warn!("an idle supervisor does not answer, and is killed");
-                        spawn_blocking(move || Slot::kill(id)).await?;
-                        false
-                    }
-                    Err(_) => {
-                        is_stuck = true;
-                        true
-                    }
-                };
-                if is_alive {
-                    this.slots.insert(
-                        id,
-                        Slot::serve(
-                            &agent.folder,
-                            id,
-                            connection,
-                            is_stuck,
-                            this.events.clone(),
-                            &mut this.tasks,
-                        ),
-                    );
-                }
-            }
-            let Some(Replay { binding, state, .. }) = this.replay(id).await? else {
-                this.retire(id);
-                continue;
-            };
-            let open = state.running.into_iter().collect();
-            this.grants.insert(
-                state.grant,
-                Grant {
-                    slot: id,
-                    gpus: binding.gpus,
-                    borrows_from: binding.host.filter(|_| binding.has_own_gpus),
-                    open,
-                    released: false,
-                    is_outdated: binding.version < link::VERSION,
-                },
-            );
-            states.push(GrantState { is_stuck, ..state });
-        }
-        this.survey_gpus().await;
-        Ok((this, states))
-    }
-
-    fn has_running_task(&self, id: SlotId) -> io::Result<bool> {
-        let replay = Replay::read(&self.agent.folder.journal(id))?;
-        Ok(replay.is_some_and(|replay| replay.state.running.is_some()))
     }
 
     /// Reads a journal. If its supervisor died under a task, the task's processes are gone on return.
@@ -470,46 +401,6 @@ impl<'a> Grants<'a> {
         let mut grants: Vec<_> = self.grants.iter().map(view).collect();
         grants.sort_by_key(|grant| grant.id);
         self.report_later(async move { FromAgent::Answer { call, result: Ok(encode(&grants).into()) } });
-    }
-
-    /// Asks the manager which output can go. The node never decides that, so a wrong clock here deletes nothing.
-    pub fn offer_old_output(&mut self, age: Duration) {
-        let logs = self.agent.folder.logs();
-        let events = self.events.clone();
-        self.tasks.spawn_blocking(move || {
-            for jobs in jobs_older_than(&logs, age).chunks(JOBS_IN_AN_OFFER) {
-                // If the connection has ended, the next one offers them again.
-                let _ = events.blocking_send(Event::Reports(vec![FromAgent::Stored(jobs.into())]));
-            }
-            usage::recount(&logs);
-        });
-    }
-
-    fn forget(&mut self, jobs: Vec<JobId>) {
-        if jobs.is_empty() {
-            return;
-        }
-        let logs = self.agent.folder.logs();
-        self.tasks.spawn_blocking(move || {
-            for job in jobs {
-                // What cannot be removed now is offered again.
-                let _ = std::fs::remove_dir_all(logs.join(job.to_string()));
-            }
-            usage::recount(&logs);
-        });
-    }
-
-    fn read(&mut self, call: CallId, log: LogId, offset: u64) {
-        if let Some(frames) = self.agent.folder.unkept.read(log, offset) {
-            return self.report_later(async move { FromAgent::Answer { call, result: Ok(frames) } });
-        }
-        let path = log_path(&self.agent.folder.logs(), log);
-        self.report_later(async move {
-            let read = spawn_blocking(move || read_log(&path, offset))
-                .await
-                .unwrap_or_else(|cause| Err(cause.into()));
-            FromAgent::Answer { call, result: read.map_err(|cause| cause.to_string()) }
-        });
     }
 
     fn report_later(&mut self, report: impl Future<Output = FromAgent> + Send + 'static) {

@@ -21,7 +21,7 @@ use crate::link::{Command, codec};
 use crate::supervisor;
 
 pub type SlotId = u64;
-type Connection = Framed<UnixStream, tokio_util::codec::LengthDelimitedCodec>;
+pub type Connection = Framed<UnixStream, tokio_util::codec::LengthDelimitedCodec>;
 
 pub enum Event {
     Reports(Vec<FromAgent>),

@@ -12,6 +12,8 @@ use crate::link::Unkept;
 
 /// A part is at most about 2 MiB, so this is room for a large node's worth of tasks that end at once.
 const MAX_BYTES: usize = 256 << 20;
+/// A smaller part counts as this much, which bounds their number too.
+const LEAST_BYTES: usize = 64 << 10;
 /// A reader whose connection breaks asks for its last page again within this time.
 const KEPT_AFTER_READING: Duration = Duration::from_secs(60);
 /// The reader may be a pager that someone has left open overnight.
@@ -22,6 +24,12 @@ struct Part {
     offset: u64,
     frames: Bytes,
     expires: Instant,
+}
+
+impl Part {
+    fn cost(&self) -> usize {
+        self.frames.len().max(LEAST_BYTES)
+    }
 }
 
 #[derive(Debug, Default)]
@@ -36,10 +44,10 @@ impl UnkeptOutput {
     pub fn insert(&self, Unkept { log, offset, frames }: Unkept) {
         let mut parts = self.parts();
         parts.insert(log, Part { offset, frames, expires: Instant::now() + KEPT_UNREAD });
-        let mut bytes: usize = parts.values().map(|part| part.frames.len()).sum();
+        let mut bytes: usize = parts.values().map(Part::cost).sum();
         while bytes > MAX_BYTES {
             let Some((&first, part)) = parts.iter().min_by_key(|(_, part)| part.expires) else { return };
-            bytes -= part.frames.len();
+            bytes -= part.cost();
             parts.remove(&first);
         }
     }

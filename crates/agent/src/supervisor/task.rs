@@ -240,7 +240,7 @@ impl Task {
         signal_descendants(Signal::SIGKILL);
         self.kill_at = Some(now + KILL_EVERY);
         let waited = now - *self.first_killed.get_or_insert(now);
-        self.is_abandoned = if self.was_given_up {
+        self.is_abandoned = if self.was_given_up || self.start.is_pending() {
             waited >= HANGS_AFTER
         } else if waited < UNKILLABLE_AFTER {
             false

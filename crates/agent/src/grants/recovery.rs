@@ -1,0 +1,76 @@
+//! Takes over the supervisors of an earlier connection, or of an earlier agent.
+
+use std::io;
+
+use tokio::sync::mpsc;
+use tokio::task::spawn_blocking;
+use tokio::time::{Instant, timeout_at};
+use weir_api::agent::GrantState;
+
+use super::{Grant, Grants, STUCK_AFTER};
+use crate::journal::Replay;
+use crate::slot::{Connection, Event, Slot, SlotId};
+use crate::{Agent, link};
+
+impl<'a> Grants<'a> {
+    /// Finds every supervisor, dead or alive, and what it knows.
+    pub async fn recover(
+        agent: &'a Agent,
+        events: mpsc::Sender<Event>,
+    ) -> io::Result<(Self, Vec<GrantState>)> {
+        let mut this = Self::new(agent, events);
+        let mut dialled = Vec::new();
+        for id in agent.folder.slots()? {
+            dialled.push((id, Slot::dial(&agent.folder, id).await?));
+        }
+        let deadline = Instant::now() + STUCK_AFTER;
+        let mut states = Vec::new();
+        for (id, connection) in dialled {
+            let is_stuck = match connection {
+                Some(connection) => this.adopt(id, connection, deadline).await?,
+                None => false,
+            };
+            let Some(Replay { binding, state, .. }) = this.replay(id).await? else {
+                this.retire(id);
+                continue;
+            };
+            let grant = Grant {
+                slot: id,
+                gpus: binding.gpus,
+                borrows_from: binding.host.filter(|_| binding.has_own_gpus),
+                open: state.running.into_iter().collect(),
+                released: false,
+                is_outdated: binding.version < link::VERSION,
+            };
+            this.grants.insert(state.grant, grant);
+            states.push(GrantState { is_stuck, ..state });
+        }
+        this.survey_gpus().await;
+        Ok((this, states))
+    }
+
+    /// Serves a supervisor, unless it has exited or is killed here. Says whether it is stuck.
+    async fn adopt(&mut self, id: SlotId, mut connection: Connection, deadline: Instant) -> io::Result<bool> {
+        let is_stuck = match timeout_at(deadline, Slot::greeting(&mut connection)).await {
+            Ok(true) => false,
+            Ok(false) => return Ok(false),
+            Err(_) => true,
+        };
+        if is_stuck && !self.has_running_task(id)? {
+            // It has nothing to lose. It must not just be left, as it may hold an order from the last connection,
+            // and would start that task whenever it woke.
+            tracing::warn!("an idle supervisor does not answer, and is killed");
+            spawn_blocking(move || Slot::kill(id)).await?;
+            return Ok(false);
+        }
+        let slot =
+            Slot::serve(&self.agent.folder, id, connection, is_stuck, self.events.clone(), &mut self.tasks);
+        self.slots.insert(id, slot);
+        Ok(is_stuck)
+    }
+
+    fn has_running_task(&self, id: SlotId) -> io::Result<bool> {
+        let replay = Replay::read(&self.agent.folder.journal(id))?;
+        Ok(replay.is_some_and(|replay| replay.state.running.is_some()))
+    }
+}
