@@ -102,6 +102,8 @@ spec:
           args: [kube, --config, /etc/weir/weir.toml, --webhook, "0.0.0.0:10250"]
           ports: [{name: webhook, containerPort: 10250}]
           readinessProbe: {httpGet: {path: /healthz, port: webhook, scheme: HTTPS}}
+          # Calls still reach a replica for a moment after it is told to stop, and each that failed would refuse a pod.
+          lifecycle: {preStop: {sleep: {seconds: 5}}}
           resources: {requests: {cpu: 200m, memory: 256Mi}}
           securityContext: {allowPrivilegeEscalation: false, readOnlyRootFilesystem: true, capabilities: {drop: [ALL]}}
           volumeMounts:

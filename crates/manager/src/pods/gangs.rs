@@ -193,15 +193,16 @@ impl Pods {
         if self.entries[&parts[waiting][0]].job.is_none() {
             self.open(parts[waiting].clone(), &gang.name, release, cluster);
         }
-        let now = cluster.broker.now;
-        let is_long_hold_taken =
-            self.assemblies.values().any(|other| other.hold.is_some_and(|(hold, _)| hold == LONG_HOLD));
         let assembly = self.assemblies.entry(key.clone()).or_default();
         assembly.cause = format!("the gang {} waits for room for its other pods", gang.name);
         if waiting == 0 {
             assembly.hold = None;
             return;
         }
+        let now = cluster.broker.now;
+        let is_long_hold_taken =
+            self.assemblies.values().any(|other| other.hold.is_some_and(|(hold, _)| hold == LONG_HOLD));
+        let assembly = self.assemblies.get_mut(key).expect("it has just been entered");
         let new_hold = if is_long_hold_taken { SHORT_HOLD } else { LONG_HOLD };
         let (hold, ends) = *assembly.hold.get_or_insert((new_hold, now + new_hold.lasts));
         self.gang_timers.insert((ends, key.clone()));
