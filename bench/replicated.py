@@ -44,10 +44,10 @@ class Etcd:
 def start_managers(hosts: list[Host], etcd: Etcd, *options: object) -> str:
     """The first leads. Returns a join token."""
     options = ("manager", "--detach", "--etcd", etcd.urls, *options)
-    token = hosts[0].weir(*options, "--listen", hosts[0].address).split()[-1]
+    hosts[0].weir(*options, "--listen", hosts[0].address)
     for host in hosts[1:]:
         host.weir(*options, "--listen", host.address, "--join", "-", stdin=hosts[0].weir("etcd", "key"))
-    return token
+    return hosts[0].weir("token", "join").split()[-1]
 
 
 def leader_among(hosts: list[Host], asker: Host) -> Host | None:

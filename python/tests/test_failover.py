@@ -13,7 +13,7 @@ import pytest
 
 import weir_cluster as weir
 from conftest import REPOSITORY, WEIR, refused, skip_without
-from hosts import eventually
+from hosts import eventually, is_alive
 from replicated import Etcd, leader_among, start_managers
 
 HISTORY = """counters secrets tokens audit made_groups nodes jobs submissions lines environments events
@@ -28,19 +28,61 @@ def needs_etcd():
 class Pair:
     """Two managers on one etcd member, and a node."""
 
-    def __init__(self, site):
-        self.etcd, self.managers, self.node = Etcd(site, 1), [site.add("m1"), site.add("m2")], site.add("n")
+    def __init__(self, site, etcd_options=(), manager_options=()):
+        self.etcd = Etcd(site, 1, *etcd_options)
+        self.managers, self.node = [site.add("m1"), site.add("m2")], site.add("n")
         self.etcd.await_health()
-        self.node.weir("agent", "--join", start_managers(self.managers, self.etcd), "--detach", "--cpus", 4)
+        token = start_managers(self.managers, self.etcd, *manager_options)
+        self.node.weir("agent", "--join", token, "--detach", "--cpus", 4)
         self.cluster = weir.Cluster(self.node.home)
 
     def leader(self):
         return eventually(lambda: leader_among(self.managers, self.node))
 
+    def write_megabyte(self):
+        return self.cluster.submit(["true"], lines=["x" * 100_000] * 10, cwd="/", hold=True)
+
+    def write_until_refused(self, most_megabytes):
+        with pytest.raises(weir.WeirError) as refusal:
+            for _ in range(most_megabytes):
+                self.write_megabyte()
+                time.sleep(0.1)
+        return refusal.value
+
+    def compact(self, *options):
+        revision = json.loads(self.etcd.control(*options, "get", "-w", "json", "any"))["header"]["revision"]
+        self.etcd.control(*options, "compact", "--physical", revision)
+
+    def takes_jobs(self):
+        return self.node.attempt(self.node.site.program, "submit", "true").returncode == 0
+
+
+def enable_authentication(etcd, *options):
+    """The user weir gets the rights that the docs give it."""
+    for line in [
+        "user add root:r",
+        "user add weir:pw",
+        "role add weir",
+        "user grant-role weir weir",
+        "role grant-permission weir --prefix readwrite /weir/",
+        "auth enable",
+    ]:
+        etcd.control(*options, *line.split())
+
 
 def tables(host):
     with contextlib.closing(sqlite3.connect(f"file:{host.inner_home}/weir.db?mode=ro", uri=True)) as store:
-        return {name: store.execute(f"SELECT * FROM {name}").fetchall() for name in HISTORY.split()}
+
+        def rows(table):
+            # Each manager times retention by its own clock.
+            columns = [
+                row[1] for row in store.execute(f"PRAGMA table_info({table})") if row[1] != "kept_since"
+            ]
+            return store.execute(
+                f"SELECT {', '.join(f'[{name}]' for name in columns)} FROM {table}"
+            ).fetchall()
+
+        return {table: rows(table) for table in HISTORY.split()}
 
 
 def test_nothing_is_lost_or_repeated_under_each_kind_of_fault():
@@ -147,7 +189,7 @@ def test_without_a_quorum_tasks_go_on_and_submissions_are_told_why(site):
         pair.node.command("bin/sbatch", "--wrap", "true"), stderr=subprocess.PIPE, text=True
     )
     assert "etcd has a quorum" in refused(pair.node, "submit", "true")
-    assert "trying again for a minute" in sbatch.stderr.readline()
+    assert any("trying again for a minute" in line for line in sbatch.stderr)
     (site.folder / "go").touch()
     eventually((site.folder / "done").exists)
     pair.etcd.start(pair.etcd.hosts[0])
@@ -171,15 +213,7 @@ def test_a_cluster_moves_to_etcd_by_tls_and_a_password_and_back(site):
         ("--cacert=ca.crt", "--cert=e.crt", "--key=e.key"),
     )
     etcd.await_health(*control)
-    for line in [
-        "user add root:r",
-        "user add weir:pw",
-        "role add weir",
-        "user grant-role weir weir",
-        "role grant-permission weir --prefix readwrite /weir/",
-        "auth enable",
-    ]:
-        etcd.control(*control, *line.split())
+    enable_authentication(etcd, *control)
     node.weir("agent", "--join", first.weir("manager", "--detach").split()[-1], "--detach")
     node.weir("run", "--name", "before", "true")
     node.weir("submit", "--name", "across", "--", "sh", "-c", "until [ -e go ]; do sleep 0.1; done")
@@ -216,6 +250,8 @@ def test_a_standby_that_has_missed_a_compaction_catches_up_from_a_snapshot(site)
     pair = Pair(site)
     first, second = pair.managers
     second.weir("down")
+    earlier = json.loads(pair.etcd.control("put", "-w", "json", "/other", "old"))["header"]["revision"]
+    pair.etcd.control("put", "/other", "new")
     job = pair.cluster.submit(["true"], lines=["x" * 100_000] * 450, cwd="/", hold=True)
     # The journal is trimmed only as far as the last commit but one.
     pair.cluster.hold(job)
@@ -224,3 +260,96 @@ def test_a_standby_that_has_missed_a_compaction_catches_up_from_a_snapshot(site)
     first.weir("down")
     assert pair.leader() is second and pair.cluster.job(job).tasks["total"] == 450
     assert (second.home / "weir.log").read_text().count("fetching a snapshot") == 2
+    # Another client's history has not gone with the journal.
+    assert pair.etcd.control("get", "--print-value-only", "--rev", earlier, "/other") == "old\n"
+
+
+def test_an_etcd_that_the_cluster_has_to_itself_is_kept_from_filling(site):
+    pair = Pair(site, [f"--quota-backend-bytes={16 << 20}"], ["--etcd-quota=16M"])
+    for _ in range(20):
+        pair.write_megabyte()
+        time.sleep(0.2)
+    assert pair.node.weir("run", "--", "echo", "on") == "on\n" and pair.etcd.control("alarm", "list") == ""
+
+
+def test_authentication_is_turned_on_with_no_outage_and_its_user_does_not_fill_etcd(site):
+    (site.folder / "pw").write_text("pw")
+    user = ["--etcd-user=weir", "--etcd-password-file=pw"]
+    pair = Pair(site, [f"--quota-backend-bytes={48 << 20}", "--bcrypt-cost=4"], ["--etcd-quota=16M", *user])
+    enable_authentication(pair.etcd)
+    assert pair.node.weir("run", "--", "echo", "on") == "on\n"
+    (site.folder / "pw").write_text("new")
+    pair.etcd.hosts[0].run(
+        *("etcdctl", "--endpoints", pair.etcd.urls, "--user=root:r"),
+        *("user", "passwd", "weir", "--interactive=false"),
+        stdin="new\n",
+    )
+
+    # This user cannot see whose keys a compaction would touch, and a newer etcd would not let it compact.
+    held = pair.write_megabyte()
+    refusal = pair.write_until_refused(40)
+    assert "until etcd is compacted" in refusal.message and "--auto-compaction-retention" in refusal.hint
+    pair.cluster.cancel(held)
+    pair.compact("--user=root:r")
+    eventually(pair.takes_jobs)
+    log = (pair.managers[0].home / "weir.log").read_text()
+    assert "old commits are filling etcd" in log and "no longer leads" not in log
+
+
+def test_a_full_etcd_is_named_and_the_cluster_resumes_when_it_has_room(site):
+    pair = Pair(site, [f"--quota-backend-bytes={4 << 20}"])
+    job = pair.cluster.submit(["sh", "-c", "until [ -e go ]; do sleep 0.1; done"], cwd=site.folder)
+    eventually(lambda: pair.cluster.job(job).state == "running")
+    put = ("etcdctl", "--endpoints", pair.etcd.urls, "put", "/other")
+    eventually(lambda: "space exceeded" in pair.node.attempt(*put, stdin="x" * 500_000).stderr)
+    refusal = refused(pair.node, "submit", "true")
+    assert "etcd is full" in refusal and "etcdctl alarm disarm" in refusal and "quorum" not in refusal
+
+    pair.compact()
+    pair.etcd.control("defrag", "--cluster")
+    pair.etcd.control("alarm", "disarm")
+    (site.folder / "go").touch()
+    eventually(pair.takes_jobs)
+    assert pair.cluster.wait(job).succeeded
+
+
+def test_managers_of_the_last_release_are_upgraded_one_at_a_time(site, released):
+    etcd, node = Etcd(site, 1), site.add("n")
+    leader, upgraded, new, forgotten = (site.add(f"m{number}") for number in range(4))
+    etcd.await_health()
+
+    def start(host, program):
+        join = () if host is leader else ("--join", leader.weir("etcd", "key").split()[-1])
+        return host.run(program, "manager", "--detach", "--etcd", etcd.urls, "--listen", host.address, *join)
+
+    node.weir("agent", "--join", start(leader, released).split()[-1], "--detach", "--cpus", 4)
+    start(upgraded, released), start(forgotten, released)
+    upgraded.kill("manager")
+    # These commits are in the old format, and are new to the manager that is being upgraded.
+    leader.run(released, "run", "--name", "before", "true")
+    leader.run(
+        released, "submit", "--name", "across", "--", "sh", "-c", "until [ -e go ]; do sleep 0.1; done"
+    )
+    upgraded.weir("manager", "--detach")
+    start(new, site.program)
+    leader.run(released, "submit", "--name", "queued", "--hold", "true")
+    eventually(lambda: len(tables(upgraded)["jobs"]) == 3 and tables(upgraded)["jobs"] == tables(new)["jobs"])
+    assert (upgraded.home / "weir.log").read_text().count("fetching a snapshot") == 1
+
+    forgotten_pid = forgotten.pid("manager")
+    os.kill(forgotten_pid, signal.SIGSTOP)
+    leader.kill("manager")
+    first = eventually(lambda: leader_among([upgraded, new], node))
+    os.kill(forgotten_pid, signal.SIGCONT)
+    eventually(lambda: not is_alive(forgotten_pid))
+    assert "run the leader's version of weir" in (forgotten.home / "weir.log").read_text()
+
+    # Its store has come to no harm, and it can lead once it has been upgraded.
+    forgotten.weir("manager", "--detach")
+    (new if first is upgraded else upgraded).weir("down")
+    first.weir("down")
+    eventually(lambda: leader_among([forgotten], node))
+    (site.folder / "go").touch()
+    node.weir("wait", 2)
+    states = [(job["name"], job["state"]) for job in json.loads(node.weir("jobs", "--json"))]
+    assert sorted(states) == [("across", "succeeded"), ("before", "succeeded"), ("queued", "waiting")]

@@ -15,6 +15,9 @@ use weir_api::{Code, Error, text};
 
 use super::messages::{Authenticated, Compare, Operation, Outcome, Password, Transaction, Verb};
 
+const FULL: &str = "etcd is full";
+const HOW_TO_MAKE_ROOM: &str = "have etcd's administrator run `etcdctl compact`, `etcdctl defrag --cluster` and \
+    `etcdctl alarm disarm`; running tasks go on meanwhile, and the cluster then resumes by itself";
 const MAX_FILE_BYTES: usize = 1 << 20;
 /// A member that does not answer a ping within this has its connection made afresh.
 const SILENCE: Duration = Duration::from_secs(5);
@@ -34,8 +37,37 @@ pub struct Access {
 pub struct Etcd {
     members: Vec<(String, Channel)>,
     current: AtomicUsize,
-    password: Option<Password>,
-    token: Mutex<Option<AsciiMetadataValue>>,
+    user: Option<(String, PathBuf)>,
+    session: Mutex<Session>,
+}
+
+#[derive(Clone)]
+enum Session {
+    /// The user has yet to authenticate.
+    Unopened,
+    /// There is no user, or etcd's authentication is off.
+    Anonymous,
+    Token(AsciiMetadataValue),
+}
+
+fn read_password(file: &Path) -> Result<String, Error> {
+    Ok(text::read_file(file, MAX_FILE_BYTES)?.trim_end_matches(['\r', '\n']).into())
+}
+
+/// Whether etcd refused a call for who made it. Its codes do not say so alone, and its own client goes by the words too.
+fn is_refusal_of_user(status: &Status) -> bool {
+    let causes = [
+        "user name is empty",
+        "authentication failed",
+        "revision of auth store is old",
+        "revision in header is old",
+    ];
+    matches!(status.code(), tonic::Code::Unauthenticated | tonic::Code::PermissionDenied)
+        || causes.iter().any(|cause| status.message().contains(cause))
+}
+
+pub fn is_full(error: &Error) -> bool {
+    error.message.starts_with(FULL)
 }
 
 fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
@@ -73,20 +105,20 @@ impl Etcd {
     /// It dials only when it is first used.
     pub fn new(access: &Access) -> Result<Self, Error> {
         let members = access.urls.iter().map(|url| Ok((url.clone(), endpoint(url, access)?.connect_lazy())));
-        let password = access.user.as_ref().map(|(user, file)| {
-            let password = text::read_file(file, MAX_FILE_BYTES)?.trim_end_matches(['\r', '\n']).into();
-            Ok::<_, Error>(Password { user: user.clone(), password })
-        });
+        if let Some((_, file)) = &access.user {
+            read_password(file)?;
+        }
+        let session = if access.user.is_some() { Session::Unopened } else { Session::Anonymous };
         Ok(Self {
             members: members.collect::<Result<_, Error>>()?,
             current: 0.into(),
-            password: password.transpose()?,
-            token: None.into(),
+            user: access.user.clone(),
+            session: session.into(),
         })
     }
 
-    /// One try. If it fails, it may have been done all the same.
-    pub async fn call<Q: Message + 'static, A: Message + Default + 'static>(
+    /// One try. If it fails, it may have been done all the same. A revision that has been compacted is `NotFound`.
+    pub async fn call<Q: Message + Clone + 'static, A: Message + Default + 'static>(
         &self,
         path: &'static str,
         question: Q,
@@ -94,36 +126,47 @@ impl Etcd {
     ) -> Result<A, Error> {
         let turn = self.current.load(Relaxed);
         let (url, channel) = &self.members[turn % self.members.len()];
-        let ask = async { send(channel, path, question, self.token(channel).await?).await };
-        let status = match tokio::time::timeout(patience, ask).await {
+        let status = match tokio::time::timeout(patience, self.send_as_user(channel, path, question)).await {
             Ok(Ok(answer)) => return Ok(answer),
             Ok(Err(status)) => status,
             Err(_) => Status::deadline_exceeded("it does not answer"),
         };
         let cause = std::error::Error::source(&status).map_or(status.message().into(), root_cause);
-        let (code, hint) = match status.code() {
-            tonic::Code::Unauthenticated | tonic::Code::InvalidArgument | tonic::Code::PermissionDenied => {
-                *self.token.lock().expect("no holder panics") = None;
-                (
-                    Code::Forbidden,
-                    "check --etcd-user and its password, and that its role may read and write the prefix",
-                )
-            }
-            _ => {
-                let _ = self.current.compare_exchange(turn, turn + 1, Relaxed, Relaxed);
-                (Code::Unavailable, "check that etcd has a quorum and free space, and the --etcd options")
-            }
-        };
-        Err(Error::new(code, format!("etcd at {url} failed: {cause}"), hint))
+        let message = format!("etcd at {url} failed: {cause}");
+        Err(if status.message().contains("database space exceeded") {
+            Error::new(Code::Unavailable, format!("{FULL}, and takes no writes"), HOW_TO_MAKE_ROOM)
+        } else if status.message().contains("required revision has been compacted") {
+            Error::new(Code::NotFound, message, "ask for a later revision")
+        } else if is_refusal_of_user(&status) {
+            let hint = "check --etcd-user and its password, and that its role may read and write the prefix";
+            Error::new(Code::Forbidden, message, hint)
+        } else {
+            let _ = self.current.compare_exchange(turn, turn + 1, Relaxed, Relaxed);
+            Error::new(Code::Unavailable, message, "check that etcd has a quorum, and the --etcd options")
+        })
     }
 
-    async fn token(&self, channel: &Channel) -> Result<Option<AsciiMetadataValue>, Status> {
-        let known = self.token.lock().expect("no holder panics").clone();
-        let Some(password) = self.password.clone().filter(|_| known.is_none()) else { return Ok(known) };
-        let Authenticated { token } =
-            send(channel, "/etcdserverpb.Auth/Authenticate", password, None).await?;
-        *self.token.lock().expect("no holder panics") = token.parse().ok();
-        Ok(token.parse().ok())
+    /// If etcd refuses the session, this opens another and repeats the call. So neither a token's expiry nor turning
+    /// authentication on or off fails a call. That is safe, as a call that etcd has refused has done nothing.
+    async fn send_as_user<Q: Message + Clone + 'static, A: Message + Default + 'static>(
+        &self,
+        channel: &Channel,
+        path: &'static str,
+        question: Q,
+    ) -> Result<A, Status> {
+        let session = self.session.lock().expect("no holder panics").clone();
+        let Some((user, password_file)) = &self.user else {
+            return send(channel, path, question, &session).await;
+        };
+        if !matches!(session, Session::Unopened) {
+            match send(channel, path, question.clone(), &session).await {
+                Err(status) if is_refusal_of_user(&status) => {}
+                answer => return answer,
+            }
+        }
+        let session = authenticate(channel, user, password_file).await?;
+        *self.session.lock().expect("no holder panics") = session.clone();
+        send(channel, path, question, &session).await
     }
 
     pub async fn transact(
@@ -137,17 +180,33 @@ impl Etcd {
     }
 }
 
+/// The file is read each time, so that the password can be changed with no restart.
+async fn authenticate(channel: &Channel, user: &str, password_file: &Path) -> Result<Session, Status> {
+    let file = password_file.to_owned();
+    let password = tokio::task::spawn_blocking(move || read_password(&file)).await;
+    let password = password.map_err(|cause| Status::from_error(cause.into()))?;
+    let password = password.map_err(|error| Status::unauthenticated(error.message))?;
+    let question = Password { user: user.into(), password };
+    match send(channel, "/etcdserverpb.Auth/Authenticate", question, &Session::Anonymous).await {
+        Ok(Authenticated { token }) => Ok(token.parse().map_or(Session::Anonymous, Session::Token)),
+        Err(status) if status.message().contains("authentication is not enabled") => Ok(Session::Anonymous),
+        Err(status) => Err(status),
+    }
+}
+
 async fn send<Q: Message + 'static, A: Message + Default + 'static>(
     channel: &Channel,
     path: &'static str,
     question: Q,
-    token: Option<AsciiMetadataValue>,
+    session: &Session,
 ) -> Result<A, Status> {
     let (mut grpc, mut request) =
         (Grpc::new(channel.clone()).max_decoding_message_size(usize::MAX), Request::new(question));
     // A member without a quorum then says so at once.
     request.metadata_mut().insert("hasleader", AsciiMetadataValue::from_static("true"));
-    token.map(|token| request.metadata_mut().insert("token", token));
+    if let Session::Token(token) = session {
+        request.metadata_mut().insert("token", token.clone());
+    }
     grpc.ready().await.map_err(|cause| Status::from_error(cause.into()))?;
     let path = axum::http::uri::PathAndQuery::from_static(path);
     Ok(grpc.unary(request, path, ProstCodec::default()).await?.into_inner())

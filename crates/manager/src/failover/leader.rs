@@ -13,18 +13,19 @@ use weir_api::admin::{Token, TokenKind};
 use weir_api::agent::{FAILOVER_SILENCE, ToAgent};
 use weir_api::{Code, Error, digest};
 
+use super::etcd::is_full;
+use super::history::{HOW_TO_COMPACT, Oldest, Quota};
 use super::lease::Lease;
 use super::shelf::{LeaseId, PATIENCE, Shelf};
 use super::{Peer, RELAY_SECRET, SNAPSHOT_SECRET};
 use crate::store::{self, Journal};
 use crate::{Manager, clock};
 
-/// A standby that is further behind than this many bytes of the journal needs a snapshot.
-const KEPT: u64 = 32 << 20;
-/// While one is being taken, so that it is not out of date on arrival.
-const KEPT_FOR_A_SNAPSHOT: u64 = 256 << 20;
 const TIME_TO_OPEN_A_SNAPSHOT: Duration = Duration::from_secs(3);
-const TRIMMED_AT_A_TIME: u64 = 8 << 20;
+/// How soon a compaction is noticed. It takes one read while there has been none.
+const MEASURE_HISTORY_EVERY: Duration = Duration::from_secs(2);
+/// Often enough to be seen in the log's last day, and seldom enough not to fill it.
+const WARN_EVERY: Duration = Duration::from_secs(3600);
 pub const LOOK_EVERY: Duration = Duration::from_millis(250);
 const LONGEST_APPEND: Duration = Duration::from_secs(15);
 
@@ -34,9 +35,15 @@ pub struct Reign {
     pub ended_by: OnceLock<String>,
     /// The leader's own store has the journal at least this far.
     pub stored: AtomicU64,
+    /// How many bytes of the journal etcd has, with those that were trimmed but have not been compacted.
+    uncompacted: AtomicU64,
 }
 
 impl Reign {
+    pub fn new(lease: Arc<Lease>) -> Self {
+        Self { lease, ended_by: OnceLock::new(), stored: 0.into(), uncompacted: 0.into() }
+    }
+
     pub fn end(&self, cause: &str) -> Error {
         self.lease.end();
         let message =
@@ -58,6 +65,7 @@ pub struct Writer {
     pub reign: Arc<Reign>,
     pub runtime: Handle,
     pub position: Cell<u64>,
+    pub quota: Quota,
     /// Dropped with the store, after which the file is free for the standby.
     pub _in_use: oneshot::Sender<()>,
 }
@@ -73,7 +81,10 @@ impl Writer {
                 .await
             {
                 Ok(next) => return next.ok_or_else(|| reign.end("another manager has taken over")),
-                Err(error) if began.elapsed() > LONGEST_APPEND => return Err(reign.end(&error.message)),
+                // Only an administrator can mend a full etcd, so there is no use in trying again.
+                Err(error) if is_full(&error) || began.elapsed() > LONGEST_APPEND => {
+                    return Err(Error { hint: error.hint, ..reign.end(&error.message) });
+                }
                 Err(_) => tokio::time::sleep(PATIENCE / 20).await,
             }
         }
@@ -91,6 +102,10 @@ impl Journal for Writer {
 
     fn check_leading(&self) -> Result<(), Error> {
         self.reign.check()
+    }
+
+    fn check_room(&self) -> Result<(), Error> {
+        self.quota.check(self.reign.uncompacted.load(Relaxed))
     }
 
     fn resign(&self, cause: &str) -> Error {
@@ -121,6 +136,27 @@ async fn trim(shelf: Arc<Shelf>, home: &Path, lease: LeaseId, before: u64) -> Re
     shelf.trim(lease, before).await
 }
 
+/// Keeps count of how much of the journal etcd has yet to compact. It never returns.
+pub async fn measure_history(peer: &Peer, reign: &Reign) -> std::convert::Infallible {
+    let mut oldest = Oldest::default();
+    let mut warn_from = Instant::now();
+    loop {
+        if let Ok(view) = peer.shelf.view(None, PATIENCE).await
+            && let Ok(found) = peer.shelf.find_oldest(oldest, view.revision).await
+        {
+            oldest = found;
+            // A compaction leaves what the journal had at that revision.
+            let uncompacted = view.head.saturating_sub(oldest.position.saturating_sub(peer.quota.kept()));
+            reign.uncompacted.store(uncompacted, Relaxed);
+            if peer.quota.is_worth_a_warning(uncompacted) && Instant::now() >= warn_from {
+                tracing::warn!(bytes = uncompacted, hint = HOW_TO_COMPACT, "old commits are filling etcd");
+                warn_from = Instant::now() + WARN_EVERY;
+            }
+        }
+        tokio::time::sleep(MEASURE_HISTORY_EVERY).await;
+    }
+}
+
 /// Returns when the reign has ended, and says whether that was to make way for a standby.
 pub async fn watch(peer: &Peer, manager: &Manager, reign: &Reign) -> bool {
     let (mut trimmed, mut held_until) = (0, Instant::now());
@@ -145,16 +181,13 @@ pub async fn watch(peer: &Peer, manager: &Manager, reign: &Reign) -> bool {
             {
                 reign.end("the nodes reach a standby, and not this manager");
                 return true;
-            } else if stored
-                > trimmed
-                    + if Instant::now() < held_until { KEPT_FOR_A_SNAPSHOT } else { KEPT + TRIMMED_AT_A_TIME }
-            {
-                trimmed = stored - KEPT;
+            } else if stored > trimmed + peer.quota.longest_journal(Instant::now() < held_until) {
+                trimmed = stored - peer.quota.kept();
                 let (shelf, home, lease) = (peer.shelf.clone(), peer.home.clone(), reign.lease.id);
                 tokio::spawn(async move {
                     trim(shelf, &home, lease, trimmed)
                         .await
-                        .unwrap_or_else(|error| tracing::warn!(%error, "the journal was not compacted"));
+                        .unwrap_or_else(|error| tracing::warn!(%error, "the journal was not trimmed"));
                 });
             }
         }

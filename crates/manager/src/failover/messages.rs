@@ -27,6 +27,20 @@ pub struct Keys {
     pub end: String,
 }
 
+/// A read outside a transaction.
+#[derive(Clone, PartialEq, Message)]
+pub struct Range {
+    #[prost(string, tag = "1")]
+    pub first: String,
+    #[prost(string, tag = "2")]
+    pub end: String,
+    /// 0 for the latest.
+    #[prost(int64, tag = "4")]
+    pub revision: i64,
+    #[prost(bool, tag = "9")]
+    pub count_only: bool,
+}
+
 #[derive(Clone, PartialEq, Message)]
 pub struct Put {
     #[prost(string, tag = "1")]
@@ -98,6 +112,8 @@ pub struct Transaction {
 pub struct Found {
     #[prost(message, repeated, tag = "2")]
     pub pairs: Vec<Pair>,
+    #[prost(int64, tag = "4")]
+    pub count: i64,
 }
 
 #[derive(Clone, PartialEq, Message)]

@@ -2,6 +2,7 @@
 //! The leader is an ordinary [`Manager`], whose store commits through the journal.
 
 mod etcd;
+mod history;
 mod key;
 mod leader;
 mod lease;
@@ -11,7 +12,7 @@ mod shelf;
 mod standby;
 
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use tokio::runtime::Runtime;
@@ -21,6 +22,7 @@ use weir_api::{BUILT_IN_NAME, Error, Remote, Route};
 use weir_config::Config;
 
 pub use self::etcd::Access;
+pub use self::history::Quota;
 pub use self::key::Key;
 use self::leader::{Reign, Writer};
 pub use self::membership::leave;
@@ -45,6 +47,7 @@ pub struct Peer {
     settings: Settings,
     listener: std::net::TcpListener,
     shelf: Arc<Shelf>,
+    quota: Quota,
     /// For etcd alone, so that no load of requests delays a renewal of the lease.
     runtime: Runtime,
     /// The way to the leader, for this machine's users.
@@ -64,6 +67,7 @@ impl Peer {
         settings: Settings,
         listener: std::net::TcpListener,
         access: &Access,
+        quota: Quota,
     ) -> Result<Self, Error> {
         let config = Arc::new(load_config(home, settings.config.as_deref())?).into();
         let runtime = tokio::runtime::Builder::new_multi_thread()
@@ -87,6 +91,7 @@ impl Peer {
             settings,
             listener,
             shelf,
+            quota,
             runtime,
             route: Route::new(remote, None),
             managers,
@@ -131,12 +136,17 @@ impl Peer {
     pub async fn serve(&self, tell: impl Fn(News)) -> Result<bool, Error> {
         let hold_back = std::mem::take(&mut *self.hold_back.lock().expect("no holder panics"));
         let (mut store, lease) = Standby::new(self, hold_back)?.run(&tell).await?;
-        let (reign, (in_use, closed)) =
-            (Arc::new(Reign { lease, ended_by: OnceLock::new(), stored: 0.into() }), oneshot::channel());
+        let reign = Arc::new(Reign::new(lease));
+        let (in_use, closed) = oneshot::channel();
         *self.reign.lock().expect("no holder panics") = Some((reign.clone(), closed));
-        let (position, runtime) = (store.standing()?.position.into(), self.runtime.handle().clone());
-        let writer =
-            Writer { shelf: self.shelf.clone(), reign: reign.clone(), runtime, position, _in_use: in_use };
+        let writer = Writer {
+            shelf: self.shelf.clone(),
+            reign: reign.clone(),
+            runtime: self.runtime.handle().clone(),
+            position: store.standing()?.position.into(),
+            quota: self.quota,
+            _in_use: in_use,
+        };
         if block_in_place(|| store.lead(Box::new(writer))).is_err() {
             *self.hold_back.lock().expect("no holder panics") = HOLD_BACK;
             return Ok(true);
@@ -160,6 +170,7 @@ impl Peer {
         tell(News::Leading(manager.clone()));
         tokio::select! {
             stopped = manager.stopped() => Ok(stopped.is_err()),
+            never = leader::measure_history(self, &reign) => match never {},
             made_way = leader::watch(self, &manager, &reign) => {
                 *self.hold_back.lock().expect("no holder panics") = if made_way { HOLD_BACK } else { Duration::ZERO };
                 Ok(true)

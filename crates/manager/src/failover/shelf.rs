@@ -13,7 +13,7 @@ use weir_api::{Code, Error};
 
 use super::etcd::Etcd;
 use super::key::Key;
-use super::messages::{Compare, Expected, Keys, Number, Pair, Put, Verb};
+use super::messages::{Compare, Expected, Keys, Pair, Put, Verb};
 
 /// etcd takes 1.5 MiB in a request.
 const PART_BYTES: usize = 1 << 20;
@@ -41,6 +41,8 @@ pub struct View {
     /// The leader is first.
     pub members: Vec<(LeaseId, Member)>,
     pub head: u64,
+    /// etcd's own.
+    pub revision: i64,
     entries: Vec<Pair>,
 }
 
@@ -54,12 +56,17 @@ fn place(position: u64) -> String {
     format!("journal/{position:020}")
 }
 
+/// What a read of the key `head` has found.
+pub fn position_in(head: &[Pair]) -> u64 {
+    head.first().and_then(|pair| String::from_utf8_lossy(&pair.value).parse().ok()).unwrap_or(0)
+}
+
 impl Shelf {
     pub fn name(&self) -> String {
         self.key.secret("name")
     }
 
-    fn path(&self, name: &str) -> String {
+    pub fn path(&self, name: &str) -> String {
         format!("{}/{name}", self.prefix.trim_end_matches('/'))
     }
 
@@ -89,8 +96,10 @@ impl Shelf {
             .chain(from.map(|from| self.keys(&place(from), "journal0")))
             .map(Verb::Read)
             .collect();
-        let mut found = self.etcd.transact(Vec::new(), reads, patience).await?.responses.into_iter();
-        let [mut cluster, leader, mut head, members, entries] =
+        let outcome = self.etcd.transact(Vec::new(), reads, patience).await?;
+        let revision = outcome.header.unwrap_or_default().revision;
+        let mut found = outcome.responses.into_iter();
+        let [mut cluster, leader, head, members, entries] =
             [(); 5].map(|()| found.next().and_then(|read| read.found).unwrap_or_default().pairs);
         let (text, leader) = (
             |pair: Pair| String::from_utf8_lossy(&pair.value).into_owned(),
@@ -101,8 +110,8 @@ impl Shelf {
         };
         let mut members: Vec<_> = members.into_iter().filter_map(member).collect();
         members.sort_by_key(|&(lease, _)| Some(lease) != leader);
-        let head = head.pop().and_then(|pair| text(pair).parse().ok()).unwrap_or(0);
-        Ok(View { cluster: cluster.pop().map(text), leader, members, head, entries })
+        let head = position_in(&head);
+        Ok(View { cluster: cluster.pop().map(text), leader, members, head, revision, entries })
     }
 
     /// The whole commits from a position on, and where they end. `None` if the journal no longer goes back that far.
@@ -197,17 +206,11 @@ impl Shelf {
         Ok(is_there.then_some(next))
     }
 
-    /// Drops the journal before a position, and has etcd forget it.
+    /// Drops the journal before a position, and has etcd forget it if that harms nobody.
     pub async fn trim(&self, lease: LeaseId, before: u64) -> Result<(), Error> {
         let old = vec![Verb::Delete(self.keys("journal/", &place(before)))];
         let outcome =
             self.etcd.transact(vec![self.is("leader", Expected::Lease(lease))], old, PATIENCE * 10).await?;
-        self.etcd
-            .call(
-                "/etcdserverpb.KV/Compact",
-                Number { value: outcome.header.unwrap_or_default().revision },
-                PATIENCE * 10,
-            )
-            .await
+        self.compact_if_alone(outcome.header.unwrap_or_default().revision).await
     }
 }

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use tokio::task::{JoinSet, block_in_place};
 use weir_api::{BUILT_IN_NAME, Client, Code, Error, Remote};
 
+use super::etcd::is_full;
 use super::lease::{self, Lease};
 use super::shelf::{LeaseId, Member, PATIENCE, Shelf, View};
 use super::{News, Peer, SNAPSHOT_SECRET, membership};
@@ -26,7 +27,11 @@ pub struct Standby<'a> {
     store: Option<Store>,
     /// With what it has said of itself under it.
     lease: Option<(Arc<Lease>, Option<Member>)>,
-    pin: Option<String>,
+    network: Option<Arc<Network>>,
+    /// Nobody led when it last looked.
+    is_leaderless: bool,
+    /// Its server tells callers that etcd is full, and does not send them on to the leader.
+    is_telling_of_outage: bool,
     knocks: Arc<Mutex<VecDeque<Instant>>>,
     server: JoinSet<()>,
     may_lead_from: Instant,
@@ -52,14 +57,15 @@ impl<'a> Standby<'a> {
     pub fn new(peer: &'a Peer, hold_back: Duration) -> Result<Self, Error> {
         let path = Some(peer.home.join(store::FILE)).filter(|path| path.exists());
         let (store, now) = (path.map(|path| Store::open(&path)).transpose()?, Instant::now());
-        let (lease, pin, knocks, server) = Default::default();
         Ok(Self {
             peer,
             store,
-            lease,
-            pin,
-            knocks,
-            server,
+            lease: None,
+            network: None,
+            is_leaderless: false,
+            is_telling_of_outage: false,
+            knocks: Default::default(),
+            server: JoinSet::new(),
             may_lead_from: now + hold_back,
             prune_at: now,
             known_from: now,
@@ -72,7 +78,12 @@ impl<'a> Standby<'a> {
         loop {
             // Each failure gives the next read longer, as it may be a long one, and makes a round of the members first.
             let patience = (PATIENCE * (1 + failures / 6)).min(LONGEST_READ);
-            match self.look(patience, tell).await {
+            let outcome = self.look(patience, tell).await;
+            let outage = outcome.as_ref().err().filter(|error| is_full(error) && self.is_leaderless);
+            if outage.is_some() != self.is_telling_of_outage {
+                self.start_server(outage)?;
+            }
+            match outcome {
                 Ok(true) => {
                     return Ok((self.store.expect("it has caught up"), self.lease.expect("it has won").0));
                 }
@@ -81,7 +92,8 @@ impl<'a> Standby<'a> {
                 Err(error) => {
                     failures += 1;
                     // An outage is told once, and not at every try.
-                    if trouble.replace(error.code) != Some(error.code) {
+                    let kind = (error.code, is_full(&error));
+                    if trouble.replace(kind) != Some(kind) {
                         tracing::warn!(%error, "this standby cannot follow");
                     }
                     if failures > 3 {
@@ -96,11 +108,12 @@ impl<'a> Standby<'a> {
     /// Says whether it now leads.
     async fn look(&mut self, patience: Duration, tell: &impl Fn(News)) -> Result<bool, Error> {
         let shelf = &self.peer.shelf;
-        self.serve()?;
+        self.join_network()?;
         let from = self.store.as_ref().map(Store::standing).transpose()?.map(|standing| standing.position);
         let mut view = shelf.view(from, patience).await?;
         membership::check_name(shelf, &view)?;
         self.peer.note_members(&view);
+        self.is_leaderless = view.leader.is_none();
         let position = self
             .store
             .as_ref()
@@ -139,20 +152,41 @@ impl<'a> Standby<'a> {
     }
 
     /// It has no certificate to answer with until it has a store.
-    fn serve(&mut self) -> Result<(), Error> {
-        let Some(store) = self.store.as_ref().filter(|_| self.pin.is_none()) else { return Ok(()) };
-        let (network, knocks) =
-            (Network::new(self.peer.reach().clone(), store, &self.peer.home)?, self.knocks.clone());
-        self.pin = Some(network.built_in_pin());
+    fn join_network(&mut self) -> Result<(), Error> {
+        let Some(store) = self.store.as_ref().filter(|_| self.network.is_none()) else { return Ok(()) };
+        let network = Network::new(self.peer.reach().clone(), store, &self.peer.home)?;
         self.peer.route.set_pin(network.built_in_pin());
+        self.network = Some(network.into());
+        self.start_server(None)
+    }
+
+    /// Replaces the server. With the cause of an outage it answers in the leader's place, as callers would otherwise
+    /// learn only that nobody leads.
+    fn start_server(&mut self, outage: Option<&Error>) -> Result<(), Error> {
+        let Some(network) = self.network.clone() else { return Ok(()) };
+        let listener = self.peer.listener()?;
+        // Dropping the old set stops its task.
+        self.server = JoinSet::new();
+        self.is_telling_of_outage = outage.is_some();
+        if let Some(cause) = outage {
+            // Clients know by its first words that their request was not taken.
+            let message = format!("no manager is leading: {}", cause.message);
+            self.server.spawn(crate::http::serve_outage(
+                network,
+                listener,
+                Error { message, ..cause.clone() },
+            ));
+            return Ok(());
+        }
+        let knocks = self.knocks.clone();
         let on_knock = move || {
             let mut knocks = knocks.lock().expect("no holder panics");
             knocks.push_front(Instant::now());
             knocks.truncate(2);
         };
         self.server.spawn(crate::http::serve_standby(
-            network.into(),
-            self.peer.listener()?,
+            network,
+            listener,
             self.peer.managers.subscribe(),
             on_knock,
         ));
@@ -179,8 +213,8 @@ impl<'a> Standby<'a> {
                 None => weir_api::digest(format!("{:?}", self.peer.config())),
             },
         );
-        let member =
-            Member { addresses, pin: self.pin.clone().unwrap_or_default(), is_sought, config_digest };
+        let pin = self.network.as_ref().map(|network| network.built_in_pin()).unwrap_or_default();
+        let member = Member { addresses, pin, is_sought, config_digest };
         if said.is_none()
             && view.members.first().is_some_and(|(_, leader)| leader.config_digest != member.config_digest)
         {

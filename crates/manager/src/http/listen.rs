@@ -162,7 +162,6 @@ pub async fn serve_standby(
 
 /// For a manager that knows why nobody can lead. It takes the connections that are meant for the leader, so that every
 /// client, however old, is told the cause.
-#[allow(dead_code)]
 pub async fn serve_outage(network: Arc<Network>, listener: TcpListener, cause: Error) {
     let refuse = async move || ([(CONNECTION, "close")], super::Failure(cause));
     let router = super::monitoring::liveness().fallback(refuse);

@@ -35,7 +35,7 @@ use weir_api::{Code, Error};
 
 pub use self::dashboard::Logins;
 pub use self::document::openapi;
-pub use self::listen::{Allowances, serve_machine, serve_network, serve_standby};
+pub use self::listen::{Allowances, serve_machine, serve_network, serve_outage, serve_standby};
 pub use self::program_pieces::Encodings;
 use crate::Manager;
 

@@ -9,11 +9,12 @@ use tokio::runtime::Runtime;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use weir_api::{Error, Home};
-use weir_manager::Settings;
-use weir_manager::failover::{Access, News, Peer};
+use weir_manager::failover::{Access, News, Peer, Quota};
+use weir_manager::{Manager, Settings};
 
 use super::{
-    Options, Role, Started, catch_signals, claim_machine, describe, network, new_runtime, reload, settle_in,
+    Options, Role, Started, catch_signals, claim_machine, claim_machine_later, describe, network,
+    new_runtime, reload, settle_in,
 };
 
 fn cannot_listen(cause: std::io::Error) -> Error {
@@ -43,29 +44,31 @@ pub fn run(
         reach: Some(reach),
         orders: None,
     };
+    let listener = listener.into_std().map_err(cannot_listen)?;
     let peer =
-        Arc::new(Peer::new(&home.path, settings, listener.into_std().map_err(cannot_listen)?, access)?);
+        Arc::new(Peer::new(&home.path, settings, listener, access, Quota::new(options.etcd.etcd_quota))?);
     // The sockets stay open from round to round, so that no command finds the cluster gone.
-    let ([mut hangup, mut interrupt, mut terminate], sockets) = outer.block_on(async {
-        let sockets = claim_machine(Role::Manager, home, None).await?.into_iter().chain([settle_in(
-            Role::Manager,
-            home,
-            options,
-        )?]);
-        Ok::<_, Error>((
-            catch_signals()?,
-            sockets.map(|socket| socket.into_std()).collect::<Result<Vec<_>, _>>().map_err(cannot_listen)?,
-        ))
+    let mut sockets = Vec::new();
+    let machine_socket = outer.block_on(claim_machine(Role::Manager, home, None))?;
+    let mut wants_machine = machine_socket.is_none();
+    let [mut hangup, mut interrupt, mut terminate] = outer.block_on(async {
+        for socket in machine_socket.into_iter().chain([settle_in(Role::Manager, home, options)?]) {
+            sockets.push(socket.into_std().map_err(cannot_listen)?);
+        }
+        catch_signals()
     })?;
     let mut on_ready = Some(on_ready);
     loop {
-        let (round, (tell, mut news), mut leading) = (new_runtime()?, mpsc::channel(16), None);
+        let round = new_runtime()?;
+        let (tell, mut news) = mpsc::channel(16);
+        let mut leading: Option<Arc<Manager>> = None;
         let mut serving = round.spawn({
             let peer = peer.clone();
             async move { peer.serve(|news| _ = tell.try_send(news)).await }
         });
         let again = round.block_on(async {
-            let mut relays: JoinSet<_> = copies(&sockets)?.into_iter().map(|socket| weir_agent::relay::serve(socket, peer.route.clone())).collect();
+            let relay = |socket| weir_agent::relay::serve(socket, peer.route.clone());
+            let mut relays: JoinSet<_> = copies(&sockets)?.into_iter().map(relay).collect();
             let again = loop {
                 tokio::select! {
                     Some(news) = news.recv() => match news {
@@ -79,6 +82,17 @@ pub fn run(
                             leading = Some(manager);
                         }
                     },
+                    socket = claim_machine_later(), if wants_machine => {
+                        wants_machine = false;
+                        let socket = [socket.into_std().map_err(cannot_listen)?];
+                        for copy in copies(&socket)? {
+                            match &leading {
+                                Some(manager) => manager.serve(copy),
+                                None => _ = relays.spawn(relay(copy)),
+                            }
+                        }
+                        sockets.extend(socket);
+                    }
                     // A standby reads the configuration as it takes over.
                     _ = hangup.recv() => reload(leading.as_ref()).await,
                     _ = interrupt.recv() => break false,
