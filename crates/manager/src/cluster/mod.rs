@@ -27,6 +27,9 @@ use crate::store::{Counters, Facts, Record, Store};
 use crate::tokens::Tokens;
 use crate::{outcome, stopping};
 
+/// A job's id has 48 bits. An array with numbered tasks can take ten million at once, so those get only half.
+const LAST_ID_FOR_NUMBERED_TASKS: JobId = 1 << 47;
+
 pub struct Cluster {
     pub broker: Broker,
     pub batch: Batch,
@@ -70,6 +73,15 @@ impl Cluster {
         let backlog = if job.facts.is_opened() { &self.outside.backlog } else { &self.batch.backlog };
         backlog.check(&job.facts, self.config.max_jobs_per_user)?;
         self.storage.check(&job.facts.user, job.bytes())?;
+        if job.facts.numbered && self.counters.next_job > LAST_ID_FOR_NUMBERED_TASKS {
+            let message = "so many ids have gone to the tasks of arrays that the rest are kept for jobs";
+            return Err(Error::new(Code::OverLimit, message, "submit the array with `weir submit`"));
+        }
+        // Each commit that fails makes the engine read the whole queue again, so none is tried that is sure to fail.
+        if store.is_failing() {
+            let hint = "ask an administrator to check the free space there, and see the manager's log";
+            return Err(Error::new(Code::System, "the manager cannot write its store", hint));
+        }
         store.check_journal_room()
     }
 

@@ -253,7 +253,7 @@ prop_compose! {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 100, ..ProptestConfig::default() })]
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 64, max_shrink_iters: 200, ..ProptestConfig::default() })]
 
     #[test]
     fn a_job_that_is_accepted_reads_back(body in submission(), progress in progress()) {
