@@ -1,4 +1,4 @@
-"""One user's mistake stays theirs (R10): the manager's bounds, and an administrator's means of cleaning up."""
+"""One user's mistake stays theirs (R10): the manager's bounds, and the means of cleaning up."""
 
 import json
 import os

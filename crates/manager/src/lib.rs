@@ -33,7 +33,6 @@ use std::time::Duration;
 use nix::unistd::Uid;
 use tokio::net::{TcpListener, UnixListener};
 use tokio::sync::{Notify, mpsc, watch};
-use weir_api::units::Micros;
 use weir_api::{Code, Error, users};
 use weir_config::Config;
 
@@ -214,11 +213,6 @@ impl Manager {
         }
     }
 
-    /// The output of jobs that ended before this has expired.
-    fn output_kept_since(&self) -> Micros {
-        output_kept_since(&self.config())
-    }
-
     /// Where nodes may reach a caller, given the address that it called from.
     fn hosts_of(&self, caller: Option<IpAddr>) -> Vec<String> {
         match (caller.filter(|address| !address.is_loopback()), &self.network) {
@@ -288,10 +282,6 @@ impl Manager {
     fn config(&self) -> Arc<Config> {
         self.config.read().expect("no holder panics").clone()
     }
-}
-
-fn output_kept_since(config: &Config) -> Micros {
-    clock::now().saturating_sub(config.keep_output.min(config.keep_history))
 }
 
 /// Says whether there may be more to drop.

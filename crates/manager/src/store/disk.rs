@@ -3,7 +3,7 @@
 
 use std::fs::{self, File};
 use std::io::ErrorKind;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -89,7 +89,9 @@ impl Store {
 
     /// A file system that cannot allocate ahead has no reserve, and the floor alone protects the store.
     fn set_reserve_aside(&self, bytes: u64) {
-        if let Ok(file) = File::create(self.reserve_path()) {
+        let opened =
+            File::options().write(true).create(true).truncate(false).mode(0o600).open(self.reserve_path());
+        if let Ok(file) = opened {
             let _ = fallocate(&file, FallocateFlags::empty(), 0, bytes as i64);
             let _ = file.set_len(bytes);
         }
