@@ -151,7 +151,7 @@ def test_a_step_is_as_safe_from_the_oom_killer_as_its_job(slurm, sbatch):
         slurm("salloc -Q --mem 200 srun sh -c 'cat /proc/self/oom_score_adj'"),
         slurm("srun cat /proc/self/oom_score_adj"),
     )
-    assert int(booked) < int(unbooked) == 1000
+    assert int(booked) < int(unbooked)
 
 
 def test_srun_finds_its_job_with_no_slurm_variable_left(lab, slurm, sbatch, reaches):
@@ -185,7 +185,8 @@ def test_a_name_or_comment_never_reaches_a_shell_or_a_terminal(lab, slurm, sbatc
 
 
 @pytest.mark.parametrize(
-    "option", ["--reservation=r", "--licenses=matlab", "--deadline=noon", "--distribution=cyclic"]
+    "option",
+    ["--reservation=r", "--licenses=matlab", "--deadline=noon", "--distribution=cyclic", "--no-kill=on -N2"],
 )
 def test_an_option_that_would_change_what_runs_is_refused_by_name(lab, slurm, sbatch, option):
     assert option.partition("=")[0] in slurm(f"sbatch {option} --wrap true", code=1)

@@ -53,6 +53,8 @@ def test_weirs_commands_show_the_script_its_folder_and_its_output(lab, slurm):
     slurm("sbatch -W -a 4,7 train.sh", code=3)
     assert lab.weir("logs", 2) == "out 4\nerror\nout 7\nerror\n"
     assert lab.weir("logs", 2, "--task", 7) == "out 7\nerror\n"
+    kept = slurm("sbatch -W --parsable -o /dev/stdout --wrap 'echo kept'")
+    assert lab.weir("logs", kept) == "kept\n"
     Path("slurm-2_7.out").unlink()
     os.mkfifo("slurm-2_7.out")
     assert "slurm-2_7.out: it is not a regular file" in lab.weir("logs", 2, "--task", 7, check=False)
@@ -96,6 +98,18 @@ def test_scripts_leave_a_node_that_lacks_their_folder_and_count_no_restart(site,
     line = f"cd {site.folder}; bin/sbatch -W -a 1-6 {options.replace('data', 'data/inner')} --wrap '{script}'"
     fleet.manager.run("bash", "-c", line)
     assert fleet.lines("runs") == ["n2 []"] * 6
+
+
+def test_a_job_of_two_nodes_leaves_one_that_lacks_its_folder(site):
+    fleet = Fleet(site, 3)
+    (site.folder / "data/inner").mkdir(parents=True)
+    fleet.nodes[0].run("mount", "-t", "tmpfs", "none", site.folder / "data")
+    fleet.manager.weir("slurm", "install", site.folder / "bin")
+    script = 'echo "$SLURM_JOB_NODELIST [$SLURM_RESTART_COUNT]"'
+    sbatch = [site.folder / "bin/sbatch", "-W", "-N2", "-D", site.folder / "data/inner", "-o", "log"]
+    fleet.manager.run(*sbatch, "--wrap", script)
+    assert fleet.lines("data/inner/log") == ["n[2-3] []"]
+    assert fleet.manager.weir("logs", "1") == "n[2-3] []\n"
 
 
 def test_a_script_that_hangs_on_its_output_file_ends_at_a_cancel(lab, slurm):
@@ -204,7 +218,7 @@ def test_a_job_from_inside_another_has_none_of_its_variables(lab, slurm):
     for name in ("inner", "allocated"):
         names = {line.partition("=")[0] for line in lab.lines(name)}
         stale = ("SLURM_ARRAY", "SLURM_STEP", "SLURM_GPU", "SLURM_JOB_GPUS", "SLURM_MEM", "SLURM_NTASKS")
-        stale += ("SLURM_OPEN_MODE", "SLURM_OVERCOMMIT", "WEIR_STEP", "WEIR_S")
+        stale += ("SLURM_OPEN_MODE", "SLURM_OVERCOMMIT", "WEIR_STEP", "WEIR_SLURM", "WEIR_START")
         assert "SLURM_JOB_ID" in names and not [name for name in names if name.startswith(stale)]
 
 

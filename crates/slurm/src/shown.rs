@@ -44,7 +44,7 @@ pub fn show_as_submitted(job: &mut Job) -> bool {
     true
 }
 
-/// The files of the tasks that have started, or of one, each once. `None` unless it is a job of sbatch's.
+/// The files of the tasks that have started, or of one, each once. `None` for a job whose output Weir keeps.
 pub async fn log_files(
     client: &mut Client,
     job: &Job,
@@ -52,11 +52,17 @@ pub async fn log_files(
     only: Option<Kind>,
 ) -> Result<Option<Vec<LogFile>>, Error> {
     let Some(plan) = Plan::stored_in(job).filter(|plan| plan.is_batch) else { return Ok(None) };
+    if plan.files.output.as_ref().is_some_and(|output| output.0.starts_with(b"/dev/std")) {
+        // The script writes to its wrapper's streams, which Weir keeps as it does any job's.
+        return Ok(None);
+    }
     let streams = [(Kind::Stdout, None), (Kind::Stderr, plan.files.error.as_ref())];
     let wanted = streams.into_iter().filter(|&(kind, _)| only.is_none_or(|only| only == kind));
 
     let located = records::find(client, job.id, true).await?.map_or_else(|| job.clone(), |(job, _)| job);
-    let attempts = records::attempts(client, job.id).await?;
+    let mut attempts = records::attempts(client, job.id).await?;
+    // Of a job's nodes, only the first runs the script.
+    attempts.retain(|attempt| job.gang.is_none() || attempt.task == 0);
     let mut rows = Vec::new();
     records::rows(Entry::from(located), &attempts, true, &mut rows);
     rows.retain(|row| match row.part {
@@ -64,17 +70,16 @@ pub async fn log_files(
         _ => !row.nodes.is_empty(),
     });
     // An attempt that could not start on its node has no file, which matters only if no other followed.
-    let failed_starts = attempts.iter().filter_map(|attempt| {
-        let reason = attempt.reason.as_ref().filter(|reason| reason.code == "fault")?;
-        Some(((attempt.task, attempt.attempt), &reason.message))
-    });
-    let failed_starts: HashMap<_, _> = failed_starts.collect();
+    let failed_starts: HashMap<_, _> = attempts
+        .iter()
+        .filter_map(|attempt| Some(((attempt.task, attempt.attempt), records::start_failure(attempt)?)))
+        .collect();
 
     let mut files = Vec::new();
     let mut seen = HashSet::new();
     for (at, row) in rows.iter().enumerate() {
         let index = if let Part::Task(index) = row.part { index } else { 0 };
-        let start_failure = failed_starts.get(&(index, row.attempt)).map(|&cause| cause.clone());
+        let start_failure = failed_starts.get(&(index, row.attempt)).map(|&cause| cause.to_owned());
         if start_failure.is_some() && rows.get(at + 1).is_some_and(|next| next.id(0) == row.id(0)) {
             continue;
         }

@@ -167,12 +167,18 @@ async fn run_step(
 
     let (mut highest, mut interrupted_at) = (0, None::<Instant>);
     let mut kill_at = None;
+    let mut was_cancelled = false;
     let outcome = loop {
         let action = tokio::select! {
             part = parts.next() => match part.map(|part| part.expect("it does not panic")) {
+                None if highest == 0 && was_cancelled => break Ok(128 + Signal::SIGTERM as u8),
                 None => break Ok(highest),
+                Some(Ok(None)) => {
+                    was_cancelled = true;
+                    continue;
+                }
                 Some(Err(fault)) => break Err(fault),
-                Some(Ok(code)) => {
+                Some(Ok(Some(code))) => {
                     highest = highest.max(code);
                     let wait = orders.wait_seconds.map(|seconds| Duration::from_secs(seconds.into()));
                     kill_at = kill_at.or(wait.map(|wait| Instant::now() + wait));
@@ -224,8 +230,8 @@ async fn sleep_until(instant: Option<Instant>) {
     }
 }
 
-/// Copies one node's output, and gives its code.
-async fn follow(mut client: Client, id: JobId, start: Start) -> Result<u8, Fault> {
+/// Copies one node's output, and gives its code. A part that was cancelled has none, unless its tasks then failed.
+async fn follow(mut client: Client, id: JobId, start: Start) -> Result<Option<u8>, Fault> {
     let (mut reader, wanted) = (client.clone(), OutputQuery { task: None, follow: true });
     let end = async { Ok(attach(&mut client, id, &start).await?) };
     let output = async {
@@ -243,8 +249,8 @@ async fn follow(mut client: Client, id: JobId, start: Start) -> Result<u8, Fault
         Fault::error(reason.message).report("srun");
     }
     Ok(match job.exit_code {
-        Some(code) => code as u8,
-        None if job.state == State::Cancelled => 128 + Signal::SIGTERM as u8,
-        None => 1,
+        Some(code) => Some(code as u8),
+        None if job.state == State::Cancelled => None,
+        None => Some(1),
     })
 }

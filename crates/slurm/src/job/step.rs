@@ -112,6 +112,11 @@ impl Step {
     pub fn new(allocation: Allocation, given: &Given, is_whole: bool) -> Result<Self, Fault> {
         let plan = &allocation.plan;
         let size = if is_whole { Given::default() } else { with_changed_counts(&allocation, given)? };
+        let is_new_constraint =
+            size.get("constraint").is_some_and(|own| plan.constraint.as_deref() != Some(own));
+        if is_new_constraint && allocation.nodes.len() > 1 {
+            return Err(Fault::unsupported("A step's own --constraint, in a job of several nodes,"));
+        }
         let own_cpus = count(given, &["cpus-per-task"])?;
         let Layout { places, tasks, is_anywhere, is_jobs_own } = Layout::new(&allocation, &size, own_cpus)?;
         let most = tasks.iter().copied().max().unwrap_or(1);

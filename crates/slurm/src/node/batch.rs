@@ -214,18 +214,19 @@ impl Script {
     }
 }
 
-/// Weir's count of attempts includes those that could not start on their nodes, which are no restarts to a script.
+/// When a script cannot start on the first of several nodes, the job's next try may count as a new attempt, since the
+/// other nodes had begun. That is no restart to the script.
 fn earlier_runs(allocation: &Allocation) -> u32 {
-    let attempt = variable("WEIR_ATTEMPT").unwrap_or(1);
-    if attempt <= 1 {
-        return 0;
+    let earlier = variable::<u32>("WEIR_ATTEMPT").unwrap_or(1).saturating_sub(1);
+    if earlier == 0 || allocation.nodes.len() == 1 {
+        return earlier;
     }
-    let position =
-        allocation.array.as_ref().and_then(|array| array.position_of(allocation.index)).unwrap_or(0);
-    let counted =
-        ask_manager(async |client| records::earlier_runs(client, allocation.id, position, attempt).await);
-    // To take a first run for a restart is the safer mistake, as no log is then emptied.
-    counted.unwrap_or(attempt - 1)
+    let Some(attempts) = ask_manager(async |client| records::attempts(client, allocation.id).await) else {
+        // To take a first run for a restart is the safer mistake, as no log is then emptied.
+        return earlier;
+    };
+    let of_the_script = attempts.iter().filter(|attempt| attempt.task == 0 && attempt.attempt <= earlier);
+    of_the_script.filter(|attempt| records::start_failure(attempt).is_none()).count() as u32
 }
 
 /// Goes to the job's folder, and opens the script's three streams. Where Slurm would run a script in /tmp for want of

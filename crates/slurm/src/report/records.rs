@@ -65,13 +65,9 @@ pub async fn estimate_starts(client: &mut Client, rows: &mut [Row]) -> Result<()
     Ok(())
 }
 
-/// How many earlier attempts at a task began its program. One that could not start on its node is no run.
-pub async fn earlier_runs(client: &mut Client, id: JobId, position: u32, attempt: u32) -> Result<u32, Error> {
-    let page = client.tasks(id, Cursor { position, ..Cursor::default() }).await?;
-    let index = page.tasks.first().map(|first| first.task);
-    let own = page.tasks.iter().take_while(|task| Some(task.task) == index);
-    let failed_starts = own.filter(|task| task.reason.as_ref().is_some_and(|reason| reason.code == "fault"));
-    Ok(attempt.saturating_sub(1 + failed_starts.count() as u32))
+/// Why an attempt's program never began, if that is how it ended.
+pub fn start_failure(attempt: &Task) -> Option<&str> {
+    attempt.reason.as_ref().filter(|reason| reason.code == "fault").map(|reason| reason.message.as_str())
 }
 
 pub struct Entry {
