@@ -52,6 +52,16 @@ def test_a_start_that_hangs_ends_at_its_time_limit_and_says_where(site):
         assert step in job.reason.message and "on n1: there was no answer" in job.reason.message
 
 
+def test_a_slurm_job_whose_output_file_hangs_can_be_cancelled(site):
+    fleet = Fleet(site, 1, 'policy.grace = "1h"')
+    nfs = hang_folder(fleet.nodes[0])
+    fleet.manager.weir("slurm", "install", "bin")
+    job = int(fleet.manager.run("bin/sbatch", "--parsable", "--output", nfs / "out", "--wrap", "true"))
+    eventually(lambda: has_child(fleet.nodes[0]))
+    fleet.manager.run("bin/scancel", job)
+    assert fleet.cluster.wait(job, timeout=20).state == "cancelled"
+
+
 @pytest.mark.parametrize("options", [(), ("unkillable",)], ids=["killable", "unkillable"])
 def test_cancelling_frees_the_room_of_a_task_that_hangs(site, options):
     fleet = Fleet(site, 1, 'policy.grace = "1h"', offers=("--cpus", 1))
