@@ -21,17 +21,19 @@ held_script() { held_job "$@" script; }
 script() { printf '%s\n' '#!/bin/sh' "$@" > script; }
 ran() { rm -f log; sbatch -QW -o "$PWD/log" "$@"; local code=$?; cat log; return $code; }
 soon() { for _ in {1..200}; do eval "$1" && return; sleep 0.1; done; echo "never: $1"; return 1; }
-job() { rm -f log; id=$(sbatch --parsable -o "$PWD/log" "$@") && soon "! squeue -h -j $id | grep -q ." && cat log; }
+left() { soon "! squeue -h -j $1 | grep -q ."; }
+job() { rm -f log; id=$(sbatch --parsable -o "$PWD/log" "$@") && left "$id" && cat log; }
 reaches() { soon "squeue -h -t all -j $1 -o '%T %r' | grep -qw $2"; }
 recorded() { soon "sacct -nXP -j $1 -o partition | grep -q main"; }
 ended() { recorded "$1" && soon "! sacct -nP -j $1 -o state | grep -qE 'RUNNING|PENDING'"; }
 """
 # Programs for the scripts on two nodes. Each task prints one line, as several may be interleaved.
 PROGRAMS = {
-    "tasks": """srun -Q -l "$@" sh -c 'echo "[$CUDA_VISIBLE_DEVICES|$SLURM_STEP_GPUS|$SLURM_GPUS_ON_NODE]"' | sort""",
+    "tasks": """srun -Q -l "$@" sh -c """
+    """'echo "[$CUDA_VISIBLE_DEVICES|$SLURM_STEP_GPUS|$SLURM_GPUS_ON_NODE]"' | sort""",
     "where": """srun -Q -l "$@" printenv SLURMD_NODENAME | sort | xargs""",
-    "options": "env | grep -E '^SLURM_(GPUS(_PER.*)?|.*_PER_(GPU|CORE)|GPU_BIND|OPEN_MODE|OVERCOMMIT|EXPORT_ENV"
-    "|JOB_DEPENDENCY|DISTRIBUTION)=' | sort",
+    "options": "env | grep -E '^SLURM_(GPUS(_PER.*)?|.*_PER_(GPU|CORE)|GPU_BIND|OPEN_MODE|OVERCOMMIT"
+    "|EXPORT_ENV|JOB_DEPENDENCY|DISTRIBUTION)=' | sort",
 }
 # Ids of one width pad alike, and these are like no other number in the output.
 FIRST_ID = 1101

@@ -131,7 +131,8 @@ def test_paths_commands_and_variables_may_have_any_bytes(lab, slurm):
     )
     slurm(
         r"""cd caf*; export TMPDIR=$PWD
-        sbatch -W -o $'out\xfc' --export=ALL,A=$'\xfb' job* $'\xfa' && sbatch -W -D "$PWD" --wrap $'touch \xf9'"""
+        sbatch -W -o $'out\xfc' --export=ALL,A=$'\xfb' job* $'\xfa' &&
+        sbatch -W -D "$PWD" --wrap $'touch \xf9'"""
     )
     folder = os.fsencode(lab.folder) + b"/" + odd
     written = {name: Path(os.fsdecode(odd + b"/" + name)).read_bytes() for name in os.listdir(odd)}

@@ -1,6 +1,7 @@
 //! slurm.conf. A node says itself what it offers, so nodes and partitions become options of `weir agent`.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsString;
 
 use super::{comment, quoted};
 use crate::job::directives::words;
@@ -36,7 +37,7 @@ pub struct Cluster {
 impl Cluster {
     pub fn take(&mut self, line: &str) -> Result<(), String> {
         let joined = line.split('=').map(str::trim).collect::<Vec<_>>().join("=");
-        let pair = |word: &std::ffi::OsString| {
+        let pair = |word: &OsString| {
             let word = word.to_string_lossy();
             word.split_once('=')
                 .map(|(key, value)| (key.to_lowercase(), value.to_owned()))
