@@ -74,7 +74,7 @@ def test_logs_follows_a_script_from_the_queue_to_its_end(lab, slurm):
     ("options", "cause", "ending"),
     [
         ("-o nowhere/log --wrap true", "nowhere/log: No such file or directory", "0:53"),
-        ("-D nowhere -o $PWD/log --wrap 'touch $OLDPWD/ran'", "nowhere': No such file or directory", "0:53"),
+        ("-D nowhere -o $PWD/log --wrap true", "nowhere': No such file or directory", "0:53"),
         ("-i nothing --wrap true", "nothing: No such file or directory", "0:53"),
         ("<<< '#!/no/python'", "bad interpreter(/no/python)", "2:0"),
     ],
