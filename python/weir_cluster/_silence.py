@@ -18,6 +18,7 @@ SILENT = "the cluster does not answer"
 PROBE_BRIEF_AFTER_SECONDS = 3.0
 PROBE_WAITING_AFTER_SECONDS = 20.0
 SLOWEST_PROBE_SECONDS = 2.0
+REPORT_AFTER_SECONDS = 6.0
 GIVE_UP_AFTER_SECONDS = 25.0
 GIVE_UP_ON_STOPPED_AFTER_SECONDS = 6.0
 PROBE = b"GET /healthz HTTP/1.1\r\nhost: weir\r\n\r\n"
@@ -51,9 +52,10 @@ class Watch:
         pid = self._stopped_process()
         error = _describe(pid)
         patience = GIVE_UP_ON_STOPPED_AFTER_SECONDS if pid else GIVE_UP_AFTER_SECONDS
-        if self._may_give_up and time.monotonic() - self._probe_at > patience:
+        silent_for = time.monotonic() - self._probe_at
+        if self._may_give_up and silent_for > patience:
             raise error
-        if not self._has_spoken:
+        if not self._has_spoken and (pid or silent_for > REPORT_AFTER_SECONDS):
             self._has_spoken = True
             print(f"weir: {error.message}; still waiting", file=sys.stderr)
 

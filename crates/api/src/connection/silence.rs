@@ -24,8 +24,11 @@ pub(crate) const SILENT: &str = "the cluster does not answer";
 const PROBE_BRIEF_AFTER: Duration = Duration::from_secs(3);
 /// Thousands of requests may be waiting, so each of them probes rarely.
 const PROBE_WAITING_AFTER: Duration = Duration::from_secs(20);
-/// A probe that has had no answer for this long is reported, and then looked at this often.
+/// A probe that has had no answer for this long is looked into, and then again this often.
 const SLOWEST_PROBE: Duration = Duration::from_secs(2);
+/// An agent takes a few seconds to find that it cannot reach a manager, and then says better why. So a silence of
+/// unknown cause is reported only after this long.
+const REPORT_AFTER: Duration = Duration::from_secs(6);
 /// A daemon that is only overloaded gets this long.
 const GIVE_UP_AFTER: Duration = Duration::from_secs(25);
 /// One whose process is known to be stopped gets this long.
@@ -94,6 +97,9 @@ impl Watch {
             let patience = if stopped.is_some() { GIVE_UP_ON_STOPPED_AFTER } else { GIVE_UP_AFTER };
             if self.may_give_up && began.elapsed() >= patience {
                 return Err(error);
+            }
+            if stopped.is_none() && began.elapsed() < REPORT_AFTER {
+                continue;
             }
             let was_reported = IS_REPORTED.swap(true, Ordering::Relaxed);
             if let Some(report) = REPORT.get().filter(|_| !was_reported) {
