@@ -152,7 +152,8 @@ def test_an_agent_restarts_beside_a_task_which_keeps_its_limit_and_its_charges(n
 def test_the_task_that_is_furthest_over_its_part_goes_when_memory_runs_out(node):
     bystander, cgroup = node.start(hold(120), "--cpus 2", user="ben")
     node.until(f"test $(cat /sys/fs/cgroup{cgroup}/memory.current) -gt {120 << 20}")
-    swarm, _ = node.start(f"for i in $(seq 12); do {hold(30)} & done; wait", "--cpus 2")
+    # The agent is emulated too, so the swarm grows slowly. test_node_pressure.py has the fast ones.
+    swarm, _ = node.start(f"for i in $(seq 16); do {hold(20)} & sleep 0.5; done; wait", "--cpus 1.5")
     assert node.ending(swarm) == "out_of_memory"
     assert node.json(f"job {bystander}")["state"] == "running"
     daemons = node.run("for pid in $(pgrep weir); do cat /proc/$pid/oom_score_adj; done")
@@ -307,7 +308,7 @@ def test_a_shutdown_gives_tasks_time_to_save_their_work_and_they_do_not_pass_for
         systemctl enable weir-manager weir-agent
     """)
     job, _ = node.start("trap 'sleep 1; echo saved > /tmp/checkpoint; exit 0' TERM; sleep 1000 & wait")
-    node.run("umount -l /home /mnt/*; (sleep 1; systemctl reboot) &")
+    node.run("umount -a -t nfs,nfs4; (sleep 1; systemctl reboot) &")
     node.await_boot()
     assert node.run("cat /var/saved-in-time") == "saved"
     node.run("ip link set lo up")

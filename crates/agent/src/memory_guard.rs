@@ -12,8 +12,9 @@ use std::fs;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use nix::time::ClockId;
 use procfs::{Current, Meminfo};
 use weir_api::Resources;
 use weir_api::units::{CPU, MEM};
@@ -93,14 +94,14 @@ struct Share {
 impl Watch {
     /// Returns how long to wait for the next look.
     fn look(&mut self) -> Duration {
-        let began = Instant::now();
+        let began = cpu_time();
         let Some(pool) = self.fullest_pool() else { return LONGEST_PAUSE };
         let time_to_fill = |bytes: u64| Duration::from_secs_f64(bytes as f64 / self.fill_rate);
         let pause = time_to_fill(pool.free / 2).clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
         if pool.free < pool.size / SHORT_AT_ONE_IN || time_to_fill(pool.free) < SOON {
             self.rank_tasks(pool);
         }
-        pause.max(began.elapsed() * REST_PER_WORK)
+        pause.max(cpu_time().saturating_sub(began) * REST_PER_WORK)
     }
 
     /// The one that will run out first. Cached files count as free.
@@ -154,6 +155,11 @@ impl Watch {
             self.adjusted.insert(binding.grant, (adjustment, processes));
         }
     }
+}
+
+/// Work is measured by this, as time spent waiting for a CPU must not lengthen the rest when the node is busiest.
+fn cpu_time() -> Duration {
+    ClockId::CLOCK_THREAD_CPUTIME_ID.now().map(Duration::from).unwrap_or_default()
 }
 
 /// Every process of the task that is furthest over its part outranks all others, however small it is.
