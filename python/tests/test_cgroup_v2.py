@@ -13,7 +13,8 @@ import pytest
 import virtual_machine
 from conftest import REPOSITORY, WEIR, skip_without
 
-pytestmark = pytest.mark.xdist_group("virtual machine")
+# Emulation on a busy machine is several times slower than on an idle one.
+pytestmark = [pytest.mark.xdist_group("virtual machine"), pytest.mark.timeout(600)]
 
 RELEASED = REPOSITORY / "target/released/weir"
 UNIT = "/system.slice/weir-agent.service"

@@ -109,6 +109,7 @@ class Disk:
         permit = "auth required pam_permit.so\naccount required pam_permit.so\n"
         for service in ("runuser-l", "systemd-user"):
             self.write(f"/etc/pam.d/{service}", f"{permit}session required pam_systemd.so\n")
+        self.write("/etc/systemd/system.conf", "[Manager]\nDefaultTimeoutStopSec=10\n")
         self.write("/etc/systemd/logind.conf", "[Login]\nUserStopDelaySec=0\n")
 
     def add_modules(self, kernel):
