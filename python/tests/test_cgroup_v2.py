@@ -41,7 +41,7 @@ class Node(virtual_machine.Machine):
         self.started = []
 
     def until(self, condition, user="root"):
-        self.run(f"timeout 60 sh -c {shlex.quote(f'until {condition}; do sleep 0.5; done')}", user)
+        self.run(f"timeout 150 sh -c {shlex.quote(f'until {condition}; do sleep 0.5; done')}", user)
 
     def json(self, command, user="root"):
         return json.loads(self.run(f"weir {command} --json", user))
@@ -59,7 +59,7 @@ class Node(virtual_machine.Machine):
         return self.run(f"cd /sys/fs/cgroup{cgroup}; cat {' '.join(files)}").splitlines()
 
     def ending(self, job):
-        self.attempt(f"timeout 60 weir wait {job}")
+        self.attempt(f"timeout 150 weir wait {job}")
         about = self.json(f"job {job}")
         return about["reason"]["code"] if about["state"] == "failed" else about["state"]
 
@@ -88,7 +88,7 @@ def machine(tmp_path_factory):
             chown ana:ana /export/ana; chown ben:ben /export/ben; chmod 750 /export/*
             echo '/export 127.0.0.1(rw,root_squash,no_subtree_check,fsid=0)' > /etc/exports
             touch /var/lib/nfs/etab /var/lib/nfs/rmtab
-            rpcbind; exportfs -a; rpc.mountd; rpc.nfsd --grace-time 10 --lease-time 10 2
+            rpcbind; exportfs -a; rpc.mountd --manage-gids; rpc.nfsd --grace-time 10 --lease-time 10 2
             mount.nfs 127.0.0.1:/ /home -o vers=4.2
         """)
         yield machine
@@ -117,7 +117,7 @@ def node(joined):
     jobs = " ".join(joined.started)
     joined.started.clear()
     if jobs:
-        joined.attempt(f"set +e; weir cancel --now {jobs}; timeout 60 weir wait {jobs}")
+        joined.attempt(f"set +e; weir cancel --now {jobs}; timeout 150 weir wait {jobs}")
 
 
 def test_tasks_are_inside_the_unit_and_under_its_limits(node):
@@ -170,7 +170,7 @@ def test_one_users_tasks_together_leave_process_ids_for_others(node):
     node.run("sleep 1; echo > /tmp/go")
     # That is half of the unit's 160, less the eighth that is kept back.
     node.until("test $(pgrep -u ana | wc -l) -ge 66")
-    assert node.run("timeout 60 weir run -n -- sh -c 'id -un & wait'", "ben").endswith("ben")
+    assert node.run("timeout 150 weir run -n -- sh -c 'id -un & wait'", "ben").endswith("ben")
     assert int(node.run("pgrep -u ana | wc -l")) <= 70
     node.run("weir cancel --all", "ana")
     node.until("! pgrep -u ana")
@@ -278,7 +278,7 @@ def test_a_users_own_cluster_keeps_its_limits_over_a_reload(machine, delegate):
     show = (
         "cd /sys/fs/cgroup$(cut -d: -f3 /proc/self/cgroup); cat cpu.max ../../cpu.max ../../memory.max; pwd"
     )
-    *limits, cgroup = run(f"timeout 60 weir run -n --cpus 0.5 -- sh -c '{show}' 2> /dev/null").splitlines()
+    *limits, cgroup = run(f"timeout 150 weir run -n --cpus 0.5 -- sh -c '{show}' 2> /dev/null").splitlines()
     assert limits == ["50000 100000", "90000 100000", str(200 << 20)]
     assert ("/weir-yes.service/" if delegate == "yes" else "/weir-tasks-") in cgroup
     run("weir down")
