@@ -3,6 +3,7 @@
 The tests share one virtual machine, and run in the order in which they are written.
 """
 
+import contextlib
 import json
 import os
 import shlex
@@ -36,8 +37,8 @@ def hold(mebibytes):
 
 
 class Node(virtual_machine.Machine):
-    def __init__(self, machine):
-        super().__init__(machine.port, machine.console)
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
         self.started = []
 
     def until(self, condition, user="root"):
@@ -77,8 +78,8 @@ def machine(tmp_path_factory):
     need = "the packages that .ci/run installs, and an unpacked kernel package in WEIR_TEST_KERNEL"
     skip_without(need, kernel and Path(kernel).is_dir() and virtual_machine.has_tools())
     programs = {"weir": WEIR} | ({"weir-released": RELEASED} if RELEASED.exists() else {})
-    with virtual_machine.boot(tmp_path_factory.mktemp("machine"), Path(kernel), programs) as booted:
-        machine = Node(booted)
+    with contextlib.closing(Node(tmp_path_factory.mktemp("machine"), Path(kernel), programs)) as machine:
+        machine.boot()
         # The NFS server refuses to open files for its first 10 s, so it starts now.
         machine.run("""
             ip link set lo up
@@ -309,8 +310,8 @@ def test_a_shutdown_gives_tasks_time_to_save_their_work_and_they_do_not_pass_for
         systemctl enable weir-manager weir-agent
     """)
     job, _ = node.start("trap 'sleep 1; echo saved > /tmp/checkpoint; exit 0' TERM; sleep 1000 & wait")
-    node.run("umount -a -t nfs,nfs4; (sleep 1; systemctl reboot) &")
-    node.await_boot()
+    node.run("umount -a -t nfs,nfs4")
+    node.reboot()
     assert node.run("cat /var/saved-in-time") == "saved"
     node.run("ip link set lo up")
     node.await_agent()

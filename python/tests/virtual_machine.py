@@ -140,13 +140,50 @@ class Disk:
 class Machine:
     """Runs shell commands in the machine, by way of its second serial port."""
 
-    def __init__(self, port, console):
-        self.port = port
-        self.console = console
+    def __init__(self, folder, kernel, programs):
+        """`kernel` is the unpacked package of one, and `programs` has builds of Weir by name."""
+        self.kernel = next(kernel.glob("boot/vmlinuz-*"))
+        self.image = folder / "disk"
+        self.console = folder / "console"
+        self.running = contextlib.ExitStack()
+        disk = Disk(folder / "root")
+        disk.add_system()
+        disk.add_modules(kernel)
+        disk.add_weir(programs)
+        disk.add_test_service()
+        output_of("chmod", "-R", "a+rX", disk.root)
+        output_of(find("mke2fs"), "-q", "-t", "ext4", "-d", disk.root, self.image, "600M")
+        shutil.rmtree(disk.root)
 
-    def await_boot(self):
+    def boot(self):
+        ours, theirs = socket.socketpair()
+        ours.settimeout(COMMAND_SECONDS)
+        # Debian's cloud kernel has NVMe and ext4 built in, so it needs no initial RAM disk.
+        kernel_line = "root=/dev/nvme0n1 rw init=/lib/systemd/systemd systemd.unit=tests.service"
+        kernel_line += " console=ttyS0 quiet mitigations=off"
+        options = f"""
+            -nodefaults -no-reboot -display none -m 1024 -cpu max -kernel {self.kernel}
+            -drive file={self.image},format=raw,if=none,id=disk,cache=unsafe -device nvme,drive=disk,serial=1
+            -serial file:{self.console} -chardev socket,id=port,fd={theirs.fileno()} -serial chardev:port
+        """
+        command = ["qemu-system-x86_64", *options.split(), "-append", kernel_line]
+        with ours, theirs:
+            self.qemu = self.running.enter_context(subprocess.Popen(command, pass_fds=[theirs.fileno()]))
+            self.running.callback(self.qemu.kill)
+            self.port = self.running.enter_context(ours.makefile("rwb"))
         while not (line := self.port.readline()).startswith(b"ready"):
             assert line, self.console.read_text(errors="replace")
+
+    def reboot(self):
+        """qemu exits and is started again, as it runs several times slower after a reset."""
+        self.run("(sleep 1; systemctl reboot) &")
+        self.qemu.wait(COMMAND_SECONDS)
+        self.running.close()
+        self.boot()
+
+    def close(self):
+        self.running.close()
+        self.image.unlink()
 
     def attempt(self, script, user="root"):
         """The exit code, and both streams together. A user gets no login session."""
@@ -162,39 +199,3 @@ class Machine:
         code, output = self.attempt(script, user)
         assert code == 0, "\n".join([script, output, self.attempt("journalctl --lines 30")[1]])
         return output
-
-
-@contextlib.contextmanager
-def boot(folder, kernel, programs):
-    """`kernel` is the unpacked package of one, and `programs` has builds of Weir by their names in PATH."""
-    disk = Disk(folder / "root")
-    disk.add_system()
-    disk.add_modules(kernel)
-    disk.add_weir(programs)
-    disk.add_test_service()
-    output_of("chmod", "-R", "a+rX", disk.root)
-    image = folder / "disk"
-    output_of(find("mke2fs"), "-q", "-t", "ext4", "-d", disk.root, image, "600M")
-    shutil.rmtree(disk.root)
-
-    console = folder / "console"
-    ours, theirs = socket.socketpair()
-    # Debian's cloud kernel has NVMe and ext4 built in, so it needs no initial RAM disk.
-    arguments = "root=/dev/nvme0n1 rw init=/lib/systemd/systemd systemd.unit=tests.service console=ttyS0"
-    options = f"""
-        -nodefaults -display none -m 1024 -cpu max
-        -drive file={image},format=raw,if=none,id=disk,cache=unsafe -device nvme,drive=disk,serial=1
-        -serial file:{console} -chardev socket,id=port,fd={theirs.fileno()} -serial chardev:port
-        -kernel {next(kernel.glob("boot/vmlinuz-*"))}
-    """
-    command = ["qemu-system-x86_64", *options.split(), "-append", f"{arguments} quiet mitigations=off"]
-    with ours, subprocess.Popen(command, pass_fds=[theirs.fileno()]) as qemu:
-        theirs.close()
-        ours.settimeout(COMMAND_SECONDS)
-        try:
-            machine = Machine(ours.makefile("rwb"), console)
-            machine.await_boot()
-            yield machine
-        finally:
-            qemu.kill()
-            image.unlink()
