@@ -33,6 +33,7 @@ def drive(*arguments: object) -> Any:
 @dataclass
 class Weir:
     home: Path
+    program: Path
 
     @property
     def environment(self) -> dict[str, str]:
@@ -43,7 +44,7 @@ class Weir:
         return int((self.home / "weir.pid").read_text())
 
     def __call__(self, *arguments: object) -> str:
-        command = [str(WEIR), *map(str, arguments)]
+        command = [str(self.program), *map(str, arguments)]
         done = subprocess.run(command, env=self.environment, capture_output=True, text=True)
         if done.returncode:
             raise RuntimeError(f"weir {arguments[0]}: {done.stderr}")
@@ -54,10 +55,10 @@ class Weir:
 
 
 @contextmanager
-def started(*command: object, config: str = "") -> Iterator[Weir]:
+def started(*command: object, config: str = "", program: Path | None = None) -> Iterator[Weir]:
     # Not in /tmp, which may be memory, where a sync costs nothing.
     with tempfile.TemporaryDirectory(prefix="weir-bench-", dir=TARGET) as home:
-        weir = Weir(Path(home))
+        weir = Weir(Path(home), program or WEIR)
         (weir.home / "weir.toml").write_text(config)
         weir(*command, "--detach")
         try:

@@ -137,7 +137,9 @@ class Site:
         self.switch.run("ip", "link", "add", port, "type", "veth", "peer", "eth0", "netns", host.holder.pid)
         self.switch.run("ip", "link", "set", port, "master", "bridge0", "up")
         host.run("hostname", name)
-        host.run("mount", "-t", "tmpfs", "-o", "mode=755", "tmpfs", "/run")
+        # Root's daemons mark their machine in these two.
+        for folder in ("/run", "/var/lib"):
+            host.run("mount", "-t", "tmpfs", "-o", "mode=755", "tmpfs", folder)
         host.run(
             "sh", "-ec", f"ip link set lo up; ip addr add {host.address}/24 dev eth0; ip link set eth0 up"
         )

@@ -158,7 +158,6 @@ def test_a_manager_takes_the_machine_once_a_private_cluster_has_let_go(site):
 
 def test_after_a_reboot_users_start_no_private_cluster_until_root_says_down(site):
     host = site.add("login")
-    host.run("mount", "-t", "tmpfs", "-o", "mode=755", "tmpfs", "/var/lib")
     (site.folder / "root").mkdir(mode=0o700)
     as_root = ["env", "-u", "WEIR_HOME", f"HOME={site.folder}/root", site.program]
     host.run(*as_root, "manager", "--detach")

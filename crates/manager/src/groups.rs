@@ -14,8 +14,8 @@ pub struct Account {
 
 impl Account {
     /// `founder` is whoever started the cluster. Root could act as anyone in any case.
-    pub fn new(name: String, unix_groups: Option<Vec<String>>, founder: &str, config: &Config) -> Self {
-        let mut account = Self { name, is_admin: false, unix_groups: unix_groups.unwrap_or_default() };
+    pub fn new(name: String, unix_groups: Vec<String>, founder: &str, config: &Config) -> Self {
+        let mut account = Self { name, is_admin: false, unix_groups };
         account.is_admin = [founder, "root"].contains(&account.name.as_str())
             || config.is_admin(&account.name, |group| account.is_in(group));
         account

@@ -259,7 +259,8 @@ impl Manager {
     }
 
     pub async fn status(&self) -> Result<weir_api::Cluster, Error> {
-        self.status_for(&Account::new(self.founder.1.clone(), None, &self.founder.1, &self.config())).await
+        self.status_for(&Account::new(self.founder.1.clone(), Vec::new(), &self.founder.1, &self.config()))
+            .await
     }
 
     async fn status_for(&self, account: &Account) -> Result<weir_api::Cluster, Error> {

@@ -315,7 +315,7 @@ async fn identify(manager: &Arc<Manager>, peer: &Peer, parts: &Parts) -> Result<
 
 impl Proof {
     fn is_admin_by_name(&self, manager: &Manager) -> bool {
-        Account::new(self.name.clone(), Some(Vec::new()), &manager.founder.1, &manager.config()).is_admin
+        Account::new(self.name.clone(), Vec::new(), &manager.founder.1, &manager.config()).is_admin
     }
 
     /// Unix groups are looked up only where they matter, so that the rest goes on while the directory is down.
@@ -328,7 +328,7 @@ impl Proof {
             None if needs_groups => users::look_up_groups(&self.name).await?,
             None => Vec::new(),
         };
-        let account = Account::new(self.name.clone(), Some(unix_groups), &manager.founder.1, &config);
+        let account = Account::new(self.name.clone(), unix_groups, &manager.founder.1, &config);
         Ok(Caller { account, proof: self, task: None, address: peer.address(), shares: Mutex::default() })
     }
 

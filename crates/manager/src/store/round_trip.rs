@@ -54,7 +54,7 @@ fn parse<T: DeserializeOwned>(body: &Value) -> Option<T> {
 }
 
 fn admin() -> Account {
-    Account::new("root".into(), Default::default(), "root", &Config::default())
+    Account::new("root".into(), Vec::new(), "root", &Config::default())
 }
 
 fn text() -> impl Strategy<Value = String> {
