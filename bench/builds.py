@@ -1,4 +1,4 @@
-"""Times this build beside another, such as the last release's, to show what a change costs. The last line is JSON."""
+"""Times this build beside another, to show what a change costs. The last line is JSON."""
 
 import argparse
 import json

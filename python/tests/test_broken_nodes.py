@@ -71,6 +71,34 @@ def test_single_jobs_wait_for_a_busy_node_however_many_idle_ones_are_broken(site
     assert all(job.succeeded for job in fleet.cluster.wait(jobs, timeout=60))
 
 
+def test_an_array_that_runs_elsewhere_outlasts_three_sound_nodes_losing_their_mount(site, project):
+    fleet = Fleet(site, 4, offers=("--cpus", 1))
+    wait = f"until [ -e {site.folder}/go-$(hostname) ]; do sleep 0.05; done"
+    job = fleet.cluster.submit(["sh", "-c", wait], cwd=project, array="1-30")
+    eventually(lambda: fleet.cluster.job(job).tasks["running"] == 4)
+    for node in fleet.nodes[:3]:
+        lose_mount(node)
+        fleet.touch(f"go-{node.name}")
+    eventually(lambda: fleet.cluster.job(job).tasks["succeeded"] == 3)
+    eventually(lambda: (fleet.manager.home / "weir.log").read_text().count("cannot start a job") == 3)
+    fleet.touch("go-n4")
+    assert fleet.cluster.wait(job, timeout=60).succeeded
+
+
+@pytest.mark.parametrize("bad", [{3}, set(range(3, 15))])
+def test_tasks_that_start_nowhere_fail_alone_and_hold_up_no_others(site, bad):
+    fleet = Fleet(site, 2, offers=("--cpus", 1))
+    busy = fleet.submit(UNTIL_GO, labels={"is": "n2"})
+    job = fleet.cluster.submit(
+        ["{}"], lines=["missing" if task in bad else "true" for task in range(20)], cwd="/"
+    )
+    if len(bad) == 1:
+        eventually(lambda: fleet.cluster.job(job).tasks["succeeded"] == 19, 20)
+    fleet.touch("go")
+    tasks = fleet.cluster.wait([job, busy], timeout=25)[0].tasks
+    assert (tasks["succeeded"], tasks["failed"]) == (20 - len(bad), len(bad))
+
+
 def test_a_gang_starts_over_without_the_node_that_could_not_start_its_task(site, project):
     fleet = Fleet(site, 3, 'policy.grace = "0s"', offers=("--cpus", 1))
     lose_mount(fleet.nodes[1])

@@ -102,7 +102,8 @@ def test_other_records_that_cannot_be_restored_are_set_aside_too(lab, damage, su
     assert f"set aside {subject}" in lab.weir("audit")
     assert cluster.wait(cluster.submit(["true"])).succeeded
     Path("go").touch()
-    assert cluster.wait(running, timeout=30).succeeded == survives
+    ended = cluster.wait(running, timeout=30)
+    assert ended.succeeded if survives else (ended.state, ended.reason.code) == ("failed", "store")
     assert json.loads(lab.weir("usage", "--json"))
 
 
@@ -217,6 +218,18 @@ def test_a_job_whose_condition_failed_does_not_run_once_the_other_is_purged(lab)
     lab.restart()
     assert cluster.wait(cluster.submit(["true"])).succeeded
     assert cluster.job(job).reason.code == "dependency_never"
+    assert lab.http("POST", "jobs", {"command": ["true"], "folder": "/", "gate": gate})[0] == 404
+
+
+def test_a_job_that_a_waiting_one_depends_on_keeps_its_record_through_a_purge(lab):
+    cluster = lab.up()
+    failed, held = cluster.wait(cluster.submit(["false"])).id, cluster.submit(["true"], hold=True)
+    gate = {"conditions": [{"job": failed, "has": "not_succeeded"}, {"job": held, "has": "ended"}]}
+    job = lab.http("POST", "jobs", {"command": ["/bin/true"], "folder": "/", "gate": gate})[1]["id"]
+    lab.weir("purge", "--all")
+    lab.restart()
+    cluster.release(held)
+    assert cluster.wait(job, timeout=20).succeeded
 
 
 def test_a_home_of_the_last_release_opens_whole_and_its_agent_is_taken_in(site, released):

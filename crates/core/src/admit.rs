@@ -5,7 +5,7 @@ use crate::queue::Class;
 use crate::shapes::Site;
 use crate::tree::ShareId;
 use crate::vector::{Resource, Vector};
-use crate::{Amounts, Refusal, Role, Scheduler};
+use crate::{Amounts, Ask, Refusal, Role, Scheduler, TINY_BELOW_CPU};
 
 /// A [`crate::Wait`] without the names, which is cheap enough for the pass.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -96,6 +96,17 @@ impl Scheduler {
                 Err(Refusal::OverTaskLimit { group: self.tree.group_name(id), tasks, limit })
             }
             None => Ok(()),
+        }
+    }
+
+    /// Refuses a gang of more tiny tasks than one user may run on all the nodes together.
+    pub(crate) fn check_tiny_gang(&self, ask: &Ask) -> Result<(), Refusal> {
+        let is_tiny = ask.resources.get("cpu").is_none_or(|&cpu| cpu < TINY_BELOW_CPU);
+        let Some(tasks) = ask.gang.filter(|_| is_tiny) else { return Ok(()) };
+        let limits = self.nodes.list.iter().map(|node| node.tiny_tasks.limit.unwrap_or(u64::MAX));
+        match limits.fold(0, u64::saturating_add) {
+            slots if slots < tasks.into() => Err(Refusal::GangDoesNotPack { tasks, slots }),
+            _ => Ok(()),
         }
     }
 

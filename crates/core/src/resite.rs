@@ -75,7 +75,7 @@ impl Scheduler {
         self.update_request(id, |request| request.want = want);
     }
 
-    /// This reads every grant, which is affordable because requests seldom move.
+    /// This reads every grant, but only for an array that is running. Those seldom move.
     fn grants_of(&self, request: RequestId) -> Vec<GrantId> {
         if self.requests[&request].granted == 0 {
             return Vec::new();

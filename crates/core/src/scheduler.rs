@@ -252,6 +252,7 @@ impl Scheduler {
                 &Site::of(ask),
                 (ask.gang.unwrap_or(1), ask.most_on_a_node()),
             )?;
+            self.check_tiny_gang(ask)?;
         }
         Ok(())
     }

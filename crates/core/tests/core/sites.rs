@@ -85,6 +85,9 @@ fn a_users_tiny_tasks_are_limited_on_each_node_and_hold_up_nobody_else() {
     assert_eq!(rig.nodes_of(flood), [0, 0, 0, 1, 1]);
     assert_eq!(rig.scheduler.why(flood), Wait::AtTinyTaskLimit);
 
+    let gang = rig.open(Ask { gang: Some(6), ..tiny("ben") });
+    assert_eq!(gang, Err(Refusal::GangDoesNotPack { tasks: 6, slots: 5 }));
+
     let other = rig.submit(tiny("ben"), 1);
     assert_eq!(rig.nodes_of(other), [0]);
     rig.give_back(rig.grants_of(flood)[4]);

@@ -143,13 +143,11 @@ impl Batch {
             job.progress.started_at.get_or_insert_with(weir_api::units::now);
             return broker.launch(grant, &program, tasks);
         }
-        // The tasks that wait have all failed on this node. It gets one after all if no other node could.
-        let has_only_retries = job.avoidance.is_some() && job.ready() > 0 && !job.progress.again.is_empty();
-        if has_only_retries
-            && broker.grant(grant).row.tasks.is_empty()
-            && !self.avoid_after_failure(id, node, broker)
-        {
-            self.launch(id, grant, count, broker, store);
+        if broker.grant(grant).row.tasks.is_empty() {
+            let is_forgiven = self.avoid_or_forgive(id, node, broker);
+            if is_forgiven {
+                self.launch(id, grant, count, broker, store);
+            }
         }
     }
 }

@@ -40,13 +40,13 @@ impl Job {
     pub fn evict_gang(&mut self) {
         let round = &mut self.progress.round;
         if self.is_gang && !round.is_broken {
-            (round.is_broken, round.is_evicted) = (true, true);
+            (round.is_broken, round.restarts_freely) = (true, true);
         }
     }
 
     /// Queues a broken gang again once all its tasks have gone, if it may run again.
     pub fn restart_gang_if_due(&mut self) {
-        let Round { earlier_attempts, has_run, is_broken, is_evicted, has_lost_a_task, .. } =
+        let Round { earlier_attempts, has_run, is_broken, restarts_freely, has_lost_a_task, .. } =
             self.progress.round;
         if !is_broken
             || has_lost_a_task
@@ -56,7 +56,9 @@ impl Job {
         {
             return;
         }
-        if !has_run || self.may_run_again(TaskId { position: 0, attempt: earlier_attempts + 1 }, is_evicted) {
+        if !has_run
+            || self.may_run_again(TaskId { position: 0, attempt: earlier_attempts + 1 }, restarts_freely)
+        {
             let Progress { held, held_by_admin, is_past_gate, evictions, started_at, usage, .. } =
                 std::mem::take(&mut self.progress);
             let round = Round { earlier_attempts: earlier_attempts + u32::from(has_run), ..Round::default() };

@@ -4,7 +4,7 @@
 use std::collections::BTreeSet;
 use std::mem::take;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use weir_api::units::{self, Micros};
 use weir_api::{Action, Code, Condition, Error, Gate, JobId, Milestone, Reason, State};
 
@@ -25,11 +25,14 @@ pub struct ClosedGate {
     /// The tasks at positions below this may go.
     pub open_below: u32,
     is_hopeless: bool,
+    /// Every job that the gate named. A restart checks them all again, so they must not be purged.
+    named: Vec<JobId>,
 }
 
 impl ClosedGate {
     pub fn new(gate: Gate, is_hopeless: bool) -> Self {
-        Self { gate, open_below: 0, is_hopeless }
+        let named = gate.conditions.iter().map(|condition| condition.job).collect();
+        Self { gate, open_below: 0, is_hopeless, named }
     }
 
     pub fn why(&self) -> Reason {
@@ -92,6 +95,11 @@ impl Stage {
 }
 
 impl Batch {
+    pub fn jobs_named_by_gates(&self) -> FxHashSet<JobId> {
+        let gates = self.jobs.values().filter_map(|job| job.gate.as_ref()).filter(|gate| !gate.is_hopeless);
+        gates.flat_map(|gate| &gate.named).copied().collect()
+    }
+
     /// It must come before anything else in a turn, while the books and the store agree.
     pub fn try_gates(&mut self, broker: &mut Broker, store: &Store) {
         while let Some(&(_, id)) = self.gates.alarms.first().filter(|&&(at, _)| at <= broker.now) {

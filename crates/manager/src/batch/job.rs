@@ -8,9 +8,9 @@ use weir_api::units::Micros;
 use weir_api::{Action, Array, JobId, Reason, State, TaskAction};
 use weir_core::{Ask, NodeId, Role};
 
-use super::avoidance::Avoidance;
 use super::feed::Pace;
 use super::gates::ClosedGate;
+use super::setbacks::Setbacks;
 use super::steps::Step;
 use crate::backlog::Weight;
 use crate::broker::Broker;
@@ -39,7 +39,7 @@ pub struct Job {
     /// None of its tasks start while its user is past this.
     pub storage_limit: Option<Limit>,
     /// Only once a node has failed it.
-    pub avoidance: Option<Box<Avoidance>>,
+    pub setbacks: Option<Box<Setbacks>>,
     /// The jobs that it still waits for.
     pub after: Vec<JobId>,
     /// Until it has been passed.
@@ -93,7 +93,7 @@ impl Job {
             retries: facts.retries,
             weight: Weight::of(facts),
             storage_limit: None,
-            avoidance: None,
+            setbacks: None,
             after: Vec::new(),
             gate,
             step: facts.within.map(|within| Step::new(within, facts).into()),
@@ -182,15 +182,6 @@ impl Job {
             self.progress.round.is_broken = self.is_gang;
         } else {
             self.progress.again.insert(task);
-        }
-    }
-
-    /// Takes back a task that its node could not start, at no cost in retries. A gang starts over.
-    pub fn hand_back(&mut self, task: TaskId) {
-        self.requeue(task);
-        self.progress.round.is_evicted = self.is_gang;
-        if self.total == 1 && task.attempt == 1 {
-            self.progress.started_at = None;
         }
     }
 
@@ -316,7 +307,7 @@ impl Job {
         progress.state = match progress.stop {
             // A command may catch Ctrl-C and still finish its work.
             None | Some(Action::Interrupt) if all_succeeded => State::Succeeded,
-            None if progress.failed == 0 && !self.is_gang => State::Cancelled,
+            None if progress.failed == 0 && progress.cancelled > 0 && !self.is_gang => State::Cancelled,
             None => State::Failed,
             Some(_) => State::Cancelled,
         };
@@ -327,6 +318,9 @@ impl Job {
         let was_preempted = progress.reason.as_ref().is_some_and(|reason| reason.code == Reason::PREEMPTED);
         if progress.state == State::Cancelled && progress.stop.is_none() && !was_preempted {
             progress.reason = Some(Reason::new("cancelled", "some of its tasks were cancelled"));
+        } else if progress.state == State::Failed && progress.failed + progress.cancelled == 0 {
+            let message = "the record of a task that ran could not be restored; see `weir audit`";
+            progress.reason = Some(Reason::new("store", message));
         } else if progress.state == State::Failed {
             progress
                 .reason

@@ -6,6 +6,8 @@ mod feed;
 mod gang;
 mod gates;
 mod job;
+mod refusals;
+mod setbacks;
 mod single_tasks;
 mod steps;
 mod view;
@@ -23,6 +25,7 @@ use self::feed::Appetite;
 use self::gates::Gates;
 use self::job::Job;
 pub use self::job::ask;
+use self::refusals::Verdict;
 use self::steps::StepSlots;
 use crate::backlog::Backlog;
 use crate::broker::{Audience, Broker, Event, stop_order};
@@ -45,6 +48,8 @@ pub struct Batch {
     step_slots: StepSlots,
     /// When a job may try again a node that it avoids.
     avoidance_alarms: BTreeSet<(Micros, JobId, NodeId)>,
+    /// The jobs whose avoided nodes the scheduler has yet to hear of.
+    changed_avoidance: BTreeSet<JobId>,
     to_feed: FxHashMap<GrantId, Appetite>,
     /// Jobs whose request or state may be out of date.
     to_review: BTreeSet<JobId>,
@@ -82,6 +87,7 @@ impl Batch {
             backlog: Backlog::default(),
             step_slots: StepSlots::default(),
             avoidance_alarms: BTreeSet::new(),
+            changed_avoidance: BTreeSet::new(),
         }
     }
 
@@ -168,7 +174,7 @@ impl Batch {
             broker.close(part(id));
             broker.open(part(id), job::ask(&facts, broker), true).expect("it was taken before");
             job.wanted = 0;
-            job.avoidance = None;
+            job.setbacks = None;
             self.to_review.insert(id);
         }
     }
@@ -209,6 +215,10 @@ impl Batch {
         }
     }
 
+    fn job_mut(&mut self, id: JobId) -> &mut Job {
+        self.jobs.get_mut(&id).expect("the job has not ended")
+    }
+
     fn touch(&mut self, id: JobId) {
         self.to_review.insert(id);
         self.changed.insert(id);
@@ -219,7 +229,7 @@ impl Batch {
         while let Some(id) = self.attachments.pop_abandoned(broker.now) {
             self.change(id, Action::Cancel, "the `weir run` that started it went away", broker);
         }
-        self.end_due_avoidances(broker);
+        self.end_due_avoidances(broker.now);
         // A step is granted with no tick, and so makes further events.
         loop {
             while let Some((part, grant, event)) = broker.next_event(Audience::BuiltIn) {
@@ -230,7 +240,7 @@ impl Batch {
             self.feed(broker, store);
             self.review(broker);
             if !broker.has_events(Audience::BuiltIn) {
-                return;
+                return self.tell_scheduler_of_avoidance(broker);
             }
         }
     }
@@ -285,11 +295,18 @@ impl Batch {
         mut exit: Exit,
         broker: &mut Broker,
     ) {
-        if self.try_elsewhere(grant, task, &mut exit, broker) {
-            return;
+        let id = broker.grant(grant).row.part.job;
+        match &mut exit.outcome {
+            Outcome::Fault { cause, .. } if exit.unfit_node => {
+                match self.hear_of_refusal(grant, task, cause, broker) {
+                    Verdict::TryElsewhere => return,
+                    Verdict::GiveUp { nodes: 1 } => {}
+                    Verdict::GiveUp { nodes } => *cause += &format!(" (tried on {nodes} nodes)"),
+                }
+            }
+            _ => self.note_start(id, node),
         }
         let held = broker.grant(grant);
-        let id = held.row.part.job;
         let job = self.jobs.get_mut(&id).expect("a job with a grant has not ended");
         // When a gang breaks, only the first task to fail says anything about its node.
         let may_blame_node = !job.progress.round.is_broken && !exit.unfit_node;
@@ -311,9 +328,7 @@ impl Batch {
 
     fn review(&mut self, broker: &mut Broker) {
         while let Some(id) = self.to_review.pop_first() {
-            if self.jobs.get(&id).is_some_and(|job| job.avoidance.is_some()) {
-                self.review_avoidance(id, broker);
-            }
+            self.review_avoidance(id);
             let Some(job) = self.jobs.get_mut(&id) else { continue };
             job.restart_gang_if_due();
             let has_grant_coming = job.step.is_some() && job.wanted > 0;

@@ -9,6 +9,8 @@ use crate::store::Part;
 
 /// A node that has just gone down, or that a manager has yet to hear from, is most likely back within this.
 const TIME_TO_RETURN: Micros = 30 * SECOND;
+/// A broken node may refuse thousands of jobs a second.
+const REFUSALS_REPORTED_EVERY: Micros = 60 * SECOND;
 
 /// For whose tasks a node's "I cannot start this" says something about the task, and not about the node.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -47,6 +49,20 @@ impl Broker {
 
     pub fn trusts_refusal(&self, node: NodeId, job: JobId) -> bool {
         self.nodes[node as usize].trust.extends_to(job)
+    }
+
+    /// Tells the administrator, through the log, that a node may be broken.
+    pub fn report_refusal(&mut self, id: NodeId, job: JobId, cause: &str) {
+        let node = &mut self.nodes[id as usize];
+        if self.now >= node.refusal_reported_at + REFUSALS_REPORTED_EVERY {
+            node.refusal_reported_at = self.now;
+            tracing::warn!(
+                node = node.row.name,
+                job,
+                cause,
+                "a node cannot start a job, which will try others"
+            );
+        }
     }
 
     /// Whether some node is down that may be back in a moment.

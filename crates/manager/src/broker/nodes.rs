@@ -29,6 +29,7 @@ pub struct Node {
     fenced_at: Micros,
     pub grants: BTreeSet<GrantId>,
     pub trust: Trust,
+    pub refusal_reported_at: Micros,
     /// These change too often to be stored with the rest of its condition.
     ports_in_use: Vec<u16>,
 }
@@ -82,6 +83,7 @@ impl Broker {
                     fenced_at: 0,
                     grants: BTreeSet::new(),
                     trust: Trust::default(),
+                    refusal_reported_at: 0,
                     ports_in_use: Vec::new(),
                 });
             }

@@ -11,7 +11,7 @@ use weir_api::grants::Opened;
 use weir_api::limits::MAX_GROUPS;
 use weir_api::text::count;
 use weir_api::units::Micros;
-use weir_api::{Action, Code, Error, Group, JobId, State, Submitted};
+use weir_api::{Action, Code, Condition, Error, Group, JobId, Milestone, State, Submitted};
 use weir_config::{Config, words};
 use weir_core::parent_name;
 
@@ -160,6 +160,16 @@ impl Cluster {
         (1..self.counters.next_job).contains(&id).then_some(()).ok_or_else(|| crate::unknown_job(id))
     }
 
+    /// Whether a job succeeded is not known once it has left the history.
+    fn check_condition(&self, condition: &Condition, store: &Store) -> Result<(), Error> {
+        self.check_job(condition.job)?;
+        let needs_result = !matches!(condition.has, Milestone::Started | Milestone::Ended);
+        if needs_result && self.outline(condition.job).is_none() {
+            store.progress(condition.job)?;
+        }
+        Ok(())
+    }
+
     pub fn submit(&mut self, mut job: NewJob, store: &Store) -> Result<Submitted, Error> {
         self.check_limits(&job, store)?;
         let bytes = job.bytes();
@@ -167,7 +177,7 @@ impl Cluster {
             .gate
             .iter()
             .flat_map(|gate| &gate.conditions)
-            .try_for_each(|condition| self.check_job(condition.job))?;
+            .try_for_each(|condition| self.check_condition(condition, store))?;
         job.facts.nodes.iter().try_for_each(|name| self.broker.node_named(name).map(drop))?;
         self.batch
             .admit_step(Arc::get_mut(&mut job.facts).expect("it is not shared yet"), &mut self.broker)?;

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use axum::extract::State;
 use axum::{Extension, Json};
+use rustc_hash::FxHashSet;
 use weir_api::agent::ToAgent;
 use weir_api::text::count;
 use weir_api::{Error, JobId, Purge, Purged, Selection};
@@ -17,7 +18,7 @@ use crate::{Manager, stopping};
 
 /// Delete the output and the records of jobs that have ended
 ///
-/// Their steps go with them. What they used still counts for their users and groups. It is safe to repeat.
+/// Their steps go with them. One that a waiting job depends on loses only its output. What they used still counts for their users and groups. It is safe to repeat.
 #[utoipa::path(
     post, path = "/v1/jobs/purge", operation_id = "purge", tag = "jobs",
     request_body = Purge,
@@ -30,8 +31,9 @@ pub async fn purge(
 ) -> Answer<Purged> {
     caller.check_selection(&manager, &jobs).await?;
     caller_may_select(&caller, &jobs)?;
+    let awaited = manager.engine.call(|cluster, _| Ok(cluster.batch.jobs_named_by_gates())).await?;
     // A task of its own, so that a client that gives up does not leave it half done.
-    let purging = tokio::spawn(Purging { manager, caller, output_only }.run(jobs));
+    let purging = tokio::spawn(Purging { manager, caller, output_only, awaited }.run(jobs));
     Ok(Json(purging.await.map_err(|_| stopping())??))
 }
 
@@ -39,6 +41,8 @@ struct Purging {
     manager: Arc<Manager>,
     caller: Arc<Caller>,
     output_only: bool,
+    /// The jobs whose results others still wait on. They keep their records.
+    awaited: FxHashSet<JobId>,
 }
 
 impl Purging {
@@ -92,11 +96,13 @@ impl Purging {
     }
 
     async fn delete(&self, found: Purgeable) -> Result<(), Error> {
-        let record = Record::Purge { jobs: found.jobs, whole: !self.output_only };
+        let (whole, output_only): (Vec<_>, Vec<_>) =
+            found.jobs.into_iter().partition(|job| !self.output_only && !self.awaited.contains(job));
         let engine = &self.manager.engine;
         engine
             .call(|cluster, _| {
-                cluster.record(record);
+                cluster.record(Record::Purge { jobs: whole, whole: true });
+                cluster.record(Record::Purge { jobs: output_only, whole: false });
                 Ok(())
             })
             .await?;

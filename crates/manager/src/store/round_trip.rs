@@ -160,12 +160,12 @@ prop_compose! {
     ) -> Progress {
         let [next, running, succeeded, failed, cancelled, earlier_attempts] = counts;
         let [held, held_by_admin, is_past_gate, is_gate_hopeless, took_input, is_orphaned, round_flags @ ..] = flags;
-        let [has_run, is_broken, is_evicted, has_lost_a_task] = round_flags;
+        let [has_run, is_broken, restarts_freely, has_lost_a_task] = round_flags;
         Progress {
             state, next, again, stopping, running, succeeded, failed, cancelled, held, held_by_admin, is_past_gate,
             is_gate_hopeless, evictions, took_input, stop, exit_code, reason, started_at, ended_at, usage,
             skipped: skipped.into_iter().map(|position| position..position + 2).collect(),
-            round: Round { earlier_attempts, has_run, is_broken, is_evicted, has_lost_a_task, leader },
+            round: Round { earlier_attempts, has_run, is_broken, restarts_freely, has_lost_a_task, leader },
             dialogue: Dialogue { events, manager, is_orphaned, ending },
         }
     }

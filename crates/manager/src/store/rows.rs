@@ -280,8 +280,9 @@ pub struct Round {
     pub has_run: bool,
     /// It has lost a task, so the rest are being stopped.
     pub is_broken: bool,
-    /// It is to start over at no cost in retries.
-    pub is_evicted: bool,
+    /// It is to start over at no cost in retries, as after an eviction.
+    #[serde(rename = "is_evicted")]
+    pub restarts_freely: bool,
     /// One of its tasks may still be running on a node that was given up for lost, so it must not start over.
     #[serde(default)]
     pub has_lost_a_task: bool,
