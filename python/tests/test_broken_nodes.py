@@ -73,9 +73,9 @@ def test_single_jobs_wait_for_a_busy_node_however_many_idle_ones_are_broken(site
 
 def test_an_array_that_runs_elsewhere_outlasts_three_sound_nodes_losing_their_mount(site, project):
     fleet = Fleet(site, 4, offers=("--cpus", 1))
-    wait = f"until [ -e {site.folder}/go-$(hostname) ]; do sleep 0.05; done"
+    wait = f"echo >> {site.folder}/began; until [ -e {site.folder}/go-$(hostname) ]; do sleep 0.05; done"
     job = fleet.cluster.submit(["sh", "-c", wait], cwd=project, array="1-30")
-    eventually(lambda: fleet.cluster.job(job).tasks["running"] == 4)
+    eventually(lambda: len(fleet.lines("began")) == 4)
     for node in fleet.nodes[:3]:
         lose_mount(node)
         fleet.touch(f"go-{node.name}")
@@ -97,6 +97,27 @@ def test_tasks_that_start_nowhere_fail_alone_and_hold_up_no_others(site, bad):
     fleet.touch("go")
     tasks = fleet.cluster.wait([job, busy], timeout=25)[0].tasks
     assert (tasks["succeeded"], tasks["failed"]) == (20 - len(bad), len(bad))
+
+
+def test_draining_the_sound_nodes_does_not_hand_the_queue_to_a_broken_one(site, project):
+    fleet = Fleet(site, 2)
+    lose_mount(fleet.nodes[0])
+    fleet.manager.weir("node", "drain", "n2")
+    jobs = [fleet.cluster.submit(["true"], cwd=project, array=array) for array in (None, None, "1-20")]
+    eventually(
+        lambda: all((reason := fleet.cluster.job(job).reason) and reason.code == "other_node" for job in jobs)
+    )
+    assert "it could not start its last" in fleet.cluster.nodes()[0]["reason"]
+    fleet.manager.weir("node", "resume", "n2")
+    assert all(job.succeeded for job in fleet.cluster.wait(jobs, timeout=20))
+
+
+def test_a_mistyped_program_is_not_blamed_on_a_node_that_also_lacks_the_folder(site, project):
+    fleet = Fleet(site, 3)
+    lose_mount(fleet.nodes[2])
+    job = fleet.cluster.wait(fleet.cluster.submit(["pyhton"], cwd=project), timeout=30)
+    assert job.exit_code == 127 and job.reason.message.startswith("cannot run `pyhton`")
+    assert "elsewhere: cannot enter the folder" in job.reason.message
 
 
 def test_a_gang_starts_over_without_the_node_that_could_not_start_its_task(site, project):

@@ -151,6 +151,12 @@ def test_an_agent_restarts_beside_a_task_which_keeps_its_limit_and_its_charges(n
     assert "stopping; running tasks go on" in node.run("journalctl -u weir-agent")
 
 
+def test_a_slurm_jobs_log_says_that_memory_ran_out(node):
+    node.run("weir slurm install /tmp/slurm")
+    node.attempt(f"cd /tmp; slurm/sbatch --wait --mem 40M -o oom.log --wrap {shlex.quote(hold(80))}")
+    assert "oom-kill event" in node.run("cat /tmp/oom.log")
+
+
 def test_the_task_that_is_furthest_over_its_part_goes_when_memory_runs_out(node):
     bystander, cgroup = node.start(hold(120), "--cpus 2", user="ben")
     node.until(f"test $(cat /sys/fs/cgroup{cgroup}/memory.current) -gt {120 << 20}")

@@ -34,6 +34,7 @@ def test_a_missing_tmpdir_is_made_or_else_replaced(lab):
     made = shell(f"TMPDIR=$PWD/scratch/ana {show}")
     assert (made.returncode, made.stdout, made.stderr) == (0, f"{lab.folder}/scratch/ana\n".encode(), b"")
     assert Path("scratch/ana").stat().st_mode & 0o777 == 0o700
+    assert Path("scratch").stat().st_mode & 0o555 == 0o555
     for unusable in ("/proc/cannot-be-made", "/bin/sh"):
         replaced = shell(f"TMPDIR={unusable} {show}")
         assert (replaced.returncode, replaced.stdout) == (0, b"/tmp\n")

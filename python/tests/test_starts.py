@@ -139,6 +139,15 @@ def test_a_directory_that_fails_or_hangs_stops_only_that_users_start(site):
     assert fleet.manager.weir("run", "--time", "20s", "id", "-un", user="ben") == "ben\n"
 
 
+def test_a_queue_waits_out_an_outage_of_the_directory(site):
+    fleet = fleet_with_directory(site)
+    fleet.touch("outage")
+    job = int(fleet.manager.weir("submit", "--array", "1-20", "true", user="ana"))
+    eventually(lambda: (reason := fleet.cluster.job(job).reason) and "cannot look up" in reason.message)
+    (site.folder / "outage").unlink()
+    assert fleet.cluster.wait(job, timeout=90).succeeded
+
+
 def test_a_change_of_groups_reaches_the_next_tasks_of_an_array(site):
     fleet = fleet_with_directory(site)
     (site.folder / "gid").write_text("64001")

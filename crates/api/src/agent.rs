@@ -321,6 +321,9 @@ pub struct Exit {
     /// Its program never began, for a cause that may be this node's alone, such as a folder that is not mounted.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub unfit_node: bool,
+    /// That cause is the failure of a directory or file server, which is likely to pass.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_outage: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub output: Option<KeptOutput>,
     #[serde(default)]
@@ -338,6 +341,7 @@ impl Exit {
             outcome,
             stopped: false,
             unfit_node: false,
+            is_outage: false,
             output: None,
             usage: Usage::default(),
         }

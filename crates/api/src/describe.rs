@@ -45,7 +45,9 @@ pub fn tasks(counts: &TaskCounts) -> String {
 pub fn facts(job: Job) -> impl Iterator<Item = (&'static str, String)> {
     let some = |text: String| Some(text).filter(|text| !text.is_empty() && text != "0");
     let output = match &job.output {
-        Output::Kept if job.usage.output_cut => format!("weir logs {} (cut at `max_output`)", job.id),
+        Output::Kept if job.usage.output_cut => {
+            format!("weir logs {} (cut at a bound, which it names)", job.id)
+        }
         Output::Kept => format!("weir logs {}", job.id),
         Output::None => "none".into(),
         Output::File(pattern) => pattern.lossy().into(),

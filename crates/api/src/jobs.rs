@@ -107,7 +107,7 @@ pub struct Usage {
     pub cpu_seconds: f64,
     /// Of any one task, in bytes.
     pub peak_memory: u64,
-    /// Some of their output was past the policy's `max_output`, and was not kept.
+    /// Some of their output was past a bound, such as the policy's `max_output`, and was not kept.
     pub output_cut: bool,
 }
 

@@ -1,5 +1,6 @@
 //! Changing where an open request may run. It keeps its grants, and its place in the queue.
 
+use crate::nodes::NodeKind;
 use crate::queue::ClassId;
 use crate::room::Memo;
 use crate::shapes::{Shape, Site};
@@ -20,6 +21,17 @@ impl Scheduler {
         let site = self.site_without(request, nodes);
         let slots = self.nodes.slots(&self.shape_of(request).resources, &site, terms.most_on_a_node.into());
         slots >= terms.size.into()
+    }
+
+    /// The same for all the nodes that are known, up or not.
+    pub fn could_ever_run_without(&self, request: RequestId, nodes: &[NodeId]) -> bool {
+        let terms = self.classes[self.requests[&request].class].terms;
+        let site = self.site_without(request, nodes);
+        let resources = &self.shape_of(request).resources;
+        let slots_in = |(kind, known, _): (&NodeKind, u64, u64)| {
+            resources.count_in(&kind.capacity).min(terms.most_on_a_node.into()) * known
+        };
+        self.nodes.kinds_at(&site).map(slots_in).sum::<u64>() >= terms.size.into()
     }
 
     /// Whether a node other than these has open room for one of the request's grants now.

@@ -266,9 +266,12 @@ fn make_usable(folder: &TemporaryFolder) -> bool {
     if is_usable(&folder.inside) {
         return true;
     }
-    for path in &folder.lineage {
+    for (place, path) in folder.lineage.iter().enumerate() {
+        // The folders above it are made as by `mkdir -p`, as they may lead to other users' too.
+        let is_last = place + 1 == folder.lineage.len();
+        let mode = if is_last { Mode::S_IRWXU } else { Mode::S_IRWXU | Mode::S_IRWXG | Mode::S_IRWXO };
         // Most of them are there already, and the check below shows whether the last one is.
-        let _ = mkdir(path.as_c_str(), Mode::S_IRWXU);
+        let _ = mkdir(path.as_c_str(), mode);
     }
     is_usable(&folder.inside)
 }

@@ -16,6 +16,13 @@ const FRESH_FOR: Duration = Duration::from_secs(1);
 /// The ids that a task takes on, or `None` if the supervisor's own are right.
 pub type Ids = Option<(Uid, Gid)>;
 
+/// Why a task cannot run as its user, in words that name the node.
+pub enum NoIdentity {
+    Refused(String),
+    /// The directory has failed, so nothing is known of the user.
+    Outage(String),
+}
+
 /// The user of one grant's tasks.
 pub struct Identity {
     name: String,
@@ -31,14 +38,14 @@ impl Identity {
     }
 
     /// Gives the calling thread the user's groups, and returns the ids. It waits for the directory, however long.
-    pub fn assume(&self) -> Result<Ids, String> {
+    pub fn assume(&self) -> Result<Ids, NoIdentity> {
         match &self.only_user {
             Some(own) if *own == self.name => return Ok(None),
             Some(own) => {
-                return Err(format!(
+                return Err(NoIdentity::Refused(format!(
                     "the agent on {} runs only the tasks of user {own}; start it as root",
                     self.node
-                ));
+                )));
             }
             None => {}
         }
@@ -53,22 +60,26 @@ impl Identity {
         Ok(ids)
     }
 
-    fn look_up(&self) -> Result<Ids, String> {
+    fn look_up(&self) -> Result<Ids, NoIdentity> {
         let Self { name, node, .. } = self;
         let outage = |what: &str, cause: Errno| {
             let remedy = "check the node's directory service, such as LDAP";
-            format!("cannot look up {what} {name} on {node}: {}; {remedy}", cause.desc())
+            NoIdentity::Outage(format!("cannot look up {what} {name} on {node}: {}; {remedy}", cause.desc()))
         };
         // The library reports `errno`, which a module that fails may leave as it was.
         Errno::clear();
         let Some(user) = User::from_name(name).map_err(|cause| outage("user", cause))? else {
-            return Err(format!("user {name} is unknown on {node}; add the account there"));
+            return Err(NoIdentity::Refused(format!(
+                "user {name} is unknown on {node}; add the account there"
+            )));
         };
         let groups = group_ids(&user).map_err(|cause| outage("the groups of", cause))?;
         match set_thread_groups(&groups) {
             // Root in a user namespace may not set its groups, and has no others to shed.
             Err(_) if user.uid.is_root() => Ok(None),
-            Err(cause) => Err(format!("cannot take on the user's groups on {node}: {cause}")),
+            Err(cause) => {
+                Err(NoIdentity::Refused(format!("cannot take on the user's groups on {node}: {cause}")))
+            }
             Ok(()) if user.uid.is_root() && user.gid == Gid::current() => Ok(None),
             Ok(()) => Ok(Some((user.uid, user.gid))),
         }

@@ -134,6 +134,8 @@ impl Launcher {
             streams[0] = Some(Arc::new(task_end));
         }
         let (wrapper, start_failure_pipe) = is_wrapper(command).then(wrapper_pipe).transpose()?.unzip();
+        // A wrapper must outlive the kill, to write in the job's own log that memory ran out.
+        enclosure.set_killed_whole(wrapper.is_none())?;
         let (cgroup_v2, cgroups_v1) = enclosure.open()?;
 
         // Nothing may fail from here on, as `last_search` must describe the search that the starter last made.

@@ -13,6 +13,8 @@ use crate::cgroups::{Cgroup, read_number, sum_counters, sweep};
 const PERIOD_MICROS: u64 = 100_000;
 /// The most that Linux takes for `pids.max`.
 const MOST_PROCESSES: u32 = 1 << 22;
+/// Less than this changes nothing about which task is furthest over its part of a node.
+const LEFTOVER_BYTES: u64 = 16 << 20;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Limits {
@@ -29,6 +31,7 @@ pub struct Enclosure {
     doors: Vec<File>,
     oom_kills: Cell<u64>,
     is_sealed: Cell<bool>,
+    is_killed_whole: Cell<bool>,
 }
 
 fn write(folder: &Option<PathBuf>, file: &str, value: impl ToString) -> io::Result<()> {
@@ -48,22 +51,38 @@ fn if_there(written: io::Result<()>) -> io::Result<()> {
 
 impl Enclosure {
     pub fn new(cgroup: Cgroup, limits: Limits) -> io::Result<Self> {
-        let mut this =
-            Self { cgroup, limits, doors: Vec::new(), oom_kills: Cell::new(0), is_sealed: Cell::new(true) };
+        let mut this = Self {
+            cgroup,
+            limits,
+            doors: Vec::new(),
+            oom_kills: Cell::new(0),
+            is_sealed: Cell::new(true),
+            is_killed_whole: Cell::new(false),
+        };
         this.cgroup.create()?;
         for folder in this.cgroup.folders() {
             this.doors.push(sweep::hold(folder, this.cgroup.is_v2)?);
         }
-        if this.cgroup.is_v2 {
-            // The kernel then kills all of the task at once. On v1, the supervisor does when it next looks.
-            if_there(write(&this.cgroup.memory, "memory.oom.group", 1))?;
-        }
         this.limit_memory().and_then(|()| this.limit_cpu()).map(|()| this)
     }
 
-    /// What an earlier grant left in a tmpfs still counts as the cgroup's memory, so a limit needs a fresh one.
+    /// What an earlier grant left in a tmpfs still counts as the cgroup's memory, and would be held against the next. So a
+    /// grant with a limit needs a fresh one, as does any grant once much has been left.
     pub fn suits(&self, cgroup: &Cgroup, limits: Limits) -> bool {
-        self.cgroup == *cgroup && self.limits == limits && limits.memory == 0
+        self.cgroup == *cgroup
+            && self.limits == limits
+            && limits.memory == 0
+            && self.memory_in_use() < LEFTOVER_BYTES
+    }
+
+    /// Says whether v2 is to kill all of the task at once for memory. Otherwise, and on v1, the supervisor ends the
+    /// rest when it next looks.
+    pub fn set_killed_whole(&self, is_killed_whole: bool) -> io::Result<()> {
+        if self.cgroup.is_v2 && self.is_killed_whole.get() != is_killed_whole {
+            if_there(write(&self.cgroup.memory, "memory.oom.group", u8::from(is_killed_whole)))?;
+            self.is_killed_whole.set(is_killed_whole);
+        }
+        Ok(())
     }
 
     fn limit_memory(&self) -> io::Result<()> {
@@ -127,10 +146,11 @@ impl Enclosure {
         self.oom_kills.replace(kills) < kills
     }
 
-    /// Whether its user's tasks have all the processes that they may have on this node.
-    pub fn user_is_out_of_processes(&self) -> bool {
+    /// Whether its user's tasks have most of the processes that they may have on this node. Some may have ended since a
+    /// `fork` failed, and the node must not be blamed for that.
+    pub fn user_is_short_of_processes(&self) -> bool {
         let Some(user) = &self.cgroup.user else { return false };
-        read_number(&user.folder, "pids.current").is_some_and(|count| count >= user.processes)
+        read_number(&user.folder, "pids.current").is_some_and(|count| count >= user.processes / 2)
     }
 
     /// 0 if none is enforced.

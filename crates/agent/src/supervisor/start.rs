@@ -12,6 +12,7 @@ use weir_api::agent::{Outcome, Program};
 use weir_api::text::shorten;
 use weir_api::units::show_duration;
 
+use super::identity::NoIdentity;
 use super::limits::Enclosure;
 use super::progress::{Progress, Stage};
 use super::starter::{Completion, NoProcess};
@@ -31,6 +32,8 @@ pub enum Failure {
     Node(String),
     /// This task cannot start here, though it may on another node. The cause names the node.
     UnfitNode { code: i32, cause: String },
+    /// The same, because a directory or file server has failed. It is worth trying again later.
+    Outage(String),
     /// This task would fail in the same way on any node.
     Task { code: i32, cause: String },
     /// It was stopped first.
@@ -117,8 +120,15 @@ impl Start {
     /// Why the program never began, if it did not. `outcome` is how the first process ended.
     pub fn failure(&mut self, outcome: Option<&Outcome>) -> Option<Failure> {
         match self.completion.get() {
-            Some(Err(NoProcess::User(cause))) => {
+            Some(Err(NoProcess::User(NoIdentity::Refused(cause)))) => {
                 return Some(Failure::UnfitNode { code: CANNOT_RUN, cause: cause.clone() });
+            }
+            Some(Err(NoProcess::User(NoIdentity::Outage(cause)))) => {
+                return Some(Failure::Outage(cause.clone()));
+            }
+            // Stopping a task closes its cgroup to new processes, which is no fault of the node.
+            Some(Err(NoProcess::System(_))) if self.progress.is_cancelled() => {
+                return Some(Failure::Cancelled);
             }
             Some(Err(NoProcess::System(cause))) => return Some(self.explain(Stage::Prepare, *cause)),
             _ => {}
@@ -189,7 +199,7 @@ impl Start {
             (_, Errno::ENOMEM) if self.enclosure.memory_limit() > 0 || self.context.is_step => {
                 own_fault("it is out of memory", "raise --mem")
             }
-            (Stage::Prepare, Errno::EAGAIN) if self.enclosure.user_is_out_of_processes() => unfit(
+            (Stage::Prepare, Errno::EAGAIN) if self.enclosure.user_is_short_of_processes() => unfit(
                 CANNOT_RUN,
                 "its user's tasks have all the processes that one user may have there",
                 "end some, or use fewer threads",
@@ -205,7 +215,7 @@ impl Start {
                     Stage::Search => "check the node's mounts, for every folder in PATH",
                     _ => "check the node's mounts",
                 };
-                unfit(CANNOT_RUN, errno.desc(), remedy)
+                Failure::Outage(say(errno.desc(), remedy))
             }
             (Stage::Folder, _) => {
                 unfit(CANNOT_RUN, errno.desc(), "create it there, or name another with --chdir")

@@ -13,14 +13,14 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
 use super::child::Process;
-use super::identity::Identity;
+use super::identity::{Identity, NoIdentity};
 use super::progress::{Progress, Stage};
 use super::spawn::Spawner;
 use crate::oom_score::OomScore;
 
 /// Why no process was made.
 pub enum NoProcess {
-    User(String),
+    User(NoIdentity),
     System(Errno),
 }
 

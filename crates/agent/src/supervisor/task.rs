@@ -279,6 +279,7 @@ impl Task {
 
     /// Stops it for a cause of the node's own. If it has finished its work already, that stands.
     fn end_as(&mut self, verdict: Outcome, grace: Micros) {
+        // `stopped` tells the manager that its own order ended the task, and this is not one.
         let stopped = self.stopped;
         if self.outcome.is_none() || matches!(verdict, Outcome::OutOfMemory | Outcome::Fault { .. }) {
             self.verdict.get_or_insert(verdict);
@@ -340,12 +341,17 @@ impl Task {
                 // What the task leaves behind goes with it, as its room is about to be someone else's.
                 Ok(None) if self.outcome.is_some() && self.kill_at.is_none() => {
                     let (now, grace) = (Instant::now(), Duration::from_micros(self.grace));
-                    (self.sweep_at, self.kill_at) = (Some(now + LINGER.min(grace / 2)), Some(now + grace));
-                    return self.limit_at = None;
+                    self.sweep_at = Some(now + LINGER.min(grace / 2));
+                    self.kill_at = Some(now + grace);
+                    self.limit_at = None;
+                    return;
                 }
                 Ok(None) => return,
                 // There are no children, which is also so before the first is made.
-                Err(_) => return self.gone = self.outcome.is_some() || self.start.made_no_process(),
+                Err(_) => {
+                    self.gone = self.outcome.is_some() || self.start.made_no_process();
+                    return;
+                }
             }
         }
     }
@@ -391,7 +397,9 @@ impl Task {
     pub fn finish(mut self, outbox: &mut Outbox) -> Result<Exit, String> {
         let ended = self.started_at + self.started.elapsed().as_micros() as Micros;
         let failure = self.hang.take().or_else(|| self.start.failure(self.outcome.as_ref()));
-        let may_go_elsewhere = matches!(failure, Some(Failure::Node(_) | Failure::UnfitNode { .. }));
+        let is_outage = matches!(failure, Some(Failure::Outage(_)));
+        let is_unfit = is_outage || matches!(failure, Some(Failure::UnfitNode { .. }));
+        let may_go_elsewhere = is_unfit || matches!(failure, Some(Failure::Node(_)));
         let capture = self.capture.take().filter(|_| !may_go_elsewhere);
         let output = capture.and_then(|mut capture| {
             while capture.read() {
@@ -412,12 +420,13 @@ impl Task {
         if may_have_run_out && self.start.enclosure.ran_out_of_memory() {
             self.verdict.get_or_insert(Outcome::OutOfMemory);
         }
-        let unfit_node = self.verdict.is_none() && matches!(failure, Some(Failure::UnfitNode { .. }));
+        let unfit_node = self.verdict.is_none() && is_unfit;
         let own_outcome = match failure {
             Some(Failure::Node(cause)) => return Err(cause),
             Some(Failure::UnfitNode { code, cause } | Failure::Task { code, cause }) => {
                 Outcome::Fault { code, cause }
             }
+            Some(Failure::Outage(cause)) => Outcome::Fault { code: CANNOT_RUN, cause },
             Some(Failure::Cancelled) => Outcome::Signalled(Signal::SIGTERM as i32),
             None => self.outcome.unwrap_or(Outcome::Lost),
         };
@@ -434,6 +443,7 @@ impl Task {
             outcome,
             stopped: self.stopped,
             unfit_node,
+            is_outage,
             output,
             usage: self.usage,
         })

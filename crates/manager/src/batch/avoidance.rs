@@ -129,13 +129,18 @@ impl Batch {
             let refused_by = setbacks.tasks[&key].refused_by.clone();
             self.stop_avoiding(id, |other, _| !refused_by.contains(&other));
         }
+        self.back_off_from(id, node, broker.now);
+    }
+
+    /// Avoids a node for a refusal, and for longer each time.
+    pub(super) fn back_off_from(&mut self, id: JobId, node: NodeId, now: Micros) {
         let setbacks = self.setbacks_mut(id);
         if setbacks.avoided.get(&node).is_some_and(|avoided| avoided.cause == Cause::Refusal) {
             return;
         }
         let refuser = setbacks.refusers.entry(node).or_default();
         refuser.times_avoided += 1;
-        let until = broker.now + avoidance_period(refuser.times_avoided);
+        let until = now + avoidance_period(refuser.times_avoided);
         self.avoid(id, node, Cause::Refusal, until);
     }
 

@@ -26,6 +26,7 @@ use self::gates::Gates;
 use self::job::Job;
 pub use self::job::ask;
 use self::refusals::Verdict;
+use self::setbacks::Refusal;
 use self::steps::StepSlots;
 use crate::backlog::Backlog;
 use crate::broker::{Audience, Broker, Event, stop_order};
@@ -296,13 +297,15 @@ impl Batch {
         broker: &mut Broker,
     ) {
         let id = broker.grant(grant).row.part.job;
-        match &mut exit.outcome {
-            Outcome::Fault { cause, .. } if exit.unfit_node => {
-                match self.hear_of_refusal(grant, task, cause, broker) {
-                    Verdict::TryElsewhere => return,
-                    Verdict::GiveUp { nodes: 1 } => {}
-                    Verdict::GiveUp { nodes } => *cause += &format!(" (tried on {nodes} nodes)"),
-                }
+        match &exit.outcome {
+            Outcome::Fault { code, cause } if exit.unfit_node => {
+                let refusal = Refusal::new(*code, cause, exit.is_outage, &broker.node(node).name);
+                let Verdict::GiveUp(Refusal { code, cause, .. }) =
+                    self.hear_of_refusal(grant, task, refusal, broker)
+                else {
+                    return;
+                };
+                exit.outcome = Outcome::Fault { code, cause };
             }
             _ => self.note_start(id, node),
         }

@@ -7,7 +7,7 @@ use weir_api::units::Micros;
 use weir_core::{NodeId, SECOND};
 
 use super::job::Job;
-use super::setbacks::Cause;
+use super::setbacks::{Cause, Refusal};
 use super::{Batch, part};
 use crate::broker::Broker;
 use crate::store::TaskId;
@@ -20,18 +20,13 @@ const MOST_REFUSALS: usize = 32;
 const OWN_FAULT_LASTS: Micros = 60 * SECOND;
 /// A task that has been on a node for this long has most likely begun, though no report says so.
 const TIME_TO_BEGIN: Micros = 5 * SECOND;
+/// A directory or file server that fails does so on every node at once. A queue waits this long for it to come back.
+const LONGEST_OUTAGE: Micros = 3600 * SECOND;
 
 pub enum Verdict {
     TryElsewhere,
-    /// The task fails, after this many nodes have refused it.
-    GiveUp {
-        nodes: usize,
-    },
-}
-
-/// A cause without its node's name, and without digits, because a path may have a task's index in it.
-fn gist(cause: &str, node: &str) -> String {
-    cause.replace(&format!(" on {node}"), "").replace(|c: char| c.is_ascii_digit(), "")
+    /// The task fails, with this as its cause.
+    GiveUp(Refusal),
 }
 
 impl Job {
@@ -47,6 +42,21 @@ impl Job {
         // A gang starts over as a whole, which runs again whatever had begun. Only a led gang's first task does the work.
         let would_repeat_work = !(self.is_led && task.position == 0);
         progress.failed == 0 && progress.round.leader.is_none() && !(self.no_requeue && would_repeat_work)
+    }
+
+    /// Somebody who is waiting at a terminal would rather be told.
+    fn may_wait_out_an_outage(&mut self, now: Micros) -> bool {
+        let since = *self.setbacks.get_or_insert_default().outage_since.get_or_insert(now);
+        !self.attached && now < since + LONGEST_OUTAGE
+    }
+
+    /// Queues a task again as if it had never been launched. A gang starts over.
+    fn take_back(&mut self, task: TaskId) {
+        self.requeue(task);
+        self.progress.round.restarts_freely = self.is_gang;
+        if self.total == 1 && task.attempt == 1 {
+            self.progress.started_at = None;
+        }
     }
 
     /// Whether other tasks of an array have shown that it can start somewhere.
@@ -65,21 +75,31 @@ impl Batch {
         &mut self,
         grant: GrantId,
         task: TaskId,
-        cause: &str,
+        refusal: Refusal,
         broker: &mut Broker,
     ) -> Verdict {
         let row = &broker.grant(grant).row;
         let (id, node) = (row.part.job, row.node);
         if !self.jobs[&id].may_try_elsewhere(task) {
-            return Verdict::GiveUp { nodes: 1 };
+            return Verdict::GiveUp(refusal);
         }
-        let verdict = self.judge_refusal(grant, task, cause, broker);
+        let cause = refusal.cause.clone();
+        let job = self.job_mut(id);
+        job.setbacks.get_or_insert_default().last_refusal = Some(cause.clone());
+        if refusal.is_outage && job.may_wait_out_an_outage(broker.now) {
+            job.take_back(task);
+            broker.report_refusal(node, id, &cause);
+            broker.recall(grant);
+            self.back_off_from(id, node, broker.now);
+            return Verdict::TryElsewhere;
+        }
+        let verdict = self.judge_refusal(grant, task, refusal, broker);
         match verdict {
             Verdict::TryElsewhere => {
-                broker.report_refusal(node, id, cause);
+                broker.report_refusal(node, id, &cause);
                 self.hand_back(grant, task, broker);
             }
-            Verdict::GiveUp { .. } => {
+            Verdict::GiveUp(_) => {
                 // A gang may have been about to start over, for the refusal of another of its tasks.
                 self.job_mut(id).progress.round.restarts_freely = false;
                 self.stop_avoiding(id, |_, avoided| avoided.cause == Cause::Refusal);
@@ -88,38 +108,35 @@ impl Batch {
         verdict
     }
 
-    fn judge_refusal(&mut self, grant: GrantId, task: TaskId, cause: &str, broker: &Broker) -> Verdict {
+    fn judge_refusal(&mut self, grant: GrantId, task: TaskId, refusal: Refusal, broker: &Broker) -> Verdict {
         let row = &broker.grant(grant).row;
         let (id, node) = (row.part.job, row.node);
         let job = self.job_mut(id);
         let is_known_to_start = job.is_known_to_start(grant, broker);
         // Whoever asks for retries would rather wait for every node than lose the job.
         let is_patient = is_known_to_start || job.retries > 0;
+        let is_attached = job.attached;
         let key = job.setback_key(task);
         let setbacks = job.setbacks.get_or_insert_default();
-        setbacks.last_refusal = Some(cause.into());
-        let gist = gist(cause, &broker.node(node).name);
-        if setbacks.own_fault.as_ref().is_some_and(|(known, until)| broker.now < *until && *known == gist) {
-            return Verdict::GiveUp { nodes: 1 };
+        let is_known = |(gist, until): &(String, Micros)| broker.now < *until && *gist == refusal.gist;
+        if setbacks.own_fault.as_ref().is_some_and(is_known) {
+            return Verdict::GiveUp(refusal);
         }
 
         let own = setbacks.tasks.entry(key).or_default();
-        if !own.refused_by.contains(&node) {
-            own.refused_by.push(node);
-            own.trusted_refusals += u32::from(broker.trusts_refusal(node, id));
-        }
-        let nodes = own.refused_by.len();
-        let has_tried_enough =
-            nodes >= MOST_REFUSALS || (own.trusted_refusals >= TRUSTED_REFUSALS && !is_patient);
-        let has_other_nodes = broker.could_run_without(part(id), &own.refused_by) || broker.expects_nodes();
+        own.note_refusal(node, &refusal, broker.trusts_refusal(node, id));
+        let has_tried_enough = own.refused_by.len() >= MOST_REFUSALS
+            || (own.trusted_refusals >= TRUSTED_REFUSALS && !is_patient);
+        let has_other_nodes = broker.could_run_without(part(id), &own.refused_by)
+            || (!is_attached && broker.could_run_later_without(part(id), &own.refused_by));
         if has_other_nodes && !has_tried_enough {
             return Verdict::TryElsewhere;
         }
-        setbacks.tasks.remove(&key);
+        let summary = setbacks.tasks.remove(&key).expect("it has just been entered").summary();
         if !is_known_to_start {
-            setbacks.own_fault = Some((gist, broker.now + OWN_FAULT_LASTS));
+            setbacks.own_fault = Some((summary.gist.clone(), broker.now + OWN_FAULT_LASTS));
         }
-        Verdict::GiveUp { nodes }
+        Verdict::GiveUp(summary)
     }
 
     /// Queues the task again at no cost in retries. One refusal may be for that task's own output file or program, so an
@@ -128,11 +145,7 @@ impl Batch {
         let row = &broker.grant(grant).row;
         let (id, node) = (row.part.job, row.node);
         let job = self.job_mut(id);
-        job.requeue(task);
-        job.progress.round.restarts_freely = job.is_gang;
-        if job.total == 1 && task.attempt == 1 {
-            job.progress.started_at = None;
-        }
+        job.take_back(task);
         let key = job.setback_key(task);
         let is_one_task = job.is_gang || job.total == 1;
         let setbacks = job.setbacks.get_or_insert_default();

@@ -3,6 +3,7 @@
 //! A node *refuses* a task when it cannot start it, as when the folder is missing there. A task *fails* on a node when it
 //! starts there and does not succeed. Either way the task then *shuns* that node, and is not given to it.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use rustc_hash::FxHashMap;
@@ -22,6 +23,8 @@ pub struct Setbacks {
     pub refusers: FxHashMap<NodeId, Refuser>,
     /// The gist of the cause for which the whole job is taken to be at fault, and until when that holds.
     pub own_fault: Option<(String, Micros)>,
+    /// Since when nodes have been refusing it for an outage, with no task starting.
+    pub outage_since: Option<Micros>,
     /// What the last node that refused a task said.
     pub last_refusal: Option<String>,
 }
@@ -33,6 +36,20 @@ pub struct TaskSetbacks {
     /// Every node that has refused it, whether or not it still shuns that node.
     pub refused_by: Vec<NodeId>,
     pub trusted_refusals: u32,
+    /// The different things that those nodes said, in order, each with how many said it.
+    pub complaints: Vec<(Refusal, usize)>,
+}
+
+/// What a node said when it could not start a task.
+#[derive(Clone, Debug)]
+pub struct Refusal {
+    /// The exit code that the task has if it is given up on.
+    pub code: i32,
+    pub cause: String,
+    /// The cause without what differs from node to node and from task to task.
+    pub gist: String,
+    /// A server that the node relies on has failed, which says nothing about the task.
+    pub is_outage: bool,
 }
 
 /// A node that has refused some of the job's tasks.
@@ -62,7 +79,41 @@ pub fn avoidance_period(setbacks: u32) -> Micros {
     FIRST_AVOIDANCE.saturating_mul(4u64.saturating_pow(setbacks.saturating_sub(1))).min(LONGEST_AVOIDANCE)
 }
 
+impl Refusal {
+    pub fn new(code: i32, cause: &str, is_outage: bool, node: &str) -> Self {
+        // Digits are left out because a path may have the task's index in it.
+        let gist = cause.replace(&format!(" on {node}"), "").replace(|c: char| c.is_ascii_digit(), "");
+        Self { code, cause: cause.into(), gist, is_outage }
+    }
+}
+
 impl TaskSetbacks {
+    pub fn note_refusal(&mut self, node: NodeId, refusal: &Refusal, is_trusted: bool) {
+        if self.refused_by.contains(&node) {
+            return;
+        }
+        self.refused_by.push(node);
+        self.trusted_refusals += u32::from(is_trusted);
+        match self.complaints.iter_mut().find(|(known, _)| known.gist == refusal.gist) {
+            Some((_, nodes)) => *nodes += 1,
+            None => self.complaints.push((refusal.clone(), 1)),
+        }
+    }
+
+    /// What most nodes said, followed by what one of the others did. A mistyped program must not be blamed on the one
+    /// node that also lacks the folder.
+    pub fn summary(mut self) -> Refusal {
+        self.complaints.sort_by_key(|(refusal, nodes)| Reverse((*nodes, refusal.code)));
+        let mut complaints = self.complaints.into_iter().map(|(refusal, _)| refusal);
+        let mut summary = complaints.next().expect("a node has refused it");
+        if self.refused_by.len() > 1 {
+            let other = complaints.next().map(|other| format!("; elsewhere: {}", other.cause));
+            summary.cause +=
+                &format!(" (tried on {} nodes{})", self.refused_by.len(), other.unwrap_or_default());
+        }
+        summary
+    }
+
     pub fn shun(&mut self, node: NodeId) {
         self.shuns.retain(|&other| other != node);
         self.shuns.push(node);
@@ -90,6 +141,7 @@ impl Setbacks {
     /// A task has begun on the node, so neither the node nor the job is wholly at fault.
     pub fn note_start(&mut self, node: NodeId) {
         self.own_fault = None;
+        self.outage_since = None;
         self.refusers.entry(node).and_modify(|refuser| refuser.last_task = None);
     }
 }

@@ -5,10 +5,9 @@ use weir_api::units::Micros;
 use weir_core::{Input, NodeId, SECOND};
 
 use super::Broker;
+use super::nodes::Node;
 use crate::store::Part;
 
-/// A node that has just gone down, or that a manager has yet to hear from, is most likely back within this.
-const TIME_TO_RETURN: Micros = 30 * SECOND;
 /// A broken node may refuse thousands of jobs a second.
 const REFUSALS_REPORTED_EVERY: Micros = 60 * SECOND;
 
@@ -54,6 +53,7 @@ impl Broker {
     /// Tells the administrator, through the log, that a node may be broken.
     pub fn report_refusal(&mut self, id: NodeId, job: JobId, cause: &str) {
         let node = &mut self.nodes[id as usize];
+        node.refusals_in_a_row += 1;
         if self.now >= node.refusal_reported_at + REFUSALS_REPORTED_EVERY {
             node.refusal_reported_at = self.now;
             tracing::warn!(
@@ -65,8 +65,13 @@ impl Broker {
         }
     }
 
-    /// Whether some node is down that may be back in a moment.
-    pub fn expects_nodes(&self) -> bool {
-        self.nodes.iter().any(|node| node.down_since().is_some_and(|since| self.now < since + TIME_TO_RETURN))
+    /// Whether nodes other than these could run the request once they are back. One that has been down for longer than
+    /// the lease is not counted on.
+    pub fn could_run_later_without(&self, part: Part, nodes: &[NodeId]) -> bool {
+        let is_long_gone =
+            |node: &Node| node.down_since().is_some_and(|since| since + self.terms.lease < self.now);
+        let long_gone = (0..).zip(&self.nodes).filter(|(_, node)| is_long_gone(node)).map(|(id, _)| id);
+        let ruled_out: Vec<NodeId> = long_gone.chain(nodes.iter().copied()).collect();
+        self.core.could_ever_run_without(part.into(), &ruled_out)
     }
 }

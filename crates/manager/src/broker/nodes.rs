@@ -20,6 +20,8 @@ const FENCE_MARGIN: Micros = 2 * SECOND;
 /// A task takes at least three process ids with its supervisor. So this leaves others over half of a node's ids when
 /// one user runs all the tiny tasks and steps that they may.
 const PROCESS_IDS_FOR_A_TINY_TASK: u64 = 16;
+/// Fewer than this are more likely to be users' slips than a fault of the node.
+const REFUSALS_WORTH_A_NOTE: u64 = 3;
 
 #[derive(Debug)]
 pub struct Node {
@@ -29,6 +31,8 @@ pub struct Node {
     fenced_at: Micros,
     pub grants: BTreeSet<GrantId>,
     pub trust: Trust,
+    /// How many tasks it has had to pass on to other nodes since one last ran on it.
+    pub refusals_in_a_row: u64,
     pub refusal_reported_at: Micros,
     /// These change too often to be stored with the rest of its condition.
     ports_in_use: Vec<u16>,
@@ -37,10 +41,9 @@ pub struct Node {
 pub type Joined = (NodeId, LinkId, mpsc::Receiver<Vec<ToAgent>>);
 
 impl Node {
-    /// When it was last heard from, if it is down and has not been removed.
+    /// When it was last heard from, if it is down.
     pub fn down_since(&self) -> Option<Micros> {
-        let is_down = self.link.is_none() && !self.row.removed && !self.row.revoked;
-        is_down.then(|| self.fenced_at.saturating_sub(self.row.fence))
+        self.link.is_none().then(|| self.fenced_at.saturating_sub(self.row.fence))
     }
 
     fn state(&self) -> NodeState {
@@ -83,6 +86,7 @@ impl Broker {
                     fenced_at: 0,
                     grants: BTreeSet::new(),
                     trust: Trust::default(),
+                    refusals_in_a_row: 0,
                     refusal_reported_at: 0,
                     ports_in_use: Vec::new(),
                 });
@@ -107,7 +111,11 @@ impl Broker {
 
     pub(super) fn set_condition(&mut self, id: NodeId, mut condition: Condition) {
         self.nodes[id as usize].ports_in_use = std::mem::take(&mut condition.ports_in_use);
-        if condition != self.node(id).condition {
+        let row = self.node(id);
+        if let (Some(fault), None) = (&condition.fault, &row.condition.fault) {
+            tracing::warn!(node = row.name, fault, "a node is set aside");
+        }
+        if condition != row.condition {
             self.change_node(id, |row| row.condition = condition);
         }
     }
@@ -406,11 +414,17 @@ impl Broker {
         let nothing = condition.resources.0.keys().map(|name| (name.clone(), 0));
         let withheld = (condition.withheld_gpus > 0)
             .then(|| format!("{} in use outside Weir", count(condition.withheld_gpus, "GPU")));
+        let refusing = (node.refusals_in_a_row >= REFUSALS_WORTH_A_NOTE).then(|| {
+            format!(
+                "it could not start its last {} tasks; the manager's log says why",
+                node.refusals_in_a_row
+            )
+        });
         weir_api::Node {
             state: node.state(),
             held: Resources(nothing.chain(self.core.used(id)).collect()),
             grants: node.grants.len() as u64,
-            reason: drained.or(condition.fault).or(withheld),
+            reason: drained.or(condition.fault).or(withheld).or(refusing),
             resources: condition.resources,
             name,
             labels,

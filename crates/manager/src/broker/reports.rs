@@ -84,11 +84,12 @@ impl Broker {
         if let Some((_, task)) = place.and_then(|place| grant.row.tasks.remove(place)) {
             grant.row.since = self.now;
             grant.row.fenced.remove(&exit.launch);
-            let trust = &mut self.nodes[node as usize].trust;
-            match exit.outcome {
-                _ if exit.unfit_node => *trust = trust.after_refusing(grant.row.part.job),
-                Outcome::Lost | Outcome::CutOff => {}
-                _ => *trust = Trust::Everyone,
+            let books = &mut self.nodes[node as usize];
+            if exit.unfit_node {
+                books.trust = books.trust.after_refusing(grant.row.part.job);
+            } else if !matches!(exit.outcome, Outcome::Lost | Outcome::CutOff) {
+                books.trust = Trust::Everyone;
+                books.refusals_in_a_row = 0;
             }
             make_storable(&mut exit);
             self.ended_managers.extend(self.managers.take(&id));

@@ -4,7 +4,7 @@ use axum::extract::{Path, State};
 use axum::{Extension, Json};
 use weir_api::text::count;
 use weir_api::units::{Micros, show_amount, show_micros, show_resource};
-use weir_api::{Group, Holder, JobId, Resources, Why};
+use weir_api::{Group, Holder, JobId, Reason, Resources, Why};
 use weir_config::words;
 use weir_core::{Explanation, Policy, Reclaim, Wait, parent_name};
 
@@ -52,7 +52,9 @@ pub async fn explain(
     if caller.may_read(&facts) {
         super::jobs::add_last_refusal(&manager, id, &mut why.reason).await?;
     }
-    match books {
+    // The quotas are beside the point for a job that keeps off the nodes which have room.
+    let avoids_nodes = why.reason.as_ref().is_some_and(|reason| reason.code == Reason::OTHER_NODE);
+    match books.filter(|_| !avoids_nodes) {
         Some(books) => books.fill_in(&mut why, &facts),
         None => why.advice.extend(why.reason.as_ref().and_then(|reason| own_remedy(&reason.code, id))),
     }
@@ -65,7 +67,12 @@ fn own_remedy(code: &str, id: JobId) -> Option<String> {
     match code {
         "held" => Some(format!("let it go on with `weir release {id}`")),
         "held_by_admin" => Some("ask an administrator to release it".into()),
-        "storage_limit" => Some("free some room with `weir purge`, or ask an administrator".into()),
+        "storage_limit" => {
+            Some("`weir purge` jobs that have ended, or ask an administrator for more room".into())
+        }
+        Reason::OTHER_NODE => Some(format!(
+            "if the fault is the job's own, `weir cancel {id}`; otherwise see `weir nodes`, and tell an administrator"
+        )),
         "dependency_never" => Some(format!("cancel it with `weir cancel {id}`")),
         "dependency" => Some("ask `weir why` about the job that it runs after".into()),
         "at_once" => Some("submit it with a higher --at-once".into()),

@@ -82,7 +82,7 @@ pub fn run(
                             leading = Some(manager);
                         }
                     },
-                    socket = claim_machine_later(), if wants_machine => {
+                    socket = claim_machine_later(home), if wants_machine => {
                         wants_machine = false;
                         let socket = [socket.into_std().map_err(cannot_listen)?];
                         for copy in copies(&socket)? {

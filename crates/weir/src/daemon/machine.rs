@@ -1,6 +1,7 @@
 //! Makes a daemon the one that this machine's users find, and keeps them from starting private clusters beside it.
 
 use std::io::ErrorKind;
+use std::path::Path;
 use std::time::Duration;
 
 use nix::unistd::geteuid;
@@ -11,6 +12,8 @@ use super::Role;
 
 /// Users are told that no cluster is running for up to this long after the machine has come free.
 const CLAIM_INTERVAL: Duration = Duration::from_millis(500);
+/// The home that the systemd units name.
+const UNITS_HOME: &str = "/var/lib/weir";
 
 /// Two clusters on one machine would hand out the same GPUs, so a second starts only if `WEIR_HOME` asks.
 pub async fn claim_machine(
@@ -48,7 +51,7 @@ pub async fn claim_machine(
 }
 
 /// For a daemon that found the machine taken. Only root's goes on trying, as other users talk to no other.
-pub async fn claim_machine_later() -> UnixListener {
+pub async fn claim_machine_later(home: &Home) -> UnixListener {
     static HAS_WARNED: std::sync::Once = std::sync::Once::new();
     if !geteuid().is_root() {
         return std::future::pending().await;
@@ -57,7 +60,10 @@ pub async fn claim_machine_later() -> UnixListener {
         tracing::warn!("another daemon answers this machine's users; this one will once that has stopped");
     });
     loop {
-        if let Ok(listener) = UnixListener::bind(MACHINE_SOCKET) {
+        // A daemon in a home of its own must not catch the users of a member machine while their real one restarts.
+        let is_members_home = !home.chosen || home.path == Path::new(UNITS_HOME);
+        let may_claim = is_members_home || !Path::new(MEMBER_MARK).exists();
+        if may_claim && let Ok(listener) = UnixListener::bind(MACHINE_SOCKET) {
             tracing::info!("this daemon now answers this machine's users");
             return listener;
         }

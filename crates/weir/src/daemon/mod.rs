@@ -178,7 +178,7 @@ async fn run(
     loop {
         tokio::select! {
             started = &mut ready, if on_ready.is_some() => on_ready.take().expect("it is checked")(&started?),
-            listener = claim_machine_later(), if wants_machine => {
+            listener = claim_machine_later(home), if wants_machine => {
                 wants_machine = false;
                 serve_users(listener);
             }
