@@ -128,3 +128,11 @@ def test_a_journal_and_the_supervisors_log_stay_short(lab):
     cluster.wait(job, timeout=30)
     ended = json.loads(lab.weir("job", job, "--json"))
     assert (ended["tasks"]["succeeded"], ended["exit_code"]) == (1999, 7)
+
+
+def test_a_task_that_prints_much_loses_nothing_after_tasks_that_printed_little(lab):
+    cluster = lab.up(1)
+    counts = [1, 1, 1, 100_000, 1, 1, 5000, 1]
+    job = cluster.submit(["seq"], lines=map(str, counts))
+    assert cluster.wait(job, timeout=30).succeeded
+    assert cluster.logs(job) == "".join(f"{number}\n" for count in counts for number in range(1, count + 1))

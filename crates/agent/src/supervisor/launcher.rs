@@ -56,6 +56,8 @@ pub struct Launcher {
     max_output: u64,
     allowance: Rc<RefCell<Allowance>>,
     last_search: Option<Search>,
+    /// The task before ended quickly and printed little, so the next most likely will too.
+    pub expects_little_output: bool,
 }
 
 /// A task that is on its way, and the supervisor's ends of its streams.
@@ -63,6 +65,7 @@ pub struct Launched {
     pub start: Start,
     pub capture: Option<Capture>,
     pub feed: Option<Feed>,
+    pub expects_little_output: bool,
 }
 
 impl Launcher {
@@ -84,6 +87,7 @@ impl Launcher {
             max_output: binding.max_output,
             allowance: Rc::new(RefCell::new(Allowance::new(&program.user, binding))),
             last_search: None,
+            expects_little_output: false,
             context: Rc::new(Context {
                 program,
                 node: binding.node.clone(),
@@ -168,7 +172,7 @@ impl Launcher {
             output_path,
             enclosure: enclosure.clone(),
         };
-        Ok(Launched { start, capture, feed })
+        Ok(Launched { start, capture, feed, expects_little_output: self.expects_little_output })
     }
 
     fn capture(&self, spec: &TaskSpec) -> io::Result<Capture> {

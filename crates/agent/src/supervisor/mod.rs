@@ -35,7 +35,7 @@ use nix::sys::prctl;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
-use weir_api::agent::{Condition, Exit, FromAgent, Launch, Order, Outcome, TaskSpec};
+use weir_api::agent::{Condition, Exit, FromAgent, KeptOutput, Launch, Order, Outcome, TaskSpec};
 use weir_api::units::now;
 
 use self::connection::Connection;
@@ -314,8 +314,15 @@ impl Supervisor {
             let launches = self.queue.drain(..).map(|spec| spec.launch).collect();
             self.report_unstarted(launches, true);
         }
+        let was_slow = task.is_slow();
         match task.finish(&mut self.outbox) {
-            Ok(exit) => self.record(exit),
+            Ok(exit) => {
+                if let Some(launcher) = &mut self.launcher {
+                    launcher.expects_little_output =
+                        !was_slow && !matches!(exit.output, Some(KeptOutput::File(_)));
+                }
+                self.record(exit);
+            }
             Err(cause) => self.take_back_start(launch, cause),
         }
     }

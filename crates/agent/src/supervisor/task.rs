@@ -66,6 +66,8 @@ pub struct Task {
     /// Set if it may run again, and so must not outlive the node's lease.
     lease: Option<Rc<Lease>>,
     capture: Option<Capture>,
+    /// Its output is left in the pipes until it ends or proves slow, which saves waking up for a line.
+    expects_little_output: bool,
     feed: Option<Feed>,
     /// Calls that wait for output past an offset.
     watchers: Vec<(CallId, u64)>,
@@ -101,7 +103,7 @@ impl Task {
         has_gpus: bool,
         lease: Option<Rc<Lease>>,
     ) -> Self {
-        let Launched { start, capture, feed } = launched;
+        let Launched { start, capture, feed, expects_little_output } = launched;
         let program = &start.context.program;
         let limit = spec.own.as_ref().map_or(program.time_limit, |own| own.time_limit);
         let now = Instant::now();
@@ -118,6 +120,7 @@ impl Task {
             has_gpus,
             lease,
             capture,
+            expects_little_output,
             feed,
             watchers: Vec::new(),
             is_slow: false,
@@ -162,9 +165,11 @@ impl Task {
     }
 
     pub fn pipes(&self) -> impl Iterator<Item = PollFd<'_>> {
+        let reads_output_now = self.is_slow || !self.expects_little_output;
         let capture = self
             .capture
             .iter()
+            .filter(move |_| reads_output_now)
             .filter(|capture| self.has_begun || capture.unwritten_bytes() < MAX_FRAME_BYTES);
         let readers = capture.flat_map(Capture::wanted).chain(self.start.pipe());
         let writer = self.feed.as_ref().filter(|_| self.has_begun).and_then(Feed::wanted);
