@@ -101,6 +101,14 @@ def test_a_shared_home_of_the_last_release_is_left_to_its_machine(site, hosts, r
     assert in_named_home(alpha, "logs", "1").stdout == "old\n"
 
 
+def test_down_stops_this_machines_daemons_whatever_host_name_they_have(site):
+    host = site.add("container")
+    host.weir(*host.weir("manager", "--detach").split()[1:], "--detach")
+    daemons = [host.pid("manager"), host.pid("agent")]
+    subprocess.run([WEIR, "down"], env={"WEIR_HOME": str(host.inner_home)}, check=True)
+    assert not any(map(is_alive, daemons))
+
+
 def test_down_signals_no_stranger(lab):
     """The lock is held and the pid is another machine's, as on NFS with an agent of the last release."""
     Path("home").mkdir()

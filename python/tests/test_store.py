@@ -240,7 +240,7 @@ def test_a_home_of_the_last_release_opens_whole_and_its_agent_is_taken_in(site, 
     install(released)
     fleet = Fleet(site, 1, 'groups.vision.members = ["ana"]', offers=("--cpus", 4))
     manager, (node,), cluster = fleet.manager, fleet.nodes, fleet.cluster
-    ended = [fleet.submit("echo short; sleep 0.3"), fleet.submit("seq 9999; exit 3", array="1-2", retries=1)]
+    ended = [fleet.submit("echo short; sleep 0.3"), fleet.submit("seq 500; exit 3", array="1-2", retries=1)]
     cluster.wait(ended)
     running = int(
         node.weir(
@@ -260,22 +260,25 @@ def test_a_home_of_the_last_release_opens_whole_and_its_agent_is_taken_in(site, 
     token = fleet.json("token", "issue", "ben")["token"]
     pid = int(eventually(lambda: fleet.lines("pid"))[0])
 
-    def history():
+    def history(as_float):
         period = ("--until", until)
         attempts = [fleet.json("job", job, "--tasks") for job in ended]
         logs = [cluster.logs(job) for job in ended]
         usage = fleet.json("usage", "--by", "job", "--user", "root", *period)
-        return [fleet.json("job", job) for job in ended], attempts, logs, usage, fleet.json("token", "list")
+        jobs = [fleet.json("job", job) for job in ended]
+        found = json.dumps([jobs, attempts, logs, usage, fleet.json("token", "list")])
+        return json.loads(found, parse_float=as_float)
 
     until = time.strftime("%Y-%m-%d", time.gmtime(time.time() + 3 * 86400))
-    before = history()
+    # The release may read a float back with its last digit changed.
+    before = history(lambda number: pytest.approx(float(number), rel=1e-12))
     cluster._connection.write("POST", "/v1/jobs", unreadable)
     manager.kill("manager")
     install(WEIR)
     manager.weir("manager", "--detach")
     eventually(lambda: fleet.states() == {"n1": "up"})
 
-    assert history() == before and before[3]
+    assert history(float) == before and before[3]
     assert [job.state for job in cluster.jobs()[2:]] == ["running", "waiting", "waiting", "waiting"]
     manager.weir("login", stdin=token, user="ben")
     assert manager.weir("run", "--chdir", "/", "whoami", user="ben") == "ben\n"

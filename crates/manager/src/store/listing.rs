@@ -179,3 +179,45 @@ fn like_pattern(text: &str) -> String {
     let escaped = shorten(text, MAX_NAME_BYTES).replace('!', "!!").replace('%', "!%").replace('_', "!_");
     format!("%{escaped}%")
 }
+
+#[cfg(test)]
+mod tests {
+    use rusqlite::StatementStatus;
+
+    use super::*;
+    use crate::store::migrate::empty_store;
+
+    /// How many steps SQLite takes to list, page by page, a history in which every job has just ended.
+    fn steps_to_list_recent(jobs: usize) -> i32 {
+        let db = empty_store();
+        let history = format!(
+            "WITH RECURSIVE ids (id) AS (SELECT 1 UNION ALL SELECT id + 1 FROM ids WHERE id < {jobs})
+             INSERT INTO jobs (id, user, group_name, state, progress, ended, has_output, name)
+             SELECT id, 'ana', 'ana', 'succeeded', '{{}}', 2000000, TRUE, 'job' FROM ids;
+             INSERT INTO submissions SELECT id, '{{}}', x'', NULL FROM jobs;
+             INSERT INTO job_blocks SELECT id / {IDS_IN_A_BLOCK}, 2000000 FROM jobs GROUP BY 1;"
+        );
+        db.execute_batch(&history).unwrap();
+        let mut filter = JobFilter { since: Some(1.0), limit: Some(100), ..JobFilter::default() };
+        let mut listed = 0;
+        loop {
+            let mut scan = Scan::new(filter.clone());
+            let mut page = Page::default();
+            while !scan.is_finished() && page.next.is_none() {
+                scan.read_window::<Facts, _>(&db, &mut page, |_| ()).unwrap();
+            }
+            listed += page.jobs.len();
+            filter.before = page.next;
+            if page.next.is_none() {
+                assert_eq!(listed, jobs);
+                return db.prepare_cached(&scan.sql).unwrap().get_status(StatementStatus::VmStep);
+            }
+        }
+    }
+
+    #[test]
+    fn listing_ten_times_the_history_costs_ten_times_as_much() {
+        let (small, large) = (steps_to_list_recent(2_000), steps_to_list_recent(20_000));
+        assert!(small > 0 && large < 11 * small, "{small} and {large}");
+    }
+}

@@ -196,9 +196,10 @@ impl Process {
 }
 
 /// The pid file may be left from a crash, or be another machine's. So the process that it names must also have the
-/// lock open or, as another user's files cannot be seen, be the one that listens on the socket.
+/// lock open or, as another user's files cannot be seen, be the one that listens on the socket. That proof also
+/// finds a daemon that has another host name, as in a container.
 pub fn running(role: Role, home: &Home) -> Option<Process> {
-    let pid = pid_in(role, home).filter(|_| home.elsewhere(role.daemon()).is_none())?;
+    let pid = pid_in(role, home)?;
     let handle = pidfd_open(Pid::from_raw(pid)?, PidfdFlags::empty()).ok()?;
     let is_the_daemon =
         has_lock_open(pid, role, home).unwrap_or(false) || listening_pid(role, home) == Some(pid);
