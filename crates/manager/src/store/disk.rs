@@ -70,9 +70,12 @@ impl Store {
             return Ok(Room { free: u64::MAX, floor: 0 });
         }
         let floor = disk_floor(min_free_disk, size);
-        let wanted_reserve = (floor / 4).min(LARGEST_RESERVE);
+        // SQLite's log takes 4 MB before it is reused, whatever the size of the disk, so a small disk needs a reserve
+        // as large as its floor.
+        let wanted_reserve = floor.min(LARGEST_RESERVE);
+        let is_full = available < (floor / 8).min(LARGEST_RESERVE / 2);
         let reserve = fs::metadata(self.reserve_path()).map_or(0, |file| file.len());
-        if available < wanted_reserve / 2 {
+        if is_full {
             self.give_up_reserve();
         } else if reserve < wanted_reserve && available > floor {
             self.set_reserve_aside(wanted_reserve);
