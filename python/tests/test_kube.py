@@ -49,6 +49,12 @@ class Scene:
         self.plane, self.names, self.metrics_port = plane, [], free_port()
         self.start()
         self.cluster = weir.Cluster(self.home)
+        # A replica has no socket until it has won the Lease.
+        eventually(self.is_leading, 60)
+
+    def is_leading(self):
+        with contextlib.suppress(weir.WeirError):
+            return self.cluster.status() is not None
 
     def start(self):
         self.home = self.plane.start_weir(
