@@ -40,7 +40,8 @@ fn parse_arguments() -> Arguments {
 
 fn main() -> ExitCode {
     let result = if std::env::args_os().next().is_some_and(|name| name == supervisor::NAME) {
-        supervisor::run().map(|()| 0).map_err(|cause| weir_api::Error::system("supervise", cause).into())
+        let Err(cause) = supervisor::run();
+        Err(weir_api::Error::system("supervise", cause).into())
     } else if let Some(code) = weir_slurm::run_by_name() {
         Ok(code)
     } else {

@@ -1,6 +1,7 @@
 //! Whom a task runs as (R9). The supervisor keeps its own ids, so that the task cannot signal it.
 
 use std::sync::Mutex;
+use std::thread::{self, ThreadId};
 use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
@@ -29,7 +30,14 @@ pub struct Identity {
     /// The agent's own user, if that is not root.
     only_user: Option<String>,
     node: String,
-    last_answer: Mutex<Option<(Ids, Instant)>>,
+    last_answer: Mutex<Option<Answer>>,
+}
+
+struct Answer {
+    ids: Ids,
+    at: Instant,
+    /// Only this thread has the user's groups.
+    thread: ThreadId,
 }
 
 impl Identity {
@@ -50,13 +58,15 @@ impl Identity {
             None => {}
         }
         let mut last_answer = self.last_answer.lock().expect("a panic ends the supervisor");
-        if let Some((ids, at)) = *last_answer
-            && at.elapsed() < FRESH_FOR
+        let thread = thread::current().id();
+        if let Some(answer) = &*last_answer
+            && answer.thread == thread
+            && answer.at.elapsed() < FRESH_FOR
         {
-            return Ok(ids);
+            return Ok(answer.ids);
         }
         let ids = self.look_up()?;
-        *last_answer = Some((ids, Instant::now()));
+        *last_answer = Some(Answer { ids, at: Instant::now(), thread });
         Ok(ids)
     }
 

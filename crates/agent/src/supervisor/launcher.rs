@@ -1,12 +1,10 @@
 //! Starts a program's tasks. What they have in common is prepared once for the grant.
 
-use std::cell::RefCell;
 use std::ffi::CString;
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::PathBuf;
-use std::rc::Rc;
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, LazyLock, Mutex};
 
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::libc::RLIM_INFINITY;
@@ -25,8 +23,9 @@ use super::feed::Feed;
 use super::identity::Identity;
 use super::limits::Enclosure;
 use super::log_file::LogFile;
+use super::progress::Progress;
 use super::start::{CANNOT_RUN, Context, Failure, Start, WrapperPipe};
-use super::starter::Starter;
+use super::starter::{Completion, StartRequest};
 use crate::link::Binding;
 
 /// The supervisor's own umask, which is also that of a task whose submitter gave none.
@@ -48,13 +47,13 @@ struct Search {
 }
 
 pub struct Launcher {
-    context: Rc<Context>,
+    context: Arc<Context>,
     identity: Arc<Identity>,
     setting: Arc<Setting>,
     environment: Environment,
     logs: PathBuf,
     max_output: u64,
-    allowance: Rc<RefCell<Allowance>>,
+    allowance: Arc<Mutex<Allowance>>,
     last_search: Option<Search>,
     /// The task before ended quickly and printed little, so the next most likely will too.
     pub expects_little_output: bool,
@@ -85,10 +84,10 @@ impl Launcher {
             environment,
             logs: binding.logs.as_os_str().into(),
             max_output: binding.max_output,
-            allowance: Rc::new(RefCell::new(Allowance::new(&program.user, binding))),
+            allowance: Arc::new(Mutex::new(Allowance::new(&program.user, binding))),
             last_search: None,
             expects_little_output: false,
-            context: Rc::new(Context {
+            context: Arc::new(Context {
                 program,
                 node: binding.node.clone(),
                 is_step: binding.host.is_some(),
@@ -96,13 +95,13 @@ impl Launcher {
         }
     }
 
-    /// Hands the task to the thread that starts it. Nothing here touches a user's files or waits for the directory.
+    /// Prepares a task's start. Nothing here touches a user's files or waits for the directory.
     pub fn launch(
         &mut self,
         spec: &TaskSpec,
-        starter: &Starter,
-        enclosure: &Rc<Enclosure>,
-    ) -> Result<Launched, Failure> {
+        progress: &'static Progress,
+        enclosure: &Arc<Enclosure>,
+    ) -> Result<(Launched, StartRequest), Failure> {
         let context = self.context.clone();
         let program = &context.program;
         let command = spec.own.as_ref().map_or(&program.command, |own| &own.command);
@@ -145,7 +144,8 @@ impl Launcher {
         // Nothing may fail from here on, as `last_search` must describe the search that the starter last made.
         let path = variables.search_path();
         let repeated = self.last_search.take().filter(|last| last.name == program_name && last.path == path);
-        let found = repeated.as_ref().and(starter.progress.found());
+        let found = repeated.as_ref().and(progress.found());
+        progress.reset(found);
         let search = self.last_search.insert(repeated.unwrap_or_else(|| Search::new(&program_name, path)));
 
         let output_path = output_file.as_ref().map(|file| file.path.clone());
@@ -163,16 +163,19 @@ impl Launcher {
             cgroup_v2: cgroup_v2.map(|folder| folder.as_raw_fd()),
             cgroups_v1: cgroups_v1.iter().map(AsRawFd::as_raw_fd).collect(),
         };
+        let request =
+            StartRequest { identity: self.identity.clone(), process, completion: Completion::default() };
         let start = Start {
-            completion: starter.start(self.identity.clone(), process, found),
+            completion: request.completion.clone(),
             context: self.context.clone(),
-            progress: starter.progress,
+            progress,
             wrapper,
             program_name,
             output_path,
             enclosure: enclosure.clone(),
         };
-        Ok(Launched { start, capture, feed, expects_little_output: self.expects_little_output })
+        let launched = Launched { start, capture, feed, expects_little_output: self.expects_little_output };
+        Ok((launched, request))
     }
 
     fn capture(&self, spec: &TaskSpec) -> io::Result<Capture> {

@@ -1,10 +1,11 @@
 //! A grant's cgroup. It is kept from task to task, and from grant to grant, as making one costs more than a task.
 
-use std::cell::Cell;
 use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::PathBuf;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use serde::{Deserialize, Serialize};
 
@@ -29,9 +30,9 @@ pub struct Enclosure {
     limits: Limits,
     /// On v2 its folder, and on v1 each `tasks` file.
     doors: Vec<File>,
-    oom_kills: Cell<u64>,
-    is_sealed: Cell<bool>,
-    is_killed_whole: Cell<bool>,
+    oom_kills: AtomicU64,
+    is_sealed: AtomicBool,
+    is_killed_whole: AtomicBool,
 }
 
 fn write(folder: &Option<PathBuf>, file: &str, value: impl ToString) -> io::Result<()> {
@@ -55,9 +56,9 @@ impl Enclosure {
             cgroup,
             limits,
             doors: Vec::new(),
-            oom_kills: Cell::new(0),
-            is_sealed: Cell::new(true),
-            is_killed_whole: Cell::new(false),
+            oom_kills: AtomicU64::new(0),
+            is_sealed: AtomicBool::new(true),
+            is_killed_whole: AtomicBool::new(false),
         };
         this.cgroup.create()?;
         for folder in this.cgroup.folders() {
@@ -78,9 +79,9 @@ impl Enclosure {
     /// Says whether v2 is to kill all of the task at once for memory. Otherwise, and on v1, the supervisor ends the
     /// rest when it next looks.
     pub fn set_killed_whole(&self, is_killed_whole: bool) -> io::Result<()> {
-        if self.cgroup.is_v2 && self.is_killed_whole.get() != is_killed_whole {
+        if self.cgroup.is_v2 && self.is_killed_whole.load(Relaxed) != is_killed_whole {
             if_there(write(&self.cgroup.memory, "memory.oom.group", u8::from(is_killed_whole)))?;
-            self.is_killed_whole.set(is_killed_whole);
+            self.is_killed_whole.store(is_killed_whole, Relaxed);
         }
         Ok(())
     }
@@ -121,16 +122,16 @@ impl Enclosure {
 
     /// Lets a task in: by v2's folder, or v1's files.
     pub fn open(&self) -> io::Result<(Option<BorrowedFd<'_>>, &[File])> {
-        if self.is_sealed.get() {
+        if self.is_sealed.load(Relaxed) {
             // On v2, one that is inside another grant's has no files of its own.
             if_there(write(&self.cgroup.pids, "pids.max", self.limits.processes.min(MOST_PROCESSES)))?;
-            self.is_sealed.set(false);
+            self.is_sealed.store(false, Relaxed);
         }
         Ok(if self.cgroup.is_v2 { (self.doors.first().map(AsFd::as_fd), &[]) } else { (None, &self.doors) })
     }
 
     pub fn kill(&self) {
-        self.is_sealed.set(true);
+        self.is_sealed.store(true, Relaxed);
         self.cgroup.kill();
     }
 
@@ -143,7 +144,7 @@ impl Enclosure {
     pub fn ran_out_of_memory(&self) -> bool {
         let file = if self.cgroup.is_v2 { "memory.events" } else { "memory.oom_control" };
         let kills = self.cgroup.memory.as_ref().map_or(0, |folder| sum_counters(folder, file, &["oom_kill"]));
-        self.oom_kills.replace(kills) < kills
+        self.oom_kills.swap(kills, Relaxed) < kills
     }
 
     /// Whether its user's tasks have most of the processes that they may have on this node. Some may have ended since a

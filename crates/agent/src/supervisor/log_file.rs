@@ -1,11 +1,10 @@
 //! The file that keeps one attempt's output on the node. It is made at the first write, and only ever has whole frames.
 
-use std::cell::RefCell;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::rc::Rc;
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use weir_api::agent::LogId;
 
@@ -18,11 +17,11 @@ pub struct LogFile {
     path: PathBuf,
     file: Option<File>,
     length: u64,
-    allowance: Rc<RefCell<Allowance>>,
+    allowance: Arc<Mutex<Allowance>>,
 }
 
 impl LogFile {
-    pub fn new(logs: &Path, id: LogId, allowance: Rc<RefCell<Allowance>>) -> Self {
+    pub fn new(logs: &Path, id: LogId, allowance: Arc<Mutex<Allowance>>) -> Self {
         Self { id, path: log_path(logs, id), file: None, length: 0, allowance }
     }
 
@@ -33,10 +32,10 @@ impl LogFile {
     /// Writes all the frames, or none of them.
     pub fn append(&mut self, frames: &[u8]) -> Result<(), Shortage> {
         let wanted = self.growth(frames);
-        self.allowance.borrow_mut().take(wanted)?;
+        self.allowance().take(wanted)?;
         self.write(frames).map_err(|cause| {
             let shortage = Shortage::from(cause);
-            self.allowance.borrow_mut().give_back(wanted, shortage.clone());
+            self.allowance().give_back(wanted, shortage.clone());
             shortage
         })
     }
@@ -47,8 +46,12 @@ impl LogFile {
         if self.length == 0 || self.write(frames).is_err() {
             return false;
         }
-        self.allowance.borrow_mut().count(growth);
+        self.allowance().count(growth);
         true
+    }
+
+    fn allowance(&self) -> MutexGuard<'_, Allowance> {
+        self.allowance.lock().expect("a panic ends the supervisor")
     }
 
     fn growth(&self, frames: &[u8]) -> Amount {
@@ -78,7 +81,7 @@ impl LogFile {
         }
         let folder = self.path.parent().expect("a job's files are in a folder");
         fs::create_dir_all(folder)?;
-        let mut allowance = self.allowance.borrow_mut();
+        let mut allowance = self.allowance();
         fs::write(folder.join(OWNER_FILE), allowance.key())?;
         // The folder and the owner's file take a block each.
         allowance.count(Amount::of_file(1) + Amount::of_file(1));

@@ -3,8 +3,8 @@
 //! Being small, it spawns quickly, and with one for each grant, tasks are spawned on all cores. Being their
 //! parent, it learns how they end whether or not the agent is there.
 //!
-//! Its main thread never touches a user's files or asks the directory, as either may hang. `starter.rs` and `child.rs`
-//! do that for it.
+//! Its loop never touches a user's files or asks the directory, as either may hang. `starter.rs` and `child.rs` do that,
+//! and `threads.rs` keeps the loop going if they take long.
 
 mod allowance;
 mod capture;
@@ -21,13 +21,15 @@ mod spawn;
 mod start;
 mod starter;
 mod task;
+mod threads;
 
 use std::collections::VecDeque;
+use std::convert::Infallible;
 use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixListener;
-use std::rc::Rc;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, PollFlags, ppoll};
@@ -42,9 +44,10 @@ use self::connection::Connection;
 use self::launcher::{Launcher, USUAL_UMASK};
 use self::limits::Enclosure;
 pub use self::limits::Limits;
+use self::progress::Progress;
 pub use self::spawn::can_spawn_into_cgroups;
 use self::start::Failure;
-use self::starter::Starter;
+use self::starter::{StartRequest, Starter};
 use self::task::{Outbox, Task};
 use crate::journal::{Entry, Journal};
 use crate::lease::Lease;
@@ -62,13 +65,15 @@ struct Supervisor {
     child_signals: SignalFd,
     journal: Journal,
     agent: Option<Connection>,
-    starter: Starter,
+    progress: &'static Progress,
+    /// The current task's, until a thread takes it to make the process.
+    start_request: Option<StartRequest>,
     /// A task has left behind something that hangs, so no other can run here.
     is_spent: bool,
     binding: Option<Box<Binding>>,
     /// Or why there is none.
-    enclosure: Result<Rc<Enclosure>, String>,
-    lease: Option<Rc<Lease>>,
+    enclosure: Result<Arc<Enclosure>, String>,
+    lease: Option<Arc<Lease>>,
     launcher: Option<Launcher>,
     task: Option<Task>,
     queue: VecDeque<TaskSpec>,
@@ -78,7 +83,8 @@ struct Supervisor {
     report_by: Option<Instant>,
 }
 
-pub fn run() -> io::Result<()> {
+/// Returns only if it cannot begin.
+pub fn run() -> io::Result<Infallible> {
     crate::close_inherited_files()?;
     nix::unistd::setsid()?;
     prctl::set_child_subreaper(true)?;
@@ -87,13 +93,15 @@ pub fn run() -> io::Result<()> {
     SigSet::all().thread_block()?;
     nix::sys::stat::umask(USUAL_UMASK);
     let flags = SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK;
+    let starter = Starter::new()?;
     let mut supervisor = Supervisor {
         own_id: ProcessId::own()?,
         listener: io::stdin().as_fd().try_clone_to_owned()?.into(),
         child_signals: SignalFd::with_flags(&Signal::SIGCHLD.into(), flags)?,
         journal: Journal::new(File::from(io::stdout().as_fd().try_clone_to_owned()?)),
         agent: None,
-        starter: Starter::new()?,
+        progress: starter.progress(),
+        start_request: None,
         is_spent: false,
         binding: None,
         enclosure: Err("it has no grant".into()),
@@ -108,16 +116,32 @@ pub fn run() -> io::Result<()> {
     // Or the journal would stay on the disk after it has been replaced by a shorter one.
     nix::unistd::dup2_stdout(File::open("/dev/null")?)?;
     supervisor.accept()?;
-    while supervisor.agent.is_some() || supervisor.task.is_some() {
-        supervisor.turn()?;
-    }
-    // The journal may now be the only record of an exit.
-    supervisor.binding.as_ref().map_or(Ok(()), |_| supervisor.journal.sync())
+    threads::serve(supervisor, starter)
 }
 
 impl Supervisor {
-    fn turn(&mut self) -> io::Result<()> {
-        let ready = self.wait()?;
+    /// Returns the next task's request for a process, or `None` when the supervisor is done.
+    fn run_until_a_start(&mut self) -> io::Result<Option<StartRequest>> {
+        // Input may be waiting for the start that has just been made, so the first turn waits for nothing.
+        let mut ready = Ready::default();
+        loop {
+            self.turn(ready)?;
+            if let Some(request) = self.start_request.take() {
+                return Ok(Some(request));
+            }
+            if self.agent.is_none() && self.task.is_none() {
+                break;
+            }
+            ready = self.wait()?;
+        }
+        if self.binding.is_some() {
+            // The journal may now be the only record of an exit.
+            self.journal.sync()?;
+        }
+        Ok(None)
+    }
+
+    fn turn(&mut self, ready: Ready) -> io::Result<()> {
         if let Some(task) = &mut self.task {
             let child_ended = ready.children && self.child_signals.read_signal()?.is_some();
             task.attend(ready.pipes, child_ended, &mut self.outbox);
@@ -216,11 +240,11 @@ impl Supervisor {
             // The old one goes first, as the new one has its name.
             self.enclosure = Err(String::new());
             self.enclosure = Enclosure::new(binding.cgroup.clone(), binding.limits)
-                .map(Rc::new)
+                .map(Arc::new)
                 .map_err(|cause| format!("cannot make a cgroup: {cause}"));
         }
         self.lease =
-            self.lease.take().or_else(|| Lease::open(binding.lease.as_os_str().as_ref()).ok().map(Rc::new));
+            self.lease.take().or_else(|| Lease::open(binding.lease.as_os_str().as_ref()).ok().map(Arc::new));
         // A failure shows when the first start cannot be written.
         let _ = self.journal.append(&Entry::Bound(binding.clone(), self.own_id));
         self.binding = Some(binding);
@@ -291,8 +315,9 @@ impl Supervisor {
                 return self.refuse(format!("cannot write a journal: {cause}"));
             }
             let spec = self.queue.pop_front().expect("it was at the front");
-            match launcher.launch(&spec, &self.starter, &enclosure) {
-                Ok(launched) => {
+            match launcher.launch(&spec, self.progress, &enclosure) {
+                Ok((launched, request)) => {
+                    self.start_request = Some(request);
                     let has_gpus = !binding.gpus.is_empty();
                     self.task = Some(Task::new(&spec, started, launched, has_gpus, lease));
                 }
@@ -401,6 +426,7 @@ impl Supervisor {
     }
 }
 
+#[derive(Default)]
 struct Ready {
     children: bool,
     listener: bool,

@@ -3,7 +3,6 @@
 use std::ffi::CString;
 use std::io::{self, ErrorKind, PipeReader, Read};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -81,13 +80,13 @@ impl WrapperPipe {
 }
 
 pub struct Start {
-    pub context: Rc<Context>,
+    pub context: Arc<Context>,
     pub progress: &'static Progress,
     pub completion: Completion,
     pub wrapper: Option<WrapperPipe>,
     pub program_name: CString,
     pub output_path: Option<CString>,
-    pub enclosure: Rc<Enclosure>,
+    pub enclosure: Arc<Enclosure>,
 }
 
 impl Start {

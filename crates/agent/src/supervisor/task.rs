@@ -1,6 +1,6 @@
 //! One task: its processes, its streams and its deadlines.
 
-use std::rc::Rc;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
@@ -64,7 +64,7 @@ pub struct Task {
     grace: Micros,
     has_gpus: bool,
     /// Set if it may run again, and so must not outlive the node's lease.
-    lease: Option<Rc<Lease>>,
+    lease: Option<Arc<Lease>>,
     capture: Option<Capture>,
     /// Its output is left in the pipes until it ends or proves slow, which saves waking up for a line.
     expects_little_output: bool,
@@ -101,7 +101,7 @@ impl Task {
         started_at: Micros,
         launched: Launched,
         has_gpus: bool,
-        lease: Option<Rc<Lease>>,
+        lease: Option<Arc<Lease>>,
     ) -> Self {
         let Launched { start, capture, feed, expects_little_output } = launched;
         let program = &start.context.program;
@@ -153,14 +153,7 @@ impl Task {
     }
 
     pub fn deadline(&self) -> Option<Instant> {
-        // Nothing wakes us when a start succeeds, so we look for that while input or output waits for it.
-        let has_output = self.capture.as_ref().is_some_and(|capture| capture.unwritten_bytes() > 0);
-        let has_input = self.feed.as_ref().is_some_and(|feed| feed.call.is_some());
-        let recheck_at = (!self.has_begun && (has_output || has_input)).then(|| {
-            Instant::now() + (self.started.elapsed() / 4).clamp(Duration::from_millis(1), LOOK_EVERY)
-        });
-        let deadlines =
-            [Some(self.look_at), self.limit_at, self.sweep_at, self.kill_at, self.give_up_at, recheck_at];
+        let deadlines = [Some(self.look_at), self.limit_at, self.sweep_at, self.kill_at, self.give_up_at];
         deadlines.into_iter().flatten().min()
     }
 
