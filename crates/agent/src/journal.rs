@@ -32,19 +32,34 @@ pub struct Journal {
     torn: bool,
     /// How much has been added since it was last emptied or rewritten.
     growth: usize,
+    /// Entries that wait to share a write with the next.
+    deferred: Vec<u8>,
 }
 
 impl Journal {
     /// The file must be open for appending.
     pub fn new(file: File) -> Self {
-        Self { file, torn: false, growth: 0 }
+        Self { file, torn: false, growth: 0, deferred: Vec::new() }
     }
 
     pub fn append(&mut self, entry: &Entry) -> io::Result<()> {
+        self.defer(entry);
+        self.flush()
+    }
+
+    /// Keeps an entry for the next `append` or `flush`. One task's end and the next one's start then cost one write.
+    pub fn defer(&mut self, entry: &Entry) {
+        self.deferred.extend(encode(entry));
+    }
+
+    pub fn flush(&mut self) -> io::Result<()> {
+        let bytes = std::mem::take(&mut self.deferred);
+        if bytes.is_empty() {
+            return Ok(());
+        }
         if self.torn {
             return Err(io::Error::other("an earlier write failed"));
         }
-        let bytes = encode(entry);
         self.growth += bytes.len();
         self.file.write_all(&bytes).inspect_err(|_| self.torn = true)
     }
@@ -79,6 +94,7 @@ impl Journal {
     }
 
     pub fn clear(&mut self) {
+        self.deferred.clear();
         self.torn = self.file.set_len(0).is_err();
         self.growth = 0;
     }

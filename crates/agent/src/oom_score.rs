@@ -6,6 +6,7 @@
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::FileExt;
+use std::sync::atomic::{AtomicI32, Ordering};
 
 const OWN_FILE: &str = "/proc/self/oom_score_adj";
 /// As systemd gives D-Bus. At -1000, even a daemon that was itself the cause could not be killed.
@@ -36,25 +37,30 @@ pub fn lowest_for_tasks(daemon: i32) -> i32 {
 pub struct OomScore {
     file: File,
     own: i32,
+    current: AtomicI32,
 }
 
 impl OomScore {
     pub fn new() -> io::Result<Self> {
-        Ok(Self { file: File::options().write(true).open(OWN_FILE)?, own: own()? })
+        let own = own()?;
+        Ok(Self { file: File::options().write(true).open(OWN_FILE)?, own, current: own.into() })
     }
 
-    /// Takes on a task's adjustment for the time of `spawn`, so that the child inherits it. That costs far less than
-    /// having each child open its own file in /proc.
-    pub fn lend<T>(&self, books_memory: bool, spawn: impl FnOnce() -> T) -> T {
+    /// Takes on a task's adjustment, so that the next child inherits it. That costs far less than having each child open
+    /// its own file in /proc. Between quick tasks it is kept, as the supervisor then spends its time on starts anyway.
+    pub fn take_on_a_tasks(&self, books_memory: bool) {
         let lowest = lowest_for_tasks(self.own);
         self.set(if books_memory { lowest } else { UNBOOKED.max(lowest) });
-        let spawned = spawn();
+    }
+
+    pub fn restore(&self) {
         self.set(self.own);
-        spawned
     }
 
     fn set(&self, adjustment: i32) {
-        // Some sandboxes forbid it, which is no reason to run nothing.
-        let _ = self.file.write_at(adjustment.to_string().as_bytes(), 0);
+        if self.current.swap(adjustment, Ordering::SeqCst) != adjustment {
+            // Some sandboxes forbid it, which is no reason to run nothing.
+            let _ = self.file.write_at(adjustment.to_string().as_bytes(), 0);
+        }
     }
 }

@@ -52,6 +52,7 @@ use self::task::{Outbox, Task};
 use crate::journal::{Entry, Journal};
 use crate::lease::Lease;
 use crate::link::{Binding, Command};
+use crate::oom_score::OomScore;
 use crate::process_tree::ProcessId;
 
 /// The program name under which the `weir` binary acts as a supervisor.
@@ -66,6 +67,7 @@ struct Supervisor {
     journal: Journal,
     agent: Option<Connection>,
     progress: &'static Progress,
+    oom_score: Arc<OomScore>,
     /// The current task's, until a thread takes it to make the process.
     start_request: Option<StartRequest>,
     /// A task has left behind something that hangs, so no other can run here.
@@ -93,7 +95,8 @@ pub fn run() -> io::Result<Infallible> {
     SigSet::all().thread_block()?;
     nix::sys::stat::umask(USUAL_UMASK);
     let flags = SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK;
-    let starter = Starter::new()?;
+    let oom_score = Arc::new(OomScore::new()?);
+    let starter = Starter::new(oom_score.clone())?;
     let mut supervisor = Supervisor {
         own_id: ProcessId::own()?,
         listener: io::stdin().as_fd().try_clone_to_owned()?.into(),
@@ -101,6 +104,7 @@ pub fn run() -> io::Result<Infallible> {
         journal: Journal::new(File::from(io::stdout().as_fd().try_clone_to_owned()?)),
         agent: None,
         progress: starter.progress(),
+        oom_score,
         start_request: None,
         is_spent: false,
         binding: None,
@@ -126,11 +130,15 @@ impl Supervisor {
         let mut ready = Ready::default();
         loop {
             self.turn(ready)?;
+            self.write_exits();
             if let Some(request) = self.start_request.take() {
                 return Ok(Some(request));
             }
             if self.agent.is_none() && self.task.is_none() {
                 break;
+            }
+            if self.task.as_ref().is_none_or(Task::has_settled) {
+                self.oom_score.restore();
             }
             ready = self.wait()?;
         }
@@ -375,12 +383,16 @@ impl Supervisor {
     }
 
     fn record(&mut self, exit: Exit) {
-        if let Err(cause) = self.journal.append(&Entry::Ended(exit.clone())) {
-            eprintln!("cannot write an exit to the journal: {cause}");
-        }
+        self.journal.defer(&Entry::Ended(exit.clone()));
         self.outbox
             .reports
             .extend(self.binding.as_ref().map(|binding| FromAgent::Exit { grant: binding.grant, exit }));
+    }
+
+    fn write_exits(&mut self) {
+        if let Err(cause) = self.journal.flush() {
+            eprintln!("cannot write an exit to the journal: {cause}");
+        }
     }
 
     fn hand_back(&mut self, refused: bool) {
@@ -418,6 +430,7 @@ impl Supervisor {
     }
 
     fn send_outbox(&mut self) -> io::Result<()> {
+        self.write_exits();
         let Some(agent) = &mut self.agent else { return Ok(()) };
         for output in &self.outbox.unkept {
             agent.send(output)?;

@@ -30,13 +30,13 @@ pub struct StartRequest {
 
 pub struct Starter {
     spawner: Spawner,
-    oom_score: OomScore,
+    oom_score: Arc<OomScore>,
 }
 
 impl Starter {
     /// The caller must have blocked every signal, and have no other thread.
-    pub fn new() -> io::Result<Self> {
-        Ok(Self { spawner: Spawner::new()?, oom_score: OomScore::new()? })
+    pub fn new(oom_score: Arc<OomScore>) -> io::Result<Self> {
+        Ok(Self { spawner: Spawner::new()?, oom_score })
     }
 
     pub fn progress(&self) -> &'static Progress {
@@ -58,7 +58,7 @@ impl Starter {
                 let _ = fchown(stream, Some(uid.as_raw()), None);
             }
         }
-        let spawn = || self.spawner.spawn(process, ids);
-        self.oom_score.lend(process.setting.reserves_memory, spawn).map_err(NoProcess::System)
+        self.oom_score.take_on_a_tasks(process.setting.reserves_memory);
+        self.spawner.spawn(process, ids).map_err(NoProcess::System)
     }
 }

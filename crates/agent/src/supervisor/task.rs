@@ -142,6 +142,11 @@ impl Task {
         self.is_slow
     }
 
+    /// Its process has been made, and it is not one of a quick succession.
+    pub fn has_settled(&self) -> bool {
+        self.is_slow && self.start.completion.get().is_some()
+    }
+
     /// Every one of its processes has ended, or it has been abandoned.
     pub fn is_gone(&self) -> bool {
         self.gone
