@@ -511,7 +511,7 @@ pub struct Why {
     /// The first few, and how many there are.
     pub holders: Vec<Holder>,
     pub holder_count: u64,
-    /// When it will have started, if room is held for it and time limits tell.
+    /// When it will have started, if room is reserved for it and time limits tell.
     pub starts_by: Option<f64>,
     /// When time limits will have freed enough room, which others may get first.
     pub room_by: Option<f64>,

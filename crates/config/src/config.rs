@@ -131,6 +131,7 @@ impl Config {
             turn_after: source.check_if_set(&table.turn_after, duration)?.unwrap_or(usual.turn_after),
             guard_shares: table.guard_shares,
             use_scales_weight: table.use_scales_weight,
+            without: None,
             max_running_per_user: table.max_running_per_user,
         };
         let mut listed: Vec<_> = document.groups.iter().collect();

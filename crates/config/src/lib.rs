@@ -8,4 +8,4 @@ mod source;
 pub mod words;
 
 pub use config::{Config, QuotaFile, weight};
-pub use scenario::{Scenario, ScenarioJob, ScenarioNode};
+pub use scenario::{Scenario, ScenarioJob, ScenarioNode, load_for_replay};

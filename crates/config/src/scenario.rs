@@ -103,19 +103,8 @@ impl Scenario {
             let hint = "add a [[nodes]] table, such as `resources = { cpu = 32 }`";
             return Err(Error::invalid("the scenario has no nodes", hint));
         }
-        let (mut nodes, mut names, mut jobs) = (Vec::new(), BTreeSet::new(), Vec::new());
-        for table in &document.nodes {
-            for node in self::nodes(source, table.get_ref(), MAX_NODES - nodes.len() as u64)? {
-                if !names.insert(node.name.clone()) {
-                    let error = Error::invalid(
-                        format!("two nodes are named `{}`", node.name),
-                        "give these another name",
-                    );
-                    return Err(source.point(table.span(), error));
-                }
-                nodes.push(node);
-            }
-        }
+        let nodes = all_nodes(source, &document)?;
+        let mut jobs = Vec::new();
         let mut room = MAX_JOBS;
         for (number, table) in (1..).zip(&document.jobs) {
             let job = job(source, table.get_ref(), number, &config, room)?;
@@ -124,6 +113,34 @@ impl Scenario {
         }
         Ok(Self { until: source.check_if_set(&document.until, duration)?, config, nodes, jobs })
     }
+}
+
+/// What a log is replayed with: a configuration, and any nodes that the file describes.
+pub fn load_for_replay(path: &Path) -> Result<(Config, Vec<ScenarioNode>), Error> {
+    let source = Source::read(path)?;
+    let mut document: Document = source.parse()?;
+    document.refuse_quota_keys(&source)?;
+    let nodes = all_nodes(&source, &document)?;
+    document.nodes.clear();
+    document
+        .refuse_scenario_keys(&source)
+        .map_err(|error| Error { hint: "remove it, as the jobs come from the log".into(), ..error })?;
+    Ok((Config::check(&source, &document)?, nodes))
+}
+
+fn all_nodes(source: &Source, document: &Document) -> Result<Vec<ScenarioNode>, Error> {
+    let mut all = Vec::new();
+    let mut names = BTreeSet::new();
+    for table in &document.nodes {
+        for node in nodes(source, table.get_ref(), MAX_NODES - all.len() as u64)? {
+            if !names.insert(node.name.clone()) {
+                let message = format!("two nodes are named `{}`", node.name);
+                return Err(source.point(table.span(), Error::invalid(message, "give these another name")));
+            }
+            all.push(node);
+        }
+    }
+    Ok(all)
 }
 
 fn count(source: &Source, value: &Option<Spanned<u64>>, of: &str, most: u64) -> Result<Option<u64>, Error> {

@@ -115,8 +115,8 @@ pub fn wait(wait: &Wait) -> Reason {
         Wait::NodesDown => {
             Reason::new("nodes_down", "the nodes that could run it are down, drained or set aside")
         }
-        Wait::AtMax { group, resource, held, max } => {
-            let (held, max) = (show_amount(resource, *held), show_resource(resource, *max));
+        Wait::AtMax { group, resource, allocated, max } => {
+            let (held, max) = (show_amount(resource, *allocated), show_resource(resource, *max));
             Reason::new("group_max", format!("group `{group}` holds {held} of its max of {max}"))
         }
         Wait::NoRoom { short_of } if short_of.is_empty() => {
@@ -142,8 +142,13 @@ pub fn wait(wait: &Wait) -> Reason {
         Wait::Managers => {
             Reason::new("job_managers", "another job manager would leave too little room for their tasks")
         }
-        Wait::Holding { .. } => Reason::new("holding", "it is next, and room is being held for it"),
-        Wait::HeldFor(job) => Reason::new("held_for_other", format!("the free room is held for job {job}")),
+        Wait::Reserved { .. } => {
+            Reason::new("holding", "it is next, and room is being held for it by a reservation")
+        }
+        Wait::ReservedFor(job) => Reason::new(
+            "held_for_other",
+            format!("the free room is held for job {job}, which has reserved it"),
+        ),
         Wait::Reclaiming => {
             Reason::new("reclaiming", "it has reclaimed room, and the tasks there are stopping")
         }
@@ -166,7 +171,7 @@ pub fn groups(statuses: Vec<GroupStatus>, rules: &Rules, capacity: &Amounts) -> 
             max: Resources(max),
             demand: complete(status.demand),
             quota: complete(status.quota),
-            held: complete(status.held),
+            held: complete(status.allocated),
             unmet_min: status.unmet_min,
             may_submit: None,
         }

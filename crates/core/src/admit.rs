@@ -37,7 +37,7 @@ impl Scheduler {
         }
         let after = |share: ShareId, resource| match class.need.get(resource) {
             0 => 0,
-            need => self.tree.shares[share].held.get(resource).saturating_add(need),
+            need => self.tree.shares[share].allocated.get(resource).saturating_add(need),
         };
         self.over_max(class.user, after)
             .map_or(Ok(()), |(share, resource, max)| Err(Blocked::AtMax { share, resource, max }))
@@ -47,7 +47,7 @@ impl Scheduler {
     pub(crate) fn is_over_a_bound(&self, class: &Class) -> bool {
         let shares = &self.tree.shares;
         self.over_task_limit(class.user, |share| shares[share].running).is_some()
-            || self.over_max(class.user, |share, resource| shares[share].held.get(resource)).is_some()
+            || self.over_max(class.user, |share, resource| shares[share].allocated.get(resource)).is_some()
             || (self.is_firm(class) && self.tree.is_overcommitted(&class.need))
     }
 

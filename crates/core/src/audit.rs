@@ -20,7 +20,7 @@ impl Scheduler {
     pub fn audit(&mut self) -> Result<(), String> {
         self.settle();
         self.audit_grants()?;
-        self.audit_holds()?;
+        self.audit_reservations()?;
         self.audit_demand()?;
         self.audit_lines()?;
         self.tree
@@ -32,11 +32,11 @@ impl Scheduler {
 
     fn audit_grants(&self) -> Result<(), String> {
         let mut nodes: Vec<[Vector; 3]> = vec![Default::default(); self.nodes.list.len()];
-        let mut held = vec![Vector::default(); self.tree.shares.len()];
+        let mut allocated = vec![Vector::default(); self.tree.shares.len()];
         let mut enter = |class: &Class, node: NodeId, book: usize| {
             let resources = &self.shapes[class.shape].resources;
             nodes[node as usize][book] += resources;
-            self.tree.path(class.user).filter(|_| book != 2).for_each(|share| held[share] += resources);
+            self.tree.path(class.user).filter(|_| book != 2).for_each(|share| allocated[share] += resources);
         };
         for grant in self.grants.values() {
             enter(&self.classes[grant.class], grant.node, 0);
@@ -60,44 +60,48 @@ impl Scheduler {
             let indexed = self.nodes.index.free_at(node.place);
             ensure!(indexed.same(&self.nodes.open(id)), "the index has {indexed:?} open on node {id}");
         }
-        for (share, held) in self.tree.shares.iter().zip(&held) {
-            ensure!(share.held.same(held), "{} records {:?} but holds {held:?}", share.name, share.held);
+        for (share, allocated) in self.tree.shares.iter().zip(&allocated) {
+            ensure!(
+                share.allocated.same(allocated),
+                "{} records {:?} but holds {allocated:?}",
+                share.name,
+                share.allocated
+            );
         }
         Ok(())
     }
 
-    fn audit_holds(&self) -> Result<(), String> {
+    fn audit_reservations(&self) -> Result<(), String> {
+        let reservations = &self.reservations.by_class;
         for (id, node) in (0 as NodeId..).zip(&self.nodes.list) {
-            let holder = self.holds.iter().find(|(_, hold)| hold.placement.iter().any(|&(own, _)| own == id));
-            let recorded = node.held.as_ref().map(|held| held.class);
-            ensure!(holder.map(|(&class, _)| class) == recorded, "node {id} is held for {recorded:?}");
+            let owner = reservations.iter().find(|(_, it)| it.placement.iter().any(|&(own, _)| own == id));
+            let recorded = node.reserved_for();
+            ensure!(owner.map(|(&class, _)| class) == recorded, "node {id} is reserved for {recorded:?}");
             ensure!(
-                recorded.is_some() || node.let_in.is_zero(),
-                "node {id} is not held, but has work let in"
+                recorded.is_some() || node.borrowed.is_zero(),
+                "node {id} lends room that is not reserved"
             );
         }
-        ensure!(
-            self.holds.keys().all(|&class| self.classes[class].listed.is_some()),
-            "room is held for nothing"
-        );
+        let is_wanted = |&class: &usize| self.classes[class].listed.is_some() || self.is_restoring();
+        ensure!(reservations.keys().all(is_wanted), "room is reserved for nothing");
         Ok(())
     }
 
     fn audit_demand(&self) -> Result<(), String> {
-        let mut counts = vec![(0, 0); self.accounts.id_bound()];
+        let mut counts = vec![(0, 0); self.demand.accounts.id_bound()];
         for request in self.requests.values() {
             let class = &self.classes[request.class];
             counts[class.account].0 += request.granted + request.claimed;
         }
         for (id, class) in self.classes.iter() {
-            let want: u64 = class.requests.iter().map(|turn| self.requests[&turn.request].unclaimed()).sum();
+            let want: u64 = class.requests.iter().map(|it| self.requests[&it.request].unclaimed()).sum();
             ensure!(class.want == want, "class {id} records a want of {} and not {want}", class.want);
             counts[class.account].1 += if class.possible { want.min(class.allowance) } else { 0 };
         }
         let mut demands = vec![Vector::<u128>::default(); self.tree.shares.len()];
-        for (id, account) in self.accounts.iter() {
+        for (id, account) in self.demand.accounts.iter() {
             ensure!(
-                (account.held, account.waiting) == counts[id],
+                (account.allocated, account.waiting) == counts[id],
                 "{account:?} should count {:?}",
                 counts[id]
             );
@@ -116,7 +120,7 @@ impl Scheduler {
     }
 
     fn audit_lines(&self) -> Result<(), String> {
-        for class in self.by_age.iter().map(|&(_, id)| &self.classes[id]) {
+        for class in self.ageing.by_due.iter().map(|&(_, id)| &self.classes[id]) {
             let mut path = self.tree.path(class.user).map(|id| &self.tree.shares[id]);
             ensure!(
                 path.all(|share| share.waiting_shapes.covers(ShapeSet::of(class.shape))),

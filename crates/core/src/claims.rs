@@ -1,6 +1,6 @@
 //! Claims (R6): room that is promised to a request while its victims stop.
 
-use crate::grants::Standing;
+use crate::grants::{Standing, Start};
 use crate::place::Placement;
 use crate::queue::ClassId;
 use crate::vector::Vector;
@@ -16,10 +16,6 @@ pub struct Claim {
 }
 
 impl Scheduler {
-    pub(crate) fn may_reclaim_at(&self, class: ClassId) -> Time {
-        self.classes[class].waiting_since() + self.tree.policy.reclaim_after
-    }
-
     /// Evicts a plan's victims, and keeps the room for the class's first request.
     pub(crate) fn claim(&mut self, class: ClassId, plan: Plan, out: &mut Effects) {
         let claimant = self.classes[class].first();
@@ -31,14 +27,13 @@ impl Scheduler {
             request: claimant,
             placement: plan.placement,
             victims: plan.victims,
-            safe_until: self.note_start(class),
+            safe_until: self.note_start(class, Start::InFairOrder),
         };
         self.charge(class, self.classes[class].terms.size.into());
         self.promise(&claim, 1);
-        let holds =
-            claim.placement.iter().filter_map(|&(node, _)| self.nodes.list[node as usize].held.as_ref());
-        for holder in holds.map(|held| held.class).collect::<Vec<_>>() {
-            self.forecast(holder);
+        for &(node, _) in &claim.placement {
+            let Some(reserving) = self.nodes.list[node as usize].reserved_for() else { continue };
+            self.forecast(reserving);
             self.pass.begin_again();
         }
         if self.is_ready(&claim) { self.fulfil(&claim, out) } else { self.claims.push(claim) }
@@ -46,7 +41,7 @@ impl Scheduler {
 
     fn fulfil(&mut self, claim: &Claim, out: &mut Effects) {
         self.promise(claim, -1);
-        // Any hold on its nodes has already made way for it.
+        // Any reservation on its nodes has already made way for it.
         self.issue(claim.request, &claim.placement, claim.safe_until, |_, _, _| Standing::Plain, out);
     }
 
@@ -96,7 +91,7 @@ impl Scheduler {
                 let below =
                     earlier.clone().filter(|other| self.tree.path(other.user).any(|above| above == id));
                 let promised: u64 = below.chain([class]).map(|class| class.need.get(r)).sum();
-                share.held.get(r) - share.claimed.get(r) + promised
+                share.allocated.get(r) - share.claimed.get(r) + promised
             }
             _ => 0,
         };
@@ -108,7 +103,7 @@ impl Scheduler {
         let Some(&(_, count)) = claim.placement.iter().find(|&&(own, _)| own == node) else {
             return Vector::default();
         };
-        let resources = |class: ClassId| &self.shapes[self.classes[class].shape].resources;
+        let resources = |class| self.resources_of(class);
         let victims =
             claim.victims.iter().filter_map(|id| self.grants.get(id)).filter(|victim| victim.node == node);
         victims.fold(resources(self.requests[&claim.request].class).times(count), |need, victim| {
@@ -133,10 +128,15 @@ impl Scheduler {
         self.withdraw_from(self.grants[&victim].node);
     }
 
-    /// A node is about to change, so nothing can count on it.
+    /// A grant is about to appear on a node, so nothing can count on its room.
     pub(crate) fn withdraw_from(&mut self, id: NodeId) {
-        let Some(node) = self.nodes.list.get(id as usize) else { return };
-        node.held.as_ref().map(|held| held.class).into_iter().for_each(|class| self.end_hold(class));
+        if let Some(class) = self.nodes.list[id as usize].reserved_for() {
+            self.cancel_reservation(class);
+        }
+        self.withdraw_claims_from(id);
+    }
+
+    pub(crate) fn withdraw_claims_from(&mut self, id: NodeId) {
         while let Some(place) =
             self.claims.iter().position(|claim| claim.placement.iter().any(|&(node, _)| node == id))
         {

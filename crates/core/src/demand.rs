@@ -1,8 +1,10 @@
 //! Demand is what could run (R2). It is counted for each group and shape.
 
+use std::collections::BTreeSet;
+
 use crate::Scheduler;
 use crate::queue::ClassId;
-use crate::shapes::ShapeId;
+use crate::shapes::{Pool, ShapeId};
 use crate::tree::{Kind, ShareId};
 
 pub type AccountId = usize;
@@ -12,33 +14,41 @@ pub type AccountId = usize;
 pub struct Account {
     pub own: ShareId,
     pub shape: ShapeId,
-    pub held: u64,
+    pub allocated: u64,
     pub waiting: u64,
     /// How many are in the group's demand.
     pub counted: u64,
     touched: bool,
 }
 
+#[derive(Debug, Default)]
+pub struct Demand {
+    pub accounts: Pool<(ShareId, ShapeId), Account>,
+    /// What has changed since demand was last settled: accounts, and the shares that have task limits.
+    touched_accounts: Vec<AccountId>,
+    pub touched_limits: BTreeSet<ShareId>,
+}
+
 impl Account {
     pub fn new(own: ShareId, shape: ShapeId) -> Self {
-        Self { own, shape, held: 0, waiting: 0, counted: 0, touched: false }
+        Self { own, shape, allocated: 0, waiting: 0, counted: 0, touched: false }
     }
 }
 
 impl Scheduler {
     /// Changes an account. The demand follows at the next settling, by when most changes have cancelled out.
     pub(crate) fn touch_account(&mut self, id: AccountId, change: impl FnOnce(&mut Account)) {
-        let account = &mut self.accounts[id];
+        let account = &mut self.demand.accounts[id];
         change(account);
         if !std::mem::replace(&mut account.touched, true) {
-            self.touched_accounts.push(id);
+            self.demand.touched_accounts.push(id);
         }
     }
 
     /// Notes that what a user runs or waits for has changed, which may change what a task limit leaves.
     pub(crate) fn touch_limits(&mut self, user: ShareId) {
         let outermost = self.tree.path(user).filter(|&id| self.tree.shares[id].max_running.is_some()).last();
-        self.touched_limits.extend(outermost);
+        self.demand.touched_limits.extend(outermost);
     }
 
     /// Counts as demand only as many waiting tasks as the task limits would let start, and returns how many.
@@ -72,11 +82,11 @@ impl Scheduler {
     }
 
     pub(crate) fn settle_demand(&mut self) {
-        while let Some(id) = self.touched_limits.pop_first() {
+        while let Some(id) = self.demand.touched_limits.pop_first() {
             self.allot(id, u64::MAX);
         }
-        while let Some(id) = self.touched_accounts.pop() {
-            if let Some(account) = self.accounts.get_mut(id) {
+        while let Some(id) = self.demand.touched_accounts.pop() {
+            if let Some(account) = self.demand.accounts.get_mut(id) {
                 account.touched = false;
                 self.recount(id);
             }
@@ -84,9 +94,9 @@ impl Scheduler {
     }
 
     pub(crate) fn recount(&mut self, id: AccountId) {
-        let account = &mut self.accounts[id];
+        let account = &mut self.demand.accounts[id];
         let shape = &self.shapes[account.shape];
-        let count = (account.held + account.waiting).min(shape.slots).max(account.held);
+        let count = (account.allocated + account.waiting).min(shape.slots).max(account.allocated);
         let change = i128::from(count) - i128::from(std::mem::replace(&mut account.counted, count));
         for (resource, amount) in shape.resources.iter() {
             self.tree.shift_demand(account.own, resource, change * i128::from(amount));

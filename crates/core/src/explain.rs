@@ -5,12 +5,13 @@ use std::collections::BTreeMap;
 use crate::admit::Blocked;
 use crate::grants::Standing;
 use crate::queue::ClassId;
+use crate::reservations::Reservation;
 use crate::shapes::Site;
 use crate::tree::Kind;
 use crate::{Amounts, RequestId, Scheduler, Time, Wait};
 
 /// A request that has some of what a waiting one lacks, on the nodes that it may use.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Holder {
     pub request: RequestId,
     pub group: String,
@@ -41,12 +42,12 @@ pub struct Explanation {
     pub wait: Wait,
     /// The protected first, and then the largest.
     pub holders: Vec<Holder>,
-    /// When time limits will have freed enough room. Unless that is held for it, others may go first.
+    /// When time limits will have freed enough room. Unless that is reserved for it, others may go first.
     pub room_at: Option<Time>,
     pub reclaim: Reclaim,
-    /// When it gets a turn at the latest, if it is larger than its group's quota.
-    pub turn_at: Option<Time>,
-    /// The longest time limit that would let it into held room now.
+    /// When it is overdue (R5), if it lacks room and has no reservation.
+    pub overdue_at: Option<Time>,
+    /// The longest time limit that would let it into reserved room now.
     pub backfill_within: Option<Time>,
     /// The groups that come before its own, and the same user's requests that come before it.
     pub groups_ahead: Vec<String>,
@@ -76,8 +77,8 @@ impl Scheduler {
         match self.admit(id) {
             Ok(_) => Wait::Next,
             Err(Blocked::AtMax { share, resource, max }) => {
-                let (group, held) = (self.tree.group_name(share), shares[share].held.get(resource));
-                Wait::AtMax { group, resource: name(resource), held, max }
+                let allocated = shares[share].allocated.get(resource);
+                Wait::AtMax { group: self.tree.group_name(share), resource: name(resource), allocated, max }
             }
             Err(Blocked::AtTaskLimit { share }) => Wait::AtTaskLimit {
                 group: self.tree.group_name(share),
@@ -87,24 +88,27 @@ impl Scheduler {
             Err(Blocked::Guaranteed(resource)) => Wait::Guaranteed { resource: name(resource) },
             Err(Blocked::AtTinyTaskLimit) => Wait::AtTinyTaskLimit,
             Err(Blocked::Managers) => Wait::Managers,
-            Err(Blocked::NoRoom) => match (self.holds.get(&id), self.hold_in_the_way(id)) {
-                (Some(hold), _) if class.first() == request => Wait::Holding { start: hold.start },
-                (Some(_), _) => Wait::HeldFor(class.first()),
-                (None, Some(holder)) => Wait::HeldFor(self.classes[holder].first()),
-                (None, None) => {
-                    let most = self.nodes.index.most_free().raised_to(self.nodes.held_index.most_free());
-                    let short =
-                        shape.resources.iter().filter(|&(resource, amount)| amount > most.get(resource));
-                    Wait::NoRoom { short_of: short.map(|(resource, _)| name(resource)).collect() }
+            Err(Blocked::NoRoom) => {
+                match (self.reservations.by_class.get(&id), self.reservation_in_the_way(id)) {
+                    (Some(own), _) if own.request == request => Wait::Reserved { start: own.start },
+                    (Some(other), _) | (None, Some(other)) => Wait::ReservedFor(other.request),
+                    (None, None) => {
+                        let most =
+                            self.nodes.index.most_free().raised_to(self.nodes.reserved_index.most_free());
+                        let short =
+                            shape.resources.iter().filter(|&(resource, amount)| amount > most.get(resource));
+                        Wait::NoRoom { short_of: short.map(|(resource, _)| name(resource)).collect() }
+                    }
                 }
-            },
+            }
         }
     }
 
-    /// The hold but for which the class would fit.
-    fn hold_in_the_way(&self, id: ClassId) -> Option<ClassId> {
+    /// The reservation but for which the class would fit.
+    fn reservation_in_the_way(&self, id: ClassId) -> Option<&Reservation> {
         let placement = self.place(id, |_| true)?;
-        placement.iter().find_map(|&(node, _)| Some(self.nodes.list[node as usize].held.as_ref()?.class))
+        let class = placement.iter().find_map(|&(node, _)| self.nodes.list[node as usize].reserved_for())?;
+        self.reservations.by_class.get(&class)
     }
 
     /// All that is known of why a request that wants grants waits. It reads every grant.
@@ -113,7 +117,7 @@ impl Scheduler {
         let books = &self.requests[&request];
         let (id, class) = (books.class, &self.classes[books.class]);
         let (shares, policy) = (&self.tree.shares, &self.tree.policy);
-        let lacks_room = matches!(wait, Wait::NoRoom { .. } | Wait::Holding { .. } | Wait::HeldFor(_));
+        let lacks_room = matches!(wait, Wait::NoRoom { .. } | Wait::Reserved { .. } | Wait::ReservedFor(_));
         let reclaim = match books.waiting_since + policy.reclaim_after {
             _ if !lacks_room => Reclaim::BesideThePoint,
             _ if !self.own_share(class).has_quota_for(&class.need) => Reclaim::AboveQuota,
@@ -132,22 +136,24 @@ impl Scheduler {
             });
         let earlier = self.lanes[class.user]
             .iter()
-            .map(|&(_, other, _)| self.classes[other].requests.range(..books.turn).count());
+            .map(|&(_, other, _)| self.classes[other].requests.range(..books.position).count());
         Explanation {
             holders: if lacks_room || wait == Wait::Reclaiming { self.holders(id) } else { Vec::new() },
             room_at: match wait {
-                Wait::Holding { start } => start,
+                Wait::Reserved { start } => start,
                 _ if lacks_room => {
-                    self.soonest_room(id, |_| true).and_then(|(_, at)| at).filter(|&at| at > self.now)
+                    let room = self.choose_room(id, Time::MAX, |_| true);
+                    room.and_then(|(nodes, _)| self.known_start(id, &nodes)).filter(|&at| at > self.now)
                 }
                 _ => None,
             },
             reclaim,
-            turn_at: (lacks_room && self.is_oversize(class)).then(|| self.turn_promised_by(class)),
+            overdue_at: (lacks_room && class.listed.is_some() && !matches!(wait, Wait::Reserved { .. }))
+                .then(|| books.waiting_since + class.due - class.waiting_since()),
             backfill_within: self
-                .hold_in_the_way(id)
+                .reservation_in_the_way(id)
                 .filter(|_| lacks_room)
-                .and_then(|holder| self.holds[&holder].start?.checked_sub(self.now)),
+                .and_then(|reservation| reservation.start?.checked_sub(self.now)),
             groups_ahead: ahead.map(|&(_, other)| self.tree.group_name(other)).collect(),
             own_ahead: earlier.sum::<usize>() as u64,
             wait,
@@ -165,31 +171,19 @@ impl Scheduler {
             if !self.shapes[class.shape].resources.overlaps(&lacking) {
                 continue;
             }
-            let (_, holder) = holders.entry(grant.request).or_insert_with(|| {
-                let (group, user) =
-                    (self.tree.group_name(class.user), self.tree.shares[class.user].name.clone());
-                let (request, resources) = (grant.request, Amounts::new());
-                (
-                    class.shape,
-                    Holder {
-                        request,
-                        group,
-                        user,
-                        grants: 0,
-                        resources,
-                        ends: None,
-                        protected: false,
-                        stopping: false,
-                    },
-                )
+            let holder = holders.entry(grant.request).or_insert_with(|| Holder {
+                request: grant.request,
+                group: self.tree.group_name(class.user),
+                user: self.tree.shares[class.user].name.clone(),
+                ..Holder::default()
             });
             holder.grants += 1;
             holder.ends = holder.ends.max(self.ends(grant));
             holder.protected |= !class.terms.preemptible || grant.safe_until > self.now;
             holder.stopping |= grant.standing == Standing::Stopping;
         }
-        let sized = holders.into_values().map(|(shape, holder): (usize, Holder)| {
-            let all = self.shapes[shape].resources.times(holder.grants);
+        let sized = holders.into_values().map(|holder| {
+            let all = self.shape_of(holder.request).resources.times(holder.grants);
             (all.dominant_share(&self.tree.whole), Holder { resources: self.catalog.amounts(&all), ..holder })
         });
         let mut sized: Vec<_> = sized.collect();

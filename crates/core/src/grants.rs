@@ -1,16 +1,23 @@
 //! Entering grants in the books, and taking them out.
 
 use crate::place::Placement;
-use crate::queue::ClassId;
+use crate::queue::{Class, ClassId};
 use crate::{Effect, Effects, GrantId, NodeId, RequestId, Role, Scheduler, Time};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Standing {
     Plain,
-    /// It runs in held room, and goes as soon as that lets the holder start.
-    LetIn,
+    /// It runs in reserved room, and is evicted as soon as that lets the job start for which the room is reserved.
+    Borrowing,
     /// It has been evicted.
     Stopping,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Start {
+    InFairOrder,
+    /// By its age, or by its reservation (R5).
+    Ahead,
 }
 
 #[derive(Debug)]
@@ -29,13 +36,13 @@ pub struct Grant {
 
 impl Scheduler {
     /// Starts a class's first request in free room.
-    pub(crate) fn start(&mut self, class: ClassId, placement: &Placement, out: &mut Effects) {
-        let (request, safe_until) = (self.classes[class].first(), self.note_start(class));
+    pub(crate) fn start(&mut self, class: ClassId, placement: &Placement, by: Start, out: &mut Effects) {
+        let safe_until = self.note_start(class, by);
+        self.issue(self.classes[class].first(), placement, safe_until, Self::enter_reserved_room, out);
         self.charge(class, self.classes[class].terms.size.into());
-        self.issue(request, placement, safe_until, Self::enter_held_room, out);
     }
 
-    /// Makes the grants of one start, which has been charged to the groups.
+    /// Makes the grants of one start. The caller charges them to the groups.
     pub(crate) fn issue(
         &mut self,
         request: RequestId,
@@ -56,15 +63,25 @@ impl Scheduler {
         self.set_want(request, self.requests[&request].want - size);
     }
 
-    /// Counts tasks of a class as held by its groups, or with a negative count as held no longer.
+    /// Allocates tasks of a class to its groups, or with a negative count takes them away.
     pub(crate) fn charge(&mut self, id: ClassId, tasks: i64) {
+        let class = &mut self.classes[id];
+        let before = class.allocated;
+        class.allocated = before.strict_add_signed(tasks);
+        if before == 0 {
+            self.tree.update_path(class.user, |share| _ = share.running_classes.insert(id));
+        } else if class.allocated == 0 {
+            self.tree.update_path(class.user, |share| _ = share.running_classes.remove(&id));
+        }
         let class = &self.classes[id];
         let (resources, user) = (&self.shapes[class.shape].resources, class.user);
-        self.tree.shift_held(self.now, user, resources, tasks);
+        self.tree.shift_allocated(self.now, user, resources, tasks);
         if self.is_firm(class) {
             self.tree.commit(user, resources, tasks);
         }
-        self.touch_account(class.account, |account| account.held = account.held.strict_add_signed(tasks));
+        self.touch_account(class.account, |account| {
+            account.allocated = account.allocated.strict_add_signed(tasks)
+        });
         self.touch_limits(user);
     }
 
@@ -76,10 +93,10 @@ impl Scheduler {
         (since, safe_until): (Time, Time),
         standing: Standing,
     ) {
-        let request = self.requests.get_mut(&request_id).expect("the request is open");
+        let request = self.request_mut(request_id);
         request.granted += 1;
         let (class, recalled_at) = (request.class, request.recalled_at);
-        let follows_recall = recalled_at.is_some_and(|at| since < at + self.turn_length());
+        let follows_recall = recalled_at.is_some_and(|at| self.is_recent(at));
         if self.classes[class].terms.size > 1 {
             self.gangs.entry(request_id).or_default().push(id);
         }
@@ -106,20 +123,29 @@ impl Scheduler {
     }
 
     pub(crate) fn remove_grant(&mut self, id: GrantId) {
-        let Some(&Grant { request, class, since, standing, .. }) = self.grants.get(&id) else { return };
+        let Some(&Grant { request, class, since, granted_at, safe_until, standing, .. }) =
+            self.grants.get(&id)
+        else {
+            return;
+        };
         self.book(id, -1);
         self.charge(class, -1);
         self.grants.remove(&id);
         self.lasting.leaving.remove(&id);
         self.remove_manager(id);
-        let request_books = self.requests.get_mut(&request).expect("a grant's request is open");
+        let Class { user, terms, .. } = self.classes[class];
+        let request_books = self.request_mut(request);
         request_books.granted -= 1;
-        if request_books.granted == 0 {
+        let was_last = request_books.granted == 0;
+        if was_last {
             self.gangs.remove(&request);
         }
-        let class = &self.classes[class];
-        if let Some(limit) = class.terms.time_limit.filter(|_| standing != Standing::Stopping) {
-            self.tree.shares[class.user].run_times.record(limit, self.now.saturating_sub(since));
+        if safe_until > 0 && (was_last || terms.size == 1) {
+            self.note_end_of_turn(class, granted_at);
+        }
+        if let Some(limit) = terms.time_limit.filter(|_| standing != Standing::Stopping) {
+            self.tree.shares[user].run_times.record(limit, self.now.saturating_sub(since));
+            self.set_due(class);
         }
     }
 
@@ -137,7 +163,7 @@ impl Scheduler {
         }
         self.amend(id, |grant| {
             grant.node = node;
-            if grant.standing == Standing::LetIn && node != from {
+            if grant.standing == Standing::Borrowing && node != from {
                 grant.standing = Standing::Plain;
             }
         });
@@ -152,10 +178,9 @@ impl Scheduler {
     /// The grant has begun another task, so its time limit starts again.
     pub(crate) fn restart_clock(&mut self, id: GrantId) {
         let (now, grant) = (self.now, self.grants.get_mut(&id).expect("the grant exists"));
-        match self.classes[grant.class].terms.time_limit {
-            Some(_) => self.amend(id, |grant| grant.since = now),
-            None => grant.since = now,
-        }
+        let terms = self.classes[grant.class].terms;
+        let is_indexed_by_time = terms.time_limit.is_some() || terms.preemptible;
+        if is_indexed_by_time { self.amend(id, |grant| grant.since = now) } else { grant.since = now }
     }
 
     pub(crate) fn amend(&mut self, id: GrantId, change: impl FnOnce(&mut Grant)) {
@@ -173,10 +198,6 @@ impl Scheduler {
         let grant = &self.grants[&id];
         let (class, ends) = (&self.classes[grant.class], self.ends(grant));
         let resources = &self.shapes[class.shape].resources;
-        let is_target = class.terms.preemptible && grant.standing != Standing::Stopping;
-        let list = |set: &mut std::collections::BTreeSet<GrantId>| {
-            if sign > 0 { set.insert(id) } else { set.remove(&id) }
-        };
         self.nodes.update(grant.node, sign < 0, |node| {
             node.used.shift(resources, sign);
             if class.is_tiny {
@@ -184,7 +205,7 @@ impl Scheduler {
             }
             match (grant.standing, ends) {
                 (Standing::Stopping, _) => node.stopping.shift(resources, sign),
-                (Standing::LetIn, _) => node.let_in.shift(resources, sign),
+                (Standing::Borrowing, _) => node.borrowed.shift(resources, sign),
                 (Standing::Plain, Some(ends)) => {
                     let ending = node.ending.entry(ends).or_default();
                     ending.shift(resources, sign);
@@ -192,21 +213,17 @@ impl Scheduler {
                         node.ending.remove(&ends);
                     }
                 }
-                (Standing::Plain, None) => {}
-            }
-            if is_target {
-                list(&mut node.preemptible);
+                (Standing::Plain, None) => match node.open_ended.binary_search(&id) {
+                    Ok(place) => _ = node.open_ended.remove(place),
+                    Err(place) => node.open_ended.insert(place, id),
+                },
             }
         });
-        if is_target {
-            let own = self.tree.shares[class.user].parent;
-            let targets = self.preemptible.entry(own).or_default();
-            list(targets);
-            if targets.is_empty() {
-                self.preemptible.remove(&own);
-            }
-        } else if grant.standing == Standing::Stopping {
+        if grant.standing == Standing::Stopping {
             self.tree.update_path(class.user, |share| share.stopping.shift(resources, sign));
+        } else if class.terms.preemptible {
+            let cohort = self.cohort_of(grant);
+            self.preemptible.shift(id, grant, cohort, sign);
         }
     }
 }

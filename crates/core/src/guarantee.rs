@@ -3,14 +3,36 @@
 //! past the capacity.
 
 use crate::fill::Vessel;
+use crate::grants::Grant;
 use crate::queue::Class;
-use crate::tree::{Kind, ROOT, Share, ShareId, Tree};
+use crate::tree::{ROOT, Share, ShareId, Tree};
 use crate::vector::{Resource, Vector};
 use crate::{MAX_AMOUNT, Scheduler};
 
 impl Scheduler {
     pub(crate) fn is_firm(&self, class: &Class) -> bool {
         !class.terms.preemptible && class.terms.time_limit.is_none_or(|limit| limit > self.tree.policy.loan)
+    }
+
+    /// Whether a class would be within a `min` that it does not share with the other class, and the other would not.
+    pub(crate) fn is_owed_before(&self, class: &Class, other: &Class) -> bool {
+        let Some((ours, theirs)) = self.tree.parting(class.user, other.user).filter(|_| self.tree.has_guards)
+        else {
+            return false;
+        };
+        let is_within_min = |class: &Class, id: ShareId, more: u64| {
+            let share = &self.tree.shares[id];
+            let mut guaranteed = class.need.iter().filter(|&(resource, _)| share.min.get(resource) > 0);
+            share.min.overlaps(&class.need)
+                && guaranteed.all(|(r, need)| share.staying(r) + more * need <= share.min.get(r))
+        };
+        is_within_min(class, ours, 1) && !is_within_min(other, theirs, other.listed.is_some().into())
+    }
+
+    /// A job that has just had its turn (R5) is safe for a while, though not from the owner of a `min`.
+    pub(crate) fn is_safe_from(&self, grant: &Grant, claimant: &Class) -> bool {
+        self.wake_at(grant.safe_until);
+        self.now < grant.safe_until && !self.is_owed_before(claimant, &self.classes[grant.class])
     }
 
     /// Works out the guards and the commitments afresh, if the rules, the groups or the capacity have changed.
@@ -65,7 +87,7 @@ impl Tree {
     /// Gives each subgroup, as its guard, the quota that it would have if all wanted everything.
     fn guard_busy_shares(&mut self, parent: ShareId, resource: Resource, amount: u64) {
         let mut groups = self.shares[parent].children.clone();
-        groups.retain(|&id| self.shares[id].kind == Kind::Group);
+        groups.retain(|&id| self.shares[id].is_known);
         self.basin.vessels.clear();
         self.basin.vessels.extend(groups.iter().map(|&id| &self.shares[id]).map(|share| {
             Vessel::new(

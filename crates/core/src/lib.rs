@@ -4,15 +4,16 @@
 //! act on the [`Effect`]s. The rule numbers in comments (R1 to R10) are those of `docs/sharing.md`.
 
 mod admit;
+mod ageing;
 mod audit;
-mod backfill;
+mod candidates;
 mod claims;
 mod demand;
+mod drain;
 mod explain;
 mod fill;
 mod grants;
 mod guarantee;
-mod holds;
 mod managers;
 mod nodes;
 mod order;
@@ -21,22 +22,26 @@ mod place;
 mod queue;
 mod quota;
 mod recall;
+mod reclaim;
 mod renew;
+mod reservations;
 mod resite;
 mod room;
 mod rules;
 mod scheduler;
 mod shapes;
+mod snapshot;
 mod tree;
-mod turns;
 mod types;
 mod usage;
 mod vector;
 mod victims;
+mod waits;
 
 pub use explain::{Explanation, Holder, Reclaim};
 pub use quota::quotas;
-pub use rules::{GroupRules, Policy, Rules, RulesFault, UNIT_WEIGHT, parent_name};
+pub use rules::{GroupRules, Policy, Rule, Rules, RulesFault, UNIT_WEIGHT, parent_name};
 pub use scheduler::Scheduler;
 pub use types::*;
 pub use usage::{PastUse, UseOf};
+pub use waits::SavedWait;

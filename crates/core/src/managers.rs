@@ -5,9 +5,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::queue::{Class, ClassId};
-use crate::tree::{ROOT, ShareId};
+use crate::snapshot::Snapshot;
+use crate::tree::ROOT;
 use crate::vector::Vector;
-use crate::{GrantId, NodeId, Refusal, RequestId, Role, SECOND, Scheduler, Time};
+use crate::{GrantId, Refusal, RequestId, Role, SECOND, Scheduler, Time};
 
 /// How long a job manager is given to say what its tasks need, before the next may take the room beside it.
 const TIME_TO_ASK: Time = 10 * SECOND;
@@ -20,13 +21,6 @@ pub struct Manager {
     may_ask_until: Time,
 }
 
-/// What some job managers hold: on each node, and below each share with how many they are there.
-pub struct Crowd<'a> {
-    scheduler: &'a Scheduler,
-    on: BTreeMap<NodeId, Vector>,
-    below: BTreeMap<ShareId, (Vector, u64)>,
-}
-
 impl Scheduler {
     pub(crate) fn enter_manager(&mut self, grant: GrantId, since: Time) {
         self.managers.entry(grant).or_default().may_ask_until = since + TIME_TO_ASK;
@@ -34,31 +28,31 @@ impl Scheduler {
 
     pub(crate) fn remove_manager(&mut self, grant: GrantId) {
         for id in self.managers.remove(&grant).into_iter().flat_map(|manager| manager.requests) {
-            self.requests.get_mut(&id).expect("a manager's requests are open").manager = None;
+            self.request_mut(id).manager = None;
         }
     }
 
     pub(crate) fn manage(&mut self, id: RequestId, from: GrantId, force: bool) -> Result<(), Refusal> {
         self.settle();
-        let own = self.grants.get(&from).map(|grant| (grant.node, self.requests[&grant.request].turn));
-        let Some((node, turn)) = own.filter(|_| self.requests[&id].manager != Some(from)) else {
+        let own = self.grants.get(&from).map(|grant| (grant.node, self.requests[&grant.request].position));
+        let Some((node, position)) = own.filter(|_| self.requests[&id].manager != Some(from)) else {
             return Ok(());
         };
         self.unmanage(id);
         self.managers.entry(from).or_default().requests.insert(id);
-        self.requests.get_mut(&id).expect("the request is open").manager = Some(from);
+        self.request_mut(id).manager = Some(from);
         if let Some(managers) = (!force).then(|| self.deadlocked(from)).flatten() {
             self.unmanage(id);
             return Err(Refusal::Deadlock { managers });
         }
         self.enter_manager(from, 0);
-        let request = self.requests.get_mut(&id).expect("the request is open");
+        let request = self.request_mut(id);
         if request.want == 0 {
-            request.turn = request.turn.as_early_as(turn);
+            request.position = request.position.as_early_as(position);
         }
-        // The hold may have been waiting for this very task to end.
-        if let Some(holder) = self.nodes.list[node as usize].held.as_ref().map(|held| held.class) {
-            self.end_hold(holder);
+        // The reservation may have been waiting for this very task to end.
+        if let Some(class) = self.nodes.list[node as usize].reserved_for() {
+            self.cancel_reservation(class);
         }
         Ok(())
     }
@@ -74,19 +68,21 @@ impl Scheduler {
         }
     }
 
-    /// The job managers that run, or have room promised.
-    pub(crate) fn crowd(&self) -> Crowd<'_> {
-        let mut crowd = Crowd { scheduler: self, on: BTreeMap::new(), below: BTreeMap::new() };
+    /// The cluster with nothing but the job managers that run, or have room promised.
+    pub(crate) fn only_managers(&self) -> Snapshot<'_> {
+        let mut snapshot = Snapshot::empty(self);
         for grant in self.managers.keys().map(|id| &self.grants[id]) {
-            crowd.shift(&self.classes[grant.class], Some(grant.node), 1);
+            snapshot.add(grant.class, Some(grant.node), 1);
         }
         for claim in &self.claims {
-            let class = &self.classes[self.requests[&claim.request].class];
-            for &(node, count) in claim.placement.iter().filter(|_| class.terms.role == Role::Manager) {
-                crowd.shift(class, Some(node), count as i64);
+            let class = self.requests[&claim.request].class;
+            for &(node, count) in
+                claim.placement.iter().filter(|_| self.classes[class].terms.role == Role::Manager)
+            {
+                snapshot.add(class, Some(node), count as i64);
             }
         }
-        crowd
+        snapshot
     }
 
     /// The classes that a manager waits for, short of those that no cluster of these nodes could run.
@@ -98,15 +94,16 @@ impl Scheduler {
             .filter(|&class| self.classes[class].possible)
     }
 
-    /// Lets finish, on paper, each manager whose tasks fit beside the rest. Says how many are left if `asker`
+    /// Lets finish, on a snapshot, each manager whose tasks fit beside the rest. Says how many are left if `asker`
     /// never can.
     fn deadlocked(&self, asker: GrantId) -> Option<u64> {
-        let (mut crowd, mut left) = (self.crowd(), self.managers.keys().copied().collect::<Vec<_>>());
+        let mut managers = self.only_managers();
+        let mut left: Vec<_> = self.managers.keys().copied().collect();
         loop {
             let mut fits = BTreeMap::new();
             let can_finish = |id: &mut GrantId| {
                 self.awaited(&self.managers[id]).all(|class| {
-                    *fits.entry(class).or_insert_with(|| crowd.leaves_room(&self.classes[class], None))
+                    *fits.entry(class).or_insert_with(|| managers.leaves_room(&self.classes[class], None))
                 })
             };
             let finished: Vec<_> = left.extract_if(.., can_finish).collect();
@@ -116,35 +113,40 @@ impl Scheduler {
                 return Some(left.len() as u64);
             }
             for grant in finished.iter().map(|id| &self.grants[id]) {
-                crowd.shift(&self.classes[grant.class], Some(grant.node), -1);
+                managers.add(grant.class, Some(grant.node), -1);
             }
         }
     }
 
     pub(crate) fn may_start_manager(&self, class: &Class) -> bool {
-        let mut crowd = self.crowd();
-        if crowd.on.is_empty() {
+        let mut managers = self.only_managers();
+        if managers.used.is_empty() {
             return true;
-        } else if !crowd.would_keep_to_half(class) || self.owes_a_turn(&crowd) {
+        } else if !managers.would_keep_to_half(class) || self.owes_a_turn(&managers) {
             return false;
         }
         let may_ask_until = self.managers.values().map(|manager| manager.may_ask_until).max().unwrap_or(0);
-        if may_ask_until > self.now && crowd.on.len() >= self.nodes.up {
+        if may_ask_until > self.now && managers.used.len() >= self.nodes.up {
             self.wake_at(may_ask_until);
             return false;
         }
-        crowd.shift(class, None, class.terms.size.into());
+        managers.add(
+            self.classes.id_of(&(class.user, class.shape, class.terms)),
+            None,
+            class.terms.size.into(),
+        );
         let awaited: BTreeSet<_> = self.managers.values().flat_map(|manager| self.awaited(manager)).collect();
-        awaited.into_iter().all(|id| crowd.leaves_room(&self.classes[id], Some(class)))
+        awaited.into_iter().all(|id| managers.leaves_room(&self.classes[id], Some(class)))
     }
 
-    /// Room is not held under job managers, so a job that needs theirs gets its turn by no more starting (R5).
-    /// As with a hold, that is given up for every other `turn_after`, in case one of them never ends.
-    fn owes_a_turn(&self, crowd: &Crowd) -> bool {
+    /// Room is not reserved under job managers, so a job that needs theirs gets its turn by no more starting (R5).
+    /// As with a reservation, that is given up for every other `turn_after`, in case one of them never ends.
+    fn owes_a_turn(&self, managers: &Snapshot) -> bool {
         let period = self.tree.policy.turn_after.max(SECOND);
-        self.by_age.iter().take(OLDEST_SEEN).any(|&(since, id)| {
+        self.ageing.by_due.iter().take(OLDEST_SEEN).any(|&(_, id)| {
+            let since = self.classes[id].waiting_since();
             let (class, periods) = (&self.classes[id], (self.now - since) / period);
-            let is_kept_out = class.terms.role != Role::Manager && !crowd.leaves_room(class, None);
+            let is_kept_out = class.terms.role != Role::Manager && !managers.leaves_room(class, None);
             if is_kept_out {
                 self.wake_at(since + (periods + 1) * period);
             }
@@ -153,71 +155,46 @@ impl Scheduler {
     }
 }
 
-impl Crowd<'_> {
-    fn shift(&mut self, class: &Class, node: Option<NodeId>, count: i64) {
-        let resources = &self.scheduler.shapes[class.shape].resources;
-        node.into_iter().for_each(|node| self.on.entry(node).or_default().shift(resources, count));
-        for share in self.scheduler.tree.path(class.user).chain([ROOT]) {
-            let (held, tasks) = self.below.entry(share).or_default();
-            held.shift(resources, count);
-            *tasks = tasks.strict_add_signed(count);
-        }
-    }
-
-    /// What a node has beside them.
-    pub fn leaves_on(&self, node: NodeId) -> Vector {
-        let capacity = &self.scheduler.nodes.kind(node).capacity;
-        self.on.get(&node).map_or_else(|| capacity.clone(), |held| capacity.less(held))
-    }
-
+/// Questions about a snapshot that has only job managers.
+impl Snapshot<'_> {
     /// Whether a class could start if only they ran, with any `newcomer` wherever it is most in the way.
     fn leaves_room(&self, class: &Class, newcomer: Option<&Class>) -> bool {
         let (scheduler, nodes) = (self.scheduler, &self.scheduler.nodes);
         let shape = &scheduler.shapes[class.shape];
         let count = |room: &Vector| shape.resources.count_in(room);
-        let shared = self.on.keys().filter(|&&node| nodes.suits(node, &shape.resources, &shape.site));
-        let taken: u64 = shared
-            .clone()
-            .map(|&node| count(&nodes.kind(node).capacity) - count(&self.leaves_on(node)))
-            .sum();
+        let shared = self.used.keys().filter(|&&node| nodes.suits(node, &shape.resources, &shape.site));
+        let taken: u64 =
+            shared.clone().map(|&node| count(&nodes.kind(node).capacity) - count(&self.room(node))).sum();
         let at_risk = newcomer.map_or(0, |newcomer| {
             let empty = nodes.kinds_at(&shape.site).map(|(kind, ..)| kind.capacity.clone());
-            let rooms = shared.map(|&node| self.leaves_on(node)).chain(empty);
+            let rooms = shared.map(|&node| self.room(node)).chain(empty);
             let size = &scheduler.shapes[newcomer.shape].resources;
             let most = rooms.map(|room| count(&room) - count(&room.less(size))).max().unwrap_or(0);
             most * u64::from(newcomer.terms.size)
         });
-        let size = u64::from(class.terms.size);
-        let held = |share, r| match class.need.get(r) {
-            0 => 0,
-            need => need + self.below.get(&share).map_or(0, |(held, _)| held.get(r)),
-        };
-        let tasks = |share| size + self.below.get(&share).map_or(0, |&(_, tasks)| tasks);
-        shape.slots >= taken + at_risk + size
-            && scheduler.over_max(class.user, held).is_none()
-            && scheduler.over_task_limit(class.user, tasks).is_none()
+        shape.slots >= taken + at_risk + u64::from(class.terms.size) && self.bound_passed(class, 1).is_none()
     }
 
     /// Whether with one more they would have at most half of the cluster, of each `max` and task limit, and of
     /// what the guarantees leave their group. The first under any of those is always let in.
     fn would_keep_to_half(&self, class: &Class) -> bool {
         let (scheduler, tree) = (self.scheduler, &self.scheduler.tree);
-        let with_one_more = |share, r| match (self.below.get(&share), class.need.get(r)) {
-            (Some((held, _)), need @ 1..) => 2 * (held.get(r) + need),
-            _ => 0,
-        };
-        let tasks = |share| self.below.get(&share).map_or(0, |(_, n)| 2 * (n + u64::from(class.terms.size)));
+        let with_one_more =
+            |allocated: u64, more: u64| if allocated.min(more) > 0 { 2 * (allocated + more) } else { 0 };
+        let amount = |share, r| with_one_more(self.share(share).0.get(r), class.need.get(r));
+        let tasks = |share| with_one_more(self.share(share).1, class.terms.size.into());
+        let all = self.used.values().fold(Vector::default(), |sum, used| sum.plus(used));
         let top = tree.path(class.user).last().expect("a user is in a group");
-        let is_within = |(r, _)| {
+        let is_within = |(r, need)| {
             let others = tree.shares[ROOT].children.iter().filter(|&&other| other != top);
             let guarded =
                 others.fold(0u64, |sum, &other| sum.saturating_add(tree.shares[other].guard.get(r)));
             let capacity = tree.capacity().get(r);
-            with_one_more(ROOT, r) <= capacity
-                && (!scheduler.is_firm(class) || with_one_more(top, r) <= capacity.saturating_sub(guarded))
+            with_one_more(all.get(r), need) <= capacity
+                && (!scheduler.is_firm(class) || amount(top, r) <= capacity.saturating_sub(guarded))
         };
         class.need.iter().all(is_within)
-            && scheduler.over_max(class.user, with_one_more).is_none()
+            && scheduler.over_max(class.user, amount).is_none()
             && scheduler.over_task_limit(class.user, tasks).is_none()
     }
 }

@@ -1,7 +1,7 @@
 //! The nodes, and placement on them. Nodes that are alike share a kind, so that questions about the whole
 //! cluster cost as much as there are kinds.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use rustc_hash::FxHashMap;
 
@@ -28,12 +28,12 @@ impl NodeKind {
     }
 }
 
-/// A node's part in a hold (R5).
+/// A node's part in a reservation (R5).
 #[derive(Debug)]
-pub struct HeldRoom {
+pub struct ReservedRoom {
     pub class: ClassId,
     pub need: Vector,
-    /// What will be free beyond `need` when the holder starts. Anyone may have it.
+    /// What will be free beyond `need` when that class starts. Anyone may have it.
     pub spare: Vector,
     pub start: Option<Time>,
 }
@@ -50,16 +50,26 @@ pub struct Node {
     pub used: Vector,
     /// Promised to claimants, out of what is free or stopping.
     pub claimed: Vector,
-    pub held: Option<Box<HeldRoom>>,
-    /// A hold here was given up, so no other without a known start is tried before this.
-    pub rests_until: Time,
-    /// The parts of `used` that are sure to come free: victims that are stopping, work that was let into
-    /// held room, and the rest by when its time limits end.
+    pub reserved: Option<Box<ReservedRoom>>,
+    /// The grants that have no time limit, and are neither stopping nor borrowing, in order.
+    pub open_ended: Vec<GrantId>,
+    /// The parts of `used` that are sure to come free: victims that are stopping, work that borrows
+    /// reserved room, and the rest by when its time limits end.
     pub stopping: Vector,
-    pub let_in: Vector,
+    pub borrowed: Vector,
     pub ending: BTreeMap<Time, Vector>,
-    pub preemptible: BTreeSet<GrantId>,
     pub tiny_tasks: TinyTasks,
+}
+
+impl Node {
+    /// What will be in use once the victims have gone and the claimants have started.
+    pub fn used_soon(&self) -> Vector {
+        self.used.less(&self.stopping).plus(&self.claimed)
+    }
+
+    pub fn reserved_for(&self) -> Option<ClassId> {
+        self.reserved.as_ref().map(|room| room.class)
+    }
 }
 
 /// The tiny tasks on a node, by the share of their user.
@@ -90,9 +100,9 @@ impl TinyTasks {
 pub struct Nodes {
     pub list: Vec<Node>,
     pub kinds: Vec<NodeKind>,
-    /// The room that is open to all, and the free room on held nodes.
+    /// The room that is open to all, and the free room on reserved nodes.
     pub index: RoomIndex,
-    pub held_index: RoomIndex,
+    pub reserved_index: RoomIndex,
     pub up: usize,
     /// What all known nodes offer, up or not.
     pub known_capacity: Vector,
@@ -153,7 +163,7 @@ impl Nodes {
         let mut order: Vec<NodeId> = (0..self.list.len() as NodeId).collect();
         order.sort_by_cached_key(|&id| rarities(id));
         self.index.reset(order.len());
-        self.held_index.reset(order.len());
+        self.reserved_index.reset(order.len());
         for (place, &id) in order.iter().enumerate() {
             self.list[id as usize].place = place;
             self.reindex(id, true, true);
@@ -192,7 +202,7 @@ impl Nodes {
         any.chain(named).filter(|&(kind, known, _)| known > 0 && kind.is_at(site))
     }
 
-    /// What could be granted now, holds aside.
+    /// What could be granted now, reservations aside.
     pub fn free(&self, id: NodeId) -> Vector {
         let node = &self.list[id as usize];
         let unused =
@@ -200,16 +210,10 @@ impl Nodes {
         if node.claimed.is_zero() { unused } else { unused.less(&node.claimed) }
     }
 
-    /// What will be free once the victims have gone and the claimants have started.
-    pub fn free_soon(&self, id: NodeId) -> Vector {
-        let node = &self.list[id as usize];
-        self.kind(id).capacity.less(&node.used.less(&node.stopping).plus(&node.claimed))
-    }
-
     /// What anyone could be granted now.
     pub fn open(&self, id: NodeId) -> Vector {
-        match &self.list[id as usize].held {
-            Some(held) => self.free(id).capped(&held.spare),
+        match &self.list[id as usize].reserved {
+            Some(reserved) => self.free(id).capped(&reserved.spare),
             None => self.free(id),
         }
     }
@@ -242,21 +246,21 @@ impl Nodes {
     /// Changes a node's books. `gains` must be set if that may leave more room.
     pub fn update(&mut self, id: NodeId, gains: bool, change: impl FnOnce(&mut Node)) {
         let node = &mut self.list[id as usize];
-        let was_held = node.held.is_some();
+        let was_reserved = node.reserved.is_some();
         change(node);
-        self.reindex(id, gains, was_held);
+        self.reindex(id, gains, was_reserved);
     }
 
-    fn reindex(&mut self, id: NodeId, gained: bool, was_held: bool) {
+    fn reindex(&mut self, id: NodeId, gained: bool, was_reserved: bool) {
         if self.stale {
             return;
         }
         let node = &self.list[id as usize];
         self.index.set(node.place, self.open(id), gained);
-        if node.held.is_some() {
-            self.held_index.set(node.place, self.free(id), true);
-        } else if was_held {
-            self.held_index.set(node.place, Vector::default(), false);
+        if node.reserved.is_some() {
+            self.reserved_index.set(node.place, self.free(id), true);
+        } else if was_reserved {
+            self.reserved_index.set(node.place, Vector::default(), false);
         }
     }
 }

@@ -33,12 +33,12 @@ impl Rank {
 
 impl Tree {
     /// Changes what a user holds, and with it what every share above holds, by `tasks` of `resources`.
-    pub fn shift_held(&mut self, now: Time, user: ShareId, resources: &Vector, tasks: i64) {
+    pub fn shift_allocated(&mut self, now: Time, user: ShareId, resources: &Vector, tasks: i64) {
         let mut id = user;
         while id != ROOT {
-            self.account_use(now, id, 0.0);
+            self.account_use(now, id);
             let share = &mut self.shares[id];
-            share.held.shift(resources, tasks);
+            share.allocated.shift(resources, tasks);
             share.running = share.running.strict_add_signed(tasks);
             id = share.parent;
         }
@@ -58,7 +58,7 @@ impl Tree {
     }
 
     /// The rank that a share would have if it held `held` and asked for the resources in `asks`.
-    pub fn rank_with(&self, now: Time, id: ShareId, held: &Vector, asks: &Vector) -> Rank {
+    pub fn rank_with(&self, now: Time, id: ShareId, allocated: &Vector, asks: &Vector) -> Rank {
         let share = &self.shares[id];
         if !share.has_siblings {
             return Rank::default();
@@ -66,12 +66,12 @@ impl Tree {
         let asked = asks.iter().map(|(resource, _)| resource);
         let has_quota = |&resource: &usize| share.exact_quota.get(resource) > 0.0;
         // A guarantee of GPUs must not be void because weight 0 gives no quota of the CPUs that go with them.
-        let owed = asked.clone().any(|resource| held.get(resource) < share.min.get(resource));
+        let owed = asked.clone().any(|resource| allocated.get(resource) < share.min.get(resource));
         let no_quota = share.kind == Kind::User || !(owed || asked.clone().all(|r| has_quota(&r)));
         let fullness = |resource| {
             let whole =
                 if no_quota { self.capacity().get(resource) as f64 } else { share.exact_quota.get(resource) };
-            if whole > 0.0 { held.get(resource) as f64 / whole } else { 0.0 }
+            if whole > 0.0 { allocated.get(resource) as f64 / whole } else { 0.0 }
         };
         Rank {
             no_quota,
@@ -88,7 +88,7 @@ impl Tree {
 
     fn rank(&self, now: Time, id: ShareId) -> Option<Rank> {
         let share = &self.shares[id];
-        (!share.asks.is_zero()).then(|| self.rank_with(now, id, &share.held, &share.asks))
+        (!share.asks.is_zero()).then(|| self.rank_with(now, id, &share.allocated, &share.asks))
     }
 
     /// Moves what depends on the clock alone. It may change weights, so it comes before the quotas.

@@ -3,9 +3,10 @@
 use std::cell::Cell;
 
 use crate::admit::Blocked;
-use crate::holds::MAX_HOLDS;
+use crate::grants::Start;
 use crate::place::Placement;
 use crate::queue::ClassId;
+use crate::reservations::MAX_RESERVATIONS;
 use crate::room::Memo;
 use crate::shapes::{ShapeId, ShapeSet};
 use crate::tree::{Kind, ROOT, ShareId};
@@ -13,7 +14,7 @@ use crate::victims::Plan;
 use crate::{Effects, Scheduler, Time};
 
 /// Bounds one tick, so that the caller can commit, send and listen in between.
-const MAX_STARTS_PER_TICK: usize = 4_096;
+pub const MAX_STARTS_PER_TICK: usize = 4_096;
 /// Searches through the whole queue or all the grants are counted in steps. Up to this many are free. Past
 /// that, the next search waits in proportion, so that they never take more than a part of the time.
 const FREE_STEPS: usize = 100_000;
@@ -31,12 +32,10 @@ pub struct Pass {
     first_hopeful_shape: usize,
     /// Nor does any of these.
     hopeless: ShapeSet,
-    /// Classes that did not fit. Room is held for them only once something behind them is about to start.
+    /// Classes that did not fit. Room is reserved for them only once something behind them is about to start.
     passed_over: Vec<ClassId>,
-    /// Where the next search for room to hold begins.
-    pub next_node: usize,
     searches: bool,
-    pub is_calm: bool,
+    pub awaits_nodes: bool,
     next_search_at: Time,
     steps: Cell<usize>,
     wake_at: Cell<Option<Time>>,
@@ -53,6 +52,10 @@ impl Pass {
     /// A tick that has spent many steps leaves the rest of the search to a later one.
     pub fn may_search(&self) -> bool {
         self.searches && self.steps.get() < MAX_STEPS_PER_TICK
+    }
+
+    pub fn steps(&self) -> usize {
+        self.steps.get()
     }
 
     pub fn spend(&self, steps: usize) {
@@ -72,22 +75,17 @@ impl Scheduler {
         self.pass.searches = self.now >= self.pass.next_search_at;
         self.pass.steps.set(0);
         self.pass.wake_at.set(None);
-        self.pass.is_calm = self.awaits_nodes();
+        self.pass.awaits_nodes = self.awaits_nodes();
         self.wake_at(self.pass.next_search_at);
 
         self.start_claimants(out);
-        self.review_holds(out);
-        self.take_turns(out);
-        self.backfill_below_quota(out);
+        self.review_reservations(out);
+        self.serve_overdue(out);
         let mut is_finished = self.grant_in_fair_order(out);
-        if is_finished {
-            let number = self.pass.number;
-            self.backfill(out);
-            self.recheck_holders(out);
-            // A hold that has gone since leaves room that the fair order has not been offered.
-            is_finished = self.pass.number == number;
-        }
-        self.close_holds();
+        let number = self.pass.number;
+        self.finish_reservations(out);
+        // A reservation that has gone since leaves room that the fair order has not been offered.
+        is_finished &= self.pass.number == number;
         if is_finished {
             self.recall_lasting_grants(out);
         }
@@ -115,19 +113,16 @@ impl Scheduler {
             return true;
         }
         for _ in 0..MAX_STARTS_PER_TICK {
-            // A start turns waiting into held and leaves demand as it was, so only the order moves.
+            // A start turns waiting into allocated and leaves demand as it was, so only the order moves.
             self.tree.settle_order(self.now);
             match self.next_below(ROOT) {
                 None => return true,
                 Some((class, Move::Claim(plan))) => self.claim(class, plan, out),
                 Some((class, Move::Start(placement))) => {
-                    let mut passed_over = std::mem::take(&mut self.pass.passed_over);
-                    self.pass.passed_over =
-                        passed_over.extract_if(.., |&mut other| self.gives_way(other, class)).collect();
-                    // A new hold may cover the room that was found, so then the search is made again.
-                    if passed_over.into_iter().filter(|&other| self.hold(other)).count() == 0 {
-                        self.start(class, &placement, out);
-                        self.turns.fair_order_has_moved = true;
+                    // A new reservation may cover the room that was found, so then the search is made again.
+                    let passed_over = std::mem::take(&mut self.pass.passed_over);
+                    if passed_over.into_iter().filter(|&other| self.reserve_early(other)).count() == 0 {
+                        self.start(class, &placement, Start::InFairOrder, out);
                     }
                 }
             }
@@ -178,6 +173,9 @@ impl Scheduler {
         if self.may_skip(ShapeSet::of(shape)) || self.classes[id].blocked_in == self.pass.number {
             return None;
         }
+        if self.reservations.by_class.get(&id).is_some_and(|reservation| self.now < reservation.not_before) {
+            return None;
+        }
         let blocked = match self.admit(id) {
             Ok(placement) => return Some(Move::Start(placement)),
             Err(blocked) => blocked,
@@ -196,8 +194,8 @@ impl Scheduler {
         {
             self.pass.hopeless |= alike;
         }
-        let has_place = self.pass.passed_over.len() < MAX_HOLDS;
-        if blocked == Blocked::NoRoom && has_place && self.may_hold(id) && self.deserves_hold(id) {
+        if blocked == Blocked::NoRoom && self.may_note_passed_over() && self.is_below_quota(&self.classes[id])
+        {
             self.pass.passed_over.push(id);
         }
         None
@@ -210,22 +208,19 @@ impl Scheduler {
             return None;
         }
         let before = self.pass.steps.get();
-        let plan = self.find_victims(id);
+        let plan = self.plan_evictions(id);
         if plan.is_none() && self.pass.steps.get() - before > LONG_SEARCH {
             self.classes[id].next_search_at = self.now + SEARCH_AGAIN_AFTER;
         }
         plan
     }
 
-    /// Where the class's next start would go, leaving aside backfill by time limit.
+    /// Where the class's next start would go.
     pub(crate) fn admit(&self, id: ClassId) -> Result<Placement, Blocked> {
         let class = &self.classes[id];
         self.within_bounds(class)?;
-        let placement = match class.terms.preemptible || self.holds.contains_key(&id) {
-            true => self.place(id, |held| held.class == id || self.is_let_in(class, held)),
-            false => self.place_in_the_open(id),
-        };
-        // Holding or reclaiming room would not help a class that only its limit keeps from starting.
+        let placement = self.place(id, |room| self.may_enter(id, room));
+        // Reserving or reclaiming room would not help a class that only its limit keeps from starting.
         placement.ok_or_else(|| match self.has_room_past_tiny_task_limit(class) {
             true => Blocked::AtTinyTaskLimit,
             false => Blocked::NoRoom,
@@ -233,24 +228,30 @@ impl Scheduler {
     }
 
     fn may_reclaim(&self) -> bool {
-        self.pass.may_search() && !(self.preemptible.is_empty() && self.claims.is_empty())
+        self.pass.may_search() && self.has_anything_to_reclaim()
     }
 
-    /// Whether trying classes of these shapes would lead to nothing: no start, no claim and no hold.
+    fn may_note_passed_over(&self) -> bool {
+        self.pass.passed_over.len().max(self.reservations.by_class.len()) < MAX_RESERVATIONS
+    }
+
+    /// Whether trying classes of these shapes would lead to nothing: no start, no claim and no reservation.
     fn may_skip(&self, shapes: ShapeSet) -> bool {
-        self.pass.hopeless.covers(shapes)
-            && (self.pass.passed_over.len() == MAX_HOLDS || self.holds.len() == MAX_HOLDS)
-            && !self.may_reclaim()
+        self.pass.hopeless.covers(shapes) && !self.may_note_passed_over() && !self.may_reclaim()
     }
 
     /// Whether work of a shape waits, and there is room that it may be able to use.
     fn might_fit(&self, id: ShapeId) -> bool {
-        self.shapes.get(id).is_some_and(|shape| {
-            let nodes = &self.nodes;
-            let fits_held =
-                || nodes.find(&nodes.held_index, shape.key(), &mut Memo::default(), |_| true).is_some();
-            shape.waiting > 0 && (shape.find_node(nodes).is_some() || (shape.preemptible > 0 && fits_held()))
-        })
+        let Some(shape) = self.shapes.get(id).filter(|shape| shape.waiting > 0) else { return false };
+        let nodes = &self.nodes;
+        let may_backfill = |&(limit, _): &(Time, ClassId)| {
+            self.reservations.by_class.values().any(|reservation| Some(self.now + limit) <= reservation.start)
+        };
+        let may_enter = || {
+            shape.preemptible > 0 || self.tree.has_guards || shape.limited.first().is_some_and(may_backfill)
+        };
+        let fits_reserved = || nodes.find(&nodes.reserved_index, shape.key(), &mut Memo::default(), |_| true);
+        shape.find_node(nodes).is_some() || (may_enter() && fits_reserved().is_some())
     }
 
     /// Lets a pass over a full cluster end without asking every group.

@@ -2,7 +2,7 @@
 
 use smallvec::{SmallVec, smallvec};
 
-use crate::nodes::HeldRoom;
+use crate::nodes::ReservedRoom;
 use crate::queue::{Class, ClassId};
 use crate::room::Memo;
 use crate::{NodeId, Scheduler};
@@ -11,10 +11,10 @@ use crate::{NodeId, Scheduler};
 pub type Placement = SmallVec<[(NodeId, u64); 1]>;
 
 impl Scheduler {
-    /// Open room if that is enough, and else with the held room that `may_enter` allows.
-    pub(crate) fn place(&self, id: ClassId, may_enter: impl Fn(&HeldRoom) -> bool) -> Option<Placement> {
-        self.place_in_the_open(id)
-            .or_else(|| if self.holds.is_empty() { None } else { self.gather(id, may_enter) })
+    /// Open room if that is enough, and else with the reserved room that `may_enter` allows.
+    pub(crate) fn place(&self, id: ClassId, may_enter: impl Fn(&ReservedRoom) -> bool) -> Option<Placement> {
+        let has_reserved_room = !self.reservations.by_class.is_empty();
+        self.place_in_the_open(id).or_else(|| has_reserved_room.then(|| self.gather(id, may_enter))?)
     }
 
     pub(crate) fn place_in_the_open(&self, id: ClassId) -> Option<Placement> {
@@ -24,7 +24,7 @@ impl Scheduler {
         if class.terms.size > 1 || self.most_on(class, node) == 0 {
             return self.gather(id, |_| false);
         }
-        let preferred = class.listed.iter().flat_map(|(turn, _)| &self.requests[&turn.request].preferred);
+        let preferred = class.listed.iter().flat_map(|it| &self.requests[&it.position.request].preferred);
         let has_room = |&node: &NodeId| {
             self.nodes.suits(node, &shape.resources, &shape.site)
                 && shape.resources.fits_in(&self.nodes.open(node))
@@ -56,12 +56,12 @@ impl Scheduler {
         self.nodes.find(&self.nodes.index, shape.key(), &mut shape.memo.get(), is_limited).is_some()
     }
 
-    fn gather(&self, id: ClassId, may_enter: impl Fn(&HeldRoom) -> bool) -> Option<Placement> {
+    fn gather(&self, id: ClassId, may_enter: impl Fn(&ReservedRoom) -> bool) -> Option<Placement> {
         let (class, nodes) = (&self.classes[id], &self.nodes);
         let shape = &self.shapes[class.shape];
         let (mut placement, mut left) = (Placement::new(), u64::from(class.terms.size));
-        let is_entered = |node: NodeId| nodes.list[node as usize].held.as_deref().is_some_and(&may_enter);
-        for (index, entered) in [(&nodes.held_index, true), (&nodes.index, false)] {
+        let is_entered = |node: NodeId| nodes.list[node as usize].reserved.as_deref().is_some_and(&may_enter);
+        for (index, entered) in [(&nodes.reserved_index, true), (&nodes.index, false)] {
             let take = |node| {
                 if is_entered(node) == entered {
                     let room = if entered { nodes.free(node) } else { nodes.open(node) };

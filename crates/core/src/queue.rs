@@ -14,17 +14,13 @@ pub type ClassId = usize;
 
 /// A request's place among its user's: the lowest goes first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Turn {
-    priority: Reverse<i32>,
+pub struct Position {
+    pub priority: Reverse<i32>,
     due: Time,
     pub request: RequestId,
 }
 
-impl Turn {
-    pub fn has_priority_over(self, other: Self) -> bool {
-        self.priority < other.priority
-    }
-
+impl Position {
     /// The place of work that belongs to a job that was queued earlier.
     pub fn as_early_as(self, other: Self) -> Self {
         Self { due: other.due, ..self }
@@ -54,12 +50,18 @@ impl Arrivals {
 #[derive(Debug)]
 pub struct Request {
     pub class: ClassId,
-    pub turn: Turn,
+    pub position: Position,
     pub want: u64,
     /// How much of `want` has room promised to it.
     pub claimed: u64,
     pub granted: u64,
+    pub submitted_at: Time,
     pub waiting_since: Time,
+    /// It was submitted before a restart, so its first wait after that may be one that began before.
+    pub keeps_age: bool,
+    /// How many of its reservations in a row have lapsed, and until when it reserves no room that is far off.
+    pub lapses: u32,
+    pub reserves_again_at: Time,
     pub recalled_at: Option<Time>,
     pub preferred: Box<[NodeId]>,
     /// The grant in which its job manager runs.
@@ -83,6 +85,13 @@ pub struct Terms {
     pub role: Role,
 }
 
+/// A waiting class's first request, and when that began to wait.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Listing {
+    pub position: Position,
+    pub since: Time,
+}
+
 #[derive(Debug)]
 pub struct Class {
     pub user: ShareId,
@@ -93,40 +102,39 @@ pub struct Class {
     /// Its tasks count towards the limit on tiny tasks.
     pub is_tiny: bool,
     pub account: AccountId,
-    pub requests: BTreeSet<Turn>,
+    pub requests: BTreeSet<Position>,
     pub want: u64,
     /// How many more tasks the task limits leave it, and how many its account counts as waiting.
     pub allowance: u64,
     pub counted: u64,
     /// Whether it could run if the cluster were empty. If not, it is no demand and stands in no line (R2).
     pub possible: bool,
-    /// Its first request, and when that began to wait.
-    pub listed: Option<(Turn, Time)>,
+    pub listed: Option<Listing>,
+    /// How many of its tasks have grants or claims.
+    pub allocated: u64,
     pub blocked_in: u64,
     pub next_search_at: Time,
-    /// When a lasting grant was last recalled only to see whether room would be held for it.
-    pub probed_at: Time,
-    /// How many holds in a row have been given up for it.
-    pub failed_holds: u32,
-    /// When its last hold began and ended. One that is made again at once goes on from there.
-    pub last_hold: Option<(Time, Time)>,
+    /// While it waits: how long it should run, and when it is overdue (R5).
+    pub expected_run: Time,
+    pub due: Time,
 }
 
 impl Class {
     pub fn first(&self) -> RequestId {
-        self.listed.expect("the class is waiting").0.request
+        self.listed.expect("the class is waiting").position.request
     }
 
     pub fn waiting_since(&self) -> Time {
-        self.listed.expect("the class is waiting").1
+        self.listed.expect("the class is waiting").since
     }
 }
 
 /// One user's classes that have waiting work, in order. With their shapes, a pass skips most of them unread.
-pub type Lane = BTreeSet<(Turn, ClassId, ShapeId)>;
+pub type Lane = BTreeSet<(Position, ClassId, ShapeId)>;
 
 impl Scheduler {
     pub(crate) fn open(&mut self, id: RequestId, ask: Ask) {
+        self.tree.make_known(&ask.group);
         let user = self.tree.user(&ask.group, &ask.user);
         self.lanes.resize_with(self.tree.shares.len(), Lane::new);
         let (resources, undeclared) = self.catalog.split(&ask.resources);
@@ -140,14 +148,18 @@ impl Scheduler {
         };
         let class = self.acquire_class(user, resources, site, terms);
         let due = self.tree.shares[user].arrivals.place(ask.submitted_at, ask.time_limit);
-        let turn = Turn { priority: Reverse(ask.priority), due, request: id };
+        let position = Position { priority: Reverse(ask.priority), due, request: id };
         let request = Request {
             class,
-            turn,
+            position,
             want: 0,
             claimed: 0,
             granted: 0,
-            waiting_since: self.now,
+            submitted_at: ask.submitted_at,
+            waiting_since: ask.submitted_at.min(self.now),
+            keeps_age: self.is_restoring() && ask.submitted_at < self.waits.restored_at,
+            lapses: 0,
+            reserves_again_at: 0,
             preferred: ask.preferred.into(),
             manager: None,
             recalled_at: None,
@@ -173,7 +185,7 @@ impl Scheduler {
             limited: BTreeSet::new(),
             memo: <_>::default(),
         });
-        let account = self.accounts.acquire((own, shape), |_| Account::new(own, shape));
+        let account = self.demand.accounts.acquire((own, shape), |_| Account::new(own, shape));
         let class = self.classes.acquire((user, shape, terms), |_| Class {
             user,
             shape,
@@ -189,9 +201,9 @@ impl Scheduler {
             listed: None,
             blocked_in: 0,
             next_search_at: 0,
-            probed_at: 0,
-            failed_holds: 0,
-            last_hold: None,
+            allocated: 0,
+            expected_run: 0,
+            due: 0,
         });
         self.judge_class(class);
         class
@@ -201,7 +213,7 @@ impl Scheduler {
         let &Class { shape, account, .. } = &self.classes[id];
         self.recount(account);
         self.classes.release(id);
-        self.accounts.release(account);
+        self.demand.accounts.release(account);
         self.shapes.release(shape);
     }
 
@@ -209,18 +221,34 @@ impl Scheduler {
         self.withdraw_claims(id, 0);
         self.set_want(id, 0);
         self.unmanage(id);
+        self.cancel_reservation_of(id);
         let request = self.requests.remove(&id).expect("the request is open");
         assert_eq!(request.granted, 0, "request {id} still has grants");
         self.release_class(request.class);
     }
 
+    pub(crate) fn request_mut(&mut self, id: RequestId) -> &mut Request {
+        self.requests.get_mut(&id).expect("the request is open")
+    }
+
+    /// What each task of a class takes.
+    pub(crate) fn resources_of(&self, class: ClassId) -> &Vector {
+        &self.shapes[self.classes[class].shape].resources
+    }
+
     pub(crate) fn set_want(&mut self, id: RequestId, want: u64) {
-        let now = self.now;
+        let (now, is_restoring) = (self.now, self.is_restoring());
+        let mut waited = false;
         self.update_request(id, |request| {
-            if std::mem::replace(&mut request.want, want) == 0 {
+            waited = std::mem::replace(&mut request.want, want) > 0;
+            if !waited && want > 0 && !(std::mem::take(&mut request.keeps_age) && is_restoring) {
                 request.waiting_since = now;
+                request.lapses = 0;
             }
         });
+        if waited != (want > 0) {
+            self.waits.note_change(id);
+        }
     }
 
     /// Changes what a request wants or has claimed.
@@ -235,9 +263,9 @@ impl Scheduler {
         let class = &mut self.classes[class_id];
         class.want = class.want - before + after;
         if before == 0 {
-            class.requests.insert(request.turn);
+            class.requests.insert(request.position);
         } else if after == 0 {
-            class.requests.remove(&request.turn);
+            class.requests.remove(&request.position);
         }
         self.relist(class_id);
     }
@@ -262,19 +290,25 @@ impl Scheduler {
         self.touch_limits(self.classes[id].user);
         let class = &mut self.classes[id];
         let first = class.requests.first().filter(|_| class.possible);
-        let new = first.map(|&turn| (turn, self.requests[&turn.request].waiting_since));
+        let new = first
+            .map(|&position| Listing { position, since: self.requests[&position.request].waiting_since });
         let old = std::mem::replace(&mut class.listed, new);
         if old == new {
             return;
         }
-        if let Some((turn, since)) = old {
-            self.lanes[class.user].remove(&(turn, id, class.shape));
-            self.by_age.remove(&(since, id));
+        if let Some(old) = old {
+            self.lanes[class.user].remove(&(old.position, id, class.shape));
         }
-        if let Some((turn, since)) = new {
-            self.lanes[class.user].insert((turn, id, class.shape));
-            self.by_age.insert((since, id));
+        self.lanes[class.user].extend(new.map(|new| (new.position, id, class.shape)));
+        self.set_due(id);
+        if let Some(new) = new
+            && let Some(reservation) = self.reservations.by_class.get_mut(&id)
+        {
+            // The class's first request starts next, so the reservation is now that one's.
+            self.waits.note_change(std::mem::replace(&mut reservation.request, new.position.request));
+            self.waits.note_change(new.position.request);
         }
+        let class = &self.classes[id];
         if old.is_some() == new.is_some() {
             return;
         }
@@ -288,7 +322,7 @@ impl Scheduler {
             self.tree.update_path(class.user, |share| share.waiting_shapes |= ShapeSet::of(class.shape));
         } else {
             entry.map(|entry| shape.limited.remove(&entry));
-            self.end_hold(id);
+            self.cancel_reservation(id);
         }
     }
 }

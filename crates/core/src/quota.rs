@@ -34,7 +34,7 @@ impl Scheduler {
                 .entry(user.parent)
                 .or_default()
                 .entry(class.user)
-                .or_insert_with(|| user.held.less(&user.claimed));
+                .or_insert_with(|| user.allocated.less(&user.claimed));
             for (resource, each) in shape.resources.iter() {
                 let waiting = each.saturating_mul(class.counted.min(shape.slots));
                 *demand.at(resource) = demand.get(resource).saturating_add(waiting).min(MAX_AMOUNT);

@@ -1,11 +1,10 @@
 //! Whether a grant may be used again: would R3 give its room back to the same request if it were returned?
 //! In doubt the answer is no, which costs a round trip and no fairness, as the next pass then decides.
 
-use rustc_hash::FxHashMap;
-
 use crate::admit::Blocked;
 use crate::grants::{Grant, Standing};
 use crate::queue::{Class, ClassId};
+use crate::snapshot::Snapshot;
 use crate::tree::{Kind, ShareId};
 use crate::vector::Vector;
 use crate::{Effect, Effects, GrantId, Role, SECOND, Scheduler};
@@ -13,15 +12,13 @@ use crate::{Effect, Effects, GrantId, Role, SECOND, Scheduler};
 /// How many waiting classes to look at before giving up.
 const MAX_RIVALS: usize = 32;
 
-/// What each share is giving up.
-type Refused = FxHashMap<ShareId, Vector>;
-
-struct Contest<'a> {
+/// The search for waiting work that has a better claim to one grant's room.
+struct Rivals<'a> {
     scheduler: &'a Scheduler,
+    snapshot: &'a Snapshot<'a>,
     grant: &'a Grant,
     room: &'a Vector,
-    refused: &'a Refused,
-    rivals_seen: usize,
+    seen: usize,
 }
 
 impl Scheduler {
@@ -36,21 +33,20 @@ impl Scheduler {
     /// a grant short would cost every other group all of its renewals.
     pub(crate) fn renew(&mut self, grants: Vec<GrantId>, out: &mut Effects) {
         self.settle();
-        let mut refused = Refused::default();
+        let mut snapshot = Snapshot::live(self);
+        let mut kept = Vec::with_capacity(grants.len());
         for id in grants {
-            if self.may_keep(id, &refused) {
-                self.restart_clock(id);
-                continue;
+            if self.may_keep(id, &snapshot) {
+                kept.push(id);
+            } else {
+                snapshot.shift_grant(id, -1);
+                out.list.push(Effect::Recalled { grant: id, request: self.grants[&id].request });
             }
-            let &Grant { request, class, .. } = &self.grants[&id];
-            for share in self.tree.path(self.classes[class].user) {
-                *refused.entry(share).or_default() += &self.shapes[self.classes[class].shape].resources;
-            }
-            out.list.push(Effect::Recalled { grant: id, request });
         }
+        kept.into_iter().for_each(|id| self.restart_clock(id));
     }
 
-    fn may_keep(&self, id: GrantId, refused: &Refused) -> bool {
+    fn may_keep(&self, id: GrantId, snapshot: &Snapshot) -> bool {
         let grant = &self.grants[&id];
         let request = &self.requests[&grant.request];
         let class = &self.classes[request.class];
@@ -63,21 +59,20 @@ impl Scheduler {
             || class.terms.role == Role::Manager
             // Victims are already stopping for the tasks that it has left.
             || (request.claimed > 0 && request.unclaimed() == 0)
-            || node.held.as_ref().is_some_and(|held| held.need.overlaps(&shape.resources))
-            // Only a pass can give a large job its turn.
-            || (self.now > grant.granted_at + SECOND && self.a_turn_may_be_due());
+            || node.reserved.as_ref().is_some_and(|reserved| reserved.need.overlaps(&shape.resources))
+            // Only a pass can serve an overdue job.
+            || (self.now > grant.granted_at + SECOND && self.has_overdue_work());
         if is_wanted || !self.still_suits(grant) || self.is_over_a_bound(class) {
             return false;
         }
-        let mut contest = Contest { scheduler: self, grant, room: &shape.resources, refused, rivals_seen: 0 };
-        let turn = request.turn;
-        let mut earlier = self.lanes[class.user].iter().take_while(|&&(other, ..)| other < turn);
-        !earlier.any(|&(_, rival, _)| contest.could_use_room(rival))
-            && !self.tree.path(class.user).any(|share| contest.is_outranked(share))
+        let mut rivals = Rivals { scheduler: self, snapshot, grant, room: &shape.resources, seen: 0 };
+        let mut earlier = self.lanes[class.user].iter().take_while(|&&(other, ..)| other < request.position);
+        !earlier.any(|&(_, rival, _)| rivals.could_use_room(rival))
+            && !self.tree.path(class.user).any(|share| rivals.is_outranked(share))
     }
 }
 
-impl Contest<'_> {
+impl Rivals<'_> {
     fn is_outranked(&mut self, id: ShareId) -> bool {
         let tree = &self.scheduler.tree;
         let share = &tree.shares[id];
@@ -85,10 +80,7 @@ impl Contest<'_> {
         if line.iter().all(|&(_, other)| other == id) {
             return false;
         }
-        let mut asks = share.asks.clone();
-        asks += self.room;
-        let without = self.refused.get(&id).cloned().unwrap_or_default().plus(self.room);
-        let rank = tree.rank_with(self.scheduler.now, id, &share.held.less(&without), &asks);
+        let rank = self.snapshot.rank(id, self.room, self.room);
         let mut ahead = line.iter().take_while(|&&other| other < (rank, id));
         ahead.any(|&(_, other)| other != id && self.wants_room(other))
     }
@@ -102,8 +94,8 @@ impl Contest<'_> {
     }
 
     fn could_use_room(&mut self, class: ClassId) -> bool {
-        self.rivals_seen += 1;
-        self.rivals_seen > MAX_RIVALS || self.competes(&self.scheduler.classes[class])
+        self.seen += 1;
+        self.seen > MAX_RIVALS || self.competes(&self.scheduler.classes[class])
     }
 
     fn competes(&self, rival: &Class) -> bool {

@@ -77,6 +77,7 @@ impl Scheduler {
         let mut want = 0;
         self.update_request(id, |request| want = std::mem::take(&mut request.want));
 
+        self.cancel_reservation_of(id);
         let old = self.requests[&id].class;
         let new = self.acquire_class(self.classes[old].user, resources, site, self.classes[old].terms);
         for grant in self.grants_of(id) {

@@ -2,10 +2,21 @@
 
 use std::collections::BTreeMap;
 
-use crate::{Amounts, MAX_AMOUNT, SECOND, Time};
+use crate::{Amounts, HOUR, MAX_AMOUNT, SECOND, Time};
 
 /// Weights are counted in millionths.
 pub const UNIT_WEIGHT: u64 = 1_000_000;
+
+/// The parts of R5 that are there only to shorten waits. A benchmark leaves one out to show what it is worth.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rule {
+    EarlyReservations,
+    Prediction,
+    ShortestFirst,
+    LeadTime,
+    Convoys,
+    Moving,
+}
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Policy {
@@ -17,18 +28,26 @@ pub struct Policy {
     pub guard_shares: bool,
     pub use_scales_weight: bool,
     pub max_running_per_user: Option<u64>,
+    pub without: Option<Rule>,
+}
+
+impl Policy {
+    pub(crate) fn has(&self, rule: Rule) -> bool {
+        self.without != Some(rule)
+    }
 }
 
 impl Default for Policy {
     fn default() -> Self {
         Self {
-            half_life: 86_400 * SECOND,
+            half_life: 24 * HOUR,
             reclaim_after: 30 * SECOND,
-            loan: 4 * 3600 * SECOND,
-            turn_after: 2 * 86_400 * SECOND,
+            loan: 4 * HOUR,
+            turn_after: 24 * HOUR,
             guard_shares: false,
             use_scales_weight: false,
             max_running_per_user: None,
+            without: None,
         }
     }
 }

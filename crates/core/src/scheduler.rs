@@ -4,22 +4,22 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use rustc_hash::FxHashMap;
 
+use crate::ageing::Ageing;
+use crate::candidates::Candidates;
 use crate::claims::Claim;
-use crate::demand::{Account, AccountId};
+use crate::demand::Demand;
 use crate::grants::{Grant, Standing};
-use crate::holds::Hold;
 use crate::managers::Manager;
 use crate::nodes::Nodes;
 use crate::pass::Pass;
-use crate::queue::{Class, ClassId, Lane, Request, Terms};
+use crate::queue::{Class, Lane, Request, Terms};
 use crate::recall::Lasting;
+use crate::reservations::Reservations;
 use crate::shapes::{Pool, Shape, ShapeId, Site};
 use crate::tree::{ShareId, Tree};
-use crate::turns::Turns;
 use crate::vector::{Catalog, Vector};
+use crate::waits::Waits;
 use crate::*;
-
-const TIME_TO_REPORT: Time = 30 * SECOND;
 
 #[derive(Debug)]
 pub struct Scheduler {
@@ -28,27 +28,22 @@ pub struct Scheduler {
     pub(crate) tree: Tree,
     pub(crate) nodes: Nodes,
     pub(crate) shapes: Pool<(Vector, Site), Shape>,
-    pub(crate) accounts: Pool<(ShareId, ShapeId), Account>,
     pub(crate) classes: Pool<(ShareId, ShapeId, Terms), Class>,
     /// By the id of the user's share.
     pub(crate) lanes: Vec<Lane>,
     pub(crate) requests: FxHashMap<RequestId, Request>,
     pub(crate) grants: FxHashMap<GrantId, Grant>,
     pub(crate) next_grant: GrantId,
-    pub(crate) touched_accounts: Vec<AccountId>,
-    pub(crate) touched_limits: BTreeSet<ShareId>,
-    /// The waiting classes, by when their first request began to wait.
-    pub(crate) by_age: BTreeSet<(Time, ClassId)>,
-    pub(crate) holds: BTreeMap<ClassId, Hold>,
-    pub(crate) turns: Turns,
+    pub(crate) demand: Demand,
+    pub(crate) ageing: Ageing,
+    pub(crate) reservations: Reservations,
+    pub(crate) waits: Waits,
     pub(crate) claims: Vec<Claim>,
-    /// The grants that may be reclaimed, by the share of their group's own jobs.
-    pub(crate) preemptible: BTreeMap<ShareId, BTreeSet<GrantId>>,
+    /// The grants that may be reclaimed.
+    pub(crate) preemptible: Candidates,
     pub(crate) gangs: FxHashMap<RequestId, Vec<GrantId>>,
     pub(crate) lasting: Lasting,
     pub(crate) managers: BTreeMap<GrantId, Manager>,
-    /// Until then, nodes that have grants from before a restart may still be reporting in.
-    calm_until: Time,
     pub(crate) pass: Pass,
 }
 
@@ -62,23 +57,20 @@ impl Scheduler {
             catalog,
             nodes: Nodes::new(),
             shapes: Pool::default(),
-            accounts: Pool::default(),
             classes: Pool::default(),
             lanes: Vec::new(),
             requests: FxHashMap::default(),
             grants: FxHashMap::default(),
             next_grant: first_grant,
-            touched_accounts: Vec::new(),
-            touched_limits: BTreeSet::new(),
-            by_age: BTreeSet::new(),
-            holds: BTreeMap::new(),
-            turns: Turns::default(),
+            demand: Demand::default(),
+            ageing: Ageing::default(),
+            reservations: Reservations::default(),
+            waits: Waits::default(),
             claims: Vec::new(),
-            preemptible: BTreeMap::new(),
+            preemptible: Candidates::default(),
             gangs: FxHashMap::default(),
             lasting: Lasting::default(),
             managers: BTreeMap::new(),
-            calm_until: 0,
             pass: Pass::default(),
         }
     }
@@ -93,15 +85,15 @@ impl Scheduler {
         match input {
             Input::Configure(rules) => {
                 self.tree.configure(&rules, &mut self.catalog);
-                self.touched_limits.clear();
+                self.demand.touched_limits.clear();
                 self.settle_guards();
                 self.withdraw_past_bounds();
                 self.judge_all_classes();
             }
-            Input::Group(name) => drop(self.tree.own(&name)),
+            Input::Group(name) => self.tree.make_known(&name),
             Input::Node { id, capacity, labels, up } => {
                 self.check_capacity(id, &capacity)?;
-                self.withdraw_from(id);
+                self.withdraw_claims_from(id);
                 self.nodes.set(id, self.catalog.vector(&capacity), labels, up);
                 self.tree.whole = self.nodes.known_capacity.clone();
             }
@@ -128,11 +120,11 @@ impl Scheduler {
                 self.charge(self.requests[&request].class, 1);
                 self.enter_grant(grant, request, node, (since, safe_until), standing);
                 self.nodes.list[node as usize].shrunk = true;
-                self.calm_until = self.now + TIME_TO_REPORT;
             }
             Input::Move { grant, node } => self.move_grant(grant, node),
             Input::Spare { grant, until } => self.spare(grant, until),
             Input::PastUse(past) => self.tree.restore_use(self.now, past),
+            Input::RestoreWaits(saved) => self.restore_waits(saved),
             Input::Tick => self.tick(out),
         }
         if self.catalog.len() > known_resources {
@@ -188,11 +180,11 @@ impl Scheduler {
         self.nodes.list[node as usize].kind
     }
 
-    /// The nodes with room that is held or claimed.
+    /// The nodes with room that is reserved or claimed.
     pub fn reserved_nodes(&self) -> BTreeSet<NodeId> {
-        let claimed = self.claims.iter().flat_map(|claim| claim.placement.iter().map(|&(node, _)| node));
-        let nodes = if self.holds.is_empty() { &[][..] } else { &self.nodes.list };
-        (0..).zip(nodes).filter(|(_, node)| node.held.is_some()).map(|(id, _)| id).chain(claimed).collect()
+        let claimed = self.claims.iter().flat_map(|claim| &claim.placement);
+        let reserved = self.reservations.by_class.values().flat_map(|reservation| &reservation.placement);
+        reserved.chain(claimed).map(|&(node, _)| node).collect()
     }
 
     /// A node with open room for one more of a request's grants.
@@ -215,7 +207,7 @@ impl Scheduler {
                 shape.slots = self.nodes.slots(&shape.resources, &shape.site, u64::MAX);
             }
             self.judge_all_classes();
-            self.accounts.ids().into_iter().for_each(|id| self.recount(id));
+            self.demand.accounts.ids().into_iter().for_each(|id| self.recount(id));
         }
         self.settle_demand();
         self.tree.settle_clock(self.now);
@@ -226,18 +218,14 @@ impl Scheduler {
 
     /// Quotas are too small while nodes are yet to report in, so nothing is taken back on their account.
     pub(crate) fn awaits_nodes(&self) -> bool {
-        let awaits =
-            self.now < self.calm_until && self.nodes.list.iter().any(|node| !node.up && !node.used.is_zero());
-        if awaits {
-            self.wake_at(self.calm_until);
-        }
-        awaits
+        self.is_restoring() && self.nodes.list.iter().any(|node| !node.up && !node.used.is_zero())
     }
 
-    fn judge_all_classes(&mut self) {
+    pub(crate) fn judge_all_classes(&mut self) {
         for id in self.classes.ids() {
             self.classes[id].allowance = u64::MAX;
             self.judge_class(id);
+            self.set_due(id);
         }
     }
 

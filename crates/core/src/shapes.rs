@@ -123,6 +123,10 @@ impl<K: Clone + Eq + Hash, V> Pool<K, V> {
         }
     }
 
+    pub fn id_of(&self, key: &K) -> usize {
+        self.ids[key]
+    }
+
     pub fn get(&self, id: usize) -> Option<&V> {
         self.entries.get(id).map(|entry| &entry.2)
     }

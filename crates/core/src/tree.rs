@@ -1,13 +1,13 @@
 //! The tree of shares. Below each group stand its subgroups and one share for the jobs submitted to the
 //! group itself, and below that one share for each user.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use rustc_hash::FxHashMap;
 
 use crate::fill::Basin;
 use crate::order::Rank;
-use crate::queue::Arrivals;
+use crate::queue::{Arrivals, ClassId};
 use crate::shapes::ShapeSet;
 use crate::usage::{RunTimes, Usage};
 use crate::vector::{Catalog, Resource, Vector};
@@ -36,7 +36,7 @@ pub struct Share {
     pub is_demanding: bool,
     pub must_divide: bool,
     /// With the room that it has claimed, and with its victims that are still stopping.
-    pub held: Vector,
+    pub allocated: Vector,
     pub running: u64,
     pub usage: Usage,
     pub max_running: Option<u64>,
@@ -76,9 +76,12 @@ pub struct Share {
     pub committed: Vector<u128>,
     pub run_times: RunTimes,
     pub arrivals: Arrivals,
-    /// When a job of its own that is larger than its quota last started in held room, and last did in a turn.
-    pub last_large_start: Option<Time>,
-    pub last_turn: Option<Time>,
+    /// The classes below it that have anything allocated.
+    pub running_classes: BTreeSet<ClassId>,
+    /// Until then, this user's jobs that are larger than their quota do not go ahead of the fair order (R5).
+    pub rests_until: Time,
+    /// `guard_shares` counts this group: it has been named, and has not left the rules since.
+    pub is_known: bool,
 }
 
 impl Share {
@@ -96,7 +99,7 @@ impl Share {
     }
 
     pub fn staying(&self, resource: Resource) -> u64 {
-        self.held.get(resource) - self.stopping.get(resource)
+        self.allocated.get(resource) - self.stopping.get(resource)
     }
 }
 
@@ -116,6 +119,8 @@ pub struct Tree {
     pub sorted_at: Time,
     pub basin: Basin,
     groups: BTreeMap<String, ShareId>,
+    /// Those that the rules name.
+    configured: Vec<ShareId>,
     users: FxHashMap<(ShareId, String), ShareId>,
 }
 
@@ -134,6 +139,7 @@ impl Tree {
             sorted_at: 0,
             basin: Basin::default(),
             groups: BTreeMap::new(),
+            configured: Vec::new(),
             users: FxHashMap::default(),
         };
         tree.configure(rules, catalog);
@@ -147,9 +153,14 @@ impl Tree {
             (share.weight, share.min, share.max) = (UNIT_WEIGHT, Vector::default(), Vec::new());
             (share.max_running, share.max_running_per_user) = (None, None);
         }
+        for id in std::mem::take(&mut self.configured) {
+            self.shares[id].is_known = false;
+        }
         for (name, group) in rules.groups() {
             let id = self.group(name);
+            self.configured.push(id);
             let share = &mut self.shares[id];
+            share.is_known = true;
             share.weight = group.weight;
             (share.max_running, share.max_running_per_user) = (group.max_running, group.max_running_per_user);
             share.min = catalog.vector(&group.min);
@@ -220,8 +231,13 @@ impl Tree {
         let id = self.add(parent, Kind::Group, name);
         self.add(id, Kind::Own, name);
         self.groups.insert(name.to_owned(), id);
-        self.must_guard |= self.policy.guard_shares;
         id
+    }
+
+    pub fn make_known(&mut self, group: &str) {
+        let id = self.group(group);
+        self.must_guard |= self.policy.guard_shares && !self.shares[id].is_known;
+        self.update_path(id, |share| share.is_known = true);
     }
 
     /// The share of the jobs submitted to the group itself.
@@ -270,7 +286,7 @@ impl Tree {
                 name: share.name.clone(),
                 demand: catalog.amounts(&demand.collect()),
                 quota: catalog.amounts(&share.quota),
-                held: catalog.amounts(&share.held.less(&share.claimed)),
+                allocated: catalog.amounts(&share.allocated.less(&share.claimed)),
                 unmet_min: unmet.map(|(resource, _)| catalog.name(resource)).collect(),
             }
         };

@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use crate::{PastUse, Rules};
+use crate::{PastUse, Rules, SavedWait};
 
 /// Microseconds, as an instant or a span.
 pub type Time = u64;
 pub const SECOND: Time = 1_000_000;
+pub const HOUR: Time = 3600 * SECOND;
 
 /// Resources by name: bytes for `mem`, thousandths for the rest.
 pub type Amounts = BTreeMap<String, u64>;
@@ -139,6 +140,8 @@ pub enum Input {
     },
     /// Enters use from before a restart.
     PastUse(PastUse),
+    /// Ends the entering of requests and grants from before a restart, and gives the requests their ages back.
+    RestoreWaits(Vec<(RequestId, SavedWait)>),
     /// Grants whatever can be granted now.
     Tick,
 }
@@ -208,7 +211,7 @@ pub enum Wait {
     AtMax {
         group: String,
         resource: String,
-        held: u64,
+        allocated: u64,
         max: u64,
     },
     /// The group, or with `user` that user in it, runs as many tasks as it may.
@@ -225,12 +228,12 @@ pub enum Wait {
     },
     /// It is a job manager, and would leave too little room for the tasks of those that run.
     Managers,
-    /// Room is held for it, and will be free by `start` if that is known (R5).
-    Holding {
+    /// Room is reserved for it, and will be free by `start` if that is known (R5).
+    Reserved {
         start: Option<Time>,
     },
-    /// It would fit, but only in room that is held for this other request.
-    HeldFor(RequestId),
+    /// It would fit, but only in room that is reserved for this other request.
+    ReservedFor(RequestId),
     /// Its victims are stopping (R6).
     Reclaiming,
     /// No node has room. These are the resources that no node has enough of; if there are none, no one node
@@ -256,7 +259,7 @@ pub struct GroupStatus {
     pub name: String,
     pub demand: Amounts,
     pub quota: Amounts,
-    pub held: Amounts,
+    pub allocated: Amounts,
     /// Resources for which its minimum is in demand, but the minimums together exceed what there is.
     pub unmet_min: Vec<String>,
 }

@@ -1,12 +1,11 @@
 //! What the past says: each share's decayed use, which breaks ties (R3), and each user's recent run times,
-//! which order the backfill (R5).
+//! which say how long their next job should run (R5).
 
 use std::collections::VecDeque;
 use std::f64::consts::LN_2;
 
-use crate::queue::Class;
 use crate::tree::{Kind, ROOT, Share, ShareId, Tree};
-use crate::{SECOND, Scheduler, Time};
+use crate::{SECOND, Time};
 
 /// Past use never takes a weight below this fraction of itself.
 const LEAST_WEIGHT: f64 = 1.0 / 16.0;
@@ -52,12 +51,12 @@ pub struct PastUse {
 
 impl Tree {
     pub fn recent_use(&self, now: Time, share: &Share) -> f64 {
-        share.usage.value(now, self.policy.half_life, || share.held.dominant_share(&self.whole))
+        share.usage.value(now, self.policy.half_life, || share.allocated.dominant_share(&self.whole))
     }
 
-    /// Brings a share's use up to now, as must be done before what it holds changes, and adds `extra` seconds.
-    pub fn account_use(&mut self, now: Time, id: ShareId, extra: f64) {
-        let seconds = self.recent_use(now, &self.shares[id]) + extra;
+    /// Brings a share's use up to now, as must be done before what it holds changes.
+    pub fn account_use(&mut self, now: Time, id: ShareId) {
+        let seconds = self.recent_use(now, &self.shares[id]);
         let share = &mut self.shares[id];
         if !std::mem::replace(&mut share.usage, Usage { seconds, at: now, is_changed: true }).is_changed {
             self.use_changed.push(id);
@@ -77,7 +76,8 @@ impl Tree {
                 Kind::Own => UseOf::OwnJobs,
                 Kind::User => UseOf::User(share.name.clone()),
             };
-            let (Usage { seconds, at, .. }, rate) = (share.usage, share.held.dominant_share(&self.whole));
+            let (Usage { seconds, at, .. }, rate) =
+                (share.usage, share.allocated.dominant_share(&self.whole));
             PastUse { group: self.group_name(id), of, seconds, at, rate }
         };
         changed.into_iter().map(past).collect()
@@ -126,17 +126,10 @@ impl RunTimes {
 
     /// The geometric mean of the limit and of the last three run times under that limit, as people run the
     /// same thing again and again. Ten seconds are added to each, so that one crash does not weigh too much.
-    fn predict(&self, limit: Time) -> Time {
+    pub fn predict(&self, limit: Time) -> Time {
         let alike = self.0.iter().filter(|&&(other, _)| other == limit).map(|&(_, took)| took).take(3);
         let logs = alike.chain([limit]).map(|span| ((span + 10 * SECOND) as f64).ln());
         let (count, sum) = logs.fold((0.0, 0.0), |(count, sum), log| (count + 1.0, sum + log));
         (sum / count).exp() as Time
-    }
-}
-
-impl Scheduler {
-    /// How long a class's tasks are likely to run, or 0 if they have no time limit to go by.
-    pub(crate) fn predicted_run(&self, class: &Class) -> Time {
-        class.terms.time_limit.map_or(0, |limit| self.tree.shares[class.user].run_times.predict(limit))
     }
 }

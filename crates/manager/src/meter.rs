@@ -52,7 +52,7 @@ impl Meter {
         (self.totals, self.looked_at, self.is_stale) = (self.read(broker.now), broker.now, false);
         let groups = broker.groups().into_iter().filter(|group| !group.demand.is_empty()).map(|group| {
             let levels = |name: &String| {
-                [&group.demand, &group.quota, &group.held]
+                [&group.demand, &group.quota, &group.allocated]
                     .map(|amounts| amounts.get(name).map_or(0.0, |&amount| amount as f64))
             };
             (group.name.clone(), group.demand.keys().map(|name| (name.clone(), levels(name))).collect())

@@ -51,7 +51,7 @@ impl Checker {
     fn holds_room(&mut self) -> bool {
         let waiting: Vec<_> =
             self.world.jobs.iter().filter(|(_, job)| job.waiting > 0).map(|(&id, _)| id).collect();
-        waiting.into_iter().any(|id| matches!(self.world.scheduler.why(id), Wait::Holding { .. }))
+        waiting.into_iter().any(|id| matches!(self.world.scheduler.why(id), Wait::Reserved { .. }))
     }
 
     fn tick(&mut self) {
@@ -143,7 +143,7 @@ impl Checker {
             .groups()
             .iter()
             .any(|(group, rules)| is_in(&job.ask.group, group) && !rules.max.is_empty());
-        // A turn, or a job that was about to be passed, may have held room for a part of the tick.
+        // An overdue job, or one that was about to be passed, may have reserved room for a part of the tick.
         let may_have_held = world.now >= world.rules.policy.turn_after.min(3600 * SECOND)
             || world.jobs.values().any(|job| job.waiting > 0 && world.fits(&job.ask, |_, _| true));
         if has_max
@@ -180,8 +180,8 @@ impl Checker {
             let groups = world.rules.groups();
             let mut own = groups.iter().filter(|(group, _)| is_in(&ask.group, group)).map(|(_, rules)| rules);
             let is_excused = match &wait {
-                Wait::AtMax { resource, held, max, .. } => {
-                    held + ask.resources[resource] * u64::from(ask.gang.unwrap_or(1)) > *max
+                Wait::AtMax { resource, allocated, max, .. } => {
+                    allocated + ask.resources[resource] * u64::from(ask.gang.unwrap_or(1)) > *max
                 }
                 Wait::AtTaskLimit { .. } => {
                     own.any(|rules| rules.max_running.or(rules.max_running_per_user).is_some())
@@ -196,8 +196,8 @@ impl Checker {
                         && !ask.preemptible
                         && ask.time_limit.is_none_or(|limit| limit > world.rules.policy.loan)
                 }
-                Wait::HeldFor(other) => *other != request && world.jobs[other].waiting > 0,
-                Wait::Holding { .. } => is_reclaiming || self.others_hold_room(request),
+                Wait::ReservedFor(other) => *other != request && world.jobs[other].waiting > 0,
+                Wait::Reserved { .. } => is_reclaiming || self.others_hold_room(request),
                 Wait::Reclaiming | Wait::NoRoom { .. } => is_reclaiming,
                 Wait::NodesDown | Wait::Next | Wait::Managers | Wait::AtTinyTaskLimit => false,
             };
@@ -211,7 +211,7 @@ impl Checker {
             .map(|(&id, _)| id)
             .collect::<Vec<_>>()
             .into_iter()
-            .any(|id| matches!(self.world.scheduler.why(id), Wait::Holding { .. }))
+            .any(|id| matches!(self.world.scheduler.why(id), Wait::Reserved { .. }))
     }
 
     /// Something that a user or an administrator does.

@@ -116,7 +116,7 @@ fn random_demands_settle_within_a_grant_of_their_quotas() {
         assert_eq!((0..20).map(|_| rig.obey_recalls()).sum::<usize>(), 0, "seed {seed}");
         for group in rig.scheduler.groups() {
             let [held, quota] =
-                [&group.held, &group.quota].map(|amounts| amounts.get("cpu").copied().unwrap_or(0));
+                [&group.allocated, &group.quota].map(|amounts| amounts.get("cpu").copied().unwrap_or(0));
             assert!(held.abs_diff(quota) < 2000, "seed {seed}: {group:?}");
         }
     }

@@ -17,14 +17,14 @@ use weir_api::units::Micros;
 use weir_api::{Action, Error, JobId, Reason, Resources};
 use weir_config::words;
 use weir_core::{
-    Ask, Effect, Effects, Explanation, GroupStatus, Input, NodeId, PastUse, Rules, SECOND, Scheduler,
-    UserQuota, Wait,
+    Ask, Effect, Effects, Explanation, GroupStatus, Input, NodeId, PastUse, RequestId, Rules, SECOND,
+    SavedWait, Scheduler, UserQuota, Wait,
 };
 
 pub use self::nodes::Joined;
 use self::nodes::Node;
 use crate::links::Links;
-use crate::store::{GrantRow, Guest, Notes, Part, Record, Size, Span, TaskId};
+use crate::store::{GrantRow, Guest, Notes, Part, Record, Size, Span, TaskId, WaitRow};
 use crate::tokens::Signer;
 
 /// What a job manager hears.
@@ -380,6 +380,11 @@ impl Broker {
         self.step(Input::PastUse(past));
     }
 
+    /// It must come after the requests and the grants.
+    pub fn restore_waits(&mut self, saved: Vec<(RequestId, SavedWait)>) {
+        self.step(Input::RestoreWaits(saved));
+    }
+
     fn evict(&mut self, id: GrantId, claimant: Part) {
         let grant = self.grants.get_mut(&id).expect("the scheduler evicts only what is held");
         (grant.row.evicted, grant.recalled) = (true, true);
@@ -430,6 +435,8 @@ impl Broker {
     /// Returns the id that the next grant will have.
     pub fn take_records(&mut self, records: &mut Vec<Record>, with_use: bool) -> GrantId {
         records.append(&mut self.records);
+        let waits = self.core.take_changed_waits().into_iter();
+        records.extend(waits.map(|(request, wait)| Record::Wait(request.into(), wait.map(WaitRow::from))));
         if !records.is_empty() && (with_use || self.now >= self.use_stored_at + SECOND) {
             self.use_stored_at = self.now;
             records.extend(self.core.take_changed_use().into_iter().map(Record::Use));
@@ -450,7 +457,7 @@ impl Broker {
 
     pub fn why(&mut self, part: Part) -> Reason {
         words::wait(&match self.core.why(part.into()) {
-            Wait::HeldFor(request) => Wait::HeldFor(Part::from(request).job),
+            Wait::ReservedFor(request) => Wait::ReservedFor(Part::from(request).job),
             wait => wait,
         })
     }

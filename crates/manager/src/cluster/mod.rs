@@ -51,6 +51,8 @@ pub struct Cluster {
 impl Cluster {
     pub fn configure(&mut self, config: Arc<Config>) {
         self.broker.configure(config.rules.clone());
+        // One of these may also have been in the old rules, and the scheduler forgets a group that leaves them.
+        self.made_groups.iter().for_each(|group| self.broker.add_group(group));
         self.broker.set_terms(terms(&config, self.broker.terms()));
         self.broker.set_max_tasks_on_a_node(config.max_tasks_on_a_node);
         (self.batch.grace, self.batch.attachments.lease) = (config.grace, config.lease);

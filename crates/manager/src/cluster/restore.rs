@@ -55,6 +55,7 @@ impl Cluster {
         cluster.outside.finish_restoring(&mut cluster.broker);
         cluster.broker.new_owners.clear();
         store.past_use()?.into_iter().for_each(|past| cluster.broker.restore_use(past));
+        cluster.restore_waits(store)?;
         Ok(cluster)
     }
 
@@ -72,6 +73,22 @@ impl Cluster {
         tracing::error!(what, cause, "a record cannot be restored, and has been set aside; see `weir audit`");
         let action = format!("set aside {what}, which cannot be restored: {cause}; it had: {text}");
         self.records.push(Record::Audit { at: units::now(), user: BY_WEIR.into(), action });
+    }
+
+    /// A job whose wait is set aside has waited since it was submitted, and has no reservation.
+    fn restore_waits(&mut self, store: &Store) -> Result<(), Error> {
+        let mut saved = Vec::new();
+        for (part, stored) in store.waits()? {
+            match stored {
+                Ok(row) => saved.push((part.into(), row.into())),
+                Err(unreadable) => {
+                    self.report_set_aside(format!("the wait of job {}", part.job), &unreadable);
+                    self.records.push(Record::Wait(part, None));
+                }
+            }
+        }
+        self.broker.restore_waits(saved);
+        Ok(())
     }
 
     fn restore_tokens(&mut self, store: &Store) -> Result<(), Error> {

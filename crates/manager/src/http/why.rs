@@ -121,11 +121,11 @@ impl Books {
             why.groups.extend([group].into_iter().chain(rivals.into_iter().take(LISTED)).cloned());
         }
         why.groups.sort_by(|a, b| a.name.split('/').cmp(b.name.split('/')));
-        why.details.extend(self.order().into_iter().chain(self.reclaim()).chain(self.turn()));
+        why.details.extend(self.order().into_iter().chain(self.reclaim()).chain(self.ageing()));
         why.advice = self.advice(facts);
 
         let Explanation { wait, holders, room_at, .. } = self.explanation;
-        *(if matches!(wait, Wait::Holding { .. }) { &mut why.starts_by } else { &mut why.room_by }) =
+        *(if matches!(wait, Wait::Reserved { .. }) { &mut why.starts_by } else { &mut why.room_by }) =
             room_at.map(seconds);
         (why.capacity, why.holder_count) = (self.capacity, holders.len() as u64);
         why.holders.extend(holders.into_iter().take(LISTED).map(|holder| Holder {
@@ -210,13 +210,14 @@ impl Books {
         })
     }
 
-    fn turn(&self) -> Option<String> {
-        let at =
-            self.explanation.turn_at.filter(|_| !matches!(self.explanation.wait, Wait::Holding { .. }))?;
-        let when = at.checked_sub(self.now).map_or("after those that have waited longer".into(), |span| {
-            format!("within {}", show_micros(span))
-        });
-        Some(format!("it is larger than its group's quota, so room is held for it in its turn, {when}"))
+    fn ageing(&self) -> Option<String> {
+        Some(match self.explanation.overdue_at?.checked_sub(self.now) {
+            Some(span) => format!(
+                "if smaller jobs keep passing it, it is overdue in {}, and room can then be reserved for it",
+                show_micros(span)
+            ),
+            None => "it is overdue, so if smaller jobs pass it, it is in line for a reservation".into(),
+        })
     }
 
     fn advice(&self, facts: &Facts) -> Vec<String> {
@@ -240,16 +241,17 @@ impl Books {
                     show_micros(self.policy.loan)
                 ));
             }
-            Wait::HeldFor(_) if self.explanation.backfill_within.is_some() || !facts.preemptible => {
+            Wait::ReservedFor(_) if self.explanation.backfill_within.is_some() || !facts.preemptible => {
                 let within = self
                     .explanation
                     .backfill_within
                     .map(|span| format!("a --time within {}", show_micros(span)));
                 let ways: Vec<_> =
                     within.into_iter().chain((!facts.preemptible).then(|| "--preemptible".into())).collect();
-                advice.push(format!("submit it with {}, and it may use the held room", ways.join(" or ")));
+                advice
+                    .push(format!("submit it with {}, and it may use the reserved room", ways.join(" or ")));
             }
-            Wait::NoRoom { .. } | Wait::Holding { .. } | Wait::HeldFor(_) => {
+            Wait::NoRoom { .. } | Wait::Reserved { .. } | Wait::ReservedFor(_) => {
                 advice.push("ask for less, if it can do with less".into());
                 advice.extend(
                     facts

@@ -45,7 +45,7 @@ pub fn group_over_max(
     for name in lineage(group) {
         for (resource, &max) in rules.groups().get(name).into_iter().flat_map(|own| &own.max) {
             let status = statuses.iter().find(|status| status.name == name);
-            let held = status.and_then(|status| status.held.get(resource)).copied().unwrap_or(0);
+            let held = status.and_then(|status| status.allocated.get(resource)).copied().unwrap_or(0);
             if more.get(resource) > max.saturating_sub(held) {
                 return Some((name.into(), resource.clone()));
             }

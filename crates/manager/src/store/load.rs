@@ -12,8 +12,8 @@ use weir_api::{Error, JobId};
 use weir_core::{PastUse, UseOf};
 
 use super::{
-    Counters, Environment, Facts, GrantRow, Json, Lines, ListId, NodeRow, Progress, Reply, RequestRow, Store,
-    Work, job_rows, json,
+    Counters, Environment, Facts, GrantRow, Json, Lines, ListId, NodeRow, Part, Progress, Reply, RequestRow,
+    Store, WaitRow, Work, job_rows, json,
 };
 
 /// A record that cannot be used.
@@ -120,6 +120,12 @@ impl Store {
                 at: row.get(4)?,
                 rate: row.get(5)?,
             })
+        })
+    }
+
+    pub fn waits(&self) -> Result<Vec<(Part, Stored<WaitRow>)>, Error> {
+        self.rows("SELECT job, part, wait FROM waits", |row| {
+            Ok((Part { job: row.get(0)?, number: row.get(1)? }, stored(row, 2)))
         })
     }
 

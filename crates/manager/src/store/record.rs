@@ -16,7 +16,7 @@ use super::charges::{ATTEMPT_BYTES, Charges, EVENT_BYTES, JOB_BYTES};
 use super::listing::IDS_IN_A_BLOCK;
 use super::{
     Attempt, Counters, Facts, GrantRow, Json, Lines, ListId, NodeRow, Packed, Part, Progress, Reading, Reply,
-    RequestRow, Size, Work,
+    RequestRow, Size, WaitRow, Work,
 };
 
 #[derive(Serialize, Deserialize)]
@@ -70,6 +70,7 @@ pub enum Record {
     },
     /// The submission that a list of lines came ahead of was refused.
     LinesAbandoned(ListId),
+    Wait(Part, Option<WaitRow>),
 }
 
 pub(super) fn run(database: &Connection, sql: &str, values: impl Params) -> rusqlite::Result<()> {
@@ -117,6 +118,12 @@ impl Record {
             }
             Self::Request(part, None) => {
                 run(db, "DELETE FROM requests WHERE job = ? AND part = ?", (part.job, part.number))
+            }
+            Self::Wait(part, Some(row)) => {
+                run(db, "REPLACE INTO waits VALUES (?, ?, ?)", (part.job, part.number, Json(row)))
+            }
+            Self::Wait(part, None) => {
+                run(db, "DELETE FROM waits WHERE job = ? AND part = ?", (part.job, part.number))
             }
             Self::Token(digest, Some(token)) => {
                 run(db, "REPLACE INTO tokens VALUES (?, ?)", (digest, Json(token)))

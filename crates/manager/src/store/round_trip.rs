@@ -321,6 +321,10 @@ proptest! {
             issued_at: seconds, expires_at: Some(seconds + rate),
         };
         let past = PastUse { group: group.clone(), of: UseOf::User(user.clone()), seconds, at, rate };
+        let waited = WaitRow {
+            since: at, lapses: 2, reserves_again_at: next_job, outlasted_before: next_grant, reserved: vec![(3, 2)],
+            reserved_since: at, not_before: 0,
+        };
         let reading = Reading {
             at,
             groups: [(group.clone(), [(words.clone(), [seconds, rate, 0.0])].into())].into(),
@@ -330,6 +334,7 @@ proptest! {
             Record::Term(at),
             Record::Group(group.clone()),
             Record::Use(past.clone()),
+            Record::Wait(Part { job: 1, number: 3 }, Some(waited.clone())),
             Record::Reading(reading.clone()),
             Record::Token(words.clone(), Some(token.clone())),
             Record::Reply(user.clone(), Reply { digest, at, json: words.clone() }),
@@ -340,6 +345,7 @@ proptest! {
         prop_assert_eq!(store.counters().unwrap(), Counters { next_job, next_grant });
         prop_assert_eq!(store.groups().unwrap(), [group].into());
         assert_same(&store.past_use().unwrap(), &[past]);
+        assert_same(&store.waits().unwrap().remove(0).1.unwrap(), &waited);
         assert_same(&store.last_reading().unwrap(), &reading);
         assert_same(&store.tokens().unwrap(), &[(&words, Ok::<_, ()>(token))]);
         let reply = store.reply(&user).unwrap().unwrap();

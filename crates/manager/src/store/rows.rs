@@ -17,7 +17,7 @@ use weir_api::{
     Action, Array, Gate, JobId, Labels, Output, Reason, Resources, State, TaskAction, TerminalSize, Usage,
     Within, Wrapped,
 };
-use weir_core::{NodeId, RequestId};
+use weir_core::{NodeId, RequestId, SavedWait};
 
 use super::Work;
 
@@ -240,6 +240,49 @@ impl From<RequestId> for Part {
 impl From<Part> for RequestId {
     fn from(part: Part) -> Self {
         part.job | Self::from(part.number) << Part::JOB_BITS
+    }
+}
+
+/// See [`SavedWait`].
+#[serde_with::apply(_ => #[serde(default, skip_serializing_if = "is_default")])]
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct WaitRow {
+    pub since: Micros,
+    pub lapses: u32,
+    pub reserves_again_at: Micros,
+    pub outlasted_before: Micros,
+    pub reserved: Vec<(NodeId, u64)>,
+    pub reserved_since: Micros,
+    pub not_before: Micros,
+}
+
+impl From<SavedWait> for WaitRow {
+    fn from(wait: SavedWait) -> Self {
+        let SavedWait {
+            since,
+            lapses,
+            reserves_again_at,
+            outlasted_before,
+            reserved,
+            reserved_since,
+            not_before,
+        } = wait;
+        Self { since, lapses, reserves_again_at, outlasted_before, reserved, reserved_since, not_before }
+    }
+}
+
+impl From<WaitRow> for SavedWait {
+    fn from(row: WaitRow) -> Self {
+        let WaitRow {
+            since,
+            lapses,
+            reserves_again_at,
+            outlasted_before,
+            reserved,
+            reserved_since,
+            not_before,
+        } = row;
+        Self { since, lapses, reserves_again_at, outlasted_before, reserved, reserved_since, not_before }
     }
 }
 

@@ -78,7 +78,7 @@ impl Play {
     }
 
     pub fn held<const N: usize>(&mut self, resource: &str, groups: [&str; N]) -> [f64; N] {
-        self.each(groups, |group| group.held.get(resource).copied())
+        self.each(groups, |group| group.allocated.get(resource).copied())
     }
 
     pub fn quota<const N: usize>(&mut self, resource: &str, groups: [&str; N]) -> [f64; N] {

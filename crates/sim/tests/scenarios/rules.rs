@@ -3,7 +3,7 @@ use weir_core::{SECOND, Wait};
 use crate::play::play;
 
 /// Jobs that are not preemptible, as most are.
-fn firm(text: &str) -> crate::play::Play {
+pub fn firm(text: &str) -> crate::play::Play {
     play(&text.replace("{ group", "{ preemptible = false, group"))
 }
 
@@ -81,8 +81,8 @@ fn only_what_cannot_delay_the_holder_uses_held_room() {
             { group = 'A', name = 'other', at = 6, resources.gpu = 1 },
          ]",
     );
-    assert_eq!(run.until(20).why("large").wait, Wait::Holding { start: Some(100 * SECOND) });
-    assert_eq!(run.why("no limit").wait, Wait::HeldFor(run.id("large")));
+    assert_eq!(run.until(20).why("large").wait, Wait::Reserved { start: Some(100 * SECOND) });
+    assert_eq!(run.why("no limit").wait, Wait::ReservedFor(run.id("large")));
     let starts =
         ["large", "too long", "no limit", "short", "spare", "other"].map(|job| run.end().starts(job)[0]);
     assert_eq!(starts, [100.0, 200.0, 200.0, 4.0, 5.0, 6.0]);
@@ -101,25 +101,6 @@ fn a_turn_evicts_only_what_was_let_in_and_is_then_safe_for_as_long_again() {
     );
     assert_eq!(run.until(450).evictions(), [("let in", 90.0), ("let in", 90.0), ("B", 190.0)]);
     assert_eq!((run.starts("B"), run.starts("let in")), (vec![90.0], vec![50.0, 50.0, 190.0, 190.0]));
-}
-
-#[test]
-fn one_endless_task_does_not_idle_the_cluster() {
-    let mut run = firm(
-        "policy.turn_after = 100
-         nodes = [{ resources.cpu = 4 }]
-         jobs = [
-            { group = 'A', name = 'endless', runs = 100000, resources.cpu = 1 },
-            { group = 'B', at = 1, runs = 10, resources.cpu = 4 },
-            { group = 'C', at = 1, runs = 10, resources.cpu = 4 },
-            { group = 'A', at = 2, tasks = 99999, runs = 10, resources.cpu = 1 },
-         ]",
-    );
-    let starts = run.until(20_000).starts("A");
-    let pauses: Vec<_> =
-        starts.windows(2).map(|pair| pair[1] - pair[0]).filter(|&pause| pause > 10.0).collect();
-    assert_eq!((starts[0], &pauses[..3]), (102.0, &[210.0, 410.0, 810.0][..]));
-    assert!(starts.len() > 2000, "{}", starts.len());
 }
 
 #[test]

@@ -51,3 +51,6 @@ INSERT INTO job_blocks SELECT id / 4096, max(ended) FROM jobs WHERE ended IS NOT
 
 -- The jobs that are to lose their output, or with `whole` their records too, ahead of their time.
 CREATE TABLE purges (job INTEGER PRIMARY KEY, whole INTEGER NOT NULL) STRICT;
+
+-- The requests that have a reservation, or that began to wait later than they were submitted.
+CREATE TABLE waits (job INTEGER, part INTEGER, wait TEXT NOT NULL, PRIMARY KEY (job, part)) STRICT, WITHOUT ROWID;

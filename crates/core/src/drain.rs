@@ -1,0 +1,109 @@
+//! Which nodes would soonest have room for a job, if nothing else started there (R5).
+
+use crate::place::Placement;
+use crate::queue::ClassId;
+use crate::vector::Vector;
+use crate::{NodeId, Role, Scheduler, Time};
+
+/// How many nodes to compare beyond those that a job needs, so that choosing does not scan a large cluster.
+const NODES_COMPARED: usize = 64;
+
+impl Scheduler {
+    /// The best nodes for one start of a class among those that `may_use` allows, waiting for no task that should
+    /// take longer than `within`. It also gives the cost of waiting for them.
+    pub(crate) fn choose_room(
+        &self,
+        id: ClassId,
+        within: Time,
+        may_use: impl Fn(NodeId) -> bool,
+    ) -> Option<(Placement, Time)> {
+        let class = &self.classes[id];
+        let shape = &self.shapes[class.shape];
+        let size = class.terms.size as usize;
+        let count = self.nodes.list.len();
+        let first = if count > NODES_COMPARED { self.reservations.next_node.get() } else { 0 };
+        self.reservations.next_node.set(first + NODES_COMPARED);
+        // New tasks fill the nodes from the front, so those at the back are the cheaper to keep empty.
+        let nodes = (0..count).rev().map(|offset| ((first + offset) % count) as NodeId);
+        let nodes =
+            nodes.filter(|&node| self.nodes.suits(node, &shape.resources, &shape.site) && may_use(node));
+        // A job manager may not end until its tasks have had the room, so no reservation waits for one.
+        let managers = self.only_managers();
+        let mut slots = Vec::new();
+        for (seen, node) in nodes.enumerate() {
+            self.pass.spend(1);
+            if seen >= NODES_COMPARED + 2 * size && (slots.len() >= size || within < Time::MAX) {
+                break;
+            }
+            let most = class.terms.size.min(class.terms.most_on_a_node);
+            let most = shape.resources.count_in(&managers.room(node)).min(most.into());
+            slots.extend(
+                self.drain_costs(node, &shape.resources, most, within).into_iter().map(|it| (it, node)),
+            );
+        }
+        slots.sort_by_key(|&(cost, _)| cost);
+        let chosen = slots.get_mut(..size)?;
+        chosen.sort_by_key(|&(_, node)| node);
+        let cost = chosen.iter().fold(0, |sum: Time, &(cost, _)| sum.saturating_add(cost));
+        let placement = chosen.chunk_by(|a, b| a.1 == b.1).map(|same| (same[0].1, same.len() as u64));
+        Some((placement.collect(), cost))
+    }
+
+    /// What it costs to wait for room on a node for one task, for two, and so on up to `most`: the sum of how long the
+    /// tasks in the way should yet run. One with no time limit is expected to run as long again as it has. It counts for
+    /// `turn_after` more, as any such task may prove long, and a node with few of them is the better bet.
+    fn drain_costs(&self, node: NodeId, each: &Vector, most: u64, within: Time) -> Vec<Time> {
+        let books = &self.nodes.list[node as usize];
+        let limited = books.ending.iter().map(|(&ends, freed)| (ends.saturating_sub(self.now), 0, freed));
+        let open_ended = books.open_ended.iter().rev().filter_map(|id| {
+            let grant = &self.grants[id];
+            let freed = self.resources_of(grant.class);
+            // A lasting grant is recalled, however old it is.
+            let is_lasting = self.classes[grant.class].terms.role == Role::Lasting;
+            let age = if is_lasting { 0 } else { self.now.saturating_sub(grant.since) };
+            let is_worth_waiting_for = is_lasting || grant.since >= self.reservations.outlasted_before;
+            is_worth_waiting_for.then_some((age, self.tree.policy.turn_after, freed))
+        });
+        let (mut limited, mut open_ended) = (limited.peekable(), open_ended.peekable());
+        let mut free = self.at_hand(node);
+        let mut cost: Time = 0;
+        let mut costs = Vec::new();
+        while (costs.len() as u64) < most {
+            let lacking = each.times(costs.len() as u64 + 1).less(&free);
+            if lacking.is_zero() {
+                costs.push(cost);
+                continue;
+            }
+            let sooner = limited.next_if(|next| open_ended.peek().is_none_or(|other| next.0 <= other.0));
+            let next = sooner.or_else(|| open_ended.next());
+            let Some((takes, doubt, freed)) = next.filter(|&(takes, ..)| takes <= within) else { break };
+            if freed.overlaps(&lacking) {
+                cost = cost.saturating_add(takes + doubt);
+            }
+            free += freed;
+        }
+        costs
+    }
+
+    /// What is free on a node, or can be made so at once.
+    pub(crate) fn at_hand(&self, node: NodeId) -> Vector {
+        let books = &self.nodes.list[node as usize];
+        self.nodes.kind(node).capacity.less(&books.used_soon()).plus(&books.borrowed)
+    }
+
+    /// When time limits will have freed the room for a placement, if they ever will.
+    pub(crate) fn known_start(&self, id: ClassId, placement: &Placement) -> Option<Time> {
+        let mut start = self.now;
+        for &(node, tasks) in placement {
+            let need = self.resources_of(id).times(tasks);
+            let mut free = self.at_hand(node);
+            let mut ending = self.nodes.list[node as usize].ending.iter();
+            while !need.fits_in(&free) {
+                let (&ends, freed) = ending.next()?;
+                free += freed;
+                start = start.max(ends);
+            }
+        }
+        Some(start)
+    }
+}
