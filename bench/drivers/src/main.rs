@@ -4,6 +4,7 @@ mod bare_spawn;
 mod core_alone;
 mod history;
 mod stand_ins;
+mod without_a_rule;
 
 use clap::Parser;
 
@@ -13,6 +14,7 @@ enum Driver {
     Agents(stand_ins::Options),
     History(history::Options),
     Spawn(bare_spawn::Options),
+    Rules(without_a_rule::Options),
 }
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
@@ -20,6 +22,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         Driver::Core(options) => core_alone::run(&options),
         Driver::Agents(options) => stand_ins::run(options),
         Driver::History(options) => history::run(options),
+        Driver::Rules(options) => without_a_rule::run(&options),
         Driver::Spawn(options) => bare_spawn::run(&options),
     }
 }

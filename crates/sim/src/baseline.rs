@@ -20,6 +20,7 @@ struct Waiting {
     shape: usize,
     /// How many tasks start at once.
     size: u64,
+    most_on_a_node: usize,
     tasks: u64,
     limit: Time,
 }
@@ -75,8 +76,9 @@ impl<'a> Baseline<'a> {
             self.shapes.len() - 1
         });
         let (size, limit) = (ask.gang.map_or(1, u64::from), ask.time_limit.unwrap_or(Time::MAX));
+        let most_on_a_node = if ask.apart { 1 } else { usize::MAX };
         let place = self.queue.partition_point(|waiting| waiting.request <= request);
-        self.queue.insert(place, Waiting { request, shape, size, tasks, limit });
+        self.queue.insert(place, Waiting { request, shape, size, most_on_a_node, tasks, limit });
     }
 
     pub fn release(&mut self, grant: GrantId) {
@@ -160,7 +162,8 @@ impl<'a> Baseline<'a> {
             let at = |(place, &amount): (usize, &u64)| room[place].min(other[place]).checked_div(amount);
             (node * need.len()..).zip(need).filter_map(at).min().unwrap_or(0) as usize
         };
-        let slots = nodes.iter().flat_map(|&node| std::iter::repeat_n(node, count(node)));
+        let slots =
+            nodes.iter().flat_map(|&node| std::iter::repeat_n(node, count(node).min(waiting.most_on_a_node)));
         Some(slots.take(waiting.size as usize).collect::<Vec<_>>())
             .filter(|nodes| nodes.len() as u64 == waiting.size)
     }

@@ -2,6 +2,8 @@
 //! a baseline. Policies are told what a job asks for and never how long it will run.
 
 mod baseline;
+mod idle;
+mod in_share;
 mod policy;
 pub mod report;
 mod simulation;

@@ -5,12 +5,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 use weir_api::Error;
-use weir_api::units::{CPU, seconds};
+use weir_api::units::{CPU, GPU, seconds};
 use weir_config::words;
-use weir_core::{Ask, Effect, Effects, GrantId, Input, NodeId, Refusal, RequestId, Scheduler, Time};
+use weir_core::{Amounts, Ask, Effect, Effects, GrantId, Input, NodeId, Refusal, RequestId, Scheduler, Time};
 
 use crate::baseline::Baseline;
-use crate::summary::Integral;
+use crate::idle::IdleRoom;
+use crate::in_share::Unfinished;
+use crate::summary::{Integral, percentile};
 use crate::{Job, JobResult, Policy, Summary, Workload};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -50,6 +52,8 @@ struct Active {
     longest_wait: Time,
     /// A gang that loses a task starts over as a whole, once the rest have gone.
     is_broken: bool,
+    /// It was in share when it came, and has yet to start.
+    is_owed_a_start: bool,
 }
 
 struct Running {
@@ -88,6 +92,11 @@ pub struct Simulation<'a> {
     evictions: u64,
     used: Integral,
     offered: Integral,
+    /// What all the nodes offer together.
+    capacity: Amounts,
+    unfinished: Unfinished<'a>,
+    in_share_waits: Vec<f64>,
+    idle: IdleRoom<'a>,
 }
 
 impl<'a> Simulation<'a> {
@@ -102,6 +111,10 @@ impl<'a> Simulation<'a> {
             up_since: vec![None; workload.nodes.len()],
             arrived: 0,
             evictions: 0,
+            capacity: workload.capacity(),
+            unfinished: Unfinished::default(),
+            in_share_waits: Vec::new(),
+            idle: IdleRoom::new(&workload.nodes),
             workload,
             policy,
             effects,
@@ -138,7 +151,9 @@ impl<'a> Simulation<'a> {
 
     /// Plays the next instant and returns its events, unless the run is over. An instant may come twice.
     pub fn advance(&mut self) -> Option<&[Event<'a>]> {
-        self.now = self.next_instant()?;
+        let next = self.next_instant()?;
+        self.measure_idle_room(next);
+        self.now = next;
         self.events.clear();
         while let Some(&(_, node, up)) = self.node_changes.first().filter(|change| change.0 <= self.now) {
             self.node_changes.pop_first();
@@ -153,6 +168,19 @@ impl<'a> Simulation<'a> {
         }
         self.decide();
         Some(&self.events)
+    }
+
+    /// The time in which jobs arrive, or all of the run if they arrive at once. Afterwards the cluster only empties.
+    fn busy_period(&self) -> (Time, Time) {
+        let first = self.first_arrival();
+        let last = self.workload.jobs.last().map(|job| job.at).filter(|&last| last > first);
+        (first, self.workload.until.or(last).unwrap_or(Time::MAX))
+    }
+
+    fn measure_idle_room(&mut self, until: Time) {
+        if self.now < until && until <= self.busy_period().1 {
+            self.idle.measure(until - self.now);
+        }
     }
 
     /// How many jobs have ended or been refused.
@@ -201,6 +229,7 @@ impl<'a> Simulation<'a> {
             self.end(grant);
         }
         self.baseline.iter_mut().for_each(|baseline| baseline.set_node(id, up));
+        self.idle.set_node(id, up);
         Ok(())
     }
 
@@ -213,7 +242,8 @@ impl<'a> Simulation<'a> {
         let open = Input::Open { request: id as RequestId, ask: ask(job), park: job.profile.park };
         match self.scheduler.step(self.now, open, &mut self.effects) {
             Ok(()) => {
-                self.active.insert(id, Active::default());
+                let is_owed_a_start = self.unfinished.add(&job.profile.ask, job.tasks, &self.capacity);
+                self.active.insert(id, Active { is_owed_a_start, ..Active::default() });
                 self.queue(id, job.tasks);
             }
             Err(refusal) => {
@@ -230,6 +260,7 @@ impl<'a> Simulation<'a> {
         let (job, active) = (&self.workload.jobs[id], &self.active[&id]);
         let count = u64::from(job.tasks - active.next) + active.again.len() as u64;
         self.step(Input::Want { request: id as RequestId, count });
+        self.idle.shift_waiting(&job.profile.ask, more.into());
         if let Some(baseline) = self.baseline.as_mut().filter(|_| more > 0) {
             baseline.enqueue(id as RequestId, &ask(job), more.into());
         }
@@ -275,6 +306,11 @@ impl<'a> Simulation<'a> {
             active.next - 1
         });
         active.running += 1;
+        if std::mem::take(&mut active.is_owed_a_start) {
+            self.in_share_waits.push(seconds(self.now - job.at));
+        }
+        self.idle.shift_waiting(&job.profile.ask, -1);
+        self.idle.shift_free(node, &job.profile.ask, -1);
         let ends = self.now + job.runs.min(job.time_limit.unwrap_or(Time::MAX));
         self.running
             .insert(grant, Running { job: id, task, node, since: self.now, ends, fate: Fate::Finishes });
@@ -300,6 +336,7 @@ impl<'a> Simulation<'a> {
         self.baseline.iter_mut().for_each(|baseline| baseline.release(grant));
         let (job, is_gang) = (&self.workload.jobs[id], self.is_gang(id));
         self.used.add(&job.profile.ask.resources, ends - since);
+        self.idle.shift_free(node, &job.profile.ask, 1);
         self.evictions += u64::from(fate == Fate::Reclaimed);
         let kind = if fate == Fate::Finishes { EventKind::Finish } else { EventKind::Evict };
         self.emit(kind, id, task, Some(node), (fate == Fate::LosesNode).then(|| "a node went down".into()));
@@ -319,6 +356,7 @@ impl<'a> Simulation<'a> {
             self.queue(id, job.tasks);
         } else if active.running == 0 && active.next == job.tasks && active.again.is_empty() {
             self.results.push(self.active.remove(&id).expect("the job is active").result(id, job));
+            self.unfinished.remove(&job.profile.ask, job.tasks);
             self.step(Input::Close(id as RequestId));
         }
     }
@@ -333,7 +371,9 @@ impl<'a> Simulation<'a> {
     /// Closes the books where the run has got to, or at `until` if work is left.
     pub fn finish(mut self) -> (Summary, Vec<JobResult>) {
         let (workload, unfinished) = (self.workload, self.active.len() as u64);
-        self.now = workload.until.filter(|_| self.jobs_done() < workload.jobs.len()).unwrap_or(self.now);
+        let end = workload.until.filter(|_| self.jobs_done() < workload.jobs.len()).unwrap_or(self.now);
+        self.measure_idle_room(end);
+        self.now = end;
         (0..workload.nodes.len()).for_each(|node| self.count_offered(node));
         for task in self.running.values() {
             let job = &workload.jobs[task.job];
@@ -342,6 +382,7 @@ impl<'a> Simulation<'a> {
         }
         for (id, mut active) in self.active.drain() {
             let job = &workload.jobs[id];
+            self.in_share_waits.extend(active.is_owed_a_start.then(|| seconds(self.now - job.at)));
             active.count_wait(self.now - job.at, job.tasks - active.next + active.again.len() as u32);
             self.results.push(active.result(id, job));
         }
@@ -352,6 +393,15 @@ impl<'a> Simulation<'a> {
             .iter()
             .for_each(|(cause, count)| *skipped_by_cause.entry(cause.clone()).or_default() += count);
         let by_resource = self.used.fractions_of(&self.offered);
+        let busiest = by_resource.iter().max_by(|a, b| a.1.total_cmp(b.1)).map_or(CPU, |(name, _)| name);
+        let main_resource = if by_resource.contains_key(CPU) { CPU } else { busiest };
+        let scarce_resource = if by_resource.contains_key(GPU) { GPU } else { main_resource };
+        let (from, until) = self.busy_period();
+        let mut whole = Integral::default();
+        whole.add(&self.capacity, until.min(self.now).saturating_sub(from));
+        let mut idle: BTreeMap<_, _> = by_resource.keys().map(|name| (name.clone(), 0.0)).collect();
+        idle.extend(self.idle.total.fractions_of(&whole));
+        self.in_share_waits.sort_unstable_by(f64::total_cmp);
         let mean = |of: fn(&JobResult) -> f64| {
             self.results.iter().map(of).fold(0.0, |sum, x| sum + x) / self.results.len().max(1) as f64
         };
@@ -362,14 +412,16 @@ impl<'a> Simulation<'a> {
             skipped: skipped_by_cause.values().sum(),
             skipped_by_cause,
             cpu_seconds: self.used.cpu_seconds(),
-            utilisation: by_resource
-                .get(CPU)
-                .copied()
-                .unwrap_or_else(|| by_resource.values().copied().fold(0.0, f64::max)),
+            utilisation: by_resource.get(main_resource).copied().unwrap_or(0.0),
+            idle_while_work_fits: idle.get(scarce_resource).copied().unwrap_or(0.0),
+            idle_while_work_fits_by_resource: idle,
             utilisation_by_resource: by_resource,
             mean_wait: mean(|result| result.mean_wait),
             max_wait: self.results.iter().map(|result| result.max_wait).fold(0.0, f64::max),
             mean_slowdown: mean(|result| result.slowdown),
+            in_share_jobs: self.in_share_waits.len() as u64,
+            in_share_wait_p95: percentile(&self.in_share_waits, 95),
+            in_share_wait_p99: percentile(&self.in_share_waits, 99),
             evictions: self.evictions,
             duration: seconds(self.now.saturating_sub(self.first_arrival())),
         };

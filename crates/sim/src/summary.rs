@@ -43,6 +43,14 @@ pub struct Summary {
     pub mean_wait: f64,
     pub max_wait: f64,
     pub mean_slowdown: f64,
+    /// The wait for their first start, of the jobs that were within an equal share of the cluster when they came.
+    pub in_share_jobs: u64,
+    pub in_share_wait_p95: f64,
+    pub in_share_wait_p99: f64,
+    /// The part of the cluster that was free while waiting tasks would have fitted it, until the last arrival. Of the
+    /// GPUs if any job uses one, and otherwise of the resource that `utilisation` has.
+    pub idle_while_work_fits: f64,
+    pub idle_while_work_fits_by_resource: BTreeMap<String, f64>,
     pub evictions: u64,
     /// From the first arrival to the end.
     pub duration: f64,
@@ -54,12 +62,14 @@ pub struct Integral(BTreeMap<String, u128>);
 
 impl Integral {
     pub fn add(&mut self, amounts: &Amounts, span: Time) {
-        for (name, &amount) in amounts {
-            let area = u128::from(amount) * u128::from(span);
-            match self.0.get_mut(name) {
-                Some(sum) => *sum = sum.saturating_add(area),
-                None => drop(self.0.insert(name.clone(), area)),
-            }
+        amounts.iter().for_each(|(name, &amount)| self.add_one(name, amount, span));
+    }
+
+    pub fn add_one(&mut self, name: &str, amount: u64, span: Time) {
+        let area = u128::from(amount) * u128::from(span);
+        match self.0.get_mut(name) {
+            Some(sum) => *sum = sum.saturating_add(area),
+            None => drop(self.0.insert(name.into(), area)),
         }
     }
 
@@ -73,4 +83,10 @@ impl Integral {
         };
         self.0.iter().filter_map(fraction).collect()
     }
+}
+
+/// The value that so many in a hundred do not exceed, or 0 if there are none.
+pub fn percentile(sorted: &[f64], percent: usize) -> f64 {
+    let place = (sorted.len() * percent).div_ceil(100).saturating_sub(1);
+    sorted.get(place).copied().unwrap_or(0.0)
 }

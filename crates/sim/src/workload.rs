@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use weir_config::{Config, Scenario, ScenarioNode};
-use weir_core::{Ask, Time};
+use weir_core::{Amounts, Ask, Time};
 
 /// What many jobs have in common. The times in `ask` are unset, as each job has its own.
 #[derive(Clone, Debug, Default)]
@@ -36,6 +36,18 @@ pub struct Workload {
     pub until: Option<Time>,
     /// The rows of a trace that cannot run, by cause.
     pub skipped: BTreeMap<String, u64>,
+}
+
+impl Workload {
+    /// Of all the nodes, up or down.
+    pub fn capacity(&self) -> Amounts {
+        let mut capacity = Amounts::new();
+        for (name, &amount) in self.nodes.iter().flat_map(|node| &node.resources) {
+            let sum = capacity.entry(name.clone()).or_default();
+            *sum = sum.saturating_add(amount);
+        }
+        capacity
+    }
 }
 
 impl From<Scenario> for Workload {

@@ -5,14 +5,11 @@ use maud::{Markup, html};
 use super::recorder::Run;
 use super::words::{self, number, span};
 use crate::Policy;
+use crate::summary::percentile;
 
 pub fn table(runs: &[Run], resources: &[String]) -> Markup {
     let waits: Vec<_> = runs.iter().map(sorted_waits).collect();
-    let percentile = |percent: usize| -> Vec<f64> {
-        let of =
-            |waits: &Vec<f64>| waits.get((waits.len() * percent).div_ceil(100).saturating_sub(1)).copied();
-        waits.iter().map(|waits| of(waits).unwrap_or(0.0)).collect()
-    };
+    let percentile = |rank| waits.iter().map(|waits| percentile(waits, rank)).collect::<Vec<_>>();
     let each = |of: &dyn Fn(&Run) -> f64| runs.iter().map(of).collect::<Vec<_>>();
     let count = |count: f64| number(count as u64);
     let (evictions, unfinished) =
@@ -29,13 +26,15 @@ pub fn table(runs: &[Run], resources: &[String]) -> Markup {
                 (ranked("Mean wait", &each(&|run| run.summary.mean_wait), span))
                 (ranked("Median wait", &percentile(50), span))
                 (ranked("95% start within", &percentile(95), span))
+                (ranked("95% of in-share jobs start within", &each(&|run| run.summary.in_share_wait_p95), span))
                 (ranked("Longest wait", &each(&|run| run.summary.max_wait), span))
                 (ranked("Mean slowdown", &each(&|run| run.summary.mean_slowdown), slowdown))
                 @for resource in resources {
                     @let used = each(&|run| *run.summary.utilisation_by_resource.get(resource).unwrap_or(&0.0));
                     @let name = format!("Use of {}", words::resource(resource));
-                    (row(&name, &used, |part| format!("{:.1}%", part * 100.0), None))
+                    (row(&name, &used, percent, None))
                 }
+                (ranked("Idle while work fits", &each(&|run| run.summary.idle_while_work_fits), percent))
                 (row("Duration", &each(&|run| run.summary.duration), span, None))
                 (row("Evictions", &evictions, count, None))
                 @if unfinished.iter().any(|&jobs| jobs > 0.0) { (row("Jobs not ended", &unfinished, count, None)) }
@@ -50,6 +49,10 @@ fn gloss(policy: Policy) -> &'static str {
         Policy::Easy => "queue with backfill",
         Policy::Fifo => "plain queue",
     }
+}
+
+fn percent(part: f64) -> String {
+    format!("{:.1}%", part * 100.0)
 }
 
 fn slowdown(factor: f64) -> String {

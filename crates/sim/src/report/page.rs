@@ -6,7 +6,7 @@ use weir_api::units::seconds;
 
 use super::chart::Charts;
 use super::recorder::Run;
-use super::subjects::{Subjects, capacity};
+use super::subjects::Subjects;
 use super::words::{self, counted, number, span};
 use super::{headline, waits};
 use crate::Workload;
@@ -36,8 +36,11 @@ pub fn page(title: &str, workload: &Workload, notes: &[String], runs: &[Run]) ->
                 section {
                     (headline::table(runs, subjects.charted_resources()))
                     p.aside {
-                        "The lowest of each row of waits and slowdown is marked. Slowdown is a job’s wait plus its "
-                        "run time, over its run time or 10 seconds, whichever is longer."
+                        "The lowest of each row of waits, slowdown and idle room is marked. Slowdown is a job’s wait "
+                        "plus its run time, over its run time or 10 seconds, whichever is longer. A job is in share "
+                        "if its group’s unfinished work fitted an equal split of the cluster when it came. Idle "
+                        "room is the part of the GPUs, or else of the CPUs, that was free while waiting tasks "
+                        "would have fitted it."
                     }
                 }
                 @if summary.jobs > 0 && !subjects.resources.is_empty() {
@@ -62,7 +65,7 @@ pub fn page(title: &str, workload: &Workload, notes: &[String], runs: &[Run]) ->
 }
 
 fn details(workload: &Workload, subjects: &Subjects, runs: &[Run]) -> Markup {
-    let (charts, groups, capacity) = (Charts::new(runs), subjects.charted_groups(), capacity(workload));
+    let (charts, groups, capacity) = (Charts::new(runs), subjects.charted_groups(), workload.capacity());
     let column = span(seconds(charts.column_width));
     html! {
         section {

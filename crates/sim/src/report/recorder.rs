@@ -83,7 +83,7 @@ impl<'a> Recorder<'a> {
         let groups = self.subjects.charted_groups().iter().map(|group| {
             statuses.iter().find(|status| status.name == group.name).map_or(Level::default(), |status| {
                 Level {
-                    held: amount(&status.held, &group.resource),
+                    held: amount(&status.allocated, &group.resource),
                     bound: amount(&status.quota, &group.resource),
                 }
             })
@@ -91,7 +91,7 @@ impl<'a> Recorder<'a> {
         // A group's figures include those of the groups below it.
         let outermost = statuses.iter().filter(|status| !status.name.contains('/'));
         let resources = self.subjects.charted_resources().iter().map(|resource| Level {
-            held: outermost.clone().map(|status| amount(&status.held, resource)).sum(),
+            held: outermost.clone().map(|status| amount(&status.allocated, resource)).sum(),
             bound: amount(&capacity, resource),
         });
         groups.chain(resources).collect()

@@ -2,8 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use weir_core::Amounts;
-
 use crate::Workload;
 
 const GROUPS_CHARTED: usize = 6;
@@ -26,7 +24,7 @@ pub struct Subjects {
 
 impl Subjects {
     pub fn of(workload: &Workload) -> Self {
-        let capacity = capacity(workload);
+        let capacity = workload.capacity();
         // Work is the time for which it would fill the cluster, so that resources can be compared.
         let mut by_group = BTreeMap::<&str, BTreeMap<&str, f64>>::new();
         let mut by_resource = BTreeMap::<&str, f64>::new();
@@ -62,14 +60,4 @@ fn largest_first<T>(weighed: impl Iterator<Item = (T, f64)>) -> Vec<T> {
     let mut weighed: Vec<_> = weighed.collect();
     weighed.sort_by(|a, b| b.1.total_cmp(&a.1));
     weighed.into_iter().map(|(item, _)| item).collect()
-}
-
-/// Of all the nodes, up or down.
-pub fn capacity(workload: &Workload) -> Amounts {
-    let mut capacity = Amounts::new();
-    for (name, &amount) in workload.nodes.iter().flat_map(|node| &node.resources) {
-        let sum = capacity.entry(name.clone()).or_default();
-        *sum = sum.saturating_add(amount);
-    }
-    capacity
 }

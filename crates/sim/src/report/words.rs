@@ -5,7 +5,6 @@ use std::time::Duration;
 use weir_api::text::printable;
 use weir_api::units::{CPU, GPU, MEM, show_duration, show_resource};
 
-use super::subjects::capacity;
 use crate::{Policy, Workload};
 
 /// "28,481".
@@ -23,7 +22,7 @@ pub fn span(seconds: f64) -> String {
 /// "64 CPUs and 16 GPUs in 2 nodes".
 pub fn machine(workload: &Workload) -> String {
     let amounts: Vec<_> =
-        capacity(workload).iter().map(|(name, &amount)| show_resource(name, amount)).collect();
+        workload.capacity().iter().map(|(name, &amount)| show_resource(name, amount)).collect();
     match workload.nodes.len() {
         1 => amounts.join(" and "),
         nodes => format!("{} in {}", amounts.join(" and "), counted(nodes as u64, "node")),

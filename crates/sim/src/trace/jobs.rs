@@ -1,16 +1,17 @@
 //! Turns a log's rows into a workload, by the same rules whatever the format.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use weir_api::limits::{MAX_DURATION_SECONDS, MAX_GROUPS};
-use weir_api::units::{CPU, amount_from_number, duration_from_seconds, show_resource};
+use weir_api::units::{CPU, GPU, MEM, amount_from_number, duration_from_seconds, show_resource};
 use weir_api::{Code, Error, text};
 use weir_config::ScenarioNode;
 use weir_core::{Amounts, Ask, SECOND, Time};
 
+use super::tres::{Described, Tres};
 use super::{GroupBy, Options};
 use crate::{Job, Profile, Workload};
 
@@ -22,7 +23,7 @@ pub const UNIX_TIMES: Range<f64> = 1e8..1e11;
 const UNKNOWN: &str = "unknown";
 
 /// Times are in seconds, and a name that is not known is empty.
-#[derive(PartialEq)]
+#[derive(Default, PartialEq)]
 pub struct Row<'a> {
     pub id: &'a str,
     pub submitted: Option<f64>,
@@ -32,6 +33,8 @@ pub struct Row<'a> {
     pub time_asked: Option<f64>,
     pub user: &'a str,
     pub group: &'a str,
+    pub tres: Tres<'a>,
+    pub partition: &'a str,
 }
 
 #[derive(Default)]
@@ -39,9 +42,13 @@ pub struct Jobs {
     pub max_procs: Option<f64>,
     pub max_nodes: Option<f64>,
     options: Options,
+    /// Set for a replay on nodes.
+    described: Option<Described>,
+    /// The resources that some row has had.
+    asked_for: BTreeSet<&'static str>,
     list: Vec<Job>,
     skipped: BTreeMap<&'static str, u64>,
-    /// By user, group and CPUs, joined in `key` so that a lookup allocates nothing.
+    /// By user, group and resources, joined in `key` so that a lookup allocates nothing.
     profiles: FxHashMap<Vec<u8>, Arc<Profile>>,
     key: Vec<u8>,
     groups: FxHashSet<String>,
@@ -52,7 +59,8 @@ pub struct Jobs {
 
 impl Jobs {
     pub fn new(options: Options) -> Self {
-        Self { options, ..Self::default() }
+        let described = (!options.nodes.is_empty()).then(|| Described::new(&options.nodes));
+        Self { options, described, ..Self::default() }
     }
 
     pub fn skip(&mut self, cause: &'static str) {
@@ -80,14 +88,21 @@ impl Jobs {
         // Some logs write "no limit" as the largest number that they can.
         let asked =
             duration_from_seconds(row.time_asked.unwrap_or(0.0).clamp(0.0, MAX_DURATION_SECONDS as f64))?;
+        let profile = self.profile(row, cpus)?;
+        if profile.ask.resources.is_empty() {
+            self.skip("uses nothing that the nodes list");
+            return Ok(());
+        }
+        // The published results for pools take a job with no limit to have asked for just its run time.
+        let has_limit = self.described.is_none() || (1..MAX_DURATION_SECONDS * SECOND).contains(&asked);
         let job = Job {
             name: row.id.into(),
-            profile: self.profile(row, cpus)?,
             at: instant(submitted)?,
             runs,
-            time_limit: Some(asked.max(runs)),
-            tasks: 1,
+            time_limit: has_limit.then_some(asked.max(runs)),
+            tasks: profile.ask.gang.unwrap_or(1),
             first_task: 0,
+            profile,
         };
         self.list.push(job);
         let is_sized = self.options.cpus.is_some() || self.max_procs.or(self.max_nodes).is_some();
@@ -103,6 +118,12 @@ impl Jobs {
         for part in [row.user.as_bytes(), b"\n", group.as_bytes(), &cpus.to_le_bytes()] {
             self.key.extend_from_slice(part);
         }
+        let on_nodes = self.described.as_ref().map(|described| described.ask(row)).transpose()?;
+        if let Some(Ask { resources, labels, gang, .. }) = &on_nodes {
+            self.key.extend(format!("{resources:?}{labels:?}{gang:?}").bytes());
+            let amounts = [(CPU, row.cpus), (GPU, row.tres.gpus), (MEM, row.tres.memory_bytes)];
+            self.asked_for.extend(amounts.iter().filter(|&&(_, amount)| amount > 0.0).map(|&(name, _)| name));
+        }
         if let Some(profile) = self.profiles.get(&self.key) {
             return Ok(profile.clone());
         }
@@ -116,8 +137,9 @@ impl Jobs {
             let hint = "replay a shorter period, or gather users with --group-by group or --config";
             return Err(Error::new(Code::TooLarge, format!("there are more than {MAX_GROUPS} groups"), hint));
         }
-        let (preemptible, resources) = (config.is_preemptible(&group), only_cpus(cpus));
-        let ask = Ask { user: user.into(), group, resources, preemptible, ..Ask::default() };
+        let preemptible = config.is_preemptible(&group);
+        let ask = on_nodes.unwrap_or_else(|| Ask { resources: only_cpus(cpus), ..Ask::default() });
+        let ask = Ask { user: user.into(), group, preemptible, ..ask };
         let profile = Arc::new(Profile { ask, ..Profile::default() });
         self.profiles.insert(self.key.clone(), profile.clone());
         Ok(profile)
@@ -130,11 +152,14 @@ impl Jobs {
                 "check that the log covers the period you meant",
             ));
         }
-        let cpus = self.machine_size(notes)?;
+        let nodes = match &self.described {
+            Some(described) => {
+                self.note_what_is_left_out(described, notes);
+                std::mem::take(&mut self.options.nodes)
+            }
+            None => vec![self.make_pool(notes)?],
+        };
         let mut jobs = self.list;
-        let before = jobs.len();
-        jobs.retain(|job| cpus_of(&job.profile) <= cpus);
-        self.skipped.insert("larger than the machine", (before - jobs.len()) as u64);
         jobs.sort_by_key(|job| job.at);
         let first = jobs.first().map_or(0, |job| job.at);
         if UNIX_TIMES.contains(&((first / SECOND) as f64)) {
@@ -143,14 +168,40 @@ impl Jobs {
         if self.groups.len() == 1 && self.groups.contains(UNKNOWN) {
             notes.push(format!("no row says whose it is, so all jobs are in the group `{UNKNOWN}`"));
         }
-        let (name, resources, labels) = ("pool".into(), only_cpus(cpus), BTreeMap::new());
         let skipped = self.skipped.into_iter().filter(|&(_, count)| count > 0);
         Ok(Workload {
             config: self.options.config,
-            nodes: vec![ScenarioNode { name, resources, labels, down_at: None, up_at: None }],
+            nodes,
             jobs,
             until: None,
             skipped: skipped.map(|(cause, count)| (cause.into(), count)).collect(),
+        })
+    }
+
+    fn note_what_is_left_out(&self, described: &Described, notes: &mut Vec<String>) {
+        for name in self.asked_for.iter().filter(|&&name| !described.resources.contains(name)) {
+            notes.push(format!("no node lists `{name}`, so the jobs ask for none"));
+        }
+        if described.resources.contains(GPU) && !self.asked_for.contains(GPU) {
+            notes.push(
+                "no row has GPUs; Slurm records them only if AccountingStorageTRES has gres/gpu".into(),
+            );
+        }
+    }
+
+    /// Also drops the jobs that are larger than the pool.
+    fn make_pool(&mut self, notes: &mut Vec<String>) -> Result<ScenarioNode, Error> {
+        let cpus = self.machine_size(notes)?;
+        let before = self.list.len();
+        self.list.retain(|job| cpus_of(&job.profile) <= cpus);
+        self.skipped.insert("larger than the machine", (before - self.list.len()) as u64);
+        let resources = only_cpus(cpus);
+        Ok(ScenarioNode {
+            name: "pool".into(),
+            resources,
+            labels: BTreeMap::new(),
+            down_at: None,
+            up_at: None,
         })
     }
 

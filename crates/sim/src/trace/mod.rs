@@ -7,11 +7,12 @@ mod sacct_columns;
 mod sacct_values;
 mod swf;
 mod text;
+mod tres;
 
 use std::path::Path;
 
 use weir_api::Error;
-use weir_config::{Config, Scenario};
+use weir_config::{Config, Scenario, ScenarioNode};
 
 use self::jobs::Jobs;
 use self::kind::Kind;
@@ -33,6 +34,8 @@ pub struct Options {
     pub cpus: Option<u64>,
     pub group_by: GroupBy,
     pub config: Config,
+    /// With none, the log runs on one pool of CPUs.
+    pub nodes: Vec<ScenarioNode>,
 }
 
 pub enum Contents {
@@ -62,7 +65,12 @@ pub fn open(path: &Path) -> Result<Contents, Error> {
 impl Trace {
     /// Also returns what had to be assumed, for the user to be told.
     pub fn read(self, options: Options) -> Result<(Workload, Vec<String>), Error> {
-        let (name, mut sacct) = (self.text.name(), sacct::Reader::new(options.group_by));
+        let name = self.text.name();
+        if !options.nodes.is_empty() && self.is_swf {
+            let message = format!("{name} is an SWF log, which does not say how its jobs lay on nodes");
+            return Err(Error::invalid(message, "remove [[nodes]] from the configuration, and use --cpus"));
+        }
+        let mut sacct = sacct::Reader::new(options.group_by, !options.nodes.is_empty());
         let (mut jobs, mut notes) = (Jobs::new(options), Vec::new());
         self.text.for_each_line(|number, line| match line {
             _ if kind::is_blank(line) => Ok(()),

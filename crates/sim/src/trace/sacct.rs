@@ -6,16 +6,19 @@ use weir_api::Error;
 
 use super::jobs::{Jobs, Row};
 use super::sacct_columns::{Column, Columns, DUMP_HINT, XDMOD_HEADER, header_separator};
-use super::{GroupBy, sacct_values as values};
+use super::tres::{self, Tres};
+use super::{GroupBy, bad_value, sacct_values as values};
 
 pub struct Reader {
     group_by: GroupBy,
+    /// The jobs will run on nodes, so what they had of each resource is read too.
+    reads_resources: bool,
     columns: Option<Columns>,
 }
 
 impl Reader {
-    pub fn new(group_by: GroupBy) -> Self {
-        Self { group_by, columns: None }
+    pub fn new(group_by: GroupBy, reads_resources: bool) -> Self {
+        Self { group_by, reads_resources, columns: None }
     }
 
     /// A job's name may come first, and start as a comment does.
@@ -30,14 +33,19 @@ impl Reader {
         }
         // Dumps that were joined have a header each.
         if let Some(separator) = header_separator(line).filter(|&found| found != ' ' || !line.contains('|')) {
-            self.columns = Some(Columns::from_header(line, separator, self.group_by)?);
+            self.columns = Some(Columns::from_header(line, separator, self.group_by, self.reads_resources)?);
             return Ok(());
         }
         outcome.unwrap_or_else(|| self.start_without_header(line, jobs))
     }
 
     fn start_without_header(&mut self, line: &str, jobs: &mut Jobs) -> Result<(), Error> {
-        let columns = self.columns.insert(Columns::from_header(XDMOD_HEADER, '|', self.group_by)?);
+        let columns = self.columns.insert(Columns::from_header(
+            XDMOD_HEADER,
+            '|',
+            self.group_by,
+            self.reads_resources,
+        )?);
         read_row(line, columns, jobs).map_err(|error| {
             let message =
                 format!("there is no header, so Open XDMoD's columns are assumed, but {}", error.message);
@@ -89,7 +97,25 @@ fn row<'a>(columns: &Columns, cell_at: impl Fn(usize) -> &'a str) -> Result<Opti
     if id.contains('.') {
         return Ok(None);
     }
+    let read_tres = |column: Option<Column>| column.map(|column| Tres::parse(cell(column))).transpose();
+    let requested = read_tres(columns.requested)?;
+    let mut tres = match columns.allocated.filter(|&column| !cell(column).1.is_empty()) {
+        // A job that named no type of GPU may have any, whatever it got.
+        Some(column) => {
+            let allocated = Tres::parse(cell(column))?;
+            Tres { gpu_type: requested.map_or(allocated.gpu_type, |it| it.gpu_type), ..allocated }
+        }
+        None => requested.unwrap_or_default(),
+    };
+    if let Some(count) = text(columns.nodes).filter(|_| tres.nodes.is_none()) {
+        // A job that never started shows the range that it asked for.
+        let least = count.split('-').next().unwrap_or_default();
+        let bad = || bad_value("NNodes", count, "a count of nodes", "write it in digits");
+        tres.nodes = Some(tres::number(least, 1.0).ok_or_else(bad)?);
+    }
     Ok(Some(Row {
+        tres,
+        partition: text(columns.partition).unwrap_or_default(),
         id,
         submitted: values::instant(cell(columns.submit))?,
         started: columns.start.map_or(Ok(None), |column| values::instant(cell(column)))?,

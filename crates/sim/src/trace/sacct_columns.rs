@@ -7,7 +7,7 @@ use weir_api::Error;
 use super::GroupBy;
 
 pub const DUMP_HINT: &str = "use `sacct --allusers --parsable2 --starttime DATE \
-    --format JobID,User,Account,Submit,Start,Elapsed,NCPUS,Timelimit`";
+    --format JobID,User,Account,Submit,Start,Elapsed,NCPUS,Timelimit,AllocTRES`";
 
 pub const XDMOD_HEADER: &str = "JobID|JobIDRaw|Cluster|Partition|QOS|Account|Group|GID|User|UID|Submit|Eligible|\
     Start|End|Elapsed|ExitCode|State|NNodes|NCPUS|ReqCPUS|ReqMem|ReqTRES|AllocTRES|Timelimit|NodeList|JobName";
@@ -37,6 +37,11 @@ pub struct Columns {
     pub user: Option<Column>,
     pub account: Option<Column>,
     pub group: Option<Column>,
+    /// These four are read only for a replay on nodes.
+    pub allocated: Option<Column>,
+    pub requested: Option<Column>,
+    pub nodes: Option<Column>,
+    pub partition: Option<Column>,
 }
 
 /// What separates the names, if the line is a header row. A space means sacct's table for people.
@@ -54,7 +59,12 @@ fn plain_name(cell: &str) -> String {
 }
 
 impl Columns {
-    pub fn from_header(line: &str, separator: char, group_by: GroupBy) -> Result<Self, Error> {
+    pub fn from_header(
+        line: &str,
+        separator: char,
+        group_by: GroupBy,
+        reads_resources: bool,
+    ) -> Result<Self, Error> {
         if separator == ' ' {
             return Err(Error::invalid("this is sacct's padded table, which cuts values short", DUMP_HINT));
         }
@@ -66,6 +76,10 @@ impl Columns {
             find(choices).ok_or_else(|| Error::invalid(message, DUMP_HINT))
         };
         need(if group_by == GroupBy::User { &["User", "UID"] } else { &["Account", "Group"] })?;
+        if reads_resources {
+            need(&["AllocTRES", "ReqTRES"])?;
+        }
+        let for_nodes = |choices| find(choices).filter(|_| reads_resources);
         Ok(Self {
             separator,
             is_quoted: separator != '|' || line.contains('"'),
@@ -80,6 +94,10 @@ impl Columns {
             user: find(&["User", "UID"]),
             account: find(&["Account"]),
             group: find(&["Group"]),
+            allocated: for_nodes(&["AllocTRES"]),
+            requested: for_nodes(&["ReqTRES"]),
+            nodes: for_nodes(&["NNodes", "AllocNodes"]),
+            partition: for_nodes(&["Partition"]),
         })
     }
 

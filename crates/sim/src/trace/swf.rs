@@ -65,6 +65,7 @@ fn row(line: &str) -> Result<Row<'_>, Error> {
         time_asked: known(9),
         user: name(12),
         group: name(13),
+        ..Row::default()
     })
 }
 

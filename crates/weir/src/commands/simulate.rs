@@ -7,7 +7,6 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use weir_api::Error;
 use weir_api::units::{self, CPU};
-use weir_config::Config;
 use weir_console::failure::{Failure, Outcome};
 use weir_sim::report::{self, Recorder};
 use weir_sim::trace::{self, Contents, GroupBy};
@@ -20,11 +19,11 @@ use crate::show::{self, Format};
 #[command(after_help = "Examples:
   weir simulate scenario.toml --events -               watch each task start and end
   weir simulate KTH-SP2.swf.gz --policy easy --json    the figures for EASY backfilling
-  weir simulate history.txt --cpus 512 --config weir.toml --report report.html
+  weir simulate history.txt --config lab.toml --report report.html
 
 with history.txt from Slurm:
   sacct --allusers --parsable2 --starttime now-90days \\
-    --format JobID,User,Account,Submit,Start,Elapsed,NCPUS,Timelimit > history.txt")]
+    --format JobID,User,Account,Submit,Start,Elapsed,NCPUS,Timelimit,AllocTRES > history.txt")]
 pub struct Simulate {
     /// A scenario in TOML, an SWF log or a sacct dump, gzipped or not
     file: PathBuf,
@@ -37,7 +36,7 @@ pub struct Simulate {
     /// What a log's jobs are shared out by; for sacct, `group` is the account [default: user]
     #[arg(long, value_name = "WHAT", value_parser = group_by())]
     group_by: Option<GroupBy>,
-    /// Groups and policy settings to try on a log
+    /// Groups and policy settings to try on a log, and for a sacct dump the [[nodes]] to run it on
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
     /// Write a line of JSON for each event; `-` prints them in place of the summary
@@ -99,9 +98,14 @@ impl Simulate {
         let scenario = match trace::open(&self.file)? {
             Contents::Scenario(scenario) => scenario,
             Contents::Trace(trace) => {
-                let config = self.config.as_deref().map(Config::load).transpose()?.unwrap_or_default();
+                let described = self.config.as_deref().map(weir_config::load_for_replay).transpose()?;
+                let (config, nodes) = described.unwrap_or_default();
+                if self.cpus.is_some() && !nodes.is_empty() {
+                    let message = "both --cpus and the configuration's [[nodes]] describe the machine";
+                    return Err(Error::invalid(message, "leave out one of them"));
+                }
                 let group_by = self.group_by.unwrap_or_default();
-                return trace.read(trace::Options { cpus: self.cpus, group_by, config });
+                return trace.read(trace::Options { cpus: self.cpus, group_by, config, nodes });
             }
         };
         let for_logs = [
@@ -240,6 +244,15 @@ fn print(summary: &Summary, workload: &Workload) -> io::Result<()> {
         ("Mean wait", report::span(summary.mean_wait)),
         ("Longest wait", report::span(summary.max_wait)),
         ("Mean slowdown", format!("{:.1}", summary.mean_slowdown)),
+        (
+            "In-share wait",
+            format!(
+                "{} for 95% of {} jobs",
+                report::span(summary.in_share_wait_p95),
+                report::number(summary.in_share_jobs)
+            ),
+        ),
+        ("Idle while work fits", format!("{:.1}%", summary.idle_while_work_fits * 100.0)),
         ("Evictions", report::number(summary.evictions)),
     ]);
     show::table(None, rows.into_iter().map(|(name, value)| [name.into(), value]))

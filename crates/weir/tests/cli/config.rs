@@ -75,3 +75,16 @@ fn the_example_configuration_loads() {
         Lab::with_config("", &std::fs::read_to_string(repository().join("examples/weir.toml")).unwrap());
     assert_eq!(lab.group("vision")["weight"], 2.0);
 }
+
+#[test]
+fn a_group_that_leaves_the_file_is_no_longer_guarded() {
+    let groups = "policy.guard_shares = true\n[groups.a]\n";
+    let lab = Lab::with_config("--cpus 4", &format!("{groups}[groups.class]"));
+    lab.ok("run --group class -- true");
+    let id = lab.submit(&format!("--group a --array 1-9 -- {UNTIL_GO}"));
+    let running = || lab.job(id)["tasks"]["running"].clone();
+    assert_eq!(running(), 2);
+    lab.write("config.toml", groups);
+    lab.ok("reload");
+    eventually("the class's share is used", || running() == 4);
+}

@@ -10,6 +10,7 @@ mod jobs;
 mod processes;
 mod quota;
 mod reclaim;
+mod replay;
 mod restart;
 mod run;
 mod sharing;

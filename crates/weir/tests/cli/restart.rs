@@ -45,6 +45,41 @@ fn a_running_task_outlives_a_crash_and_keeps_its_gpus() {
 }
 
 #[test]
+fn a_jobs_age_and_its_reservation_outlive_a_crash() {
+    let lab = Lab::with_config("--cpus 2", "policy.turn_after = '8s'");
+    let running = lab.submit(&format!("--time 1h -- {UNTIL_GO}"));
+    let large = lab.submit("--cpus 2 -- true");
+    lab.ok("run -- true");
+    let reason = |id| lab.job(id)["reason"]["code"].clone();
+    eventually("the large job has waited turn_after", || reason(large) == "holding");
+    lab.crash();
+    lab.ok("up --detach --cpus 2 --config config.toml");
+    let small = lab.submit("-- true");
+    assert_eq!([reason(large), reason(small)], ["holding", "held_for_other"]);
+    lab.write("go", "");
+    assert!(lab.ended(running)["state"] == "succeeded" && lab.ended(large)["state"] == "succeeded");
+}
+
+#[test]
+fn a_wait_counts_from_its_submission_or_its_release_and_not_from_a_restart() {
+    let lab = Lab::with_config("--cpus 1", "policy.turn_after = '60s'");
+    lab.submit(&format!("-- {UNTIL_GO}"));
+    let [submitted, released] = ["", "--hold"].map(|options| lab.submit(&format!("{options} -- true")));
+    let pause = || std::thread::sleep(std::time::Duration::from_secs(3));
+    pause();
+    lab.ok(&format!("release {released}"));
+    pause();
+    lab.crash();
+    lab.ok("up --detach --cpus 1 --config config.toml");
+    let [submitted, released] = [submitted, released].map(|id| {
+        let why = lab.ok(&format!("why {id}"));
+        let span = why.split("overdue in ").nth(1).expect(&why).split('s').next().unwrap();
+        span.parse::<f64>().expect(&why)
+    });
+    assert!(released <= 57.5 && submitted <= released - 2.0, "{submitted} and {released}");
+}
+
+#[test]
 fn an_exit_while_the_cluster_is_down_is_recorded_once() {
     let lab = Lab::up("");
     lab.submit("-- sh -c 'echo $$ >> pid; while [ ! -e go ]; do sleep 0.02; done; exit 5'");
