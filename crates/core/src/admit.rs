@@ -59,6 +59,7 @@ impl Scheduler {
     pub(crate) fn over_task_limit(&self, from: ShareId, tasks: impl Fn(ShareId) -> u64) -> Option<ShareId> {
         self.tree
             .path(from)
+            .take_while(|_| self.tree.has_task_limits)
             .find(|&id| self.tree.shares[id].max_running.is_some_and(|limit| tasks(id) > limit))
     }
 

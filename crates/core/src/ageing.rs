@@ -5,9 +5,10 @@ use std::collections::BTreeSet;
 
 use crate::grants::Start;
 use crate::pass::MAX_STARTS_PER_TICK;
+use crate::place::Placement;
 use crate::queue::{Class, ClassId};
 use crate::tree::{Kind, Share, ShareId};
-use crate::vector::Resource;
+use crate::vector::{Resource, Vector};
 use crate::{Effects, Rule, SECOND, Scheduler, Time};
 
 /// A job is overdue when it has waited this part of its expected run.
@@ -36,6 +37,17 @@ pub struct Ageing {
     /// Until when jobs up to this part of the cluster may follow one that drained it, which spares another drain.
     convoy_until: Time,
     convoy_size: f64,
+}
+
+impl Ageing {
+    fn note_passing(&mut self, need: &Vector, now: Time) {
+        for (resource, amount) in need.iter() {
+            self.starts.resize_with(self.starts.len().max(resource + 1), Vec::new);
+            let starts = &mut self.starts[resource];
+            starts.truncate(starts.partition_point(|&(other, _)| other < amount));
+            starts.push((amount, now));
+        }
+    }
 }
 
 impl Scheduler {
@@ -71,7 +83,7 @@ impl Scheduler {
     }
 
     /// Keeps a backlog of large jobs from taking the cluster by age alone. Smaller tasks of the same group do not count
-    /// towards its quota here, as they are what has been passing the job.
+    /// towards its quota here, as they are what has been passing the job, unless they too went ahead.
     pub(crate) fn may_go_ahead(&self, class: &Class) -> bool {
         let first_priority = self.lanes[class.user].first().map(|(position, ..)| position.priority);
         let is_outranked = first_priority < class.listed.map(|listing| listing.position.priority);
@@ -84,10 +96,10 @@ impl Scheduler {
             }
             self.pass.spend(share.running_classes.len());
             let running = share.running_classes.iter().map(|&other| &self.classes[other]);
-            let as_large = running.filter(|other| other.need.get(resource) >= need);
+            let counted = running.filter(|other| other.went_ahead || other.need.get(resource) >= need);
             let allocated =
                 |other: &Class| other.allocated * self.shapes[other.shape].resources.get(resource);
-            as_large.map(allocated).sum::<u64>() as f64 >= quota
+            counted.map(allocated).sum::<u64>() as f64 >= quota
         };
         let is_served = |id| class.need.iter().any(|(resource, need)| has_its_quota(id, resource, need));
         !is_outranked && !rests && !self.tree.path(class.user).any(is_served)
@@ -103,13 +115,13 @@ impl Scheduler {
         };
         let shortest = (SHORTEST_RUN_SECONDS * SECOND as f64) as Time;
         let expected_run = class.terms.time_limit.map_or(Time::MAX, |limit| predict(limit) + shortest);
-        let patience = ((expected_run as f64 * PART_OF_RUN) as Time).min(policy.turn_after);
+        let allowed_wait = ((expected_run as f64 * PART_OF_RUN) as Time).min(policy.turn_after);
         let class = &mut self.classes[id];
-        self.ageing.by_due.remove(&(class.due, id));
+        self.ageing.by_due.remove(&(class.overdue_at, id));
         if let Some(listing) = class.listed {
             class.expected_run = expected_run;
-            class.due = listing.since + patience;
-            self.ageing.by_due.insert((class.due, id));
+            class.overdue_at = listing.since + allowed_wait;
+            self.ageing.by_due.insert((class.overdue_at, id));
         }
     }
 
@@ -141,7 +153,7 @@ impl Scheduler {
             && !has_reserved
             && self.has_been_passed(class)
             && (fits() || self.may_reserve(id, 1, |other| other.is_overdue))
-            && (self.joins_convoy(class) || (class.due <= self.now && self.may_go_ahead(class)))
+            && (self.joins_convoy(class) || (class.overdue_at <= self.now && self.may_go_ahead(class)))
             && self.within_bounds(class).is_ok()
     }
 
@@ -166,20 +178,34 @@ impl Scheduler {
         if !self.pass.may_search() || by_age.map(|it| it.placement.len()).sum::<usize>() >= self.nodes.up {
             return;
         }
+        // Work that is about to pass an overdue job counts already, as once started it may be in the way for weeks.
+        let has_overdue_work = self.has_overdue_work();
+        for (_, shape) in self.shapes.iter().take_while(|_| has_overdue_work) {
+            if shape.waiting > 0 && shape.find_node(&self.nodes).is_some() {
+                self.ageing.note_passing(&shape.resources, self.now);
+            }
+        }
         let due = self.ageing.by_due.iter().take_while(|&&(due, _)| has_convoy || due <= self.now);
         let due = due.inspect(|_| self.pass.spend(STEPS_PER_CLASS));
         let mut overdue: Vec<_> = due.map(|&(_, id)| id).filter(|&id| self.is_next_by_age(id)).collect();
         overdue.sort_by_cached_key(|&id| self.urgency(&self.classes[id]));
         let most_effects = out.list.len() + MAX_STARTS_PER_TICK;
-        while let Some(id) = overdue.pop().filter(|_| out.list.len() < most_effects) {
+        // A wide gang may reserve only once the other reservations have gone, so none is made on its nodes meanwhile.
+        let mut wanted: Option<Placement> = None;
+        while let Some(id) = overdue.pop().filter(|_| out.list.len() < most_effects && self.pass.may_search())
+        {
+            let shape = &self.shapes[self.classes[id].shape];
+            let must_yield =
+                wanted.as_ref().is_some_and(|it| self.nodes.suits(it[0].0, &shape.resources, &shape.site));
             if !self.is_next_by_age(id) {
                 continue;
             } else if let Some(placement) = self.place_in_the_open(id) {
                 self.start(id, &placement, Start::Ahead, out);
                 let urgency = |id: ClassId| self.classes[id].listed.map(|_| self.urgency(&self.classes[id]));
                 overdue.insert(overdue.partition_point(|&other| urgency(other) < urgency(id)), id);
-            } else if self.may_reserve(id, 1, |other| other.is_overdue) {
-                self.reserve_overdue(id, self.lead_time(&self.classes[id]));
+            } else if !must_yield && !self.has_room_past_tiny_task_limit(&self.classes[id]) {
+                let refused = self.reserve_overdue(id, self.lead_time(&self.classes[id]));
+                wanted = wanted.or(refused);
             }
         }
     }
@@ -200,13 +226,9 @@ impl Scheduler {
     /// its quota would otherwise be evicted as soon as it had had its turn to start.
     pub(crate) fn note_start(&mut self, id: ClassId, by: Start) -> Time {
         let reservation = self.cancel_reservation(id);
+        self.classes[id].went_ahead = by == Start::Ahead;
         let class = &self.classes[id];
-        for (resource, amount) in class.need.iter() {
-            self.ageing.starts.resize_with(self.ageing.starts.len().max(resource + 1), Vec::new);
-            let starts = &mut self.ageing.starts[resource];
-            starts.truncate(starts.partition_point(|&(other, _)| other < amount));
-            starts.push((amount, self.now));
-        }
+        self.ageing.note_passing(&class.need, self.now);
         // A job that joined a convoy begins none, or a backlog of such jobs would never let go.
         if let Some(reservation) = &reservation
             && self.tree.policy.has(Rule::Convoys)

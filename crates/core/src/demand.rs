@@ -47,6 +47,9 @@ impl Scheduler {
 
     /// Notes that what a user runs or waits for has changed, which may change what a task limit leaves.
     pub(crate) fn touch_limits(&mut self, user: ShareId) {
+        if !self.tree.has_task_limits {
+            return;
+        }
         let outermost = self.tree.path(user).filter(|&id| self.tree.shares[id].max_running.is_some()).last();
         self.demand.touched_limits.extend(outermost);
     }

@@ -7,14 +7,16 @@ use crate::{NodeId, Role, Scheduler, Time};
 
 /// How many nodes to compare beyond those that a job needs, so that choosing does not scan a large cluster.
 const NODES_COMPARED: usize = 64;
+/// Where every task in the way should end soon, one node is nearly as good as another.
+const NODES_COMPARED_IF_SOON: usize = 4;
 
 impl Scheduler {
-    /// The best nodes for one start of a class among those that `may_use` allows, waiting for no task that should
-    /// take longer than `within`. It also gives the cost of waiting for them.
+    /// The best nodes for one start of a class among those that `may_use` allows, waiting for no task that has more than
+    /// `within` left of its time limit, or with none has run for longer. It also gives the cost of waiting for them.
     pub(crate) fn choose_room(
         &self,
         id: ClassId,
-        within: Time,
+        within: Option<Time>,
         may_use: impl Fn(NodeId) -> bool,
     ) -> Option<(Placement, Time)> {
         let class = &self.classes[id];
@@ -32,9 +34,18 @@ impl Scheduler {
         let mut slots = Vec::new();
         for (seen, node) in nodes.enumerate() {
             self.pass.spend(1);
-            if seen >= NODES_COMPARED + 2 * size && (slots.len() >= size || within < Time::MAX) {
+            let has_enough = slots.len() >= size;
+            let is_done = match within {
+                Some(_) => {
+                    seen >= 2 * size + if has_enough { NODES_COMPARED_IF_SOON } else { NODES_COMPARED }
+                }
+                None => has_enough && seen >= 2 * size + NODES_COMPARED,
+            };
+            if is_done {
                 break;
             }
+            let is_far = self.now < self.nodes.list[node as usize].far_from_free_until;
+            let within = within.or(is_far.then_some(self.tree.policy.turn_after)).unwrap_or(Time::MAX);
             let most = class.terms.size.min(class.terms.most_on_a_node);
             let most = shape.resources.count_in(&managers.room(node)).min(most.into());
             slots.extend(
@@ -50,11 +61,11 @@ impl Scheduler {
     }
 
     /// What it costs to wait for room on a node for one task, for two, and so on up to `most`: the sum of how long the
-    /// tasks in the way should yet run. One with no time limit is expected to run as long again as it has. It counts for
-    /// `turn_after` more, as any such task may prove long, and a node with few of them is the better bet.
+    /// tasks in the way should yet run. One with no time limit counts for `turn_after` more, as any such task may
+    /// prove long, and a node with few of them is the better bet.
     fn drain_costs(&self, node: NodeId, each: &Vector, most: u64, within: Time) -> Vec<Time> {
         let books = &self.nodes.list[node as usize];
-        let limited = books.ending.iter().map(|(&ends, freed)| (ends.saturating_sub(self.now), 0, freed));
+        let limited = books.ending.iter().map(|(&ends, freed)| (ends.saturating_sub(self.now), false, freed));
         let open_ended = books.open_ended.iter().rev().filter_map(|id| {
             let grant = &self.grants[id];
             let freed = self.resources_of(grant.class);
@@ -62,7 +73,7 @@ impl Scheduler {
             let is_lasting = self.classes[grant.class].terms.role == Role::Lasting;
             let age = if is_lasting { 0 } else { self.now.saturating_sub(grant.since) };
             let is_worth_waiting_for = is_lasting || grant.since >= self.reservations.outlasted_before;
-            is_worth_waiting_for.then_some((age, self.tree.policy.turn_after, freed))
+            is_worth_waiting_for.then_some((age, true, freed))
         });
         let (mut limited, mut open_ended) = (limited.peekable(), open_ended.peekable());
         let mut free = self.at_hand(node);
@@ -76,9 +87,10 @@ impl Scheduler {
             }
             let sooner = limited.next_if(|next| open_ended.peek().is_none_or(|other| next.0 <= other.0));
             let next = sooner.or_else(|| open_ended.next());
-            let Some((takes, doubt, freed)) = next.filter(|&(takes, ..)| takes <= within) else { break };
+            let Some((span, is_open_ended, freed)) = next.filter(|&(span, ..)| span <= within) else { break };
             if freed.overlaps(&lacking) {
-                cost = cost.saturating_add(takes + doubt);
+                let guess = || self.reservations.runs.left_after(span) + self.tree.policy.turn_after;
+                cost = cost.saturating_add(if is_open_ended { guess() } else { span });
             }
             free += freed;
         }

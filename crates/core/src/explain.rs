@@ -47,6 +47,8 @@ pub struct Explanation {
     pub reclaim: Reclaim,
     /// When it is overdue (R5), if it lacks room and has no reservation.
     pub overdue_at: Option<Time>,
+    /// How many of its reservations have lapsed.
+    pub lapses: u32,
     /// The longest time limit that would let it into reserved room now.
     pub backfill_within: Option<Time>,
     /// The groups that come before its own, and the same user's requests that come before it.
@@ -142,14 +144,15 @@ impl Scheduler {
             room_at: match wait {
                 Wait::Reserved { start } => start,
                 _ if lacks_room => {
-                    let room = self.choose_room(id, Time::MAX, |_| true);
+                    let room = self.choose_room(id, None, |_| true);
                     room.and_then(|(nodes, _)| self.known_start(id, &nodes)).filter(|&at| at > self.now)
                 }
                 _ => None,
             },
             reclaim,
+            lapses: books.lapses,
             overdue_at: (lacks_room && class.listed.is_some() && !matches!(wait, Wait::Reserved { .. }))
-                .then(|| books.waiting_since + class.due - class.waiting_since()),
+                .then(|| books.waiting_since + class.overdue_at - class.waiting_since()),
             backfill_within: self
                 .reservation_in_the_way(id)
                 .filter(|_| lacks_room)

@@ -143,9 +143,14 @@ impl Scheduler {
         if safe_until > 0 && (was_last || terms.size == 1) {
             self.note_end_of_turn(class, granted_at);
         }
-        if let Some(limit) = terms.time_limit.filter(|_| standing != Standing::Stopping) {
-            self.tree.shares[user].run_times.record(limit, self.now.saturating_sub(since));
-            self.set_due(class);
+        let took = self.now.saturating_sub(since);
+        match terms.time_limit {
+            _ if standing == Standing::Stopping => {}
+            None => self.reservations.runs.record(took),
+            Some(limit) => {
+                self.tree.shares[user].run_times.record(limit, took);
+                self.set_due(class);
+            }
         }
     }
 

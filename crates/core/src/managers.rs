@@ -51,7 +51,9 @@ impl Scheduler {
             request.position = request.position.as_early_as(position);
         }
         // The reservation may have been waiting for this very task to end.
-        if let Some(class) = self.nodes.list[node as usize].reserved_for() {
+        let reserved = self.nodes.list[node as usize].reserved.as_ref();
+        let blocked = reserved.filter(|reserved| !reserved.need.fits_in(&self.only_managers().room(node)));
+        if let Some(class) = blocked.map(|reserved| reserved.class) {
             self.cancel_reservation(class);
         }
         Ok(())

@@ -4,6 +4,7 @@
 use std::collections::BTreeMap;
 
 use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
 
 use crate::queue::ClassId;
 use crate::room::{Memo, RoomIndex};
@@ -52,13 +53,15 @@ pub struct Node {
     pub claimed: Vector,
     pub reserved: Option<Box<ReservedRoom>>,
     /// The grants that have no time limit, and are neither stopping nor borrowing, in order.
-    pub open_ended: Vec<GrantId>,
+    pub open_ended: SmallVec<[GrantId; 15]>,
     /// The parts of `used` that are sure to come free: victims that are stopping, work that borrows
     /// reserved room, and the rest by when its time limits end.
     pub stopping: Vector,
     pub borrowed: Vector,
     pub ending: BTreeMap<Time, Vector>,
     pub tiny_tasks: TinyTasks,
+    /// A reservation lapsed here behind a long time limit. Until this, others wait only for tasks that end soon.
+    pub far_from_free_until: Time,
 }
 
 impl Node {

@@ -59,9 +59,8 @@ pub struct Request {
     pub waiting_since: Time,
     /// It was submitted before a restart, so its first wait after that may be one that began before.
     pub keeps_age: bool,
-    /// How many of its reservations in a row have lapsed, and until when it reserves no room that is far off.
+    /// How many of its reservations have lapsed since it began to wait.
     pub lapses: u32,
-    pub reserves_again_at: Time,
     pub recalled_at: Option<Time>,
     pub preferred: Box<[NodeId]>,
     /// The grant in which its job manager runs.
@@ -92,31 +91,35 @@ pub struct Listing {
     pub since: Time,
 }
 
+/// What every grant touches comes first, to share lines of the cache.
 #[derive(Debug)]
+#[repr(C)]
 pub struct Class {
     pub user: ShareId,
     pub shape: ShapeId,
+    pub account: AccountId,
+    /// How many of its tasks have grants or claims.
+    pub allocated: u64,
     pub terms: Terms,
-    /// What one start takes: the shape, times the size.
-    pub need: Vector,
     /// Its tasks count towards the limit on tiny tasks.
     pub is_tiny: bool,
-    pub account: AccountId,
+    /// Whether it could run if the cluster were empty. If not, it is no demand and stands in no line (R2).
+    pub possible: bool,
+    /// Its last start was ahead of the fair order.
+    pub went_ahead: bool,
+    pub blocked_in: u64,
+    /// What one start takes: the shape, times the size.
+    pub need: Vector,
+    pub listed: Option<Listing>,
     pub requests: BTreeSet<Position>,
     pub want: u64,
     /// How many more tasks the task limits leave it, and how many its account counts as waiting.
     pub allowance: u64,
     pub counted: u64,
-    /// Whether it could run if the cluster were empty. If not, it is no demand and stands in no line (R2).
-    pub possible: bool,
-    pub listed: Option<Listing>,
-    /// How many of its tasks have grants or claims.
-    pub allocated: u64,
-    pub blocked_in: u64,
     pub next_search_at: Time,
     /// While it waits: how long it should run, and when it is overdue (R5).
     pub expected_run: Time,
-    pub due: Time,
+    pub overdue_at: Time,
 }
 
 impl Class {
@@ -159,7 +162,6 @@ impl Scheduler {
             waiting_since: ask.submitted_at.min(self.now),
             keeps_age: self.is_restoring() && ask.submitted_at < self.waits.restored_at,
             lapses: 0,
-            reserves_again_at: 0,
             preferred: ask.preferred.into(),
             manager: None,
             recalled_at: None,
@@ -203,7 +205,8 @@ impl Scheduler {
             next_search_at: 0,
             allocated: 0,
             expected_run: 0,
-            due: 0,
+            overdue_at: 0,
+            went_ahead: false,
         });
         self.judge_class(class);
         class

@@ -5,11 +5,14 @@
 use std::cell::Cell;
 use std::collections::BTreeMap;
 
+use smallvec::smallvec;
+
 use crate::admit::Blocked;
 use crate::grants::{Grant, Standing, Start};
 use crate::nodes::ReservedRoom;
 use crate::place::Placement;
-use crate::queue::ClassId;
+use crate::queue::{Class, ClassId};
+use crate::usage::OpenEndedRuns;
 use crate::{Effects, HOUR, NodeId, RequestId, Rule, SECOND, Scheduler, Time};
 
 /// Each costs time in every pass, and more were of no use on any log.
@@ -36,6 +39,12 @@ pub struct Reservation {
     pub is_overdue: bool,
 }
 
+impl Reservation {
+    pub fn new(request: RequestId, placement: Placement, since: Time) -> Self {
+        Self { request, placement, since, start: None, not_before: 0, is_overdue: false }
+    }
+}
+
 #[derive(Debug, Default)]
 pub struct Reservations {
     pub by_class: BTreeMap<ClassId, Reservation>,
@@ -44,6 +53,7 @@ pub struct Reservations {
     /// Where the next search of a large cluster begins.
     pub next_node: Cell<usize>,
     look_around_at: Time,
+    pub runs: OpenEndedRuns,
 }
 
 impl Scheduler {
@@ -56,47 +66,40 @@ impl Scheduler {
             && self.is_below_quota(class)
             && self.may_reserve(id, 1, |_| true)
             && self.may_go_ahead(class)
-            && self.within_bounds(class).is_ok();
+            && self.admit(id) == Err(Blocked::NoRoom);
         let is_open = |node: NodeId| self.nodes.list[node as usize].reserved.is_none();
-        let room = may_try.then(|| self.choose_room(id, self.soon(), is_open)).flatten();
-        let Some((placement, _)) = room.filter(|(nodes, _)| self.may_reserve(id, nodes.len(), |_| true))
-        else {
-            return false;
-        };
-        self.reserve(id, self.classes[id].first(), placement);
-        true
+        let room = may_try.then(|| self.choose_room(id, Some(self.soon()), is_open)).flatten();
+        let room = room.filter(|(nodes, _)| self.may_reserve(id, nodes.len(), |_| true));
+        room.map(|(placement, _)| {
+            self.reserve(id, Reservation::new(self.classes[id].first(), placement, self.now))
+        })
+        .is_some()
     }
 
-    /// Reserves room for an overdue class, in place of any early reservations that are in the way.
-    pub(crate) fn reserve_overdue(&mut self, id: ClassId, lead_time: Time) {
-        let is_overdue = |other: &Reservation| other.is_overdue;
-        let is_open = |node: NodeId| {
-            let other = self.nodes.list[node as usize].reserved_for();
-            other.is_none_or(|other| !self.reservations.by_class[&other].is_overdue)
-        };
-        let request = self.classes[id].first();
-        let waits_for_anything = self.now >= self.requests[&request].reserves_again_at;
-        let within = if waits_for_anything { Time::MAX } else { self.tree.policy.turn_after };
-        let room = self.choose_room(id, within, is_open);
-        let Some((placement, _)) = room.filter(|(nodes, _)| self.may_reserve(id, nodes.len(), is_overdue))
+    /// Reserves room for an overdue class, in place of any early reservations that are in the way. Returns the nodes
+    /// that it wanted if other overdue classes have left it too few.
+    pub(crate) fn reserve_overdue(&mut self, id: ClassId, lead_time: Time) -> Option<Placement> {
+        let owner = |node: NodeId| self.nodes.list[node as usize].reserved_for();
+        let is_early = |class: ClassId| !self.reservations.by_class[&class].is_overdue;
+        let (placement, _) =
+            self.choose_room(id, None, |_| true).filter(|_| self.may_reserve(id, 1, |it| it.is_overdue))?;
+        let open = self.choose_room(id, None, |node| owner(node).is_none_or(is_early));
+        let Some((placement, _)) =
+            open.filter(|(nodes, _)| self.may_reserve(id, nodes.len(), |it| it.is_overdue))
         else {
-            return;
+            return Some(placement);
         };
-        let start = self.known_start(id, &placement);
-        let mut displaced: Vec<_> = self.reservations.by_class.keys().copied().collect();
         let must_all_go = !self.may_reserve(id, placement.len(), |_| true);
-        displaced.retain(|&other| {
-            let overlaps =
-                |&(node, _): &(NodeId, u64)| self.nodes.list[node as usize].reserved_for() == Some(other);
-            let is_in_the_way = other == id || must_all_go || placement.iter().any(overlaps);
-            is_in_the_way && !self.reservations.by_class[&other].is_overdue
-        });
-        displaced.into_iter().for_each(|other| _ = self.cancel_reservation(other));
-        let not_before = if start.is_some() { self.now + lead_time } else { 0 };
-        let reservation = self.reserve(id, request, placement);
-        reservation.is_overdue = true;
-        reservation.not_before = not_before;
-        self.forecast(id);
+        let is_in_the_way =
+            |other| must_all_go || other == id || placement.iter().any(|it| owner(it.0) == Some(other));
+        let all = self.reservations.by_class.keys().copied();
+        for other in all.filter(|&other| is_early(other) && is_in_the_way(other)).collect::<Vec<_>>() {
+            self.cancel_reservation(other);
+        }
+        let not_before = self.known_start(id, &placement).map_or(0, |_| self.now + lead_time);
+        let early = Reservation::new(self.classes[id].first(), placement, self.now);
+        self.reserve(id, Reservation { not_before, is_overdue: true, ..early });
+        None
     }
 
     /// Whether the bounds allow a class to reserve so many nodes, beside the reservations that `counts` picks.
@@ -133,31 +136,20 @@ impl Scheduler {
         SOON.min(self.tree.policy.turn_after).max(SECOND)
     }
 
-    /// How long an overdue job's reservation may last. It doubles with each lapse, so tasks that do end are outwaited.
-    fn patience(&self, request: RequestId, placement: &Placement) -> Time {
-        let request = &self.requests[&request];
+    /// How long an overdue job's reservation may last: at least long enough for the usual task to end. It doubles with
+    /// each lapse, so any tasks that do end are outwaited.
+    fn lifetime(&self, Reservation { request, placement, .. }: &Reservation) -> Time {
+        let request = &self.requests[request];
         let is_small = self.is_small_part(request.class, placement.len());
-        let doublings = request.lapses.min(32) + u32::from(is_small);
-        self.tree.policy.turn_after.max(SECOND).saturating_mul(1 << doublings).min(Time::MAX / 4)
+        let least = self.tree.policy.turn_after.max(SECOND) * if is_small { 2 } else { 1 };
+        let first = least.max(self.reservations.runs.usual() * 5 / 4);
+        first.saturating_mul(1 << request.lapses.min(32)).min(Time::MAX / 4)
     }
 
-    pub(crate) fn reserve(
-        &mut self,
-        id: ClassId,
-        request: RequestId,
-        placement: Placement,
-    ) -> &mut Reservation {
-        let now = self.now;
-        let reservation =
-            Reservation { request, placement, since: now, start: None, not_before: 0, is_overdue: false };
+    pub(crate) fn reserve(&mut self, id: ClassId, reservation: Reservation) {
+        self.waits.note_change(reservation.request);
         self.reservations.by_class.insert(id, reservation);
-        self.waits.note_change(request);
         self.forecast(id);
-        self.reservation_mut(id)
-    }
-
-    fn reservation_mut(&mut self, id: ClassId) -> &mut Reservation {
-        self.reservations.by_class.get_mut(&id).expect("the class has a reservation")
     }
 
     /// Works out when the class can start, and what will be to spare on each of its nodes then.
@@ -171,7 +163,7 @@ impl Scheduler {
             let room = ReservedRoom { class, need, spare, start };
             self.nodes.update(node, true, |node| node.reserved = Some(room.into()));
         }
-        self.reservation_mut(class).start = start;
+        self.reservations.by_class.get_mut(&class).expect("it was just read").start = start;
     }
 
     /// Ends a class's reservation, if it has one. What borrowed the room is then as safe as any other work.
@@ -219,18 +211,21 @@ impl Scheduler {
                 && reservation.placement.iter().all(suits)
                 && self.within_bounds(class).is_ok()
                 && (reservation.is_overdue || self.is_below_quota(class));
-            let is_down = |&(node, _): &(NodeId, u64)| !self.nodes.list[node as usize].up;
-            let may_yet_stand = class.listed.is_none() || reservation.placement.iter().any(is_down);
             if stands && reservation.not_before <= self.now {
                 self.start_reserved(id, out);
                 self.lapse_if_due(id);
                 if looks_around {
                     self.move_to_better_nodes(id);
                 }
-            } else if !(stands || (may_yet_stand && self.is_restoring())) {
+            } else if !stands && !self.may_yet_stand(id) {
                 self.cancel_reservation(id);
             }
         }
+    }
+
+    /// Just after a restart, the nodes and the job that a reservation needs may still be reporting in.
+    fn may_yet_stand(&self, id: ClassId) -> bool {
+        self.is_restoring() && (self.classes[id].listed.is_none() || self.nodes.up < self.nodes.list.len())
     }
 
     /// Starts a class that has a reservation, or evicts for it, if that can be done now.
@@ -246,28 +241,25 @@ impl Scheduler {
         if !reservation.is_overdue {
             return reservation.since + self.soon();
         }
-        let patience = self.patience(reservation.request, &reservation.placement);
-        let at = reservation.since + patience;
+        let at = reservation.since + self.lifetime(reservation);
         // A start that is known to be near is worth the rest of the wait.
-        reservation.start.filter(|&start| start <= at + patience).map_or(at, |_| Time::MAX)
+        reservation.start.filter(|&start| start <= at + self.lifetime(reservation)).map_or(at, |_| Time::MAX)
     }
 
-    /// Ends a reservation that has lasted too long.
+    /// Ends a reservation that has lasted too long, and keeps others from waiting for the same tasks.
     fn lapse_if_due(&mut self, id: ClassId) {
-        let Some(reservation) = self.reservations.by_class.get(&id) else { return };
-        let Reservation { request, since, start, is_overdue, .. } = *reservation;
-        if self.now < self.lapses_at(reservation) {
-            return;
-        } else if is_overdue {
-            let next_patience = 2 * self.patience(request, &reservation.placement);
-            let request = self.request_mut(request);
-            request.lapses += 1;
-            request.reserves_again_at = start.map_or(0, |start| start.saturating_sub(next_patience));
-            if start.is_none() {
-                self.reservations.outlasted_before = self.reservations.outlasted_before.max(since + 1);
-            }
+        let is_due = self.reservations.by_class.get(&id).is_some_and(|it| self.lapses_at(it) <= self.now);
+        let lapsed = is_due.then(|| self.cancel_reservation(id)).flatten();
+        let Some(lapsed) = lapsed.filter(|reservation| reservation.is_overdue) else { return };
+        self.request_mut(lapsed.request).lapses += 1;
+        for &part in &lapsed.placement {
+            let start = self.known_start(id, &smallvec![part]);
+            let is_near_at = start.map_or(0, |start| start.saturating_sub(self.lifetime(&lapsed)));
+            self.nodes.list[part.0 as usize].far_from_free_until = is_near_at;
         }
-        self.cancel_reservation(id);
+        if lapsed.start.is_none() {
+            self.reservations.outlasted_before = self.reservations.outlasted_before.max(lapsed.since + 1);
+        }
     }
 
     /// Moving wastes what has been drained so far, so the other nodes must look much better.
@@ -276,22 +268,22 @@ impl Scheduler {
             return;
         }
         let owner = |node: NodeId| self.nodes.list[node as usize].reserved_for();
-        let here = self.choose_room(id, Time::MAX, |node| owner(node) == Some(id));
-        let best = self.choose_room(id, Time::MAX, |node| owner(node).is_none_or(|class| class == id));
+        let here = self.choose_room(id, None, |node| owner(node) == Some(id));
+        let best = self.choose_room(id, None, |node| owner(node).is_none_or(|class| class == id));
         if let Some(((_, here), (placement, cost))) = here.zip(best)
             && (cost as f64) < here as f64 * WORTH_MOVING
             && self.may_reserve(id, placement.len(), |_| true)
             && let Some(old) = self.cancel_reservation(id)
         {
-            self.reservations.by_class.insert(id, Reservation { placement, ..old });
-            self.forecast(id);
+            self.reserve(id, Reservation { placement, ..old });
         }
     }
 
     /// After the pass, which may have used up a bound that a class needs, or left its room unused in its lead time.
     pub(crate) fn finish_reservations(&mut self, out: &mut Effects) {
-        let is_settled = |this: &Self, id: ClassId| {
-            this.classes[id].listed.is_none() || this.admit(id) == Err(Blocked::NoRoom)
+        let is_settled = |this: &Self, id: ClassId| match this.classes[id].listed.map(|_| this.admit(id)) {
+            None | Some(Err(Blocked::NoRoom)) => true,
+            Some(verdict) => verdict.is_err() && this.may_yet_stand(id),
         };
         while let Some(&id) = self.reservations.by_class.keys().find(|&&id| !is_settled(self, id)) {
             match self.admit(id) {
@@ -306,13 +298,16 @@ impl Scheduler {
     }
 
     /// Whether a class may use reserved room and keep it: the room is its own, or its time limit ends first (backfill),
-    /// or its guarantee is owed to it.
+    /// or its guarantee is owed to it, or the same user gave it a higher priority.
     pub(crate) fn may_pass(&self, id: ClassId, room: &ReservedRoom) -> bool {
         let class = &self.classes[id];
         let ends = class.terms.time_limit.map(|limit| self.now + limit);
+        let other = &self.classes[room.class];
+        let priority = |class: &Class| class.listed.map(|listing| listing.position.priority);
         id == room.class
+            || (class.user == other.user && priority(class) < priority(other))
             || ends.zip(room.start).is_some_and(|(ends, start)| ends <= start)
-            || self.is_owed_before(class, &self.classes[room.class])
+            || self.is_owed_before(class, other)
     }
 
     /// Preemptible work may also borrow the room, once the job that reserved it could evict that work again.

@@ -112,6 +112,8 @@ pub struct Tree {
     pub must_guard: bool,
     /// With none, no commitments are kept.
     pub has_guards: bool,
+    /// With none, a grant need not read the shares above it for them.
+    pub has_task_limits: bool,
     pub use_changed: Vec<ShareId>,
     pub to_divide: Vec<ShareId>,
     pub to_rank: Vec<ShareId>,
@@ -133,6 +135,7 @@ impl Tree {
             must_guard: true,
             use_changed: Vec::new(),
             has_guards: false,
+            has_task_limits: false,
             to_divide: Vec::new(),
             to_rank: Vec::new(),
             to_sort: Vec::new(),
@@ -170,6 +173,8 @@ impl Tree {
             self.shares[id].stated_weight = self.shares[id].weight;
             self.inherit_user_limit(id);
         }
+        let has_limit = |share: &Share| share.max_running.or(share.max_running_per_user).is_some();
+        self.has_task_limits = self.shares.iter().any(has_limit);
         self.resum_demand();
     }
 

@@ -10,6 +10,8 @@ use crate::{SECOND, Time};
 /// Past use never takes a weight below this fraction of itself.
 const LEAST_WEIGHT: f64 = 1.0 / 16.0;
 const RUN_TIMES_KEPT: usize = 16;
+/// Enough that a few odd runs do not count, and few enough to follow a change of work.
+const OPEN_ENDED_RUNS_KEPT: usize = 64;
 
 /// Past use, in seconds of the whole cluster, decayed by the half-life.
 #[derive(Clone, Copy, Debug, Default)]
@@ -131,5 +133,30 @@ impl RunTimes {
         let logs = alike.chain([limit]).map(|span| ((span + 10 * SECOND) as f64).ln());
         let (count, sum) = logs.fold((0.0, 0.0), |(count, sum), log| (count + 1.0, sum + log));
         (sum / count).exp() as Time
+    }
+}
+
+/// How long the cluster's latest tasks with no time limit ran.
+#[derive(Debug, Default)]
+pub struct OpenEndedRuns(VecDeque<Time>);
+
+impl OpenEndedRuns {
+    pub fn record(&mut self, took: Time) {
+        self.0.truncate(OPEN_ENDED_RUNS_KEPT - 1);
+        self.0.push_front(took);
+    }
+
+    /// Nine in ten ended within this. The rest may be notebooks that were left open.
+    pub fn usual(&self) -> Time {
+        let mut runs = Vec::from(self.0.clone());
+        runs.sort_unstable();
+        runs.get(runs.len().saturating_sub(2) * 9 / 10).copied().unwrap_or(0)
+    }
+
+    /// How much longer those that reached an age went on. A task older than them all should run as long again.
+    pub fn left_after(&self, age: Time) -> Time {
+        let longer = self.0.iter().filter(|&&took| took > age);
+        let (count, left) = longer.fold((0, 0), |(count, left), took| (count + 1, left + took - age));
+        left.checked_div(count).unwrap_or(age)
     }
 }

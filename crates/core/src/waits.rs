@@ -3,7 +3,8 @@
 use std::collections::BTreeSet;
 
 use crate::queue::Request;
-use crate::{NodeId, RequestId, SECOND, Scheduler, Time};
+use crate::reservations::Reservation;
+use crate::{NodeId, RequestId, Role, SECOND, Scheduler, Time};
 
 /// After a restart, nodes and job managers have this long to report in.
 const TIME_TO_REPORT: Time = 30 * SECOND;
@@ -13,7 +14,6 @@ const TIME_TO_REPORT: Time = 30 * SECOND;
 pub struct SavedWait {
     pub since: Time,
     pub lapses: u32,
-    pub reserves_again_at: Time,
     pub outlasted_before: Time,
     /// The reservation of an overdue request: how many tasks on each node, since when, and the end of its lead time.
     pub reserved: Vec<(NodeId, u64)>,
@@ -62,7 +62,6 @@ impl Scheduler {
         (request.want > 0 && is_unusual).then(|| SavedWait {
             since: request.waiting_since,
             lapses: request.lapses,
-            reserves_again_at: request.reserves_again_at,
             outlasted_before: self.reservations.outlasted_before,
             reserved: reservation.map_or(Vec::new(), |it| it.placement.to_vec()),
             reserved_since: reservation.map_or(0, |it| it.since),
@@ -76,7 +75,8 @@ impl Scheduler {
         self.waits.restored_at = now;
         for request in self.requests.values_mut() {
             request.waiting_since = request.submitted_at.min(now);
-            request.keeps_age = request.want == 0;
+            // An outside job manager's request waits again only once the manager is back.
+            request.keeps_age = request.want == 0 && self.classes[request.class].terms.role == Role::Lasting;
         }
         for (id, wait) in saved {
             self.waits.saved.insert(id);
@@ -86,7 +86,7 @@ impl Scheduler {
             };
             request.waiting_since = wait.since.min(now);
             request.lapses = wait.lapses;
-            request.reserves_again_at = wait.reserves_again_at;
+            request.keeps_age = request.want == 0;
             let class = request.class;
             self.reservations.outlasted_before =
                 self.reservations.outlasted_before.max(wait.outlasted_before.min(now));
@@ -95,10 +95,8 @@ impl Scheduler {
             };
             let is_first = !self.reservations.by_class.contains_key(&class);
             if is_first && !wait.reserved.is_empty() && wait.reserved.iter().all(is_open) {
-                let reservation = self.reserve(class, id, wait.reserved.into());
-                reservation.is_overdue = true;
-                reservation.since = wait.reserved_since.min(now);
-                reservation.not_before = wait.not_before;
+                let early = Reservation::new(id, wait.reserved.into(), wait.reserved_since.min(now));
+                self.reserve(class, Reservation { not_before: wait.not_before, is_overdue: true, ..early });
             }
         }
         self.judge_all_classes();

@@ -81,3 +81,17 @@ fn a_large_gang_reclaims_just_enough_from_many_groups() {
     }
     assert_eq!(lost, [50; 10]);
 }
+
+#[test]
+fn an_overdue_job_at_the_limit_on_tiny_tasks_lets_the_scheduler_sleep() {
+    let mut rig = Rig::new(&[8], &Rules::default());
+    rig.step(Input::LimitTinyTasks { node: 0, most: 2 }).unwrap();
+    let tiny =
+        |group, amount| Ask { resources: [("cpu".into(), amount)].into(), ..ask(group, 1, Role::Task) };
+    rig.submit(tiny("a", 50), 9);
+    rig.submit(tiny("b", 10), 1);
+    rig.now += 48 * HOUR;
+    let mut effects = Effects::default();
+    rig.scheduler.step(rig.now, Input::Tick, &mut effects).unwrap();
+    assert_eq!(effects.wake_at, None);
+}

@@ -216,6 +216,9 @@ impl Books {
                 "if smaller jobs keep passing it, it is overdue in {}, and room can then be reserved for it",
                 show_micros(span)
             ),
+            None if self.explanation.lapses > 0 => {
+                "its reservation lapsed, as tasks in its way kept running; it reserves again where they have ended".into()
+            }
             None => "it is overdue, so if smaller jobs pass it, it is in line for a reservation".into(),
         })
     }
@@ -251,7 +254,8 @@ impl Books {
                 advice
                     .push(format!("submit it with {}, and it may use the reserved room", ways.join(" or ")));
             }
-            Wait::NoRoom { .. } | Wait::Reserved { .. } | Wait::ReservedFor(_) => {
+            Wait::Reserved { .. } => advice.push("ask for less, if it can do with less".into()),
+            Wait::NoRoom { .. } | Wait::ReservedFor(_) => {
                 advice.push("ask for less, if it can do with less".into());
                 advice.extend(
                     facts

@@ -322,7 +322,7 @@ proptest! {
         };
         let past = PastUse { group: group.clone(), of: UseOf::User(user.clone()), seconds, at, rate };
         let waited = WaitRow {
-            since: at, lapses: 2, reserves_again_at: next_job, outlasted_before: next_grant, reserved: vec![(3, 2)],
+            since: at, lapses: 2, outlasted_before: next_grant, reserved: vec![(3, 2)],
             reserved_since: at, not_before: 0,
         };
         let reading = Reading {

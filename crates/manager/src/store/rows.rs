@@ -249,7 +249,6 @@ impl From<Part> for RequestId {
 pub struct WaitRow {
     pub since: Micros,
     pub lapses: u32,
-    pub reserves_again_at: Micros,
     pub outlasted_before: Micros,
     pub reserved: Vec<(NodeId, u64)>,
     pub reserved_since: Micros,
@@ -258,31 +257,15 @@ pub struct WaitRow {
 
 impl From<SavedWait> for WaitRow {
     fn from(wait: SavedWait) -> Self {
-        let SavedWait {
-            since,
-            lapses,
-            reserves_again_at,
-            outlasted_before,
-            reserved,
-            reserved_since,
-            not_before,
-        } = wait;
-        Self { since, lapses, reserves_again_at, outlasted_before, reserved, reserved_since, not_before }
+        let SavedWait { since, lapses, outlasted_before, reserved, reserved_since, not_before } = wait;
+        Self { since, lapses, outlasted_before, reserved, reserved_since, not_before }
     }
 }
 
 impl From<WaitRow> for SavedWait {
     fn from(row: WaitRow) -> Self {
-        let WaitRow {
-            since,
-            lapses,
-            reserves_again_at,
-            outlasted_before,
-            reserved,
-            reserved_since,
-            not_before,
-        } = row;
-        Self { since, lapses, reserves_again_at, outlasted_before, reserved, reserved_since, not_before }
+        let WaitRow { since, lapses, outlasted_before, reserved, reserved_since, not_before } = row;
+        Self { since, lapses, outlasted_before, reserved, reserved_since, not_before }
     }
 }
 

@@ -168,6 +168,12 @@ impl Jobs {
         if self.groups.len() == 1 && self.groups.contains(UNKNOWN) {
             notes.push(format!("no row says whose it is, so all jobs are in the group `{UNKNOWN}`"));
         }
+        let is_used =
+            |name: &str| self.groups.iter().any(|it| it == name || it.starts_with(&format!("{name}/")));
+        if let Some(name) = self.options.config.rules.groups().keys().find(|name| !is_used(name)) {
+            notes
+                .push(format!("no job is in the group `{name}`; give it `members`, or use --group-by group"));
+        }
         let skipped = self.skipped.into_iter().filter(|&(_, count)| count > 0);
         Ok(Workload {
             config: self.options.config,

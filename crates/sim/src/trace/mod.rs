@@ -71,6 +71,7 @@ impl Trace {
             return Err(Error::invalid(message, "remove [[nodes]] from the configuration, and use --cpus"));
         }
         let mut sacct = sacct::Reader::new(options.group_by, !options.nodes.is_empty());
+        let mut may_miss_gpus = options.nodes.is_empty();
         let (mut jobs, mut notes) = (Jobs::new(options), Vec::new());
         self.text.for_each_line(|number, line| match line {
             _ if kind::is_blank(line) => Ok(()),
@@ -80,7 +81,16 @@ impl Trace {
                 Ok(())
             }
             _ if self.is_swf => swf::read_line(line, &mut jobs),
-            _ => sacct.read_line(line, &mut jobs),
+            _ => {
+                if may_miss_gpus && line.contains("gres/gpu") {
+                    may_miss_gpus = false;
+                    notes.push(
+                        "the jobs' GPUs are left out; describe your [[nodes]] in --config to replay them"
+                            .into(),
+                    );
+                }
+                sacct.read_line(line, &mut jobs)
+            }
         })?;
         let workload = jobs
             .into_workload(&mut notes)

@@ -33,7 +33,7 @@ fn the_worked_example_of_the_manual() {
 #[test]
 fn gangs_that_cannot_start_idle_the_cluster_once() {
     // The notebook has no limit, or one that is far off.
-    for (terms, lapses) in [("", 1), ("time_limit = '50d'", 2)] {
+    for terms in ["", "time_limit = '50d'"] {
         let mut run = firm(&format!(
             "nodes = [{{ count = 4, resources.gpu = 8 }}]
              jobs = [
@@ -44,7 +44,7 @@ fn gangs_that_cannot_start_idle_the_cluster_once() {
              ]"
         ));
         let pauses = pauses(run.until(45 * DAY), "small");
-        assert!(pauses.len() == lapses && pauses.iter().all(|&hours| hours <= 26.0), "{terms}: {pauses:?}");
+        assert!(pauses.len() == 1 && pauses.iter().all(|&hours| hours <= 26.0), "{terms}: {pauses:?}");
         assert!(run.until(51 * DAY).finishes("b").len() == 4 && run.finishes("c").len() == 4, "{terms}");
     }
 }
@@ -163,5 +163,53 @@ fn neither_a_turn_nor_a_reservation_keeps_a_guarantee_from_its_owner() {
         ));
         assert!(matches!(run.until(2900).why("wide").wait, Wait::Reserved { .. }));
         assert_eq!(run.until(DAY).starts("owner"), [f64::from(at)]);
+    }
+}
+
+#[test]
+fn a_wide_gang_is_not_starved_by_the_reservations_of_narrow_jobs() {
+    let narrow = (0..6).map(|n| {
+        format!(
+            "{{ group = 'g{n}', at = '{n}h', repeat = 200, every = '7h', runs = '3h', resources.gpu = 8 }},"
+        )
+    });
+    let mut run = firm(&format!(
+        "policy.turn_after = '6h'
+         nodes = [{{ count = 16, resources.gpu = 8 }}]
+         jobs = [
+            {{ group = 'small', repeat = 20000, every = 200, runs = '9h', resources.gpu = 1 }},
+            {{ group = 'wide', at = '3d', tasks = 6, gang = true, runs = '1h', resources.gpu = 8 }}, {}
+         ]",
+        narrow.collect::<String>()
+    ));
+    assert_eq!(run.until(8 * DAY).finishes("wide").len(), 6);
+}
+
+#[test]
+fn the_first_job_that_would_pass_an_overdue_one_does_not() {
+    let mut run = firm(
+        "nodes = [{ resources.gpu = 8 }]
+         jobs = [
+            { group = 'a', runs = '30h', time_limit = '30h', resources.gpu = 4 },
+            { group = 'b', at = '1h', runs = '4h', time_limit = '4h', resources.gpu = 8 },
+            { group = 'c', at = '20h', runs = '400h', time_limit = '400h', resources.gpu = 2 },
+         ]",
+    );
+    assert_eq!(run.end().starts("b"), [30.0 * HOUR]);
+}
+
+#[test]
+fn where_jobs_run_for_days_a_large_one_waits_for_turn_after_and_one_drain() {
+    for (tasks, turn_after) in [(1, 12), (1, 24), (1, 72), (2, 24), (4, 24)] {
+        let mut run = firm(&format!(
+            "policy.turn_after = '{turn_after}h'
+             nodes = [{{ count = 4, resources.gpu = 8 }}]
+             jobs = [
+                {{ group = 'a', repeat = 300, every = '4h', runs = '120h', resources.gpu = 1 }},
+                {{ group = 'b', at = '200h', tasks = {tasks}, gang = true, resources.gpu = 8 }},
+             ]"
+        ));
+        let wait = run.end().starts("b")[0] / HOUR - 200.0;
+        assert!(wait <= f64::from(turn_after + 120), "{tasks} tasks and {turn_after} hours: {wait}");
     }
 }

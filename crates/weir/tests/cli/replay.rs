@@ -86,6 +86,12 @@ fn what_cannot_be_replayed_on_nodes_is_named() {
     let lab = lab_with(&[["gpu", "", "cpu=8,gres/gpu=9,node=1"], ["gpu", "", "cpu=8,node=4"]]);
     let summary = lab.json("simulate dump --config lab.toml");
     assert_eq!(summary["skipped_by_cause"], json!({"larger than the nodes": 2}));
+    assert!(text(&lab.output("simulate dump").stderr).contains("GPUs are left out"));
+    lab.write("groups.toml", format!("groups.vision.weight = 2\n{NODES}"));
+    assert!(
+        text(&lab.output("simulate dump --config groups.toml").stderr)
+            .contains("no job is in the group `vision`")
+    );
     lab.fails("simulate dump --config lab.toml --cpus 8", &["--cpus", "[[nodes]]"]);
 
     let lab = lab_with(&[["gpu", "", "cpu=8,mem=1G,node=1"]]);
