@@ -12,17 +12,17 @@ use crate::vector::{Resource, Vector};
 use crate::{Effects, Rule, SECOND, Scheduler, Time};
 
 /// A job is overdue when it has waited this part of its expected run.
-const PART_OF_RUN: f64 = 0.25;
+const PART_OF_RUN: f64 = 0.333;
 /// Added to each expected run, so that jobs of seconds are left to the fair order.
-const SHORTEST_RUN_SECONDS: f64 = 60.0;
+const SHORTEST_RUN_SECONDS: f64 = 30.0;
 /// Expected runs count for urgency up to this part of `turn_after`, so that among long jobs the oldest goes first.
-const LONGEST_RUN_COUNTED: f64 = 0.25;
+const LONGEST_RUN_COUNTED: f64 = 0.333;
 /// A job that needs more than this part of the cluster has had to drain nearly all of it.
 const WHOLE_CLUSTER: f64 = 0.75;
 /// A job of more than this part of the cluster is taken to have shut others out.
 const SHUTS_OUT: f64 = 0.4;
 /// A lead time is the expected run, times the job's part of the cluster, times this.
-const LEAD_PER_SIZE: f64 = 3.0;
+const LEAD_PER_SIZE: f64 = 4.0;
 /// It is at most this many expected runs.
 const LONGEST_LEAD: f64 = 2.0;
 /// What it costs to judge and sort one overdue class, in the steps of `pass.rs`.
@@ -82,11 +82,15 @@ impl Scheduler {
         class.need.iter().all(|(resource, _)| own.allocated.get(resource) < own.quota.get(resource).max(1))
     }
 
+    /// Whether the same user has waiting work of a higher priority.
+    pub(crate) fn is_outranked(&self, class: &Class) -> bool {
+        let first = self.lanes[class.user].first().map(|(position, ..)| position.priority);
+        first < class.listed.map(|listing| listing.position.priority)
+    }
+
     /// Keeps a backlog of large jobs from taking the cluster by age alone. Smaller tasks of the same group do not count
     /// towards its quota here, as they are what has been passing the job, unless they too went ahead.
     pub(crate) fn may_go_ahead(&self, class: &Class) -> bool {
-        let first_priority = self.lanes[class.user].first().map(|(position, ..)| position.priority);
-        let is_outranked = first_priority < class.listed.map(|listing| listing.position.priority);
         let rests = self.now < self.tree.shares[class.user].rests_until && self.is_oversize(class);
         let has_its_quota = |id: ShareId, resource, need| {
             let share = &self.tree.shares[id];
@@ -102,7 +106,7 @@ impl Scheduler {
             counted.map(allocated).sum::<u64>() as f64 >= quota
         };
         let is_served = |id| class.need.iter().any(|(resource, need)| has_its_quota(id, resource, need));
-        !is_outranked && !rests && !self.tree.path(class.user).any(is_served)
+        !self.is_outranked(class) && !rests && !self.tree.path(class.user).any(is_served)
     }
 
     /// Works out afresh how long a waiting class should run, and so when it is overdue.

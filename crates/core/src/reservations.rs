@@ -212,7 +212,9 @@ impl Scheduler {
                 && self.within_bounds(class).is_ok()
                 && (reservation.is_overdue || self.is_below_quota(class));
             if stands && reservation.not_before <= self.now {
-                self.start_reserved(id, out);
+                if !self.is_outranked(class) {
+                    self.start_reserved(id, out);
+                }
                 self.lapse_if_due(id);
                 if looks_around {
                     self.move_to_better_nodes(id);
@@ -262,9 +264,10 @@ impl Scheduler {
         }
     }
 
-    /// Moving wastes what has been drained so far, so the other nodes must look much better.
+    /// Moving wastes what has been drained so far, so the other nodes must look much better. A gang stays, as
+    /// among its many nodes some could always be bettered.
     fn move_to_better_nodes(&mut self, id: ClassId) {
-        if self.reservations.by_class.get(&id).is_none_or(|reservation| !reservation.is_overdue) {
+        if self.reservations.by_class.get(&id).is_none_or(|it| !it.is_overdue || it.placement.len() > 1) {
             return;
         }
         let owner = |node: NodeId| self.nodes.list[node as usize].reserved_for();
