@@ -6,7 +6,7 @@ use crate::admit::Blocked;
 use crate::grants::Start;
 use crate::place::Placement;
 use crate::queue::ClassId;
-use crate::reservations::MAX_RESERVATIONS;
+use crate::reservations::{MAX_RESERVATIONS, Reservation};
 use crate::room::Memo;
 use crate::shapes::{ShapeId, ShapeSet};
 use crate::tree::{Kind, ROOT, ShareId};
@@ -70,6 +70,7 @@ enum Move {
 
 impl Scheduler {
     pub(crate) fn tick(&mut self, out: &mut Effects) {
+        self.waits.is_before_first_tick = false;
         self.settle();
         self.pass.begin_again();
         self.pass.searches = self.now >= self.pass.next_search_at;
@@ -78,6 +79,7 @@ impl Scheduler {
         self.pass.awaits_nodes = self.awaits_nodes();
         self.wake_at(self.pass.next_search_at);
 
+        let effects_before = out.list.len();
         self.start_claimants(out);
         self.review_reservations(out);
         self.serve_overdue(out);
@@ -86,6 +88,9 @@ impl Scheduler {
         self.finish_reservations(out);
         // A reservation that has gone since leaves room that the fair order has not been offered.
         is_finished &= self.pass.number == number;
+        // A start may have taken a group with a reservation past its `min`, so that other owners may now pass it.
+        let has_started = out.list.len() > effects_before;
+        is_finished &= !(has_started && self.tree.has_guards && !self.reservations.by_class.is_empty());
         if is_finished {
             self.recall_lasting_grants(out);
         }
@@ -244,14 +249,15 @@ impl Scheduler {
     fn might_fit(&self, id: ShapeId) -> bool {
         let Some(shape) = self.shapes.get(id).filter(|shape| shape.waiting > 0) else { return false };
         let nodes = &self.nodes;
-        let may_backfill = |&(limit, _): &(Time, ClassId)| {
-            self.reservations.by_class.values().any(|reservation| Some(self.now + limit) <= reservation.start)
+        let admits = |(&class, reservation): (&ClassId, &Reservation)| {
+            let may_backfill =
+                shape.limited.first().is_some_and(|&(limit, _)| Some(self.now + limit) <= reservation.start);
+            may_backfill || self.is_outranked(&self.classes[class])
         };
-        let may_enter = || {
-            shape.preemptible > 0 || self.tree.has_guards || shape.limited.first().is_some_and(may_backfill)
-        };
+        let may_enter =
+            || shape.preemptible > 0 || self.tree.has_guards || self.reservations.by_class.iter().any(admits);
         let fits_reserved = || nodes.find(&nodes.reserved_index, shape.key(), &mut Memo::default(), |_| true);
-        shape.find_node(nodes).is_some() || (may_enter() && fits_reserved().is_some())
+        shape.find_node(nodes).is_some() || (fits_reserved().is_some() && may_enter())
     }
 
     /// Lets a pass over a full cluster end without asking every group.

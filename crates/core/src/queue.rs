@@ -240,11 +240,14 @@ impl Scheduler {
     }
 
     pub(crate) fn set_want(&mut self, id: RequestId, want: u64) {
-        let (now, is_restoring) = (self.now, self.is_restoring());
-        let mut waited = false;
+        let now = self.now;
+        let request = &self.requests[&id];
+        let waited = request.want > 0;
+        let goes_on = self.waits.is_before_first_tick || (request.keeps_age && self.is_restoring());
         self.update_request(id, |request| {
-            waited = std::mem::replace(&mut request.want, want) > 0;
-            if !waited && want > 0 && !(std::mem::take(&mut request.keeps_age) && is_restoring) {
+            request.want = want;
+            request.keeps_age &= want == 0;
+            if !waited && want > 0 && !goes_on {
                 request.waiting_since = now;
                 request.lapses = 0;
             }

@@ -25,6 +25,8 @@ pub struct SavedWait {
 pub struct Waits {
     /// It is 0 for a caller that keeps nothing, and changes are then not noted.
     pub restored_at: Time,
+    /// What begins to wait before the first tick after a restart was waiting before it too.
+    pub is_before_first_tick: bool,
     changed: BTreeSet<RequestId>,
     saved: BTreeSet<RequestId>,
 }
@@ -73,6 +75,7 @@ impl Scheduler {
     pub(crate) fn restore_waits(&mut self, saved: Vec<(RequestId, SavedWait)>) {
         let now = self.now;
         self.waits.restored_at = now;
+        self.waits.is_before_first_tick = true;
         for request in self.requests.values_mut() {
             request.waiting_since = request.submitted_at.min(now);
             // An outside job manager's request waits again only once the manager is back.

@@ -127,8 +127,8 @@ fn weirs_own_results_on_a_lab_and_a_log_are_pinned() {
         scenario += &if dice.bool() { format!("time_limit = {}\n", 2 * runs) } else { String::new() };
     }
     lab.write("lab.toml", scenario);
-    assert_eq!(figures(lab.json("simulate lab.toml")), [4.35, 374973.0, 5460.0]);
+    assert_eq!(figures(lab.json("simulate lab.toml")), [4.48, 422672.0, 3021.0]);
 
     let Some(log) = shared("traces/KTH-SP2.swf.gz") else { return };
-    assert_eq!(figures(lab.json(&format!("simulate {}", log.display()))), [1.0, 0.0, 0.0]);
+    assert_eq!(figures(lab.json(&format!("simulate {}", log.display()))), [47.23, 345758.0, 7456.0]);
 }
