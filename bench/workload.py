@@ -62,7 +62,8 @@ class Workload:
                 )
                 self.acknowledged[job] = (size, "retries" in options)
             except weir.WeirError as error:
-                if error.code not in ("no_cluster", "unavailable", "system"):
+                # The last two come while a fault has filled the manager's disk, or nearly.
+                if error.code not in ("no_cluster", "unavailable", "system", "over_limit"):
                     raise
                 time.sleep(0.05)
 
