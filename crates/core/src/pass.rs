@@ -120,7 +120,7 @@ impl Scheduler {
         for _ in 0..MAX_STARTS_PER_TICK {
             // A start turns waiting into allocated and leaves demand as it was, so only the order moves.
             self.tree.settle_order(self.now);
-            match self.next_below(ROOT) {
+            match self.next_below(ROOT, false) {
                 None => return true,
                 Some((class, Move::Claim(plan))) => self.claim(class, plan, out),
                 Some((class, Move::Start(placement))) => {
@@ -135,14 +135,15 @@ impl Scheduler {
         false
     }
 
-    /// The first class in fair order below a share that can start, and how.
-    fn next_below(&mut self, id: ShareId) -> Option<(ClassId, Move)> {
+    /// The first class in fair order below a share that can start, and how. `has_its_quota` says that the share or one
+    /// above it does, so that nothing below reserves room early.
+    fn next_below(&mut self, id: ShareId, has_its_quota: bool) -> Option<(ClassId, Move)> {
         if self.tree.shares[id].kind == Kind::User {
             let lane = std::mem::take(&mut self.lanes[id]);
             let mut seen = ShapeSet::default();
             let found = lane.iter().find_map(|&(_, class, shape)| {
                 seen |= ShapeSet::of(shape);
-                Some((class, self.try_class(class, shape)?))
+                Some((class, self.try_class(class, shape, has_its_quota)?))
             });
             if found.is_none() {
                 self.tree.shares[id].waiting_shapes = seen;
@@ -156,16 +157,17 @@ impl Scheduler {
         }
         loop {
             let share = &self.tree.shares[id];
-            let Some(&(_, child)) = share.line.get(share.blocked_front.1) else {
+            let Some(&(rank, child)) = share.line.get(share.blocked_front.1) else {
                 self.tree.recount_waiting_shapes(id);
                 return None;
             };
+            let has_its_quota = has_its_quota || rank.fullness().is_some_and(|fullness| fullness >= 1.0);
             if self.tree.shares[child].blocked_in != pass
-                && !self.may_skip(self.tree.shares[child].waiting_shapes)
+                && !self.may_skip(self.tree.shares[child].waiting_shapes, has_its_quota)
             {
                 if has_failed && !self.is_hopeful() {
                     return None;
-                } else if let Some(found) = self.next_below(child) {
+                } else if let Some(found) = self.next_below(child, has_its_quota) {
                     return Some(found);
                 }
                 (self.tree.shares[child].blocked_in, has_failed) = (pass, true);
@@ -174,8 +176,10 @@ impl Scheduler {
         }
     }
 
-    fn try_class(&mut self, id: ClassId, shape: ShapeId) -> Option<Move> {
-        if self.may_skip(ShapeSet::of(shape)) || self.classes[id].blocked_in == self.pass.number {
+    fn try_class(&mut self, id: ClassId, shape: ShapeId, has_its_quota: bool) -> Option<Move> {
+        if self.may_skip(ShapeSet::of(shape), has_its_quota)
+            || self.classes[id].blocked_in == self.pass.number
+        {
             return None;
         }
         if self.reservations.by_class.get(&id).is_some_and(|reservation| self.now < reservation.not_before) {
@@ -199,7 +203,10 @@ impl Scheduler {
         {
             self.pass.hopeless |= alike;
         }
-        if blocked == Blocked::NoRoom && self.may_note_passed_over() && self.is_below_quota(&self.classes[id])
+        if blocked == Blocked::NoRoom
+            && !has_its_quota
+            && self.may_note_passed_over()
+            && self.is_below_quota(&self.classes[id])
         {
             self.pass.passed_over.push(id);
         }
@@ -241,8 +248,10 @@ impl Scheduler {
     }
 
     /// Whether trying classes of these shapes would lead to nothing: no start, no claim and no reservation.
-    fn may_skip(&self, shapes: ShapeSet) -> bool {
-        self.pass.hopeless.covers(shapes) && !self.may_note_passed_over() && !self.may_reclaim()
+    fn may_skip(&self, shapes: ShapeSet, has_its_quota: bool) -> bool {
+        self.pass.hopeless.covers(shapes)
+            && (has_its_quota || !self.may_note_passed_over())
+            && !self.may_reclaim()
     }
 
     /// Whether work of a shape waits, and there is room that it may be able to use.
