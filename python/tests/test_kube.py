@@ -569,15 +569,17 @@ def test_one_replica_leads_and_another_takes_over(scene):
     time.sleep(1)
     assert not (home / "weir.sock").exists()
     os.kill(plane.processes["weir"].pid, signal.SIGSTOP)
-    # On a busy machine its threads may run on for a moment, and could let the next pod through themselves.
     os.waitpid(plane.processes["weir"].pid, os.WUNTRACED)
-    scene.succeed(name, "p0")
-    eventually(lambda: (home / "weir.sock").exists() and scene.running(name) == ["p1"], 60)
+    # Pods that were created in the same second may go in any order.
+    scene.succeed(name, *scene.running(name))
+    eventually(lambda: (home / "weir.sock").exists(), 60)
+    scene.counts(1)
     os.kill(plane.processes["weir"].pid, signal.SIGCONT)
-    eventually(lambda: "no cluster is running" in scene.weir("groups"), 90)
+    eventually(lambda: "no cluster is running" in scene.weir("groups"))
     plane.processes["weir-2"].terminate()
-    scene.succeed(name, "p1")
-    eventually(lambda: scene.running(name) == ["p2"], 12)
+    scene.succeed(name, *scene.running(name))
+    scene.counts(1, seconds=12)
+    assert scene.gated(name) == []
 
 
 def test_removing_it_leaves_no_pod_gated(scene):
