@@ -49,12 +49,16 @@ class Scene:
         self.plane, self.names, self.metrics_port = plane, [], free_port()
         self.start()
         self.cluster = weir.Cluster(self.home)
-        # A replica has no socket until it has won the Lease.
-        eventually(self.is_leading, 60)
+        # A replica has no socket until it has won the Lease, and sees no node until it has listed everything.
+        # Pods of one second that are in its first list may go in any order, so none is made before then.
+        plane.add_node("first", 1)
+        eventually(lambda: self.cpus() == 1, 60)
+        plane.call("DELETE", "nodes/first")
+        eventually(lambda: self.cpus() == 0)
 
-    def is_leading(self):
+    def cpus(self):
         with contextlib.suppress(weir.WeirError):
-            return self.cluster.status() is not None
+            return self.cluster.status()["capacity"].get("cpu", 0)
 
     def start(self):
         self.home = self.plane.start_weir(
