@@ -11,9 +11,15 @@ const TASKS: u64 = 12;
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<(), Error> {
-    let opening = Opening { name: Some("squares".into()), ..Opening::default() };
+    let opening = Opening {
+        name: Some("squares".into()),
+        ..Opening::default()
+    };
     let mut manager = JobManager::open(Client::new(Home::from_env()?), opening).await?;
-    let workers = |unfinished: u64| Request { count: unfinished.min(4), ..Request::default() };
+    let workers = |unfinished: u64| Request {
+        count: unfinished.min(4),
+        ..Request::default()
+    };
     manager.request("workers", &workers(TASKS)).await?;
 
     let mut todo: VecDeque<_> = (0..TASKS).map(|number| number.to_string()).collect();
@@ -21,15 +27,21 @@ async fn main() -> Result<(), Error> {
     while unfinished > 0 && failure.is_none() {
         match manager.next_event().await? {
             Some(Event::Granted(grant)) => feed(&mut manager, grant.id, &mut todo).await?,
-            Some(Event::Exited(Exited { grant, state: State::Succeeded, .. })) => {
+            Some(Event::Exited(Exited {
+                grant,
+                state: State::Succeeded,
+                ..
+            })) => {
                 unfinished -= 1;
                 feed(&mut manager, grant, &mut todo).await?;
             }
-            Some(Event::Exited(Exited { reason: Some(reason), .. })) if reason.code != "evicted" => {
-                failure = Some(reason.message)
-            }
+            Some(Event::Exited(Exited {
+                reason: Some(reason),
+                ..
+            })) if reason.code != "evicted" => failure = Some(reason.message),
             Some(
-                Event::Exited(Exited { grant, name, .. }) | Event::Unstarted(TaskInGrant { grant, name, .. }),
+                Event::Exited(Exited { grant, name, .. })
+                | Event::Unstarted(TaskInGrant { grant, name, .. }),
             ) => {
                 todo.extend(name);
                 manager.request("workers", &workers(unfinished)).await?;
@@ -39,21 +51,44 @@ async fn main() -> Result<(), Error> {
             None => failure = Some("the job was ended".into()),
         }
     }
-    println!("job {} ran {} tasks; `weir logs` has their output", manager.job.id, TASKS - unfinished);
+    println!(
+        "job {} ran {} tasks; `weir logs` has their output",
+        manager.job.id,
+        TASKS - unfinished
+    );
     manager.close(&Closing { failure }).await.map(drop)
 }
 
 /// Starts the next task in a grant that is empty, or else returns it.
-async fn feed(manager: &mut JobManager, grant: u64, todo: &mut VecDeque<String>) -> Result<(), Error> {
+async fn feed(
+    manager: &mut JobManager,
+    grant: u64,
+    todo: &mut VecDeque<String>,
+) -> Result<(), Error> {
     if let Some(number) = todo.pop_front() {
-        let command = ["sh", "-c", r#"echo "$0 squared is $(($0 * $0))""#, &number].map(Into::into).into();
+        let command = ["sh", "-c", r#"echo "$0 squared is $(($0 * $0))""#, &number]
+            .map(Into::into)
+            .into();
         match manager
-            .launch(vec![Launch { grant, command, name: Some(number.clone()), ..Launch::default() }])
+            .launch(vec![Launch {
+                grant,
+                command,
+                name: Some(number.clone()),
+                ..Launch::default()
+            }])
             .await
         {
-            Err(error) if matches!(error.code, Code::Recalled | Code::NoGrant) => todo.push_front(number),
+            Err(error) if matches!(error.code, Code::Recalled | Code::NoGrant) => {
+                todo.push_front(number)
+            }
             launched => return launched.map(drop),
         }
     }
-    manager.give_back(&Return { grants: vec![grant], again: false }).await.map(drop)
+    manager
+        .give_back(&Return {
+            grants: vec![grant],
+            again: false,
+        })
+        .await
+        .map(drop)
 }

@@ -26,6 +26,9 @@ pub fn run(options: &Options) -> Result<(), Box<dyn Error>> {
         })
     };
     std::thread::scope(|scope| (0..threads).for_each(|_| _ = scope.spawn(spawn)));
-    println!("{}", (each * threads) as f64 / began.elapsed().as_secs_f64());
+    println!(
+        "{}",
+        (each * threads) as f64 / began.elapsed().as_secs_f64()
+    );
     Ok(())
 }

@@ -47,11 +47,16 @@ struct Load {
 
 impl Load {
     fn step(&mut self, input: Input) {
-        self.scheduler.step(self.now, input, &mut self.effects).expect("every shape fits a node");
+        self.scheduler
+            .step(self.now, input, &mut self.effects)
+            .expect("every shape fits a node");
     }
 
     fn submit(&mut self, group: usize) {
-        let (cpu, mem) = (MILLI_CPUS[self.random.usize(..10)], MEMORY_GIB[self.random.usize(..10)] * GIB);
+        let (cpu, mem) = (
+            MILLI_CPUS[self.random.usize(..10)],
+            MEMORY_GIB[self.random.usize(..10)] * GIB,
+        );
         let ask = Ask {
             group: group_name(group),
             user: "user".into(),
@@ -61,12 +66,21 @@ impl Load {
         };
         self.last_job += 1;
         self.jobs.insert(self.last_job, (group, TASKS_IN_A_JOB));
-        self.step(Input::Open { request: self.last_job, ask, park: false });
-        self.step(Input::Want { request: self.last_job, count: TASKS_IN_A_JOB });
+        self.step(Input::Open {
+            request: self.last_job,
+            ask,
+            park: false,
+        });
+        self.step(Input::Want {
+            request: self.last_job,
+            count: TASKS_IN_A_JOB,
+        });
     }
 
     fn end_a_task(&mut self) {
-        let (grant, job) = self.running.swap_remove(self.random.usize(..self.running.len()));
+        let (grant, job) = self
+            .running
+            .swap_remove(self.random.usize(..self.running.len()));
         self.step(Input::Return(grant));
         let (_, left) = self.jobs.get_mut(&job).expect("the job has a grant");
         *left -= 1;
@@ -81,7 +95,9 @@ impl Load {
         self.step(Input::Tick);
         let before = self.running.len();
         for effect in std::mem::take(&mut self.effects.list) {
-            let Effect::Granted { grant, request, .. } = effect else { continue };
+            let Effect::Granted { grant, request, .. } = effect else {
+                continue;
+            };
             let group = self.jobs[&request].0;
             self.running.push((grant, request));
             if self.grants_by_group[group].is_multiple_of(TASKS_IN_A_JOB) {
@@ -106,25 +122,49 @@ impl Load {
 pub fn run(options: &Options) -> Result<(), Box<dyn Error>> {
     let mut random = fastrand::Rng::with_seed(options.seed);
     let weighted = |group| {
-        (group_name(group), GroupRules { weight: random.u64(1..=3) * UNIT_WEIGHT, ..GroupRules::default() })
+        (
+            group_name(group),
+            GroupRules {
+                weight: random.u64(1..=3) * UNIT_WEIGHT,
+                ..GroupRules::default()
+            },
+        )
     };
-    let rules = Rules::new(Policy::default(), (0..options.groups).map(weighted).collect())
-        .expect("they have no bounds");
+    let rules = Rules::new(
+        Policy::default(),
+        (0..options.groups).map(weighted).collect(),
+    )
+    .expect("they have no bounds");
     let (effects, jobs, running) = Default::default();
     let (scheduler, grants_by_group) = (Scheduler::new(&rules, 1), vec![0; options.groups]);
-    let mut load =
-        Load { scheduler, effects, random, now: SECOND, jobs, last_job: 0, running, grants_by_group };
+    let mut load = Load {
+        scheduler,
+        effects,
+        random,
+        now: SECOND,
+        jobs,
+        last_job: 0,
+        running,
+        grants_by_group,
+    };
     for id in 0..options.nodes {
         let capacity = [("cpu".into(), 32_000), ("mem".into(), 128 * GIB)].into();
-        load.step(Input::Node { id, capacity, labels: Labels::new(), up: true });
+        load.step(Input::Node {
+            id,
+            capacity,
+            labels: Labels::new(),
+            up: true,
+        });
     }
-    (0..(options.waiting / TASKS_IN_A_JOB) as usize).for_each(|job| load.submit(job % options.groups));
+    (0..(options.waiting / TASKS_IN_A_JOB) as usize)
+        .for_each(|job| load.submit(job % options.groups));
     while load.tick() > 0 {}
 
     load.grants_per_second(options.batch, Duration::from_secs(1));
     let rate = load.grants_per_second(options.batch, Duration::from_secs(options.seconds));
     load.scheduler.audit()?;
-    let waiting = load.jobs.values().map(|&(_, left)| left).sum::<u64>() - load.running.len() as u64;
+    let waiting =
+        load.jobs.values().map(|&(_, left)| left).sum::<u64>() - load.running.len() as u64;
     println!(
         "{}",
         serde_json::json!({ "grants_per_s": rate, "running": load.running.len(), "waiting": waiting })

@@ -22,20 +22,33 @@ pub struct Options {
 
 pub fn run(options: Options) -> Result<(), Box<dyn Error>> {
     let submit_some = async |first: u64| {
-        let mut client =
-            Client::remote(Remote::from_token(&options.token[first as usize % options.token.len()])?);
+        let mut client = Client::remote(Remote::from_token(
+            &options.token[first as usize % options.token.len()],
+        )?);
         let mut random = fastrand::Rng::with_seed(first);
         for number in (first..options.jobs).step_by(AT_ONCE as usize) {
             let ago = 4 * HOUR + YEAR / options.jobs * (options.jobs - number);
             let submission = Submission {
-                command: ["past".into(), ago.to_string(), random.u64(..4 * HOUR).to_string()]
-                    .map(Into::into)
-                    .into(),
+                command: [
+                    "past".into(),
+                    ago.to_string(),
+                    random.u64(..4 * HOUR).to_string(),
+                ]
+                .map(Into::into)
+                .into(),
                 folder: "/".into(),
-                name: Some(format!("{}-{number}", ["train", "evaluate", "preprocess"][random.usize(..3)])),
+                name: Some(format!(
+                    "{}-{number}",
+                    ["train", "evaluate", "preprocess"][random.usize(..3)]
+                )),
                 group: random.choice(&options.group).cloned(),
                 resources: Resources(
-                    [(CPU.into(), 1000), (MEM.into(), 2 << 30), (GPU.into(), random.u64(..2) * 1000)].into(),
+                    [
+                        (CPU.into(), 1000),
+                        (MEM.into(), 2 << 30),
+                        (GPU.into(), random.u64(..2) * 1000),
+                    ]
+                    .into(),
                 ),
                 ..Submission::default()
             };

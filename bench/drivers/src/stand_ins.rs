@@ -53,8 +53,10 @@ struct StandIn {
 
 pub fn run(options: Options) -> Result<(), Box<dyn Error>> {
     weir_agent::raise_open_files()?;
-    let (invitation, absent) =
-        (Remote::from_token(&options.join)?, Arc::new(AtomicUsize::new(options.nodes)));
+    let (invitation, absent) = (
+        Remote::from_token(&options.join)?,
+        Arc::new(AtomicUsize::new(options.nodes)),
+    );
     let join_some = async |first: usize| {
         let mut client = Client::remote(invitation.clone());
         for number in (first..options.nodes).step_by(JOINING_AT_ONCE) {
@@ -81,7 +83,10 @@ pub fn run(options: Options) -> Result<(), Box<dyn Error>> {
                     .map(|(name, amount)| (name.into(), amount))
                     .collect(),
             );
-            let manager = Connector::remote(Remote { secret, ..invitation.clone() });
+            let manager = Connector::remote(Remote {
+                secret,
+                ..invitation.clone()
+            });
             tokio::spawn(
                 StandIn {
                     name,
@@ -96,17 +101,23 @@ pub fn run(options: Options) -> Result<(), Box<dyn Error>> {
         }
         Ok::<_, weir_api::Error>(())
     };
-    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
-        future::try_join_all((0..JOINING_AT_ONCE).map(join_some)).await?;
-        future::pending().await
-    })
+    tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?
+        .block_on(async {
+            future::try_join_all((0..JOINING_AT_ONCE).map(join_some)).await?;
+            future::pending().await
+        })
 }
 
 impl StandIn {
     async fn live(mut self) {
         loop {
             self.serve().await;
-            self.absent.fetch_add(std::mem::take(&mut self.is_welcome).into(), Ordering::Relaxed);
+            self.absent.fetch_add(
+                std::mem::take(&mut self.is_welcome).into(),
+                Ordering::Relaxed,
+            );
             sleep(weir_agent::pause_before_dialling()).await;
         }
     }
@@ -120,7 +131,10 @@ impl StandIn {
         let mut beat = pin!(sleep(LONGEST_SILENCE));
         loop {
             if !reports.is_empty() {
-                socket.send(Message::binary(encode(&std::mem::take(&mut reports)))).await.ok()?;
+                socket
+                    .send(Message::binary(encode(&std::mem::take(&mut reports))))
+                    .await
+                    .ok()?;
             }
             tokio::select! {
                 message = socket.next() => {
@@ -152,7 +166,10 @@ impl StandIn {
             labels: Default::default(),
             only_user: None,
             enforced: Vec::new(),
-            condition: Condition { resources: self.resources.clone(), ..Condition::default() },
+            condition: Condition {
+                resources: self.resources.clone(),
+                ..Condition::default()
+            },
             grants: self.grants.iter().map(state).collect(),
             takes_program_pieces: true,
         }))
@@ -168,19 +185,37 @@ impl StandIn {
             }
             ToAgent::Release { grant } => _ = self.grants.remove(&grant),
             // Only a large program comes in pieces, and its tasks end at once.
-            ToAgent::LaunchSentProgram { grant, tasks, first_open } => {
-                let order = Order::Launch { program: None, tasks, first_open };
+            ToAgent::LaunchSentProgram {
+                grant,
+                tasks,
+                first_open,
+            } => {
+                let order = Order::Launch {
+                    program: None,
+                    tasks,
+                    first_open,
+                };
                 self.obey(ToAgent::Order { grant, order }, reports);
             }
-            ToAgent::Order { grant: id, order: Order::Launch { program, tasks, .. } } => {
+            ToAgent::Order {
+                grant: id,
+                order: Order::Launch { program, tasks, .. },
+            } => {
                 let (grant, now) = (self.grants.entry(id).or_default(), units::now());
                 if let Some(program) = program {
                     let number = |at: usize| {
-                        program.command.get(at).and_then(|text| text.lossy().parse().ok()).unwrap_or(0)
+                        program
+                            .command
+                            .get(at)
+                            .and_then(|text| text.lossy().parse().ok())
+                            .unwrap_or(0)
                     };
                     grant.lasts = program.command[0].0 == b"sleep";
-                    grant.past =
-                        if program.command[0].0 == b"past" { (number(1), number(2)) } else { (0, 0) };
+                    grant.past = if program.command[0].0 == b"past" {
+                        (number(1), number(2))
+                    } else {
+                        (0, 0)
+                    };
                 }
                 let started = now - grant.past.0;
                 for TaskSpec { launch, .. } in tasks {
@@ -201,24 +236,43 @@ impl StandIn {
                     }
                 }
             }
-            ToAgent::Order { grant, order: Order::Stop { signal, .. } } => {
-                if let Some((launch, started)) =
-                    self.grants.get_mut(&grant).and_then(|grant| grant.running.take())
+            ToAgent::Order {
+                grant,
+                order: Order::Stop { signal, .. },
+            } => {
+                if let Some((launch, started)) = self
+                    .grants
+                    .get_mut(&grant)
+                    .and_then(|grant| grant.running.take())
                 {
-                    let exit =
-                        Exit { stopped: true, ..Exit::bare(launch, started, Outcome::Signalled(signal)) };
+                    let exit = Exit {
+                        stopped: true,
+                        ..Exit::bare(launch, started, Outcome::Signalled(signal))
+                    };
                     reports.push(FromAgent::Exit { grant, exit });
                 }
             }
-            ToAgent::Grant { grant, resources, .. } if resources.get("gpu") > 0 => {
-                self.grants.entry(grant).or_default().has_gpu = true
-            }
+            ToAgent::Grant {
+                grant, resources, ..
+            } if resources.get("gpu") > 0 => self.grants.entry(grant).or_default().has_gpu = true,
             ToAgent::List { call } => {
-                let held = self.grants.iter().filter(|(_, grant)| grant.has_gpu).enumerate();
+                let held = self
+                    .grants
+                    .iter()
+                    .filter(|(_, grant)| grant.has_gpu)
+                    .enumerate();
                 let list: Vec<_> = held
-                    .map(|(gpu, (&id, _))| NodeGrant { id, job: None, gpus: vec![gpu.to_string()], tasks: 1 })
+                    .map(|(gpu, (&id, _))| NodeGrant {
+                        id,
+                        job: None,
+                        gpus: vec![gpu.to_string()],
+                        tasks: 1,
+                    })
                     .collect();
-                reports.push(FromAgent::Answer { call, result: Ok(encode(&list).into()) });
+                reports.push(FromAgent::Answer {
+                    call,
+                    result: Ok(encode(&list).into()),
+                });
             }
             _ => {}
         }

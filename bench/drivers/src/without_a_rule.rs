@@ -27,7 +27,11 @@ pub fn run(options: &Options) -> Result<(), Box<dyn Error>> {
         Contents::Scenario(scenario) => (*scenario).into(),
         Contents::Trace(log) => {
             let cpus = options.cpus.map(|cpus| cpus * 1000);
-            log.read(trace::Options { cpus, ..trace::Options::default() })?.0
+            log.read(trace::Options {
+                cpus,
+                ..trace::Options::default()
+            })?
+            .0
         }
     };
     for without in [None].into_iter().chain(RULES.map(Some)) {
@@ -35,7 +39,10 @@ pub fn run(options: &Options) -> Result<(), Box<dyn Error>> {
         let mut simulation = Simulation::new(&workload, Policy::Weir)?;
         while simulation.advance().is_some() {}
         let without = without.map(|rule| format!("{rule:?}"));
-        println!("{}", serde_json::json!({ "without": without, "summary": simulation.finish().0 }));
+        println!(
+            "{}",
+            serde_json::json!({ "without": without, "summary": simulation.finish().0 })
+        );
     }
     Ok(())
 }

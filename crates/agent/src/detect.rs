@@ -15,8 +15,14 @@ const RESERVED_PROCESS_IDS_ONE_IN: u64 = 8;
 
 /// Adds the CPUs and memory that were not declared. `base` is the parent of the tasks' cgroups.
 pub fn complete(mut resources: Resources, base: &Cgroup) -> Resources {
-    resources.0.entry(CPU.into()).or_insert_with(|| cpus() * 1000);
-    resources.0.entry(MEM.into()).or_insert_with(|| memory(base));
+    resources
+        .0
+        .entry(CPU.into())
+        .or_insert_with(|| cpus() * 1000);
+    resources
+        .0
+        .entry(MEM.into())
+        .or_insert_with(|| memory(base));
     resources.0.retain(|_, amount| *amount > 0);
     resources
 }
@@ -28,7 +34,9 @@ fn cpus() -> u64 {
 
 /// The cgroup whose limits tasks are under. Where the node can make none, they stay in the agent's.
 fn enclosing(base: &Option<PathBuf>, controller: &str) -> Option<PathBuf> {
-    base.clone().or_else(|| own_folder(Some(controller))).or_else(|| own_folder(None))
+    base.clone()
+        .or_else(|| own_folder(Some(controller)))
+        .or_else(|| own_folder(None))
 }
 
 /// The most memory that the node's tasks can have together.
@@ -59,7 +67,9 @@ pub fn memory_limit(folder: &Path) -> Option<u64> {
 }
 
 pub fn process_limit(folder: &Path) -> Option<u64> {
-    ancestors(folder).filter_map(|folder| read_number(folder, "pids.max")).min()
+    ancestors(folder)
+        .filter_map(|folder| read_number(folder, "pids.max"))
+        .min()
 }
 
 /// The quota of a v2 cgroup, in hundredths of a CPU.

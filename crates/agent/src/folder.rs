@@ -34,8 +34,15 @@ pub struct Folder {
 
 impl Folder {
     pub fn open(path: &Path) -> io::Result<Self> {
-        fs::DirBuilder::new().recursive(true).mode(0o700).create(path.join("slots"))?;
-        Ok(Self { path: path.to_owned(), slots: File::open(path.join("slots"))?, unkept: Arc::default() })
+        fs::DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(path.join("slots"))?;
+        Ok(Self {
+            path: path.to_owned(),
+            slots: File::open(path.join("slots"))?,
+            unkept: Arc::default(),
+        })
     }
 
     /// The first host name is kept, so that a renamed machine still owns its grants and its output.
@@ -47,8 +54,10 @@ impl Folder {
     pub fn incarnation(&self) -> io::Result<String> {
         let folder = self.remember("id", format!("{:016x}", fastrand::u64(..)))?;
         // A copy of the folder has another inode, and a copy of the machine another id.
-        let (inode, machine) =
-            (self.slots.metadata()?.ino(), fs::read("/sys/class/dmi/id/product_uuid").unwrap_or_default());
+        let (inode, machine) = (
+            self.slots.metadata()?.ino(),
+            fs::read("/sys/class/dmi/id/product_uuid").unwrap_or_default(),
+        );
         Ok(format!(
             "{folder}.{inode}.{:.8}/{}",
             weir_api::digest(machine),
@@ -67,12 +76,17 @@ impl Folder {
 
     /// Whether tasks' journals and output can be written.
     pub fn check(&self) -> Result<(), String> {
-        [self.logs(), self.path.join("slots")].into_iter().try_for_each(|folder| {
-            let probe = folder.join("probe");
-            let written = fs::create_dir_all(&folder).and_then(|()| fs::write(&probe, [0; 4096]));
-            let removed = fs::remove_file(probe);
-            written.and(removed).map_err(|cause| format!("cannot write in {}: {cause}", folder.display()))
-        })
+        [self.logs(), self.path.join("slots")]
+            .into_iter()
+            .try_for_each(|folder| {
+                let probe = folder.join("probe");
+                let written =
+                    fs::create_dir_all(&folder).and_then(|()| fs::write(&probe, [0; 4096]));
+                let removed = fs::remove_file(probe);
+                written
+                    .and(removed)
+                    .map_err(|cause| format!("cannot write in {}: {cause}", folder.display()))
+            })
     }
 
     pub fn logs(&self) -> PathBuf {
@@ -84,7 +98,10 @@ impl Folder {
     }
 
     pub fn supervisor_log(&self) -> io::Result<File> {
-        File::options().create(true).append(true).open(self.path.join(SUPERVISOR_LOG))
+        File::options()
+            .create(true)
+            .append(true)
+            .open(self.path.join(SUPERVISOR_LOG))
     }
 
     /// Supervisors keep the log open, so one that has grown too long is copied aside and emptied in place.
@@ -107,7 +124,10 @@ impl Folder {
 
     pub fn slots(&self) -> io::Result<Vec<u64>> {
         let entries = fs::read_dir(self.path.join("slots"))?.collect::<io::Result<Vec<_>>>()?;
-        Ok(entries.iter().filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect())
+        Ok(entries
+            .iter()
+            .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+            .collect())
     }
 
     /// What cannot be removed now is found, and tried again, at the next connection.
@@ -128,15 +148,23 @@ pub fn read_log(path: &Path, offset: u64) -> io::Result<Bytes> {
         Err(cause) if cause.kind() == ErrorKind::NotFound => return Ok(Bytes::new()),
         file => file?,
     };
-    let mut bytes =
-        Vec::with_capacity(file.metadata()?.len().saturating_sub(offset).min(READ_BYTES) as usize);
+    let mut bytes = Vec::with_capacity(
+        file.metadata()?
+            .len()
+            .saturating_sub(offset)
+            .min(READ_BYTES) as usize,
+    );
     file.seek(SeekFrom::Start(offset))?;
     file.take(READ_BYTES).read_to_end(&mut bytes)?;
     Ok(whole_frames(bytes.into()))
 }
 
 fn whole_frames(mut bytes: Bytes) -> Bytes {
-    bytes.truncate(frames(&bytes).map(|(_, frame)| HEADER_BYTES + frame.len()).sum());
+    bytes.truncate(
+        frames(&bytes)
+            .map(|(_, frame)| HEADER_BYTES + frame.len())
+            .sum(),
+    );
     bytes
 }
 
@@ -148,5 +176,8 @@ pub fn jobs_older_than(logs: &Path, age: Duration) -> Vec<JobId> {
         modified.is_ok_and(|at| at.elapsed().map_or(true, |since| since >= age))
     };
     let entries = fs::read_dir(logs).into_iter().flatten().flatten();
-    entries.filter(is_old).filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
+    entries
+        .filter(is_old)
+        .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+        .collect()
 }

@@ -39,13 +39,25 @@ impl Gpus {
     pub fn detect(declared: Option<u64>) -> Result<Self, Error> {
         if let Some(count) = declared.filter(|&count| count > MAX_GPUS_ON_A_NODE) {
             let hint = format!("declare at most {MAX_GPUS_ON_A_NODE}");
-            return Err(Error::new(Code::TooLarge, format!("{count} GPUs are too many for one node"), hint));
+            return Err(Error::new(
+                Code::TooLarge,
+                format!("{count} GPUs are too many for one node"),
+                hint,
+            ));
         }
-        let nvidia = Nvml::init().ok().filter(|nvml| nvml.device_count().is_ok_and(|count| count > 0));
+        let nvidia = Nvml::init()
+            .ok()
+            .filter(|nvml| nvml.device_count().is_ok_and(|count| count > 0));
         let driver = nvidia.map_or(Driver::Amd, |nvml| Driver::Nvidia(nvml.into()));
-        let all = driver.list().map_err(|cause| Error::system("list the GPUs", cause))?;
+        let all = driver
+            .list()
+            .map_err(|cause| Error::system("list the GPUs", cause))?;
         let mut names: Vec<_> = all.into_iter().map(|gpu| gpu.name).collect();
-        if let Some(chosen) = visible(if matches!(driver, Driver::Amd) { ROCR } else { CUDA }) {
+        if let Some(chosen) = visible(if matches!(driver, Driver::Amd) {
+            ROCR
+        } else {
+            CUDA
+        }) {
             let find = |word: &String| {
                 word.parse().map_or_else(
                     |_| names.iter().find(|name| name.starts_with(word)),
@@ -56,17 +68,29 @@ impl Gpus {
         }
         let count = declared.map_or(names.len(), |count| count as usize);
         if count <= names.len() && !names.is_empty() {
-            return Ok(Self { driver, names: names[..count].to_vec() });
+            return Ok(Self {
+                driver,
+                names: names[..count].to_vec(),
+            });
         }
         let names = match visible(CUDA).filter(|names| !names.is_empty()) {
             Some(names) if names.len() < count => {
-                let message = format!("{count} GPUs are declared, but {CUDA} is {}", names.join(","));
-                return Err(Error::invalid(message, "declare fewer, or unset the variable"));
+                let message = format!(
+                    "{count} GPUs are declared, but {CUDA} is {}",
+                    names.join(",")
+                );
+                return Err(Error::invalid(
+                    message,
+                    "declare fewer, or unset the variable",
+                ));
             }
             Some(names) => names[..count].to_vec(),
             None => (0..count).map(|number| number.to_string()).collect(),
         };
-        Ok(Self { driver: Driver::None, names })
+        Ok(Self {
+            driver: Driver::None,
+            names,
+        })
     }
 
     pub fn has_any(&self) -> bool {
@@ -76,9 +100,21 @@ impl Gpus {
     /// Those that are still there.
     pub fn survey(&self) -> Result<Vec<Gpu>, String> {
         if matches!(self.driver, Driver::None) {
-            return Ok(self.names.iter().map(|name| Gpu { name: name.clone(), is_in_use: false }).collect());
+            return Ok(self
+                .names
+                .iter()
+                .map(|name| Gpu {
+                    name: name.clone(),
+                    is_in_use: false,
+                })
+                .collect());
         }
-        Ok(self.driver.list()?.into_iter().filter(|gpu| self.names.contains(&gpu.name)).collect())
+        Ok(self
+            .driver
+            .list()?
+            .into_iter()
+            .filter(|gpu| self.names.contains(&gpu.name))
+            .collect())
     }
 
     /// The variables that show a task these GPUs and no others. An empty list shows none.
@@ -87,7 +123,10 @@ impl Gpus {
             return vec![(CUDA.into(), gpus.join(","))];
         }
         // HIP reads the other two, as places in the list that ROCr leaves it.
-        let places = (0..gpus.len()).map(|place| place.to_string()).collect::<Vec<_>>().join(",");
+        let places = (0..gpus.len())
+            .map(|place| place.to_string())
+            .collect::<Vec<_>>()
+            .join(",");
         vec![
             (ROCR.into(), gpus.join(",")),
             (CUDA.into(), places.clone()),
@@ -100,7 +139,10 @@ impl Gpus {
 fn visible(variable: &str) -> Option<Vec<String>> {
     let list = std::env::var(variable).ok()?;
     // A runtime reads no further than an index that cannot be, such as -1.
-    let words = list.split(',').map(str::trim).take_while(|name| !name.is_empty() && !name.starts_with('-'));
+    let words = list
+        .split(',')
+        .map(str::trim)
+        .take_while(|name| !name.is_empty() && !name.starts_with('-'));
     Some(words.map(String::from).collect())
 }
 
@@ -118,28 +160,55 @@ fn list_nvidia(nvml: &Nvml) -> Result<Vec<Gpu>, NvmlError> {
     let ask = |index| {
         let device = nvml.device_by_index(index)?;
         let processes = match device.running_compute_processes_count() {
-            Err(NvmlError::NotSupported | NvmlError::NoPermission | NvmlError::FailedToLoadSymbol(_)) => 0,
+            Err(
+                NvmlError::NotSupported
+                | NvmlError::NoPermission
+                | NvmlError::FailedToLoadSymbol(_),
+            ) => 0,
             count => count?,
         };
-        Ok(Gpu { name: device.uuid()?, is_in_use: processes > 0 })
+        Ok(Gpu {
+            name: device.uuid()?,
+            is_in_use: processes > 0,
+        })
     };
     // A GPU that has fallen off the bus gives either of the first two. A container may hide one by the third.
     let is_gone = |asked: &Result<_, _>| {
-        matches!(asked, Err(NvmlError::GpuLost | NvmlError::Unknown | NvmlError::NoPermission))
+        matches!(
+            asked,
+            Err(NvmlError::GpuLost | NvmlError::Unknown | NvmlError::NoPermission)
+        )
     };
-    (0..nvml.device_count()?).map(ask).filter(|asked| !is_gone(asked)).collect()
+    (0..nvml.device_count()?)
+        .map(ask)
+        .filter(|asked| !is_gone(asked))
+        .collect()
 }
 
 /// The kernel numbers CPUs and GPUs together, and gives a CPU the id 0.
 fn list_amd(kfd: &Path) -> Vec<Gpu> {
     let entries = |folder: &str| {
-        fs::read_dir(kfd.join(folder)).into_iter().flatten().flatten().map(|entry| entry.path())
+        fs::read_dir(kfd.join(folder))
+            .into_iter()
+            .flatten()
+            .flatten()
+            .map(|entry| entry.path())
     };
-    let number =
-        |path: &Path| fs::read_to_string(path).ok()?.trim().parse::<u64>().ok().filter(|&number| number > 0);
-    let mut nodes: Vec<_> =
-        entries("topology/nodes").filter_map(|node| Some((number(&node.join("gpu_id"))?, node))).collect();
-    nodes.sort_by_key(|(_, node)| node.file_name().and_then(|name| name.to_str()?.parse::<u32>().ok()));
+    let number = |path: &Path| {
+        fs::read_to_string(path)
+            .ok()?
+            .trim()
+            .parse::<u64>()
+            .ok()
+            .filter(|&number| number > 0)
+    };
+    let mut nodes: Vec<_> = entries("topology/nodes")
+        .filter_map(|node| Some((number(&node.join("gpu_id"))?, node)))
+        .collect();
+    nodes.sort_by_key(|(_, node)| {
+        node.file_name()
+            .and_then(|name| name.to_str()?.parse::<u32>().ok())
+    });
     let unique_id = |node: &Path| {
         let properties = fs::read_to_string(node.join("properties")).ok()?;
         properties
@@ -148,11 +217,19 @@ fn list_amd(kfd: &Path) -> Vec<Gpu> {
             .filter(|&id| id > 0)
     };
     let ids: Vec<_> = nodes.iter().map(|(_, node)| unique_id(node)).collect();
-    let gpus = nodes.iter().zip(&ids).enumerate().map(|(place, ((gpu, _), id))| {
-        // The partitions of one card may share an id.
-        let id = id.filter(|_| ids.iter().filter(|&other| other == id).count() == 1);
-        let is_in_use = entries("proc").any(|process| number(&process.join(format!("vram_{gpu}"))).is_some());
-        Gpu { name: id.map_or(place.to_string(), |id| format!("GPU-{id:016x}")), is_in_use }
-    });
+    let gpus = nodes
+        .iter()
+        .zip(&ids)
+        .enumerate()
+        .map(|(place, ((gpu, _), id))| {
+            // The partitions of one card may share an id.
+            let id = id.filter(|_| ids.iter().filter(|&other| other == id).count() == 1);
+            let is_in_use = entries("proc")
+                .any(|process| number(&process.join(format!("vram_{gpu}"))).is_some());
+            Gpu {
+                name: id.map_or(place.to_string(), |id| format!("GPU-{id:016x}")),
+                is_in_use,
+            }
+        });
     gpus.collect()
 }

@@ -13,8 +13,8 @@ use nix::sys::signal::Signal;
 use tokio::sync::mpsc;
 use tokio::task::{JoinSet, spawn_blocking};
 use weir_api::agent::{
-    CallId, Condition, FromAgent, GrantId, GrantState, Launch, Order, Program, TaskSpec, Terms, ToAgent,
-    decode, encode,
+    CallId, Condition, FromAgent, GrantId, GrantState, Launch, Order, Program, TaskSpec, Terms,
+    ToAgent, decode, encode,
 };
 use weir_api::units::{CPU, GPU, MEM};
 use weir_api::{NodeGrant, Resources};
@@ -93,7 +93,9 @@ impl<'a> Grants<'a> {
 
     /// Reads a journal. If its supervisor died under a task, the task's processes are gone on return.
     async fn replay(&self, id: SlotId) -> io::Result<Option<Replay>> {
-        let Some(mut replay) = Replay::read(&self.agent.folder.journal(id))? else { return Ok(None) };
+        let Some(mut replay) = Replay::read(&self.agent.folder.journal(id))? else {
+            return Ok(None);
+        };
         if !self.slots.contains_key(&id) && replay.state.running.is_some() {
             if replay.binding.incarnation == self.agent.incarnation {
                 let (supervisor, cgroup) = (replay.supervisor, replay.binding.cgroup.clone());
@@ -110,14 +112,22 @@ impl<'a> Grants<'a> {
         if !gpus.has_any() {
             return;
         }
-        self.gpus =
-            spawn_blocking(move || gpus.survey()).await.unwrap_or_else(|cause| Err(cause.to_string()));
+        self.gpus = spawn_blocking(move || gpus.survey())
+            .await
+            .unwrap_or_else(|cause| Err(cause.to_string()));
         let Ok(gpus) = &mut self.gpus else { return };
-        gpus.iter_mut().for_each(|gpu| gpu.is_in_use &= !is_granted(&self.grants, gpu));
+        gpus.iter_mut()
+            .for_each(|gpu| gpu.is_in_use &= !is_granted(&self.grants, gpu));
         for grant in self.grants.values().filter(|grant| !grant.open.is_empty()) {
-            let gone = grant.gpus.iter().find(|name| gpus.iter().all(|gpu| gpu.name != **name));
+            let gone = grant
+                .gpus
+                .iter()
+                .find(|name| gpus.iter().all(|gpu| gpu.name != **name));
             if let Some((name, slot)) = gone.zip(self.slots.get(&grant.slot)) {
-                slot.send(Command::Fail(format!("its GPU {name} has gone from {}", self.agent.name)));
+                slot.send(Command::Fail(format!(
+                    "its GPU {name} has gone from {}",
+                    self.agent.name
+                )));
             }
         }
     }
@@ -127,10 +137,18 @@ impl<'a> Grants<'a> {
     }
 
     pub fn condition(&mut self) -> Condition {
-        let (withheld, offered): (Vec<_>, Vec<_>) = self.gpus.iter().flatten().partition(|gpu| gpu.is_in_use);
+        let (withheld, offered): (Vec<_>, Vec<_>) =
+            self.gpus.iter().flatten().partition(|gpu| gpu.is_in_use);
         let mut resources = self.agent.resources.clone();
-        resources.0.extend((!offered.is_empty()).then(|| (GPU.into(), offered.len() as u64 * 1000)));
-        let fault = self.gpus.as_ref().err().cloned().or_else(|| self.health.fault(&self.agent.folder));
+        resources
+            .0
+            .extend((!offered.is_empty()).then(|| (GPU.into(), offered.len() as u64 * 1000)));
+        let fault = self
+            .gpus
+            .as_ref()
+            .err()
+            .cloned()
+            .or_else(|| self.health.fault(&self.agent.folder));
         Condition {
             resources,
             withheld_gpus: withheld.len() as u64,
@@ -143,7 +161,13 @@ impl<'a> Grants<'a> {
     pub async fn obey(&mut self, message: ToAgent) {
         while self.tasks.try_join_next().is_some() {}
         match message {
-            ToAgent::Grant { grant, resources, token, host, user } => {
+            ToAgent::Grant {
+                grant,
+                resources,
+                token,
+                host,
+                user,
+            } => {
                 if let Some(host) = host {
                     self.await_start(host).await;
                 } else if resources.get(GPU) > 0 {
@@ -159,10 +183,17 @@ impl<'a> Grants<'a> {
             ToAgent::List { call } => self.list(call),
             ToAgent::Forget(jobs) => self.forget(jobs),
             ToAgent::ProgramPiece { bytes, is_last } => self.take_program_piece(&bytes, is_last),
-            ToAgent::LaunchSentProgram { grant, tasks, first_open } => {
+            ToAgent::LaunchSentProgram {
+                grant,
+                tasks,
+                first_open,
+            } => {
                 self.launch_sent_program(grant, tasks, first_open);
             }
-            ToAgent::Managers(_) | ToAgent::Welcome(_) | ToAgent::Pong(_) | ToAgent::Reprieve(_) => {}
+            ToAgent::Managers(_)
+            | ToAgent::Welcome(_)
+            | ToAgent::Pong(_)
+            | ToAgent::Reprieve(_) => {}
         }
     }
 
@@ -173,14 +204,23 @@ impl<'a> Grants<'a> {
                 for report in &batch {
                     match report {
                         FromAgent::Exit { grant, exit } => self.close(*grant, &[exit.launch]),
-                        FromAgent::Unstarted { grant, launches, refused } => {
-                            self.spoilt
-                                .extend(self.grants.get(grant).filter(|_| *refused).map(|grant| grant.slot));
+                        FromAgent::Unstarted {
+                            grant,
+                            launches,
+                            refused,
+                        } => {
+                            self.spoilt.extend(
+                                self.grants
+                                    .get(grant)
+                                    .filter(|_| *refused)
+                                    .map(|grant| grant.slot),
+                            );
                             self.close(*grant, launches);
                         }
-                        FromAgent::Condition(condition) => {
-                            condition.fault.iter().for_each(|cause| self.health.note_failure(cause.clone()))
-                        }
+                        FromAgent::Condition(condition) => condition
+                            .fault
+                            .iter()
+                            .for_each(|cause| self.health.note_failure(cause.clone())),
                         _ => {}
                     }
                 }
@@ -208,10 +248,16 @@ impl<'a> Grants<'a> {
         };
         tracing::warn!(grant = id, "a supervisor died, or was stuck");
         let mut ended: Vec<_> = grant.open.iter().copied().collect();
-        let state = self.replay(slot).await?.map(|replay| replay.state).filter(|state| state.grant == id);
+        let state = self
+            .replay(slot)
+            .await?
+            .map(|replay| replay.state)
+            .filter(|state| state.grant == id);
         let state = state.unwrap_or(GrantState::untouched(id));
         ended.retain(|&launch| Some(launch) != state.running);
-        self.grants.entry(id).and_modify(|grant| grant.open.extend(state.running));
+        self.grants
+            .entry(id)
+            .and_modify(|grant| grant.open.extend(state.running));
         self.close(id, &ended);
         Ok(Some(FromAgent::Broken(state)))
     }
@@ -225,17 +271,24 @@ impl<'a> Grants<'a> {
         user: Option<String>,
     ) -> io::Result<()> {
         // An idle supervisor exits when the agent goes. The manager repeats a grant once it has its exits.
-        if self.grants.get(&id).is_some_and(|grant| !self.slots.contains_key(&grant.slot)) {
+        if self
+            .grants
+            .get(&id)
+            .is_some_and(|grant| !self.slots.contains_key(&grant.slot))
+        {
             self.release(id);
         }
         let wanted = (resources.get(GPU) / 1000) as usize;
         let (parent, reserves_memory, gpus) = match host {
-            Some(host) => {
-                self.part_of(host, wanted).map(|(host, gpus)| (host.cgroup, host.reserves_memory, gpus))?
-            }
+            Some(host) => self
+                .part_of(host, wanted)
+                .map(|(host, gpus)| (host.cgroup, host.reserves_memory, gpus))?,
             None => {
-                let free =
-                    self.gpus.iter().flatten().filter(|gpu| !gpu.is_in_use && !is_granted(&self.grants, gpu));
+                let free = self
+                    .gpus
+                    .iter()
+                    .flatten()
+                    .filter(|gpu| !gpu.is_in_use && !is_granted(&self.grants, gpu));
                 (
                     self.agent.cgroups.of_user(user.as_deref()),
                     resources.get(MEM) > 0,
@@ -251,8 +304,10 @@ impl<'a> Grants<'a> {
             return Err(io::Error::other(fault));
         }
         let slot = self.idle.pop().map_or_else(|| self.start_slot(), Ok);
-        let slot = slot
-            .inspect_err(|cause| self.health.note_failure(format!("cannot start a supervisor: {cause}")))?;
+        let slot = slot.inspect_err(|cause| {
+            self.health
+                .note_failure(format!("cannot start a supervisor: {cause}"))
+        })?;
         self.slots[&slot].wake();
         self.slots[&slot].send(Command::Bind(Box::new(Binding {
             version: link::VERSION,
@@ -264,7 +319,11 @@ impl<'a> Grants<'a> {
             gpu_variables: self.agent.gpus.variables(&gpus),
             cgroup: parent.child(slot),
             limits: Limits {
-                cpu: if host.is_some() { 0 } else { resources.get(CPU) },
+                cpu: if host.is_some() {
+                    0
+                } else {
+                    resources.get(CPU)
+                },
                 memory: resources.get(MEM),
                 processes: self.terms.max_processes,
             },
@@ -296,13 +355,20 @@ impl<'a> Grants<'a> {
 
     /// A grant's cgroup is there once its journal has a start. It is late only if the grant is a moment old.
     async fn await_start(&self, id: GrantId) {
-        let Some(journal) = self.grants.get(&id).map(|grant| self.agent.folder.journal(grant.slot)) else {
+        let Some(journal) = self
+            .grants
+            .get(&id)
+            .map(|grant| self.agent.folder.journal(grant.slot))
+        else {
             return;
         };
         let has_started = |replay: Replay| replay.state.grant == id && replay.started > 0;
         let deadline = tokio::time::Instant::now() + STUCK_AFTER;
         while tokio::time::Instant::now() < deadline
-            && !Replay::read(&journal).ok().flatten().is_some_and(has_started)
+            && !Replay::read(&journal)
+                .ok()
+                .flatten()
+                .is_some_and(has_started)
         {
             tokio::time::sleep(Duration::from_millis(1)).await;
         }
@@ -322,8 +388,11 @@ impl<'a> Grants<'a> {
                     .values()
                     .any(|other| other.borrows_from == Some(id) && other.gpus.contains(gpu))
         };
-        let gpus =
-            host.gpus.iter().filter(|gpu| !is_lent(gpu)).take(if wanted > 0 { wanted } else { usize::MAX });
+        let gpus = host
+            .gpus
+            .iter()
+            .filter(|gpu| !is_lent(gpu))
+            .take(if wanted > 0 { wanted } else { usize::MAX });
         let bound = Replay::read(&self.agent.folder.journal(host.slot))?
             .ok_or_else(|| io::Error::other("its host is stuck"))?;
         Ok((*bound.binding, gpus.cloned().collect()))
@@ -332,22 +401,31 @@ impl<'a> Grants<'a> {
     fn start_slot(&mut self) -> io::Result<SlotId> {
         let id = fastrand::u64(..);
         let slot = Slot::start(&self.agent.folder, id, self.events.clone(), &mut self.tasks);
-        self.slots.insert(id, slot.inspect_err(|_| self.agent.folder.remove_slot(id))?);
+        self.slots
+            .insert(id, slot.inspect_err(|_| self.agent.folder.remove_slot(id))?);
         Ok(id)
     }
 
     fn pass_on(&mut self, id: GrantId, order: Order) {
-        let is_there = |name: &String| self.gpus.iter().all(|gpus| gpus.iter().any(|gpu| gpu.name == *name));
-        let has_its_gpus = |grant: &Grant| !self.agent.gpus.has_any() || grant.gpus.iter().all(is_there);
+        let is_there = |name: &String| {
+            self.gpus
+                .iter()
+                .all(|gpus| gpus.iter().any(|gpu| gpu.name == *name))
+        };
+        let has_its_gpus =
+            |grant: &Grant| !self.agent.gpus.has_any() || grant.gpus.iter().all(is_there);
         let is_launch = matches!(order, Order::Launch { .. });
         // A refusal recalls the grant, and so retires an outdated supervisor once its task has ended. An outside job
         // manager's grant is spared, as a recall would put a deadline on its running task.
-        let is_batch =
-            matches!(&order, Order::Launch { tasks, .. } if tasks.iter().all(|task| task.own.is_none()));
+        let is_batch = matches!(&order, Order::Launch { tasks, .. } if tasks.iter().all(|task| task.own.is_none()));
         let may_launch = |grant: &Grant| has_its_gpus(grant) && !(grant.is_outdated && is_batch);
-        let grant =
-            self.grants.get_mut(&id).filter(|grant| !grant.released && (!is_launch || may_launch(grant)));
-        if let Some((slot, grant)) = grant.and_then(|grant| Some((self.slots.get(&grant.slot)?, grant))) {
+        let grant = self
+            .grants
+            .get_mut(&id)
+            .filter(|grant| !grant.released && (!is_launch || may_launch(grant)));
+        if let Some((slot, grant)) =
+            grant.and_then(|grant| Some((self.slots.get(&grant.slot)?, grant)))
+        {
             if let Order::Launch { tasks, .. } = &order {
                 grant.open.extend(tasks.iter().map(|task| task.launch));
             }
@@ -361,13 +439,18 @@ impl<'a> Grants<'a> {
         self.program_pieces.extend_from_slice(bytes);
         if is_last {
             let program = decode(&std::mem::take(&mut self.program_pieces));
-            self.sent_program =
-                program.inspect_err(|cause| tracing::error!(error = %cause, "cannot read a program")).ok();
+            self.sent_program = program
+                .inspect_err(|cause| tracing::error!(error = %cause, "cannot read a program"))
+                .ok();
         }
     }
 
     fn launch_sent_program(&mut self, id: GrantId, tasks: Vec<TaskSpec>, first_open: Launch) {
-        let order = Order::Launch { program: self.sent_program.clone(), tasks, first_open };
+        let order = Order::Launch {
+            program: self.sent_program.clone(),
+            tasks,
+            first_open,
+        };
         match self.sent_program {
             Some(_) => self.pass_on(id, order),
             None => self.refuse(id, order),
@@ -387,7 +470,12 @@ impl<'a> Grants<'a> {
 
     /// Says whether any grant is left.
     pub fn release_all(&mut self) -> bool {
-        self.grants.keys().copied().collect::<Vec<_>>().into_iter().for_each(|id| self.release(id));
+        self.grants
+            .keys()
+            .copied()
+            .collect::<Vec<_>>()
+            .into_iter()
+            .for_each(|id| self.release(id));
         !self.grants.is_empty()
     }
 
@@ -400,25 +488,46 @@ impl<'a> Grants<'a> {
         };
         let mut grants: Vec<_> = self.grants.iter().map(view).collect();
         grants.sort_by_key(|grant| grant.id);
-        self.report_later(async move { FromAgent::Answer { call, result: Ok(encode(&grants).into()) } });
+        self.report_later(async move {
+            FromAgent::Answer {
+                call,
+                result: Ok(encode(&grants).into()),
+            }
+        });
     }
 
     fn report_later(&mut self, report: impl Future<Output = FromAgent> + Send + 'static) {
         let events = self.events.clone();
-        self.tasks.spawn(async move { drop(events.send(Event::Reports(vec![report.await])).await) });
+        self.tasks
+            .spawn(async move { drop(events.send(Event::Reports(vec![report.await])).await) });
     }
 
     /// Whatever still runs in a released grant is killed, and its GPUs stay taken until it has gone.
     fn release(&mut self, id: GrantId) {
-        if self.grants.get(&id).is_some_and(|grant| !grant.open.is_empty()) {
-            self.pass_on(id, Order::Stop { signal: Signal::SIGKILL as i32, grace: Some(0), only: None });
+        if self
+            .grants
+            .get(&id)
+            .is_some_and(|grant| !grant.open.is_empty())
+        {
+            self.pass_on(
+                id,
+                Order::Stop {
+                    signal: Signal::SIGKILL as i32,
+                    grace: Some(0),
+                    only: None,
+                },
+            );
         }
-        self.grants.entry(id).and_modify(|grant| grant.released = true);
+        self.grants
+            .entry(id)
+            .and_modify(|grant| grant.released = true);
         self.close(id, &[]);
     }
 
     fn close(&mut self, id: GrantId, launches: &[u32]) {
-        let Some(grant) = self.grants.get_mut(&id) else { return };
+        let Some(grant) = self.grants.get_mut(&id) else {
+            return;
+        };
         for launch in launches {
             grant.open.remove(launch);
         }
@@ -432,7 +541,11 @@ impl<'a> Grants<'a> {
     /// Keeps a supervisor that has no grant for the next one, or lets it go.
     fn retire(&mut self, id: SlotId) {
         let is_kept = !self.spoilt.remove(&id) && self.idle.len() < MAX_IDLE_SLOTS;
-        if let Some(slot) = self.slots.get(&id).filter(|slot| is_kept && slot.is_reusable()) {
+        if let Some(slot) = self
+            .slots
+            .get(&id)
+            .filter(|slot| is_kept && slot.is_reusable())
+        {
             slot.send(Command::Release);
             self.idle.push(id);
         } else {
@@ -440,7 +553,10 @@ impl<'a> Grants<'a> {
             if self.slots.remove(&id).is_none() {
                 let bound = Replay::read(&self.agent.folder.journal(id)).ok().flatten();
                 let _ = bound
-                    .map_or_else(|| self.agent.cgroups.base().child(id), |replay| replay.binding.cgroup)
+                    .map_or_else(
+                        || self.agent.cgroups.base().child(id),
+                        |replay| replay.binding.cgroup,
+                    )
                     .remove();
             }
             self.agent.folder.remove_slot(id);

@@ -20,7 +20,9 @@ impl Health {
     pub fn note_failure(&mut self, cause: String) {
         let rest = match self.failure {
             Some((_, at, rest)) if at.elapsed() < rest => return,
-            Some((_, at, rest)) if at.elapsed() < rest + LONGEST_REST => (2 * rest).min(LONGEST_REST),
+            Some((_, at, rest)) if at.elapsed() < rest + LONGEST_REST => {
+                (2 * rest).min(LONGEST_REST)
+            }
             _ => FIRST_REST,
         };
         tracing::error!(error = %cause, "the node is set aside");
@@ -28,11 +30,23 @@ impl Health {
     }
 
     pub fn fault(&mut self, folder: &Folder) -> Option<String> {
-        if self.checked.take_if(|(at, _)| at.elapsed() >= CHECK_EVERY).is_some() {
+        if self
+            .checked
+            .take_if(|(at, _)| at.elapsed() >= CHECK_EVERY)
+            .is_some()
+        {
             folder.trim_supervisor_log();
         }
-        let (_, checked) = self.checked.get_or_insert_with(|| (Instant::now(), folder.check()));
-        let failure = self.failure.as_ref().filter(|(_, at, rest)| at.elapsed() < *rest);
-        checked.clone().err().or(failure.map(|(cause, ..)| cause.clone()))
+        let (_, checked) = self
+            .checked
+            .get_or_insert_with(|| (Instant::now(), folder.check()));
+        let failure = self
+            .failure
+            .as_ref()
+            .filter(|(_, at, rest)| at.elapsed() < *rest);
+        checked
+            .clone()
+            .err()
+            .or(failure.map(|(cause, ..)| cause.clone()))
     }
 }

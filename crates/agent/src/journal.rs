@@ -39,7 +39,12 @@ pub struct Journal {
 impl Journal {
     /// The file must be open for appending.
     pub fn new(file: File) -> Self {
-        Self { file, torn: false, growth: 0, deferred: Vec::new() }
+        Self {
+            file,
+            torn: false,
+            growth: 0,
+            deferred: Vec::new(),
+        }
     }
 
     pub fn append(&mut self, entry: &Entry) -> io::Result<()> {
@@ -61,7 +66,9 @@ impl Journal {
             return Err(io::Error::other("an earlier write failed"));
         }
         self.growth += bytes.len();
-        self.file.write_all(&bytes).inspect_err(|_| self.torn = true)
+        self.file
+            .write_all(&bytes)
+            .inspect_err(|_| self.torn = true)
     }
 
     /// Notes that the manager has recorded the exits below `first_open`, and now and then drops them from the file.
@@ -76,11 +83,16 @@ impl Journal {
 
     /// The agent may read the journal at any moment, so the new one takes its place only once it is whole.
     fn rewrite(&mut self, path: &Path) -> io::Result<()> {
-        let Some(replay) = Replay::read(path)? else { return Ok(()) };
+        let Some(replay) = Replay::read(path)? else {
+            return Ok(());
+        };
         let mut entries = vec![Entry::Bound(replay.binding, replay.supervisor)];
         entries.extend(replay.state.exits.into_iter().map(Entry::Ended));
         // The time of the last start is kept even if no task runs, as it shows that the grant has been used.
-        entries.push(Entry::Started(replay.state.running.unwrap_or_default(), replay.started));
+        entries.push(Entry::Started(
+            replay.state.running.unwrap_or_default(),
+            replay.started,
+        ));
         if replay.state.running.is_none() {
             entries.push(Entry::Unstarted);
         }
@@ -123,18 +135,29 @@ impl Replay {
         let bytes = fs::read(path)?;
         let mut rest = bytes.as_slice();
         let mut entries = std::iter::from_fn(|| rmp_serde::from_read(&mut rest).ok());
-        let Some(Entry::Bound(binding, supervisor)) = entries.next() else { return Ok(None) };
+        let Some(Entry::Bound(binding, supervisor)) = entries.next() else {
+            return Ok(None);
+        };
         let state = GrantState::untouched(binding.grant);
-        let mut replay = Self { binding, supervisor, state, started: 0 };
+        let mut replay = Self {
+            binding,
+            supervisor,
+            state,
+            started: 0,
+        };
         for entry in entries {
             match entry {
-                Entry::Started(launch, at) => (replay.state.running, replay.started) = (Some(launch), at),
+                Entry::Started(launch, at) => {
+                    (replay.state.running, replay.started) = (Some(launch), at)
+                }
                 Entry::Ended(exit) => {
                     replay.state.running = None;
                     replay.state.exits.push(exit);
                 }
                 Entry::Unstarted => replay.state.running = None,
-                Entry::Settled(first_open) => replay.state.exits.retain(|exit| exit.launch >= first_open),
+                Entry::Settled(first_open) => {
+                    replay.state.exits.retain(|exit| exit.launch >= first_open)
+                }
                 Entry::Bound(..) => break,
             }
         }

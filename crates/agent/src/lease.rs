@@ -12,12 +12,22 @@ pub struct Lease(File);
 
 impl Lease {
     pub fn open(path: &Path) -> io::Result<Self> {
-        File::options().read(true).write(true).create(true).truncate(false).mode(0o600).open(path).map(Self)
+        File::options()
+            .read(true)
+            .write(true)
+            .create(true)
+            .truncate(false)
+            .mode(0o600)
+            .open(path)
+            .map(Self)
     }
 
     /// Both are uptimes. It writes in place, so that a full disk does not end the lease.
     pub fn renew(&self, ends: Micros, kill_by: Micros) -> io::Result<()> {
-        self.0.write_all_at([ends.to_le_bytes(), kill_by.to_le_bytes()].as_flattened(), 0)
+        self.0.write_all_at(
+            [ends.to_le_bytes(), kill_by.to_le_bytes()].as_flattened(),
+            0,
+        )
     }
 
     /// How long until it ends, and until the tasks that it covers must be dead.
@@ -25,6 +35,8 @@ impl Lease {
         let mut bytes = [[0; 8]; 2];
         // One that cannot be read has ended.
         let _ = self.0.read_exact_at(bytes.as_flattened_mut(), 0);
-        bytes.map(|at| Micros::from_le_bytes(at).saturating_sub(uptime())).into()
+        bytes
+            .map(|at| Micros::from_le_bytes(at).saturating_sub(uptime()))
+            .into()
     }
 }

@@ -101,11 +101,17 @@ impl Agent {
     }
 
     pub async fn kill_tasks(&self) -> Result<(), Error> {
-        session::kill_tasks(self).await.map_err(|cause| Error::system("stop the tasks", cause))
+        session::kill_tasks(self)
+            .await
+            .map_err(|cause| Error::system("stop the tasks", cause))
     }
 
     /// Serves the manager, dialling again whenever the connection breaks. Returns only if it is refused.
-    pub async fn run(&self, manager: &Connector, on_welcome: impl Fn()) -> Result<Infallible, Error> {
+    pub async fn run(
+        &self,
+        manager: &Connector,
+        on_welcome: impl Fn(),
+    ) -> Result<Infallible, Error> {
         tokio::select! {
             refused = self.serve(manager, on_welcome) => refused,
             never = self.sweep_cgroups() => match never {},
@@ -133,7 +139,8 @@ impl Agent {
                         // With failover, dialling has its own jitter, and every moment counts.
                         let is_urgent =
                             matches!(manager, Connector::Remote(route) if route.remote().failover);
-                        tokio::time::sleep(pause_before_dialling() / if is_urgent { 5 } else { 1 }).await;
+                        tokio::time::sleep(pause_before_dialling() / if is_urgent { 5 } else { 1 })
+                            .await;
                     }
                     match session::dial(manager).await {
                         Err(session::End::Broken(cause)) => broken = Some(cause),
@@ -178,10 +185,14 @@ pub fn set_name(folder: &Path, name: &str) -> Result<(), Error> {
 /// and locks open. It must be called before anything opens a file.
 pub fn close_inherited_files() -> std::io::Result<()> {
     let entries = std::fs::read_dir("/proc/self/fd")?;
-    let files: Vec<i32> =
-        entries.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok()).collect();
+    let files: Vec<i32> = entries
+        .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
+        .collect();
     // One of them was the listing's own, and is closed already.
-    files.into_iter().filter(|&file| file > 2).for_each(|file| _ = nix::unistd::close(file));
+    files
+        .into_iter()
+        .filter(|&file| file > 2)
+        .for_each(|file| _ = nix::unistd::close(file));
     Ok(())
 }
 
@@ -189,7 +200,9 @@ pub fn close_inherited_files() -> std::io::Result<()> {
 pub async fn is_accepted(credentials: Remote) -> Result<bool, Error> {
     match session::dial(&Connector::remote(credentials)).await {
         Ok(_) => Ok(true),
-        Err(session::End::Refused(error)) if matches!(error.code, Code::Unauthorized | Code::NodeRemoved) => {
+        Err(session::End::Refused(error))
+            if matches!(error.code, Code::Unauthorized | Code::NodeRemoved) =>
+        {
             Ok(false)
         }
         Err(session::End::Refused(error)) => Err(error),
@@ -199,9 +212,12 @@ pub async fn is_accepted(credentials: Remote) -> Result<bool, Error> {
 
 /// Whether the node with this folder has no supervisor alive.
 pub fn is_at_rest(folder: &Path) -> bool {
-    let is_alive =
-        |folder: &Folder, slot| std::os::unix::net::UnixStream::connect(folder.socket(slot)).is_ok();
+    let is_alive = |folder: &Folder, slot| {
+        std::os::unix::net::UnixStream::connect(folder.socket(slot)).is_ok()
+    };
     Folder::open(folder).is_ok_and(|folder| {
-        folder.slots().is_ok_and(|slots| !slots.into_iter().any(|slot| is_alive(&folder, slot)))
+        folder
+            .slots()
+            .is_ok_and(|slots| !slots.into_iter().any(|slot| is_alive(&folder, slot)))
     })
 }

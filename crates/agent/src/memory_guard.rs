@@ -57,8 +57,12 @@ impl MemoryGuard {
                 lowest: oom_score::lowest_for_tasks(oom_score::own()?),
                 adjusted: HashMap::new(),
             };
-            let work = move || while stopped.recv_timeout(watch.look()) == Err(RecvTimeoutError::Timeout) {};
-            std::thread::Builder::new().name("memory-guard".into()).spawn(work)?;
+            let work = move || {
+                while stopped.recv_timeout(watch.look()) == Err(RecvTimeoutError::Timeout) {}
+            };
+            std::thread::Builder::new()
+                .name("memory-guard".into())
+                .spawn(work)?;
         }
         Ok(Self { _stop: stop })
     }
@@ -95,7 +99,9 @@ impl Watch {
     /// Returns how long to wait for the next look.
     fn look(&mut self) -> Duration {
         let began = cpu_time();
-        let Some(pool) = self.fullest_pool() else { return LONGEST_PAUSE };
+        let Some(pool) = self.fullest_pool() else {
+            return LONGEST_PAUSE;
+        };
         let time_to_fill = |bytes: u64| Duration::from_secs_f64(bytes as f64 / self.fill_rate);
         let pause = time_to_fill(pool.free / 2).clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
         if pool.free < pool.size / SHORT_AT_ONE_IN || time_to_fill(pool.free) < SOON {
@@ -107,16 +113,25 @@ impl Watch {
     /// The one that will run out first. Cached files count as free.
     fn fullest_pool(&self) -> Option<Pool> {
         let memory = Meminfo::current().ok()?;
-        let machine = Pool { size: memory.mem_total, free: memory.mem_available.unwrap_or(memory.mem_free) };
+        let machine = Pool {
+            size: memory.mem_total,
+            free: memory.mem_available.unwrap_or(memory.mem_free),
+        };
         let (usage_file, cache_counters) = match self.is_v2 {
             true => ("memory.current", ["active_file", "inactive_file"]),
-            false => ("memory.usage_in_bytes", ["total_active_file", "total_inactive_file"]),
+            false => (
+                "memory.usage_in_bytes",
+                ["total_active_file", "total_inactive_file"],
+            ),
         };
         let limited = self.enclosing.iter().filter_map(|folder| {
             let size = detect::own_memory_limit(folder).filter(|&size| size < machine.size)?;
             let cached = sum_counters(folder, "memory.stat", &cache_counters);
             let used = read_number(folder, usage_file)?.saturating_sub(cached);
-            Some(Pool { size, free: size.saturating_sub(used) })
+            Some(Pool {
+                size,
+                free: size.saturating_sub(used),
+            })
         });
         limited.chain([machine]).min_by_key(|pool| pool.free)
     }
@@ -131,13 +146,15 @@ impl Watch {
                 _ => None,
             }
         });
-        let (booked, unbooked): (Vec<_>, Vec<_>) = bindings.partition(|binding| binding.limits.memory > 0);
+        let (booked, unbooked): (Vec<_>, Vec<_>) =
+            bindings.partition(|binding| binding.limits.memory > 0);
         let booked: u64 = booked.iter().map(|binding| binding.limits.memory).sum();
         let shared = self.offered_memory.min(pool.size).saturating_sub(booked);
         let shares: Vec<_> = unbooked
             .iter()
             .map(|binding| Share {
-                part: (shared as f64 * binding.limits.cpu as f64 / self.offered_cpu.max(1) as f64) as u64,
+                part: (shared as f64 * binding.limits.cpu as f64 / self.offered_cpu.max(1) as f64)
+                    as u64,
                 used: binding.cgroup.memory_in_use(),
             })
             .collect();
@@ -145,7 +162,9 @@ impl Watch {
         let mut earlier = std::mem::take(&mut self.adjusted);
         for (binding, adjustment) in unbooked.iter().zip(adjustments(&shares, pool.size)) {
             let adjustment = adjustment.max(self.lowest);
-            let unchanged = earlier.remove(&binding.grant).filter(|(last, _)| *last == adjustment);
+            let unchanged = earlier
+                .remove(&binding.grant)
+                .filter(|(last, _)| *last == adjustment);
             let done = unchanged.map(|(_, done)| done).unwrap_or_default();
             let processes: HashSet<_> = binding.cgroup.processes().into_iter().collect();
             for pid in processes.difference(&done) {
@@ -159,7 +178,10 @@ impl Watch {
 
 /// Work is measured by this, as time spent waiting for a CPU must not lengthen the rest when the node is busiest.
 fn cpu_time() -> Duration {
-    ClockId::CLOCK_THREAD_CPUTIME_ID.now().map(Duration::from).unwrap_or_default()
+    ClockId::CLOCK_THREAD_CPUTIME_ID
+        .now()
+        .map(Duration::from)
+        .unwrap_or_default()
 }
 
 /// Every process of the task that is furthest over its part outranks all others, however small it is.
@@ -168,7 +190,11 @@ fn cpu_time() -> Duration {
 /// that grows from there passes the others' as it happens, so it need not wait for the next look.
 fn adjustments(shares: &[Share], pool_size: u64) -> Vec<i32> {
     let excess = |share: &Share| share.used.saturating_sub(share.part);
-    let greatest = shares.iter().map(excess).max().filter(|&greatest| greatest > 0);
+    let greatest = shares
+        .iter()
+        .map(excess)
+        .max()
+        .filter(|&greatest| greatest > 0);
     let adjustment = |share: &Share| {
         if Some(excess(share)) == greatest {
             return oom_score::HIGHEST;

@@ -25,7 +25,10 @@ pub fn protect_daemon() {
 }
 
 pub fn own() -> io::Result<i32> {
-    fs::read_to_string(OWN_FILE)?.trim().parse().map_err(io::Error::other)
+    fs::read_to_string(OWN_FILE)?
+        .trim()
+        .parse()
+        .map_err(io::Error::other)
 }
 
 /// The lowest that a task gets, which is what one that books its memory has.
@@ -43,14 +46,22 @@ pub struct OomScore {
 impl OomScore {
     pub fn new() -> io::Result<Self> {
         let own = own()?;
-        Ok(Self { file: File::options().write(true).open(OWN_FILE)?, own, current: own.into() })
+        Ok(Self {
+            file: File::options().write(true).open(OWN_FILE)?,
+            own,
+            current: own.into(),
+        })
     }
 
     /// Takes on a task's adjustment, so that the next child inherits it. That costs far less than having each child open
     /// its own file in /proc. Between quick tasks it is kept, as the supervisor then spends its time on starts anyway.
     pub fn take_on_a_tasks(&self, books_memory: bool) {
         let lowest = lowest_for_tasks(self.own);
-        self.set(if books_memory { lowest } else { UNBOOKED.max(lowest) });
+        self.set(if books_memory {
+            lowest
+        } else {
+            UNBOOKED.max(lowest)
+        });
     }
 
     pub fn restore(&self) {

@@ -24,20 +24,31 @@ pub struct ProcessId {
 
 impl ProcessId {
     pub fn own() -> std::io::Result<Self> {
-        let stat = Process::myself().and_then(|process| process.stat()).map_err(std::io::Error::other)?;
-        Ok(Self { pid: stat.pid, started: stat.starttime })
+        let stat = Process::myself()
+            .and_then(|process| process.stat())
+            .map_err(std::io::Error::other)?;
+        Ok(Self {
+            pid: stat.pid,
+            started: stat.starttime,
+        })
     }
 }
 
 fn processes() -> Vec<Stat> {
-    all_processes().into_iter().flatten().filter_map(|process| process.ok()?.stat().ok()).collect()
+    all_processes()
+        .into_iter()
+        .flatten()
+        .filter_map(|process| process.ok()?.stat().ok())
+        .collect()
 }
 
 /// The processes that `is_root` picks, and their descendants, parents first.
 fn families(all: &[Stat], is_root: impl Fn(&Stat) -> bool) -> Vec<&Stat> {
     let (mut found, others): (Vec<_>, Vec<_>) = all.iter().partition(|stat| is_root(stat));
     let mut children = HashMap::<i32, Vec<&Stat>>::new();
-    others.into_iter().for_each(|stat| children.entry(stat.ppid).or_default().push(stat));
+    others
+        .into_iter()
+        .for_each(|stat| children.entry(stat.ppid).or_default().push(stat));
     let mut next = 0;
     while let Some(parent) = found.get(next) {
         found.extend(children.remove(&parent.pid).unwrap_or_default());
@@ -49,8 +60,14 @@ fn families(all: &[Stat], is_root: impl Fn(&Stat) -> bool) -> Vec<&Stat> {
 /// Walks down from this process, so that its cost does not grow with the machine's other tasks.
 pub fn descendants() -> Vec<Pid> {
     let children_of = |pid: i32| {
-        let threads = Process::new(pid).and_then(|process| process.tasks()).into_iter().flatten().flatten();
-        threads.flat_map(|thread| thread.children().unwrap_or_default()).map(|child| child as i32)
+        let threads = Process::new(pid)
+            .and_then(|process| process.tasks())
+            .into_iter()
+            .flatten()
+            .flatten();
+        threads
+            .flat_map(|thread| thread.children().unwrap_or_default())
+            .map(|child| child as i32)
     };
     let mut found: Vec<_> = children_of(Pid::this().as_raw()).collect();
     let mut next = 0;
@@ -71,26 +88,37 @@ pub fn signal_descendants(signal: Signal) {
 
 /// Distributions' kernels all list a process's children, but one can be built without.
 pub fn check_kernel() -> Result<(), weir_api::Error> {
-    std::fs::metadata("/proc/thread-self/children").map(drop).map_err(|cause| {
-        let message = format!("cannot list a process's children, so tasks could not be stopped: {cause}");
-        weir_api::Error::new(
-            weir_api::Code::System,
-            message,
-            "mount /proc, on a kernel with CONFIG_PROC_CHILDREN",
-        )
-    })
+    std::fs::metadata("/proc/thread-self/children")
+        .map(drop)
+        .map_err(|cause| {
+            let message =
+                format!("cannot list a process's children, so tasks could not be stopped: {cause}");
+            weir_api::Error::new(
+                weir_api::Code::System,
+                message,
+                "mount /proc, on a kernel with CONFIG_PROC_CHILDREN",
+            )
+        })
 }
 
 /// Kills what a dead supervisor left behind: all in its cgroup, the rest of its session, and their descendants.
 pub fn kill_orphans(supervisor: ProcessId, cgroup: &Cgroup) {
     // A cgroup may cease to list a dying process while it still has its files and devices.
-    let is_dying =
-        |process: &Process| process.stat().is_ok_and(|stat| stat.state != 'Z' || stat.num_threads > 1);
+    let is_dying = |process: &Process| {
+        process
+            .stat()
+            .is_ok_and(|stat| stat.state != 'Z' || stat.num_threads > 1)
+    };
     let began = Instant::now();
     let mut dying = Vec::new();
     loop {
         dying.retain(is_dying);
-        dying.extend(cgroup.kill().into_iter().filter_map(|pid| Process::new(pid).ok()));
+        dying.extend(
+            cgroup
+                .kill()
+                .into_iter()
+                .filter_map(|pid| Process::new(pid).ok()),
+        );
         dying.sort_by_key(Process::pid);
         dying.dedup_by_key(|process| process.pid());
         if dying.is_empty() || began.elapsed() > UNKILLABLE_AFTER {
@@ -101,12 +129,17 @@ pub fn kill_orphans(supervisor: ProcessId, cgroup: &Cgroup) {
     loop {
         let all = processes();
         // A pid is not reused while a session bears its number, so if it has been, nothing was left.
-        if all.iter().any(|stat| stat.pid == supervisor.pid && stat.starttime != supervisor.started) {
+        if all
+            .iter()
+            .any(|stat| stat.pid == supervisor.pid && stat.starttime != supervisor.started)
+        {
             return;
         }
         let left = families(&all, |stat| stat.session == supervisor.pid);
         let alive = left.iter().filter(|stat| stat.state != 'Z');
-        let signalled = alive.filter(|stat| kill(Pid::from_raw(stat.pid), Signal::SIGKILL).is_ok()).count();
+        let signalled = alive
+            .filter(|stat| kill(Pid::from_raw(stat.pid), Signal::SIGKILL).is_ok())
+            .count();
         if signalled == 0 || began.elapsed() > UNKILLABLE_AFTER {
             return;
         }

@@ -18,7 +18,9 @@ use nix::unistd::Uid;
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::{Mutex, OnceCell, Semaphore};
 use weir_api::serving::{Admission, RequestKind, Service, accept_users, serve_connection};
-use weir_api::users::{NODE_HEADER, USER_HEADER, Vouched, chooses_a_group, look_up_groups, look_up_name};
+use weir_api::users::{
+    NODE_HEADER, USER_HEADER, Vouched, chooses_a_group, look_up_groups, look_up_name,
+};
 use weir_api::{Code, Error, Reached, Route, Stream};
 
 /// The manager takes only so many connections from one address that have not yet said whose they are. A burst
@@ -36,7 +38,13 @@ impl Dialler {
     async fn connect(&self, uid: Uid) -> Result<(Box<dyn Stream>, Reached), Error> {
         let began = Instant::now();
         let new_queue = || Arc::new(Semaphore::new(DIALS_AT_ONCE_OF_A_USER));
-        let queue = self.queues.lock().await.entry(uid).or_insert_with(new_queue).clone();
+        let queue = self
+            .queues
+            .lock()
+            .await
+            .entry(uid)
+            .or_insert_with(new_queue)
+            .clone();
         let _permit = queue.acquire().await;
         // A dial can take seconds to fail, and a long queue must not wait for that again and again.
         if let Some((failed_at, error)) = &*self.last_failure.lock().await
@@ -45,7 +53,10 @@ impl Dialler {
             return Err(error.clone());
         }
         let connected = self.manager.connect().await;
-        let failure = connected.as_ref().err().map(|error| (Instant::now(), error.clone()));
+        let failure = connected
+            .as_ref()
+            .err()
+            .map(|error| (Instant::now(), error.clone()));
         *self.last_failure.lock().await = failure;
         connected
     }
@@ -62,7 +73,11 @@ struct Relay {
 }
 
 pub async fn serve(listener: UnixListener, manager: Arc<Route>) {
-    let dialler = Arc::new(Dialler { manager, queues: Mutex::default(), last_failure: Mutex::default() });
+    let dialler = Arc::new(Dialler {
+        manager,
+        queues: Mutex::default(),
+        last_failure: Mutex::default(),
+    });
     accept_users(listener, Service::Relayed, |stream, uid, admission| {
         let relay = Relay {
             dialler: dialler.clone(),
@@ -81,7 +96,10 @@ async fn serve_user(stream: UnixStream, relay: Arc<Relay>) {
         let relay = relay.clone();
         async move {
             Ok::<_, Infallible>(
-                relay.pass_on(request).await.map_or_else(failure, |answer| answer.map(Either::Left)),
+                relay
+                    .pass_on(request)
+                    .await
+                    .map_or_else(failure, |answer| answer.map(Either::Left)),
             )
         }
     });
@@ -94,30 +112,52 @@ impl Relay {
         // probe of the manager's health needs no user at all.
         let path = request.uri().path();
         if path == "/healthz" || (self.uid.is_root() && !chooses_a_group(request.method(), path)) {
-            let name = if self.uid.is_root() { look_up_name(self.uid).await? } else { self.uid.to_string() };
-            return Ok(Vouched { name, unix_groups: Vec::new() });
+            let name = if self.uid.is_root() {
+                look_up_name(self.uid).await?
+            } else {
+                self.uid.to_string()
+            };
+            return Ok(Vouched {
+                name,
+                unix_groups: Vec::new(),
+            });
         }
         let look_up = async || {
             let name = look_up_name(self.uid).await?;
-            Ok(Vouched { unix_groups: look_up_groups(&name).await?, name })
+            Ok(Vouched {
+                unix_groups: look_up_groups(&name).await?,
+                name,
+            })
         };
         self.user.get_or_try_init(look_up).await.cloned()
     }
 
     async fn pass_on(&self, mut request: Request<Incoming>) -> Result<Response<AnswerBody>, Error> {
-        self.admission.lock().await.begin_request(RequestKind::of(request.uri().path()))?;
+        self.admission
+            .lock()
+            .await
+            .begin_request(RequestKind::of(request.uri().path()))?;
         let user = self.vouch(&request).await?.to_header();
         // These replace any that the client sent.
-        for (name, value) in [(NODE_HEADER, &self.dialler.manager.remote().secret), (USER_HEADER, &user)] {
-            request.headers_mut().insert(name, HeaderValue::from_str(value).map_err(broken)?);
+        for (name, value) in [
+            (NODE_HEADER, &self.dialler.manager.remote().secret),
+            (USER_HEADER, &user),
+        ] {
+            request
+                .headers_mut()
+                .insert(name, HeaderValue::from_str(value).map_err(broken)?);
         }
         let mut onward = self.onward.lock().await;
-        let (mut connection, reached) = match onward.take().filter(|(connection, _)| !connection.is_closed())
+        let (mut connection, reached) = match onward
+            .take()
+            .filter(|(connection, _)| !connection.is_closed())
         {
             Some(connection) => connection,
             None => {
                 let (stream, reached) = self.dialler.connect(self.uid).await?;
-                let (connection, driver) = http1::handshake(TokioIo::new(stream)).await.map_err(broken)?;
+                let (connection, driver) = http1::handshake(TokioIo::new(stream))
+                    .await
+                    .map_err(broken)?;
                 tokio::spawn(driver);
                 (connection, reached)
             }
@@ -127,8 +167,10 @@ impl Relay {
             .await?
             .map_err(broken)?;
         *onward = Some((connection, reached.clone()));
-        Ok(answer
-            .map(|body| AnswerBody { body, replaced: Box::pin(async move { reached.replaced().await }) }))
+        Ok(answer.map(|body| AnswerBody {
+            body,
+            replaced: Box::pin(async move { reached.replaced().await }),
+        }))
     }
 }
 
@@ -147,7 +189,11 @@ impl Body for AnswerBody {
         context: &mut Context,
     ) -> Poll<Option<Result<Frame<Bytes>, Error>>> {
         match Pin::new(&mut self.body).poll_frame(context) {
-            Poll::Pending => self.replaced.as_mut().poll(context).map(|error| Some(Err(error))),
+            Poll::Pending => self
+                .replaced
+                .as_mut()
+                .poll(context)
+                .map(|error| Some(Err(error))),
             ready => ready.map_err(broken),
         }
     }
@@ -162,16 +208,26 @@ impl Body for AnswerBody {
 }
 
 fn broken(cause: impl std::fmt::Display) -> Error {
-    Error::new(Code::Unavailable, format!("this machine lost the manager: {cause}"), "try again")
+    Error::new(
+        Code::Unavailable,
+        format!("this machine lost the manager: {cause}"),
+        "try again",
+    )
 }
 
 fn failure(error: Error) -> Response<Either<AnswerBody, Full<Bytes>>> {
-    let mut answer = Response::new(Either::Right(serde_json::to_vec(&error).unwrap_or_default().into()));
-    answer.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+    let mut answer = Response::new(Either::Right(
+        serde_json::to_vec(&error).unwrap_or_default().into(),
+    ));
+    answer
+        .headers_mut()
+        .insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
     if error.code == Code::Busy {
         *answer.status_mut() = StatusCode::TOO_MANY_REQUESTS;
         // A refused connection must not go on counting against its user.
-        answer.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+        answer
+            .headers_mut()
+            .insert(CONNECTION, HeaderValue::from_static("close"));
     } else {
         *answer.status_mut() = StatusCode::SERVICE_UNAVAILABLE;
     }

@@ -48,18 +48,27 @@ pub async fn dial(manager: &Connector) -> Result<Dialled, End> {
         .max_message_size(Some(MAX_MESSAGE_BYTES))
         .max_frame_size(Some(MAX_MESSAGE_BYTES));
     let (stream, reached) = manager.connect().await?;
-    let secret = reached.as_ref().map(|reached| reached.route.remote().secret);
+    let secret = reached
+        .as_ref()
+        .map(|reached| reached.route.remote().secret);
     let request = ClientRequestBuilder::new(format!("ws://weir{PATH}").parse()?)
         .with_header(VERSION_HEADER, VERSION.to_string());
-    let request =
-        secret.into_iter().fold(request, |request, secret| request.with_header(NODE_HEADER, secret));
-    let upgrade =
-        Reached::unless_replaced(reached.as_ref(), client_async_with_config(request, stream, Some(config)));
+    let request = secret.into_iter().fold(request, |request, secret| {
+        request.with_header(NODE_HEADER, secret)
+    });
+    let upgrade = Reached::unless_replaced(
+        reached.as_ref(),
+        client_async_with_config(request, stream, Some(config)),
+    );
     match timeout(LONGEST_SILENCE, upgrade).await?? {
         Ok((socket, _)) => Ok((socket, reached)),
         Err(tungstenite::Error::Http(answer)) => {
-            reached.iter().for_each(|reached| reached.route.learn_from(answer.headers()));
-            Err(refusal(serde_json::from_slice(answer.body().as_deref().unwrap_or_default())?))
+            reached
+                .iter()
+                .for_each(|reached| reached.route.learn_from(answer.headers()));
+            Err(refusal(serde_json::from_slice(
+                answer.body().as_deref().unwrap_or_default(),
+            )?))
         }
         Err(cause) => Err(cause.into()),
     }
@@ -70,7 +79,9 @@ pub async fn kill_tasks(agent: &Agent) -> std::io::Result<()> {
     let (sender, mut events) = mpsc::channel(EVENT_QUEUE);
     let (mut grants, _) = Grants::recover(agent, sender).await?;
     while grants.release_all() {
-        let Ok(Some(event)) = timeout(LONGEST_SILENCE, events.recv()).await else { break };
+        let Ok(Some(event)) = timeout(LONGEST_SILENCE, events.recv()).await else {
+            break;
+        };
         grants.hear(event, &mut Vec::new()).await?;
     }
     Ok(())
@@ -109,11 +120,16 @@ pub async fn run(
         grants: states,
         takes_program_pieces: true,
     }))];
-    let renew =
-        |from: Micros, terms: Terms| agent.lease.renew(from + terms.lease, from + terms.lease + terms.grace);
+    let renew = |from: Micros, terms: Terms| {
+        agent
+            .lease
+            .renew(from + terms.lease, from + terms.lease + terms.grace)
+    };
     let (mut batch, mut heard_at, mut swept_at) = (Vec::new(), Instant::now(), None::<Instant>);
     let mut silence = Terms {
-        failover: reached.as_ref().is_some_and(|reached| reached.route.remote().failover),
+        failover: reached
+            .as_ref()
+            .is_some_and(|reached| reached.route.remote().failover),
         ..Terms::default()
     }
     .silence();

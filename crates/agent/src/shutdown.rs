@@ -32,7 +32,10 @@ pub async fn stop_tasks_at_shutdown(folder: &Path) -> io::Result<()> {
     }
     tracing::info!("the machine is shutting down, so its tasks are stopped");
     let folder = Folder::open(folder)?;
-    let stops = folder.slots()?.into_iter().map(|slot| stop_task(&folder, slot));
+    let stops = folder
+        .slots()?
+        .into_iter()
+        .map(|slot| stop_task(&folder, slot));
     join_all(stops).await.into_iter().collect()
 }
 
@@ -40,20 +43,30 @@ async fn stop_task(folder: &Folder, slot: SlotId) -> io::Result<()> {
     let journal = File::options().write(true).open(folder.journal(slot))?;
     let mut length_before = None;
     let stop = async {
-        let Some(mut connection) = Slot::dial(folder, slot).await? else { return Ok(()) };
+        let Some(mut connection) = Slot::dial(folder, slot).await? else {
+            return Ok(());
+        };
         if !Slot::greeting(&mut connection).await {
             return Ok(());
         }
         length_before = Some(journal.metadata()?.len());
         let grace = Some(GRACE.as_micros() as u64);
-        let order = Command::Order(Order::Stop { signal: Signal::SIGTERM as i32, grace, only: None });
+        let order = Command::Order(Order::Stop {
+            signal: Signal::SIGTERM as i32,
+            grace,
+            only: None,
+        });
         connection.send(Bytes::from(encode(&[order]))).await?;
-        while Replay::read(&folder.journal(slot))?.is_some_and(|replay| replay.state.running.is_some()) {
+        while Replay::read(&folder.journal(slot))?
+            .is_some_and(|replay| replay.state.running.is_some())
+        {
             tokio::time::sleep(LOOK_EVERY).await;
         }
         io::Result::Ok(())
     };
-    let stopped = tokio::time::timeout(LONGEST_WAIT, stop).await.unwrap_or_else(|late| Err(late.into()));
+    let stopped = tokio::time::timeout(LONGEST_WAIT, stop)
+        .await
+        .unwrap_or_else(|late| Err(late.into()));
     // How the task took the signal says nothing about its work. With no exit in the journal, it is reported as lost
     // with its node, and runs again if it has retries.
     if let Some(length) = length_before {

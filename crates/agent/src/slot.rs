@@ -45,24 +45,36 @@ impl Slot {
         events: mpsc::Sender<Event>,
         tasks: &mut JoinSet<()>,
     ) -> io::Result<Self> {
-        let journal = File::options().create_new(true).append(true).open(folder.journal(id))?;
+        let journal = File::options()
+            .create_new(true)
+            .append(true)
+            .open(folder.journal(id))?;
         let listener = UnixListener::bind(folder.socket(id))?;
         let stream = BlockingStream::connect(folder.socket(id))?;
         // This path holds even after the program's file has been replaced by an upgrade.
         let mut command = tokio::process::Command::new("/proc/self/exe");
         command.arg0(supervisor::NAME).env_clear().current_dir("/");
-        command.stdin(OwnedFd::from(listener)).stdout(journal).stderr(folder.supervisor_log()?);
+        command
+            .stdin(OwnedFd::from(listener))
+            .stdout(journal)
+            .stderr(folder.supervisor_log()?);
         let pid = command.spawn()?.id().map(|pid| Pid::from_raw(pid as i32));
         stream.set_nonblocking(true)?;
         let connection = Framed::new(UnixStream::from_std(stream)?, codec());
-        Ok(Self { pid, ..Self::serve(folder, id, connection, false, events, tasks) })
+        Ok(Self {
+            pid,
+            ..Self::serve(folder, id, connection, false, events, tasks)
+        })
     }
 
     /// Dials a supervisor from an earlier connection, if it still lives. It greets once it has let go of that.
     pub async fn dial(folder: &Folder, id: SlotId) -> io::Result<Option<Connection>> {
         match UnixStream::connect(folder.socket(id)).await {
             Err(cause)
-                if matches!(cause.kind(), io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused) =>
+                if matches!(
+                    cause.kind(),
+                    io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused
+                ) =>
             {
                 Ok(None)
             }
@@ -79,12 +91,26 @@ impl Slot {
     pub fn kill(id: SlotId) {
         let journal = format!("slots/{id}");
         let is_it = |process: &Process| {
-            let is_supervisor = process.stat().is_ok_and(|stat| stat.comm == supervisor::NAME);
-            let is_journal = |target| matches!(target, FDTarget::Path(path) if path.ends_with(&journal));
+            let is_supervisor = process
+                .stat()
+                .is_ok_and(|stat| stat.comm == supervisor::NAME);
+            let is_journal =
+                |target| matches!(target, FDTarget::Path(path) if path.ends_with(&journal));
             is_supervisor
-                && process.fd().into_iter().flatten().flatten().map(|file| file.target).any(is_journal)
+                && process
+                    .fd()
+                    .into_iter()
+                    .flatten()
+                    .flatten()
+                    .map(|file| file.target)
+                    .any(is_journal)
         };
-        for process in all_processes().into_iter().flatten().flatten().filter(is_it) {
+        for process in all_processes()
+            .into_iter()
+            .flatten()
+            .flatten()
+            .filter(is_it)
+        {
             // It may have exited since.
             let _ = kill(Pid::from_raw(process.pid), Signal::SIGKILL);
         }
@@ -133,7 +159,10 @@ impl Slot {
                 () = read => {}
             }
         });
-        Self { commands, pid: None }
+        Self {
+            commands,
+            pid: None,
+        }
     }
 
     /// Only a supervisor that this connection started is given another grant. One that was adopted may be of an older

@@ -36,7 +36,9 @@ pub fn unit_name(cgroup: &Path) -> Option<&str> {
 fn output_of(command: &mut Command) -> io::Result<String> {
     let output = command.output()?;
     if !output.status.success() {
-        return Err(io::Error::other(String::from_utf8_lossy(&output.stderr).trim().to_owned()));
+        return Err(io::Error::other(
+            String::from_utf8_lossy(&output.stderr).trim().to_owned(),
+        ));
     }
     Ok(String::from_utf8_lossy(&output.stdout).trim().to_owned())
 }
@@ -62,28 +64,54 @@ impl ServiceManager {
         let mut command = Command::new(program);
         command.arg("--no-ask-password");
         if self == Self::User {
-            command.arg("--user").env("XDG_RUNTIME_DIR", format!("/run/user/{}", geteuid()));
+            command
+                .arg("--user")
+                .env("XDG_RUNTIME_DIR", format!("/run/user/{}", geteuid()));
         }
         command
     }
 
     pub fn property(self, unit: &str, name: &str) -> io::Result<String> {
-        output_of(self.command("systemctl").args(["show", "--value", "--property", name, "--", unit]))
+        output_of(self.command("systemctl").args([
+            "show",
+            "--value",
+            "--property",
+            name,
+            "--",
+            unit,
+        ]))
     }
 
     pub fn set_properties(self, unit: &str, settings: &[String]) -> io::Result<()> {
-        output_of(self.command("systemctl").args(["set-property", "--runtime", unit]).args(settings))
-            .map(drop)
+        output_of(
+            self.command("systemctl")
+                .args(["set-property", "--runtime", unit])
+                .args(settings),
+        )
+        .map(drop)
     }
 
     /// A command that runs its further arguments in a new, delegated scope.
     pub fn scope_command(self, name: &str, agent_unit: &str, settings: &[String]) -> Command {
         let mut command = self.command("systemd-run");
-        command.args(["--scope", "--quiet", "--collect", "--description=Weir's tasks", "--unit", name]);
+        command.args([
+            "--scope",
+            "--quiet",
+            "--collect",
+            "--description=Weir's tasks",
+            "--unit",
+            name,
+        ]);
         command.arg("--property=Delegate=yes");
         // At shutdown the order is reversed: the agent stops the tasks, then the scope goes, and then their mounts.
-        command.arg("--property=After=remote-fs.target").arg(format!("--property=Before={agent_unit}"));
-        command.args(settings.iter().map(|setting| format!("--property={setting}")));
+        command
+            .arg("--property=After=remote-fs.target")
+            .arg(format!("--property=Before={agent_unit}"));
+        command.args(
+            settings
+                .iter()
+                .map(|setting| format!("--property={setting}")),
+        );
         command
     }
 }
@@ -98,11 +126,22 @@ pub fn start_keeper(wrapper: Option<Command>) -> io::Result<i32> {
         }
         None => Command::new("cat"),
     };
-    let mut keeper = command.current_dir("/").stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
+    let mut keeper = command
+        .current_dir("/")
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .spawn()?;
     let mut input = keeper.stdin.take().expect("it is piped");
     let mut output = keeper.stdout.take().expect("it is piped");
-    if input.write_all(b"\n").and_then(|()| output.read_exact(&mut [0])).is_err() {
-        return Err(io::Error::other(format!("{command:?} ended with {}", keeper.wait()?)));
+    if input
+        .write_all(b"\n")
+        .and_then(|()| output.read_exact(&mut [0]))
+        .is_err()
+    {
+        return Err(io::Error::other(format!(
+            "{command:?} ended with {}",
+            keeper.wait()?
+        )));
     }
     // The keeper ends when this is closed, which is left to the end of this process.
     std::mem::forget(input);
@@ -122,6 +161,11 @@ pub fn keep_shared_memory_at_logout() -> io::Result<()> {
     if ServiceManager::System.property("systemd-logind.service", "MainPID")? == "0" {
         return Ok(());
     }
-    let reload = ["kill", "--kill-who=main", "--signal=SIGHUP", "systemd-logind.service"];
+    let reload = [
+        "kill",
+        "--kill-who=main",
+        "--signal=SIGHUP",
+        "systemd-logind.service",
+    ];
     output_of(ServiceManager::System.command("systemctl").args(reload)).map(drop)
 }

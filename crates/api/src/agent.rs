@@ -50,7 +50,8 @@ pub fn encode_in_parts<T: Serialize>(messages: &[T]) -> impl Iterator<Item = Vec
     std::iter::from_fn(move || {
         let (mut part, mut count) = (vec![LIST_WITH_LONG_COUNT, 0, 0, 0, 0], 0u32);
         while let Some(message) = messages.next_if(|_| part.len() < PART_BYTES) {
-            rmp_serde::encode::write_named(&mut part, message).expect("protocol types always encode");
+            rmp_serde::encode::write_named(&mut part, message)
+                .expect("protocol types always encode");
             count += 1;
         }
         part[1..5].copy_from_slice(&count.to_be_bytes());
@@ -176,10 +177,17 @@ impl Order {
         match self {
             Self::Launch { tasks, .. } => {
                 let launches = tasks.iter().map(|task| task.launch).collect();
-                Some(FromAgent::Unstarted { grant, launches, refused: true })
+                Some(FromAgent::Unstarted {
+                    grant,
+                    launches,
+                    refused: true,
+                })
             }
             Self::Flush { call, .. } => Some(FromAgent::done(call)),
-            Self::Input { call, .. } => Some(FromAgent::Answer { call, result: Err("no task runs".into()) }),
+            Self::Input { call, .. } => Some(FromAgent::Answer {
+                call,
+                result: Err("no task runs".into()),
+            }),
             Self::TakeBack | Self::Stop { .. } | Self::Signal { .. } | Self::Resize(_) => None,
         }
     }
@@ -209,11 +217,16 @@ pub struct Terms {
 impl Terms {
     /// After this long without a word, a node looks for the manager afresh.
     pub fn silence(&self) -> Duration {
-        if self.failover { FAILOVER_SILENCE } else { LONGEST_SILENCE }
+        if self.failover {
+            FAILOVER_SILENCE
+        } else {
+            LONGEST_SILENCE
+        }
     }
 
     pub fn heartbeat(&self) -> Duration {
-        Duration::from_micros(self.lease / 5).clamp(Duration::from_millis(50), self.silence() * 3 / 10)
+        Duration::from_micros(self.lease / 5)
+            .clamp(Duration::from_millis(50), self.silence() * 3 / 10)
     }
 }
 
@@ -361,7 +374,12 @@ pub struct GrantState {
 
 impl GrantState {
     pub fn untouched(grant: GrantId) -> Self {
-        Self { grant, exits: Vec::new(), running: None, is_stuck: false }
+        Self {
+            grant,
+            exits: Vec::new(),
+            running: None,
+            is_stuck: false,
+        }
     }
 }
 
@@ -424,6 +442,9 @@ pub enum FromAgent {
 
 impl FromAgent {
     pub fn done(call: CallId) -> Self {
-        Self::Answer { call, result: Ok(Bytes::new()) }
+        Self::Answer {
+            call,
+            result: Ok(Bytes::new()),
+        }
     }
 }

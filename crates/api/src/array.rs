@@ -39,7 +39,9 @@ pub struct Array {
 
 impl Array {
     pub fn count(&self) -> u32 {
-        self.ranges.last().map_or(0, |range| range.position + range.count)
+        self.ranges
+            .last()
+            .map_or(0, |range| range.position + range.count)
     }
 
     pub fn range_count(&self) -> usize {
@@ -47,18 +49,31 @@ impl Array {
     }
 
     pub fn index_at(&self, position: u32) -> u32 {
-        let range = &self.ranges[self.ranges.partition_point(|range| range.position <= position) - 1];
+        let range = &self.ranges[self
+            .ranges
+            .partition_point(|range| range.position <= position)
+            - 1];
         range.index(position - range.position)
     }
 
     /// The part of it at these positions, unless that is none.
     pub fn at(&self, positions: impl IntoIterator<Item = std::ops::Range<u32>>) -> Option<Self> {
-        let mut part = Self { ranges: Vec::new(), limit: self.limit };
+        let mut part = Self {
+            ranges: Vec::new(),
+            limit: self.limit,
+        };
         for wanted in positions {
-            let from = self.ranges.partition_point(|range| range.position + range.count <= wanted.start);
-            for range in self.ranges[from..].iter().take_while(|range| range.position < wanted.end) {
-                let (start, end) =
-                    (wanted.start.max(range.position), wanted.end.min(range.position + range.count));
+            let from = self
+                .ranges
+                .partition_point(|range| range.position + range.count <= wanted.start);
+            for range in self.ranges[from..]
+                .iter()
+                .take_while(|range| range.position < wanted.end)
+            {
+                let (start, end) = (
+                    wanted.start.max(range.position),
+                    wanted.end.min(range.position + range.count),
+                );
                 let first = range.index(start - range.position);
                 part.ranges.extend((start < end).then(|| Range {
                     first,
@@ -72,7 +87,9 @@ impl Array {
     }
 
     pub fn indices(&self) -> impl Iterator<Item = u32> + Clone + '_ {
-        self.ranges.iter().flat_map(|range| (0..range.count).map(|offset| range.index(offset)))
+        self.ranges
+            .iter()
+            .flat_map(|range| (0..range.count).map(|offset| range.index(offset)))
     }
 
     pub fn position_of(&self, index: u32) -> Option<u32> {
@@ -86,13 +103,18 @@ impl Array {
     pub fn bounds(&self) -> (u32, u32) {
         self.ranges
             .iter()
-            .fold((u32::MAX, 0), |(low, high), range| (low.min(range.first), high.max(range.last())))
+            .fold((u32::MAX, 0), |(low, high), range| {
+                (low.min(range.first), high.max(range.last()))
+            })
     }
 
     /// This may sort every index, so it is done when an array comes in, and not each time that it is read back.
     pub fn check_no_index_repeats(&self) -> Result<(), Error> {
         match self.repeated_index() {
-            Some(index) => Err(not_an_array(&self.to_string(), format!("it has {index} twice"))),
+            Some(index) => Err(not_an_array(
+                &self.to_string(),
+                format!("it has {index} twice"),
+            )),
             None => Ok(()),
         }
     }
@@ -103,7 +125,9 @@ impl Array {
         }
         let mut all: Vec<_> = self.indices().collect();
         all.sort_unstable();
-        all.windows(2).find(|pair| pair[0] == pair[1]).map(|pair| pair[0])
+        all.windows(2)
+            .find(|pair| pair[0] == pair[1])
+            .map(|pair| pair[0])
     }
 }
 
@@ -129,24 +153,50 @@ impl Array {
     fn read(text: &str) -> Result<Self, Error> {
         let refuse = |cause| not_an_array(text, cause);
         let number = |part: &str, least: u32| {
-            let number = part.trim().parse::<u32>().ok().filter(|&number| number >= least);
-            number
-                .ok_or_else(|| refuse(format!("`{part}` is not a whole number from {least} to {}", u32::MAX)))
+            let number = part
+                .trim()
+                .parse::<u32>()
+                .ok()
+                .filter(|&number| number >= least);
+            number.ok_or_else(|| {
+                refuse(format!(
+                    "`{part}` is not a whole number from {least} to {}",
+                    u32::MAX
+                ))
+            })
         };
-        let (list, limit) = text.split_once('%').map_or((text, None), |(list, limit)| (list, Some(limit)));
-        let mut array = Self { ranges: Vec::new(), limit: limit.map(|limit| number(limit, 1)).transpose()? };
+        let (list, limit) = text
+            .split_once('%')
+            .map_or((text, None), |(list, limit)| (list, Some(limit)));
+        let mut array = Self {
+            ranges: Vec::new(),
+            limit: limit.map(|limit| number(limit, 1)).transpose()?,
+        };
         for part in list.split(',') {
             let (span, step) = part.split_once(':').unwrap_or((part, "1"));
             let (first, last) = span.split_once('-').unwrap_or((span, span));
             let (first, last, step) = (number(first, 0)?, number(last, 0)?, number(step, 1)?);
-            let width =
-                last.checked_sub(first).ok_or_else(|| refuse(format!("{first}-{last} runs backwards")))?;
+            let width = last
+                .checked_sub(first)
+                .ok_or_else(|| refuse(format!("{first}-{last} runs backwards")))?;
             let count = u64::from(width / step) + 1;
             if u64::from(array.count()) + count > MAX_TASKS {
-                let message = format!("the array `{}` has more than {MAX_TASKS} tasks", shorten(text, 60));
-                return Err(Error::new(Code::TooLarge, message, "split it into several jobs"));
+                let message = format!(
+                    "the array `{}` has more than {MAX_TASKS} tasks",
+                    shorten(text, 60)
+                );
+                return Err(Error::new(
+                    Code::TooLarge,
+                    message,
+                    "split it into several jobs",
+                ));
             }
-            array.ranges.push(Range { first, step, count: count as u32, position: array.count() });
+            array.ranges.push(Range {
+                first,
+                step,
+                count: count as u32,
+                position: array.count(),
+            });
         }
         Ok(array)
     }
@@ -155,14 +205,20 @@ impl Array {
 impl fmt::Display for Array {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         for range in &self.ranges {
-            write!(formatter, "{}{}", if range.position == 0 { "" } else { "," }, range.first)?;
+            write!(
+                formatter,
+                "{}{}",
+                if range.position == 0 { "" } else { "," },
+                range.first
+            )?;
             match (range.count, range.step) {
                 (1, _) => {}
                 (_, 1) => write!(formatter, "-{}", range.last())?,
                 (_, step) => write!(formatter, "-{}:{step}", range.last())?,
             }
         }
-        self.limit.map_or(Ok(()), |limit| write!(formatter, "%{limit}"))
+        self.limit
+            .map_or(Ok(()), |limit| write!(formatter, "%{limit}"))
     }
 }
 
@@ -188,15 +244,23 @@ mod tests {
     use super::*;
 
     fn indices(array: &Array) -> Vec<u32> {
-        (0..array.count()).map(|position| array.index_at(position)).collect()
+        (0..array.count())
+            .map(|position| array.index_at(position))
+            .collect()
     }
 
     #[test]
     fn ranges_steps_and_lists_expand_in_the_order_written() {
         let array: Array = "9, 1-3,10-25:5%2".parse().unwrap();
         assert_eq!(indices(&array), [9, 1, 2, 3, 10, 15, 20, 25]);
-        assert_eq!((array.limit, array.position_of(15), array.position_of(16)), (Some(2), Some(5), None));
-        assert_eq!(indices(&"4294967294-4294967295".parse().unwrap()), [u32::MAX - 1, u32::MAX]);
+        assert_eq!(
+            (array.limit, array.position_of(15), array.position_of(16)),
+            (Some(2), Some(5), None)
+        );
+        assert_eq!(
+            indices(&"4294967294-4294967295".parse().unwrap()),
+            [u32::MAX - 1, u32::MAX]
+        );
     }
 
     #[test]

@@ -32,7 +32,10 @@ fn read<T: DeserializeOwned>(body: &[u8]) -> Result<T, Error> {
 }
 
 fn next_in<T: DeserializeOwned>(response: &Response<impl Sized>) -> Result<Option<T>, Error> {
-    let next = response.headers().get(NEXT_HEADER).map(|next| serde_urlencoded::from_bytes(next.as_bytes()));
+    let next = response
+        .headers()
+        .get(NEXT_HEADER)
+        .map(|next| serde_urlencoded::from_bytes(next.as_bytes()));
     next.transpose().map_err(garbled)
 }
 
@@ -81,7 +84,12 @@ impl Client {
     }
 
     pub(crate) async fn get<T: DeserializeOwned>(&mut self, path: &str) -> Result<T, Error> {
-        read(self.0.send(Method::GET, path, None, Bytes::new()).await?.body())
+        read(
+            self.0
+                .send(Method::GET, path, None, Bytes::new())
+                .await?
+                .body(),
+        )
     }
 
     pub(crate) async fn write<T: DeserializeOwned>(
@@ -134,7 +142,11 @@ impl Client {
 
     /// In OpenMetrics text.
     pub async fn metrics(&mut self) -> Result<Bytes, Error> {
-        Ok(self.0.send(Method::GET, "/metrics", None, Bytes::new()).await?.into_body())
+        Ok(self
+            .0
+            .send(Method::GET, "/metrics", None, Bytes::new())
+            .await?
+            .into_body())
     }
 
     /// One of each kind.
@@ -160,20 +172,37 @@ impl Client {
     }
 
     pub async fn revoke_token(&mut self, id: &str) -> Result<Token, Error> {
-        self.post(&format!("/v1/tokens/{}/revoke", segment(id)), &grants::Done {}).await
+        self.post(
+            &format!("/v1/tokens/{}/revoke", segment(id)),
+            &grants::Done {},
+        )
+        .await
     }
 
     /// One page, oldest first.
     pub async fn audit(&mut self, wanted: &AuditQuery) -> Result<Vec<AuditEntry>, Error> {
-        self.get(&format!("/v1/cluster/audit?{}", query(wanted))).await
+        self.get(&format!("/v1/cluster/audit?{}", query(wanted)))
+            .await
     }
 
     /// Passes a copy of the store to `write`, piece by piece.
-    pub async fn backup(&mut self, mut write: impl FnMut(&[u8]) -> Result<(), Error>) -> Result<(), Error> {
-        let (response, pending) = self.0.begin(Method::GET, "/v1/cluster/backup", None, Bytes::new()).await?;
+    pub async fn backup(
+        &mut self,
+        mut write: impl FnMut(&[u8]) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let (response, pending) = self
+            .0
+            .begin(Method::GET, "/v1/cluster/backup", None, Bytes::new())
+            .await?;
         let mut body = response.into_body();
-        while let Some(frame) = pending.wait_for(async { body.frame().await.transpose() }).await? {
-            frame.data_ref().into_iter().try_for_each(|bytes| write(bytes))?;
+        while let Some(frame) = pending
+            .wait_for(async { body.frame().await.transpose() })
+            .await?
+        {
+            frame
+                .data_ref()
+                .into_iter()
+                .try_for_each(|bytes| write(bytes))?;
         }
         Ok(())
     }
@@ -184,7 +213,8 @@ impl Client {
 
     /// Asks the node's agent, and not the manager.
     pub async fn node_grants(&mut self, node: &str) -> Result<Vec<NodeGrant>, Error> {
-        self.get(&format!("/v1/nodes/{}/grants", segment(node))).await
+        self.get(&format!("/v1/nodes/{}/grants", segment(node)))
+            .await
     }
 
     /// What a job that a job manager opened asks for and holds.
@@ -194,14 +224,32 @@ impl Client {
 
     /// Returns once the job is on disk.
     pub async fn submit(&mut self, submission: &Submission, key: &Key) -> Result<Submitted, Error> {
-        let submitted = self.write(Method::POST, "/v1/jobs", Some(key), submission).await;
+        let submitted = self
+            .write(Method::POST, "/v1/jobs", Some(key), submission)
+            .await;
         // During an upgrade the manager may be older than this program, and refuse fields that it does not know.
         // `wraps` only changes how the job is shown, and a job that is never evicted is never queued again.
-        let is_refused = submitted.as_ref().is_err_and(|error| error.code == Code::Invalid);
-        if is_refused && self.0.revision == 0 && (submission.wraps.is_some() || submission.no_requeue) {
-            let preemptible = if submission.no_requeue { Some(false) } else { submission.preemptible };
-            let plain = Submission { wraps: None, no_requeue: false, preemptible, ..submission.clone() };
-            return self.write(Method::POST, "/v1/jobs", Some(key), &plain).await;
+        let is_refused = submitted
+            .as_ref()
+            .is_err_and(|error| error.code == Code::Invalid);
+        if is_refused
+            && self.0.revision == 0
+            && (submission.wraps.is_some() || submission.no_requeue)
+        {
+            let preemptible = if submission.no_requeue {
+                Some(false)
+            } else {
+                submission.preemptible
+            };
+            let plain = Submission {
+                wraps: None,
+                no_requeue: false,
+                preemptible,
+                ..submission.clone()
+            };
+            return self
+                .write(Method::POST, "/v1/jobs", Some(key), &plain)
+                .await;
         }
         submitted
     }
@@ -228,16 +276,26 @@ impl Client {
     ) -> Result<Vec<T>, Error> {
         let (is_limited, mut pages) = (filter.limit.is_some(), Vec::new());
         filter.limit.get_or_insert(JOBS_IN_A_PAGE);
-        let convert =
-            move |body: &[u8]| Ok::<Vec<T>, Error>(read::<Vec<J>>(body)?.into_iter().map(view).collect());
+        let convert = move |body: &[u8]| {
+            Ok::<Vec<T>, Error>(read::<Vec<J>>(body)?.into_iter().map(view).collect())
+        };
         // A page's head says where the next begins, so that is asked for on a second connection.
         let mut spare = self.clone();
         let last = loop {
-            let (response, pending) =
-                self.0.begin(Method::GET, &format!("{path}?{}", query(&filter)), None, Bytes::new()).await?;
+            let (response, pending) = self
+                .0
+                .begin(
+                    Method::GET,
+                    &format!("{path}?{}", query(&filter)),
+                    None,
+                    Bytes::new(),
+                )
+                .await?;
             let next = next_in(&response)?.filter(|_| !is_limited);
             let page = async move { convert(&pending.whole(response.into_body()).await?) };
-            let Some(JobFilter { before, .. }) = next else { break page.await? };
+            let Some(JobFilter { before, .. }) = next else {
+                break page.await?;
+            };
             filter.before = before;
             pages.push(tokio::spawn(page));
             std::mem::swap(self, &mut spare);
@@ -259,7 +317,8 @@ impl Client {
     }
 
     pub async fn tasks(&mut self, id: JobId, from: Cursor) -> Result<TaskPage, Error> {
-        self.get(&format!("/v1/jobs/{id}/tasks?{}", query(&from))).await
+        self.get(&format!("/v1/jobs/{id}/tasks?{}", query(&from)))
+            .await
     }
 
     pub async fn change(&mut self, change: &Change) -> Result<Changed, Error> {
@@ -270,8 +329,13 @@ impl Client {
         self.post("/v1/jobs/purge", purge).await
     }
 
-    pub async fn change_tasks(&mut self, id: JobId, change: &TaskChange) -> Result<TasksChanged, Error> {
-        self.post(&format!("/v1/jobs/{id}/tasks/change"), change).await
+    pub async fn change_tasks(
+        &mut self,
+        id: JobId,
+        change: &TaskChange,
+    ) -> Result<TasksChanged, Error> {
+        self.post(&format!("/v1/jobs/{id}/tasks/change"), change)
+            .await
     }
 
     pub async fn wait(&mut self, wait: &WaitFor) -> Result<Waited, Error> {
@@ -279,25 +343,45 @@ impl Client {
     }
 
     /// The same for a user who will be shown the failures, and so need not be shown them again.
-    pub async fn wait_and_report(&mut self, wait: &WaitFor, began: Instant) -> Result<Waited, Error> {
-        let wanted = WaitQuery { began_ago: Some(began.elapsed().as_secs_f64()) };
-        self.post(&format!("/v1/jobs/wait?{}", query(&wanted)), wait).await
+    pub async fn wait_and_report(
+        &mut self,
+        wait: &WaitFor,
+        began: Instant,
+    ) -> Result<Waited, Error> {
+        let wanted = WaitQuery {
+            began_ago: Some(began.elapsed().as_secs_f64()),
+        };
+        self.post(&format!("/v1/jobs/wait?{}", query(&wanted)), wait)
+            .await
     }
 
     /// Keeps an attached job alive, and returns it when it has ended.
     pub async fn attach(&mut self, id: JobId) -> Result<Job, Error> {
-        self.post(&format!("/v1/jobs/{id}/attach"), &grants::Done {}).await
+        self.post(&format!("/v1/jobs/{id}/attach"), &grants::Done {})
+            .await
     }
 
     /// The same, and calls `on_start` once the job has started, unless it has also ended by then. An older manager
     /// cannot say when that is, so with one it is called at once.
-    pub async fn attach_from_start(&mut self, id: JobId, on_start: impl FnOnce()) -> Result<Job, Error> {
+    pub async fn attach_from_start(
+        &mut self,
+        id: JobId,
+        on_start: impl FnOnce(),
+    ) -> Result<Job, Error> {
         if self.0.revision == 0 {
             on_start();
             return self.attach(id).await;
         }
-        let path = format!("/v1/jobs/{id}/attach?{}", query(&AttachQuery { announce_start: true }));
-        let (response, pending) = self.0.begin(Method::POST, &path, None, Bytes::new()).await?;
+        let path = format!(
+            "/v1/jobs/{id}/attach?{}",
+            query(&AttachQuery {
+                announce_start: true
+            })
+        );
+        let (response, pending) = self
+            .0
+            .begin(Method::POST, &path, None, Bytes::new())
+            .await?;
         let is_body_still_to_come = response.body().size_hint().exact().is_none();
         if is_body_still_to_come {
             on_start();
@@ -305,16 +389,34 @@ impl Client {
         read(&pending.whole(response.into_body()).await?)
     }
 
-    pub async fn output(&mut self, id: JobId, wanted: &OutputQuery, from: Cursor) -> Result<Page, Error> {
+    pub async fn output(
+        &mut self,
+        id: JobId,
+        wanted: &OutputQuery,
+        from: Cursor,
+    ) -> Result<Page, Error> {
         let path = format!("/v1/jobs/{id}/output?{}&{}", query(wanted), query(&from));
         let response = self.0.send(Method::GET, &path, None, Bytes::new()).await?;
-        Ok(Page { next: next_in(&response)?, frames: response.into_body() })
+        Ok(Page {
+            next: next_in(&response)?,
+            frames: response.into_body(),
+        })
     }
 
     /// Returns once the task has taken the bytes.
-    pub async fn input(&mut self, id: JobId, place: &InputQuery, bytes: Bytes) -> Result<(), Error> {
+    pub async fn input(
+        &mut self,
+        id: JobId,
+        place: &InputQuery,
+        bytes: Bytes,
+    ) -> Result<(), Error> {
         self.0
-            .send(Method::POST, &format!("/v1/jobs/{id}/input?{}", query(place)), None, bytes)
+            .send(
+                Method::POST,
+                &format!("/v1/jobs/{id}/input?{}", query(place)),
+                None,
+                bytes,
+            )
             .await
             .map(drop)
     }

@@ -55,7 +55,9 @@ impl Connector {
 
     /// Across the network, it also says whom it reached. There the kernel cannot say who we are, and a secret must.
     pub async fn connect(&self) -> Result<(Box<dyn Stream>, Option<Reached>), Error> {
-        self.dial().await.map(|dialled| (dialled.stream, dialled.reached))
+        self.dial()
+            .await
+            .map(|dialled| (dialled.stream, dialled.reached))
     }
 
     async fn dial(&self) -> Result<Dialled, Error> {
@@ -64,13 +66,21 @@ impl Connector {
             Self::Home(home) => match find(home).await? {
                 Ok(stream) => {
                     let pid = stream.peer_cred().ok().and_then(|peer| peer.pid());
-                    return Ok(Dialled { stream: Box::new(stream), reached: None, pid });
+                    return Ok(Dialled {
+                        stream: Box::new(stream),
+                        reached: None,
+                        pid,
+                    });
                 }
                 Err(remote) => Route::new(remote, Some(home.login())),
             },
         };
         let (stream, reached) = route.connect().await?;
-        Ok(Dialled { stream, reached: Some(reached), pid: None })
+        Ok(Dialled {
+            stream,
+            reached: Some(reached),
+            pid: None,
+        })
     }
 }
 
@@ -83,9 +93,15 @@ struct Dialled {
 
 async fn find(home: &Home) -> Result<Result<UnixStream, Remote>, Error> {
     // Other users may pass through a home, but not list it.
-    let folder = File::options().read(true).custom_flags(nix::libc::O_PATH).open(&home.path);
+    let folder = File::options()
+        .read(true)
+        .custom_flags(nix::libc::O_PATH)
+        .open(&home.path);
     let sockets = match &folder {
-        Ok(folder) => vec![short_path(folder, Home::SOCKET), short_path(folder, Home::AGENT_SOCKET)],
+        Ok(folder) => vec![
+            short_path(folder, Home::SOCKET),
+            short_path(folder, Home::AGENT_SOCKET),
+        ],
         Err(cause) if cause.kind() == ErrorKind::NotFound || !home.chosen => Vec::new(),
         Err(cause) => return Err(Error::file("reach the cluster in", &home.path, cause)),
     };
@@ -112,7 +128,12 @@ async fn find(home: &Home) -> Result<Result<UnixStream, Remote>, Error> {
 fn checked(connected: io::Result<UnixStream>, home: &Home) -> Result<Option<UnixStream>, Error> {
     let stream = match connected {
         Ok(stream) => stream,
-        Err(cause) if matches!(cause.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused) => {
+        Err(cause)
+            if matches!(
+                cause.kind(),
+                ErrorKind::NotFound | ErrorKind::ConnectionRefused
+            ) =>
+        {
             return Ok(None);
         }
         Err(cause) if cause.kind() == ErrorKind::WouldBlock => return Err(lost(cause)),
@@ -133,12 +154,20 @@ fn checked(connected: io::Result<UnixStream>, home: &Home) -> Result<Option<Unix
 
 pub fn lost(cause: impl std::fmt::Display) -> Error {
     let message = format!("the connection to the cluster broke: {cause}");
-    Error::new(Code::Unavailable, message, "check `weir jobs` before you repeat a submission")
+    Error::new(
+        Code::Unavailable,
+        message,
+        "check `weir jobs` before you repeat a submission",
+    )
 }
 
 pub fn garbled(cause: impl std::fmt::Display) -> Error {
     let hint = "use the same version of weir as the manager does";
-    Error::new(Code::System, format!("the cluster's answer makes no sense: {cause}"), hint)
+    Error::new(
+        Code::System,
+        format!("the cluster's answer makes no sense: {cause}"),
+        hint,
+    )
 }
 
 /// Makes a write safe to repeat: the cluster acts on a key once, and answers as it did the first time.
@@ -170,10 +199,19 @@ struct Open {
 
 impl Open {
     async fn new(connector: &Connector) -> Result<Self, Error> {
-        let Dialled { stream, reached, pid } = connector.dial().await?;
+        let Dialled {
+            stream,
+            reached,
+            pid,
+        } = connector.dial().await?;
         let (sender, driver) = http1::handshake(TokioIo::new(stream)).await.map_err(lost)?;
         tokio::spawn(driver);
-        Ok(Self { sender, reached, pid, last_used: Instant::now() })
+        Ok(Self {
+            sender,
+            reached,
+            pid,
+            last_used: Instant::now(),
+        })
     }
 
     /// The manager hangs up on an idle one, and must not be doing so just as we send.
@@ -191,9 +229,15 @@ pub struct Pending {
 }
 
 impl Pending {
-    pub async fn wait_for<T>(&self, part: impl Future<Output = hyper::Result<T>>) -> Result<T, Error> {
+    pub async fn wait_for<T>(
+        &self,
+        part: impl Future<Output = hyper::Result<T>>,
+    ) -> Result<T, Error> {
         let part = Reached::unless_replaced(self.reached.as_ref(), part);
-        self.watch.unless_silent(&self.connector, part).await??.map_err(lost)
+        self.watch
+            .unless_silent(&self.connector, part)
+            .await??
+            .map_err(lost)
     }
 
     pub async fn whole(&self, body: Incoming) -> Result<Bytes, Error> {
@@ -203,12 +247,20 @@ impl Pending {
 
 impl Connection {
     pub fn new(connector: Connector) -> Self {
-        Self { connector, open: None, revision: 0 }
+        Self {
+            connector,
+            open: None,
+            revision: 0,
+        }
     }
 
     /// One to the same cluster, which is opened when it is first used.
     pub fn another(&self) -> Self {
-        Self { connector: self.connector.clone(), open: None, revision: self.revision }
+        Self {
+            connector: self.connector.clone(),
+            open: None,
+            revision: self.revision,
+        }
     }
 
     pub async fn send(
@@ -231,10 +283,17 @@ impl Connection {
         key: Option<&Key>,
         body: Bytes,
     ) -> Result<(Response<Incoming>, Pending), Error> {
-        let mut tries_left = if RequestKind::of(path) == RequestKind::Brief { TRIES_WHEN_BUSY } else { 1 };
+        let mut tries_left = if RequestKind::of(path) == RequestKind::Brief {
+            TRIES_WHEN_BUSY
+        } else {
+            1
+        };
         loop {
             tries_left -= 1;
-            match self.begin_once(method.clone(), path, key, body.clone()).await {
+            match self
+                .begin_once(method.clone(), path, key, body.clone())
+                .await
+            {
                 Err(error) if error.code == Code::Busy && tries_left > 0 => pause_when_busy().await,
                 result => return result,
             }
@@ -259,8 +318,14 @@ impl Connection {
         let token = given
             .or_else(|| Some(reached.as_ref()?.route.remote().secret))
             .map(|token| ("authorization", format!("Bearer {token}")));
-        let mut request = Request::builder().method(method).uri(path).header("host", "weir");
-        for (name, value) in token.into_iter().chain(key.map(|key| (KEY_HEADER, key.0.clone()))) {
+        let mut request = Request::builder()
+            .method(method)
+            .uri(path)
+            .header("host", "weir");
+        for (name, value) in token
+            .into_iter()
+            .chain(key.map(|key| (KEY_HEADER, key.0.clone())))
+        {
             request = request.header(name, value);
         }
         let request = request.body(Full::new(body)).map_err(|cause| {
@@ -269,8 +334,11 @@ impl Connection {
                 format!("check {TOKEN_VARIABLE} and the key"),
             )
         })?;
-        let pending =
-            Pending { connector: self.connector.clone(), reached, watch: Watch::new(path, open.pid) };
+        let pending = Pending {
+            connector: self.connector.clone(),
+            reached,
+            watch: Watch::new(path, open.pid),
+        };
         pending.wait_for(open.sender.ready()).await?;
         let response = pending.wait_for(open.sender.send_request(request)).await?;
         if let Some(reached) = &pending.reached {
@@ -278,9 +346,16 @@ impl Connection {
         }
         let status = response.status();
         // These two may come from an agent on the way, which does not know the manager's revision.
-        if ![StatusCode::TOO_MANY_REQUESTS, StatusCode::SERVICE_UNAVAILABLE].contains(&status) {
+        if ![
+            StatusCode::TOO_MANY_REQUESTS,
+            StatusCode::SERVICE_UNAVAILABLE,
+        ]
+        .contains(&status)
+        {
             let revision = response.headers().get(REVISION_HEADER);
-            self.revision = revision.and_then(|number| number.to_str().ok()?.parse().ok()).unwrap_or(0);
+            self.revision = revision
+                .and_then(|number| number.to_str().ok()?.parse().ok())
+                .unwrap_or(0);
         }
         open.last_used = Instant::now();
         self.open = Some(open);

@@ -5,7 +5,11 @@ use crate::units::{self, show_instant, show_seconds, show_size};
 use crate::{Brief, Job, JobId, Labels, Output, TaskCounts};
 
 pub fn show_labels(labels: &Labels) -> String {
-    labels.iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(", ")
+    labels
+        .iter()
+        .map(|(key, value)| format!("{key}={value}"))
+        .collect::<Vec<_>>()
+        .join(", ")
 }
 
 /// How long something has taken, or took.
@@ -15,20 +19,34 @@ pub fn elapsed(from: f64, until: Option<f64>) -> String {
 
 /// As it would be typed.
 fn command(arguments: &[OsText]) -> String {
-    let quote = |argument: &OsText| shlex::try_quote(&argument.lossy()).unwrap_or_default().into_owned();
+    let quote = |argument: &OsText| {
+        shlex::try_quote(&argument.lossy())
+            .unwrap_or_default()
+            .into_owned()
+    };
     arguments.iter().map(quote).collect::<Vec<_>>().join(" ")
 }
 
 /// "7/100, 3 running".
 pub fn progress(job: &Brief) -> String {
-    let running =
-        if job.running > 0 && job.tasks > 1 { format!(", {} running", job.running) } else { String::new() };
+    let running = if job.running > 0 && job.tasks > 1 {
+        format!(", {} running", job.running)
+    } else {
+        String::new()
+    };
     format!("{}/{}{running}", job.done, job.tasks)
 }
 
 /// "3 running, 7 succeeded".
 pub fn tasks(counts: &TaskCounts) -> String {
-    let TaskCounts { waiting, running, succeeded, failed, cancelled, .. } = *counts;
+    let TaskCounts {
+        waiting,
+        running,
+        succeeded,
+        failed,
+        cancelled,
+        ..
+    } = *counts;
     let named = [
         (waiting, "waiting"),
         (running, "running"),
@@ -36,8 +54,10 @@ pub fn tasks(counts: &TaskCounts) -> String {
         (failed, "failed"),
         (cancelled, "cancelled"),
     ];
-    let present =
-        named.iter().filter(|(count, _)| *count > 0).map(|(count, state)| format!("{count} {state}"));
+    let present = named
+        .iter()
+        .filter(|(count, _)| *count > 0)
+        .map(|(count, state)| format!("{count} {state}"));
     present.collect::<Vec<_>>().join(", ")
 }
 
@@ -57,26 +77,50 @@ pub fn facts(job: Job) -> impl Iterator<Item = (&'static str, String)> {
         ("state", Some(job.state.name().into())),
         ("reason", job.reason.map(|reason| reason.message)),
         ("exit code", job.exit_code.map(|code| code.to_string())),
-        ("tasks", (job.tasks.total > u64::from(!job.opened)).then(|| tasks(&job.tasks))),
+        (
+            "tasks",
+            (job.tasks.total > u64::from(!job.opened)).then(|| tasks(&job.tasks)),
+        ),
         ("gang", job.gang.map(|size| size.to_string())),
         ("array", job.array.map(String::from)),
         ("group", Some(job.group)),
         ("user", Some(job.user)),
         (
             "managed by",
-            job.opened.then(|| job.parent.map_or("an outside job manager".into(), |id| format!("job {id}"))),
+            job.opened.then(|| {
+                job.parent
+                    .map_or("an outside job manager".into(), |id| format!("job {id}"))
+            }),
         ),
         ("command", some(command(&job.command))),
         ("folder", some(job.folder.lossy().into())),
-        ("each task", (!job.opened).then(|| job.resources.to_string())),
+        (
+            "each task",
+            (!job.opened).then(|| job.resources.to_string()),
+        ),
         ("labels", some(show_labels(&job.labels))),
         ("time limit", job.time_limit.map(show_seconds)),
-        ("after", some(job.after.iter().map(JobId::to_string).collect::<Vec<_>>().join(", "))),
+        (
+            "after",
+            some(
+                job.after
+                    .iter()
+                    .map(JobId::to_string)
+                    .collect::<Vec<_>>()
+                    .join(", "),
+            ),
+        ),
         ("priority", some(job.priority.to_string())),
         ("retries", some(job.retries.to_string())),
         ("preemptible", job.preemptible.then(|| "yes".into())),
-        ("cpu time", (job.usage.cpu_seconds > 0.0).then(|| show_seconds(job.usage.cpu_seconds))),
-        ("peak memory", (job.usage.peak_memory > 0).then(|| show_size(job.usage.peak_memory))),
+        (
+            "cpu time",
+            (job.usage.cpu_seconds > 0.0).then(|| show_seconds(job.usage.cpu_seconds)),
+        ),
+        (
+            "peak memory",
+            (job.usage.peak_memory > 0).then(|| show_size(job.usage.peak_memory)),
+        ),
         ("output", Some(output).filter(|_| !job.folder.0.is_empty())),
         ("submitted", Some(show_instant(job.submitted_at))),
         ("started", job.started_at.map(show_instant)),

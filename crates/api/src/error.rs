@@ -58,7 +58,11 @@ pub struct Error {
 
 impl Error {
     pub fn new(code: Code, message: impl Into<String>, hint: impl Into<String>) -> Self {
-        Self { code, message: message.into(), hint: hint.into() }
+        Self {
+            code,
+            message: message.into(),
+            hint: hint.into(),
+        }
     }
 
     pub fn invalid(message: impl Into<String>, hint: impl Into<String>) -> Self {
@@ -68,7 +72,11 @@ impl Error {
     /// For a file that could not be used: "cannot {action} {path}: {cause}".
     pub fn file(action: &str, path: impl AsRef<std::path::Path>, cause: impl Display) -> Self {
         let message = format!("cannot {action} {}: {cause}", path.as_ref().display());
-        Self::new(Code::System, message, "check the path, its permissions and the free space there")
+        Self::new(
+            Code::System,
+            message,
+            "check the path, its permissions and the free space there",
+        )
     }
 
     pub fn system(action: &str, cause: impl Display) -> Self {

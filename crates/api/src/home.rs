@@ -31,7 +31,10 @@ impl Daemon {
 
     /// Its file in the home with this ending.
     pub fn file(self, home: &Home, ending: &str) -> PathBuf {
-        home.file(&format!("{}.{ending}", if self == Self::Agent { "agent" } else { "weir" }))
+        home.file(&format!(
+            "{}.{ending}",
+            if self == Self::Agent { "agent" } else { "weir" }
+        ))
     }
 
     /// Names its [`Machine`] while it runs, and after a crash.
@@ -50,8 +53,15 @@ pub struct Elsewhere {
 
 impl Elsewhere {
     pub fn error(&self) -> Error {
-        let Self { host, home, evidence } = self;
-        let evidence: Vec<_> = evidence.iter().map(|path| path.display().to_string()).collect();
+        let Self {
+            host,
+            home,
+            evidence,
+        } = self;
+        let evidence: Vec<_> = evidence
+            .iter()
+            .map(|path| path.display().to_string())
+            .collect();
         Error::new(
             Code::Conflict,
             format!(
@@ -80,25 +90,43 @@ impl Home {
     pub const OWNER: &str = "machine";
 
     pub fn from_env() -> Result<Self, Error> {
-        let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+        let variable = |name| {
+            std::env::var_os(name)
+                .filter(|value| !value.is_empty())
+                .map(PathBuf::from)
+        };
         if let Some(path) = variable("WEIR_HOME") {
-            let path = std::path::absolute(&path).map_err(|cause| Error::file("find", &path, cause))?;
+            let path =
+                std::path::absolute(&path).map_err(|cause| Error::file("find", &path, cause))?;
             return Ok(Self { path, chosen: true });
         }
         let state = variable("XDG_STATE_HOME").filter(|path| path.is_absolute());
-        let state = state.or_else(|| Some(std::env::home_dir()?.join(".local/state"))).ok_or_else(|| {
-            Error::invalid(
-                "you have no home folder to keep the cluster's state in",
-                "set WEIR_HOME to a folder",
-            )
-        })?;
-        Ok(Self { path: state.join("weir"), chosen: false }.of_this_machine())
+        let state = state
+            .or_else(|| Some(std::env::home_dir()?.join(".local/state")))
+            .ok_or_else(|| {
+                Error::invalid(
+                    "you have no home folder to keep the cluster's state in",
+                    "set WEIR_HOME to a folder",
+                )
+            })?;
+        Ok(Self {
+            path: state.join("weir"),
+            chosen: false,
+        }
+        .of_this_machine())
     }
 
     /// The usual home is often on NFS. The first machine to use it keeps it, and each other gets a folder in it.
     fn of_this_machine(self) -> Self {
-        let own = Self { path: self.file(OTHER_MACHINES).join(machine::folder_name()), chosen: false };
-        if own.path.exists() || self.other_owner().is_some() { own } else { self }
+        let own = Self {
+            path: self.file(OTHER_MACHINES).join(machine::folder_name()),
+            chosen: false,
+        };
+        if own.path.exists() || self.other_owner().is_some() {
+            own
+        } else {
+            self
+        }
     }
 
     /// The name of the other machine that this home belongs to, if one does.
@@ -115,17 +143,28 @@ impl Home {
 
     /// The usual home, if this is one machine's folder in it.
     fn shared_folder(&self) -> Option<Self> {
-        let machines =
-            self.path.parent().filter(|parent| !self.chosen && parent.ends_with(OTHER_MACHINES))?;
-        Some(Self { path: machines.parent()?.into(), chosen: false })
+        let machines = self
+            .path
+            .parent()
+            .filter(|parent| !self.chosen && parent.ends_with(OTHER_MACHINES))?;
+        Some(Self {
+            path: machines.parent()?.into(),
+            chosen: false,
+        })
     }
 
     pub fn elsewhere(&self, daemon: Daemon) -> Option<Elsewhere> {
-        let found = |host, evidence| Elsewhere { host, home: self.path.clone(), evidence };
+        let found = |host, evidence| Elsewhere {
+            host,
+            home: self.path.clone(),
+            evidence,
+        };
         let pid_file = daemon.file(self, "pid");
         if let Some(claimant) = Machine::load(&daemon.claim(self)) {
-            let is_locked =
-                || File::open(daemon.file(self, "lock")).is_ok_and(|lock| lock.try_lock_shared().is_err());
+            let is_locked = || {
+                File::open(daemon.file(self, "lock"))
+                    .is_ok_and(|lock| lock.try_lock_shared().is_err())
+            };
             let is_elsewhere = !claimant.is_this() && (claimant.shares(&self.path) || is_locked());
             return is_elsewhere.then(|| found(claimant.host, vec![daemon.claim(self), pid_file]));
         }
@@ -139,12 +178,17 @@ impl Home {
 
     /// A login is good on every machine that shares the home.
     pub fn login(&self) -> PathBuf {
-        self.shared_folder().as_ref().unwrap_or(self).file("login.json")
+        self.shared_folder()
+            .as_ref()
+            .unwrap_or(self)
+            .file("login.json")
     }
 
     /// Which half of a larger cluster has run here, if one has.
     pub fn daemon(&self) -> Option<&'static str> {
-        ["manager", "agent"].into_iter().find(|daemon| self.file(&format!("{daemon}.json")).exists())
+        ["manager", "agent"]
+            .into_iter()
+            .find(|daemon| self.file(&format!("{daemon}.json")).exists())
     }
 
     pub fn file(&self, name: &str) -> PathBuf {
@@ -162,10 +206,15 @@ pub fn write_private(path: &Path, contents: &[u8]) -> Result<(), Error> {
     let draft = path.with_added_extension("new");
     let write = || {
         let _ = std::fs::remove_file(&draft);
-        let mut file = File::options().write(true).create_new(true).mode(0o600).open(&draft)?;
+        let mut file = File::options()
+            .write(true)
+            .create_new(true)
+            .mode(0o600)
+            .open(&draft)?;
         file.write_all(contents).and_then(|()| file.sync_all())?;
         std::fs::rename(&draft, path)?;
-        path.parent().map_or(io::Result::Ok(()), |folder| File::open(folder)?.sync_all())
+        path.parent()
+            .map_or(io::Result::Ok(()), |folder| File::open(folder)?.sync_all())
     };
     // So a cluster still starts when its disk is full.
     if std::fs::read(path).is_ok_and(|old| old == contents) {

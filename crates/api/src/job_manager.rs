@@ -29,17 +29,36 @@ pub struct JobManager {
 impl JobManager {
     /// Opens a job, or with `adopt` takes one over. Its events are then read again from the first.
     pub async fn open(mut client: Client, mut opening: Opening) -> Result<Self, Error> {
-        opening.task_token = opening.task_token.or(std::env::var(TASK_TOKEN_VARIABLE).ok());
+        opening.task_token = opening
+            .task_token
+            .or(std::env::var(TASK_TOKEN_VARIABLE).ok());
         // Fails at once if there is no cluster, which the write would wait for.
         client.cluster().await?;
         let job: Opened = write(&mut client, Method::POST, "/v1/jobs/open", &opening).await?;
         let mut renewal = JoinSet::new();
         renewal.spawn(keep_renewing(client.clone(), job.clone()));
-        Ok(Self { job, client, cursor: 0, unread: VecDeque::new(), has_ended: false, _renewal: renewal })
+        Ok(Self {
+            job,
+            client,
+            cursor: 0,
+            unread: VecDeque::new(),
+            has_ended: false,
+            _renewal: renewal,
+        })
     }
 
-    async fn post<T: DeserializeOwned>(&mut self, verb: &str, body: &impl Serialize) -> Result<T, Error> {
-        write(&mut self.client, Method::POST, &format!("/v1/jobs/{}/{verb}", self.job.id), body).await
+    async fn post<T: DeserializeOwned>(
+        &mut self,
+        verb: &str,
+        body: &impl Serialize,
+    ) -> Result<T, Error> {
+        write(
+            &mut self.client,
+            Method::POST,
+            &format!("/v1/jobs/{}/{verb}", self.job.id),
+            body,
+        )
+        .await
     }
 
     /// Makes, raises or lowers the request of this name.
@@ -51,10 +70,14 @@ impl JobManager {
     /// Waits for the next event. After [`Event::Ended`] there is none.
     pub async fn next_event(&mut self) -> Result<Option<Event>, Error> {
         while self.unread.is_empty() && !self.has_ended {
-            let wanted = EventQuery { cursor: Some(self.cursor), wait: Some(MAX_EVENT_WAIT_SECONDS) };
+            let wanted = EventQuery {
+                cursor: Some(self.cursor),
+                wait: Some(MAX_EVENT_WAIT_SECONDS),
+            };
             let path = format!("/v1/jobs/{}/events?{}", self.job.id, query(&wanted));
             let page: Events = patiently(async || self.client.get(&path).await, |_| ()).await?;
-            (self.unread, self.cursor, self.has_ended) = (page.events.into(), page.cursor, page.ended);
+            (self.unread, self.cursor, self.has_ended) =
+                (page.events.into(), page.cursor, page.ended);
         }
         Ok(self.unread.pop_front())
     }
@@ -70,7 +93,9 @@ impl JobManager {
 
     /// Launches all of the tasks or none, and returns their numbers.
     pub async fn launch(&mut self, tasks: Vec<Launch>) -> Result<Vec<u32>, Error> {
-        self.post("launch", &Launches { tasks }).await.map(|Launched { tasks }| tasks)
+        self.post("launch", &Launches { tasks })
+            .await
+            .map(|Launched { tasks }| tasks)
     }
 
     pub async fn stop(&mut self, tasks: &StopTasks) -> Result<Done, Error> {
@@ -98,13 +123,19 @@ async fn write<T: DeserializeOwned>(
     body: &impl Serialize,
 ) -> Result<T, Error> {
     let key = Key::fresh();
-    patiently(async || client.write(method.clone(), path, Some(&key), body).await, |_| ()).await
+    patiently(
+        async || client.write(method.clone(), path, Some(&key), body).await,
+        |_| (),
+    )
+    .await
 }
 
 async fn keep_renewing(mut client: Client, job: Opened) {
     loop {
         tokio::time::sleep(Duration::from_secs_f64(job.lease / 3.0)).await;
-        let renewed = client.post::<Done>(&format!("/v1/jobs/{}/renew", job.id), &Done {}).await;
+        let renewed = client
+            .post::<Done>(&format!("/v1/jobs/{}/renew", job.id), &Done {})
+            .await;
         if renewed.is_err_and(|error| error.code == Code::JobEnded) {
             return;
         }

@@ -186,7 +186,10 @@ impl Reason {
     }
 
     pub fn new(code: &str, message: impl Into<String>) -> Self {
-        Self { code: code.into(), message: message.into() }
+        Self {
+            code: code.into(),
+            message: message.into(),
+        }
     }
 }
 
@@ -275,9 +278,24 @@ pub struct Brief {
 impl From<Job> for Brief {
     fn from(job: Job) -> Self {
         let Job {
-            id, name, group, user, state, reason, tasks, ended_at, array, gang, tags, whereabouts, ..
+            id,
+            name,
+            group,
+            user,
+            state,
+            reason,
+            tasks,
+            ended_at,
+            array,
+            gang,
+            tags,
+            whereabouts,
+            ..
         } = job;
-        let (done, since) = (tasks.succeeded + tasks.failed, job.started_at.unwrap_or(job.submitted_at));
+        let (done, since) = (
+            tasks.succeeded + tasks.failed,
+            job.started_at.unwrap_or(job.submitted_at),
+        );
         Brief {
             id,
             name,
@@ -338,7 +356,18 @@ pub struct Task {
 
 /// A place among a job's attempts and their output. The default is the start.
 #[derive(
-    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema, IntoParams,
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Serialize,
+    Deserialize,
+    ToSchema,
+    IntoParams,
 )]
 #[serde(default)]
 #[into_params(parameter_in = Query)]
@@ -393,7 +422,10 @@ pub struct Selection {
 
 impl Selection {
     pub fn of(ids: Vec<JobId>) -> Self {
-        Self { ids, ..Self::default() }
+        Self {
+            ids,
+            ..Self::default()
+        }
     }
 
     /// The user whose jobs are all meant, if any.

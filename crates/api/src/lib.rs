@@ -30,13 +30,14 @@ pub use array::Array;
 pub use client::{AttachQuery, Client, WaitQuery};
 pub use cluster::*;
 pub use connection::{
-    Connector, KEY_HEADER, Key, Patience, REVISION, REVISION_HEADER, Stream, patiently, report_silence_with,
-    with_patience,
+    Connector, KEY_HEADER, Key, Patience, REVISION, REVISION_HEADER, Stream, patiently,
+    report_silence_with, with_patience,
 };
 pub use control::*;
 pub use error::{Code, Error};
 pub use home::{
-    Daemon, Elsewhere, Home, MACHINE_SOCKET, MEMBER_LINK, MEMBER_MARK, Machine, short_path, write_private,
+    Daemon, Elsewhere, Home, MACHINE_SOCKET, MEMBER_LINK, MEMBER_MARK, Machine, short_path,
+    write_private,
 };
 pub use job_manager::JobManager;
 pub use jobs::*;

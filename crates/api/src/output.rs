@@ -36,8 +36,9 @@ pub fn push_frame(frames: &mut Vec<u8>, kind: Kind, bytes: &[u8]) {
 pub fn frames(mut bytes: &[u8]) -> impl Iterator<Item = (Kind, &[u8])> {
     std::iter::from_fn(move || {
         let (&[kind, length @ ..], rest) = bytes.split_first_chunk::<HEADER_BYTES>()?;
-        let kind =
-            [Kind::Stdout, Kind::Stderr, Kind::Heading].into_iter().find(|&known| known as u8 == kind)?;
+        let kind = [Kind::Stdout, Kind::Stderr, Kind::Heading]
+            .into_iter()
+            .find(|&known| known as u8 == kind)?;
         let (frame, rest) = rest.split_at_checked(u32::from_be_bytes(length) as usize)?;
         bytes = rest;
         Some((kind, frame))

@@ -33,7 +33,10 @@ pub fn expand_pattern(pattern: &OsText, values: &PatternValues) -> Result<(OsTex
             Some(b'r') => values.attempt.to_string(),
             Some(b'N') => values.node.into(),
             _ => {
-                let message = format!("the output pattern `{}` has an unknown placeholder", pattern.lossy());
+                let message = format!(
+                    "the output pattern `{}` has an unknown placeholder",
+                    pattern.lossy()
+                );
                 return Err(Error::invalid(
                     message,
                     "use %j (job), %t (task), %r (attempt), %N (node) or %%",

@@ -12,7 +12,9 @@ use rustls::client::WebPkiServerVerifier;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::crypto::{CryptoProvider, verify_tls12_signature, verify_tls13_signature};
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
-use rustls::{CertificateError, ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme};
+use rustls::{
+    CertificateError, ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme,
+};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use tokio::net::TcpStream;
@@ -48,7 +50,10 @@ pub fn digest(bytes: impl AsRef<[u8]>) -> String {
     hex::encode(Sha256::digest(bytes))
 }
 
-#[expect(deprecated, reason = "the post-quantum provider is a much larger C build")]
+#[expect(
+    deprecated,
+    reason = "the post-quantum provider is a much larger C build"
+)]
 pub fn tls_provider() -> Arc<CryptoProvider> {
     Arc::new(rustls::crypto::ring::default_provider())
 }
@@ -88,24 +93,44 @@ impl Remote {
         // The last space shows that it is whole.
         format!(
             "{PREFIX}{}",
-            BASE64_URL_SAFE_NO_PAD.encode(fields.map(|field| format!("{field} ")).collect::<String>())
+            BASE64_URL_SAFE_NO_PAD
+                .encode(fields.map(|field| format!("{field} ")).collect::<String>())
         )
     }
 
     /// A terminal or a mail may have wrapped it.
     pub fn from_token(token: &str) -> Result<Self, Error> {
         let read = || {
-            let token: String = token.trim_start_matches('\u{feff}').split_whitespace().collect();
-            let text =
-                String::from_utf8(BASE64_URL_SAFE_NO_PAD.decode(token.strip_prefix(PREFIX)?).ok()?).ok()?;
+            let token: String = token
+                .trim_start_matches('\u{feff}')
+                .split_whitespace()
+                .collect();
+            let text = String::from_utf8(
+                BASE64_URL_SAFE_NO_PAD
+                    .decode(token.strip_prefix(PREFIX)?)
+                    .ok()?,
+            )
+            .ok()?;
             let mut fields = text.strip_suffix(' ')?.split(' ').map(String::from);
             let (secret, pin, name) = (fields.next()?, fields.next()?, fields.next()?);
             let (marks, addresses): (Vec<_>, _) = fields.partition(|field| field == FAILOVER_MARK);
-            Some(Self { secret, pin, name, addresses, failover: !marks.is_empty(), ..Self::default() })
+            Some(Self {
+                secret,
+                pin,
+                name,
+                addresses,
+                failover: !marks.is_empty(),
+                ..Self::default()
+            })
         };
-        read().filter(|remote| !remote.addresses.is_empty()).ok_or_else(|| {
-            Error::invalid("this is not a whole token", format!("copy all of it, from `{PREFIX}` on"))
-        })
+        read()
+            .filter(|remote| !remote.addresses.is_empty())
+            .ok_or_else(|| {
+                Error::invalid(
+                    "this is not a whole token",
+                    format!("copy all of it, from `{PREFIX}` on"),
+                )
+            })
     }
 
     /// `None` if there is no such file.
@@ -124,7 +149,9 @@ impl Remote {
 
     /// With the address that answered.
     pub(crate) async fn connect(&self) -> Result<(TlsStream<TcpStream>, String), Error> {
-        self.race().await.map(|(place, stream, _)| (stream, self.addresses[place].clone()))
+        self.race()
+            .await
+            .map(|(place, stream, _)| (stream, self.addresses[place].clone()))
     }
 
     /// Finds the manager, puts the address that answered first, and notes the certificate.
@@ -137,15 +164,23 @@ impl Remote {
 
     async fn race(&self) -> Result<(usize, TlsStream<TcpStream>, Vec<u8>), Error> {
         use futures_util::stream::{FuturesUnordered, StreamExt};
-        let attempts = self.addresses.iter().enumerate().map(async |(place, address)| {
-            if place > 0 {
-                tokio::time::sleep(
-                    if self.failover { FAILOVER_HEAD_START } else { HEAD_START } * place as u32,
-                )
-                .await;
-            }
-            (place, address, self.keep_dialling(address).await)
-        });
+        let attempts = self
+            .addresses
+            .iter()
+            .enumerate()
+            .map(async |(place, address)| {
+                if place > 0 {
+                    tokio::time::sleep(
+                        if self.failover {
+                            FAILOVER_HEAD_START
+                        } else {
+                            HEAD_START
+                        } * place as u32,
+                    )
+                    .await;
+                }
+                (place, address, self.keep_dialling(address).await)
+            });
         let (mut attempts, mut causes, mut impostor) =
             (attempts.collect::<FuturesUnordered<_>>(), Vec::new(), None);
         let mut has_standby = false;
@@ -156,7 +191,9 @@ impl Remote {
                     Some(rustls::Error::InvalidCertificate(fault)) => {
                         impostor = Some(format!("{address} ({fault})"))
                     }
-                    Some(rustls::Error::AlertReceived(rustls::AlertDescription::NoApplicationProtocol)) => {
+                    Some(rustls::Error::AlertReceived(
+                        rustls::AlertDescription::NoApplicationProtocol,
+                    )) => {
                         has_standby = true;
                         causes.push(format!("{address} is standing by"));
                     }
@@ -181,18 +218,32 @@ impl Remote {
 
     /// With failover, for as long as a takeover may last. Otherwise only while the manager hangs up on the handshake,
     /// as it does when too many connections come from one address at once.
-    async fn keep_dialling(&self, address: &str) -> std::io::Result<(TlsStream<TcpStream>, Vec<u8>)> {
-        let (deadline, mut refusal) =
-            (Instant::now() + if self.failover { LONGEST_TAKEOVER } else { DIAL_TIMEOUT }, None);
+    async fn keep_dialling(
+        &self,
+        address: &str,
+    ) -> std::io::Result<(TlsStream<TcpStream>, Vec<u8>)> {
+        let (deadline, mut refusal) = (
+            Instant::now()
+                + if self.failover {
+                    LONGEST_TAKEOVER
+                } else {
+                    DIAL_TIMEOUT
+                },
+            None,
+        );
         loop {
             match timeout_at(deadline, self.dial(address)).await {
-                Ok(Err(cause)) if (self.failover || is_hang_up(&cause)) && Instant::now() < deadline => {
+                Ok(Err(cause))
+                    if (self.failover || is_hang_up(&cause)) && Instant::now() < deadline =>
+                {
                     refusal = Some(cause)
                 }
                 Ok(dialled) => return dialled.map_err(|cause| refusal.unwrap_or(cause)),
                 Err(_) => {
-                    let silence =
-                        std::io::Error::new(ErrorKind::TimedOut, "it does not answer, and may be stopped");
+                    let silence = std::io::Error::new(
+                        ErrorKind::TimedOut,
+                        "it does not answer, and may be stopped",
+                    );
                     return Err(refusal.unwrap_or(silence));
                 }
             }
@@ -200,22 +251,32 @@ impl Remote {
         }
     }
 
-    pub(crate) async fn dial(&self, address: &str) -> std::io::Result<(TlsStream<TcpStream>, Vec<u8>)> {
-        let verifier =
-            Arc::new(Pinned { pin: self.pin.clone(), provider: tls_provider(), seen: OnceLock::new() });
-        let config =
-            ClientConfig::builder_with_provider(tls_provider()).with_safe_default_protocol_versions();
+    pub(crate) async fn dial(
+        &self,
+        address: &str,
+    ) -> std::io::Result<(TlsStream<TcpStream>, Vec<u8>)> {
+        let verifier = Arc::new(Pinned {
+            pin: self.pin.clone(),
+            provider: tls_provider(),
+            seen: OnceLock::new(),
+        });
+        let config = ClientConfig::builder_with_provider(tls_provider())
+            .with_safe_default_protocol_versions();
         let mut config = config
             .map_err(std::io::Error::other)?
             .dangerous()
             .with_custom_certificate_verifier(verifier.clone())
             .with_no_client_auth();
-        config.alpn_protocols.extend(self.failover.then(|| LEADER_PROTOCOL.into()));
+        config
+            .alpn_protocols
+            .extend(self.failover.then(|| LEADER_PROTOCOL.into()));
         let name = ServerName::try_from(self.name.clone()).map_err(std::io::Error::other)?;
         let stream = TcpStream::connect(address).await?;
         stream.set_nodelay(true)?;
         keep_alive(&stream)?;
-        let stream = TlsConnector::from(Arc::new(config)).connect(name, stream).await?;
+        let stream = TlsConnector::from(Arc::new(config))
+            .connect(name, stream)
+            .await?;
         Ok((stream, verifier.seen.get().cloned().unwrap_or_default()))
     }
 }
@@ -233,21 +294,29 @@ fn keep_alive(stream: &TcpStream) -> nix::Result<()> {
 }
 
 fn is_hang_up(cause: &std::io::Error) -> bool {
-    matches!(cause.kind(), ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset | ErrorKind::BrokenPipe)
+    matches!(
+        cause.kind(),
+        ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset | ErrorKind::BrokenPipe
+    )
 }
 
 impl Error {
     /// Whether the request may have got to a manager before this. A relay passes on only the words.
     pub fn broke_off(&self) -> bool {
         self.code == Code::Unavailable
-            && ![UNREACHABLE, NO_LEADER, LOOK_UP_FAILED].iter().any(|start| self.message.starts_with(start))
+            && ![UNREACHABLE, NO_LEADER, LOOK_UP_FAILED]
+                .iter()
+                .any(|start| self.message.starts_with(start))
     }
 
     /// For giving up on a write that an earlier try may have made.
     pub fn in_doubt(self, is_in_doubt: bool) -> Self {
         let doubt = "an earlier try may have been taken, so check `weir jobs` before you repeat a submission";
         if is_in_doubt && !self.broke_off() {
-            Self { hint: format!("{}; {doubt}", self.hint), ..self }
+            Self {
+                hint: format!("{}; {doubt}", self.hint),
+                ..self
+            }
         } else {
             self
         }
@@ -276,7 +345,10 @@ impl ServerCertVerifier for Pinned {
         ocsp: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, rustls::Error> {
-        let pinned = [own].into_iter().chain(others).find(|certificate| digest(certificate) == self.pin);
+        let pinned = [own]
+            .into_iter()
+            .chain(others)
+            .find(|certificate| digest(certificate) == self.pin);
         let pinned = pinned.ok_or(CertificateError::UnknownIssuer)?;
         self.seen.get_or_init(|| pinned.to_vec());
         if pinned == own {
@@ -285,7 +357,8 @@ impl ServerCertVerifier for Pinned {
         let mut roots = RootCertStore::empty();
         roots.add(pinned.clone().into_owned())?;
         let verifier =
-            WebPkiServerVerifier::builder_with_provider(roots.into(), self.provider.clone()).build();
+            WebPkiServerVerifier::builder_with_provider(roots.into(), self.provider.clone())
+                .build();
         verifier
             .map_err(|_| CertificateError::UnknownIssuer)?
             .verify_server_cert(own, others, name, ocsp, now)
@@ -297,7 +370,12 @@ impl ServerCertVerifier for Pinned {
         certificate: &CertificateDer,
         signed: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        verify_tls12_signature(message, certificate, signed, &self.provider.signature_verification_algorithms)
+        verify_tls12_signature(
+            message,
+            certificate,
+            signed,
+            &self.provider.signature_verification_algorithms,
+        )
     }
 
     fn verify_tls13_signature(
@@ -306,10 +384,17 @@ impl ServerCertVerifier for Pinned {
         certificate: &CertificateDer,
         signed: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        verify_tls13_signature(message, certificate, signed, &self.provider.signature_verification_algorithms)
+        verify_tls13_signature(
+            message,
+            certificate,
+            signed,
+            &self.provider.signature_verification_algorithms,
+        )
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.provider.signature_verification_algorithms.supported_schemes()
+        self.provider
+            .signature_verification_algorithms
+            .supported_schemes()
     }
 }

@@ -31,22 +31,39 @@ impl Resources {
 
     /// CPU, memory and GPU first, then the rest by name.
     pub fn in_order(&self) -> Vec<(&str, u64)> {
-        let mut entries: Vec<_> = self.0.iter().map(|(name, &amount)| (name.as_str(), amount)).collect();
-        entries.sort_by_key(|(name, _)| [CPU, MEM, GPU].iter().position(|known| known == name).unwrap_or(3));
+        let mut entries: Vec<_> = self
+            .0
+            .iter()
+            .map(|(name, &amount)| (name.as_str(), amount))
+            .collect();
+        entries.sort_by_key(|(name, _)| {
+            [CPU, MEM, GPU]
+                .iter()
+                .position(|known| known == name)
+                .unwrap_or(3)
+        });
         entries
     }
 
     /// Reading a set checks no names, so that whatever was once stored can be read back. This is for the way in.
     pub fn check_names(&self) -> Result<(), Error> {
-        self.0.keys().try_for_each(|name| units::resource_name(name).map(drop))
+        self.0
+            .keys()
+            .try_for_each(|name| units::resource_name(name).map(drop))
     }
 
     /// The number of GPUs, which are handed out whole.
     pub fn whole_gpus(&self) -> Result<u64, Error> {
         let amount = self.get(GPU);
         if !amount.is_multiple_of(1000) {
-            let message = format!("{} is not a whole number of GPUs", units::show_amount(GPU, amount));
-            return Err(Error::invalid(message, "a GPU has one owner at a time, so round up"));
+            let message = format!(
+                "{} is not a whole number of GPUs",
+                units::show_amount(GPU, amount)
+            );
+            return Err(Error::invalid(
+                message,
+                "a GPU has one owner at a time, so round up",
+            ));
         }
         Ok(amount / 1000)
     }
@@ -64,12 +81,18 @@ enum Amount {
 
 impl PartialSchema for Resources {
     fn schema() -> RefOr<Schema> {
-        let description =
-            "Amounts by name: `cpu` in cores, `mem` in bytes or as text such as `4G`, `gpu`, and any other.";
-        let amount = OneOfBuilder::new().item(f64::schema()).item(String::schema());
-        let amount = amount.description(Some("A number of cores, bytes or pieces, or text such as `4G`."));
+        let description = "Amounts by name: `cpu` in cores, `mem` in bytes or as text such as `4G`, `gpu`, and any other.";
+        let amount = OneOfBuilder::new()
+            .item(f64::schema())
+            .item(String::schema());
+        let amount = amount.description(Some(
+            "A number of cores, bytes or pieces, or text such as `4G`.",
+        ));
         let amount: RefOr<Schema> = amount.into();
-        Object::builder().description(Some(description)).additional_properties(Some(amount)).into()
+        Object::builder()
+            .description(Some(description))
+            .additional_properties(Some(amount))
+            .into()
     }
 }
 
@@ -84,15 +107,22 @@ impl TryFrom<BTreeMap<String, Amount>> for Resources {
             let scale = units::scale(&name);
             let amount = match amount {
                 Amount::Whole(number) if number <= MAX_AMOUNT / scale => number * scale,
-                Amount::Whole(number) => units::amount_from_number(&name, (number as f64).next_up())?,
+                Amount::Whole(number) => {
+                    units::amount_from_number(&name, (number as f64).next_up())?
+                }
                 Amount::Number(number) => units::amount_from_number(&name, number)?,
                 // A near miss such as `memory = "4G"` is better refused for its name than for its amount.
-                Amount::Text(text) => units::parse_amount(&name, &text)
-                    .map_err(|bad_amount| units::resource_name(&name).err().unwrap_or(bad_amount))?,
+                Amount::Text(text) => units::parse_amount(&name, &text).map_err(|bad_amount| {
+                    units::resource_name(&name).err().unwrap_or(bad_amount)
+                })?,
             };
             Ok((name, amount))
         };
-        amounts.into_iter().map(entry).collect::<Result<_, _>>().map(Self)
+        amounts
+            .into_iter()
+            .map(entry)
+            .collect::<Result<_, _>>()
+            .map(Self)
     }
 }
 
@@ -100,16 +130,30 @@ impl Serialize for Resources {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.collect_map(self.0.iter().map(|(name, &amount)| {
             let scale = units::scale(name);
-            let whole = amount.is_multiple_of(scale).then(|| Number::from(amount / scale));
-            (name, whole.or_else(|| Number::from_f64(amount as f64 / scale as f64)))
+            let whole = amount
+                .is_multiple_of(scale)
+                .then(|| Number::from(amount / scale));
+            (
+                name,
+                whole.or_else(|| Number::from_f64(amount as f64 / scale as f64)),
+            )
         }))
     }
 }
 
 impl fmt::Display for Resources {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let present = self.in_order().into_iter().filter(|&(_, amount)| amount > 0);
-        let parts: Vec<_> = present.map(|(name, amount)| units::show_resource(name, amount)).collect();
-        formatter.write_str(&if parts.is_empty() { "nothing".into() } else { parts.join(", ") })
+        let present = self
+            .in_order()
+            .into_iter()
+            .filter(|&(_, amount)| amount > 0);
+        let parts: Vec<_> = present
+            .map(|(name, amount)| units::show_resource(name, amount))
+            .collect();
+        formatter.write_str(&if parts.is_empty() {
+            "nothing".into()
+        } else {
+            parts.join(", ")
+        })
     }
 }

@@ -36,7 +36,11 @@ pub struct Reached {
 
 impl Route {
     pub fn new(remote: Remote, file: Option<PathBuf>) -> Arc<Self> {
-        Arc::new(Self { remote: remote.into(), file, probes: Default::default() })
+        Arc::new(Self {
+            remote: remote.into(),
+            file,
+            probes: Default::default(),
+        })
     }
 
     pub fn remote(&self) -> Remote {
@@ -45,7 +49,13 @@ impl Route {
 
     pub async fn connect(self: &Arc<Self>) -> Result<(Box<dyn Stream>, Reached), Error> {
         let (stream, address) = self.remote().connect().await?;
-        Ok((Box::new(stream), Reached { route: self.clone(), address }))
+        Ok((
+            Box::new(stream),
+            Reached {
+                route: self.clone(),
+                address,
+            },
+        ))
     }
 
     async fn is_leading(&self, address: &str) -> bool {
@@ -66,14 +76,19 @@ impl Route {
         let old = remote.clone();
         change(&mut remote);
         // If it cannot be kept, it is learnt again. A file that has gone was logged out of.
-        let _ =
-            self.file.as_ref().filter(|file| *remote != old && file.exists()).map(|file| remote.save(file));
+        let _ = self
+            .file
+            .as_ref()
+            .filter(|file| *remote != old && file.exists())
+            .map(|file| remote.save(file));
     }
 
     /// Earlier addresses stay, as their managers may only be away.
     pub fn learn(&self, mut addresses: Vec<String>) {
         self.change(|remote| {
-            remote.addresses.retain(|address| !addresses.contains(address));
+            remote
+                .addresses
+                .retain(|address| !addresses.contains(address));
             addresses.append(&mut remote.addresses);
             addresses.truncate(MOST_ADDRESSES);
             (remote.addresses, remote.failover) = (addresses, true);
@@ -97,7 +112,9 @@ impl Reached {
         let is_current = term >= self.route.remote().term;
         self.route.change(|remote| match is_current {
             true => (remote.term, remote.failover) = (term, failover),
-            false => remote.addresses.sort_by_key(|address| *address == self.address),
+            false => remote
+                .addresses
+                .sort_by_key(|address| *address == self.address),
         });
         is_current
     }
@@ -106,7 +123,8 @@ impl Reached {
     pub async fn replaced(&self) -> Error {
         loop {
             tokio::time::sleep(PROBE_EVERY).await;
-            if self.route.remote().failover && !Box::pin(self.route.is_leading(&self.address)).await {
+            if self.route.remote().failover && !Box::pin(self.route.is_leading(&self.address)).await
+            {
                 return lost(format!("the manager at {} no longer leads", self.address));
             }
         }

@@ -43,7 +43,11 @@ pub struct Share<K: Eq + Hash>(Arc<Tally<K>>, K, usize);
 
 impl<K: Clone + Eq + Hash> Tally<K> {
     pub fn new(each: usize, all: usize) -> Arc<Self> {
-        Arc::new(Self { each, all, counts: Mutex::default() })
+        Arc::new(Self {
+            each,
+            all,
+            counts: Mutex::default(),
+        })
     }
 
     pub fn take(self: &Arc<Self>, key: K, amount: usize) -> Option<Share<K>> {
@@ -61,7 +65,10 @@ impl<K: Eq + Hash> Drop for Share<K> {
     fn drop(&mut self) {
         let (counts, total) = &mut *self.0.counts.lock().expect("no holder panics");
         *total -= self.2;
-        if counts.get_mut(&self.1).is_some_and(|count| std::mem::replace(count, *count - self.2) == self.2) {
+        if counts
+            .get_mut(&self.1)
+            .is_some_and(|count| std::mem::replace(count, *count - self.2) == self.2)
+        {
             counts.remove(&self.1);
         }
     }
@@ -75,7 +82,10 @@ struct ListenerLog {
 
 impl ListenerLog {
     fn warn(&mut self, cause: impl std::fmt::Display) {
-        if self.last_logged.is_none_or(|at| at.elapsed() >= LOG_INTERVAL) {
+        if self
+            .last_logged
+            .is_none_or(|at| at.elapsed() >= LOG_INTERVAL)
+        {
             self.last_logged = Some(Instant::now());
             tracing::warn!(%cause, open_files_limit = open_files_limit(), "a connection was not accepted");
         }
@@ -91,8 +101,10 @@ pub async fn accept_users<F: Future<Output = ()> + Send + 'static>(
     let refusals = Tally::new(REFUSALS_AT_ONCE, REFUSALS_AT_ONCE);
     let mut log = ListenerLog::default();
     loop {
-        let accepted =
-            listener.accept().await.and_then(|(stream, _)| Ok((stream.peer_cred()?.uid(), stream)));
+        let accepted = listener
+            .accept()
+            .await
+            .and_then(|(stream, _)| Ok((stream.peer_cred()?.uid(), stream)));
         let (uid, stream) = match accepted {
             Ok((uid, stream)) => (Uid::from_raw(uid), stream),
             Err(cause) => {
@@ -141,13 +153,18 @@ pub async fn accept_strangers<S: Send, H, F>(
         };
         let address = from.ip().to_canonical();
         let Some(share) = strangers.take(address, 1) else {
-            log.warn(format_args!("too many have shown no token yet, the latest from {address}"));
+            log.warn(format_args!(
+                "too many have shown no token yet, the latest from {address}"
+            ));
             continue;
         };
         if stream.set_nodelay(true).is_err() {
             continue;
         }
-        let (handshake, serve) = (tokio::time::timeout(SLOWEST_HEAD, shake_hands(stream)), serve.clone());
+        let (handshake, serve) = (
+            tokio::time::timeout(SLOWEST_HEAD, shake_hands(stream)),
+            serve.clone(),
+        );
         tokio::spawn(async move {
             if let Ok(Ok(stream)) = handshake.await {
                 serve(stream, address, share).await;
@@ -158,20 +175,32 @@ pub async fn accept_strangers<S: Send, H, F>(
 
 async fn turn_away(mut stream: UnixStream, error: &Error) {
     let body = serde_json::to_string(error).expect("it is plain text");
-    let head = "HTTP/1.1 429 Too Many Requests\r\nconnection: close\r\ncontent-type: application/json";
+    let head =
+        "HTTP/1.1 429 Too Many Requests\r\nconnection: close\r\ncontent-type: application/json";
     // A new socket always has room for this.
-    let _ =
-        stream.write_all(format!("{head}\r\ncontent-length: {}\r\n\r\n{body}", body.len()).as_bytes()).await;
+    let _ = stream
+        .write_all(format!("{head}\r\ncontent-length: {}\r\n\r\n{body}", body.len()).as_bytes())
+        .await;
 }
 
 /// Answers requests until the client hangs up, or is too slow with the next.
 pub async fn serve_connection<S>(stream: impl Stream + 'static, service: S)
 where
-    S: HttpService<Incoming, Error: Into<Box<dyn std::error::Error + Send + Sync>>, ResBody: 'static>,
+    S: HttpService<
+            Incoming,
+            Error: Into<Box<dyn std::error::Error + Send + Sync>>,
+            ResBody: 'static,
+        >,
     <S::ResBody as Body>::Error: Into<Box<dyn std::error::Error + Send + Sync>>,
 {
     let mut server = hyper::server::conn::http1::Builder::new();
-    server.timer(TokioTimer::new()).header_read_timeout(SLOWEST_HEAD).max_buf_size(MAX_HEAD_BYTES);
+    server
+        .timer(TokioTimer::new())
+        .header_read_timeout(SLOWEST_HEAD)
+        .max_buf_size(MAX_HEAD_BYTES);
     // A client that breaks off has nobody to be told.
-    let _ = server.serve_connection(TokioIo::new(stream), service).with_upgrades().await;
+    let _ = server
+        .serve_connection(TokioIo::new(stream), service)
+        .with_upgrades()
+        .await;
 }

@@ -32,7 +32,8 @@ pub struct SoftLimits(pub Vec<(Resource, u64)>);
 impl SoftLimits {
     /// This process's limits.
     pub fn own() -> Self {
-        let soft_limit = |&(_, resource): &(&str, Resource)| Some((resource, getrlimit(resource).ok()?.0));
+        let soft_limit =
+            |&(_, resource): &(&str, Resource)| Some((resource, getrlimit(resource).ok()?.0));
         Self(NAMES.iter().filter_map(soft_limit).collect())
     }
 
@@ -42,7 +43,11 @@ impl SoftLimits {
         let limit = |part: &str| {
             let (name, amount) = part.split_once('=')?;
             let &(_, resource) = NAMES.iter().find(|&&(known, _)| known == name)?;
-            let amount = if amount == UNLIMITED { RLIM_INFINITY } else { amount.parse().ok()? };
+            let amount = if amount == UNLIMITED {
+                RLIM_INFINITY
+            } else {
+                amount.parse().ok()?
+            };
             Some((resource, amount))
         };
         Self(value.split(',').filter_map(limit).collect())
@@ -52,7 +57,11 @@ impl SoftLimits {
     pub fn entry(&self) -> OsText {
         let part = |&(resource, amount): &(Resource, u64)| {
             let (name, _) = NAMES.iter().find(|&&(_, known)| known == resource)?;
-            let amount = if amount == RLIM_INFINITY { UNLIMITED.into() } else { amount.to_string() };
+            let amount = if amount == RLIM_INFINITY {
+                UNLIMITED.into()
+            } else {
+                amount.to_string()
+            };
             Some(format!("{name}={amount}"))
         };
         let parts: Vec<_> = self.0.iter().filter_map(part).collect();

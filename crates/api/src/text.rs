@@ -27,7 +27,10 @@ impl OsText {
 
     /// The name in a `NAME=value` entry.
     pub fn variable(&self) -> &[u8] {
-        self.0.split(|&byte| byte == b'=').next().unwrap_or_default()
+        self.0
+            .split(|&byte| byte == b'=')
+            .next()
+            .unwrap_or_default()
     }
 
     pub fn lossy(&self) -> Cow<'_, str> {
@@ -37,9 +40,16 @@ impl OsText {
 
 impl PartialSchema for OsText {
     fn schema() -> RefOr<Schema> {
-        let byte = Object::builder().schema_type(Type::Integer).minimum(Some(0)).maximum(Some(255));
-        let either = OneOfBuilder::new().item(String::schema()).item(ArrayBuilder::new().items(byte));
-        either.description(Some("Text, or a list of bytes if it is not UTF-8.")).into()
+        let byte = Object::builder()
+            .schema_type(Type::Integer)
+            .minimum(Some(0))
+            .maximum(Some(255));
+        let either = OneOfBuilder::new()
+            .item(String::schema())
+            .item(ArrayBuilder::new().items(byte));
+        either
+            .description(Some("Text, or a list of bytes if it is not UTF-8."))
+            .into()
     }
 }
 
@@ -87,16 +97,31 @@ pub fn own_environment() -> Vec<OsText> {
 
 /// Escapes whatever a terminal would act on.
 pub fn printable(text: &str) -> Cow<'_, str> {
-    let acts = |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-    if text.bytes().fold(true, |all, byte| all & matches!(byte, b' '..=b'~')) || !text.contains(acts) {
+    let acts =
+        |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    if text
+        .bytes()
+        .fold(true, |all, byte| all & matches!(byte, b' '..=b'~'))
+        || !text.contains(acts)
+    {
         return text.into();
     }
-    text.chars().map(|c| if acts(c) { c.escape_default().to_string() } else { c.to_string() }).collect()
+    text.chars()
+        .map(|c| {
+            if acts(c) {
+                c.escape_default().to_string()
+            } else {
+                c.to_string()
+            }
+        })
+        .collect()
 }
 
 /// The start of a text that may be long.
 pub fn shorten(text: &str, chars: usize) -> Cow<'_, str> {
-    text.char_indices().nth(chars).map_or(text.into(), |(end, _)| format!("{}…", &text[..end]).into())
+    text.char_indices()
+        .nth(chars)
+        .map_or(text.into(), |(end, _)| format!("{}…", &text[..end]).into())
 }
 
 /// "1 job", "2 jobs".
@@ -107,36 +132,66 @@ pub fn count(number: u64, noun: &str) -> String {
 /// The known name that `name` is probably a slip for.
 pub fn nearest<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let name = name.to_lowercase();
-    let scored =
-        known.into_iter().map(|other| (strsim::damerau_levenshtein(&name, &other.to_lowercase()), other));
-    scored.filter(|&(distance, _)| distance <= name.len() / 3).min().map(|(_, other)| other)
+    let scored = known.into_iter().map(|other| {
+        (
+            strsim::damerau_levenshtein(&name, &other.to_lowercase()),
+            other,
+        )
+    });
+    scored
+        .filter(|&(distance, _)| distance <= name.len() / 3)
+        .min()
+        .map(|(_, other)| other)
 }
 
 pub fn check_length(what: &str, name: &str) -> Result<(), Error> {
     if name.len() > MAX_NAME_BYTES {
-        let message = format!("the {what} `{}` is {} bytes long", shorten(name, 40), name.len());
-        return Err(Error::new(Code::TooLarge, message, format!("keep it within {MAX_NAME_BYTES}")));
+        let message = format!(
+            "the {what} `{}` is {} bytes long",
+            shorten(name, 40),
+            name.len()
+        );
+        return Err(Error::new(
+            Code::TooLarge,
+            message,
+            format!("keep it within {MAX_NAME_BYTES}"),
+        ));
     }
     Ok(())
 }
 
 pub fn check_group_name(name: &str) -> Result<(), Error> {
     check_length("group name", name)?;
-    if name.split('/').any(|part| part.is_empty() || part.trim() != part || printable(part) != part) {
-        let hint = "use parts that are not empty or padded, joined by `/`, such as `vision/students`";
-        return Err(Error::invalid(format!("`{}` is not a group name", printable(name)), hint));
+    if name
+        .split('/')
+        .any(|part| part.is_empty() || part.trim() != part || printable(part) != part)
+    {
+        let hint =
+            "use parts that are not empty or padded, joined by `/`, such as `vision/students`";
+        return Err(Error::invalid(
+            format!("`{}` is not a group name", printable(name)),
+            hint,
+        ));
     }
     let depth = name.split('/').count();
     if depth > MAX_GROUP_DEPTH {
         let message = format!("the group `{name}` is {depth} levels deep");
-        return Err(Error::new(Code::TooLarge, message, format!("nest at most {MAX_GROUP_DEPTH} levels")));
+        return Err(Error::new(
+            Code::TooLarge,
+            message,
+            format!("nest at most {MAX_GROUP_DEPTH} levels"),
+        ));
     }
     Ok(())
 }
 
 /// Reads a text file in UTF-8, or in the encoding that its byte-order mark names.
 pub fn read_file(path: &Path, max_bytes: usize) -> Result<String, Error> {
-    read(File::open(path).map_err(|cause| Error::file("read", path, cause))?, path, max_bytes)
+    read(
+        File::open(path).map_err(|cause| Error::file("read", path, cause))?,
+        path,
+        max_bytes,
+    )
 }
 
 /// The same for any source. `path` names it in errors.
@@ -144,8 +199,16 @@ pub fn read(source: impl Read, path: &Path, max_bytes: usize) -> Result<String, 
     let mut bytes = Vec::new();
     let read = source.take(max_bytes as u64 + 1).read_to_end(&mut bytes);
     if read.map_err(|cause| Error::file("read", path, cause))? > max_bytes {
-        let message = format!("{} is larger than {}", path.display(), units::show_size(max_bytes as u64));
-        return Err(Error::new(Code::TooLarge, message, "split it, or check that it is the right file"));
+        let message = format!(
+            "{} is larger than {}",
+            path.display(),
+            units::show_size(max_bytes as u64)
+        );
+        return Err(Error::new(
+            Code::TooLarge,
+            message,
+            "split it, or check that it is the right file",
+        ));
     }
     let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
     if let Some(at) = text.find(|c| c == '\0' || (malformed && c == char::REPLACEMENT_CHARACTER)) {

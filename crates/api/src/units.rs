@@ -23,7 +23,9 @@ pub fn now() -> Micros {
 
 /// Time since the machine started, with any that it spent asleep. Setting the clock does not move it.
 pub fn uptime() -> Micros {
-    let time = nix::time::ClockId::CLOCK_BOOTTIME.now().expect("Linux has this clock");
+    let time = nix::time::ClockId::CLOCK_BOOTTIME
+        .now()
+        .expect("Linux has this clock");
     Duration::from(time).as_micros() as Micros
 }
 
@@ -44,26 +46,44 @@ pub fn resource_name(name: &str) -> Result<String, Error> {
         "gpus" => GPU,
         "memory" | "ram" => MEM,
         // It is the lower case that is kept, and that of a letter such as İ is longer and not all letters.
-        _ if !lower.is_empty() && lower.chars().all(|c| c.is_alphanumeric() || "_-./:".contains(c)) => {
+        _ if !lower.is_empty()
+            && lower
+                .chars()
+                .all(|c| c.is_alphanumeric() || "_-./:".contains(c)) =>
+        {
             return crate::text::check_length("resource name", &lower).map(|()| lower);
         }
         _ => {
             let hint = "use letters, digits and `_-./:`, such as `licence`";
-            return Err(Error::invalid(format!("`{name}` is not a resource name"), hint));
+            return Err(Error::invalid(
+                format!("`{name}` is not a resource name"),
+                hint,
+            ));
         }
     };
-    Err(Error::invalid(format!("there is no resource `{name}`"), format!("write `{meant}`")))
+    Err(Error::invalid(
+        format!("there is no resource `{name}`"),
+        format!("write `{meant}`"),
+    ))
 }
 
 /// An amount in the resource's own units, from a number of cores, bytes or pieces.
 pub fn amount_from_number(resource: &str, number: f64) -> Result<u64, Error> {
     let scale = scale(resource);
-    let refuse =
-        |hint: String| Err(Error::invalid(format!("`{number}` is not an amount of {resource}"), hint));
+    let refuse = |hint: String| {
+        Err(Error::invalid(
+            format!("`{number}` is not an amount of {resource}"),
+            hint,
+        ))
+    };
     if !(0.0..=(MAX_AMOUNT / scale) as f64).contains(&number) {
         return refuse(format!("use a number from 0 to {}", MAX_AMOUNT / scale));
     }
-    let number = if number < FRACTIONS_BELOW { number } else { number.round() };
+    let number = if number < FRACTIONS_BELOW {
+        number
+    } else {
+        number.round()
+    };
     let amount = number.trunc() as u64 * scale + (number.fract() * scale as f64).round() as u64;
     if amount == 0 && number > 0.0 {
         return refuse(format!("the smallest is {}", 1.0 / scale as f64));
@@ -74,10 +94,15 @@ pub fn amount_from_number(resource: &str, number: f64) -> Result<u64, Error> {
 pub fn parse_amount(resource: &str, text: &str) -> Result<u64, Error> {
     let refuse = |hint| Error::invalid(format!("`{text}` is not an amount of {resource}"), hint);
     if resource != MEM {
-        let number = text.trim().parse().map_err(|_| refuse("use a number, such as 2 or 0.5"))?;
+        let number = text
+            .trim()
+            .parse()
+            .map_err(|_| refuse("use a number, such as 2 or 0.5"))?;
         return amount_from_number(resource, number);
     }
-    let size = parse_size::Config::new().with_binary().parse_size(text.trim());
+    let size = parse_size::Config::new()
+        .with_binary()
+        .parse_size(text.trim());
     match size.ok().filter(|&bytes| bytes <= MAX_AMOUNT) {
         // Slurm reads a bare number as megabytes, and nobody means so few bytes.
         Some(1..1_048_576) if text.trim().parse::<f64>().is_ok() => {
@@ -89,7 +114,11 @@ pub fn parse_amount(resource: &str, text: &str) -> Result<u64, Error> {
 }
 
 pub fn show_size(bytes: u64) -> String {
-    bytesize::ByteSize(bytes).display().iec_short().to_string().replace(".0", "")
+    bytesize::ByteSize(bytes)
+        .display()
+        .iec_short()
+        .to_string()
+        .replace(".0", "")
 }
 
 /// The bare amount: "2.5", or "4G" for memory.
@@ -97,13 +126,20 @@ pub fn show_amount(resource: &str, amount: u64) -> String {
     match (resource, amount % 1000) {
         (MEM, _) if amount > 0 => show_size(amount),
         (_, 0) => (amount / 1000).to_string(),
-        (_, part) => format!("{}.{}", amount / 1000, format!("{part:03}").trim_end_matches('0')),
+        (_, part) => format!(
+            "{}.{}",
+            amount / 1000,
+            format!("{part:03}").trim_end_matches('0')
+        ),
     }
 }
 
 /// The amount with its name: "2 CPUs", "4G of memory".
 pub fn show_resource(resource: &str, amount: u64) -> String {
-    let (number, plural) = (show_amount(resource, amount), if amount == 1000 { "" } else { "s" });
+    let (number, plural) = (
+        show_amount(resource, amount),
+        if amount == 1000 { "" } else { "s" },
+    );
     match resource {
         CPU | GPU => format!("{number} {}{plural}", resource.to_uppercase()),
         MEM => format!("{number} of memory"),
@@ -113,7 +149,10 @@ pub fn show_resource(resource: &str, amount: u64) -> String {
 
 pub fn duration_from_seconds(seconds: f64) -> Result<Micros, Error> {
     if !(0.0..=MAX_DURATION_SECONDS as f64).contains(&seconds) {
-        return Err(Error::invalid(format!("{seconds} s is not a duration"), "use one from 0 to 100 years"));
+        return Err(Error::invalid(
+            format!("{seconds} s is not a duration"),
+            "use one from 0 to 100 years",
+        ));
     }
     Ok((seconds * 1e6).round() as Micros)
 }
@@ -123,8 +162,9 @@ pub fn parse_duration(text: &str) -> Result<Micros, Error> {
         return Ok(0);
     }
     let span = text.trim().to_lowercase().parse::<Span>();
-    let duration =
-        span.and_then(|span| span.to_duration(SpanRelativeTo::days_are_24_hours())).map_err(|_| {
+    let duration = span
+        .and_then(|span| span.to_duration(SpanRelativeTo::days_are_24_hours()))
+        .map_err(|_| {
             Error::invalid(
                 format!("`{text}` is not a duration"),
                 "give a unit, such as 90s, 15m, 1h30m or 2d",
@@ -148,7 +188,11 @@ pub fn show_duration(duration: Duration) -> String {
         3600..86_400 => (whole / 3600, 'h', whole % 3600 / 60, 'm'),
         _ => (whole / 86_400, 'd', whole % 86_400 / 3600, 'h'),
     };
-    if small == 0 { format!("{large}{unit}") } else { format!("{large}{unit} {small}{subunit}") }
+    if small == 0 {
+        format!("{large}{unit}")
+    } else {
+        format!("{large}{unit} {small}{subunit}")
+    }
 }
 
 pub fn show_seconds(seconds: f64) -> String {
@@ -158,7 +202,10 @@ pub fn show_seconds(seconds: f64) -> String {
 /// In this machine's zone.
 pub fn show_instant(seconds: f64) -> String {
     let timestamp = jiff::Timestamp::from_second(seconds as i64).unwrap_or_default();
-    timestamp.to_zoned_datetime(jiff::tz::TimeZone::system()).strftime("%Y-%m-%d %H:%M:%S").to_string()
+    timestamp
+        .to_zoned_datetime(jiff::tz::TimeZone::system())
+        .strftime("%Y-%m-%d %H:%M:%S")
+        .to_string()
 }
 
 pub fn show_micros(micros: Micros) -> String {
@@ -171,7 +218,17 @@ mod tests {
 
     #[test]
     fn sizes_are_binary_however_they_are_spelled() {
-        for text in ["4G", "4g", "4GB", "4GiB", "4Gi", "4 gb", "4096M", "4294967296", " 4G "] {
+        for text in [
+            "4G",
+            "4g",
+            "4GB",
+            "4GiB",
+            "4Gi",
+            "4 gb",
+            "4096M",
+            "4294967296",
+            " 4G ",
+        ] {
             assert_eq!(parse_amount(MEM, text), Ok(4 << 30), "{text}");
         }
         assert_eq!(parse_amount(MEM, "1.5G"), Ok(3 << 29));
@@ -184,7 +241,10 @@ mod tests {
     fn other_amounts_are_exact_thousandths() {
         assert_eq!(parse_amount(CPU, "0.5"), Ok(500));
         assert_eq!(amount_from_number(CPU, 32.549_999_999_999_96), Ok(32_550));
-        assert_eq!(parse_amount(CPU, "999999999999999"), Ok(999_999_999_999_999_000));
+        assert_eq!(
+            parse_amount(CPU, "999999999999999"),
+            Ok(999_999_999_999_999_000)
+        );
         for text in ["-1", "NaN", "inf", "0.0001", "1e30", "two"] {
             assert!(parse_amount(CPU, text).is_err(), "{text}");
         }
@@ -194,7 +254,15 @@ mod tests {
 
     #[test]
     fn durations_need_a_unit() {
-        for text in ["90m", "1h30m", "1h 30m", "1.5h", "01:30:00", "5400S", "90 minutes"] {
+        for text in [
+            "90m",
+            "1h30m",
+            "1h 30m",
+            "1.5h",
+            "01:30:00",
+            "5400S",
+            "90 minutes",
+        ] {
             assert_eq!(parse_duration(text), Ok(5_400_000_000), "{text}");
         }
         assert_eq!(parse_duration("2d"), Ok(2 * 86_400_000_000));

@@ -130,8 +130,21 @@ impl UsageRow {
             [0, 1, 2].map(|at| or_dash(self.due.map(|due| show_hours(due.hours()[at]))));
         let [cpu_used, mem_used] = [self.cpu_used, self.mem_used]
             .map(|part| or_dash(part.map(|part| format!("{:.0}%", part * 100.0))));
-        let [mean, longest] = [self.mean_wait, self.max_wait].map(|wait| or_dash(wait.map(show_seconds)));
-        [cpu, cpu_due, cpu_used, gpu, gpu_due, mem, mem_due, mem_used, self.tasks.to_string(), mean, longest]
+        let [mean, longest] =
+            [self.mean_wait, self.max_wait].map(|wait| or_dash(wait.map(show_seconds)));
+        [
+            cpu,
+            cpu_due,
+            cpu_used,
+            gpu,
+            gpu_due,
+            mem,
+            mem_due,
+            mem_used,
+            self.tasks.to_string(),
+            mean,
+            longest,
+        ]
     }
 }
 
@@ -139,7 +152,10 @@ pub fn show_hours(hours: f64) -> String {
     match hours {
         0.0 => "0".into(),
         ..0.0001 => "<0.0001".into(),
-        _ => format!("{hours:.*}", (2.0 - hours.log10().floor()).clamp(0.0, 4.0) as usize),
+        _ => format!(
+            "{hours:.*}",
+            (2.0 - hours.log10().floor()).clamp(0.0, 4.0) as usize
+        ),
     }
 }
 
@@ -149,64 +165,131 @@ fn as_text(cell: &str) -> String {
         let is_formula = part
             .trim_start_matches(|c: char| c.is_whitespace() || c == '"')
             .starts_with(['=', '+', '-', '@', '＝', '＋', '－', '＠']);
-        if is_formula { format!("'{part}") } else { part.into() }
+        if is_formula {
+            format!("'{part}")
+        } else {
+            part.into()
+        }
     };
     printable(cell).split_inclusive(';').map(guard).collect()
 }
 
 /// Hours and seconds, with no total. It has a byte-order mark only if it needs one to open as UTF-8.
 pub fn csv(by: By, rows: &[UsageRow]) -> Vec<u8> {
-    let labels = if by == By::Job { "job,name,user,group" } else { by.name() };
+    let labels = if by == By::Job {
+        "job,name,user,group"
+    } else {
+        by.name()
+    };
     let figures = "cpu_hours,gpu_hours,gib_hours,cpu_hours_due,gpu_hours_due,gib_hours_due,cpu_used,mem_used,tasks,\
                    mean_wait_seconds,max_wait_seconds";
     let mut writer = csv::Writer::from_writer(format!("{labels},{figures}\n").into_bytes());
     for row in rows {
         let labels = match &row.job {
             Some(job) => {
-                vec![job.id.to_string(), as_text(&row.name), as_text(&job.user), as_text(&job.group)]
+                vec![
+                    job.id.to_string(),
+                    as_text(&row.name),
+                    as_text(&job.user),
+                    as_text(&job.group),
+                ]
             }
             None => vec![as_text(&row.name)],
         };
         let due = row.due.map_or([None; 3], |due| due.hours().map(Some));
-        let rest = [row.cpu_used, row.mem_used, Some(row.tasks as f64), row.mean_wait, row.max_wait];
-        let figures = row.seconds.hours().map(Some).into_iter().chain(due).chain(rest);
-        let figures = figures
-            .map(|figure| figure.map_or(String::new(), |figure| ((figure * 1e9).round() / 1e9).to_string()));
-        writer.write_record(labels.into_iter().chain(figures)).expect("memory takes any write");
+        let rest = [
+            row.cpu_used,
+            row.mem_used,
+            Some(row.tasks as f64),
+            row.mean_wait,
+            row.max_wait,
+        ];
+        let figures = row
+            .seconds
+            .hours()
+            .map(Some)
+            .into_iter()
+            .chain(due)
+            .chain(rest);
+        let figures = figures.map(|figure| {
+            figure.map_or(String::new(), |figure| {
+                ((figure * 1e9).round() / 1e9).to_string()
+            })
+        });
+        writer
+            .write_record(labels.into_iter().chain(figures))
+            .expect("memory takes any write");
     }
     let text = writer.into_inner().expect("memory takes any write");
-    if text.is_ascii() { text } else { ["\u{feff}".as_bytes(), &text].concat() }
+    if text.is_ascii() {
+        text
+    } else {
+        ["\u{feff}".as_bytes(), &text].concat()
+    }
 }
 
 /// An edge of a period as people type it, in this machine's zone unless it names another. A day or a month that ends
 /// a period is counted whole.
 pub fn parse_edge(text: &str, is_end: bool) -> Result<u64, Error> {
-    let (text, now, zone) = (text.trim().to_lowercase().replace('/', "-"), units::now(), TimeZone::system());
+    let (text, now, zone) = (
+        text.trim().to_lowercase().replace('/', "-"),
+        units::now(),
+        TimeZone::system(),
+    );
     let today = Timestamp::now().to_zoned_datetime(zone.clone()).date();
-    let local = |time: DateTime| Some(time.to_zoned_datetime(zone.clone()).ok()?.timestamp().as_second());
-    let whole = |first: Date, length: jiff::Span| {
-        local(if is_end { first.checked_add(length).ok()? } else { first }.into())
+    let local = |time: DateTime| {
+        Some(
+            time.to_zoned_datetime(zone.clone())
+                .ok()?
+                .timestamp()
+                .as_second(),
+        )
     };
-    let ago =
-        || Some((now.saturating_sub(parse_duration(text.trim_end_matches("ago")).ok()?) / 1_000_000) as i64);
-    let numbers: Option<Vec<i16>> = text.split(['-', '.']).map(|part| part.parse().ok()).collect();
-    let date =
-        |year, month: i16, day: i16| Date::new(year, month.try_into().ok()?, day.try_into().ok()?).ok();
+    let whole = |first: Date, length: jiff::Span| {
+        local(
+            if is_end {
+                first.checked_add(length).ok()?
+            } else {
+                first
+            }
+            .into(),
+        )
+    };
+    let ago = || {
+        Some(
+            (now.saturating_sub(parse_duration(text.trim_end_matches("ago")).ok()?) / 1_000_000)
+                as i64,
+        )
+    };
+    let numbers: Option<Vec<i16>> = text
+        .split(['-', '.'])
+        .map(|part| part.parse().ok())
+        .collect();
+    let date = |year, month: i16, day: i16| {
+        Date::new(year, month.try_into().ok()?, day.try_into().ok()?).ok()
+    };
     let second = match (text.as_str(), numbers.as_deref()) {
         ("now", _) => Some(now.div_ceil(1_000_000) as i64),
         ("today", _) => whole(today, 1.day()),
         ("yesterday", _) => today.yesterday().ok().and_then(|day| whole(day, 1.day())),
-        (_, Some(&[year @ 1970..=9999])) => date(year, 1, 1).and_then(|first| whole(first, 1.year())),
+        (_, Some(&[year @ 1970..=9999])) => {
+            date(year, 1, 1).and_then(|first| whole(first, 1.year()))
+        }
         (_, Some(&[year @ 1970..=9999, month])) => {
             date(year, month, 1).and_then(|first| whole(first, 1.month()))
         }
         (_, Some(&[year @ 1970..=9999, month, day])) => {
             date(year, month, day).and_then(|day| whole(day, 1.day()))
         }
-        _ if let Ok(epoch @ 1e9..1e11) = text.trim_start_matches('@').parse::<f64>() => Some(epoch as i64),
+        _ if let Ok(epoch @ 1e9..1e11) = text.trim_start_matches('@').parse::<f64>() => {
+            Some(epoch as i64)
+        }
         _ if let Ok(instant) = text.parse::<Timestamp>() => Some(instant.as_second()),
         _ if let Ok(time) = text.parse() => local(time),
-        _ if text.contains(':') => text.parse().ok().and_then(|time| local(today.to_datetime(time))),
+        _ if text.contains(':') => text
+            .parse()
+            .ok()
+            .and_then(|time| local(today.to_datetime(time))),
         _ => ago(),
     };
     second.map(|second| second.max(0) as u64).ok_or_else(|| {
@@ -235,8 +318,14 @@ mod tests {
         for text in ["2027-02-28", "2027-02", "2027-03-01 00:00"] {
             assert_eq!(parse_edge(text, true), Ok(day), "{text}");
         }
-        assert_eq!(parse_edge("2027-03-01T02:00:00+02:00", true), Ok(1_803_859_200));
-        assert!((units::now() / 1_000_000 - parse_edge("7d ago", false).unwrap()).abs_diff(7 * 86_400) <= 1);
+        assert_eq!(
+            parse_edge("2027-03-01T02:00:00+02:00", true),
+            Ok(1_803_859_200)
+        );
+        assert!(
+            (units::now() / 1_000_000 - parse_edge("7d ago", false).unwrap()).abs_diff(7 * 86_400)
+                <= 1
+        );
         for text in ["01/03/2027", "2027-02-30", "30", "soon", ""] {
             assert!(parse_edge(text, false).is_err(), "{text}");
         }
@@ -244,9 +333,13 @@ mod tests {
 
     #[test]
     fn no_cell_is_a_formula() {
-        for (name, cell) in
-            [("=1+1", "'=1+1"), (" @x", "' @x"), ("a;-b", "a;'-b"), ("\t=a", "\\t=a"), ("a-b", "a-b")]
-        {
+        for (name, cell) in [
+            ("=1+1", "'=1+1"),
+            (" @x", "' @x"),
+            ("a;-b", "a;'-b"),
+            ("\t=a", "\\t=a"),
+            ("a-b", "a-b"),
+        ] {
             assert_eq!(as_text(name), cell);
         }
     }

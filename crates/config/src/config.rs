@@ -82,7 +82,9 @@ impl Config {
     /// Whether the group's jobs are preemptible unless they say otherwise. A group is as its parent is.
     pub fn is_preemptible(&self, group: &str) -> bool {
         let mut lineage = std::iter::successors(Some(group), |name| parent_name(name));
-        lineage.find_map(|name| self.preemptible.get(name).copied()).unwrap_or(false)
+        lineage
+            .find_map(|name| self.preemptible.get(name).copied())
+            .unwrap_or(false)
     }
 
     /// The first group in the file that lists a user, or else a group of their own.
@@ -92,17 +94,26 @@ impl Config {
 
     /// The same, for a user who may be listed by way of a Unix group.
     pub fn group_of_member(&self, user: &str, is_in_unix_group: impl Fn(&str) -> bool) -> String {
-        let listed = self.members.iter().find(|(_, members)| lists(members, user, &is_in_unix_group));
+        let listed = self
+            .members
+            .iter()
+            .find(|(_, members)| lists(members, user, &is_in_unix_group));
         listed.map_or(user, |(group, _)| group).into()
     }
 
     /// A group with no members has its parent's. At the top it has none, unless it is the user's own (R9).
-    pub fn is_member(&self, group: &str, user: &str, is_in_unix_group: impl Fn(&str) -> bool) -> bool {
+    pub fn is_member(
+        &self,
+        group: &str,
+        user: &str,
+        is_in_unix_group: impl Fn(&str) -> bool,
+    ) -> bool {
         let mut lineage = std::iter::successors(Some(group), |name| parent_name(name));
         match lineage.find_map(|name| self.members.iter().find(|(listed, _)| listed == name)) {
             Some((_, members)) => lists(members, user, is_in_unix_group),
             None => {
-                group.split('/').next() == Some(user) && self.group_of_member(user, is_in_unix_group) == user
+                group.split('/').next() == Some(user)
+                    && self.group_of_member(user, is_in_unix_group) == user
             }
         }
     }
@@ -112,7 +123,10 @@ impl Config {
     }
 
     pub fn names_unix_groups(&self) -> bool {
-        self.members.iter().flat_map(|(_, members)| members).any(|member| member.starts_with('@'))
+        self.members
+            .iter()
+            .flat_map(|(_, members)| members)
+            .any(|member| member.starts_with('@'))
     }
 
     pub fn has_admins(&self) -> bool {
@@ -123,12 +137,18 @@ impl Config {
         let (defaults, table) = (Self::default(), &document.policy);
         let usual = &defaults.rules.policy;
         let policy = Policy {
-            half_life: source.check_if_set(&table.half_life, positive_duration)?.unwrap_or(usual.half_life),
+            half_life: source
+                .check_if_set(&table.half_life, positive_duration)?
+                .unwrap_or(usual.half_life),
             reclaim_after: source
                 .check_if_set(&table.reclaim_after, duration)?
                 .unwrap_or(usual.reclaim_after),
-            loan: source.check_if_set(&table.loan, duration)?.unwrap_or(usual.loan),
-            turn_after: source.check_if_set(&table.turn_after, duration)?.unwrap_or(usual.turn_after),
+            loan: source
+                .check_if_set(&table.loan, duration)?
+                .unwrap_or(usual.loan),
+            turn_after: source
+                .check_if_set(&table.turn_after, duration)?
+                .unwrap_or(usual.turn_after),
             guard_shares: table.guard_shares,
             use_scales_weight: table.use_scales_weight,
             without: None,
@@ -136,14 +156,17 @@ impl Config {
         };
         let mut listed: Vec<_> = document.groups.iter().collect();
         listed.sort_by_key(|(name, _)| name.span().start);
-        let members =
-            listed.iter().filter_map(|(name, group)| Some((name.get_ref().clone(), group.members.clone()?)));
+        let members = listed
+            .iter()
+            .filter_map(|(name, group)| Some((name.get_ref().clone(), group.members.clone()?)));
         let size = |value| source.check_if_set(value, |value| amount(MEM, value));
         let positive_size = |value| source.check_if_set(value, positive_size);
         Ok(Self {
             rules: rules(source, document, policy)?,
             members: members.collect(),
-            lease: source.check_if_set(&table.lease, positive_duration)?.unwrap_or(defaults.lease),
+            lease: source
+                .check_if_set(&table.lease, positive_duration)?
+                .unwrap_or(defaults.lease),
             idle_after: source
                 .check_if_set(&table.idle_after, positive_duration)?
                 .unwrap_or(defaults.idle_after),
@@ -159,22 +182,34 @@ impl Config {
             max_stored_per_user: positive_size(&table.max_stored_per_user)?
                 .unwrap_or(defaults.max_stored_per_user),
             min_free_disk: size(&table.min_free_disk)?.unwrap_or(defaults.min_free_disk),
-            max_jobs_per_user: table.max_jobs_per_user.map_or(defaults.max_jobs_per_user, Into::into),
-            max_tasks_on_a_node: table.max_tasks_on_a_node.map_or(defaults.max_tasks_on_a_node, Into::into),
-            max_processes: table.max_processes.map_or(defaults.max_processes, Into::into),
+            max_jobs_per_user: table
+                .max_jobs_per_user
+                .map_or(defaults.max_jobs_per_user, Into::into),
+            max_tasks_on_a_node: table
+                .max_tasks_on_a_node
+                .map_or(defaults.max_tasks_on_a_node, Into::into),
+            max_processes: table
+                .max_processes
+                .map_or(defaults.max_processes, Into::into),
             admins: table.admins.clone(),
             preemptible: listed
                 .iter()
                 .filter_map(|(name, group)| Some((name.get_ref().clone(), group.preemptible?)))
                 .collect(),
-            grace: source.check_if_set(&table.grace, duration)?.unwrap_or(defaults.grace),
+            grace: source
+                .check_if_set(&table.grace, duration)?
+                .unwrap_or(defaults.grace),
             default_mem: size(&table.default_mem)?.unwrap_or(0),
         })
     }
 }
 
 fn lists(members: &[String], user: &str, is_in_unix_group: impl Fn(&str) -> bool) -> bool {
-    members.iter().any(|member| member.strip_prefix('@').map_or(member == user, &is_in_unix_group))
+    members.iter().any(|member| {
+        member
+            .strip_prefix('@')
+            .map_or(member == user, &is_in_unix_group)
+    })
 }
 
 /// A capacity and demands, for `weir quota`.
@@ -193,7 +228,10 @@ impl QuotaFile {
         let rules = Config::check(&source, &document)?.rules;
         let Some(capacity) = &document.capacity else {
             let message = format!("{} has no capacity to share", path.display());
-            return Err(Error::invalid(message, "add a [capacity] table, such as `cpu = 100`"));
+            return Err(Error::invalid(
+                message,
+                "add a [capacity] table, such as `cpu = 100`",
+            ));
         };
         let mut demands = BTreeMap::new();
         for (name, group) in &document.groups {
@@ -201,7 +239,11 @@ impl QuotaFile {
                 demands.insert(name.get_ref().clone(), amounts(&source, demand.get_ref())?);
             }
         }
-        Ok(Self { rules, capacity: amounts(&source, capacity.get_ref())?, demands })
+        Ok(Self {
+            rules,
+            capacity: amounts(&source, capacity.get_ref())?,
+            demands,
+        })
     }
 }
 
@@ -219,11 +261,15 @@ fn rules(source: &Source, document: &Document, policy: Policy) -> Result<Rules, 
         source.check(name, |name| text::check_group_name(name))?;
         if groups.len() == MAX_GROUPS {
             let message = format!("there are {} groups", document.groups.len());
-            return Err(source
-                .point(name.span(), Error::new(Code::TooLarge, message, format!("keep to {MAX_GROUPS}"))));
+            return Err(source.point(
+                name.span(),
+                Error::new(Code::TooLarge, message, format!("keep to {MAX_GROUPS}")),
+            ));
         }
         let group = GroupRules {
-            weight: source.check_if_set(&table.weight, weight)?.unwrap_or(UNIT_WEIGHT),
+            weight: source
+                .check_if_set(&table.weight, weight)?
+                .unwrap_or(UNIT_WEIGHT),
             min: amounts(source, &table.min)?,
             max: amounts(source, &table.max)?,
             max_running: table.max_running,
@@ -235,10 +281,17 @@ fn rules(source: &Source, document: &Document, policy: Policy) -> Result<Rules, 
 }
 
 fn point_at(source: &Source, document: &Document, fault: &RulesFault) -> Error {
-    let (RulesFault::MinAboveMax { group, resource, .. }
-    | RulesFault::MinBelowChildren { group, resource, .. }) = fault;
+    let (RulesFault::MinAboveMax {
+        group, resource, ..
+    }
+    | RulesFault::MinBelowChildren {
+        group, resource, ..
+    }) = fault;
     let table = &document.groups[group.as_str()];
     let mut bounds = table.min.iter().chain(&table.max);
     let stated = bounds.find(|(name, _)| name.get_ref().to_lowercase() == *resource);
-    source.point(stated.expect("a fault is about a stated bound").1.span(), crate::words::rules_fault(fault))
+    source.point(
+        stated.expect("a fault is about a stated bound").1.span(),
+        crate::words::rules_fault(fault),
+    )
 }

@@ -83,7 +83,12 @@ impl Document {
         let until = self.until.as_ref().map(|until| ("until", until.span()));
         let nodes = self.nodes.first().map(|node| ("nodes", node.span()));
         let jobs = self.jobs.first().map(|job| ("jobs", job.span()));
-        refuse(source, until.or(nodes).or(jobs), "weir simulate", "remove it, or simulate this file")
+        refuse(
+            source,
+            until.or(nodes).or(jobs),
+            "weir simulate",
+            "remove it, or simulate this file",
+        )
     }
 }
 
@@ -93,12 +98,22 @@ fn refuse(
     command: &str,
     hint: &str,
 ) -> Result<(), Error> {
-    let Some((key, span)) = found else { return Ok(()) };
-    Err(source.point(span, Error::invalid(format!("`{key}` is for `{command}`"), hint)))
+    let Some((key, span)) = found else {
+        return Ok(());
+    };
+    Err(source.point(
+        span,
+        Error::invalid(format!("`{key}` is for `{command}`"), hint),
+    ))
 }
 
 pub fn amount(resource: &str, value: &Value) -> Result<u64, Error> {
-    units::parse_amount(resource, &value.as_str().map_or_else(|| value.to_string(), String::from))
+    units::parse_amount(
+        resource,
+        &value
+            .as_str()
+            .map_or_else(|| value.to_string(), String::from),
+    )
 }
 
 /// A bare number is seconds.
@@ -113,14 +128,20 @@ pub fn duration(value: &Value) -> Result<Micros, Error> {
 
 pub fn positive_duration(value: &Value) -> Result<Micros, Error> {
     match duration(value)? {
-        0 => Err(Error::invalid("this duration cannot be zero", "use one such as \"1h\"")),
+        0 => Err(Error::invalid(
+            "this duration cannot be zero",
+            "use one such as \"1h\"",
+        )),
         micros => Ok(micros),
     }
 }
 
 pub fn positive_size(value: &Value) -> Result<u64, Error> {
     match amount(units::MEM, value)? {
-        0 => Err(Error::invalid("this size cannot be zero", "use one such as \"10G\"")),
+        0 => Err(Error::invalid(
+            "this size cannot be zero",
+            "use one such as \"10G\"",
+        )),
         bytes => Ok(bytes),
     }
 }
@@ -131,8 +152,10 @@ pub fn amounts(source: &Source, table: &AmountTable) -> Result<Amounts, Error> {
         let name = source.check(key, |name| units::resource_name(name))?;
         let amount = source.check(value, |value| amount(&name, value))?;
         if amounts.insert(name.clone(), amount).is_some() {
-            let error =
-                Error::invalid(format!("`{name}` is given twice"), "resource names ignore case, so keep one");
+            let error = Error::invalid(
+                format!("`{name}` is given twice"),
+                "resource names ignore case, so keep one",
+            );
             return Err(source.point(key.span(), error));
         }
     }

@@ -111,7 +111,12 @@ impl Scenario {
             room = room.saturating_sub(job.repeat);
             jobs.push(job);
         }
-        Ok(Self { until: source.check_if_set(&document.until, duration)?, config, nodes, jobs })
+        Ok(Self {
+            until: source.check_if_set(&document.until, duration)?,
+            config,
+            nodes,
+            jobs,
+        })
     }
 }
 
@@ -124,7 +129,10 @@ pub fn load_for_replay(path: &Path) -> Result<(Config, Vec<ScenarioNode>), Error
     document.nodes.clear();
     document
         .refuse_scenario_keys(&source)
-        .map_err(|error| Error { hint: "remove it, as the jobs come from the log".into(), ..error })?;
+        .map_err(|error| Error {
+            hint: "remove it, as the jobs come from the log".into(),
+            ..error
+        })?;
     Ok((Config::check(&source, &document)?, nodes))
 }
 
@@ -135,7 +143,10 @@ fn all_nodes(source: &Source, document: &Document) -> Result<Vec<ScenarioNode>, 
         for node in nodes(source, table.get_ref(), MAX_NODES - all.len() as u64)? {
             if !names.insert(node.name.clone()) {
                 let message = format!("two nodes are named `{}`", node.name);
-                return Err(source.point(table.span(), Error::invalid(message, "give these another name")));
+                return Err(source.point(
+                    table.span(),
+                    Error::invalid(message, "give these another name"),
+                ));
             }
             all.push(node);
         }
@@ -143,9 +154,17 @@ fn all_nodes(source: &Source, document: &Document) -> Result<Vec<ScenarioNode>, 
     Ok(all)
 }
 
-fn count(source: &Source, value: &Option<Spanned<u64>>, of: &str, most: u64) -> Result<Option<u64>, Error> {
+fn count(
+    source: &Source,
+    value: &Option<Spanned<u64>>,
+    of: &str,
+    most: u64,
+) -> Result<Option<u64>, Error> {
     source.check_if_set(value, |&count| match count {
-        0 => Err(Error::invalid(format!("0 {of} would be nothing"), "use 1 or more, or remove the table")),
+        0 => Err(Error::invalid(
+            format!("0 {of} would be nothing"),
+            "use 1 or more, or remove the table",
+        )),
         _ if count > most => Err(Error::new(
             Code::TooLarge,
             format!("{count} {of} are too many"),
@@ -165,9 +184,12 @@ fn nodes(source: &Source, table: &NodeTable, room: u64) -> Result<Vec<ScenarioNo
     };
     Ok(match count(source, &table.count, "nodes", room)? {
         None => vec![node],
-        Some(count) => {
-            (1..=count).map(|n| ScenarioNode { name: format!("{}{n}", node.name), ..node.clone() }).collect()
-        }
+        Some(count) => (1..=count)
+            .map(|n| ScenarioNode {
+                name: format!("{}{n}", node.name),
+                ..node.clone()
+            })
+            .collect(),
     })
 }
 
@@ -178,8 +200,9 @@ fn job(
     config: &Config,
     room: u64,
 ) -> Result<ScenarioJob, Error> {
-    let group =
-        source.check_if_set(&table.group, |name| text::check_group_name(name).map(|()| name.clone()))?;
+    let group = source.check_if_set(&table.group, |name| {
+        text::check_group_name(name).map(|()| name.clone())
+    })?;
     let group = group
         .or_else(|| table.user.as_deref().map(|user| config.group_of(user)))
         .unwrap_or_else(|| "default".into());
@@ -187,24 +210,32 @@ fn job(
     let mut resources = amounts(source, table.resources.get_ref())?;
     resources.retain(|_, amount| *amount > 0);
     if resources.is_empty() {
-        let error = Error::invalid("the tasks ask for no resources", "ask for some, such as `{ cpu = 1 }`");
+        let error = Error::invalid(
+            "the tasks ask for no resources",
+            "ask for some, such as `{ cpu = 1 }`",
+        );
         return Err(source.point(table.resources.span(), error));
     }
     let repeat = count(source, &table.repeat, "jobs", room)?.unwrap_or(1);
     let every = source.check_if_set(&table.every, |every| match duration(every)? {
-        _ if table.repeat.is_none() => {
-            Err(Error::invalid("`every` has no `repeat`", "add how many times, as `repeat = 50`"))
-        }
-        every if every.saturating_mul(repeat) > MAX_DURATION_SECONDS * SECOND => {
-            Err(Error::new(Code::TooLarge, "the repeats go on for more than 100 years", "use fewer"))
-        }
+        _ if table.repeat.is_none() => Err(Error::invalid(
+            "`every` has no `repeat`",
+            "add how many times, as `repeat = 50`",
+        )),
+        every if every.saturating_mul(repeat) > MAX_DURATION_SECONDS * SECOND => Err(Error::new(
+            Code::TooLarge,
+            "the repeats go on for more than 100 years",
+            "use fewer",
+        )),
         every => Ok(every),
     })?;
     Ok(ScenarioJob {
         name: table.name.clone().unwrap_or_else(|| format!("job{number}")),
         ask: Ask {
             user: table.user.clone().unwrap_or_else(|| group.clone()),
-            preemptible: table.preemptible.unwrap_or_else(|| config.is_preemptible(&group)),
+            preemptible: table
+                .preemptible
+                .unwrap_or_else(|| config.is_preemptible(&group)),
             group,
             resources,
             labels: table.labels.clone(),

@@ -16,7 +16,10 @@ pub struct Source {
 
 impl Source {
     pub fn read(path: &Path) -> Result<Self, Error> {
-        Ok(Self::new(path.display().to_string(), text::read_file(path, MAX_CONFIG_BYTES)?))
+        Ok(Self::new(
+            path.display().to_string(),
+            text::read_file(path, MAX_CONFIG_BYTES)?,
+        ))
     }
 
     pub fn new(name: String, text: String) -> Self {
@@ -36,21 +39,35 @@ impl Source {
                 None if error.message().contains("quote") => {
                     "put quotes around text, and around amounts with units".into()
                 }
-                None => "correct that line; the file must be TOML, with plain spaces and line endings".into(),
+                None => {
+                    "correct that line; the file must be TOML, with plain spaces and line endings"
+                        .into()
+                }
             };
             let message = error.message().replacen("unknown field", "unknown key", 1);
-            self.point(error.span().unwrap_or_default(), Error::invalid(message, hint))
+            self.point(
+                error.span().unwrap_or_default(),
+                Error::invalid(message, hint),
+            )
         })
     }
 
     /// Adds the file, the line number and the line itself to an error.
     pub fn point(&self, span: Range<usize>, error: Error) -> Error {
-        let line = self.text.as_bytes()[..span.start].iter().filter(|&&byte| byte == b'\n').count() + 1;
+        let line = self.text.as_bytes()[..span.start]
+            .iter()
+            .filter(|&&byte| byte == b'\n')
+            .count()
+            + 1;
         let title = format!("{}, line {line}: {}", self.name, error.message);
-        let snippet =
-            Snippet::source(&self.text).path(&self.name).annotation(AnnotationKind::Primary.span(span));
+        let snippet = Snippet::source(&self.text)
+            .path(&self.name)
+            .annotation(AnnotationKind::Primary.span(span));
         let report = Level::ERROR.no_name().primary_title(title).element(snippet);
-        Error { message: Renderer::plain().render(&[report]), ..error }
+        Error {
+            message: Renderer::plain().render(&[report]),
+            ..error
+        }
     }
 
     /// Checks or converts a value, and points at it if that fails.
@@ -67,6 +84,9 @@ impl Source {
         value: &Option<Spanned<T>>,
         check: impl FnOnce(&T) -> Result<U, Error>,
     ) -> Result<Option<U>, Error> {
-        value.as_ref().map(|value| self.check(value, check)).transpose()
+        value
+            .as_ref()
+            .map(|value| self.check(value, check))
+            .transpose()
     }
 }

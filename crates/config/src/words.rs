@@ -5,7 +5,8 @@ use weir_api::text::count;
 use weir_api::units::{GPU, MEM, show_amount, show_resource};
 use weir_api::{Code, Error, Group, Reason, Resources};
 use weir_core::{
-    Amounts, GroupRules, GroupStatus, MAX_RESOURCE_NAMES, Refusal, Rules, RulesFault, UNIT_WEIGHT, Wait,
+    Amounts, GroupRules, GroupStatus, MAX_RESOURCE_NAMES, Refusal, Rules, RulesFault, UNIT_WEIGHT,
+    Wait,
 };
 
 fn option(resource: &str, amount: u64) -> String {
@@ -19,12 +20,17 @@ fn option(resource: &str, amount: u64) -> String {
 
 pub fn refusal(refusal: &Refusal) -> Error {
     let cannot_fit = |message: String, hint: &str| {
-        Error::new(Code::CannotFit, message, format!("{hint}, or add --park to queue it anyway"))
+        Error::new(
+            Code::CannotFit,
+            message,
+            format!("{hint}, or add --park to queue it anyway"),
+        )
     };
     match refusal {
-        Refusal::AsksForNothing => {
-            Error::invalid("the tasks ask for no resources", "ask for some, such as --cpus 0.1")
-        }
+        Refusal::AsksForNothing => Error::invalid(
+            "the tasks ask for no resources",
+            "ask for some, such as --cpus 0.1",
+        ),
         Refusal::NoNodes => cannot_fit(
             "the cluster has no nodes".into(),
             "add one with the line that `weir token join` prints",
@@ -37,24 +43,55 @@ pub fn refusal(refusal: &Refusal) -> Error {
             format!("no node has the labels {}", show_labels(labels)),
             "see `weir nodes` for the labels",
         ),
-        Refusal::FitsNoNode { resource, asked, largest: 0 } => {
-            let message = format!("each task needs {}, but no node has any", show_resource(resource, *asked));
+        Refusal::FitsNoNode {
+            resource,
+            asked,
+            largest: 0,
+        } => {
+            let message = format!(
+                "each task needs {}, but no node has any",
+                show_resource(resource, *asked)
+            );
             cannot_fit(message, "see `weir nodes` for what there is")
         }
-        Refusal::FitsNoNode { resource, asked, largest } => {
-            let (needs, has) = (show_resource(resource, *asked), show_resource(resource, *largest));
+        Refusal::FitsNoNode {
+            resource,
+            asked,
+            largest,
+        } => {
+            let (needs, has) = (
+                show_resource(resource, *asked),
+                show_resource(resource, *largest),
+            );
             let message = format!("each task needs {needs}, but the largest node has {has}");
-            cannot_fit(message, &format!("ask for no more than {}", option(resource, *largest)))
+            cannot_fit(
+                message,
+                &format!("ask for no more than {}", option(resource, *largest)),
+            )
         }
         Refusal::FitsNoNodeAtOnce(amounts) => {
-            let message =
-                format!("each task needs {}, and no one node has all that", Resources(amounts.clone()));
+            let message = format!(
+                "each task needs {}, and no one node has all that",
+                Resources(amounts.clone())
+            );
             cannot_fit(message, "see `weir nodes` for what there is")
         }
-        Refusal::OverMax { group, resource, asked, max } => {
-            let (needs, has) = (show_resource(resource, *asked), show_resource(resource, *max));
-            let message = format!("the job needs {needs} at once, but group `{group}` has a max of {has}");
-            cannot_fit(message, &format!("ask for no more than {}", option(resource, *max)))
+        Refusal::OverMax {
+            group,
+            resource,
+            asked,
+            max,
+        } => {
+            let (needs, has) = (
+                show_resource(resource, *asked),
+                show_resource(resource, *max),
+            );
+            let message =
+                format!("the job needs {needs} at once, but group `{group}` has a max of {has}");
+            cannot_fit(
+                message,
+                &format!("ask for no more than {}", option(resource, *max)),
+            )
         }
         Refusal::GangDoesNotPack { tasks, slots } => {
             let message = format!(
@@ -62,7 +99,11 @@ pub fn refusal(refusal: &Refusal) -> Error {
             );
             cannot_fit(message, &format!("use --gang {slots} or smaller tasks"))
         }
-        Refusal::OverTaskLimit { group, tasks, limit } => {
+        Refusal::OverTaskLimit {
+            group,
+            tasks,
+            limit,
+        } => {
             let message = format!(
                 "the job needs {} at once, but the limit in group `{group}` is {limit}",
                 count((*tasks).into(), "task")
@@ -82,8 +123,13 @@ pub fn refusal(refusal: &Refusal) -> Error {
             "submit such jobs with --job-manager, so that each waits for room; if executors nest, cap the outer one",
         ),
         Refusal::TooManyResourceNames => {
-            let message = format!("the cluster would have more than {MAX_RESOURCE_NAMES} kinds of resource");
-            Error::new(Code::TooLarge, message, "use the names that `weir nodes` shows")
+            let message =
+                format!("the cluster would have more than {MAX_RESOURCE_NAMES} kinds of resource");
+            Error::new(
+                Code::TooLarge,
+                message,
+                "use the names that `weir nodes` shows",
+            )
         }
         Refusal::TooMuchCapacity { resource } => Error::new(
             Code::TooLarge,
@@ -95,16 +141,36 @@ pub fn refusal(refusal: &Refusal) -> Error {
 
 pub fn rules_fault(fault: &RulesFault) -> Error {
     match fault {
-        RulesFault::MinAboveMax { group, resource, min, max } => {
+        RulesFault::MinAboveMax {
+            group,
+            resource,
+            min,
+            max,
+        } => {
             let (min, max) = (show_resource(resource, *min), show_resource(resource, *max));
             let message = format!("`{group}` has a min of {min}, which is above its max of {max}");
-            Error::invalid(message, "raise the max, or lower the min of the group or of those below it")
+            Error::invalid(
+                message,
+                "raise the max, or lower the min of the group or of those below it",
+            )
         }
-        RulesFault::MinBelowChildren { group, resource, min, children } => {
-            let (min, children) = (show_resource(resource, *min), show_resource(resource, *children));
-            let message =
-                format!("`{group}` has a min of {min}, but the groups below it are guaranteed {children}");
-            Error::invalid(message, "raise it, or leave it out and it will be their sum")
+        RulesFault::MinBelowChildren {
+            group,
+            resource,
+            min,
+            children,
+        } => {
+            let (min, children) = (
+                show_resource(resource, *min),
+                show_resource(resource, *children),
+            );
+            let message = format!(
+                "`{group}` has a min of {min}, but the groups below it are guaranteed {children}"
+            );
+            Error::invalid(
+                message,
+                "raise it, or leave it out and it will be their sum",
+            )
         }
     }
 }
@@ -112,46 +178,69 @@ pub fn rules_fault(fault: &RulesFault) -> Error {
 pub fn wait(wait: &Wait) -> Reason {
     match wait {
         Wait::Impossible(cause) => Reason::new("cannot_fit", refusal(cause).message),
-        Wait::NodesDown => {
-            Reason::new("nodes_down", "the nodes that could run it are down, drained or set aside")
+        Wait::NodesDown => Reason::new(
+            "nodes_down",
+            "the nodes that could run it are down, drained or set aside",
+        ),
+        Wait::AtMax {
+            group,
+            resource,
+            allocated,
+            max,
+        } => {
+            let (held, max) = (
+                show_amount(resource, *allocated),
+                show_resource(resource, *max),
+            );
+            Reason::new(
+                "group_max",
+                format!("group `{group}` holds {held} of its max of {max}"),
+            )
         }
-        Wait::AtMax { group, resource, allocated, max } => {
-            let (held, max) = (show_amount(resource, *allocated), show_resource(resource, *max));
-            Reason::new("group_max", format!("group `{group}` holds {held} of its max of {max}"))
-        }
-        Wait::NoRoom { short_of } if short_of.is_empty() => {
-            Reason::new("no_room", "waiting for enough room on the nodes that it may use")
-        }
-        Wait::NoRoom { short_of } => {
-            Reason::new("no_room", format!("waiting for free {}", short_of.join(" and ")))
-        }
+        Wait::NoRoom { short_of } if short_of.is_empty() => Reason::new(
+            "no_room",
+            "waiting for enough room on the nodes that it may use",
+        ),
+        Wait::NoRoom { short_of } => Reason::new(
+            "no_room",
+            format!("waiting for free {}", short_of.join(" and ")),
+        ),
         Wait::AtTaskLimit { group, user, limit } => {
-            let who = user.as_ref().map_or(String::new(), |user| format!("{user} in "));
+            let who = user
+                .as_ref()
+                .map_or(String::new(), |user| format!("{user} in "));
             Reason::new(
                 "task_limit",
-                format!("{who}group `{group}` is at the limit of {}", count(*limit, "running task")),
+                format!(
+                    "{who}group `{group}` is at the limit of {}",
+                    count(*limit, "running task")
+                ),
             )
         }
         Wait::AtTinyTaskLimit => Reason::new(
             "task_limit",
             "its user runs as many tasks of under 0.1 CPU as one may on each node that has room",
         ),
-        Wait::Guaranteed { resource } => {
-            Reason::new("guaranteed", format!("the {resource} that it needs is guaranteed to other groups"))
-        }
-        Wait::Managers => {
-            Reason::new("job_managers", "another job manager would leave too little room for their tasks")
-        }
-        Wait::Reserved { .. } => {
-            Reason::new("holding", "it is next, and room is being held for it by a reservation")
-        }
+        Wait::Guaranteed { resource } => Reason::new(
+            "guaranteed",
+            format!("the {resource} that it needs is guaranteed to other groups"),
+        ),
+        Wait::Managers => Reason::new(
+            "job_managers",
+            "another job manager would leave too little room for their tasks",
+        ),
+        Wait::Reserved { .. } => Reason::new(
+            "holding",
+            "it is next, and room is being held for it by a reservation",
+        ),
         Wait::ReservedFor(job) => Reason::new(
             "held_for_other",
             format!("the free room is held for job {job}, which has reserved it"),
         ),
-        Wait::Reclaiming => {
-            Reason::new("reclaiming", "it has reclaimed room, and the tasks there are stopping")
-        }
+        Wait::Reclaiming => Reason::new(
+            "reclaiming",
+            "it has reclaimed room, and the tasks there are stopping",
+        ),
         Wait::Next => Reason::new("next", "it is about to start"),
     }
 }
@@ -159,11 +248,21 @@ pub fn wait(wait: &Wait) -> Reason {
 /// Every group shows every resource that the cluster has, so that readers need not treat zero as a case.
 pub fn groups(statuses: Vec<GroupStatus>, rules: &Rules, capacity: &Amounts) -> Vec<Group> {
     let mut zeros: Amounts = capacity.keys().map(|name| (name.clone(), 0)).collect();
-    zeros.extend(statuses.iter().flat_map(|status| status.demand.keys()).map(|name| (name.clone(), 0)));
+    zeros.extend(
+        statuses
+            .iter()
+            .flat_map(|status| status.demand.keys())
+            .map(|name| (name.clone(), 0)),
+    );
     let complete = |amounts: Amounts| Resources(zeros.clone().into_iter().chain(amounts).collect());
     let group = |status: GroupStatus| {
-        let GroupRules { weight, min, max, .. } =
-            rules.groups().get(&status.name).cloned().unwrap_or_default();
+        let GroupRules {
+            weight, min, max, ..
+        } = rules
+            .groups()
+            .get(&status.name)
+            .cloned()
+            .unwrap_or_default();
         Group {
             name: status.name,
             weight: weight as f64 / UNIT_WEIGHT as f64,

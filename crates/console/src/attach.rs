@@ -13,7 +13,10 @@ impl Start {
     /// Returns once the job has started or ended. It is false if the job was cancelled first, and so has no output.
     pub async fn reached(&self) -> bool {
         let mut state = self.0.subscribe();
-        state.wait_for(Option::is_some).await.is_ok_and(|has_started| *has_started == Some(true))
+        state
+            .wait_for(Option::is_some)
+            .await
+            .is_ok_and(|has_started| *has_started == Some(true))
     }
 }
 

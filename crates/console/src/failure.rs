@@ -17,11 +17,16 @@ pub enum Failure {
 
 impl Failure {
     pub fn report(self) -> u8 {
-        let Self::Error(error) = self else { return 128 + nix::libc::SIGPIPE as u8 };
+        let Self::Error(error) = self else {
+            return 128 + nix::libc::SIGPIPE as u8;
+        };
         // Messages quote users' text, and only a file's excerpt has line breaks of its own.
         let lines: Vec<_> = error.message.split('\n').map(printable).collect();
-        let hint =
-            if error.hint.is_empty() { String::new() } else { format!("hint: {}\n", printable(&error.hint)) };
+        let hint = if error.hint.is_empty() {
+            String::new()
+        } else {
+            format!("hint: {}\n", printable(&error.hint))
+        };
         let _ = write!(io::stderr(), "error: {}\n{hint}", lines.join("\n"));
         1
     }

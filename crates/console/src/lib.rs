@@ -13,12 +13,15 @@ use weir_api::{Error, Patience};
 
 /// A remark beside the output proper. It is not worth failing for.
 pub fn note(text: &str) {
-    let _ = io::stderr().write_all(format!("weir: {}{}", printable(text), terminal::line_end()).as_bytes());
+    let _ = io::stderr()
+        .write_all(format!("weir: {}{}", printable(text), terminal::line_end()).as_bytes());
 }
 
 pub fn block_on<T>(work: impl Future<Output = T>) -> Result<T, Error> {
     weir_api::report_silence_with(|error| note(&format!("{}; still waiting", error.message)));
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build();
     let runtime = runtime.map_err(|cause| Error::system("start", cause))?;
     let outcome = tokio::task::LocalSet::new().block_on(&runtime, work);
     // A write may still be blocked on a pipe that nobody reads.

@@ -20,7 +20,9 @@ pub enum Destination {
 /// As after `2>&1`, or on a terminal.
 pub fn streams_are_one() -> bool {
     let identity = |stream: std::os::fd::BorrowedFd| {
-        nix::sys::stat::fstat(stream).map(|stat| (stat.st_dev, stat.st_ino)).ok()
+        nix::sys::stat::fstat(stream)
+            .map(|stat| (stat.st_dev, stat.st_ino))
+            .ok()
     };
     identity(io::stdout().as_fd()).is_some_and(|out| Some(out) == identity(io::stderr().as_fd()))
 }
@@ -33,9 +35,15 @@ pub async fn copy_output(
     to: Destination,
 ) -> Result<(), Failure> {
     let mut fetch = async |cursor: Option<Cursor>| {
-        let Some(cursor) = cursor else { return Ok::<_, Failure>(None) };
+        let Some(cursor) = cursor else {
+            return Ok::<_, Failure>(None);
+        };
         let mut request = async || client.output(id, wanted, cursor).await;
-        Ok(Some(if wanted.follow { patiently(request).await } else { request().await }?))
+        Ok(Some(if wanted.follow {
+            patiently(request).await
+        } else {
+            request().await
+        }?))
     };
     let mut next = fetch(Some(Cursor::default())).await?;
     while let Some(page) = next {
@@ -60,9 +68,15 @@ fn write(page: &[u8], to: Destination) -> io::Result<()> {
         match (to, kind) {
             // A task with a terminal has only one stream, so these are Weir's own words.
             (Destination::Own, Kind::Stderr) if terminal::line_end() != "\n" => {
-                out.write_all(String::from_utf8_lossy(bytes).replace('\n', terminal::line_end()).as_bytes())?;
+                out.write_all(
+                    String::from_utf8_lossy(bytes)
+                        .replace('\n', terminal::line_end())
+                        .as_bytes(),
+                )?;
             }
-            (Destination::Own, Kind::Stderr) => out.flush().and_then(|()| io::stderr().write_all(bytes))?,
+            (Destination::Own, Kind::Stderr) => {
+                out.flush().and_then(|()| io::stderr().write_all(bytes))?
+            }
             (Destination::Stdout { .. }, Kind::Heading) if headings => {
                 writeln!(out, "==> {} <==", String::from_utf8_lossy(bytes))?;
             }

@@ -16,16 +16,26 @@ pub fn is_ours() -> bool {
 }
 
 pub fn size() -> TerminalSize {
-    let size = tcgetwinsize(io::stdin()).ok().filter(|size| size.ws_col > 0);
-    size.map_or(TerminalSize { rows: 24, columns: 80 }, |size| TerminalSize {
-        rows: size.ws_row,
-        columns: size.ws_col,
-    })
+    let size = tcgetwinsize(io::stdin())
+        .ok()
+        .filter(|size| size.ws_col > 0);
+    size.map_or(
+        TerminalSize {
+            rows: 24,
+            columns: 80,
+        },
+        |size| TerminalSize {
+            rows: size.ws_row,
+            columns: size.ws_col,
+        },
+    )
 }
 
 /// Every key then goes to the task, whose own terminal acts on it.
 pub fn make_raw() {
-    let Ok(usual) = tcgetattr(io::stdin()) else { return };
+    let Ok(usual) = tcgetattr(io::stdin()) else {
+        return;
+    };
     let mut raw = usual.clone();
     raw.make_raw();
     if tcsetattr(io::stdin(), OptionalActions::Drain, &raw).is_ok() {
@@ -44,5 +54,9 @@ pub fn restore() {
 
 /// What ends a line of our own.
 pub fn line_end() -> &'static str {
-    if USUAL.lock().expect("no holder panics").is_some() { "\r\n" } else { "\n" }
+    if USUAL.lock().expect("no holder panics").is_some() {
+        "\r\n"
+    } else {
+        "\n"
+    }
 }

@@ -42,7 +42,8 @@ pub struct Ageing {
 impl Ageing {
     fn note_passing(&mut self, need: &Vector, now: Time) {
         for (resource, amount) in need.iter() {
-            self.starts.resize_with(self.starts.len().max(resource + 1), Vec::new);
+            self.starts
+                .resize_with(self.starts.len().max(resource + 1), Vec::new);
             let starts = &mut self.starts[resource];
             starts.truncate(starts.partition_point(|&(other, _)| other < amount));
             starts.push((amount, now));
@@ -72,19 +73,29 @@ impl Scheduler {
 
     /// Whether one start of the class is more than the quota of its user, or of a group above.
     fn is_oversize(&self, class: &Class) -> bool {
-        let exceeds = |id| class.need.iter().any(|(resource, need)| need as f64 > self.quota(id, resource));
+        let exceeds = |id| {
+            class
+                .need
+                .iter()
+                .any(|(resource, need)| need as f64 > self.quota(id, resource))
+        };
         self.tree.path(class.user).any(exceeds)
     }
 
     /// In each resource that the class needs, its group is allocated less than its quota, or nothing.
     pub(crate) fn is_below_quota(&self, class: &Class) -> bool {
         let own = self.own_share(class);
-        class.need.iter().all(|(resource, _)| own.allocated.get(resource) < own.quota.get(resource).max(1))
+        class
+            .need
+            .iter()
+            .all(|(resource, _)| own.allocated.get(resource) < own.quota.get(resource).max(1))
     }
 
     /// Whether the same user has waiting work of a higher priority.
     pub(crate) fn is_outranked(&self, class: &Class) -> bool {
-        let first = self.lanes[class.user].first().map(|(position, ..)| position.priority);
+        let first = self.lanes[class.user]
+            .first()
+            .map(|(position, ..)| position.priority);
         first < class.listed.map(|listing| listing.position.priority)
     }
 
@@ -99,13 +110,22 @@ impl Scheduler {
                 return false;
             }
             self.pass.spend(share.running_classes.len());
-            let running = share.running_classes.iter().map(|&other| &self.classes[other]);
-            let counted = running.filter(|other| other.went_ahead || other.need.get(resource) >= need);
+            let running = share
+                .running_classes
+                .iter()
+                .map(|&other| &self.classes[other]);
+            let counted =
+                running.filter(|other| other.went_ahead || other.need.get(resource) >= need);
             let allocated =
                 |other: &Class| other.allocated * self.shapes[other.shape].resources.get(resource);
             counted.map(allocated).sum::<u64>() as f64 >= quota
         };
-        let is_served = |id| class.need.iter().any(|(resource, need)| has_its_quota(id, resource, need));
+        let is_served = |id| {
+            class
+                .need
+                .iter()
+                .any(|(resource, need)| has_its_quota(id, resource, need))
+        };
         !self.is_outranked(class) && !rests && !self.tree.path(class.user).any(is_served)
     }
 
@@ -118,7 +138,10 @@ impl Scheduler {
             false => limit,
         };
         let shortest = (SHORTEST_RUN_SECONDS * SECOND as f64) as Time;
-        let expected_run = class.terms.time_limit.map_or(Time::MAX, |limit| predict(limit) + shortest);
+        let expected_run = class
+            .terms
+            .time_limit
+            .map_or(Time::MAX, |limit| predict(limit) + shortest);
         let allowed_wait = ((expected_run as f64 * PART_OF_RUN) as Time).min(policy.turn_after);
         let class = &mut self.classes[id];
         self.ageing.by_due.remove(&(class.overdue_at, id));
@@ -130,7 +153,10 @@ impl Scheduler {
     }
 
     pub(crate) fn has_overdue_work(&self) -> bool {
-        self.ageing.by_due.first().is_some_and(|&(due, _)| due <= self.now)
+        self.ageing
+            .by_due
+            .first()
+            .is_some_and(|&(due, _)| due <= self.now)
     }
 
     /// Whether something smaller has started since the class began to wait. Among jobs of one size the fair
@@ -138,7 +164,9 @@ impl Scheduler {
     fn has_been_passed(&self, class: &Class) -> bool {
         class.need.iter().any(|(resource, amount)| {
             let mut starts = self.ageing.starts.get(resource).into_iter().flatten();
-            starts.rfind(|start| start.0 < amount).is_some_and(|&(_, at)| at >= class.waiting_since())
+            starts
+                .rfind(|start| start.0 < amount)
+                .is_some_and(|&(_, at)| at >= class.waiting_since())
         })
     }
 
@@ -151,13 +179,18 @@ impl Scheduler {
     /// Whether a class is overdue, and there is free room for it or it may reserve some.
     fn is_next_by_age(&self, id: ClassId) -> bool {
         let class = &self.classes[id];
-        let has_reserved = self.reservations.by_class.get(&id).is_some_and(|it| it.is_overdue);
+        let has_reserved = self
+            .reservations
+            .by_class
+            .get(&id)
+            .is_some_and(|it| it.is_overdue);
         let fits = || self.shapes[class.shape].find_node(&self.nodes).is_some();
         class.listed.is_some()
             && !has_reserved
             && self.has_been_passed(class)
             && (fits() || self.may_reserve(id, 1, |other| other.is_overdue))
-            && (self.joins_convoy(class) || (class.overdue_at <= self.now && self.may_go_ahead(class)))
+            && (self.joins_convoy(class)
+                || (class.overdue_at <= self.now && self.may_go_ahead(class)))
             && self.within_bounds(class).is_ok()
     }
 
@@ -167,9 +200,18 @@ impl Scheduler {
             return (true, Time::MAX - class.expected_run);
         }
         let policy = &self.tree.policy;
-        let run = if policy.has(Rule::ShortestFirst) { class.expected_run } else { Time::MAX };
-        let counted = (run as f64).min(policy.turn_after as f64 * LONGEST_RUN_COUNTED).max(1.0);
-        (false, ((self.now - class.waiting_since()) as f64 / counted).to_bits())
+        let run = if policy.has(Rule::ShortestFirst) {
+            class.expected_run
+        } else {
+            Time::MAX
+        };
+        let counted = (run as f64)
+            .min(policy.turn_after as f64 * LONGEST_RUN_COUNTED)
+            .max(1.0);
+        (
+            false,
+            ((self.now - class.waiting_since()) as f64 / counted).to_bits(),
+        )
     }
 
     /// Starts the overdue classes that fit, and reserves room for as many of the rest as the bounds allow.
@@ -178,8 +220,14 @@ impl Scheduler {
             self.wake_at(due);
         }
         let has_convoy = self.now < self.ageing.convoy_until;
-        let by_age = self.reservations.by_class.values().filter(|reservation| reservation.is_overdue);
-        if !self.pass.may_search() || by_age.map(|it| it.placement.len()).sum::<usize>() >= self.nodes.up {
+        let by_age = self
+            .reservations
+            .by_class
+            .values()
+            .filter(|reservation| reservation.is_overdue);
+        if !self.pass.may_search()
+            || by_age.map(|it| it.placement.len()).sum::<usize>() >= self.nodes.up
+        {
             return;
         }
         // Work that is about to pass an overdue job counts already, as once started it may be in the way for weeks.
@@ -189,24 +237,41 @@ impl Scheduler {
                 self.ageing.note_passing(&shape.resources, self.now);
             }
         }
-        let due = self.ageing.by_due.iter().take_while(|&&(due, _)| has_convoy || due <= self.now);
+        let due = self
+            .ageing
+            .by_due
+            .iter()
+            .take_while(|&&(due, _)| has_convoy || due <= self.now);
         let due = due.inspect(|_| self.pass.spend(STEPS_PER_CLASS));
-        let mut overdue: Vec<_> = due.map(|&(_, id)| id).filter(|&id| self.is_next_by_age(id)).collect();
+        let mut overdue: Vec<_> = due
+            .map(|&(_, id)| id)
+            .filter(|&id| self.is_next_by_age(id))
+            .collect();
         overdue.sort_by_cached_key(|&id| self.urgency(&self.classes[id]));
         let most_effects = out.list.len() + MAX_STARTS_PER_TICK;
         // A wide gang may reserve only once the other reservations have gone, so none is made on its nodes meanwhile.
         let mut wanted: Option<Placement> = None;
-        while let Some(id) = overdue.pop().filter(|_| out.list.len() < most_effects && self.pass.may_search())
+        while let Some(id) = overdue
+            .pop()
+            .filter(|_| out.list.len() < most_effects && self.pass.may_search())
         {
             let shape = &self.shapes[self.classes[id].shape];
-            let must_yield =
-                wanted.as_ref().is_some_and(|it| self.nodes.suits(it[0].0, &shape.resources, &shape.site));
+            let must_yield = wanted
+                .as_ref()
+                .is_some_and(|it| self.nodes.suits(it[0].0, &shape.resources, &shape.site));
             if !self.is_next_by_age(id) {
                 continue;
             } else if let Some(placement) = self.place_in_the_open(id) {
                 self.start(id, &placement, Start::Ahead, out);
-                let urgency = |id: ClassId| self.classes[id].listed.map(|_| self.urgency(&self.classes[id]));
-                overdue.insert(overdue.partition_point(|&other| urgency(other) < urgency(id)), id);
+                let urgency = |id: ClassId| {
+                    self.classes[id]
+                        .listed
+                        .map(|_| self.urgency(&self.classes[id]))
+                };
+                overdue.insert(
+                    overdue.partition_point(|&other| urgency(other) < urgency(id)),
+                    id,
+                );
             } else if !must_yield && !self.has_room_past_tiny_task_limit(&self.classes[id]) {
                 let refused = self.reserve_overdue(id, self.lead_time(&self.classes[id]));
                 wanted = wanted.or(refused);
@@ -219,7 +284,11 @@ impl Scheduler {
     fn lead_time(&self, class: &Class) -> Time {
         let policy = &self.tree.policy;
         let has_limit = class.terms.time_limit.is_some();
-        if !policy.has(Rule::LeadTime) || !has_limit || !self.is_oversize(class) || self.joins_convoy(class) {
+        if !policy.has(Rule::LeadTime)
+            || !has_limit
+            || !self.is_oversize(class)
+            || self.joins_convoy(class)
+        {
             return 0;
         }
         let runs = (self.size(class) * LEAD_PER_SIZE).min(LONGEST_LEAD);
@@ -243,7 +312,11 @@ impl Scheduler {
             self.ageing.convoy_size = self.size(class);
         }
         let has_turn = (reservation.is_some() || by == Start::Ahead) && self.is_oversize(class);
-        if has_turn { self.now + self.tree.policy.turn_after } else { 0 }
+        if has_turn {
+            self.now + self.tree.policy.turn_after
+        } else {
+            0
+        }
     }
 
     /// A job that had a turn has ended. If it shut others out, its user's next such job waits as long as it ran, so that
@@ -257,7 +330,11 @@ impl Scheduler {
                 && self.own_share(other).has_quota_for(&other.need)
                 && self.within_bounds(other).is_ok()
         };
-        let mut waiting = self.ageing.by_due.iter().map(|&(_, other)| &self.classes[other]);
+        let mut waiting = self
+            .ageing
+            .by_due
+            .iter()
+            .map(|&(_, other)| &self.classes[other]);
         if self.size(class) > SHUTS_OUT || waiting.any(was_shut_out) {
             let rests_until = &mut self.tree.shares[class.user].rests_until;
             *rests_until = self.now.max(*rests_until) + self.now.saturating_sub(began);

@@ -26,7 +26,11 @@ pub struct Candidates {
 impl Scheduler {
     pub(crate) fn cohort_of(&self, grant: &Grant) -> Cohort {
         let priority = self.requests[&grant.request].position.priority.0;
-        Cohort { class: grant.class, priority, is_borrowing: grant.standing == Standing::Borrowing }
+        Cohort {
+            class: grant.class,
+            priority,
+            is_borrowing: grant.standing == Standing::Borrowing,
+        }
     }
 }
 
@@ -35,7 +39,11 @@ impl Candidates {
     pub fn shift(&mut self, id: GrantId, grant: &Grant, cohort: Cohort, sign: i64) {
         for cohorts in [&mut self.all, self.by_node.entry(grant.node).or_default()] {
             let members = cohorts.entry(cohort).or_default();
-            _ = if sign > 0 { members.insert((grant.since, id)) } else { members.remove(&(grant.since, id)) };
+            _ = if sign > 0 {
+                members.insert((grant.since, id))
+            } else {
+                members.remove(&(grant.since, id))
+            };
             if members.is_empty() {
                 cohorts.remove(&cohort);
             }

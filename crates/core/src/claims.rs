@@ -21,7 +21,11 @@ impl Scheduler {
         let claimant = self.classes[class].first();
         for &grant in &plan.victims {
             self.set_standing(grant, Standing::Stopping);
-            out.list.push(Effect::Evicted { grant, request: self.grants[&grant].request, claimant });
+            out.list.push(Effect::Evicted {
+                grant,
+                request: self.grants[&grant].request,
+                claimant,
+            });
         }
         let claim = Claim {
             request: claimant,
@@ -32,27 +36,45 @@ impl Scheduler {
         self.charge(class, self.classes[class].terms.size.into());
         self.promise(&claim, 1);
         for &(node, _) in &claim.placement {
-            let Some(reserving) = self.nodes.list[node as usize].reserved_for() else { continue };
+            let Some(reserving) = self.nodes.list[node as usize].reserved_for() else {
+                continue;
+            };
             self.forecast(reserving);
             self.pass.begin_again();
         }
-        if self.is_ready(&claim) { self.fulfil(&claim, out) } else { self.claims.push(claim) }
+        if self.is_ready(&claim) {
+            self.fulfil(&claim, out)
+        } else {
+            self.claims.push(claim)
+        }
     }
 
     fn fulfil(&mut self, claim: &Claim, out: &mut Effects) {
         self.promise(claim, -1);
         // Any reservation on its nodes has already made way for it.
-        self.issue(claim.request, &claim.placement, claim.safe_until, |_, _, _| Standing::Plain, out);
+        self.issue(
+            claim.request,
+            &claim.placement,
+            claim.safe_until,
+            |_, _, _| Standing::Plain,
+            out,
+        );
     }
 
     /// Enters a claim with its nodes and its request (1), or takes it out (-1).
     fn promise(&mut self, claim: &Claim, sign: i64) {
         let class = &self.classes[self.requests[&claim.request].class];
-        let (resources, tasks) = (&self.shapes[class.shape].resources, i64::from(class.terms.size) * sign);
+        let (resources, tasks) = (
+            &self.shapes[class.shape].resources,
+            i64::from(class.terms.size) * sign,
+        );
         for &(node, count) in &claim.placement {
-            self.nodes.update(node, sign < 0, |node| node.claimed.shift(resources, count as i64 * sign));
+            self.nodes.update(node, sign < 0, |node| {
+                node.claimed.shift(resources, count as i64 * sign)
+            });
         }
-        self.tree.update_path(class.user, |share| share.claimed.shift(&class.need, sign));
+        self.tree
+            .update_path(class.user, |share| share.claimed.shift(&class.need, sign));
         self.update_request(claim.request, |request| {
             request.claimed = request.claimed.strict_add_signed(tasks)
         });
@@ -73,23 +95,32 @@ impl Scheduler {
         let class = &self.classes[self.requests[&claim.request].class];
         let resources = &self.shapes[class.shape].resources;
         let has_room = |&(node, count): &(NodeId, u64)| {
-            let unused = self.nodes.kind(node).capacity.less(&self.nodes.list[node as usize].used);
+            let unused = self
+                .nodes
+                .kind(node)
+                .capacity
+                .less(&self.nodes.list[node as usize].used);
             // It must leave earlier claimants what their own victims will not.
             let left = || {
-                self.claims
-                    .iter()
-                    .fold(unused.clone(), |room, earlier| room.less(&self.uncovered(earlier, node)))
+                self.claims.iter().fold(unused.clone(), |room, earlier| {
+                    room.less(&self.uncovered(earlier, node))
+                })
             };
             let need = resources.times(count);
             need.fits_in(&unused)
-                && (self.nodes.list[node as usize].claimed.fits_in(&unused) || need.fits_in(&left()))
+                && (self.nodes.list[node as usize].claimed.fits_in(&unused)
+                    || need.fits_in(&left()))
         };
         // A group must stay within its `max` while victims of its own are still stopping.
-        let earlier = self.claims.iter().map(|earlier| &self.classes[self.requests[&earlier.request].class]);
+        let earlier = self
+            .claims
+            .iter()
+            .map(|earlier| &self.classes[self.requests[&earlier.request].class]);
         let with_victims = |id: usize, r| match &self.tree.shares[id] {
             share if share.stopping.get(r) > 0 && class.need.get(r) > 0 => {
-                let below =
-                    earlier.clone().filter(|other| self.tree.path(other.user).any(|above| above == id));
+                let below = earlier
+                    .clone()
+                    .filter(|other| self.tree.path(other.user).any(|above| above == id));
                 let promised: u64 = below.chain([class]).map(|class| class.need.get(r)).sum();
                 share.allocated.get(r) - share.claimed.get(r) + promised
             }
@@ -104,25 +135,36 @@ impl Scheduler {
             return Vector::default();
         };
         let resources = |class| self.resources_of(class);
-        let victims =
-            claim.victims.iter().filter_map(|id| self.grants.get(id)).filter(|victim| victim.node == node);
-        victims.fold(resources(self.requests[&claim.request].class).times(count), |need, victim| {
-            need.less(resources(victim.class))
-        })
+        let victims = claim
+            .victims
+            .iter()
+            .filter_map(|id| self.grants.get(id))
+            .filter(|victim| victim.node == node);
+        victims.fold(
+            resources(self.requests[&claim.request].class).times(count),
+            |need, victim| need.less(resources(victim.class)),
+        )
     }
 
     /// Withdraws a request's claims, the newest first, until they are for no more than `most` tasks.
     pub(crate) fn withdraw_claims(&mut self, request: RequestId, most: u64) {
         while self.requests[&request].claimed > most {
             self.withdraw(
-                self.claims.iter().rposition(|claim| claim.request == request).expect("it has a claim"),
+                self.claims
+                    .iter()
+                    .rposition(|claim| claim.request == request)
+                    .expect("it has a claim"),
             );
         }
     }
 
     /// Withdraws the claims that count on a victim, or on its node.
     pub(crate) fn withdraw_claims_on(&mut self, victim: GrantId) {
-        while let Some(place) = self.claims.iter().position(|claim| claim.victims.contains(&victim)) {
+        while let Some(place) = self
+            .claims
+            .iter()
+            .position(|claim| claim.victims.contains(&victim))
+        {
             self.withdraw(place);
         }
         self.withdraw_from(self.grants[&victim].node);
@@ -137,8 +179,10 @@ impl Scheduler {
     }
 
     pub(crate) fn withdraw_claims_from(&mut self, id: NodeId) {
-        while let Some(place) =
-            self.claims.iter().position(|claim| claim.placement.iter().any(|&(node, _)| node == id))
+        while let Some(place) = self
+            .claims
+            .iter()
+            .position(|claim| claim.placement.iter().any(|&(node, _)| node == id))
         {
             self.withdraw(place);
         }

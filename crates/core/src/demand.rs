@@ -31,7 +31,14 @@ pub struct Demand {
 
 impl Account {
     pub fn new(own: ShareId, shape: ShapeId) -> Self {
-        Self { own, shape, allocated: 0, waiting: 0, counted: 0, touched: false }
+        Self {
+            own,
+            shape,
+            allocated: 0,
+            waiting: 0,
+            counted: 0,
+            touched: false,
+        }
     }
 }
 
@@ -50,7 +57,11 @@ impl Scheduler {
         if !self.tree.has_task_limits {
             return;
         }
-        let outermost = self.tree.path(user).filter(|&id| self.tree.shares[id].max_running.is_some()).last();
+        let outermost = self
+            .tree
+            .path(user)
+            .filter(|&id| self.tree.shares[id].max_running.is_some())
+            .last();
         self.demand.touched_limits.extend(outermost);
     }
 
@@ -58,13 +69,23 @@ impl Scheduler {
     /// Each subgroup is offered all that is left, since any one of them could take it.
     fn allot(&mut self, id: ShareId, mut left: u64) -> u64 {
         let share = &self.tree.shares[id];
-        left = left.min(share.max_running.map_or(u64::MAX, |limit| limit.saturating_sub(share.running)));
+        left = left.min(
+            share
+                .max_running
+                .map_or(u64::MAX, |limit| limit.saturating_sub(share.running)),
+        );
         let (before, is_group) = (left, share.kind == Kind::Group);
         for child in share.children.clone() {
             let taken = self.allot(child, left);
             left -= if is_group { 0 } else { taken };
         }
-        for class in self.lanes.get(id).into_iter().flatten().map(|&(_, class, _)| class).collect::<Vec<_>>()
+        for class in self
+            .lanes
+            .get(id)
+            .into_iter()
+            .flatten()
+            .map(|&(_, class, _)| class)
+            .collect::<Vec<_>>()
         {
             let class_size = u64::from(self.classes[class].terms.size);
             self.classes[class].allowance = left - left % class_size;
@@ -76,10 +97,16 @@ impl Scheduler {
     /// Tells the class's account how many of its waiting tasks are demand, and returns that.
     pub(crate) fn count_waiting(&mut self, id: ClassId) -> u64 {
         let class = &mut self.classes[id];
-        let count = if class.possible { class.want.min(class.allowance) } else { 0 };
+        let count = if class.possible {
+            class.want.min(class.allowance)
+        } else {
+            0
+        };
         let (before, account) = (std::mem::replace(&mut class.counted, count), class.account);
         if count != before {
-            self.touch_account(account, |account| account.waiting = account.waiting - before + count);
+            self.touch_account(account, |account| {
+                account.waiting = account.waiting - before + count
+            });
         }
         count
     }
@@ -99,10 +126,13 @@ impl Scheduler {
     pub(crate) fn recount(&mut self, id: AccountId) {
         let account = &mut self.demand.accounts[id];
         let shape = &self.shapes[account.shape];
-        let count = (account.allocated + account.waiting).min(shape.slots).max(account.allocated);
+        let count = (account.allocated + account.waiting)
+            .min(shape.slots)
+            .max(account.allocated);
         let change = i128::from(count) - i128::from(std::mem::replace(&mut account.counted, count));
         for (resource, amount) in shape.resources.iter() {
-            self.tree.shift_demand(account.own, resource, change * i128::from(amount));
+            self.tree
+                .shift_demand(account.own, resource, change * i128::from(amount));
         }
     }
 }

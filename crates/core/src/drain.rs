@@ -23,12 +23,18 @@ impl Scheduler {
         let shape = &self.shapes[class.shape];
         let size = class.terms.size as usize;
         let count = self.nodes.list.len();
-        let first = if count > NODES_COMPARED { self.reservations.next_node.get() } else { 0 };
+        let first = if count > NODES_COMPARED {
+            self.reservations.next_node.get()
+        } else {
+            0
+        };
         self.reservations.next_node.set(first + NODES_COMPARED);
         // New tasks fill the nodes from the front, so those at the back are the cheaper to keep empty.
-        let nodes = (0..count).rev().map(|offset| ((first + offset) % count) as NodeId);
-        let nodes =
-            nodes.filter(|&node| self.nodes.suits(node, &shape.resources, &shape.site) && may_use(node));
+        let nodes = (0..count)
+            .rev()
+            .map(|offset| ((first + offset) % count) as NodeId);
+        let nodes = nodes
+            .filter(|&node| self.nodes.suits(node, &shape.resources, &shape.site) && may_use(node));
         // A job manager may not end until its tasks have had the room, so no reservation waits for one.
         let managers = self.only_managers();
         let mut slots = Vec::new();
@@ -37,7 +43,12 @@ impl Scheduler {
             let has_enough = slots.len() >= size;
             let is_done = match within {
                 Some(_) => {
-                    seen >= 2 * size + if has_enough { NODES_COMPARED_IF_SOON } else { NODES_COMPARED }
+                    seen >= 2 * size
+                        + if has_enough {
+                            NODES_COMPARED_IF_SOON
+                        } else {
+                            NODES_COMPARED
+                        }
                 }
                 None => has_enough && seen >= 2 * size + NODES_COMPARED,
             };
@@ -45,18 +56,29 @@ impl Scheduler {
                 break;
             }
             let is_far = self.now < self.nodes.list[node as usize].far_from_free_until;
-            let within = within.or(is_far.then_some(self.tree.policy.turn_after)).unwrap_or(Time::MAX);
+            let within = within
+                .or(is_far.then_some(self.tree.policy.turn_after))
+                .unwrap_or(Time::MAX);
             let most = class.terms.size.min(class.terms.most_on_a_node);
-            let most = shape.resources.count_in(&managers.room(node)).min(most.into());
+            let most = shape
+                .resources
+                .count_in(&managers.room(node))
+                .min(most.into());
             slots.extend(
-                self.drain_costs(node, &shape.resources, most, within).into_iter().map(|it| (it, node)),
+                self.drain_costs(node, &shape.resources, most, within)
+                    .into_iter()
+                    .map(|it| (it, node)),
             );
         }
         slots.sort_by_key(|&(cost, _)| cost);
         let chosen = slots.get_mut(..size)?;
         chosen.sort_by_key(|&(_, node)| node);
-        let cost = chosen.iter().fold(0, |sum: Time, &(cost, _)| sum.saturating_add(cost));
-        let placement = chosen.chunk_by(|a, b| a.1 == b.1).map(|same| (same[0].1, same.len() as u64));
+        let cost = chosen
+            .iter()
+            .fold(0, |sum: Time, &(cost, _)| sum.saturating_add(cost));
+        let placement = chosen
+            .chunk_by(|a, b| a.1 == b.1)
+            .map(|same| (same[0].1, same.len() as u64));
         Some((placement.collect(), cost))
     }
 
@@ -65,14 +87,22 @@ impl Scheduler {
     /// prove long, and a node with few of them is the better bet.
     fn drain_costs(&self, node: NodeId, each: &Vector, most: u64, within: Time) -> Vec<Time> {
         let books = &self.nodes.list[node as usize];
-        let limited = books.ending.iter().map(|(&ends, freed)| (ends.saturating_sub(self.now), false, freed));
+        let limited = books
+            .ending
+            .iter()
+            .map(|(&ends, freed)| (ends.saturating_sub(self.now), false, freed));
         let open_ended = books.open_ended.iter().rev().filter_map(|id| {
             let grant = &self.grants[id];
             let freed = self.resources_of(grant.class);
             // A lasting grant is recalled, however old it is.
             let is_lasting = self.classes[grant.class].terms.role == Role::Lasting;
-            let age = if is_lasting { 0 } else { self.now.saturating_sub(grant.since) };
-            let is_worth_waiting_for = is_lasting || grant.since >= self.reservations.outlasted_before;
+            let age = if is_lasting {
+                0
+            } else {
+                self.now.saturating_sub(grant.since)
+            };
+            let is_worth_waiting_for =
+                is_lasting || grant.since >= self.reservations.outlasted_before;
             is_worth_waiting_for.then_some((age, true, freed))
         });
         let (mut limited, mut open_ended) = (limited.peekable(), open_ended.peekable());
@@ -85,11 +115,16 @@ impl Scheduler {
                 costs.push(cost);
                 continue;
             }
-            let sooner = limited.next_if(|next| open_ended.peek().is_none_or(|other| next.0 <= other.0));
+            let sooner =
+                limited.next_if(|next| open_ended.peek().is_none_or(|other| next.0 <= other.0));
             let next = sooner.or_else(|| open_ended.next());
-            let Some((span, is_open_ended, freed)) = next.filter(|&(span, ..)| span <= within) else { break };
+            let Some((span, is_open_ended, freed)) = next.filter(|&(span, ..)| span <= within)
+            else {
+                break;
+            };
             if freed.overlaps(&lacking) {
-                let guess = || self.reservations.runs.left_after(span) + self.tree.policy.turn_after;
+                let guess =
+                    || self.reservations.runs.left_after(span) + self.tree.policy.turn_after;
                 cost = cost.saturating_add(if is_open_ended { guess() } else { span });
             }
             free += freed;
@@ -100,7 +135,11 @@ impl Scheduler {
     /// What is free on a node, or can be made so at once.
     pub(crate) fn at_hand(&self, node: NodeId) -> Vector {
         let books = &self.nodes.list[node as usize];
-        self.nodes.kind(node).capacity.less(&books.used_soon()).plus(&books.borrowed)
+        self.nodes
+            .kind(node)
+            .capacity
+            .less(&books.used_soon())
+            .plus(&books.borrowed)
     }
 
     /// When time limits will have freed the room for a placement, if they ever will.

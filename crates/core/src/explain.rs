@@ -70,7 +70,10 @@ impl Scheduler {
             let ever = self.could_ever_run(
                 class.user,
                 &need,
-                &Site { undeclared: Amounts::new(), ..shape.site.clone() },
+                &Site {
+                    undeclared: Amounts::new(),
+                    ..shape.site.clone()
+                },
                 (class.terms.size, class.terms.most_on_a_node),
             );
             return ever.map_or_else(Wait::Impossible, |()| Wait::NodesDown);
@@ -78,28 +81,49 @@ impl Scheduler {
         let (shares, name) = (&self.tree.shares, |resource| self.catalog.name(resource));
         match self.admit(id) {
             Ok(_) => Wait::Next,
-            Err(Blocked::AtMax { share, resource, max }) => {
+            Err(Blocked::AtMax {
+                share,
+                resource,
+                max,
+            }) => {
                 let allocated = shares[share].allocated.get(resource);
-                Wait::AtMax { group: self.tree.group_name(share), resource: name(resource), allocated, max }
+                Wait::AtMax {
+                    group: self.tree.group_name(share),
+                    resource: name(resource),
+                    allocated,
+                    max,
+                }
             }
             Err(Blocked::AtTaskLimit { share }) => Wait::AtTaskLimit {
                 group: self.tree.group_name(share),
                 user: (shares[share].kind == Kind::User).then(|| shares[share].name.clone()),
                 limit: shares[share].max_running.unwrap_or(0),
             },
-            Err(Blocked::Guaranteed(resource)) => Wait::Guaranteed { resource: name(resource) },
+            Err(Blocked::Guaranteed(resource)) => Wait::Guaranteed {
+                resource: name(resource),
+            },
             Err(Blocked::AtTinyTaskLimit) => Wait::AtTinyTaskLimit,
             Err(Blocked::Managers) => Wait::Managers,
             Err(Blocked::NoRoom) => {
-                match (self.reservations.by_class.get(&id), self.reservation_in_the_way(id)) {
+                match (
+                    self.reservations.by_class.get(&id),
+                    self.reservation_in_the_way(id),
+                ) {
                     (Some(own), _) if own.request == request => Wait::Reserved { start: own.start },
                     (Some(other), _) | (None, Some(other)) => Wait::ReservedFor(other.request),
                     (None, None) => {
-                        let most =
-                            self.nodes.index.most_free().raised_to(self.nodes.reserved_index.most_free());
-                        let short =
-                            shape.resources.iter().filter(|&(resource, amount)| amount > most.get(resource));
-                        Wait::NoRoom { short_of: short.map(|(resource, _)| name(resource)).collect() }
+                        let most = self
+                            .nodes
+                            .index
+                            .most_free()
+                            .raised_to(self.nodes.reserved_index.most_free());
+                        let short = shape
+                            .resources
+                            .iter()
+                            .filter(|&(resource, amount)| amount > most.get(resource));
+                        Wait::NoRoom {
+                            short_of: short.map(|(resource, _)| name(resource)).collect(),
+                        }
                     }
                 }
             }
@@ -109,7 +133,9 @@ impl Scheduler {
     /// The reservation but for which the class would fit.
     fn reservation_in_the_way(&self, id: ClassId) -> Option<&Reservation> {
         let placement = self.place(id, |_| true)?;
-        let class = placement.iter().find_map(|&(node, _)| self.nodes.list[node as usize].reserved_for())?;
+        let class = placement
+            .iter()
+            .find_map(|&(node, _)| self.nodes.list[node as usize].reserved_for())?;
         self.reservations.by_class.get(&class)
     }
 
@@ -119,7 +145,10 @@ impl Scheduler {
         let books = &self.requests[&request];
         let (id, class) = (books.class, &self.classes[books.class]);
         let (shares, policy) = (&self.tree.shares, &self.tree.policy);
-        let lacks_room = matches!(wait, Wait::NoRoom { .. } | Wait::Reserved { .. } | Wait::ReservedFor(_));
+        let lacks_room = matches!(
+            wait,
+            Wait::NoRoom { .. } | Wait::Reserved { .. } | Wait::ReservedFor(_)
+        );
         let reclaim = match books.waiting_since + policy.reclaim_after {
             _ if !lacks_room => Reclaim::BesideThePoint,
             _ if !self.own_share(class).has_quota_for(&class.need) => Reclaim::AboveQuota,
@@ -140,24 +169,33 @@ impl Scheduler {
             .iter()
             .map(|&(_, other, _)| self.classes[other].requests.range(..books.position).count());
         Explanation {
-            holders: if lacks_room || wait == Wait::Reclaiming { self.holders(id) } else { Vec::new() },
+            holders: if lacks_room || wait == Wait::Reclaiming {
+                self.holders(id)
+            } else {
+                Vec::new()
+            },
             room_at: match wait {
                 Wait::Reserved { start } => start,
                 _ if lacks_room => {
                     let room = self.choose_room(id, None, |_| true);
-                    room.and_then(|(nodes, _)| self.known_start(id, &nodes)).filter(|&at| at > self.now)
+                    room.and_then(|(nodes, _)| self.known_start(id, &nodes))
+                        .filter(|&at| at > self.now)
                 }
                 _ => None,
             },
             reclaim,
             lapses: books.lapses,
-            overdue_at: (lacks_room && class.listed.is_some() && !matches!(wait, Wait::Reserved { .. }))
-                .then(|| books.waiting_since + class.overdue_at - class.waiting_since()),
+            overdue_at: (lacks_room
+                && class.listed.is_some()
+                && !matches!(wait, Wait::Reserved { .. }))
+            .then(|| books.waiting_since + class.overdue_at - class.waiting_since()),
             backfill_within: self
                 .reservation_in_the_way(id)
                 .filter(|_| lacks_room)
                 .and_then(|reservation| reservation.start?.checked_sub(self.now)),
-            groups_ahead: ahead.map(|&(_, other)| self.tree.group_name(other)).collect(),
+            groups_ahead: ahead
+                .map(|&(_, other)| self.tree.group_name(other))
+                .collect(),
             own_ahead: earlier.sum::<usize>() as u64,
             wait,
         }
@@ -166,8 +204,10 @@ impl Scheduler {
     fn holders(&self, id: ClassId) -> Vec<Holder> {
         let shape = &self.shapes[self.classes[id].shape];
         let mut holders = BTreeMap::new();
-        for grant in
-            self.grants.values().filter(|grant| self.nodes.suits(grant.node, &shape.resources, &shape.site))
+        for grant in self
+            .grants
+            .values()
+            .filter(|grant| self.nodes.suits(grant.node, &shape.resources, &shape.site))
         {
             let class = &self.classes[grant.class];
             let lacking = self.classes[id].need.less(&self.nodes.open(grant.node));
@@ -187,11 +227,18 @@ impl Scheduler {
         }
         let sized = holders.into_values().map(|holder| {
             let all = self.shape_of(holder.request).resources.times(holder.grants);
-            (all.dominant_share(&self.tree.whole), Holder { resources: self.catalog.amounts(&all), ..holder })
+            (
+                all.dominant_share(&self.tree.whole),
+                Holder {
+                    resources: self.catalog.amounts(&all),
+                    ..holder
+                },
+            )
         });
         let mut sized: Vec<_> = sized.collect();
-        sized
-            .sort_by(|(a_size, a), (b_size, b)| b.protected.cmp(&a.protected).then(b_size.total_cmp(a_size)));
+        sized.sort_by(|(a_size, a), (b_size, b)| {
+            b.protected.cmp(&a.protected).then(b_size.total_cmp(a_size))
+        });
         sized.into_iter().map(|(_, holder)| holder).collect()
     }
 }

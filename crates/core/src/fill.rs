@@ -18,7 +18,13 @@ impl Vessel {
     /// `demand` is already capped by the group's `max`.
     pub fn new(weight: u64, min: u64, demand: u64) -> Self {
         let floor = min.min(demand);
-        Self { weight, min, floor, ceiling: if weight == 0 { floor } else { demand }, ..Self::default() }
+        Self {
+            weight,
+            min,
+            floor,
+            ceiling: if weight == 0 { floor } else { demand },
+            ..Self::default()
+        }
     }
 
     fn rest_at(&mut self, quota: u64) {
@@ -51,7 +57,9 @@ impl Basin {
             }
         }
         if self.sum(|vessel| vessel.ceiling) <= capacity {
-            self.vessels.iter_mut().for_each(|vessel| vessel.rest_at(vessel.ceiling));
+            self.vessels
+                .iter_mut()
+                .for_each(|vessel| vessel.rest_at(vessel.ceiling));
             return;
         }
         let (left, weights) = self.raise_level(capacity);
@@ -66,7 +74,10 @@ impl Basin {
     }
 
     fn sum(&self, of: impl Fn(&Vessel) -> u64) -> u128 {
-        self.vessels.iter().map(|vessel| u128::from(of(vessel))).sum()
+        self.vessels
+            .iter()
+            .map(|vessel| u128::from(of(vessel)))
+            .sum()
     }
 
     /// Passes marks until the next would overflow the basin. Returns what is left for the vessels that are
@@ -80,17 +91,27 @@ impl Basin {
             if vessel.floor == vessel.ceiling {
                 continue;
             }
-            let stop = Mark { amount: vessel.ceiling, weight: vessel.weight, stops: true, vessel: index };
+            let stop = Mark {
+                amount: vessel.ceiling,
+                weight: vessel.weight,
+                stops: true,
+                vessel: index,
+            };
             self.marks.push(stop);
             if vessel.floor == 0 {
                 vessel.rising = true;
                 weights += u128::from(vessel.weight);
             } else {
-                self.marks.push(Mark { amount: vessel.floor, stops: false, ..stop });
+                self.marks.push(Mark {
+                    amount: vessel.floor,
+                    stops: false,
+                    ..stop
+                });
             }
         }
         let scaled = |a: &Mark, b: &Mark| u128::from(a.amount) * u128::from(b.weight);
-        self.marks.sort_unstable_by(|a, b| scaled(a, b).cmp(&scaled(b, a)));
+        self.marks
+            .sort_unstable_by(|a, b| scaled(a, b).cmp(&scaled(b, a)));
         for mark in &self.marks {
             let (amount, weight) = (u128::from(mark.amount), u128::from(mark.weight));
             // The right side always fits, so a saturated left side still compares correctly.

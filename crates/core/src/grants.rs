@@ -36,9 +36,21 @@ pub struct Grant {
 
 impl Scheduler {
     /// Starts a class's first request in free room.
-    pub(crate) fn start(&mut self, class: ClassId, placement: &Placement, by: Start, out: &mut Effects) {
+    pub(crate) fn start(
+        &mut self,
+        class: ClassId,
+        placement: &Placement,
+        by: Start,
+        out: &mut Effects,
+    ) {
         let safe_until = self.note_start(class, by);
-        self.issue(self.classes[class].first(), placement, safe_until, Self::enter_reserved_room, out);
+        self.issue(
+            self.classes[class].first(),
+            placement,
+            safe_until,
+            Self::enter_reserved_room,
+            out,
+        );
         self.charge(class, self.classes[class].terms.size.into());
     }
 
@@ -56,7 +68,12 @@ impl Scheduler {
             for _ in 0..count {
                 let (grant, standing) = (self.next_grant, enter(self, class, node));
                 self.enter_grant(grant, request, node, (self.now, safe_until), standing);
-                out.list.push(Effect::Granted { grant, request, node, safe_until });
+                out.list.push(Effect::Granted {
+                    grant,
+                    request,
+                    node,
+                    safe_until,
+                });
             }
         }
         let size = u64::from(self.classes[class].terms.size);
@@ -69,9 +86,11 @@ impl Scheduler {
         let before = class.allocated;
         class.allocated = before.strict_add_signed(tasks);
         if before == 0 {
-            self.tree.update_path(class.user, |share| _ = share.running_classes.insert(id));
+            self.tree
+                .update_path(class.user, |share| _ = share.running_classes.insert(id));
         } else if class.allocated == 0 {
-            self.tree.update_path(class.user, |share| _ = share.running_classes.remove(&id));
+            self.tree
+                .update_path(class.user, |share| _ = share.running_classes.remove(&id));
         }
         let class = &self.classes[id];
         let (resources, user) = (&self.shapes[class.shape].resources, class.user);
@@ -123,8 +142,15 @@ impl Scheduler {
     }
 
     pub(crate) fn remove_grant(&mut self, id: GrantId) {
-        let Some(&Grant { request, class, since, granted_at, safe_until, standing, .. }) =
-            self.grants.get(&id)
+        let Some(&Grant {
+            request,
+            class,
+            since,
+            granted_at,
+            safe_until,
+            standing,
+            ..
+        }) = self.grants.get(&id)
         else {
             return;
         };
@@ -159,9 +185,17 @@ impl Scheduler {
     }
 
     pub(crate) fn move_grant(&mut self, id: GrantId, to: Option<NodeId>) {
-        let &Grant { request, node: from, .. } = &self.grants[&id];
-        let is_crowded = !self.nodes.list[from as usize].used.fits_in(&self.nodes.kind(from).capacity);
-        let Some(node) = to.or_else(|| is_crowded.then(|| self.room_for(request))?) else { return };
+        let &Grant {
+            request,
+            node: from,
+            ..
+        } = &self.grants[&id];
+        let is_crowded = !self.nodes.list[from as usize]
+            .used
+            .fits_in(&self.nodes.kind(from).capacity);
+        let Some(node) = to.or_else(|| is_crowded.then(|| self.room_for(request))?) else {
+            return;
+        };
         // Whoever counted on that room must look again.
         if node != from {
             self.withdraw_from(node);
@@ -177,15 +211,24 @@ impl Scheduler {
 
     pub(crate) fn spare(&mut self, id: GrantId, until: Time) {
         self.withdraw_claims_on(id);
-        self.amend(id, |grant| (grant.standing, grant.safe_until) = (Standing::Plain, until));
+        self.amend(id, |grant| {
+            (grant.standing, grant.safe_until) = (Standing::Plain, until)
+        });
     }
 
     /// The grant has begun another task, so its time limit starts again.
     pub(crate) fn restart_clock(&mut self, id: GrantId) {
-        let (now, grant) = (self.now, self.grants.get_mut(&id).expect("the grant exists"));
+        let (now, grant) = (
+            self.now,
+            self.grants.get_mut(&id).expect("the grant exists"),
+        );
         let terms = self.classes[grant.class].terms;
         let is_indexed_by_time = terms.time_limit.is_some() || terms.preemptible;
-        if is_indexed_by_time { self.amend(id, |grant| grant.since = now) } else { grant.since = now }
+        if is_indexed_by_time {
+            self.amend(id, |grant| grant.since = now)
+        } else {
+            grant.since = now
+        }
     }
 
     pub(crate) fn amend(&mut self, id: GrantId, change: impl FnOnce(&mut Grant)) {
@@ -195,7 +238,10 @@ impl Scheduler {
     }
 
     pub(crate) fn ends(&self, grant: &Grant) -> Option<Time> {
-        self.classes[grant.class].terms.time_limit.map(|limit| grant.since + limit)
+        self.classes[grant.class]
+            .terms
+            .time_limit
+            .map(|limit| grant.since + limit)
     }
 
     /// Puts a grant into its node's books and the indexes (1), or takes it out (-1).
@@ -225,7 +271,8 @@ impl Scheduler {
             }
         });
         if grant.standing == Standing::Stopping {
-            self.tree.update_path(class.user, |share| share.stopping.shift(resources, sign));
+            self.tree
+                .update_path(class.user, |share| share.stopping.shift(resources, sign));
         } else if class.terms.preemptible {
             let cohort = self.cohort_of(grant);
             self.preemptible.shift(id, grant, cohort, sign);

@@ -27,15 +27,29 @@ impl Scheduler {
     }
 
     pub(crate) fn remove_manager(&mut self, grant: GrantId) {
-        for id in self.managers.remove(&grant).into_iter().flat_map(|manager| manager.requests) {
+        for id in self
+            .managers
+            .remove(&grant)
+            .into_iter()
+            .flat_map(|manager| manager.requests)
+        {
             self.request_mut(id).manager = None;
         }
     }
 
-    pub(crate) fn manage(&mut self, id: RequestId, from: GrantId, force: bool) -> Result<(), Refusal> {
+    pub(crate) fn manage(
+        &mut self,
+        id: RequestId,
+        from: GrantId,
+        force: bool,
+    ) -> Result<(), Refusal> {
         self.settle();
-        let own = self.grants.get(&from).map(|grant| (grant.node, self.requests[&grant.request].position));
-        let Some((node, position)) = own.filter(|_| self.requests[&id].manager != Some(from)) else {
+        let own = self
+            .grants
+            .get(&from)
+            .map(|grant| (grant.node, self.requests[&grant.request].position));
+        let Some((node, position)) = own.filter(|_| self.requests[&id].manager != Some(from))
+        else {
             return Ok(());
         };
         self.unmanage(id);
@@ -52,7 +66,8 @@ impl Scheduler {
         }
         // The reservation may have been waiting for this very task to end.
         let reserved = self.nodes.list[node as usize].reserved.as_ref();
-        let blocked = reserved.filter(|reserved| !reserved.need.fits_in(&self.only_managers().room(node)));
+        let blocked =
+            reserved.filter(|reserved| !reserved.need.fits_in(&self.only_managers().room(node)));
         if let Some(class) = blocked.map(|reserved| reserved.class) {
             self.cancel_reservation(class);
         }
@@ -60,12 +75,22 @@ impl Scheduler {
     }
 
     pub(crate) fn unmanage(&mut self, id: RequestId) {
-        let Some(grant) = self.requests.get_mut(&id).and_then(|request| request.manager.take()) else {
+        let Some(grant) = self
+            .requests
+            .get_mut(&id)
+            .and_then(|request| request.manager.take())
+        else {
             return;
         };
-        let requests = &mut self.managers.get_mut(&grant).expect("the manager is known").requests;
+        let requests = &mut self
+            .managers
+            .get_mut(&grant)
+            .expect("the manager is known")
+            .requests;
         requests.remove(&id);
-        if requests.is_empty() && self.classes[self.grants[&grant].class].terms.role != Role::Manager {
+        if requests.is_empty()
+            && self.classes[self.grants[&grant].class].terms.role != Role::Manager
+        {
             self.managers.remove(&grant);
         }
     }
@@ -78,8 +103,10 @@ impl Scheduler {
         }
         for claim in &self.claims {
             let class = self.requests[&claim.request].class;
-            for &(node, count) in
-                claim.placement.iter().filter(|_| self.classes[class].terms.role == Role::Manager)
+            for &(node, count) in claim
+                .placement
+                .iter()
+                .filter(|_| self.classes[class].terms.role == Role::Manager)
             {
                 snapshot.add(class, Some(node), count as i64);
             }
@@ -105,7 +132,9 @@ impl Scheduler {
             let mut fits = BTreeMap::new();
             let can_finish = |id: &mut GrantId| {
                 self.awaited(&self.managers[id]).all(|class| {
-                    *fits.entry(class).or_insert_with(|| managers.leaves_room(&self.classes[class], None))
+                    *fits
+                        .entry(class)
+                        .or_insert_with(|| managers.leaves_room(&self.classes[class], None))
                 })
             };
             let finished: Vec<_> = left.extract_if(.., can_finish).collect();
@@ -127,7 +156,12 @@ impl Scheduler {
         } else if !managers.would_keep_to_half(class) || self.owes_a_turn(&managers) {
             return false;
         }
-        let may_ask_until = self.managers.values().map(|manager| manager.may_ask_until).max().unwrap_or(0);
+        let may_ask_until = self
+            .managers
+            .values()
+            .map(|manager| manager.may_ask_until)
+            .max()
+            .unwrap_or(0);
         if may_ask_until > self.now && managers.used.len() >= self.nodes.up {
             self.wake_at(may_ask_until);
             return false;
@@ -137,8 +171,14 @@ impl Scheduler {
             None,
             class.terms.size.into(),
         );
-        let awaited: BTreeSet<_> = self.managers.values().flat_map(|manager| self.awaited(manager)).collect();
-        awaited.into_iter().all(|id| managers.leaves_room(&self.classes[id], Some(class)))
+        let awaited: BTreeSet<_> = self
+            .managers
+            .values()
+            .flat_map(|manager| self.awaited(manager))
+            .collect();
+        awaited
+            .into_iter()
+            .all(|id| managers.leaves_room(&self.classes[id], Some(class)))
     }
 
     /// Room is not reserved under job managers, so a job that needs theirs gets its turn by no more starting (R5).
@@ -148,7 +188,8 @@ impl Scheduler {
         self.ageing.by_due.iter().take(OLDEST_SEEN).any(|&(_, id)| {
             let since = self.classes[id].waiting_since();
             let (class, periods) = (&self.classes[id], (self.now - since) / period);
-            let is_kept_out = class.terms.role != Role::Manager && !managers.leaves_room(class, None);
+            let is_kept_out =
+                class.terms.role != Role::Manager && !managers.leaves_room(class, None);
             if is_kept_out {
                 self.wake_at(since + (periods + 1) * period);
             }
@@ -164,33 +205,56 @@ impl Snapshot<'_> {
         let (scheduler, nodes) = (self.scheduler, &self.scheduler.nodes);
         let shape = &scheduler.shapes[class.shape];
         let count = |room: &Vector| shape.resources.count_in(room);
-        let shared = self.used.keys().filter(|&&node| nodes.suits(node, &shape.resources, &shape.site));
-        let taken: u64 =
-            shared.clone().map(|&node| count(&nodes.kind(node).capacity) - count(&self.room(node))).sum();
+        let shared = self
+            .used
+            .keys()
+            .filter(|&&node| nodes.suits(node, &shape.resources, &shape.site));
+        let taken: u64 = shared
+            .clone()
+            .map(|&node| count(&nodes.kind(node).capacity) - count(&self.room(node)))
+            .sum();
         let at_risk = newcomer.map_or(0, |newcomer| {
-            let empty = nodes.kinds_at(&shape.site).map(|(kind, ..)| kind.capacity.clone());
+            let empty = nodes
+                .kinds_at(&shape.site)
+                .map(|(kind, ..)| kind.capacity.clone());
             let rooms = shared.map(|&node| self.room(node)).chain(empty);
             let size = &scheduler.shapes[newcomer.shape].resources;
-            let most = rooms.map(|room| count(&room) - count(&room.less(size))).max().unwrap_or(0);
+            let most = rooms
+                .map(|room| count(&room) - count(&room.less(size)))
+                .max()
+                .unwrap_or(0);
             most * u64::from(newcomer.terms.size)
         });
-        shape.slots >= taken + at_risk + u64::from(class.terms.size) && self.bound_passed(class, 1).is_none()
+        shape.slots >= taken + at_risk + u64::from(class.terms.size)
+            && self.bound_passed(class, 1).is_none()
     }
 
     /// Whether with one more they would have at most half of the cluster, of each `max` and task limit, and of
     /// what the guarantees leave their group. The first under any of those is always let in.
     fn would_keep_to_half(&self, class: &Class) -> bool {
         let (scheduler, tree) = (self.scheduler, &self.scheduler.tree);
-        let with_one_more =
-            |allocated: u64, more: u64| if allocated.min(more) > 0 { 2 * (allocated + more) } else { 0 };
+        let with_one_more = |allocated: u64, more: u64| {
+            if allocated.min(more) > 0 {
+                2 * (allocated + more)
+            } else {
+                0
+            }
+        };
         let amount = |share, r| with_one_more(self.share(share).0.get(r), class.need.get(r));
         let tasks = |share| with_one_more(self.share(share).1, class.terms.size.into());
-        let all = self.used.values().fold(Vector::default(), |sum, used| sum.plus(used));
+        let all = self
+            .used
+            .values()
+            .fold(Vector::default(), |sum, used| sum.plus(used));
         let top = tree.path(class.user).last().expect("a user is in a group");
         let is_within = |(r, need)| {
-            let others = tree.shares[ROOT].children.iter().filter(|&&other| other != top);
-            let guarded =
-                others.fold(0u64, |sum, &other| sum.saturating_add(tree.shares[other].guard.get(r)));
+            let others = tree.shares[ROOT]
+                .children
+                .iter()
+                .filter(|&&other| other != top);
+            let guarded = others.fold(0u64, |sum, &other| {
+                sum.saturating_add(tree.shares[other].guard.get(r))
+            });
             let capacity = tree.capacity().get(r);
             with_one_more(all.get(r), need) <= capacity
                 && (!scheduler.is_firm(class) || amount(top, r) <= capacity.saturating_sub(guarded))

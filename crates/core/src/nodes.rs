@@ -24,8 +24,14 @@ pub struct NodeKind {
 impl NodeKind {
     fn is_at(&self, site: &Site) -> bool {
         site.undeclared.is_empty()
-            && site.labels.iter().all(|(key, value)| self.labels.get(key) == Some(value))
-            && self.labels.get(OWNER_LABEL).is_none_or(|owner| site.owner.as_ref() == Some(owner))
+            && site
+                .labels
+                .iter()
+                .all(|(key, value)| self.labels.get(key) == Some(value))
+            && self
+                .labels
+                .get(OWNER_LABEL)
+                .is_none_or(|owner| site.owner.as_ref() == Some(owner))
     }
 }
 
@@ -95,7 +101,8 @@ impl TinyTasks {
     /// How many more the user may start.
     pub fn left_for(&self, user: ShareId) -> u64 {
         let running = self.running.get(&user).copied().unwrap_or(0);
-        self.limit.map_or(u64::MAX, |limit| limit.saturating_sub(running))
+        self.limit
+            .map_or(u64::MAX, |limit| limit.saturating_sub(running))
     }
 }
 
@@ -119,7 +126,10 @@ pub struct Nodes {
 
 impl Nodes {
     pub fn new() -> Self {
-        Self { stale: true, ..Self::default() }
+        Self {
+            stale: true,
+            ..Self::default()
+        }
     }
 
     pub fn kind(&self, node: NodeId) -> &NodeKind {
@@ -134,7 +144,8 @@ impl Nodes {
             self.known_capacity -= &kind.capacity;
             self.up -= usize::from(old.up);
             if kind.known == 0 {
-                self.kind_ids.remove(&(kind.capacity.clone(), kind.labels.clone()));
+                self.kind_ids
+                    .remove(&(kind.capacity.clone(), kind.labels.clone()));
                 self.spare_kinds.push(old.kind);
             }
         } else {
@@ -145,12 +156,22 @@ impl Nodes {
         self.up += usize::from(up);
         let node = &mut self.list[id as usize];
         (node.up, node.shrunk) = (up, !node.used.fits_in(&capacity));
-        node.kind = *self.kind_ids.entry((capacity, labels)).or_insert_with_key(|(capacity, labels)| {
-            let kind = NodeKind { capacity: capacity.clone(), labels: labels.clone(), known: 0, up: 0 };
-            let id = self.spare_kinds.pop().unwrap_or(self.kinds.len());
-            self.kinds.splice(id..(id + 1).min(self.kinds.len()), [kind]);
-            id
-        });
+        node.kind =
+            *self
+                .kind_ids
+                .entry((capacity, labels))
+                .or_insert_with_key(|(capacity, labels)| {
+                    let kind = NodeKind {
+                        capacity: capacity.clone(),
+                        labels: labels.clone(),
+                        known: 0,
+                        up: 0,
+                    };
+                    let id = self.spare_kinds.pop().unwrap_or(self.kinds.len());
+                    self.kinds
+                        .splice(id..(id + 1).min(self.kinds.len()), [kind]);
+                    id
+                });
         self.kinds[node.kind].known += 1;
         self.kinds[node.kind].up += u64::from(up);
         self.stale = true;
@@ -162,7 +183,13 @@ impl Nodes {
             return false;
         }
         // Plain nodes fill first, so that plain work does not take the CPUs that a GPU needs beside it.
-        let rarities = |id| self.kind(id).capacity.iter().filter(|&(r, _)| r >= Catalog::ORDINARY).count();
+        let rarities = |id| {
+            self.kind(id)
+                .capacity
+                .iter()
+                .filter(|&(r, _)| r >= Catalog::ORDINARY)
+                .count()
+        };
         let mut order: Vec<NodeId> = (0..self.list.len() as NodeId).collect();
         order.sort_by_cached_key(|&id| rarities(id));
         self.index.reset(order.len());
@@ -178,7 +205,9 @@ impl Nodes {
     pub fn live_capacity(&self) -> Vector {
         let mut total = Vector::default();
         for kind in &self.kinds {
-            kind.capacity.iter().for_each(|(resource, amount)| *total.at(resource) += amount * kind.up);
+            kind.capacity
+                .iter()
+                .for_each(|(resource, amount)| *total.at(resource) += amount * kind.up);
         }
         total
     }
@@ -191,7 +220,10 @@ impl Nodes {
     }
 
     /// The kinds of node at a site, each with how many are known there and how many are up.
-    pub fn kinds_at<'a>(&'a self, site: &'a Site) -> impl Iterator<Item = (&'a NodeKind, u64, u64)> + Clone {
+    pub fn kinds_at<'a>(
+        &'a self,
+        site: &'a Site,
+    ) -> impl Iterator<Item = (&'a NodeKind, u64, u64)> + Clone {
         let less_avoided = move |(id, kind): (usize, &'a NodeKind)| {
             let avoided = site.avoided.iter().map(|&node| &self.list[node as usize]);
             let avoided = avoided.filter(move |node| node.kind == id);
@@ -199,18 +231,31 @@ impl Nodes {
             let up = kind.up - avoided.filter(|node| node.up).count() as u64;
             (kind, known, up)
         };
-        let any = self.kinds.iter().enumerate().filter(|_| site.nodes.is_empty()).map(less_avoided);
+        let any = self
+            .kinds
+            .iter()
+            .enumerate()
+            .filter(|_| site.nodes.is_empty())
+            .map(less_avoided);
         let named = site.nodes.difference(&site.avoided);
         let named = named.map(|&id| (self.kind(id), 1, u64::from(self.list[id as usize].up)));
-        any.chain(named).filter(|&(kind, known, _)| known > 0 && kind.is_at(site))
+        any.chain(named)
+            .filter(|&(kind, known, _)| known > 0 && kind.is_at(site))
     }
 
     /// What could be granted now, reservations aside.
     pub fn free(&self, id: NodeId) -> Vector {
         let node = &self.list[id as usize];
-        let unused =
-            if node.up { self.kinds[node.kind].capacity.less(&node.used) } else { Vector::default() };
-        if node.claimed.is_zero() { unused } else { unused.less(&node.claimed) }
+        let unused = if node.up {
+            self.kinds[node.kind].capacity.less(&node.used)
+        } else {
+            Vector::default()
+        };
+        if node.claimed.is_zero() {
+            unused
+        } else {
+            unused.less(&node.claimed)
+        }
     }
 
     /// What anyone could be granted now.
@@ -238,12 +283,20 @@ impl Nodes {
         memo: &mut Memo,
         mut accepts: impl FnMut(NodeId) -> bool,
     ) -> Option<NodeId> {
-        let mut allows = |id| self.kind(id).is_at(site) && !site.avoided.contains(&id) && accepts(id);
+        let mut allows =
+            |id| self.kind(id).is_at(site) && !site.avoided.contains(&id) && accepts(id);
         if !site.nodes.is_empty() {
-            let has_room = |id: NodeId| resources.fits_in(index.free_at(self.list[id as usize].place));
-            return site.nodes.iter().copied().find(|&id| has_room(id) && allows(id));
+            let has_room =
+                |id: NodeId| resources.fits_in(index.free_at(self.list[id as usize].place));
+            return site
+                .nodes
+                .iter()
+                .copied()
+                .find(|&id| has_room(id) && allows(id));
         }
-        index.find(resources, memo, |place| allows(self.by_place[place])).map(|place| self.by_place[place])
+        index
+            .find(resources, memo, |place| allows(self.by_place[place]))
+            .map(|place| self.by_place[place])
     }
 
     /// Changes a node's books. `gains` must be set if that may leave more room.
@@ -263,7 +316,8 @@ impl Nodes {
         if node.reserved.is_some() {
             self.reserved_index.set(node.place, self.free(id), true);
         } else if was_reserved {
-            self.reserved_index.set(node.place, Vector::default(), false);
+            self.reserved_index
+                .set(node.place, Vector::default(), false);
         }
     }
 }

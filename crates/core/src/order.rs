@@ -66,12 +66,21 @@ impl Tree {
         let asked = asks.iter().map(|(resource, _)| resource);
         let has_quota = |&resource: &usize| share.exact_quota.get(resource) > 0.0;
         // A guarantee of GPUs must not be void because weight 0 gives no quota of the CPUs that go with them.
-        let owed = asked.clone().any(|resource| allocated.get(resource) < share.min.get(resource));
+        let owed = asked
+            .clone()
+            .any(|resource| allocated.get(resource) < share.min.get(resource));
         let no_quota = share.kind == Kind::User || !(owed || asked.clone().all(|r| has_quota(&r)));
         let fullness = |resource| {
-            let whole =
-                if no_quota { self.capacity().get(resource) as f64 } else { share.exact_quota.get(resource) };
-            if whole > 0.0 { allocated.get(resource) as f64 / whole } else { 0.0 }
+            let whole = if no_quota {
+                self.capacity().get(resource) as f64
+            } else {
+                share.exact_quota.get(resource)
+            };
+            if whole > 0.0 {
+                allocated.get(resource) as f64 / whole
+            } else {
+                0.0
+            }
         };
         Rank {
             no_quota,
@@ -82,7 +91,10 @@ impl Tree {
 
     pub fn recount_waiting_shapes(&mut self, id: ShareId) {
         let mut shapes = ShapeSet::default();
-        self.shares[id].line.iter().for_each(|&(_, child)| shapes |= self.shares[child].waiting_shapes);
+        self.shares[id]
+            .line
+            .iter()
+            .for_each(|&(_, child)| shapes |= self.shares[child].waiting_shapes);
         self.shares[id].waiting_shapes = shapes;
     }
 
@@ -110,7 +122,9 @@ impl Tree {
         while let Some(parent) = self.to_sort.pop() {
             let mut line = take(&mut self.shares[parent].line);
             for (rank, id) in &mut line {
-                *rank = self.rank(now, *id).expect("only shares with waiting work are in line");
+                *rank = self
+                    .rank(now, *id)
+                    .expect("only shares with waiting work are in line");
                 self.shares[*id].rank = Some(*rank);
             }
             line.sort();
@@ -128,7 +142,10 @@ impl Tree {
         let parent = self.shares[id].parent;
         let parent = &mut self.shares[parent];
         if let Some(rank) = old {
-            let place = parent.line.binary_search(&(rank, id)).expect("a ranked share is in line");
+            let place = parent
+                .line
+                .binary_search(&(rank, id))
+                .expect("a ranked share is in line");
             parent.line.remove(place);
             parent.blocked_front.1 = parent.blocked_front.1.min(place);
         }

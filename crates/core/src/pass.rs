@@ -90,25 +90,36 @@ impl Scheduler {
         is_finished &= self.pass.number == number;
         // A start may have taken a group with a reservation past its `min`, so that other owners may now pass it.
         let has_started = out.list.len() > effects_before;
-        is_finished &= !(has_started && self.tree.has_guards && !self.reservations.by_class.is_empty());
+        is_finished &=
+            !(has_started && self.tree.has_guards && !self.reservations.by_class.is_empty());
         if is_finished {
             self.recall_lasting_grants(out);
         }
 
         if self.pass.searches && self.pass.steps.get() > FREE_STEPS {
-            self.pass.next_search_at = self.now + (self.pass.steps.get() / STEPS_PER_MICROSECOND) as Time;
+            self.pass.next_search_at =
+                self.now + (self.pass.steps.get() / STEPS_PER_MICROSECOND) as Time;
             // A search that ran to its end need not be repeated until something changes.
             if !self.pass.may_search() {
                 self.wake_at(self.pass.next_search_at);
             }
         }
-        out.wake_at = if is_finished { self.pass.wake_at.get() } else { Some(self.now) };
+        out.wake_at = if is_finished {
+            self.pass.wake_at.get()
+        } else {
+            Some(self.now)
+        };
     }
 
     /// Asks for a tick at a time, if that is still to come.
     pub(crate) fn wake_at(&self, at: Time) {
         if at > self.now {
-            self.pass.wake_at.set(Some(self.pass.wake_at.get().map_or(at, |earlier| earlier.min(at))));
+            self.pass.wake_at.set(Some(
+                self.pass
+                    .wake_at
+                    .get()
+                    .map_or(at, |earlier| earlier.min(at)),
+            ));
         }
     }
 
@@ -126,7 +137,12 @@ impl Scheduler {
                 Some((class, Move::Start(placement))) => {
                     // A new reservation may cover the room that was found, so then the search is made again.
                     let passed_over = std::mem::take(&mut self.pass.passed_over);
-                    if passed_over.into_iter().filter(|&other| self.reserve_early(other)).count() == 0 {
+                    if passed_over
+                        .into_iter()
+                        .filter(|&other| self.reserve_early(other))
+                        .count()
+                        == 0
+                    {
                         self.start(class, &placement, Start::InFairOrder, out);
                     }
                 }
@@ -161,7 +177,8 @@ impl Scheduler {
                 self.tree.recount_waiting_shapes(id);
                 return None;
             };
-            let has_its_quota = has_its_quota || rank.fullness().is_some_and(|fullness| fullness >= 1.0);
+            let has_its_quota =
+                has_its_quota || rank.fullness().is_some_and(|fullness| fullness >= 1.0);
             if self.tree.shares[child].blocked_in != pass
                 && !self.may_skip(self.tree.shares[child].waiting_shapes, has_its_quota)
             {
@@ -182,7 +199,12 @@ impl Scheduler {
         {
             return None;
         }
-        if self.reservations.by_class.get(&id).is_some_and(|reservation| self.now < reservation.not_before) {
+        if self
+            .reservations
+            .by_class
+            .get(&id)
+            .is_some_and(|reservation| self.now < reservation.not_before)
+        {
             return None;
         }
         let blocked = match self.admit(id) {
@@ -244,7 +266,11 @@ impl Scheduler {
     }
 
     fn may_note_passed_over(&self) -> bool {
-        self.pass.passed_over.len().max(self.reservations.by_class.len()) < MAX_RESERVATIONS
+        self.pass
+            .passed_over
+            .len()
+            .max(self.reservations.by_class.len())
+            < MAX_RESERVATIONS
     }
 
     /// Whether trying classes of these shapes would lead to nothing: no start, no claim and no reservation.
@@ -256,16 +282,30 @@ impl Scheduler {
 
     /// Whether work of a shape waits, and there is room that it may be able to use.
     fn might_fit(&self, id: ShapeId) -> bool {
-        let Some(shape) = self.shapes.get(id).filter(|shape| shape.waiting > 0) else { return false };
+        let Some(shape) = self.shapes.get(id).filter(|shape| shape.waiting > 0) else {
+            return false;
+        };
         let nodes = &self.nodes;
         let admits = |(&class, reservation): (&ClassId, &Reservation)| {
-            let may_backfill =
-                shape.limited.first().is_some_and(|&(limit, _)| Some(self.now + limit) <= reservation.start);
+            let may_backfill = shape
+                .limited
+                .first()
+                .is_some_and(|&(limit, _)| Some(self.now + limit) <= reservation.start);
             may_backfill || self.is_outranked(&self.classes[class])
         };
-        let may_enter =
-            || shape.preemptible > 0 || self.tree.has_guards || self.reservations.by_class.iter().any(admits);
-        let fits_reserved = || nodes.find(&nodes.reserved_index, shape.key(), &mut Memo::default(), |_| true);
+        let may_enter = || {
+            shape.preemptible > 0
+                || self.tree.has_guards
+                || self.reservations.by_class.iter().any(admits)
+        };
+        let fits_reserved = || {
+            nodes.find(
+                &nodes.reserved_index,
+                shape.key(),
+                &mut Memo::default(),
+                |_| true,
+            )
+        };
         shape.find_node(nodes).is_some() || (fits_reserved().is_some() && may_enter())
     }
 

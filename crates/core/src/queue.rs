@@ -23,7 +23,10 @@ pub struct Position {
 impl Position {
     /// The place of work that belongs to a job that was queued earlier.
     pub fn as_early_as(self, other: Self) -> Self {
-        Self { due: other.due, ..self }
+        Self {
+            due: other.due,
+            ..self
+        }
     }
 }
 
@@ -141,7 +144,10 @@ impl Scheduler {
         let user = self.tree.user(&ask.group, &ask.user);
         self.lanes.resize_with(self.tree.shares.len(), Lane::new);
         let (resources, undeclared) = self.catalog.split(&ask.resources);
-        let site = Site { undeclared, ..Site::of(&ask) };
+        let site = Site {
+            undeclared,
+            ..Site::of(&ask)
+        };
         let terms = Terms {
             size: ask.gang.unwrap_or(1).max(1),
             most_on_a_node: ask.most_on_a_node(),
@@ -150,8 +156,14 @@ impl Scheduler {
             role: ask.role,
         };
         let class = self.acquire_class(user, resources, site, terms);
-        let due = self.tree.shares[user].arrivals.place(ask.submitted_at, ask.time_limit);
-        let position = Position { priority: Reverse(ask.priority), due, request: id };
+        let due = self.tree.shares[user]
+            .arrivals
+            .place(ask.submitted_at, ask.time_limit);
+        let position = Position {
+            priority: Reverse(ask.priority),
+            due,
+            request: id,
+        };
         let request = Request {
             class,
             position,
@@ -166,7 +178,10 @@ impl Scheduler {
             manager: None,
             recalled_at: None,
         };
-        assert!(self.requests.insert(id, request).is_none(), "request {id} is already open");
+        assert!(
+            self.requests.insert(id, request).is_none(),
+            "request {id} is already open"
+        );
     }
 
     /// Finds or makes a class, and keeps it until the matching `release_class`.
@@ -178,16 +193,21 @@ impl Scheduler {
         terms: Terms,
     ) -> ClassId {
         let own = self.tree.shares[user].parent;
-        let shape = self.shapes.acquire((resources, site), |(resources, site)| Shape {
-            resources: resources.clone(),
-            site: site.clone(),
-            slots: self.nodes.slots(resources, site, u64::MAX),
-            waiting: 0,
-            preemptible: 0,
-            limited: BTreeSet::new(),
-            memo: <_>::default(),
-        });
-        let account = self.demand.accounts.acquire((own, shape), |_| Account::new(own, shape));
+        let shape = self
+            .shapes
+            .acquire((resources, site), |(resources, site)| Shape {
+                resources: resources.clone(),
+                site: site.clone(),
+                slots: self.nodes.slots(resources, site, u64::MAX),
+                waiting: 0,
+                preemptible: 0,
+                limited: BTreeSet::new(),
+                memo: <_>::default(),
+            });
+        let account = self
+            .demand
+            .accounts
+            .acquire((own, shape), |_| Account::new(own, shape));
         let class = self.classes.acquire((user, shape, terms), |_| Class {
             user,
             shape,
@@ -279,9 +299,17 @@ impl Scheduler {
     /// Decides afresh whether the class could ever run on the live nodes, under the present rules.
     pub(crate) fn judge_class(&mut self, id: ClassId) {
         let class = &self.classes[id];
-        let (shape, Terms { size, most_on_a_node, .. }) = (&self.shapes[class.shape], class.terms);
+        let (
+            shape,
+            Terms {
+                size,
+                most_on_a_node,
+                ..
+            },
+        ) = (&self.shapes[class.shape], class.terms);
         let slots = if most_on_a_node < size {
-            self.nodes.slots(&shape.resources, &shape.site, most_on_a_node.into())
+            self.nodes
+                .slots(&shape.resources, &shape.site, most_on_a_node.into())
         } else {
             shape.slots
         };
@@ -296,8 +324,10 @@ impl Scheduler {
         self.touch_limits(self.classes[id].user);
         let class = &mut self.classes[id];
         let first = class.requests.first().filter(|_| class.possible);
-        let new = first
-            .map(|&position| Listing { position, since: self.requests[&position.request].waiting_since });
+        let new = first.map(|&position| Listing {
+            position,
+            since: self.requests[&position.request].waiting_since,
+        });
         let old = std::mem::replace(&mut class.listed, new);
         if old == new {
             return;
@@ -311,21 +341,31 @@ impl Scheduler {
             && let Some(reservation) = self.reservations.by_class.get_mut(&id)
         {
             // The class's first request starts next, so the reservation is now that one's.
-            self.waits.note_change(std::mem::replace(&mut reservation.request, new.position.request));
+            self.waits.note_change(std::mem::replace(
+                &mut reservation.request,
+                new.position.request,
+            ));
             self.waits.note_change(new.position.request);
         }
         let class = &self.classes[id];
         if old.is_some() == new.is_some() {
             return;
         }
-        let (shape, change) = (&mut self.shapes[class.shape], if new.is_some() { 1 } else { -1 });
+        let (shape, change) = (
+            &mut self.shapes[class.shape],
+            if new.is_some() { 1 } else { -1 },
+        );
         shape.waiting = shape.waiting.strict_add_signed(change);
-        shape.preemptible = shape.preemptible.strict_add_signed(change * i64::from(class.terms.preemptible));
+        shape.preemptible = shape
+            .preemptible
+            .strict_add_signed(change * i64::from(class.terms.preemptible));
         self.tree.shift_asks(class.user, &shape.resources, change);
         let entry = class.terms.time_limit.map(|limit| (limit, id));
         if new.is_some() {
             shape.limited.extend(entry);
-            self.tree.update_path(class.user, |share| share.waiting_shapes |= ShapeSet::of(class.shape));
+            self.tree.update_path(class.user, |share| {
+                share.waiting_shapes |= ShapeSet::of(class.shape)
+            });
         } else {
             entry.map(|entry| shape.limited.remove(&entry));
             self.cancel_reservation(id);

@@ -9,7 +9,11 @@ use crate::vector::{Catalog, Resource, Vector};
 use crate::{Amounts, GroupStatus, MAX_AMOUNT, Rules, Scheduler, UserQuota};
 
 /// The quotas for a capacity and each group's own demand, with no cluster behind them.
-pub fn quotas(rules: &Rules, capacity: &Amounts, demands: &BTreeMap<String, Amounts>) -> Vec<GroupStatus> {
+pub fn quotas(
+    rules: &Rules,
+    capacity: &Amounts,
+    demands: &BTreeMap<String, Amounts>,
+) -> Vec<GroupStatus> {
     let mut catalog = Catalog::default();
     let mut tree = Tree::new(rules, &mut catalog);
     tree.set_capacity(catalog.vector(capacity));
@@ -43,21 +47,23 @@ impl Scheduler {
         let (mut all, mut basin) = (Vec::new(), Basin::default());
         for (own, mut users) in demands {
             for resource in (0..self.catalog.len()).map(|resource| resource as Resource) {
-                basin.vessels =
-                    users.values().map(|demand| Vessel::new(1, 0, demand.get(resource))).collect();
+                basin.vessels = users
+                    .values()
+                    .map(|demand| Vessel::new(1, 0, demand.get(resource)))
+                    .collect();
                 basin.fill(self.tree.shares[own].quota.get(resource));
                 users
                     .values_mut()
                     .zip(&basin.vessels)
                     .for_each(|(amounts, vessel)| *amounts.at(resource) = vessel.quota);
             }
-            all.extend(users.into_iter().filter(|(_, quota)| !quota.is_zero()).map(|(user, quota)| {
-                UserQuota {
+            all.extend(users.into_iter().filter(|(_, quota)| !quota.is_zero()).map(
+                |(user, quota)| UserQuota {
                     group: self.tree.group_name(own),
                     user: self.tree.shares[user].name.clone(),
                     quota: self.catalog.amounts(&quota),
-                }
-            }));
+                },
+            ));
         }
         all
     }
@@ -81,7 +87,8 @@ impl Tree {
             let after = share.capped_demand(resource);
             change = i128::from(after) - i128::from(before);
             // A group that was short and stays short moves nobody's quota: the usual case on a busy cluster.
-            let stays_short = before.min(after) > share.quota.get(resource).max(share.min.get(resource));
+            let stays_short =
+                before.min(after) > share.quota.get(resource).max(share.min.get(resource));
             let parent = share.parent;
             self.mark_demanding(id);
             if change != 0 && !stays_short {
@@ -98,8 +105,15 @@ impl Tree {
                 continue;
             }
             let mut sum = Vector::<u128>::default();
-            for child in self.shares[id].children.iter().map(|&child| &self.shares[child]) {
-                child.demand.iter().for_each(|(r, _)| *sum.at(r) += u128::from(child.capped_demand(r)));
+            for child in self.shares[id]
+                .children
+                .iter()
+                .map(|&child| &self.shares[child])
+            {
+                child
+                    .demand
+                    .iter()
+                    .for_each(|(r, _)| *sum.at(r) += u128::from(child.capped_demand(r)));
             }
             if id != ROOT {
                 self.shares[id].demand = sum;
@@ -137,15 +151,18 @@ impl Tree {
             return;
         }
         self.basin.vessels.clear();
-        self.basin.vessels.extend(
-            shares.map(|share| {
-                Vessel::new(share.weight, share.min.get(resource), share.capped_demand(resource))
-            }),
-        );
+        self.basin.vessels.extend(shares.map(|share| {
+            Vessel::new(
+                share.weight,
+                share.min.get(resource),
+                share.capped_demand(resource),
+            )
+        }));
         self.basin.fill(self.shares[parent].quota.get(resource));
         for (index, &child) in children.iter().enumerate() {
             let (share, vessel) = (&mut self.shares[child], self.basin.vessels[index]);
-            let moved = std::mem::replace(share.exact_quota.at(resource), vessel.exact) != vessel.exact;
+            let moved =
+                std::mem::replace(share.exact_quota.at(resource), vessel.exact) != vessel.exact;
             let changed = std::mem::replace(share.quota.at(resource), vessel.quota) != vessel.quota;
             if changed && share.kind == Kind::Group {
                 self.mark_division(child);

@@ -62,8 +62,12 @@ impl Scheduler {
             out.list.push(Effect::Recalled { grant, request });
         }
         // The pass reserves room only for a job that is about to be passed, and nothing starts while grants last.
-        too_large.into_iter().for_each(|class| _ = self.reserve_early(class));
-        let steps = self.pass.steps() - steps_before + self.lasting.leaving.len() + self.ageing.by_due.len();
+        too_large
+            .into_iter()
+            .for_each(|class| _ = self.reserve_early(class));
+        let steps = self.pass.steps() - steps_before
+            + self.lasting.leaving.len()
+            + self.ageing.by_due.len();
         self.lasting.next_review_at = self.now + MIN_PAUSE.max(steps as Time * PAUSE_PER_STEP);
         if !self.ageing.by_due.is_empty() {
             // Ages and recent use move by the clock alone.
@@ -86,20 +90,29 @@ impl Scheduler {
     fn is_too_soon(&self, grant: &Grant, claimant: RequestId) -> bool {
         let claimant = &self.requests[&claimant];
         let has_just_lost = claimant.recalled_at.is_some_and(|at| self.is_recent(at));
-        self.is_recent(grant.granted_at) && (claimant.waiting_since < grant.granted_at || has_just_lost)
+        self.is_recent(grant.granted_at)
+            && (claimant.waiting_since < grant.granted_at || has_just_lost)
     }
 }
 
 impl<'a> Review<'a> {
     fn new(scheduler: &'a Scheduler) -> Self {
         let (staying, vacated, leaving, recalled) = Default::default();
-        let mut review = Self { snapshot: Snapshot::live(scheduler), staying, vacated, leaving, recalled };
+        let mut review = Self {
+            snapshot: Snapshot::live(scheduler),
+            staying,
+            vacated,
+            leaving,
+            recalled,
+        };
         for (&id, &is_leaving) in &scheduler.lasting.leaving {
             let grant = &scheduler.grants[&id];
             if is_leaving {
                 review.vacate(id);
             } else if grant.standing != Standing::Stopping {
-                review.staying.shift(id, grant, scheduler.cohort_of(grant), 1);
+                review
+                    .staying
+                    .shift(id, grant, scheduler.cohort_of(grant), 1);
             }
         }
         review
@@ -111,7 +124,8 @@ impl<'a> Review<'a> {
         if !self.snapshot.has_removed(id) {
             self.snapshot.shift_grant(id, -1);
         }
-        self.staying.shift(id, grant, scheduler.cohort_of(grant), -1);
+        self.staying
+            .shift(id, grant, scheduler.cohort_of(grant), -1);
         self.leaving += scheduler.resources_of(grant.class);
         self.vacated.insert(grant.node);
     }
@@ -124,7 +138,13 @@ impl<'a> Review<'a> {
     /// Recalls what the nodes or the rules no longer allow, and what was in reserved room before it was reserved (R5).
     fn recall_the_misplaced(&mut self) {
         let scheduler = self.snapshot.scheduler;
-        let mut staying: Vec<_> = self.staying.all.values().flatten().map(|&(_, id)| id).collect();
+        let mut staying: Vec<_> = self
+            .staying
+            .all
+            .values()
+            .flatten()
+            .map(|&(_, id)| id)
+            .collect();
         staying.sort_unstable();
         for id in staying.into_iter().rev() {
             let grant = &scheduler.grants[&id];
@@ -133,9 +153,15 @@ impl<'a> Review<'a> {
             let is_in_the_way = node.reserved.as_ref().is_some_and(|reserved| {
                 let reservation = &scheduler.reservations.by_class[&reserved.class];
                 grant.granted_at <= reservation.since
-                    && scheduler.ends(grant).zip(reserved.start).is_none_or(|(ends, start)| ends >= start)
+                    && scheduler
+                        .ends(grant)
+                        .zip(reserved.start)
+                        .is_none_or(|(ends, start)| ends >= start)
                     && !scheduler.is_too_soon(grant, reservation.request)
-                    && reserved.need.less(&self.snapshot.room(grant.node)).overlaps(&class.need)
+                    && reserved
+                        .need
+                        .less(&self.snapshot.room(grant.node))
+                        .overlaps(&class.need)
             });
             // A node that is down may come back with its tasks. Under a lowered bound, only the excess goes.
             let is_barred = (node.up && !scheduler.still_suits(grant))
@@ -153,7 +179,10 @@ impl<'a> Review<'a> {
         let tree = &self.snapshot.scheduler.tree;
         let top = tree.path(class.user).last().expect("a user is in a group");
         let has_too_much = |(r, _)| {
-            let excess = tree.shares[ROOT].committed.get(r).saturating_sub(tree.whole.get(r).into());
+            let excess = tree.shares[ROOT]
+                .committed
+                .get(r)
+                .saturating_sub(tree.whole.get(r).into());
             excess > self.leaving.get(r).into()
                 && self.snapshot.share(top).0.get(r) > tree.shares[top].guard.get(r)
         };
@@ -165,7 +194,9 @@ impl<'a> Review<'a> {
         let scheduler = self.snapshot.scheduler;
         let nothing = Vector::default();
         let path = scheduler.tree.path(scheduler.classes[id].user);
-        let mut ranks: Vec<_> = path.map(|id| (self.snapshot.rank(id, &nothing, &nothing), id)).collect();
+        let mut ranks: Vec<_> = path
+            .map(|id| (self.snapshot.rank(id, &nothing, &nothing), id))
+            .collect();
         ranks.reverse();
         ranks
     }
@@ -175,11 +206,14 @@ impl<'a> Review<'a> {
     fn serve_waiting(&mut self, most_steps: usize) -> Vec<ClassId> {
         let scheduler = self.snapshot.scheduler;
         let waiting = scheduler.ageing.by_due.iter();
-        let users: BTreeSet<_> = waiting.map(|&(_, class)| scheduler.classes[class].user).collect();
+        let users: BTreeSet<_> = waiting
+            .map(|&(_, class)| scheduler.classes[class].user)
+            .collect();
         let want = |position: Position| scheduler.requests[&position.request].unclaimed();
         let mut line = BTreeSet::new();
-        for &(position, id, _) in
-            users.iter().flat_map(|&user| scheduler.lanes[user].iter().take(CLASSES_SEEN))
+        for &(position, id, _) in users
+            .iter()
+            .flat_map(|&user| scheduler.lanes[user].iter().take(CLASSES_SEEN))
         {
             let verdict = scheduler.within_bounds(&scheduler.classes[id]);
             if !matches!(verdict, Err(Blocked::Guaranteed(_) | Blocked::Managers)) {
@@ -192,7 +226,11 @@ impl<'a> Review<'a> {
         {
             let class = &scheduler.classes[id];
             let size = u64::from(class.terms.size);
-            let recall = Recall { id, class, position };
+            let recall = Recall {
+                id,
+                class,
+                position,
+            };
             let has_claim = |review: &Self| {
                 review
                     .staying
@@ -203,9 +241,15 @@ impl<'a> Review<'a> {
             if self.place_in_line(id) > place {
                 line.insert((self.place_in_line(id), position, id, left));
             } else if self.start(&recall) {
-                let later = class.requests.range(position..).nth(1).map(|&later| (later, want(later)));
+                let later = class
+                    .requests
+                    .range(position..)
+                    .nth(1)
+                    .map(|&later| (later, want(later)));
                 let next = (left > size).then(|| (position, left - size)).or(later);
-                line.extend(next.map(|(position, left)| (self.place_in_line(id), position, id, left)));
+                line.extend(
+                    next.map(|(position, left)| (self.place_in_line(id), position, id, left)),
+                );
             } else if !scheduler.is_recent(class.waiting_since()) && has_claim(self) {
                 too_large.push(id);
             }
@@ -216,13 +260,25 @@ impl<'a> Review<'a> {
     /// Recalls what one start of a class takes, or if that cannot be done fairly, nothing.
     fn start(&mut self, recall: &Recall) -> bool {
         let likely = self.vacated.iter().copied();
-        let Some(plan) = find_victims(&mut self.snapshot, recall.id, (&self.staying, recall), likely) else {
+        let Some(plan) = find_victims(
+            &mut self.snapshot,
+            recall.id,
+            (&self.staying, recall),
+            likely,
+        ) else {
             return false;
         };
-        plan.victims.into_iter().for_each(|grant| self.recall(grant));
+        plan.victims
+            .into_iter()
+            .for_each(|grant| self.recall(grant));
         for (node, tasks) in plan.placement {
             self.snapshot.add(recall.id, Some(node), tasks as i64);
-            if !self.snapshot.scheduler.resources_of(recall.id).fits_in(&self.snapshot.room(node)) {
+            if !self
+                .snapshot
+                .scheduler
+                .resources_of(recall.id)
+                .fits_in(&self.snapshot.room(node))
+            {
                 self.vacated.remove(&node);
             }
         }
@@ -242,10 +298,16 @@ impl Recall<'_> {
     /// they are one user.
     fn ranks(&self, snapshot: &Snapshot, holder: ClassId) -> Option<[Rank; 3]> {
         let scheduler = snapshot.scheduler;
-        let (ours, theirs) = scheduler.tree.parting(self.class.user, scheduler.classes[holder].user)?;
+        let (ours, theirs) = scheduler
+            .tree
+            .parting(self.class.user, scheduler.classes[holder].user)?;
         let loss = scheduler.resources_of(holder);
         let nothing = &Vector::default();
-        let cases = [(ours, nothing, nothing), (theirs, loss, nothing), (theirs, loss, loss)];
+        let cases = [
+            (ours, nothing, nothing),
+            (theirs, loss, nothing),
+            (theirs, loss, loss),
+        ];
         Some(cases.map(|(share, asks, without)| snapshot.rank(share, asks, without)))
     }
 }
@@ -262,7 +324,9 @@ impl Purpose for Recall<'_> {
             return (self.position.priority < priority).then_some((None, priority));
         };
         let is_short = own.fullness().is_some_and(|ours| ours < 1.0);
-        let evens_out = before.fullness().is_none_or(|theirs| theirs > 1.0 && is_short);
+        let evens_out = before
+            .fullness()
+            .is_none_or(|theirs| theirs > 1.0 && is_short);
         (evens_out && own < after).then_some((Some(before), priority))
     }
 
@@ -278,9 +342,11 @@ impl Purpose for Recall<'_> {
             return false;
         }
         // Where the grant would only mirror the imbalance, the two take turns.
-        self.ranks(snapshot, grant.class).is_none_or(|[own, _, after]| {
-            let has_had_its_turn = !scheduler.is_recent(grant.granted_at);
-            !scheduler.is_safe_from(grant, self.class) && (own.level() < after.level() || has_had_its_turn)
-        })
+        self.ranks(snapshot, grant.class)
+            .is_none_or(|[own, _, after]| {
+                let has_had_its_turn = !scheduler.is_recent(grant.granted_at);
+                !scheduler.is_safe_from(grant, self.class)
+                    && (own.level() < after.level() || has_had_its_turn)
+            })
     }
 }

@@ -24,7 +24,9 @@ struct Reclaim<'a> {
 
 impl Scheduler {
     pub(crate) fn may_reclaim_at(&self, class: ClassId) -> Time {
-        let since = self.classes[class].listed.map_or(self.now, |listing| listing.since);
+        let since = self.classes[class]
+            .listed
+            .map_or(self.now, |listing| listing.since);
         since + self.tree.policy.reclaim_after
     }
 
@@ -41,11 +43,23 @@ impl Scheduler {
         if !has_claim || is_too_early || !self.has_anything_to_reclaim() {
             return None;
         }
-        let reserved = reservation.into_iter().flat_map(|reservation| &reservation.placement);
+        let reserved = reservation
+            .into_iter()
+            .flat_map(|reservation| &reservation.placement);
         // The victims of the latest claims may leave more room than their claimants need.
-        let claimed = self.claims.iter().rev().take(Reclaim::NODES_COMPARED / 2).flat_map(|it| &it.placement);
+        let claimed = self
+            .claims
+            .iter()
+            .rev()
+            .take(Reclaim::NODES_COMPARED / 2)
+            .flat_map(|it| &it.placement);
         let likely = reserved.chain(claimed).map(|&(node, _)| node);
-        find_victims(&mut Snapshot::live(self), id, (&self.preemptible, &Reclaim { id, class }), likely)
+        find_victims(
+            &mut Snapshot::live(self),
+            id,
+            (&self.preemptible, &Reclaim { id, class }),
+            likely,
+        )
     }
 }
 
@@ -55,8 +69,12 @@ impl Reclaim<'_> {
     fn fair_excess(&self, snapshot: &Snapshot, victim: &Class, lacking: &Vector) -> Option<Excess> {
         let tree = &snapshot.scheduler.tree;
         let (ours, theirs) = tree.parting(self.class.user, victim.user)?;
-        let side = |user: ShareId, top| tree.path(tree.shares[user].parent).take_while(move |&id| id >= top);
-        let is_within = side(self.class.user, ours).all(|id| tree.shares[id].has_quota_for(&self.class.need));
+        let side = |user: ShareId, top| {
+            tree.path(tree.shares[user].parent)
+                .take_while(move |&id| id >= top)
+        };
+        let is_within =
+            side(self.class.user, ours).all(|id| tree.shares[id].has_quota_for(&self.class.need));
         if tree.shares[ours].kind == Kind::User || !is_within {
             return None;
         }
@@ -65,8 +83,10 @@ impl Reclaim<'_> {
             let allocated = |id| snapshot.share(id).0.get(resource) as f64;
             let ours_is = (tree.shares[ours].staying(resource) as f64 / quota(ours)) as f32;
             // With no quota the ratio is not a number, and nothing is worse than what the group has.
-            let is_worse_off = |id| (((allocated(id) - loss as f64).max(0.0) / quota(id)) as f32) < ours_is;
-            let is_fair = side(victim.user, theirs).all(|id| allocated(id) > quota(id) && !is_worse_off(id));
+            let is_worse_off =
+                |id| (((allocated(id) - loss as f64).max(0.0) / quota(id)) as f32) < ours_is;
+            let is_fair =
+                side(victim.user, theirs).all(|id| allocated(id) > quota(id) && !is_worse_off(id));
             (is_fair && lacking.get(resource) > 0).then(|| match quota(theirs) {
                 0.0 => Excess::AllocatedWithNoQuota((allocated(theirs) as f32).to_bits()),
                 quota => Excess::AllocatedOverQuota(((allocated(theirs) / quota) as f32).to_bits()),
@@ -81,7 +101,13 @@ impl Purpose for Reclaim<'_> {
     const NODES_COMPARED: usize = 24;
 
     fn excess(&self, snapshot: &Snapshot, cohort: Cohort, lacking: &Vector) -> Option<Excess> {
-        if cohort.is_borrowing && snapshot.scheduler.reservations.by_class.contains_key(&self.id) {
+        if cohort.is_borrowing
+            && snapshot
+                .scheduler
+                .reservations
+                .by_class
+                .contains_key(&self.id)
+        {
             return Some(Excess::BorrowsReservedRoom);
         }
         self.fair_excess(snapshot, &snapshot.scheduler.classes[cohort.class], lacking)
@@ -89,7 +115,9 @@ impl Purpose for Reclaim<'_> {
 
     fn may_take(&self, snapshot: &Snapshot, grant: &Grant) -> bool {
         let scheduler = snapshot.scheduler;
-        if grant.standing == Standing::Borrowing && scheduler.reservations.by_class.contains_key(&self.id) {
+        if grant.standing == Standing::Borrowing
+            && scheduler.reservations.by_class.contains_key(&self.id)
+        {
             return scheduler.nodes.list[grant.node as usize].reserved_for() == Some(self.id);
         }
         !scheduler.is_safe_from(grant, self.class)

@@ -26,7 +26,9 @@ impl Scheduler {
     pub(crate) fn still_suits(&self, grant: &Grant) -> bool {
         let shape = &self.shapes[self.classes[grant.class].shape];
         self.nodes.suits(grant.node, &shape.resources, &shape.site)
-            && self.nodes.list[grant.node as usize].used.fits_in(&self.nodes.kind(grant.node).capacity)
+            && self.nodes.list[grant.node as usize]
+                .used
+                .fits_in(&self.nodes.kind(grant.node).capacity)
     }
 
     /// A group that has had some refused is judged by what it will hold without those. Otherwise one rival that is
@@ -40,7 +42,10 @@ impl Scheduler {
                 kept.push(id);
             } else {
                 snapshot.shift_grant(id, -1);
-                out.list.push(Effect::Recalled { grant: id, request: self.grants[&id].request });
+                out.list.push(Effect::Recalled {
+                    grant: id,
+                    request: self.grants[&id].request,
+                });
             }
         }
         kept.into_iter().for_each(|id| self.restart_clock(id));
@@ -65,10 +70,21 @@ impl Scheduler {
         if is_wanted || !self.still_suits(grant) || self.is_over_a_bound(class) {
             return false;
         }
-        let mut rivals = Rivals { scheduler: self, snapshot, grant, room: &shape.resources, seen: 0 };
-        let mut earlier = self.lanes[class.user].iter().take_while(|&&(other, ..)| other < request.position);
+        let mut rivals = Rivals {
+            scheduler: self,
+            snapshot,
+            grant,
+            room: &shape.resources,
+            seen: 0,
+        };
+        let mut earlier = self.lanes[class.user]
+            .iter()
+            .take_while(|&&(other, ..)| other < request.position);
         !earlier.any(|&(_, rival, _)| rivals.could_use_room(rival))
-            && !self.tree.path(class.user).any(|share| rivals.is_outranked(share))
+            && !self
+                .tree
+                .path(class.user)
+                .any(|share| rivals.is_outranked(share))
     }
 }
 
@@ -88,7 +104,9 @@ impl Rivals<'_> {
     fn wants_room(&mut self, id: ShareId) -> bool {
         let share = &self.scheduler.tree.shares[id];
         match share.kind {
-            Kind::User => self.scheduler.lanes[id].iter().any(|&(_, class, _)| self.could_use_room(class)),
+            Kind::User => self.scheduler.lanes[id]
+                .iter()
+                .any(|&(_, class, _)| self.could_use_room(class)),
             Kind::Group | Kind::Own => share.line.iter().any(|&(_, child)| self.wants_room(child)),
         }
     }
@@ -114,7 +132,9 @@ impl Rivals<'_> {
             // It could start here, or this room would bring it nearer.
             Ok(()) => {
                 let lacks = shape.resources.less(&scheduler.nodes.free(self.grant.node));
-                scheduler.nodes.suits(self.grant.node, &shape.resources, &shape.site)
+                scheduler
+                    .nodes
+                    .suits(self.grant.node, &shape.resources, &shape.site)
                     && (lacks.is_zero() || lacks.overlaps(self.room))
             }
         }

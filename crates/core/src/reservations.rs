@@ -41,7 +41,14 @@ pub struct Reservation {
 
 impl Reservation {
     pub fn new(request: RequestId, placement: Placement, since: Time) -> Self {
-        Self { request, placement, since, start: None, not_before: 0, is_overdue: false }
+        Self {
+            request,
+            placement,
+            since,
+            start: None,
+            not_before: 0,
+            is_overdue: false,
+        }
     }
 }
 
@@ -68,10 +75,15 @@ impl Scheduler {
             && self.may_go_ahead(class)
             && self.admit(id) == Err(Blocked::NoRoom);
         let is_open = |node: NodeId| self.nodes.list[node as usize].reserved.is_none();
-        let room = may_try.then(|| self.choose_room(id, Some(self.soon()), is_open)).flatten();
+        let room = may_try
+            .then(|| self.choose_room(id, Some(self.soon()), is_open))
+            .flatten();
         let room = room.filter(|(nodes, _)| self.may_reserve(id, nodes.len(), |_| true));
         room.map(|(placement, _)| {
-            self.reserve(id, Reservation::new(self.classes[id].first(), placement, self.now))
+            self.reserve(
+                id,
+                Reservation::new(self.classes[id].first(), placement, self.now),
+            )
         })
         .is_some()
     }
@@ -81,8 +93,9 @@ impl Scheduler {
     pub(crate) fn reserve_overdue(&mut self, id: ClassId, lead_time: Time) -> Option<Placement> {
         let owner = |node: NodeId| self.nodes.list[node as usize].reserved_for();
         let is_early = |class: ClassId| !self.reservations.by_class[&class].is_overdue;
-        let (placement, _) =
-            self.choose_room(id, None, |_| true).filter(|_| self.may_reserve(id, 1, |it| it.is_overdue))?;
+        let (placement, _) = self
+            .choose_room(id, None, |_| true)
+            .filter(|_| self.may_reserve(id, 1, |it| it.is_overdue))?;
         let open = self.choose_room(id, None, |node| owner(node).is_none_or(is_early));
         let Some((placement, _)) =
             open.filter(|(nodes, _)| self.may_reserve(id, nodes.len(), |it| it.is_overdue))
@@ -90,15 +103,28 @@ impl Scheduler {
             return Some(placement);
         };
         let must_all_go = !self.may_reserve(id, placement.len(), |_| true);
-        let is_in_the_way =
-            |other| must_all_go || other == id || placement.iter().any(|it| owner(it.0) == Some(other));
+        let is_in_the_way = |other| {
+            must_all_go || other == id || placement.iter().any(|it| owner(it.0) == Some(other))
+        };
         let all = self.reservations.by_class.keys().copied();
-        for other in all.filter(|&other| is_early(other) && is_in_the_way(other)).collect::<Vec<_>>() {
+        for other in all
+            .filter(|&other| is_early(other) && is_in_the_way(other))
+            .collect::<Vec<_>>()
+        {
             self.cancel_reservation(other);
         }
-        let not_before = self.known_start(id, &placement).map_or(0, |_| self.now + lead_time);
+        let not_before = self
+            .known_start(id, &placement)
+            .map_or(0, |_| self.now + lead_time);
         let early = Reservation::new(self.classes[id].first(), placement, self.now);
-        self.reserve(id, Reservation { not_before, is_overdue: true, ..early });
+        self.reserve(
+            id,
+            Reservation {
+                not_before,
+                is_overdue: true,
+                ..early
+            },
+        );
         None
     }
 
@@ -111,14 +137,23 @@ impl Scheduler {
     ) -> bool {
         let class = &self.classes[id];
         let shape = &self.shapes[class.shape];
-        let others = self.reservations.by_class.iter().filter(|&(&other, it)| other != id && counts(it));
+        let others = self
+            .reservations
+            .by_class
+            .iter()
+            .filter(|&(&other, it)| other != id && counts(it));
         let (mut count, mut taken, mut of_group) = (0, 0, class.need.clone());
         for (&other, reservation) in others {
             count += 1;
-            if self.nodes.suits(reservation.placement[0].0, &shape.resources, &shape.site) {
+            if self
+                .nodes
+                .suits(reservation.placement[0].0, &shape.resources, &shape.site)
+            {
                 taken += reservation.placement.len();
             }
-            if self.tree.shares[self.classes[other].user].parent == self.tree.shares[class.user].parent {
+            if self.tree.shares[self.classes[other].user].parent
+                == self.tree.shares[class.user].parent
+            {
                 of_group += &self.classes[other].need.capped(&class.need.times(u64::MAX));
             }
         }
@@ -129,7 +164,8 @@ impl Scheduler {
 
     fn is_small_part(&self, id: ClassId, nodes: usize) -> bool {
         let shape = &self.shapes[self.classes[id].shape];
-        nodes == 1 || nodes as u64 <= self.nodes.slots(&shape.resources, &shape.site, 1) / ONE_NODE_IN
+        nodes == 1
+            || nodes as u64 <= self.nodes.slots(&shape.resources, &shape.site, 1) / ONE_NODE_IN
     }
 
     fn soon(&self) -> Time {
@@ -138,12 +174,19 @@ impl Scheduler {
 
     /// How long an overdue job's reservation may last: at least long enough for the usual task to end. It doubles with
     /// each lapse, so any tasks that do end are outwaited.
-    fn lifetime(&self, Reservation { request, placement, .. }: &Reservation) -> Time {
+    fn lifetime(
+        &self,
+        Reservation {
+            request, placement, ..
+        }: &Reservation,
+    ) -> Time {
         let request = &self.requests[request];
         let is_small = self.is_small_part(request.class, placement.len());
         let least = self.tree.policy.turn_after.max(SECOND) * if is_small { 2 } else { 1 };
         let first = least.max(self.reservations.runs.usual() * 5 / 4);
-        first.saturating_mul(1 << request.lapses.min(32)).min(Time::MAX / 4)
+        first
+            .saturating_mul(1 << request.lapses.min(32))
+            .min(Time::MAX / 4)
     }
 
     pub(crate) fn reserve(&mut self, id: ClassId, reservation: Reservation) {
@@ -154,24 +197,51 @@ impl Scheduler {
 
     /// Works out when the class can start, and what will be to spare on each of its nodes then.
     pub(crate) fn forecast(&mut self, class: ClassId) {
-        let Reservation { placement, not_before, .. } = &self.reservations.by_class[&class];
-        let start = self.known_start(class, placement).map(|start| start.max(*not_before));
+        let Reservation {
+            placement,
+            not_before,
+            ..
+        } = &self.reservations.by_class[&class];
+        let start = self
+            .known_start(class, placement)
+            .map(|start| start.max(*not_before));
         for (node, tasks) in placement.clone() {
             let need = self.resources_of(class).times(tasks);
-            let ended = start.iter().flat_map(|start| self.nodes.list[node as usize].ending.range(..=start));
-            let spare = ended.fold(self.at_hand(node), |free, (_, freed)| free.plus(freed)).less(&need);
-            let room = ReservedRoom { class, need, spare, start };
-            self.nodes.update(node, true, |node| node.reserved = Some(room.into()));
+            let ended = start
+                .iter()
+                .flat_map(|start| self.nodes.list[node as usize].ending.range(..=start));
+            let spare = ended
+                .fold(self.at_hand(node), |free, (_, freed)| free.plus(freed))
+                .less(&need);
+            let room = ReservedRoom {
+                class,
+                need,
+                spare,
+                start,
+            };
+            self.nodes
+                .update(node, true, |node| node.reserved = Some(room.into()));
         }
-        self.reservations.by_class.get_mut(&class).expect("it was just read").start = start;
+        self.reservations
+            .by_class
+            .get_mut(&class)
+            .expect("it was just read")
+            .start = start;
     }
 
     /// Ends a class's reservation, if it has one. What borrowed the room is then as safe as any other work.
     pub(crate) fn cancel_reservation(&mut self, class: ClassId) -> Option<Reservation> {
         let reservation = self.reservations.by_class.remove(&class)?;
         for &(node, _) in &reservation.placement {
-            let borrowers = self.preemptible.on(node).filter(|(cohort, _)| cohort.is_borrowing);
-            for (_, grant) in borrowers.flat_map(|(_, members)| members).copied().collect::<Vec<_>>() {
+            let borrowers = self
+                .preemptible
+                .on(node)
+                .filter(|(cohort, _)| cohort.is_borrowing);
+            for (_, grant) in borrowers
+                .flat_map(|(_, members)| members)
+                .copied()
+                .collect::<Vec<_>>()
+            {
                 self.set_standing(grant, Standing::Plain);
             }
             self.nodes.update(node, true, |node| node.reserved = None);
@@ -184,7 +254,12 @@ impl Scheduler {
     /// A reservation that was restored may be there before its request waits again.
     pub(crate) fn cancel_reservation_of(&mut self, request: RequestId) {
         let class = self.requests[&request].class;
-        if self.reservations.by_class.get(&class).is_some_and(|reservation| reservation.request == request) {
+        if self
+            .reservations
+            .by_class
+            .get(&class)
+            .is_some_and(|reservation| reservation.request == request)
+        {
             self.cancel_reservation(class);
         }
     }
@@ -194,18 +269,25 @@ impl Scheduler {
         let mut ids: Vec<_> = self.reservations.by_class.keys().copied().collect();
         ids.iter().for_each(|&id| self.forecast(id));
         ids.sort_by_key(|id| {
-            (!self.reservations.by_class[id].is_overdue, self.reservations.by_class[id].since)
+            (
+                !self.reservations.by_class[id].is_overdue,
+                self.reservations.by_class[id].since,
+            )
         });
-        let looks_around = self.now >= self.reservations.look_around_at && self.tree.policy.has(Rule::Moving);
+        let looks_around =
+            self.now >= self.reservations.look_around_at && self.tree.policy.has(Rule::Moving);
         if looks_around {
             self.reservations.look_around_at = self.now + LOOK_AROUND_EVERY;
         }
         for id in ids {
-            let Some(reservation) = self.reservations.by_class.get(&id) else { continue };
+            let Some(reservation) = self.reservations.by_class.get(&id) else {
+                continue;
+            };
             let class = &self.classes[id];
             let shape = &self.shapes[class.shape];
             let suits = |&(node, tasks): &(NodeId, u64)| {
-                self.nodes.suits(node, &shape.resources.times(tasks), &shape.site)
+                self.nodes
+                    .suits(node, &shape.resources.times(tasks), &shape.site)
             };
             let stands = class.listed.is_some()
                 && reservation.placement.iter().all(suits)
@@ -227,7 +309,8 @@ impl Scheduler {
 
     /// Just after a restart, the nodes and the job that a reservation needs may still be reporting in.
     fn may_yet_stand(&self, id: ClassId) -> bool {
-        self.is_restoring() && (self.classes[id].listed.is_none() || self.nodes.up < self.nodes.list.len())
+        self.is_restoring()
+            && (self.classes[id].listed.is_none() || self.nodes.up < self.nodes.list.len())
     }
 
     /// Starts a class that has a reservation, or evicts for it, if that can be done now.
@@ -245,14 +328,23 @@ impl Scheduler {
         }
         let at = reservation.since + self.lifetime(reservation);
         // A start that is known to be near is worth the rest of the wait.
-        reservation.start.filter(|&start| start <= at + self.lifetime(reservation)).map_or(at, |_| Time::MAX)
+        reservation
+            .start
+            .filter(|&start| start <= at + self.lifetime(reservation))
+            .map_or(at, |_| Time::MAX)
     }
 
     /// Ends a reservation that has lasted too long, and keeps others from waiting for the same tasks.
     fn lapse_if_due(&mut self, id: ClassId) {
-        let is_due = self.reservations.by_class.get(&id).is_some_and(|it| self.lapses_at(it) <= self.now);
+        let is_due = self
+            .reservations
+            .by_class
+            .get(&id)
+            .is_some_and(|it| self.lapses_at(it) <= self.now);
         let lapsed = is_due.then(|| self.cancel_reservation(id)).flatten();
-        let Some(lapsed) = lapsed.filter(|reservation| reservation.is_overdue) else { return };
+        let Some(lapsed) = lapsed.filter(|reservation| reservation.is_overdue) else {
+            return;
+        };
         self.request_mut(lapsed.request).lapses += 1;
         for &part in &lapsed.placement {
             let start = self.known_start(id, &smallvec![part]);
@@ -260,14 +352,20 @@ impl Scheduler {
             self.nodes.list[part.0 as usize].far_from_free_until = is_near_at;
         }
         if lapsed.start.is_none() {
-            self.reservations.outlasted_before = self.reservations.outlasted_before.max(lapsed.since + 1);
+            self.reservations.outlasted_before =
+                self.reservations.outlasted_before.max(lapsed.since + 1);
         }
     }
 
     /// Moving wastes what has been drained so far, so the other nodes must look much better. A gang stays, as
     /// among its many nodes some could always be bettered.
     fn move_to_better_nodes(&mut self, id: ClassId) {
-        if self.reservations.by_class.get(&id).is_none_or(|it| !it.is_overdue || it.placement.len() > 1) {
+        if self
+            .reservations
+            .by_class
+            .get(&id)
+            .is_none_or(|it| !it.is_overdue || it.placement.len() > 1)
+        {
             return;
         }
         let owner = |node: NodeId| self.nodes.list[node as usize].reserved_for();
@@ -284,19 +382,32 @@ impl Scheduler {
 
     /// After the pass, which may have used up a bound that a class needs, or left its room unused in its lead time.
     pub(crate) fn finish_reservations(&mut self, out: &mut Effects) {
-        let is_settled = |this: &Self, id: ClassId| match this.classes[id].listed.map(|_| this.admit(id)) {
-            None | Some(Err(Blocked::NoRoom)) => true,
-            Some(verdict) => verdict.is_err() && this.may_yet_stand(id),
-        };
-        while let Some(&id) = self.reservations.by_class.keys().find(|&&id| !is_settled(self, id)) {
+        let is_settled =
+            |this: &Self, id: ClassId| match this.classes[id].listed.map(|_| this.admit(id)) {
+                None | Some(Err(Blocked::NoRoom)) => true,
+                Some(verdict) => verdict.is_err() && this.may_yet_stand(id),
+            };
+        while let Some(&id) = self
+            .reservations
+            .by_class
+            .keys()
+            .find(|&&id| !is_settled(self, id))
+        {
             match self.admit(id) {
                 Ok(placement) => self.start(id, &placement, Start::Ahead, out),
                 Err(_) => _ = self.cancel_reservation(id),
             }
         }
         for (&id, reservation) in &self.reservations.by_class {
-            let times = [self.lapses_at(reservation), self.may_reclaim_at(id), reservation.not_before];
-            times.into_iter().filter(|&at| at < Time::MAX).for_each(|at| self.wake_at(at));
+            let times = [
+                self.lapses_at(reservation),
+                self.may_reclaim_at(id),
+                reservation.not_before,
+            ];
+            times
+                .into_iter()
+                .filter(|&at| at < Time::MAX)
+                .for_each(|at| self.wake_at(at));
         }
     }
 
@@ -309,25 +420,33 @@ impl Scheduler {
         let priority = |class: &Class| class.listed.map(|listing| listing.position.priority);
         id == room.class
             || (class.user == other.user && priority(class) < priority(other))
-            || ends.zip(room.start).is_some_and(|(ends, start)| ends <= start)
+            || ends
+                .zip(room.start)
+                .is_some_and(|(ends, start)| ends <= start)
             || self.is_owed_before(class, other)
     }
 
     /// Preemptible work may also borrow the room, once the job that reserved it could evict that work again.
     pub(crate) fn may_enter(&self, id: ClassId, room: &ReservedRoom) -> bool {
-        let may_borrow = self.classes[id].terms.preemptible && self.may_reclaim_at(room.class) <= self.now;
+        let may_borrow =
+            self.classes[id].terms.preemptible && self.may_reclaim_at(room.class) <= self.now;
         may_borrow || self.may_pass(id, room)
     }
 
     /// Whether a reservation counts on a grant to have gone when it starts.
     pub(crate) fn leaves_in_time(&self, grant: &Grant, room: &ReservedRoom) -> bool {
-        let ends_first = self.ends(grant).zip(room.start).is_some_and(|(ends, start)| ends <= start);
+        let ends_first = self
+            .ends(grant)
+            .zip(room.start)
+            .is_some_and(|(ends, start)| ends <= start);
         ends_first || grant.standing == Standing::Borrowing
     }
 
     /// Accounts for one task of a class that is about to start on a node, which may be reserved.
     pub(crate) fn enter_reserved_room(&mut self, id: ClassId, node: NodeId) -> Standing {
-        let Some(room) = &self.nodes.list[node as usize].reserved else { return Standing::Plain };
+        let Some(room) = &self.nodes.list[node as usize].reserved else {
+            return Standing::Plain;
+        };
         let resources = self.resources_of(id);
         if self.may_pass(id, room) {
             return Standing::Plain;
@@ -335,7 +454,9 @@ impl Scheduler {
             return Standing::Borrowing;
         }
         let spare = room.spare.less(resources);
-        self.nodes.update(node, false, |node| node.reserved.as_mut().expect("it is reserved").spare = spare);
+        self.nodes.update(node, false, |node| {
+            node.reserved.as_mut().expect("it is reserved").spare = spare
+        });
         Standing::Plain
     }
 }

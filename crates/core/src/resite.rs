@@ -19,7 +19,11 @@ impl Scheduler {
     pub fn could_run_without(&self, request: RequestId, nodes: &[NodeId]) -> bool {
         let terms = self.classes[self.requests[&request].class].terms;
         let site = self.site_without(request, nodes);
-        let slots = self.nodes.slots(&self.shape_of(request).resources, &site, terms.most_on_a_node.into());
+        let slots = self.nodes.slots(
+            &self.shape_of(request).resources,
+            &site,
+            terms.most_on_a_node.into(),
+        );
         slots >= terms.size.into()
     }
 
@@ -29,7 +33,10 @@ impl Scheduler {
         let site = self.site_without(request, nodes);
         let resources = &self.shape_of(request).resources;
         let slots_in = |(kind, known, _): (&NodeKind, u64, u64)| {
-            resources.count_in(&kind.capacity).min(terms.most_on_a_node.into()) * known
+            resources
+                .count_in(&kind.capacity)
+                .min(terms.most_on_a_node.into())
+                * known
         };
         self.nodes.kinds_at(&site).map(slots_in).sum::<u64>() >= terms.size.into()
     }
@@ -39,14 +46,25 @@ impl Scheduler {
         self.settle();
         let site = self.site_without(request, nodes);
         let wanted = (&self.shape_of(request).resources, &site);
-        self.nodes.find(&self.nodes.index, wanted, &mut Memo::default(), |_| true).is_some()
+        self.nodes
+            .find(&self.nodes.index, wanted, &mut Memo::default(), |_| true)
+            .is_some()
     }
 
     /// A node or the rules have named a new resource, which parked requests may have been waiting for.
     pub(crate) fn resolve_undeclared(&mut self) {
-        let names_a_known_resource =
-            |shape: &Shape| shape.site.undeclared.keys().any(|name| self.catalog.find(name).is_some());
-        if !self.shapes.iter().any(|(_, shape)| names_a_known_resource(shape)) {
+        let names_a_known_resource = |shape: &Shape| {
+            shape
+                .site
+                .undeclared
+                .keys()
+                .any(|name| self.catalog.find(name).is_some())
+        };
+        if !self
+            .shapes
+            .iter()
+            .any(|(_, shape)| names_a_known_resource(shape))
+        {
             return;
         }
         let mut waiting: Vec<RequestId> = self.requests.keys().copied().collect();
@@ -55,7 +73,10 @@ impl Scheduler {
         waiting.sort_unstable();
         for request in waiting {
             let (resources, undeclared) = self.catalog.split(&self.resources(request));
-            let site = Site { undeclared, ..self.shape_of(request).site.clone() };
+            let site = Site {
+                undeclared,
+                ..self.shape_of(request).site.clone()
+            };
             self.move_request(request, resources, site);
         }
     }
@@ -65,7 +86,10 @@ impl Scheduler {
     }
 
     fn site_without(&self, request: RequestId, nodes: &[NodeId]) -> Site {
-        Site { avoided: nodes.iter().copied().collect(), ..self.shape_of(request).site.clone() }
+        Site {
+            avoided: nodes.iter().copied().collect(),
+            ..self.shape_of(request).site.clone()
+        }
     }
 
     /// Moves a request, with its grants, to the class of another shape.
@@ -79,11 +103,19 @@ impl Scheduler {
 
         self.cancel_reservation_of(id);
         let old = self.requests[&id].class;
-        let new = self.acquire_class(self.classes[old].user, resources, site, self.classes[old].terms);
+        let new = self.acquire_class(
+            self.classes[old].user,
+            resources,
+            site,
+            self.classes[old].terms,
+        );
         for grant in self.grants_of(id) {
             self.move_grant_to_class(grant, old, new);
         }
-        self.requests.get_mut(&id).expect("the request is open").class = new;
+        self.requests
+            .get_mut(&id)
+            .expect("the request is open")
+            .class = new;
         self.release_class(old);
         self.update_request(id, |request| request.want = want);
     }
@@ -93,7 +125,10 @@ impl Scheduler {
         if self.requests[&request].granted == 0 {
             return Vec::new();
         }
-        let own = self.grants.iter().filter(|(_, grant)| grant.request == request);
+        let own = self
+            .grants
+            .iter()
+            .filter(|(_, grant)| grant.request == request);
         own.map(|(&id, _)| id).collect()
     }
 
@@ -103,7 +138,10 @@ impl Scheduler {
         self.charge(new, 1);
         // A resource that has only now been declared may be one that this node lacks.
         let node = self.grants[&grant].node;
-        if !self.nodes.list[node as usize].used.fits_in(&self.nodes.kind(node).capacity) {
+        if !self.nodes.list[node as usize]
+            .used
+            .fits_in(&self.nodes.kind(node).capacity)
+        {
             self.nodes.list[node as usize].shrunk = true;
         }
     }

@@ -28,7 +28,8 @@ impl RoomIndex {
     /// Empties the index, for this many nodes.
     pub fn reset(&mut self, nodes: usize) {
         self.branches.clear();
-        self.branches.resize(2 * nodes.next_power_of_two(), Branch::default());
+        self.branches
+            .resize(2 * nodes.next_power_of_two(), Branch::default());
     }
 
     fn leaves(&self) -> usize {
@@ -68,11 +69,18 @@ impl RoomIndex {
         let leaves = self.leaves();
         // With no gain since the last search, this one goes on from where that stopped.
         let goes_on = memo.first_at == self.clock && memo.none_at < self.clock;
-        let (mut at, mut height) =
-            if goes_on { (leaves + memo.first, 0) } else { (1, leaves.trailing_zeros()) };
+        let (mut at, mut height) = if goes_on {
+            (leaves + memo.first, 0)
+        } else {
+            (1, leaves.trailing_zeros())
+        };
         loop {
             let (branch, end) = (&self.branches[at], ((at + 1) << height) - leaves);
-            let tried_at = if end <= memo.first { memo.first_at.max(memo.none_at) } else { memo.none_at };
+            let tried_at = if end <= memo.first {
+                memo.first_at.max(memo.none_at)
+            } else {
+                memo.none_at
+            };
             if branch.gained_at > tried_at && need.fits_in(&branch.most_free) {
                 if height > 0 {
                     (at, height) = (2 * at, height - 1);

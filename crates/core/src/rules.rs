@@ -84,8 +84,18 @@ pub struct Rules {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum RulesFault {
-    MinAboveMax { group: String, resource: String, min: u64, max: u64 },
-    MinBelowChildren { group: String, resource: String, min: u64, children: u64 },
+    MinAboveMax {
+        group: String,
+        resource: String,
+        min: u64,
+        max: u64,
+    },
+    MinBelowChildren {
+        group: String,
+        resource: String,
+        min: u64,
+        children: u64,
+    },
 }
 
 pub fn parent_name(group: &str) -> Option<&str> {
@@ -94,7 +104,10 @@ pub fn parent_name(group: &str) -> Option<&str> {
 
 impl Rules {
     /// Adds the parents that `groups` only imply, and gives each parent its children's minimums (R1).
-    pub fn new(policy: Policy, mut groups: BTreeMap<String, GroupRules>) -> Result<Self, RulesFault> {
+    pub fn new(
+        policy: Policy,
+        mut groups: BTreeMap<String, GroupRules>,
+    ) -> Result<Self, RulesFault> {
         let mut checked = BTreeMap::new();
         let mut children_min = BTreeMap::<String, Amounts>::new();
         // A name sorts after its parent's, so from the end every child comes before its parent.
@@ -102,12 +115,22 @@ impl Rules {
             for (resource, children) in children_min.remove(&group).unwrap_or_default() {
                 let min = *rules.min.entry(resource.clone()).or_insert(children);
                 if min < children {
-                    return Err(RulesFault::MinBelowChildren { group, resource, min, children });
+                    return Err(RulesFault::MinBelowChildren {
+                        group,
+                        resource,
+                        min,
+                        children,
+                    });
                 }
             }
             for (resource, &min) in &rules.min {
                 if let Some(&max) = rules.max.get(resource).filter(|&&max| max < min) {
-                    return Err(RulesFault::MinAboveMax { group, resource: resource.clone(), min, max });
+                    return Err(RulesFault::MinAboveMax {
+                        group,
+                        resource: resource.clone(),
+                        min,
+                        max,
+                    });
                 }
             }
             if let Some(parent) = parent_name(&group) {
@@ -120,7 +143,10 @@ impl Rules {
             }
             checked.insert(group, rules);
         }
-        Ok(Self { policy, groups: checked })
+        Ok(Self {
+            policy,
+            groups: checked,
+        })
     }
 
     pub fn groups(&self) -> &BTreeMap<String, GroupRules> {

@@ -91,10 +91,16 @@ impl Scheduler {
                 self.judge_all_classes();
             }
             Input::Group(name) => self.tree.make_known(&name),
-            Input::Node { id, capacity, labels, up } => {
+            Input::Node {
+                id,
+                capacity,
+                labels,
+                up,
+            } => {
                 self.check_capacity(id, &capacity)?;
                 self.withdraw_claims_from(id);
-                self.nodes.set(id, self.catalog.vector(&capacity), labels, up);
+                self.nodes
+                    .set(id, self.catalog.vector(&capacity), labels, up);
                 self.tree.whole = self.nodes.known_capacity.clone();
             }
             Input::LimitTinyTasks { node, most } => {
@@ -113,9 +119,24 @@ impl Scheduler {
             Input::Return(grant) => self.remove_grant(grant),
             Input::Renew(grants) => self.renew(grants, out),
             Input::Leaving { grant, leaving } => _ = self.lasting.leaving.insert(grant, leaving),
-            Input::Manage { request, from, force } => self.manage(request, from, force)?,
-            Input::Adopt { grant, request, node, since, safe_until, evicted } => {
-                let standing = if evicted { Standing::Stopping } else { Standing::Plain };
+            Input::Manage {
+                request,
+                from,
+                force,
+            } => self.manage(request, from, force)?,
+            Input::Adopt {
+                grant,
+                request,
+                node,
+                since,
+                safe_until,
+                evicted,
+            } => {
+                let standing = if evicted {
+                    Standing::Stopping
+                } else {
+                    Standing::Plain
+                };
                 self.withdraw_from(node);
                 self.charge(self.requests[&request].class, 1);
                 self.enter_grant(grant, request, node, (since, safe_until), standing);
@@ -183,7 +204,11 @@ impl Scheduler {
     /// The nodes with room that is reserved or claimed.
     pub fn reserved_nodes(&self) -> BTreeSet<NodeId> {
         let claimed = self.claims.iter().flat_map(|claim| &claim.placement);
-        let reserved = self.reservations.by_class.values().flat_map(|reservation| &reservation.placement);
+        let reserved = self
+            .reservations
+            .by_class
+            .values()
+            .flat_map(|reservation| &reservation.placement);
         reserved.chain(claimed).map(|&(node, _)| node).collect()
     }
 
@@ -207,7 +232,11 @@ impl Scheduler {
                 shape.slots = self.nodes.slots(&shape.resources, &shape.site, u64::MAX);
             }
             self.judge_all_classes();
-            self.demand.accounts.ids().into_iter().for_each(|id| self.recount(id));
+            self.demand
+                .accounts
+                .ids()
+                .into_iter()
+                .for_each(|id| self.recount(id));
         }
         self.settle_demand();
         self.tree.settle_clock(self.now);
@@ -218,7 +247,12 @@ impl Scheduler {
 
     /// Quotas are too small while nodes are yet to report in, so nothing is taken back on their account.
     pub(crate) fn awaits_nodes(&self) -> bool {
-        self.is_restoring() && self.nodes.list.iter().any(|node| !node.up && !node.used.is_zero())
+        self.is_restoring()
+            && self
+                .nodes
+                .list
+                .iter()
+                .any(|node| !node.up && !node.used.is_zero())
     }
 
     pub(crate) fn judge_all_classes(&mut self) {
@@ -252,9 +286,14 @@ impl Scheduler {
         }
         for (name, &amount) in capacity {
             if amount > MAX_AMOUNT - self.catalog.amount_of(&others, name) {
-                return Err(Refusal::TooMuchCapacity { resource: name.clone() });
+                return Err(Refusal::TooMuchCapacity {
+                    resource: name.clone(),
+                });
             }
         }
-        self.catalog.has_room_for(capacity).then_some(()).ok_or(Refusal::TooManyResourceNames)
+        self.catalog
+            .has_room_for(capacity)
+            .then_some(())
+            .ok_or(Refusal::TooManyResourceNames)
     }
 }

@@ -104,14 +104,19 @@ pub struct Pool<K, V> {
 
 impl<K, V> Default for Pool<K, V> {
     fn default() -> Self {
-        Self { ids: FxHashMap::default(), entries: Slab::new() }
+        Self {
+            ids: FxHashMap::default(),
+            entries: Slab::new(),
+        }
     }
 }
 
 impl<K: Clone + Eq + Hash, V> Pool<K, V> {
     pub fn acquire(&mut self, key: K, make: impl FnOnce(&K) -> V) -> usize {
-        let id =
-            *self.ids.entry(key).or_insert_with_key(|key| self.entries.insert((key.clone(), 0, make(key))));
+        let id = *self
+            .ids
+            .entry(key)
+            .or_insert_with_key(|key| self.entries.insert((key.clone(), 0, make(key))));
         self.entries[id].1 += 1;
         id
     }

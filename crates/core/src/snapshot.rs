@@ -37,24 +37,44 @@ impl<'a> Snapshot<'a> {
     /// The cluster as it will be once the victims that are stopping have gone, and their claimants have started.
     pub fn live(scheduler: &'a Scheduler) -> Self {
         let (shares, used, removed, changes) = Default::default();
-        Self { scheduler, starts_empty: false, shares, used, removed, changes }
+        Self {
+            scheduler,
+            starts_empty: false,
+            shares,
+            used,
+            removed,
+            changes,
+        }
     }
 
     /// The cluster with nothing running.
     pub fn empty(scheduler: &'a Scheduler) -> Self {
-        Self { starts_empty: true, ..Self::live(scheduler) }
+        Self {
+            starts_empty: true,
+            ..Self::live(scheduler)
+        }
     }
 
     /// Starts tasks, or with a negative count ends them. With no node, only their groups are charged.
     pub fn add(&mut self, class: ClassId, node: Option<NodeId>, tasks: i64) {
-        self.apply(Change { class, node, tasks, grant: None });
+        self.apply(Change {
+            class,
+            node,
+            tasks,
+            grant: None,
+        });
     }
 
     /// Takes a grant out (-1), or puts it back (1).
     pub fn shift_grant(&mut self, id: GrantId, tasks: i64) {
         let grant = &self.scheduler.grants[&id];
         if grant.standing != Standing::Stopping {
-            self.apply(Change { class: grant.class, node: Some(grant.node), tasks, grant: Some(id) });
+            self.apply(Change {
+                class: grant.class,
+                node: Some(grant.node),
+                tasks,
+                grant: Some(id),
+            });
         }
     }
 
@@ -65,7 +85,10 @@ impl<'a> Snapshot<'a> {
     /// Undoes every change that was made after a checkpoint.
     pub fn undo(&mut self, checkpoint: usize) {
         for change in self.changes.split_off(checkpoint).into_iter().rev() {
-            self.enter(Change { tasks: -change.tasks, ..change });
+            self.enter(Change {
+                tasks: -change.tasks,
+                ..change
+            });
         }
     }
 
@@ -74,12 +97,21 @@ impl<'a> Snapshot<'a> {
         self.changes.push(change);
     }
 
-    fn enter(&mut self, Change { class, node, tasks, grant }: Change) {
+    fn enter(
+        &mut self,
+        Change {
+            class,
+            node,
+            tasks,
+            grant,
+        }: Change,
+    ) {
         let resources = self.scheduler.resources_of(class);
         for share in self.scheduler.tree.path(self.scheduler.classes[class].user) {
             let (mut allocated, running) = self.share(share);
             allocated.shift(resources, tasks);
-            self.shares.insert(share, (allocated, running.strict_add_signed(tasks)));
+            self.shares
+                .insert(share, (allocated, running.strict_add_signed(tasks)));
         }
         if let Some(node) = node {
             let mut used = self.used_on(node);
@@ -87,7 +119,11 @@ impl<'a> Snapshot<'a> {
             self.used.insert(node, used);
         }
         if let Some(grant) = grant {
-            _ = if tasks < 0 { self.removed.insert(grant) } else { self.removed.remove(&grant) };
+            _ = if tasks < 0 {
+                self.removed.insert(grant)
+            } else {
+                self.removed.remove(&grant)
+            };
         }
     }
 
@@ -114,14 +150,23 @@ impl<'a> Snapshot<'a> {
     }
 
     pub fn room(&self, node: NodeId) -> Vector {
-        self.scheduler.nodes.kind(node).capacity.less(&self.used_on(node))
+        self.scheduler
+            .nodes
+            .kind(node)
+            .capacity
+            .less(&self.used_on(node))
     }
 
     /// A share's place in the fair order (R3), if it also asked for `asks` and had given up `without`.
     pub fn rank(&self, id: ShareId, asks: &Vector, without: &Vector) -> Rank {
         let tree = &self.scheduler.tree;
         let asks = tree.shares[id].asks.clone().plus(asks);
-        tree.rank_with(self.scheduler.now, id, &self.share(id).0.less(without), &asks)
+        tree.rank_with(
+            self.scheduler.now,
+            id,
+            &self.share(id).0.less(without),
+            &asks,
+        )
     }
 
     /// The share whose task limit or `max` so many more starts of the class would pass, and what it has too much of.
@@ -135,6 +180,9 @@ impl<'a> Snapshot<'a> {
             need => self.share(share).0.get(resource) + starts * need,
         };
         let (share, resource, max) = self.scheduler.over_max(class.user, after)?;
-        Some((share, Vector::from_iter([(resource, after(share, resource) - max)])))
+        Some((
+            share,
+            Vector::from_iter([(resource, after(share, resource) - max)]),
+        ))
     }
 }

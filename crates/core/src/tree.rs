@@ -86,16 +86,22 @@ pub struct Share {
 
 impl Share {
     pub fn max_of(&self, resource: Resource) -> Option<u64> {
-        self.max.iter().find(|&&(capped, _)| capped == resource).map(|&(_, max)| max)
+        self.max
+            .iter()
+            .find(|&&(capped, _)| capped == resource)
+            .map(|&(_, max)| max)
     }
 
     pub fn capped_demand(&self, resource: Resource) -> u64 {
-        self.demand.get(resource).min(self.max_of(resource).unwrap_or(MAX_AMOUNT).into()) as u64
+        self.demand
+            .get(resource)
+            .min(self.max_of(resource).unwrap_or(MAX_AMOUNT).into()) as u64
     }
 
     /// Whether it would be within its quota with `more`, once its victims have gone.
     pub fn has_quota_for(&self, more: &Vector) -> bool {
-        more.iter().all(|(r, amount)| (self.staying(r) + amount) as f64 <= self.exact_quota.get(r))
+        more.iter()
+            .all(|(r, amount)| (self.staying(r) + amount) as f64 <= self.exact_quota.get(r))
     }
 
     pub fn staying(&self, resource: Resource) -> u64 {
@@ -165,9 +171,14 @@ impl Tree {
             let share = &mut self.shares[id];
             share.is_known = true;
             share.weight = group.weight;
-            (share.max_running, share.max_running_per_user) = (group.max_running, group.max_running_per_user);
+            (share.max_running, share.max_running_per_user) =
+                (group.max_running, group.max_running_per_user);
             share.min = catalog.vector(&group.min);
-            share.max = group.max.iter().map(|(resource, &max)| (catalog.intern(resource), max)).collect();
+            share.max = group
+                .max
+                .iter()
+                .map(|(resource, &max)| (catalog.intern(resource), max))
+                .collect();
         }
         for id in 0..self.shares.len() {
             self.shares[id].stated_weight = self.shares[id].weight;
@@ -180,8 +191,11 @@ impl Tree {
 
     fn inherit_user_limit(&mut self, id: ShareId) {
         let parent = &self.shares[self.shares[id].parent];
-        let inherited =
-            if id == ROOT { self.policy.max_running_per_user } else { parent.max_running_per_user };
+        let inherited = if id == ROOT {
+            self.policy.max_running_per_user
+        } else {
+            parent.max_running_per_user
+        };
         let share = &mut self.shares[id];
         share.max_running_per_user = share.max_running_per_user.or(inherited);
         if share.kind == Kind::User {
@@ -200,7 +214,11 @@ impl Tree {
     /// The name of the group that a share is, or is in.
     pub fn group_name(&self, id: ShareId) -> String {
         let share = &self.shares[id];
-        if share.kind == Kind::User { self.shares[share.parent].name.clone() } else { share.name.clone() }
+        if share.kind == Kind::User {
+            self.shares[share.parent].name.clone()
+        } else {
+            share.name.clone()
+        }
     }
 
     pub fn capacity(&self) -> &Vector {
@@ -209,14 +227,19 @@ impl Tree {
 
     /// The share and its ancestors, short of the root.
     pub fn path(&self, from: ShareId) -> impl Iterator<Item = ShareId> + Clone + '_ {
-        std::iter::successors(Some(from), |&id| Some(self.shares[id].parent)).take_while(|&id| id != ROOT)
+        std::iter::successors(Some(from), |&id| Some(self.shares[id].parent))
+            .take_while(|&id| id != ROOT)
     }
 
     /// The two children of their lowest common ancestor that two users are below, if they are not the same.
     pub fn parting(&self, mut a: ShareId, mut b: ShareId) -> Option<(ShareId, ShareId)> {
         while self.shares[a].parent != self.shares[b].parent {
             // Ids grow downwards, so the one with the later parent cannot be at the parting yet.
-            let lower = if self.shares[a].parent > self.shares[b].parent { &mut a } else { &mut b };
+            let lower = if self.shares[a].parent > self.shares[b].parent {
+                &mut a
+            } else {
+                &mut b
+            };
             *lower = self.shares[*lower].parent;
         }
         (a != b).then_some((a, b))
@@ -225,7 +248,9 @@ impl Tree {
     /// The group itself, or if it does not exist yet, the nearest ancestor that does.
     pub fn nearest_group(&self, name: &str) -> ShareId {
         let mut names = std::iter::successors(Some(name), |name| parent_name(name));
-        names.find_map(|name| self.groups.get(name).copied()).unwrap_or(ROOT)
+        names
+            .find_map(|name| self.groups.get(name).copied())
+            .unwrap_or(ROOT)
     }
 
     pub fn group(&mut self, name: &str) -> ShareId {
@@ -274,7 +299,10 @@ impl Tree {
         });
         self.shares[parent].children.push(id);
         if let [first, .., _] = self.shares[parent].children[..] {
-            (self.shares[first].has_siblings, self.shares[id].has_siblings) = (true, true);
+            (
+                self.shares[first].has_siblings,
+                self.shares[id].has_siblings,
+            ) = (true, true);
         }
         self.inherit_user_limit(id);
         self.mark_line(parent);
@@ -284,9 +312,14 @@ impl Tree {
     /// Every group, each followed by those below it. Quotas must be settled.
     pub fn statuses(&self, catalog: &Catalog) -> Vec<GroupStatus> {
         let status = |share: &Share| {
-            let demand = share.demand.iter().map(|(r, amount)| (r, amount.min(u64::MAX.into()) as u64));
-            let unmet =
-                share.min.iter().filter(|&(r, min)| share.quota.get(r) < min.min(share.capped_demand(r)));
+            let demand = share
+                .demand
+                .iter()
+                .map(|(r, amount)| (r, amount.min(u64::MAX.into()) as u64));
+            let unmet = share
+                .min
+                .iter()
+                .filter(|&(r, min)| share.quota.get(r) < min.min(share.capped_demand(r)));
             GroupStatus {
                 name: share.name.clone(),
                 demand: catalog.amounts(&demand.collect()),
@@ -295,7 +328,11 @@ impl Tree {
                 unmet_min: unmet.map(|(resource, _)| catalog.name(resource)).collect(),
             }
         };
-        let mut statuses: Vec<_> = self.groups.values().map(|&id| status(&self.shares[id])).collect();
+        let mut statuses: Vec<_> = self
+            .groups
+            .values()
+            .map(|&id| status(&self.shares[id]))
+            .collect();
         statuses.sort_by(|a, b| a.name.split('/').cmp(b.name.split('/')));
         statuses
     }

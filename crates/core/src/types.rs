@@ -149,9 +149,18 @@ pub enum Input {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Effect {
     /// A gang's grants come one after another. None is reclaimed before `safe_until`.
-    Granted { grant: GrantId, request: RequestId, node: NodeId, safe_until: Time },
+    Granted {
+        grant: GrantId,
+        request: RequestId,
+        node: NodeId,
+        safe_until: Time,
+    },
     /// The grant's tasks are to be stopped and queued again, and the grant returned (R6).
-    Evicted { grant: GrantId, request: RequestId, claimant: RequestId },
+    Evicted {
+        grant: GrantId,
+        request: RequestId,
+        claimant: RequestId,
+    },
     /// The grant's running tasks may finish, and then it is to be returned.
     Recalled { grant: GrantId, request: RequestId },
 }
@@ -223,24 +232,18 @@ pub enum Wait {
     /// Its tasks are tiny, and its user runs as many of those as they may on each node that has room (R10).
     AtTinyTaskLimit,
     /// It would take what is guaranteed to others, and could not be got back (R4).
-    Guaranteed {
-        resource: String,
-    },
+    Guaranteed { resource: String },
     /// It is a job manager, and would leave too little room for the tasks of those that run.
     Managers,
     /// Room is reserved for it, and will be free by `start` if that is known (R5).
-    Reserved {
-        start: Option<Time>,
-    },
+    Reserved { start: Option<Time> },
     /// It would fit, but only in room that is reserved for this other request.
     ReservedFor(RequestId),
     /// Its victims are stopping (R6).
     Reclaiming,
     /// No node has room. These are the resources that no node has enough of; if there are none, no one node
     /// has all of them free.
-    NoRoom {
-        short_of: Vec<String>,
-    },
+    NoRoom { short_of: Vec<String> },
     /// It fits, and the next tick will consider it.
     Next,
 }

@@ -53,14 +53,25 @@ pub struct PastUse {
 
 impl Tree {
     pub fn recent_use(&self, now: Time, share: &Share) -> f64 {
-        share.usage.value(now, self.policy.half_life, || share.allocated.dominant_share(&self.whole))
+        share.usage.value(now, self.policy.half_life, || {
+            share.allocated.dominant_share(&self.whole)
+        })
     }
 
     /// Brings a share's use up to now, as must be done before what it holds changes.
     pub fn account_use(&mut self, now: Time, id: ShareId) {
         let seconds = self.recent_use(now, &self.shares[id]);
         let share = &mut self.shares[id];
-        if !std::mem::replace(&mut share.usage, Usage { seconds, at: now, is_changed: true }).is_changed {
+        if !std::mem::replace(
+            &mut share.usage,
+            Usage {
+                seconds,
+                at: now,
+                is_changed: true,
+            },
+        )
+        .is_changed
+        {
             self.use_changed.push(id);
         }
         if share.has_siblings {
@@ -80,19 +91,44 @@ impl Tree {
             };
             let (Usage { seconds, at, .. }, rate) =
                 (share.usage, share.allocated.dominant_share(&self.whole));
-            PastUse { group: self.group_name(id), of, seconds, at, rate }
+            PastUse {
+                group: self.group_name(id),
+                of,
+                seconds,
+                at,
+                rate,
+            }
         };
         changed.into_iter().map(past).collect()
     }
 
-    pub fn restore_use(&mut self, now: Time, PastUse { group, of, seconds, at, rate }: PastUse) {
+    pub fn restore_use(
+        &mut self,
+        now: Time,
+        PastUse {
+            group,
+            of,
+            seconds,
+            at,
+            rate,
+        }: PastUse,
+    ) {
         let id = match of {
             UseOf::Group => self.group(&group),
             UseOf::OwnJobs => self.own(&group),
             UseOf::User(user) => self.user(&group, &user),
         };
-        let seconds = Usage { seconds, at, is_changed: false }.value(now, self.policy.half_life, || rate);
-        self.shares[id].usage = Usage { seconds, at: now, ..self.shares[id].usage };
+        let seconds = Usage {
+            seconds,
+            at,
+            is_changed: false,
+        }
+        .value(now, self.policy.half_life, || rate);
+        self.shares[id].usage = Usage {
+            seconds,
+            at: now,
+            ..self.shares[id].usage
+        };
         self.mark_rank(id);
     }
 
@@ -101,11 +137,16 @@ impl Tree {
         let children = self.shares[parent].demanding.clone();
         let used = |tree: &Self, id: ShareId| tree.recent_use(now, &tree.shares[id]);
         let all_use: f64 = children.iter().map(|&id| used(self, id)).sum();
-        let all_weight: f64 = children.iter().map(|&id| self.shares[id].stated_weight as f64).sum();
+        let all_weight: f64 = children
+            .iter()
+            .map(|&id| self.shares[id].stated_weight as f64)
+            .sum();
         for &id in &children {
             let stated = self.shares[id].stated_weight as f64;
             if stated > 0.0 && all_use > 0.0 {
-                let factor = (-(used(self, id) / all_use) / (stated / all_weight)).exp2().max(LEAST_WEIGHT);
+                let factor = (-(used(self, id) / all_use) / (stated / all_weight))
+                    .exp2()
+                    .max(LEAST_WEIGHT);
                 self.shares[id].weight = (stated * factor).ceil() as u64;
             }
             self.scale_weights(now, id);
@@ -129,8 +170,15 @@ impl RunTimes {
     /// The geometric mean of the limit and of the last three run times under that limit, as people run the
     /// same thing again and again. Ten seconds are added to each, so that one crash does not weigh too much.
     pub fn predict(&self, limit: Time) -> Time {
-        let alike = self.0.iter().filter(|&&(other, _)| other == limit).map(|&(_, took)| took).take(3);
-        let logs = alike.chain([limit]).map(|span| ((span + 10 * SECOND) as f64).ln());
+        let alike = self
+            .0
+            .iter()
+            .filter(|&&(other, _)| other == limit)
+            .map(|&(_, took)| took)
+            .take(3);
+        let logs = alike
+            .chain([limit])
+            .map(|span| ((span + 10 * SECOND) as f64).ln());
         let (count, sum) = logs.fold((0.0, 0.0), |(count, sum), log| (count + 1.0, sum + log));
         (sum / count).exp() as Time
     }
@@ -150,13 +198,16 @@ impl OpenEndedRuns {
     pub fn usual(&self) -> Time {
         let mut runs = Vec::from(self.0.clone());
         runs.sort_unstable();
-        runs.get(runs.len().saturating_sub(2) * 9 / 10).copied().unwrap_or(0)
+        runs.get(runs.len().saturating_sub(2) * 9 / 10)
+            .copied()
+            .unwrap_or(0)
     }
 
     /// How much longer those that reached an age went on. A task older than them all should run as long again.
     pub fn left_after(&self, age: Time) -> Time {
         let longer = self.0.iter().filter(|&&took| took > age);
-        let (count, left) = longer.fold((0, 0), |(count, left), took| (count + 1, left + took - age));
+        let (count, left) =
+            longer.fold((0, 0), |(count, left), took| (count + 1, left + took - age));
         left.checked_div(count).unwrap_or(age)
     }
 }

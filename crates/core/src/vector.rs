@@ -14,7 +14,10 @@ const USUAL: usize = 4;
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Vector<T = u64> {
     usual: [T; USUAL],
-    #[expect(clippy::box_collection, reason = "it is nearly always absent, and so takes one word")]
+    #[expect(
+        clippy::box_collection,
+        reason = "it is nearly always absent, and so takes one word"
+    )]
     further: Option<Box<Vec<T>>>,
 }
 
@@ -24,7 +27,11 @@ impl<T: Copy + Default + PartialEq> Vector<T> {
     }
 
     pub fn get(&self, resource: Resource) -> T {
-        self.usual.get(resource).or_else(|| self.further().get(resource - USUAL)).copied().unwrap_or_default()
+        self.usual
+            .get(resource)
+            .or_else(|| self.further().get(resource - USUAL))
+            .copied()
+            .unwrap_or_default()
     }
 
     pub fn at(&mut self, resource: Resource) -> &mut T {
@@ -64,7 +71,9 @@ impl<T: Copy + Default + PartialEq> Vector<T> {
 
     #[cold]
     fn all_further(&self, other: &Self, holds: impl Fn(T, T) -> bool) -> bool {
-        (USUAL..).zip(self.further()).all(|(r, &own)| holds(own, other.get(r)))
+        (USUAL..)
+            .zip(self.further())
+            .all(|(r, &own)| holds(own, other.get(r)))
     }
 
     /// Combines each value with the other's. Two zeros must give zero.
@@ -72,7 +81,10 @@ impl<T: Copy + Default + PartialEq> Vector<T> {
     fn combined(&self, other: &Self, with: impl Fn(T, T) -> T) -> Self {
         let usual = std::array::from_fn(|r| with(self.usual[r], other.usual[r]));
         let has_further = self.further.is_some() || other.further.is_some();
-        Self { usual, further: has_further.then(|| self.further_combined(other, with).into()) }
+        Self {
+            usual,
+            further: has_further.then(|| self.further_combined(other, with).into()),
+        }
     }
 
     #[cold]
@@ -95,13 +107,18 @@ impl Vector {
 
     /// How many of `self` fit in `room`.
     pub fn count_in(&self, room: &Self) -> u64 {
-        self.iter().map(|(resource, amount)| room.get(resource) / amount).min().unwrap_or(0)
+        self.iter()
+            .map(|(resource, amount)| room.get(resource) / amount)
+            .min()
+            .unwrap_or(0)
     }
 
     /// Adds or takes away a multiple of `other`.
     #[inline]
     pub fn shift(&mut self, other: &Self, count: i64) {
-        *self = self.combined(other, |own, amount| own.strict_add_signed(amount as i64 * count));
+        *self = self.combined(other, |own, amount| {
+            own.strict_add_signed(amount as i64 * count)
+        });
     }
 
     #[inline]
@@ -136,14 +153,19 @@ impl Vector {
     /// The largest fraction of `whole` that `self` has of any one resource.
     pub fn dominant_share(&self, whole: &Self) -> f64 {
         let known = self.iter().filter(|&(resource, _)| whole.get(resource) > 0);
-        known.map(|(resource, amount)| amount as f64 / whole.get(resource) as f64).fold(0.0, f64::max)
+        known
+            .map(|(resource, amount)| amount as f64 / whole.get(resource) as f64)
+            .fold(0.0, f64::max)
     }
 }
 
 impl<T: Copy + Default + PartialEq> FromIterator<(Resource, T)> for Vector<T> {
     fn from_iter<I: IntoIterator<Item = (Resource, T)>>(entries: I) -> Self {
         let mut vector = Self::default();
-        for (resource, value) in entries.into_iter().filter(|&(_, value)| value != T::default()) {
+        for (resource, value) in entries
+            .into_iter()
+            .filter(|&(_, value)| value != T::default())
+        {
             *vector.at(resource) = value;
         }
         vector
@@ -189,7 +211,10 @@ impl Catalog {
     }
 
     pub fn has_room_for(&self, amounts: &Amounts) -> bool {
-        let new = amounts.keys().filter(|name| self.find(name).is_none()).count();
+        let new = amounts
+            .keys()
+            .filter(|name| self.find(name).is_none())
+            .count();
         new == 0 || self.0.len() + new <= MAX_RESOURCE_NAMES
     }
 
@@ -202,7 +227,9 @@ impl Catalog {
 
     pub fn vector(&mut self, amounts: &Amounts) -> Vector {
         let present = amounts.iter().filter(|&(_, &amount)| amount > 0);
-        present.map(|(name, &amount)| (self.intern(name), amount)).collect()
+        present
+            .map(|(name, &amount)| (self.intern(name), amount))
+            .collect()
     }
 
     /// Gives the known resources as a vector, and the others by name. Requests go through this and add no names,
@@ -220,7 +247,10 @@ impl Catalog {
     }
 
     pub fn amounts(&self, vector: &Vector) -> Amounts {
-        vector.iter().map(|(resource, amount)| (self.name(resource), amount)).collect()
+        vector
+            .iter()
+            .map(|(resource, amount)| (self.name(resource), amount))
+            .collect()
     }
 
     pub fn amount_of(&self, vector: &Vector, name: &str) -> u64 {

@@ -24,7 +24,8 @@ pub trait Purpose {
     const NODES_COMPARED: usize;
 
     /// `None` if the shares allow none of a cohort to be taken for what is lacking.
-    fn excess(&self, snapshot: &Snapshot, cohort: Cohort, lacking: &Vector) -> Option<Self::Excess>;
+    fn excess(&self, snapshot: &Snapshot, cohort: Cohort, lacking: &Vector)
+    -> Option<Self::Excess>;
     /// Whether one grant of such a cohort may be taken now.
     fn may_take(&self, snapshot: &Snapshot, grant: &Grant) -> bool;
 }
@@ -48,9 +49,17 @@ struct Victim<Excess> {
 /// Orders sets of victims, the least harmful first. The bits of floats that are not negative sort as the floats do.
 fn harm<E: Copy + Ord>(victims: &[Victim<E>]) -> (bool, Reverse<Option<E>>, usize, u64, u64) {
     let mildest = victims.iter().map(|victim| victim.excess).min();
-    let lost_work = victims.iter().fold(0.0, |sum, victim| sum + victim.lost_work);
+    let lost_work = victims
+        .iter()
+        .fold(0.0, |sum, victim| sum + victim.lost_work);
     let size = victims.iter().fold(0.0, |sum, victim| sum + victim.size);
-    (!victims.is_empty(), Reverse(mildest), victims.len(), lost_work.to_bits(), size.to_bits())
+    (
+        !victims.is_empty(),
+        Reverse(mildest),
+        victims.len(),
+        lost_work.to_bits(),
+        size.to_bits(),
+    )
 }
 
 /// Finds room for one start of a class, trying the nodes in `likely` first. If it succeeds, the victims are left out of
@@ -66,8 +75,18 @@ pub fn find_victims<P: Purpose>(
     let class = &scheduler.classes[id];
     let shape = &scheduler.shapes[class.shape];
     let (victims, placed, cleared) = Default::default();
-    let mut search =
-        Search { scheduler, snapshot, candidates, purpose, id, class, shape, victims, placed, cleared };
+    let mut search = Search {
+        scheduler,
+        snapshot,
+        candidates,
+        purpose,
+        id,
+        class,
+        shape,
+        victims,
+        placed,
+        cleared,
+    };
     let plan = search.run(likely);
     if plan.is_none() {
         snapshot.undo(checkpoint);
@@ -95,7 +114,11 @@ impl<'a, P: Purpose> Search<'a, '_, P> {
         self.get_under_bounds()?;
         self.place_tasks(likely)?;
         let mut nodes: BTreeSet<_> = self.placed.keys().copied().collect();
-        nodes.extend(self.victims.iter().flat_map(|victim| self.nodes_of(victim.grant)));
+        nodes.extend(
+            self.victims
+                .iter()
+                .flat_map(|victim| self.nodes_of(victim.grant)),
+        );
         self.spare_the_needless(&nodes);
 
         // A later victim may have left room for a task that was placed earlier, so all are placed afresh.
@@ -106,24 +129,39 @@ impl<'a, P: Purpose> Search<'a, '_, P> {
             placement.extend((count > 0).then_some((node, count)));
             left -= count;
         }
-        let victims = self.victims.iter().flat_map(|victim| self.grants_of(victim.grant)).collect();
+        let victims = self
+            .victims
+            .iter()
+            .flat_map(|victim| self.grants_of(victim.grant))
+            .collect();
         (left == 0).then_some(Plan { placement, victims })
     }
 
     fn grants_of(&self, grant: GrantId) -> SmallVec<[GrantId; 1]> {
         let grants = &self.scheduler.grants;
-        let Some(gang) = self.scheduler.gangs.get(&grants[&grant].request) else { return smallvec![grant] };
+        let Some(gang) = self.scheduler.gangs.get(&grants[&grant].request) else {
+            return smallvec![grant];
+        };
         self.scheduler.pass.spend(gang.len());
-        let stays = |id: &GrantId| grants.get(id).is_some_and(|grant| grant.standing != Standing::Stopping);
+        let stays = |id: &GrantId| {
+            grants
+                .get(id)
+                .is_some_and(|grant| grant.standing != Standing::Stopping)
+        };
         gang.iter().copied().filter(stays).collect()
     }
 
     fn nodes_of(&self, grant: GrantId) -> BTreeSet<NodeId> {
-        self.grants_of(grant).iter().map(|id| self.scheduler.grants[id].node).collect()
+        self.grants_of(grant)
+            .iter()
+            .map(|id| self.scheduler.grants[id].node)
+            .collect()
     }
 
     fn take(&mut self, victim: Victim<P::Excess>) {
-        self.grants_of(victim.grant).into_iter().for_each(|id| self.snapshot.shift_grant(id, -1));
+        self.grants_of(victim.grant)
+            .into_iter()
+            .for_each(|id| self.snapshot.shift_grant(id, -1));
         self.victims.push(victim);
     }
 
@@ -131,7 +169,9 @@ impl<'a, P: Purpose> Search<'a, '_, P> {
     fn spare_if(&mut self, place: usize, is_enough: impl Fn(&Self) -> bool) -> bool {
         let checkpoint = self.snapshot.checkpoint();
         let victim = self.victims.remove(place);
-        self.grants_of(victim.grant).into_iter().for_each(|id| self.snapshot.shift_grant(id, 1));
+        self.grants_of(victim.grant)
+            .into_iter()
+            .for_each(|id| self.snapshot.shift_grant(id, 1));
         let is_spared = is_enough(self) && self.snapshot.bound_passed(self.class, 1).is_none();
         if !is_spared {
             self.snapshot.undo(checkpoint);
@@ -145,11 +185,16 @@ impl<'a, P: Purpose> Search<'a, '_, P> {
         let scheduler = self.scheduler;
         let room = self.snapshot.room(node);
         let reserved = scheduler.nodes.list[node as usize].reserved.as_ref();
-        let Some(reserved) = reserved.filter(|reserved| !scheduler.may_pass(self.id, reserved)) else {
+        let Some(reserved) = reserved.filter(|reserved| !scheduler.may_pass(self.id, reserved))
+        else {
             return room;
         };
         let mut most = reserved.spare.clone();
-        for id in self.victims.iter().flat_map(|victim| self.grants_of(victim.grant)) {
+        for id in self
+            .victims
+            .iter()
+            .flat_map(|victim| self.grants_of(victim.grant))
+        {
             let grant = &scheduler.grants[&id];
             if grant.node == node && !scheduler.leaves_in_time(grant, reserved) {
                 most += scheduler.resources_of(grant.class);
@@ -159,12 +204,18 @@ impl<'a, P: Purpose> Search<'a, '_, P> {
     }
 
     fn suits(&self, node: NodeId) -> bool {
-        self.scheduler.nodes.suits(node, &self.shape.resources, &self.shape.site)
+        self.scheduler
+            .nodes
+            .suits(node, &self.shape.resources, &self.shape.site)
     }
 
     /// How many of the claimant's tasks a node would hold.
     fn slots(&self, node: NodeId) -> u64 {
-        let most = if self.suits(node) { self.class.terms.most_on_a_node.into() } else { 0 };
+        let most = if self.suits(node) {
+            self.class.terms.most_on_a_node.into()
+        } else {
+            0
+        };
         self.shape.resources.count_in(&self.room(node)).min(most)
     }
 
@@ -174,7 +225,10 @@ impl<'a, P: Purpose> Search<'a, '_, P> {
 
     /// What a node lacks for one more task.
     fn lacking(&self, node: NodeId) -> Vector {
-        self.shape.resources.times(self.placed_on(node) + 1).less(&self.room(node))
+        self.shape
+            .resources
+            .times(self.placed_on(node) + 1)
+            .less(&self.room(node))
     }
 
     fn excess(&self, cohort: Cohort, lacking: &Vector) -> Option<P::Excess> {
@@ -185,7 +239,10 @@ impl<'a, P: Purpose> Search<'a, '_, P> {
 
     fn may_take(&self, id: GrantId) -> bool {
         self.scheduler.pass.spend(1);
-        !self.snapshot.has_removed(id) && self.purpose.may_take(self.snapshot, &self.scheduler.grants[&id])
+        !self.snapshot.has_removed(id)
+            && self
+                .purpose
+                .may_take(self.snapshot, &self.scheduler.grants[&id])
     }
 
     /// From the group furthest above its quota, the victim that frees most of what is lacking, and loses least work.
@@ -198,15 +255,35 @@ impl<'a, P: Purpose> Search<'a, '_, P> {
         let scheduler = self.scheduler;
         let ranked = cohorts.filter_map(|(&cohort, members)| {
             let excess = self.excess(cohort, lacking)?;
-            let &(since, grant) = members.iter().rfind(|&&(_, id)| accepts(id) && self.may_take(id))?;
+            let &(since, grant) = members
+                .iter()
+                .rfind(|&&(_, id)| accepts(id) && self.may_take(id))?;
             let size = scheduler.size(&scheduler.classes[cohort.class]);
             let lost_work = size * scheduler.now.saturating_sub(since) as f64;
             let freed = scheduler.resources_of(cohort.class).capped(lacking);
-            let part: f64 = freed.iter().map(|(r, amount)| amount as f64 / lacking.get(r) as f64).sum();
-            let rank = (excess, part.to_bits(), Reverse((lost_work.to_bits(), size.to_bits())), grant);
-            Some((rank, Victim { grant, excess, size, lost_work }))
+            let part: f64 = freed
+                .iter()
+                .map(|(r, amount)| amount as f64 / lacking.get(r) as f64)
+                .sum();
+            let rank = (
+                excess,
+                part.to_bits(),
+                Reverse((lost_work.to_bits(), size.to_bits())),
+                grant,
+            );
+            Some((
+                rank,
+                Victim {
+                    grant,
+                    excess,
+                    size,
+                    lost_work,
+                },
+            ))
         });
-        ranked.max_by_key(|&(rank, _)| rank).map(|(_, victim)| victim)
+        ranked
+            .max_by_key(|&(rank, _)| rank)
+            .map(|(_, victim)| victim)
     }
 
     /// A sibling may have filled a `max` or a task limit that it shares with the claimant.
@@ -214,10 +291,15 @@ impl<'a, P: Purpose> Search<'a, '_, P> {
         let scheduler = self.scheduler;
         while let Some((bound, lacking)) = self.snapshot.bound_passed(self.class, 1) {
             let below = self.candidates.all.iter().filter(|(cohort, _)| {
-                scheduler.tree.path(scheduler.classes[cohort.class].user).any(|share| share == bound)
+                scheduler
+                    .tree
+                    .path(scheduler.classes[cohort.class].user)
+                    .any(|share| share == bound)
             });
             // A victim on a node that the claimant can use frees room for it as well.
-            let useful = self.best_of(below.clone(), &lacking, |id| self.suits(scheduler.grants[&id].node));
+            let useful = self.best_of(below.clone(), &lacking, |id| {
+                self.suits(scheduler.grants[&id].node)
+            });
             let victim = useful.or_else(|| self.best_of(below, &lacking, |_| true))?;
             self.cleared.extend(self.nodes_of(victim.grant));
             self.take(victim);
@@ -234,10 +316,14 @@ impl<'a, P: Purpose> Search<'a, '_, P> {
             Reverse((self.excess(cohort, &self.class.need), members.last()))
         });
         let grants = &self.scheduler.grants;
-        let newest_first = cohorts.into_iter().flat_map(|(_, members)| members.iter().rev());
+        let newest_first = cohorts
+            .into_iter()
+            .flat_map(|(_, members)| members.iter().rev());
         let mut seen = FxHashSet::default();
         let leads = self.cleared.clone().into_iter().chain(likely);
-        let mut leads = leads.chain(newest_first.map(|(_, id)| grants[id].node)).filter(|&n| seen.insert(n));
+        let mut leads = leads
+            .chain(newest_first.map(|(_, id)| grants[id].node))
+            .filter(|&n| seen.insert(n));
 
         let mut memo = Memo::default();
         let mut compared = Vec::new();
@@ -264,7 +350,9 @@ impl<'a, P: Purpose> Search<'a, '_, P> {
     fn find_room(&mut self, memo: &mut Memo) -> Option<NodeId> {
         let nodes = &self.scheduler.nodes;
         let has_room = |search: &Self, node| search.slots(node) > search.placed_on(node);
-        if let Some(node) = nodes.find(&nodes.index, self.shape.key(), memo, |node| has_room(self, node)) {
+        if let Some(node) = nodes.find(&nodes.index, self.shape.key(), memo, |node| {
+            has_room(self, node)
+        }) {
             return Some(node);
         }
         while !has_room(self, *self.cleared.last()?) {
@@ -281,7 +369,9 @@ impl<'a, P: Purpose> Search<'a, '_, P> {
         }
         let checkpoint = self.snapshot.checkpoint();
         let first = self.victims.len();
-        while let Some(victim) = self.best_of(self.candidates.on(node), &self.lacking(node), |_| true) {
+        while let Some(victim) =
+            self.best_of(self.candidates.on(node), &self.lacking(node), |_| true)
+        {
             self.take(victim);
         }
         let fits = self.lacking(node).is_zero();
@@ -309,7 +399,9 @@ impl<'a, P: Purpose> Search<'a, '_, P> {
                 && lacking.fits_in(self.scheduler.resources_of(cohort.class))
         });
         let best = self.best_of(enough, &lacking, |_| true);
-        if let Some(cheaper) = best.filter(|it| (it.lost_work, it.size) < (largest.lost_work, largest.size)) {
+        if let Some(cheaper) =
+            best.filter(|it| (it.lost_work, it.size) < (largest.lost_work, largest.size))
+        {
             self.take(cheaper);
             if self.lacking(node).is_zero() {
                 return;
@@ -326,7 +418,12 @@ impl<'a, P: Purpose> Search<'a, '_, P> {
         let wanted = u64::from(self.class.terms.size);
         for place in (0..self.victims.len()).rev() {
             let own_nodes = self.nodes_of(self.victims[place].grant);
-            let slots_there = |search: &Self| own_nodes.iter().map(|&node| search.slots(node)).sum::<u64>();
+            let slots_there = |search: &Self| {
+                own_nodes
+                    .iter()
+                    .map(|&node| search.slots(node))
+                    .sum::<u64>()
+            };
             let elsewhere = slots - slots_there(self);
             self.spare_if(place, |search| elsewhere + slots_there(search) >= wanted);
             slots = elsewhere + slots_there(self);

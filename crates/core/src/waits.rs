@@ -39,7 +39,11 @@ impl Waits {
 
 impl Scheduler {
     pub(crate) fn is_restoring(&self) -> bool {
-        let until = if self.waits.restored_at > 0 { self.waits.restored_at + TIME_TO_REPORT } else { 0 };
+        let until = if self.waits.restored_at > 0 {
+            self.waits.restored_at + TIME_TO_REPORT
+        } else {
+            0
+        };
         self.wake_at(until);
         self.now < until
     }
@@ -48,7 +52,10 @@ impl Scheduler {
     pub fn take_changed_waits(&mut self) -> Vec<(RequestId, Option<SavedWait>)> {
         let mut changes = Vec::new();
         for id in std::mem::take(&mut self.waits.changed) {
-            let wait = self.requests.get(&id).and_then(|request| self.save_wait(id, request));
+            let wait = self
+                .requests
+                .get(&id)
+                .and_then(|request| self.save_wait(id, request));
             let was_saved = self.waits.saved.remove(&id);
             self.waits.saved.extend(wait.is_some().then_some(id));
             changes.extend((was_saved || wait.is_some()).then_some((id, wait)));
@@ -79,7 +86,8 @@ impl Scheduler {
         for request in self.requests.values_mut() {
             request.waiting_since = request.submitted_at.min(now);
             // An outside job manager's request waits again only once the manager is back.
-            request.keeps_age = request.want == 0 && self.classes[request.class].terms.role == Role::Lasting;
+            request.keeps_age =
+                request.want == 0 && self.classes[request.class].terms.role == Role::Lasting;
         }
         for (id, wait) in saved {
             self.waits.saved.insert(id);
@@ -91,15 +99,28 @@ impl Scheduler {
             request.lapses = wait.lapses;
             request.keeps_age = request.want == 0;
             let class = request.class;
-            self.reservations.outlasted_before =
-                self.reservations.outlasted_before.max(wait.outlasted_before.min(now));
+            self.reservations.outlasted_before = self
+                .reservations
+                .outlasted_before
+                .max(wait.outlasted_before.min(now));
             let is_open = |&(node, _): &(NodeId, u64)| {
-                self.nodes.list.get(node as usize).is_some_and(|it| it.reserved.is_none())
+                self.nodes
+                    .list
+                    .get(node as usize)
+                    .is_some_and(|it| it.reserved.is_none())
             };
             let is_first = !self.reservations.by_class.contains_key(&class);
             if is_first && !wait.reserved.is_empty() && wait.reserved.iter().all(is_open) {
-                let early = Reservation::new(id, wait.reserved.into(), wait.reserved_since.min(now));
-                self.reserve(class, Reservation { not_before: wait.not_before, is_overdue: true, ..early });
+                let early =
+                    Reservation::new(id, wait.reserved.into(), wait.reserved_since.min(now));
+                self.reserve(
+                    class,
+                    Reservation {
+                        not_before: wait.not_before,
+                        is_overdue: true,
+                        ..early
+                    },
+                );
             }
         }
         self.judge_all_classes();

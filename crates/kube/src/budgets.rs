@@ -13,9 +13,17 @@ use crate::orders::Target;
 
 /// Evicting a pod that is not ready, or is already going, takes nothing from a budget.
 fn is_healthy(pod: &Pod) -> bool {
-    let Some(status) = &pod.status else { return false };
-    let is_ready = status.conditions.iter().flatten().any(|it| it.type_ == "Ready" && it.status == "True");
-    is_ready && status.phase.as_deref() == Some("Running") && pod.metadata.deletion_timestamp.is_none()
+    let Some(status) = &pod.status else {
+        return false;
+    };
+    let is_ready = status
+        .conditions
+        .iter()
+        .flatten()
+        .any(|it| it.type_ == "Ready" && it.status == "True");
+    is_ready
+        && status.phase.as_deref() == Some("Running")
+        && pod.metadata.deletion_timestamp.is_none()
 }
 
 /// One of the victims that a budget would protect once the others had gone, if there is one.
@@ -24,15 +32,29 @@ pub async fn find_protected(client: &Client, victims: &[Target]) -> kube::Result
     for namespace in namespaces {
         let budgets = Api::<PodDisruptionBudget>::namespaced(client.clone(), namespace);
         for budget in budgets.list(&ListParams::default()).await? {
-            let allowed = budget.status.map_or(0, |status| status.disruptions_allowed.max(0)) as usize;
+            let allowed = budget
+                .status
+                .map_or(0, |status| status.disruptions_allowed.max(0))
+                as usize;
             // A budget with no selector covers no pod, and one with an empty selector covers all.
-            let selector = budget.spec.and_then(|spec| Selector::try_from(spec.selector?).ok());
-            let Some(selector) = selector.filter(|_| allowed < victims.len()) else { continue };
+            let selector = budget
+                .spec
+                .and_then(|spec| Selector::try_from(spec.selector?).ok());
+            let Some(selector) = selector.filter(|_| allowed < victims.len()) else {
+                continue;
+            };
             let pods = Api::<Pod>::namespaced(client.clone(), namespace);
-            let covered = pods.list(&ListParams::default().labels_from(&selector)).await?;
-            let healthy: BTreeSet<_> =
-                covered.iter().filter(|pod| is_healthy(pod)).filter_map(Pod::uid).collect();
-            let mut counted = victims.iter().filter(|victim| healthy.contains(&*victim.uid));
+            let covered = pods
+                .list(&ListParams::default().labels_from(&selector))
+                .await?;
+            let healthy: BTreeSet<_> = covered
+                .iter()
+                .filter(|pod| is_healthy(pod))
+                .filter_map(Pod::uid)
+                .collect();
+            let mut counted = victims
+                .iter()
+                .filter(|victim| healthy.contains(&*victim.uid));
             if let Some(protected) = counted.nth(allowed) {
                 return Ok(Some(protected.uid.clone()));
             }

@@ -36,7 +36,10 @@ pub struct GpuSlice {
 impl GpuSlice {
     pub fn read(ResourceSlice { spec, .. }: ResourceSlice) -> Option<Self> {
         let is_whole = |device: &&Device| {
-            let kind = device.attributes.get("type").and_then(|kind| kind.string.as_deref());
+            let kind = device
+                .attributes
+                .get("type")
+                .and_then(|kind| kind.string.as_deref());
             kind.is_none_or(|kind| WHOLE_GPU_TYPES.contains(&kind))
         };
         Some(Self {
@@ -52,10 +55,20 @@ impl GpuSlice {
 /// How many whole GPUs each claim that is made from a template asks for.
 pub fn gpus_in_template(template: ResourceClaimTemplate) -> u64 {
     let requests = template.spec["spec"]["devices"]["requests"].as_array();
-    let exact = requests.into_iter().flatten().map(|request| &request["exactly"]);
-    let of_gpus = exact.filter(|request| request["deviceClassName"].as_str().and_then(gpu_name_of).is_some());
+    let exact = requests
+        .into_iter()
+        .flatten()
+        .map(|request| &request["exactly"]);
+    let of_gpus = exact.filter(|request| {
+        request["deviceClassName"]
+            .as_str()
+            .and_then(gpu_name_of)
+            .is_some()
+    });
     // A claim has at most 32 devices, so a larger count can never be met, and need not be exact.
-    of_gpus.map(|request| request["count"].as_u64().unwrap_or(1).min(u16::MAX.into())).sum()
+    of_gpus
+        .map(|request| request["count"].as_u64().unwrap_or(1).min(u16::MAX.into()))
+        .sum()
 }
 
 #[derive(Default)]
@@ -82,7 +95,10 @@ impl Devices {
             nodes.push(old.node);
         }
         if let Some(slice) = slice {
-            self.slices_of_node.entry(slice.node.clone()).or_default().insert(name.clone());
+            self.slices_of_node
+                .entry(slice.node.clone())
+                .or_default()
+                .insert(name.clone());
             nodes.push(slice.node.clone());
             self.slices.insert(name, slice);
         }
@@ -105,8 +121,11 @@ impl Devices {
         let mut pools = BTreeMap::<_, BTreeMap<i64, u64>>::new();
         for name in self.slices_of_node.get(&*node.name).into_iter().flatten() {
             let slice = &self.slices[name];
-            *pools.entry((slice.gpu_name, &slice.pool)).or_default().entry(slice.generation).or_default() +=
-                slice.count;
+            *pools
+                .entry((slice.gpu_name, &slice.pool))
+                .or_default()
+                .entry(slice.generation)
+                .or_default() += slice.count;
         }
         let mut completed = node.clone();
         for ((gpu_name, _), generations) in pools {
@@ -124,7 +143,8 @@ impl Devices {
     pub fn note_listed(&mut self, node: &Node) -> bool {
         let before = self.listed.len();
         self.listed.extend(node.allocatable.0.keys().cloned());
-        self.listed.extend(node.gpus.iter().map(|&name| name.to_owned()));
+        self.listed
+            .extend(node.gpus.iter().map(|&name| name.to_owned()));
         self.listed.len() > before
     }
 
@@ -134,9 +154,16 @@ impl Devices {
 
     /// What a pod is charged for. That includes the GPUs that it claims by DRA. It leaves out extended resources that
     /// no node lists, as a scheduler or its extender may serve them all the same, and only that can tell.
-    pub fn charged(&self, requested: &Resources, gpu_names: &[&str], templates: &[Uid]) -> Resources {
+    pub fn charged(
+        &self,
+        requested: &Resources,
+        gpu_names: &[&str],
+        templates: &[Uid],
+    ) -> Resources {
         let mut charged = requested.clone();
-        charged.0.retain(|name, _| !name.contains('/') || self.is_listed(name));
+        charged
+            .0
+            .retain(|name, _| !name.contains('/') || self.is_listed(name));
         if !gpu_names.iter().any(|name| self.is_listed(name)) {
             charged.0.remove(GPU);
         }

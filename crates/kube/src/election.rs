@@ -26,7 +26,11 @@ pub struct Election {
 impl Election {
     /// A replica that restarts under the same identity leads again at once.
     pub fn new(client: Client, namespace: &str, identity: String) -> Self {
-        Self { leases: Api::namespaced(client, namespace), identity, leading: watch::Sender::new(false) }
+        Self {
+            leases: Api::namespaced(client, namespace),
+            identity,
+            leading: watch::Sender::new(false),
+        }
     }
 
     pub fn leading(&self) -> watch::Receiver<bool> {
@@ -39,7 +43,10 @@ impl Election {
         if seen.0 != lease.metadata.resource_version {
             *seen = (lease.metadata.resource_version.clone(), Instant::now());
         }
-        let (spec, now) = (lease.spec.get_or_insert_default(), Some(MicroTime(Timestamp::now())));
+        let (spec, now) = (
+            lease.spec.get_or_insert_default(),
+            Some(MicroTime(Timestamp::now())),
+        );
         if spec.holder_identity.as_ref() != Some(&self.identity) {
             if spec.holder_identity.is_some()
                 && seen.1.elapsed().as_secs() < spec.lease_duration_seconds.unwrap_or(0) as u64
@@ -49,8 +56,11 @@ impl Election {
             (spec.acquire_time, spec.lease_transitions) =
                 (now.clone(), Some(spec.lease_transitions.unwrap_or(0) + 1));
         }
-        (spec.holder_identity, spec.lease_duration_seconds, spec.renew_time) =
-            (Some(self.identity.clone()), Some(LASTS_SECONDS), now);
+        (
+            spec.holder_identity,
+            spec.lease_duration_seconds,
+            spec.renew_time,
+        ) = (Some(self.identity.clone()), Some(LASTS_SECONDS), now);
         // It carries the version that was read, so of two rivals one gets a conflict.
         Ok(Some(
             self.leases
@@ -64,7 +74,8 @@ impl Election {
 
     /// Returns only when another has led since this one did, as its books are then out of date.
     pub async fn run(&self) {
-        let (mut seen, mut held, mut is_failing) = ((None, Instant::now()), None::<(i32, Instant)>, false);
+        let (mut seen, mut held, mut is_failing) =
+            ((None, Instant::now()), None::<(i32, Instant)>, false);
         loop {
             let asked = Instant::now();
             match timeout(TRY_EVERY, self.try_to_hold(&mut seen))
@@ -78,7 +89,8 @@ impl Election {
                 }
                 Err(_) => {}
             }
-            self.leading.send_replace(held.is_some_and(|(_, at)| at.elapsed() < TRUSTED_FOR));
+            self.leading
+                .send_replace(held.is_some_and(|(_, at)| at.elapsed() < TRUSTED_FOR));
             sleep(TRY_EVERY).await;
         }
     }
@@ -88,10 +100,18 @@ impl Election {
         self.leading.send_replace(false);
         let resign = async {
             let mut lease = self.leases.get(NAME).await.ok()?;
-            let spec =
-                lease.spec.take().filter(|spec| spec.holder_identity.as_ref() == Some(&self.identity))?;
-            lease.spec = Some(LeaseSpec { holder_identity: None, ..spec });
-            self.leases.replace(NAME, &PostParams::default(), &lease).await.ok()
+            let spec = lease
+                .spec
+                .take()
+                .filter(|spec| spec.holder_identity.as_ref() == Some(&self.identity))?;
+            lease.spec = Some(LeaseSpec {
+                holder_identity: None,
+                ..spec
+            });
+            self.leases
+                .replace(NAME, &PostParams::default(), &lease)
+                .await
+                .ok()
         };
         let _ = timeout(TRY_EVERY, resign).await;
     }

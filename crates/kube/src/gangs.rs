@@ -16,8 +16,10 @@ use crate::pods::{controller_of, is_yes, mark_text, owner_key};
 use crate::{GANG, GANG_SIZE, describe, status};
 
 /// Labels that tie together pods of several controllers: those of a JobSet, and of one group of a LeaderWorkerSet.
-const WORKLOAD_LABELS: [&str; 2] =
-    ["jobset.sigs.k8s.io/jobset-name", "leaderworkerset.sigs.k8s.io/group-key"];
+const WORKLOAD_LABELS: [&str; 2] = [
+    "jobset.sigs.k8s.io/jobset-name",
+    "leaderworkerset.sigs.k8s.io/group-key",
+];
 /// The gang waits for the answer, and does well enough without one.
 const LOOKUP_PATIENCE: Duration = Duration::from_secs(5);
 
@@ -30,12 +32,31 @@ pub struct Api {
     plural: &'static str,
 }
 
-const COSCHEDULING: Api =
-    Api { group: "scheduling.x-k8s.io", version: Some("v1alpha1"), plural: "podgroups" };
-const VOLCANO: Api = Api { group: "scheduling.volcano.sh", version: Some("v1beta1"), plural: "podgroups" };
-const KAI: Api = Api { group: "scheduling.run.ai", version: Some("v2alpha2"), plural: "podgroups" };
-const NATIVE_POD_GROUP: Api = Api { group: "scheduling.k8s.io", version: None, plural: "podgroups" };
-const NATIVE_WORKLOAD: Api = Api { group: "scheduling.k8s.io", version: None, plural: "workloads" };
+const COSCHEDULING: Api = Api {
+    group: "scheduling.x-k8s.io",
+    version: Some("v1alpha1"),
+    plural: "podgroups",
+};
+const VOLCANO: Api = Api {
+    group: "scheduling.volcano.sh",
+    version: Some("v1beta1"),
+    plural: "podgroups",
+};
+const KAI: Api = Api {
+    group: "scheduling.run.ai",
+    version: Some("v2alpha2"),
+    plural: "podgroups",
+};
+const NATIVE_POD_GROUP: Api = Api {
+    group: "scheduling.k8s.io",
+    version: None,
+    plural: "podgroups",
+};
+const NATIVE_WORKLOAD: Api = Api {
+    group: "scheduling.k8s.io",
+    version: None,
+    plural: "workloads",
+};
 
 /// The labels and annotations by which pods name a PodGroup.
 const POD_GROUP_MARKS: [(&str, &Api); 4] = [
@@ -72,30 +93,38 @@ pub struct Reference {
 
 /// `weir/gang` says yes, says no, or gives the gang's name.
 fn is_no(value: &str) -> bool {
-    ["false", "no", "0", ""].iter().any(|no| value.eq_ignore_ascii_case(no))
+    ["false", "no", "0", ""]
+        .iter()
+        .any(|no| value.eq_ignore_ascii_case(no))
 }
 
 /// The name goes into a URL, and an annotation may have any text.
 fn is_object_name(name: &str) -> bool {
     let is_allowed = |c: char| c.is_ascii_alphanumeric() || c == '-' || c == '.';
-    name.len() <= 253 && name.starts_with(|c: char| c.is_ascii_alphanumeric()) && name.chars().all(is_allowed)
+    name.len() <= 253
+        && name.starts_with(|c: char| c.is_ascii_alphanumeric())
+        && name.chars().all(is_allowed)
 }
 
 pub fn pod_group_of(metadata: &ObjectMeta, spec: &PodSpec) -> Option<Reference> {
-    let native = spec.scheduling_group.as_ref().and_then(|group| group.pod_group_name.as_deref());
+    let native = spec
+        .scheduling_group
+        .as_ref()
+        .and_then(|group| group.pod_group_name.as_deref());
     let workload = spec.workload_ref.as_ref();
     let (api, name) = match (native, workload) {
         (Some(name), _) => (&NATIVE_POD_GROUP, name),
         (None, Some(workload)) => (&NATIVE_WORKLOAD, workload.name.as_str()),
-        (None, None) => {
-            POD_GROUP_MARKS.iter().find_map(|&(mark, api)| Some((api, mark_text(metadata, mark)?)))?
-        }
+        (None, None) => POD_GROUP_MARKS
+            .iter()
+            .find_map(|&(mark, api)| Some((api, mark_text(metadata, mark)?)))?,
     };
     if !is_object_name(name) {
         return None;
     }
-    let replica =
-        workload.map_or(String::new(), |it| format!("/{}/{}", it.pod_group, it.pod_group_replica_key));
+    let replica = workload.map_or(String::new(), |it| {
+        format!("/{}/{}", it.pod_group, it.pod_group_replica_key)
+    });
     let group = PodGroup {
         api,
         namespace: metadata.namespace.clone().unwrap_or_default(),
@@ -103,14 +132,22 @@ pub fn pod_group_of(metadata: &ObjectMeta, spec: &PodSpec) -> Option<Reference> 
         entry: workload.map(|workload| workload.pod_group.clone()),
     };
     let key = owner_key(metadata, &format!("{}/{name}{replica}", api.group));
-    Some(Reference { key: key.into(), name: name.into(), size: Size::In(group) })
+    Some(Reference {
+        key: key.into(),
+        name: name.into(),
+        size: Size::In(group),
+    })
 }
 
 /// The gang of a pod that is marked `weir/gang`. It is `None` where the pod's Job says it all.
 pub fn marked_gang_of(metadata: &ObjectMeta, is_of_a_job: bool) -> Option<Reference> {
     let size = mark_text(metadata, GANG_SIZE);
-    let value = mark_text(metadata, GANG).or(size.map(|_| "true")).filter(|value| !is_no(value))?;
-    let workload = WORKLOAD_LABELS.iter().find_map(|&label| Some((label, mark_text(metadata, label)?)));
+    let value = mark_text(metadata, GANG)
+        .or(size.map(|_| "true"))
+        .filter(|value| !is_no(value))?;
+    let workload = WORKLOAD_LABELS
+        .iter()
+        .find_map(|&label| Some((label, mark_text(metadata, label)?)));
     let (id, name) = match (workload, controller_of(metadata)) {
         _ if !is_yes(value) => (format!("{GANG}/{value}"), value),
         (Some((label, name)), _) => (format!("{label}/{name}"), name),
@@ -119,19 +156,29 @@ pub fn marked_gang_of(metadata: &ObjectMeta, is_of_a_job: bool) -> Option<Refere
         (None, None) => (GANG.to_owned(), "of unowned pods"),
     };
     let size = size.and_then(|size| size.parse().ok());
-    Some(Reference { key: owner_key(metadata, &id).into(), name: name.into(), size: Size::Stated(size) })
+    Some(Reference {
+        key: owner_key(metadata, &id).into(),
+        name: name.into(),
+        size: Size::Stated(size),
+    })
 }
 
 /// A Job's gang is as many of its pods as should be running at once.
 pub fn gang_of_job(job: Job) -> Option<Gang> {
     let spec = job.spec.as_ref()?;
-    let in_template = spec.template.metadata.as_ref().and_then(|metadata| mark_text(metadata, GANG));
+    let in_template = spec
+        .template
+        .metadata
+        .as_ref()
+        .and_then(|metadata| mark_text(metadata, GANG));
     if is_no(mark_text(&job.metadata, GANG).or(in_template)?) {
         return None;
     }
     let status = job.status.clone().unwrap_or_default();
     let succeeded = status.succeeded.unwrap_or(0);
-    let failed_indexes = status.failed_indexes.and_then(|indexes| indexes.parse::<Array>().ok());
+    let failed_indexes = status
+        .failed_indexes
+        .and_then(|indexes| indexes.parse::<Array>().ok());
     let failed = failed_indexes.map_or(0, |failed| failed.count() as i32);
     let left = match spec.completions {
         Some(all) => all - succeeded - failed,
@@ -140,14 +187,21 @@ pub fn gang_of_job(job: Job) -> Option<Gang> {
         None => i32::MAX,
     };
     let size = spec.parallelism.unwrap_or(1).min(left).max(1);
-    Some(Gang { name: job.name_any(), size: Some(size as u32), succeeded: 0 })
+    Some(Gang {
+        name: job.name_any(),
+        size: Some(size as u32),
+        succeeded: 0,
+    })
 }
 
 impl PodGroup {
     /// How many pods must run at once, or `None` if that cannot be read. The object is fetched and not watched, as
     /// most clusters lack most of these kinds, and may gain them at any time.
     pub async fn look_up_size(&self, client: &Client) -> Option<u32> {
-        match tokio::time::timeout(LOOKUP_PATIENCE, self.fetch(client)).await.ok()? {
+        match tokio::time::timeout(LOOKUP_PATIENCE, self.fetch(client))
+            .await
+            .ok()?
+        {
             Ok(object) => self.size_in(&object),
             Err(error) if status(&error) == 404 => None,
             Err(error) => {
@@ -165,20 +219,35 @@ impl PodGroup {
 
     async fn fetch(&self, client: &Client) -> kube::Result<Value> {
         let get = async |path: String| {
-            let request = axum::http::Request::get(path).body(Vec::new()).map_err(kube::Error::HttpError)?;
+            let request = axum::http::Request::get(path)
+                .body(Vec::new())
+                .map_err(kube::Error::HttpError)?;
             client.request::<Value>(request).await
         };
-        let Api { group, version, plural } = self.api;
+        let Api {
+            group,
+            version,
+            plural,
+        } = self.api;
         let version = match version {
             Some(version) => version.to_string(),
             None => {
                 // A kind in alpha or beta is not in the group's preferred version, which is v1.
                 let versions = get(format!("/apis/{group}")).await?["versions"].take();
-                let names = versions.as_array().into_iter().flatten().filter_map(|it| it["version"].as_str());
+                let names = versions
+                    .as_array()
+                    .into_iter()
+                    .flatten()
+                    .filter_map(|it| it["version"].as_str());
                 let mut found = "v1".to_owned();
                 for name in names {
                     let kinds = get(format!("/apis/{group}/{name}")).await?["resources"].take();
-                    if kinds.as_array().into_iter().flatten().any(|kind| kind["name"] == *plural) {
+                    if kinds
+                        .as_array()
+                        .into_iter()
+                        .flatten()
+                        .any(|kind| kind["name"] == *plural)
+                    {
                         found = name.to_owned();
                         break;
                     }
@@ -186,7 +255,11 @@ impl PodGroup {
                 found
             }
         };
-        get(format!("/apis/{group}/{version}/namespaces/{}/{plural}/{}", self.namespace, self.name)).await
+        get(format!(
+            "/apis/{group}/{version}/namespaces/{}/{plural}/{}",
+            self.namespace, self.name
+        ))
+        .await
     }
 
     fn size_in(&self, object: &Value) -> Option<u32> {
@@ -236,14 +309,19 @@ impl Gangs {
         known.succeeded += u32::from(has_succeeded);
         match reference.size {
             Size::Stated(size) => known.size = Some(size.or(known.size.flatten())),
-            Size::In(_) if known.size.is_none() => _ = self.to_look_up.insert(reference.key.clone()),
+            Size::In(_) if known.size.is_none() => {
+                _ = self.to_look_up.insert(reference.key.clone())
+            }
             Size::In(_) => {}
         }
         self.changed.insert(reference.key.clone());
     }
 
     pub fn remove_pod(&mut self, reference: &Reference, has_succeeded: bool) {
-        let known = self.known.get_mut(&reference.key).expect("the pod was added");
+        let known = self
+            .known
+            .get_mut(&reference.key)
+            .expect("the pod was added");
         known.pods -= 1;
         known.succeeded -= u32::from(has_succeeded);
         self.changed.insert(reference.key.clone());
@@ -251,7 +329,11 @@ impl Gangs {
 
     /// A gang that waits may be waiting on a size that has changed since.
     pub fn look_up_again(&mut self, key: &Uid) {
-        if self.known.get(key).is_some_and(|known| known.size != Some(Some(1))) {
+        if self
+            .known
+            .get(key)
+            .is_some_and(|known| known.size != Some(Some(1)))
+        {
             self.to_look_up.insert(key.clone());
         }
     }
@@ -259,7 +341,10 @@ impl Gangs {
     pub fn take_lookups(&mut self) -> Vec<(Uid, PodGroup)> {
         let mut lookups = Vec::new();
         for key in std::mem::take(&mut self.to_look_up) {
-            if let Some(known) = self.known.get_mut(&key).filter(|known| !known.is_being_looked_up)
+            if let Some(known) = self
+                .known
+                .get_mut(&key)
+                .filter(|known| !known.is_being_looked_up)
                 && let Size::In(group) = &known.reference.size
             {
                 known.is_being_looked_up = true;
@@ -293,7 +378,11 @@ impl Gangs {
             } else if let Some(size) = known.size {
                 let is_gang = size.is_none_or(|size| size > 1);
                 let name = known.reference.name.clone();
-                let gang = is_gang.then_some(Gang { name, size, succeeded: known.succeeded });
+                let gang = is_gang.then_some(Gang {
+                    name,
+                    size,
+                    succeeded: known.succeeded,
+                });
                 changes.push(Change::Owner(key, Some(gang)));
             }
         }
@@ -310,7 +399,12 @@ mod tests {
 
     fn group_of(metadata: Value, spec: Value) -> Option<(Uid, PodGroup)> {
         let pod: Pod = from_value(json!({ "metadata": metadata, "spec": spec })).unwrap();
-        let Reference { key, size: Size::In(group), .. } = pod_group_of(&pod.metadata, &pod.spec)? else {
+        let Reference {
+            key,
+            size: Size::In(group),
+            ..
+        } = pod_group_of(&pod.metadata, &pod.spec)?
+        else {
             panic!("a PodGroup has its own size");
         };
         Some((key, group))
@@ -319,26 +413,44 @@ mod tests {
     /// The control plane of the other tests is older than these fields.
     #[test]
     fn kubernetes_own_gangs_are_read() {
-        let (_, group) = group_of(json!({}), json!({ "schedulingGroup": { "podGroupName": "g" } })).unwrap();
+        let (_, group) = group_of(
+            json!({}),
+            json!({ "schedulingGroup": { "podGroupName": "g" } }),
+        )
+        .unwrap();
         let with_policy = |policy| json!({ "spec": { "schedulingPolicy": policy } });
-        assert_eq!(group.size_in(&with_policy(json!({ "gang": { "minCount": 4 } }))), Some(4));
+        assert_eq!(
+            group.size_in(&with_policy(json!({ "gang": { "minCount": 4 } }))),
+            Some(4)
+        );
         assert_eq!(group.size_in(&with_policy(json!({ "basic": {} }))), Some(1));
 
         let replica = |key| {
-            let reference = json!({ "name": "w", "podGroup": "workers", "podGroupReplicaKey": key });
+            let reference =
+                json!({ "name": "w", "podGroup": "workers", "podGroupReplicaKey": key });
             group_of(json!({}), json!({ "workloadRef": reference })).unwrap()
         };
-        let entry = |name, count| json!({ "name": name, "policy": { "gang": { "minCount": count } } });
-        let workload = json!({ "spec": { "podGroups": [entry("driver", 1), entry("workers", 3)] } });
+        let entry =
+            |name, count| json!({ "name": name, "policy": { "gang": { "minCount": count } } });
+        let workload =
+            json!({ "spec": { "podGroups": [entry("driver", 1), entry("workers", 3)] } });
         assert_eq!(replica("0").1.size_in(&workload), Some(3));
         assert_ne!(replica("0").0, replica("1").0);
     }
 
     #[test]
     fn an_annotation_cannot_name_another_path() {
-        let naming =
-            |name| group_of(json!({ "annotations": { "scheduling.k8s.io/group-name": name } }), json!({}));
+        let naming = |name| {
+            group_of(
+                json!({ "annotations": { "scheduling.k8s.io/group-name": name } }),
+                json!({}),
+            )
+        };
         assert!(naming("job-1.a").is_some());
-        assert!(["..", "a/../b", "a?b", ""].into_iter().all(|name| naming(name).is_none()));
+        assert!(
+            ["..", "a/../b", "a?b", ""]
+                .into_iter()
+                .all(|name| naming(name).is_none())
+        );
     }
 }

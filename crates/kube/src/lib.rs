@@ -39,7 +39,11 @@ const NAME: &str = "weir";
 pub async fn connect() -> Result<Client, Error> {
     let hint = "run it in a pod, or set KUBECONFIG";
     let refuse = |cause: &dyn std::fmt::Display| {
-        Error::new(Code::NoCluster, format!("cannot find Kubernetes: {cause}"), hint)
+        Error::new(
+            Code::NoCluster,
+            format!("cannot find Kubernetes: {cause}"),
+            hint,
+        )
     };
     let mut config = Config::infer().await.map_err(|cause| refuse(&cause))?;
     // It would take a disruption budget's refusal for throttling. Each caller repeats what it should.
@@ -48,11 +52,19 @@ pub async fn connect() -> Result<Client, Error> {
 }
 
 fn status(error: &kube::Error) -> u16 {
-    if let kube::Error::Api(status) = error { status.code } else { 0 }
+    if let kube::Error::Api(status) = error {
+        status.code
+    } else {
+        0
+    }
 }
 
 fn describe(error: &kube::Error) -> String {
-    if let kube::Error::Api(status) = error { status.message.clone() } else { error.to_string() }
+    if let kube::Error::Api(status) = error {
+        status.message.clone()
+    } else {
+        error.to_string()
+    }
 }
 
 fn cannot(action: &str, error: &kube::Error) -> Error {

@@ -44,8 +44,18 @@ macro_rules! resource {
 }
 
 resource!(Pod, "", "pods", NamespaceResourceScope);
-resource!(ResourceSlice, "resource.k8s.io", "resourceslices", ClusterResourceScope);
-resource!(ResourceClaimTemplate, "resource.k8s.io", "resourceclaimtemplates", NamespaceResourceScope);
+resource!(
+    ResourceSlice,
+    "resource.k8s.io",
+    "resourceslices",
+    ClusterResourceScope
+);
+resource!(
+    ResourceClaimTemplate,
+    "resource.k8s.io",
+    "resourceclaimtemplates",
+    NamespaceResourceScope
+);
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]

@@ -37,7 +37,15 @@ pub struct Target {
 }
 
 impl Target {
-    pub fn new(uid: Uid, Seen { pod, preferred, grace_seconds, .. }: &Seen) -> Self {
+    pub fn new(
+        uid: Uid,
+        Seen {
+            pod,
+            preferred,
+            grace_seconds,
+            ..
+        }: &Seen,
+    ) -> Self {
         Self {
             uid,
             namespace: pod.namespace.clone(),
@@ -57,15 +65,21 @@ async fn send(
     client: &Client,
     request: Result<axum::http::Request<Vec<u8>>, kube::core::request::Error>,
 ) -> kube::Result<()> {
-    let answer =
-        tokio::time::timeout(PATIENCE, client.request_text(request.map_err(kube::Error::BuildRequest)?))
-            .await;
-    answer.map_err(|elapsed| kube::Error::Service(elapsed.into()))?.map(drop)
+    let answer = tokio::time::timeout(
+        PATIENCE,
+        client.request_text(request.map_err(kube::Error::BuildRequest)?),
+    )
+    .await;
+    answer
+        .map_err(|elapsed| kube::Error::Service(elapsed.into()))?
+        .map(drop)
 }
 
 /// Also if another pod now has its name.
 fn has_gone(error: &kube::Error) -> bool {
-    let kube::Error::Api(status) = error else { return false };
+    let kube::Error::Api(status) = error else {
+        return false;
+    };
     let mut causes = status.details.iter().flat_map(|details| &details.causes);
     status.code == 404
         || causes.any(|cause| cause.field == "metadata.uid")
@@ -91,7 +105,8 @@ async fn lift(client: &Client, pod: &Target, reserved: &[String]) -> kube::Resul
     }
     match send(
         client,
-        pod.request::<Pod>().patch(&pod.name, &PatchParams::default(), &Patch::Strategic(patch)),
+        pod.request::<Pod>()
+            .patch(&pod.name, &PatchParams::default(), &Patch::Strategic(patch)),
     )
     .await
     {
@@ -102,7 +117,9 @@ async fn lift(client: &Client, pod: &Target, reserved: &[String]) -> kube::Resul
 
 async fn evict(client: &Client, pod: &Target, grace: Micros, dry_run: bool) -> kube::Result<()> {
     // With 0 it would be taken for gone before it had stopped.
-    let seconds = pod.grace_seconds.min(grace.div_ceil(1_000_000).max(1) as i64);
+    let seconds = pod
+        .grace_seconds
+        .min(grace.div_ceil(1_000_000).max(1) as i64);
     let options = json!({ "gracePeriodSeconds": seconds, "preconditions": { "uid": pod.uid }, "dryRun": dry_run.then_some(["All"]) });
     let eviction = json!({ "apiVersion": "policy/v1", "kind": "Eviction", "metadata": { "name": pod.name }, "deleteOptions": options });
     let request = pod.request::<Pod>().create_subresource(
@@ -131,10 +148,22 @@ pub struct Hands {
 }
 
 impl Hands {
-    pub fn new(client: Client, outcomes: mpsc::Sender<News>, leading: watch::Receiver<bool>) -> Self {
-        let [calls, events, room_for_events] =
-            [CALLS_AT_ONCE, EVENTS_AT_ONCE, MOST_EVENTS_WAITING].map(|most| Semaphore::new(most).into());
-        Self { client, outcomes, leading, calls, events, room_for_events, budgets: Arc::default() }
+    pub fn new(
+        client: Client,
+        outcomes: mpsc::Sender<News>,
+        leading: watch::Receiver<bool>,
+    ) -> Self {
+        let [calls, events, room_for_events] = [CALLS_AT_ONCE, EVENTS_AT_ONCE, MOST_EVENTS_WAITING]
+            .map(|most| Semaphore::new(most).into());
+        Self {
+            client,
+            outcomes,
+            leading,
+            calls,
+            events,
+            room_for_events,
+            budgets: Arc::default(),
+        }
     }
 
     /// Repeats a call that meets a conflict, throttling or an outage, and makes none while the Lease is in doubt.
@@ -157,7 +186,10 @@ impl Hands {
                 result => return result,
             };
             let asked = if let kube::Error::Api(status) = &error {
-                status.details.as_ref().map_or(0, |details| details.retry_after_seconds)
+                status
+                    .details
+                    .as_ref()
+                    .map_or(0, |details| details.retry_after_seconds)
             } else {
                 0
             };
@@ -177,8 +209,11 @@ impl Hands {
     pub fn lift(&self, pod: Target, reserved: Arc<[String]>) {
         let hands = self.clone();
         tokio::spawn(async move {
-            while let Err(error) =
-                hands.persist(&hands.calls, u16::MAX, || lift(&hands.client, &pod, &reserved)).await
+            while let Err(error) = hands
+                .persist(&hands.calls, u16::MAX, || {
+                    lift(&hands.client, &pod, &reserved)
+                })
+                .await
             {
                 tracing::warn!(
                     namespace = pod.namespace,
@@ -186,7 +221,9 @@ impl Hands {
                     error = describe(&error),
                     "a gate cannot be lifted"
                 );
-                hands.report(Change::Jammed(pod.uid.clone(), describe(&error))).await;
+                hands
+                    .report(Change::Jammed(pod.uid.clone(), describe(&error)))
+                    .await;
                 tokio::time::sleep(PAUSE_WHILE_REFUSED).await;
             }
         });
@@ -197,12 +234,17 @@ impl Hands {
         let hands = self.clone();
         tokio::spawn(async move {
             let free = async || match is_enabled(
-                &Api::<Namespace>::all(hands.client.clone()).get(&pod.namespace).await?,
+                &Api::<Namespace>::all(hands.client.clone())
+                    .get(&pod.namespace)
+                    .await?,
             ) {
                 true => Ok(()),
                 false => lift(&hands.client, &pod, &[]).await,
             };
-            while hands.persist(&hands.calls, u16::MAX, &free).await.is_err_and(|error| status(&error) != 404)
+            while hands
+                .persist(&hands.calls, u16::MAX, &free)
+                .await
+                .is_err_and(|error| status(&error) != 404)
             {
                 tokio::time::sleep(PAUSE_WHILE_REFUSED).await;
             }
@@ -234,13 +276,19 @@ impl Hands {
             }
             let _exclusive = hands.budgets.write().await;
             match hands
-                .persist(&hands.calls, u16::MAX, || budgets::find_protected(&hands.client, &pods))
+                .persist(&hands.calls, u16::MAX, || {
+                    budgets::find_protected(&hands.client, &pods)
+                })
                 .await
             {
                 Ok(None) => hands.evict_in_turn(&pods, grace).await,
                 Ok(Some(protected)) => {
                     hands
-                        .spare(&pods, &protected, "a disruption budget allows only some of the victims")
+                        .spare(
+                            &pods,
+                            &protected,
+                            "a disruption budget allows only some of the victims",
+                        )
                         .await
                 }
                 Err(error) if status(&error) == 403 => {
@@ -256,7 +304,10 @@ impl Hands {
 
     async fn try_evicting(&self, pod: &Target, grace: Micros, dry_run: bool) -> kube::Result<()> {
         // A disruption budget refuses with 429.
-        self.persist(&self.calls, 429, || evict(&self.client, pod, grace, dry_run)).await
+        self.persist(&self.calls, 429, || {
+            evict(&self.client, pod, grace, dry_run)
+        })
+        .await
     }
 
     /// Stops at the first that is refused.
@@ -270,14 +321,26 @@ impl Hands {
 
     async fn spare(&self, pods: &[Target], obstacle: &Uid, cause: &str) {
         if let Some(pod) = pods.iter().find(|pod| pod.uid == *obstacle) {
-            tracing::info!(namespace = pod.namespace, pod = pod.name, cause, "a pod is spared");
+            tracing::info!(
+                namespace = pod.namespace,
+                pod = pod.name,
+                cause,
+                "a pod is spared"
+            );
         }
         let pods = pods.iter().map(|pod| pod.uid.clone()).collect();
-        self.report(Change::Spared { pods, obstacle: obstacle.clone() }).await;
+        self.report(Change::Spared {
+            pods,
+            obstacle: obstacle.clone(),
+        })
+        .await;
     }
 
     pub fn tell(&self, pod: Target, reason: String) {
-        let (hands, Ok(room)) = (self.clone(), self.room_for_events.clone().try_acquire_owned()) else {
+        let (hands, Ok(room)) = (
+            self.clone(),
+            self.room_for_events.clone().try_acquire_owned(),
+        ) else {
             return;
         };
         tokio::spawn(async move {
@@ -291,7 +354,8 @@ impl Hands {
             let create = || {
                 send(
                     &hands.client,
-                    pod.request::<Event>().create(&PostParams::default(), event.to_string().into()),
+                    pod.request::<Event>()
+                        .create(&PostParams::default(), event.to_string().into()),
                 )
             };
             // A namespace that is being deleted takes none.
@@ -302,8 +366,13 @@ impl Hands {
 
 /// For removing Weir. Returns how many there were.
 pub async fn lift_every_gate(client: Client) -> Result<u64, Error> {
-    let webhook = Api::<MutatingWebhookConfiguration>::all(client.clone()).get_opt(NAME).await;
-    if webhook.map_err(|error| cannot("look for the webhook", &error))?.is_some() {
+    let webhook = Api::<MutatingWebhookConfiguration>::all(client.clone())
+        .get_opt(NAME)
+        .await;
+    if webhook
+        .map_err(|error| cannot("look for the webhook", &error))?
+        .is_some()
+    {
         return Err(Error::new(
             Code::Conflict,
             "Weir is still installed, and would gate more pods",

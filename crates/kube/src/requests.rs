@@ -17,9 +17,16 @@ type Amounts = BTreeMap<String, u128>;
 
 /// In thousandths, rounded up. The API server has checked its form.
 fn thousandths(Quantity(text): &Quantity) -> u128 {
-    let (number, suffix) = text.split_at(text.find(|c: char| c.is_ascii_alphabetic()).unwrap_or(text.len()));
+    let (number, suffix) = text.split_at(
+        text.find(|c: char| c.is_ascii_alphabetic())
+            .unwrap_or(text.len()),
+    );
     let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
-    let place = |letters: &str| letters.find(suffix.get(..1).unwrap_or(" ")).map(|place| place as i32);
+    let place = |letters: &str| {
+        letters
+            .find(suffix.get(..1).unwrap_or(" "))
+            .map(|place| place as i32)
+    };
     let (twos, tens) = match suffix {
         _ if let Some(Ok(exponent)) = suffix.strip_prefix(['e', 'E']).map(str::parse::<i32>) => {
             (0, exponent.clamp(-99, 99))
@@ -27,14 +34,25 @@ fn thousandths(Quantity(text): &Quantity) -> u128 {
         _ if suffix.ends_with('i') => (10 * place(" KMGTPE").unwrap_or(0), 0),
         _ => (0, 3 * place("num kMGTPE").map_or(0, |place| place - 3)),
     };
-    let digits = format!("{whole}{fraction}").parse::<u128>().unwrap_or(0).saturating_mul(1 << twos);
+    let digits = format!("{whole}{fraction}")
+        .parse::<u128>()
+        .unwrap_or(0)
+        .saturating_mul(1 << twos);
     let tens = tens + 3 - fraction.len() as i32;
     let power = 10u128.saturating_pow(tens.unsigned_abs());
-    if tens < 0 { digits.div_ceil(power) } else { digits.saturating_mul(power) }.min(u64::MAX.into())
+    if tens < 0 {
+        digits.div_ceil(power)
+    } else {
+        digits.saturating_mul(power)
+    }
+    .min(u64::MAX.into())
 }
 
 fn amounts(list: Option<&BTreeMap<String, Quantity>>) -> Amounts {
-    list.into_iter().flatten().map(|(name, quantity)| (name.clone(), thousandths(quantity))).collect()
+    list.into_iter()
+        .flatten()
+        .map(|(name, quantity)| (name.clone(), thousandths(quantity)))
+        .collect()
 }
 
 fn merge(mut into: Amounts, other: &Amounts, join: fn(u128, u128) -> u128) -> Amounts {
@@ -55,7 +73,10 @@ fn in_our_terms(amounts: Amounts, round: fn(u128, u128) -> u128) -> Resources {
             bytes if bytes == "ephemeral-storage" || bytes.starts_with("hugepages-") => {
                 (name.to_lowercase(), round(amount, MIB))
             }
-            _ => (name.to_lowercase().chars().take(250).collect::<String>(), amount),
+            _ => (
+                name.to_lowercase().chars().take(250).collect::<String>(),
+                amount,
+            ),
         };
         *resources.entry(name).or_default() += amount.min(MOST) as u64;
     }
@@ -72,18 +93,24 @@ pub fn requested(spec: &PodSpec, status: &PodStatus) -> (Resources, Vec<&'static
     let of = |resources: Option<&ResourceRequirements>| {
         amounts(resources.and_then(|resources| resources.requests.as_ref()))
     };
-    let statuses =
-        [&status.container_statuses, &status.init_container_statuses].into_iter().flatten().flatten();
+    let statuses = [&status.container_statuses, &status.init_container_statuses]
+        .into_iter()
+        .flatten()
+        .flatten();
     let mut conditions = status.conditions.iter().flatten();
-    let is_infeasible =
-        conditions.any(|it| it.type_ == "PodResizePending" && it.reason.as_deref() == Some("Infeasible"));
+    let is_infeasible = conditions
+        .any(|it| it.type_ == "PodResizePending" && it.reason.as_deref() == Some("Infeasible"));
     // One that is being resized has the larger amount until that is done, unless it never can be.
     let of_container = |container: &Container| {
         let actual = statuses
             .clone()
             .find(|status| status.name == container.name)
             .and_then(|status| status.resources.as_ref());
-        merge(of(container.resources.as_ref().filter(|_| !is_infeasible)), &of(actual), most)
+        merge(
+            of(container.resources.as_ref().filter(|_| !is_infeasible)),
+            &of(actual),
+            most,
+        )
     };
     // Each init container runs alone, but for the sidecars that started before it.
     let (mut sidecars, mut starting) = (Amounts::new(), Amounts::new());
@@ -94,13 +121,17 @@ pub fn requested(spec: &PodSpec, status: &PodStatus) -> (Resources, Vec<&'static
             sidecars = with_it;
         }
     }
-    let running =
-        spec.containers.iter().fold(sidecars, |all, container| merge(all, &of_container(container), sum));
+    let running = spec.containers.iter().fold(sidecars, |all, container| {
+        merge(all, &of_container(container), sum)
+    });
     let mut all = merge(running, &starting, most);
     all.extend(of(spec.resources.as_ref()));
     all = merge(all, &amounts(spec.overhead.as_ref()), sum);
     all.insert("pods".into(), 1000);
-    let gpus = GPU_NAMES.into_iter().filter(|&name| all.get(name).is_some_and(|&count| count > 0)).collect();
+    let gpus = GPU_NAMES
+        .into_iter()
+        .filter(|&name| all.get(name).is_some_and(|&count| count > 0))
+        .collect();
     (in_our_terms(all, u128::div_ceil), gpus)
 }
 
@@ -127,13 +158,18 @@ mod tests {
             ("1E", u64::MAX),
         ];
         for (text, expected) in cases {
-            assert_eq!(thousandths(&Quantity(text.into())), expected.into(), "{text}");
+            assert_eq!(
+                thousandths(&Quantity(text.into())),
+                expected.into(),
+                "{text}"
+            );
         }
     }
 
     #[test]
     fn a_request_counts_init_containers_sidecars_and_overhead() {
-        let asks = |cpu: &str, memory: &str| json!({ "requests": { "cpu": cpu, "memory": memory } });
+        let asks =
+            |cpu: &str, memory: &str| json!({ "requests": { "cpu": cpu, "memory": memory } });
         let mut pod = json!({ "spec": {
             "initContainers": [
                 { "name": "first", "resources": asks("3", "1Mi") },

@@ -13,7 +13,9 @@ use crate::requests::{GPU_NAMES, offered};
 
 pub fn fingerprint(value: &impl Serialize) -> u64 {
     let mut hasher = DefaultHasher::new();
-    serde_json::to_vec(value).expect("its keys are text").hash(&mut hasher);
+    serde_json::to_vec(value)
+        .expect("its keys are text")
+        .hash(&mut hasher);
     hasher.finish()
 }
 
@@ -32,9 +34,16 @@ pub struct Node {
 
 impl From<api::Node> for Node {
     fn from(node: api::Node) -> Self {
-        let (spec, status) = (node.spec.unwrap_or_default(), node.status.unwrap_or_default());
+        let (spec, status) = (
+            node.spec.unwrap_or_default(),
+            node.status.unwrap_or_default(),
+        );
         let has = |name: &&str| {
-            status.allocatable.as_ref().and_then(|all| all.get(*name)).is_some_and(|count| count.0 != "0")
+            status
+                .allocatable
+                .as_ref()
+                .and_then(|all| all.get(*name))
+                .is_some_and(|count| count.0 != "0")
         };
         Self {
             name: node.metadata.name.unwrap_or_default(),
@@ -68,7 +77,14 @@ pub struct Constraints {
 
 fn is_met(requirement: &NodeSelectorRequirement, value: Option<&String>) -> bool {
     let values = requirement.values.as_deref().unwrap_or_default();
-    let order = || Some(value?.parse::<i64>().ok()?.cmp(&values.first()?.parse().ok()?));
+    let order = || {
+        Some(
+            value?
+                .parse::<i64>()
+                .ok()?
+                .cmp(&values.first()?.parse().ok()?),
+        )
+    };
     match requirement.operator.as_str() {
         "In" => value.is_some_and(|value| values.contains(value)),
         "NotIn" => value.is_none_or(|value| !values.contains(value)),
@@ -81,10 +97,12 @@ fn is_met(requirement: &NodeSelectorRequirement, value: Option<&String>) -> bool
 
 fn tolerates(toleration: &Toleration, taint: &Taint) -> bool {
     let matches = |wanted: &Option<String>, actual: &str| {
-        wanted.as_deref().is_none_or(|wanted| wanted.is_empty() || wanted == actual)
+        wanted
+            .as_deref()
+            .is_none_or(|wanted| wanted.is_empty() || wanted == actual)
     };
-    let is_equal =
-        toleration.value.as_deref().unwrap_or_default() == taint.value.as_deref().unwrap_or_default();
+    let is_equal = toleration.value.as_deref().unwrap_or_default()
+        == taint.value.as_deref().unwrap_or_default();
     // Other operators compare numbers, which is left to Kubernetes.
     let needs_equal = matches!(toleration.operator.as_deref(), None | Some("" | "Equal"));
     matches(&toleration.key, &taint.key)
@@ -94,14 +112,28 @@ fn tolerates(toleration: &Toleration, taint: &Taint) -> bool {
 
 impl Constraints {
     pub fn none() -> Self {
-        let any_taint = Toleration { operator: Some("Exists".into()), ..Toleration::default() };
-        Self { selector: None, affinity: None, tolerations: vec![any_taint], gpus: Vec::new() }
+        let any_taint = Toleration {
+            operator: Some("Exists".into()),
+            ..Toleration::default()
+        };
+        Self {
+            selector: None,
+            affinity: None,
+            tolerations: vec![any_taint],
+            gpus: Vec::new(),
+        }
     }
 
     pub fn of(spec: &PodSpec, gpus: Vec<&'static str>) -> Self {
-        let affinity = spec.affinity.as_ref().and_then(|affinity| affinity.node_affinity.as_ref());
-        let affinity = affinity
-            .and_then(|affinity| affinity.required_during_scheduling_ignored_during_execution.clone());
+        let affinity = spec
+            .affinity
+            .as_ref()
+            .and_then(|affinity| affinity.node_affinity.as_ref());
+        let affinity = affinity.and_then(|affinity| {
+            affinity
+                .required_during_scheduling_ignored_during_execution
+                .clone()
+        });
         Self {
             selector: spec.node_selector.clone(),
             affinity,
@@ -112,19 +144,34 @@ impl Constraints {
 
     pub fn allow(&self, node: &Node) -> bool {
         let is_term_met = |term: &api::NodeSelectorTerm| {
-            let by_label =
-                term.match_expressions.iter().flatten().map(|each| is_met(each, node.labels.get(&each.key)));
+            let by_label = term
+                .match_expressions
+                .iter()
+                .flatten()
+                .map(|each| is_met(each, node.labels.get(&each.key)));
             let mut all = by_label
-                .chain(term.match_fields.iter().flatten().map(|each| is_met(each, Some(&node.name))))
+                .chain(
+                    term.match_fields
+                        .iter()
+                        .flatten()
+                        .map(|each| is_met(each, Some(&node.name))),
+                )
                 .peekable();
             all.peek().is_some() && all.all(|is_met| is_met)
         };
-        self.selector.iter().flatten().all(|(key, value)| node.labels.get(key) == Some(value))
-            && self.affinity.iter().all(|affinity| affinity.node_selector_terms.iter().any(is_term_met))
-            && node
-                .taints
+        self.selector
+            .iter()
+            .flatten()
+            .all(|(key, value)| node.labels.get(key) == Some(value))
+            && self
+                .affinity
                 .iter()
-                .all(|taint| self.tolerations.iter().any(|toleration| tolerates(toleration, taint)))
+                .all(|affinity| affinity.node_selector_terms.iter().any(is_term_met))
+            && node.taints.iter().all(|taint| {
+                self.tolerations
+                    .iter()
+                    .any(|toleration| tolerates(toleration, taint))
+            })
     }
 }
 
@@ -146,18 +193,26 @@ mod tests {
         let any = || json!({ "operator": "Exists" });
         let requires = |terms: Value| json!({ "affinity": { "nodeAffinity": { "requiredDuringSchedulingIgnoredDuringExecution": { "nodeSelectorTerms": terms } } } });
         let label = |key, operator, value| json!({ "matchExpressions": [{ "key": key, "operator": operator, "values": [value] }] });
-        assert!(allows(json!({ "nodeSelector": { "zone": "a" } }), json!({ "key": "gpu", "value": "yes" })));
+        assert!(allows(
+            json!({ "nodeSelector": { "zone": "a" } }),
+            json!({ "key": "gpu", "value": "yes" })
+        ));
         assert!(
             !allows(json!({}), json!({ "key": "gpu", "value": "no" }))
-                && !allows(json!({}), json!({ "operator": "Exists", "effect": "NoExecute" }))
+                && !allows(
+                    json!({}),
+                    json!({ "operator": "Exists", "effect": "NoExecute" })
+                )
         );
         assert!(
             !allows(json!({ "nodeSelector": { "zone": "b" } }), any())
                 && !allows(requires(json!([{}, label("rack", "Lt", "7")])), any())
         );
         assert!(
-            allows(requires(json!([label("zone", "In", "b"), label("rack", "Gt", "6")])), any())
-                && allows(requires(json!([label("x", "NotIn", "y")])), any())
+            allows(
+                requires(json!([label("zone", "In", "b"), label("rack", "Gt", "6")])),
+                any()
+            ) && allows(requires(json!([label("x", "NotIn", "y")])), any())
         );
     }
 }

@@ -41,8 +41,12 @@ where
     K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static,
 {
     let mut events = watcher::watcher(Api::<K>::all(client), watcher::Config::default()).boxed();
-    let (mut known, mut unlisted, mut is_listed, mut failures) =
-        (FxHashSet::<Uid>::default(), FxHashSet::default(), false, 0u32);
+    let (mut known, mut unlisted, mut is_listed, mut failures) = (
+        FxHashSet::<Uid>::default(),
+        FxHashSet::default(),
+        false,
+        0u32,
+    );
     loop {
         let (object, is_there) = match events.next().await? {
             Ok(Event::Apply(object) | Event::InitApply(object)) => (object, true),
@@ -76,7 +80,10 @@ where
                 if failures.is_power_of_two() {
                     tracing::warn!(kind = &*K::plural(&()), %error, "a watch failed");
                 }
-                tokio::time::sleep(Duration::from_millis(fastrand::u64(250..500) << failures.min(3))).await;
+                tokio::time::sleep(Duration::from_millis(
+                    fastrand::u64(250..500) << failures.min(3),
+                ))
+                .await;
                 continue;
             }
         };
@@ -88,6 +95,8 @@ where
             known.remove(&key)
         };
         failures = 0;
-        news.send(convert(key, is_there.then_some(object))).await.ok()?;
+        news.send(convert(key, is_there.then_some(object)))
+            .await
+            .ok()?;
     }
 }

@@ -59,15 +59,26 @@ struct Spec {
 
 /// A pod that names its node cannot have a gate. The admission policy refuses it, and says why.
 async fn review(Json(Review { request }): Json<Review>) -> Json<Value> {
-    let (Spec { node_name, mut scheduling_gates }, gate) = (request.object.spec, json!({ "name": GATE }));
+    let (
+        Spec {
+            node_name,
+            mut scheduling_gates,
+        },
+        gate,
+    ) = (request.object.spec, json!({ "name": GATE }));
     let mut response = json!({ "uid": request.uid, "allowed": true });
     if node_name.is_empty() && !scheduling_gates.contains(&gate) {
         scheduling_gates.push(gate);
-        let patch = json!([{ "op": "add", "path": "/spec/schedulingGates", "value": scheduling_gates }]);
-        (response["patchType"], response["patch"]) =
-            ("JSONPatch".into(), BASE64_STANDARD.encode(patch.to_string()).into());
+        let patch =
+            json!([{ "op": "add", "path": "/spec/schedulingGates", "value": scheduling_gates }]);
+        (response["patchType"], response["patch"]) = (
+            "JSONPatch".into(),
+            BASE64_STANDARD.encode(patch.to_string()).into(),
+        );
     }
-    Json(json!({ "apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response }))
+    Json(
+        json!({ "apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response }),
+    )
 }
 
 /// Makes the certificate if no replica has, has the API server trust it, and returns it with its key.
@@ -78,18 +89,37 @@ async fn vouch(client: &Client, namespace: &str) -> Result<Vec<u8>, Error> {
     );
     let attempt = async || {
         let (mut configuration, mut secret) = (webhooks.get(NAME).await?, secrets.get(NAME).await?);
-        let mut targets: Vec<_> =
-            configuration.webhooks.iter_mut().flatten().map(|webhook| &mut webhook.client_config).collect();
+        let mut targets: Vec<_> = configuration
+            .webhooks
+            .iter_mut()
+            .flatten()
+            .map(|webhook| &mut webhook.client_config)
+            .collect();
         if !secret.data.get_or_insert_default().contains_key(SECRET_KEY) {
             let hosts = targets.iter().filter_map(|target| match &target.service {
                 Some(service) => Some(format!("{}.{}.svc", service.name, service.namespace)),
-                None => Some(target.url.as_ref()?.parse::<axum::http::Uri>().ok()?.host()?.into()),
+                None => Some(
+                    target
+                        .url
+                        .as_ref()?
+                        .parse::<axum::http::Uri>()
+                        .ok()?
+                        .host()?
+                        .into(),
+                ),
             });
-            let pem = new_identity(hosts.collect()).map_err(|error| kube::Error::Service(error.into()))?;
+            let pem = new_identity(hosts.collect())
+                .map_err(|error| kube::Error::Service(error.into()))?;
             secret.data = Some([(SECRET_KEY.into(), ByteString(pem.into()))].into());
-            secret = secrets.replace(NAME, &PostParams::default(), &secret).await?;
+            secret = secrets
+                .replace(NAME, &PostParams::default(), &secret)
+                .await?;
         }
-        let pem = secret.data.and_then(|mut data| data.remove(SECRET_KEY)).unwrap_or_default().0;
+        let pem = secret
+            .data
+            .and_then(|mut data| data.remove(SECRET_KEY))
+            .unwrap_or_default()
+            .0;
         let public = String::from_utf8_lossy(&pem)
             .split_inclusive(END_OF_CERTIFICATE)
             .next()
@@ -101,7 +131,9 @@ async fn vouch(client: &Client, namespace: &str) -> Result<Vec<u8>, Error> {
             .count()
             > 0
         {
-            webhooks.replace(NAME, &PostParams::default(), &configuration).await?;
+            webhooks
+                .replace(NAME, &PostParams::default(), &configuration)
+                .await?;
         }
         Ok::<_, kube::Error>(pem)
     };
@@ -127,7 +159,11 @@ async fn serve<S: Stream + 'static, F: Future<Output = std::io::Result<S>> + Sen
 }
 
 /// Returns if it cannot start, or once its certificate has been replaced.
-pub async fn serve_webhook(client: Client, namespace: &str, listener: TcpListener) -> Result<(), Error> {
+pub async fn serve_webhook(
+    client: Client,
+    namespace: &str,
+    listener: TcpListener,
+) -> Result<(), Error> {
     let pem = loop {
         match vouch(&client, namespace).await {
             Err(error) if error.code == Code::Unavailable => {
@@ -142,7 +178,9 @@ pub async fn serve_webhook(client: Client, namespace: &str, listener: TcpListene
         .route("/gate", post(review))
         .route("/healthz", get("ok\n"))
         .layer(DefaultBodyLimit::max(MAX_REVIEW_BYTES));
-    let server = tokio::spawn(serve(listener, router, move |stream| acceptor.accept(stream)));
+    let server = tokio::spawn(serve(listener, router, move |stream| {
+        acceptor.accept(stream)
+    }));
     loop {
         tokio::time::sleep(VOUCH_EVERY).await;
         if vouch(&client, namespace).await.is_ok_and(|now| now != pem) {
@@ -156,8 +194,15 @@ pub async fn serve_webhook(client: Client, namespace: &str, listener: TcpListene
 pub async fn serve_metrics(listener: TcpListener, manager: Metrics) {
     let metrics = async move || {
         let text = async { manager.get()?.metrics().await.ok() };
-        ([(CONTENT_TYPE, METRICS_TYPE)], text.await.unwrap_or("# EOF\n".into()))
+        (
+            [(CONTENT_TYPE, METRICS_TYPE)],
+            text.await.unwrap_or("# EOF\n".into()),
+        )
     };
-    serve(listener, Router::new().route("/metrics", get(metrics)), |stream| std::future::ready(Ok(stream)))
-        .await;
+    serve(
+        listener,
+        Router::new().route("/metrics", get(metrics)),
+        |stream| std::future::ready(Ok(stream)),
+    )
+    .await;
 }

@@ -48,7 +48,10 @@ pub enum News {
 }
 
 pub fn is_enabled(namespace: &api::Namespace) -> bool {
-    namespace.labels().get(ENABLED).is_some_and(|value| value == "true")
+    namespace
+        .labels()
+        .get(ENABLED)
+        .is_some_and(|value| value == "true")
 }
 
 #[derive(Default)]
@@ -113,15 +116,20 @@ impl World {
             News::Pod(uid, pod) if self.pods.get(&uid) != pod.as_ref().map(|pod| &pod.0) => {
                 self.count(&uid, false);
                 let is_same_request = |old: &Seen| {
-                    pod.as_ref().is_some_and(|new| new.0.pod.needs.resources == old.pod.needs.resources)
+                    pod.as_ref()
+                        .is_some_and(|new| new.0.pod.needs.resources == old.pod.needs.resources)
                 };
                 if !self.pods.get(&uid).is_some_and(is_same_request) {
                     self.charges.remove(&uid);
                 }
-                let was_managed =
-                    self.pods.remove(&uid).is_some_and(|old| self.enabled.contains(&*old.pod.namespace));
+                let was_managed = self
+                    .pods
+                    .remove(&uid)
+                    .is_some_and(|old| self.enabled.contains(&*old.pod.namespace));
                 let Some((seen, constraints)) = pod.map(|pod| *pod) else {
-                    return self.changes.extend(was_managed.then_some(Change::Pod(uid, None)));
+                    return self
+                        .changes
+                        .extend(was_managed.then_some(Change::Pod(uid, None)));
                 };
                 self.sites.entry(seen.pod.needs.site).or_insert(constraints);
                 self.pods.insert(uid.clone(), seen);
@@ -134,17 +142,30 @@ impl World {
     }
 
     fn pods_that(&self, holds: impl Fn(&Seen) -> bool) -> Vec<Uid> {
-        self.pods.iter().filter(|(_, seen)| holds(seen)).map(|(uid, _)| uid.clone()).collect()
+        self.pods
+            .iter()
+            .filter(|(_, seen)| holds(seen))
+            .map(|(uid, _)| uid.clone())
+            .collect()
     }
 
     fn note_node(&mut self, name: Uid) {
-        let node = self.nodes.get(&name).map(|node| self.devices.with_dra_gpus(node));
+        let node = self
+            .nodes
+            .get(&name)
+            .map(|node| self.devices.with_dra_gpus(node));
         self.changed_nodes.insert(name);
         if node.is_some_and(|node| self.devices.note_listed(&node)) {
             self.changed_nodes.extend(self.nodes.keys().cloned());
             let is_undercharged = |seen: &Seen| {
                 !seen.claim_templates.is_empty()
-                    || seen.pod.needs.resources.0.keys().any(|name| name == GPU || name.contains('/'))
+                    || seen
+                        .pod
+                        .needs
+                        .resources
+                        .0
+                        .keys()
+                        .any(|name| name == GPU || name.contains('/'))
             };
             self.charge_again(&self.pods_that(is_undercharged));
         }
@@ -160,32 +181,51 @@ impl World {
 
     /// Enters a pod, or takes it out before it changes.
     fn count(&mut self, uid: &Uid, is_entering: bool) {
-        let Some(seen) = self.pods.get(uid) else { return };
+        let Some(seen) = self.pods.get(uid) else {
+            return;
+        };
         let pod = &seen.pod;
-        let charge = || self.devices.charged(&pod.needs.resources, &seen.gpu_names, &seen.claim_templates);
+        let charge = || {
+            self.devices
+                .charged(&pod.needs.resources, &seen.gpu_names, &seen.claim_templates)
+        };
         let charged = self.charges.entry(uid.clone()).or_insert_with(charge);
         let has_succeeded = matches!(pod.phase, Phase::Ended { exit_code: 0, .. });
         let is_managed = self.enabled.contains(&*pod.namespace);
         match &pod.phase {
             _ if is_managed && is_entering => {
-                seen.gangs.iter().for_each(|gang| self.gangs.add_pod(gang, has_succeeded));
+                seen.gangs
+                    .iter()
+                    .for_each(|gang| self.gangs.add_pod(gang, has_succeeded));
                 if self.used_sites.insert(pod.needs.site) {
                     let site = &self.sites[&pod.needs.site];
                     let allowed = self.nodes.iter().filter(|(_, node)| site.allow(node));
-                    self.changed_nodes.extend(allowed.map(|(name, _)| name.clone()));
+                    self.changed_nodes
+                        .extend(allowed.map(|(name, _)| name.clone()));
                 }
                 let mut pod = pod.clone();
                 pod.needs.resources = charged.clone();
                 self.changes.push(Change::Pod(uid.clone(), Some(pod)));
             }
-            _ if is_managed => seen.gangs.iter().for_each(|gang| self.gangs.remove_pod(gang, has_succeeded)),
+            _ if is_managed => seen
+                .gangs
+                .iter()
+                .for_each(|gang| self.gangs.remove_pod(gang, has_succeeded)),
             Phase::Bound { node, .. } => {
                 let taken = self.taken.entry(node.clone()).or_default();
                 for (name, &amount) in &charged.0 {
                     let sum = taken.entry(name.clone()).or_default();
-                    *sum = if is_entering { *sum + amount } else { *sum - amount };
+                    *sum = if is_entering {
+                        *sum + amount
+                    } else {
+                        *sum - amount
+                    };
                 }
-                self.changed_nodes.extend(self.nodes.contains_key(&**node).then(|| node.as_str().into()));
+                self.changed_nodes.extend(
+                    self.nodes
+                        .contains_key(&**node)
+                        .then(|| node.as_str().into()),
+                );
             }
             Phase::Gated { .. } if is_entering => self.strays.push(uid.clone()),
             _ => {}
@@ -197,12 +237,16 @@ impl World {
         let wanted: FxHashSet<_> = self.pods.values().map(|seen| seen.pod.needs.site).collect();
         self.sites.retain(|site, _| wanted.contains(site));
         self.used_sites.retain(|site| wanted.contains(site));
-        self.taken.retain(|_, taken| taken.values().any(|&amount| amount > 0));
+        self.taken
+            .retain(|_, taken| taken.values().any(|&amount| amount > 0));
         self.changed_nodes.extend(self.nodes.keys().cloned());
     }
 
     fn look_up_waiting_gangs_again(&mut self) {
-        let gated = self.pods.values().filter(|seen| matches!(seen.pod.phase, Phase::Gated { .. }));
+        let gated = self
+            .pods
+            .values()
+            .filter(|seen| matches!(seen.pod.phase, Phase::Gated { .. }));
         for gang in gated.flat_map(|seen| &seen.gangs) {
             self.gangs.look_up_again(&gang.key);
         }
@@ -214,21 +258,32 @@ impl World {
         let describe = |node: &Node| {
             let node = &self.devices.with_dra_gpus(node);
             let suits = |site: &Site| {
-                let has_gpus = |name: &&str| node.gpus.contains(name) || !self.devices.is_listed(name);
+                let has_gpus =
+                    |name: &&str| node.gpus.contains(name) || !self.devices.is_listed(name);
                 self.sites[site].allow(node) && self.sites[site].gpus.iter().all(has_gpus)
             };
             let (mut resources, taken) = (node.allocatable.clone(), self.taken.get(&node.name));
             resources.0.iter_mut().for_each(|(name, amount)| {
-                *amount = amount.saturating_sub(*taken.and_then(|taken| taken.get(name)).unwrap_or(&0))
+                *amount =
+                    amount.saturating_sub(*taken.and_then(|taken| taken.get(name)).unwrap_or(&0))
             });
             let sites = self.used_sites.iter().copied().filter(suits).collect();
-            pods::Node { resources, sites, is_ready: node.is_ready, is_cordoned: node.is_cordoned }
+            pods::Node {
+                resources,
+                sites,
+                is_ready: node.is_ready,
+                is_cordoned: node.is_cordoned,
+            }
         };
         let nodes: Vec<_> = names
             .iter()
             .map(|name| Change::Node(name.to_string(), self.nodes.get(name).map(describe)))
             .collect();
-        nodes.into_iter().chain(self.gangs.take_changes()).chain(self.changes.drain(..)).collect()
+        nodes
+            .into_iter()
+            .chain(self.gangs.take_changes())
+            .chain(self.changes.drain(..))
+            .collect()
     }
 
     fn target(&self, uid: &Uid) -> Option<Target> {
@@ -242,25 +297,62 @@ fn start_watches(client: &Client, news: &mpsc::Sender<News>) -> JoinSet<Option<(
     }
     let mut watches = JoinSet::new();
 
-    let namespace = |name, it: Option<api::Namespace>| News::Namespace(name, it.as_ref().map(is_enabled));
-    watches.spawn(watch(client.clone(), Kind::Required, name, namespace, news.clone()));
+    let namespace =
+        |name, it: Option<api::Namespace>| News::Namespace(name, it.as_ref().map(is_enabled));
+    watches.spawn(watch(
+        client.clone(),
+        Kind::Required,
+        name,
+        namespace,
+        news.clone(),
+    ));
 
     let node = |name, it: Option<api::Node>| News::Node(name, it.map(Node::from));
-    watches.spawn(watch(client.clone(), Kind::Required, name, node, news.clone()));
+    watches.spawn(watch(
+        client.clone(),
+        Kind::Required,
+        name,
+        node,
+        news.clone(),
+    ));
 
     let job_key = |it: &Job| Some(owner_key(&it.metadata, &it.uid()?));
     let job = |key, it: Option<Job>| News::Job(key, it.map(gang_of_job));
-    watches.spawn(watch(client.clone(), Kind::Required, job_key, job, news.clone()));
+    watches.spawn(watch(
+        client.clone(),
+        Kind::Required,
+        job_key,
+        job,
+        news.clone(),
+    ));
 
     let pod = |uid, it: Option<Pod>| News::Pod(uid, it.map(|pod| read(pod).into()));
-    watches.spawn(watch(client.clone(), Kind::Required, Pod::uid, pod, news.clone()));
+    watches.spawn(watch(
+        client.clone(),
+        Kind::Required,
+        Pod::uid,
+        pod,
+        news.clone(),
+    ));
 
     let slice = |name, it: Option<ResourceSlice>| News::Slice(name, it.and_then(GpuSlice::read));
-    watches.spawn(watch(client.clone(), Kind::Optional, name, slice, news.clone()));
+    watches.spawn(watch(
+        client.clone(),
+        Kind::Optional,
+        name,
+        slice,
+        news.clone(),
+    ));
 
     let template_key = |it: &ResourceClaimTemplate| Some(owner_key(&it.metadata, &name(it)?));
     let template = |key, it: Option<_>| News::ClaimTemplate(key, it.map_or(0, gpus_in_template));
-    watches.spawn(watch(client.clone(), Kind::Optional, template_key, template, news.clone()));
+    watches.spawn(watch(
+        client.clone(),
+        Kind::Optional,
+        template_key,
+        template,
+        news.clone(),
+    ));
     watches
 }
 

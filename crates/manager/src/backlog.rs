@@ -1,7 +1,9 @@
 //! How much each user has that has not ended (R10). The engine keeps all of it in memory, and reads it back at each start.
 
 use rustc_hash::FxHashMap;
-use weir_api::limits::{MAX_LIST_ENTRIES_OF_A_USER, MAX_OPENED_JOBS_OF_A_USER, MAX_STEPS_OF_A_USER};
+use weir_api::limits::{
+    MAX_LIST_ENTRIES_OF_A_USER, MAX_OPENED_JOBS_OF_A_USER, MAX_STEPS_OF_A_USER,
+};
 use weir_api::{Array, Code, Error};
 
 use crate::store::Facts;
@@ -31,7 +33,10 @@ impl Weight {
         };
         let ranges = facts.array.as_ref().map_or(0, Array::range_count);
         let conditions = facts.gate.as_ref().map_or(0, |gate| gate.conditions.len());
-        Self { kind, list_entries: (ranges + conditions + facts.after.len() + facts.nodes.len()) as u32 }
+        Self {
+            kind,
+            list_entries: (ranges + conditions + facts.after.len() + facts.nodes.len()) as u32,
+        }
     }
 }
 
@@ -72,22 +77,34 @@ impl Backlog {
         let user = facts.user.as_str();
         let totals = self.users.get(user).copied().unwrap_or_default();
         let (most, what) = match weight.kind {
-            Kind::Submitted => {
-                (max_jobs_per_user.into(), "unfinished jobs, which is the policy's `max_jobs_per_user`")
-            }
+            Kind::Submitted => (
+                max_jobs_per_user.into(),
+                "unfinished jobs, which is the policy's `max_jobs_per_user`",
+            ),
             Kind::Step => (MAX_STEPS_OF_A_USER, "unfinished steps, which is the limit"),
-            Kind::Opened => (MAX_OPENED_JOBS_OF_A_USER, "jobs open for job managers, which is the limit"),
+            Kind::Opened => (
+                MAX_OPENED_JOBS_OF_A_USER,
+                "jobs open for job managers, which is the limit",
+            ),
         };
         if totals.by_kind[weight.kind as usize] >= most {
             let hint = "wait for some to end, or `weir cancel` them; an array counts as one job";
-            return Err(Error::new(Code::OverLimit, format!("user {user} already has {most} {what}"), hint));
+            return Err(Error::new(
+                Code::OverLimit,
+                format!("user {user} already has {most} {what}"),
+                hint,
+            ));
         }
         if totals.list_entries + u64::from(weight.list_entries) > MAX_LIST_ENTRIES_OF_A_USER {
             let message = format!(
                 "the unfinished jobs of user {user} would list more than {MAX_LIST_ENTRIES_OF_A_USER} array ranges, \
                  dependencies and nodes"
             );
-            return Err(Error::new(Code::OverLimit, message, "wait for some to end, or `weir cancel` them"));
+            return Err(Error::new(
+                Code::OverLimit,
+                message,
+                "wait for some to end, or `weir cancel` them",
+            ));
         }
         Ok(())
     }

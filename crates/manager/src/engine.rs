@@ -44,13 +44,19 @@ impl Engine {
         // Also in a debug build: a restart recovers from the store, and half a manager does not.
         let run = move || {
             let result = catch_unwind(AssertUnwindSafe(|| run(cluster, store, &inbox, &counts)));
-            phase.send_replace(Phase::Stopped(result.unwrap_or_else(|_| std::process::abort())));
+            phase.send_replace(Phase::Stopped(
+                result.unwrap_or_else(|_| std::process::abort()),
+            ));
         };
         let thread = std::thread::Builder::new().name("engine".into()).spawn(run);
         thread.map_err(|cause| Error::system("start the engine", cause))?;
         let [room, room_for_reports] =
             [MAX_WAITING_CALLS, MAX_WAITING_REPORTS].map(|most| Semaphore::new(most).into());
-        Ok(Self { calls, room, room_for_reports })
+        Ok(Self {
+            calls,
+            room,
+            room_for_reports,
+        })
     }
 
     /// Returns the function's result once all that it saw or changed is on disk.
@@ -77,8 +83,12 @@ impl Engine {
         function: impl FnOnce(&mut Cluster) -> T + Send + 'static,
     ) -> Result<T, Error> {
         let (reply, answer) = oneshot::channel();
-        self.send(&self.room, 1, Box::new(|_, _| Box::new(|cluster, _| drop(reply.send(function(cluster))))))
-            .await;
+        self.send(
+            &self.room,
+            1,
+            Box::new(|_, _| Box::new(|cluster, _| drop(reply.send(function(cluster))))),
+        )
+        .await;
         answer.await.map_err(|_| stopping())
     }
 
@@ -93,13 +103,25 @@ impl Engine {
     }
 
     /// The same for a function that handles this many reports.
-    pub async fn report(&self, reports: usize, function: impl FnOnce(&mut Cluster) + Send + 'static) {
-        self.send(&self.room_for_reports, reports.min(MAX_WAITING_REPORTS) as u32, unanswered(function))
-            .await;
+    pub async fn report(
+        &self,
+        reports: usize,
+        function: impl FnOnce(&mut Cluster) + Send + 'static,
+    ) {
+        self.send(
+            &self.room_for_reports,
+            reports.min(MAX_WAITING_REPORTS) as u32,
+            unanswered(function),
+        )
+        .await;
     }
 
     async fn send(&self, room: &Arc<Semaphore>, places: u32, call: Call) {
-        let permit = room.clone().acquire_many_owned(places).await.expect("the semaphore is never closed");
+        let permit = room
+            .clone()
+            .acquire_many_owned(places)
+            .await
+            .expect("the semaphore is never closed");
         // If the engine has stopped, the reply is dropped, and that tells the caller.
         let _ = self.calls.send((call, permit));
     }
@@ -130,8 +152,9 @@ fn run(
 ) -> Result<(), Error> {
     let mut replies = Vec::new();
     loop {
-        let patience =
-            cluster.wake_at().map_or(Duration::MAX, |at| Duration::from_micros(at.saturating_sub(now())));
+        let patience = cluster.wake_at().map_or(Duration::MAX, |at| {
+            Duration::from_micros(at.saturating_sub(now()))
+        });
         let first = match inbox.recv_timeout(patience) {
             Err(mpsc::RecvTimeoutError::Disconnected) => return Ok(()),
             first => first.ok(),
@@ -147,7 +170,11 @@ fn run(
         cluster.batch.try_gates(&mut cluster.broker, &store);
         // Taken all at once, so that none comes in for the room that another has just left.
         let batch: Vec<_> = first.into_iter().chain(inbox.try_iter()).collect();
-        replies.extend(batch.into_iter().map(|(call, _permit)| call(&mut cluster, &store)));
+        replies.extend(
+            batch
+                .into_iter()
+                .map(|(call, _permit)| call(&mut cluster, &store)),
+        );
 
         let records = cluster.decide(&store);
         let decided = Instant::now();
@@ -156,7 +183,12 @@ fn run(
             // The callers are told that the cluster is stopping, as their replies are dropped.
             store.check_present()?;
         }
-        counts.note_turn(&records, decided - began, decided.elapsed(), committed.is_ok());
+        counts.note_turn(
+            &records,
+            decided - began,
+            decided.elapsed(),
+            committed.is_ok(),
+        );
         match &committed {
             Ok(()) => cluster.announce(),
             Err(error) => {
@@ -164,13 +196,17 @@ fn run(
                 tracing::error!(%error, "a commit failed");
                 // A journal may have it after all, and pods are not in the store, so then only a fresh start will do.
                 if store.has_failover() || cluster.pods.is_some() {
-                    replies.drain(..).for_each(|reply| reply(&mut cluster, committed.clone()));
+                    replies
+                        .drain(..)
+                        .for_each(|reply| reply(&mut cluster, committed.clone()));
                     return committed;
                 }
                 cluster = cluster.roll_back(&store)?;
             }
         }
-        replies.drain(..).for_each(|reply| reply(&mut cluster, committed.clone()));
+        replies
+            .drain(..)
+            .for_each(|reply| reply(&mut cluster, committed.clone()));
         cluster.meter.look(&mut cluster.broker);
         if store.has_failover() && can_wait(&records) {
             std::thread::sleep(UNHURRIED_TURN.saturating_sub(began.elapsed()));

@@ -15,7 +15,11 @@ pub struct Account {
 impl Account {
     /// `founder` is whoever started the cluster. Root could act as anyone in any case.
     pub fn new(name: String, unix_groups: Vec<String>, founder: &str, config: &Config) -> Self {
-        let mut account = Self { name, is_admin: false, unix_groups };
+        let mut account = Self {
+            name,
+            is_admin: false,
+            unix_groups,
+        };
         account.is_admin = [founder, "root"].contains(&account.name.as_str())
             || config.is_admin(&account.name, |group| account.is_in(group));
         account
@@ -30,14 +34,20 @@ impl Account {
     }
 
     /// The group that a job goes to, and whether it may be made if it is new.
-    pub fn choose_group(&self, named: Option<String>, config: &Config) -> Result<(String, bool), Error> {
+    pub fn choose_group(
+        &self,
+        named: Option<String>,
+        config: &Config,
+    ) -> Result<(String, bool), Error> {
         let usual = || config.group_of_member(&self.name, |group| self.is_in(group));
         let group = named.unwrap_or_else(usual);
         check_group_name(&group)?;
         if !self.may_use(&group, config) {
             let hint = match usual() {
                 usual if usual == group => "ask an administrator to add you to a group".into(),
-                usual => format!("leave out --group to use `{usual}`, or ask an administrator to add you"),
+                usual => format!(
+                    "leave out --group to use `{usual}`, or ask an administrator to add you"
+                ),
             };
             return Err(Error::new(
                 Code::Forbidden,

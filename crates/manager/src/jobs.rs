@@ -21,7 +21,9 @@ impl Cluster {
 
     /// Those that the built-in job manager does not have.
     pub fn other_ids(&self) -> impl Iterator<Item = JobId> {
-        self.outside.ids().chain(self.pods.iter().flat_map(|pods| pods.ids()))
+        self.outside
+            .ids()
+            .chain(self.pods.iter().flat_map(|pods| pods.ids()))
     }
 
     /// The chosen jobs that have not ended, oldest first.
@@ -31,7 +33,12 @@ impl Cluster {
                 .unfinished_ids()
                 .filter(|&id| self.outline(id).is_some_and(|job| job.user == owner))
                 .collect(),
-            None => jobs.ids.iter().copied().filter(|&id| self.outline(id).is_some()).collect(),
+            None => jobs
+                .ids
+                .iter()
+                .copied()
+                .filter(|&id| self.outline(id).is_some())
+                .collect(),
         };
         ids.sort_unstable();
         ids.dedup();
@@ -39,7 +46,10 @@ impl Cluster {
     }
 
     pub fn work_left(&self, ids: &[JobId]) -> Waited {
-        let mut left = Waited { unfinished_jobs: ids.len() as u64, ..Waited::default() };
+        let mut left = Waited {
+            unfinished_jobs: ids.len() as u64,
+            ..Waited::default()
+        };
         for job in ids.iter().filter_map(|&id| self.outline(id)) {
             left.unfinished_tasks += job.unfinished_tasks;
             left.running_tasks += job.running_tasks;
@@ -48,7 +58,10 @@ impl Cluster {
     }
 
     pub fn watch(&mut self, id: JobId) -> Option<watch::Receiver<bool>> {
-        self.batch.watch(id).or_else(|| self.outside.watch(id)).or_else(|| self.pods.as_mut()?.watch(id))
+        self.batch
+            .watch(id)
+            .or_else(|| self.outside.watch(id))
+            .or_else(|| self.pods.as_mut()?.watch(id))
     }
 
     pub fn live(&mut self, id: JobId, first: u32, last: u32) -> Option<Live> {
@@ -81,7 +94,11 @@ impl Cluster {
 
     /// For a job that has been held in this turn, and so is about to be stored.
     pub fn mark_held_by_admin(&mut self, id: JobId) {
-        if let Some(progress) = self.batch.progress_mut(id).or_else(|| self.outside.progress_mut(id)) {
+        if let Some(progress) = self
+            .batch
+            .progress_mut(id)
+            .or_else(|| self.outside.progress_mut(id))
+        {
             progress.held_by_admin = true;
         }
     }

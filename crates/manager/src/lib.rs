@@ -104,8 +104,10 @@ impl Manager {
         let config = Arc::new(load_config(home, settings.config.as_deref())?);
         let store = Store::open(&home.join(store::FILE))?;
         if store.standing()?.journal.is_some() {
-            let message =
-                format!("the store in {} follows a journal on etcd, and may be behind it", home.display());
+            let message = format!(
+                "the store in {} follows a journal on etcd, and may be behind it",
+                home.display()
+            );
             return Err(Error::new(
                 Code::Conflict,
                 message,
@@ -122,9 +124,15 @@ impl Manager {
         config: Arc<Config>,
         managers: watch::Receiver<Vec<Vec<String>>>,
     ) -> Result<Arc<Self>, Error> {
-        let network =
-            settings.reach.map(|reach| Network::new(reach, &store, home).map(Arc::new)).transpose()?;
-        let phase = watch::Sender::new(if settings.has_own_node { Phase::Starting } else { Phase::Ready });
+        let network = settings
+            .reach
+            .map(|reach| Network::new(reach, &store, home).map(Arc::new))
+            .transpose()?;
+        let phase = watch::Sender::new(if settings.has_own_node {
+            Phase::Starting
+        } else {
+            Phase::Ready
+        });
         let (links, counts) = (Arc::new(Links::default()), Counts::default());
         let has_pods = settings.orders.is_some();
         store.claim_for(has_pods)?;
@@ -133,7 +141,9 @@ impl Manager {
             store.commit(&pods::close_books(&store, stopped_at)?)?;
         }
         let mut cluster = cluster::Cluster::restore(&store, config.clone(), links.clone())?;
-        cluster.pods = settings.orders.map(|orders| pods::Pods::new(orders, stopped_at));
+        cluster.pods = settings
+            .orders
+            .map(|orders| pods::Pods::new(orders, stopped_at));
         let manager = Arc::new(Self {
             has_pods,
             engine: Engine::start(store, cluster, phase.clone(), counts.clone())?,
@@ -188,7 +198,9 @@ impl Manager {
     /// Says whether there is more to post. It commits apart, so that on a full disk it fails alone.
     async fn write_up_books(&self, is_last: bool) -> bool {
         let write = move |cluster: &mut cluster::Cluster, store: &Store| {
-            store.commit(&cluster.meter.take_records(cluster.broker.now, is_last)).and_then(|()| store.post())
+            store
+                .commit(&cluster.meter.take_records(cluster.broker.now, is_last))
+                .and_then(|()| store.post())
         };
         self.engine.call(write).await == Ok(true)
     }
@@ -201,11 +213,16 @@ impl Manager {
     async fn keep_pruning(self: Arc<Self>) {
         loop {
             let config = self.config();
-            match self.engine.call(|cluster, store| prune(store, cluster.config())).await {
+            match self
+                .engine
+                .call(|cluster, store| prune(store, cluster.config()))
+                .await
+            {
                 // The engine has other calls to answer.
                 Ok(true) => tokio::time::sleep(Duration::from_millis(20)).await,
                 Ok(false) | Err(_) => {
-                    let shortest = Duration::from_micros(config.keep_output.min(config.keep_history));
+                    let shortest =
+                        Duration::from_micros(config.keep_output.min(config.keep_history));
                     let pause = (shortest / 2).min(LONGEST_PRUNING_PAUSE);
                     let _ = tokio::time::timeout(pause, self.has_more_to_prune.notified()).await;
                 }
@@ -215,7 +232,10 @@ impl Manager {
 
     /// Where nodes may reach a caller, given the address that it called from.
     fn hosts_of(&self, caller: Option<IpAddr>) -> Vec<String> {
-        match (caller.filter(|address| !address.is_loopback()), &self.network) {
+        match (
+            caller.filter(|address| !address.is_loopback()),
+            &self.network,
+        ) {
             (Some(address), _) => vec![address.to_string()],
             (None, Some(network)) => network.reach.hosts.clone(),
             (None, None) => vec!["127.0.0.1".into()],
@@ -236,16 +256,27 @@ impl Manager {
     }
 
     async fn reach(&self, is_reached: impl Fn(&Phase) -> bool) -> Phase {
-        self.phase.subscribe().wait_for(is_reached).await.expect("the sender is in `self`").clone()
+        self.phase
+            .subscribe()
+            .wait_for(is_reached)
+            .await
+            .expect("the sender is in `self`")
+            .clone()
     }
 
     /// Reads the configuration again. A bad one leaves the old in force.
     pub async fn reload(self: &Arc<Self>, by: String) -> Result<(), Error> {
-        self.network.iter().try_for_each(|network| network.reload())?;
+        self.network
+            .iter()
+            .try_for_each(|network| network.reload())?;
         let manager = self.clone();
-        let config = blocking(move || load_config(&manager.home, manager.named_config.as_deref())).await;
+        let config =
+            blocking(move || load_config(&manager.home, manager.named_config.as_deref())).await;
         let config = Arc::new(config.map_err(|error| {
-            Error::invalid(error.message, format!("{} (the old configuration stays in force)", error.hint))
+            Error::invalid(
+                error.message,
+                format!("{} (the old configuration stays in force)", error.hint),
+            )
         })?);
         let manager = self.clone();
         self.engine
@@ -259,15 +290,28 @@ impl Manager {
     }
 
     pub async fn status(&self) -> Result<weir_api::Cluster, Error> {
-        self.status_for(&Account::new(self.founder.1.clone(), Vec::new(), &self.founder.1, &self.config()))
-            .await
+        self.status_for(&Account::new(
+            self.founder.1.clone(),
+            Vec::new(),
+            &self.founder.1,
+            &self.config(),
+        ))
+        .await
     }
 
     async fn status_for(&self, account: &Account) -> Result<weir_api::Cluster, Error> {
-        let managers =
-            self.managers.borrow().iter().filter_map(|addresses| addresses.first().cloned()).collect();
+        let managers = self
+            .managers
+            .borrow()
+            .iter()
+            .filter_map(|addresses| addresses.first().cloned())
+            .collect();
         Ok(weir_api::Cluster {
-            addresses: self.network.iter().flat_map(|network| network.reach.addresses()).collect(),
+            addresses: self
+                .network
+                .iter()
+                .flat_map(|network| network.reach.addresses())
+                .collect(),
             managers,
             user: account.name.clone(),
             is_admin: account.is_admin,
@@ -276,7 +320,10 @@ impl Manager {
             home: self.home.display().to_string(),
             config: config_path(&self.home, self.named_config.as_deref())
                 .map(|path| path.display().to_string()),
-            capacity: self.engine.call(|cluster, _| Ok(cluster.broker.capacity())).await?,
+            capacity: self
+                .engine
+                .call(|cluster, _| Ok(cluster.broker.capacity()))
+                .await?,
         })
     }
 
@@ -287,11 +334,16 @@ impl Manager {
 
 /// Says whether there may be more to drop.
 fn prune(store: &Store, config: &Config) -> Result<bool, Error> {
-    store.prune(config.keep_output.min(config.keep_history), config.keep_history)
+    store.prune(
+        config.keep_output.min(config.keep_history),
+        config.keep_history,
+    )
 }
 
 fn config_path(home: &Path, named: Option<&Path>) -> Option<PathBuf> {
-    named.map(PathBuf::from).or_else(|| Some(home.join(DEFAULT_CONFIG)).filter(|path| path.exists()))
+    named
+        .map(PathBuf::from)
+        .or_else(|| Some(home.join(DEFAULT_CONFIG)).filter(|path| path.exists()))
 }
 
 pub fn load_config(home: &Path, named: Option<&Path>) -> Result<Config, Error> {
@@ -302,11 +354,17 @@ pub fn load_config(home: &Path, named: Option<&Path>) -> Result<Config, Error> {
 async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> Result<T, Error> + Send + 'static,
 ) -> Result<T, Error> {
-    tokio::task::spawn_blocking(work).await.unwrap_or_else(|_| Err(stopping()))
+    tokio::task::spawn_blocking(work)
+        .await
+        .unwrap_or_else(|_| Err(stopping()))
 }
 
 fn stopping() -> Error {
-    Error::new(Code::Unavailable, "the cluster is stopping", "try again once it is up")
+    Error::new(
+        Code::Unavailable,
+        "the cluster is stopping",
+        "try again once it is up",
+    )
 }
 
 fn unknown_job(id: weir_api::JobId) -> Error {

@@ -41,7 +41,14 @@ impl Links {
         let mut table = self.table();
         table.last_id += 1;
         let id = table.last_id;
-        table.links.insert(node, Link { id, batches, calls: FxHashMap::default() });
+        table.links.insert(
+            node,
+            Link {
+                id,
+                batches,
+                calls: FxHashMap::default(),
+            },
+        );
         (id, receiver)
     }
 
@@ -56,14 +63,20 @@ impl Links {
     /// What does not arrive is made good when the two sides next compare their grants.
     pub fn send(&self, node: NodeId, batch: Vec<ToAgent>) {
         let mut table = self.table();
-        if table.links.get(&node).is_some_and(|link| link.batches.try_send(batch).is_err()) {
+        if table
+            .links
+            .get(&node)
+            .is_some_and(|link| link.batches.try_send(batch).is_err())
+        {
             table.links.remove(&node);
         }
     }
 
     pub fn send_to_all(&self, message: impl Fn() -> ToAgent) {
         let nodes: Vec<_> = self.table().links.keys().copied().collect();
-        nodes.into_iter().for_each(|node| self.send(node, vec![message()]));
+        nodes
+            .into_iter()
+            .for_each(|node| self.send(node, vec![message()]));
     }
 
     /// Asks an agent a question.
@@ -81,13 +94,18 @@ impl Links {
             table.last_id
         };
         self.send(node, vec![question(call)]);
-        answer.await.unwrap_or_else(|_| Err("it is not connected".into()))
+        answer
+            .await
+            .unwrap_or_else(|_| Err("it is not connected".into()))
     }
 
     pub fn answer(&self, node: NodeId, link: LinkId, call: CallId, answer: Answer) {
         let mut table = self.table();
-        let asker =
-            table.links.get_mut(&node).filter(|own| own.id == link).and_then(|own| own.calls.remove(&call));
+        let asker = table
+            .links
+            .get_mut(&node)
+            .filter(|own| own.id == link)
+            .and_then(|own| own.calls.remove(&call));
         // The asker may have gone.
         let _ = asker.map(|asker| asker.send(answer));
     }

@@ -73,7 +73,11 @@ impl Watches {
     }
 
     pub fn notify(&mut self, id: JobId, ended: bool) {
-        if self.0.get(&id).is_some_and(|watch| watch.send(ended).is_err() || ended) {
+        if self
+            .0
+            .get(&id)
+            .is_some_and(|watch| watch.send(ended).is_err() || ended)
+        {
             self.0.remove(&id);
         }
     }

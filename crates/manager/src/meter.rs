@@ -33,7 +33,11 @@ pub struct Meter {
 
 impl Meter {
     pub fn new(totals: Reading) -> Self {
-        Self { totals, is_stale: true, ..Self::default() }
+        Self {
+            totals,
+            is_stale: true,
+            ..Self::default()
+        }
     }
 
     pub fn note_change(&mut self) {
@@ -50,20 +54,34 @@ impl Meter {
         }
         let (began, was_idle) = (Instant::now(), self.is_idle());
         (self.totals, self.looked_at, self.is_stale) = (self.read(broker.now), broker.now, false);
-        let groups = broker.groups().into_iter().filter(|group| !group.demand.is_empty()).map(|group| {
-            let levels = |name: &String| {
-                [&group.demand, &group.quota, &group.allocated]
-                    .map(|amounts| amounts.get(name).map_or(0.0, |&amount| amount as f64))
-            };
-            (group.name.clone(), group.demand.keys().map(|name| (name.clone(), levels(name))).collect())
-        });
+        let groups = broker
+            .groups()
+            .into_iter()
+            .filter(|group| !group.demand.is_empty())
+            .map(|group| {
+                let levels = |name: &String| {
+                    [&group.demand, &group.quota, &group.allocated]
+                        .map(|amounts| amounts.get(name).map_or(0.0, |&amount| amount as f64))
+                };
+                (
+                    group.name.clone(),
+                    group
+                        .demand
+                        .keys()
+                        .map(|name| (name.clone(), levels(name)))
+                        .collect(),
+                )
+            });
         self.rates.groups = groups.collect();
         let users = broker.user_quotas().into_iter();
         self.rates.users = users
             .map(|own| {
                 (
                     (own.group, own.user),
-                    own.quota.into_iter().map(|(name, amount)| (name, [amount as f64])).collect(),
+                    own.quota
+                        .into_iter()
+                        .map(|(name, amount)| (name, [amount as f64]))
+                        .collect(),
                 )
             })
             .collect();
@@ -80,29 +98,48 @@ impl Meter {
     }
 
     fn read(&self, now: Micros) -> Reading {
-        let (mut reading, passed) = (self.totals.clone(), seconds(now.saturating_sub(self.looked_at)));
+        let (mut reading, passed) = (
+            self.totals.clone(),
+            seconds(now.saturating_sub(self.looked_at)),
+        );
         add_totals(&mut reading.groups, &self.rates.groups, passed);
         add_totals(&mut reading.users, &self.rates.users, passed);
         // Readings stay in order if the clock is set back a little. One that was far ahead has been put right, and
         // waiting for it to catch up would leave out all that happens until then.
         let wall = clock::on_the_wall(now);
-        let at = if wall + LONGEST_STEP_BACK < reading.at { wall } else { wall.max(reading.at + 1) };
+        let at = if wall + LONGEST_STEP_BACK < reading.at {
+            wall
+        } else {
+            wall.max(reading.at + 1)
+        };
         Reading { at, ..reading }
     }
 
     /// The readings that the store lacks, up to this moment.
     pub fn recent(&self, now: Micros) -> Vec<Reading> {
-        self.unstored.iter().cloned().chain([self.read(now)]).collect()
+        self.unstored
+            .iter()
+            .cloned()
+            .chain([self.read(now)])
+            .collect()
     }
 
     pub fn take_records(&mut self, now: Micros, is_last: bool) -> Vec<Record> {
-        let every = STORED_EVERY
-            .max((self.totals.groups.len() + self.totals.users.len()) as u64 * STORED_EVERY_FOR_EACH_NAME);
-        if (now < self.stored_at + every && !is_last) || (self.is_idle() && self.unstored.is_empty()) {
+        let every = STORED_EVERY.max(
+            (self.totals.groups.len() + self.totals.users.len()) as u64
+                * STORED_EVERY_FOR_EACH_NAME,
+        );
+        if (now < self.stored_at + every && !is_last)
+            || (self.is_idle() && self.unstored.is_empty())
+        {
             return Vec::new();
         }
         (self.totals, self.looked_at, self.stored_at) = (self.read(now), now, now);
         let latest = (!self.is_idle()).then(|| self.totals.clone());
-        self.unstored.drain(..).chain(latest).map(Record::Reading).collect()
+        self.unstored
+            .drain(..)
+            .chain(latest)
+            .map(Record::Reading)
+            .collect()
     }
 }

@@ -32,14 +32,29 @@ pub struct Counts {
 
 impl Default for Counts {
     fn default() -> Self {
-        let [deciding, committing] = [(); 2].map(|()| Histogram::new(exponential_buckets(0.0001, 4.0, 9)));
+        let [deciding, committing] =
+            [(); 2].map(|()| Histogram::new(exponential_buckets(0.0001, 4.0, 9)));
         let (submitted, jobs_ended, tasks_ended, evicted, failed_commits) = Default::default();
-        Self { submitted, jobs_ended, tasks_ended, evicted, failed_commits, deciding, committing }
+        Self {
+            submitted,
+            jobs_ended,
+            tasks_ended,
+            evicted,
+            failed_commits,
+            deciding,
+            committing,
+        }
     }
 }
 
 impl Counts {
-    pub fn note_turn(&self, records: &[Record], deciding: Duration, committing: Duration, is_stored: bool) {
+    pub fn note_turn(
+        &self,
+        records: &[Record],
+        deciding: Duration,
+        committing: Duration,
+        is_stored: bool,
+    ) {
         if !is_stored {
             self.failed_commits.inc();
             return;
@@ -50,16 +65,26 @@ impl Counts {
         for record in records {
             match record {
                 Record::Submitted(job, facts, _) => {
-                    tracing::debug!(job, user = facts.user, group = facts.group, "a job was submitted");
+                    tracing::debug!(
+                        job,
+                        user = facts.user,
+                        group = facts.group,
+                        "a job was submitted"
+                    );
                     self.submitted.inc();
                 }
                 Record::Progress(job, progress) if progress.state.has_ended() => {
                     tracing::debug!(job, state = progress.state.name(), "a job ended");
-                    self.jobs_ended.get_or_create(&[("state", progress.state.name())]).inc();
+                    self.jobs_ended
+                        .get_or_create(&[("state", progress.state.name())])
+                        .inc();
                 }
                 Record::Attempt(_, attempt, _) => {
-                    self.tasks_ended.get_or_create(&[("state", attempt.state.name())]).inc();
-                    self.evicted.inc_by((attempt.outcome == weir_api::agent::Outcome::Evicted).into());
+                    self.tasks_ended
+                        .get_or_create(&[("state", attempt.state.name())])
+                        .inc();
+                    self.evicted
+                        .inc_by((attempt.outcome == weir_api::agent::Outcome::Evicted).into());
                 }
                 _ => {}
             }
@@ -80,7 +105,11 @@ pub struct Census {
 impl Cluster {
     pub fn census(&mut self) -> Census {
         let (mut jobs, mut unfinished, mut running_tasks) = (0, 0, 0);
-        for job in self.batch.outlines().chain(self.other_ids().filter_map(|id| self.outline(id))) {
+        for job in self
+            .batch
+            .outlines()
+            .chain(self.other_ids().filter_map(|id| self.outline(id)))
+        {
             jobs += 1;
             unfinished += job.unfinished_tasks;
             running_tasks += job.running_tasks;
@@ -114,8 +143,10 @@ fn amounts(resources: &Resources, group: Option<&Group>) -> Vec<(Labels, f64)> {
 impl crate::Manager {
     /// In OpenMetrics text.
     pub async fn metrics(&self) -> Result<String, weir_api::Error> {
-        let (counts, census) =
-            (self.counts.clone(), self.engine.call(|cluster, _| Ok(cluster.census())).await?);
+        let (counts, census) = (
+            self.counts.clone(),
+            self.engine.call(|cluster, _| Ok(cluster.census())).await?,
+        );
         crate::blocking(move || Ok(render(counts, &census))).await
     }
 }
@@ -124,13 +155,20 @@ fn render(counts: Counts, census: &Census) -> String {
     let mut registry = Registry::with_prefix("weir");
     let mut gauge = |name: &str, help: &str, samples: Vec<(Labels, f64)>| {
         let family = Family::<Labels, Gauge<f64, std::sync::atomic::AtomicU64>>::default();
-        samples.into_iter().for_each(|(labels, value)| _ = family.get_or_create(&labels).set(value));
+        samples
+            .into_iter()
+            .for_each(|(labels, value)| _ = family.get_or_create(&labels).set(value));
         registry.register(name, help, family);
     };
     let of_groups = |part: fn(&Group) -> &Resources| {
-        census.groups.iter().flat_map(|group| amounts(part(group), Some(group))).collect()
+        census
+            .groups
+            .iter()
+            .flat_map(|group| amounts(part(group), Some(group)))
+            .collect()
     };
-    let by_state = |(state, count): (&str, u64)| (vec![("state", state.replace(' ', "_"))], count as f64);
+    let by_state =
+        |(state, count): (&str, u64)| (vec![("state", state.replace(' ', "_"))], count as f64);
     gauge(
         "capacity",
         "What the nodes that are up offer, in cores, bytes or pieces",
@@ -141,17 +179,34 @@ fn render(counts: Counts, census: &Census) -> String {
         "What a group could use now, with the groups below it",
         of_groups(|group| &group.demand),
     );
-    gauge("group_quota", "Its fair part of that", of_groups(|group| &group.quota));
-    gauge("group_held", "What its grants add up to", of_groups(|group| &group.held));
+    gauge(
+        "group_quota",
+        "Its fair part of that",
+        of_groups(|group| &group.quota),
+    );
+    gauge(
+        "group_held",
+        "What its grants add up to",
+        of_groups(|group| &group.held),
+    );
     gauge(
         "nodes",
         "Nodes in each state",
-        census.nodes.iter().map(|&(state, count)| by_state((state.name(), count))).collect(),
+        census
+            .nodes
+            .iter()
+            .map(|&(state, count)| by_state((state.name(), count)))
+            .collect(),
     );
     gauge(
         "tasks",
         "Tasks that have not ended",
-        [("running", census.running_tasks), ("waiting", census.waiting_tasks)].map(by_state).into(),
+        [
+            ("running", census.running_tasks),
+            ("waiting", census.waiting_tasks),
+        ]
+        .map(by_state)
+        .into(),
     );
     gauge(
         "build_info",
@@ -165,11 +220,29 @@ fn render(counts: Counts, census: &Census) -> String {
     );
     registry.register("jobs_submitted", "Jobs submitted", counts.submitted);
     registry.register("jobs_ended", "Jobs that have ended", counts.jobs_ended);
-    registry.register("tasks_ended", "Attempts at tasks that have ended", counts.tasks_ended);
+    registry.register(
+        "tasks_ended",
+        "Attempts at tasks that have ended",
+        counts.tasks_ended,
+    );
     registry.register("evictions", "Tasks stopped for fairness", counts.evicted);
-    registry.register("commit_failures", "Commits that the store refused", counts.failed_commits);
-    registry.register_with_unit("decide", "Time to decide a turn", Unit::Seconds, counts.deciding);
-    registry.register_with_unit("commit", "Time to store a turn", Unit::Seconds, counts.committing);
+    registry.register(
+        "commit_failures",
+        "Commits that the store refused",
+        counts.failed_commits,
+    );
+    registry.register_with_unit(
+        "decide",
+        "Time to decide a turn",
+        Unit::Seconds,
+        counts.deciding,
+    );
+    registry.register_with_unit(
+        "commit",
+        "Time to store a turn",
+        Unit::Seconds,
+        counts.committing,
+    );
     let mut text = String::new();
     encode(&mut text, &registry).expect("memory takes any write");
     text

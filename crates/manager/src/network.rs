@@ -28,7 +28,9 @@ impl Reach {
     pub fn addresses(&self) -> Vec<String> {
         let port = self.bound.port();
         let address = |host: &String| {
-            host.parse().map_or(format!("{host}:{port}"), |ip: IpAddr| SocketAddr::new(ip, port).to_string())
+            host.parse().map_or(format!("{host}:{port}"), |ip: IpAddr| {
+                SocketAddr::new(ip, port).to_string()
+            })
         };
         self.hosts.iter().map(address).collect()
     }
@@ -46,59 +48,97 @@ pub fn new_identity(names: Vec<String>) -> Result<String, Error> {
     let make = || {
         // With the library's own choice, P-384, a handshake takes several times as long.
         let key = rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
-        Ok(rcgen::CertificateParams::new(names)?.self_signed(&key)?.pem() + &key.serialize_pem())
+        Ok(rcgen::CertificateParams::new(names)?
+            .self_signed(&key)?
+            .pem()
+            + &key.serialize_pem())
     };
     make().map_err(|cause: rcgen::Error| Error::system("make a certificate", cause))
 }
 
 fn certified(chain: &[u8], key: &[u8]) -> Result<Arc<CertifiedKey>, Box<dyn std::error::Error>> {
     let chain = CertificateDer::pem_slice_iter(chain).collect::<Result<Vec<_>, _>>()?;
-    let key =
-        PrivateKeyDer::from_pem_slice(key).map_err(|cause| format!("no private key in PEM ({cause})"))?;
+    let key = PrivateKeyDer::from_pem_slice(key)
+        .map_err(|cause| format!("no private key in PEM ({cause})"))?;
     Ok(CertifiedKey::from_der(chain, key, &tls_provider())?.into())
 }
 
 fn configured(certificates: Arc<dyn ResolvesServerCert>) -> ServerConfig {
-    let config = ServerConfig::builder_with_provider(tls_provider()).with_safe_default_protocol_versions();
-    config.expect("the provider has them").with_no_client_auth().with_cert_resolver(certificates)
+    let config =
+        ServerConfig::builder_with_provider(tls_provider()).with_safe_default_protocol_versions();
+    config
+        .expect("the provider has them")
+        .with_no_client_auth()
+        .with_cert_resolver(certificates)
 }
 
 /// For a server that always shows the same certificate, which has its key after it in PEM.
 pub fn server_config(pem: &[u8]) -> Result<ServerConfig, Error> {
-    let certified = certified(pem, pem).map_err(|cause| Error::system("read the certificate", cause))?;
-    Ok(configured(Arc::new(rustls::sign::SingleCertAndKey::from(certified))))
+    let certified =
+        certified(pem, pem).map_err(|cause| Error::system("read the certificate", cause))?;
+    Ok(configured(Arc::new(rustls::sign::SingleCertAndKey::from(
+        certified,
+    ))))
 }
 
 impl Network {
     pub fn new(reach: Reach, store: &Store, home: &Path) -> Result<Self, Error> {
         let pem = store.identity(|| {
-            new_identity([BUILT_IN_NAME.into()].into_iter().chain(reach.hosts.clone()).collect())
+            new_identity(
+                [BUILT_IN_NAME.into()]
+                    .into_iter()
+                    .chain(reach.hosts.clone())
+                    .collect(),
+            )
         })?;
         let built_in = certified(pem.as_bytes(), pem.as_bytes())
             .map_err(|cause| Error::system("read the certificate", cause))?;
-        let public = pem.split_inclusive("-----END CERTIFICATE-----\n").next().unwrap_or_default();
+        let public = pem
+            .split_inclusive("-----END CERTIFICATE-----\n")
+            .next()
+            .unwrap_or_default();
         weir_api::write_private(&home.join("weir.crt"), public.as_bytes())?;
-        let network = Self { reach, built_in, own: RwLock::new(None) };
+        let network = Self {
+            reach,
+            built_in,
+            own: RwLock::new(None),
+        };
         network.reload().map(|()| network)
     }
 
     /// Reads the administrator's certificate again, as after a renewal.
     pub fn reload(&self) -> Result<(), Error> {
-        let Some((chain, key)) = &self.reach.own else { return Ok(()) };
+        let Some((chain, key)) = &self.reach.own else {
+            return Ok(());
+        };
         let read = |path| std::fs::read(path).map_err(|cause| Error::file("read", path, cause));
         let own = certified(&read(chain)?, &read(key)?).map_err(|cause| {
-            let message = format!("cannot use {} with {}: {cause}", chain.display(), key.display());
-            Error::invalid(message, "give a certificate chain and its unencrypted key, both in PEM")
+            let message = format!(
+                "cannot use {} with {}: {cause}",
+                chain.display(),
+                key.display()
+            );
+            Error::invalid(
+                message,
+                "give a certificate chain and its unencrypted key, both in PEM",
+            )
         })?;
         let host = rustls::pki_types::ServerName::try_from(self.reach.hosts[0].as_str()).ok();
         let leaf = rustls::server::ParsedCertificate::try_from(&own.cert[0]).ok();
         if own.cert.len() > 1
-            && leaf
-                .zip(host)
-                .is_none_or(|(leaf, host)| rustls::client::verify_server_name(&leaf, &host).is_err())
+            && leaf.zip(host).is_none_or(|(leaf, host)| {
+                rustls::client::verify_server_name(&leaf, &host).is_err()
+            })
         {
-            let message = format!("{} is not a certificate for {}", chain.display(), self.reach.hosts[0]);
-            return Err(Error::invalid(message, "give one of its names with --advertise"));
+            let message = format!(
+                "{} is not a certificate for {}",
+                chain.display(),
+                self.reach.hosts[0]
+            );
+            return Err(Error::invalid(
+                message,
+                "give one of its names with --advertise",
+            ));
         }
         *self.own.write().expect("no holder panics") = Some(own);
         Ok(())
@@ -111,7 +151,9 @@ impl Network {
     /// A standby names its protocol, and so turns away those who ask for the leader's.
     pub fn acceptor(self: Arc<Self>, is_standby: bool) -> TlsAcceptor {
         let mut config = configured(self);
-        config.alpn_protocols.extend(is_standby.then(|| b"http/1.1".into()));
+        config
+            .alpn_protocols
+            .extend(is_standby.then(|| b"http/1.1".into()));
         // No client resumes.
         config.send_tls13_tickets = 0;
         Arc::new(config).into()
@@ -129,10 +171,19 @@ impl Network {
 
     /// It pins the last of the chain, so that a certificate can be renewed by the same authority.
     pub fn remote(&self, secret: String) -> Remote {
-        let (name, certified) =
-            self.own().map_or((BUILT_IN_NAME, self.built_in.clone()), |own| (&self.reach.hosts[0], own));
+        let (name, certified) = self
+            .own()
+            .map_or((BUILT_IN_NAME, self.built_in.clone()), |own| {
+                (&self.reach.hosts[0], own)
+            });
         let pin = digest(certified.cert.last().expect("a chain is not empty"));
-        Remote { addresses: self.reach.addresses(), name: name.into(), pin, secret, ..Remote::default() }
+        Remote {
+            addresses: self.reach.addresses(),
+            name: name.into(),
+            pin,
+            secret,
+            ..Remote::default()
+        }
     }
 }
 

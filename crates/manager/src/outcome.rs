@@ -17,7 +17,11 @@ pub fn exit_code(outcome: &Outcome) -> Option<i32> {
         Outcome::Signalled(signal) => Some(128 + signal),
         Outcome::TimedOut => Some(EXIT_TIME_LIMIT),
         Outcome::OutOfMemory => Some(128 + Signal::SIGKILL as i32),
-        Outcome::Lost | Outcome::Evicted | Outcome::Requeued | Outcome::Deleted | Outcome::CutOff => None,
+        Outcome::Lost
+        | Outcome::Evicted
+        | Outcome::Requeued
+        | Outcome::Deleted
+        | Outcome::CutOff => None,
     }
 }
 
@@ -26,33 +30,40 @@ pub fn reason(outcome: &Outcome) -> Option<Reason> {
         Outcome::Exited(0) => return None,
         Outcome::Exited(code) => Reason::new(Reason::EXIT, format!("exit code {code}")),
         Outcome::Signalled(number) => {
-            let name =
-                Signal::try_from(*number).map_or(format!("signal {number}"), |signal| signal.to_string());
+            let name = Signal::try_from(*number)
+                .map_or(format!("signal {number}"), |signal| signal.to_string());
             Reason::new(Reason::SIGNAL, format!("killed by {name}"))
         }
         Outcome::Evicted => Reason::new("evicted", "stopped to make room for another job"),
         Outcome::Requeued => Reason::new("requeued", "stopped by its owner, to run again"),
         Outcome::Deleted => Reason::new("cancelled", "its pod was deleted"),
-        Outcome::TimedOut => {
-            Reason::new("time_limit", "stopped at its time limit; raise --time to give it longer")
-        }
+        Outcome::TimedOut => Reason::new(
+            "time_limit",
+            "stopped at its time limit; raise --time to give it longer",
+        ),
         Outcome::OutOfMemory => {
             let message = "killed as it ran out of memory: it passed its --mem, or had none and was furthest over its \
                            part of a node that ran short; ask for more with --mem";
             Reason::new("out_of_memory", message)
         }
-        Outcome::CutOff => {
-            Reason::new("cut_off", "stopped, as its node was out of touch for longer than its lease")
-        }
+        Outcome::CutOff => Reason::new(
+            "cut_off",
+            "stopped, as its node was out of touch for longer than its lease",
+        ),
         Outcome::Fault { cause, .. } => Reason::new("fault", cause),
-        Outcome::Lost => {
-            Reason::new("lost", "its node or its supervisor died under it; with --retries it would run again")
-        }
+        Outcome::Lost => Reason::new(
+            "lost",
+            "its node or its supervisor died under it; with --retries it would run again",
+        ),
     })
 }
 
 pub fn past_tense(state: State) -> &'static str {
-    if state == State::Cancelled { "was cancelled" } else { state.name() }
+    if state == State::Cancelled {
+        "was cancelled"
+    } else {
+        state.name()
+    }
 }
 
 pub fn held(job: JobId, progress: &Progress) -> Reason {
@@ -63,12 +74,17 @@ pub fn held(job: JobId, progress: &Progress) -> Reason {
 }
 
 pub fn preempted() -> Reason {
-    Reason::new(Reason::PREEMPTED, "stopped to make room for another job, and not to be queued again")
+    Reason::new(
+        Reason::PREEMPTED,
+        "stopped to make room for another job, and not to be queued again",
+    )
 }
 
 pub fn at_storage_limit(limit: Limit) -> Reason {
     let message = match limit {
-        Limit::MaxStoredPerUser => "its user's jobs take up all of the policy's `max_stored_per_user`",
+        Limit::MaxStoredPerUser => {
+            "its user's jobs take up all of the policy's `max_stored_per_user`"
+        }
         Limit::DiskFloor => {
             "the manager's disk is nearly full, and its user has had their part of what is left"
         }

@@ -45,8 +45,16 @@ impl Cluster {
         key: Option<&Key>,
         store: &Store,
     ) -> Result<Option<T>, Error> {
-        let Some(Key { text, digest }) = key else { return Ok(None) };
-        match self.replies.0.get(text).cloned().map_or_else(|| store.reply(text), |reply| Ok(Some(reply)))? {
+        let Some(Key { text, digest }) = key else {
+            return Ok(None);
+        };
+        match self
+            .replies
+            .0
+            .get(text)
+            .cloned()
+            .map_or_else(|| store.reply(text), |reply| Ok(Some(reply)))?
+        {
             Some(reply) if reply.digest == *digest => serde_json::from_str(&reply.json)
                 .map(Some)
                 .map_err(|cause| Error::system("read the first answer", cause)),
@@ -62,11 +70,21 @@ impl Cluster {
     /// A user who has stored too much can still stop and cancel their work, which does no harm when repeated. Their
     /// keys are not kept, or a loop of such calls would fill the disk after all.
     pub fn keep_answer(&mut self, key: Option<Key>, answer: &impl Serialize) {
-        let may_store =
-            |key: &Key| self.storage.stopped_by(key.text.lines().next().unwrap_or_default()).is_none();
+        let may_store = |key: &Key| {
+            self.storage
+                .stopped_by(key.text.lines().next().unwrap_or_default())
+                .is_none()
+        };
         if let Some(Key { text, digest }) = key.filter(may_store) {
             let json = serde_json::to_string(answer).expect("wire types always encode");
-            self.replies.0.insert(text, Reply { digest, at: self.broker.now, json });
+            self.replies.0.insert(
+                text,
+                Reply {
+                    digest,
+                    at: self.broker.now,
+                    json,
+                },
+            );
         }
     }
 }

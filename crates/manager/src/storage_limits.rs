@@ -53,7 +53,10 @@ impl StorageLimits {
         self.max_stored_per_user = config.max_stored_per_user;
         self.stored = store.bytes_by_user()?;
         self.room = store.measure_room(config.min_free_disk)?;
-        self.room.free = self.room.free.saturating_sub(unfinished_jobs * BYTES_TO_END_A_JOB);
+        self.room.free = self
+            .room
+            .free
+            .saturating_sub(unfinished_jobs * BYTES_TO_END_A_JOB);
         if self.room.free >= self.room.floor {
             self.stored_at_floor = None;
         } else if self.stored_at_floor.is_none() {
@@ -67,8 +70,15 @@ impl StorageLimits {
 
         let with_limit = |user: &String| Some((user.clone(), self.limit_reached(user, 0)?));
         let stopped: FxHashMap<_, _> = self.stored.keys().filter_map(with_limit).collect();
-        for (user, limit) in stopped.iter().filter(|(user, _)| !self.stopped.contains_key(*user)) {
-            tracing::warn!(user, ?limit, "a user has stored too much, so no more of their tasks start");
+        for (user, limit) in stopped
+            .iter()
+            .filter(|(user, _)| !self.stopped.contains_key(*user))
+        {
+            tracing::warn!(
+                user,
+                ?limit,
+                "a user has stored too much, so no more of their tasks start"
+            );
         }
         let has_changed = stopped != self.stopped;
         self.stopped = stopped;
@@ -78,8 +88,13 @@ impl StorageLimits {
     /// The limit that the user would be past with `more` bytes. One who has been stopped must get well below it, or
     /// their whole queue would stop and start with every small change.
     fn limit_reached(&self, user: &str, more: u64) -> Option<Limit> {
-        let with_margin =
-            |limit: u64| if self.stopped.contains_key(user) { limit - limit / 10 } else { limit };
+        let with_margin = |limit: u64| {
+            if self.stopped.contains_key(user) {
+                limit - limit / 10
+            } else {
+                limit
+            }
+        };
         let stored = self.stored.get(user).copied().unwrap_or(0);
         let stored_at_floor = match &self.stored_at_floor {
             Some(then) => then.get(user).copied().unwrap_or(0),
@@ -102,7 +117,9 @@ impl StorageLimits {
 
     /// Refuses work that would take the user past a limit.
     pub fn check(&self, user: &str, bytes: u64) -> Result<(), Error> {
-        let Some(limit) = self.limit_reached(user, bytes) else { return Ok(()) };
+        let Some(limit) = self.limit_reached(user, bytes) else {
+            return Ok(());
+        };
         let stored = show_size(self.stored.get(user).copied().unwrap_or(0));
         let purge = "`weir cancel` what you do not need, and `weir purge` jobs that have ended";
         Err(match limit {
@@ -115,7 +132,8 @@ impl StorageLimits {
                 Error::new(Code::OverLimit, message, purge)
             }
             Limit::DiskFloor if self.room.free == 0 => {
-                let hint = "ask an administrator to make free space there, or to `weir purge` old jobs";
+                let hint =
+                    "ask an administrator to make free space there, or to `weir purge` old jobs";
                 Error::new(Code::System, "the manager's disk is full", hint)
             }
             Limit::DiskFloor => {
@@ -124,7 +142,11 @@ impl StorageLimits {
                      part of that",
                     show_size(self.room.free)
                 );
-                Error::new(Code::OverLimit, message, format!("{purge}, or ask an administrator to make room"))
+                Error::new(
+                    Code::OverLimit,
+                    message,
+                    format!("{purge}, or ask an administrator to make room"),
+                )
             }
         })
     }

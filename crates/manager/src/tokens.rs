@@ -32,13 +32,19 @@ impl Signer {
     }
 
     pub fn token(&self, grant: GrantId) -> String {
-        format!("{PREFIX}{grant}.{}", hex::encode(self.mac(grant).finalize().into_bytes()))
+        format!(
+            "{PREFIX}{grant}.{}",
+            hex::encode(self.mac(grant).finalize().into_bytes())
+        )
     }
 
     pub fn grant_in(&self, token: &str) -> Option<GrantId> {
         let (grant, signature) = token.strip_prefix(PREFIX)?.split_once('.')?;
         let grant = grant.parse().ok()?;
-        self.mac(grant).verify_slice(&hex::decode(signature).ok()?).ok().map(|()| grant)
+        self.mac(grant)
+            .verify_slice(&hex::decode(signature).ok()?)
+            .ok()
+            .map(|()| grant)
     }
 }
 
@@ -52,7 +58,11 @@ pub struct Tokens {
 
 impl Tokens {
     pub fn new(all: HashMap<String, Token>) -> Self {
-        Self { all, of_managers: HashMap::new(), records: Vec::new() }
+        Self {
+            all,
+            of_managers: HashMap::new(),
+            records: Vec::new(),
+        }
     }
 
     pub fn find(&self, digest: &str) -> Option<&Token> {
@@ -67,14 +77,30 @@ impl Tokens {
         let fault = match self.all.get(digest).or(self.of_managers.get(digest)) {
             None => "has been revoked, or is not of this cluster".into(),
             Some(token) if token.kind != kind => format!("is a {} token", token.kind.name()),
-            Some(Token { node: Some(name), expires_at: Some(_), .. }) => {
-                return Err(Error::new(Code::NodeRemoved, format!("node {name} has been removed"), hint));
+            Some(Token {
+                node: Some(name),
+                expires_at: Some(_),
+                ..
+            }) => {
+                return Err(Error::new(
+                    Code::NodeRemoved,
+                    format!("node {name} has been removed"),
+                    hint,
+                ));
             }
             Some(token) if has_expired(token, 0.0) => "has expired".into(),
             Some(token) => return Ok(token.clone()),
         };
-        let what = if kind == TokenKind::Node { "this node's token" } else { "the token" };
-        Err(Error::new(Code::Unauthorized, format!("{what} {fault}"), hint))
+        let what = if kind == TokenKind::Node {
+            "this node's token"
+        } else {
+            "the token"
+        };
+        Err(Error::new(
+            Code::Unauthorized,
+            format!("{what} {fault}"),
+            hint,
+        ))
     }
 
     /// Gives it its id.
@@ -84,33 +110,50 @@ impl Tokens {
             self.revoke(|old| has_expired(old, REMEMBERED_SECONDS));
         }
         self.all.insert(digest.clone(), token.clone());
-        self.records.push(Record::Token(digest, Some(token.clone())));
+        self.records
+            .push(Record::Token(digest, Some(token.clone())));
         token
     }
 
     /// It is remembered for a while, so that the node can be told to stop its tasks if it turns up.
     pub fn expire_that_of(&mut self, node: &str) {
-        for (digest, token) in self.all.iter_mut().filter(|(_, token)| token.node.as_deref() == Some(node)) {
+        for (digest, token) in self
+            .all
+            .iter_mut()
+            .filter(|(_, token)| token.node.as_deref() == Some(node))
+        {
             token.expires_at.get_or_insert(seconds(units::now()));
-            self.records.push(Record::Token(digest.clone(), Some(token.clone())));
+            self.records
+                .push(Record::Token(digest.clone(), Some(token.clone())));
         }
     }
 
     pub fn revoke(&mut self, is_meant: impl Fn(&Token) -> bool) -> Vec<Token> {
-        let (digests, tokens): (Vec<_>, _) = self.all.extract_if(|_, token| is_meant(token)).unzip();
-        self.records.extend(digests.into_iter().map(|digest| Record::Token(digest, None)));
+        let (digests, tokens): (Vec<_>, _) =
+            self.all.extract_if(|_, token| is_meant(token)).unzip();
+        self.records.extend(
+            digests
+                .into_iter()
+                .map(|digest| Record::Token(digest, None)),
+        );
         tokens
     }
 
     /// Those that are valid, oldest first.
     pub fn list(&self) -> Vec<Token> {
-        let mut tokens: Vec<_> =
-            self.all.values().filter(|token| !has_expired(token, 0.0)).cloned().collect();
+        let mut tokens: Vec<_> = self
+            .all
+            .values()
+            .filter(|token| !has_expired(token, 0.0))
+            .cloned()
+            .collect();
         tokens.sort_by(|a, b| a.issued_at.total_cmp(&b.issued_at));
         tokens
     }
 }
 
 fn has_expired(token: &Token, for_seconds: f64) -> bool {
-    token.expires_at.is_some_and(|at| at + for_seconds <= seconds(units::now()))
+    token
+        .expires_at
+        .is_some_and(|at| at + for_seconds <= seconds(units::now()))
 }

@@ -42,13 +42,26 @@ pub struct Baseline<'a> {
 
 impl<'a> Baseline<'a> {
     pub fn new(nodes: &'a [ScenarioNode], backfills: bool) -> Self {
-        let mut names: Vec<_> =
-            nodes.iter().flat_map(|node| node.resources.keys().map(String::as_str)).collect();
+        let mut names: Vec<_> = nodes
+            .iter()
+            .flat_map(|node| node.resources.keys().map(String::as_str))
+            .collect();
         names.sort_unstable();
         names.dedup();
         let (shapes, shape_ids, queue, running, ends) = Default::default();
         let free = vec![0; nodes.len() * names.len()];
-        Self { backfills, nodes, names, free, shapes, shape_ids, queue, running, ends, next_grant: 0 }
+        Self {
+            backfills,
+            nodes,
+            names,
+            free,
+            shapes,
+            shape_ids,
+            queue,
+            running,
+            ends,
+            next_grant: 0,
+        }
     }
 
     /// The node must have no tasks.
@@ -62,12 +75,17 @@ impl<'a> Baseline<'a> {
 
     /// Queues tasks of a request. Those that are queued again keep their place.
     pub fn enqueue(&mut self, request: RequestId, ask: &Ask, tasks: u64) {
-        let need: Vec<_> =
-            self.names.iter().map(|&name| ask.resources.get(name).copied().unwrap_or(0)).collect();
+        let need: Vec<_> = self
+            .names
+            .iter()
+            .map(|&name| ask.resources.get(name).copied().unwrap_or(0))
+            .collect();
         let key = (need, ask.labels.clone());
         let shape = *self.shape_ids.entry(key).or_insert_with_key(|(need, _)| {
             let has_labels = |&node: &usize| {
-                ask.labels.iter().all(|(key, value)| self.nodes[node].labels.get(key) == Some(value))
+                ask.labels
+                    .iter()
+                    .all(|(key, value)| self.nodes[node].labels.get(key) == Some(value))
             };
             self.shapes.push(Shape {
                 need: need.clone(),
@@ -75,15 +93,33 @@ impl<'a> Baseline<'a> {
             });
             self.shapes.len() - 1
         });
-        let (size, limit) = (ask.gang.map_or(1, u64::from), ask.time_limit.unwrap_or(Time::MAX));
+        let (size, limit) = (
+            ask.gang.map_or(1, u64::from),
+            ask.time_limit.unwrap_or(Time::MAX),
+        );
         let most_on_a_node = if ask.apart { 1 } else { usize::MAX };
-        let place = self.queue.partition_point(|waiting| waiting.request <= request);
-        self.queue.insert(place, Waiting { request, shape, size, most_on_a_node, tasks, limit });
+        let place = self
+            .queue
+            .partition_point(|waiting| waiting.request <= request);
+        self.queue.insert(
+            place,
+            Waiting {
+                request,
+                shape,
+                size,
+                most_on_a_node,
+                tasks,
+                limit,
+            },
+        );
     }
 
     pub fn release(&mut self, grant: GrantId) {
         let ends = self.ends.remove(&grant).expect("the grant is running");
-        let (node, shape) = self.running.remove(&(ends, grant)).expect("the grant is running");
+        let (node, shape) = self
+            .running
+            .remove(&(ends, grant))
+            .expect("the grant is running");
         shift(&mut self.free, node, &self.shapes[shape].need, 1);
     }
 
@@ -91,7 +127,9 @@ impl<'a> Baseline<'a> {
     pub fn decide(&mut self, now: Time) -> Vec<(GrantId, RequestId, NodeId)> {
         let mut started = Vec::new();
         while let Some(&first) = self.queue.front() {
-            let Some(nodes) = self.place(&first, &self.free) else { break };
+            let Some(nodes) = self.place(&first, &self.free) else {
+                break;
+            };
             if self.start(0, now, &nodes, &mut started) {
                 self.queue.pop_front();
             }
@@ -114,10 +152,13 @@ impl<'a> Baseline<'a> {
                 continue;
             }
             let (shadow, spare) = reservation.get_or_insert_with(|| self.reserve());
-            let ends_first = now.saturating_add(waiting.limit) <= *shadow && waiting.limit != Time::MAX;
-            let Some(nodes) =
-                self.place_within(&waiting, &self.free, if ends_first { &self.free } else { spare })
-            else {
+            let ends_first =
+                now.saturating_add(waiting.limit) <= *shadow && waiting.limit != Time::MAX;
+            let Some(nodes) = self.place_within(
+                &waiting,
+                &self.free,
+                if ends_first { &self.free } else { spare },
+            ) else {
                 place += 1;
                 continue;
             };
@@ -142,7 +183,9 @@ impl<'a> Baseline<'a> {
                 continue;
             }
             if let Some(nodes) = self.place(&first, &room) {
-                nodes.iter().for_each(|&node| shift(&mut room, node, &self.shapes[first.shape].need, -1));
+                nodes
+                    .iter()
+                    .for_each(|&node| shift(&mut room, node, &self.shapes[first.shape].need, -1));
                 // With no limits to go by, no job can be said to end first.
                 return (if ends == Time::MAX { 0 } else { ends }, room);
             }
@@ -159,11 +202,17 @@ impl<'a> Baseline<'a> {
     fn place_within(&self, waiting: &Waiting, room: &Room, other: &Room) -> Option<Vec<usize>> {
         let Shape { need, nodes } = &self.shapes[waiting.shape];
         let count = |node: usize| {
-            let at = |(place, &amount): (usize, &u64)| room[place].min(other[place]).checked_div(amount);
-            (node * need.len()..).zip(need).filter_map(at).min().unwrap_or(0) as usize
+            let at =
+                |(place, &amount): (usize, &u64)| room[place].min(other[place]).checked_div(amount);
+            (node * need.len()..)
+                .zip(need)
+                .filter_map(at)
+                .min()
+                .unwrap_or(0) as usize
         };
-        let slots =
-            nodes.iter().flat_map(|&node| std::iter::repeat_n(node, count(node).min(waiting.most_on_a_node)));
+        let slots = nodes
+            .iter()
+            .flat_map(|&node| std::iter::repeat_n(node, count(node).min(waiting.most_on_a_node)));
         Some(slots.take(waiting.size as usize).collect::<Vec<_>>())
             .filter(|nodes| nodes.len() as u64 == waiting.size)
     }
@@ -180,7 +229,8 @@ impl<'a> Baseline<'a> {
         for &node in nodes {
             let ends = now.saturating_add(waiting.limit);
             shift(&mut self.free, node, &self.shapes[waiting.shape].need, -1);
-            self.running.insert((ends, self.next_grant), (node, waiting.shape));
+            self.running
+                .insert((ends, self.next_grant), (node, waiting.shape));
             self.ends.insert(self.next_grant, ends);
             started.push((self.next_grant, waiting.request, node as NodeId));
             self.next_grant += 1;

@@ -25,21 +25,39 @@ pub struct IdleRoom<'a> {
 
 impl<'a> IdleRoom<'a> {
     pub fn new(nodes: &'a [ScenarioNode]) -> Self {
-        let names: BTreeSet<_> = nodes.iter().flat_map(|node| node.resources.keys()).collect();
+        let names: BTreeSet<_> = nodes
+            .iter()
+            .flat_map(|node| node.resources.keys())
+            .collect();
         let mut names: Vec<_> = names.into_iter().collect();
         names.sort_by_key(|name| ["cpu", "mem"].iter().position(|ordinary| ordinary == name));
         let free = vec![vec![0; names.len()]; nodes.len()];
         let (waiting, new_shapes, hopeful, total) = Default::default();
-        Self { nodes, names, free, waiting, new_shapes, hopeful, total }
+        Self {
+            nodes,
+            names,
+            free,
+            waiting,
+            new_shapes,
+            hopeful,
+            total,
+        }
     }
 
     fn vector(&self, amounts: &Amounts) -> Vector {
-        self.names.iter().map(|&name| amounts.get(name).copied().unwrap_or(0)).collect()
+        self.names
+            .iter()
+            .map(|&name| amounts.get(name).copied().unwrap_or(0))
+            .collect()
     }
 
     /// The node must have no tasks.
     pub fn set_node(&mut self, node: NodeId, up: bool) {
-        let offered = if up { &self.nodes[node as usize].resources } else { &Amounts::new() };
+        let offered = if up {
+            &self.nodes[node as usize].resources
+        } else {
+            &Amounts::new()
+        };
         self.free[node as usize] = self.vector(offered);
         self.hopeful.insert(node as usize);
     }
@@ -69,9 +87,17 @@ impl<'a> IdleRoom<'a> {
 
     /// How many tasks of a shape would fit in some room on a node.
     fn count_in(&self, node: usize, room: &Vector, (need, labels): &(Vector, &Labels)) -> u64 {
-        let count =
-            room.iter().zip(need).filter_map(|(room, need)| room.checked_div(*need)).min().unwrap_or(0);
-        let has_labels = || labels.iter().all(|(key, value)| self.nodes[node].labels.get(key) == Some(value));
+        let count = room
+            .iter()
+            .zip(need)
+            .filter_map(|(room, need)| room.checked_div(*need))
+            .min()
+            .unwrap_or(0);
+        let has_labels = || {
+            labels
+                .iter()
+                .all(|(key, value)| self.nodes[node].labels.get(key) == Some(value))
+        };
         if count > 0 && has_labels() { count } else { 0 }
     }
 
@@ -87,10 +113,16 @@ impl<'a> IdleRoom<'a> {
         }
         let mut hopeful = std::mem::take(&mut self.hopeful);
         hopeful.retain(|&node| {
-            self.waiting.keys().any(|shape| self.count_in(node, &self.free[node], shape) > 0)
+            self.waiting
+                .keys()
+                .any(|shape| self.count_in(node, &self.free[node], shape) > 0)
         });
-        let mut left: Vec<_> =
-            self.waiting.iter().filter(|_| !hopeful.is_empty()).map(|(it, &n)| (it, n)).collect();
+        let mut left: Vec<_> = self
+            .waiting
+            .iter()
+            .filter(|_| !hopeful.is_empty())
+            .map(|(it, &n)| (it, n))
+            .collect();
         let mut filled = vec![0; self.names.len()];
         for &node in &hopeful {
             let mut room = self.free[node].clone();
@@ -103,7 +135,12 @@ impl<'a> IdleRoom<'a> {
                 }
             }
         }
-        for (name, amount) in self.names.iter().zip(filled).filter(|&(_, amount)| amount > 0) {
+        for (name, amount) in self
+            .names
+            .iter()
+            .zip(filled)
+            .filter(|&(_, amount)| amount > 0)
+        {
             self.total.add_one(name, amount, span);
         }
         self.hopeful = hopeful;

@@ -21,18 +21,25 @@ impl<'a> Unfinished<'a> {
     pub fn add(&mut self, ask: &'a Ask, tasks: u32, capacity: &Amounts) -> bool {
         self.groups.entry(&ask.group).or_default().jobs += 1;
         let groups = self.groups.len() as u128;
-        let work = self.groups.get_mut(ask.group.as_str()).expect("it has just been entered");
+        let work = self
+            .groups
+            .get_mut(ask.group.as_str())
+            .expect("it has just been entered");
         let mut fits = true;
         for (name, &each) in &ask.resources {
             let amount = work.amounts.entry(name).or_default();
             *amount += u128::from(each) * u128::from(tasks);
-            fits &= amount.saturating_mul(groups) <= capacity.get(name).copied().unwrap_or(0).into();
+            fits &=
+                amount.saturating_mul(groups) <= capacity.get(name).copied().unwrap_or(0).into();
         }
         fits
     }
 
     pub fn remove(&mut self, ask: &'a Ask, tasks: u32) {
-        let work = self.groups.get_mut(ask.group.as_str()).expect("the job was added");
+        let work = self
+            .groups
+            .get_mut(ask.group.as_str())
+            .expect("the job was added");
         for (name, &each) in &ask.resources {
             *work.amounts.entry(name).or_default() -= u128::from(each) * u128::from(tasks);
         }

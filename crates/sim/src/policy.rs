@@ -32,7 +32,14 @@ impl FromStr for Policy {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        let known = Self::ALL.into_iter().find(|policy| policy.to_string().eq_ignore_ascii_case(text));
-        known.ok_or_else(|| Error::invalid(format!("there is no policy `{text}`"), "use weir, fifo or easy"))
+        let known = Self::ALL
+            .into_iter()
+            .find(|policy| policy.to_string().eq_ignore_ascii_case(text));
+        known.ok_or_else(|| {
+            Error::invalid(
+                format!("there is no policy `{text}`"),
+                "use weir, fifo or easy",
+            )
+        })
     }
 }

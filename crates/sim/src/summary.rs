@@ -23,8 +23,14 @@ pub struct JobResult {
 
 impl JobResult {
     pub fn new(job: usize, runs: Time, mean_wait: f64, max_wait: Time) -> Self {
-        let slowdown = ((mean_wait + seconds(runs)) / seconds(runs).max(SHORTEST_RUN_SECONDS)).max(1.0);
-        Self { job, mean_wait, max_wait: seconds(max_wait), slowdown }
+        let slowdown =
+            ((mean_wait + seconds(runs)) / seconds(runs).max(SHORTEST_RUN_SECONDS)).max(1.0);
+        Self {
+            job,
+            mean_wait,
+            max_wait: seconds(max_wait),
+            slowdown,
+        }
     }
 }
 
@@ -62,7 +68,9 @@ pub struct Integral(BTreeMap<String, u128>);
 
 impl Integral {
     pub fn add(&mut self, amounts: &Amounts, span: Time) {
-        amounts.iter().for_each(|(name, &amount)| self.add_one(name, amount, span));
+        amounts
+            .iter()
+            .for_each(|(name, &amount)| self.add_one(name, amount, span));
     }
 
     pub fn add_one(&mut self, name: &str, amount: u64, span: Time) {
@@ -74,12 +82,17 @@ impl Integral {
     }
 
     pub fn cpu_seconds(&self) -> f64 {
-        self.0.get(CPU).map_or(0.0, |&sum| (sum / u128::from(scale(CPU))) as f64 / 1e6)
+        self.0
+            .get(CPU)
+            .map_or(0.0, |&sum| (sum / u128::from(scale(CPU))) as f64 / 1e6)
     }
 
     pub fn fractions_of(&self, whole: &Self) -> BTreeMap<String, f64> {
         let fraction = |(name, &sum): (&String, &u128)| {
-            Some((name.clone(), sum as f64 / *whole.0.get(name).filter(|&&all| all > 0)? as f64))
+            Some((
+                name.clone(),
+                sum as f64 / *whole.0.get(name).filter(|&&all| all > 0)? as f64,
+            ))
         };
         self.0.iter().filter_map(fraction).collect()
     }

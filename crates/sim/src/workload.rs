@@ -51,13 +51,31 @@ impl Workload {
 }
 
 impl From<Scenario> for Workload {
-    fn from(Scenario { config, until, nodes, jobs: listed }: Scenario) -> Self {
+    fn from(
+        Scenario {
+            config,
+            until,
+            nodes,
+            jobs: listed,
+        }: Scenario,
+    ) -> Self {
         let mut jobs = Vec::new();
         for job in listed {
-            let (name, first_at, time_limit) =
-                (Arc::<str>::from(job.name), job.ask.submitted_at, job.ask.time_limit);
-            let ask = Ask { submitted_at: 0, time_limit: None, ..job.ask };
-            let profile = Arc::new(Profile { ask, park: job.park, stops_in: job.stops_in });
+            let (name, first_at, time_limit) = (
+                Arc::<str>::from(job.name),
+                job.ask.submitted_at,
+                job.ask.time_limit,
+            );
+            let ask = Ask {
+                submitted_at: 0,
+                time_limit: None,
+                ..job.ask
+            };
+            let profile = Arc::new(Profile {
+                ask,
+                park: job.park,
+                stops_in: job.stops_in,
+            });
             jobs.extend((0..job.repeat).map(|round| Job {
                 name: name.clone(),
                 profile: profile.clone(),
@@ -69,6 +87,12 @@ impl From<Scenario> for Workload {
             }));
         }
         jobs.sort_by_key(|job| job.at);
-        Self { config, nodes, jobs, until, skipped: BTreeMap::new() }
+        Self {
+            config,
+            nodes,
+            jobs,
+            until,
+            skipped: BTreeMap::new(),
+        }
     }
 }

@@ -28,12 +28,18 @@ impl Fault {
     }
 
     pub fn silent(code: u8) -> Self {
-        Self { lines: Vec::new(), code, is_code_chosen: false }
+        Self {
+            lines: Vec::new(),
+            code,
+            is_code_chosen: false,
+        }
     }
 
     /// For what would change what runs, or what is shown, and that Weir does not do.
     pub fn unsupported(what: &str) -> Self {
-        Self::error(format!("{what} is not supported by Weir; see its docs/slurm.md"))
+        Self::error(format!(
+            "{what} is not supported by Weir; see its docs/slurm.md"
+        ))
     }
 
     pub fn invalid(option: &str) -> Self {
@@ -56,24 +62,32 @@ impl Fault {
     /// As a script may have asked, so as to tell the command's errors from its program's.
     pub fn with_code_from(self, variable: &str) -> Self {
         match crate::node::variable(variable) {
-            Some(code @ 1..) if self.code != 0 && !self.is_code_chosen => {
-                Self { code, is_code_chosen: true, ..self }
-            }
+            Some(code @ 1..) if self.code != 0 && !self.is_code_chosen => Self {
+                code,
+                is_code_chosen: true,
+                ..self
+            },
             _ => self,
         }
     }
 
     /// What it says, without the command's name.
     pub fn cause(&self) -> String {
-        let lines = self.lines.iter().map(|line| line.trim_start_matches("{}: error: "));
+        let lines = self
+            .lines
+            .iter()
+            .map(|line| line.trim_start_matches("{}: error: "));
         lines.collect::<Vec<_>>().join("; ")
     }
 
     pub fn report(self, name: &str) -> u8 {
         for line in self.lines {
-            let line = line.strip_prefix("{}").map_or(line.clone(), |rest| format!("{name}{rest}"));
-            let _ = io::stderr()
-                .write_all(format!("{}{}", printable(&line), weir_console::terminal::line_end()).as_bytes());
+            let line = line
+                .strip_prefix("{}")
+                .map_or(line.clone(), |rest| format!("{name}{rest}"));
+            let _ = io::stderr().write_all(
+                format!("{}{}", printable(&line), weir_console::terminal::line_end()).as_bytes(),
+            );
         }
         self.code
     }

@@ -98,20 +98,31 @@ fn read_in_every_way(text: &str) {
         patterns::expand(&text.into(), patterns::Values::default()),
         patterns::has_any(&text.into(), "t"),
         request::warning(text),
-        export::environment(&Given { options: vec![Setting::new("export", text)], operands: Vec::new() }),
+        export::environment(&Given {
+            options: vec![Setting::new("export", text)],
+            operands: Vec::new(),
+        }),
         GpuBinding::parse(text).map(|binding| binding.places(5, 4)),
     );
-    let _ = (Layout::short(text, FIELDS).is_ok(), Layout::long(text, FIELDS).is_ok());
+    let _ = (
+        Layout::short(text, FIELDS).is_ok(),
+        Layout::long(text, FIELDS).is_ok(),
+    );
     let line = text.replace('|', " ").replace("\\n", "\n");
     let (mut cluster, mut accounts) = (Cluster::default(), Accounts::default());
     let _ = (cluster.take(&line), accounts.take(&line));
     let made = cluster.to_toml() + &accounts.to_toml();
     assert!(made.parse::<toml::Table>().is_ok(), "{text:?} gives {made}");
     // These print, and end the command.
-    if !line.contains('V') && !["--h", "--u", "--v"].iter().any(|start| line.contains(start)) {
+    if !line.contains('V')
+        && !["--h", "--u", "--v"]
+            .iter()
+            .any(|start| line.contains(start))
+    {
         let _ = directives::read(line.as_bytes(), false);
-        if let Ok(size) =
-            SRUN.parse(line.split(' ').map(Into::into).collect()).and_then(|given| Size::read(&given))
+        if let Ok(size) = SRUN
+            .parse(line.split(' ').map(Into::into).collect())
+            .and_then(|given| Size::read(&given))
         {
             size.on_each(size.node_count(0, &[]), &Default::default());
         }
@@ -120,9 +131,13 @@ fn read_in_every_way(text: &str) {
 
 #[test]
 fn no_input_makes_a_parser_panic() {
-    let (seeds, mut random): (Vec<_>, _) =
-        (SEEDS.split_ascii_whitespace().collect(), fastrand::Rng::with_seed(1));
-    let odd: Vec<_> = "0199999999999[]()%_-:,.=@+'\"\\#|&? é😀\u{1b}".chars().collect();
+    let (seeds, mut random): (Vec<_>, _) = (
+        SEEDS.split_ascii_whitespace().collect(),
+        fastrand::Rng::with_seed(1),
+    );
+    let odd: Vec<_> = "0199999999999[]()%_-:,.=@+'\"\\#|&? é😀\u{1b}"
+        .chars()
+        .collect();
     for _ in 0..crate::node::variable("WEIR_FUZZ_ROUNDS").unwrap_or(10_000) {
         let mut text: Vec<_> = seeds[random.usize(..seeds.len())].chars().collect();
         for _ in 0..random.usize(..5) {

@@ -27,15 +27,19 @@ struct Known {
 }
 
 fn known(lists: &'static [&'static str]) -> impl Iterator<Item = Known> + Clone {
-    lists.iter().flat_map(|list| list.split_ascii_whitespace()).map(|word| {
-        let (letter, name) =
-            word.split_once('/').map_or((None, word), |(letter, name)| (letter.chars().next(), name));
-        Known {
-            letter,
-            name: name.trim_end_matches(['=', '?']),
-            value: name.chars().last().filter(|last| "=?".contains(*last)),
-        }
-    })
+    lists
+        .iter()
+        .flat_map(|list| list.split_ascii_whitespace())
+        .map(|word| {
+            let (letter, name) = word
+                .split_once('/')
+                .map_or((None, word), |(letter, name)| (letter.chars().next(), name));
+            Known {
+                letter,
+                name: name.trim_end_matches(['=', '?']),
+                value: name.chars().last().filter(|last| "=?".contains(*last)),
+            }
+        })
 }
 
 /// One use of an option, by its full name. One with no value has an empty one.
@@ -51,7 +55,11 @@ pub struct Setting {
 impl Setting {
     pub fn new(name: &'static str, value: impl Into<OsString>) -> Self {
         let bytes = value.into();
-        Self { name, text: bytes.to_string_lossy().into(), bytes }
+        Self {
+            name,
+            text: bytes.to_string_lossy().into(),
+            bytes,
+        }
     }
 }
 
@@ -65,7 +73,10 @@ pub struct Given {
 impl Given {
     /// The last of these that was given, which overrides the others.
     pub fn last_of(&self, names: &[&str]) -> Option<(&'static str, &str)> {
-        let last = self.options.iter().rfind(|setting| names.contains(&setting.name))?;
+        let last = self
+            .options
+            .iter()
+            .rfind(|setting| names.contains(&setting.name))?;
         Some((last.name, &last.text))
     }
 
@@ -99,13 +110,19 @@ impl Given {
     }
 
     pub fn words(&self) -> Vec<String> {
-        self.operands.iter().map(|operand| operand.to_string_lossy().into()).collect()
+        self.operands
+            .iter()
+            .map(|operand| operand.to_string_lossy().into())
+            .collect()
     }
 
     /// `later` overrides this.
     pub fn then(mut self, later: Self) -> Self {
         self.options.extend(later.options);
-        Self { operands: later.operands, ..self }
+        Self {
+            operands: later.operands,
+            ..self
+        }
     }
 }
 
@@ -142,9 +159,9 @@ impl Syntax {
                 let rest = OsStr::from_bytes(&argument.as_bytes()[at + 1..]);
                 let bytes = match value {
                     None => OsString::new(),
-                    Some('=') if rest.is_empty() => arguments
-                        .next()
-                        .ok_or_else(|| self.misuse(format!("option requires an argument -- '{letter}'")))?,
+                    Some('=') if rest.is_empty() => arguments.next().ok_or_else(|| {
+                        self.misuse(format!("option requires an argument -- '{letter}'"))
+                    })?,
                     Some(_) => rest.into(),
                 };
                 given.options.push(Setting::new(name, bytes));
@@ -157,22 +174,39 @@ impl Syntax {
         self.check(&given).map(|()| given)
     }
 
-    fn long(&self, word: &[u8], later: &mut impl Iterator<Item = OsString>) -> Result<Setting, Fault> {
+    fn long(
+        &self,
+        word: &[u8],
+        later: &mut impl Iterator<Item = OsString>,
+    ) -> Result<Setting, Fault> {
         let text = String::from_utf8_lossy(word);
         let start = text.split('=').next().unwrap_or_default();
-        let joined = word.splitn(2, |&byte| byte == b'=').nth(1).map(OsStr::from_bytes);
-        let mut matches: Vec<_> = self.all().filter(|option| option.name.starts_with(start)).collect();
+        let joined = word
+            .splitn(2, |&byte| byte == b'=')
+            .nth(1)
+            .map(OsStr::from_bytes);
+        let mut matches: Vec<_> = self
+            .all()
+            .filter(|option| option.name.starts_with(start))
+            .collect();
         matches.sort_by_key(|option| option.name);
         let Known { name, value, .. } = match matches[..] {
             [] => return Err(self.misuse(format!("unrecognized option '--{text}'"))),
             [first, ..] if first.name == start || matches.len() == 1 => first,
             _ => {
-                let names: String = matches.iter().map(|option| format!(" '--{}'", option.name)).collect();
-                return Err(self.misuse(format!("option '--{text}' is ambiguous; possibilities:{names}")));
+                let names: String = matches
+                    .iter()
+                    .map(|option| format!(" '--{}'", option.name))
+                    .collect();
+                return Err(self.misuse(format!(
+                    "option '--{text}' is ambiguous; possibilities:{names}"
+                )));
             }
         };
         match (value, joined) {
-            (None, Some(_)) => Err(self.misuse(format!("option '--{name}' doesn't allow an argument"))),
+            (None, Some(_)) => {
+                Err(self.misuse(format!("option '--{name}' doesn't allow an argument")))
+            }
             (Some('='), None) => match later.next() {
                 Some(bytes) => Ok(Setting::new(name, bytes)),
                 None => Err(self.misuse(format!("option '--{name}' requires an argument"))),
@@ -196,9 +230,18 @@ impl Syntax {
             say(&format!("slurm {}", crate::VERSION))?;
             return Err(Fault::silent(0));
         } else if given.has("help") || given.has("usage") {
-            say(&format!("Weir's {} takes these of Slurm's options:", self.command))?;
-            for Known { letter, name, value } in known(self.used) {
-                let value = value.map_or("", |value| if value == '=' { "=VALUE" } else { "[=VALUE]" });
+            say(&format!(
+                "Weir's {} takes these of Slurm's options:",
+                self.command
+            ))?;
+            for Known {
+                letter,
+                name,
+                value,
+            } in known(self.used)
+            {
+                let value =
+                    value.map_or("", |value| if value == '=' { "=VALUE" } else { "[=VALUE]" });
                 say(&format!(
                     "  {:4}--{name}{value}",
                     letter.map_or(String::new(), |letter| format!("-{letter},"))
@@ -208,16 +251,24 @@ impl Syntax {
         }
         known(self.refused)
             .find(|option| given.has(option.name))
-            .map_or(Ok(()), |option| Err(Fault::unsupported(&format!("--{}", option.name))))
+            .map_or(Ok(()), |option| {
+                Err(Fault::unsupported(&format!("--{}", option.name)))
+            })
     }
 
     /// The options that variables set. `variables` has words such as `TIMELIMIT:time`.
     pub fn environment(&self, prefix: &str, variables: &str) -> Result<Given, Fault> {
         let mut given = Given::default();
-        for (variable, name) in variables.split_ascii_whitespace().filter_map(|word| word.split_once(':')) {
-            let value = std::env::var_os(format!("{prefix}{variable}")).filter(|value| !value.is_empty());
+        for (variable, name) in variables
+            .split_ascii_whitespace()
+            .filter_map(|word| word.split_once(':'))
+        {
+            let value =
+                std::env::var_os(format!("{prefix}{variable}")).filter(|value| !value.is_empty());
             let option = self.all().find(|option| option.name == name);
-            let (Some(value), Some(option)) = (value, option) else { continue };
+            let (Some(value), Some(option)) = (value, option) else {
+                continue;
+            };
             let is_off = option.value != Some('=') && (value == "0" || value == "no");
             if !is_off {
                 given.options.push(Setting::new(option.name, value));

@@ -23,19 +23,32 @@ pub struct LogFile {
 
 /// Gives a job of sbatch's its script, its folder and the name of its output file. Says whether it is one.
 pub fn show_as_submitted(job: &mut Job) -> bool {
-    let Some(plan) = Plan::stored_in(job).filter(|plan| plan.is_batch) else { return false };
+    let Some(plan) = Plan::stored_in(job).filter(|plan| plan.is_batch) else {
+        return false;
+    };
     // An older sbatch did not say what its wrapper runs, and an older manager does not keep that.
-    if job.command.first().is_some_and(|program| program.lossy() == PROGRAM) {
+    if job
+        .command
+        .first()
+        .is_some_and(|program| program.lossy() == PROGRAM)
+    {
         let script = plan.script.as_deref().unwrap_or("sbatch");
-        job.command.splice(..job.command.len().min(2), [script.into()]);
+        job.command
+            .splice(..job.command.len().min(2), [script.into()]);
         job.folder = plan.folder.clone();
     }
     let pattern = plan.output_pattern(job.array.is_some());
     // Each task of an array has a file of its own, and a job does not say which node it is on.
-    let names_one_file = !patterns::has_any(&pattern, if job.array.is_some() { "NajJ" } else { "N" });
+    let names_one_file =
+        !patterns::has_any(&pattern, if job.array.is_some() { "NajJ" } else { "N" });
     let path = if names_one_file {
-        let values =
-            Values { job: job.id, array_job: job.id, user: &job.user, name: &job.name, ..Values::default() };
+        let values = Values {
+            job: job.id,
+            array_job: job.id,
+            user: &job.user,
+            name: &job.name,
+            ..Values::default()
+        };
         plan.path_of(&pattern, values)
     } else {
         PathBuf::from(plan.folder.as_os_str()).join(pattern.as_os_str())
@@ -51,15 +64,29 @@ pub async fn log_files(
     task: Option<u32>,
     only: Option<Kind>,
 ) -> Result<Option<Vec<LogFile>>, Error> {
-    let Some(plan) = Plan::stored_in(job).filter(|plan| plan.is_batch) else { return Ok(None) };
-    if plan.files.output.as_ref().is_some_and(|output| output.0.starts_with(b"/dev/std")) {
+    let Some(plan) = Plan::stored_in(job).filter(|plan| plan.is_batch) else {
+        return Ok(None);
+    };
+    if plan
+        .files
+        .output
+        .as_ref()
+        .is_some_and(|output| output.0.starts_with(b"/dev/std"))
+    {
         // The script writes to its wrapper's streams, which Weir keeps as it does any job's.
         return Ok(None);
     }
-    let streams = [(Kind::Stdout, None), (Kind::Stderr, plan.files.error.as_ref())];
-    let wanted = streams.into_iter().filter(|&(kind, _)| only.is_none_or(|only| only == kind));
+    let streams = [
+        (Kind::Stdout, None),
+        (Kind::Stderr, plan.files.error.as_ref()),
+    ];
+    let wanted = streams
+        .into_iter()
+        .filter(|&(kind, _)| only.is_none_or(|only| only == kind));
 
-    let located = records::find(client, job.id, true).await?.map_or_else(|| job.clone(), |(job, _)| job);
+    let located = records::find(client, job.id, true)
+        .await?
+        .map_or_else(|| job.clone(), |(job, _)| job);
     let mut attempts = records::attempts(client, job.id).await?;
     // Of a job's nodes, only the first runs the script.
     attempts.retain(|attempt| job.gang.is_none() || attempt.task == 0);
@@ -72,14 +99,25 @@ pub async fn log_files(
     // An attempt that could not start on its node has no file, which matters only if no other followed.
     let failed_starts: HashMap<_, _> = attempts
         .iter()
-        .filter_map(|attempt| Some(((attempt.task, attempt.attempt), records::start_failure(attempt)?)))
+        .filter_map(|attempt| {
+            Some((
+                (attempt.task, attempt.attempt),
+                records::start_failure(attempt)?,
+            ))
+        })
         .collect();
 
     let mut files = Vec::new();
     let mut seen = HashSet::new();
     for (at, row) in rows.iter().enumerate() {
-        let index = if let Part::Task(index) = row.part { index } else { 0 };
-        let start_failure = failed_starts.get(&(index, row.attempt)).map(|&cause| cause.to_owned());
+        let index = if let Part::Task(index) = row.part {
+            index
+        } else {
+            0
+        };
+        let start_failure = failed_starts
+            .get(&(index, row.attempt))
+            .map(|&cause| cause.to_owned());
         if start_failure.is_some() && rows.get(at + 1).is_some_and(|next| next.id(0) == row.id(0)) {
             continue;
         }
@@ -87,7 +125,11 @@ pub async fn log_files(
             let path = job_fields::file(row, pattern);
             if path.as_os_str() != "/dev/null" && seen.insert(path.clone()) {
                 let node = row.nodes.first().cloned().unwrap_or_default();
-                files.push(LogFile { path, node, start_failure: start_failure.clone() });
+                files.push(LogFile {
+                    path,
+                    node,
+                    start_failure: start_failure.clone(),
+                });
             }
         }
     }

@@ -13,14 +13,25 @@ use crate::Arguments;
 const GROUPS: [(&str, &[&str]); 6] = [
     (
         "Run jobs",
-        &["run", "submit", "jobs", "job", "why", "logs", "wait", "cancel", "hold", "release", "purge"],
+        &[
+            "run", "submit", "jobs", "job", "why", "logs", "wait", "cancel", "hold", "release",
+            "purge",
+        ],
     ),
-    ("Watch the cluster", &["groups", "nodes", "top", "ui", "usage", "metrics"]),
+    (
+        "Watch the cluster",
+        &["groups", "nodes", "top", "ui", "usage", "metrics"],
+    ),
     (
         "Start, join and stop a cluster",
-        &["up", "down", "manager", "agent", "login", "logout", "etcd", "kube"],
+        &[
+            "up", "down", "manager", "agent", "login", "logout", "etcd", "kube",
+        ],
     ),
-    ("Administer it", &["node", "token", "reload", "audit", "backup", "restore"]),
+    (
+        "Administer it",
+        &["node", "token", "reload", "audit", "backup", "restore"],
+    ),
     ("Plan and migrate", &["quota", "simulate", "slurm"]),
     ("Learn more", &["help", "man", "completions", "openapi"]),
 ];
@@ -40,31 +51,48 @@ pub fn command() -> clap::Command {
     built.build();
     let heading = built.get_styles().get_header();
     let literal = built.get_styles().get_literal();
-    let width = built.get_subcommands().map(|command| command.get_name().len()).max().unwrap_or(0);
+    let width = built
+        .get_subcommands()
+        .map(|command| command.get_name().len())
+        .max()
+        .unwrap_or(0);
     let mut list = String::new();
     for (title, names) in GROUPS {
         let _ = writeln!(list, "{heading}{title}:{heading:#}");
         // A build may lack `kube`.
         for command in names.iter().filter_map(|name| built.find_subcommand(name)) {
-            let _ =
-                writeln!(list, "  {literal}{:width$}{literal:#}  {}", command.get_name(), summary(command));
+            let _ = writeln!(
+                list,
+                "  {literal}{:width$}{literal:#}  {}",
+                command.get_name(),
+                summary(command)
+            );
         }
         list.push('\n');
     }
     let options = format!("{heading}Options:{heading:#}\n{{options}}");
-    Arguments::command()
-        .help_template(format!("{{about}}\n\n{{usage-heading}} {{usage}}\n\n{list}{options}{{after-help}}"))
+    Arguments::command().help_template(format!(
+        "{{about}}\n\n{{usage-heading}} {{usage}}\n\n{list}{options}{{after-help}}"
+    ))
 }
 
 /// The first sentence of its description.
 fn summary(command: &clap::Command) -> String {
-    let about = command.get_about().map(ToString::to_string).unwrap_or_default();
+    let about = command
+        .get_about()
+        .map(ToString::to_string)
+        .unwrap_or_default();
     about.split(". ").next().unwrap_or_default().into()
 }
 
 #[test]
 fn every_command_is_in_a_group() {
     for command in Arguments::command().get_subcommands() {
-        assert!(GROUPS.iter().any(|(_, names)| names.contains(&command.get_name())), "{command}");
+        assert!(
+            GROUPS
+                .iter()
+                .any(|(_, names)| names.contains(&command.get_name())),
+            "{command}"
+        );
     }
 }

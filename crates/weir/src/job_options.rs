@@ -38,7 +38,12 @@ fn pair(text: &str) -> Result<(String, String), Error> {
         .split_once('=')
         .filter(|(key, _)| !key.is_empty())
         .map(|(key, value)| (key.into(), value.into()));
-    pair.ok_or_else(|| Error::invalid(format!("`{text}` is not a name and a value"), "join them with `=`"))
+    pair.ok_or_else(|| {
+        Error::invalid(
+            format!("`{text}` is not a name and a value"),
+            "join them with `=`",
+        )
+    })
 }
 
 fn resource(text: &str) -> Result<(String, u64), Error> {
@@ -53,7 +58,10 @@ fn once_each<T: PartialEq>(
     let mut map = std::collections::BTreeMap::new();
     for (name, value) in pairs {
         if map.get(&name).is_some_and(|earlier| *earlier != value) {
-            return Err(Error::invalid(format!("`{name}` is given two different values"), "keep one"));
+            return Err(Error::invalid(
+                format!("`{name}` is given two different values"),
+                "keep one",
+            ));
         }
         map.insert(name, value);
     }
@@ -63,7 +71,9 @@ fn once_each<T: PartialEq>(
 impl ResourceOptions {
     pub fn resources(&self) -> Result<Resources, Error> {
         let named = [(CPU, self.cpus), (MEM, self.mem), (GPU, self.gpus)];
-        let named = named.into_iter().filter_map(|(name, amount)| Some((name.to_owned(), amount?)));
+        let named = named
+            .into_iter()
+            .filter_map(|(name, amount)| Some((name.to_owned(), amount?)));
         once_each(named.chain(self.resource.clone())).map(Resources)
     }
 
@@ -73,9 +83,12 @@ impl ResourceOptions {
 }
 
 pub fn job_id(text: &str) -> Result<JobId, Error> {
-    text.trim()
-        .parse()
-        .map_err(|_| Error::invalid(format!("`{text}` is not a job id"), "ids are numbers: see `weir jobs`"))
+    text.trim().parse().map_err(|_| {
+        Error::invalid(
+            format!("`{text}` is not a job id"),
+            "ids are numbers: see `weir jobs`",
+        )
+    })
 }
 
 #[derive(clap::Args)]
@@ -87,7 +100,12 @@ pub struct JobOptions {
     #[arg(long)]
     name: Option<String>,
     /// Higher goes first, among your own jobs in the group
-    #[arg(long, value_name = "N", default_value_t = 0, allow_negative_numbers = true)]
+    #[arg(
+        long,
+        value_name = "N",
+        default_value_t = 0,
+        allow_negative_numbers = true
+    )]
     priority: i32,
     /// Start only when these jobs have succeeded
     #[arg(long, value_name = "ID", value_delimiter = ',', value_parser = job_id)]
@@ -119,7 +137,10 @@ pub struct JobOptions {
     /// It opens jobs of its own, as with Python's Executor. It starts only when that leaves room for their tasks
     #[arg(long)]
     job_manager: bool,
-    #[command(flatten, next_help_heading = "What each task needs (1 CPU, unless it asks)")]
+    #[command(
+        flatten,
+        next_help_heading = "What each task needs (1 CPU, unless it asks)"
+    )]
     needs: ResourceOptions,
     /// One task for each index, in $WEIR_TASK: 1-100, 0-90:10, 1,5,9, or 1-100%4 for four at once
     #[arg(long, value_name = "INDICES", help_heading = "Many tasks")]
@@ -148,17 +169,28 @@ impl JobOptions {
                 "cd to one that exists",
             )
         };
-        let folder =
-            self.chdir.as_ref().map_or_else(std::env::current_dir, std::path::absolute).map_err(here)?;
+        let folder = self
+            .chdir
+            .as_ref()
+            .map_or_else(std::env::current_dir, std::path::absolute)
+            .map_err(here)?;
         let mut environment = text::own_environment();
         if self.chdir.is_some() {
             environment.retain(|entry| entry.variable() != b"PWD");
-            environment.push(["PWD".as_ref(), folder.as_os_str()].join(OsStr::new("=")).into());
+            environment.push(
+                ["PWD".as_ref(), folder.as_os_str()]
+                    .join(OsStr::new("="))
+                    .into(),
+            );
         }
         let mask = umask(Mode::empty());
         umask(mask);
         let lines = self.each_line.map(|path| match path == Path::new("-") {
-            true => text::read(std::io::stdin(), Path::new("standard input"), MAX_LINES_BYTES),
+            true => text::read(
+                std::io::stdin(),
+                Path::new("standard input"),
+                MAX_LINES_BYTES,
+            ),
             false => text::read_file(&path, MAX_LINES_BYTES),
         });
         Ok(Submission {
@@ -182,7 +214,11 @@ impl JobOptions {
             output: match self.output {
                 None => Output::Kept,
                 // On a node these would not be our streams. They mean "show it to me".
-                Some(pattern) if ["/dev/stdout", "/dev/stderr", "-"].iter().any(|own| pattern == *own) => {
+                Some(pattern)
+                    if ["/dev/stdout", "/dev/stderr", "-"]
+                        .iter()
+                        .any(|own| pattern == *own) =>
+                {
                     Output::Kept
                 }
                 Some(pattern) if pattern == "none" => Output::None,
@@ -204,10 +240,16 @@ pub async fn submit(client: &mut Client, submission: &Submission) -> Result<JobI
     // submission, the key keeps that from being taken twice.
     let (began, mut is_in_doubt) = (std::time::Instant::now(), false);
     while began.elapsed() < SUBMIT_PATIENCE {
-        if !submitted.as_ref().is_err_and(|error| matches!(error.code, Code::NoCluster | Code::Unavailable)) {
+        if !submitted
+            .as_ref()
+            .is_err_and(|error| matches!(error.code, Code::NoCluster | Code::Unavailable))
+        {
             break;
         }
-        if submitted.as_ref().is_err_and(|error| error.code == Code::Unavailable) {
+        if submitted
+            .as_ref()
+            .is_err_and(|error| error.code == Code::Unavailable)
+        {
             is_in_doubt |= submitted.as_ref().is_err_and(Error::broke_off);
             tokio::time::sleep(Duration::from_millis(100)).await;
             submitted = client.submit(submission, &key).await;
@@ -219,7 +261,9 @@ pub async fn submit(client: &mut Client, submission: &Submission) -> Result<JobI
                 cluster.capacity
             )),
             Ok(_) => {}
-            Err(error) if error.code == Code::Conflict => tokio::time::sleep(Duration::from_millis(50)).await,
+            Err(error) if error.code == Code::Conflict => {
+                tokio::time::sleep(Duration::from_millis(50)).await
+            }
             Err(error) => return Err(error),
         }
         submitted = client.submit(submission, &key).await;

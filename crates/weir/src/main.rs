@@ -39,7 +39,10 @@ fn parse_arguments() -> Arguments {
 }
 
 fn main() -> ExitCode {
-    let result = if std::env::args_os().next().is_some_and(|name| name == supervisor::NAME) {
+    let result = if std::env::args_os()
+        .next()
+        .is_some_and(|name| name == supervisor::NAME)
+    {
         let Err(cause) = supervisor::run();
         Err(weir_api::Error::system("supervise", cause).into())
     } else if let Some(code) = weir_slurm::run_by_name() {
@@ -47,5 +50,7 @@ fn main() -> ExitCode {
     } else {
         parse_arguments().command.run()
     };
-    result.unwrap_or_else(weir_console::failure::Failure::report).into()
+    result
+        .unwrap_or_else(weir_console::failure::Failure::report)
+        .into()
 }

@@ -37,14 +37,26 @@ pub fn table<const N: usize>(
             *cell = escaped;
         }
     };
-    let width = |cell: &String| if cell.is_ascii() { cell.len() } else { cell.width() };
-    let (header, mut rows) =
-        (header.map(|header| header.map(String::from)), rows.into_iter().collect::<Vec<_>>());
+    let width = |cell: &String| {
+        if cell.is_ascii() {
+            cell.len()
+        } else {
+            cell.width()
+        }
+    };
+    let (header, mut rows) = (
+        header.map(|header| header.map(String::from)),
+        rows.into_iter().collect::<Vec<_>>(),
+    );
     rows.iter_mut().flatten().for_each(escape);
     let rows = header.iter().chain(&rows);
-    let widths =
-        rows.clone().fold([0; N], |widths, row| std::array::from_fn(|at| width(&row[at]).max(widths[at])));
-    let (mut out, mut text) = (BufWriter::with_capacity(1 << 16, io::stdout().lock()), String::new());
+    let widths = rows.clone().fold([0; N], |widths, row| {
+        std::array::from_fn(|at| width(&row[at]).max(widths[at]))
+    });
+    let (mut out, mut text) = (
+        BufWriter::with_capacity(1 << 16, io::stdout().lock()),
+        String::new(),
+    );
     let spaces = " ".repeat(widths.into_iter().max().unwrap_or(0) + 2);
     for row in rows {
         text.clear();

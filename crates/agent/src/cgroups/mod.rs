@@ -40,7 +40,11 @@ impl Cgroups {
     pub fn prepare(node_folder: &Path) -> Self {
         let base = placement::prepare(node_folder);
         let process_ids = detect::process_ids(&base);
-        Self { base, process_ids, has_many_users: nix::unistd::geteuid().is_root() }
+        Self {
+            base,
+            process_ids,
+            has_many_users: nix::unistd::geteuid().is_root(),
+        }
     }
 
     /// The parent of all the others. It has no controllers where none can be used.
@@ -55,11 +59,16 @@ impl Cgroups {
 
     /// The parent of a user's tasks. The last release's manager names no user, and its tasks go in the base.
     pub fn of_user(&self, user: Option<&str>) -> Cgroup {
-        let (Some(user), Some(base), Some(process_ids)) = (user, &self.base.pids, self.process_ids) else {
+        let (Some(user), Some(base), Some(process_ids)) = (user, &self.base.pids, self.process_ids)
+        else {
             return self.base.clone();
         };
         let folder = base.join(format!("{USER_PREFIX}{}", user.replace('/', "_")));
-        let processes = if self.has_many_users { process_ids / 2 } else { process_ids };
+        let processes = if self.has_many_users {
+            process_ids / 2
+        } else {
+            process_ids
+        };
         let mut parent = self.base.clone();
         if parent.is_v2 {
             parent.memory = parent.memory.map(|_| folder.clone());
@@ -92,8 +101,16 @@ pub struct Cgroup {
 
 impl Cgroup {
     pub fn enforced(&self) -> Vec<String> {
-        let named = [("memory", &self.memory), ("cpu", &self.cpu), ("processes", &self.pids)];
-        named.into_iter().filter(|(_, folder)| folder.is_some()).map(|(name, _)| name.into()).collect()
+        let named = [
+            ("memory", &self.memory),
+            ("cpu", &self.cpu),
+            ("processes", &self.pids),
+        ];
+        named
+            .into_iter()
+            .filter(|(_, folder)| folder.is_some())
+            .map(|(name, _)| name.into())
+            .collect()
     }
 
     pub fn child(&self, slot: u64) -> Self {
@@ -109,7 +126,10 @@ impl Cgroup {
     }
 
     pub fn folders(&self) -> Vec<&PathBuf> {
-        let mut folders: Vec<_> = [&self.memory, &self.cpu, &self.pids].into_iter().flatten().collect();
+        let mut folders: Vec<_> = [&self.memory, &self.cpu, &self.pids]
+            .into_iter()
+            .flatten()
+            .collect();
         folders.sort();
         folders.dedup();
         folders
@@ -117,7 +137,11 @@ impl Cgroup {
 
     pub fn create(&self) -> io::Result<()> {
         for folder in self.folders() {
-            match self.user.as_ref().filter(|user| folder.parent() == Some(&user.folder)) {
+            match self
+                .user
+                .as_ref()
+                .filter(|user| folder.parent() == Some(&user.folder))
+            {
                 Some(user) => self.create_in(user, folder)?,
                 None => fs::create_dir(folder)?,
             }
@@ -142,8 +166,11 @@ impl Cgroup {
 
     /// It must have no processes. The user's cgroup goes too, unless it has other tasks.
     pub fn remove(&self) -> io::Result<()> {
-        let removed =
-            self.folders().into_iter().map(|folder| remove_family(folder)).fold(Ok(()), Result::and);
+        let removed = self
+            .folders()
+            .into_iter()
+            .map(|folder| remove_family(folder))
+            .fold(Ok(()), Result::and);
         if let Some(user) = &self.user {
             let _ = fs::remove_dir(&user.folder);
         }
@@ -152,7 +179,10 @@ impl Cgroup {
 
     /// Its processes, with those of any cgroups below it.
     pub fn processes(&self) -> Vec<i32> {
-        self.folders().first().map(|folder| family_processes(folder)).unwrap_or_default()
+        self.folders()
+            .first()
+            .map(|folder| family_processes(folder))
+            .unwrap_or_default()
     }
 
     /// Kills its processes, which can then start no more, and returns their pids.
@@ -168,26 +198,41 @@ impl Cgroup {
 
     /// Its memory without the files that it has cached, which the kernel can take back.
     pub fn memory_in_use(&self) -> u64 {
-        let names = if self.is_v2 { ["anon", "shmem"] } else { ["total_rss", "total_shmem"] };
-        self.memory.as_ref().map_or(0, |folder| sum_counters(folder, "memory.stat", &names))
+        let names = if self.is_v2 {
+            ["anon", "shmem"]
+        } else {
+            ["total_rss", "total_shmem"]
+        };
+        self.memory
+            .as_ref()
+            .map_or(0, |folder| sum_counters(folder, "memory.stat", &names))
     }
 }
 
 /// A file that holds one number. `None` if it is missing, or says `max`.
 pub fn read_number(folder: &Path, file: &str) -> Option<u64> {
-    fs::read_to_string(folder.join(file)).ok()?.trim().parse().ok()
+    fs::read_to_string(folder.join(file))
+        .ok()?
+        .trim()
+        .parse()
+        .ok()
 }
 
 /// Adds up some of the counters in a file whose lines are each a name and a number.
 pub fn sum_counters(folder: &Path, file: &str, names: &[&str]) -> u64 {
     let text = fs::read_to_string(folder.join(file)).unwrap_or_default();
     let counters = text.lines().filter_map(|line| line.split_once(' '));
-    counters.filter(|(name, _)| names.contains(name)).filter_map(|(_, value)| value.parse::<u64>().ok()).sum()
+    counters
+        .filter(|(name, _)| names.contains(name))
+        .filter_map(|(_, value)| value.parse::<u64>().ok())
+        .sum()
 }
 
 /// A cgroup and those above it, whose limits all bind it.
 pub fn ancestors(folder: &Path) -> impl Iterator<Item = &Path> {
-    folder.ancestors().take_while(|folder| folder.join("cgroup.procs").exists())
+    folder
+        .ancestors()
+        .take_while(|folder| folder.join("cgroup.procs").exists())
 }
 
 fn children(folder: &Path) -> Vec<PathBuf> {
@@ -198,7 +243,11 @@ fn children(folder: &Path) -> Vec<PathBuf> {
 
 /// A cgroup, after any that a task has made below it, as a container runtime does.
 fn family(folder: &Path) -> Vec<PathBuf> {
-    children(folder).iter().flat_map(|child| family(child)).chain([folder.into()]).collect()
+    children(folder)
+        .iter()
+        .flat_map(|child| family(child))
+        .chain([folder.into()])
+        .collect()
 }
 
 fn remove_family(folder: &Path) -> io::Result<()> {
@@ -206,21 +255,33 @@ fn remove_family(folder: &Path) -> io::Result<()> {
         Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(()),
         removed => removed,
     };
-    family(folder).into_iter().map(remove).fold(Ok(()), Result::and)
+    family(folder)
+        .into_iter()
+        .map(remove)
+        .fold(Ok(()), Result::and)
 }
 
 fn own_processes(folder: &Path) -> Vec<i32> {
     let listed = fs::read_to_string(folder.join("cgroup.procs")).unwrap_or_default();
     // A process in another pid namespace is listed as 0.
-    listed.lines().filter_map(|pid| pid.parse().ok()).filter(|&pid| pid > 0).collect()
+    listed
+        .lines()
+        .filter_map(|pid| pid.parse().ok())
+        .filter(|&pid| pid > 0)
+        .collect()
 }
 
 fn family_processes(folder: &Path) -> Vec<i32> {
-    family(folder).iter().flat_map(|folder| own_processes(folder)).collect()
+    family(folder)
+        .iter()
+        .flat_map(|folder| own_processes(folder))
+        .collect()
 }
 
 /// Whether this is the name that `Cgroup::child` gives.
 fn is_task_cgroup(folder: &Path) -> bool {
-    let slot = folder.file_name().and_then(|name| name.to_str()?.strip_prefix(TASK_PREFIX));
+    let slot = folder
+        .file_name()
+        .and_then(|name| name.to_str()?.strip_prefix(TASK_PREFIX));
     slot.is_some_and(|slot| u64::from_str_radix(slot, 16).is_ok())
 }

@@ -28,9 +28,15 @@ const MOVE_TRIES: usize = 10;
 /// The result has no controllers where none can be used.
 pub fn prepare(node_folder: &Path) -> Cgroup {
     prepare_v2(node_folder).unwrap_or_else(|| {
-        let [memory, cpu, pids] =
-            CONTROLLERS.map(|name| own_folder(Some(name)).filter(|folder| can_have_children(folder)));
-        Cgroup { is_v2: false, memory, cpu, pids, user: None }
+        let [memory, cpu, pids] = CONTROLLERS
+            .map(|name| own_folder(Some(name)).filter(|folder| can_have_children(folder)));
+        Cgroup {
+            is_v2: false,
+            memory,
+            cpu,
+            pids,
+            user: None,
+        }
     })
 }
 
@@ -40,10 +46,14 @@ pub fn own_folder(controller: Option<&str>) -> Option<PathBuf> {
 }
 
 fn folder_of(process: &Process, controller: Option<&str>) -> Option<PathBuf> {
-    let cgroup = process.cgroups().ok()?.into_iter().find(|cgroup| match controller {
-        Some(name) => cgroup.controllers.iter().any(|other| other == name),
-        None => cgroup.hierarchy == 0,
-    })?;
+    let cgroup = process
+        .cgroups()
+        .ok()?
+        .into_iter()
+        .find(|cgroup| match controller {
+            Some(name) => cgroup.controllers.iter().any(|other| other == name),
+            None => cgroup.hierarchy == 0,
+        })?;
     let mounts = process.mountinfo().ok()?.into_iter();
     let mut mounts = mounts.filter(|mount| match controller {
         Some(name) => mount.fs_type == "cgroup" && mount.super_options.contains_key(name),
@@ -57,7 +67,9 @@ fn folder_of(process: &Process, controller: Option<&str>) -> Option<PathBuf> {
 
 fn can_have_children(folder: &Path) -> bool {
     let child = folder.join(format!("{}{:x}", super::TASK_PREFIX, fastrand::u64(..)));
-    fs::create_dir(&child).and_then(|()| fs::remove_dir(&child)).is_ok()
+    fs::create_dir(&child)
+        .and_then(|()| fs::remove_dir(&child))
+        .is_ok()
 }
 
 fn lists(folder: &Path, file: &str, controller: &str) -> bool {
@@ -75,9 +87,14 @@ pub fn enable_controllers(folder: &Path) {
 fn prepare_v2(node_folder: &Path) -> Option<Cgroup> {
     let own = own_folder(None)?;
     let root = ancestors(&own).last()?;
-    let has_controllers = CONTROLLERS.iter().any(|name| lists(root, "cgroup.controllers", name));
+    let has_controllers = CONTROLLERS
+        .iter()
+        .any(|name| lists(root, "cgroup.controllers", name));
     // A cluster that runs as another's task stays within that task's cgroup, and leaves it as it is.
-    if !has_controllers || ancestors(&own).any(is_task_cgroup) || !supervisor::can_spawn_into_cgroups() {
+    if !has_controllers
+        || ancestors(&own).any(is_task_cgroup)
+        || !supervisor::can_spawn_into_cgroups()
+    {
         return None;
     }
     let unit = ancestors(&own).find(|folder| systemd::unit_name(folder).is_some());
@@ -91,7 +108,11 @@ fn prepare_v2(node_folder: &Path) -> Option<Cgroup> {
         };
         // No service manager has handed the controllers down to here.
         let above: Vec<_> = ancestors(base).skip(1).collect();
-        above.into_iter().rev().filter(|folder| is_inner(folder)).for_each(enable_controllers);
+        above
+            .into_iter()
+            .rev()
+            .filter(|folder| is_inner(folder))
+            .for_each(enable_controllers);
         base.to_owned()
     };
     access(&base.join("cgroup.subtree_control"), AccessFlags::W_OK).ok()?;
@@ -102,7 +123,13 @@ fn prepare_v2(node_folder: &Path) -> Option<Cgroup> {
     enable_controllers(&base);
     let [memory, cpu, pids] =
         CONTROLLERS.map(|name| lists(&base, "cgroup.subtree_control", name).then(|| base.clone()));
-    Some(Cgroup { is_v2: true, memory, cpu, pids, user: None })
+    Some(Cgroup {
+        is_v2: true,
+        memory,
+        cpu,
+        pids,
+        user: None,
+    })
 }
 
 /// Only the root has no type, and only the root may have both processes and controllers to hand down.
@@ -127,8 +154,10 @@ fn move_to_leaf(base: &Path) -> io::Result<()> {
             return Ok(());
         }
         // A process that has ended since it was listed cannot be moved, and is gone at the next try.
-        moved =
-            own_processes(base).into_iter().map(|pid| move_into_leaf(base, pid)).fold(Ok(()), Result::and);
+        moved = own_processes(base)
+            .into_iter()
+            .map(|pid| move_into_leaf(base, pid))
+            .fold(Ok(()), Result::and);
     }
     moved
 }
@@ -137,7 +166,11 @@ fn place_under_systemd(own: &Path, unit: &Path, node_folder: &Path) -> Option<Pa
     let name = systemd::unit_name(unit)?;
     let manager = ServiceManager::of(unit);
     let has = |property, value: &str| {
-        manager.is_some_and(|manager| manager.property(name, property).is_ok_and(|actual| actual == value))
+        manager.is_some_and(|manager| {
+            manager
+                .property(name, property)
+                .is_ok_and(|actual| actual == value)
+        })
     };
     let is_delegated = has("Delegate", "yes");
     let is_started_in_leaf = own != unit;
@@ -155,7 +188,9 @@ fn place_under_systemd(own: &Path, unit: &Path, node_folder: &Path) -> Option<Pa
     };
     let scope = open_scope(manager, own, name, node_folder);
     scope
-        .inspect_err(|cause| tracing::warn!(error = %cause, "cannot make a scope, so tasks have no limits"))
+        .inspect_err(
+            |cause| tracing::warn!(error = %cause, "cannot make a scope, so tasks have no limits"),
+        )
         .ok()
 }
 
@@ -169,11 +204,17 @@ fn open_scope(
 ) -> io::Result<PathBuf> {
     let node = weir_api::digest(node_folder.as_os_str().as_encoded_bytes());
     let name = format!("weir-tasks-{node:.12}.scope");
-    let or_infinity = |limit: Option<u64>| limit.map_or("infinity".into(), |limit| limit.to_string());
+    let or_infinity =
+        |limit: Option<u64>| limit.map_or("infinity".into(), |limit| limit.to_string());
     let limits = [
         format!("MemoryMax={}", or_infinity(detect::memory_limit(own))),
         format!("TasksMax={}", or_infinity(detect::process_limit(own))),
-        format!("CPUQuota={}", detect::cpu_percent(own).map(|quota| format!("{quota}%")).unwrap_or_default()),
+        format!(
+            "CPUQuota={}",
+            detect::cpu_percent(own)
+                .map(|quota| format!("{quota}%"))
+                .unwrap_or_default()
+        ),
     ];
     // A scope ends with its last process, so one is kept there for the times when no task runs.
     let root = ancestors(own).last().unwrap_or(own);
@@ -181,11 +222,16 @@ fn open_scope(
     if let Some(existing) = existing.strip_prefix('/').map(|inside| root.join(inside)) {
         let keeper = systemd::start_keeper(None)?;
         // If this fails, the last task has just ended, and the scope with it.
-        if move_into_leaf(&existing, keeper).and_then(|()| manager.set_properties(&name, &limits)).is_ok() {
+        if move_into_leaf(&existing, keeper)
+            .and_then(|()| manager.set_properties(&name, &limits))
+            .is_ok()
+        {
             return Ok(existing);
         }
     }
     let keeper = systemd::start_keeper(Some(manager.scope_command(&name, agent_unit, &limits)))?;
-    let folder = Process::new(keeper).ok().and_then(|keeper| folder_of(&keeper, None));
+    let folder = Process::new(keeper)
+        .ok()
+        .and_then(|keeper| folder_of(&keeper, None));
     folder.ok_or_else(|| io::Error::other("its process has gone"))
 }

@@ -11,7 +11,9 @@ use std::time::Duration;
 
 use procfs::process::{FDTarget, all_processes};
 
-use super::{Cgroup, USER_PREFIX, ancestors, children, family_processes, is_task_cgroup, remove_family};
+use super::{
+    Cgroup, USER_PREFIX, ancestors, children, family_processes, is_task_cgroup, remove_family,
+};
 use crate::supervisor;
 
 /// A supervisor opens its cgroup straight after making it, so one that is unused for this long is abandoned.
@@ -19,12 +21,19 @@ const SECOND_LOOK_AFTER: Duration = Duration::from_millis(200);
 
 /// The file by which tasks enter a cgroup: on v2 its folder, and on v1 its `tasks`.
 fn entrance(folder: &Path, is_v2: bool) -> PathBuf {
-    if is_v2 { folder.into() } else { folder.join("tasks") }
+    if is_v2 {
+        folder.into()
+    } else {
+        folder.join("tasks")
+    }
 }
 
 /// Opens a cgroup for tasks to enter. No sweep removes it while the file is open.
 pub fn hold(folder: &Path, is_v2: bool) -> io::Result<File> {
-    let file = File::options().read(is_v2).write(!is_v2).open(entrance(folder, is_v2))?;
+    let file = File::options()
+        .read(is_v2)
+        .write(!is_v2)
+        .open(entrance(folder, is_v2))?;
     // This fails only if another holds the lock, and a sweep then leaves the cgroup alone too.
     let _ = file.try_lock_shared();
     Ok(file)
@@ -34,7 +43,11 @@ pub fn remove_abandoned(base: &Cgroup) {
     let mut users = Vec::new();
     let mut tasks = Vec::new();
     // The last release made its cgroups above the agent's on v2.
-    for parent in base.folders().into_iter().flat_map(|folder| ancestors(folder)) {
+    for parent in base
+        .folders()
+        .into_iter()
+        .flat_map(|folder| ancestors(folder))
+    {
         for child in children(parent) {
             if child
                 .file_name()
@@ -63,7 +76,8 @@ pub fn remove_abandoned(base: &Cgroup) {
 }
 
 fn keep_unused(folders: &mut Vec<PathBuf>, is_v2: bool) {
-    let is_unlocked = |folder| File::open(entrance(folder, is_v2)).is_ok_and(|file| file.try_lock().is_ok());
+    let is_unlocked =
+        |folder| File::open(entrance(folder, is_v2)).is_ok_and(|file| file.try_lock().is_ok());
     *folders = folders
         .iter()
         .filter(|folder| is_unlocked(folder) && family_processes(folder).is_empty())
@@ -78,8 +92,22 @@ fn keep_unused(folders: &mut Vec<PathBuf>, is_v2: bool) {
 /// The last release's supervisors take no lock. The lock is still needed, for those in other pid namespaces.
 fn files_of_supervisors() -> HashSet<PathBuf> {
     let processes = all_processes().into_iter().flatten().flatten();
-    let supervisors =
-        processes.filter(|process| process.stat().is_ok_and(|stat| stat.comm == supervisor::NAME));
-    let files = supervisors.filter_map(|process| process.fd().ok()).flatten().flatten();
-    files.filter_map(|file| if let FDTarget::Path(path) = file.target { Some(path) } else { None }).collect()
+    let supervisors = processes.filter(|process| {
+        process
+            .stat()
+            .is_ok_and(|stat| stat.comm == supervisor::NAME)
+    });
+    let files = supervisors
+        .filter_map(|process| process.fd().ok())
+        .flatten()
+        .flatten();
+    files
+        .filter_map(|file| {
+            if let FDTarget::Path(path) = file.target {
+                Some(path)
+            } else {
+                None
+            }
+        })
+        .collect()
 }

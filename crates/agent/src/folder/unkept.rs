@@ -41,12 +41,28 @@ impl UnkeptOutput {
     }
 
     /// Replaces the task's last part. If memory is short, those that would expire first make way.
-    pub fn insert(&self, Unkept { log, offset, frames }: Unkept) {
+    pub fn insert(
+        &self,
+        Unkept {
+            log,
+            offset,
+            frames,
+        }: Unkept,
+    ) {
         let mut parts = self.parts();
-        parts.insert(log, Part { offset, frames, expires: Instant::now() + KEPT_UNREAD });
+        parts.insert(
+            log,
+            Part {
+                offset,
+                frames,
+                expires: Instant::now() + KEPT_UNREAD,
+            },
+        );
         let mut bytes: usize = parts.values().map(Part::cost).sum();
         while bytes > MAX_BYTES {
-            let Some((&first, part)) = parts.iter().min_by_key(|(_, part)| part.expires) else { return };
+            let Some((&first, part)) = parts.iter().min_by_key(|(_, part)| part.expires) else {
+                return;
+            };
             bytes -= part.cost();
             parts.remove(&first);
         }
@@ -56,7 +72,9 @@ impl UnkeptOutput {
     pub fn read(&self, log: LogId, offset: u64) -> Option<Bytes> {
         let mut parts = self.parts();
         let part = parts.get_mut(&log)?;
-        let start = offset.checked_sub(part.offset).filter(|&start| start < part.frames.len() as u64)?;
+        let start = offset
+            .checked_sub(part.offset)
+            .filter(|&start| start < part.frames.len() as u64)?;
         part.expires = Instant::now() + KEPT_AFTER_READING;
         Some(whole_frames(part.frames.slice(start as usize..)))
     }

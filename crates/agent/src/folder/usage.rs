@@ -32,7 +32,10 @@ pub struct Amount {
 impl Amount {
     /// What a file of this length takes.
     pub fn of_file(length: u64) -> Self {
-        Self { bytes: length.next_multiple_of(BLOCK_BYTES) as i64, files: 1 }
+        Self {
+            bytes: length.next_multiple_of(BLOCK_BYTES) as i64,
+            files: 1,
+        }
     }
 
     pub fn fits_in(self, room: Self) -> bool {
@@ -44,7 +47,10 @@ impl Add for Amount {
     type Output = Self;
 
     fn add(self, other: Self) -> Self {
-        Self { bytes: self.bytes.saturating_add(other.bytes), files: self.files.saturating_add(other.files) }
+        Self {
+            bytes: self.bytes.saturating_add(other.bytes),
+            files: self.files.saturating_add(other.files),
+        }
     }
 }
 
@@ -52,7 +58,10 @@ impl Sub for Amount {
     type Output = Self;
 
     fn sub(self, other: Self) -> Self {
-        Self { bytes: self.bytes.saturating_sub(other.bytes), files: self.files.saturating_sub(other.files) }
+        Self {
+            bytes: self.bytes.saturating_sub(other.bytes),
+            files: self.files.saturating_sub(other.files),
+        }
     }
 }
 
@@ -95,9 +104,17 @@ pub struct Counter(File);
 impl Counter {
     pub fn open(logs: &Path, key: &str) -> io::Result<Self> {
         let folder = counters(logs);
-        let open =
-            || File::options().read(true).write(true).create(true).truncate(false).open(folder.join(key));
-        open().or_else(|_| fs::create_dir_all(&folder).and_then(|()| open())).map(Self)
+        let open = || {
+            File::options()
+                .read(true)
+                .write(true)
+                .create(true)
+                .truncate(false)
+                .open(folder.join(key))
+        };
+        open()
+            .or_else(|_| fs::create_dir_all(&folder).and_then(|()| open()))
+            .map(Self)
     }
 
     pub fn read(&self) -> io::Result<Amount> {
@@ -135,14 +152,19 @@ impl Counter {
     }
 
     fn write(&self, total: Amount) -> io::Result<Amount> {
-        self.0.write_all_at([total.bytes.to_le_bytes(), total.files.to_le_bytes()].as_flattened(), 0)?;
+        self.0.write_all_at(
+            [total.bytes.to_le_bytes(), total.files.to_le_bytes()].as_flattened(),
+            0,
+        )?;
         Ok(total)
     }
 }
 
 fn read_counters(logs: &Path) -> HashMap<String, Amount> {
     let read = |key: String| {
-        let amount = Counter::open(logs, &key).and_then(|counter| counter.read()).ok()?;
+        let amount = Counter::open(logs, &key)
+            .and_then(|counter| counter.read())
+            .ok()?;
         Some((key, amount))
     };
     keys(logs).filter_map(read).collect()
@@ -150,8 +172,13 @@ fn read_counters(logs: &Path) -> HashMap<String, Amount> {
 
 /// The most bytes that any user has, and the most files.
 pub fn heaviest(logs: &Path) -> Amount {
-    let larger = |a: Amount, b: Amount| Amount { bytes: a.bytes.max(b.bytes), files: a.files.max(b.files) };
-    read_counters(logs).into_values().fold(Amount::default(), larger)
+    let larger = |a: Amount, b: Amount| Amount {
+        bytes: a.bytes.max(b.bytes),
+        files: a.files.max(b.files),
+    };
+    read_counters(logs)
+        .into_values()
+        .fold(Amount::default(), larger)
 }
 
 /// Corrects the counters by the files. What is written meanwhile may be counted twice, until the next time.
@@ -186,6 +213,12 @@ pub fn recount(logs: &Path) {
 }
 
 fn size_of_folder(folder: &Path) -> Amount {
-    let files = fs::read_dir(folder).into_iter().flatten().flatten().filter_map(|file| file.metadata().ok());
-    files.map(|about| Amount::of_file(about.size())).fold(Amount::of_file(1), Amount::add)
+    let files = fs::read_dir(folder)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter_map(|file| file.metadata().ok());
+    files
+        .map(|about| Amount::of_file(about.size()))
+        .fold(Amount::of_file(1), Amount::add)
 }

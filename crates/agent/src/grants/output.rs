@@ -43,14 +43,22 @@ impl Grants<'_> {
 
     pub(super) fn read(&mut self, call: CallId, log: LogId, offset: u64) {
         if let Some(frames) = self.agent.folder.unkept.read(log, offset) {
-            return self.report_later(async move { FromAgent::Answer { call, result: Ok(frames) } });
+            return self.report_later(async move {
+                FromAgent::Answer {
+                    call,
+                    result: Ok(frames),
+                }
+            });
         }
         let path = log_path(&self.agent.folder.logs(), log);
         self.report_later(async move {
             let read = spawn_blocking(move || read_log(&path, offset))
                 .await
                 .unwrap_or_else(|cause| Err(cause.into()));
-            FromAgent::Answer { call, result: read.map_err(|cause| cause.to_string()) }
+            FromAgent::Answer {
+                call,
+                result: read.map_err(|cause| cause.to_string()),
+            }
         });
     }
 }

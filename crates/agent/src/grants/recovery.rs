@@ -50,7 +50,12 @@ impl<'a> Grants<'a> {
     }
 
     /// Serves a supervisor, unless it has exited or is killed here. Says whether it is stuck.
-    async fn adopt(&mut self, id: SlotId, mut connection: Connection, deadline: Instant) -> io::Result<bool> {
+    async fn adopt(
+        &mut self,
+        id: SlotId,
+        mut connection: Connection,
+        deadline: Instant,
+    ) -> io::Result<bool> {
         let is_stuck = match timeout_at(deadline, Slot::greeting(&mut connection)).await {
             Ok(true) => false,
             Ok(false) => return Ok(false),
@@ -63,8 +68,14 @@ impl<'a> Grants<'a> {
             spawn_blocking(move || Slot::kill(id)).await?;
             return Ok(false);
         }
-        let slot =
-            Slot::serve(&self.agent.folder, id, connection, is_stuck, self.events.clone(), &mut self.tasks);
+        let slot = Slot::serve(
+            &self.agent.folder,
+            id,
+            connection,
+            is_stuck,
+            self.events.clone(),
+            &mut self.tasks,
+        );
         self.slots.insert(id, slot);
         Ok(is_stuck)
     }

@@ -49,7 +49,10 @@ impl fmt::Display for Shortage {
                 "its user has {} of output on this node, which is `max_output_per_user`",
                 show_size(*max_bytes)
             ),
-            Self::Disk => write!(formatter, "the node's disk is nearly full (`min_free_disk`)"),
+            Self::Disk => write!(
+                formatter,
+                "the node's disk is nearly full (`min_free_disk`)"
+            ),
             Self::Error(cause) => write!(formatter, "the node cannot write it: {cause}"),
         }
     }
@@ -92,7 +95,9 @@ impl Allowance {
         self.verdict.take_if(|(_, at)| at.elapsed() >= REVIEW_EVERY);
         match &mut self.verdict {
             Some((Err(shortage), _)) => return Err(shortage.clone()),
-            Some((Ok(unchecked), _)) if wanted.fits_in(*unchecked) => *unchecked = *unchecked - wanted,
+            Some((Ok(unchecked), _)) if wanted.fits_in(*unchecked) => {
+                *unchecked = *unchecked - wanted
+            }
             _ => {
                 let verdict = self.review(wanted);
                 self.verdict = Some((verdict.clone(), Instant::now()));
@@ -117,10 +122,15 @@ impl Allowance {
     /// Returns how much more than `wanted` may be written before the next look.
     fn review(&mut self, wanted: Amount) -> Result<Amount, Shortage> {
         let used = self.update_counter()? + wanted;
-        let mut tightest = Amount { bytes: i64::MAX, files: i64::MAX };
+        let mut tightest = Amount {
+            bytes: i64::MAX,
+            files: i64::MAX,
+        };
         if self.max_bytes > 0 {
             if used.bytes > self.max_bytes as i64 {
-                return Err(Shortage::User { max_bytes: self.max_bytes });
+                return Err(Shortage::User {
+                    max_bytes: self.max_bytes,
+                });
             }
             tightest.bytes = self.max_bytes as i64;
         }
@@ -128,7 +138,9 @@ impl Allowance {
             let disk = Disk::of(&self.logs)?;
             let left = disk.free - wanted;
             let floor = disk_floor(self.min_free_disk, disk.size.bytes as u64) as i64;
-            if left.bytes < floor && is_cut(left.bytes, floor, used.bytes, heaviest(&self.logs).bytes) {
+            if left.bytes < floor
+                && is_cut(left.bytes, floor, used.bytes, heaviest(&self.logs).bytes)
+            {
                 return Err(Shortage::Disk);
             }
             tightest.bytes = tightest.bytes.min(floor);
@@ -143,7 +155,10 @@ impl Allowance {
                 tightest.files = if left.files < floor { 0 } else { floor };
             }
         }
-        Ok(Amount { bytes: tightest.bytes / UNCHECKED_PART, files: tightest.files / UNCHECKED_PART })
+        Ok(Amount {
+            bytes: tightest.bytes / UNCHECKED_PART,
+            files: tightest.files / UNCHECKED_PART,
+        })
     }
 
     /// Returns all that the user has on the node.

@@ -41,7 +41,11 @@ impl Pipe {
     fn new(kind: Kind, reader: impl Into<OwnedFd>, writer: impl Into<OwnedFd>) -> io::Result<Self> {
         let reader = File::from(reader.into());
         fcntl(&reader, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
-        Ok(Self { kind, reader, writer: Arc::new(writer.into()) })
+        Ok(Self {
+            kind,
+            reader,
+            writer: Arc::new(writer.into()),
+        })
     }
 }
 
@@ -108,7 +112,10 @@ impl Capture {
 
     /// The task's standard output and standard error.
     pub fn task_ends(&self) -> [Arc<OwnedFd>; 2] {
-        [self.pipes[0].writer.clone(), self.pipes[self.pipes.len() - 1].writer.clone()]
+        [
+            self.pipes[0].writer.clone(),
+            self.pipes[self.pipes.len() - 1].writer.clone(),
+        ]
     }
 
     /// Our end of the task's terminal, if it has one.
@@ -117,7 +124,12 @@ impl Capture {
     }
 
     pub fn resize(&self, TerminalSize { rows, columns }: TerminalSize) {
-        let size = Winsize { ws_row: rows, ws_col: columns, ws_xpixel: 0, ws_ypixel: 0 };
+        let size = Winsize {
+            ws_row: rows,
+            ws_col: columns,
+            ws_xpixel: 0,
+            ws_ypixel: 0,
+        };
         // The task may have hung the terminal up.
         let _ = self.terminal().map(|terminal| tcsetwinsize(terminal, size));
     }
@@ -133,7 +145,9 @@ impl Capture {
     /// Notes that a reader has all that comes before `offset`.
     pub fn note_read(&mut self, offset: u64) {
         let offset = offset.min(self.available());
-        let Some(read_to) = &mut self.read_to else { return };
+        let Some(read_to) = &mut self.read_to else {
+            return;
+        };
         *read_to = offset.max(*read_to);
         if let Some(overflow) = &mut self.overflow {
             let spent = read_to.saturating_sub(overflow.start + MEMORY_WINDOW_BYTES);
@@ -146,8 +160,14 @@ impl Capture {
     pub fn unkept(&self, offset: Option<u64>) -> Option<Unkept> {
         let overflow = self.overflow.as_ref()?;
         let offset = offset.unwrap_or(overflow.start);
-        let frames = overflow.frames.get(offset.checked_sub(overflow.start)? as usize..)?;
-        Some(Unkept { log: self.file.id, offset, frames: Bytes::copy_from_slice(frames) })
+        let frames = overflow
+            .frames
+            .get(offset.checked_sub(overflow.start)? as usize..)?;
+        Some(Unkept {
+            log: self.file.id,
+            offset,
+            frames: Bytes::copy_from_slice(frames),
+        })
     }
 
     /// How much has been read, but not yet stored.
@@ -161,7 +181,10 @@ impl Capture {
             Some(_) => self.available() < read_to.max(self.file.length()) + MEMORY_WINDOW_BYTES,
             None => self.available() < read_to + WINDOW_BYTES,
         });
-        self.pipes.iter().filter(move |_| has_room).map(|pipe| pipe.reader.as_fd())
+        self.pipes
+            .iter()
+            .filter(move |_| has_room)
+            .map(|pipe| pipe.reader.as_fd())
     }
 
     /// Reads each pipe once, and says whether there may be more.
@@ -207,7 +230,8 @@ impl Capture {
         let appended = if self.owed_notice.is_empty() {
             self.file.append(&self.unwritten)
         } else {
-            self.file.append(&[&self.owed_notice[..], &self.unwritten].concat())
+            self.file
+                .append(&[&self.owed_notice[..], &self.unwritten].concat())
         };
         match appended {
             Ok(()) => {
@@ -223,7 +247,10 @@ impl Capture {
 
     fn move_to_overflow(&mut self) {
         let start = self.file.length();
-        let overflow = self.overflow.get_or_insert_with(|| Overflow { start, frames: BytesMut::new() });
+        let overflow = self.overflow.get_or_insert_with(|| Overflow {
+            start,
+            frames: BytesMut::new(),
+        });
         overflow.frames.extend_from_slice(&self.unwritten);
         self.unwritten.clear();
         self.is_cut = true;
@@ -237,7 +264,8 @@ impl Capture {
             return;
         }
         self.is_dropping = true;
-        let notice = format!("output was dropped here, as {shortage}; use --output, or purge old output");
+        let notice =
+            format!("output was dropped here, as {shortage}; use --output, or purge old output");
         push_notice(&mut self.owed_notice, &notice);
         if self.file.append_notice(&self.owed_notice) {
             self.owed_notice.clear();
@@ -247,7 +275,9 @@ impl Capture {
     pub fn into_kept(mut self) -> Option<KeptOutput> {
         if self.available() > 0 {
             // When a file ends before this length, the manager adds a notice of its own.
-            return Some(KeptOutput::File(self.available() + self.owed_notice.len() as u64));
+            return Some(KeptOutput::File(
+                self.available() + self.owed_notice.len() as u64,
+            ));
         }
         self.owed_notice.append(&mut self.unwritten);
         (!self.owed_notice.is_empty()).then(|| KeptOutput::Inline(self.owed_notice.into()))
@@ -255,5 +285,9 @@ impl Capture {
 }
 
 fn push_notice(frames: &mut Vec<u8>, notice: &str) {
-    push_frame(frames, Kind::Stderr, format!("\nweir: {notice}\n").as_bytes());
+    push_frame(
+        frames,
+        Kind::Stderr,
+        format!("\nweir: {notice}\n").as_bytes(),
+    );
 }

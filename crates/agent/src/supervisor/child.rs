@@ -6,7 +6,10 @@
 //!
 //! The process borrows the supervisor's memory, so the code that it runs must not allocate, take a lock or panic.
 
-#![expect(unsafe_code, reason = "no library runs code between a vfork and its exec")]
+#![expect(
+    unsafe_code,
+    reason = "no library runs code between a vfork and its exec"
+)]
 
 use std::convert::Infallible;
 use std::ffi::{CStr, CString, c_char};
@@ -82,14 +85,26 @@ pub struct Child<'a> {
 }
 
 impl<'a> Child<'a> {
-    pub fn new(process: &'a Process, ids: Option<(Uid, Gid)>, null: RawFd, progress: &'a Progress) -> Self {
+    pub fn new(
+        process: &'a Process,
+        ids: Option<(Uid, Gid)>,
+        null: RawFd,
+        progress: &'a Progress,
+    ) -> Self {
         let mut arguments = vec![SHELL.as_ptr()];
         arguments.extend(process.arguments.iter().map(|argument| argument.as_ptr()));
         arguments.push(std::ptr::null());
         // The child adds up to two variables for TMPDIR, one for XDG_RUNTIME_DIR, and the null at the end.
         let mut environment = Vec::with_capacity(process.environment.len() + 4);
         environment.extend(process.environment.iter().map(|entry| entry.as_ptr()));
-        Self { process, ids, null, progress, arguments, environment }
+        Self {
+            process,
+            ids,
+            null,
+            progress,
+            arguments,
+            environment,
+        }
     }
 
     /// Becomes the program, or notes why it cannot and exits. Only a new process may call this.
@@ -137,7 +152,12 @@ impl<'a> Child<'a> {
             write(tasks_file, b"0")?;
         }
         for (number, stream) in (0..).zip(&process.streams) {
-            duplicate(stream.as_ref().map_or(self.null, |stream| stream.as_raw_fd()), number)?;
+            duplicate(
+                stream
+                    .as_ref()
+                    .map_or(self.null, |stream| stream.as_raw_fd()),
+                number,
+            )?;
         }
         let mut first_closed = START_FAILURE_FD;
         if let Some(pipe) = &process.start_failure_pipe {
@@ -201,7 +221,11 @@ impl<'a> Child<'a> {
     /// Looks for the program as a shell does, and returns only if it cannot be run.
     fn find_and_execute(&mut self) -> Errno {
         let candidates = &self.process.candidates;
-        if let Some(path) = self.progress.found().and_then(|place| candidates.get(place)) {
+        if let Some(path) = self
+            .progress
+            .found()
+            .and_then(|place| candidates.get(place))
+        {
             self.execute(path);
         }
         let mut cause = Errno::ENOENT;
@@ -210,7 +234,9 @@ impl<'a> Child<'a> {
             self.progress.enter(Stage::Search);
             match stat(path.as_c_str()) {
                 Ok(_) => {}
-                Err(Errno::ENOENT | Errno::ENOTDIR | Errno::ELOOP | Errno::ENAMETOOLONG) => continue,
+                Err(Errno::ENOENT | Errno::ENOTDIR | Errno::ELOOP | Errno::ENAMETOOLONG) => {
+                    continue;
+                }
                 Err(Errno::EACCES) if candidates.len() > 1 => continue,
                 // The program may well be in this folder, so a later one of the same name must not run in its place.
                 Err(other) => return other,
@@ -223,7 +249,11 @@ impl<'a> Child<'a> {
             }
         }
         self.progress.enter(Stage::Search);
-        let is_in_folder = self.process.arguments.first().is_some_and(|name| stat(name.as_c_str()).is_ok());
+        let is_in_folder = self
+            .process
+            .arguments
+            .first()
+            .is_some_and(|name| stat(name.as_c_str()).is_ok());
         if cause == Errno::ENOENT && is_in_folder {
             self.progress.enter(Stage::OnlyInFolder);
         }
@@ -249,9 +279,14 @@ impl<'a> Child<'a> {
 
 fn redirect_output(output: &OutputFile) -> Result<(), Errno> {
     // Without O_NONBLOCK, a FIFO that has no reader would keep the task from starting, and nothing would say why.
-    let mut flags = OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_NONBLOCK | OFlag::O_NOCTTY | OFlag::O_CLOEXEC;
+    let mut flags =
+        OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_NONBLOCK | OFlag::O_NOCTTY | OFlag::O_CLOEXEC;
     flags.set(OFlag::O_TRUNC, output.is_emptied);
-    let file = open(output.path.as_c_str(), flags, Mode::from_bits_truncate(0o666))?;
+    let file = open(
+        output.path.as_c_str(),
+        flags,
+        Mode::from_bits_truncate(0o666),
+    )?;
     fcntl(&file, FcntlArg::F_SETFL(OFlag::O_APPEND))?;
     let file = file.into_raw_fd();
     duplicate(file, libc::STDOUT_FILENO)?;
@@ -269,7 +304,11 @@ fn make_usable(folder: &TemporaryFolder) -> bool {
     for (place, path) in folder.lineage.iter().enumerate() {
         // The folders above it are made as by `mkdir -p`, as they may lead to other users' too.
         let is_last = place + 1 == folder.lineage.len();
-        let mode = if is_last { Mode::S_IRWXU } else { Mode::S_IRWXU | Mode::S_IRWXG | Mode::S_IRWXO };
+        let mode = if is_last {
+            Mode::S_IRWXU
+        } else {
+            Mode::S_IRWXU | Mode::S_IRWXG | Mode::S_IRWXO
+        };
         // Most of them are there already, and the check below shows whether the last one is.
         let _ = mkdir(path.as_c_str(), mode);
     }

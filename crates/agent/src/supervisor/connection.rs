@@ -23,7 +23,12 @@ pub struct Connection {
 impl Connection {
     pub fn new(stream: UnixStream) -> io::Result<Self> {
         stream.set_nonblocking(true)?;
-        Ok(Self { stream, codec: codec(), received: BytesMut::new(), unsent: BytesMut::new() })
+        Ok(Self {
+            stream,
+            codec: codec(),
+            received: BytesMut::new(),
+            unsent: BytesMut::new(),
+        })
     }
 
     pub fn interest(&self) -> PollFd<'_> {
@@ -50,7 +55,8 @@ impl Connection {
     }
 
     pub fn send(&mut self, message: &impl Serialize) -> io::Result<()> {
-        self.codec.encode(Bytes::from(encode(message)), &mut self.unsent)?;
+        self.codec
+            .encode(Bytes::from(encode(message)), &mut self.unsent)?;
         self.flush()
     }
 

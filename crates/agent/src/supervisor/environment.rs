@@ -7,7 +7,8 @@ use std::path::Path;
 use std::sync::Arc;
 
 use weir_api::agent::{
-    BAD_TMPDIR_VARIABLE, Gang, Program, START_FAILURE_VARIABLE, TASK_TOKEN_VARIABLE, TOKEN_VARIABLE, TaskSpec,
+    BAD_TMPDIR_VARIABLE, Gang, Program, START_FAILURE_VARIABLE, TASK_TOKEN_VARIABLE,
+    TOKEN_VARIABLE, TaskSpec,
 };
 use weir_api::soft_limits::{self, SoftLimits};
 use weir_api::text::{OsText, printable};
@@ -49,12 +50,26 @@ const MEMBER_VARIABLES: [&str; 14] = [
     "ROLE_WORLD_SIZE",
     "ROLE_NAME",
 ];
-const MEMBER_PREFIXES: [&str; 5] =
-    ["TORCHELASTIC_", "OMPI_COMM_WORLD_", "PMI_", "PMIX_RANK", "PMIX_NAMESPACE"];
+const MEMBER_PREFIXES: [&str; 5] = [
+    "TORCHELASTIC_",
+    "OMPI_COMM_WORLD_",
+    "PMI_",
+    "PMIX_RANK",
+    "PMIX_NAMESPACE",
+];
 /// A node sets those that its own GPUs' runtime reads. The others would name GPUs of the submitter's node.
-const GPU_VARIABLES: [&str; 3] = ["ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL"];
+const GPU_VARIABLES: [&str; 3] = [
+    "ROCR_VISIBLE_DEVICES",
+    "HIP_VISIBLE_DEVICES",
+    "GPU_DEVICE_ORDINAL",
+];
 /// These are settings for Slurm's commands. All others that begin with `SLURM` describe a job.
-const SLURM_SETTINGS: [&str; 4] = ["SLURM_CONF", "SLURM_CLUSTERS", "SLURM_TIME_FORMAT", "SLURM_EXIT_ERROR"];
+const SLURM_SETTINGS: [&str; 4] = [
+    "SLURM_CONF",
+    "SLURM_CLUSTERS",
+    "SLURM_TIME_FORMAT",
+    "SLURM_EXIT_ERROR",
+];
 
 /// The manager refuses text with a NUL, so none is cut short here.
 pub fn c_string(bytes: impl Into<Vec<u8>>) -> CString {
@@ -87,7 +102,9 @@ pub struct TemporaryFolder {
 impl TemporaryFolder {
     fn new(path: &[u8], node: &str) -> Self {
         let ancestors = Path::new(OsStr::from_bytes(path)).ancestors();
-        let mut lineage: Vec<_> = ancestors.map(|folder| c_string(folder.as_os_str().as_bytes())).collect();
+        let mut lineage: Vec<_> = ancestors
+            .map(|folder| c_string(folder.as_os_str().as_bytes()))
+            .collect();
         lineage.reverse();
         let text = String::from_utf8_lossy(path);
         let shown = printable(&text);
@@ -122,9 +139,13 @@ impl Variables {
     fn add(&mut self, entry: &[u8], node: &str) {
         if let Some(path) = value_of(entry, "TMPDIR") {
             // An empty one stands for /tmp.
-            self.temporary_folder = (!path.is_empty()).then(|| Arc::new(TemporaryFolder::new(path, node)));
+            self.temporary_folder =
+                (!path.is_empty()).then(|| Arc::new(TemporaryFolder::new(path, node)));
         } else if let Some(path) = value_of(entry, "XDG_RUNTIME_DIR") {
-            let folder = RuntimeFolder { entry: c_string(entry), inside: c_string([path, b"/."].concat()) };
+            let folder = RuntimeFolder {
+                entry: c_string(entry),
+                inside: c_string([path, b"/."].concat()),
+            };
             self.runtime_folder = Some(Arc::new(folder));
         } else {
             self.entries.push(c_string(entry).into());
@@ -132,12 +153,16 @@ impl Variables {
     }
 
     fn set(&mut self, name: &str, value: impl std::fmt::Display) {
-        self.entries.push(c_string(format!("{name}={value}")).into());
+        self.entries
+            .push(c_string(format!("{name}={value}")).into());
     }
 
     /// The folders in which to look for the program.
     pub fn search_path(&self) -> &[u8] {
-        self.entries.iter().find_map(|entry| value_of(entry.to_bytes(), "PATH")).unwrap_or(DEFAULT_PATH)
+        self.entries
+            .iter()
+            .find_map(|entry| value_of(entry.to_bytes(), "PATH"))
+            .unwrap_or(DEFAULT_PATH)
     }
 }
 
@@ -157,23 +182,35 @@ impl Leftovers {
         let in_slurm_job =
             has("SLURM_JOB_ID") && (in_job || entries.contains(&&b"SLURM_CLUSTER_NAME=weir"[..]));
         let in_gang = has("WEIR_GANG_SIZE") && has("PET_NNODES");
-        let under_launcher =
-            in_job && ["TORCHELASTIC_RUN_ID", "OMPI_COMM_WORLD_RANK", "PMI_RANK"].into_iter().any(has);
+        let under_launcher = in_job
+            && ["TORCHELASTIC_RUN_ID", "OMPI_COMM_WORLD_RANK", "PMI_RANK"]
+                .into_iter()
+                .any(has);
         if is_wrapper {
             // As under Slurm, what a script exports reaches its steps and the jobs that it submits.
             let rank = (in_gang && !in_slurm_job) || (under_launcher && !is_step);
-            return Self { rank, gpus: in_job, slurm: false };
+            return Self {
+                rank,
+                gpus: in_job,
+                slurm: false,
+            };
         }
         // A step is part of the job that it was started from.
         let rank = !is_step && (in_gang || under_launcher || in_slurm_job);
-        Self { rank, gpus: in_job, slurm: in_slurm_job && !is_step }
+        Self {
+            rank,
+            gpus: in_job,
+            slurm: in_slurm_job && !is_step,
+        }
     }
 
     fn include(&self, name: &[u8]) -> bool {
         let is_rank = || {
             is_one_of(&RANK_VARIABLES, name)
                 || is_one_of(&MEMBER_VARIABLES, name)
-                || MEMBER_PREFIXES.iter().any(|prefix| name.starts_with(prefix.as_bytes()))
+                || MEMBER_PREFIXES
+                    .iter()
+                    .any(|prefix| name.starts_with(prefix.as_bytes()))
         };
         (self.rank && is_rank())
             || (self.gpus && is_one_of(&GPU_VARIABLES, name))
@@ -185,7 +222,10 @@ impl Leftovers {
 /// task is a machine of its own, as it sees only its own GPUs.
 fn gang_variables(gang: &Gang, gpus: usize) -> Vec<(&'static str, String)> {
     let named = [
-        (&["WEIR_GANG_SIZE", "WORLD_SIZE", "PET_NNODES"][..], gang.size.to_string()),
+        (
+            &["WEIR_GANG_SIZE", "WORLD_SIZE", "PET_NNODES"][..],
+            gang.size.to_string(),
+        ),
         (&["WEIR_NODES"], gang.nodes.join(",")),
         (&["MASTER_ADDR", "PET_MASTER_ADDR"], gang.address.clone()),
         (&["MASTER_PORT", "PET_MASTER_PORT"], gang.port.to_string()),
@@ -193,8 +233,11 @@ fn gang_variables(gang: &Gang, gpus: usize) -> Vec<(&'static str, String)> {
         (&["LOCAL_WORLD_SIZE"], "1".into()),
         (&["PET_NPROC_PER_NODE"], gpus.max(1).to_string()),
     ];
-    let all = named.iter().flat_map(|(names, value)| names.iter().map(|&name| (name, value.clone())));
-    all.filter(|(name, _)| !gang.is_led || name.starts_with("WEIR_")).collect()
+    let all = named
+        .iter()
+        .flat_map(|(names, value)| names.iter().map(|&name| (name, value.clone())));
+    all.filter(|(name, _)| !gang.is_led || name.starts_with("WEIR_"))
+        .collect()
 }
 
 pub fn is_wrapper(command: &[OsText]) -> bool {
@@ -218,9 +261,23 @@ impl Environment {
             ("WEIR_NODE", binding.node.clone()),
             (TASK_TOKEN_VARIABLE, binding.token.clone()),
         ];
-        added.extend(binding.gpu_variables.iter().map(|(name, value)| (name.as_str(), value.clone())));
-        added.extend(program.is_job_manager.then(|| (TOKEN_VARIABLE, binding.token.clone())));
-        added.extend(program.gang.iter().flat_map(|gang| gang_variables(gang, binding.gpus.len())));
+        added.extend(
+            binding
+                .gpu_variables
+                .iter()
+                .map(|(name, value)| (name.as_str(), value.clone())),
+        );
+        added.extend(
+            program
+                .is_job_manager
+                .then(|| (TOKEN_VARIABLE, binding.token.clone())),
+        );
+        added.extend(
+            program
+                .gang
+                .iter()
+                .flat_map(|gang| gang_variables(gang, binding.gpus.len())),
+        );
 
         let has_ranks = program.gang.as_ref().is_some_and(|gang| !gang.is_led);
         let mut reserved: Vec<String> = added.iter().map(|&(name, _)| name.into()).collect();
@@ -229,9 +286,16 @@ impl Environment {
             reserved.extend(RANK_VARIABLES.map(String::from));
         }
 
-        let entries: Vec<_> =
-            program.environment.split(|&byte| byte == 0).filter(|entry| !entry.is_empty()).collect();
-        let leftovers = Leftovers::find(&entries, is_wrapper(&program.command), binding.host.is_some());
+        let entries: Vec<_> = program
+            .environment
+            .split(|&byte| byte == 0)
+            .filter(|entry| !entry.is_empty())
+            .collect();
+        let leftovers = Leftovers::find(
+            &entries,
+            is_wrapper(&program.command),
+            binding.host.is_some(),
+        );
         let mut common = Variables::default();
         for entry in &entries {
             let name = name_of(entry);
@@ -243,18 +307,32 @@ impl Environment {
             common.set(name, value);
         }
 
-        let limits = entries.iter().rev().find_map(|entry| value_of(entry, soft_limits::VARIABLE));
+        let limits = entries
+            .iter()
+            .rev()
+            .find_map(|entry| value_of(entry, soft_limits::VARIABLE));
         let soft_limits = SoftLimits::parse(&String::from_utf8_lossy(limits.unwrap_or_default()));
-        Self { common, reserved, has_ranks, node: binding.node.clone(), soft_limits }
+        Self {
+            common,
+            reserved,
+            has_ranks,
+            node: binding.node.clone(),
+            soft_limits,
+        }
     }
 
     pub fn of_task(&self, spec: &TaskSpec, is_wrapper: bool) -> Variables {
         let mut variables = self.common.clone();
         if let Some(own) = &spec.own {
-            let extra: Vec<_> =
-                own.environment.iter().filter(|entry| !is_one_of(&self.reserved, entry.variable())).collect();
+            let extra: Vec<_> = own
+                .environment
+                .iter()
+                .filter(|entry| !is_one_of(&self.reserved, entry.variable()))
+                .collect();
             let replaced: HashSet<_> = extra.iter().map(|entry| entry.variable()).collect();
-            variables.entries.retain(|entry| !replaced.contains(name_of(entry.to_bytes())));
+            variables
+                .entries
+                .retain(|entry| !replaced.contains(name_of(entry.to_bytes())));
             for entry in extra {
                 variables.add(&entry.0, &self.node);
             }

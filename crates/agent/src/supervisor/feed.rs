@@ -23,11 +23,21 @@ impl Feed {
     pub fn pipe() -> io::Result<(Self, OwnedFd)> {
         let (reader, writer) = io::pipe()?;
         fcntl(&writer, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
-        Ok((Self::new(OwnedFd::from(writer).into(), false), reader.into()))
+        Ok((
+            Self::new(OwnedFd::from(writer).into(), false),
+            reader.into(),
+        ))
     }
 
     pub fn new(pipe: File, is_terminal: bool) -> Self {
-        Self { pipe: Some(pipe), is_terminal, accepted: 0, pending: Bytes::new(), ends: false, call: None }
+        Self {
+            pipe: Some(pipe),
+            is_terminal,
+            accepted: 0,
+            pending: Bytes::new(),
+            ends: false,
+            call: None,
+        }
     }
 
     pub fn accept(&mut self, offset: u64, bytes: Bytes, end: bool) {
@@ -42,7 +52,10 @@ impl Feed {
     }
 
     pub fn wanted(&self) -> Option<BorrowedFd<'_>> {
-        self.pipe.as_ref().filter(|_| !self.pending.is_empty()).map(AsFd::as_fd)
+        self.pipe
+            .as_ref()
+            .filter(|_| !self.pending.is_empty())
+            .map(AsFd::as_fd)
     }
 
     /// Writes what the pipe will take. Returns the call once its chunk is through; a task that has closed

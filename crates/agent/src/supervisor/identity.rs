@@ -42,7 +42,12 @@ struct Answer {
 
 impl Identity {
     pub fn new(name: String, only_user: Option<String>, node: String) -> Self {
-        Self { name, only_user, node, last_answer: Mutex::new(None) }
+        Self {
+            name,
+            only_user,
+            node,
+            last_answer: Mutex::new(None),
+        }
     }
 
     /// Gives the calling thread the user's groups, and returns the ids. It waits for the directory, however long.
@@ -57,7 +62,10 @@ impl Identity {
             }
             None => {}
         }
-        let mut last_answer = self.last_answer.lock().expect("a panic ends the supervisor");
+        let mut last_answer = self
+            .last_answer
+            .lock()
+            .expect("a panic ends the supervisor");
         let thread = thread::current().id();
         if let Some(answer) = &*last_answer
             && answer.thread == thread
@@ -66,7 +74,11 @@ impl Identity {
             return Ok(answer.ids);
         }
         let ids = self.look_up()?;
-        *last_answer = Some(Answer { ids, at: Instant::now(), thread });
+        *last_answer = Some(Answer {
+            ids,
+            at: Instant::now(),
+            thread,
+        });
         Ok(ids)
     }
 
@@ -74,7 +86,10 @@ impl Identity {
         let Self { name, node, .. } = self;
         let outage = |what: &str, cause: Errno| {
             let remedy = "check the node's directory service, such as LDAP";
-            NoIdentity::Outage(format!("cannot look up {what} {name} on {node}: {}; {remedy}", cause.desc()))
+            NoIdentity::Outage(format!(
+                "cannot look up {what} {name} on {node}: {}; {remedy}",
+                cause.desc()
+            ))
         };
         // The library reports `errno`, which a module that fails may leave as it was.
         Errno::clear();
@@ -87,9 +102,9 @@ impl Identity {
         match set_thread_groups(&groups) {
             // Root in a user namespace may not set its groups, and has no others to shed.
             Err(_) if user.uid.is_root() => Ok(None),
-            Err(cause) => {
-                Err(NoIdentity::Refused(format!("cannot take on the user's groups on {node}: {cause}")))
-            }
+            Err(cause) => Err(NoIdentity::Refused(format!(
+                "cannot take on the user's groups on {node}: {cause}"
+            ))),
             Ok(()) if user.uid.is_root() && user.gid == Gid::current() => Ok(None),
             Ok(()) => Ok(Some((user.uid, user.gid))),
         }

@@ -34,7 +34,9 @@ pub const USUAL_UMASK: Mode = Mode::from_bits_truncate(0o022);
 /// The supervisor's own soft and hard limits. They do not change once it has had a grant.
 static NODE_LIMITS: LazyLock<Vec<(Resource, u64, u64)>> = LazyLock::new(|| {
     let read = |&(_, resource): &(&str, Resource)| {
-        getrlimit(resource).ok().map(|(soft, hard)| (resource, soft, hard))
+        getrlimit(resource)
+            .ok()
+            .map(|(soft, hard)| (resource, soft, hard))
     };
     soft_limits::NAMES.iter().filter_map(read).collect()
 });
@@ -72,12 +74,19 @@ impl Launcher {
         let environment = Environment::new(&program, binding);
         let setting = Setting {
             folder: c_string(&*program.folder.0),
-            umask: program.umask.map(Mode::from_bits_truncate).filter(|&mask| mask != USUAL_UMASK),
+            umask: program
+                .umask
+                .map(Mode::from_bits_truncate)
+                .filter(|&mask| mask != USUAL_UMASK),
             limits: limits_to_set(&environment.soft_limits),
             has_terminal: program.terminal.is_some(),
             reserves_memory: binding.reserves_memory,
         };
-        let identity = Identity::new(program.user.clone(), binding.only_user.clone(), binding.node.clone());
+        let identity = Identity::new(
+            program.user.clone(),
+            binding.only_user.clone(),
+            binding.node.clone(),
+        );
         Self {
             identity: Arc::new(identity),
             setting: Arc::new(setting),
@@ -104,7 +113,10 @@ impl Launcher {
     ) -> Result<(Launched, StartRequest), Failure> {
         let context = self.context.clone();
         let program = &context.program;
-        let command = spec.own.as_ref().map_or(&program.command, |own| &own.command);
+        let command = spec
+            .own
+            .as_ref()
+            .map_or(&program.command, |own| &own.command);
         let with_line = |argument: &OsText| match &spec.line {
             Some(line) if argument.0 == LINE_PLACEHOLDER.as_bytes() => c_string(line.as_str()),
             _ => c_string(&*argument.0),
@@ -123,7 +135,11 @@ impl Launcher {
         let mut streams = [None, None, None];
         if let Some(capture) = &capture {
             let [stdout, stderr] = capture.task_ends();
-            streams[2] = Some(if program.one_stream { stdout.clone() } else { stderr });
+            streams[2] = Some(if program.one_stream {
+                stdout.clone()
+            } else {
+                stderr
+            });
             streams[1] = Some(stdout);
         }
         let mut feed = None;
@@ -136,17 +152,23 @@ impl Launcher {
             feed = Some(own_end);
             streams[0] = Some(Arc::new(task_end));
         }
-        let (wrapper, start_failure_pipe) = is_wrapper(command).then(wrapper_pipe).transpose()?.unzip();
+        let (wrapper, start_failure_pipe) =
+            is_wrapper(command).then(wrapper_pipe).transpose()?.unzip();
         // A wrapper must outlive the kill, to write in the job's own log that memory ran out.
         enclosure.set_killed_whole(wrapper.is_none())?;
         let (cgroup_v2, cgroups_v1) = enclosure.open()?;
 
         // Nothing may fail from here on, as `last_search` must describe the search that the starter last made.
         let path = variables.search_path();
-        let repeated = self.last_search.take().filter(|last| last.name == program_name && last.path == path);
+        let repeated = self
+            .last_search
+            .take()
+            .filter(|last| last.name == program_name && last.path == path);
         let found = repeated.as_ref().and(progress.found());
         progress.reset(found);
-        let search = self.last_search.insert(repeated.unwrap_or_else(|| Search::new(&program_name, path)));
+        let search = self
+            .last_search
+            .insert(repeated.unwrap_or_else(|| Search::new(&program_name, path)));
 
         let output_path = output_file.as_ref().map(|file| file.path.clone());
         let process = Process {
@@ -163,8 +185,11 @@ impl Launcher {
             cgroup_v2: cgroup_v2.map(|folder| folder.as_raw_fd()),
             cgroups_v1: cgroups_v1.iter().map(AsRawFd::as_raw_fd).collect(),
         };
-        let request =
-            StartRequest { identity: self.identity.clone(), process, completion: Completion::default() };
+        let request = StartRequest {
+            identity: self.identity.clone(),
+            process,
+            completion: Completion::default(),
+        };
         let start = Start {
             completion: request.completion.clone(),
             context: self.context.clone(),
@@ -174,13 +199,22 @@ impl Launcher {
             output_path,
             enclosure: enclosure.clone(),
         };
-        let launched = Launched { start, capture, feed, expects_little_output: self.expects_little_output };
+        let launched = Launched {
+            start,
+            capture,
+            feed,
+            expects_little_output: self.expects_little_output,
+        };
         Ok((launched, request))
     }
 
     fn capture(&self, spec: &TaskSpec) -> io::Result<Capture> {
         let program = &self.context.program;
-        let id = LogId { job: program.job, index: spec.index, attempt: spec.attempt };
+        let id = LogId {
+            job: program.job,
+            index: spec.index,
+            attempt: spec.attempt,
+        };
         let file = LogFile::new(&self.logs, id, self.allowance.clone());
         Capture::new(file, program.attached, program.terminal, self.max_output)
     }
@@ -188,11 +222,22 @@ impl Launcher {
     /// A file is emptied only if it is this task's alone, and this is the first attempt.
     fn output_file(&self, pattern: &OsText, spec: &TaskSpec) -> Result<OutputFile, Failure> {
         let Context { program, node, .. } = &*self.context;
-        let values = PatternValues { job: program.job, task: spec.index, attempt: spec.attempt, node };
-        let (path, for_one_task) = expand_pattern(pattern, &values)
-            .map_err(|error| Failure::Task { code: CANNOT_RUN, cause: error.to_string() })?;
+        let values = PatternValues {
+            job: program.job,
+            task: spec.index,
+            attempt: spec.attempt,
+            node,
+        };
+        let (path, for_one_task) =
+            expand_pattern(pattern, &values).map_err(|error| Failure::Task {
+                code: CANNOT_RUN,
+                cause: error.to_string(),
+            })?;
         let is_emptied = spec.attempt == 1 && (for_one_task || !program.many_tasks);
-        Ok(OutputFile { path: c_string(path.0), is_emptied })
+        Ok(OutputFile {
+            path: c_string(path.0),
+            is_emptied,
+        })
     }
 }
 
@@ -208,7 +253,11 @@ impl Search {
         } else {
             path.split(|&byte| byte == b':').map(in_folder).collect()
         };
-        Self { name: name.clone(), path: path.into(), candidates }
+        Self {
+            name: name.clone(),
+            path: path.into(),
+            candidates,
+        }
     }
 }
 
@@ -221,7 +270,9 @@ fn limits_to_set(submitted: &SoftLimits) -> Vec<(Resource, u64, u64)> {
         if resource == Resource::RLIMIT_MEMLOCK && soft == RLIM_INFINITY {
             continue;
         }
-        let Some(&(_, wanted)) = submitted.0.iter().find(|&&(other, _)| other == resource) else { continue };
+        let Some(&(_, wanted)) = submitted.0.iter().find(|&&(other, _)| other == resource) else {
+            continue;
+        };
         if wanted.min(hard) != soft {
             limits.push((resource, wanted.min(hard), hard));
         }

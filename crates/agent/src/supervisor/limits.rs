@@ -47,7 +47,13 @@ fn write(folder: &Option<PathBuf>, file: &str, value: impl ToString) -> io::Resu
 
 /// For a file that only some kernels have.
 fn if_there(written: io::Result<()>) -> io::Result<()> {
-    written.or_else(|cause| if cause.kind() == ErrorKind::NotFound { Ok(()) } else { Err(cause) })
+    written.or_else(|cause| {
+        if cause.kind() == ErrorKind::NotFound {
+            Ok(())
+        } else {
+            Err(cause)
+        }
+    })
 }
 
 impl Enclosure {
@@ -64,7 +70,9 @@ impl Enclosure {
         for folder in this.cgroup.folders() {
             this.doors.push(sweep::hold(folder, this.cgroup.is_v2)?);
         }
-        this.limit_memory().and_then(|()| this.limit_cpu()).map(|()| this)
+        this.limit_memory()
+            .and_then(|()| this.limit_cpu())
+            .map(|()| this)
     }
 
     /// What an earlier grant left in a tmpfs still counts as the cgroup's memory, and would be held against the next. So a
@@ -80,7 +88,11 @@ impl Enclosure {
     /// rest when it next looks.
     pub fn set_killed_whole(&self, is_killed_whole: bool) -> io::Result<()> {
         if self.cgroup.is_v2 && self.is_killed_whole.load(Relaxed) != is_killed_whole {
-            if_there(write(&self.cgroup.memory, "memory.oom.group", u8::from(is_killed_whole)))?;
+            if_there(write(
+                &self.cgroup.memory,
+                "memory.oom.group",
+                u8::from(is_killed_whole),
+            ))?;
             self.is_killed_whole.store(is_killed_whole, Relaxed);
         }
         Ok(())
@@ -90,9 +102,11 @@ impl Enclosure {
         let (folder, bytes) = (&self.cgroup.memory, self.limits.memory);
         match (bytes, self.cgroup.is_v2) {
             (0, _) => Ok(()),
-            (_, true) => {
-                write(folder, "memory.max", bytes).and(if_there(write(folder, "memory.swap.max", 0)))
-            }
+            (_, true) => write(folder, "memory.max", bytes).and(if_there(write(
+                folder,
+                "memory.swap.max",
+                0,
+            ))),
             (_, false) => write(folder, "memory.limit_in_bytes", bytes).and(if_there(write(
                 folder,
                 "memory.memsw.limit_in_bytes",
@@ -107,8 +121,9 @@ impl Enclosure {
         let quota = (thousandths.min(1 << 30) * PERIOD_MICROS / 1000).max(1000);
         match (thousandths, self.cgroup.is_v2) {
             (0, _) => Ok(()),
-            (_, true) => write(folder, "cpu.weight", (thousandths / 10).clamp(1, 10_000))
-                .and(if_there(write(folder, "cpu.max", format!("{quota} {PERIOD_MICROS}")))),
+            (_, true) => write(folder, "cpu.weight", (thousandths / 10).clamp(1, 10_000)).and(
+                if_there(write(folder, "cpu.max", format!("{quota} {PERIOD_MICROS}"))),
+            ),
             (_, false) => {
                 write(folder, "cpu.shares", thousandths.clamp(2, 262_144))?;
                 match if_there(write(folder, "cpu.cfs_quota_us", quota)) {
@@ -124,10 +139,18 @@ impl Enclosure {
     pub fn open(&self) -> io::Result<(Option<BorrowedFd<'_>>, &[File])> {
         if self.is_sealed.load(Relaxed) {
             // On v2, one that is inside another grant's has no files of its own.
-            if_there(write(&self.cgroup.pids, "pids.max", self.limits.processes.min(MOST_PROCESSES)))?;
+            if_there(write(
+                &self.cgroup.pids,
+                "pids.max",
+                self.limits.processes.min(MOST_PROCESSES),
+            ))?;
             self.is_sealed.store(false, Relaxed);
         }
-        Ok(if self.cgroup.is_v2 { (self.doors.first().map(AsFd::as_fd), &[]) } else { (None, &self.doors) })
+        Ok(if self.cgroup.is_v2 {
+            (self.doors.first().map(AsFd::as_fd), &[])
+        } else {
+            (None, &self.doors)
+        })
     }
 
     pub fn kill(&self) {
@@ -142,21 +165,35 @@ impl Enclosure {
 
     /// Whether the kernel has killed one of its processes for memory since the last call.
     pub fn ran_out_of_memory(&self) -> bool {
-        let file = if self.cgroup.is_v2 { "memory.events" } else { "memory.oom_control" };
-        let kills = self.cgroup.memory.as_ref().map_or(0, |folder| sum_counters(folder, file, &["oom_kill"]));
+        let file = if self.cgroup.is_v2 {
+            "memory.events"
+        } else {
+            "memory.oom_control"
+        };
+        let kills = self
+            .cgroup
+            .memory
+            .as_ref()
+            .map_or(0, |folder| sum_counters(folder, file, &["oom_kill"]));
         self.oom_kills.swap(kills, Relaxed) < kills
     }
 
     /// Whether its user's tasks have most of the processes that they may have on this node. Some may have ended since a
     /// `fork` failed, and the node must not be blamed for that.
     pub fn user_is_short_of_processes(&self) -> bool {
-        let Some(user) = &self.cgroup.user else { return false };
+        let Some(user) = &self.cgroup.user else {
+            return false;
+        };
         read_number(&user.folder, "pids.current").is_some_and(|count| count >= user.processes / 2)
     }
 
     /// 0 if none is enforced.
     pub fn memory_limit(&self) -> u64 {
-        if self.cgroup.memory.is_some() { self.limits.memory } else { 0 }
+        if self.cgroup.memory.is_some() {
+            self.limits.memory
+        } else {
+            0
+        }
     }
 }
 

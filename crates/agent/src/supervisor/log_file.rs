@@ -22,7 +22,13 @@ pub struct LogFile {
 
 impl LogFile {
     pub fn new(logs: &Path, id: LogId, allowance: Arc<Mutex<Allowance>>) -> Self {
-        Self { id, path: log_path(logs, id), file: None, length: 0, allowance }
+        Self {
+            id,
+            path: log_path(logs, id),
+            file: None,
+            length: 0,
+            allowance,
+        }
     }
 
     pub fn length(&self) -> u64 {
@@ -56,7 +62,11 @@ impl LogFile {
 
     fn growth(&self, frames: &[u8]) -> Amount {
         let after = Amount::of_file(self.length + frames.len() as u64);
-        if self.length == 0 { after } else { after - Amount::of_file(self.length) }
+        if self.length == 0 {
+            after
+        } else {
+            after - Amount::of_file(self.length)
+        }
     }
 
     fn write(&mut self, frames: &[u8]) -> io::Result<()> {

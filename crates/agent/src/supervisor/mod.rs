@@ -156,8 +156,11 @@ impl Supervisor {
         } else if ready.children {
             self.child_signals.read_signal()?;
         }
-        let mut urgent =
-            self.outbox.reports.last().is_some_and(|report| matches!(report, FromAgent::Answer { .. }));
+        let mut urgent = self
+            .outbox
+            .reports
+            .last()
+            .is_some_and(|report| matches!(report, FromAgent::Answer { .. }));
         if let Some(task) = self.task.take_if(|task| task.is_gone()) {
             self.finish(task);
         }
@@ -185,12 +188,22 @@ impl Supervisor {
 
     fn wait(&self) -> io::Result<Ready> {
         let readable = |fd| PollFd::new(fd, PollFlags::POLLIN);
-        let mut fds = vec![readable(self.child_signals.as_fd()), readable(self.listener.as_fd())];
+        let mut fds = vec![
+            readable(self.child_signals.as_fd()),
+            readable(self.listener.as_fd()),
+        ];
         fds.extend(self.agent.as_ref().map(Connection::interest));
         let first_pipe = fds.len();
         fds.extend(self.task.iter().flat_map(Task::pipes));
-        let deadline = self.task.as_ref().and_then(Task::deadline).into_iter().chain(self.report_by).min();
-        let timeout = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()).into());
+        let deadline = self
+            .task
+            .as_ref()
+            .and_then(Task::deadline)
+            .into_iter()
+            .chain(self.report_by)
+            .min();
+        let timeout =
+            deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()).into());
         ppoll(&mut fds, timeout, None)?;
         let fired = |fd: &PollFd| fd.any().unwrap_or(true);
         Ok(Ready {
@@ -224,14 +237,20 @@ impl Supervisor {
             Command::Release => {
                 self.journal.clear();
                 // It is inside another grant's, which must be able to go.
-                if self.binding.as_ref().is_some_and(|binding| binding.host.is_some()) {
+                if self
+                    .binding
+                    .as_ref()
+                    .is_some_and(|binding| binding.host.is_some())
+                {
                     self.enclosure = Err("it has no grant".into());
                 }
                 (self.binding, self.launcher) = (None, None);
             }
             Command::Order(order) => self.carry_out(order),
             Command::Fail(cause) => {
-                self.task.iter_mut().for_each(|task| task.fail(cause.clone()));
+                self.task
+                    .iter_mut()
+                    .for_each(|task| task.fail(cause.clone()));
                 self.hand_back(false);
             }
         }
@@ -242,45 +261,76 @@ impl Supervisor {
         let limited = getrlimit(Resource::RLIMIT_NOFILE)
             .and_then(|(_, most)| setrlimit(Resource::RLIMIT_NOFILE, binding.open_files, most));
         if let Err(cause) = limited {
-            eprintln!("grant {}: cannot set the tasks' limits: {cause}", binding.grant);
+            eprintln!(
+                "grant {}: cannot set the tasks' limits: {cause}",
+                binding.grant
+            );
         }
-        if !self.enclosure.as_ref().is_ok_and(|enclosure| enclosure.suits(&binding.cgroup, binding.limits)) {
+        if !self
+            .enclosure
+            .as_ref()
+            .is_ok_and(|enclosure| enclosure.suits(&binding.cgroup, binding.limits))
+        {
             // The old one goes first, as the new one has its name.
             self.enclosure = Err(String::new());
             self.enclosure = Enclosure::new(binding.cgroup.clone(), binding.limits)
                 .map(Arc::new)
                 .map_err(|cause| format!("cannot make a cgroup: {cause}"));
         }
-        self.lease =
-            self.lease.take().or_else(|| Lease::open(binding.lease.as_os_str().as_ref()).ok().map(Arc::new));
+        self.lease = self.lease.take().or_else(|| {
+            Lease::open(binding.lease.as_os_str().as_ref())
+                .ok()
+                .map(Arc::new)
+        });
         // A failure shows when the first start cannot be written.
-        let _ = self.journal.append(&Entry::Bound(binding.clone(), self.own_id));
+        let _ = self
+            .journal
+            .append(&Entry::Bound(binding.clone(), self.own_id));
         self.binding = Some(binding);
     }
 
     fn carry_out(&mut self, order: Order) {
         let Some(binding) = &self.binding else { return };
         match (order, &mut self.task) {
-            (Order::Launch { program, tasks, first_open }, _)
-                if program.is_some() || self.launcher.is_some() =>
-            {
+            (
+                Order::Launch {
+                    program,
+                    tasks,
+                    first_open,
+                },
+                _,
+            ) if program.is_some() || self.launcher.is_some() => {
                 if let Some(program) = program {
                     self.launcher = Some(Launcher::new(program, binding));
                 }
                 if first_open > 1 {
                     // A failure shows when the next start cannot be written.
-                    let _ = self.journal.settle(first_open, binding.journal.as_os_str().as_ref());
+                    let _ = self
+                        .journal
+                        .settle(first_open, binding.journal.as_os_str().as_ref());
                 }
                 self.queue.extend(tasks);
                 self.low_water = self.queue.len() / 2;
                 self.start_next();
             }
             (Order::Resize(size), Some(task)) => task.resize(size),
-            (Order::Signal { launch, signal, first_only }, Some(task)) if task.launch == launch => {
-                task.signal(signal, first_only)
-            }
+            (
+                Order::Signal {
+                    launch,
+                    signal,
+                    first_only,
+                },
+                Some(task),
+            ) if task.launch == launch => task.signal(signal, first_only),
             (Order::TakeBack, _) => self.hand_back(false),
-            (Order::Stop { signal, grace, only }, task) => {
+            (
+                Order::Stop {
+                    signal,
+                    grace,
+                    only,
+                },
+                task,
+            ) => {
                 let is_meant = |launch| only.is_none_or(|only| only == launch);
                 let signal = Signal::try_from(signal).unwrap_or(Signal::SIGTERM);
                 task.iter_mut()
@@ -288,10 +338,26 @@ impl Supervisor {
                     .for_each(|task| task.stop(signal, grace));
                 self.hand_back_some(is_meant, false);
             }
-            (Order::Flush { call, launch, offset, wait }, Some(task)) if task.launch == launch => {
+            (
+                Order::Flush {
+                    call,
+                    launch,
+                    offset,
+                    wait,
+                },
+                Some(task),
+            ) if task.launch == launch => {
                 task.flush(call, offset, wait, &mut self.outbox);
             }
-            (Order::Input { call, offset, bytes, end }, Some(task)) => {
+            (
+                Order::Input {
+                    call,
+                    offset,
+                    bytes,
+                    end,
+                },
+                Some(task),
+            ) => {
                 task.input(call, offset, bytes, end, &mut self.outbox);
             }
             (order, _) => self.outbox.reports.extend(order.refusal(binding.grant)),
@@ -300,8 +366,12 @@ impl Supervisor {
 
     fn start_next(&mut self) {
         while self.task.is_none() {
-            let (Some(binding), Some(launcher)) = (&self.binding, &mut self.launcher) else { return };
-            let Some(spec) = self.queue.front() else { return };
+            let (Some(binding), Some(launcher)) = (&self.binding, &mut self.launcher) else {
+                return;
+            };
+            let Some(spec) = self.queue.front() else {
+                return;
+            };
             if self.is_spent {
                 self.hand_back(true);
                 return self.report(true);
@@ -374,9 +444,10 @@ impl Supervisor {
     /// The node is at fault, so these launches and the queue go back untouched.
     fn refuse_with(&mut self, mut launches: Vec<Launch>, cause: String) {
         // The agent takes only the fault from the condition.
-        self.outbox
-            .reports
-            .push(FromAgent::Condition(Condition { fault: Some(cause), ..Condition::default() }));
+        self.outbox.reports.push(FromAgent::Condition(Condition {
+            fault: Some(cause),
+            ..Condition::default()
+        }));
         launches.extend(self.queue.drain(..).map(|spec| spec.launch));
         self.report_unstarted(launches, true);
         self.report(true);
@@ -386,7 +457,10 @@ impl Supervisor {
         self.journal.defer(&Entry::Ended(exit.clone()));
         self.outbox
             .reports
-            .extend(self.binding.as_ref().map(|binding| FromAgent::Exit { grant: binding.grant, exit }));
+            .extend(self.binding.as_ref().map(|binding| FromAgent::Exit {
+                grant: binding.grant,
+                exit,
+            }));
     }
 
     fn write_exits(&mut self) {
@@ -400,8 +474,12 @@ impl Supervisor {
     }
 
     fn hand_back_some(&mut self, is_meant: impl Fn(Launch) -> bool, refused: bool) {
-        let launches: Vec<_> =
-            self.queue.iter().map(|task| task.launch).filter(|&launch| is_meant(launch)).collect();
+        let launches: Vec<_> = self
+            .queue
+            .iter()
+            .map(|task| task.launch)
+            .filter(|&launch| is_meant(launch))
+            .collect();
         if !launches.is_empty() {
             self.queue.retain(|task| !is_meant(task.launch));
             self.report_unstarted(launches, refused);
@@ -410,7 +488,11 @@ impl Supervisor {
 
     fn report_unstarted(&mut self, launches: Vec<Launch>, refused: bool) {
         if let Some(binding) = &self.binding {
-            self.outbox.reports.push(FromAgent::Unstarted { grant: binding.grant, launches, refused });
+            self.outbox.reports.push(FromAgent::Unstarted {
+                grant: binding.grant,
+                launches,
+                refused,
+            });
         }
     }
 
@@ -431,7 +513,9 @@ impl Supervisor {
 
     fn send_outbox(&mut self) -> io::Result<()> {
         self.write_exits();
-        let Some(agent) = &mut self.agent else { return Ok(()) };
+        let Some(agent) = &mut self.agent else {
+            return Ok(());
+        };
         for output in &self.outbox.unkept {
             agent.send(output)?;
         }

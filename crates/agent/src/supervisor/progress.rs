@@ -68,7 +68,10 @@ impl Progress {
 
     pub fn stage(&self) -> Stage {
         let number = self.stage.load(SeqCst);
-        STAGES.into_iter().find(|&stage| stage as u8 == number).unwrap_or(Stage::Prepare)
+        STAGES
+            .into_iter()
+            .find(|&stage| stage as u8 == number)
+            .unwrap_or(Stage::Prepare)
     }
 
     pub fn fail(&self, cause: Errno) {

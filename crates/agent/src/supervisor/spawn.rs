@@ -35,8 +35,8 @@ impl Spawner {
     /// It must be called before the process starts a thread.
     pub fn new() -> io::Result<Self> {
         restore_default_signal_actions();
-        let is_traceable =
-            std::fs::read("/proc/sys/fs/suid_dumpable").is_ok_and(|setting| setting.starts_with(b"1"));
+        let is_traceable = std::fs::read("/proc/sys/fs/suid_dumpable")
+            .is_ok_and(|setting| setting.starts_with(b"1"));
         let access = libc::PROT_READ | libc::PROT_WRITE;
         // The mapping is shared, so that a child which has a copy of our memory can write to it too.
         let flags = libc::MAP_SHARED | libc::MAP_ANONYMOUS;
@@ -65,9 +65,23 @@ impl Spawner {
             Some(cgroup) => {
                 let flags = flags as u64 | CLONE_INTO_CGROUP;
                 let signal = libc::SIGCHLD as u64;
-                let arguments = [flags, 0, 0, pid_address as u64, signal, 0, 0, 0, 0, 0, cgroup as u64];
+                let arguments = [
+                    flags,
+                    0,
+                    0,
+                    pid_address as u64,
+                    signal,
+                    0,
+                    0,
+                    0,
+                    0,
+                    0,
+                    cgroup as u64,
+                ];
                 // SAFETY: the array is laid out as `struct clone_args`, and the child never returns here.
-                match unsafe { libc::syscall(libc::SYS_clone3, &arguments, size_of_val(&arguments)) } {
+                match unsafe {
+                    libc::syscall(libc::SYS_clone3, &arguments, size_of_val(&arguments))
+                } {
                     0 => child.run(),
                     pid => pid as c_int,
                 }
@@ -76,7 +90,15 @@ impl Spawner {
                 let stack = self.stack.as_mut_ptr_range().end.cast();
                 let flags = flags | self.sharing | libc::SIGCHLD;
                 // SAFETY: the stack and `child` outlive their use, as CLONE_VFORK stops this thread until then.
-                unsafe { libc::clone(run_child, stack, flags, (&raw mut child).cast(), pid_address) }
+                unsafe {
+                    libc::clone(
+                        run_child,
+                        stack,
+                        flags,
+                        (&raw mut child).cast(),
+                        pid_address,
+                    )
+                }
             }
         };
         Errno::result(result).map(drop)
@@ -111,12 +133,25 @@ fn restore_default_signal_actions() {
 pub fn set_thread_groups(groups: &[Gid]) -> Result<(), Errno> {
     let groups: Vec<libc::gid_t> = groups.iter().map(|group| group.as_raw()).collect();
     // SAFETY: the pointer and the length are a vector's.
-    Errno::result(unsafe { libc::syscall(libc::SYS_setgroups, groups.len(), groups.as_ptr()) }).map(drop)
+    Errno::result(unsafe { libc::syscall(libc::SYS_setgroups, groups.len(), groups.as_ptr()) })
+        .map(drop)
 }
 
 /// It takes Linux 5.7, and some containers forbid it. Given a bad file, a kernel that has it says just that.
 pub fn can_spawn_into_cgroups() -> bool {
-    let arguments = [CLONE_INTO_CGROUP, 0, 0, 0, 0, 0, 0, 0, 0, 0, i32::MAX as u64];
+    let arguments = [
+        CLONE_INTO_CGROUP,
+        0,
+        0,
+        0,
+        0,
+        0,
+        0,
+        0,
+        0,
+        0,
+        i32::MAX as u64,
+    ];
     // SAFETY: the array is laid out as `struct clone_args`, and no file has that number, so no child is made.
     let result = unsafe { libc::syscall(libc::SYS_clone3, &arguments, size_of_val(&arguments)) };
     Errno::result(result) == Err(Errno::EBADF)
@@ -125,7 +160,15 @@ pub fn can_spawn_into_cgroups() -> bool {
 /// Unlike `kill`, this lets the process tell that the signal was for it alone.
 pub fn queue_signal(pid: Pid, signal: nix::sys::signal::Signal) {
     // SAFETY: the value is never read as a pointer.
-    unsafe { libc::sigqueue(pid.as_raw(), signal as c_int, libc::sigval { sival_ptr: null_mut() }) };
+    unsafe {
+        libc::sigqueue(
+            pid.as_raw(),
+            signal as c_int,
+            libc::sigval {
+                sival_ptr: null_mut(),
+            },
+        )
+    };
 }
 
 /// A child that has ended, and what it and those that it waited for used.
@@ -141,8 +184,9 @@ pub fn reap() -> Result<Option<Reaped>, Errno> {
     // SAFETY: both are plain numbers, for the kernel to fill in.
     let (mut status, mut usage) = (0, unsafe { std::mem::zeroed::<libc::rusage>() });
     // SAFETY: as above.
-    let pid =
-        Errno::result(unsafe { libc::wait4(-1, &mut status, libc::WNOHANG | libc::__WALL, &mut usage) })?;
+    let pid = Errno::result(unsafe {
+        libc::wait4(-1, &mut status, libc::WNOHANG | libc::__WALL, &mut usage)
+    })?;
     let span = |time: libc::timeval| Duration::new(time.tv_sec as u64, time.tv_usec as u32 * 1000);
     Ok((pid > 0).then(|| Reaped {
         pid: Pid::from_raw(pid),

@@ -62,11 +62,16 @@ pub struct WrapperPipe {
 impl WrapperPipe {
     /// The pipe must not block.
     pub fn new(reader: PipeReader) -> Self {
-        Self { reader: Some(reader), cause: Vec::new() }
+        Self {
+            reader: Some(reader),
+            cause: Vec::new(),
+        }
     }
 
     fn read(&mut self) {
-        let Some(reader) = &mut self.reader else { return };
+        let Some(reader) = &mut self.reader else {
+            return;
+        };
         let mut buffer = [0; MAX_CAUSE_BYTES];
         match reader.read(&mut buffer) {
             Ok(length @ 1..) => {
@@ -97,8 +102,14 @@ impl Start {
 
     /// Whether the user's program has begun, unless its process was killed first.
     pub fn has_succeeded(&self) -> bool {
-        let has_cause = self.wrapper.as_ref().is_some_and(|wrapper| !wrapper.cause.is_empty());
-        !self.is_pending() && !self.made_no_process() && self.progress.failure().is_none() && !has_cause
+        let has_cause = self
+            .wrapper
+            .as_ref()
+            .is_some_and(|wrapper| !wrapper.cause.is_empty());
+        !self.is_pending()
+            && !self.made_no_process()
+            && self.progress.failure().is_none()
+            && !has_cause
     }
 
     /// Whether it has failed with no process made, so that there is none to wait for.
@@ -120,7 +131,10 @@ impl Start {
     pub fn failure(&mut self, outcome: Option<&Outcome>) -> Option<Failure> {
         match self.completion.get() {
             Some(Err(NoProcess::User(NoIdentity::Refused(cause)))) => {
-                return Some(Failure::UnfitNode { code: CANNOT_RUN, cause: cause.clone() });
+                return Some(Failure::UnfitNode {
+                    code: CANNOT_RUN,
+                    cause: cause.clone(),
+                });
             }
             Some(Err(NoProcess::User(NoIdentity::Outage(cause)))) => {
                 return Some(Failure::Outage(cause.clone()));
@@ -129,14 +143,19 @@ impl Start {
             Some(Err(NoProcess::System(_))) if self.progress.is_cancelled() => {
                 return Some(Failure::Cancelled);
             }
-            Some(Err(NoProcess::System(cause))) => return Some(self.explain(Stage::Prepare, *cause)),
+            Some(Err(NoProcess::System(cause))) => {
+                return Some(self.explain(Stage::Prepare, *cause));
+            }
             _ => {}
         }
         if let Some(cause) = self.progress.failure() {
             return Some(self.explain(self.progress.stage(), cause));
         }
         self.read_pipe();
-        let wrapper = self.wrapper.as_ref().filter(|wrapper| !wrapper.cause.is_empty())?;
+        let wrapper = self
+            .wrapper
+            .as_ref()
+            .filter(|wrapper| !wrapper.cause.is_empty())?;
         let code = match outcome {
             Some(&Outcome::Exited(code @ 1..)) => code,
             Some(&Outcome::Signalled(signal)) => 128 + signal,
@@ -163,7 +182,9 @@ impl Start {
         // The manager compares causes between nodes, so the time is rounded.
         let waited = show_duration(Duration::from_secs(waited.as_secs()));
         let node = &self.context.node;
-        format!("cannot {step} on {node}: there was no answer in {waited}; check the node's {suspect}")
+        format!(
+            "cannot {step} on {node}: there was no answer in {waited}; check the node's {suspect}"
+        )
     }
 
     /// What a stage does, to follow "cannot".
@@ -176,69 +197,110 @@ impl Start {
             Stage::Output => {
                 format!(
                     "write the output to {}",
-                    self.output_path.as_deref().unwrap_or_default().to_string_lossy()
+                    self.output_path
+                        .as_deref()
+                        .unwrap_or_default()
+                        .to_string_lossy()
                 )
             }
             Stage::TemporaryFolders => "reach the folder of TMPDIR or XDG_RUNTIME_DIR".into(),
             Stage::Search | Stage::OnlyInFolder | Stage::Execute => {
-                format!("run `{}`", shorten(&self.program_name.to_string_lossy(), MAX_NAME_CHARS))
+                format!(
+                    "run `{}`",
+                    shorten(&self.program_name.to_string_lossy(), MAX_NAME_CHARS)
+                )
             }
         }
     }
 
     fn explain(&self, stage: Stage, errno: Errno) -> Failure {
         let say = |cause: &str, remedy: &str| {
-            format!("cannot {} on {}: {cause}; {remedy}", self.describe(stage), self.context.node)
+            format!(
+                "cannot {} on {}: {cause}; {remedy}",
+                self.describe(stage),
+                self.context.node
+            )
         };
-        let unfit = |code, cause: &str, remedy| Failure::UnfitNode { code, cause: say(cause, remedy) };
-        let own_fault = |cause: &str, remedy| Failure::Task { code: CANNOT_RUN, cause: say(cause, remedy) };
+        let unfit = |code, cause: &str, remedy| Failure::UnfitNode {
+            code,
+            cause: say(cause, remedy),
+        };
+        let own_fault = |cause: &str, remedy| Failure::Task {
+            code: CANNOT_RUN,
+            cause: say(cause, remedy),
+        };
         let has_space = self.program_name.as_bytes().contains(&b' ');
         match (stage, errno) {
             (Stage::Prepare, Errno::ECANCELED) => Failure::Cancelled,
             (_, Errno::ENOMEM) if self.enclosure.memory_limit() > 0 || self.context.is_step => {
                 own_fault("it is out of memory", "raise --mem")
             }
-            (Stage::Prepare, Errno::EAGAIN) if self.enclosure.user_is_short_of_processes() => unfit(
-                CANNOT_RUN,
-                "its user's tasks have all the processes that one user may have there",
-                "end some, or use fewer threads",
-            ),
-            (Stage::Prepare, Errno::EAGAIN) if self.context.is_step => {
-                own_fault("its job has as many processes as it may", "start fewer at once")
+            (Stage::Prepare, Errno::EAGAIN) if self.enclosure.user_is_short_of_processes() => {
+                unfit(
+                    CANNOT_RUN,
+                    "its user's tasks have all the processes that one user may have there",
+                    "end some, or use fewer threads",
+                )
             }
+            (Stage::Prepare, Errno::EAGAIN) if self.context.is_step => own_fault(
+                "its job has as many processes as it may",
+                "start fewer at once",
+            ),
             (Stage::LookUpUser | Stage::Prepare | Stage::TemporaryFolders, _) => {
                 io::Error::from(errno).into()
             }
-            (_, Errno::EIO | Errno::ESTALE | Errno::ENOTCONN | Errno::ETIMEDOUT | Errno::EHOSTDOWN) => {
+            (
+                _,
+                Errno::EIO | Errno::ESTALE | Errno::ENOTCONN | Errno::ETIMEDOUT | Errno::EHOSTDOWN,
+            ) => {
                 let remedy = match stage {
                     Stage::Search => "check the node's mounts, for every folder in PATH",
                     _ => "check the node's mounts",
                 };
                 Failure::Outage(say(errno.desc(), remedy))
             }
-            (Stage::Folder, _) => {
-                unfit(CANNOT_RUN, errno.desc(), "create it there, or name another with --chdir")
+            (Stage::Folder, _) => unfit(
+                CANNOT_RUN,
+                errno.desc(),
+                "create it there, or name another with --chdir",
+            ),
+            (Stage::Output, _) => unfit(
+                CANNOT_RUN,
+                errno.desc(),
+                "create its folder, or change --output",
+            ),
+            (Stage::OnlyInFolder, _) => {
+                unfit(NOT_FOUND, "it is not in PATH", "put ./ before its name")
             }
-            (Stage::Output, _) => unfit(CANNOT_RUN, errno.desc(), "create its folder, or change --output"),
-            (Stage::OnlyInFolder, _) => unfit(NOT_FOUND, "it is not in PATH", "put ./ before its name"),
             (Stage::Execute, Errno::ENOENT) => unfit(
                 NOT_FOUND,
                 "its interpreter is missing",
                 "check its #! line, and that it has Unix line endings",
             ),
-            (_, Errno::ENOENT) if has_space => {
-                unfit(NOT_FOUND, "no such program", "to run a shell line, use sh -c '...'")
-            }
-            (_, Errno::ENOENT) => {
-                unfit(NOT_FOUND, "no such program", "check its name and PATH, or give its full path")
-            }
-            (_, Errno::EACCES) => {
-                unfit(CANNOT_RUN, "permission denied", "check that it is a program, and run chmod +x on it")
-            }
-            (_, Errno::E2BIG) => {
-                own_fault(errno.desc(), "shorten its command or environment, or raise `ulimit -s`")
-            }
-            _ => unfit(CANNOT_RUN, errno.desc(), "check that it runs there outside Weir"),
+            (_, Errno::ENOENT) if has_space => unfit(
+                NOT_FOUND,
+                "no such program",
+                "to run a shell line, use sh -c '...'",
+            ),
+            (_, Errno::ENOENT) => unfit(
+                NOT_FOUND,
+                "no such program",
+                "check its name and PATH, or give its full path",
+            ),
+            (_, Errno::EACCES) => unfit(
+                CANNOT_RUN,
+                "permission denied",
+                "check that it is a program, and run chmod +x on it",
+            ),
+            (_, Errno::E2BIG) => own_fault(
+                errno.desc(),
+                "shorten its command or environment, or raise `ulimit -s`",
+            ),
+            _ => unfit(
+                CANNOT_RUN,
+                errno.desc(),
+                "check that it runs there outside Weir",
+            ),
         }
     }
 }

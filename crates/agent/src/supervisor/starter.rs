@@ -36,7 +36,10 @@ pub struct Starter {
 impl Starter {
     /// The caller must have blocked every signal, and have no other thread.
     pub fn new(oom_score: Arc<OomScore>) -> io::Result<Self> {
-        Ok(Self { spawner: Spawner::new()?, oom_score })
+        Ok(Self {
+            spawner: Spawner::new()?,
+            oom_score,
+        })
     }
 
     pub fn progress(&self) -> &'static Progress {
@@ -58,7 +61,8 @@ impl Starter {
                 let _ = fchown(stream, Some(uid.as_raw()), None);
             }
         }
-        self.oom_score.take_on_a_tasks(process.setting.reserves_memory);
+        self.oom_score
+            .take_on_a_tasks(process.setting.reserves_memory);
         self.spawner.spawn(process, ids).map_err(NoProcess::System)
     }
 }

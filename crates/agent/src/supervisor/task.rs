@@ -103,9 +103,17 @@ impl Task {
         has_gpus: bool,
         lease: Option<Arc<Lease>>,
     ) -> Self {
-        let Launched { start, capture, feed, expects_little_output } = launched;
+        let Launched {
+            start,
+            capture,
+            feed,
+            expects_little_output,
+        } = launched;
         let program = &start.context.program;
-        let limit = spec.own.as_ref().map_or(program.time_limit, |own| own.time_limit);
+        let limit = spec
+            .own
+            .as_ref()
+            .map_or(program.time_limit, |own| own.time_limit);
         let now = Instant::now();
         Self {
             launch: spec.launch,
@@ -158,7 +166,13 @@ impl Task {
     }
 
     pub fn deadline(&self) -> Option<Instant> {
-        let deadlines = [Some(self.look_at), self.limit_at, self.sweep_at, self.kill_at, self.give_up_at];
+        let deadlines = [
+            Some(self.look_at),
+            self.limit_at,
+            self.sweep_at,
+            self.kill_at,
+            self.give_up_at,
+        ];
         deadlines.into_iter().flatten().min()
     }
 
@@ -170,7 +184,11 @@ impl Task {
             .filter(move |_| reads_output_now)
             .filter(|capture| self.has_begun || capture.unwritten_bytes() < MAX_FRAME_BYTES);
         let readers = capture.flat_map(Capture::wanted).chain(self.start.pipe());
-        let writer = self.feed.as_ref().filter(|_| self.has_begun).and_then(Feed::wanted);
+        let writer = self
+            .feed
+            .as_ref()
+            .filter(|_| self.has_begun)
+            .and_then(Feed::wanted);
         let readable = readers.map(|fd| PollFd::new(fd, PollFlags::POLLIN));
         readable.chain(writer.map(|fd| PollFd::new(fd, PollFlags::POLLOUT)))
     }
@@ -207,7 +225,12 @@ impl Task {
             self.capture.as_mut().map(Capture::read);
         }
         if self.has_begun && (pipes_ready || !had_begun) {
-            outbox.reports.extend(self.feed.as_mut().and_then(Feed::write).map(FromAgent::done));
+            outbox.reports.extend(
+                self.feed
+                    .as_mut()
+                    .and_then(Feed::write)
+                    .map(FromAgent::done),
+            );
         }
         self.store_output(outbox);
     }
@@ -228,8 +251,15 @@ impl Task {
             return;
         }
         if !self.stopped && self.verdict.is_none() {
-            let code = if is_out_of_time { EXIT_TIMED_OUT } else { CANNOT_RUN };
-            self.hang = Some(Failure::UnfitNode { code, cause: self.start.explain_hang(waited) });
+            let code = if is_out_of_time {
+                EXIT_TIMED_OUT
+            } else {
+                CANNOT_RUN
+            };
+            self.hang = Some(Failure::UnfitNode {
+                code,
+                cause: self.start.explain_hang(waited),
+            });
         }
         self.start.progress.cancel();
         self.was_given_up = true;
@@ -255,8 +285,12 @@ impl Task {
                 && descendants().into_iter().all(is_stuck)
         };
         if self.is_abandoned {
-            eprintln!("job {}: a task does not end, as something hangs", self.start.context.program.job);
-            self.outcome.get_or_insert(Outcome::Signalled(Signal::SIGKILL as i32));
+            eprintln!(
+                "job {}: a task does not end, as something hangs",
+                self.start.context.program.job
+            );
+            self.outcome
+                .get_or_insert(Outcome::Signalled(Signal::SIGKILL as i32));
             self.gone = true;
         }
     }
@@ -265,10 +299,20 @@ impl Task {
     fn look(&mut self, now: Instant) {
         self.is_slow = true;
         self.look_at = now + ((now - self.started) / 2).min(LOOK_EVERY);
-        self.usage.peak_memory = self.usage.peak_memory.max(self.start.enclosure.memory_in_use());
+        self.usage.peak_memory = self
+            .usage
+            .peak_memory
+            .max(self.start.enclosure.memory_in_use());
         // What is left of it could otherwise pass off part of its work for all.
         if self.start.enclosure.ran_out_of_memory() {
-            self.end_as(Outcome::OutOfMemory, if self.start.wrapper.is_some() { WRAPPER_GRACE } else { 0 });
+            self.end_as(
+                Outcome::OutOfMemory,
+                if self.start.wrapper.is_some() {
+                    WRAPPER_GRACE
+                } else {
+                    0
+                },
+            );
         }
         match self.lease.as_ref().map(|lease| lease.left()) {
             Some((0, to_kill)) => {
@@ -284,7 +328,8 @@ impl Task {
     fn end_as(&mut self, verdict: Outcome, grace: Micros) {
         // `stopped` tells the manager that its own order ended the task, and this is not one.
         let stopped = self.stopped;
-        if self.outcome.is_none() || matches!(verdict, Outcome::OutOfMemory | Outcome::Fault { .. }) {
+        if self.outcome.is_none() || matches!(verdict, Outcome::OutOfMemory | Outcome::Fault { .. })
+        {
             self.verdict.get_or_insert(verdict);
         }
         self.stop(Signal::SIGTERM, Some(grace));
@@ -292,7 +337,13 @@ impl Task {
     }
 
     pub fn fail(&mut self, cause: String) {
-        self.end_as(Outcome::Fault { code: EXIT_NODE_FAULT, cause }, self.grace);
+        self.end_as(
+            Outcome::Fault {
+                code: EXIT_NODE_FAULT,
+                cause,
+            },
+            self.grace,
+        );
     }
 
     pub fn resize(&self, size: TerminalSize) {
@@ -300,7 +351,9 @@ impl Task {
     }
 
     pub fn signal(&self, number: i32, first_only: bool) {
-        let Ok(signal) = Signal::try_from(number) else { return };
+        let Ok(signal) = Signal::try_from(number) else {
+            return;
+        };
         match first_only {
             true => {
                 if let Some(pid) = self.start.progress.pid().filter(|_| self.outcome.is_none()) {
@@ -308,7 +361,9 @@ impl Task {
                 }
             }
             // It may have ended since.
-            false => descendants().into_iter().for_each(|pid| _ = kill(pid, signal)),
+            false => descendants()
+                .into_iter()
+                .for_each(|pid| _ = kill(pid, signal)),
         }
     }
 
@@ -316,7 +371,9 @@ impl Task {
         self.stopped |= self.outcome.is_none();
         // A process that is still starting takes no signal but SIGKILL, and may not even have been made yet.
         self.start.progress.cancel();
-        self.give_up_at = self.give_up_at.map(|at| at.min(Instant::now() + HANGS_AFTER));
+        self.give_up_at = self
+            .give_up_at
+            .map(|at| at.min(Instant::now() + HANGS_AFTER));
         // An order is repeated after a restart, and a second SIGTERM could cut a checkpoint short.
         if signal != Signal::SIGTERM || self.kill_at.is_none() {
             signal_descendants(signal);
@@ -360,21 +417,38 @@ impl Task {
     }
 
     pub fn flush(&mut self, call: CallId, offset: u64, wait: bool, outbox: &mut Outbox) {
-        self.capture.iter_mut().for_each(|capture| capture.note_read(offset));
+        self.capture
+            .iter_mut()
+            .for_each(|capture| capture.note_read(offset));
         if self.watchers.len() == MAX_WATCHERS {
-            outbox.reports.push(FromAgent::done(self.watchers.remove(0).0));
+            outbox
+                .reports
+                .push(FromAgent::done(self.watchers.remove(0).0));
         }
         self.watchers.push((call, offset));
         self.store_output(outbox);
         let unanswered = self.watchers.pop_if(|last| !wait && last.0 == call);
-        outbox.reports.extend(unanswered.map(|_| FromAgent::done(call)));
+        outbox
+            .reports
+            .extend(unanswered.map(|_| FromAgent::done(call)));
     }
 
-    pub fn input(&mut self, call: CallId, offset: u64, bytes: Bytes, end: bool, outbox: &mut Outbox) {
-        let Some(feed) = &mut self.feed else { return outbox.reports.push(FromAgent::done(call)) };
+    pub fn input(
+        &mut self,
+        call: CallId,
+        offset: u64,
+        bytes: Bytes,
+        end: bool,
+        outbox: &mut Outbox,
+    ) {
+        let Some(feed) = &mut self.feed else {
+            return outbox.reports.push(FromAgent::done(call));
+        };
         feed.accept(offset, bytes, end);
         let repeated = feed.call.replace(call);
-        outbox.reports.extend(repeated.map(|call| answer_input(call, self.has_begun)));
+        outbox
+            .reports
+            .extend(repeated.map(|call| answer_input(call, self.has_begun)));
         if self.has_begun {
             outbox.reports.extend(feed.write().map(FromAgent::done));
         }
@@ -387,10 +461,15 @@ impl Task {
     }
 
     fn store_output(&mut self, outbox: &mut Outbox) {
-        let Some(capture) = self.capture.as_mut().filter(|_| self.has_begun) else { return };
+        let Some(capture) = self.capture.as_mut().filter(|_| self.has_begun) else {
+            return;
+        };
         capture.store(self.is_slow || !self.watchers.is_empty());
         let available = capture.available();
-        for (call, offset) in self.watchers.extract_if(.., |&mut (_, offset)| offset < available) {
+        for (call, offset) in self
+            .watchers
+            .extract_if(.., |&mut (_, offset)| offset < available)
+        {
             outbox.unkept.extend(capture.unkept(Some(offset)));
             outbox.reports.push(FromAgent::done(call));
         }
@@ -399,7 +478,10 @@ impl Task {
     /// Returns how it ended, or else why the node can start no task.
     pub fn finish(mut self, outbox: &mut Outbox) -> Result<Exit, String> {
         let ended = self.started_at + self.started.elapsed().as_micros() as Micros;
-        let failure = self.hang.take().or_else(|| self.start.failure(self.outcome.as_ref()));
+        let failure = self
+            .hang
+            .take()
+            .or_else(|| self.start.failure(self.outcome.as_ref()));
         let is_outage = matches!(failure, Some(Failure::Outage(_)));
         let is_unfit = is_outage || matches!(failure, Some(Failure::UnfitNode { .. }));
         let may_go_elsewhere = is_unfit || matches!(failure, Some(Failure::Node(_)));
@@ -413,9 +495,15 @@ impl Task {
             self.usage.output_cut = capture.is_cut;
             capture.into_kept()
         });
-        outbox.reports.extend(self.watchers.drain(..).map(|(call, _)| FromAgent::done(call)));
+        outbox.reports.extend(
+            self.watchers
+                .drain(..)
+                .map(|(call, _)| FromAgent::done(call)),
+        );
         let input_call = self.feed.take().and_then(|feed| feed.call);
-        outbox.reports.extend(input_call.map(|call| answer_input(call, !may_go_elsewhere)));
+        outbox
+            .reports
+            .extend(input_call.map(|call| answer_input(call, !may_go_elsewhere)));
 
         let may_have_run_out = self.is_slow
             || self.outcome != Some(Outcome::Exited(0))
@@ -429,7 +517,10 @@ impl Task {
             Some(Failure::UnfitNode { code, cause } | Failure::Task { code, cause }) => {
                 Outcome::Fault { code, cause }
             }
-            Some(Failure::Outage(cause)) => Outcome::Fault { code: CANNOT_RUN, cause },
+            Some(Failure::Outage(cause)) => Outcome::Fault {
+                code: CANNOT_RUN,
+                cause,
+            },
             Some(Failure::Cancelled) => Outcome::Signalled(Signal::SIGTERM as i32),
             None => self.outcome.unwrap_or(Outcome::Lost),
         };
@@ -437,7 +528,11 @@ impl Task {
         if let limit @ 1.. = self.start.enclosure.memory_limit() {
             // A process's own figure counts libraries that others have paid for.
             let ran_out = outcome == Outcome::OutOfMemory;
-            self.usage.peak_memory = if ran_out { limit } else { self.usage.peak_memory.min(limit) };
+            self.usage.peak_memory = if ran_out {
+                limit
+            } else {
+                self.usage.peak_memory.min(limit)
+            };
         }
         Ok(Exit {
             launch: self.launch,
@@ -457,7 +552,10 @@ impl Task {
 fn answer_input(call: CallId, is_taken: bool) -> FromAgent {
     match is_taken {
         true => FromAgent::done(call),
-        false => FromAgent::Answer { call, result: Err("the task has not begun".into()) },
+        false => FromAgent::Answer {
+            call,
+            result: Err("the task has not begun".into()),
+        },
     }
 }
 

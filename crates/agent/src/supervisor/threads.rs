@@ -53,13 +53,17 @@ impl Shared {
 
     /// Returns the lead if the alarm finds the leader in a start.
     fn stand_by(&self) -> Option<Lead<'_>> {
-        self.alarm.wait().expect("the timer is open, and no signal has a handler");
+        self.alarm
+            .wait()
+            .expect("the timer is open, and no signal has a handler");
         self.supervisor.try_lock().ok()
     }
 
     /// Returns the lead, unless the other thread has taken it meanwhile.
     fn lead_through_one_start(&self, mut lead: Lead<'_>) -> Option<Lead<'_>> {
-        let supervisor = lead.as_mut().expect("only the leader takes it out, and then exits");
+        let supervisor = lead
+            .as_mut()
+            .expect("only the leader takes it out, and then exits");
         let request = match supervisor.run_until_a_start() {
             Ok(Some(request)) => request,
             Ok(None) => exit(lead, 0),
@@ -70,8 +74,14 @@ impl Shared {
         };
         drop(lead);
         let expiration = Expiration::OneShot(TAKE_OVER_AFTER.into());
-        self.alarm.set(expiration, TimerSetTimeFlags::empty()).expect("the timer and the time are valid");
-        let made_process = self.starter.lock().expect("a panic ends the supervisor").start(request);
+        self.alarm
+            .set(expiration, TimerSetTimeFlags::empty())
+            .expect("the timer and the time are valid");
+        let made_process = self
+            .starter
+            .lock()
+            .expect("a panic ends the supervisor")
+            .start(request);
 
         let lead = self.supervisor.try_lock().ok();
         if lead.is_none() || !made_process {

@@ -39,7 +39,11 @@ pub async fn with_patience<T>(
     loop {
         let began = Instant::now();
         let error = match request().await {
-            Err(error) if matches!(error.code, Code::NoCluster | Code::Unavailable | Code::Busy) => error,
+            Err(error)
+                if matches!(error.code, Code::NoCluster | Code::Unavailable | Code::Busy) =>
+            {
+                error
+            }
             result => return result,
         };
         let is_silent = error.message.starts_with(SILENT);
@@ -48,8 +52,13 @@ pub async fn with_patience<T>(
             outage = None;
         }
         is_in_doubt |= error.broke_off();
-        let outage =
-            outage.get_or_insert_with(|| Outage::new(if error.broke_off() { Instant::now() } else { began }));
+        let outage = outage.get_or_insert_with(|| {
+            Outage::new(if error.broke_off() {
+                Instant::now()
+            } else {
+                began
+            })
+        });
         let is_manager_away = error.code != Code::Busy && (is_silent || !error.broke_off());
         if is_manager_away && patience == Patience::UntilManagerIsBack {
             outage.give_up_at = Instant::now() + LONGEST_OUTAGE;
@@ -77,10 +86,16 @@ struct Outage {
 
 impl Outage {
     fn new(since: Instant) -> Self {
-        Self { speak_at: Some(since + SPEAK_AFTER), give_up_at: since + LONGEST_OUTAGE }
+        Self {
+            speak_at: Some(since + SPEAK_AFTER),
+            give_up_at: since + LONGEST_OUTAGE,
+        }
     }
 }
 
 pub async fn pause_when_busy() {
-    tokio::time::sleep(Duration::from_millis(fastrand::u64(PAUSE_MILLISECONDS_WHEN_BUSY))).await;
+    tokio::time::sleep(Duration::from_millis(fastrand::u64(
+        PAUSE_MILLISECONDS_WHEN_BUSY,
+    )))
+    .await;
 }

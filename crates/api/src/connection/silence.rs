@@ -57,7 +57,11 @@ impl Watch {
         let kind = RequestKind::of(path);
         let is_brief = kind == RequestKind::Brief;
         Self {
-            probe_after: if is_brief { PROBE_BRIEF_AFTER } else { PROBE_WAITING_AFTER },
+            probe_after: if is_brief {
+                PROBE_BRIEF_AFTER
+            } else {
+                PROBE_WAITING_AFTER
+            },
             // The other requests belong to a job that runs on meanwhile, and that would be cancelled if they left.
             may_give_up: is_brief || last_segment(path) == "wait",
             pid,
@@ -94,7 +98,11 @@ impl Watch {
         while timeout(SLOWEST_PROBE, &mut answered).await.is_err() {
             let stopped = self.pid.filter(|&pid| is_stopped(pid));
             let error = describe(stopped);
-            let patience = if stopped.is_some() { GIVE_UP_ON_STOPPED_AFTER } else { GIVE_UP_AFTER };
+            let patience = if stopped.is_some() {
+                GIVE_UP_ON_STOPPED_AFTER
+            } else {
+                GIVE_UP_AFTER
+            };
             if self.may_give_up && began.elapsed() >= patience {
                 return Err(error);
             }
@@ -115,11 +123,17 @@ async fn probe(connector: &Connector) -> Result<(), Error> {
     let (stream, _) = connector.connect().await?;
     let (mut sender, driver) = http1::handshake(TokioIo::new(stream)).await.map_err(lost)?;
     tokio::spawn(driver);
-    let request =
-        Request::get("/healthz").header("host", "weir").body(Empty::<Bytes>::new()).map_err(lost)?;
+    let request = Request::get("/healthz")
+        .header("host", "weir")
+        .body(Empty::<Bytes>::new())
+        .map_err(lost)?;
     let status = sender.send_request(request).await.map_err(lost)?.status();
     // An agent answers so when the manager behind it does not. Any other refusal is a sign of life.
-    if status == StatusCode::SERVICE_UNAVAILABLE { Err(lost(status)) } else { Ok(()) }
+    if status == StatusCode::SERVICE_UNAVAILABLE {
+        Err(lost(status))
+    } else {
+        Ok(())
+    }
 }
 
 /// Whether a signal or a debugger has stopped the process.
@@ -130,7 +144,8 @@ fn is_stopped(pid: i32) -> bool {
 }
 
 fn describe(stopped: Option<i32>) -> Error {
-    let doubt = "it may yet act on this request, so check `weir jobs` before you repeat a submission";
+    let doubt =
+        "it may yet act on this request, so check `weir jobs` before you repeat a submission";
     match stopped {
         Some(pid) => Error::new(
             Code::Unavailable,

@@ -16,9 +16,15 @@ pub const MEMBER_LINK: &str = "/var/lib/weir-daemon";
 fn machines_daemon() -> Option<&'static str> {
     if let Ok(options) = std::fs::read_link(MEMBER_LINK) {
         // Users may be unable to look into root's home, so only a home that is known to have gone does not count.
-        let has_gone = options.metadata().is_err_and(|cause| cause.kind() == ErrorKind::NotFound);
+        let has_gone = options
+            .metadata()
+            .is_err_and(|cause| cause.kind() == ErrorKind::NotFound);
         if !has_gone {
-            return Some(if options.ends_with("manager.json") { "manager" } else { "agent" });
+            return Some(if options.ends_with("manager.json") {
+                "manager"
+            } else {
+                "agent"
+            });
         }
     }
     Path::new(MEMBER_MARK).exists().then_some("agent")
@@ -27,10 +33,18 @@ fn machines_daemon() -> Option<&'static str> {
 impl Home {
     /// Why a private cluster must not be started here, if there is a reason.
     pub fn bar_to_private_cluster(&self) -> Option<Error> {
-        if let Some(elsewhere) = Daemon::ALL.into_iter().find_map(|daemon| self.elsewhere(daemon)) {
-            return Some(Error { code: Code::NoCluster, ..elsewhere.error() });
+        if let Some(elsewhere) = Daemon::ALL
+            .into_iter()
+            .find_map(|daemon| self.elsewhere(daemon))
+        {
+            return Some(Error {
+                code: Code::NoCluster,
+                ..elsewhere.error()
+            });
         }
-        let daemon = self.daemon().or_else(|| if self.chosen { None } else { machines_daemon() })?;
+        let daemon = self
+            .daemon()
+            .or_else(|| if self.chosen { None } else { machines_daemon() })?;
         Some(Error::new(
             Code::NoCluster,
             format!("this machine belongs to a cluster, but its {daemon} is not running"),
@@ -52,9 +66,11 @@ impl Home {
         let mut hint = "start one with `weir up --detach`".to_owned();
         if self.has_private_history() {
             message += ", but its jobs and their output are kept there";
-            hint = "`weir up --detach` starts it again as it was, and runs what is still queued".into();
+            hint = "`weir up --detach` starts it again as it was, and runs what is still queued"
+                .into();
         } else if let Some(host) = self.shared_folder().and_then(|shared| shared.other_owner()) {
-            message += &format!(", which is this machine's own part of a home that {host} used first");
+            message +=
+                &format!(", which is this machine's own part of a home that {host} used first");
             hint = format!(
                 "your jobs on {host} are seen from there; for a cluster here, run `weir up --detach`"
             );

@@ -35,7 +35,10 @@ pub fn is_on_network(path: &Path) -> bool {
 }
 
 pub fn host_name() -> String {
-    nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into()
+    nix::unistd::gethostname()
+        .unwrap_or_default()
+        .to_string_lossy()
+        .into()
 }
 
 /// It tells apart machines of one name, such as `localhost`. machine-id(5) asks that the id itself be kept private.
@@ -81,7 +84,8 @@ impl Machine {
     }
 
     pub fn is_this(&self) -> bool {
-        self.boot == boot_and_namespace() || (self.host == host_name() && self.id == short_machine_id())
+        self.boot == boot_and_namespace()
+            || (self.host == host_name() && self.id == short_machine_id())
     }
 
     /// On a local disk, another name is only this machine's old one, or that of a container that has gone.

@@ -25,7 +25,10 @@ const FEWEST_SPARE_CONNECTIONS: usize = 8;
 const LOG_INTERVAL: Duration = Duration::from_secs(60);
 
 /// The limit on open files is the process's, so all its listeners share these counts.
-static COUNTS: Mutex<Counts> = Mutex::new(Counts { by_user: BTreeMap::new(), files: 0 });
+static COUNTS: Mutex<Counts> = Mutex::new(Counts {
+    by_user: BTreeMap::new(),
+    files: 0,
+});
 
 struct Counts {
     by_user: BTreeMap<String, Usage>,
@@ -99,7 +102,11 @@ impl Service {
         let connections = self.max_connections(limit);
         let waits = connections * MAX_STREAMS / MAX_CONNECTIONS_OF_A_USER;
         let spare = (connections - waits).max(FEWEST_SPARE_CONNECTIONS);
-        connections.saturating_sub(if kind == RequestKind::Wait { spare } else { spare / 2 })
+        connections.saturating_sub(if kind == RequestKind::Wait {
+            spare
+        } else {
+            spare / 2
+        })
     }
 }
 
@@ -115,28 +122,46 @@ pub struct Admission {
 impl Admission {
     /// Linux gives a new socket the lowest free number, so `socket` tells how many files are open for any purpose,
     /// such as for nodes and supervisors.
-    pub fn new(user: String, is_admin: bool, socket: RawFd, service: Service) -> Result<Self, Error> {
+    pub fn new(
+        user: String,
+        is_admin: bool,
+        socket: RawFd,
+        service: Service,
+    ) -> Result<Self, Error> {
         let limit = open_files_limit();
         let mut counts = counts();
         let files_in_use = counts.files.max(socket as usize);
         let usage = counts.by_user.entry(user.clone()).or_default();
         let has_many = usage.connections - usage.open_requests >= FEW;
         if usage.connections >= service.max_connections(limit) {
-            let message = format!("you already have {} connections to the cluster", usage.connections);
+            let message = format!(
+                "you already have {} connections to the cluster",
+                usage.connections
+            );
             return Err(usage.refuse(&user, message, "close some"));
         }
-        if (is_nearly_out(files_in_use, limit) && !is_admin) || (is_short(files_in_use, limit) && has_many) {
+        if (is_nearly_out(files_in_use, limit) && !is_admin)
+            || (is_short(files_in_use, limit) && has_many)
+        {
             return Err(usage.refuse_for_files(&user, limit));
         }
         usage.connections += 1;
         counts.files += service.files();
-        Ok(Self { user, service, files_in_use, has_open_request: false })
+        Ok(Self {
+            user,
+            service,
+            files_in_use,
+            has_open_request: false,
+        })
     }
 
     /// A request that may stay open counts until the connection's next request, or its end.
     pub fn begin_request(&mut self, kind: RequestKind) -> Result<(), Error> {
         let mut counts = counts();
-        let usage = counts.by_user.get_mut(&self.user).expect("this connection is counted");
+        let usage = counts
+            .by_user
+            .get_mut(&self.user)
+            .expect("this connection is counted");
         if self.has_open_request {
             self.has_open_request = false;
             usage.open_requests -= 1;
@@ -147,7 +172,8 @@ impl Admission {
         let limit = open_files_limit();
         if usage.open_requests >= self.service.max_open_requests(kind, limit) {
             let open = usage.open_requests;
-            let message = format!("{open} of your requests are already waiting for jobs, output or events");
+            let message =
+                format!("{open} of your requests are already waiting for jobs, output or events");
             return Err(usage.refuse(
                 &self.user,
                 message,
@@ -175,7 +201,10 @@ fn is_nearly_out(files_in_use: usize, limit: usize) -> bool {
 
 impl Usage {
     fn refuse(&mut self, user: &str, message: String, hint: &str) -> Error {
-        if self.last_logged.is_none_or(|at| at.elapsed() >= LOG_INTERVAL) {
+        if self
+            .last_logged
+            .is_none_or(|at| at.elapsed() >= LOG_INTERVAL)
+        {
             self.last_logged = Some(Instant::now());
             tracing::warn!(
                 user,
@@ -189,8 +218,13 @@ impl Usage {
     }
 
     fn refuse_for_files(&mut self, user: &str, limit: usize) -> Error {
-        let message = format!("connections take nearly all the {limit} files that the cluster may open");
-        self.refuse(user, message, "close some, or ask an administrator to raise its limit on open files")
+        let message =
+            format!("connections take nearly all the {limit} files that the cluster may open");
+        self.refuse(
+            user,
+            message,
+            "close some, or ask an administrator to raise its limit on open files",
+        )
     }
 }
 
@@ -198,7 +232,10 @@ impl Drop for Admission {
     fn drop(&mut self) {
         let mut counts = counts();
         counts.files -= self.service.files();
-        let usage = counts.by_user.get_mut(&self.user).expect("this connection is counted");
+        let usage = counts
+            .by_user
+            .get_mut(&self.user)
+            .expect("this connection is counted");
         usage.connections -= 1;
         usage.open_requests -= usize::from(self.has_open_request);
         if usage.connections == 0 {

@@ -54,22 +54,34 @@ pub async fn look_up_name(uid: Uid) -> Result<String, Error> {
     if uid == Uid::effective() {
         return super::own_name();
     }
-    let name =
-        NAMES.get(uid.as_raw(), read_name).await.map_err(|cause| failure(format!("uid {uid}"), cause))?;
+    let name = NAMES
+        .get(uid.as_raw(), read_name)
+        .await
+        .map_err(|cause| failure(format!("uid {uid}"), cause))?;
     Ok(name.unwrap_or_else(|| uid.to_string()))
 }
 
 /// A user who has no account on this machine is in no group.
 pub async fn look_up_groups(name: &str) -> Result<Vec<String>, Error> {
-    let memberships = GROUPS.get(name.into(), |name, earlier| read_groups(name, earlier)).await;
-    let memberships = memberships.map_err(|cause| failure(format!("the groups of user {name}"), cause))?;
-    Ok(memberships.into_iter().map(|membership| membership.name).collect())
+    let memberships = GROUPS
+        .get(name.into(), |name, earlier| read_groups(name, earlier))
+        .await;
+    let memberships =
+        memberships.map_err(|cause| failure(format!("the groups of user {name}"), cause))?;
+    Ok(memberships
+        .into_iter()
+        .map(|membership| membership.name)
+        .collect())
 }
 
 pub(super) fn failure(what: String, cause: impl Display) -> Error {
     let host = crate::home::host_name();
     let hint = "try again, or ask an administrator to check the user directory (LDAP, SSSD) there";
-    Error::new(Code::Unavailable, format!("{LOOK_UP_FAILED} {what} on {host}: {cause}"), hint)
+    Error::new(
+        Code::Unavailable,
+        format!("{LOOK_UP_FAILED} {what} on {host}: {cause}"),
+        hint,
+    )
 }
 
 const VANISHED: &str = "the directory no longer knows this user";
@@ -93,12 +105,20 @@ struct Membership {
 fn read_groups(name: &str, earlier: Option<Vec<Membership>>) -> Result<Vec<Membership>, String> {
     let earlier = earlier.unwrap_or_default();
     let Some(user) = User::from_name(name).map_err(|cause| cause.desc())? else {
-        return if earlier.is_empty() { Ok(Vec::new()) } else { Err(VANISHED.into()) };
+        return if earlier.is_empty() {
+            Ok(Vec::new())
+        } else {
+            Err(VANISHED.into())
+        };
     };
     let mut memberships = Vec::new();
     for gid in group_ids(&user).map_err(|cause| cause.desc())? {
         if let Some(name) = read_group_name(gid)? {
-            memberships.push(Membership { gid, name, vanished_at: None });
+            memberships.push(Membership {
+                gid,
+                name,
+                vanished_at: None,
+            });
         }
     }
     // An outage may just leave groups out. The user has really left a group only if the directory still knows it.
@@ -109,7 +129,10 @@ fn read_groups(name: &str, earlier: Option<Vec<Membership>>) -> Result<Vec<Membe
         }
         let vanished_at = old.vanished_at.unwrap_or_else(Instant::now);
         if vanished_at.elapsed() < VANISHED_GROUP_KEPT_FOR {
-            memberships.push(Membership { vanished_at: Some(vanished_at), ..old });
+            memberships.push(Membership {
+                vanished_at: Some(vanished_at),
+                ..old
+            });
         }
     }
     Ok(memberships)
@@ -175,11 +198,18 @@ impl<K: Clone + Display + Ord + Send + Sync, V: Clone + Send + Sync> Lookups<K, 
 
     async fn get(&'static self, key: K, read: Read<K, V>) -> Result<V, String> {
         let stand_in = self.with_entry(&key, |entry| entry.last_good.clone());
-        let stand_in = stand_in.filter(|(_, at)| at.elapsed() < STANDS_IN_FOR).map(|(answer, _)| answer);
-        let patience = if stand_in.is_some() { PATIENCE_WITH_EARLIER_ANSWER } else { PATIENCE };
+        let stand_in = stand_in
+            .filter(|(_, at)| at.elapsed() < STANDS_IN_FOR)
+            .map(|(answer, _)| answer);
+        let patience = if stand_in.is_some() {
+            PATIENCE_WITH_EARLIER_ANSWER
+        } else {
+            PATIENCE
+        };
         let result = self.wait_for(&key, read, patience).await;
-        let was_failing =
-            self.with_entry(&key, |entry| std::mem::replace(&mut entry.is_failing, result.is_err()));
+        let was_failing = self.with_entry(&key, |entry| {
+            std::mem::replace(&mut entry.is_failing, result.is_err())
+        });
         if let Err(cause) = &result
             && !was_failing
         {
@@ -188,7 +218,12 @@ impl<K: Clone + Display + Ord + Send + Sync, V: Clone + Send + Sync> Lookups<K, 
         result.or_else(|cause| stand_in.ok_or(cause))
     }
 
-    async fn wait_for(&'static self, key: &K, read: Read<K, V>, patience: Duration) -> Result<V, String> {
+    async fn wait_for(
+        &'static self,
+        key: &K,
+        read: Read<K, V>,
+        patience: Duration,
+    ) -> Result<V, String> {
         let mut running = self.with_entry(key, |entry| self.join_or_start(key, entry, read))?;
         let finished = running.result.wait_for(Option::is_some);
         match tokio::time::timeout_at(running.began + patience, finished).await {
@@ -223,6 +258,12 @@ impl<K: Clone + Display + Ord + Send + Sync, V: Clone + Send + Sync> Lookups<K, 
             .name("directory".into())
             .spawn(look_up)
             .map_err(|cause| cause.to_string())?;
-        Ok(entry.running.insert(Running { began: tokio::time::Instant::now(), result }).clone())
+        Ok(entry
+            .running
+            .insert(Running {
+                began: tokio::time::Instant::now(),
+                result,
+            })
+            .clone())
     }
 }

@@ -17,18 +17,38 @@ struct Outcome {
 
 /// Each job is a manager of one CPU that, a moment after it starts, asks for two 30 s tasks of the given size.
 fn play(mut rig: Rig, role: Role, sizes: &[u64]) -> Outcome {
-    let mut queued: BTreeMap<_, _> =
-        sizes.iter().map(|&size| (rig.open(ask("a", 1, role)).unwrap(), size)).collect();
-    queued.keys().copied().collect::<Vec<_>>().into_iter().for_each(|job| rig.want(job, 1));
-    let (mut running, mut ends, mut outcome) = (BTreeMap::new(), BTreeMap::new(), Outcome::default());
+    let mut queued: BTreeMap<_, _> = sizes
+        .iter()
+        .map(|&size| (rig.open(ask("a", 1, role)).unwrap(), size))
+        .collect();
+    queued
+        .keys()
+        .copied()
+        .collect::<Vec<_>>()
+        .into_iter()
+        .for_each(|job| rig.want(job, 1));
+    let (mut running, mut ends, mut outcome) =
+        (BTreeMap::new(), BTreeMap::new(), Outcome::default());
     while !queued.is_empty() || !running.is_empty() {
         rig.tick();
         assert!(rig.now < 10_000 * SECOND, "deadlock, with {outcome:?}");
-        let started: Vec<_> = queued.extract_if(.., |&job, _| rig.held([job]) == [1]).collect();
+        let started: Vec<_> = queued
+            .extract_if(.., |&job, _| rig.held([job]) == [1])
+            .collect();
         outcome.most_managers = outcome.most_managers.max(running.len() + started.len());
         for (job, size) in started {
-            let (from, request) = (rig.grants_of(job)[0], rig.open(ask("a", size, Role::Lasting)).unwrap());
-            if rig.step(Input::Manage { request, from, force: false }).is_ok() {
+            let (from, request) = (
+                rig.grants_of(job)[0],
+                rig.open(ask("a", size, Role::Lasting)).unwrap(),
+            );
+            if rig
+                .step(Input::Manage {
+                    request,
+                    from,
+                    force: false,
+                })
+                .is_ok()
+            {
                 rig.want(request, 2);
                 running.insert(request, from);
             } else {
@@ -51,7 +71,10 @@ fn play(mut rig: Rig, role: Role, sizes: &[u64]) -> Outcome {
             }
         }
     }
-    Outcome { seconds: rig.now / SECOND, ..outcome }
+    Outcome {
+        seconds: rig.now / SECOND,
+        ..outcome
+    }
 }
 
 fn one_node() -> Rig {
@@ -61,25 +84,52 @@ fn one_node() -> Rig {
 #[test]
 fn hard_case_15_managers_leave_room_for_their_workers() {
     let outcome = play(one_node(), Role::Manager, &[1; 6]);
-    assert!(outcome.finished == 6 && outcome.most_managers == 2 && outcome.seconds < 190, "{outcome:?}");
+    assert!(
+        outcome.finished == 6 && outcome.most_managers == 2 && outcome.seconds < 190,
+        "{outcome:?}"
+    );
 }
 
 #[test]
 fn managers_of_large_workers_go_one_at_a_time() {
     let outcome = play(one_node(), Role::Manager, &[3; 6]);
-    assert!(outcome.finished == 6 && outcome.most_managers == 1, "{outcome:?}");
+    assert!(
+        outcome.finished == 6 && outcome.most_managers == 1,
+        "{outcome:?}"
+    );
 }
 
 #[test]
 fn managers_leave_room_under_a_max_a_task_limit_and_a_guarantee() {
     let usual = GroupRules::default;
     for bound in [
-        ("a", GroupRules { max: cpus(4), ..usual() }),
-        ("a", GroupRules { max_running: Some(4), ..usual() }),
-        ("b", GroupRules { min: cpus(60), ..usual() }),
+        (
+            "a",
+            GroupRules {
+                max: cpus(4),
+                ..usual()
+            },
+        ),
+        (
+            "a",
+            GroupRules {
+                max_running: Some(4),
+                ..usual()
+            },
+        ),
+        (
+            "b",
+            GroupRules {
+                min: cpus(60),
+                ..usual()
+            },
+        ),
     ] {
         let outcome = play(Rig::new(&[64], &rules(&[bound])), Role::Manager, &[1; 6]);
-        assert!(outcome.finished == 6 && outcome.most_managers == 2, "{outcome:?}");
+        assert!(
+            outcome.finished == 6 && outcome.most_managers == 2,
+            "{outcome:?}"
+        );
     }
 }
 
@@ -99,7 +149,12 @@ fn room_held_for_a_large_job_does_not_keep_out_the_workers_that_it_waits_for() {
         rig.submit(ask("b", 4, Role::Task), 1);
         rig.submit(ask("c", 1, Role::Task), 1);
         let request = rig.open(ask("a", 1, Role::Lasting)).unwrap();
-        rig.step(Input::Manage { request, from: rig.grants_of(manager)[0], force: false }).unwrap();
+        rig.step(Input::Manage {
+            request,
+            from: rig.grants_of(manager)[0],
+            force: false,
+        })
+        .unwrap();
         rig.want(request, 2);
         rig.tick();
         assert_eq!(rig.held([request]), [2]);
@@ -114,6 +169,9 @@ fn no_mix_of_managers_and_workers_deadlocks() {
         let sizes: Vec<_> = (0..8).map(|_| rng.u64(1..5)).collect();
         let role = rng.choice([Role::Manager, Role::Task]).unwrap();
         let outcome = play(Rig::new(&nodes, &Rules::default()), role, &sizes);
-        assert!(outcome.finished > 0 && outcome.finished + outcome.refused == 8, "seed {seed}: {outcome:?}");
+        assert!(
+            outcome.finished > 0 && outcome.finished + outcome.refused == 8,
+            "seed {seed}: {outcome:?}"
+        );
     }
 }

@@ -21,21 +21,39 @@ fn exact(number: u64) -> BigRational {
 
 fn model(capacity: u64, claims: &[Claim]) -> Vec<BigRational> {
     let floor = |claim: &Claim| claim.min.min(claim.demand);
-    if claims.iter().map(|claim| exact(floor(claim))).sum::<BigRational>() > exact(capacity) {
-        let by_min: Vec<_> =
-            claims.iter().map(|c| Claim { weight: c.min, min: 0, demand: floor(c) }).collect();
+    if claims
+        .iter()
+        .map(|claim| exact(floor(claim)))
+        .sum::<BigRational>()
+        > exact(capacity)
+    {
+        let by_min: Vec<_> = claims
+            .iter()
+            .map(|c| Claim {
+                weight: c.min,
+                min: 0,
+                demand: floor(c),
+            })
+            .collect();
         return model(capacity, &by_min);
     }
     let at = |level: &BigRational| -> Vec<_> {
-        claims.iter().map(|c| (exact(c.weight) * level).clamp(exact(floor(c)), exact(c.demand))).collect()
+        claims
+            .iter()
+            .map(|c| (exact(c.weight) * level).clamp(exact(floor(c)), exact(c.demand)))
+            .collect()
     };
     let total = |level: &BigRational| at(level).into_iter().sum::<BigRational>();
     let weighted = claims.iter().filter(|claim| claim.weight > 0);
-    let levels = weighted.flat_map(|c| [floor(c), c.demand].map(|amount| exact(amount) / exact(c.weight)));
-    let (under, over): (Vec<_>, Vec<_>) =
-        levels.chain([exact(0)]).partition(|level| total(level) <= exact(capacity));
+    let levels =
+        weighted.flat_map(|c| [floor(c), c.demand].map(|amount| exact(amount) / exact(c.weight)));
+    let (under, over): (Vec<_>, Vec<_>) = levels
+        .chain([exact(0)])
+        .partition(|level| total(level) <= exact(capacity));
     let low = under.into_iter().max().unwrap();
-    let Some(high) = over.into_iter().min() else { return at(&low) };
+    let Some(high) = over.into_iter().min() else {
+        return at(&low);
+    };
     at(&(&low + (&high - &low) * (exact(capacity) - total(&low)) / (total(&high) - total(&low))))
 }
 
@@ -55,39 +73,79 @@ fn children<'a>(
     groups: &'a BTreeMap<String, Group>,
     parent: Option<&'a str>,
 ) -> impl Iterator<Item = &'a String> {
-    groups.keys().filter(move |name| parent_name(name) == parent)
+    groups
+        .keys()
+        .filter(move |name| parent_name(name) == parent)
 }
 
 /// A group's min is what it adds to its children's, and its max is what it adds to that, so all are valid.
 fn claim(groups: &BTreeMap<String, Group>, name: &str) -> Claim {
-    let (group, below) = (&groups[name], children(groups, Some(name)).map(|child| claim(groups, child)));
+    let (group, below) = (
+        &groups[name],
+        children(groups, Some(name)).map(|child| claim(groups, child)),
+    );
     let add = |a: u64, b: u64| (a + b).min(MAX_AMOUNT);
-    let (min, demand) =
-        below.fold((group.min, group.demand), |(min, demand), c| (add(min, c.min), add(demand, c.demand)));
-    Claim { weight: group.weight, min, demand: demand.min(add(min, group.max.unwrap_or(MAX_AMOUNT))) }
+    let (min, demand) = below.fold((group.min, group.demand), |(min, demand), c| {
+        (add(min, c.min), add(demand, c.demand))
+    });
+    Claim {
+        weight: group.weight,
+        min,
+        demand: demand.min(add(min, group.max.unwrap_or(MAX_AMOUNT))),
+    }
 }
 
 fn check(capacity: u64, mut groups: BTreeMap<String, Group>) -> Result<(), TestCaseError> {
-    while let Some(parent) =
-        groups.keys().filter_map(|name| parent_name(name)).find(|p| !groups.contains_key(*p))
+    while let Some(parent) = groups
+        .keys()
+        .filter_map(|name| parent_name(name))
+        .find(|p| !groups.contains_key(*p))
     {
-        groups.insert(parent.into(), Group { weight: 1_000_000, min: 0, max: None, demand: 0 });
+        groups.insert(
+            parent.into(),
+            Group {
+                weight: 1_000_000,
+                min: 0,
+                max: None,
+                demand: 0,
+            },
+        );
     }
     let rules = groups.iter().map(|(name, group)| {
         let min = claim(&groups, name).min;
-        let max = group.max.map(|extra| cpu((min + extra).min(MAX_AMOUNT))).unwrap_or_default();
-        (name.clone(), GroupRules { weight: group.weight, min: cpu(min), max, ..GroupRules::default() })
+        let max = group
+            .max
+            .map(|extra| cpu((min + extra).min(MAX_AMOUNT)))
+            .unwrap_or_default();
+        (
+            name.clone(),
+            GroupRules {
+                weight: group.weight,
+                min: cpu(min),
+                max,
+                ..GroupRules::default()
+            },
+        )
     });
     let rules = Rules::new(Policy::default(), rules.collect()).unwrap();
-    let demands = groups.iter().map(|(name, group)| (name.clone(), cpu(group.demand))).collect();
+    let demands = groups
+        .iter()
+        .map(|(name, group)| (name.clone(), cpu(group.demand)))
+        .collect();
     let got: BTreeMap<_, _> = quotas(&rules, &cpu(capacity), &demands)
         .into_iter()
         .map(|status| (status.name, status.quota.get("cpu").copied().unwrap_or(0)))
         .collect();
 
     for parent in groups.keys().map(|name| Some(name.as_str())).chain([None]) {
-        let mut claims: Vec<_> = children(&groups, parent).map(|name| claim(&groups, name)).collect();
-        claims.extend(parent.map(|name| Claim { weight: 1_000_000, min: 0, demand: groups[name].demand }));
+        let mut claims: Vec<_> = children(&groups, parent)
+            .map(|name| claim(&groups, name))
+            .collect();
+        claims.extend(parent.map(|name| Claim {
+            weight: 1_000_000,
+            min: 0,
+            demand: groups[name].demand,
+        }));
         let expected = model(parent.map_or(capacity, |name| got[name]), &claims);
         for (name, expected) in children(&groups, parent).zip(&expected) {
             let quota = exact(got[name]);
@@ -106,8 +164,18 @@ fn check(capacity: u64, mut groups: BTreeMap<String, Group>) -> Result<(), TestC
 
 fn groups(most: u64, heaviest: u64) -> impl Strategy<Value = BTreeMap<String, Group>> {
     let weight = prop_oneof![Just(0), Just(1_000_000), 1..=heaviest];
-    let group = (weight, prop_oneof![2 => Just(0), 1 => 0..=most / 2], prop::option::of(0..=most), 0..=most)
-        .prop_map(|(weight, min, max, demand)| Group { weight, min, max, demand });
+    let group = (
+        weight,
+        prop_oneof![2 => Just(0), 1 => 0..=most / 2],
+        prop::option::of(0..=most),
+        0..=most,
+    )
+        .prop_map(|(weight, min, max, demand)| Group {
+            weight,
+            min,
+            max,
+            demand,
+        });
     prop::collection::btree_map("[a-e](/[a-c]){0,2}", group, 1..10)
 }
 

@@ -29,11 +29,23 @@ impl Checker {
     fn new(seed: u64) -> Self {
         let mut world = World::new(seed);
         let grace = world.rng.choice([0, 10]).unwrap() * SECOND;
-        Self { world, seed, grace, owed: BTreeMap::new(), evictions: 0, minimal_evictions_checked: 0 }
+        Self {
+            world,
+            seed,
+            grace,
+            owed: BTreeMap::new(),
+            evictions: 0,
+            minimal_evictions_checked: 0,
+        }
     }
 
     fn next_instant(&self) -> Option<Time> {
-        self.world.tasks.values().map(|task| task.ends).chain(self.world.effects.wake_at).min()
+        self.world
+            .tasks
+            .values()
+            .map(|task| task.ends)
+            .chain(self.world.effects.wake_at)
+            .min()
     }
 
     fn run_until(&mut self, end: Time) {
@@ -49,32 +61,61 @@ impl Checker {
     }
 
     fn holds_room(&mut self) -> bool {
-        let waiting: Vec<_> =
-            self.world.jobs.iter().filter(|(_, job)| job.waiting > 0).map(|(&id, _)| id).collect();
-        waiting.into_iter().any(|id| matches!(self.world.scheduler.why(id), Wait::Reserved { .. }))
+        let waiting: Vec<_> = self
+            .world
+            .jobs
+            .iter()
+            .filter(|(_, job)| job.waiting > 0)
+            .map(|(&id, _)| id)
+            .collect();
+        waiting
+            .into_iter()
+            .any(|id| matches!(self.world.scheduler.why(id), Wait::Reserved { .. }))
     }
 
     fn tick(&mut self) {
         let held_before = self.holds_room();
         self.world.step(Input::Tick);
-        let (effects, seed, now) = (std::mem::take(&mut self.world.effects.list), self.seed, self.world.now);
+        let (effects, seed, now) = (
+            std::mem::take(&mut self.world.effects.list),
+            self.seed,
+            self.world.now,
+        );
         let mut granted = BTreeMap::<RequestId, u64>::new();
         let was_quiet = self.world.tasks.values().all(|task| !task.evicted);
         for &effect in &effects {
             match effect {
-                Effect::Granted { grant, request, node, .. } => {
+                Effect::Granted {
+                    grant,
+                    request,
+                    node,
+                    ..
+                } => {
                     let job = self.world.jobs.get_mut(&request).unwrap();
                     job.waiting = job.waiting.checked_sub(1).expect("a grant is wanted");
-                    self.world
-                        .tasks
-                        .insert(grant, Task { request, node, ends: now + job.runs, evicted: false });
+                    self.world.tasks.insert(
+                        grant,
+                        Task {
+                            request,
+                            node,
+                            ends: now + job.runs,
+                            evicted: false,
+                        },
+                    );
                     *granted.entry(request).or_default() += 1;
                     self.owed.remove(&request);
                     self.check_grant(grant);
                 }
-                Effect::Evicted { grant, request, claimant } => {
+                Effect::Evicted {
+                    grant,
+                    request,
+                    claimant,
+                } => {
                     let task = self.world.tasks.get_mut(&grant).unwrap();
-                    assert!(!task.evicted && self.world.jobs[&request].ask.preemptible, "seed {seed}");
+                    assert!(
+                        !task.evicted && self.world.jobs[&request].ask.preemptible,
+                        "seed {seed}"
+                    );
                     (task.evicted, task.ends) = (true, task.ends.min(now + self.grace));
                     self.owed.insert(claimant, now + self.grace);
                     self.evictions += 1;
@@ -84,11 +125,17 @@ impl Checker {
         }
         for (request, count) in granted {
             assert!(
-                self.world.jobs[&request].ask.gang.is_none_or(|size| count == size.into()),
+                self.world.jobs[&request]
+                    .ask
+                    .gang
+                    .is_none_or(|size| count == size.into()),
                 "seed {seed}"
             );
         }
-        assert!(self.owed.values().all(|&by| by >= now), "seed {seed}: victims died for nothing");
+        assert!(
+            self.owed.values().all(|&by| by >= now),
+            "seed {seed}: victims died for nothing"
+        );
         if was_quiet && !held_before && !self.holds_room() {
             self.check_no_victim_could_be_spared(&effects);
         }
@@ -102,16 +149,28 @@ impl Checker {
         let (world, seed) = (&self.world, self.seed);
         let task = &world.tasks[&grant];
         let (ask, node) = (world.ask_of(task), &world.nodes[task.node as usize]);
-        assert!(node.up && (ask.labels.is_empty() || ask.labels == node.labels), "seed {seed}");
+        assert!(
+            node.up && (ask.labels.is_empty() || ask.labels == node.labels),
+            "seed {seed}"
+        );
         for name in ask.resources.keys() {
             assert!(
                 world.sum(name, |_, other| other.node == task.node) <= node.capacity[name],
                 "seed {seed}"
             );
         }
-        for (group, rules) in world.rules.groups().iter().filter(|(group, _)| is_in(&ask.group, group)) {
+        for (group, rules) in world
+            .rules
+            .groups()
+            .iter()
+            .filter(|(group, _)| is_in(&ask.group, group))
+        {
             let is_theirs = |task: &Task| is_in(&world.ask_of(task).group, group);
-            for (name, &max) in rules.max.iter().filter(|(name, _)| ask.resources.contains_key(*name)) {
+            for (name, &max) in rules
+                .max
+                .iter()
+                .filter(|(name, _)| ask.resources.contains_key(*name))
+            {
                 assert!(
                     world.sum(name, |_, task| is_theirs(task)) <= max,
                     "seed {seed}: {group} is past its max"
@@ -129,11 +188,16 @@ impl Checker {
     fn check_no_victim_could_be_spared(&mut self, effects: &[Effect]) {
         let world = &self.world;
         let victim = |effect: &Effect| match *effect {
-            Effect::Evicted { grant, claimant, .. } => Some((grant, claimant)),
+            Effect::Evicted {
+                grant, claimant, ..
+            } => Some((grant, claimant)),
             _ => None,
         };
-        let Some(victims) =
-            effects.iter().map(victim).collect::<Option<Vec<_>>>().filter(|all| !all.is_empty())
+        let Some(victims) = effects
+            .iter()
+            .map(victim)
+            .collect::<Option<Vec<_>>>()
+            .filter(|all| !all.is_empty())
         else {
             return;
         };
@@ -145,7 +209,10 @@ impl Checker {
             .any(|(group, rules)| is_in(&job.ask.group, group) && !rules.max.is_empty());
         // An overdue job, or one that was about to be passed, may have reserved room for a part of the tick.
         let may_have_held = world.now >= world.rules.policy.turn_after.min(3600 * SECOND)
-            || world.jobs.values().any(|job| job.waiting > 0 && world.fits(&job.ask, |_, _| true));
+            || world
+                .jobs
+                .values()
+                .any(|job| job.waiting > 0 && world.fits(&job.ask, |_, _| true));
         if has_max
             || may_have_held
             || victims.iter().any(|victim| victim.1 != victims[0].1)
@@ -156,8 +223,9 @@ impl Checker {
         for &(spared, _) in &victims {
             let request = world.tasks[&spared].request;
             let is_gang = world.jobs[&request].ask.gang.is_some();
-            let stays =
-                |grant, task: &Task| !task.evicted || grant == spared || (is_gang && task.request == request);
+            let stays = |grant, task: &Task| {
+                !task.evicted || grant == spared || (is_gang && task.request == request)
+            };
             assert!(
                 !world.fits(&job.ask, stays),
                 "seed {}: grant {spared} could have been spared",
@@ -178,35 +246,56 @@ impl Checker {
             let wait = self.world.scheduler.explain(request).wait;
             let (world, ask) = (&self.world, &self.world.jobs[&request].ask);
             let groups = world.rules.groups();
-            let mut own = groups.iter().filter(|(group, _)| is_in(&ask.group, group)).map(|(_, rules)| rules);
+            let mut own = groups
+                .iter()
+                .filter(|(group, _)| is_in(&ask.group, group))
+                .map(|(_, rules)| rules);
             let is_excused = match &wait {
-                Wait::AtMax { resource, allocated, max, .. } => {
-                    allocated + ask.resources[resource] * u64::from(ask.gang.unwrap_or(1)) > *max
-                }
+                Wait::AtMax {
+                    resource,
+                    allocated,
+                    max,
+                    ..
+                } => allocated + ask.resources[resource] * u64::from(ask.gang.unwrap_or(1)) > *max,
                 Wait::AtTaskLimit { .. } => {
                     own.any(|rules| rules.max_running.or(rules.max_running_per_user).is_some())
                 }
                 Wait::Impossible(refusal) => {
-                    matches!(refusal, Refusal::OverMax { .. } | Refusal::OverTaskLimit { .. })
+                    matches!(
+                        refusal,
+                        Refusal::OverMax { .. } | Refusal::OverTaskLimit { .. }
+                    )
                 }
                 Wait::Guaranteed { resource } => {
                     let is_guarded = world.rules.policy.guard_shares
-                        || groups.values().any(|rules| rules.min.contains_key(resource));
+                        || groups
+                            .values()
+                            .any(|rules| rules.min.contains_key(resource));
                     is_guarded
                         && !ask.preemptible
-                        && ask.time_limit.is_none_or(|limit| limit > world.rules.policy.loan)
+                        && ask
+                            .time_limit
+                            .is_none_or(|limit| limit > world.rules.policy.loan)
                 }
                 Wait::ReservedFor(other) => *other != request && world.jobs[other].waiting > 0,
                 Wait::Reserved { .. } => is_reclaiming || self.others_hold_room(request),
                 Wait::Reclaiming | Wait::NoRoom { .. } => is_reclaiming,
                 Wait::NodesDown | Wait::Next | Wait::Managers | Wait::AtTinyTaskLimit => false,
             };
-            assert!(is_excused, "seed {}: request {request} fits, but waits with {wait:?}", self.seed);
+            assert!(
+                is_excused,
+                "seed {}: request {request} fits, but waits with {wait:?}",
+                self.seed
+            );
         }
     }
 
     fn others_hold_room(&mut self, request: RequestId) -> bool {
-        let others = self.world.jobs.iter().filter(|&(&id, job)| id != request && job.waiting > 0);
+        let others = self
+            .world
+            .jobs
+            .iter()
+            .filter(|&(&id, job)| id != request && job.waiting > 0);
         others
             .map(|(&id, _)| id)
             .collect::<Vec<_>>()
@@ -250,7 +339,8 @@ fn the_invariants_hold_through_arrivals_exits_reloads_and_outages() {
             checker.disturb();
             checker.tick();
         }
-        (0..checker.world.nodes.len()).for_each(|node| checker.world.set_node(node as NodeId, true));
+        (0..checker.world.nodes.len())
+            .for_each(|node| checker.world.set_node(node as NodeId, true));
         checker.owed.clear();
         checker.tick();
         checker.run_until(checker.world.now + 100_000 * SECOND);
@@ -261,7 +351,10 @@ fn the_invariants_hold_through_arrivals_exits_reloads_and_outages() {
                 "seed {seed}: {request} starves: {wait:?}"
             );
         }
-        (evictions, checked) = (evictions + checker.evictions, checked + checker.minimal_evictions_checked);
+        (evictions, checked) = (
+            evictions + checker.evictions,
+            checked + checker.minimal_evictions_checked,
+        );
     }
     assert!(
         evictions > 1000 && checked > 20,

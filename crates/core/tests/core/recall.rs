@@ -32,10 +32,28 @@ fn users_of_one_group_share_and_one_users_jobs_go_by_priority() {
     let ana = rig.submit(lasting("a", 1), 100);
     let later = rig.submit(lasting("a", 1), 100);
     assert_eq!(rig.obey_recalls(), 0);
-    let ben = rig.submit(Ask { user: "ben".into(), ..lasting("a", 1) }, 100);
-    assert_eq!((rig.obey_recalls(), rig.held([ana, later, ben])), (3, [3, 0, 3]));
-    let urgent = rig.submit(Ask { priority: 1, ..lasting("a", 1) }, 2);
-    assert_eq!((rig.obey_recalls(), rig.held([ana, urgent, ben])), (2, [1, 2, 3]));
+    let ben = rig.submit(
+        Ask {
+            user: "ben".into(),
+            ..lasting("a", 1)
+        },
+        100,
+    );
+    assert_eq!(
+        (rig.obey_recalls(), rig.held([ana, later, ben])),
+        (3, [3, 0, 3])
+    );
+    let urgent = rig.submit(
+        Ask {
+            priority: 1,
+            ..lasting("a", 1)
+        },
+        2,
+    );
+    assert_eq!(
+        (rig.obey_recalls(), rig.held([ana, urgent, ben])),
+        (2, [1, 2, 3])
+    );
 }
 
 #[test]
@@ -55,7 +73,10 @@ fn what_cannot_be_split_takes_turns_but_not_often() {
         recalls += rig.obey_recalls();
         time_of_b += rig.held(requests)[1];
     }
-    assert!((10..=20).contains(&recalls) && (2700..3300).contains(&time_of_b), "{recalls}, {time_of_b}");
+    assert!(
+        (10..=20).contains(&recalls) && (2700..3300).contains(&time_of_b),
+        "{recalls}, {time_of_b}"
+    );
 }
 
 #[test]
@@ -63,7 +84,13 @@ fn a_job_larger_than_its_quota_is_not_starved_by_grants_that_never_end() {
     for (size, gang) in [(8, None), (1, Some(8))] {
         let mut rig = Rig::new(&[8], &Rules::default());
         rig.submit(lasting("a", 1), 100);
-        let large = rig.submit(Ask { gang, ..ask("b", size, Role::Task) }, gang.unwrap_or(1).into());
+        let large = rig.submit(
+            Ask {
+                gang,
+                ..ask("b", size, Role::Task)
+            },
+            gang.unwrap_or(1).into(),
+        );
         (0..400).for_each(|_| _ = rig.obey_recalls());
         assert_eq!(rig.wants[&large], 0);
     }
@@ -71,7 +98,15 @@ fn a_job_larger_than_its_quota_is_not_starved_by_grants_that_never_end() {
 
 #[test]
 fn subgroups_share_their_parents_max_and_a_lowered_max_recalls_only_the_excess() {
-    let capped = |max| rules(&[("p", GroupRules { max: cpus(max), ..GroupRules::default() })]);
+    let capped = |max| {
+        rules(&[(
+            "p",
+            GroupRules {
+                max: cpus(max),
+                ..GroupRules::default()
+            },
+        )])
+    };
     let mut rig = Rig::new(&[16], &capped(8));
     let requests = ["p/x", "p/y"].map(|group| rig.submit(lasting(group, 1), 100));
     assert_eq!((rig.obey_recalls(), rig.held(requests)), (4, [4, 4]));
@@ -84,8 +119,14 @@ fn subgroups_share_their_parents_max_and_a_lowered_max_recalls_only_the_excess()
 fn a_new_guarantee_gets_back_what_was_firm() {
     let mut rig = Rig::new(&[8], &Rules::default());
     let a = rig.submit(lasting("a", 1), 100);
-    rig.step(Input::Configure(rules(&[("b", GroupRules { min: cpus(3), ..GroupRules::default() })])))
-        .unwrap();
+    rig.step(Input::Configure(rules(&[(
+        "b",
+        GroupRules {
+            min: cpus(3),
+            ..GroupRules::default()
+        },
+    )])))
+    .unwrap();
     assert_eq!((rig.obey_recalls(), rig.held([a])), (3, [5]));
 }
 
@@ -93,7 +134,13 @@ fn a_new_guarantee_gets_back_what_was_firm() {
 fn nothing_is_recalled_because_nodes_are_down() {
     let mut rig = Rig::new(&[4, 4], &Rules::default());
     rig.submit(lasting("a", 1), 8);
-    rig.step(Input::Node { id: 1, capacity: cpus(4), labels: Labels::new(), up: false }).unwrap();
+    rig.step(Input::Node {
+        id: 1,
+        capacity: cpus(4),
+        labels: Labels::new(),
+        up: false,
+    })
+    .unwrap();
     assert_eq!(rig.obey_recalls(), 0);
 }
 
@@ -102,8 +149,15 @@ fn random_demands_settle_within_a_grant_of_their_quotas() {
     for seed in crate::random_workloads::seeds() {
         let mut rng = Rng::with_seed(seed);
         let names = ["a", "b", "c/x", "c/y", "d"];
-        let weighted = names
-            .map(|name| (name, GroupRules { weight: rng.u64(1..4) * UNIT_WEIGHT, ..GroupRules::default() }));
+        let weighted = names.map(|name| {
+            (
+                name,
+                GroupRules {
+                    weight: rng.u64(1..4) * UNIT_WEIGHT,
+                    ..GroupRules::default()
+                },
+            )
+        });
         let nodes: Vec<_> = (0..rng.usize(1..5)).map(|_| rng.u64(4..20)).collect();
         let mut rig = Rig::new(&nodes, &rules(&weighted));
         for _ in 0..8 {
@@ -113,10 +167,14 @@ fn random_demands_settle_within_a_grant_of_their_quotas() {
             }
         }
         rig.obey_recalls();
-        assert_eq!((0..20).map(|_| rig.obey_recalls()).sum::<usize>(), 0, "seed {seed}");
+        assert_eq!(
+            (0..20).map(|_| rig.obey_recalls()).sum::<usize>(),
+            0,
+            "seed {seed}"
+        );
         for group in rig.scheduler.groups() {
-            let [held, quota] =
-                [&group.allocated, &group.quota].map(|amounts| amounts.get("cpu").copied().unwrap_or(0));
+            let [held, quota] = [&group.allocated, &group.quota]
+                .map(|amounts| amounts.get("cpu").copied().unwrap_or(0));
             assert!(held.abs_diff(quota) < 2000, "seed {seed}: {group:?}");
         }
     }
@@ -129,9 +187,15 @@ fn recalls_stop_whatever_the_sizes() {
         let nodes: Vec<_> = (0..rng.usize(1..4)).map(|_| rng.u64(4..12)).collect();
         let mut rig = Rig::new(&nodes, &crate::world::random_rules(&mut rng));
         for _ in 0..8 {
-            let (group, user) =
-                (rng.choice(crate::world::GROUPS).unwrap(), rng.choice(["ana", "ben"]).unwrap());
-            let ask = Ask { user: user.into(), priority: rng.i32(0..2), ..lasting(group, rng.u64(1..5)) };
+            let (group, user) = (
+                rng.choice(crate::world::GROUPS).unwrap(),
+                rng.choice(["ana", "ben"]).unwrap(),
+            );
+            let ask = Ask {
+                user: user.into(),
+                priority: rng.i32(0..2),
+                ..lasting(group, rng.u64(1..5))
+            };
             if let Ok(request) = rig.open(ask) {
                 rig.want(request, rng.u64(1..10));
             }

@@ -20,13 +20,22 @@ pub fn cpus(count: u64) -> Amounts {
 }
 
 pub fn ask(group: &str, size: u64, role: Role) -> Ask {
-    Ask { group: group.into(), user: "ana".into(), resources: cpus(size), role, ..Ask::default() }
+    Ask {
+        group: group.into(),
+        user: "ana".into(),
+        resources: cpus(size),
+        role,
+        ..Ask::default()
+    }
 }
 
 pub fn rules(groups: &[(&str, GroupRules)]) -> Rules {
     Rules::new(
         Policy::default(),
-        groups.iter().map(|(name, group)| ((*name).into(), group.clone())).collect(),
+        groups
+            .iter()
+            .map(|(name, group)| ((*name).into(), group.clone()))
+            .collect(),
     )
     .unwrap()
 }
@@ -44,7 +53,13 @@ impl Rig {
             opened: 0,
         };
         for (id, &size) in (0..).zip(nodes) {
-            rig.step(Input::Node { id, capacity: cpus(size), labels: Labels::new(), up: true }).unwrap();
+            rig.step(Input::Node {
+                id,
+                capacity: cpus(size),
+                labels: Labels::new(),
+                up: true,
+            })
+            .unwrap();
         }
         rig
     }
@@ -57,7 +72,10 @@ impl Rig {
         self.opened += 1;
         self.step(Input::Open {
             request: self.opened,
-            ask: Ask { submitted_at: self.now, ..ask },
+            ask: Ask {
+                submitted_at: self.now,
+                ..ask
+            },
             park: false,
         })
         .map(|()| self.opened)
@@ -81,7 +99,12 @@ impl Rig {
         self.step(Input::Tick).unwrap();
         for effect in std::mem::take(&mut self.effects.list) {
             match effect {
-                Effect::Granted { grant, request, node, .. } => {
+                Effect::Granted {
+                    grant,
+                    request,
+                    node,
+                    ..
+                } => {
                     self.grants.insert(grant, (request, node));
                     *self.wants.get_mut(&request).unwrap() -= 1;
                 }
@@ -117,7 +140,11 @@ impl Rig {
     }
 
     pub fn grants_of(&self, request: RequestId) -> Vec<GrantId> {
-        self.grants.iter().filter(|(_, grant)| grant.0 == request).map(|(&id, _)| id).collect()
+        self.grants
+            .iter()
+            .filter(|(_, grant)| grant.0 == request)
+            .map(|(&id, _)| id)
+            .collect()
     }
 
     pub fn held<const N: usize>(&self, requests: [RequestId; N]) -> [usize; N] {
@@ -125,6 +152,9 @@ impl Rig {
     }
 
     pub fn nodes_of(&self, request: RequestId) -> Vec<NodeId> {
-        self.grants_of(request).iter().map(|id| self.grants[id].1).collect()
+        self.grants_of(request)
+            .iter()
+            .map(|id| self.grants[id].1)
+            .collect()
     }
 }

@@ -64,20 +64,46 @@ pub fn random_rules(rng: &mut Rng) -> Rules {
         } else {
             Amounts::new()
         },
-        max: if rng.u8(..6) == 0 { amounts(rng.u64(4..12), rng.u64(2..5)) } else { Amounts::new() },
+        max: if rng.u8(..6) == 0 {
+            amounts(rng.u64(4..12), rng.u64(2..5))
+        } else {
+            Amounts::new()
+        },
         max_running: (rng.u8(..10) == 0).then(|| rng.u64(1..6)),
         max_running_per_user: (rng.u8(..10) == 0).then(|| rng.u64(1..6)),
     };
-    Rules::new(policy, GROUPS.into_iter().map(|name| (name.into(), group(name))).collect()).unwrap()
+    Rules::new(
+        policy,
+        GROUPS
+            .into_iter()
+            .map(|name| (name.into(), group(name)))
+            .collect(),
+    )
+    .unwrap()
 }
 
 impl World {
     pub fn new(seed: u64) -> Self {
         let mut rng = Rng::with_seed(seed);
         let rules = random_rules(&mut rng);
-        let (scheduler, effects, nodes, jobs, tasks) =
-            (Scheduler::new(&rules, 0), Effects::default(), Vec::new(), BTreeMap::new(), BTreeMap::new());
-        let mut world = Self { rng, now: 0, scheduler, effects, rules, nodes, jobs, tasks, submitted: 0 };
+        let (scheduler, effects, nodes, jobs, tasks) = (
+            Scheduler::new(&rules, 0),
+            Effects::default(),
+            Vec::new(),
+            BTreeMap::new(),
+            BTreeMap::new(),
+        );
+        let mut world = Self {
+            rng,
+            now: 0,
+            scheduler,
+            effects,
+            rules,
+            nodes,
+            jobs,
+            tasks,
+            submitted: 0,
+        };
         for id in 0..world.rng.u32(1..6) {
             let capacity = amounts(world.rng.u64(2..12), world.rng.choice([0, 2, 4]).unwrap());
             world.nodes.push(Node {
@@ -91,26 +117,40 @@ impl World {
     }
 
     pub fn step(&mut self, input: Input) {
-        self.scheduler.step(self.now, input, &mut self.effects).unwrap();
+        self.scheduler
+            .step(self.now, input, &mut self.effects)
+            .unwrap();
     }
 
     pub fn set_node(&mut self, id: NodeId, up: bool) {
         let node = &mut self.nodes[id as usize];
         node.up = up;
-        let input = Input::Node { id, capacity: node.capacity.clone(), labels: node.labels.clone(), up };
+        let input = Input::Node {
+            id,
+            capacity: node.capacity.clone(),
+            labels: node.labels.clone(),
+            up,
+        };
         self.step(input);
     }
 
     /// An `endless` job's tasks outlast the test.
     pub fn submit(&mut self, endless: bool) {
         let rng = &mut self.rng;
-        let runs = if endless { 1 << 50 } else { rng.u64(1..200) * SECOND };
+        let runs = if endless {
+            1 << 50
+        } else {
+            rng.u64(1..200) * SECOND
+        };
         let (tasks, cpus) = (rng.u64(1..6), rng.choice([1, 1, 1, 2, 3, 6]).unwrap());
         let ask = Ask {
             group: rng.choice(GROUPS).unwrap().into(),
             user: rng.choice(["ana", "ben"]).unwrap().into(),
             resources: amounts(cpus, rng.choice([0, 0, 1, 2]).unwrap()),
-            labels: (rng.u8(..8) == 0).then(|| ("rack".into(), "0".into())).into_iter().collect(),
+            labels: (rng.u8(..8) == 0)
+                .then(|| ("rack".into(), "0".into()))
+                .into_iter()
+                .collect(),
             priority: rng.i32(0..2),
             gang: (rng.u8(..5) == 0).then_some(tasks as u32),
             time_limit: rng.bool().then(|| runs * rng.u64(1..3)),
@@ -122,10 +162,25 @@ impl World {
         let request = self.submitted;
         if self
             .scheduler
-            .step(self.now, Input::Open { request, ask: ask.clone(), park: false }, &mut self.effects)
+            .step(
+                self.now,
+                Input::Open {
+                    request,
+                    ask: ask.clone(),
+                    park: false,
+                },
+                &mut self.effects,
+            )
             .is_ok()
         {
-            self.jobs.insert(request, Job { ask, waiting: 0, runs });
+            self.jobs.insert(
+                request,
+                Job {
+                    ask,
+                    waiting: 0,
+                    runs,
+                },
+            );
             self.want(request, tasks);
         }
     }
@@ -143,19 +198,35 @@ impl World {
     pub fn end_tasks(&mut self) {
         while let Some((&grant, _)) = self.tasks.iter().find(|(_, task)| task.ends <= self.now) {
             let task = self.tasks.remove(&grant).unwrap();
-            let Job { ask: Ask { gang, .. }, mut waiting, runs } = self.jobs[&task.request];
+            let Job {
+                ask: Ask { gang, .. },
+                mut waiting,
+                runs,
+            } = self.jobs[&task.request];
             if gang.is_none() && waiting > 0 && !task.evicted && self.rng.bool() {
                 self.step(Input::Renew(vec![grant]));
                 if self.effects.list.pop().is_none() {
-                    self.tasks.insert(grant, Task { ends: self.now + runs, ..task });
+                    self.tasks.insert(
+                        grant,
+                        Task {
+                            ends: self.now + runs,
+                            ..task
+                        },
+                    );
                     self.want(task.request, waiting - 1);
                     continue;
                 }
             }
             self.step(Input::Return(grant));
-            let is_last = self.tasks.values().all(|other| other.request != task.request);
-            waiting +=
-                if task.evicted { gang.map_or(1, |size| u64::from(size) * u64::from(is_last)) } else { 0 };
+            let is_last = self
+                .tasks
+                .values()
+                .all(|other| other.request != task.request);
+            waiting += if task.evicted {
+                gang.map_or(1, |size| u64::from(size) * u64::from(is_last))
+            } else {
+                0
+            };
             self.want(task.request, waiting);
         }
     }
@@ -166,8 +237,13 @@ impl World {
 
     /// What the tasks that `counts` have of a resource.
     pub fn sum(&self, resource: &str, counts: impl Fn(GrantId, &Task) -> bool) -> u64 {
-        let tasks = self.tasks.iter().filter(|&(&grant, task)| counts(grant, task));
-        tasks.filter_map(|(_, task)| self.ask_of(task).resources.get(resource)).sum()
+        let tasks = self
+            .tasks
+            .iter()
+            .filter(|&(&grant, task)| counts(grant, task));
+        tasks
+            .filter_map(|(_, task)| self.ask_of(task).resources.get(resource))
+            .sum()
     }
 
     /// Whether one start would fit the live nodes, beside the tasks that `counts`.
@@ -180,7 +256,11 @@ impl World {
                 node.capacity.get(name).unwrap_or(&0)
                     - self.sum(name, |g, task| task.node == id && counts(g, task))
             };
-            ask.resources.iter().map(|(name, each)| free(name) / each).min().unwrap()
+            ask.resources
+                .iter()
+                .map(|(name, each)| free(name) / each)
+                .min()
+                .unwrap()
         });
         slots.sum::<u64>() >= ask.gang.unwrap_or(1).into()
     }

@@ -20,7 +20,11 @@ pub struct Attachments {
 
 impl Attachments {
     pub fn new(lease: Micros) -> Self {
-        Self { lease, jobs: FxHashMap::default(), deadlines: BTreeSet::new() }
+        Self {
+            lease,
+            jobs: FxHashMap::default(),
+            deadlines: BTreeSet::new(),
+        }
     }
 
     pub fn expect(&mut self, job: JobId, now: Micros) {
@@ -30,7 +34,11 @@ impl Attachments {
     /// A client has come (1) or gone (-1).
     pub fn shift(&mut self, job: JobId, change: i32, now: Micros) {
         if let Some(&(clients, _)) = self.jobs.get(&job) {
-            self.set(job, clients.saturating_add_signed(change), now + TIME_TO_RETURN);
+            self.set(
+                job,
+                clients.saturating_add_signed(change),
+                now + TIME_TO_RETURN,
+            );
         }
     }
 
@@ -46,7 +54,8 @@ impl Attachments {
     fn set(&mut self, job: JobId, clients: u32, deadline: Micros) {
         self.forget(job);
         self.jobs.insert(job, (clients, deadline));
-        self.deadlines.extend((clients == 0).then_some((deadline, job)));
+        self.deadlines
+            .extend((clients == 0).then_some((deadline, job)));
     }
 
     pub fn forget(&mut self, job: JobId) {
@@ -60,7 +69,10 @@ impl Attachments {
     }
 
     pub fn pop_abandoned(&mut self, now: Micros) -> Option<JobId> {
-        let &(_, job) = self.deadlines.first().filter(|&&(deadline, _)| deadline <= now)?;
+        let &(_, job) = self
+            .deadlines
+            .first()
+            .filter(|&&(deadline, _)| deadline <= now)?;
         self.forget(job);
         Some(job)
     }

@@ -27,7 +27,9 @@ impl Job {
 
     fn first_retry_for(&self, node: NodeId, setbacks: &Setbacks) -> Option<TaskId> {
         let mut waiting = self.progress.again.iter().take(RETRIES_SEARCHED);
-        waiting.find(|task| !setbacks.shuns(task.position, node)).copied()
+        waiting
+            .find(|task| !setbacks.shuns(task.position, node))
+            .copied()
     }
 
     fn may_launch_a_fresh_task(&self) -> bool {
@@ -37,13 +39,18 @@ impl Job {
 
     /// The next task that does not shun this node.
     pub fn next_task_for(&mut self, node: NodeId) -> Option<TaskId> {
-        let Some(setbacks) = &self.setbacks else { return self.next_task() };
+        let Some(setbacks) = &self.setbacks else {
+            return self.next_task();
+        };
         let task = match self.first_retry_for(node, setbacks) {
             Some(retry) => self.progress.again.take(&retry)?,
             None if self.may_launch_a_fresh_task() => self.next_fresh_task()?,
             None => return None,
         };
-        let avoided = self.setbacks.iter_mut().flat_map(|setbacks| setbacks.avoided.values_mut());
+        let avoided = self
+            .setbacks
+            .iter_mut()
+            .flat_map(|setbacks| setbacks.avoided.values_mut());
         avoided.for_each(|avoided| avoided.has_launched_elsewhere = true);
         Some(task)
     }
@@ -66,7 +73,9 @@ impl Batch {
         let key = self.jobs[&id].setback_key(task);
         let setbacks = self.setbacks_mut(id);
         let is_worth_waiting = ran.is_some_and(|ran| ran < LONG_RUN);
-        if !is_worth_waiting && !broker.has_room_without(part(id), &setbacks.avoided_nodes_and(node)) {
+        if !is_worth_waiting
+            && !broker.has_room_without(part(id), &setbacks.avoided_nodes_and(node))
+        {
             return;
         }
         let own = setbacks.tasks.entry(key).or_default();
@@ -92,7 +101,9 @@ impl Batch {
     /// others too. It is then forgiven, and this says so, as it may now be given a task.
     pub(super) fn avoid_or_forgive(&mut self, id: JobId, node: NodeId, broker: &Broker) -> bool {
         let job = &self.jobs[&id];
-        let (Some(setbacks), Some(first)) = (&job.setbacks, job.progress.again.first()) else { return false };
+        let (Some(setbacks), Some(first)) = (&job.setbacks, job.progress.again.first()) else {
+            return false;
+        };
         let key = first.position;
         if job.ready() == 0 || !setbacks.shuns(key, node) {
             return false;
@@ -135,7 +146,11 @@ impl Batch {
     /// Avoids a node for a refusal, and for longer each time.
     pub(super) fn back_off_from(&mut self, id: JobId, node: NodeId, now: Micros) {
         let setbacks = self.setbacks_mut(id);
-        if setbacks.avoided.get(&node).is_some_and(|avoided| avoided.cause == Cause::Refusal) {
+        if setbacks
+            .avoided
+            .get(&node)
+            .is_some_and(|avoided| avoided.cause == Cause::Refusal)
+        {
             return;
         }
         let refuser = setbacks.refusers.entry(node).or_default();
@@ -145,7 +160,14 @@ impl Batch {
     }
 
     fn avoid(&mut self, id: JobId, node: NodeId, cause: Cause, until: Micros) {
-        self.setbacks_mut(id).avoided.insert(node, Avoided { cause, until, has_launched_elsewhere: false });
+        self.setbacks_mut(id).avoided.insert(
+            node,
+            Avoided {
+                cause,
+                until,
+                has_launched_elsewhere: false,
+            },
+        );
         self.avoidance_alarms.insert((until, id, node));
         self.changed_avoidance.insert(id);
     }
@@ -170,25 +192,44 @@ impl Batch {
 
     /// Stops avoiding the nodes on which tasks have failed, once the retries that shun them are out of the way.
     pub(super) fn review_avoidance(&mut self, id: JobId) {
-        let Some(job) = self.jobs.get(&id) else { return };
-        let Some(setbacks) = &job.setbacks else { return };
+        let Some(job) = self.jobs.get(&id) else {
+            return;
+        };
+        let Some(setbacks) = &job.setbacks else {
+            return;
+        };
         let is_over = |node, avoided: &Avoided| match job.is_gang {
             true => avoided.has_launched_elsewhere,
             false => job.progress.again.is_empty() || job.first_retry_for(node, setbacks).is_some(),
         };
-        let after_failure = setbacks.avoided.iter().filter(|(_, avoided)| avoided.cause == Cause::Failure);
-        let over: Vec<_> =
-            after_failure.filter(|&(&node, avoided)| is_over(node, avoided)).map(|(&node, _)| node).collect();
+        let after_failure = setbacks
+            .avoided
+            .iter()
+            .filter(|(_, avoided)| avoided.cause == Cause::Failure);
+        let over: Vec<_> = after_failure
+            .filter(|&(&node, avoided)| is_over(node, avoided))
+            .map(|(&node, _)| node)
+            .collect();
         self.stop_avoiding(id, |node, _| over.contains(&node));
     }
 
     /// Gives nodes another chance once they have been avoided for their time.
     pub(super) fn end_due_avoidances(&mut self, now: Micros) {
-        while let Some(&(at, id, node)) = self.avoidance_alarms.first().filter(|&&(at, ..)| at <= now) {
+        while let Some(&(at, id, node)) =
+            self.avoidance_alarms.first().filter(|&&(at, ..)| at <= now)
+        {
             self.avoidance_alarms.pop_first();
-            let Some(job) = self.jobs.get(&id) else { continue };
-            let Some(setbacks) = &job.setbacks else { continue };
-            let Some(avoided) = setbacks.avoided.get(&node).filter(|avoided| avoided.until == at) else {
+            let Some(job) = self.jobs.get(&id) else {
+                continue;
+            };
+            let Some(setbacks) = &job.setbacks else {
+                continue;
+            };
+            let Some(avoided) = setbacks
+                .avoided
+                .get(&node)
+                .filter(|avoided| avoided.until == at)
+            else {
                 continue;
             };
             if avoided.cause == Cause::Failure && avoided.has_launched_elsewhere {
@@ -209,10 +250,25 @@ impl Batch {
 
 /// Why a job that runs nowhere waits, if it is for avoiding a node.
 pub fn why(job: &Job, broker: &Broker) -> Option<Reason> {
-    let nodes = &job.setbacks.as_ref().filter(|_| job.grants.is_empty())?.avoided;
+    let nodes = &job
+        .setbacks
+        .as_ref()
+        .filter(|_| job.grants.is_empty())?
+        .avoided;
     let (&first, avoided) = nodes.first_key_value()?;
-    let more = if nodes.len() > 1 { format!(" and {} more", nodes.len() - 1) } else { String::new() };
-    let what = if avoided.cause == Cause::Refusal { "could not start" } else { "has just failed" };
-    let message = format!("it {what} on {}{more}, and waits for another node", broker.node(first).name);
+    let more = if nodes.len() > 1 {
+        format!(" and {} more", nodes.len() - 1)
+    } else {
+        String::new()
+    };
+    let what = if avoided.cause == Cause::Refusal {
+        "could not start"
+    } else {
+        "has just failed"
+    };
+    let message = format!(
+        "it {what} on {}{more}, and waits for another node",
+        broker.node(first).name
+    );
     Some(Reason::new(Reason::OTHER_NODE, message))
 }

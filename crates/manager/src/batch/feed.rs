@@ -41,7 +41,9 @@ impl Pace {
     }
 
     fn ahead(self) -> u32 {
-        self.0.map_or(0, |mean| (HORIZON / mean.max(1)).min(MAX_AHEAD.into()) as u32)
+        self.0.map_or(0, |mean| {
+            (HORIZON / mean.max(1)).min(MAX_AHEAD.into()) as u32
+        })
     }
 }
 
@@ -57,16 +59,37 @@ impl Batch {
                 *appetite = Appetite::None;
             }
         }
-        broker.renew(due.iter().filter(|due| due.1 == Appetite::IfRenewed).map(|&(id, _)| id).collect());
+        broker.renew(
+            due.iter()
+                .filter(|due| due.1 == Appetite::IfRenewed)
+                .map(|&(id, _)| id)
+                .collect(),
+        );
         let most_ahead = (MAX_AHEAD_IN_ALL / broker.grant_count().max(1)) as u32;
         for (id, appetite) in due {
             // It may have gone with the last grant inside it.
-            let Some(Grant { row, recalled, .. }) = broker.find_grant(id) else { continue };
-            let (job_id, in_hand, job) = (row.part.job, row.tasks.len() as u32, &self.jobs[&row.part.job]);
+            let Some(Grant { row, recalled, .. }) = broker.find_grant(id) else {
+                continue;
+            };
+            let (job_id, in_hand, job) = (
+                row.part.job,
+                row.tasks.len() as u32,
+                &self.jobs[&row.part.job],
+            );
             if appetite != Appetite::None && !recalled {
                 // Near the end, what is left is shared out, so that no grant idles while another has a queue.
-                let ahead = job.pace.ahead().min(most_ahead).min(job.ready() / job.grants.len() as u32);
-                self.launch(job_id, id, (1 + ahead).saturating_sub(in_hand).min(job.ready()), broker, store);
+                let ahead = job
+                    .pace
+                    .ahead()
+                    .min(most_ahead)
+                    .min(job.ready() / job.grants.len() as u32);
+                self.launch(
+                    job_id,
+                    id,
+                    (1 + ahead).saturating_sub(in_hand).min(job.ready()),
+                    broker,
+                    store,
+                );
             }
             self.touch(job_id);
             self.give_back_if_empty(id, broker);
@@ -74,18 +97,23 @@ impl Batch {
     }
 
     fn give_back_if_empty(&mut self, id: GrantId, broker: &mut Broker) {
-        let Some(Grant { row, .. }) =
-            broker.find_grant(id).filter(|grant| grant.row.tasks.is_empty() && grant.guests.is_empty())
+        let Some(Grant { row, .. }) = broker
+            .find_grant(id)
+            .filter(|grant| grant.row.tasks.is_empty() && grant.guests.is_empty())
         else {
             return;
         };
-        let (job, host) = (row.part.job, row.guest.as_ref().map(|guest| (guest.host, guest.beside)));
+        let (job, host) = (
+            row.part.job,
+            row.guest.as_ref().map(|guest| (guest.host, guest.beside)),
+        );
         let node = row.node;
         broker.give_back(id);
         let holder = self.jobs.get_mut(&job).expect("the job had a grant");
         holder.grants.remove(&id);
         if holder.step.is_some() {
-            self.to_review.extend(self.step_slots.give_back(node, &holder.user));
+            self.to_review
+                .extend(self.step_slots.give_back(node, &holder.user));
         }
         self.touch(job);
         if let Some((host, beside)) = host {
@@ -95,7 +123,13 @@ impl Batch {
     }
 
     /// Starts work in a new grant. A gang's tasks start when the last of its grants has come.
-    pub(super) fn launch_first(&mut self, id: JobId, grant: GrantId, broker: &mut Broker, store: &Store) {
+    pub(super) fn launch_first(
+        &mut self,
+        id: JobId,
+        grant: GrantId,
+        broker: &mut Broker,
+        store: &Store,
+    ) {
         let job = self.jobs.get_mut(&id).expect("the job has a grant");
         if !job.is_gang {
             self.launch(id, grant, 1, broker, store);
@@ -107,21 +141,34 @@ impl Batch {
         }
     }
 
-    fn launch(&mut self, id: JobId, grant: GrantId, count: u32, broker: &mut Broker, store: &Store) {
+    fn launch(
+        &mut self,
+        id: JobId,
+        grant: GrantId,
+        count: u32,
+        broker: &mut Broker,
+        store: &Store,
+    ) {
         let job = self.jobs.get_mut(&id).expect("the job has a grant");
         if count == 0 {
             return;
         } else if let Err(error) = load(job, id, self.grace, store) {
             return job.stop(Action::Cancel, Reason::new("store", error.to_string()));
         }
-        let (Some((facts, work)), Some(program)) = (job.source.clone(), job.program.clone()) else { return };
+        let (Some((facts, work)), Some(program)) = (job.source.clone(), job.program.clone()) else {
+            return;
+        };
         let node = broker.grant(grant).row.node;
         let mut tasks = Vec::new();
         while tasks.len() < count as usize
             && let Some(task) = job.next_task_for(node)
         {
             let index = facts.index_at(task.position);
-            match work.lines.map(|list| job.bookmark.line(list, index, store)).transpose() {
+            match work
+                .lines
+                .map(|list| job.bookmark.line(list, index, store))
+                .transpose()
+            {
                 Ok(line) => tasks.push((
                     task,
                     TaskSpec {
@@ -140,7 +187,9 @@ impl Batch {
             }
         }
         if !tasks.is_empty() {
-            job.progress.started_at.get_or_insert_with(weir_api::units::now);
+            job.progress
+                .started_at
+                .get_or_insert_with(weir_api::units::now);
             return broker.launch(grant, &program, tasks);
         }
         if broker.grant(grant).row.tasks.is_empty() {
@@ -153,12 +202,18 @@ impl Batch {
 }
 
 fn load(job: &mut Job, id: JobId, grace: Micros, store: &Store) -> Result<(), Error> {
-    if job.program.as_ref().is_some_and(|program| program.grace == grace) {
+    if job
+        .program
+        .as_ref()
+        .is_some_and(|program| program.grace == grace)
+    {
         return Ok(());
     }
     let (facts, work) = match job.source.take() {
         Some(source) => source,
-        None => store.work(id).map(|(facts, work)| (Arc::new(facts), Arc::new(work)))?,
+        None => store
+            .work(id)
+            .map(|(facts, work)| (Arc::new(facts), Arc::new(work)))?,
     };
     job.program = Some(Arc::new(Program {
         gang: job.rendezvous.as_deref().cloned(),

@@ -31,8 +31,17 @@ pub struct ClosedGate {
 
 impl ClosedGate {
     pub fn new(gate: Gate, is_hopeless: bool) -> Self {
-        let named = gate.conditions.iter().map(|condition| condition.job).collect();
-        Self { gate, open_below: 0, is_hopeless, named }
+        let named = gate
+            .conditions
+            .iter()
+            .map(|condition| condition.job)
+            .collect();
+        Self {
+            gate,
+            open_below: 0,
+            is_hopeless,
+            named,
+        }
     }
 
     pub fn why(&self) -> Reason {
@@ -40,10 +49,13 @@ impl ClosedGate {
             _ if self.is_hopeless => {
                 Reason::new("dependency_never", "what it waits for can no longer happen")
             }
-            Some(condition) => Reason::new("dependency", format!("it waits for job {}", condition.job)),
-            None if self.gate.alone => {
-                Reason::new("dependency", "it waits for your earlier jobs of the same name")
+            Some(condition) => {
+                Reason::new("dependency", format!("it waits for job {}", condition.job))
             }
+            None if self.gate.alone => Reason::new(
+                "dependency",
+                "it waits for your earlier jobs of the same name",
+            ),
             None => Reason::new("not_before", "its time to start has not come"),
         }
     }
@@ -60,14 +72,23 @@ pub struct Gates {
 impl Gates {
     pub fn hear_of(&mut self, id: JobId, has_ended: bool) {
         if !self.watchers.is_empty() {
-            self.to_try.extend(self.watchers.remove(&(id, false)).unwrap_or_default());
             self.to_try
-                .extend(has_ended.then(|| self.watchers.remove(&(id, true))).flatten().unwrap_or_default());
+                .extend(self.watchers.remove(&(id, false)).unwrap_or_default());
+            self.to_try.extend(
+                has_ended
+                    .then(|| self.watchers.remove(&(id, true)))
+                    .flatten()
+                    .unwrap_or_default(),
+            );
         }
     }
 
     pub fn wake_at(&self) -> Option<Micros> {
-        if self.to_try.is_empty() { self.alarms.first().map(|&(at, _)| at) } else { Some(0) }
+        if self.to_try.is_empty() {
+            self.alarms.first().map(|&(at, _)| at)
+        } else {
+            Some(0)
+        }
     }
 }
 
@@ -96,26 +117,40 @@ impl Stage {
 
 impl Batch {
     pub fn jobs_named_by_gates(&self) -> FxHashSet<JobId> {
-        let gates = self.jobs.values().filter_map(|job| job.gate.as_ref()).filter(|gate| !gate.is_hopeless);
+        let gates = self
+            .jobs
+            .values()
+            .filter_map(|job| job.gate.as_ref())
+            .filter(|gate| !gate.is_hopeless);
         gates.flat_map(|gate| &gate.named).copied().collect()
     }
 
     /// It must come before anything else in a turn, while the books and the store agree.
     pub fn try_gates(&mut self, broker: &mut Broker, store: &Store) {
-        while let Some(&(_, id)) = self.gates.alarms.first().filter(|&&(at, _)| at <= broker.now) {
+        while let Some(&(_, id)) = self
+            .gates
+            .alarms
+            .first()
+            .filter(|&&(at, _)| at <= broker.now)
+        {
             self.gates.alarms.pop_first();
             self.gates.to_try.insert(id);
         }
-        for id in
-            std::iter::from_fn(|| self.gates.to_try.pop_first()).take(GATES_IN_A_TURN).collect::<Vec<_>>()
+        for id in std::iter::from_fn(|| self.gates.to_try.pop_first())
+            .take(GATES_IN_A_TURN)
+            .collect::<Vec<_>>()
         {
-            let Some(mut closed) = self.jobs.get_mut(&id).and_then(|job| job.gate.take()) else { continue };
+            let Some(mut closed) = self.jobs.get_mut(&id).and_then(|job| job.gate.take()) else {
+                continue;
+            };
             let open_below = closed.open_below;
-            let is_open = self.try_gate(id, &mut closed, broker, store).unwrap_or_else(|error| {
-                tracing::error!(job = id, %error, "a job's conditions cannot be checked");
-                self.gates.alarms.insert((broker.now + LONGEST_SLEEP, id));
-                false
-            });
+            let is_open = self
+                .try_gate(id, &mut closed, broker, store)
+                .unwrap_or_else(|error| {
+                    tracing::error!(job = id, %error, "a job's conditions cannot be checked");
+                    self.gates.alarms.insert((broker.now + LONGEST_SLEEP, id));
+                    false
+                });
             let (job, gives_up) = (
                 self.jobs.get_mut(&id).expect("it has not ended"),
                 closed.is_hopeless && closed.gate.give_up,
@@ -123,7 +158,10 @@ impl Batch {
             if gives_up {
                 job.stop(
                     Action::Cancel,
-                    Reason::new("dependency_failed", "what it waited for can no longer happen"),
+                    Reason::new(
+                        "dependency_failed",
+                        "what it waited for can no longer happen",
+                    ),
                 );
             }
             let has_moved = is_open
@@ -151,7 +189,8 @@ impl Batch {
             let verdict = if is_paired(&condition) {
                 None
             } else {
-                self.stage(condition.job, condition.task, broker, store)?.meets(condition.has)
+                self.stage(condition.job, condition.task, broker, store)?
+                    .meets(condition.has)
             };
             match verdict {
                 None => left.push(condition),
@@ -172,18 +211,40 @@ impl Batch {
         let is_namesake = |&(&other, job): &(&JobId, &Job)| {
             other < id && job.name == own.name && job.user == own.user && job.step.is_none()
         };
-        let namesake =
-            gate.alone.then(|| self.jobs.iter().filter(is_namesake).map(|(&other, _)| other).max()).flatten();
+        let namesake = gate
+            .alone
+            .then(|| {
+                self.jobs
+                    .iter()
+                    .filter(is_namesake)
+                    .map(|(&other, _)| other)
+                    .max()
+            })
+            .flatten();
         gate.alone = namesake.is_some();
-        let plain = gate.conditions.iter().filter(|condition| !is_paired(condition));
+        let plain = gate
+            .conditions
+            .iter()
+            .filter(|condition| !is_paired(condition));
         let awaited = plain.map(|condition| {
-            (condition.job, condition.task.is_none() && condition.has != Milestone::Started)
+            (
+                condition.job,
+                condition.task.is_none() && condition.has != Milestone::Started,
+            )
         });
         let awaited: Vec<_> = awaited.chain(namesake.map(|other| (other, true))).collect();
-        let early_by = gate.not_before.map_or(0, |at| ((at * 1e6) as Micros).saturating_sub(units::now()));
-        self.gates.alarms.extend((early_by > 0).then(|| (broker.now + early_by.min(LONGEST_SLEEP), id)));
-        awaited.iter().for_each(|&key| _ = self.gates.watchers.entry(key).or_default().insert(id));
-        Ok(awaited.is_empty() && early_by == 0 && self.let_pairs_through(id, closed, broker, store)?)
+        let early_by = gate
+            .not_before
+            .map_or(0, |at| ((at * 1e6) as Micros).saturating_sub(units::now()));
+        self.gates
+            .alarms
+            .extend((early_by > 0).then(|| (broker.now + early_by.min(LONGEST_SLEEP), id)));
+        awaited
+            .iter()
+            .for_each(|&key| _ = self.gates.watchers.entry(key).or_default().insert(id));
+        Ok(awaited.is_empty()
+            && early_by == 0
+            && self.let_pairs_through(id, closed, broker, store)?)
     }
 
     /// Says whether all have been.
@@ -200,14 +261,25 @@ impl Batch {
                 return Ok(true);
             }
             for pair in pairs {
-                let index = self.jobs[&id].array.as_ref().map(|array| array.index_at(closed.open_below));
+                let index = self.jobs[&id]
+                    .array
+                    .as_ref()
+                    .map(|array| array.index_at(closed.open_below));
                 match self.stage(pair.job, index, broker, store)?.meets(pair.has) {
                     Some(true) => {}
                     Some(false) => {
-                        _ = self.jobs.get_mut(&id).expect("it has not ended").skip(closed.open_below)
+                        _ = self
+                            .jobs
+                            .get_mut(&id)
+                            .expect("it has not ended")
+                            .skip(closed.open_below)
                     }
                     None => {
-                        self.gates.watchers.entry((pair.job, false)).or_default().insert(id);
+                        self.gates
+                            .watchers
+                            .entry((pair.job, false))
+                            .or_default()
+                            .insert(id);
                         return Ok(false);
                     }
                 }
@@ -219,8 +291,17 @@ impl Batch {
     }
 
     /// A task that the job does not have stands for the whole job. One that has left the history counts as succeeded.
-    fn stage(&self, id: JobId, task: Option<u32>, broker: &Broker, store: &Store) -> Result<Stage, Error> {
-        let (job, stored) = (self.jobs.get(&id), (!self.jobs.contains_key(&id)).then(|| store.progress(id)));
+    fn stage(
+        &self,
+        id: JobId,
+        task: Option<u32>,
+        broker: &Broker,
+        store: &Store,
+    ) -> Result<Stage, Error> {
+        let (job, stored) = (
+            self.jobs.get(&id),
+            (!self.jobs.contains_key(&id)).then(|| store.progress(id)),
+        );
         let progress = match (job, &stored) {
             (Some(job), _) => &job.progress,
             (_, Some(Ok(progress))) => progress,
@@ -229,19 +310,25 @@ impl Batch {
         };
         let position = match (task, job) {
             (Some(index), Some(job)) => job.position_of(index).filter(|_| !job.is_gang),
-            (Some(index), None) if progress.state.has_ended() => store.facts(id)?.position_of(index),
+            (Some(index), None) if progress.state.has_ended() => {
+                store.facts(id)?.position_of(index)
+            }
             _ => None,
         };
         let Some(position) = position else {
             return Ok(match progress.state {
-                state if state.has_ended() => Stage::Ended { succeeded: state == State::Succeeded },
+                state if state.has_ended() => Stage::Ended {
+                    succeeded: state == State::Succeeded,
+                },
                 _ if progress.started_at.is_some() => Stage::Running,
                 _ => Stage::Waiting,
             });
         };
         let is_it = |task: &TaskId| task.position == position;
-        let mut launched =
-            job.iter().flat_map(|job| &job.grants).flat_map(|&grant| &broker.grant(grant).row.tasks);
+        let mut launched = job
+            .iter()
+            .flat_map(|job| &job.grants)
+            .flat_map(|&grant| &broker.grant(grant).row.tasks);
         Ok(if launched.any(|(_, task)| is_it(task)) {
             Stage::Running
         } else if progress.again.iter().any(is_it)
@@ -249,7 +336,9 @@ impl Batch {
         {
             Stage::Waiting
         } else {
-            Stage::Ended { succeeded: store.last_attempt(id, position)? == Some(true) }
+            Stage::Ended {
+                succeeded: store.last_attempt(id, position)? == Some(true),
+            }
         })
     }
 }

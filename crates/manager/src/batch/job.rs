@@ -63,13 +63,21 @@ pub fn ask(facts: &Facts, broker: &Broker) -> Ask {
         resources: facts.resources.0.clone(),
         labels: facts.labels.clone(),
         priority: facts.priority,
-        nodes: facts.nodes.iter().filter_map(|name| broker.node_ever_named(name)).collect(),
+        nodes: facts
+            .nodes
+            .iter()
+            .filter_map(|name| broker.node_ever_named(name))
+            .collect(),
         apart: facts.led,
         gang: facts.gang.then(|| facts.task_count()),
         time_limit: facts.time_limit,
         preemptible: facts.preemptible,
         submitted_at: facts.submitted_at,
-        role: if facts.job_manager { Role::Manager } else { Role::Task },
+        role: if facts.job_manager {
+            Role::Manager
+        } else {
+            Role::Task
+        },
         ..Ask::default()
     }
 }
@@ -84,7 +92,11 @@ impl Job {
             name: facts.name.as_str().into(),
             array: facts.array.clone().map(Box::new),
             total: facts.task_count(),
-            at_once: facts.array.as_ref().and_then(|array| array.limit).unwrap_or(u32::MAX),
+            at_once: facts
+                .array
+                .as_ref()
+                .and_then(|array| array.limit)
+                .unwrap_or(u32::MAX),
             attached: facts.attached,
             is_gang: facts.gang,
             is_led: facts.led,
@@ -113,7 +125,11 @@ impl Job {
 
     fn unlaunched_below(&self, end: u32) -> u32 {
         let fresh = self.progress.next..end.max(self.progress.next);
-        self.progress.skipped.gaps(&fresh).map(|gap| gap.end - gap.start).sum::<u32>()
+        self.progress
+            .skipped
+            .gaps(&fresh)
+            .map(|gap| gap.end - gap.start)
+            .sum::<u32>()
             + self.progress.again.len() as u32
     }
 
@@ -123,17 +139,29 @@ impl Job {
 
     /// How many tasks could be launched now.
     pub fn ready(&self) -> u32 {
-        let open_below = self.gate.as_ref().map_or(self.total, |gate| gate.open_below);
-        let must_wait = self.progress.held || !self.after.is_empty() || self.storage_limit.is_some();
-        if must_wait { 0 } else { self.unlaunched_below(open_below) }
+        let open_below = self
+            .gate
+            .as_ref()
+            .map_or(self.total, |gate| gate.open_below);
+        let must_wait =
+            self.progress.held || !self.after.is_empty() || self.storage_limit.is_some();
+        if must_wait {
+            0
+        } else {
+            self.unlaunched_below(open_below)
+        }
     }
 
     pub fn wants(&self) -> u32 {
-        self.ready().min(self.at_once.saturating_sub(self.grants.len() as u32))
+        self.ready()
+            .min(self.at_once.saturating_sub(self.grants.len() as u32))
     }
 
     pub fn next_task(&mut self) -> Option<TaskId> {
-        self.progress.again.pop_first().or_else(|| self.next_fresh_task())
+        self.progress
+            .again
+            .pop_first()
+            .or_else(|| self.next_fresh_task())
     }
 
     /// The next that has never been launched.
@@ -144,8 +172,10 @@ impl Job {
         }
         let position = self.progress.next;
         self.progress.next += u32::from(position < self.total);
-        (position < self.total)
-            .then_some(TaskId { position, attempt: self.progress.round.earlier_attempts + 1 })
+        (position < self.total).then_some(TaskId {
+            position,
+            attempt: self.progress.round.earlier_attempts + 1,
+        })
     }
 
     /// Cancels a task that has not been launched, and says whether there was one.
@@ -153,7 +183,12 @@ impl Job {
         let progress = &mut self.progress;
         let again = progress
             .again
-            .range(TaskId { position, attempt: 0 }..)
+            .range(
+                TaskId {
+                    position,
+                    attempt: 0,
+                }..,
+            )
             .next()
             .filter(|task| task.position == position)
             .copied();
@@ -167,16 +202,23 @@ impl Job {
     }
 
     pub fn index_at(&self, position: u32) -> u32 {
-        self.array.as_ref().map_or(position, |array| array.index_at(position))
+        self.array
+            .as_ref()
+            .map_or(position, |array| array.index_at(position))
     }
 
     pub fn position_of(&self, index: u32) -> Option<u32> {
-        self.array.as_ref().map_or((index == 0).then_some(0), |array| array.position_of(index))
+        self.array
+            .as_ref()
+            .map_or((index == 0).then_some(0), |array| array.position_of(index))
     }
 
     pub fn requeue(&mut self, task: TaskId) {
-        let is_cancelled =
-            self.progress.stopping.remove(&task.position).is_some_and(|action| action != TaskAction::Requeue);
+        let is_cancelled = self
+            .progress
+            .stopping
+            .remove(&task.position)
+            .is_some_and(|action| action != TaskAction::Requeue);
         if self.progress.stop.is_some() || self.is_gang || is_cancelled {
             self.progress.cancelled += 1;
             self.progress.round.is_broken = self.is_gang;
@@ -194,13 +236,25 @@ impl Job {
         if self.progress.stop.is_none() {
             self.progress.reason = Some(reason);
         }
-        if self.progress.stop.is_none_or(|earlier| earlier == Action::Interrupt || action == Action::Kill) {
+        if self
+            .progress
+            .stop
+            .is_none_or(|earlier| earlier == Action::Interrupt || action == Action::Kill)
+        {
             self.progress.stop = Some(action);
         }
     }
 
     pub fn finish(&mut self, task: TaskId, node: NodeId, exit: Exit, evicted: bool) -> Attempt {
-        let Exit { started, ended, outcome, stopped, output, usage, .. } = exit;
+        let Exit {
+            started,
+            ended,
+            outcome,
+            stopped,
+            output,
+            usage,
+            ..
+        } = exit;
         self.progress.usage.add(usage);
         self.pace.observe(ended.saturating_sub(started));
         // A task that exits 0 on SIGTERM has saved its work, and not finished it.
@@ -209,7 +263,9 @@ impl Job {
         // A task with no lease may still be running on a node that was given up for lost (R8).
         let may_still_run = outcome == Outcome::Lost && !self.is_fenced(task);
         let outcome = match told {
-            Some(TaskAction::Requeue) if self.progress.stop.is_none() && !may_still_run => Outcome::Requeued,
+            Some(TaskAction::Requeue) if self.progress.stop.is_none() && !may_still_run => {
+                Outcome::Requeued
+            }
             None if is_cut_short && evicted => Outcome::Evicted,
             _ => outcome,
         };
@@ -217,7 +273,8 @@ impl Job {
         if is_preempted_for_good {
             self.progress.reason.get_or_insert_with(outcome::preempted);
         }
-        let is_cancelled = is_preempted_for_good || told.is_some_and(|action| action != TaskAction::Requeue);
+        let is_cancelled =
+            is_preempted_for_good || told.is_some_and(|action| action != TaskAction::Requeue);
         // A preemptible job has agreed to run again, so being cut off costs it no retry.
         let is_free = matches!(outcome, Outcome::Evicted | Outcome::Requeued)
             || (outcome == Outcome::CutOff && self.runs_again_freely);
@@ -242,17 +299,32 @@ impl Job {
             }
             self.count(state, &outcome);
         } else if state != State::Succeeded && !is_cancelled && self.may_run_again(task, is_free) {
-            self.requeue(TaskId { attempt: task.attempt + 1, ..task });
+            self.requeue(TaskId {
+                attempt: task.attempt + 1,
+                ..task
+            });
         } else {
             self.progress.evictions.remove(&task.position);
             self.count(state, &outcome);
         }
-        Attempt { task, node, started, ended, state, outcome, output, usage }
+        Attempt {
+            task,
+            node,
+            started,
+            ended,
+            state,
+            outcome,
+            output,
+            usage,
+        }
     }
 
     /// Whether another attempt would follow if this one's node fell silent.
     pub fn is_fenced(&self, task: TaskId) -> bool {
-        let evictions = self.progress.evictions.get(if self.is_gang { &0 } else { &task.position });
+        let evictions = self
+            .progress
+            .evictions
+            .get(if self.is_gang { &0 } else { &task.position });
         self.step.as_ref().is_some_and(|step| step.is_fenced)
             || self.runs_again_freely
             || task.attempt - evictions.copied().unwrap_or(0) <= self.retries
@@ -260,11 +332,17 @@ impl Job {
 
     /// Whether an attempt that did not succeed is followed by another. An eviction uses up no retry.
     pub fn may_run_again(&mut self, task: TaskId, evicted: bool) -> bool {
-        let evictions = self.progress.evictions.get(&task.position).copied().unwrap_or(0);
+        let evictions = self
+            .progress
+            .evictions
+            .get(&task.position)
+            .copied()
+            .unwrap_or(0);
         if self.progress.stop.is_some() || !(evicted || task.attempt - evictions <= self.retries) {
             return false;
         } else if self.progress.took_input {
-            let message = "it was not run again, as it had been given input; read that from a file instead";
+            let message =
+                "it was not run again, as it had been given input; read that from a file instead";
             self.progress.reason = Some(Reason::new(Reason::INPUT_GONE, message));
             return false;
         } else if evicted {
@@ -287,7 +365,11 @@ impl Job {
     /// What to store. A job with no launch to come soon also lets go of its bulk, which the store has.
     pub fn checkpoint(&mut self) -> Progress {
         self.progress.running = self.grants.len() as u32;
-        self.progress.state = if self.grants.is_empty() { State::Waiting } else { State::Running };
+        self.progress.state = if self.grants.is_empty() {
+            State::Waiting
+        } else {
+            State::Running
+        };
         let is_yet_to_start = self.grants.is_empty() && self.progress.started_at.is_none();
         if is_yet_to_start || self.unlaunched() == 0 {
             (self.source, self.program) = (None, None);
@@ -307,7 +389,9 @@ impl Job {
         progress.state = match progress.stop {
             // A command may catch Ctrl-C and still finish its work.
             None | Some(Action::Interrupt) if all_succeeded => State::Succeeded,
-            None if progress.failed == 0 && progress.cancelled > 0 && !self.is_gang => State::Cancelled,
+            None if progress.failed == 0 && progress.cancelled > 0 && !self.is_gang => {
+                State::Cancelled
+            }
             None => State::Failed,
             Some(_) => State::Cancelled,
         };
@@ -315,16 +399,19 @@ impl Job {
             State::Succeeded => (progress.exit_code, progress.reason) = (Some(0), None),
             _ => progress.exit_code = progress.exit_code.filter(|&code| code != 0),
         }
-        let was_preempted = progress.reason.as_ref().is_some_and(|reason| reason.code == Reason::PREEMPTED);
+        let was_preempted = progress
+            .reason
+            .as_ref()
+            .is_some_and(|reason| reason.code == Reason::PREEMPTED);
         if progress.state == State::Cancelled && progress.stop.is_none() && !was_preempted {
             progress.reason = Some(Reason::new("cancelled", "some of its tasks were cancelled"));
         } else if progress.state == State::Failed && progress.failed + progress.cancelled == 0 {
             let message = "the record of a task that ran could not be restored; see `weir audit`";
             progress.reason = Some(Reason::new("store", message));
         } else if progress.state == State::Failed {
-            progress
-                .reason
-                .get_or_insert_with(|| Reason::new("lost", "a node could not start its part of the gang"));
+            progress.reason.get_or_insert_with(|| {
+                Reason::new("lost", "a node could not start its part of the gang")
+            });
         }
         progress
     }

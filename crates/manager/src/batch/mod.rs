@@ -70,7 +70,8 @@ fn part(job: JobId) -> Part {
 impl Batch {
     pub fn new(grace: Micros, lease: Micros) -> Self {
         let attachments = Attachments::new(lease);
-        let (jobs, dependents, to_feed, to_review, changed, ended, records, watches) = Default::default();
+        let (jobs, dependents, to_feed, to_review, changed, ended, records, watches) =
+            Default::default();
         Self {
             grace,
             attachments,
@@ -93,10 +94,14 @@ impl Batch {
     }
 
     pub fn submit(&mut self, id: JobId, new: NewJob, broker: &mut Broker) -> Result<(), Error> {
-        let progress = Progress { held: new.hold, ..Progress::default() };
-        self.enter(id, &new.facts, progress, new.park, broker)?.source =
-            Some((new.facts.clone(), new.work.clone()));
-        self.records.push(Record::Submitted(id, new.facts, new.work));
+        let progress = Progress {
+            held: new.hold,
+            ..Progress::default()
+        };
+        self.enter(id, &new.facts, progress, new.park, broker)?
+            .source = Some((new.facts.clone(), new.work.clone()));
+        self.records
+            .push(Record::Submitted(id, new.facts, new.work));
         self.touch(id);
         Ok(())
     }
@@ -117,14 +122,20 @@ impl Batch {
     pub fn could_hold(&self, grant: &GrantRow) -> bool {
         self.jobs.get(&grant.part.job).is_some_and(|job| {
             job.step.is_some() == grant.guest.is_some()
-                && grant.tasks.iter().all(|(_, task)| task.position < job.total)
+                && grant
+                    .tasks
+                    .iter()
+                    .all(|(_, task)| task.position < job.total)
         })
     }
 
     /// Takes up a grant from before a restart.
     pub fn adopt(&mut self, grant: GrantId, broker: &Broker) {
         let row = &broker.grant(grant).row;
-        let job = self.jobs.get_mut(&row.part.job).expect("a job with a grant has not ended");
+        let job = self
+            .jobs
+            .get_mut(&row.part.job)
+            .expect("a job with a grant has not ended");
         job.grants.insert(grant);
         if job.step.is_some() {
             self.step_slots.take(row.node, &job.user);
@@ -171,9 +182,13 @@ impl Batch {
             .iter_mut()
             .filter(|(_, job)| &*job.user == user && job.grants.is_empty() && job.step.is_none())
         {
-            let Ok((facts, _)) = store.work(id) else { continue };
+            let Ok((facts, _)) = store.work(id) else {
+                continue;
+            };
             broker.close(part(id));
-            broker.open(part(id), job::ask(&facts, broker), true).expect("it was taken before");
+            broker
+                .open(part(id), job::ask(&facts, broker), true)
+                .expect("it was taken before");
             job.wanted = 0;
             job.setbacks = None;
             self.to_review.insert(id);
@@ -182,13 +197,20 @@ impl Batch {
 
     /// Makes a job wait for others, none of which has ended.
     pub fn run_after(&mut self, id: JobId, earlier: Vec<JobId>) {
-        earlier.iter().for_each(|&earlier| self.dependents.entry(earlier).or_default().push(id));
-        self.jobs.get_mut(&id).expect("the job has just been entered").after = earlier;
+        earlier
+            .iter()
+            .for_each(|&earlier| self.dependents.entry(earlier).or_default().push(id));
+        self.jobs
+            .get_mut(&id)
+            .expect("the job has just been entered")
+            .after = earlier;
     }
 
     /// Does as a user asks, and says whether the job was there to do it to. `cause` explains a stop.
     pub fn change(&mut self, id: JobId, action: Action, cause: &str, broker: &mut Broker) -> bool {
-        let Some(job) = self.jobs.get_mut(&id) else { return false };
+        let Some(job) = self.jobs.get_mut(&id) else {
+            return false;
+        };
         match action {
             Action::Hold => {
                 job.progress.held = true;
@@ -211,7 +233,11 @@ impl Batch {
 
     /// Notes that a job's task is being given input.
     pub fn take_input(&mut self, id: JobId) {
-        if self.jobs.get_mut(&id).is_some_and(|job| !std::mem::replace(&mut job.progress.took_input, true)) {
+        if self
+            .jobs
+            .get_mut(&id)
+            .is_some_and(|job| !std::mem::replace(&mut job.progress.took_input, true))
+        {
             self.touch(id);
         }
     }
@@ -228,7 +254,12 @@ impl Batch {
     /// Answers the broker's events: records exits, feeds or returns grants, and brings requests up to date.
     pub fn act(&mut self, broker: &mut Broker, store: &Store) {
         while let Some(id) = self.attachments.pop_abandoned(broker.now) {
-            self.change(id, Action::Cancel, "the `weir run` that started it went away", broker);
+            self.change(
+                id,
+                Action::Cancel,
+                "the `weir run` that started it went away",
+                broker,
+            );
         }
         self.end_due_avoidances(broker.now);
         // A step is granted with no tick, and so makes further events.
@@ -246,10 +277,23 @@ impl Batch {
         }
     }
 
-    fn hear(&mut self, id: JobId, grant: GrantId, event: Event, broker: &mut Broker, store: &Store) {
+    fn hear(
+        &mut self,
+        id: JobId,
+        grant: GrantId,
+        event: Event,
+        broker: &mut Broker,
+        store: &Store,
+    ) {
         self.touch(id);
-        event.tasks().iter().for_each(|&task| self.review_steps_beside(id, task));
-        let job = self.jobs.get_mut(&id).expect("a job with a grant has not ended");
+        event
+            .tasks()
+            .iter()
+            .for_each(|&task| self.review_steps_beside(id, task));
+        let job = self
+            .jobs
+            .get_mut(&id)
+            .expect("a job with a grant has not ended");
         let appetite = self.to_feed.entry(grant).or_default();
         let was_broken = job.progress.round.is_broken;
         let stop = stop_order(Action::Cancel, self.grace, None);
@@ -257,7 +301,11 @@ impl Batch {
             Event::Granted => {
                 job.grants.insert(grant);
                 job.wanted -= 1;
-                *appetite = if job.is_gang { Appetite::None } else { Appetite::Fresh };
+                *appetite = if job.is_gang {
+                    Appetite::None
+                } else {
+                    Appetite::Fresh
+                };
                 return self.launch_first(id, grant, broker, store);
             }
             Event::Recalled => {}
@@ -276,7 +324,11 @@ impl Batch {
             Event::Reconnected => match job.progress.stop {
                 Some(Action::Kill) => broker.order(grant, stop_order(Action::Kill, 0, None)),
                 // An interrupt is not repeated: to many programs a second one means "abort".
-                action if action == Some(Action::Cancel) || was_broken || broker.grant(grant).row.evicted => {
+                action
+                    if action == Some(Action::Cancel)
+                        || was_broken
+                        || broker.grant(grant).row.evicted =>
+                {
                     broker.order(grant, stop.clone());
                 }
                 _ => job.repeat_stops(grant, self.grace, broker),
@@ -284,7 +336,9 @@ impl Batch {
         }
         let job = &self.jobs[&id];
         if job.progress.round.is_broken && !was_broken {
-            job.grants.iter().for_each(|&grant| broker.order(grant, stop.clone()));
+            job.grants
+                .iter()
+                .for_each(|&grant| broker.order(grant, stop.clone()));
         }
     }
 
@@ -310,13 +364,19 @@ impl Batch {
             _ => self.note_start(id, node),
         }
         let held = broker.grant(grant);
-        let job = self.jobs.get_mut(&id).expect("a job with a grant has not ended");
+        let job = self
+            .jobs
+            .get_mut(&id)
+            .expect("a job with a grant has not ended");
         // When a gang breaks, only the first task to fail says anything about its node.
         let may_blame_node = !job.progress.round.is_broken && !exit.unfit_node;
         let attempt = job.finish(task, node, exit, held.row.evicted);
         let will_run_again = match job.is_gang {
             true => job.retries > 0,
-            false => job.progress.again.contains(&TaskId { attempt: task.attempt + 1, ..task }),
+            false => job.progress.again.contains(&TaskId {
+                attempt: task.attempt + 1,
+                ..task
+            }),
         };
         let has_failed = attempt.state == State::Failed;
         let is_end_known = !matches!(attempt.outcome, Outcome::Lost | Outcome::CutOff);
@@ -332,7 +392,9 @@ impl Batch {
     fn review(&mut self, broker: &mut Broker) {
         while let Some(id) = self.to_review.pop_first() {
             self.review_avoidance(id);
-            let Some(job) = self.jobs.get_mut(&id) else { continue };
+            let Some(job) = self.jobs.get_mut(&id) else {
+                continue;
+            };
             job.restart_gang_if_due();
             let has_grant_coming = job.step.is_some() && job.wanted > 0;
             if job.grants.is_empty() && job.unlaunched() == 0 && !has_grant_coming {
@@ -353,7 +415,11 @@ impl Batch {
             Some(step) => _ = self.steps.remove(&(step.within.job, step.within.task, id)),
             None => broker.close(part(id)),
         }
-        self.to_review.extend(self.steps.range((id, None, 0)..(id + 1, None, 0)).map(|&(.., step)| step));
+        self.to_review.extend(
+            self.steps
+                .range((id, None, 0)..(id + 1, None, 0))
+                .map(|&(.., step)| step),
+        );
         let progress = job.end(broker.now);
         self.attachments.forget(id);
         self.just_ended.push((id, progress.state));
@@ -365,11 +431,19 @@ impl Batch {
     pub fn hear_of_end(&mut self, id: JobId, state: State) {
         self.gates.hear_of(id, true);
         for later in self.dependents.remove(&id).unwrap_or_default() {
-            let Some(job) = self.jobs.get_mut(&later) else { continue };
+            let Some(job) = self.jobs.get_mut(&later) else {
+                continue;
+            };
             job.after.retain(|&earlier| earlier != id);
             if state != State::Succeeded {
-                let cause = format!("it was to run after job {id}, which {}", outcome::past_tense(state));
-                job.stop(Action::Cancel, weir_api::Reason::new("dependency_failed", cause));
+                let cause = format!(
+                    "it was to run after job {id}, which {}",
+                    outcome::past_tense(state)
+                );
+                job.stop(
+                    Action::Cancel,
+                    weir_api::Reason::new("dependency_failed", cause),
+                );
             }
             self.touch(later);
         }
@@ -377,13 +451,22 @@ impl Batch {
 
     pub fn wake_at(&self) -> Option<Micros> {
         let next_avoidance = self.avoidance_alarms.first().map(|&(at, ..)| at);
-        self.attachments.next_deadline().into_iter().chain(self.gates.wake_at()).chain(next_avoidance).min()
+        self.attachments
+            .next_deadline()
+            .into_iter()
+            .chain(self.gates.wake_at())
+            .chain(next_avoidance)
+            .min()
     }
 
     pub fn take_records(&mut self, records: &mut Vec<Record>) {
         records.append(&mut self.records);
         for &id in &self.changed {
-            let progress = self.jobs.get_mut(&id).map(Job::checkpoint).or_else(|| self.ended.remove(&id));
+            let progress = self
+                .jobs
+                .get_mut(&id)
+                .map(Job::checkpoint)
+                .or_else(|| self.ended.remove(&id));
             records.extend(progress.map(|progress| Record::Progress(id, progress)));
         }
     }

@@ -41,12 +41,18 @@ impl Job {
         }
         // A gang starts over as a whole, which runs again whatever had begun. Only a led gang's first task does the work.
         let would_repeat_work = !(self.is_led && task.position == 0);
-        progress.failed == 0 && progress.round.leader.is_none() && !(self.no_requeue && would_repeat_work)
+        progress.failed == 0
+            && progress.round.leader.is_none()
+            && !(self.no_requeue && would_repeat_work)
     }
 
     /// Somebody who is waiting at a terminal would rather be told.
     fn may_wait_out_an_outage(&mut self, now: Micros) -> bool {
-        let since = *self.setbacks.get_or_insert_default().outage_since.get_or_insert(now);
+        let since = *self
+            .setbacks
+            .get_or_insert_default()
+            .outage_since
+            .get_or_insert(now);
         !self.attached && now < since + LONGEST_OUTAGE
     }
 
@@ -108,7 +114,13 @@ impl Batch {
         verdict
     }
 
-    fn judge_refusal(&mut self, grant: GrantId, task: TaskId, refusal: Refusal, broker: &Broker) -> Verdict {
+    fn judge_refusal(
+        &mut self,
+        grant: GrantId,
+        task: TaskId,
+        refusal: Refusal,
+        broker: &Broker,
+    ) -> Verdict {
         let row = &broker.grant(grant).row;
         let (id, node) = (row.part.job, row.node);
         let job = self.job_mut(id);
@@ -118,7 +130,8 @@ impl Batch {
         let is_attached = job.attached;
         let key = job.setback_key(task);
         let setbacks = job.setbacks.get_or_insert_default();
-        let is_known = |(gist, until): &(String, Micros)| broker.now < *until && *gist == refusal.gist;
+        let is_known =
+            |(gist, until): &(String, Micros)| broker.now < *until && *gist == refusal.gist;
         if setbacks.own_fault.as_ref().is_some_and(is_known) {
             return Verdict::GiveUp(refusal);
         }
@@ -132,7 +145,11 @@ impl Batch {
         if has_other_nodes && !has_tried_enough {
             return Verdict::TryElsewhere;
         }
-        let summary = setbacks.tasks.remove(&key).expect("it has just been entered").summary();
+        let summary = setbacks
+            .tasks
+            .remove(&key)
+            .expect("it has just been entered")
+            .summary();
         if !is_known_to_start {
             setbacks.own_fault = Some((summary.gist.clone(), broker.now + OWN_FAULT_LASTS));
         }
@@ -150,7 +167,12 @@ impl Batch {
         let is_one_task = job.is_gang || job.total == 1;
         let setbacks = job.setbacks.get_or_insert_default();
         setbacks.tasks.entry(key).or_default().shun(node);
-        let refused_before = setbacks.refusers.entry(node).or_default().last_task.replace(key);
+        let refused_before = setbacks
+            .refusers
+            .entry(node)
+            .or_default()
+            .last_task
+            .replace(key);
         if is_one_task || refused_before.is_some_and(|other| other != key) {
             broker.recall(grant);
             self.avoid_refuser(id, node, key, broker);

@@ -76,14 +76,23 @@ pub enum Cause {
 
 /// How long a node is avoided after this many setbacks.
 pub fn avoidance_period(setbacks: u32) -> Micros {
-    FIRST_AVOIDANCE.saturating_mul(4u64.saturating_pow(setbacks.saturating_sub(1))).min(LONGEST_AVOIDANCE)
+    FIRST_AVOIDANCE
+        .saturating_mul(4u64.saturating_pow(setbacks.saturating_sub(1)))
+        .min(LONGEST_AVOIDANCE)
 }
 
 impl Refusal {
     pub fn new(code: i32, cause: &str, is_outage: bool, node: &str) -> Self {
         // Digits are left out because a path may have the task's index in it.
-        let gist = cause.replace(&format!(" on {node}"), "").replace(|c: char| c.is_ascii_digit(), "");
-        Self { code, cause: cause.into(), gist, is_outage }
+        let gist = cause
+            .replace(&format!(" on {node}"), "")
+            .replace(|c: char| c.is_ascii_digit(), "");
+        Self {
+            code,
+            cause: cause.into(),
+            gist,
+            is_outage,
+        }
     }
 }
 
@@ -94,7 +103,11 @@ impl TaskSetbacks {
         }
         self.refused_by.push(node);
         self.trusted_refusals += u32::from(is_trusted);
-        match self.complaints.iter_mut().find(|(known, _)| known.gist == refusal.gist) {
+        match self
+            .complaints
+            .iter_mut()
+            .find(|(known, _)| known.gist == refusal.gist)
+        {
             Some((_, nodes)) => *nodes += 1,
             None => self.complaints.push((refusal.clone(), 1)),
         }
@@ -103,13 +116,19 @@ impl TaskSetbacks {
     /// What most nodes said, followed by what one of the others did. A mistyped program must not be blamed on the one
     /// node that also lacks the folder.
     pub fn summary(mut self) -> Refusal {
-        self.complaints.sort_by_key(|(refusal, nodes)| Reverse((*nodes, refusal.code)));
+        self.complaints
+            .sort_by_key(|(refusal, nodes)| Reverse((*nodes, refusal.code)));
         let mut complaints = self.complaints.into_iter().map(|(refusal, _)| refusal);
         let mut summary = complaints.next().expect("a node has refused it");
         if self.refused_by.len() > 1 {
-            let other = complaints.next().map(|other| format!("; elsewhere: {}", other.cause));
-            summary.cause +=
-                &format!(" (tried on {} nodes{})", self.refused_by.len(), other.unwrap_or_default());
+            let other = complaints
+                .next()
+                .map(|other| format!("; elsewhere: {}", other.cause));
+            summary.cause += &format!(
+                " (tried on {} nodes{})",
+                self.refused_by.len(),
+                other.unwrap_or_default()
+            );
         }
         summary
     }
@@ -130,18 +149,24 @@ impl Setbacks {
     }
 
     pub fn shuns(&self, position: u32, node: NodeId) -> bool {
-        self.tasks.get(&position).is_some_and(|task| task.shuns.contains(&node))
+        self.tasks
+            .get(&position)
+            .is_some_and(|task| task.shuns.contains(&node))
     }
 
     /// Lets every task go to the node again.
     pub fn forgive(&mut self, node: NodeId) {
-        self.tasks.values_mut().for_each(|task| task.shuns.retain(|&other| other != node));
+        self.tasks
+            .values_mut()
+            .for_each(|task| task.shuns.retain(|&other| other != node));
     }
 
     /// A task has begun on the node, so neither the node nor the job is wholly at fault.
     pub fn note_start(&mut self, node: NodeId) {
         self.own_fault = None;
         self.outage_since = None;
-        self.refusers.entry(node).and_modify(|refuser| refuser.last_task = None);
+        self.refusers
+            .entry(node)
+            .and_modify(|refuser| refuser.last_task = None);
     }
 }

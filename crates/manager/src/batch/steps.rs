@@ -21,7 +21,11 @@ pub struct Step {
 
 impl Step {
     pub fn new(within: Within, facts: &Facts) -> Self {
-        Self { within, resources: facts.resources.clone(), is_fenced: false }
+        Self {
+            within,
+            resources: facts.resources.clone(),
+            is_fenced: false,
+        }
     }
 }
 
@@ -56,7 +60,11 @@ impl StepSlots {
 
     /// Says whether a slot is free. If none is, the step will be woken when one is.
     fn is_free_for(&mut self, step: JobId, node: NodeId, user: &str, limit: u64) -> bool {
-        let Some(slots) = self.0.get_mut(&(node, user.into())).filter(|slots| slots.taken >= limit) else {
+        let Some(slots) = self
+            .0
+            .get_mut(&(node, user.into()))
+            .filter(|slots| slots.taken >= limit)
+        else {
             return true;
         };
         slots.waiting.insert(step);
@@ -65,7 +73,9 @@ impl StepSlots {
 }
 
 fn fits(need: &Resources, room: &Resources) -> bool {
-    need.0.iter().all(|(name, &amount)| amount <= room.get(name))
+    need.0
+        .iter()
+        .all(|(name, &amount)| amount <= room.get(name))
 }
 
 impl Batch {
@@ -76,22 +86,34 @@ impl Batch {
         };
         let position = within.task.map(|index| job.position_of(index));
         let is_meant = |task: &TaskId| {
-            position.map_or(job.is_gang || job.total == 1, |position| position == Some(task.position))
+            position.map_or(job.is_gang || job.total == 1, |position| {
+                position == Some(task.position)
+            })
         };
-        let launched = job
-            .grants
-            .iter()
-            .flat_map(|&id| broker.grant(id).row.tasks.iter().map(move |&(_, task)| (id, task)));
+        let launched = job.grants.iter().flat_map(|&id| {
+            broker
+                .grant(id)
+                .row
+                .tasks
+                .iter()
+                .map(move |&(_, task)| (id, task))
+        });
         launched.filter(|(_, task)| is_meant(task)).collect()
     }
 
     /// Refuses a step that could never run, and numbers one that has no number.
     pub fn admit_step(&self, facts: &mut Facts, broker: &mut Broker) -> Result<(), Error> {
-        let Some(within) = &mut facts.within else { return Ok(()) };
+        let Some(within) = &mut facts.within else {
+            return Ok(());
+        };
         let (id, hosts) = (within.job, self.hosts(*within, broker));
         let Some(&(first, _)) = hosts.first() else {
             let message = format!("job {id} has no such running task for a step to run beside");
-            return Err(Error::new(Code::JobEnded, message, format!("see `weir job {id} --tasks`")));
+            return Err(Error::new(
+                Code::JobEnded,
+                message,
+                format!("see `weir job {id} --tasks`"),
+            ));
         };
         let (job, (_, whole)) = (&self.jobs[&id], broker.room_in(first));
         if *job.user != facts.user {
@@ -101,12 +123,20 @@ impl Batch {
                 "use one of your own",
             ));
         } else if !fits(&facts.resources, &whole) {
-            let message =
-                format!("the step needs {}, but each task of job {id} has {whole}", facts.resources);
+            let message = format!(
+                "the step needs {}, but each task of job {id} has {whole}",
+                facts.resources
+            );
             return Err(Error::new(Code::CannotFit, message, "ask for less"));
         }
-        let counter = job.grants.first().filter(|_| job.is_gang).map_or(first, |&grant| grant);
-        within.step.get_or_insert_with(|| broker.number_step(counter));
+        let counter = job
+            .grants
+            .first()
+            .filter(|_| job.is_gang)
+            .map_or(first, |&grant| grant);
+        within
+            .step
+            .get_or_insert_with(|| broker.number_step(counter));
         Ok(())
     }
 
@@ -116,8 +146,11 @@ impl Batch {
             return;
         }
         for named in [None, Some(self.jobs[&id].index_at(task.position))] {
-            self.to_review
-                .extend(self.steps.range((id, named, 0)..=(id, named, JobId::MAX)).map(|&(.., step)| step));
+            self.to_review.extend(
+                self.steps
+                    .range((id, named, 0)..=(id, named, JobId::MAX))
+                    .map(|&(.., step)| step),
+            );
         }
     }
 
@@ -125,30 +158,59 @@ impl Batch {
     pub(super) fn review_step(&mut self, id: JobId, broker: &mut Broker) {
         let job = &self.jobs[&id];
         let step = job.step.as_ref().expect("it is a step");
-        let is_stranded = match job.grants.first().and_then(|&grant| broker.grant(grant).row.guest.as_ref()) {
-            Some(guest) => broker.grant(guest.host).row.tasks.iter().all(|&(_, task)| task != guest.beside),
+        let is_stranded = match job
+            .grants
+            .first()
+            .and_then(|&grant| broker.grant(grant).row.guest.as_ref())
+        {
+            Some(guest) => broker
+                .grant(guest.host)
+                .row
+                .tasks
+                .iter()
+                .all(|&(_, task)| task != guest.beside),
             None if job.wanted > 0 => false,
             None => {
                 let hosts = self.hosts(step.within, broker);
                 let has_room = |&&(host, _): &&(GrantId, TaskId)| {
                     let node = broker.grant(host).row.node;
                     job.ready() > 0
-                        && self.step_slots.is_free_for(id, node, &job.user, broker.task_limit_on(node))
+                        && self.step_slots.is_free_for(
+                            id,
+                            node,
+                            &job.user,
+                            broker.task_limit_on(node),
+                        )
                         && fits(&step.resources, &broker.room_in(host).0)
                 };
                 if let Some(&(host, beside)) = hosts.iter().find(has_room) {
                     self.step_slots.take(broker.grant(host).row.node, &job.user);
                     let is_fenced = self.jobs[&step.within.job].is_fenced(beside);
-                    broker.grant_inside(part(id), Guest { host, beside, resources: step.resources.clone() });
+                    broker.grant_inside(
+                        part(id),
+                        Guest {
+                            host,
+                            beside,
+                            resources: step.resources.clone(),
+                        },
+                    );
                     let job = self.jobs.get_mut(&id).expect("it has not ended");
                     job.wanted = 1;
-                    return job.step.iter_mut().for_each(|step| step.is_fenced = is_fenced);
+                    return job
+                        .step
+                        .iter_mut()
+                        .for_each(|step| step.is_fenced = is_fenced);
                 }
                 hosts.is_empty()
             }
         };
         if is_stranded && job.progress.stop.is_none() {
-            self.change(id, Action::Cancel, "the task that it ran beside has ended", broker);
+            self.change(
+                id,
+                Action::Cancel,
+                "the task that it ran beside has ended",
+                broker,
+            );
         }
     }
 }

@@ -12,22 +12,42 @@ use crate::store::{Part, Progress, TaskId};
 
 impl Batch {
     pub fn watch(&mut self, id: JobId) -> Option<watch::Receiver<bool>> {
-        self.jobs.contains_key(&id).then(|| self.watches.subscribe(id))
+        self.jobs
+            .contains_key(&id)
+            .then(|| self.watches.subscribe(id))
     }
 
     pub fn live(&mut self, id: JobId, first: u32, last: u32, broker: &Broker) -> Option<Live> {
         let changes = self.watch(id)?;
         let job = &self.jobs[&id];
         let attempt = job.progress.round.earlier_attempts + 1;
-        let fresh = Some(TaskId { position: job.progress.next.max(first), attempt })
-            .filter(|task| task.position < job.total);
+        let fresh = Some(TaskId {
+            position: job.progress.next.max(first),
+            attempt,
+        })
+        .filter(|task| task.position < job.total);
         // A gang starts over as a whole, so a task of it that has ended may yet run again.
-        let rerun = TaskId { position: first, attempt: attempt + 1 };
+        let rerun = TaskId {
+            position: first,
+            attempt: attempt + 1,
+        };
         let rerun = (job.is_gang && (job.runs_again_freely || job.retries > 0)).then_some(rerun);
         // One that has just ended may yet be queued again.
-        let unlaunched =
-            job.progress.again.iter().copied().chain(fresh).chain(rerun).chain(broker.unheard_tasks(id));
-        Some(Live::new(job.grants.iter().copied(), unlaunched, first..=last, changes, broker))
+        let unlaunched = job
+            .progress
+            .again
+            .iter()
+            .copied()
+            .chain(fresh)
+            .chain(rerun)
+            .chain(broker.unheard_tasks(id));
+        Some(Live::new(
+            job.grants.iter().copied(),
+            unlaunched,
+            first..=last,
+            changes,
+            broker,
+        ))
     }
 
     /// Why the job's waiting tasks wait, if it has any (R7).
@@ -36,16 +56,18 @@ impl Batch {
         Some(match job.after.as_slice() {
             _ if job.progress.held => outcome::held(id, &job.progress),
             [earlier] => Reason::new("dependency", format!("it runs after job {earlier}")),
-            [earlier, more @ ..] => {
-                Reason::new("dependency", format!("it runs after job {earlier} and {} more", more.len()))
-            }
+            [earlier, more @ ..] => Reason::new(
+                "dependency",
+                format!("it runs after job {earlier} and {} more", more.len()),
+            ),
             [] if let Some(step) = &job.step => super::steps::why(step),
             [] if let Some(gate) = job.gate.as_ref().filter(|_| job.ready() == 0) => gate.why(),
             [] if let Some(limit) = job.storage_limit => outcome::at_storage_limit(limit),
             [] if let Some(reason) = super::avoidance::why(job, broker) => reason,
-            [] if job.wants() == 0 => {
-                Reason::new("at_once", format!("only {} of its tasks may run at once", job.at_once))
-            }
+            [] if job.wants() == 0 => Reason::new(
+                "at_once",
+                format!("only {} of its tasks may run at once", job.at_once),
+            ),
             [] => broker.why(part(id)),
         })
     }
@@ -56,8 +78,13 @@ impl Batch {
             .jobs
             .get(&id)
             .filter(|job| !job.grants.is_empty() || (job.array.is_some() && !job.is_gang))?;
-        let (progress, rows) = (&job.progress, job.grants.iter().map(|&grant| &broker.grant(grant).row));
-        let ahead = rows.clone().flat_map(|row| row.tasks.iter().skip(1).map(|&(_, task)| task));
+        let (progress, rows) = (
+            &job.progress,
+            job.grants.iter().map(|&grant| &broker.grant(grant).row),
+        );
+        let ahead = rows
+            .clone()
+            .flat_map(|row| row.tasks.iter().skip(1).map(|&(_, task)| task));
         let single = progress
             .again
             .iter()
@@ -65,10 +92,15 @@ impl Batch {
             .chain(ahead)
             .chain(broker.unheard_tasks(id))
             .map(|task| task.position..task.position + 1);
-        let waiting: RangeSet<_> = progress.skipped.gaps(&(progress.next..job.total)).chain(single).collect();
+        let waiting: RangeSet<_> = progress
+            .skipped
+            .gaps(&(progress.next..job.total))
+            .chain(single)
+            .collect();
         let running = rows.filter_map(|row| {
             let &(_, task) = row.tasks.front()?;
-            let is_told_to_stop = progress.stop.is_some() || progress.stopping.contains_key(&task.position);
+            let is_told_to_stop =
+                progress.stop.is_some() || progress.stopping.contains_key(&task.position);
             Some(Placed {
                 task: job.index_at(task.position),
                 attempt: task.attempt,
@@ -86,7 +118,10 @@ impl Batch {
 
     /// Its request, if the job waits for the scheduler and not for something of its own.
     pub fn waiting_request(&self, id: JobId) -> Option<Part> {
-        self.jobs.get(&id).filter(|job| job.wanted > 0 && job.step.is_none()).map(|_| part(id))
+        self.jobs
+            .get(&id)
+            .filter(|job| job.wanted > 0 && job.step.is_none())
+            .map(|_| part(id))
     }
 
     pub fn progress(&self, id: JobId) -> Option<&Progress> {

@@ -28,14 +28,21 @@ impl Trust {
     }
 
     pub fn after_refusing(self, job: JobId) -> Self {
-        if self.extends_to(job) { Self::Only(job) } else { Self::Nobody }
+        if self.extends_to(job) {
+            Self::Only(job)
+        } else {
+            Self::Nobody
+        }
     }
 }
 
 impl Broker {
     /// Keeps a request's next grants off these nodes, in place of any that it avoided before.
     pub fn avoid(&mut self, part: Part, nodes: Vec<NodeId>) {
-        self.step(Input::Avoid { request: part.into(), nodes });
+        self.step(Input::Avoid {
+            request: part.into(),
+            nodes,
+        });
     }
 
     pub fn could_run_without(&self, part: Part, nodes: &[NodeId]) -> bool {
@@ -68,9 +75,14 @@ impl Broker {
     /// Whether nodes other than these could run the request once they are back. One that has been down for longer than
     /// the lease is not counted on.
     pub fn could_run_later_without(&self, part: Part, nodes: &[NodeId]) -> bool {
-        let is_long_gone =
-            |node: &Node| node.down_since().is_some_and(|since| since + self.terms.lease < self.now);
-        let long_gone = (0..).zip(&self.nodes).filter(|(_, node)| is_long_gone(node)).map(|(id, _)| id);
+        let is_long_gone = |node: &Node| {
+            node.down_since()
+                .is_some_and(|since| since + self.terms.lease < self.now)
+        };
+        let long_gone = (0..)
+            .zip(&self.nodes)
+            .filter(|(_, node)| is_long_gone(node))
+            .map(|(id, _)| id);
         let ruled_out: Vec<NodeId> = long_gone.chain(nodes.iter().copied()).collect();
         self.core.could_ever_run_without(part.into(), &ruled_out)
     }

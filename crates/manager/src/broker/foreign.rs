@@ -12,7 +12,14 @@ impl Broker {
     pub fn adopt(&mut self, part: Part, node: Option<NodeId>, since: Micros) -> Option<GrantId> {
         let node = node.or_else(|| self.core.room_for(part.into()))?;
         let grant = self.core.next_grant();
-        self.step(Input::Adopt { grant, request: part.into(), node, since, safe_until: 0, evicted: false });
+        self.step(Input::Adopt {
+            grant,
+            request: part.into(),
+            node,
+            since,
+            safe_until: 0,
+            evicted: false,
+        });
         self.insert_grant(grant, self.new_row(part, node), false);
         Some(grant)
     }
@@ -40,7 +47,10 @@ impl Broker {
     }
 
     pub fn reserved_nodes(&self) -> impl Iterator<Item = String> {
-        self.core.reserved_nodes().into_iter().map(|id| self.node(id).name.clone())
+        self.core
+            .reserved_nodes()
+            .into_iter()
+            .map(|id| self.node(id).name.clone())
     }
 
     pub fn tick_again(&mut self) {

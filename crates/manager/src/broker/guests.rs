@@ -18,8 +18,11 @@ impl Broker {
                 .map(|guest| guest.resources.get(name))
                 .sum()
         };
-        let left =
-            whole.0.iter().map(|(name, amount)| (name.clone(), amount.saturating_sub(taken(name)))).collect();
+        let left = whole
+            .0
+            .iter()
+            .map(|(name, amount)| (name.clone(), amount.saturating_sub(taken(name))))
+            .collect();
         (Resources(left), whole)
     }
 

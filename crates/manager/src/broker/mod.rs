@@ -17,8 +17,8 @@ use weir_api::units::Micros;
 use weir_api::{Action, Error, JobId, Reason, Resources};
 use weir_config::words;
 use weir_core::{
-    Ask, Effect, Effects, Explanation, GroupStatus, Input, NodeId, PastUse, RequestId, Rules, SECOND,
-    SavedWait, Scheduler, UserQuota, Wait,
+    Ask, Effect, Effects, Explanation, GroupStatus, Input, NodeId, PastUse, RequestId, Rules,
+    SECOND, SavedWait, Scheduler, UserQuota, Wait,
 };
 
 pub use self::nodes::Joined;
@@ -83,7 +83,11 @@ pub fn stop_order(action: Action, grace: Micros, only: Option<weir_api::agent::L
         Action::Kill => (Signal::SIGKILL, Some(0)),
         _ => (Signal::SIGTERM, Some(grace)),
     };
-    Order::Stop { signal: signal as i32, grace, only }
+    Order::Stop {
+        signal: signal as i32,
+        grace,
+        only,
+    }
 }
 
 pub struct Broker {
@@ -118,8 +122,9 @@ pub struct Broker {
 
 impl Broker {
     pub fn new(rules: &Rules, first_grant: GrantId, signer: Signer, links: Arc<Links>) -> Self {
-        let own_user =
-            Some(nix::unistd::geteuid()).filter(|uid| !uid.is_root()).map(weir_api::users::name_of);
+        let own_user = Some(nix::unistd::geteuid())
+            .filter(|uid| !uid.is_root())
+            .map(weir_api::users::name_of);
         Self {
             now: crate::clock::now(),
             terms: Terms::default(),
@@ -148,13 +153,20 @@ impl Broker {
 
     fn try_step(&mut self, input: Input) -> Result<(), Error> {
         self.must_tick |= !matches!(input, Input::Renew(_));
-        self.core.step(self.now, input, &mut self.effects).map_err(|refusal| words::refusal(&refusal))?;
+        self.core
+            .step(self.now, input, &mut self.effects)
+            .map_err(|refusal| words::refusal(&refusal))?;
         for effect in std::mem::take(&mut self.effects.list) {
             match effect {
-                Effect::Granted { grant, request, node, safe_until } => {
-                    self.enter_grant(grant, request.into(), node, safe_until, None)
-                }
-                Effect::Evicted { grant, claimant, .. } => self.evict(grant, claimant.into()),
+                Effect::Granted {
+                    grant,
+                    request,
+                    node,
+                    safe_until,
+                } => self.enter_grant(grant, request.into(), node, safe_until, None),
+                Effect::Evicted {
+                    grant, claimant, ..
+                } => self.evict(grant, claimant.into()),
                 Effect::Recalled { grant, .. } => self.recall(grant),
             }
         }
@@ -174,11 +186,19 @@ impl Broker {
     }
 
     pub fn wake_at(&self) -> Option<Micros> {
-        self.next_tick().into_iter().chain(self.fences.first().map(|&(at, _)| at)).min()
+        self.next_tick()
+            .into_iter()
+            .chain(self.fences.first().map(|&(at, _)| at))
+            .min()
     }
 
     fn next_tick(&self) -> Option<Micros> {
-        if self.must_tick { Some(0) } else { self.effects.wake_at }.filter(|_| !self.closing)
+        if self.must_tick {
+            Some(0)
+        } else {
+            self.effects.wake_at
+        }
+        .filter(|_| !self.closing)
     }
 
     /// Says whether one was due.
@@ -194,19 +214,34 @@ impl Broker {
     /// Opens a request, for no grants yet.
     pub fn open(&mut self, part: Part, ask: Ask, park: bool) -> Result<(), Error> {
         let park = park || self.would_fit_withheld_gpus(&ask);
-        let ask = Ask { owner: self.owners.get(&ask.user).cloned(), ..ask };
-        self.try_step(Input::Open { request: part.into(), ask, park })
+        let ask = Ask {
+            owner: self.owners.get(&ask.user).cloned(),
+            ..ask
+        };
+        self.try_step(Input::Open {
+            request: part.into(),
+            ask,
+            park,
+        })
     }
 
     /// Says that the task in a grant waits for the request. Without `force`, a deadlock is refused.
     pub fn manage(&mut self, part: Part, from: GrantId, force: bool) -> Result<(), Error> {
-        self.managers.extend(self.grants.contains_key(&from).then_some(from));
-        self.try_step(Input::Manage { request: part.into(), from, force })
+        self.managers
+            .extend(self.grants.contains_key(&from).then_some(from));
+        self.try_step(Input::Manage {
+            request: part.into(),
+            from,
+            force,
+        })
     }
 
     /// Sets how many grants a request wants beyond those that it has.
     pub fn request(&mut self, part: Part, count: u64) {
-        self.step(Input::Want { request: part.into(), count });
+        self.step(Input::Want {
+            request: part.into(),
+            count,
+        });
     }
 
     pub fn close(&mut self, part: Part) {
@@ -223,13 +258,21 @@ impl Broker {
 
     /// A job's tasks that have left their grants, but whose job manager has yet to hear of it.
     pub fn unheard_tasks(&self, job: JobId) -> impl Iterator<Item = TaskId> {
-        let events = self.events.iter().flatten().filter(move |(part, ..)| part.job == job);
+        let events = self
+            .events
+            .iter()
+            .flatten()
+            .filter(move |(part, ..)| part.job == job);
         events.flat_map(|(.., event)| event.tasks()).copied()
     }
 
     fn tell(&mut self, grant: GrantId, event: Event) {
         let part = self.grants[&grant].row.part;
-        let audience = if part.is_outside() { Audience::Outside } else { Audience::BuiltIn };
+        let audience = if part.is_outside() {
+            Audience::Outside
+        } else {
+            Audience::BuiltIn
+        };
         self.events[audience as usize].push_back((part, grant, event));
     }
 
@@ -254,7 +297,12 @@ impl Broker {
     /// What is written here is stored with the grant.
     pub fn notes_mut(&mut self, id: GrantId) -> &mut Notes {
         self.changed_grants.insert(id);
-        self.grants.get_mut(&id).expect("the job manager holds the grant").row.notes.get_or_insert_default()
+        self.grants
+            .get_mut(&id)
+            .expect("the job manager holds the grant")
+            .row
+            .notes
+            .get_or_insert_default()
     }
 
     pub fn grant_count(&self) -> usize {
@@ -271,7 +319,10 @@ impl Broker {
 
     /// Runs tasks in a grant, one after another. It gives each its launch number.
     pub fn launch(&mut self, id: GrantId, program: &Arc<Program>, tasks: Vec<(TaskId, TaskSpec)>) {
-        let grant = self.grants.get_mut(&id).expect("the job manager holds the grant");
+        let grant = self
+            .grants
+            .get_mut(&id)
+            .expect("the job manager holds the grant");
         let program = (!std::mem::replace(&mut grant.has_program, true)).then(|| program.clone());
         let row = &mut grant.row;
         if row.tasks.is_empty() {
@@ -281,26 +332,45 @@ impl Broker {
             row.launches += 1;
             row.tasks.push_back((row.launches, task));
             row.fenced.extend(spec.fenced.then_some(row.launches));
-            TaskSpec { launch: row.launches, ..spec }
+            TaskSpec {
+                launch: row.launches,
+                ..spec
+            }
         });
         let tasks = specs.collect();
         let first_open = row.tasks.front().map_or(0, |&(launch, _)| launch);
         self.changed_grants.insert(id);
-        self.order(id, Order::Launch { program, tasks, first_open });
+        self.order(
+            id,
+            Order::Launch {
+                program,
+                tasks,
+                first_open,
+            },
+        );
     }
 
     pub fn order(&mut self, grant: GrantId, order: Order) {
-        self.post(self.grants[&grant].row.node, ToAgent::Order { grant, order });
+        self.post(
+            self.grants[&grant].row.node,
+            ToAgent::Order { grant, order },
+        );
     }
 
     /// Returns a grant that has no tasks, and tells its agent to release it.
     pub fn give_back(&mut self, id: GrantId) {
-        let grant = self.grants.remove(&id).expect("the job manager holds the grant");
+        let grant = self
+            .grants
+            .remove(&id)
+            .expect("the job manager holds the grant");
         assert!(grant.row.tasks.is_empty(), "grant {id} still has tasks");
         self.nodes[grant.row.node as usize].grants.remove(&id);
         self.changed_grants.insert(id);
         match &grant.row.guest {
-            Some(guest) => self.held_mut(guest.host).guests.retain(|&other| other != id),
+            Some(guest) => self
+                .held_mut(guest.host)
+                .guests
+                .retain(|&other| other != id),
             None => self.step(Input::Return(id)),
         }
         self.post(grant.row.node, ToAgent::Release { grant: id });
@@ -314,14 +384,23 @@ impl Broker {
         safe_until: Micros,
         guest: Option<Box<Guest>>,
     ) {
-        self.insert_grant(id, GrantRow { safe_until, guest, ..self.new_row(part, node) }, false);
+        self.insert_grant(
+            id,
+            GrantRow {
+                safe_until,
+                guest,
+                ..self.new_row(part, node)
+            },
+            false,
+        );
         self.changed_grants.insert(id);
         self.send_grant(id);
         self.tell(id, Event::Granted);
     }
 
     fn new_row(&self, part: Part, node: NodeId) -> GrantRow {
-        let (tasks, safe_until, evicted, launches, fenced, notes, guest, steps) = Default::default();
+        let (tasks, safe_until, evicted, launches, fenced, notes, guest, steps) =
+            Default::default();
         GrantRow {
             part,
             node,
@@ -339,20 +418,30 @@ impl Broker {
 
     fn send_grant(&mut self, id: GrantId) {
         let row = &self.grants[&id].row;
-        let (resources, host) = (self.resources_of(row), row.guest.as_ref().map(|guest| guest.host));
+        let (resources, host) = (
+            self.resources_of(row),
+            row.guest.as_ref().map(|guest| guest.host),
+        );
         // The scheduler does not know a step's job, whose user is its host's.
         let booked = host.map_or(row.part, |host| self.grants[&host].row.part);
         let user = Some(self.core.user_of(booked.into()).into());
         self.post(
             row.node,
-            ToAgent::Grant { grant: id, resources, token: self.signer.token(id), host, user },
+            ToAgent::Grant {
+                grant: id,
+                resources,
+                token: self.signer.token(id),
+                host,
+                user,
+            },
         );
     }
 
     fn resources_of(&self, row: &GrantRow) -> Resources {
-        row.guest
-            .as_ref()
-            .map_or_else(|| Resources(self.core.resources(row.part.into())), |guest| guest.resources.clone())
+        row.guest.as_ref().map_or_else(
+            || Resources(self.core.resources(row.part.into())),
+            |guest| guest.resources.clone(),
+        )
     }
 
     fn held_mut(&mut self, id: GrantId) -> &mut Grant {
@@ -362,16 +451,36 @@ impl Broker {
     /// Whether a stored grant's node is known, and any grant that it lies inside.
     pub fn has_place_for(&self, row: &GrantRow) -> bool {
         (row.node as usize) < self.nodes.len()
-            && row.guest.iter().all(|guest| self.grants.contains_key(&guest.host))
+            && row
+                .guest
+                .iter()
+                .all(|guest| self.grants.contains_key(&guest.host))
     }
 
     /// The built-in job manager loses nothing by asking again, so its grants go when their tasks end.
     pub fn restore_grant(&mut self, id: GrantId, row: GrantRow) {
-        let GrantRow { part, node, since, safe_until, evicted, .. } = row;
+        let GrantRow {
+            part,
+            node,
+            since,
+            safe_until,
+            evicted,
+            ..
+        } = row;
         if row.guest.is_none() {
-            self.step(Input::Adopt { grant: id, request: part.into(), node, since, safe_until, evicted });
+            self.step(Input::Adopt {
+                grant: id,
+                request: part.into(),
+                node,
+                since,
+                safe_until,
+                evicted,
+            });
         }
-        let is_leaving = row.notes.as_ref().map(|notes| notes.recall_by.is_some() || notes.fate.is_some());
+        let is_leaving = row
+            .notes
+            .as_ref()
+            .map(|notes| notes.recall_by.is_some() || notes.fate.is_some());
         self.insert_grant(id, row, false);
         self.set_leaving(id, is_leaving.unwrap_or(true));
     }
@@ -386,7 +495,10 @@ impl Broker {
     }
 
     fn evict(&mut self, id: GrantId, claimant: Part) {
-        let grant = self.grants.get_mut(&id).expect("the scheduler evicts only what is held");
+        let grant = self
+            .grants
+            .get_mut(&id)
+            .expect("the scheduler evicts only what is held");
         (grant.row.evicted, grant.recalled) = (true, true);
         self.changed_grants.insert(id);
         self.tell(id, Event::Evicted(claimant));
@@ -394,11 +506,26 @@ impl Broker {
 
     fn insert_grant(&mut self, id: GrantId, row: GrantRow, recalled: bool) {
         self.nodes[row.node as usize].grants.insert(id);
-        row.guest.iter().for_each(|guest| self.held_mut(guest.host).guests.push(id));
+        row.guest
+            .iter()
+            .for_each(|guest| self.held_mut(guest.host).guests.push(id));
         // The scheduler does not know a guest, and so must never be asked to renew one.
         let recalled = recalled || row.guest.is_some();
-        let size = if row.guest.is_none() { self.resources_of(&row).size() } else { Size::default() };
-        self.grants.insert(id, Grant { row, recalled, size, has_program: false, guests: Vec::new() });
+        let size = if row.guest.is_none() {
+            self.resources_of(&row).size()
+        } else {
+            Size::default()
+        };
+        self.grants.insert(
+            id,
+            Grant {
+                row,
+                recalled,
+                size,
+                has_program: false,
+                guests: Vec::new(),
+            },
+        );
     }
 
     /// Asks for a grant back, if that has not been done.
@@ -436,15 +563,21 @@ impl Broker {
     pub fn take_records(&mut self, records: &mut Vec<Record>, with_use: bool) -> GrantId {
         records.append(&mut self.records);
         let waits = self.core.take_changed_waits().into_iter();
-        records.extend(waits.map(|(request, wait)| Record::Wait(request.into(), wait.map(WaitRow::from))));
+        records.extend(
+            waits.map(|(request, wait)| Record::Wait(request.into(), wait.map(WaitRow::from))),
+        );
         if !records.is_empty() && (with_use || self.now >= self.use_stored_at + SECOND) {
             self.use_stored_at = self.now;
             records.extend(self.core.take_changed_use().into_iter().map(Record::Use));
         }
-        records.extend(self.changed_grants.drain().map(|id| match self.grants.get(&id) {
-            Some(grant) => Record::Grant(id, grant.row.clone()),
-            None => Record::GrantReturned(id),
-        }));
+        records.extend(
+            self.changed_grants
+                .drain()
+                .map(|id| match self.grants.get(&id) {
+                    Some(grant) => Record::Grant(id, grant.row.clone()),
+                    None => Record::GrantReturned(id),
+                }),
+        );
         self.core.next_grant()
     }
 
@@ -465,7 +598,10 @@ impl Broker {
     /// With what each of the request's grants has. Its holders are named by their jobs.
     pub fn explain(&mut self, part: Part) -> (Explanation, Resources) {
         let mut explanation = self.core.explain(part.into());
-        explanation.holders.iter_mut().for_each(|holder| holder.request = Part::from(holder.request).job);
+        explanation
+            .holders
+            .iter_mut()
+            .for_each(|holder| holder.request = Part::from(holder.request).job);
         (explanation, Resources(self.core.resources(part.into())))
     }
 
@@ -482,7 +618,10 @@ impl Broker {
         let ended = crate::clock::on_the_wall(crate::clock::now());
         let ahead = ended as i64 - crate::clock::now() as i64;
         let span = |Grant { row, size, .. }: &Grant| {
-            let (attempt, started) = (row.tasks.front()?.1.attempt, row.since.saturating_add_signed(ahead));
+            let (attempt, started) = (
+                row.tasks.front()?.1.attempt,
+                row.since.saturating_add_signed(ahead),
+            );
             Some(Span {
                 job: row.part.job,
                 attempt,

@@ -43,7 +43,9 @@ pub type Joined = (NodeId, LinkId, mpsc::Receiver<Vec<ToAgent>>);
 impl Node {
     /// When it was last heard from, if it is down.
     pub fn down_since(&self) -> Option<Micros> {
-        self.link.is_none().then(|| self.fenced_at.saturating_sub(self.row.fence))
+        self.link
+            .is_none()
+            .then(|| self.fenced_at.saturating_sub(self.row.fence))
     }
 
     fn state(&self) -> NodeState {
@@ -61,21 +63,44 @@ impl Broker {
     /// A node from the store is known, but down until its agent says otherwise.
     pub fn restore_node(&mut self, row: NodeRow) -> Result<(), Error> {
         if self.node_ids.contains_key(&row.name) {
-            return Err(Error::new(Code::Conflict, "an earlier node has its name", ""));
+            return Err(Error::new(
+                Code::Conflict,
+                "an earlier node has its name",
+                "",
+            ));
         }
-        let id = self.set_node(NodeRow { fence: row.fence.max(self.fence()), ..row }, None)?;
+        let id = self.set_node(
+            NodeRow {
+                fence: row.fence.max(self.fence()),
+                ..row
+            },
+            None,
+        )?;
         self.start_fence(id, self.now);
         Ok(())
     }
 
     fn set_node(&mut self, row: NodeRow, link: Option<LinkId>) -> Result<NodeId, Error> {
-        let id = self.node_ids.get(&row.name).copied().unwrap_or(self.nodes.len() as NodeId);
+        let id = self
+            .node_ids
+            .get(&row.name)
+            .copied()
+            .unwrap_or(self.nodes.len() as NodeId);
         let mut labels = row.labels.clone();
         labels.extend(row.only_user.clone().map(|user| (OWNER_LABEL.into(), user)));
-        self.new_owners
-            .extend(labels.get(OWNER_LABEL).filter(|&owner| self.owners.insert(owner.clone())).cloned());
+        self.new_owners.extend(
+            labels
+                .get(OWNER_LABEL)
+                .filter(|&owner| self.owners.insert(owner.clone()))
+                .cloned(),
+        );
         let up = link.is_some() && row.drained.is_none() && row.condition.fault.is_none();
-        self.try_step(Input::Node { id, capacity: row.condition.resources.0.clone(), labels, up })?;
+        self.try_step(Input::Node {
+            id,
+            capacity: row.condition.resources.0.clone(),
+            labels,
+            up,
+        })?;
         match self.nodes.get_mut(id as usize) {
             Some(node) => (node.row, node.link) = (row, link),
             None => {
@@ -92,7 +117,10 @@ impl Broker {
                 });
             }
         }
-        self.step(Input::LimitTinyTasks { node: id, most: self.task_limit_on(id) });
+        self.step(Input::LimitTinyTasks {
+            node: id,
+            most: self.task_limit_on(id),
+        });
         Ok(id)
     }
 
@@ -105,7 +133,10 @@ impl Broker {
     pub fn set_max_tasks_on_a_node(&mut self, most: u32) {
         self.max_tasks_on_a_node = most;
         for node in 0..self.nodes.len() as NodeId {
-            self.step(Input::LimitTinyTasks { node, most: self.task_limit_on(node) });
+            self.step(Input::LimitTinyTasks {
+                node,
+                most: self.task_limit_on(node),
+            });
         }
     }
 
@@ -126,8 +157,11 @@ impl Broker {
 
     /// For a node that has no agent.
     pub fn set_foreign_node(&mut self, row: NodeRow, is_ready: bool) -> Result<(), Error> {
-        let (old, link) =
-            (self.node_ever_named(&row.name).map(|id| &self.nodes[id as usize]), is_ready.then_some(0));
+        let (old, link) = (
+            self.node_ever_named(&row.name)
+                .map(|id| &self.nodes[id as usize]),
+            is_ready.then_some(0),
+        );
         if old.is_none_or(|old| (&old.row, old.link) != (&row, link)) {
             let id = self.set_node(row.clone(), link)?;
             self.records.push(Record::Node(id, row));
@@ -141,7 +175,9 @@ impl Broker {
         change(&mut row);
         match self.set_node(row.clone(), link) {
             Ok(_) => self.records.push(Record::Node(id, row)),
-            Err(refusal) => tracing::error!(node = row.name, error = %refusal, "a node's change was refused"),
+            Err(refusal) => {
+                tracing::error!(node = row.name, error = %refusal, "a node's change was refused")
+            }
         }
     }
 
@@ -154,15 +190,24 @@ impl Broker {
                 .map(|&id| &self.nodes[id as usize])
                 .is_none_or(|node| node.row.revoked || (node.row.removed && node.grants.is_empty()))
         };
-        let numbered = (2..).take_while(|_| may_rename).map(|number| format!("{wanted}-{number}"));
+        let numbered = (2..)
+            .take_while(|_| may_rename)
+            .map(|number| format!("{wanted}-{number}"));
         let name = [wanted.to_owned()].into_iter().chain(numbered).find(is_free).ok_or_else(|| {
             let hint = format!(
                 "choose another --name, or if this machine replaces it, run `weir node remove {wanted}`"
             );
             Error::new(Code::Conflict, format!("there is already a node `{wanted}`"), hint)
         })?;
-        let old = self.node_ever_named(&name).map(|id| self.node(id).clone()).filter(|old| old.revoked);
-        let row = NodeRow { name: name.clone(), revoked: false, ..old.unwrap_or_default() };
+        let old = self
+            .node_ever_named(&name)
+            .map(|id| self.node(id).clone())
+            .filter(|old| old.revoked);
+        let row = NodeRow {
+            name: name.clone(),
+            revoked: false,
+            ..old.unwrap_or_default()
+        };
         let id = self.set_node(row.clone(), None)?;
         self.records.push(Record::Node(id, row));
         Ok(name)
@@ -170,21 +215,37 @@ impl Broker {
 
     /// Takes a node in, and makes its list of grants and ours the same (R8).
     pub fn join(&mut self, hello: Hello, host: String) -> Result<Joined, Error> {
-        let Hello { version, name, incarnation, labels, only_user, enforced, mut condition, grants, .. } =
-            hello;
+        let Hello {
+            version,
+            name,
+            incarnation,
+            labels,
+            only_user,
+            enforced,
+            mut condition,
+            grants,
+            ..
+        } = hello;
         condition.resources.check_names()?;
         let ports_in_use = std::mem::take(&mut condition.ports_in_use);
         let old = self.node_ids.get(&name).map(|&id| &self.nodes[id as usize]);
         let remembers = old.is_some_and(|old| old.row.incarnation == incarnation);
         let machine = |incarnation: &str| {
-            incarnation.split('/').next().map(String::from).filter(|machine| !machine.is_empty())
+            incarnation
+                .split('/')
+                .next()
+                .map(String::from)
+                .filter(|machine| !machine.is_empty())
         };
         let may_still_run = |old: &Node| {
-            let is_another =
-                machine(&old.row.incarnation).is_some_and(|known| Some(known) != machine(&incarnation));
+            let is_another = machine(&old.row.incarnation)
+                .is_some_and(|known| Some(known) != machine(&incarnation));
             is_another
                 && self.now < old.fenced_at
-                && old.grants.iter().any(|id| !self.grants[id].row.fenced.is_empty())
+                && old
+                    .grants
+                    .iter()
+                    .any(|id| !self.grants[id].row.fenced.is_empty())
         };
         if !remembers && old.is_some_and(|old| old.link.is_some() || may_still_run(old)) {
             // If it has only rebooted, its old connection soon times out.
@@ -197,7 +258,10 @@ impl Broker {
         }
         let drained = old.and_then(|old| old.row.drained.clone());
         // Until it hears these terms, it may go by the last.
-        let fence = old.filter(|old| !old.grants.is_empty()).map_or(0, |old| old.row.fence).max(self.fence());
+        let fence = old
+            .filter(|old| !old.grants.is_empty())
+            .map_or(0, |old| old.row.fence)
+            .max(self.fence());
         let row = NodeRow {
             name,
             incarnation,
@@ -217,21 +281,32 @@ impl Broker {
         let (link, batches) = self.links.open(node);
         self.set_node(row.clone(), Some(link))?;
         let is_running_tasks = grants.iter().any(|grant| grant.running.is_some());
-        self.nodes[node as usize].trust = if is_running_tasks { Trust::Everyone } else { Trust::Nobody };
+        self.nodes[node as usize].trust = if is_running_tasks {
+            Trust::Everyone
+        } else {
+            Trust::Nobody
+        };
         self.nodes[node as usize].ports_in_use = ports_in_use;
         // A node that brings nothing new can come back while the store's disk is full.
-        self.records.extend(is_news.then_some(Record::Node(node, row)));
+        self.records
+            .extend(is_news.then_some(Record::Node(node, row)));
         // Whatever was meant for the old connection is settled by the comparison below.
-        self.outbox.insert(node, vec![ToAgent::Welcome(Ok(self.terms))]);
+        self.outbox
+            .insert(node, vec![ToAgent::Welcome(Ok(self.terms))]);
 
-        let mut theirs: FxHashMap<_, _> = grants.into_iter().map(|state| (state.grant, state)).collect();
+        let mut theirs: FxHashMap<_, _> = grants
+            .into_iter()
+            .map(|state| (state.grant, state))
+            .collect();
         let ours = self.nodes[node as usize].grants.clone();
         theirs
             .keys()
             .filter(|grant| !ours.contains(grant))
             .for_each(|&grant| self.post(node, ToAgent::Release { grant }));
         for grant in ours {
-            let state = theirs.remove(&grant).unwrap_or(GrantState::untouched(grant));
+            let state = theirs
+                .remove(&grant)
+                .unwrap_or(GrantState::untouched(grant));
             self.reconcile(node, state, remembers);
             // An outside job manager keeps its grants, which the node may never have heard of.
             match self.grants[&grant].row.part.is_outside() {
@@ -265,9 +340,14 @@ impl Broker {
 
     /// Its grants stay, as their tasks may well be running.
     pub fn leave(&mut self, id: NodeId, link: LinkId, last_heard: Micros) {
-        if self.nodes.get(id as usize).is_some_and(|node| node.link == Some(link)) {
+        if self
+            .nodes
+            .get(id as usize)
+            .is_some_and(|node| node.link == Some(link))
+        {
             self.links.close(id);
-            self.set_node(self.nodes[id as usize].row.clone(), None).expect("the node was taken as it is");
+            self.set_node(self.nodes[id as usize].row.clone(), None)
+                .expect("the node was taken as it is");
             self.start_fence(id, last_heard);
         }
     }
@@ -278,7 +358,10 @@ impl Broker {
     }
 
     fn disconnect(&mut self, id: NodeId) {
-        self.nodes[id as usize].link.into_iter().for_each(|link| self.leave(id, link, self.now));
+        self.nodes[id as usize]
+            .link
+            .into_iter()
+            .for_each(|link| self.leave(id, link, self.now));
     }
 
     fn start_fence(&mut self, id: NodeId, last_heard: Micros) {
@@ -293,7 +376,11 @@ impl Broker {
         while let Some(&(_, id)) = self.fences.first().filter(|&&(at, _)| at <= self.now) {
             self.fences.pop_first();
             let node = &self.nodes[id as usize];
-            for grant in if node.link.is_none() { node.grants.clone() } else { BTreeSet::new() } {
+            for grant in if node.link.is_none() {
+                node.grants.clone()
+            } else {
+                BTreeSet::new()
+            } {
                 let fenced = self.grants[&grant].row.fenced.clone();
                 self.recall(grant);
                 self.write_off(grant, &Outcome::CutOff, |launch| fenced.contains(&launch));
@@ -304,16 +391,27 @@ impl Broker {
     /// With no reason, it resumes.
     pub fn drain(&mut self, id: NodeId, reason: Option<String>) {
         if reason.is_some() {
-            self.nodes[id as usize].grants.clone().into_iter().for_each(|grant| self.recall(grant));
+            self.nodes[id as usize]
+                .grants
+                .clone()
+                .into_iter()
+                .for_each(|grant| self.recall(grant));
         }
         self.change_node(id, |row| row.drained = reason);
     }
 
     pub fn check_removable(&self, id: NodeId) -> Result<(), Error> {
-        let Node { row: NodeRow { name, .. }, link, grants, .. } = &self.nodes[id as usize];
+        let Node {
+            row: NodeRow { name, .. },
+            link,
+            grants,
+            ..
+        } = &self.nodes[id as usize];
         if link.is_some() && !grants.is_empty() {
-            let message =
-                format!("node {name} is connected, and has {}", count(grants.len() as u64, "grant"));
+            let message = format!(
+                "node {name} is connected, and has {}",
+                count(grants.len() as u64, "grant")
+            );
             return Err(Error::new(
                 Code::Conflict,
                 message,
@@ -327,7 +425,8 @@ impl Broker {
     pub fn remove_node(&mut self, id: NodeId) {
         self.disconnect(id);
         self.change_node(id, |row| {
-            (row.removed, row.revoked, row.drained, row.condition) = (true, false, None, Default::default())
+            (row.removed, row.revoked, row.drained, row.condition) =
+                (true, false, None, Default::default())
         });
         for grant in self.nodes[id as usize].grants.clone() {
             let fenced = self.grants[&grant].row.fenced.clone();
@@ -341,11 +440,21 @@ impl Broker {
         let fits = |row: &NodeRow| {
             let has = |name: &str| {
                 row.condition.resources.get(name)
-                    + if name == GPU { row.condition.withheld_gpus * 1000 } else { 0 }
+                    + if name == GPU {
+                        row.condition.withheld_gpus * 1000
+                    } else {
+                        0
+                    }
             };
             row.condition.withheld_gpus > 0
-                && ask.resources.iter().all(|(name, &amount)| amount <= has(name))
-                && ask.labels.iter().all(|(key, value)| row.labels.get(key) == Some(value))
+                && ask
+                    .resources
+                    .iter()
+                    .all(|(name, &amount)| amount <= has(name))
+                && ask
+                    .labels
+                    .iter()
+                    .all(|(key, value)| row.labels.get(key) == Some(value))
         };
         ask.resources.contains_key(GPU) && self.nodes.iter().any(|node| fits(&node.row))
     }
@@ -359,23 +468,30 @@ impl Broker {
             } else {
                 format!("if it will not return, `weir node remove {name}`")
             };
-            Reason::new("node_away", format!("it has tasks on {name}, which is down; {remedy}"))
+            Reason::new(
+                "node_away",
+                format!("it has tasks on {name}, which is down; {remedy}"),
+            )
         };
         absent
             .flat_map(|node| {
-                node.grants.iter().map(move |id| (self.grants[id].row.part.job, reason(&node.row)))
+                node.grants
+                    .iter()
+                    .map(move |id| (self.grants[id].row.part.job, reason(&node.row)))
             })
             .collect()
     }
 
     pub fn node_named(&self, name: &str) -> Result<NodeId, Error> {
-        self.node_ever_named(name).filter(|&id| !self.node(id).removed).ok_or_else(|| {
-            Error::new(
-                Code::NotFound,
-                format!("there is no node `{}`", shorten(name, 60)),
-                "see `weir nodes` for the names",
-            )
-        })
+        self.node_ever_named(name)
+            .filter(|&id| !self.node(id).removed)
+            .ok_or_else(|| {
+                Error::new(
+                    Code::NotFound,
+                    format!("there is no node `{}`", shorten(name, 60)),
+                    "see `weir nodes` for the names",
+                )
+            })
     }
 
     pub fn node_ever_named(&self, name: &str) -> Option<NodeId> {
@@ -387,15 +503,28 @@ impl Broker {
     }
 
     pub fn count_nodes(&self) -> Vec<(NodeState, u64)> {
-        let count = |state| self.node_ids().filter(|&id| self.node_state(id) == state).count() as u64;
-        [NodeState::Up, NodeState::Draining, NodeState::Drained, NodeState::SetAside, NodeState::Down]
-            .map(|state| (state, count(state)))
-            .into()
+        let count = |state| {
+            self.node_ids()
+                .filter(|&id| self.node_state(id) == state)
+                .count() as u64
+        };
+        [
+            NodeState::Up,
+            NodeState::Draining,
+            NodeState::Drained,
+            NodeState::SetAside,
+            NodeState::Down,
+        ]
+        .map(|state| (state, count(state)))
+        .into()
     }
 
     /// Those that have not been removed.
     pub fn node_ids(&self) -> impl Iterator<Item = NodeId> {
-        (0..).zip(&self.nodes).filter(|(_, node)| !node.row.removed).map(|(id, _)| id)
+        (0..)
+            .zip(&self.nodes)
+            .filter(|(_, node)| !node.row.removed)
+            .map(|(id, _)| id)
     }
 
     pub fn node_state(&self, id: NodeId) -> NodeState {
@@ -403,17 +532,32 @@ impl Broker {
     }
 
     pub fn grants_on(&self, id: NodeId) -> impl Iterator<Item = (GrantId, JobId)> {
-        self.nodes[id as usize].grants.iter().map(|&id| (id, self.grants[&id].row.part.job))
+        self.nodes[id as usize]
+            .grants
+            .iter()
+            .map(|&id| (id, self.grants[&id].row.part.job))
     }
 
     pub fn node_view(&self, id: NodeId) -> weir_api::Node {
         let node = &self.nodes[id as usize];
-        let NodeRow { name, condition, mut labels, only_user, enforced, version, drained, .. } =
-            node.row.clone();
+        let NodeRow {
+            name,
+            condition,
+            mut labels,
+            only_user,
+            enforced,
+            version,
+            drained,
+            ..
+        } = node.row.clone();
         labels.retain(|key, _| !key.starts_with(crate::pods::SITE_LABEL));
         let nothing = condition.resources.0.keys().map(|name| (name.clone(), 0));
-        let withheld = (condition.withheld_gpus > 0)
-            .then(|| format!("{} in use outside Weir", count(condition.withheld_gpus, "GPU")));
+        let withheld = (condition.withheld_gpus > 0).then(|| {
+            format!(
+                "{} in use outside Weir",
+                count(condition.withheld_gpus, "GPU")
+            )
+        });
         let refusing = (node.refusals_in_a_row >= REFUSALS_WORTH_A_NOTE).then(|| {
             format!(
                 "it could not start its last {} tasks; the manager's log says why",

@@ -21,7 +21,11 @@ fn make_storable(exit: &mut Exit) {
         *cause = shorten(cause, LONGEST_CAUSE).into();
     }
     let usage = &mut exit.usage;
-    usage.cpu_seconds = if usage.cpu_seconds.is_finite() { usage.cpu_seconds.max(0.0) } else { 0.0 };
+    usage.cpu_seconds = if usage.cpu_seconds.is_finite() {
+        usage.cpu_seconds.max(0.0)
+    } else {
+        0.0
+    };
     usage.peak_memory = usage.peak_memory.min(i64::MAX as u64);
     // A task that a node's clock puts in the future would be missing from all usage until then.
     let ahead = exit.ended.max(exit.started).saturating_sub(units::now());
@@ -33,13 +37,21 @@ fn make_storable(exit: &mut Exit) {
 
 impl Broker {
     pub fn hear(&mut self, node: NodeId, link: LinkId, reports: Vec<FromAgent>) {
-        if self.nodes.get(node as usize).is_none_or(|node| node.link != Some(link)) {
+        if self
+            .nodes
+            .get(node as usize)
+            .is_none_or(|node| node.link != Some(link))
+        {
             return;
         }
         for report in reports {
             match report {
                 FromAgent::Exit { grant, exit } => self.exited(node, grant, exit),
-                FromAgent::Unstarted { grant, launches, refused } => {
+                FromAgent::Unstarted {
+                    grant,
+                    launches,
+                    refused,
+                } => {
                     self.unstarted(node, grant, |launch| launches.contains(&launch));
                     if refused && self.is_on(node, grant) {
                         self.recall(grant);
@@ -60,27 +72,50 @@ impl Broker {
     }
 
     fn is_on(&self, node: NodeId, grant: GrantId) -> bool {
-        self.grants.get(&grant).is_some_and(|grant| grant.row.node == node)
+        self.grants
+            .get(&grant)
+            .is_some_and(|grant| grant.row.node == node)
     }
 
     /// A launch that the node knows nothing of never started, if the node `remembers`. If not, it may have.
     pub(super) fn reconcile(&mut self, node: NodeId, state: GrantState, remembers: bool) {
-        let GrantState { grant: id, exits, running, is_stuck } = state;
-        exits.into_iter().for_each(|exit| self.exited(node, id, exit));
+        let GrantState {
+            grant: id,
+            exits,
+            running,
+            is_stuck,
+        } = state;
+        exits
+            .into_iter()
+            .for_each(|exit| self.exited(node, id, exit));
         if is_stuck {
             self.recall(id);
             return self.tell(id, Event::Reconnected);
         }
-        self.write_off(id, &Outcome::Lost, |launch| !remembers && Some(launch) != running);
+        self.write_off(id, &Outcome::Lost, |launch| {
+            !remembers && Some(launch) != running
+        });
         self.unstarted(node, id, |launch| Some(launch) != running);
-        self.grants.entry(id).and_modify(|grant| grant.has_program = false);
+        self.grants
+            .entry(id)
+            .and_modify(|grant| grant.has_program = false);
         self.tell(id, Event::Reconnected);
     }
 
     /// An exit that was heard before matches no launch, so it is recorded once.
     fn exited(&mut self, node: NodeId, id: GrantId, mut exit: Exit) {
-        let Some(grant) = self.grants.get_mut(&id).filter(|grant| grant.row.node == node) else { return };
-        let place = grant.row.tasks.iter().position(|&(launch, _)| launch == exit.launch);
+        let Some(grant) = self
+            .grants
+            .get_mut(&id)
+            .filter(|grant| grant.row.node == node)
+        else {
+            return;
+        };
+        let place = grant
+            .row
+            .tasks
+            .iter()
+            .position(|&(launch, _)| launch == exit.launch);
         if let Some((_, task)) = place.and_then(|place| grant.row.tasks.remove(place)) {
             grant.row.since = self.now;
             grant.row.fenced.remove(&exit.launch);
@@ -99,9 +134,20 @@ impl Broker {
     }
 
     fn unstarted(&mut self, node: NodeId, id: GrantId, is_meant: impl Fn(Launch) -> bool) {
-        let Some(grant) = self.grants.get_mut(&id).filter(|grant| grant.row.node == node) else { return };
-        let tasks =
-            grant.row.tasks.iter().filter(|&&(launch, _)| is_meant(launch)).map(|&(_, task)| task).collect();
+        let Some(grant) = self
+            .grants
+            .get_mut(&id)
+            .filter(|grant| grant.row.node == node)
+        else {
+            return;
+        };
+        let tasks = grant
+            .row
+            .tasks
+            .iter()
+            .filter(|&&(launch, _)| is_meant(launch))
+            .map(|&(_, task)| task)
+            .collect();
         grant.row.tasks.retain(|&(launch, _)| !is_meant(launch));
         grant.row.fenced.retain(|&launch| !is_meant(launch));
         self.changed_grants.insert(id);
@@ -109,7 +155,12 @@ impl Broker {
     }
 
     /// Gives up those of a grant's launches that `is_meant` picks.
-    pub(super) fn write_off(&mut self, id: GrantId, outcome: &Outcome, is_meant: impl Fn(Launch) -> bool) {
+    pub(super) fn write_off(
+        &mut self,
+        id: GrantId,
+        outcome: &Outcome,
+        is_meant: impl Fn(Launch) -> bool,
+    ) {
         let row = self.grants[&id].row.clone();
         // The grant's time is charged once, and not to each task that was queued in it.
         let mut started = Some(clock::on_the_wall(row.since));
@@ -117,7 +168,11 @@ impl Broker {
             self.exited(
                 row.node,
                 id,
-                Exit::bare(launch, started.take().unwrap_or_else(units::now), outcome.clone()),
+                Exit::bare(
+                    launch,
+                    started.take().unwrap_or_else(units::now),
+                    outcome.clone(),
+                ),
             );
         }
     }

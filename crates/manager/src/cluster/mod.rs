@@ -52,9 +52,12 @@ impl Cluster {
     pub fn configure(&mut self, config: Arc<Config>) {
         self.broker.configure(config.rules.clone());
         // One of these may also have been in the old rules, and the scheduler forgets a group that leaves them.
-        self.made_groups.iter().for_each(|group| self.broker.add_group(group));
+        self.made_groups
+            .iter()
+            .for_each(|group| self.broker.add_group(group));
         self.broker.set_terms(terms(&config, self.broker.terms()));
-        self.broker.set_max_tasks_on_a_node(config.max_tasks_on_a_node);
+        self.broker
+            .set_max_tasks_on_a_node(config.max_tasks_on_a_node);
         (self.batch.grace, self.batch.attachments.lease) = (config.grace, config.lease);
         self.outside.config = config.clone();
         self.config = config;
@@ -64,7 +67,10 @@ impl Cluster {
     /// Finds out who has stored too much, and keeps their waiting tasks from starting.
     pub fn measure_storage(&mut self, store: &Store) -> Result<(), Error> {
         let unfinished = self.batch.backlog.job_count() + self.outside.backlog.job_count();
-        if self.storage.measure(store, &self.config, unfinished, self.broker.now)? {
+        if self
+            .storage
+            .measure(store, &self.config, unfinished, self.broker.now)?
+        {
             self.batch.obey_storage_limits(&self.storage);
         }
         Ok(())
@@ -72,17 +78,31 @@ impl Cluster {
 
     /// Refuses a job that would take its user past a bound of R10.
     pub fn check_limits(&self, job: &NewJob, store: &Store) -> Result<(), Error> {
-        let backlog = if job.facts.is_opened() { &self.outside.backlog } else { &self.batch.backlog };
+        let backlog = if job.facts.is_opened() {
+            &self.outside.backlog
+        } else {
+            &self.batch.backlog
+        };
         backlog.check(&job.facts, self.config.max_jobs_per_user)?;
         self.storage.check(&job.facts.user, job.bytes())?;
         if job.facts.numbered && self.counters.next_job > LAST_ID_FOR_NUMBERED_TASKS {
-            let message = "so many ids have gone to the tasks of arrays that the rest are kept for jobs";
-            return Err(Error::new(Code::OverLimit, message, "submit the array with `weir submit`"));
+            let message =
+                "so many ids have gone to the tasks of arrays that the rest are kept for jobs";
+            return Err(Error::new(
+                Code::OverLimit,
+                message,
+                "submit the array with `weir submit`",
+            ));
         }
         // Each commit that fails makes the engine read the whole queue again, so none is tried that is sure to fail.
         if store.is_failing() {
-            let hint = "ask an administrator to check the free space there, and see the manager's log";
-            return Err(Error::new(Code::System, "the manager cannot write its store", hint));
+            let hint =
+                "ask an administrator to check the free space there, and see the manager's log";
+            return Err(Error::new(
+                Code::System,
+                "the manager cannot write its store",
+                hint,
+            ));
         }
         store.check_journal_room()
     }
@@ -111,13 +131,15 @@ impl Cluster {
         let mut records = take(&mut self.records);
         self.batch.take_records(&mut records);
         self.outside.take_records(&mut records);
-        self.pods.iter().for_each(|pods| pods.take_records(&mut records));
+        self.pods
+            .iter()
+            .for_each(|pods| pods.take_records(&mut records));
         self.replies.take_records(&mut records);
         records.append(&mut self.tokens.records);
         // Use is stored when a job ends, and otherwise now and then: it changes with every grant.
-        let job_ended = records
-            .iter()
-            .any(|record| matches!(record, Record::Progress(_, progress) if progress.state.has_ended()));
+        let job_ended = records.iter().any(
+            |record| matches!(record, Record::Progress(_, progress) if progress.state.has_ended()),
+        );
         self.counters.next_grant = self.broker.take_records(&mut records, job_ended);
         if std::mem::replace(&mut self.stored_counters, self.counters) != self.counters {
             records.push(Record::Counters(self.counters));
@@ -136,7 +158,11 @@ impl Cluster {
         loop {
             self.outside.act(&mut self.broker);
             self.batch.act(&mut self.broker, store);
-            let ended = [take(&mut self.outside.just_ended), take(&mut self.batch.just_ended)].concat();
+            let ended = [
+                take(&mut self.outside.just_ended),
+                take(&mut self.batch.just_ended),
+            ]
+            .concat();
             if ended.is_empty() {
                 return;
             }
@@ -159,7 +185,10 @@ impl Cluster {
     }
 
     pub fn check_job(&self, id: JobId) -> Result<(), Error> {
-        (1..self.counters.next_job).contains(&id).then_some(()).ok_or_else(|| crate::unknown_job(id))
+        (1..self.counters.next_job)
+            .contains(&id)
+            .then_some(())
+            .ok_or_else(|| crate::unknown_job(id))
     }
 
     /// Whether a job succeeded is not known once it has left the history.
@@ -180,10 +209,16 @@ impl Cluster {
             .iter()
             .flat_map(|gate| &gate.conditions)
             .try_for_each(|condition| self.check_condition(condition, store))?;
-        job.facts.nodes.iter().try_for_each(|name| self.broker.node_named(name).map(drop))?;
-        self.batch
-            .admit_step(Arc::get_mut(&mut job.facts).expect("it is not shared yet"), &mut self.broker)?;
-        let (mut awaited, facts, may_make_group) = (Vec::new(), job.facts.clone(), job.may_make_group);
+        job.facts
+            .nodes
+            .iter()
+            .try_for_each(|name| self.broker.node_named(name).map(drop))?;
+        self.batch.admit_step(
+            Arc::get_mut(&mut job.facts).expect("it is not shared yet"),
+            &mut self.broker,
+        )?;
+        let (mut awaited, facts, may_make_group) =
+            (Vec::new(), job.facts.clone(), job.may_make_group);
         for &earlier in &job.facts.after {
             self.check_job(earlier)?;
             match self.outline(earlier) {
@@ -197,7 +232,11 @@ impl Cluster {
             Ok(id)
         })?;
         self.storage.charge(&facts.user, bytes);
-        self.counters.next_job += if facts.numbered { u64::from(facts.task_count()) - 1 } else { 0 };
+        self.counters.next_job += if facts.numbered {
+            u64::from(facts.task_count()) - 1
+        } else {
+            0
+        };
         Ok(Submitted {
             id,
             group: facts.group.clone(),
@@ -214,11 +253,16 @@ impl Cluster {
         manager: Option<GrantId>,
         store: &Store,
     ) -> Result<Opened, Error> {
-        if let Some(adopted) =
-            adopt.then(|| self.outside.adopt(&job.facts, manager, &mut self.broker)).flatten()
+        if let Some(adopted) = adopt
+            .then(|| self.outside.adopt(&job.facts, manager, &mut self.broker))
+            .flatten()
         {
             return Ok(adopted);
-        } else if let Some(parent) = job.facts.parent.filter(|&parent| self.outline(parent).is_none()) {
+        } else if let Some(parent) = job
+            .facts
+            .parent
+            .filter(|&parent| self.outline(parent).is_none())
+        {
             return Err(crate::outside::has_ended(parent));
         }
         self.check_limits(&job, store)?;
@@ -242,16 +286,28 @@ impl Cluster {
             return Err(stopping());
         }
         let lineage = std::iter::successors(Some(group.as_str()), |name| parent_name(name));
-        let new_groups: Vec<_> = lineage.filter(|name| !self.has_group(name)).map(String::from).collect();
+        let new_groups: Vec<_> = lineage
+            .filter(|name| !self.has_group(name))
+            .map(String::from)
+            .collect();
         if !new_groups.is_empty()
-            && self.made_groups.len() + self.config.rules.groups().len() + new_groups.len() > MAX_GROUPS
+            && self.made_groups.len() + self.config.rules.groups().len() + new_groups.len()
+                > MAX_GROUPS
         {
             let message = format!("a new group `{group}` would make more than {MAX_GROUPS}");
-            return Err(Error::new(Code::TooLarge, message, "use one that `weir groups` shows"));
+            return Err(Error::new(
+                Code::TooLarge,
+                message,
+                "use one that `weir groups` shows",
+            ));
         }
         if !new_groups.is_empty() && !may_make_group {
             let hint = "use one that `weir groups` shows; only an administrator creates groups";
-            return Err(Error::new(Code::Forbidden, format!("there is no group `{group}`"), hint));
+            return Err(Error::new(
+                Code::Forbidden,
+                format!("there is no group `{group}`"),
+                hint,
+            ));
         }
         let taken = take(self, self.counters.next_job)?;
         self.counters.next_job += 1;
@@ -260,7 +316,8 @@ impl Cluster {
         if group_is_new && group != user {
             self.audit(user, format!("created group {group}"));
         }
-        self.records.extend(new_groups.into_iter().map(Record::Group));
+        self.records
+            .extend(new_groups.into_iter().map(Record::Group));
         Ok((taken, group_is_new))
     }
 
@@ -271,7 +328,11 @@ impl Cluster {
     /// Records what an administrator did, in the commit that does it.
     pub fn audit(&mut self, user: &str, action: String) {
         tracing::info!(user, action, "an administrator acted");
-        self.records.push(Record::Audit { at: weir_api::units::now(), user: user.into(), action });
+        self.records.push(Record::Audit {
+            at: weir_api::units::now(),
+            user: user.into(),
+            action,
+        });
     }
 
     fn has_group(&self, name: &str) -> bool {
@@ -297,8 +358,10 @@ impl Cluster {
             ));
         }
         self.broker.closing = true;
-        let jobs: Vec<_> =
-            self.unfinished_ids().filter(|&id| self.outline(id).is_some_and(|job| job.is_active)).collect();
+        let jobs: Vec<_> = self
+            .unfinished_ids()
+            .filter(|&id| self.outline(id).is_some_and(|job| job.is_active))
+            .collect();
         for &job in &jobs {
             self.change(job, Action::Cancel, "the cluster was stopped");
         }
@@ -308,7 +371,14 @@ impl Cluster {
 
 /// `earlier` gives what the configuration does not.
 pub fn terms(config: &Config, earlier: Terms) -> Terms {
-    let &Config { lease, grace, keep_output, max_output, max_processes, .. } = config;
+    let &Config {
+        lease,
+        grace,
+        keep_output,
+        max_output,
+        max_processes,
+        ..
+    } = config;
     Terms {
         lease,
         grace,
@@ -326,9 +396,15 @@ fn check_succeeded(id: JobId, store: &Store) -> Result<(), Error> {
     match store.progress(id)?.state {
         State::Succeeded => Ok(()),
         state => {
-            let message =
-                format!("--after {id} can never be met, as job {id} {}", outcome::past_tense(state));
-            Err(Error::new(Code::Conflict, message, "submit that job again, and name the new id"))
+            let message = format!(
+                "--after {id} can never be met, as job {id} {}",
+                outcome::past_tense(state)
+            );
+            Err(Error::new(
+                Code::Conflict,
+                message,
+                "submit that job again, and name the new id",
+            ))
         }
     }
 }

@@ -25,10 +25,17 @@ const BY_WEIR: &str = "weir";
 impl Cluster {
     pub fn restore(store: &Store, config: Arc<Config>, links: Arc<Links>) -> Result<Self, Error> {
         let counters = store.counters()?;
-        let mut broker =
-            Broker::new(&config.rules, counters.next_grant, Signer::new(store.signing_key()?), links);
-        let leadership =
-            Terms { term: store.standing()?.term, failover: store.has_failover(), ..Terms::default() };
+        let mut broker = Broker::new(
+            &config.rules,
+            counters.next_grant,
+            Signer::new(store.signing_key()?),
+            links,
+        );
+        let leadership = Terms {
+            term: store.standing()?.term,
+            failover: store.has_failover(),
+            ..Terms::default()
+        };
         broker.set_terms(terms(&config, leadership));
         broker.set_max_tasks_on_a_node(config.max_tasks_on_a_node);
         let made_groups = store.groups()?;
@@ -54,7 +61,10 @@ impl Cluster {
         cluster.restore_grants(store)?;
         cluster.outside.finish_restoring(&mut cluster.broker);
         cluster.broker.new_owners.clear();
-        store.past_use()?.into_iter().for_each(|past| cluster.broker.restore_use(past));
+        store
+            .past_use()?
+            .into_iter()
+            .for_each(|past| cluster.broker.restore_use(past));
         cluster.restore_waits(store)?;
         Ok(cluster)
     }
@@ -64,15 +74,26 @@ impl Cluster {
         self.broker.links.close_all();
         let mut cluster = Self::restore(store, self.config, self.broker.links)?;
         cluster.broker.closing = self.broker.closing;
-        cluster.batch.attachments.keep_clients_of(self.batch.attachments);
+        cluster
+            .batch
+            .attachments
+            .keep_clients_of(self.batch.attachments);
         Ok(cluster)
     }
 
     /// The audit log keeps the text of a record that is about to be replaced.
     fn report_set_aside(&mut self, what: String, Unreadable { cause, text }: &Unreadable) {
-        tracing::error!(what, cause, "a record cannot be restored, and has been set aside; see `weir audit`");
+        tracing::error!(
+            what,
+            cause,
+            "a record cannot be restored, and has been set aside; see `weir audit`"
+        );
         let action = format!("set aside {what}, which cannot be restored: {cause}; it had: {text}");
-        self.records.push(Record::Audit { at: units::now(), user: BY_WEIR.into(), action });
+        self.records.push(Record::Audit {
+            at: units::now(),
+            user: BY_WEIR.into(),
+            action,
+        });
     }
 
     /// A job whose wait is set aside has waited since it was submitted, and has no reservation.
@@ -116,7 +137,9 @@ impl Cluster {
             let Err(unreadable) = restored else { continue };
             // The history names nodes by their ids, so this one keeps its place. If it keeps its name too, its agent
             // tells the rest when it connects, and its tasks go on.
-            let name = unreadable.field("name").filter(|name| self.broker.node_ever_named(name).is_none());
+            let name = unreadable
+                .field("name")
+                .filter(|name| self.broker.node_ever_named(name).is_none());
             let row = NodeRow {
                 removed: name.is_none(),
                 name: name.unwrap_or_else(|| format!("unreadable-{id}")),
@@ -136,7 +159,9 @@ impl Cluster {
                 Ok((facts, progress)) if facts.is_opened() => {
                     return self.restore_opened_job(id, facts, progress, store);
                 }
-                Ok((facts, progress)) => self.restore_submitted_job(id, facts, progress, &set_aside).err(),
+                Ok((facts, progress)) => self
+                    .restore_submitted_job(id, facts, progress, &set_aside)
+                    .err(),
                 Err(unreadable) => Some(unreadable),
             };
             if let Some(unreadable) = unreadable {
@@ -155,13 +180,18 @@ impl Cluster {
         set_aside: &FxHashSet<JobId>,
     ) -> Result<(), Unreadable> {
         if !progress.is_possible_with(facts.task_count()) {
-            return Err(Unreadable::because("its progress does not agree with its tasks".into(), &progress));
+            return Err(Unreadable::because(
+                "its progress does not agree with its tasks".into(),
+                &progress,
+            ));
         }
         self.batch
             .restore(id, &facts, progress.clone(), &mut self.broker)
             .map_err(|refusal| Unreadable::because(refusal.message, &progress))?;
         // It is yet to hear that a job which was set aside has failed.
-        facts.after.retain(|earlier| self.outline(*earlier).is_some() || set_aside.contains(earlier));
+        facts
+            .after
+            .retain(|earlier| self.outline(*earlier).is_some() || set_aside.contains(earlier));
         self.batch.run_after(id, facts.after);
         Ok(())
     }
@@ -182,7 +212,8 @@ impl Cluster {
             });
             if let Err(unreadable) = restored {
                 self.report_set_aside(format!("a request of job {id}"), &unreadable);
-                self.records.push(Record::Request(Part { job: id, number }, None));
+                self.records
+                    .push(Record::Request(Part { job: id, number }, None));
             }
         }
         Ok(())

@@ -51,7 +51,9 @@ enum Session {
 }
 
 fn read_password(file: &Path) -> Result<String, Error> {
-    Ok(text::read_file(file, MAX_FILE_BYTES)?.trim_end_matches(['\r', '\n']).into())
+    Ok(text::read_file(file, MAX_FILE_BYTES)?
+        .trim_end_matches(['\r', '\n'])
+        .into())
 }
 
 /// Whether etcd refused a call for who made it. Its codes do not say so alone, and its own client goes by the words too.
@@ -62,8 +64,10 @@ fn is_refusal_of_user(status: &Status) -> bool {
         "revision of auth store is old",
         "revision in header is old",
     ];
-    matches!(status.code(), tonic::Code::Unauthenticated | tonic::Code::PermissionDenied)
-        || causes.iter().any(|cause| status.message().contains(cause))
+    matches!(
+        status.code(),
+        tonic::Code::Unauthenticated | tonic::Code::PermissionDenied
+    ) || causes.iter().any(|cause| status.message().contains(cause))
 }
 
 pub fn is_full(error: &Error) -> bool {
@@ -71,7 +75,10 @@ pub fn is_full(error: &Error) -> bool {
 }
 
 fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
-    std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error).to_string()
+    std::iter::successors(Some(error), |error| error.source())
+        .last()
+        .unwrap_or(error)
+        .to_string()
 }
 
 fn endpoint(url: &str, access: &Access) -> Result<Endpoint, Error> {
@@ -82,12 +89,17 @@ fn endpoint(url: &str, access: &Access) -> Result<Endpoint, Error> {
             "give URLs such as https://etcd1:2379, and certificates in PEM",
         )
     };
-    let endpoint = Endpoint::from_shared(url.to_owned()).map_err(|cause| refuse(&root_cause(&cause)))?;
     let endpoint =
-        endpoint.connect_timeout(SILENCE).http2_keep_alive_interval(SILENCE * 2).keep_alive_timeout(SILENCE);
+        Endpoint::from_shared(url.to_owned()).map_err(|cause| refuse(&root_cause(&cause)))?;
+    let endpoint = endpoint
+        .connect_timeout(SILENCE)
+        .http2_keep_alive_interval(SILENCE * 2)
+        .keep_alive_timeout(SILENCE);
     match endpoint.uri().scheme_str() {
         Some("https") => {}
-        Some("http") if access.authority.is_none() && access.identity.is_none() => return Ok(endpoint),
+        Some("http") if access.authority.is_none() && access.identity.is_none() => {
+            return Ok(endpoint);
+        }
         Some("http") => return Err(refuse("certificates need https")),
         _ => return Err(refuse("it begins with neither http:// nor https://")),
     }
@@ -98,17 +110,26 @@ fn endpoint(url: &str, access: &Access) -> Result<Endpoint, Error> {
     if let Some((certificate, key)) = &access.identity {
         tls = tls.identity(Identity::from_pem(read(certificate)?, read(key)?));
     }
-    endpoint.tls_config(tls).map_err(|cause| refuse(&root_cause(&cause)))
+    endpoint
+        .tls_config(tls)
+        .map_err(|cause| refuse(&root_cause(&cause)))
 }
 
 impl Etcd {
     /// It dials only when it is first used.
     pub fn new(access: &Access) -> Result<Self, Error> {
-        let members = access.urls.iter().map(|url| Ok((url.clone(), endpoint(url, access)?.connect_lazy())));
+        let members = access
+            .urls
+            .iter()
+            .map(|url| Ok((url.clone(), endpoint(url, access)?.connect_lazy())));
         if let Some((_, file)) = &access.user {
             read_password(file)?;
         }
-        let session = if access.user.is_some() { Session::Unopened } else { Session::Anonymous };
+        let session = if access.user.is_some() {
+            Session::Unopened
+        } else {
+            Session::Anonymous
+        };
         Ok(Self {
             members: members.collect::<Result<_, Error>>()?,
             current: 0.into(),
@@ -126,7 +147,12 @@ impl Etcd {
     ) -> Result<A, Error> {
         let turn = self.current.load(Relaxed);
         let (url, channel) = &self.members[turn % self.members.len()];
-        let status = match tokio::time::timeout(patience, self.send_as_user(channel, path, question)).await {
+        let status = match tokio::time::timeout(
+            patience,
+            self.send_as_user(channel, path, question),
+        )
+        .await
+        {
             Ok(Ok(answer)) => return Ok(answer),
             Ok(Err(status)) => status,
             Err(_) => Status::deadline_exceeded("it does not answer"),
@@ -134,15 +160,28 @@ impl Etcd {
         let cause = std::error::Error::source(&status).map_or(status.message().into(), root_cause);
         let message = format!("etcd at {url} failed: {cause}");
         Err(if status.message().contains("database space exceeded") {
-            Error::new(Code::Unavailable, format!("{FULL}, and takes no writes"), HOW_TO_MAKE_ROOM)
-        } else if status.message().contains("required revision has been compacted") {
+            Error::new(
+                Code::Unavailable,
+                format!("{FULL}, and takes no writes"),
+                HOW_TO_MAKE_ROOM,
+            )
+        } else if status
+            .message()
+            .contains("required revision has been compacted")
+        {
             Error::new(Code::NotFound, message, "ask for a later revision")
         } else if is_refusal_of_user(&status) {
             let hint = "check --etcd-user and its password, and that its role may read and write the prefix";
             Error::new(Code::Forbidden, message, hint)
         } else {
-            let _ = self.current.compare_exchange(turn, turn + 1, Relaxed, Relaxed);
-            Error::new(Code::Unavailable, message, "check that etcd has a quorum, and the --etcd options")
+            let _ = self
+                .current
+                .compare_exchange(turn, turn + 1, Relaxed, Relaxed);
+            Error::new(
+                Code::Unavailable,
+                message,
+                "check that etcd has a quorum, and the --etcd options",
+            )
         })
     }
 
@@ -175,21 +214,45 @@ impl Etcd {
         verbs: Vec<Verb>,
         patience: Duration,
     ) -> Result<Outcome, Error> {
-        let success = verbs.into_iter().map(|verb| Operation { verb: Some(verb) }).collect();
-        self.call("/etcdserverpb.KV/Txn", Transaction { compare, success }, patience).await
+        let success = verbs
+            .into_iter()
+            .map(|verb| Operation { verb: Some(verb) })
+            .collect();
+        self.call(
+            "/etcdserverpb.KV/Txn",
+            Transaction { compare, success },
+            patience,
+        )
+        .await
     }
 }
 
 /// The file is read each time, so that the password can be changed with no restart.
-async fn authenticate(channel: &Channel, user: &str, password_file: &Path) -> Result<Session, Status> {
+async fn authenticate(
+    channel: &Channel,
+    user: &str,
+    password_file: &Path,
+) -> Result<Session, Status> {
     let file = password_file.to_owned();
     let password = tokio::task::spawn_blocking(move || read_password(&file)).await;
     let password = password.map_err(|cause| Status::from_error(cause.into()))?;
     let password = password.map_err(|error| Status::unauthenticated(error.message))?;
-    let question = Password { user: user.into(), password };
-    match send(channel, "/etcdserverpb.Auth/Authenticate", question, &Session::Anonymous).await {
+    let question = Password {
+        user: user.into(),
+        password,
+    };
+    match send(
+        channel,
+        "/etcdserverpb.Auth/Authenticate",
+        question,
+        &Session::Anonymous,
+    )
+    .await
+    {
         Ok(Authenticated { token }) => Ok(token.parse().map_or(Session::Anonymous, Session::Token)),
-        Err(status) if status.message().contains("authentication is not enabled") => Ok(Session::Anonymous),
+        Err(status) if status.message().contains("authentication is not enabled") => {
+            Ok(Session::Anonymous)
+        }
         Err(status) => Err(status),
     }
 }
@@ -200,14 +263,23 @@ async fn send<Q: Message + 'static, A: Message + Default + 'static>(
     question: Q,
     session: &Session,
 ) -> Result<A, Status> {
-    let (mut grpc, mut request) =
-        (Grpc::new(channel.clone()).max_decoding_message_size(usize::MAX), Request::new(question));
+    let (mut grpc, mut request) = (
+        Grpc::new(channel.clone()).max_decoding_message_size(usize::MAX),
+        Request::new(question),
+    );
     // A member without a quorum then says so at once.
-    request.metadata_mut().insert("hasleader", AsciiMetadataValue::from_static("true"));
+    request
+        .metadata_mut()
+        .insert("hasleader", AsciiMetadataValue::from_static("true"));
     if let Session::Token(token) = session {
         request.metadata_mut().insert("token", token.clone());
     }
-    grpc.ready().await.map_err(|cause| Status::from_error(cause.into()))?;
+    grpc.ready()
+        .await
+        .map_err(|cause| Status::from_error(cause.into()))?;
     let path = axum::http::uri::PathAndQuery::from_static(path);
-    Ok(grpc.unary(request, path, ProstCodec::default()).await?.into_inner())
+    Ok(grpc
+        .unary(request, path, ProstCodec::default())
+        .await?
+        .into_inner())
 }

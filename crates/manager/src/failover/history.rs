@@ -35,7 +35,11 @@ impl Quota {
     /// How long the journal grows before it is trimmed. While a standby fetches a snapshot it grows longer, so that the
     /// snapshot is not out of date on arrival.
     pub fn longest_journal(self, is_snapshot_under_way: bool) -> u64 {
-        if is_snapshot_under_way { self.kept() * 8 } else { self.kept() + self.kept() / 4 }
+        if is_snapshot_under_way {
+            self.kept() * 8
+        } else {
+            self.kept() + self.kept() / 4
+        }
     }
 
     /// The log warns from here, which leaves an administrator time to act.
@@ -72,8 +76,16 @@ impl Shelf {
     async fn has_etcd_to_itself(&self) -> Result<bool, Error> {
         let own = self.prefix.trim_end_matches('/');
         // `0` is the character that follows `/`.
-        for (first, end) in [(OPEN_END.into(), format!("{own}/")), (format!("{own}0"), OPEN_END.into())] {
-            let range = Range { first, end, count_only: true, ..Range::default() };
+        for (first, end) in [
+            (OPEN_END.into(), format!("{own}/")),
+            (format!("{own}0"), OPEN_END.into()),
+        ] {
+            let range = Range {
+                first,
+                end,
+                count_only: true,
+                ..Range::default()
+            };
             match self.read(range).await {
                 Ok(Found { count: 0, .. }) => {}
                 Err(error) if error.code != Code::Forbidden => return Err(error),
@@ -89,20 +101,40 @@ impl Shelf {
         if !self.has_etcd_to_itself().await? {
             return Ok(());
         }
-        match self.etcd.call("/etcdserverpb.KV/Compact", Number { value: revision }, PATIENCE * 10).await {
+        match self
+            .etcd
+            .call(
+                "/etcdserverpb.KV/Compact",
+                Number { value: revision },
+                PATIENCE * 10,
+            )
+            .await
+        {
             Err(error) if matches!(error.code, Code::Forbidden | Code::NotFound) => Ok(()),
             result => result,
         }
     }
 
     async fn read(&self, range: Range) -> Result<Found, Error> {
-        self.etcd.call("/etcdserverpb.KV/Range", range, PATIENCE * 10).await
+        self.etcd
+            .call("/etcdserverpb.KV/Range", range, PATIENCE * 10)
+            .await
     }
 
     /// `None` if that revision has been compacted.
     async fn head_at(&self, revision: i64) -> Result<Option<Oldest>, Error> {
-        match self.read(Range { first: self.path("head"), revision, ..Range::default() }).await {
-            Ok(found) => Ok(Some(Oldest { revision, position: super::shelf::position_in(&found.pairs) })),
+        match self
+            .read(Range {
+                first: self.path("head"),
+                revision,
+                ..Range::default()
+            })
+            .await
+        {
+            Ok(found) => Ok(Some(Oldest {
+                revision,
+                position: super::shelf::position_in(&found.pairs),
+            })),
             Err(error) if error.code == Code::NotFound => Ok(None),
             Err(error) => Err(error),
         }
@@ -116,7 +148,9 @@ impl Shelf {
         if let Some(oldest) = self.head_at(compacted).await? {
             return Ok(oldest);
         }
-        let Some(mut oldest) = self.head_at(latest_revision).await? else { return Ok(known) };
+        let Some(mut oldest) = self.head_at(latest_revision).await? else {
+            return Ok(known);
+        };
         while oldest.revision - compacted > 1 {
             let middle = compacted.midpoint(oldest.revision);
             match self.head_at(middle).await? {

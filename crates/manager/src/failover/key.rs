@@ -27,7 +27,10 @@ impl Key {
             .split_whitespace()
             .find(|word| word.starts_with(PREFIX) && word.len() == Self::fresh().0.len());
         word.map(|word| Self(word.into())).ok_or_else(|| {
-            Error::invalid("this is not a whole key", "copy what `weir etcd key` prints on a manager")
+            Error::invalid(
+                "this is not a whole key",
+                "copy what `weir etcd key` prints on a manager",
+            )
         })
     }
 
@@ -44,8 +47,13 @@ impl Key {
 
     /// Refuses to replace one that has a store, which could then never catch up.
     pub fn save(&self, home: &Path) -> Result<(), Error> {
-        if home.join(crate::store::FILE).exists() && Self::load(home)?.is_some_and(|old| old != *self) {
-            let message = format!("{} is the home of another cluster's manager", home.display());
+        if home.join(crate::store::FILE).exists()
+            && Self::load(home)?.is_some_and(|old| old != *self)
+        {
+            let message = format!(
+                "{} is the home of another cluster's manager",
+                home.display()
+            );
             return Err(Error::new(
                 Code::Conflict,
                 message,
@@ -56,8 +64,14 @@ impl Key {
     }
 
     fn derive(&self, purpose: &str, salt: &[u8]) -> [u8; 32] {
-        let mac = Hmac::<Sha256>::new_from_slice(self.0.as_bytes()).expect("HMAC takes a key of any length");
-        mac.chain_update(purpose).chain_update([0]).chain_update(salt).finalize().into_bytes().into()
+        let mac = Hmac::<Sha256>::new_from_slice(self.0.as_bytes())
+            .expect("HMAC takes a key of any length");
+        mac.chain_update(purpose)
+            .chain_update([0])
+            .chain_update(salt)
+            .finalize()
+            .into_bytes()
+            .into()
     }
 
     /// A secret that says nothing of the key.
@@ -67,17 +81,23 @@ impl Key {
 
     /// Each message has a cipher key of its own, so there is no limit to how many there are, and no nonce to keep.
     fn cipher(&self, place: &str, salt: &[u8]) -> (LessSafeKey, Nonce) {
-        let key =
-            UnboundKey::new(&CHACHA20_POLY1305, &self.derive(place, salt)).expect("it has the right length");
-        (LessSafeKey::new(key), Nonce::assume_unique_for_key([0; NONCE_LEN]))
+        let key = UnboundKey::new(&CHACHA20_POLY1305, &self.derive(place, salt))
+            .expect("it has the right length");
+        (
+            LessSafeKey::new(key),
+            Nonce::assume_unique_for_key([0; NONCE_LEN]),
+        )
     }
 
     /// It opens only for the same `place`.
     pub(super) fn seal(&self, place: &str, mut message: Vec<u8>) -> Vec<u8> {
-        let salt: [u8; SALT_BYTES] =
-            generate(&SystemRandom::new()).expect("Linux always has random bytes").expose();
+        let salt: [u8; SALT_BYTES] = generate(&SystemRandom::new())
+            .expect("Linux always has random bytes")
+            .expose();
         let (cipher, nonce) = self.cipher(place, &salt);
-        cipher.seal_in_place_append_tag(nonce, Aad::empty(), &mut message).expect("it is not that long");
+        cipher
+            .seal_in_place_append_tag(nonce, Aad::empty(), &mut message)
+            .expect("it is not that long");
         message.extend(salt);
         message
     }
@@ -85,7 +105,10 @@ impl Key {
     pub(super) fn open(&self, place: &str, mut sealed: Vec<u8>) -> Option<Vec<u8>> {
         let salt = sealed.split_off(sealed.len().checked_sub(SALT_BYTES)?);
         let (cipher, nonce) = self.cipher(place, &salt);
-        let length = cipher.open_in_place(nonce, Aad::empty(), &mut sealed).ok()?.len();
+        let length = cipher
+            .open_in_place(nonce, Aad::empty(), &mut sealed)
+            .ok()?
+            .len();
         sealed.truncate(length);
         Some(sealed)
     }

@@ -41,13 +41,20 @@ pub struct Reign {
 
 impl Reign {
     pub fn new(lease: Arc<Lease>) -> Self {
-        Self { lease, ended_by: OnceLock::new(), stored: 0.into(), uncompacted: 0.into() }
+        Self {
+            lease,
+            ended_by: OnceLock::new(),
+            stored: 0.into(),
+            uncompacted: 0.into(),
+        }
     }
 
     pub fn end(&self, cause: &str) -> Error {
         self.lease.end();
-        let message =
-            format!("this manager has stopped leading: {}", self.ended_by.get_or_init(|| cause.into()));
+        let message = format!(
+            "this manager has stopped leading: {}",
+            self.ended_by.get_or_init(|| cause.into())
+        );
         Error::new(
             Code::Unavailable,
             message,
@@ -56,7 +63,11 @@ impl Reign {
     }
 
     fn check(&self) -> Result<(), Error> {
-        if self.lease.is_alive() { Ok(()) } else { Err(self.end("it could not renew its lease on etcd")) }
+        if self.lease.is_alive() {
+            Ok(())
+        } else {
+            Err(self.end("it could not renew its lease on etcd"))
+        }
     }
 }
 
@@ -77,13 +88,21 @@ impl Writer {
             reign.check()?;
             match self
                 .shelf
-                .append(reign.lease.id, self.position.get(), entry.clone(), PATIENCE + began.elapsed() / 4)
+                .append(
+                    reign.lease.id,
+                    self.position.get(),
+                    entry.clone(),
+                    PATIENCE + began.elapsed() / 4,
+                )
                 .await
             {
                 Ok(next) => return next.ok_or_else(|| reign.end("another manager has taken over")),
                 // Only an administrator can mend a full etcd, so there is no use in trying again.
                 Err(error) if is_full(&error) || began.elapsed() > LONGEST_APPEND => {
-                    return Err(Error { hint: error.hint, ..reign.end(&error.message) });
+                    return Err(Error {
+                        hint: error.hint,
+                        ..reign.end(&error.message)
+                    });
                 }
                 Err(_) => tokio::time::sleep(PATIENCE / 20).await,
             }
@@ -95,7 +114,8 @@ impl Journal for Writer {
     fn append(&self, commit: Vec<u8>) -> Result<u64, Error> {
         self.reign.stored.store(self.position.get(), Relaxed);
         for entry in self.shelf.entries(self.position.get(), commit) {
-            self.position.set(self.runtime.block_on(self.append_entry(entry))?);
+            self.position
+                .set(self.runtime.block_on(self.append_entry(entry))?);
         }
         Ok(self.position.get())
     }
@@ -115,24 +135,38 @@ impl Journal for Writer {
 
 /// Lets standbys fetch a snapshot, and vouch for their machines' users.
 pub async fn admit_standbys(manager: &Manager, shelf: &Shelf) {
-    let tokens =
-        [(RELAY_SECRET, TokenKind::Node, None), (SNAPSHOT_SECRET, TokenKind::User, Some("root".into()))].map(
-            |(purpose, kind, user)| {
-                let (id, node, issued_by, issued_at, expires_at) = Default::default();
-                (
-                    digest(shelf.key.secret(purpose)),
-                    Token { id, kind, user, node, issued_by, issued_at, expires_at },
-                )
+    let tokens = [
+        (RELAY_SECRET, TokenKind::Node, None),
+        (SNAPSHOT_SECRET, TokenKind::User, Some("root".into())),
+    ]
+    .map(|(purpose, kind, user)| {
+        let (id, node, issued_by, issued_at, expires_at) = Default::default();
+        (
+            digest(shelf.key.secret(purpose)),
+            Token {
+                id,
+                kind,
+                user,
+                node,
+                issued_by,
+                issued_at,
+                expires_at,
             },
-        );
-    manager.engine.tell(|cluster| cluster.tokens.of_managers = tokens.into()).await;
+        )
+    });
+    manager
+        .engine
+        .tell(|cluster| cluster.tokens.of_managers = tokens.into())
+        .await;
 }
 
 async fn trim(shelf: Arc<Shelf>, home: &Path, lease: LeaseId, before: u64) -> Result<(), Error> {
     // Commits are not synced here while etcd has them.
     let log = home.join(format!("{}-wal", store::FILE));
     let synced = async { tokio::fs::File::open(&log).await?.sync_data().await };
-    synced.await.map_err(|cause| Error::file("sync", &log, cause))?;
+    synced
+        .await
+        .map_err(|cause| Error::file("sync", &log, cause))?;
     shelf.trim(lease, before).await
 }
 
@@ -146,10 +180,16 @@ pub async fn measure_history(peer: &Peer, reign: &Reign) -> std::convert::Infall
         {
             oldest = found;
             // A compaction leaves what the journal had at that revision.
-            let uncompacted = view.head.saturating_sub(oldest.position.saturating_sub(peer.quota.kept()));
+            let uncompacted = view
+                .head
+                .saturating_sub(oldest.position.saturating_sub(peer.quota.kept()));
             reign.uncompacted.store(uncompacted, Relaxed);
             if peer.quota.is_worth_a_warning(uncompacted) && Instant::now() >= warn_from {
-                tracing::warn!(bytes = uncompacted, hint = HOW_TO_COMPACT, "old commits are filling etcd");
+                tracing::warn!(
+                    bytes = uncompacted,
+                    hint = HOW_TO_COMPACT,
+                    "old commits are filling etcd"
+                );
                 warn_from = Instant::now() + WARN_EVERY;
             }
         }
@@ -164,10 +204,13 @@ pub async fn watch(peer: &Peer, manager: &Manager, reign: &Reign) -> bool {
         if let Ok(view) = peer.shelf.view(None, PATIENCE / 2).await {
             if peer.note_members(&view) {
                 let addresses = peer.managers.borrow().concat();
-                manager.links.send_to_all(|| ToAgent::Managers(addresses.clone()));
+                manager
+                    .links
+                    .send_to_all(|| ToAgent::Managers(addresses.clone()));
             }
-            let silence =
-                Duration::from_micros(clock::now().saturating_sub(manager.heard_from_a_node.load(Relaxed)));
+            let silence = Duration::from_micros(
+                clock::now().saturating_sub(manager.heard_from_a_node.load(Relaxed)),
+            );
             let is_cut_off = silence > FAILOVER_SILENCE && !manager.engine.is_backed_up();
             let stored = reign.stored.load(Relaxed);
             if Arc::strong_count(&manager.copies) > 1 {
@@ -176,8 +219,14 @@ pub async fn watch(peer: &Peer, manager: &Manager, reign: &Reign) -> bool {
             if view.leader != Some(reign.lease.id) {
                 reign.end("another manager has taken over");
             } else if is_cut_off
-                && view.members.iter().any(|(lease, member)| *lease != reign.lease.id && member.is_sought)
-                && manager.node_names().await.is_ok_and(|nodes| !nodes.is_empty())
+                && view
+                    .members
+                    .iter()
+                    .any(|(lease, member)| *lease != reign.lease.id && member.is_sought)
+                && manager
+                    .node_names()
+                    .await
+                    .is_ok_and(|nodes| !nodes.is_empty())
             {
                 reign.end("the nodes reach a standby, and not this manager");
                 return true;
@@ -185,9 +234,9 @@ pub async fn watch(peer: &Peer, manager: &Manager, reign: &Reign) -> bool {
                 trimmed = stored - peer.quota.kept();
                 let (shelf, home, lease) = (peer.shelf.clone(), peer.home.clone(), reign.lease.id);
                 tokio::spawn(async move {
-                    trim(shelf, &home, lease, trimmed)
-                        .await
-                        .unwrap_or_else(|error| tracing::warn!(%error, "the journal was not trimmed"));
+                    trim(shelf, &home, lease, trimmed).await.unwrap_or_else(
+                        |error| tracing::warn!(%error, "the journal was not trimmed"),
+                    );
                 });
             }
         }

@@ -26,23 +26,43 @@ impl Lease {
     /// It is renewed on `runtime` until it lapses or is dropped.
     pub async fn take(shelf: &Arc<Shelf>, runtime: &Handle) -> Result<Arc<Self>, Error> {
         let asked = uptime();
-        let Leased { id, seconds } =
-            shelf.etcd.call("/etcdserverpb.Lease/LeaseGrant", Number { value: SECONDS }, PATIENCE).await?;
-        let lease = Arc::new(Self { id, ends: (asked + seconds as u64 * 1_000_000).into() });
+        let Leased { id, seconds } = shelf
+            .etcd
+            .call(
+                "/etcdserverpb.Lease/LeaseGrant",
+                Number { value: SECONDS },
+                PATIENCE,
+            )
+            .await?;
+        let lease = Arc::new(Self {
+            id,
+            ends: (asked + seconds as u64 * 1_000_000).into(),
+        });
         let (held, shelf) = (Arc::downgrade(&lease), shelf.clone());
         runtime.spawn(async move {
             while let Some(lease) = held.upgrade().filter(|lease| lease.is_alive()) {
                 let asked = uptime();
                 let renewed = shelf
                     .etcd
-                    .call("/etcdserverpb.Lease/LeaseKeepAlive", Number { value: id }, RENEWAL_PATIENCE)
+                    .call(
+                        "/etcdserverpb.Lease/LeaseKeepAlive",
+                        Number { value: id },
+                        RENEWAL_PATIENCE,
+                    )
                     .await;
                 if let Ok(Leased { seconds, .. }) = renewed {
                     let ends = asked + seconds.max(0) as u64 * 1_000_000;
-                    let _ = lease.ends.fetch_update(Relaxed, Relaxed, |old| (uptime() < old).then_some(ends));
+                    let _ = lease
+                        .ends
+                        .fetch_update(Relaxed, Relaxed, |old| (uptime() < old).then_some(ends));
                 }
                 drop(lease);
-                tokio::time::sleep(if renewed.is_ok() { RENEW_EVERY } else { RENEW_EVERY / 8 }).await;
+                tokio::time::sleep(if renewed.is_ok() {
+                    RENEW_EVERY
+                } else {
+                    RENEW_EVERY / 8
+                })
+                .await;
             }
         });
         Ok(lease)
@@ -59,6 +79,12 @@ impl Lease {
 
 /// So that nobody waits for it to run out. If this fails, it runs out.
 pub async fn revoke(shelf: &Shelf, id: LeaseId) {
-    let _: Result<(), _> =
-        shelf.etcd.call("/etcdserverpb.Lease/LeaseRevoke", Number { value: id }, RENEWAL_PATIENCE).await;
+    let _: Result<(), _> = shelf
+        .etcd
+        .call(
+            "/etcdserverpb.Lease/LeaseRevoke",
+            Number { value: id },
+            RENEWAL_PATIENCE,
+        )
+        .await;
 }

@@ -12,7 +12,11 @@ use crate::store::{self, Store};
 
 pub fn etcd_is_behind() -> Error {
     let hint = "if etcd has lost its data, run `weir etcd leave --force` on the last leader, and start afresh from there under a new --etcd-prefix";
-    Error::new(Code::Conflict, "etcd does not have the journal that this manager's store follows", hint)
+    Error::new(
+        Code::Conflict,
+        "etcd does not have the journal that this manager's store follows",
+        hint,
+    )
 }
 
 pub fn check_name(shelf: &Shelf, view: &View) -> Result<(), Error> {
@@ -22,7 +26,10 @@ pub fn check_name(shelf: &Shelf, view: &View) -> Result<(), Error> {
             let hint = "to join it, give --join what `weir etcd key` prints on one of its managers; or choose another --etcd-prefix";
             Err(Error::new(
                 Code::Conflict,
-                format!("etcd has a cluster under {} whose key this manager lacks", shelf.prefix),
+                format!(
+                    "etcd has a cluster under {} whose key this manager lacks",
+                    shelf.prefix
+                ),
                 hint,
             ))
         }
@@ -33,7 +40,10 @@ pub fn check_name(shelf: &Shelf, view: &View) -> Result<(), Error> {
 /// Tries each member, and more than once.
 async fn look(shelf: &Shelf, access: &Access, from: Option<u64>) -> Result<View, Error> {
     for _ in 0..2 * access.urls.len() {
-        if let Ok(view) = shelf.view(from, PATIENCE * if from.is_some() { 10 } else { 1 }).await {
+        if let Ok(view) = shelf
+            .view(from, PATIENCE * if from.is_some() { 10 } else { 1 })
+            .await
+        {
             return Ok(view);
         }
     }
@@ -48,14 +58,20 @@ pub async fn enter(home: &Path, access: &Access) -> Result<Shelf, Error> {
         key: given.clone().unwrap_or_else(Key::fresh),
         prefix: access.prefix.clone(),
     };
-    let standing = path.exists().then(|| Store::open(&path)?.standing()).transpose()?;
+    let standing = path
+        .exists()
+        .then(|| Store::open(&path)?.standing())
+        .transpose()?;
     match &standing {
         // It stands by even while etcd is away.
         Some(standing) if standing.position > 0 && standing.journal == Some(shelf.name()) => {
             return Ok(shelf);
         }
         Some(standing) if standing.position > 0 => {
-            let message = format!("{} is not the key of the store beside it", home.join(key::FILE).display());
+            let message = format!(
+                "{} is not the key of the store beside it",
+                home.join(key::FILE).display()
+            );
             return Err(Error::new(
                 Code::Conflict,
                 message,
@@ -91,7 +107,10 @@ pub async fn enter(home: &Path, access: &Access) -> Result<Shelf, Error> {
     } else if view.cluster == Some(shelf.name())
         && standing.is_some_and(|standing| standing.journal != view.cluster)
     {
-        let message = format!("{} has a cluster of its own, which joining would replace", home.display());
+        let message = format!(
+            "{} has a cluster of its own, which joining would replace",
+            home.display()
+        );
         return Err(Error::new(
             Code::Conflict,
             message,
@@ -107,7 +126,8 @@ fn free(home: &Path) -> Result<(), Error> {
 }
 
 fn forget_key(home: &Path) -> Result<(), Error> {
-    std::fs::remove_file(home.join(key::FILE)).map_err(|cause| Error::file("remove the key in", home, cause))
+    std::fs::remove_file(home.join(key::FILE))
+        .map_err(|cause| Error::file("remove the key in", home, cause))
 }
 
 /// Makes a stopped manager's store the cluster's only one. Without `access` the store may be behind, and so is
@@ -122,8 +142,14 @@ pub async fn leave(home: &Path, access: Option<&Access>) -> Result<u64, Error> {
         ));
     };
     if let Some(access) = access {
-        let (shelf, store) =
-            (Shelf { etcd: Etcd::new(access)?, key, prefix: access.prefix.clone() }, Store::open(&path)?);
+        let (shelf, store) = (
+            Shelf {
+                etcd: Etcd::new(access)?,
+                key,
+                prefix: access.prefix.clone(),
+            },
+            Store::open(&path)?,
+        );
         let mut view = look(&shelf, access, Some(store.standing()?.position)).await?;
         check_name(&shelf, &view)?;
         let busy = |who: &str| {

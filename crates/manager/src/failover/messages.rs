@@ -96,7 +96,11 @@ impl Compare {
             Expected::Value(_) => 3,
             Expected::Lease(_) => 4,
         };
-        Self { target, key, expected: Some(expected) }
+        Self {
+            target,
+            key,
+            expected: Some(expected),
+        }
     }
 }
 

@@ -113,11 +113,17 @@ impl Peer {
     }
 
     fn reach(&self) -> &Reach {
-        self.settings.reach.as_ref().expect("a manager with failover is on the network")
+        self.settings
+            .reach
+            .as_ref()
+            .expect("a manager with failover is on the network")
     }
 
     fn listener(&self) -> Result<tokio::net::TcpListener, Error> {
-        self.listener.try_clone().and_then(TryInto::try_into).map_err(|cause| Error::system("listen", cause))
+        self.listener
+            .try_clone()
+            .and_then(TryInto::try_into)
+            .map_err(|cause| Error::system("listen", cause))
     }
 
     /// Says whether they have changed.
@@ -153,7 +159,10 @@ impl Peer {
         }
         let own = self.reach().addresses();
         self.managers.send_modify(|all| {
-            *all = [own.clone()].into_iter().chain(all.drain(..).filter(|other| *other != own)).collect()
+            *all = [own.clone()]
+                .into_iter()
+                .chain(all.drain(..).filter(|other| *other != own))
+                .collect()
         });
         let manager = block_in_place(|| {
             Manager::start_on(
@@ -180,13 +189,19 @@ impl Peer {
 
     /// Waits for the engine to stop, and lets the next leader in at once.
     pub fn wind_up(&self) {
-        let Some((reign, closed)) = self.reign.lock().expect("no holder panics").take() else { return };
+        let Some((reign, closed)) = self.reign.lock().expect("no holder panics").take() else {
+            return;
+        };
         tracing::warn!(
-            cause = reign.ended_by.get().map_or("it is stopping", String::as_str),
+            cause = reign
+                .ended_by
+                .get()
+                .map_or("it is stopping", String::as_str),
             "this manager no longer leads"
         );
         reign.lease.end();
         *self.last_lease.lock().expect("no holder panics") = reign.lease.id;
-        self.runtime.block_on(async { tokio::join!(closed, lease::revoke(&self.shelf, reign.lease.id)).1 });
+        self.runtime
+            .block_on(async { tokio::join!(closed, lease::revoke(&self.shelf, reign.lease.id)).1 });
     }
 }

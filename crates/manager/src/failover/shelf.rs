@@ -58,7 +58,9 @@ fn place(position: u64) -> String {
 
 /// What a read of the key `head` has found.
 pub fn position_in(head: &[Pair]) -> u64 {
-    head.first().and_then(|pair| String::from_utf8_lossy(&pair.value).parse().ok()).unwrap_or(0)
+    head.first()
+        .and_then(|pair| String::from_utf8_lossy(&pair.value).parse().ok())
+        .unwrap_or(0)
 }
 
 impl Shelf {
@@ -72,11 +74,22 @@ impl Shelf {
 
     /// With an empty `end`, one key. A folder ends at its name and `0`, which follows `/`.
     fn keys(&self, first: &str, end: &str) -> Keys {
-        Keys { first: self.path(first), end: if end.is_empty() { String::new() } else { self.path(end) } }
+        Keys {
+            first: self.path(first),
+            end: if end.is_empty() {
+                String::new()
+            } else {
+                self.path(end)
+            },
+        }
     }
 
     fn put(&self, name: &str, value: impl Into<Vec<u8>>, lease: LeaseId) -> Verb {
-        Verb::Put(Put { key: self.path(name), value: value.into(), lease })
+        Verb::Put(Put {
+            key: self.path(name),
+            value: value.into(),
+            lease,
+        })
     }
 
     fn is(&self, name: &str, expected: Expected) -> Compare {
@@ -89,8 +102,13 @@ impl Shelf {
 
     /// With the journal from a position on, if one is given.
     pub async fn view(&self, from: Option<u64>, patience: Duration) -> Result<View, Error> {
-        let ranges = [("cluster", ""), ("leader", ""), ("head", ""), ("managers/", "managers0")]
-            .map(|(first, end)| self.keys(first, end));
+        let ranges = [
+            ("cluster", ""),
+            ("leader", ""),
+            ("head", ""),
+            ("managers/", "managers0"),
+        ]
+        .map(|(first, end)| self.keys(first, end));
         let reads = ranges
             .into_iter()
             .chain(from.map(|from| self.keys(&place(from), "journal0")))
@@ -99,25 +117,52 @@ impl Shelf {
         let outcome = self.etcd.transact(Vec::new(), reads, patience).await?;
         let revision = outcome.header.unwrap_or_default().revision;
         let mut found = outcome.responses.into_iter();
-        let [mut cluster, leader, head, members, entries] =
-            [(); 5].map(|()| found.next().and_then(|read| read.found).unwrap_or_default().pairs);
+        let [mut cluster, leader, head, members, entries] = [(); 5].map(|()| {
+            found
+                .next()
+                .and_then(|read| read.found)
+                .unwrap_or_default()
+                .pairs
+        });
         let (text, leader) = (
             |pair: Pair| String::from_utf8_lossy(&pair.value).into_owned(),
             leader.first().map(|pair| pair.lease),
         );
         let member = |pair: Pair| {
-            Some((pair.lease, decode(&self.key.open(&format!("managers/{}", pair.lease), pair.value)?).ok()?))
+            Some((
+                pair.lease,
+                decode(
+                    &self
+                        .key
+                        .open(&format!("managers/{}", pair.lease), pair.value)?,
+                )
+                .ok()?,
+            ))
         };
         let mut members: Vec<_> = members.into_iter().filter_map(member).collect();
         members.sort_by_key(|&(lease, _)| Some(lease) != leader);
         let head = position_in(&head);
-        Ok(View { cluster: cluster.pop().map(text), leader, members, head, revision, entries })
+        Ok(View {
+            cluster: cluster.pop().map(text),
+            leader,
+            members,
+            head,
+            revision,
+            entries,
+        })
     }
 
     /// The whole commits from a position on, and where they end. `None` if the journal no longer goes back that far.
-    pub fn commits(&self, view: &mut View, mut position: u64) -> Result<Option<(Vec<Commit>, u64)>, Error> {
+    pub fn commits(
+        &self,
+        view: &mut View,
+        mut position: u64,
+    ) -> Result<Option<(Vec<Commit>, u64)>, Error> {
         if view.head > position
-            && view.entries.first().is_none_or(|entry| entry.key != self.path(&place(position)))
+            && view
+                .entries
+                .first()
+                .is_none_or(|entry| entry.key != self.path(&place(position)))
         {
             return Ok(None);
         }
@@ -134,8 +179,11 @@ impl Shelf {
                         "see that no other program writes under its prefix",
                     )
                 };
-                commits
-                    .push(self.key.open(&place(position), std::mem::take(&mut sealed)).ok_or_else(damaged)?);
+                commits.push(
+                    self.key
+                        .open(&place(position), std::mem::take(&mut sealed))
+                        .ok_or_else(damaged)?,
+                );
                 position = next;
             }
         }
@@ -144,16 +192,33 @@ impl Shelf {
 
     /// Does nothing if a cluster is there already.
     pub async fn found(&self) -> Result<(), Error> {
-        let writes = vec![self.put("cluster", self.name(), 0), self.put("head", "0", 0)];
-        self.etcd.transact(vec![self.is("cluster", Expected::Version(0))], writes, PATIENCE).await.map(drop)
+        let writes = vec![
+            self.put("cluster", self.name(), 0),
+            self.put("head", "0", 0),
+        ];
+        self.etcd
+            .transact(
+                vec![self.is("cluster", Expected::Version(0))],
+                writes,
+                PATIENCE,
+            )
+            .await
+            .map(drop)
     }
 
     /// Says whether it was done, which it is only if nobody has led since the view.
     pub async fn clear(&self, view: &View) -> Result<bool, Error> {
         let all = [("cluster", ""), ("head", ""), ("journal/", "journal0")]
             .map(|(first, end)| Verb::Delete(self.keys(first, end)));
-        let unchanged = vec![self.is("leader", Expected::Version(0)), self.head_is(view.head)];
-        Ok(self.etcd.transact(unchanged, all.into(), PATIENCE * 20).await?.succeeded)
+        let unchanged = vec![
+            self.is("leader", Expected::Version(0)),
+            self.head_is(view.head),
+        ];
+        Ok(self
+            .etcd
+            .transact(unchanged, all.into(), PATIENCE * 20)
+            .await?
+            .succeeded)
     }
 
     pub async fn announce(&self, lease: LeaseId, member: &Member) -> Result<(), Error> {
@@ -175,8 +240,15 @@ impl Shelf {
             Verb::Delete(self.keys(&place(position), "journal0")),
             self.put("head", position.to_string(), 0),
         ];
-        let unchanged = vec![self.is("leader", Expected::Version(0)), self.head_is(view.head)];
-        Ok(self.etcd.transact(unchanged, writes, PATIENCE).await?.succeeded)
+        let unchanged = vec![
+            self.is("leader", Expected::Version(0)),
+            self.head_is(view.head),
+        ];
+        Ok(self
+            .etcd
+            .transact(unchanged, writes, PATIENCE)
+            .await?
+            .succeeded)
     }
 
     /// A commit as entries. Each ends with a byte that says whether it is the last.
@@ -199,18 +271,41 @@ impl Shelf {
         patience: Duration,
     ) -> Result<Option<u64>, Error> {
         let next = position + entry.len() as u64 + ENTRY_BYTES;
-        let writes = vec![self.put(&place(position), entry, 0), self.put("head", next.to_string(), 0)];
-        let fence = |head| vec![self.is("leader", Expected::Lease(lease)), self.head_is(head)];
-        let is_there = self.etcd.transact(fence(position), writes, patience).await?.succeeded
-            || self.etcd.transact(fence(next), Vec::new(), patience).await?.succeeded;
+        let writes = vec![
+            self.put(&place(position), entry, 0),
+            self.put("head", next.to_string(), 0),
+        ];
+        let fence = |head| {
+            vec![
+                self.is("leader", Expected::Lease(lease)),
+                self.head_is(head),
+            ]
+        };
+        let is_there = self
+            .etcd
+            .transact(fence(position), writes, patience)
+            .await?
+            .succeeded
+            || self
+                .etcd
+                .transact(fence(next), Vec::new(), patience)
+                .await?
+                .succeeded;
         Ok(is_there.then_some(next))
     }
 
     /// Drops the journal before a position, and has etcd forget it if that harms nobody.
     pub async fn trim(&self, lease: LeaseId, before: u64) -> Result<(), Error> {
         let old = vec![Verb::Delete(self.keys("journal/", &place(before)))];
-        let outcome =
-            self.etcd.transact(vec![self.is("leader", Expected::Lease(lease))], old, PATIENCE * 10).await?;
-        self.compact_if_alone(outcome.header.unwrap_or_default().revision).await
+        let outcome = self
+            .etcd
+            .transact(
+                vec![self.is("leader", Expected::Lease(lease))],
+                old,
+                PATIENCE * 10,
+            )
+            .await?;
+        self.compact_if_alone(outcome.header.unwrap_or_default().revision)
+            .await
     }
 }

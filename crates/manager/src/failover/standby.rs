@@ -46,7 +46,9 @@ pub fn catch_up(shelf: &Shelf, store: &Store, view: &mut View) -> Result<Option<
     if view.head < position {
         return Err(membership::etcd_is_behind());
     }
-    let Some((commits, position)) = shelf.commits(view, position)? else { return Ok(None) };
+    let Some((commits, position)) = shelf.commits(view, position)? else {
+        return Ok(None);
+    };
     if !commits.is_empty() {
         store.follow(&commits, position)?;
     }
@@ -56,7 +58,10 @@ pub fn catch_up(shelf: &Shelf, store: &Store, view: &mut View) -> Result<Option<
 impl<'a> Standby<'a> {
     pub fn new(peer: &'a Peer, hold_back: Duration) -> Result<Self, Error> {
         let path = Some(peer.home.join(store::FILE)).filter(|path| path.exists());
-        let (store, now) = (path.map(|path| Store::open(&path)).transpose()?, Instant::now());
+        let (store, now) = (
+            path.map(|path| Store::open(&path)).transpose()?,
+            Instant::now(),
+        );
         Ok(Self {
             peer,
             store,
@@ -79,13 +84,19 @@ impl<'a> Standby<'a> {
             // Each failure gives the next read longer, as it may be a long one, and makes a round of the members first.
             let patience = (PATIENCE * (1 + failures / 6)).min(LONGEST_READ);
             let outcome = self.look(patience, tell).await;
-            let outage = outcome.as_ref().err().filter(|error| is_full(error) && self.is_leaderless);
+            let outage = outcome
+                .as_ref()
+                .err()
+                .filter(|error| is_full(error) && self.is_leaderless);
             if outage.is_some() != self.is_telling_of_outage {
                 self.start_server(outage)?;
             }
             match outcome {
                 Ok(true) => {
-                    return Ok((self.store.expect("it has caught up"), self.lease.expect("it has won").0));
+                    return Ok((
+                        self.store.expect("it has caught up"),
+                        self.lease.expect("it has won").0,
+                    ));
                 }
                 Ok(false) => (trouble, failures) = (None, 0),
                 Err(error) if error.code == Code::Conflict => return Err(error),
@@ -109,7 +120,12 @@ impl<'a> Standby<'a> {
     async fn look(&mut self, patience: Duration, tell: &impl Fn(News)) -> Result<bool, Error> {
         let shelf = &self.peer.shelf;
         self.join_network()?;
-        let from = self.store.as_ref().map(Store::standing).transpose()?.map(|standing| standing.position);
+        let from = self
+            .store
+            .as_ref()
+            .map(Store::standing)
+            .transpose()?
+            .map(|standing| standing.position);
         let mut view = shelf.view(from, patience).await?;
         membership::check_name(shelf, &view)?;
         self.peer.note_members(&view);
@@ -143,8 +159,13 @@ impl<'a> Standby<'a> {
         }
         let store = self.store.as_ref().expect("it has caught up");
         let is_due = Instant::now() >= self.prune_at;
-        if !block_in_place(|| if is_due { crate::prune(store, &self.peer.config()) } else { store.post() })?
-            && is_due
+        if !block_in_place(|| {
+            if is_due {
+                crate::prune(store, &self.peer.config())
+            } else {
+                store.post()
+            }
+        })? && is_due
         {
             self.prune_at = Instant::now() + PRUNE_EVERY;
         }
@@ -153,7 +174,9 @@ impl<'a> Standby<'a> {
 
     /// It has no certificate to answer with until it has a store.
     fn join_network(&mut self) -> Result<(), Error> {
-        let Some(store) = self.store.as_ref().filter(|_| self.network.is_none()) else { return Ok(()) };
+        let Some(store) = self.store.as_ref().filter(|_| self.network.is_none()) else {
+            return Ok(());
+        };
         let network = Network::new(self.peer.reach().clone(), store, &self.peer.home)?;
         self.peer.route.set_pin(network.built_in_pin());
         self.network = Some(network.into());
@@ -163,7 +186,9 @@ impl<'a> Standby<'a> {
     /// Replaces the server. With the cause of an outage it answers in the leader's place, as callers would otherwise
     /// learn only that nobody leads.
     fn start_server(&mut self, outage: Option<&Error>) -> Result<(), Error> {
-        let Some(network) = self.network.clone() else { return Ok(()) };
+        let Some(network) = self.network.clone() else {
+            return Ok(());
+        };
         let listener = self.peer.listener()?;
         // Dropping the old set stops its task.
         self.server = JoinSet::new();
@@ -174,7 +199,10 @@ impl<'a> Standby<'a> {
             self.server.spawn(crate::http::serve_outage(
                 network,
                 listener,
-                Error { message, ..cause.clone() },
+                Error {
+                    message,
+                    ..cause.clone()
+                },
             ));
             return Ok(());
         }
@@ -198,7 +226,9 @@ impl<'a> Standby<'a> {
         let shelf = &self.peer.shelf;
         let (lease, said) = match self.lease.take().filter(|(lease, _)| lease.is_alive()) {
             Some(held) => self.lease.insert(held),
-            None => self.lease.insert((Lease::take(shelf, self.peer.runtime.handle()).await?, None)),
+            None => self
+                .lease
+                .insert((Lease::take(shelf, self.peer.runtime.handle()).await?, None)),
         };
         let is_sought = self
             .knocks
@@ -213,12 +243,26 @@ impl<'a> Standby<'a> {
                 None => weir_api::digest(format!("{:?}", self.peer.config())),
             },
         );
-        let pin = self.network.as_ref().map(|network| network.built_in_pin()).unwrap_or_default();
-        let member = Member { addresses, pin, is_sought, config_digest };
+        let pin = self
+            .network
+            .as_ref()
+            .map(|network| network.built_in_pin())
+            .unwrap_or_default();
+        let member = Member {
+            addresses,
+            pin,
+            is_sought,
+            config_digest,
+        };
         if said.is_none()
-            && view.members.first().is_some_and(|(_, leader)| leader.config_digest != member.config_digest)
+            && view
+                .members
+                .first()
+                .is_some_and(|(_, leader)| leader.config_digest != member.config_digest)
         {
-            tracing::warn!("this standby's configuration is not the one that the leader started with");
+            tracing::warn!(
+                "this standby's configuration is not the one that the leader started with"
+            );
         }
         if said.as_ref() != Some(&member) {
             shelf.announce(lease.id, &member).await?;
@@ -231,7 +275,11 @@ impl<'a> Standby<'a> {
 
     /// From the leader and not from etcd, as it has the whole history.
     async fn fetch_snapshot(&mut self, view: &View) -> Result<(), Error> {
-        let Some((_, leader)) = view.members.first().filter(|(lease, _)| Some(*lease) == view.leader) else {
+        let Some((_, leader)) = view
+            .members
+            .first()
+            .filter(|(lease, _)| Some(*lease) == view.leader)
+        else {
             let hint = "start a manager that ran more lately, for it to copy";
             return Err(Error::new(
                 Code::NotFound,
@@ -250,8 +298,13 @@ impl<'a> Standby<'a> {
         };
         tracing::info!(leader = remote.addresses[0], "fetching a snapshot");
         let cannot = |cause| Error::file("keep a snapshot in", home, cause);
-        let mut draft = tempfile::Builder::new().prefix("snapshot-").tempfile_in(home).map_err(cannot)?;
-        Client::remote(remote).backup(|bytes| draft.write_all(bytes).map_err(cannot)).await?;
+        let mut draft = tempfile::Builder::new()
+            .prefix("snapshot-")
+            .tempfile_in(home)
+            .map_err(cannot)?;
+        Client::remote(remote)
+            .backup(|bytes| draft.write_all(bytes).map_err(cannot))
+            .await?;
         self.store = None;
         let path = home.join(store::FILE);
         block_in_place(|| {

@@ -39,15 +39,20 @@ enum Audience {
 }
 
 fn audience(route: &str) -> Audience {
-    match route.strip_prefix("/v1/").or(route.strip_prefix("/ui/")).unwrap_or(route) {
+    match route
+        .strip_prefix("/v1/")
+        .or(route.strip_prefix("/ui/"))
+        .unwrap_or(route)
+    {
         // A path that does not exist, so that the caller is told so, or the dashboard's first page.
         "" => Audience::Anyone,
         "usage" | "usage.csv" | "dashboard/links" | "logout" | "/metrics" => Audience::Users,
-        "openapi.json" | "cluster" | "groups" | "nodes" | "jobs/open" | "jobs/change" | "jobs/wait" => {
-            Audience::Anyone
-        }
+        "openapi.json" | "cluster" | "groups" | "nodes" | "jobs/open" | "jobs/change"
+        | "jobs/wait" => Audience::Anyone,
         "jobs" | "jobs/brief" | "jobs/purge" | "nodes/{name}/grants" => Audience::Users,
-        "jobs/{id}" | "jobs/{id}/why" | "jobs/{id}/tasks" | "jobs/{id}/grants" => Audience::JobViewers,
+        "jobs/{id}" | "jobs/{id}/why" | "jobs/{id}/tasks" | "jobs/{id}/grants" => {
+            Audience::JobViewers
+        }
         "jobs/{id}/output" | "jobs/{id}/tasks/change" => Audience::JobOwnerAndAdmins,
         route if route.starts_with("jobs/{id}/") => Audience::JobOwner,
         _ => Audience::Admins,
@@ -98,9 +103,15 @@ impl Caller {
         })
     }
 
-    async fn check_job(&self, manager: &Manager, id: JobId, audience: Audience) -> Result<(), Error> {
+    async fn check_job(
+        &self,
+        manager: &Manager,
+        id: JobId,
+        audience: Audience,
+    ) -> Result<(), Error> {
         if self.task.is_none()
-            && (audience == Audience::JobViewers || (self.account.is_admin && audience != Audience::JobOwner))
+            && (audience == Audience::JobViewers
+                || (self.account.is_admin && audience != Audience::JobOwner))
         {
             return Ok(());
         }
@@ -111,14 +122,20 @@ impl Caller {
                 .ok_or_else(|| beyond(own));
         }
         let owner = facts?.user;
-        (owner == self.account.name).then_some(()).ok_or_else(|| not_yours(id, &owner))
+        (owner == self.account.name)
+            .then_some(())
+            .ok_or_else(|| not_yours(id, &owner))
     }
 
     /// That it is sound, and that a task names only its own jobs. The engine checks whose they are.
     pub async fn check_selection(&self, manager: &Manager, jobs: &Selection) -> Result<(), Error> {
         if jobs.ids.len() > MAX_IDS {
             let message = format!("{} job ids are too many for one request", jobs.ids.len());
-            return Err(Error::new(Code::TooLarge, message, format!("name at most {MAX_IDS}, or use --all")));
+            return Err(Error::new(
+                Code::TooLarge,
+                message,
+                format!("name at most {MAX_IDS}, or use --all"),
+            ));
         }
         let names_a_user = jobs.owner(&self.account.name).is_some();
         if (names_a_user && !jobs.ids.is_empty()) || (jobs.all && jobs.user.is_some()) {
@@ -138,13 +155,22 @@ impl Caller {
 }
 
 pub fn beyond(own: JobId) -> Error {
-    let message =
-        format!("these credentials are only for job {own}, and the jobs that it opens in its group");
-    Error::new(Code::Forbidden, message, "do this from outside the job manager")
+    let message = format!(
+        "these credentials are only for job {own}, and the jobs that it opens in its group"
+    );
+    Error::new(
+        Code::Forbidden,
+        message,
+        "do this from outside the job manager",
+    )
 }
 
 pub fn not_yours(id: JobId, owner: &str) -> Error {
-    Error::new(Code::Forbidden, format!("job {id} belongs to user {owner}"), "ask them, or an administrator")
+    Error::new(
+        Code::Forbidden,
+        format!("job {id} belongs to user {owner}"),
+        "ask them, or an administrator",
+    )
 }
 
 pub async fn admit(
@@ -157,11 +183,16 @@ pub async fn admit(
     let (founder, founder_name) = &manager.founder;
     if matches!(peer.origin, Origin::Machine(uid) if !founder.is_root() && !uid.is_root() && uid != *founder)
     {
-        let message = format!("this machine belongs to a cluster that only user {founder_name} may use");
+        let message =
+            format!("this machine belongs to a cluster that only user {founder_name} may use");
         let hint = "ask them to stop it, or set WEIR_HOME to start one that overlaps theirs";
         return Err(Error::new(Code::Forbidden, message, hint).into());
     }
-    let route = parts.extensions.get::<MatchedPath>().map_or("", MatchedPath::as_str).to_owned();
+    let route = parts
+        .extensions
+        .get::<MatchedPath>()
+        .map_or("", MatchedPath::as_str)
+        .to_owned();
     check_mode(&manager, &parts)?;
     let _caller = if route == agent::PATH || (route == JOIN_PATH && parts.method == Method::POST) {
         let machine = identify_machine(&manager, &peer, &parts, route == JOIN_PATH).await?;
@@ -181,10 +212,15 @@ pub async fn admit(
 
 /// In Kubernetes mode, jobs and nodes are Kubernetes' to change.
 pub fn check_mode(manager: &Manager, parts: &Parts) -> Result<(), Error> {
-    let route = parts.extensions.get::<MatchedPath>().map_or("", MatchedPath::as_str);
+    let route = parts
+        .extensions
+        .get::<MatchedPath>()
+        .map_or("", MatchedPath::as_str);
     let changes = parts.method != Method::GET
         && !route.ends_with("/wait")
-        && ["/jobs", "/nodes", "/stop"].iter().any(|part| route.contains(part));
+        && ["/jobs", "/nodes", "/stop"]
+            .iter()
+            .any(|part| route.contains(part));
     if manager.has_pods && (changes || route == agent::PATH || route.ends_with("/output")) {
         return Err(Error::new(
             Code::Conflict,
@@ -206,7 +242,12 @@ pub async fn let_in(
     authorize(
         manager,
         caller,
-        audience(parts.extensions.get::<MatchedPath>().map_or("", MatchedPath::as_str)),
+        audience(
+            parts
+                .extensions
+                .get::<MatchedPath>()
+                .map_or("", MatchedPath::as_str),
+        ),
         parts,
     )
     .await?;
@@ -217,16 +258,27 @@ pub async fn let_in(
 /// The secret, whether it comes alone or in a whole token.
 fn bearer(parts: &Parts) -> Option<String> {
     let header = String::from_utf8_lossy(parts.headers.get(AUTHORIZATION)?.as_bytes()).into_owned();
-    let token = header.split_once(' ').filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
+    let token = header
+        .split_once(' ')
+        .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
     let token = token.map_or("", |(_, token)| token.trim());
     Some(Remote::from_token(token).map_or(token.into(), |remote| remote.secret))
 }
 
-async fn check_token(manager: &Manager, secret: &[u8], kind: TokenKind) -> Result<(String, Token), Error> {
+async fn check_token(
+    manager: &Manager,
+    secret: &[u8],
+    kind: TokenKind,
+) -> Result<(String, Token), Error> {
     let digest = digest(secret);
     manager
         .engine
-        .call(move |cluster, _| cluster.tokens.check(&digest, kind).map(|token| (digest, token)))
+        .call(move |cluster, _| {
+            cluster
+                .tokens
+                .check(&digest, kind)
+                .map(|token| (digest, token))
+        })
         .await
 }
 
@@ -263,7 +315,10 @@ async fn identify_machine(
             ));
         }
     };
-    Ok(Machine { token, address: peer.address() })
+    Ok(Machine {
+        token,
+        address: peer.address(),
+    })
 }
 
 async fn identify(manager: &Arc<Manager>, peer: &Peer, parts: &Parts) -> Result<Caller, Error> {
@@ -271,9 +326,13 @@ async fn identify(manager: &Arc<Manager>, peer: &Peer, parts: &Parts) -> Result<
     let (name, unix_groups) = match (bearer(parts), parts.headers.get(NODE_HEADER), peer.origin) {
         (Some(token), ..) if token.starts_with(tokens::PREFIX) => {
             let (task, name) = identify_task(manager, token).await?;
-            let mut caller = Proof { name, unix_groups: Some(Vec::new()), token: None }
-                .caller(manager, peer, false)
-                .await?;
+            let mut caller = Proof {
+                name,
+                unix_groups: Some(Vec::new()),
+                token: None,
+            }
+            .caller(manager, peer, false)
+            .await?;
             (caller.account.is_admin, caller.task) = (false, Some(task));
             return Ok(caller);
         }
@@ -285,7 +344,10 @@ async fn identify(manager: &Arc<Manager>, peer: &Peer, parts: &Parts) -> Result<
         (None, Some(secret), _) => {
             let (digest, node) = check_token(manager, secret.as_bytes(), TokenKind::Node).await?;
             token = Some((TokenKind::Node, digest));
-            let user = parts.headers.get(USER_HEADER).and_then(|user| Vouched::from_header(user.as_bytes()));
+            let user = parts
+                .headers
+                .get(USER_HEADER)
+                .and_then(|user| Vouched::from_header(user.as_bytes()));
             let user = user.ok_or_else(no_credentials)?;
             match node.user {
                 None => (Some(user.name), Some(user.unix_groups)),
@@ -306,42 +368,77 @@ async fn identify(manager: &Arc<Manager>, peer: &Peer, parts: &Parts) -> Result<
         (None, None, Origin::Machine(uid)) => (Some(users::look_up_name(uid).await?), None),
         (None, None, Origin::Network(_)) => (None, None),
     };
-    let proof = Proof { name: name.ok_or_else(no_credentials)?, unix_groups, token };
+    let proof = Proof {
+        name: name.ok_or_else(no_credentials)?,
+        unix_groups,
+        token,
+    };
     let path = parts.uri.path();
     // The list of groups says which of them the caller may use, and an administrator may use any.
     let lists_groups = path == "/v1/groups" && !proof.is_admin_by_name(manager);
-    proof.caller(manager, peer, lists_groups || users::chooses_a_group(&parts.method, path)).await
+    proof
+        .caller(
+            manager,
+            peer,
+            lists_groups || users::chooses_a_group(&parts.method, path),
+        )
+        .await
 }
 
 impl Proof {
     fn is_admin_by_name(&self, manager: &Manager) -> bool {
-        Account::new(self.name.clone(), Vec::new(), &manager.founder.1, &manager.config()).is_admin
+        Account::new(
+            self.name.clone(),
+            Vec::new(),
+            &manager.founder.1,
+            &manager.config(),
+        )
+        .is_admin
     }
 
     /// Unix groups are looked up only where they matter, so that the rest goes on while the directory is down.
-    async fn caller(self, manager: &Manager, peer: &Peer, checks_membership: bool) -> Result<Caller, Error> {
+    async fn caller(
+        self,
+        manager: &Manager,
+        peer: &Peer,
+        checks_membership: bool,
+    ) -> Result<Caller, Error> {
         let config = manager.config();
-        let may_be_admin_by_group = config.is_admin(&self.name, |_| true) && !self.is_admin_by_name(manager);
-        let needs_groups = may_be_admin_by_group || (checks_membership && config.names_unix_groups());
+        let may_be_admin_by_group =
+            config.is_admin(&self.name, |_| true) && !self.is_admin_by_name(manager);
+        let needs_groups =
+            may_be_admin_by_group || (checks_membership && config.names_unix_groups());
         let unix_groups = match &self.unix_groups {
             Some(vouched) => vouched.clone(),
             None if needs_groups => users::look_up_groups(&self.name).await?,
             None => Vec::new(),
         };
         let account = Account::new(self.name.clone(), unix_groups, &manager.founder.1, &config);
-        Ok(Caller { account, proof: self, task: None, address: peer.address(), shares: Mutex::default() })
+        Ok(Caller {
+            account,
+            proof: self,
+            task: None,
+            address: peer.address(),
+            shares: Mutex::default(),
+        })
     }
 
     /// The same user at a later time, if their token is still good.
     pub async fn renew(self, manager: &Manager, peer: &Peer) -> Result<Caller, Error> {
         if let Some((kind, digest)) = self.token.clone() {
-            manager.engine.call(move |cluster, _| cluster.tokens.check(&digest, kind)).await?;
+            manager
+                .engine
+                .call(move |cluster, _| cluster.tokens.check(&digest, kind))
+                .await?;
         }
         self.caller(manager, peer, false).await
     }
 }
 
-async fn identify_task(manager: &Manager, token: String) -> Result<((JobId, GrantId), String), Error> {
+async fn identify_task(
+    manager: &Manager,
+    token: String,
+) -> Result<((JobId, GrantId), String), Error> {
     let found = manager.engine.call(move |cluster, _| {
         Ok(cluster
             .broker
@@ -349,8 +446,13 @@ async fn identify_task(manager: &Manager, token: String) -> Result<((JobId, Gran
             .and_then(|task| Some((task, cluster.outline(task.0)?.user.to_owned()))))
     });
     found.await?.ok_or_else(|| {
-        let hint = format!("a token lasts as long as its task; outside that, unset {TOKEN_VARIABLE}");
-        Error::new(Code::Unauthorized, "the token is not that of a task that runs in this cluster", hint)
+        let hint =
+            format!("a token lasts as long as its task; outside that, unset {TOKEN_VARIABLE}");
+        Error::new(
+            Code::Unauthorized,
+            "the token is not that of a task that runs in this cluster",
+            hint,
+        )
     })
 }
 
@@ -365,14 +467,25 @@ async fn authorize(
         (Audience::Users | Audience::Admins, Some((own, _))) => Err(beyond(own)),
         (Audience::Admins, None) if caller.account.is_admin => Ok(()),
         (Audience::Admins, None) => {
-            let message =
-                format!("only an administrator may do this, and user {} is not one", caller.account.name);
-            Err(Error::new(Code::Forbidden, message, format!("ask {}", manager.founder.1)))
+            let message = format!(
+                "only an administrator may do this, and user {} is not one",
+                caller.account.name
+            );
+            Err(Error::new(
+                Code::Forbidden,
+                message,
+                format!("ask {}", manager.founder.1),
+            ))
         }
         _ => {
             let values = RawPathParams::from_request_parts(parts, &()).await.ok();
-            let id = values.as_ref().and_then(|values| values.iter().next()).map_or("", |(_, id)| id);
-            let id = id.parse().map_err(|_| super::extract::malformed(format!("`{id}` is not a job id")))?;
+            let id = values
+                .as_ref()
+                .and_then(|values| values.iter().next())
+                .map_or("", |(_, id)| id);
+            let id = id
+                .parse()
+                .map_err(|_| super::extract::malformed(format!("`{id}` is not a job id")))?;
             caller.check_job(manager, id, audience).await
         }
     }

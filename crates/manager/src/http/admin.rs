@@ -24,7 +24,9 @@ const DAY: f64 = 86_400.0;
 fn check_name(what: &str, name: &str, extra: &str) -> Result<(), Error> {
     check_length(what, name)?;
     if !name.starts_with(|c: char| c.is_alphanumeric() || c == '_')
-        || !name.chars().all(|c| c.is_alphanumeric() || extra.contains(c))
+        || !name
+            .chars()
+            .all(|c| c.is_alphanumeric() || extra.contains(c))
     {
         return Err(Error::invalid(
             format!("`{name}` is not a {what}"),
@@ -35,7 +37,8 @@ fn check_name(what: &str, name: &str, extra: &str) -> Result<(), Error> {
 }
 
 fn check_user(name: &Option<String>) -> Result<(), Error> {
-    name.iter().try_for_each(|name| check_name("user name", name, "-_.@$\\"))
+    name.iter()
+        .try_for_each(|name| check_name("user name", name, "-_.@$\\"))
 }
 
 /// Drain, resume or remove nodes
@@ -47,20 +50,35 @@ fn check_user(name: &Option<String>) -> Result<(), Error> {
 pub async fn change_nodes(
     State(manager): App,
     Extension(caller): Who,
-    Input(NodeChange { nodes, action, reason }, key): Input<NodeChange>,
+    Input(
+        NodeChange {
+            nodes,
+            action,
+            reason,
+        },
+        key,
+    ): Input<NodeChange>,
 ) -> Answer<Vec<Node>> {
     check_count(nodes.len(), "nodes", MAX_NAMED_NODES)?;
-    reason.iter().try_for_each(|reason| check_length("reason", reason))?;
+    reason
+        .iter()
+        .try_for_each(|reason| check_length("reason", reason))?;
     write_once(&manager, key, move |cluster, _| {
         let user = &caller.account.name;
-        let ids = nodes.iter().map(|name| cluster.broker.node_named(name)).collect::<Result<Vec<_>, _>>()?;
+        let ids = nodes
+            .iter()
+            .map(|name| cluster.broker.node_named(name))
+            .collect::<Result<Vec<_>, _>>()?;
         ids.iter()
             .filter(|_| action == NodeAction::Remove)
             .try_for_each(|&id| cluster.broker.check_removable(id))?;
         for (&id, name) in ids.iter().zip(&nodes) {
             let verb = match action {
                 NodeAction::Drain => {
-                    cluster.broker.drain(id, Some(reason.clone().unwrap_or(format!("drained by {user}"))));
+                    cluster.broker.drain(
+                        id,
+                        Some(reason.clone().unwrap_or(format!("drained by {user}"))),
+                    );
                     "drained"
                 }
                 NodeAction::Resume => {
@@ -77,12 +95,19 @@ pub async fn change_nodes(
                 user,
                 format!(
                     "{verb} node {name}{}",
-                    reason.as_ref().map_or(String::new(), |why| format!(": {why}"))
+                    reason
+                        .as_ref()
+                        .map_or(String::new(), |why| format!(": {why}"))
                 ),
             );
         }
         let named: std::collections::HashSet<_> = nodes.into_iter().collect();
-        Ok(cluster.broker.nodes(false).into_iter().filter(|node| named.contains(&node.name)).collect())
+        Ok(cluster
+            .broker
+            .nodes(false)
+            .into_iter()
+            .filter(|node| named.contains(&node.name))
+            .collect())
     })
     .await
 }
@@ -103,19 +128,43 @@ pub async fn join(
     let (_, invitation) = machine.token.expect("joining takes a token");
     check_name("node name", &join.name, "-_.")?;
     check_user(&join.only_user)?;
-    if join.digest.len() != 64 || !join.digest.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f')) {
-        return Err(Error::invalid("the digest is not a SHA-256", "write it as 64 hexadecimal digits").into());
+    if join.digest.len() != 64
+        || !join
+            .digest
+            .bytes()
+            .all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
+    {
+        return Err(Error::invalid(
+            "the digest is not a SHA-256",
+            "write it as 64 hexadecimal digits",
+        )
+        .into());
     }
     write_once(&manager, None, move |cluster, _| {
         let name = match cluster.tokens.find(&join.digest) {
-            Some(Token { node: Some(name), .. }) => return Ok(Joined { name: name.clone() }),
-            Some(_) => return Err(Error::new(Code::Conflict, "that secret is in use", "make a new one")),
+            Some(Token {
+                node: Some(name), ..
+            }) => return Ok(Joined { name: name.clone() }),
+            Some(_) => {
+                return Err(Error::new(
+                    Code::Conflict,
+                    "that secret is in use",
+                    "make a new one",
+                ));
+            }
             None => cluster.broker.reserve_name(&join.name, join.may_rename)?,
         };
-        let from = machine.address.map_or(String::new(), |address| format!(" from {address}"));
-        cluster
-            .audit(&invitation.issued_by, format!("let node {name} join{from}, by token {}", invitation.id));
-        let (user, issued_at) = (invitation.user.clone().or(join.only_user), seconds(units::now()));
+        let from = machine
+            .address
+            .map_or(String::new(), |address| format!(" from {address}"));
+        cluster.audit(
+            &invitation.issued_by,
+            format!("let node {name} join{from}, by token {}", invitation.id),
+        );
+        let (user, issued_at) = (
+            invitation.user.clone().or(join.only_user),
+            seconds(units::now()),
+        );
         cluster.tokens.insert(
             join.digest,
             Token {
@@ -138,7 +187,12 @@ pub async fn join(
     responses((status = OK, description = "Done", body = Vec<Token>)),
 )]
 pub async fn tokens(State(manager): App) -> Answer<Vec<Token>> {
-    Ok(Json(manager.engine.call(|cluster, _| Ok(cluster.tokens.list())).await?))
+    Ok(Json(
+        manager
+            .engine
+            .call(|cluster, _| Ok(cluster.tokens.list()))
+            .await?,
+    ))
 }
 
 /// Issue a token
@@ -152,10 +206,18 @@ pub async fn tokens(State(manager): App) -> Answer<Vec<Token>> {
 pub async fn issue(
     State(manager): App,
     Extension(caller): Who,
-    Input(Issue { join, user, valid_for }, _): Input<Issue>,
+    Input(
+        Issue {
+            join,
+            user,
+            valid_for,
+        },
+        _,
+    ): Input<Issue>,
 ) -> Answer<Issued> {
     check_user(&user)?;
-    let valid_for = duration_from_seconds(valid_for.unwrap_or(if join { DAY } else { 90.0 * DAY }))?;
+    let valid_for =
+        duration_from_seconds(valid_for.unwrap_or(if join { DAY } else { 90.0 * DAY }))?;
     if !join && user.is_none() {
         return Err(Error::invalid("the token is for nobody", "name a user, or set `join`").into());
     }
@@ -169,7 +231,14 @@ pub async fn issue(
         .into());
     };
     let (secret, now, issued_by) = (new_secret(), units::now(), caller.account.name.clone());
-    let (digest, kind) = (digest(&secret), if join { TokenKind::Join } else { TokenKind::User });
+    let (digest, kind) = (
+        digest(&secret),
+        if join {
+            TokenKind::Join
+        } else {
+            TokenKind::User
+        },
+    );
     let token = Token {
         id: String::new(),
         kind,
@@ -188,12 +257,18 @@ pub async fn issue(
     if !managers.is_empty() {
         (remote.addresses, remote.failover) = (managers, true);
     }
-    Ok(Json(Issued { about: about.await?, token: remote.to_token() }))
+    Ok(Json(Issued {
+        about: about.await?,
+        token: remote.to_token(),
+    }))
 }
 
 fn describe(token: &Token) -> String {
-    let holder =
-        token.node.as_ref().or(token.user.as_ref()).map_or(String::new(), |name| format!(" for {name}"));
+    let holder = token
+        .node
+        .as_ref()
+        .or(token.user.as_ref())
+        .map_or(String::new(), |name| format!(" for {name}"));
     format!("{} token {}{holder}", token.kind.name(), token.id)
 }
 
@@ -224,10 +299,17 @@ pub async fn revoke(
                     "see `weir token list` for the ids",
                 )
             })?;
-        if let Some(node) = token.node.as_ref().and_then(|name| cluster.broker.node_ever_named(name)) {
+        if let Some(node) = token
+            .node
+            .as_ref()
+            .and_then(|name| cluster.broker.node_ever_named(name))
+        {
             cluster.broker.revoke(node);
         }
-        cluster.audit(&caller.account.name, format!("revoked {}", describe(&token)));
+        cluster.audit(
+            &caller.account.name,
+            format!("revoked {}", describe(&token)),
+        );
         Ok(token)
     })
     .await
@@ -243,7 +325,9 @@ pub async fn audit(
     State(manager): App,
     Checked(Query(wanted)): Checked<Query<AuditQuery>>,
 ) -> Answer<Vec<AuditEntry>> {
-    Ok(Json(manager.readers.audit(wanted.after.unwrap_or(0)).await?))
+    Ok(Json(
+        manager.readers.audit(wanted.after.unwrap_or(0)).await?,
+    ))
 }
 
 /// Get a copy of the store, as of one moment
@@ -251,16 +335,28 @@ pub async fn audit(
     get, path = "/v1/cluster/backup", operation_id = "backup", tag = "administration",
     responses((status = OK, description = "An SQLite file", content_type = "application/octet-stream")),
 )]
-pub async fn backup(State(manager): App, Extension(caller): Who) -> Result<impl IntoResponse, Failure> {
+pub async fn backup(
+    State(manager): App,
+    Extension(caller): Who,
+) -> Result<impl IntoResponse, Failure> {
     let cannot = |cause| Error::file("copy the store in", &manager.home, cause);
-    let draft = tempfile::Builder::new().prefix("backup-").tempfile_in(&manager.home).map_err(cannot)?;
+    let draft = tempfile::Builder::new()
+        .prefix("backup-")
+        .tempfile_in(&manager.home)
+        .map_err(cannot)?;
     let under_way = manager.copies.clone();
     manager.readers.copy_to(draft.path().into()).await?;
-    manager.engine.tell(move |cluster| cluster.audit(&caller.account.name, "took a backup".into())).await;
+    manager
+        .engine
+        .tell(move |cluster| cluster.audit(&caller.account.name, "took a backup".into()))
+        .await;
     let file = draft.into_file();
     let headers = [
         (header::CONTENT_TYPE, "application/octet-stream".into()),
-        (header::CONTENT_LENGTH, file.metadata().map_err(cannot)?.len().to_string()),
+        (
+            header::CONTENT_LENGTH,
+            file.metadata().map_err(cannot)?.len().to_string(),
+        ),
     ];
     let pieces = ReaderStream::with_capacity(tokio::fs::File::from_std(file), 1 << 20);
     Ok((

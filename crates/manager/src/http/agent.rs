@@ -29,7 +29,10 @@ pub async fn connect(
     headers: HeaderMap,
     Checked(upgrade): Checked<WebSocketUpgrade>,
 ) -> Result<Response, Failure> {
-    let theirs = headers.get(VERSION_HEADER).and_then(|version| version.to_str().ok()).unwrap_or("0");
+    let theirs = headers
+        .get(VERSION_HEADER)
+        .and_then(|version| version.to_str().ok())
+        .unwrap_or("0");
     if theirs != VERSION.to_string() {
         let message = format!(
             "the agent speaks protocol {theirs}, and the manager, weir {}, speaks {VERSION}",
@@ -42,8 +45,12 @@ pub async fn connect(
         )
         .into());
     }
-    let upgrade = upgrade.read_buffer_size(READ_BUFFER_BYTES).max_message_size(MAX_MESSAGE_BYTES);
-    Ok(upgrade.max_frame_size(MAX_MESSAGE_BYTES).on_upgrade(|socket| serve(manager, machine, socket)))
+    let upgrade = upgrade
+        .read_buffer_size(READ_BUFFER_BYTES)
+        .max_message_size(MAX_MESSAGE_BYTES);
+    Ok(upgrade
+        .max_frame_size(MAX_MESSAGE_BYTES)
+        .on_upgrade(|socket| serve(manager, machine, socket)))
 }
 
 /// `None` once the connection is of no more use.
@@ -51,8 +58,10 @@ async fn receive(
     stream: &mut (impl Stream<Item = Result<Message, axum::Error>> + Unpin),
 ) -> Option<Vec<FromAgent>> {
     loop {
-        if let Message::Binary(bytes) =
-            tokio::time::timeout(LONGEST_SILENCE, stream.next()).await.ok()??.ok()?
+        if let Message::Binary(bytes) = tokio::time::timeout(LONGEST_SILENCE, stream.next())
+            .await
+            .ok()??
+            .ok()?
         {
             return decode(&bytes)
                 .inspect_err(|cause| tracing::warn!(error = %cause, "an agent sent nonsense"))
@@ -71,24 +80,44 @@ fn join(
     if let Some((digest, _)) = machine.token {
         // It may have been revoked since the connection was made.
         let token = cluster.tokens.check(&digest, TokenKind::Node)?;
-        (hello.name, hello.only_user) = (token.node.unwrap_or_default(), token.user.or(hello.only_user));
+        (hello.name, hello.only_user) = (
+            token.node.unwrap_or_default(),
+            token.user.or(hello.only_user),
+        );
     }
     Ok((hello.name.clone(), cluster.broker.join(hello, host)?))
 }
 
 async fn serve(manager: Arc<Manager>, machine: Machine, mut socket: WebSocket) {
-    let Some(FromAgent::Hello(hello)) = receive(&mut socket).await.and_then(|mut batch| batch.pop()) else {
+    let Some(FromAgent::Hello(hello)) =
+        receive(&mut socket).await.and_then(|mut batch| batch.pop())
+    else {
         return;
     };
     let mut piece_sender = PieceSender::new(&manager.encodings, hello.takes_program_pieces);
-    let (is_own, host) = (machine.token.is_none(), manager.hosts_of(machine.address).remove(0));
+    let (is_own, host) = (
+        machine.token.is_none(),
+        manager.hosts_of(machine.address).remove(0),
+    );
     // While the engine is behind, the node must not take our silence for our end.
-    let beat = if manager.managers.borrow().is_empty() { Duration::MAX } else { FAILOVER_SILENCE / 2 };
-    let mut joining = Box::pin(manager.engine.call(|cluster, _| Ok(join(cluster, *hello, machine, host))));
+    let beat = if manager.managers.borrow().is_empty() {
+        Duration::MAX
+    } else {
+        FAILOVER_SILENCE / 2
+    };
+    let mut joining = Box::pin(
+        manager
+            .engine
+            .call(|cluster, _| Ok(join(cluster, *hello, machine, host))),
+    );
     let joined = loop {
         match tokio::time::timeout(beat, &mut joining).await {
             Ok(joined) => break joined,
-            Err(_) => drop(socket.send(Message::binary(encode(&[(); 0].as_slice()))).await),
+            Err(_) => drop(
+                socket
+                    .send(Message::binary(encode(&[(); 0].as_slice())))
+                    .await,
+            ),
         }
     };
     drop(joining);
@@ -98,14 +127,23 @@ async fn serve(manager: Arc<Manager>, machine: Machine, mut socket: WebSocket) {
         is_ready.then(|| *phase = Phase::Ready).is_some()
     });
     // Going back to the store has started every fence afresh, so the lease may start afresh too.
-    if joined.as_ref().is_err_and(|error| error.code == Code::System) {
+    if joined
+        .as_ref()
+        .is_err_and(|error| error.code == Code::System)
+    {
         let terms = crate::cluster::terms(&manager.config(), Terms::default());
-        let _ = socket.send(Message::binary(encode(&[ToAgent::Reprieve(terms)]))).await;
+        let _ = socket
+            .send(Message::binary(encode(&[ToAgent::Reprieve(terms)])))
+            .await;
     }
     let (name, (node, link, mut batches)) = match joined.flatten() {
         Ok(joined) => joined,
         Err(refusal) => {
-            return drop(socket.send(Message::binary(encode(&[ToAgent::Welcome(Err(refusal))]))).await);
+            return drop(
+                socket
+                    .send(Message::binary(encode(&[ToAgent::Welcome(Err(refusal))])))
+                    .await,
+            );
         }
     };
     tracing::info!(node = name, "a node is up");
@@ -115,11 +153,16 @@ async fn serve(manager: Arc<Manager>, machine: Machine, mut socket: WebSocket) {
     if !managers.is_empty() {
         manager.links.send(node, vec![ToAgent::Managers(managers)]);
     }
-    manager.heard_from_a_node.store(clock::now(), Ordering::Relaxed);
+    manager
+        .heard_from_a_node
+        .store(clock::now(), Ordering::Relaxed);
     let (mut sink, mut stream) = socket.split();
     let last_heard = AtomicU64::new(clock::now());
     let write = async {
-        while let Some(batch) = tokio::time::timeout(beat, batches.recv()).await.unwrap_or(Some(Vec::new())) {
+        while let Some(batch) = tokio::time::timeout(beat, batches.recv())
+            .await
+            .unwrap_or(Some(Vec::new()))
+        {
             if batch.is_empty() {
                 sink.send(Message::binary(encode(&batch))).await.ok()?;
             }
@@ -141,17 +184,25 @@ async fn serve(manager: Arc<Manager>, machine: Machine, mut socket: WebSocket) {
             let mut for_engine = Vec::new();
             for report in reports {
                 match report {
-                    FromAgent::Answer { call, result } => manager.links.answer(node, link, call, result),
-                    FromAgent::Ping(sent_at) => manager.links.send(node, vec![ToAgent::Pong(sent_at)]),
+                    FromAgent::Answer { call, result } => {
+                        manager.links.answer(node, link, call, result)
+                    }
+                    FromAgent::Ping(sent_at) => {
+                        manager.links.send(node, vec![ToAgent::Pong(sent_at)])
+                    }
                     FromAgent::Stored(jobs) if jobs.is_empty() => {}
-                    FromAgent::Stored(jobs) => drop(tokio::spawn(expire_output(manager.clone(), node, jobs))),
+                    FromAgent::Stored(jobs) => {
+                        drop(tokio::spawn(expire_output(manager.clone(), node, jobs)))
+                    }
                     report => for_engine.push(report),
                 }
             }
             if !for_engine.is_empty() {
                 manager
                     .engine
-                    .report(for_engine.len(), move |cluster| cluster.broker.hear(node, link, for_engine))
+                    .report(for_engine.len(), move |cluster| {
+                        cluster.broker.hear(node, link, for_engine)
+                    })
                     .await;
             }
         }
@@ -162,7 +213,10 @@ async fn serve(manager: Arc<Manager>, machine: Machine, mut socket: WebSocket) {
     }
     tracing::warn!(node = name, "a node is down");
     let last_heard = last_heard.into_inner();
-    manager.engine.tell(move |cluster| cluster.broker.leave(node, link, last_heard)).await;
+    manager
+        .engine
+        .tell(move |cluster| cluster.broker.leave(node, link, last_heard))
+        .await;
 }
 
 async fn expire_output(manager: Arc<Manager>, node: NodeId, jobs: Vec<weir_api::JobId>) {

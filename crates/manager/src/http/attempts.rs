@@ -30,7 +30,11 @@ pub struct Listing {
 }
 
 pub fn cursor_at(task: TaskId) -> Cursor {
-    Cursor { position: task.position, attempt: task.attempt, offset: 0 }
+    Cursor {
+        position: task.position,
+        attempt: task.attempt,
+        offset: 0,
+    }
 }
 
 /// A follower is given nothing past the first task that has not ended.
@@ -41,24 +45,42 @@ pub async fn listing(
     last: u32,
     follow: bool,
 ) -> Result<Listing, Error> {
-    let from = TaskId { position: from.position, attempt: from.attempt };
+    let from = TaskId {
+        position: from.position,
+        attempt: from.attempt,
+    };
     // The engine first: an attempt that ends in between is then seen twice, which is harmless, and not never.
-    let live = manager.engine.call(move |cluster, _| Ok(cluster.live(job, from.position, last))).await?;
+    let live = manager
+        .engine
+        .call(move |cluster, _| Ok(cluster.live(job, from.position, last)))
+        .await?;
     let last = live
         .as_ref()
         .and_then(|live| live.frontier)
         .filter(|_| follow)
         .map_or(last, |frontier| frontier.position);
     let mut ended = manager.readers.attempts(job, from, last, PAGE + 1).await?;
-    let next = ended.drain(PAGE.min(ended.len())..).next().map(|(attempt, _)| attempt.task);
+    let next = ended
+        .drain(PAGE.min(ended.len())..)
+        .next()
+        .map(|(attempt, _)| attempt.task);
     let running = live
         .iter()
         .flat_map(|live| &live.running)
         .filter(|r| r.task >= from && next.is_none_or(|next| r.task < next));
-    let mut entries: BTreeMap<_, _> =
-        running.map(|running| (running.task, Entry::Running(running.clone()))).collect();
-    entries.extend(ended.into_iter().map(|(attempt, node)| (attempt.task, Entry::Ended(attempt, node))));
-    Ok(Listing { entries, next, live })
+    let mut entries: BTreeMap<_, _> = running
+        .map(|running| (running.task, Entry::Running(running.clone())))
+        .collect();
+    entries.extend(
+        ended
+            .into_iter()
+            .map(|(attempt, node)| (attempt.task, Entry::Ended(attempt, node))),
+    );
+    Ok(Listing {
+        entries,
+        next,
+        live,
+    })
 }
 
 /// List the attempts at a job's tasks
@@ -78,7 +100,11 @@ pub async fn list(
     let view = |(id, entry): (TaskId, Entry)| {
         let (task, attempt) = (facts.index_at(id.position), id.attempt);
         match entry {
-            Entry::Running(Running { node_name: node, since, .. }) => {
+            Entry::Running(Running {
+                node_name: node,
+                since,
+                ..
+            }) => {
                 let state = weir_api::State::Running;
                 Task {
                     task,
@@ -92,8 +118,19 @@ pub async fn list(
                     usage: None,
                 }
             }
-            Entry::Ended(Attempt { state, outcome, started, ended, usage, .. }, node) => {
-                let (exit_code, reason) = (exit_code(&outcome), caller.censor(&facts, reason(&outcome)));
+            Entry::Ended(
+                Attempt {
+                    state,
+                    outcome,
+                    started,
+                    ended,
+                    usage,
+                    ..
+                },
+                node,
+            ) => {
+                let (exit_code, reason) =
+                    (exit_code(&outcome), caller.censor(&facts, reason(&outcome)));
                 Task {
                     task,
                     attempt,

@@ -9,7 +9,9 @@ use axum::{Extension, Json};
 use rangemap::RangeInclusiveSet;
 use weir_api::limits::MAX_NAMED_TASKS;
 use weir_api::text::shorten;
-use weir_api::{Action, Array, Change, Changed, Code, Error, JobId, Selection, TaskChange, TasksChanged};
+use weir_api::{
+    Action, Array, Change, Changed, Code, Error, JobId, Selection, TaskChange, TasksChanged,
+};
 
 use super::access::{Caller, Who, not_yours};
 use super::extract::{Checked, Input, write_once};
@@ -36,16 +38,22 @@ pub async fn change(
     caller.check_selection(&manager, &jobs).await?;
     // A task of its own, so that a client that gives up does not leave it half done.
     let changing = tokio::spawn(async move {
-        let begin =
-            move |cluster: &mut Cluster, store: &Store| match cluster.first_answer(key.as_ref(), store)? {
-                Some(answer) => Ok(Step::Done(answer)),
-                None => Errand::new(cluster, caller, jobs, action, key)?.go_on(cluster),
-            };
+        let begin = move |cluster: &mut Cluster, store: &Store| match cluster
+            .first_answer(key.as_ref(), store)?
+        {
+            Some(answer) => Ok(Step::Done(answer)),
+            None => Errand::new(cluster, caller, jobs, action, key)?.go_on(cluster),
+        };
         let mut step = manager.engine.call(begin).await?;
         loop {
             match step {
                 Step::Done(answer) => return Ok::<_, Error>(answer),
-                Step::More(errand) => step = manager.engine.call(|cluster, _| errand.go_on(cluster)).await?,
+                Step::More(errand) => {
+                    step = manager
+                        .engine
+                        .call(|cluster, _| errand.go_on(cluster))
+                        .await?
+                }
             }
         }
     });
@@ -57,7 +65,10 @@ pub fn caller_may_select(caller: &Caller, jobs: &Selection) -> Result<(), Error>
     match &jobs.user {
         Some(user) if *user != caller.account.name && !caller.account.is_admin => Err(Error::new(
             Code::Forbidden,
-            format!("only an administrator may change the jobs of user {}", shorten(user, 60)),
+            format!(
+                "only an administrator may change the jobs of user {}",
+                shorten(user, 60)
+            ),
             "leave out --user to change your own",
         )),
         _ => Ok(()),
@@ -87,7 +98,10 @@ impl Errand {
         key: Option<Key>,
     ) -> Result<Self, Error> {
         jobs.ids.iter().try_for_each(|&id| cluster.check_job(id))?;
-        let mut owners = jobs.ids.iter().filter_map(|&id| Some((id, cluster.outline(id)?.user)));
+        let mut owners = jobs
+            .ids
+            .iter()
+            .filter_map(|&id| Some((id, cluster.outline(id)?.user)));
         if let Some((id, owner)) =
             owners.find(|&(_, owner)| !caller.account.is_admin && owner != caller.account.name)
         {
@@ -96,7 +110,11 @@ impl Errand {
         caller_may_select(&caller, &jobs)?;
         let mut left = cluster.unfinished(&jobs, &caller.account.name);
         let is_named = !jobs.ids.is_empty();
-        let already_ended = jobs.ids.into_iter().filter(|id| left.binary_search(id).is_err()).collect();
+        let already_ended = jobs
+            .ids
+            .into_iter()
+            .filter(|id| left.binary_search(id).is_err())
+            .collect();
         if action == Action::Release && !caller.account.is_admin {
             // Releasing all one's jobs passes over these, and naming one is refused.
             match left.iter().find(|&&id| cluster.is_held_by_admin(id)) {
@@ -107,10 +125,21 @@ impl Errand {
         // Those that run go last, or the room that they left would start the others.
         if action != Action::Release {
             left.reverse();
-            left.sort_by_cached_key(|&id| cluster.outline(id).is_some_and(|job| job.running_tasks > 0));
+            left.sort_by_cached_key(|&id| {
+                cluster.outline(id).is_some_and(|job| job.running_tasks > 0)
+            });
         }
-        let answer = Changed { changed: left.len() as u64, already_ended };
-        Ok(Self { caller, action, left: left.into(), answer, key })
+        let answer = Changed {
+            changed: left.len() as u64,
+            already_ended,
+        };
+        Ok(Self {
+            caller,
+            action,
+            left: left.into(),
+            answer,
+            key,
+        })
     }
 
     fn go_on(mut self, cluster: &mut Cluster) -> Result<Step, Error> {
@@ -118,13 +147,17 @@ impl Errand {
         let cause = format!("cancelled by {user}");
         let mut of_others = BTreeMap::<String, Vec<JobId>>::new();
         for id in self.left.drain(..self.left.len().min(JOBS_IN_A_TURN)) {
-            let Some(job) = cluster.outline(id) else { continue };
+            let Some(job) = cluster.outline(id) else {
+                continue;
+            };
             let is_own = job.user == user;
             if !is_own {
                 of_others.entry(job.user.into()).or_default().push(id);
             }
             // An administrator may have held it since this began.
-            if self.action == Action::Release && !self.caller.account.is_admin && cluster.is_held_by_admin(id)
+            if self.action == Action::Release
+                && !self.caller.account.is_admin
+                && cluster.is_held_by_admin(id)
             {
                 continue;
             }
@@ -134,7 +167,10 @@ impl Errand {
             }
         }
         for (owner, ids) in of_others {
-            cluster.audit(user, format!("{} {} of {owner}", self.action.past_tense(), name_jobs(ids)));
+            cluster.audit(
+                user,
+                format!("{} {} of {owner}", self.action.past_tense(), name_jobs(ids)),
+            );
         }
         if !self.left.is_empty() {
             return Ok(Step::More(self));
@@ -160,7 +196,10 @@ fn name_jobs(ids: Vec<JobId>) -> String {
         true => range.start().to_string(),
         false => format!("{}-{}", range.start(), range.end()),
     };
-    format!("{noun} {}", ranges.iter().map(show).collect::<Vec<_>>().join(","))
+    format!(
+        "{noun} {}",
+        ranges.iter().map(show).collect::<Vec<_>>().join(",")
+    )
 }
 
 /// Cancel, requeue or signal some of a job's tasks
@@ -176,12 +215,21 @@ pub async fn change_tasks(
     Checked(Path(id)): Checked<Path<JobId>>,
     Input(TaskChange { tasks, action }, key): Input<TaskChange>,
 ) -> Answer<TasksChanged> {
-    check_count(tasks.as_ref().map_or(0, Array::count) as usize, "tasks in one change", MAX_NAMED_TASKS)?;
+    check_count(
+        tasks.as_ref().map_or(0, Array::count) as usize,
+        "tasks in one change",
+        MAX_NAMED_TASKS,
+    )?;
     write_once(&manager, key, move |cluster, _| {
         cluster.check_job(id)?;
-        let changed = cluster.batch.change_tasks(id, tasks.as_ref(), action, &mut cluster.broker)?;
-        if let Some(owner) =
-            cluster.outline(id).map(|job| job.user).filter(|&owner| owner != caller.account.name)
+        let changed =
+            cluster
+                .batch
+                .change_tasks(id, tasks.as_ref(), action, &mut cluster.broker)?;
+        if let Some(owner) = cluster
+            .outline(id)
+            .map(|job| job.user)
+            .filter(|&owner| owner != caller.account.name)
         {
             cluster.audit(
                 &caller.account.name,

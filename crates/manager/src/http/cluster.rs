@@ -41,12 +41,17 @@ pub async fn reload(State(manager): App, Extension(caller): Who) -> Answer<Clust
     responses((status = OK, description = "Done", body = Vec<Group>)),
 )]
 pub async fn groups(State(manager): App, Extension(caller): Who) -> Answer<Vec<Group>> {
-    let (mut groups, config) =
-        (manager.engine.call(|cluster, _| Ok(cluster.groups())).await?, manager.config());
+    let (mut groups, config) = (
+        manager
+            .engine
+            .call(|cluster, _| Ok(cluster.groups()))
+            .await?,
+        manager.config(),
+    );
     let mark = move || {
-        groups
-            .iter_mut()
-            .for_each(|group| group.may_submit = Some(caller.account.may_use(&group.name, &config)));
+        groups.iter_mut().for_each(|group| {
+            group.may_submit = Some(caller.account.may_use(&group.name, &config))
+        });
         Ok(groups)
     };
     Ok(Json(crate::blocking(mark).await?))
@@ -62,7 +67,12 @@ pub async fn nodes(
     State(manager): App,
     Checked(Query(wanted)): Checked<Query<NodeQuery>>,
 ) -> Answer<Vec<Node>> {
-    Ok(Json(manager.engine.call(move |cluster, _| Ok(cluster.broker.nodes(wanted.one_of_each))).await?))
+    Ok(Json(
+        manager
+            .engine
+            .call(move |cluster, _| Ok(cluster.broker.nodes(wanted.one_of_each)))
+            .await?,
+    ))
 }
 
 /// List a node's grants, as its agent has them
@@ -76,16 +86,29 @@ pub async fn node_grants(
     Checked(Path(name)): Checked<Path<String>>,
 ) -> Answer<Vec<NodeGrant>> {
     let unreachable = format!("node {name} cannot list its grants");
-    let node = manager.engine.call(move |cluster, _| cluster.broker.node_named(&name)).await?;
-    let answer = manager.links.call(node, |call| ToAgent::List { call }).await;
+    let node = manager
+        .engine
+        .call(move |cluster, _| cluster.broker.node_named(&name))
+        .await?;
+    let answer = manager
+        .links
+        .call(node, |call| ToAgent::List { call })
+        .await;
     let grants = answer.and_then(|bytes| decode(&bytes).map_err(|cause| cause.to_string()));
     let mut grants: Vec<NodeGrant> = grants.map_err(|cause| {
-        Error::new(Code::Unavailable, format!("{unreachable}: {cause}"), "see `weir nodes`")
+        Error::new(
+            Code::Unavailable,
+            format!("{unreachable}: {cause}"),
+            "see `weir nodes`",
+        )
     })?;
     let named = manager.engine.call(|cluster, _| {
-        grants
-            .iter_mut()
-            .for_each(|grant| grant.job = cluster.broker.find_grant(grant.id).map(|ours| ours.row.part.job));
+        grants.iter_mut().for_each(|grant| {
+            grant.job = cluster
+                .broker
+                .find_grant(grant.id)
+                .map(|ours| ours.row.part.job)
+        });
         Ok(grants)
     });
     Ok(Json(named.await?))
@@ -111,16 +134,22 @@ pub async fn stop(
         });
         let ids = close.await?;
         // Tasks on a node that is away end when it is back, after the next start.
-        let deadline = Instant::now() + Duration::from_micros(manager.config().grace) + LONGEST_SILENCE;
+        let deadline =
+            Instant::now() + Duration::from_micros(manager.config().grace) + LONGEST_SILENCE;
         let cancelled_jobs = ids.len() as u64;
         let ended = until_ended(&manager, Selection::of(ids), "", Some(deadline)).await;
         let stopping = ended.as_ref().map_or(0, |left| left.unfinished_jobs);
         let queued_jobs = manager
             .engine
-            .call(move |cluster, _| Ok((cluster.unfinished_ids().count() as u64).saturating_sub(stopping)))
+            .call(move |cluster, _| {
+                Ok((cluster.unfinished_ids().count() as u64).saturating_sub(stopping))
+            })
             .await;
         manager.phase.send_replace(Phase::Stopped(Ok(())));
-        ended.and(Ok::<_, Error>(Stopped { cancelled_jobs, queued_jobs: queued_jobs? }))
+        ended.and(Ok::<_, Error>(Stopped {
+            cancelled_jobs,
+            queued_jobs: queued_jobs?,
+        }))
     });
     Ok(Json(closing.await.map_err(|_| stopping())??))
 }

@@ -28,7 +28,10 @@ const ERRORS: [(&str, &str); 9] = [
     ("401", "`unauthorized`"),
     ("403", "`forbidden`"),
     ("404", "`not_found` or `no_grant`"),
-    ("409", "`conflict`, `cannot_fit`, `recalled`, `job_ended`, `deadlock` or `key_reused`"),
+    (
+        "409",
+        "`conflict`, `cannot_fit`, `recalled`, `job_ended`, `deadlock` or `key_reused`",
+    ),
     ("413", "`too_large`"),
     ("422", "`invalid`"),
     ("429", "`busy`"),
@@ -36,14 +39,26 @@ const ERRORS: [(&str, &str); 9] = [
 ];
 
 pub fn openapi() -> Value {
-    let mut document = <Document as utoipa::OpenApi>::openapi().merge_from(super::routes().into_openapi());
+    let mut document =
+        <Document as utoipa::OpenApi>::openapi().merge_from(super::routes().into_openapi());
     let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
-    document.components.get_or_insert_default().add_security_scheme("token", bearer);
-    document.security =
-        Some(vec![SecurityRequirement::default(), SecurityRequirement::new("token", [""; 0])]);
+    document
+        .components
+        .get_or_insert_default()
+        .add_security_scheme("token", bearer);
+    document.security = Some(vec![
+        SecurityRequirement::default(),
+        SecurityRequirement::new("token", [""; 0]),
+    ]);
     for item in document.paths.paths.values_mut() {
-        [&mut item.post, &mut item.put].into_iter().flatten().for_each(add_key);
-        [&mut item.get, &mut item.post, &mut item.put].into_iter().flatten().for_each(add_errors);
+        [&mut item.post, &mut item.put]
+            .into_iter()
+            .flatten()
+            .for_each(add_key);
+        [&mut item.get, &mut item.post, &mut item.put]
+            .into_iter()
+            .flatten()
+            .for_each(add_errors);
     }
     let mut document = serde_json::to_value(document).expect("the document is JSON");
     bound_integers(&mut document);
@@ -72,22 +87,30 @@ fn add_key(operation: &mut Operation) {
         .schema_type(Type::String)
         .pattern(Some("^[!-~]([ -~\\t]*[!-~])?$"))
         .max_length(Some(MAX_NAME_BYTES));
-    let key =
-        ParameterBuilder::new().name("Idempotency-Key").parameter_in(ParameterIn::Header).schema(Some(text));
+    let key = ParameterBuilder::new()
+        .name("Idempotency-Key")
+        .parameter_in(ParameterIn::Header)
+        .schema(Some(text));
     let key = key.description(Some(
         "A repeat with the same key, within a day, changes nothing and gets the first answer.",
     ));
-    operation
-        .parameters
-        .get_or_insert_default()
-        .push(key.required(utoipa::openapi::Required::False).build().into());
+    operation.parameters.get_or_insert_default().push(
+        key.required(utoipa::openapi::Required::False)
+            .build()
+            .into(),
+    );
 }
 
 fn add_errors(operation: &mut Operation) {
     for (status, codes) in ERRORS {
         let content = Content::new(Some(Ref::from_schema_name("Error")));
-        let response = ResponseBuilder::new().description(codes).content("application/json", content);
-        operation.responses.responses.insert(status.into(), response.build().into());
+        let response = ResponseBuilder::new()
+            .description(codes)
+            .content("application/json", content);
+        operation
+            .responses
+            .responses
+            .insert(status.into(), response.build().into());
     }
 }
 

@@ -28,9 +28,16 @@ pub async fn read(
 ) -> Answer<Events> {
     let (cursor, wait) = (wanted.cursor.unwrap_or(0), wanted.wait.unwrap_or(0.0));
     if wait.is_nan() || wait < 0.0 {
-        return Err(Error::invalid(format!("{wait} is not a time to wait"), "use a number of seconds").into());
+        return Err(Error::invalid(
+            format!("{wait} is not a time to wait"),
+            "use a number of seconds",
+        )
+        .into());
     }
-    let (began, wait) = (Instant::now(), Duration::from_secs_f64(wait.min(MAX_EVENT_WAIT_SECONDS)));
+    let (began, wait) = (
+        Instant::now(),
+        Duration::from_secs_f64(wait.min(MAX_EVENT_WAIT_SECONDS)),
+    );
     let mut turn = None;
     loop {
         let survey = manager.engine.call(move |cluster, store| {
@@ -41,27 +48,44 @@ pub async fn read(
         });
         let (length, log) = survey.await?;
         if cursor > length {
-            let message = format!("the cursor is {cursor}, but job {id} has had only {length} events");
-            return Err(
-                Error::new(Code::Conflict, message, "use the cursor from the last answer, or 0").into()
-            );
+            let message =
+                format!("the cursor is {cursor}, but job {id} has had only {length} events");
+            return Err(Error::new(
+                Code::Conflict,
+                message,
+                "use the cursor from the last answer, or 0",
+            )
+            .into());
         }
         let has_ended = log.is_none();
         let Some(mut log) = log.filter(|_| cursor == length) else {
             let events = manager.readers.events(id, cursor).await?;
             let cursor = cursor + events.len() as u64;
-            return Ok(Json(Events { events, cursor, ended: has_ended && cursor == length }));
+            return Ok(Json(Events {
+                events,
+                cursor,
+                ended: has_ended && cursor == length,
+            }));
         };
         if turn.is_none() && !wait.is_zero() {
-            let message =
-                || format!("{MAX_EVENT_STREAMS} requests are already waiting for the events of job {id}");
+            let message = || {
+                format!(
+                    "{MAX_EVENT_STREAMS} requests are already waiting for the events of job {id}"
+                )
+            };
             let permit = log.streams.try_acquire_owned();
-            turn = Some(permit.map_err(|_| Error::new(Code::Busy, message(), "read them in one place"))?);
+            turn = Some(
+                permit.map_err(|_| Error::new(Code::Busy, message(), "read them in one place"))?,
+            );
         }
         // Only calls renew the lease, so the next must come in time.
         let deadline = began + wait.min(Duration::from_micros(log.lease / 2));
         if timeout_at(deadline, log.changes.changed()).await.is_err() {
-            return Ok(Json(Events { events: Vec::new(), cursor, ended: false }));
+            return Ok(Json(Events {
+                events: Vec::new(),
+                cursor,
+                ended: false,
+            }));
         }
     }
 }

@@ -29,7 +29,10 @@ const PARSED_IN_PLACE_BYTES: usize = 64 << 10;
 const FREE_BYTES: usize = 32 << 10;
 
 pub fn malformed(cause: impl std::fmt::Display) -> Error {
-    let message = format!("the request is malformed: {}", shorten(&cause.to_string(), 500));
+    let message = format!(
+        "the request is malformed: {}",
+        shorten(&cause.to_string(), 500)
+    );
     Error::new(Code::Malformed, message, "correct it and send it again")
 }
 
@@ -51,9 +54,11 @@ pub async fn read_body(
     let (began, mut bytes, mut paid) = (Instant::now(), Vec::new(), FREE_BYTES);
     loop {
         let deadline = began + SLOWEST_HEAD + Duration::from_micros(bytes.len() as u64);
-        let frame =
-            timeout_at(deadline, std::future::poll_fn(|context| Pin::new(&mut body).poll_frame(context)))
-                .await;
+        let frame = timeout_at(
+            deadline,
+            std::future::poll_fn(|context| Pin::new(&mut body).poll_frame(context)),
+        )
+        .await;
         let Some(frame) = frame.map_err(|_| malformed("its body came too slowly"))? else {
             return Ok(bytes.into());
         };
@@ -62,10 +67,22 @@ pub async fn read_body(
             return Err(too_large());
         } else if let Some(caller) = caller.filter(|_| bytes.len() > paid) {
             let more = (bytes.len() - paid).next_multiple_of(FREE_BYTES);
-            let share = manager.allowances.body_bytes.take(caller.account.name.clone(), more);
-            let busy =
-                || Error::new(Code::Busy, "too many large requests are being read", "try again in a moment");
-            caller.shares.lock().expect("no holder panics").push(share.ok_or_else(busy)?);
+            let share = manager
+                .allowances
+                .body_bytes
+                .take(caller.account.name.clone(), more);
+            let busy = || {
+                Error::new(
+                    Code::Busy,
+                    "too many large requests are being read",
+                    "try again in a moment",
+                )
+            };
+            caller
+                .shares
+                .lock()
+                .expect("no holder panics")
+                .push(share.ok_or_else(busy)?);
             paid += more;
         }
     }
@@ -84,53 +101,93 @@ fn count_items(json: &[u8]) -> usize {
 
 /// An empty body stands for `{}`.
 fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T, Error> {
-    let body = if body.is_empty() { b"{}" } else { body.trim_ascii_start() };
+    let body = if body.is_empty() {
+        b"{}"
+    } else {
+        body.trim_ascii_start()
+    };
     // serde would also take a struct's fields as a list.
     if !body.starts_with(b"{") {
         return Err(malformed("its body is not a JSON object"));
     }
     if body.len() > MAX_ITEMS_IN_A_BODY {
-        crate::intake::check_count(count_items(body), "items in one request", MAX_ITEMS_IN_A_BODY)?;
+        crate::intake::check_count(
+            count_items(body),
+            "items in one request",
+            MAX_ITEMS_IN_A_BODY,
+        )?;
     }
     let mut reader = serde_json::Deserializer::from_slice(body);
-    let value =
-        serde_path_to_error::deserialize(&mut reader).map_err(|cause| match cause.inner().is_data() {
-            true => Error::invalid(shorten(&cause.to_string(), 500), "see /v1/openapi.json for the fields"),
+    let value = serde_path_to_error::deserialize(&mut reader).map_err(|cause| {
+        match cause.inner().is_data() {
+            true => Error::invalid(
+                shorten(&cause.to_string(), 500),
+                "see /v1/openapi.json for the fields",
+            ),
             false => malformed(cause.inner()),
-        })?;
+        }
+    })?;
     reader.end().map(|()| value).map_err(malformed)
 }
 
 /// A JSON body, and the idempotency key that came with it.
 pub struct Input<T, const LIMIT: usize = MAX_SMALL_BODY_BYTES>(pub T, pub Option<Key>);
 
-impl<T: DeserializeOwned + Send + 'static, const LIMIT: usize> FromRequest<Arc<Manager>> for Input<T, LIMIT> {
+impl<T: DeserializeOwned + Send + 'static, const LIMIT: usize> FromRequest<Arc<Manager>>
+    for Input<T, LIMIT>
+{
     type Rejection = Failure;
 
     async fn from_request(request: Request, manager: &Arc<Manager>) -> Result<Self, Failure> {
         let (parts, body) = request.into_parts();
         let caller = parts.extensions.get::<Arc<Caller>>().map(Arc::as_ref);
-        let (key, body) = (key_in(&parts)?, read_body(body, LIMIT, manager, caller).await?);
+        let (key, body) = (
+            key_in(&parts)?,
+            read_body(body, LIMIT, manager, caller).await?,
+        );
         let is_small = body.len() <= PARSED_IN_PLACE_BYTES;
         let read = move || {
             let digest = || {
                 Sha256::new_with_prefix(format!("{} {}\n", parts.method, parts.uri.path()))
                     .chain_update(&body)
             };
-            Ok(Self(parse(&body)?, key.map(|text| Key { text, digest: digest().finalize().into() })))
+            Ok(Self(
+                parse(&body)?,
+                key.map(|text| Key {
+                    text,
+                    digest: digest().finalize().into(),
+                }),
+            ))
         };
-        Ok(if is_small { read() } else { blocking(read).await }?)
+        Ok(if is_small {
+            read()
+        } else {
+            blocking(read).await
+        }?)
     }
 }
 
 pub fn key_in(parts: &Parts) -> Result<Option<String>, Error> {
-    let Some(key) = parts.headers.get(KEY_HEADER) else { return Ok(None) };
-    let key = key.to_str().ok().filter(|key| (1..=MAX_NAME_BYTES).contains(&key.len()));
+    let Some(key) = parts.headers.get(KEY_HEADER) else {
+        return Ok(None);
+    };
     let key = key
-        .ok_or_else(|| malformed(format!("an idempotency key has 1 to {MAX_NAME_BYTES} ASCII characters")))?;
+        .to_str()
+        .ok()
+        .filter(|key| (1..=MAX_NAME_BYTES).contains(&key.len()));
+    let key = key.ok_or_else(|| {
+        malformed(format!(
+            "an idempotency key has 1 to {MAX_NAME_BYTES} ASCII characters"
+        ))
+    })?;
     let caller = parts.extensions.get::<Arc<Caller>>();
-    Ok(caller
-        .map(|caller| format!("{}\n{}\n{key}", caller.account.name, caller.task.map_or(0, |(job, _)| job))))
+    Ok(caller.map(|caller| {
+        format!(
+            "{}\n{}\n{key}",
+            caller.account.name,
+            caller.task.map_or(0, |(job, _)| job)
+        )
+    }))
 }
 
 /// Makes a change in the engine, unless its key shows that it has been made.
@@ -139,16 +196,27 @@ pub async fn write_once<T: Serialize + DeserializeOwned + Send + 'static>(
     key: Option<Key>,
     write: impl FnOnce(&mut Cluster, &Store) -> Result<T, Error> + Send + 'static,
 ) -> Answer<T> {
-    Ok(axum::Json(manager.engine.call(|cluster, store| cluster.once(key, store, write)).await?))
+    Ok(axum::Json(
+        manager
+            .engine
+            .call(|cluster, store| cluster.once(key, store, write))
+            .await?,
+    ))
 }
 
 /// One of axum's extractors.
 pub struct Checked<E>(pub E);
 
-impl<S: Sync, E: FromRequestParts<S, Rejection: std::fmt::Display>> FromRequestParts<S> for Checked<E> {
+impl<S: Sync, E: FromRequestParts<S, Rejection: std::fmt::Display>> FromRequestParts<S>
+    for Checked<E>
+{
     type Rejection = Failure;
 
     async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, Failure> {
-        Ok(Self(E::from_request_parts(parts, state).await.map_err(malformed)?))
+        Ok(Self(
+            E::from_request_parts(parts, state)
+                .await
+                .map_err(malformed)?,
+        ))
     }
 }

@@ -12,7 +12,9 @@ use serde::Serialize;
 use weir_api::limits::MAX_BODY_BYTES;
 use weir_api::output::NEXT_HEADER;
 use weir_api::units::seconds;
-use weir_api::{Brief, Error, Job, JobFilter, JobId, Reason, Submission, Submitted, TaskCounts, Whereabouts};
+use weir_api::{
+    Brief, Error, Job, JobFilter, JobId, Reason, Submission, Submitted, TaskCounts, Whereabouts,
+};
 
 use super::access::{Caller, Who};
 use super::extract::{Checked, Input, write_once};
@@ -47,7 +49,11 @@ pub async fn submit(
         None => None,
     };
     let check = move || intake::check(job, host_group, &caller.account, &config);
-    let job = if is_quick { check() } else { blocking(check).await }?;
+    let job = if is_quick {
+        check()
+    } else {
+        blocking(check).await
+    }?;
     let Some(list) = job.work.lines else {
         return write_once(&manager, key, |cluster, store| cluster.submit(job, store)).await;
     };
@@ -55,7 +61,10 @@ pub async fn submit(
     let submitting = tokio::spawn(async move {
         let answer = submit_with_lines(&manager, job, list, key).await;
         // This does nothing to a list that a job now has.
-        manager.engine.tell(move |cluster| cluster.record(Record::LinesAbandoned(list))).await;
+        manager
+            .engine
+            .tell(move |cluster| cluster.record(Record::LinesAbandoned(list)))
+            .await;
         if answer.is_err() {
             let _ = manager.engine.after_commit(|_| ()).await;
             manager.has_more_to_prune.notify_one();
@@ -83,9 +92,14 @@ async fn submit_with_lines(
         return Ok(Json(submitted));
     }
     while !job.lines.is_empty() {
-        let parts: Vec<_> = job.lines.drain(..job.lines.len().min(PARTS_IN_A_TURN)).collect();
+        let parts: Vec<_> = job
+            .lines
+            .drain(..job.lines.len().min(PARTS_IN_A_TURN))
+            .collect();
         let record_parts = move |cluster: &mut Cluster, _: &Store| {
-            parts.into_iter().for_each(|part| cluster.record(Record::Lines(list, part)));
+            parts
+                .into_iter()
+                .for_each(|part| cluster.record(Record::Lines(list, part)));
             Ok(())
         };
         manager.engine.call(record_parts).await?;
@@ -109,9 +123,13 @@ pub async fn list(
 ) -> Result<impl IntoResponse, Failure> {
     let locate = filter.whereabouts == Some(true);
     let _turn = manager.readers.turn_of(&caller.account.name).await;
-    let Page { jobs, next, .. } =
-        manager.readers.jobs::<Facts, _>(filter, move |row| view(row, &caller)).await?;
-    Ok(page(next, async move { with_reasons(&manager, jobs, locate).await }))
+    let Page { jobs, next, .. } = manager
+        .readers
+        .jobs::<Facts, _>(filter, move |row| view(row, &caller))
+        .await?;
+    Ok(page(next, async move {
+        with_reasons(&manager, jobs, locate).await
+    }))
 }
 
 /// List jobs with less of each, which is quicker
@@ -128,7 +146,9 @@ pub async fn list_briefly(
 ) -> Result<impl IntoResponse, Failure> {
     let locate = filter.whereabouts == Some(true);
     let Page { jobs, next, .. } = stored_briefs(&manager, caller, filter).await?;
-    Ok(page(next, async move { briefs_with_reasons(&manager, jobs, locate).await }))
+    Ok(page(next, async move {
+        briefs_with_reasons(&manager, jobs, locate).await
+    }))
 }
 
 pub async fn stored_briefs(
@@ -137,7 +157,10 @@ pub async fn stored_briefs(
     filter: JobFilter,
 ) -> Result<Page<Brief>, Error> {
     let _turn = manager.readers.turn_of(&caller.account.name).await;
-    manager.readers.jobs::<BriefFacts, _>(filter, move |row| Brief::from(view(row, &caller))).await
+    manager
+        .readers
+        .jobs::<BriefFacts, _>(filter, move |row| Brief::from(view(row, &caller)))
+        .await
 }
 
 pub async fn briefs_with_reasons(
@@ -145,8 +168,12 @@ pub async fn briefs_with_reasons(
     mut jobs: Vec<Brief>,
     locate: bool,
 ) -> Result<Vec<Brief>, Error> {
-    let blanks = jobs.iter_mut().map(|job| (job.id, job.state, &mut job.reason, &mut job.whereabouts));
-    explain(manager, blanks.collect(), locate).await.map(|()| jobs)
+    let blanks = jobs
+        .iter_mut()
+        .map(|job| (job.id, job.state, &mut job.reason, &mut job.whereabouts));
+    explain(manager, blanks.collect(), locate)
+        .await
+        .map(|()| jobs)
 }
 
 /// The head goes first, so that a client can ask for the next page while this one is completed.
@@ -156,7 +183,11 @@ fn page<T: Serialize>(
 ) -> impl IntoResponse {
     let body = jobs.map_ok(|jobs| serde_json::to_vec(&jobs).expect("its keys are text"));
     let next = AppendHeaders(next.map(|id| (NEXT_HEADER, format!("before={id}"))));
-    (next, [(CONTENT_TYPE, "application/json")], Body::from_stream(stream::once(body)))
+    (
+        next,
+        [(CONTENT_TYPE, "application/json")],
+        Body::from_stream(stream::once(body)),
+    )
 }
 
 /// Show a job
@@ -172,7 +203,9 @@ pub async fn show(
 ) -> Answer<Job> {
     let row = manager.readers.job(id).await?;
     let may_read = caller.may_read(&row.1);
-    let mut job = with_reasons(&manager, vec![view(row, &caller)], false).await?.remove(0);
+    let mut job = with_reasons(&manager, vec![view(row, &caller)], false)
+        .await?
+        .remove(0);
     if may_read {
         add_last_refusal(&manager, id, &mut job.reason).await?;
     }
@@ -185,25 +218,44 @@ pub async fn add_last_refusal(
     id: JobId,
     reason: &mut Option<Reason>,
 ) -> Result<(), Error> {
-    let Some(reason) = reason.as_mut().filter(|reason| reason.code == Reason::OTHER_NODE) else {
+    let Some(reason) = reason
+        .as_mut()
+        .filter(|reason| reason.code == Reason::OTHER_NODE)
+    else {
         return Ok(());
     };
-    let refusal = manager.engine.call(move |cluster, _| Ok(cluster.batch.last_refusal(id))).await?;
-    reason.message.extend(refusal.map(|refusal| format!(" ({refusal})")));
+    let refusal = manager
+        .engine
+        .call(move |cluster, _| Ok(cluster.batch.last_refusal(id)))
+        .await?;
+    reason
+        .message
+        .extend(refusal.map(|refusal| format!(" ({refusal})")));
     Ok(())
 }
 
-async fn with_reasons(manager: &Manager, mut jobs: Vec<Job>, locate: bool) -> Result<Vec<Job>, Error> {
+async fn with_reasons(
+    manager: &Manager,
+    mut jobs: Vec<Job>,
+    locate: bool,
+) -> Result<Vec<Job>, Error> {
     explain(
         manager,
-        jobs.iter_mut().map(|job| (job.id, job.state, &mut job.reason, &mut job.whereabouts)).collect(),
+        jobs.iter_mut()
+            .map(|job| (job.id, job.state, &mut job.reason, &mut job.whereabouts))
+            .collect(),
         locate,
     )
     .await?;
     Ok(jobs)
 }
 
-type Blanks<'a> = (JobId, weir_api::State, &'a mut Option<Reason>, &'a mut Option<Box<Whereabouts>>);
+type Blanks<'a> = (
+    JobId,
+    weir_api::State,
+    &'a mut Option<Reason>,
+    &'a mut Option<Box<Whereabouts>>,
+);
 
 /// Adds to stored jobs why they wait, and with `locate` where their tasks are, which only the engine knows.
 async fn explain(manager: &Manager, mut jobs: Vec<Blanks<'_>>, locate: bool) -> Result<(), Error> {
@@ -215,8 +267,13 @@ async fn explain(manager: &Manager, mut jobs: Vec<Blanks<'_>>, locate: bool) -> 
     let reasons = manager.engine.call(move |cluster, _| {
         let mut absences = cluster.broker.absences();
         let look_up = |id| {
-            let whereabouts = locate.then(|| cluster.batch.whereabouts(id, &cluster.broker)).flatten();
-            (cluster.why(id).or_else(|| absences.remove(&id)), whereabouts.map(Box::new))
+            let whereabouts = locate
+                .then(|| cluster.batch.whereabouts(id, &cluster.broker))
+                .flatten();
+            (
+                cluster.why(id).or_else(|| absences.remove(&id)),
+                whereabouts.map(Box::new),
+            )
         };
         Ok(ids.into_iter().map(look_up).collect::<Vec<_>>())
     });
@@ -237,9 +294,19 @@ pub fn view((id, mut facts, progress): JobRow, caller: &Caller) -> Job {
         (facts.command, facts.folder, facts.output, facts.memo) = Default::default();
     }
     let (opened, reason) = (facts.is_opened(), caller.censor(&facts, progress.reason));
-    let total = if opened { progress.next } else { facts.task_count() };
-    let [total, running, succeeded, failed, cancelled] =
-        [total, progress.running, progress.succeeded, progress.failed, progress.cancelled].map(u64::from);
+    let total = if opened {
+        progress.next
+    } else {
+        facts.task_count()
+    };
+    let [total, running, succeeded, failed, cancelled] = [
+        total,
+        progress.running,
+        progress.succeeded,
+        progress.failed,
+        progress.cancelled,
+    ]
+    .map(u64::from);
     let waiting = total.saturating_sub(running + succeeded + failed + cancelled);
     Job {
         id,
@@ -249,7 +316,14 @@ pub fn view((id, mut facts, progress): JobRow, caller: &Caller) -> Job {
         state: progress.state,
         exit_code: progress.exit_code.filter(|_| progress.state.has_ended()),
         reason,
-        tasks: TaskCounts { total, waiting, running, succeeded, failed, cancelled },
+        tasks: TaskCounts {
+            total,
+            waiting,
+            running,
+            succeeded,
+            failed,
+            cancelled,
+        },
         command: facts.command,
         folder: facts.folder,
         resources: facts.resources,

@@ -15,7 +15,9 @@ use nix::unistd::Uid;
 use tokio::net::{TcpListener, TcpStream, UnixListener};
 use tokio::sync::watch;
 use weir_api::limits::*;
-use weir_api::serving::{self, Admission, RequestKind, Share, Tally, accept_users, serve_connection};
+use weir_api::serving::{
+    self, Admission, RequestKind, Share, Tally, accept_users, serve_connection,
+};
 use weir_api::{Code, Error, MANAGERS_HEADER, REVISION, REVISION_HEADER, Stream};
 
 use super::dashboard;
@@ -30,7 +32,9 @@ pub struct Allowances {
 
 impl Default for Allowances {
     fn default() -> Self {
-        Self { body_bytes: Tally::new(MAX_BODIES_OF_A_USER_BYTES, MAX_BODIES_BYTES) }
+        Self {
+            body_bytes: Tally::new(MAX_BODIES_OF_A_USER_BYTES, MAX_BODIES_BYTES),
+        }
     }
 }
 
@@ -78,8 +82,12 @@ impl Peer {
     pub fn admit_user(&self, account: &Account, kind: RequestKind) -> Result<(), Error> {
         let mut standing = self.standing.lock().expect("no holder panics");
         if let Standing::Stranger { socket, .. } = *standing {
-            let admission =
-                Admission::new(account.name.clone(), account.is_admin, socket, serving::Service::Direct)?;
+            let admission = Admission::new(
+                account.name.clone(),
+                account.is_admin,
+                socket,
+                serving::Service::Direct,
+            )?;
             *standing = Standing::User(admission);
         }
         match &mut *standing {
@@ -91,7 +99,10 @@ impl Peer {
 
 async fn serve(stream: impl Stream + 'static, router: Router, origin: Origin, standing: Standing) {
     let router = TowerToHyperService::new(router);
-    let peer = Arc::new(Peer { origin, standing: standing.into() });
+    let peer = Arc::new(Peer {
+        origin,
+        standing: standing.into(),
+    });
     let service = service_fn(move |mut request: hyper::Request<_>| {
         request.extensions_mut().insert(peer.clone());
         dashboard::drop_scope(request.uri_mut());
@@ -101,35 +112,62 @@ async fn serve(stream: impl Stream + 'static, router: Router, origin: Origin, st
 }
 
 fn add_common_headers(mut response: Response) -> Response {
-    response.headers_mut().insert(REVISION_HEADER, REVISION.into());
+    response
+        .headers_mut()
+        .insert(REVISION_HEADER, REVISION.into());
     // A connection that is refused as busy must not go on counting against its user.
-    let is_busy = response.extensions().get::<Error>().is_some_and(|error| error.code == Code::Busy);
+    let is_busy = response
+        .extensions()
+        .get::<Error>()
+        .is_some_and(|error| error.code == Code::Busy);
     if is_busy {
-        response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+        response
+            .headers_mut()
+            .insert(CONNECTION, HeaderValue::from_static("close"));
     }
     response
 }
 
 pub async fn serve_machine(manager: Arc<Manager>, listener: UnixListener) {
     let router = super::router(manager);
-    accept_users(listener, serving::Service::Direct, move |stream, uid, admission| {
-        serve(stream, router.clone(), Origin::Machine(uid), Standing::User(admission))
-    })
+    accept_users(
+        listener,
+        serving::Service::Direct,
+        move |stream, uid, admission| {
+            serve(
+                stream,
+                router.clone(),
+                Origin::Machine(uid),
+                Standing::User(admission),
+            )
+        },
+    )
     .await;
 }
 
 pub async fn serve_network(manager: Arc<Manager>, listener: TcpListener) {
-    let acceptor = manager.network.clone().expect("the manager was started with an address").acceptor(false);
+    let acceptor = manager
+        .network
+        .clone()
+        .expect("the manager was started with an address")
+        .acceptor(false);
     let managers = manager.managers.clone();
-    let router = super::router(manager.clone()).merge(dashboard::routes(manager.clone()).with_state(manager));
-    accept_strangers(listener, naming_managers(router, managers), move |stream| acceptor.accept(stream))
-        .await;
+    let router = super::router(manager.clone())
+        .merge(dashboard::routes(manager.clone()).with_state(manager));
+    accept_strangers(listener, naming_managers(router, managers), move |stream| {
+        acceptor.accept(stream)
+    })
+    .await;
 }
 
 fn naming_managers(router: Router, managers: watch::Receiver<Vec<Vec<String>>>) -> Router {
     router.layer(map_response(move |mut response: Response| {
         let list = managers.borrow().concat().join(",");
-        if let Some(list) = list.parse::<HeaderValue>().ok().filter(|list| !list.is_empty()) {
+        if let Some(list) = list
+            .parse::<HeaderValue>()
+            .ok()
+            .filter(|list| !list.is_empty())
+        {
             response.headers_mut().insert(MANAGERS_HEADER, list);
         }
         std::future::ready(response)
@@ -149,13 +187,19 @@ pub async fn serve_standby(
         format!("ask the leader, which is first in `{MANAGERS_HEADER}`"),
     );
     let refuse = async move || ([(CONNECTION, "close")], super::Failure(refusal));
-    let (router, acceptor) = (super::monitoring::liveness().fallback(refuse), network.acceptor(true));
+    let (router, acceptor) = (
+        super::monitoring::liveness().fallback(refuse),
+        network.acceptor(true),
+    );
     let is_knock = |cause: &std::io::Error| {
-        cause.get_ref().and_then(|inner| inner.downcast_ref()) == Some(&rustls::Error::NoApplicationProtocol)
+        cause.get_ref().and_then(|inner| inner.downcast_ref())
+            == Some(&rustls::Error::NoApplicationProtocol)
     };
     accept_strangers(listener, naming_managers(router, managers), move |stream| {
         let on_knock = on_knock.clone();
-        acceptor.accept(stream).inspect_err(move |cause| _ = is_knock(cause).then(on_knock))
+        acceptor
+            .accept(stream)
+            .inspect_err(move |cause| _ = is_knock(cause).then(on_knock))
     })
     .await;
 }
@@ -171,15 +215,21 @@ pub async fn serve_outage(network: Arc<Network>, listener: TcpListener, cause: E
 
 /// The dashboard alone, with no TLS, for a browser on this machine.
 pub async fn serve_loopback(manager: Arc<Manager>, listener: TcpListener) {
-    let router =
-        dashboard::routes(manager.clone()).merge(super::monitoring::open_routes()).with_state(manager);
-    accept_strangers(listener, router.layer(Extension(dashboard::Unencrypted)), |stream| {
-        std::future::ready(Ok(stream))
-    })
+    let router = dashboard::routes(manager.clone())
+        .merge(super::monitoring::open_routes())
+        .with_state(manager);
+    accept_strangers(
+        listener,
+        router.layer(Extension(dashboard::Unencrypted)),
+        |stream| std::future::ready(Ok(stream)),
+    )
     .await;
 }
 
-async fn accept_strangers<S: Stream + 'static, F: Future<Output = std::io::Result<S>> + Send + 'static>(
+async fn accept_strangers<
+    S: Stream + 'static,
+    F: Future<Output = std::io::Result<S>> + Send + 'static,
+>(
     listener: TcpListener,
     router: Router,
     shake_hands: impl Fn(TcpStream) -> F,
@@ -189,7 +239,15 @@ async fn accept_strangers<S: Stream + 'static, F: Future<Output = std::io::Resul
         shake_hands(stream).map_ok(move |stream| (stream, socket))
     };
     let serve = move |(stream, socket), address, share| {
-        serve(stream, router.clone(), Origin::Network(address), Standing::Stranger { _share: share, socket })
+        serve(
+            stream,
+            router.clone(),
+            Origin::Network(address),
+            Standing::Stranger {
+                _share: share,
+                socket,
+            },
+        )
     };
     serving::accept_strangers(listener, shake_hands, serve).await;
 }

@@ -99,9 +99,16 @@ fn router(manager: Arc<Manager>) -> axum::Router {
             ))
         })
         .method_not_allowed_fallback(async move |method: Method| {
-            Failure(Error::new(Code::WrongMethod, format!("this path does not take {method}"), hint))
+            Failure(Error::new(
+                Code::WrongMethod,
+                format!("this path does not take {method}"),
+                hint,
+            ))
         })
-        .layer(middleware::from_fn_with_state(manager.clone(), access::admit))
+        .layer(middleware::from_fn_with_state(
+            manager.clone(),
+            access::admit,
+        ))
         .merge(monitoring::open_routes())
         .with_state(manager)
 }
@@ -131,17 +138,29 @@ fn status(code: Code) -> StatusCode {
         Code::Invalid => StatusCode::UNPROCESSABLE_ENTITY,
         Code::Busy | Code::OverLimit => StatusCode::TOO_MANY_REQUESTS,
         Code::System => StatusCode::INTERNAL_SERVER_ERROR,
-        Code::NoCluster | Code::Unavailable | Code::WrongCertificate => StatusCode::SERVICE_UNAVAILABLE,
+        Code::NoCluster | Code::Unavailable | Code::WrongCertificate => {
+            StatusCode::SERVICE_UNAVAILABLE
+        }
     }
 }
 
 impl IntoResponse for Failure {
     fn into_response(self) -> Response {
         // A stranger may not keep a connection open.
-        let challenge = [(header::WWW_AUTHENTICATE, "Bearer"), (header::CONNECTION, "close")];
-        let challenge =
-            challenge.into_iter().filter(|_| self.0.code == Code::Unauthorized).collect::<Vec<_>>();
-        (status(self.0.code), AppendHeaders(challenge), Extension(self.0.clone()), Json(self.0))
+        let challenge = [
+            (header::WWW_AUTHENTICATE, "Bearer"),
+            (header::CONNECTION, "close"),
+        ];
+        let challenge = challenge
+            .into_iter()
+            .filter(|_| self.0.code == Code::Unauthorized)
+            .collect::<Vec<_>>();
+        (
+            status(self.0.code),
+            AppendHeaders(challenge),
+            Extension(self.0.clone()),
+            Json(self.0),
+        )
             .into_response()
     }
 }

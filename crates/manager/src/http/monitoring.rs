@@ -32,7 +32,9 @@ fn fine() -> impl IntoResponse {
 async fn readiness(State(manager): App) -> Result<impl IntoResponse, Failure> {
     let answer = tokio::time::timeout(
         SLOWEST_TURN,
-        manager.engine.call(|cluster, store| Ok((cluster.broker.closing, store.is_failing()))),
+        manager
+            .engine
+            .call(|cluster, store| Ok((cluster.broker.closing, store.is_failing()))),
     )
     .await;
     let cause = match answer {
@@ -42,9 +44,17 @@ async fn readiness(State(manager): App) -> Result<impl IntoResponse, Failure> {
         Ok(_) => "it cannot write its store",
         Err(_) => "its engine does not answer",
     };
-    Err(Error::new(Code::Unavailable, format!("the manager is not ready: {cause}"), "see its log").into())
+    Err(Error::new(
+        Code::Unavailable,
+        format!("the manager is not ready: {cause}"),
+        "see its log",
+    )
+    .into())
 }
 
 pub async fn metrics(State(manager): App) -> Result<impl IntoResponse, Failure> {
-    Ok(([(CONTENT_TYPE, metrics::CONTENT_TYPE)], manager.metrics().await?))
+    Ok((
+        [(CONTENT_TYPE, metrics::CONTENT_TYPE)],
+        manager.metrics().await?,
+    ))
 }

@@ -45,7 +45,10 @@ impl Manager {
 }
 
 fn reader_without_agent(node: &str) -> Option<&'static ReadLog> {
-    NODE_WITHOUT_AGENT.get().filter(|(name, _)| name == node).map(|(_, read)| read)
+    NODE_WITHOUT_AGENT
+        .get()
+        .filter(|(name, _)| name == node)
+        .map(|(_, read)| read)
 }
 
 /// Read a page of a job's output
@@ -92,23 +95,43 @@ pub async fn read(
         Some(index) => position_of(job, &facts, index).map(|position| (position, position))?,
         None => (0, u32::MAX),
     };
-    let cursor = cursor.max(Cursor { position: first, ..Cursor::default() });
-    let mut reader = Reader { manager: &manager, job, facts, cursor, frames: Vec::new() };
+    let cursor = cursor.max(Cursor {
+        position: first,
+        ..Cursor::default()
+    });
+    let mut reader = Reader {
+        manager: &manager,
+        job,
+        facts,
+        cursor,
+        frames: Vec::new(),
+    };
     // A stopped cluster has no more output to wait for.
     let follow = wanted.follow && NODE_WITHOUT_AGENT.get().is_none();
     let more = reader.fill(last, follow).await?;
-    let next =
-        more.then(|| (NEXT_HEADER, serde_urlencoded::to_string(reader.cursor).expect("a cursor is flat")));
+    let next = more.then(|| {
+        (
+            NEXT_HEADER,
+            serde_urlencoded::to_string(reader.cursor).expect("a cursor is flat"),
+        )
+    });
     Ok((AppendHeaders(next), reader.frames))
 }
 
 fn check_kept(job: JobId, facts: &Facts) -> Result<(), Error> {
     let (fate, hint) = match &facts.output {
         Output::Kept => return Ok(()),
-        Output::None => ("is thrown away".into(), "submit it without `--output none` to keep it"),
+        Output::None => (
+            "is thrown away".into(),
+            "submit it without `--output none` to keep it",
+        ),
         Output::File(pattern) => (format!("goes to {}", pattern.lossy()), "read it there"),
     };
-    Err(Error::new(Code::Conflict, format!("the output of job {job} {fate}"), hint))
+    Err(Error::new(
+        Code::Conflict,
+        format!("the output of job {job} {fate}"),
+        hint,
+    ))
 }
 
 fn position_of(job: JobId, facts: &Facts, index: u32) -> Result<u32, Error> {
@@ -135,7 +158,11 @@ impl Reader<'_> {
         loop {
             let listing = listing(self.manager, self.job, self.cursor, last, follow).await?;
             // A follower stops at the first attempt that has not ended, so that it misses nothing.
-            let frontier = listing.live.as_ref().and_then(|live| live.frontier).filter(|_| follow);
+            let frontier = listing
+                .live
+                .as_ref()
+                .and_then(|live| live.frontier)
+                .filter(|_| follow);
             let mut awaited = None;
             for (task, entry) in listing.entries {
                 if frontier.is_some_and(|frontier| task > frontier) {
@@ -148,21 +175,29 @@ impl Reader<'_> {
                         awaited = Some(running);
                         break;
                     }
-                    Entry::Running(running) => self.add_running(&running, false).await? < PAGE_BYTES,
+                    Entry::Running(running) => {
+                        self.add_running(&running, false).await? < PAGE_BYTES
+                    }
                 };
                 if is_done {
-                    self.cursor = cursor_at(TaskId { attempt: task.attempt + 1, ..task });
+                    self.cursor = cursor_at(TaskId {
+                        attempt: task.attempt + 1,
+                        ..task
+                    });
                 }
                 if !is_done || self.frames.len() >= PAGE_BYTES {
                     return Ok(true);
                 }
             }
-            let has_next_page =
-                listing.next.is_some_and(|next| frontier.is_none_or(|frontier| next <= frontier));
+            let has_next_page = listing
+                .next
+                .is_some_and(|next| frontier.is_none_or(|frontier| next <= frontier));
             if has_next_page || (frontier.is_some() && !self.frames.is_empty()) {
                 return Ok(true);
             }
-            let Some(mut live) = frontier.and(listing.live) else { return Ok(false) };
+            let Some(mut live) = frontier.and(listing.live) else {
+                return Ok(false);
+            };
             let output = async {
                 match awaited {
                     // A node that is away may come back, and a follower is in no hurry.
@@ -189,7 +224,11 @@ impl Reader<'_> {
             Some(KeptOutput::File(length)) if self.cursor.offset < *length => {
                 if self.add_from_file(attempt.node, node).await? == 0 {
                     let missing = format!("the rest of this output is no longer on {node}");
-                    self.add_notice(if attempt.usage.output_cut { CUT_NOTICE } else { &missing });
+                    self.add_notice(if attempt.usage.output_cut {
+                        CUT_NOTICE
+                    } else {
+                        &missing
+                    });
                 } else if self.cursor.offset < *length {
                     return Ok(false);
                 }
@@ -203,13 +242,31 @@ impl Reader<'_> {
             _ => {}
         }
         let reason = reason(&attempt.outcome).filter(|reason| !reason.is_the_commands_own());
-        reason.iter().for_each(|Reason { message, .. }| self.add_notice(message));
+        reason
+            .iter()
+            .for_each(|Reason { message, .. }| self.add_notice(message));
         Ok(true)
     }
 
     async fn add_running(&mut self, running: &Running, wait: bool) -> Result<usize, Error> {
-        let (&Running { grant, launch, node, .. }, offset) = (running, self.cursor.offset);
-        let flush = |call| ToAgent::Order { grant, order: Order::Flush { call, launch, offset, wait } };
+        let (
+            &Running {
+                grant,
+                launch,
+                node,
+                ..
+            },
+            offset,
+        ) = (running, self.cursor.offset);
+        let flush = |call| ToAgent::Order {
+            grant,
+            order: Order::Flush {
+                call,
+                launch,
+                offset,
+                wait,
+            },
+        };
         if reader_without_agent(&running.node_name).is_none() {
             let flushed = self.manager.links.call(node, flush).await;
             flushed.map_err(|cause| unreachable_node(&running.node_name, &cause))?;
@@ -218,15 +275,32 @@ impl Reader<'_> {
     }
 
     async fn add_from_file(&mut self, node: NodeId, name: &str) -> Result<usize, Error> {
-        let Cursor { position, attempt, offset } = self.cursor;
-        let log = LogId { job: self.job, index: self.facts.index_at(position), attempt };
+        let Cursor {
+            position,
+            attempt,
+            offset,
+        } = self.cursor;
+        let log = LogId {
+            job: self.job,
+            index: self.facts.index_at(position),
+            attempt,
+        };
         let read = match reader_without_agent(name) {
             Some(read) => read(log, offset).map_err(|cause| cause.to_string()),
-            None => self.manager.links.call(node, |call| ToAgent::Read { call, log, offset }).await,
+            None => {
+                self.manager
+                    .links
+                    .call(node, |call| ToAgent::Read { call, log, offset })
+                    .await
+            }
         };
         // What was on a node that has been removed has gone with it.
         if read.is_err()
-            && self.manager.engine.call(move |cluster, _| Ok(cluster.broker.node(node).removed)).await?
+            && self
+                .manager
+                .engine
+                .call(move |cluster, _| Ok(cluster.broker.node(node).removed))
+                .await?
         {
             return Ok(0);
         }
@@ -237,18 +311,32 @@ impl Reader<'_> {
 
     fn add_notice(&mut self, notice: &str) {
         let mut frame = Vec::new();
-        push_frame(&mut frame, Kind::Stderr, format!("weir: {}\n", printable(notice)).as_bytes());
+        push_frame(
+            &mut frame,
+            Kind::Stderr,
+            format!("weir: {}\n", printable(notice)).as_bytes(),
+        );
         self.add(&frame);
     }
 
     fn add(&mut self, frames: &[u8]) {
-        let Cursor { position, attempt, offset } = self.cursor;
+        let Cursor {
+            position,
+            attempt,
+            offset,
+        } = self.cursor;
         if offset == 0 && !frames.is_empty() {
             let has_many = self.facts.array.is_some() || self.facts.is_opened();
             let task = has_many.then(|| format!("task {}", self.facts.index_at(position)));
-            let heading: Vec<_> =
-                task.into_iter().chain((attempt > 1).then(|| format!("attempt {attempt}"))).collect();
-            push_frame(&mut self.frames, Kind::Heading, heading.join(", ").as_bytes());
+            let heading: Vec<_> = task
+                .into_iter()
+                .chain((attempt > 1).then(|| format!("attempt {attempt}")))
+                .collect();
+            push_frame(
+                &mut self.frames,
+                Kind::Heading,
+                heading.join(", ").as_bytes(),
+            );
         }
         self.frames.extend_from_slice(frames);
         self.cursor.offset += frames.len() as u64;
@@ -281,9 +369,12 @@ pub async fn write(
 ) -> Result<(), Failure> {
     let bytes: Bytes = read_body(body, MAX_INPUT_CHUNK_BYTES, &manager, Some(&caller)).await?;
     if !manager.readers.job(job).await?.1.attached {
-        return Err(
-            Error::new(Code::Conflict, format!("job {job} takes no input"), "submit it as attached").into()
-        );
+        return Err(Error::new(
+            Code::Conflict,
+            format!("job {job} takes no input"),
+            "submit it as attached",
+        )
+        .into());
     }
     loop {
         let has_bytes = !bytes.is_empty();
@@ -293,7 +384,9 @@ pub async fn write(
             }
             Ok(cluster.live(job, 0, 0))
         });
-        let Some(mut live) = live.await?.filter(|live| live.frontier.is_some_and(|task| task.attempt == 1))
+        let Some(mut live) = live
+            .await?
+            .filter(|live| live.frontier.is_some_and(|task| task.attempt == 1))
         else {
             let message = format!("job {job} takes no more input");
             return Err(Error::new(Code::Conflict, message, "only its first attempt does").into());
@@ -301,7 +394,12 @@ pub async fn write(
         if let Some(&Running { node, grant, .. }) = live.running.first() {
             let input = |call| ToAgent::Order {
                 grant,
-                order: Order::Input { call, offset, bytes: bytes.clone(), end },
+                order: Order::Input {
+                    call,
+                    offset,
+                    bytes: bytes.clone(),
+                    end,
+                },
             };
             if manager.links.call(node, input).await.is_ok() {
                 return Ok(());
@@ -323,9 +421,18 @@ pub async fn resize(
     Checked(Path(job)): Checked<Path<JobId>>,
     Input(size, _): Input<TerminalSize>,
 ) -> Answer<Done> {
-    let live = manager.engine.call(move |cluster, _| Ok(cluster.live(job, 0, 0))).await?;
+    let live = manager
+        .engine
+        .call(move |cluster, _| Ok(cluster.live(job, 0, 0)))
+        .await?;
     for Running { node, grant, .. } in live.into_iter().flat_map(|live| live.running) {
-        manager.links.send(node, vec![ToAgent::Order { grant, order: Order::Resize(size) }]);
+        manager.links.send(
+            node,
+            vec![ToAgent::Order {
+                grant,
+                order: Order::Resize(size),
+            }],
+        );
     }
     Ok(Json(Done {}))
 }

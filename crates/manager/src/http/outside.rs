@@ -25,11 +25,21 @@ const MAX_FAILURE_CHARS: usize = 2000;
 /// The progress of a job that the engine does not have as an open one, if it once was.
 pub fn ended_job(cluster: &Cluster, store: &Store, id: JobId) -> Result<Progress, Error> {
     cluster.check_job(id)?;
-    let progress = cluster.outline(id).is_none().then(|| store.progress(id)).transpose()?;
-    progress.filter(|progress| progress.dialogue.ending.is_some()).ok_or_else(|| {
-        let message = format!("job {id} was submitted with a command, so Weir manages it");
-        Error::new(Code::Conflict, message, "open a job of your own with POST /v1/jobs/open")
-    })
+    let progress = cluster
+        .outline(id)
+        .is_none()
+        .then(|| store.progress(id))
+        .transpose()?;
+    progress
+        .filter(|progress| progress.dialogue.ending.is_some())
+        .ok_or_else(|| {
+            let message = format!("job {id} was submitted with a command, so Weir manages it");
+            Error::new(
+                Code::Conflict,
+                message,
+                "open a job of your own with POST /v1/jobs/open",
+            )
+        })
 }
 
 /// Acts on an open job. `if_ended` is the answer if the job has ended or is stopping.
@@ -64,22 +74,29 @@ pub async fn open(
     let task = match (caller.task, opening.task_token.take()) {
         // One from another cluster says only that the caller is no task of this one.
         (None, Some(token)) => {
-            manager.engine.call(move |cluster, _| Ok(cluster.broker.task_with(&token))).await?
+            manager
+                .engine
+                .call(move |cluster, _| Ok(cluster.broker.task_with(&token)))
+                .await?
         }
         (task, _) => task,
     };
     let parent = match task {
-        Some((job, _)) => {
-            Some(manager.readers.job(job).await?).filter(|(_, facts, _)| facts.user == caller.account.name)
-        }
+        Some((job, _)) => Some(manager.readers.job(job).await?)
+            .filter(|(_, facts, _)| facts.user == caller.account.name),
         None => None,
     };
-    if let (Some((own, _)), Some((_, facts, _)), Some(group)) = (caller.task, &parent, &opening.group)
+    if let (Some((own, _)), Some((_, facts, _)), Some(group)) =
+        (caller.task, &parent, &opening.group)
         && *group != facts.group
     {
         return Err(beyond(own).into());
     }
-    let (task, config, adopt) = (task.filter(|_| parent.is_some()), manager.config(), opening.adopt);
+    let (task, config, adopt) = (
+        task.filter(|_| parent.is_some()),
+        manager.config(),
+        opening.adopt,
+    );
     let job = blocking(move || check_opening(opening, parent, &caller.account, &config)).await?;
     write_once(&manager, key, move |cluster, store| {
         cluster.open(job, adopt, task.map(|(_, grant)| grant), store)
@@ -102,9 +119,12 @@ pub async fn request(
     Input(request, key): Input<Request>,
 ) -> Answer<Requested> {
     let row = check_request(name, request, &manager.config())?;
-    manage(&manager, (id, key), Err(has_ended(id)), move |cluster, _| {
-        cluster.outside.request(id, row, &mut cluster.broker)
-    })
+    manage(
+        &manager,
+        (id, key),
+        Err(has_ended(id)),
+        move |cluster, _| cluster.outside.request(id, row, &mut cluster.broker),
+    )
     .await
 }
 
@@ -115,13 +135,15 @@ pub async fn request(
     responses((status = OK, description = "Done", body = Holdings)),
 )]
 pub async fn holdings(State(manager): App, Checked(Path(id)): Id) -> Answer<Holdings> {
-    let holdings =
-        manager.engine.call(move |cluster, store| match cluster.outside.holdings(id, &cluster.broker) {
+    let holdings = manager.engine.call(move |cluster, store| {
+        match cluster.outside.holdings(id, &cluster.broker) {
             Some(holdings) => Ok(holdings),
-            None => {
-                Ok(Holdings { cursor: ended_job(cluster, store, id)?.dialogue.events, ..Holdings::default() })
-            }
-        });
+            None => Ok(Holdings {
+                cursor: ended_job(cluster, store, id)?.dialogue.events,
+                ..Holdings::default()
+            }),
+        }
+    });
     Ok(Json(holdings.await?))
 }
 
@@ -140,10 +162,21 @@ pub async fn launch(
     Input(Launches { tasks }, key): Input<Launches>,
 ) -> Answer<Launched> {
     let tasks = check_launches(tasks)?;
-    manage(&manager, (id, key), Err(has_ended(id)), move |cluster, store| {
-        cluster.outline(id).iter().try_for_each(|job| cluster.storage.check(job.user, 0))?;
-        cluster.outside.launch(id, tasks, &mut cluster.broker, store).map(|tasks| Launched { tasks })
-    })
+    manage(
+        &manager,
+        (id, key),
+        Err(has_ended(id)),
+        move |cluster, store| {
+            cluster
+                .outline(id)
+                .iter()
+                .try_for_each(|job| cluster.storage.check(job.user, 0))?;
+            cluster
+                .outside
+                .launch(id, tasks, &mut cluster.broker, store)
+                .map(|tasks| Launched { tasks })
+        },
+    )
     .await
 }
 
@@ -161,7 +194,10 @@ pub async fn stop(
 ) -> Answer<Done> {
     check_count(stop.tasks.len(), "tasks in one call", MAX_BATCH)?;
     manage(&manager, (id, key), Ok(Done {}), move |cluster, _| {
-        cluster.outside.stop(id, &stop, &mut cluster.broker).map(|()| Done {})
+        cluster
+            .outside
+            .stop(id, &stop, &mut cluster.broker)
+            .map(|()| Done {})
     })
     .await
 }
@@ -182,7 +218,10 @@ pub async fn give_back(
 ) -> Answer<Done> {
     check_count(returned.grants.len(), "grants in one call", MAX_BATCH)?;
     manage(&manager, (id, key), Ok(Done {}), move |cluster, _| {
-        cluster.outside.give_back(id, &returned, &mut cluster.broker).map(|()| Done {})
+        cluster
+            .outside
+            .give_back(id, &returned, &mut cluster.broker)
+            .map(|()| Done {})
     })
     .await
 }
@@ -199,10 +238,22 @@ pub async fn answer_recall(
     Checked(Path(id)): Id,
     Input(answer, key): Input<RecallAnswer>,
 ) -> Answer<Done> {
-    check_count(answer.keep.len().max(answer.give_up.len()), "grants in one call", MAX_BATCH)?;
-    manage(&manager, (id, key), Err(has_ended(id)), move |cluster, _| {
-        cluster.outside.answer_recall(id, &answer, &mut cluster.broker).map(|()| Done {})
-    })
+    check_count(
+        answer.keep.len().max(answer.give_up.len()),
+        "grants in one call",
+        MAX_BATCH,
+    )?;
+    manage(
+        &manager,
+        (id, key),
+        Err(has_ended(id)),
+        move |cluster, _| {
+            cluster
+                .outside
+                .answer_recall(id, &answer, &mut cluster.broker)
+                .map(|()| Done {})
+        },
+    )
     .await
 }
 
@@ -232,10 +283,17 @@ pub async fn close(
     Checked(Path(id)): Id,
     Input(Closing { failure }, key): Input<Closing>,
 ) -> Answer<Done> {
-    let reason = failure.map(|failure| Reason::new("job_manager", shorten(&failure, MAX_FAILURE_CHARS)));
-    let state = if reason.is_some() { weir_api::State::Failed } else { weir_api::State::Succeeded };
+    let reason =
+        failure.map(|failure| Reason::new("job_manager", shorten(&failure, MAX_FAILURE_CHARS)));
+    let state = if reason.is_some() {
+        weir_api::State::Failed
+    } else {
+        weir_api::State::Succeeded
+    };
     manage(&manager, (id, key), Ok(Done {}), move |cluster, _| {
-        cluster.outside.close(id, state, reason, Action::Cancel, &mut cluster.broker);
+        cluster
+            .outside
+            .close(id, state, reason, Action::Cancel, &mut cluster.broker);
         Ok(Done {})
     })
     .await
@@ -252,6 +310,10 @@ pub async fn identity(
     Extension(caller): Who,
     Checked(Path(id)): Id,
 ) -> Answer<Identity> {
-    let pem = blocking(move || crate::network::new_identity(vec![format!("job-{id}.invalid")])).await?;
-    Ok(Json(Identity { pem, hosts: manager.hosts_of(caller.address) }))
+    let pem =
+        blocking(move || crate::network::new_identity(vec![format!("job-{id}.invalid")])).await?;
+    Ok(Json(Identity {
+        pem,
+        hosts: manager.hosts_of(caller.address),
+    }))
 }

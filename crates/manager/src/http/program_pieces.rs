@@ -37,7 +37,11 @@ fn is_same(known: &Weak<Program>, program: &Arc<Program>) -> bool {
 }
 
 fn is_large(program: &Program) -> bool {
-    let command: usize = program.command.iter().map(|argument| argument.0.len()).sum();
+    let command: usize = program
+        .command
+        .iter()
+        .map(|argument| argument.0.len())
+        .sum();
     command + program.environment.len() > LARGE_BYTES
 }
 
@@ -52,7 +56,11 @@ pub struct PieceSender<'a> {
 
 impl<'a> PieceSender<'a> {
     pub fn new(encodings: &'a Encodings, takes_pieces: bool) -> Self {
-        Self { encodings, takes_pieces, sent: Weak::new() }
+        Self {
+            encodings,
+            takes_pieces,
+            sent: Weak::new(),
+        }
     }
 
     /// Takes messages until one brings a new large program, and returns what is to be sent in their place. So only one
@@ -63,14 +71,23 @@ impl<'a> PieceSender<'a> {
             match message {
                 ToAgent::Order {
                     grant,
-                    order: Order::Launch { program: Some(program), tasks, first_open },
+                    order:
+                        Order::Launch {
+                            program: Some(program),
+                            tasks,
+                            first_open,
+                        },
                 } if self.takes_pieces && is_large(&program) => {
                     let is_new = !is_same(&self.sent, &program);
                     if is_new {
                         run.extend(pieces(self.encodings.of(&program)));
                         self.sent = Arc::downgrade(&program);
                     }
-                    run.push(ToAgent::LaunchSentProgram { grant, tasks, first_open });
+                    run.push(ToAgent::LaunchSentProgram {
+                        grant,
+                        tasks,
+                        first_open,
+                    });
                     if is_new {
                         break;
                     }
@@ -85,6 +102,9 @@ impl<'a> PieceSender<'a> {
 fn pieces(program: Bytes) -> impl Iterator<Item = ToAgent> {
     (0..program.len()).step_by(PIECE_BYTES).map(move |start| {
         let end = program.len().min(start + PIECE_BYTES);
-        ToAgent::ProgramPiece { bytes: program.slice(start..end), is_last: end == program.len() }
+        ToAgent::ProgramPiece {
+            bytes: program.slice(start..end),
+            is_last: end == program.len(),
+        }
     })
 }

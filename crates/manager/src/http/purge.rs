@@ -31,9 +31,20 @@ pub async fn purge(
 ) -> Answer<Purged> {
     caller.check_selection(&manager, &jobs).await?;
     caller_may_select(&caller, &jobs)?;
-    let awaited = manager.engine.call(|cluster, _| Ok(cluster.batch.jobs_named_by_gates())).await?;
+    let awaited = manager
+        .engine
+        .call(|cluster, _| Ok(cluster.batch.jobs_named_by_gates()))
+        .await?;
     // A task of its own, so that a client that gives up does not leave it half done.
-    let purging = tokio::spawn(Purging { manager, caller, output_only, awaited }.run(jobs));
+    let purging = tokio::spawn(
+        Purging {
+            manager,
+            caller,
+            output_only,
+            awaited,
+        }
+        .run(jobs),
+    );
     Ok(Json(purging.await.map_err(|_| stopping())??))
 }
 
@@ -57,21 +68,31 @@ impl Purging {
             cluster.measure_storage(store)?;
             Ok(cluster.unfinished(&jobs, &caller.account.name).len() as u64)
         });
-        Ok(Purged { jobs: purged, unfinished: unfinished.await? })
+        Ok(Purged {
+            jobs: purged,
+            unfinished: unfinished.await?,
+        })
     }
 
     async fn purge_all_of(&self, owner: &str) -> Result<u64, Error> {
         let mut purged = 0;
         let mut after = 0;
         loop {
-            let found = self.manager.readers.purgeable_of_user(owner.into(), after, self.output_only).await?;
-            let Some(&last) = found.jobs.last() else { break };
+            let found = self
+                .manager
+                .readers
+                .purgeable_of_user(owner.into(), after, self.output_only)
+                .await?;
+            let Some(&last) = found.jobs.last() else {
+                break;
+            };
             after = last;
             purged += found.jobs.len() as u64;
             self.delete(found).await?;
         }
         if purged > 0 && owner != self.caller.account.name {
-            self.audit(vec![format!("{} of {owner}", count(purged, "job"))]).await?;
+            self.audit(vec![format!("{} of {owner}", count(purged, "job"))])
+                .await?;
         }
         Ok(purged)
     }
@@ -96,13 +117,21 @@ impl Purging {
     }
 
     async fn delete(&self, found: Purgeable) -> Result<(), Error> {
-        let (whole, output_only): (Vec<_>, Vec<_>) =
-            found.jobs.into_iter().partition(|job| !self.output_only && !self.awaited.contains(job));
+        let (whole, output_only): (Vec<_>, Vec<_>) = found
+            .jobs
+            .into_iter()
+            .partition(|job| !self.output_only && !self.awaited.contains(job));
         let engine = &self.manager.engine;
         engine
             .call(|cluster, _| {
-                cluster.record(Record::Purge { jobs: whole, whole: true });
-                cluster.record(Record::Purge { jobs: output_only, whole: false });
+                cluster.record(Record::Purge {
+                    jobs: whole,
+                    whole: true,
+                });
+                cluster.record(Record::Purge {
+                    jobs: output_only,
+                    whole: false,
+                });
                 Ok(())
             })
             .await?;
@@ -118,9 +147,15 @@ impl Purging {
 
     async fn audit(&self, subjects: Vec<String>) -> Result<(), Error> {
         let user = self.caller.account.name.clone();
-        let verb = if self.output_only { "purged the output of" } else { "purged" };
+        let verb = if self.output_only {
+            "purged the output of"
+        } else {
+            "purged"
+        };
         let record_all = move |cluster: &mut crate::cluster::Cluster, _: &_| {
-            subjects.iter().for_each(|subject| cluster.audit(&user, format!("{verb} {subject}")));
+            subjects
+                .iter()
+                .for_each(|subject| cluster.audit(&user, format!("{verb} {subject}")));
             Ok(())
         };
         self.manager.engine.call(record_all).await

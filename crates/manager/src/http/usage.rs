@@ -29,8 +29,14 @@ pub async fn report(
     Extension(caller): Who,
     Checked(Query(wanted)): Checked<Query<UsageQuery>>,
 ) -> Answer<UsageReport> {
-    let until = wanted.until.unwrap_or(units::now() / 1_000_000 + 1).min(LAST_SECOND);
-    let since = wanted.since.unwrap_or(until.saturating_sub(USUAL_PERIOD)).min(LAST_SECOND);
+    let until = wanted
+        .until
+        .unwrap_or(units::now() / 1_000_000 + 1)
+        .min(LAST_SECOND);
+    let since = wanted
+        .since
+        .unwrap_or(until.saturating_sub(USUAL_PERIOD))
+        .min(LAST_SECOND);
     if since > until {
         let [since, until] = [since, until].map(|second| show_instant(second as f64));
         return Err(Error::invalid(
@@ -47,7 +53,9 @@ pub async fn report(
     Ok(Json(
         manager
             .readers
-            .books(&manager.engine, recent, move |books| books.usage(&wanted, since..until))
+            .books(&manager.engine, recent, move |books| {
+                books.usage(&wanted, since..until)
+            })
             .await?,
     ))
 }

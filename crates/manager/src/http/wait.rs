@@ -36,11 +36,24 @@ pub async fn wait(
     State(manager): App,
     Extension(caller): Who,
     Checked(Query(WaitQuery { began_ago })): Checked<Query<WaitQuery>>,
-    Input(WaitFor { jobs, timeout, show }, _): Input<WaitFor>,
+    Input(
+        WaitFor {
+            jobs,
+            timeout,
+            show,
+        },
+        _,
+    ): Input<WaitFor>,
 ) -> Answer<Waited> {
-    let began = began_ago.map(duration_from_seconds).transpose()?.map(|ago| units::now().saturating_sub(ago));
+    let began = began_ago
+        .map(duration_from_seconds)
+        .transpose()?
+        .map(|ago| units::now().saturating_sub(ago));
     caller.check_selection(&manager, &jobs).await?;
-    let timeout = timeout.map(duration_from_seconds).transpose()?.map(Duration::from_micros);
+    let timeout = timeout
+        .map(duration_from_seconds)
+        .transpose()?
+        .map(Duration::from_micros);
     let mut waited = until_ended(
         &manager,
         jobs.clone(),
@@ -58,7 +71,10 @@ pub async fn wait(
             Some(failures) => Selection::of(failures.iter().map(|failure| failure.job).collect()),
             None => jobs.clone(),
         };
-        let verdict = manager.readers.verdict(judged, user.clone(), show && !jobs.all).await?;
+        let verdict = manager
+            .readers
+            .verdict(judged, user.clone(), show && !jobs.all)
+            .await?;
         if let Some(id) = verdict.gone.filter(|_| !jobs.all) {
             return Err(crate::unknown_job(id).into());
         }
@@ -88,15 +104,22 @@ pub async fn until_ended(
             let unfinished = cluster.unfinished(&jobs, &user);
             // The newest tends to end last, so watching it takes the fewest surveys.
             let newest = unfinished.last().and_then(|&id| cluster.watch(id));
-            Ok((cluster.work_left(&unfinished), newest, jobs.owner(&user).is_none() && unfinished.len() == 1))
+            Ok((
+                cluster.work_left(&unfinished),
+                newest,
+                jobs.owner(&user).is_none() && unfinished.len() == 1,
+            ))
         });
         let (left, newest, is_last) = survey.await?;
-        let Some(mut newest) = newest.filter(|_| deadline.is_none_or(|at| Instant::now() < at)) else {
+        let Some(mut newest) = newest.filter(|_| deadline.is_none_or(|at| Instant::now() < at))
+        else {
             return Ok(left);
         };
         let ended = async { newest.wait_for(|&ended| ended).await.is_ok() };
         let ended = match deadline {
-            Some(deadline) => tokio::time::timeout_at(deadline, ended).await.unwrap_or(false),
+            Some(deadline) => tokio::time::timeout_at(deadline, ended)
+                .await
+                .unwrap_or(false),
             None => ended.await,
         };
         if ended && is_last {
@@ -128,13 +151,24 @@ pub async fn attach(
         return Ok(Json(job.await?).into_response());
     }
     let body = job.map_ok(|job| serde_json::to_vec(&job).expect("its keys are text"));
-    Ok(([(CONTENT_TYPE, "application/json")], Body::from_stream(stream::once(body))).into_response())
+    Ok((
+        [(CONTENT_TYPE, "application/json")],
+        Body::from_stream(stream::once(body)),
+    )
+        .into_response())
 }
 
 /// Returns when the job's first task has started, or with false when the job has ended.
 async fn until_started(manager: &Manager, id: JobId) -> Result<bool, Error> {
-    let first_attempt = TaskId { position: 0, attempt: 1 };
-    while let Some(mut live) = manager.engine.call(move |cluster, _| Ok(cluster.live(id, 0, 0))).await? {
+    let first_attempt = TaskId {
+        position: 0,
+        attempt: 1,
+    };
+    while let Some(mut live) = manager
+        .engine
+        .call(move |cluster, _| Ok(cluster.live(id, 0, 0)))
+        .await?
+    {
         if !live.running.is_empty() || live.frontier != Some(first_attempt) {
             return Ok(true);
         }
@@ -161,5 +195,13 @@ impl Drop for Attached {
 }
 
 async fn shift(manager: &Manager, id: JobId, change: i32) {
-    manager.engine.tell(move |cluster| cluster.batch.attachments.shift(id, change, cluster.broker.now)).await;
+    manager
+        .engine
+        .tell(move |cluster| {
+            cluster
+                .batch
+                .attachments
+                .shift(id, change, cluster.broker.now)
+        })
+        .await;
 }

@@ -30,8 +30,12 @@ pub async fn explain(
 ) -> Answer<Why> {
     let (_, facts, progress) = manager.readers.job(id).await?;
     let found = manager.engine.call(move |cluster, _| {
-        let reason = cluster.why(id).or_else(|| cluster.broker.absences().remove(&id));
-        let books = cluster.waiting_request(id).map(|part| cluster.broker.explain(part));
+        let reason = cluster
+            .why(id)
+            .or_else(|| cluster.broker.absences().remove(&id));
+        let books = cluster
+            .waiting_request(id)
+            .map(|part| cluster.broker.explain(part));
         let books = books.map(|(explanation, each)| Books {
             explanation,
             each,
@@ -53,10 +57,17 @@ pub async fn explain(
         super::jobs::add_last_refusal(&manager, id, &mut why.reason).await?;
     }
     // The quotas are beside the point for a job that keeps off the nodes which have room.
-    let avoids_nodes = why.reason.as_ref().is_some_and(|reason| reason.code == Reason::OTHER_NODE);
+    let avoids_nodes = why
+        .reason
+        .as_ref()
+        .is_some_and(|reason| reason.code == Reason::OTHER_NODE);
     match books.filter(|_| !avoids_nodes) {
         Some(books) => books.fill_in(&mut why, &facts),
-        None => why.advice.extend(why.reason.as_ref().and_then(|reason| own_remedy(&reason.code, id))),
+        None => why.advice.extend(
+            why.reason
+                .as_ref()
+                .and_then(|reason| own_remedy(&reason.code, id)),
+        ),
     }
     // It names options of `weir submit`.
     why.advice.retain(|_| !manager.has_pods);
@@ -92,13 +103,25 @@ struct Books {
 
 impl Books {
     fn fill_in(self, why: &mut Why, facts: &Facts) {
-        let tasks = if facts.gang { facts.task_count().into() } else { 1 };
+        let tasks = if facts.gang {
+            facts.task_count().into()
+        } else {
+            1
+        };
         let need = Resources(
-            self.each.0.iter().map(|(name, each)| (name.clone(), each.saturating_mul(tasks))).collect(),
+            self.each
+                .0
+                .iter()
+                .map(|(name, each)| (name.clone(), each.saturating_mul(tasks)))
+                .collect(),
         );
         why.details.push(format!(
             "it needs {need}{}",
-            if facts.gang { format!(" at once, as {}", count(tasks, "task")) } else { String::new() }
+            if facts.gang {
+                format!(" at once, as {}", count(tasks, "task"))
+            } else {
+                String::new()
+            }
         ));
         let mut lineage: Vec<_> =
             std::iter::successors(Some(facts.group.as_str()), |name| parent_name(name)).collect();
@@ -111,33 +134,59 @@ impl Books {
             };
             let mut rivals: Vec<_> = self.groups.iter().filter(is_rival).collect();
             why.details.extend(
-                need.in_order().into_iter().map(|(resource, _)| self.arithmetic(group, &rivals, resource)),
+                need.in_order()
+                    .into_iter()
+                    .map(|(resource, _)| self.arithmetic(group, &rivals, resource)),
             );
             rivals.sort_by_key(|rival| {
                 std::cmp::Reverse(
-                    need.in_order().iter().rev().map(|(r, _)| rival.held.get(r)).collect::<Vec<_>>(),
+                    need.in_order()
+                        .iter()
+                        .rev()
+                        .map(|(r, _)| rival.held.get(r))
+                        .collect::<Vec<_>>(),
                 )
             });
-            why.groups.extend([group].into_iter().chain(rivals.into_iter().take(LISTED)).cloned());
+            why.groups.extend(
+                [group]
+                    .into_iter()
+                    .chain(rivals.into_iter().take(LISTED))
+                    .cloned(),
+            );
         }
-        why.groups.sort_by(|a, b| a.name.split('/').cmp(b.name.split('/')));
-        why.details.extend(self.order().into_iter().chain(self.reclaim()).chain(self.ageing()));
+        why.groups
+            .sort_by(|a, b| a.name.split('/').cmp(b.name.split('/')));
+        why.details.extend(
+            self.order()
+                .into_iter()
+                .chain(self.reclaim())
+                .chain(self.ageing()),
+        );
         why.advice = self.advice(facts);
 
-        let Explanation { wait, holders, room_at, .. } = self.explanation;
-        *(if matches!(wait, Wait::Reserved { .. }) { &mut why.starts_by } else { &mut why.room_by }) =
-            room_at.map(seconds);
+        let Explanation {
+            wait,
+            holders,
+            room_at,
+            ..
+        } = self.explanation;
+        *(if matches!(wait, Wait::Reserved { .. }) {
+            &mut why.starts_by
+        } else {
+            &mut why.room_by
+        }) = room_at.map(seconds);
         (why.capacity, why.holder_count) = (self.capacity, holders.len() as u64);
-        why.holders.extend(holders.into_iter().take(LISTED).map(|holder| Holder {
-            job: holder.request,
-            group: holder.group,
-            user: holder.user,
-            tasks: holder.grants,
-            holds: Resources(holder.resources),
-            ends_by: holder.ends.map(seconds),
-            protected: holder.protected,
-            stopping: holder.stopping,
-        }));
+        why.holders
+            .extend(holders.into_iter().take(LISTED).map(|holder| Holder {
+                job: holder.request,
+                group: holder.group,
+                user: holder.user,
+                tasks: holder.grants,
+                holds: Resources(holder.resources),
+                ends_by: holder.ends.map(seconds),
+                protected: holder.protected,
+                stopping: holder.stopping,
+            }));
     }
 
     fn group(&self, name: &str) -> Option<&Group> {
@@ -159,10 +208,18 @@ impl Books {
         } else if quota == group.min.get(resource) && (quota > 0 || group.weight == 0.0) {
             "its min".into()
         } else {
-            let others = rivals.iter().filter(|rival| rival.demand.get(resource) > 0).count();
-            format!("its share at weight {} beside {}", group.weight, count(others as u64, "other group"))
+            let others = rivals
+                .iter()
+                .filter(|rival| rival.demand.get(resource) > 0)
+                .count();
+            format!(
+                "its share at weight {} beside {}",
+                group.weight,
+                count(others as u64, "other group")
+            )
         };
-        let [quota, held] = [quota, group.held.get(resource)].map(|amount| show_amount(resource, amount));
+        let [quota, held] =
+            [quota, group.held.get(resource)].map(|amount| show_amount(resource, amount));
         format!(
             "of {}, `{}` has a quota of {quota} ({cause}) and holds {held}",
             show_resource(resource, whole.get(resource)),
@@ -171,9 +228,16 @@ impl Books {
     }
 
     fn order(&self) -> Option<String> {
-        let Explanation { groups_ahead, own_ahead, .. } = &self.explanation;
-        let mut ahead: Vec<_> =
-            groups_ahead.iter().take(LISTED).map(|name| format!("group `{name}`")).collect();
+        let Explanation {
+            groups_ahead,
+            own_ahead,
+            ..
+        } = &self.explanation;
+        let mut ahead: Vec<_> = groups_ahead
+            .iter()
+            .take(LISTED)
+            .map(|name| format!("group `{name}`"))
+            .collect();
         ahead.extend(
             groups_ahead
                 .len()
@@ -193,7 +257,11 @@ impl Books {
             .take(LISTED)
             .map(|h| h.request.to_string())
             .collect();
-        let named = format!("job{} {}", if protected.len() == 1 { "" } else { "s" }, protected.join(", "));
+        let named = format!(
+            "job{} {}",
+            if protected.len() == 1 { "" } else { "s" },
+            protected.join(", ")
+        );
         Some(match self.explanation.reclaim {
             Reclaim::BesideThePoint => return None,
             Reclaim::AboveQuota => {
@@ -202,11 +270,15 @@ impl Books {
             _ if holders.iter().all(|holder| holder.protected) => {
                 "it cannot reclaim room, as nothing in its way may be stopped".into()
             }
-            Reclaim::NotBefore(at) => format!("it may reclaim room in {}", show_micros(at - self.now)),
+            Reclaim::NotBefore(at) => {
+                format!("it may reclaim room in {}", show_micros(at - self.now))
+            }
             Reclaim::NoVictims if protected.is_empty() => {
                 "it cannot reclaim room, as too little is held above quota".into()
             }
-            Reclaim::NoVictims => format!("it cannot reclaim enough room, as {named} may not be stopped"),
+            Reclaim::NoVictims => {
+                format!("it cannot reclaim enough room, as {named} may not be stopped")
+            }
         })
     }
 

@@ -8,7 +8,9 @@ use std::sync::Arc;
 
 use weir_api::limits::*;
 use weir_api::text::{OsText, check_length, shorten};
-use weir_api::{Array, Code, Error, Gate, LINE_PLACEHOLDER, Milestone, Resources, Submission, units};
+use weir_api::{
+    Array, Code, Error, Gate, LINE_PLACEHOLDER, Milestone, Resources, Submission, units,
+};
 use weir_config::Config;
 
 pub use self::fields::check_count;
@@ -37,7 +39,12 @@ impl NewJob {
         let command: usize = facts.command.iter().map(|argument| argument.0.len()).sum();
         let lines: usize = self.lines.iter().map(|part| part.text.len()).sum();
         let ranges = facts.array.as_ref().map_or(0, Array::range_count) * BYTES_IN_A_RANGE;
-        (JOB_BYTES + command + facts.memo.len() + ranges + lines + self.work.environment.block.len()) as u64
+        (JOB_BYTES
+            + command
+            + facts.memo.len()
+            + ranges
+            + lines
+            + self.work.environment.block.len()) as u64
     }
 }
 
@@ -50,7 +57,10 @@ pub fn check(
 ) -> Result<NewJob, Error> {
     check_extras(&job)?;
     let (line_count, lines) = job.lines.take().map(check_lines).transpose()?.unzip();
-    let name = job.name.take().unwrap_or_else(|| default_name(&job.command));
+    let name = job
+        .name
+        .take()
+        .unwrap_or_else(|| default_name(&job.command));
     check_length("job name", &name)?;
     if lines.is_some() {
         job.command = command_for_lines(job.command)?;
@@ -63,7 +73,12 @@ pub fn check(
     check_labels(&job.labels)?;
     let ranks = job
         .gang
-        .map(|size| ranks(size, job.array.is_some() || job.at_once.is_some() || lines.is_some()))
+        .map(|size| {
+            ranks(
+                size,
+                job.array.is_some() || job.at_once.is_some() || lines.is_some(),
+            )
+        })
         .transpose()?;
     let (group, may_make_group) = match host_group {
         Some(group) => (group, false),
@@ -77,7 +92,10 @@ pub fn check(
         user: account.name.clone(),
         array: array(job.array.or(ranks), line_count, job.at_once)?,
         gang: job.gang.is_some(),
-        preemptible: job.within.is_none() && job.preemptible.unwrap_or_else(|| config.is_preemptible(&group)),
+        preemptible: job.within.is_none()
+            && job
+                .preemptible
+                .unwrap_or_else(|| config.is_preemptible(&group)),
         one_stream: job.one_stream,
         group,
         name,
@@ -103,14 +121,20 @@ pub fn check(
         nodes: job.nodes,
         led: job.led && job.gang.is_some(),
         numbered: job.number_tasks,
-        gate: job.gate.filter(|gate| *gate != Gate::default()).map(Box::new),
+        gate: job
+            .gate
+            .filter(|gate| *gate != Gate::default())
+            .map(Box::new),
         within: job.within,
         tags: job.tags,
         memo: job.memo,
         no_requeue: job.no_requeue,
         wraps: job.wraps.map(Box::new),
     };
-    let work = Work { environment, lines: line_count.map(|_| fastrand::u64(..1 << 63)) };
+    let work = Work {
+        environment,
+        lines: line_count.map(|_| fastrand::u64(..1 << 63)),
+    };
     Ok(NewJob {
         facts: facts.into(),
         work: work.into(),
@@ -123,8 +147,12 @@ pub fn check(
 
 fn check_extras(job: &Submission) -> Result<(), Error> {
     check_count(job.nodes.len(), "nodes", MAX_NAMED_NODES)?;
-    job.nodes.iter().try_for_each(|name| check_length("node name", name))?;
-    job.array.iter().try_for_each(Array::check_no_index_repeats)?;
+    job.nodes
+        .iter()
+        .try_for_each(|name| check_length("node name", name))?;
+    job.array
+        .iter()
+        .try_for_each(Array::check_no_index_repeats)?;
     if let Some(wrapped) = &job.wraps {
         check_wrapped(wrapped)?;
     }
@@ -132,8 +160,10 @@ fn check_extras(job: &Submission) -> Result<(), Error> {
     too_large("the memo", job.memo.len(), MAX_MEMO_BYTES, "shorten it")?;
     if let Some(gate) = &job.gate {
         check_count(gate.conditions.len(), "conditions", MAX_DEPENDENCIES)?;
-        let has_pairs =
-            gate.conditions.iter().any(|condition| condition.has == Milestone::SucceededTaskForTask);
+        let has_pairs = gate
+            .conditions
+            .iter()
+            .any(|condition| condition.has == Milestone::SucceededTaskForTask);
         if has_pairs && (gate.any || job.gang.is_some()) {
             return Err(Error::invalid(
                 "waiting task for task does not go with `any` or a gang",
@@ -158,7 +188,9 @@ fn check_extras(job: &Submission) -> Result<(), Error> {
 /// It has only what it asks for, and shares its host's memory.
 fn step_resources(mut resources: Resources) -> Result<Resources, Error> {
     check_resources(&resources)?;
-    resources.0.retain(|name, amount| *amount > 0 && name != units::MEM);
+    resources
+        .0
+        .retain(|name, amount| *amount > 0 && name != units::MEM);
     Ok(resources)
 }
 
@@ -167,28 +199,47 @@ fn step_resources(mut resources: Resources) -> Result<Resources, Error> {
 fn default_name(command: &[OsText]) -> String {
     let ends_a_word = |c: char| c.is_whitespace() || ";&|<>()".contains(c);
     let first_word = |argument: &OsText| {
-        argument.lossy().split(ends_a_word).find(|word| !word.is_empty()).map(String::from)
+        argument
+            .lossy()
+            .split(ends_a_word)
+            .find(|word| !word.is_empty())
+            .map(String::from)
     };
     let program = command
         .first()
         .and_then(first_word)
         .filter(|word| !word.split('/').next().unwrap_or_default().contains('='));
-    let name = program.as_deref().and_then(|program| Path::new(program).file_name());
-    name.map_or("sh".into(), |name| shorten(&name.to_string_lossy(), 60).into())
+    let name = program
+        .as_deref()
+        .and_then(|program| Path::new(program).file_name());
+    name.map_or("sh".into(), |name| {
+        shorten(&name.to_string_lossy(), 60).into()
+    })
 }
 
 /// Takes them however they end, and without the blank ones. Also says how many there are.
 fn check_lines(text: String) -> Result<(u32, Vec<Lines>), Error> {
-    too_large("the list of lines", text.len(), MAX_LINES_BYTES, "split it into several jobs")?;
+    too_large(
+        "the list of lines",
+        text.len(),
+        MAX_LINES_BYTES,
+        "split it into several jobs",
+    )?;
     let (mut count, mut fault) = (0, Ok(()));
-    let lines = text.lines().flat_map(|line| line.split('\r')).filter(|line| !line.trim().is_empty());
+    let lines = text
+        .lines()
+        .flat_map(|line| line.split('\r'))
+        .filter(|line| !line.trim().is_empty());
     let parts = Lines::in_parts(lines.take_while(|line| {
         count += 1;
         fault = check_text(|| format!("the line of task {count}"), line.as_bytes());
         fault.is_ok()
     }));
     match count {
-        0 => Err(Error::invalid("the list of lines is empty", "give it one line for each task")),
+        0 => Err(Error::invalid(
+            "the list of lines is empty",
+            "give it one line for each task",
+        )),
         1..=MAX_TASKS => fault.map(|()| (count as u32, parts)),
         _ => Err(Error::new(
             Code::TooLarge,
@@ -203,14 +254,22 @@ fn command_for_lines(mut command: Vec<OsText>) -> Result<Vec<OsText>, Error> {
     if command.is_empty() {
         command = vec!["/bin/sh".into(), "-c".into(), "--".into()];
     }
-    if let count @ 1.. = command.iter().filter(|argument| argument.lossy() == LINE_PLACEHOLDER).count() {
+    if let count @ 1.. = command
+        .iter()
+        .filter(|argument| argument.lossy() == LINE_PLACEHOLDER)
+        .count()
+    {
         return check_count(count, "arguments that are `{}`", MAX_PLACEHOLDERS).map(|()| command);
     }
-    if let Some(argument) =
-        command.iter().map(OsText::lossy).find(|argument| argument.contains(LINE_PLACEHOLDER))
+    if let Some(argument) = command
+        .iter()
+        .map(OsText::lossy)
+        .find(|argument| argument.contains(LINE_PLACEHOLDER))
     {
-        let message =
-            format!("`{{}}` is inside the argument `{}`, where it is not replaced", shorten(&argument, 60));
+        let message = format!(
+            "`{{}}` is inside the argument `{}`, where it is not replaced",
+            shorten(&argument, 60)
+        );
         return Err(Error::invalid(
             message,
             "make it an argument of its own, or use \"$WEIR_LINE\" inside sh -c '...'",
@@ -235,23 +294,41 @@ fn ranks(size: u32, is_array_too: bool) -> Result<Array, Error> {
     format!("0-{}", size - 1).parse()
 }
 
-fn array(given: Option<Array>, lines: Option<u32>, at_once: Option<u32>) -> Result<Option<Array>, Error> {
-    let all_lines = lines.map(|lines| format!("1-{lines}").parse()).transpose()?;
+fn array(
+    given: Option<Array>,
+    lines: Option<u32>,
+    at_once: Option<u32>,
+) -> Result<Option<Array>, Error> {
+    let all_lines = lines
+        .map(|lines| format!("1-{lines}").parse())
+        .transpose()?;
     let mut array: Option<Array> = given.or(all_lines);
     if let Some((array, lines)) = array.as_ref().zip(lines) {
         let (low, high) = array.bounds();
         if low == 0 || high > lines {
-            let message = format!("the array asks for line {}", if low == 0 { low } else { high });
-            return Err(Error::invalid(message, format!("the lines are numbered 1 to {lines}")));
+            let message = format!(
+                "the array asks for line {}",
+                if low == 0 { low } else { high }
+            );
+            return Err(Error::invalid(
+                message,
+                format!("the lines are numbered 1 to {lines}"),
+            ));
         }
     }
     match (&mut array, at_once) {
         (_, None) => {}
         (_, Some(0)) => {
-            return Err(Error::invalid("0 tasks at once would let nothing run", "use 1 or more, or --hold"));
+            return Err(Error::invalid(
+                "0 tasks at once would let nothing run",
+                "use 1 or more, or --hold",
+            ));
         }
         (None, Some(_)) => {
-            return Err(Error::invalid("--at-once needs many tasks", "add --array or --each-line"));
+            return Err(Error::invalid(
+                "--at-once needs many tasks",
+                "add --array or --each-line",
+            ));
         }
         (Some(array), Some(at_once)) => {
             array.limit = Some(array.limit.map_or(at_once, |limit| limit.min(at_once)))

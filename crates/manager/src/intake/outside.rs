@@ -27,12 +27,17 @@ pub fn check_opening(
     config: &Config,
 ) -> Result<NewJob, Error> {
     if job.adopt && job.name.is_none() {
-        return Err(Error::invalid("a job is adopted by its name, and none is given", "add a name"));
+        return Err(Error::invalid(
+            "a job is adopted by its name, and none is given",
+            "add a name",
+        ));
     }
     let (parent, inherited) = parent.map(|(id, facts, _)| (id, facts)).unzip();
     let (group, priority) = inherited.map(|facts| (facts.group, facts.priority)).unzip();
-    let (name, folder) =
-        (job.name.unwrap_or_else(|| "opened".into()), job.folder.unwrap_or_else(|| "/".into()));
+    let (name, folder) = (
+        job.name.unwrap_or_else(|| "opened".into()),
+        job.folder.unwrap_or_else(|| "/".into()),
+    );
     // A task was let into its group where its user's Unix groups were known.
     let (group, may_make_group) =
         match group.filter(|group| job.group.as_ref().is_none_or(|named| named == group)) {
@@ -44,11 +49,16 @@ pub fn check_opening(
     check_place(&folder, &job.output)?;
     let lease = job.lease.map(units::duration_from_seconds).transpose()?;
     if lease.is_some_and(|lease| lease < SECOND) {
-        return Err(Error::invalid("a lease of under a second could not be kept", "use a longer one"));
+        return Err(Error::invalid(
+            "a lease of under a second could not be kept",
+            "use a longer one",
+        ));
     }
     let facts = Facts {
         user: account.name.clone(),
-        preemptible: job.preemptible.unwrap_or_else(|| config.is_preemptible(&group)),
+        preemptible: job
+            .preemptible
+            .unwrap_or_else(|| config.is_preemptible(&group)),
         group,
         name,
         folder,
@@ -60,7 +70,10 @@ pub fn check_opening(
         parent,
         ..Facts::default()
     };
-    let work = Work { environment: Environment::new(check_environment(job.environment)?), lines: None };
+    let work = Work {
+        environment: Environment::new(check_environment(job.environment)?),
+        lines: None,
+    };
     Ok(NewJob {
         facts: facts.into(),
         work: work.into(),
@@ -73,13 +86,24 @@ pub fn check_opening(
 
 pub fn check_request(name: String, request: Request, config: &Config) -> Result<RequestRow, Error> {
     check_length("request name", &name)?;
-    check_count(request.count as usize, "grants", MAX_GRANTS_IN_A_REQUEST as usize)?;
-    check_count(request.nodes.len().max(request.preferred_nodes.len()), "nodes", MAX_NAMED_NODES)?;
+    check_count(
+        request.count as usize,
+        "grants",
+        MAX_GRANTS_IN_A_REQUEST as usize,
+    )?;
+    check_count(
+        request.nodes.len().max(request.preferred_nodes.len()),
+        "nodes",
+        MAX_NAMED_NODES,
+    )?;
     check_labels(&request.labels)?;
     time_limit(request.time_limit)?;
     Ok(RequestRow {
         name,
-        request: Request { resources: task_resources(request.resources, config)?, ..request },
+        request: Request {
+            resources: task_resources(request.resources, config)?,
+            ..request
+        },
     })
 }
 
@@ -87,12 +111,21 @@ pub fn check_launches(tasks: Vec<Launch>) -> Result<Vec<NewTask>, Error> {
     check_count(tasks.len(), "launches in one call", MAX_BATCH)?;
     let check = |task: Launch| {
         check_command(&task.command)?;
-        task.name.iter().try_for_each(|name| check_length("task name", name))?;
-        let (environment, time_limit) = (check_environment(task.environment)?, time_limit(task.time_limit)?);
+        task.name
+            .iter()
+            .try_for_each(|name| check_length("task name", name))?;
+        let (environment, time_limit) = (
+            check_environment(task.environment)?,
+            time_limit(task.time_limit)?,
+        );
         Ok(NewTask {
             grant: task.grant,
             name: task.name,
-            own: OwnCommand { command: task.command, environment, time_limit },
+            own: OwnCommand {
+                command: task.command,
+                environment,
+                time_limit,
+            },
         })
     };
     tasks.into_iter().map(check).collect()

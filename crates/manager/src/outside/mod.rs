@@ -97,27 +97,48 @@ pub struct Outside {
 
 impl Outside {
     pub fn new(config: Arc<Config>, now: Micros) -> Self {
-        Self { config, restored_at: now, ..Self::default() }
+        Self {
+            config,
+            restored_at: now,
+            ..Self::default()
+        }
     }
 
     /// `manager` is the grant in which the job manager runs, if it does.
-    pub fn open(&mut self, id: JobId, new: NewJob, manager: Option<GrantId>, now: Micros) -> Opened {
+    pub fn open(
+        &mut self,
+        id: JobId,
+        new: NewJob,
+        manager: Option<GrantId>,
+        now: Micros,
+    ) -> Opened {
         let mut progress = Progress::default();
         progress.dialogue.manager = manager;
         self.enter(id, new.facts.clone(), progress, now);
-        self.records.push(Record::Submitted(id, new.facts, new.work));
+        self.records
+            .push(Record::Submitted(id, new.facts, new.work));
         self.touch(id);
         self.opened(id, false)
     }
 
     /// Hands the open job that is like `wanted`, if there is one, to a job manager that has restarted.
-    pub fn adopt(&mut self, wanted: &Facts, manager: Option<GrantId>, broker: &mut Broker) -> Option<Opened> {
+    pub fn adopt(
+        &mut self,
+        wanted: &Facts,
+        manager: Option<GrantId>,
+        broker: &mut Broker,
+    ) -> Option<Opened> {
         let is_it = |job: &Job| {
             (&job.facts.user, job.facts.parent) == (&wanted.user, wanted.parent)
                 && (&job.facts.name, &job.facts.group) == (&wanted.name, &wanted.group)
                 && job.progress.dialogue.ending.is_none()
         };
-        let id = self.jobs.iter().filter(|(_, job)| is_it(job)).map(|(&id, _)| id).max()?;
+        let id = self
+            .jobs
+            .iter()
+            .filter(|(_, job)| is_it(job))
+            .map(|(&id, _)| id)
+            .max()?;
         self.hear_from_manager(id, broker.now);
         self.job(id).progress.dialogue.manager = manager;
         self.bind_to_manager(id, broker);
@@ -127,7 +148,12 @@ impl Outside {
 
     fn opened(&self, id: JobId, adopted: bool) -> Opened {
         let job = &self.jobs[&id];
-        Opened { id, group: job.facts.group.clone(), adopted, lease: seconds(job.lease()) }
+        Opened {
+            id,
+            group: job.facts.group.clone(),
+            adopted,
+            lease: seconds(job.lease()),
+        }
     }
 
     /// Its requests follow.
@@ -138,15 +164,28 @@ impl Outside {
 
     /// Once every grant is back in the books.
     pub fn finish_restoring(&mut self, broker: &mut Broker) {
-        self.jobs.keys().for_each(|&id| self.bind_to_manager(id, broker));
+        self.jobs
+            .keys()
+            .for_each(|&id| self.bind_to_manager(id, broker));
     }
 
     fn enter(&mut self, id: JobId, facts: Arc<Facts>, progress: Progress, now: Micros) {
         self.backlog.add(&facts.user, Weight::of(&facts));
-        self.children.extend(facts.parent.map(|parent| (parent, id)));
+        self.children
+            .extend(facts.parent.map(|parent| (parent, id)));
         let (requests, grants, busy, tasks, program) = Default::default();
         let streams = Arc::new(Semaphore::new(MAX_EVENT_STREAMS));
-        let job = Job { facts, progress, requests, grants, busy, tasks, lease_ends: 0, program, streams };
+        let job = Job {
+            facts,
+            progress,
+            requests,
+            grants,
+            busy,
+            tasks,
+            lease_ends: 0,
+            program,
+            streams,
+        };
         self.jobs.insert(id, job);
         self.alarms.set(Timer::Lease(id), Some(now));
         self.renew(id, now);
@@ -208,7 +247,9 @@ impl Outside {
 
     /// Does as a user asks, and says whether the job was there to do it to. `cause` explains a stop.
     pub fn change(&mut self, id: JobId, action: Action, cause: &str, broker: &mut Broker) -> bool {
-        let Some(job) = self.jobs.get_mut(&id) else { return false };
+        let Some(job) = self.jobs.get_mut(&id) else {
+            return false;
+        };
         match action {
             Action::Hold => {
                 job.progress.held = true;
@@ -219,8 +260,18 @@ impl Outside {
                 job.progress.held_by_admin = false;
             }
             Action::Cancel | Action::Kill | Action::Interrupt => {
-                let action = if action == Action::Kill { action } else { Action::Cancel };
-                self.close(id, State::Cancelled, Some(Reason::new("cancelled", cause)), action, broker);
+                let action = if action == Action::Kill {
+                    action
+                } else {
+                    Action::Cancel
+                };
+                self.close(
+                    id,
+                    State::Cancelled,
+                    Some(Reason::new("cancelled", cause)),
+                    action,
+                    broker,
+                );
             }
         }
         self.touch(id);
@@ -229,9 +280,18 @@ impl Outside {
 
     /// The jobs that a job's tasks opened end with it.
     pub fn hear_of_end(&mut self, parent: JobId, broker: &mut Broker) {
-        let children: Vec<_> = self.children.range((parent, 0)..(parent + 1, 0)).map(|&(_, id)| id).collect();
+        let children: Vec<_> = self
+            .children
+            .range((parent, 0)..(parent + 1, 0))
+            .map(|&(_, id)| id)
+            .collect();
         for id in children {
-            self.change(id, Action::Cancel, &format!("job {parent}, which managed it, has ended"), broker);
+            self.change(
+                id,
+                Action::Cancel,
+                &format!("job {parent}, which managed it, has ended"),
+                broker,
+            );
         }
     }
 
@@ -247,20 +307,29 @@ impl Outside {
                 Timer::Grant(grant) => _ = self.grants_to_review.insert(grant),
             }
         }
-        take(&mut broker.ended_managers).into_iter().for_each(|grant| self.orphan(grant));
+        take(&mut broker.ended_managers)
+            .into_iter()
+            .for_each(|grant| self.orphan(grant));
         // A grant is released only when nothing about it is left to hear.
         loop {
             while let Some((part, grant, event)) = broker.next_event(Audience::Outside) {
                 self.hear(part, grant, event, broker);
             }
             self.tell_recalls(broker);
-            let Some(grant) = self.grants_to_review.pop_first() else { break };
+            let Some(grant) = self.grants_to_review.pop_first() else {
+                break;
+            };
             self.review_grant(grant, broker);
         }
         while let Some(id) = self.to_review.pop_first() {
             self.review_requests(id, broker);
             let job = &self.jobs[&id];
-            if let Some(state) = job.progress.dialogue.ending.filter(|_| job.grants.is_empty()) {
+            if let Some(state) = job
+                .progress
+                .dialogue
+                .ending
+                .filter(|_| job.grants.is_empty())
+            {
                 self.end(id, state, broker.now);
             }
         }
@@ -268,7 +337,10 @@ impl Outside {
 
     /// Until another attempt adopts them, the jobs of a task that has ended keep only the grants that have tasks.
     fn orphan(&mut self, manager: GrantId) {
-        let orphans = self.jobs.iter().filter(|(_, job)| job.progress.dialogue.manager == Some(manager));
+        let orphans = self
+            .jobs
+            .iter()
+            .filter(|(_, job)| job.progress.dialogue.manager == Some(manager));
         for id in orphans.map(|(&id, _)| id).collect::<Vec<_>>() {
             let dialogue = &mut self.job(id).progress.dialogue;
             (dialogue.manager, dialogue.is_orphaned) = (None, true);
@@ -282,12 +354,27 @@ impl Outside {
         if job.lease_ends > broker.now {
             return self.alarms.set(Timer::Lease(id), Some(job.lease_ends));
         }
-        let message = format!("its job manager made no call for its lease of {}", show_micros(job.lease()));
-        self.close(id, State::Failed, Some(Reason::new("lease_expired", message)), Action::Cancel, broker);
+        let message = format!(
+            "its job manager made no call for its lease of {}",
+            show_micros(job.lease())
+        );
+        self.close(
+            id,
+            State::Failed,
+            Some(Reason::new("lease_expired", message)),
+            Action::Cancel,
+            broker,
+        );
     }
 
     fn end(&mut self, id: JobId, state: State, now: Micros) {
-        self.tell(id, Event::Ended(Ended { state, reason: self.jobs[&id].progress.reason.clone() }));
+        self.tell(
+            id,
+            Event::Ended(Ended {
+                state,
+                reason: self.jobs[&id].progress.reason.clone(),
+            }),
+        );
         let job = self.jobs.remove(&id).expect("the job has not ended");
         self.backlog.remove(&job.facts.user, Weight::of(&job.facts));
         let exit_code = (state == State::Succeeded).then_some(0);
@@ -303,24 +390,40 @@ impl Outside {
         self.records.push(Record::Progress(id, progress));
         self.to_review.remove(&id);
         self.alarms.set(Timer::Lease(id), None);
-        job.facts.parent.map(|parent| self.children.remove(&(parent, id)));
+        job.facts
+            .parent
+            .map(|parent| self.children.remove(&(parent, id)));
         self.just_ended.push((id, state));
     }
 
     pub fn take_records(&mut self, records: &mut Vec<Record>) {
         records.extend(take(&mut self.records));
-        for (&id, job) in self.changed.iter().filter_map(|id| Some((id, self.jobs.get(id)?))) {
-            let state = if job.grants.is_empty() { State::Waiting } else { State::Running };
+        for (&id, job) in self
+            .changed
+            .iter()
+            .filter_map(|id| Some((id, self.jobs.get(id)?)))
+        {
+            let state = if job.grants.is_empty() {
+                State::Waiting
+            } else {
+                State::Running
+            };
             records.push(Record::Progress(
                 id,
-                Progress { state, running: job.busy.len() as u32, ..job.progress.clone() },
+                Progress {
+                    state,
+                    running: job.busy.len() as u32,
+                    ..job.progress.clone()
+                },
             ));
         }
     }
 
     /// Only after the records are on disk.
     pub fn notify(&mut self) {
-        self.changed.drain().for_each(|id| self.watches.notify(id, !self.jobs.contains_key(&id)));
+        self.changed
+            .drain()
+            .for_each(|id| self.watches.notify(id, !self.jobs.contains_key(&id)));
     }
 }
 

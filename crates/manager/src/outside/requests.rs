@@ -36,11 +36,24 @@ impl Request {
 
 impl Outside {
     /// Makes the request of this name, or changes it.
-    pub fn request(&mut self, id: JobId, row: RequestRow, broker: &mut Broker) -> Result<Requested, Error> {
+    pub fn request(
+        &mut self,
+        id: JobId,
+        row: RequestRow,
+        broker: &mut Broker,
+    ) -> Result<Requested, Error> {
         let requests = &self.jobs[&id].requests;
-        let shape = |row: &RequestRow| grants::Request { count: 0, park: false, ..row.request.clone() };
-        let is_spent = |(_, request): &(&u16, &Request)| request.held == 0 && request.row.request.count == 0;
-        let spent = requests.iter().find(is_spent).filter(|_| requests.len() >= MAX_REQUESTS_IN_A_JOB);
+        let shape = |row: &RequestRow| grants::Request {
+            count: 0,
+            park: false,
+            ..row.request.clone()
+        };
+        let is_spent =
+            |(_, request): &(&u16, &Request)| request.held == 0 && request.row.request.count == 0;
+        let spent = requests
+            .iter()
+            .find(is_spent)
+            .filter(|_| requests.len() >= MAX_REQUESTS_IN_A_JOB);
         let number = match requests.iter().find(|(_, old)| old.row.name == row.name) {
             Some((&number, old)) if shape(&old.row) == shape(&row) => {
                 self.set_count(Part { job: id, number }, row.request.count);
@@ -53,38 +66,69 @@ impl Outside {
             }
             None if requests.len() >= MAX_REQUESTS_IN_A_JOB && spent.is_none() => {
                 let message = format!("job {id} already has {MAX_REQUESTS_IN_A_JOB} requests");
-                return Err(Error::new(Code::TooLarge, message, "lower one to 0 and return its grants"));
+                return Err(Error::new(
+                    Code::TooLarge,
+                    message,
+                    "lower one to 0 and return its grants",
+                ));
             }
             old => {
-                let (old, number) =
-                    (old.or(spent).map(|(&old, _)| old), (1..).find(|number| !requests.contains_key(number)));
-                let part = Part { job: id, number: number.expect("there are few requests") };
+                let (old, number) = (
+                    old.or(spent).map(|(&old, _)| old),
+                    (1..).find(|number| !requests.contains_key(number)),
+                );
+                let part = Part {
+                    job: id,
+                    number: number.expect("there are few requests"),
+                };
                 self.open_request(part, row, broker)?;
-                old.into_iter().for_each(|number| self.close_request(Part { job: id, number }, broker));
+                old.into_iter()
+                    .for_each(|number| self.close_request(Part { job: id, number }, broker));
                 part.number
             }
         };
         Ok(self.jobs[&id].requests[&number].view())
     }
 
-    fn open_request(&mut self, part: Part, row: RequestRow, broker: &mut Broker) -> Result<(), Error> {
+    fn open_request(
+        &mut self,
+        part: Part,
+        row: RequestRow,
+        broker: &mut Broker,
+    ) -> Result<(), Error> {
         row.request
             .nodes
             .iter()
             .chain(&row.request.preferred_nodes)
             .try_for_each(|name| broker.node_named(name).map(drop))?;
-        broker.open(part, self.ask(part.job, &row.request, broker)?, row.request.park)?;
+        broker.open(
+            part,
+            self.ask(part.job, &row.request, broker)?,
+            row.request.park,
+        )?;
         if let Some(manager) = self.jobs[&part.job].progress.dialogue.manager {
-            broker.manage(part, manager, false).inspect_err(|_| broker.close(part))?;
+            broker
+                .manage(part, manager, false)
+                .inspect_err(|_| broker.close(part))?;
         }
         self.records.push(Record::Request(part, Some(row.clone())));
-        self.job(part.job).requests.insert(part.number, Request { row, held: 0, counted: 0, wanted: 0 });
+        self.job(part.job).requests.insert(
+            part.number,
+            Request {
+                row,
+                held: 0,
+                counted: 0,
+                wanted: 0,
+            },
+        );
         self.touch(part.job);
         Ok(())
     }
 
     pub fn has_request(&self, part: Part) -> bool {
-        self.jobs.get(&part.job).is_some_and(|job| job.requests.contains_key(&part.number))
+        self.jobs
+            .get(&part.job)
+            .is_some_and(|job| job.requests.contains_key(&part.number))
     }
 
     pub fn restore_request(
@@ -94,24 +138,45 @@ impl Outside {
         row: RequestRow,
         broker: &mut Broker,
     ) -> Result<(), Error> {
-        broker.open(Part { job: id, number }, self.ask(id, &row.request, broker)?, true)?;
-        self.job(id).requests.insert(number, Request { row, held: 0, counted: 0, wanted: 0 });
+        broker.open(
+            Part { job: id, number },
+            self.ask(id, &row.request, broker)?,
+            true,
+        )?;
+        self.job(id).requests.insert(
+            number,
+            Request {
+                row,
+                held: 0,
+                counted: 0,
+                wanted: 0,
+            },
+        );
         Ok(())
     }
 
     /// Tells the scheduler which task waits for requests that it has already taken.
     pub(super) fn bind_to_manager(&self, id: JobId, broker: &mut Broker) {
         let job = &self.jobs[&id];
-        for (&number, manager) in
-            job.requests.keys().filter_map(|number| Some((number, job.progress.dialogue.manager?)))
+        for (&number, manager) in job
+            .requests
+            .keys()
+            .filter_map(|number| Some((number, job.progress.dialogue.manager?)))
         {
-            broker.manage(Part { job: id, number }, manager, true).expect("it is forced");
+            broker
+                .manage(Part { job: id, number }, manager, true)
+                .expect("it is forced");
         }
     }
 
     fn ask(&self, id: JobId, request: &grants::Request, broker: &Broker) -> Result<Ask, Error> {
         let facts = &self.jobs[&id].facts;
-        let nodes = |names: &[String]| names.iter().filter_map(|name| broker.node_ever_named(name)).collect();
+        let nodes = |names: &[String]| {
+            names
+                .iter()
+                .filter_map(|name| broker.node_ever_named(name))
+                .collect()
+        };
         Ok(Ask {
             group: facts.group.clone(),
             user: facts.user.clone(),
@@ -131,7 +196,10 @@ impl Outside {
     }
 
     pub(super) fn request_of(&mut self, part: Part) -> &mut Request {
-        self.job(part.job).requests.get_mut(&part.number).expect("the request is open")
+        self.job(part.job)
+            .requests
+            .get_mut(&part.number)
+            .expect("the request is open")
     }
 
     pub(super) fn set_count(&mut self, part: Part, count: u64) {
@@ -165,6 +233,8 @@ impl Outside {
                 broker.request(Part { job: id, number }, wanted);
             }
         }
-        spent.into_iter().for_each(|number| self.close_request(Part { job: id, number }, broker));
+        spent
+            .into_iter()
+            .for_each(|number| self.close_request(Part { job: id, number }, broker));
     }
 }

@@ -30,15 +30,23 @@ impl Outside {
         let (grace, job) = (self.config.grace, self.job(id));
         let program = match job.program.clone() {
             Some(program) => program,
-            None => job.program.insert(Arc::new(job.facts.program(id, &store.work(id)?.1, grace))).clone(),
+            None => job
+                .program
+                .insert(Arc::new(job.facts.program(id, &store.work(id)?.1, grace)))
+                .clone(),
         };
         let numbers = job.progress.next..job.progress.next + tasks.len() as u32;
         job.progress.next = numbers.end;
         let mut by_grant = BTreeMap::<_, Vec<_>>::new();
         for (task, NewTask { grant, name, own }) in numbers.clone().zip(tasks) {
             // The node then keeps to the grant's end even if the manager is away.
-            let left = notes(&broker.grant(grant).row).ends_at.map(|at| at.saturating_sub(broker.now));
-            let own = OwnCommand { time_limit: own.time_limit.into_iter().chain(left).min(), ..own };
+            let left = notes(&broker.grant(grant).row)
+                .ends_at
+                .map(|at| at.saturating_sub(broker.now));
+            let own = OwnCommand {
+                time_limit: own.time_limit.into_iter().chain(left).min(),
+                ..own
+            };
             let spec = TaskSpec {
                 launch: 0,
                 index: task,
@@ -47,8 +55,17 @@ impl Outside {
                 line: None,
                 own: Some(own.into()),
             };
-            by_grant.entry(grant).or_default().push((TaskId { position: task, attempt: 1 }, spec));
-            broker.notes_mut(grant).names.extend(name.clone().map(|name| (task, name)));
+            by_grant.entry(grant).or_default().push((
+                TaskId {
+                    position: task,
+                    attempt: 1,
+                },
+                spec,
+            ));
+            broker
+                .notes_mut(grant)
+                .names
+                .extend(name.clone().map(|name| (task, name)));
             self.job(id).tasks.insert(task, grant);
             self.tell(id, Event::Launched(TaskInGrant { task, name, grant }));
         }
@@ -71,11 +88,20 @@ impl Outside {
             *queued += 1;
             if grant.recalled {
                 let message = format!("grant {number} is on its way back, and takes no new task");
-                return Err(Error::new(Code::Recalled, message, "return it, and launch into another"));
+                return Err(Error::new(
+                    Code::Recalled,
+                    message,
+                    "return it, and launch into another",
+                ));
             } else if *queued > MAX_TASKS_IN_A_GRANT {
-                let message =
-                    format!("grant {number} would have more than {MAX_TASKS_IN_A_GRANT} tasks in it");
-                return Err(Error::new(Code::TooLarge, message, "launch more as they exit"));
+                let message = format!(
+                    "grant {number} would have more than {MAX_TASKS_IN_A_GRANT} tasks in it"
+                );
+                return Err(Error::new(
+                    Code::TooLarge,
+                    message,
+                    "launch more as they exit",
+                ));
             }
         }
         Ok(())
@@ -91,9 +117,22 @@ impl Outside {
                 "use the numbers that launching gave",
             ));
         }
-        let action = if stop.kill { Action::Kill } else { Action::Cancel };
-        for (&task, &grant) in stop.tasks.iter().filter_map(|task| job.tasks.get_key_value(task)) {
-            let launched = broker.grant(grant).row.tasks.iter().find(|(_, own)| own.position == task);
+        let action = if stop.kill {
+            Action::Kill
+        } else {
+            Action::Cancel
+        };
+        for (&task, &grant) in stop
+            .tasks
+            .iter()
+            .filter_map(|task| job.tasks.get_key_value(task))
+        {
+            let launched = broker
+                .grant(grant)
+                .row
+                .tasks
+                .iter()
+                .find(|(_, own)| own.position == task);
             if let Some(&(launch, _)) = launched {
                 note_stop(grant, task, action, broker);
                 broker.order(grant, stop_order(action, self.config.grace, Some(launch)));
@@ -104,7 +143,9 @@ impl Outside {
 
     pub(super) fn stop_all_in(&self, grant: GrantId, action: Action, broker: &mut Broker) {
         let tasks = broker.grant(grant).row.tasks.clone();
-        tasks.iter().for_each(|(_, task)| note_stop(grant, task.position, action, broker));
+        tasks
+            .iter()
+            .for_each(|(_, task)| note_stop(grant, task.position, action, broker));
         if !tasks.is_empty() {
             broker.order(grant, stop_order(action, self.config.grace, None));
         }
@@ -126,10 +167,20 @@ impl Outside {
         self.job(id).tasks.remove(&task);
         let notes = broker.notes_mut(grant);
         notes.stopping.remove(&task);
-        TaskInGrant { task, name: notes.names.remove(&task), grant }
+        TaskInGrant {
+            task,
+            name: notes.names.remove(&task),
+            grant,
+        }
     }
 
-    pub(super) fn unstarted(&mut self, id: JobId, grant: GrantId, task: TaskId, broker: &mut Broker) {
+    pub(super) fn unstarted(
+        &mut self,
+        id: JobId,
+        grant: GrantId,
+        task: TaskId,
+        broker: &mut Broker,
+    ) {
         let task = self.forget(id, grant, task.position, broker);
         self.job(id).progress.cancelled += 1;
         self.tell(id, Event::Unstarted(task));
@@ -144,12 +195,22 @@ impl Outside {
         exit: Exit,
         broker: &mut Broker,
     ) {
-        let Exit { started, ended, outcome, stopped, output, usage, .. } = exit;
+        let Exit {
+            started,
+            ended,
+            outcome,
+            stopped,
+            output,
+            usage,
+            ..
+        } = exit;
         let row = &broker.grant(grant).row;
         let is_late = notes(row).ends_at.is_some_and(|at| at <= broker.now);
         // A task that exits 0 on SIGTERM has saved its work, and not finished it.
         let (state, outcome) = match outcome {
-            Outcome::OutOfMemory | Outcome::TimedOut | Outcome::Fault { .. } => (State::Failed, outcome),
+            Outcome::OutOfMemory | Outcome::TimedOut | Outcome::Fault { .. } => {
+                (State::Failed, outcome)
+            }
             _ if stopped && row.evicted => (State::Cancelled, Outcome::Evicted),
             _ if stopped && is_late => (State::Failed, Outcome::TimedOut),
             _ if stopped => (State::Cancelled, outcome),
@@ -164,11 +225,16 @@ impl Outside {
             _ => &mut progress.cancelled,
         } += 1;
         let reason = match outcome {
-            Outcome::Lost => Some(Reason::new("lost", "its node or its supervisor died under it")),
+            Outcome::Lost => Some(Reason::new(
+                "lost",
+                "its node or its supervisor died under it",
+            )),
             _ => outcome::reason(&outcome),
         };
-        let (name, exit_code) =
-            (self.forget(id, grant, task.position, broker).name, outcome::exit_code(&outcome));
+        let (name, exit_code) = (
+            self.forget(id, grant, task.position, broker).name,
+            outcome::exit_code(&outcome),
+        );
         let (started_at, ended_at) = (seconds(started), seconds(ended));
         self.tell(
             id,
@@ -185,7 +251,16 @@ impl Outside {
         );
         self.records.push(Record::Attempt(
             id,
-            Attempt { task, node, started, ended, state, outcome, output, usage },
+            Attempt {
+                task,
+                node,
+                started,
+                ended,
+                state,
+                outcome,
+                output,
+                usage,
+            },
             broker.grant(grant).size,
         ));
     }
@@ -193,6 +268,14 @@ impl Outside {
 
 /// A kill is not undone by a later, milder stop.
 fn note_stop(grant: GrantId, task: u32, action: Action, broker: &mut Broker) {
-    let told = broker.notes_mut(grant).stopping.entry(task).or_insert(action);
-    *told = if action == Action::Kill { action } else { *told };
+    let told = broker
+        .notes_mut(grant)
+        .stopping
+        .entry(task)
+        .or_insert(action);
+    *told = if action == Action::Kill {
+        action
+    } else {
+        *told
+    };
 }

@@ -28,7 +28,9 @@ pub struct EventLog {
 
 impl Outside {
     pub fn watch(&mut self, id: JobId) -> Option<watch::Receiver<bool>> {
-        self.jobs.contains_key(&id).then(|| self.watches.subscribe(id))
+        self.jobs
+            .contains_key(&id)
+            .then(|| self.watches.subscribe(id))
     }
 
     pub fn event_log(&mut self, id: JobId, now: Micros) -> Option<EventLog> {
@@ -45,13 +47,25 @@ impl Outside {
     pub fn live(&mut self, id: JobId, first: u32, last: u32, broker: &Broker) -> Option<Live> {
         let changes = self.watch(id)?;
         let job = &self.jobs[&id];
-        let fresh = TaskId { position: job.progress.next.max(first), attempt: 1 };
-        Some(Live::new(job.grants.iter().copied(), [fresh].into_iter(), first..=last, changes, broker))
+        let fresh = TaskId {
+            position: job.progress.next.max(first),
+            attempt: 1,
+        };
+        Some(Live::new(
+            job.grants.iter().copied(),
+            [fresh].into_iter(),
+            first..=last,
+            changes,
+            broker,
+        ))
     }
 
     pub(super) fn view_grant(&self, id: GrantId, broker: &Broker) -> Grant {
         let row = &broker.grant(id).row;
-        let (request, notes) = (&self.jobs[&row.part.job].requests[&row.part.number].row, notes(row));
+        let (request, notes) = (
+            &self.jobs[&row.part.job].requests[&row.part.number].row,
+            notes(row),
+        );
         let task = |(_, task): &(_, TaskId)| TaskInGrant {
             task: task.position,
             name: notes.names.get(&task.position).cloned(),
@@ -73,28 +87,42 @@ impl Outside {
         let job = self.jobs.get(&id)?;
         Some(Holdings {
             requests: job.requests.values().map(Request::view).collect(),
-            grants: job.grants.iter().map(|&grant| self.view_grant(grant, broker)).collect(),
+            grants: job
+                .grants
+                .iter()
+                .map(|&grant| self.view_grant(grant, broker))
+                .collect(),
             cursor: job.progress.dialogue.events,
         })
     }
 
     pub fn waiting_request(&self, id: JobId) -> Option<Part> {
-        let (&number, _) = self.jobs.get(&id)?.requests.iter().find(|(_, request)| request.wanted > 0)?;
+        let (&number, _) = self
+            .jobs
+            .get(&id)?
+            .requests
+            .iter()
+            .find(|(_, request)| request.wanted > 0)?;
         Some(Part { job: id, number })
     }
 
     /// Why the job has fewer grants than it asks for, or none (R7).
     pub fn why(&self, id: JobId, broker: &mut Broker) -> Option<Reason> {
-        let job = self.jobs.get(&id).filter(|job| job.progress.dialogue.ending.is_none())?;
+        let job = self
+            .jobs
+            .get(&id)
+            .filter(|job| job.progress.dialogue.ending.is_none())?;
         match self.waiting_request(id) {
             _ if job.progress.held => Some(outcome::held(id, &job.progress)),
-            _ if job.progress.dialogue.is_orphaned => {
-                Some(Reason::new("no_request", "the task that managed it has ended"))
-            }
+            _ if job.progress.dialogue.is_orphaned => Some(Reason::new(
+                "no_request",
+                "the task that managed it has ended",
+            )),
             Some(part) => Some(broker.why(part)),
-            None => {
-                job.grants.is_empty().then(|| Reason::new("no_request", "its job manager asks for nothing"))
-            }
+            None => job
+                .grants
+                .is_empty()
+                .then(|| Reason::new("no_request", "its job manager asks for nothing")),
         }
     }
 

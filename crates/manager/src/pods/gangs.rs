@@ -21,9 +21,15 @@ use crate::cluster::Cluster;
 const WHOLE_AFTER: Micros = 3 * SECOND;
 /// One gang at a time may keep the room of some parts this long while it waits for the rest. Two that did could each
 /// wait for the room that the other has.
-const LONG_HOLD: Hold = Hold { lasts: 600 * SECOND, pause: 600 * SECOND };
+const LONG_HOLD: Hold = Hold {
+    lasts: 600 * SECOND,
+    pause: 600 * SECOND,
+};
 /// Any other gang keeps its room only for long enough to see whether the rest is free at once.
-const SHORT_HOLD: Hold = Hold { lasts: 2 * SECOND, pause: 15 * SECOND };
+const SHORT_HOLD: Hold = Hold {
+    lasts: 2 * SECOND,
+    pause: 15 * SECOND,
+};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Gang {
@@ -61,7 +67,11 @@ pub enum Membership<'a> {
 
 /// Whether two pods can be tasks of one job. They may still differ in what only Kubernetes sees, such as volumes.
 fn are_interchangeable(first: &Needs, second: &Needs) -> bool {
-    *first == Needs { likeness: first.likeness, ..second.clone() }
+    *first
+        == Needs {
+            likeness: first.likeness,
+            ..second.clone()
+        }
 }
 
 impl Pods {
@@ -77,7 +87,10 @@ impl Pods {
     }
 
     pub(super) fn why_gang_waits(&self, key: &Uid) -> Reason {
-        let cause = self.assemblies.get(key).map_or("it waits for its gang", |assembly| &assembly.cause);
+        let cause = self
+            .assemblies
+            .get(key)
+            .map_or("it waits for its gang", |assembly| &assembly.cause);
         Reason::new("gang", cause)
     }
 
@@ -89,9 +102,14 @@ impl Pods {
             return;
         };
         let members = self.owned[key].iter().map(|(_, uid)| uid.clone());
-        let members = members.filter(|uid| self.membership(&self.entries[uid]) == Membership::Gang(key));
-        let (gated, through): (Vec<_>, Vec<_>) = members.partition(|uid| self.entries[uid].is_gated());
-        let running = through.iter().filter(|&uid| !self.entries[uid].pod.is_terminating).count();
+        let members =
+            members.filter(|uid| self.membership(&self.entries[uid]) == Membership::Gang(key));
+        let (gated, through): (Vec<_>, Vec<_>) =
+            members.partition(|uid| self.entries[uid].is_gated());
+        let running = through
+            .iter()
+            .filter(|&uid| !self.entries[uid].pod.is_terminating)
+            .count();
         let is_ready = |uid: &&Uid| self.entries[*uid].pod.phase == Phase::Gated { alone: true };
         let ready: Vec<_> = gated.iter().filter(is_ready).cloned().collect();
 
@@ -103,7 +121,11 @@ impl Pods {
         }
         if gang.size.is_some_and(|size| running >= size as usize) {
             self.assemblies.remove(key);
-            self.dissolve_jobs_of(&gated, |_, release| release != Release::WhenGranted, cluster);
+            self.dissolve_jobs_of(
+                &gated,
+                |_, release| release != Release::WhenGranted,
+                cluster,
+            );
             for uid in ready {
                 if self.entries[&uid].job.is_none() {
                     self.open(vec![uid], &gang.name, Release::WhenGranted, cluster);
@@ -119,7 +141,9 @@ impl Pods {
                 Vec::new()
             }
         };
-        let release = Release::WithGang { completes_it: running > 0 };
+        let release = Release::WithGang {
+            completes_it: running > 0,
+        };
         let is_outdated = |members: &Vec<Uid>, old| old != release || !parts.contains(members);
         self.dissolve_jobs_of(&gated, is_outdated, cluster);
         self.assemble(key, &gang, &parts, release, cluster);
@@ -136,7 +160,11 @@ impl Pods {
         cluster: &Cluster,
     ) -> Result<Vec<Vec<Uid>>, String> {
         let (name, now) = (&gang.name, cluster.broker.now);
-        if let Some(assembly) = self.assemblies.get(key).filter(|assembly| now < assembly.paused_until) {
+        if let Some(assembly) = self
+            .assemblies
+            .get(key)
+            .filter(|assembly| now < assembly.paused_until)
+        {
             return Err(assembly.cause.clone());
         }
         let lacks = gang.size.map(|size| size as usize - running);
@@ -147,12 +175,16 @@ impl Pods {
         {
             return Err(format!("the gang {name} goes when it has its {size} pods"));
         } else if ready.len() < gated.len() {
-            return Err(format!("another scheduling gate holds a pod of the gang {name}"));
+            return Err(format!(
+                "another scheduling gate holds a pod of the gang {name}"
+            ));
         } else if let Some(newest) = gated.iter().map(|uid| self.entries[uid].heard_at).max()
             && now < newest + WHOLE_AFTER
         {
             self.gang_timers.insert((newest + WHOLE_AFTER, key.clone()));
-            return Err(format!("the gang {name} goes when no more pods are joining it"));
+            return Err(format!(
+                "the gang {name} goes when no more pods are joining it"
+            ));
         }
 
         let mut parts = self.split_by_needs(ready);
@@ -180,7 +212,10 @@ impl Pods {
         release: Release,
         cluster: &mut Cluster,
     ) {
-        let Some(waiting) = parts.iter().position(|pods| self.entries[&pods[0]].grant.is_none()) else {
+        let Some(waiting) = parts
+            .iter()
+            .position(|pods| self.entries[&pods[0]].grant.is_none())
+        else {
             self.assemblies.entry(key.clone()).or_default().hold = None;
             let reserved = nodes_to_avoid(&cluster.broker);
             for uid in parts.iter().flatten() {
@@ -200,20 +235,43 @@ impl Pods {
             return;
         }
         let now = cluster.broker.now;
-        let is_long_hold_taken =
-            self.assemblies.values().any(|other| other.hold.is_some_and(|(hold, _)| hold == LONG_HOLD));
-        let assembly = self.assemblies.get_mut(key).expect("it has just been entered");
-        let new_hold = if is_long_hold_taken { SHORT_HOLD } else { LONG_HOLD };
-        let (hold, ends) = *assembly.hold.get_or_insert((new_hold, now + new_hold.lasts));
+        let is_long_hold_taken = self
+            .assemblies
+            .values()
+            .any(|other| other.hold.is_some_and(|(hold, _)| hold == LONG_HOLD));
+        let assembly = self
+            .assemblies
+            .get_mut(key)
+            .expect("it has just been entered");
+        let new_hold = if is_long_hold_taken {
+            SHORT_HOLD
+        } else {
+            LONG_HOLD
+        };
+        let (hold, ends) = *assembly
+            .hold
+            .get_or_insert((new_hold, now + new_hold.lasts));
         self.gang_timers.insert((ends, key.clone()));
 
-        let waiting_job = self.entries[&parts[waiting][0]].job.filter(|(job, _)| self.jobs[job].is_wanted);
+        let waiting_job = self.entries[&parts[waiting][0]]
+            .job
+            .filter(|(job, _)| self.jobs[job].is_wanted);
         let reason = waiting_job.map(|(job, _)| cluster.broker.why(part(job)));
         if now >= ends || reason.is_some_and(|reason| reason.code == "cannot_fit") {
             let pod = &self.entries[&parts[waiting][0]].pod.name;
-            let cause = format!("the gang {} found no room for pod {pod}, and will try again", gang.name);
+            let cause = format!(
+                "the gang {} found no room for pod {pod}, and will try again",
+                gang.name
+            );
             let paused_until = now + hold.pause;
-            self.assemblies.insert(key.clone(), Assembly { hold: None, paused_until, cause });
+            self.assemblies.insert(
+                key.clone(),
+                Assembly {
+                    hold: None,
+                    paused_until,
+                    cause,
+                },
+            );
             self.gang_timers.insert((paused_until, key.clone()));
             self.dissolve_jobs_of(&parts.concat(), |_, _| true, cluster);
         }
@@ -223,7 +281,11 @@ impl Pods {
     fn bound_that_excludes(&self, pods: &[Uid], cluster: &Cluster) -> Option<String> {
         let total = self.total_of(pods);
         let capacity = cluster.broker.capacity();
-        if let Some((resource, _)) = total.0.iter().find(|&(name, &amount)| amount > capacity.get(name)) {
+        if let Some((resource, _)) = total
+            .0
+            .iter()
+            .find(|&(name, &amount)| amount > capacity.get(name))
+        {
             return Some(format!("{resource} than the nodes have"));
         }
         let group = group_of(&self.entries[&pods[0]].pod.namespace, cluster.config());
@@ -233,7 +295,10 @@ impl Pods {
 
     pub(super) fn total_of(&self, pods: &[Uid]) -> Resources {
         let mut total = Resources::default();
-        for (name, &amount) in pods.iter().flat_map(|uid| &self.entries[uid].pod.needs.resources.0) {
+        for (name, &amount) in pods
+            .iter()
+            .flat_map(|uid| &self.entries[uid].pod.needs.resources.0)
+        {
             let sum = total.0.entry(name.clone()).or_default();
             *sum = sum.saturating_add(amount);
         }
@@ -244,7 +309,10 @@ impl Pods {
         let needs = |uid: &Uid| &self.entries[uid].pod.needs;
         let mut parts = Vec::<Vec<Uid>>::new();
         for uid in pods {
-            match parts.iter_mut().find(|part| are_interchangeable(needs(&part[0]), needs(&uid))) {
+            match parts
+                .iter_mut()
+                .find(|part| are_interchangeable(needs(&part[0]), needs(&uid)))
+            {
                 Some(part) => part.push(uid),
                 None => parts.push(vec![uid]),
             }
@@ -258,17 +326,25 @@ impl Pods {
         is_outdated: impl Fn(&Vec<Uid>, Release) -> bool,
         cluster: &mut Cluster,
     ) {
-        let jobs: BTreeSet<JobId> = pods.iter().filter_map(|uid| Some(self.entries[uid].job?.0)).collect();
+        let jobs: BTreeSet<JobId> = pods
+            .iter()
+            .filter_map(|uid| Some(self.entries[uid].job?.0))
+            .collect();
         for id in jobs {
             if is_outdated(&self.jobs[&id].members, self.jobs[&id].release) {
-                self.dissolve(id, "its gang changed, or found room for only some of its pods", cluster);
+                self.dissolve(
+                    id,
+                    "its gang changed, or found room for only some of its pods",
+                    cluster,
+                );
             }
         }
     }
 
     pub(super) fn pass_gang_timers(&mut self, now: Micros) {
         while self.gang_timers.first().is_some_and(|&(at, _)| at <= now) {
-            self.owners_to_review.extend(self.gang_timers.pop_first().map(|(_, key)| key));
+            self.owners_to_review
+                .extend(self.gang_timers.pop_first().map(|(_, key)| key));
         }
     }
 }

@@ -44,20 +44,36 @@ pub struct Job {
 
 impl Job {
     pub fn agrees_with(&self, config: &Config) -> bool {
-        let Facts { user, group, preemptible, .. } = &*self.facts;
+        let Facts {
+            user,
+            group,
+            preemptible,
+            ..
+        } = &*self.facts;
         group_of(user, config) == *group
-            && self.needs.preemptible.unwrap_or(config.is_preemptible(group)) == *preemptible
+            && self
+                .needs
+                .preemptible
+                .unwrap_or(config.is_preemptible(group))
+                == *preemptible
     }
 
     fn unfinished(&self) -> u32 {
-        self.members.len() as u32 - self.progress.succeeded - self.progress.failed - self.progress.cancelled
+        self.members.len() as u32
+            - self.progress.succeeded
+            - self.progress.failed
+            - self.progress.cancelled
     }
 }
 
 /// A namespace does not get into a group with members just by having its name.
 pub fn group_of(namespace: &str, config: &Config) -> String {
     let group = config.group_of(namespace);
-    if config.is_member(&group, namespace, |_| false) { group } else { format!("{namespace} (namespace)") }
+    if config.is_member(&group, namespace, |_| false) {
+        group
+    } else {
+        format!("{namespace} (namespace)")
+    }
 }
 
 pub fn part(job: JobId) -> Part {
@@ -114,8 +130,15 @@ pub fn close_books(store: &Store, stopped_at: Micros) -> Result<Vec<Record>, Err
 
 impl Pods {
     /// Gives a pod a job if it is ready for one. `formed` has the gangs that have just been looked at.
-    pub(super) fn find_job(&mut self, uid: &Uid, formed: &mut FxHashSet<Uid>, cluster: &mut Cluster) {
-        let Some(entry) = self.entries.get(uid) else { return };
+    pub(super) fn find_job(
+        &mut self,
+        uid: &Uid,
+        formed: &mut FxHashSet<Uid>,
+        cluster: &mut Cluster,
+    ) {
+        let Some(entry) = self.entries.get(uid) else {
+            return;
+        };
         let membership = self.membership(entry);
         if let Membership::Gang(key) = membership {
             let key = key.clone();
@@ -125,7 +148,8 @@ impl Pods {
             return;
         }
         let must_wait = entry.is_gated()
-            && (membership == Membership::Unknown || entry.pod.phase == Phase::Gated { alone: false });
+            && (membership == Membership::Unknown
+                || entry.pod.phase == Phase::Gated { alone: false });
         match entry.job {
             Some((id, _)) if entry.is_gated() && self.jobs[&id].release != Release::WhenGranted => {
                 self.dissolve(id, "its pods are no longer a gang", cluster);
@@ -138,10 +162,26 @@ impl Pods {
         }
     }
 
-    pub(super) fn open(&mut self, members: Vec<Uid>, name: &str, release: Release, cluster: &mut Cluster) {
+    pub(super) fn open(
+        &mut self,
+        members: Vec<Uid>,
+        name: &str,
+        release: Release,
+        cluster: &mut Cluster,
+    ) {
         let (first, config) = (&self.entries[&members[0]], cluster.config());
-        let (pod, group, size) = (&first.pod, group_of(&first.pod.namespace, config), members.len() as u32);
-        if !pod.needs.resources.0.keys().all(|name| self.offered.contains(name)) {
+        let (pod, group, size) = (
+            &first.pod,
+            group_of(&first.pod.namespace, config),
+            members.len() as u32,
+        );
+        if !pod
+            .needs
+            .resources
+            .0
+            .keys()
+            .all(|name| self.offered.contains(name))
+        {
             return self.await_nodes.extend(members);
         }
         let facts = Arc::new(Facts {
@@ -150,8 +190,14 @@ impl Pods {
             resources: pod.needs.resources.clone(),
             time_limit: pod.needs.time_limit,
             priority: pod.needs.priority,
-            preemptible: pod.needs.preemptible.unwrap_or(config.is_preemptible(&group)),
-            array: format!("0-{}", size - 1).parse::<Array>().ok().filter(|_| size > 1),
+            preemptible: pod
+                .needs
+                .preemptible
+                .unwrap_or(config.is_preemptible(&group)),
+            array: format!("0-{}", size - 1)
+                .parse::<Array>()
+                .ok()
+                .filter(|_| size > 1),
             gang: size > 1,
             output: Output::None,
             submitted_at: pod.created,
@@ -162,9 +208,9 @@ impl Pods {
             labels: [(format!("{SITE_LABEL}{}", pod.needs.site), String::new())].into(),
             ..crate::batch::ask(&facts, &cluster.broker)
         };
-        let id = match cluster
-            .enter(&facts, true, |cluster, id| cluster.broker.open(part(id), ask, true).map(|()| id))
-        {
+        let id = match cluster.enter(&facts, true, |cluster, id| {
+            cluster.broker.open(part(id), ask, true).map(|()| id)
+        }) {
             Ok((id, _)) => id,
             Err(error) => {
                 return tracing::error!(namespace = pod.namespace, pod = pod.name, %error, "a pod cannot be queued");
@@ -174,7 +220,11 @@ impl Pods {
         cluster.record(Record::Submitted(
             id,
             facts.clone(),
-            Work { environment: Environment::new(Vec::new()), lines: None }.into(),
+            Work {
+                environment: Environment::new(Vec::new()),
+                lines: None,
+            }
+            .into(),
         ));
         for (position, uid) in (0..).zip(&members) {
             self.entries.get_mut(uid).expect("it is a member").job = Some((id, position));
@@ -207,12 +257,22 @@ impl Pods {
         let is_barred = self.is_barred(&self.jobs[&id].facts.user);
         let job = self.jobs.get_mut(&id).expect("the job has not ended");
         let likeness = &job.needs.likeness;
-        let is_gated = self.gated.get(likeness).is_some_and(|jobs| jobs.contains(&id));
-        let is_held_back =
-            self.stuck.contains_key(likeness) && job.release != Release::WithGang { completes_it: true };
+        let is_gated = self
+            .gated
+            .get(likeness)
+            .is_some_and(|jobs| jobs.contains(&id));
+        let is_held_back = self.stuck.contains_key(likeness)
+            && job.release != Release::WithGang { completes_it: true };
         let is_wanted = is_gated && !is_held_back && !is_barred;
         if std::mem::replace(&mut job.is_wanted, is_wanted) != is_wanted {
-            broker.request(part(id), if is_wanted { job.members.len() as u64 } else { 0 });
+            broker.request(
+                part(id),
+                if is_wanted {
+                    job.members.len() as u64
+                } else {
+                    0
+                },
+            );
         }
     }
 
@@ -222,7 +282,9 @@ impl Pods {
             return true;
         }
         let likeness = self.jobs[&id].needs.likeness;
-        let Some(jobs) = self.gated.get_mut(&likeness) else { return false };
+        let Some(jobs) = self.gated.get_mut(&likeness) else {
+            return false;
+        };
         let was_gated = jobs.remove(&id);
         if jobs.is_empty() {
             self.gated.remove(&likeness);
@@ -240,15 +302,23 @@ impl Pods {
     ) {
         self.set_deadline(uid, None);
         let entry = self.entries.get_mut(uid).expect("the pod is known");
-        let (Some(grant), Some((id, _))) = (entry.grant.take(), entry.job) else { return };
+        let (Some(grant), Some((id, _))) = (entry.grant.take(), entry.job) else {
+            return;
+        };
         let (held, now) = (cluster.broker.grant(grant), units::now());
-        if let Some(mut attempt) =
-            attempt_in(&held.row, clock::on_the_wall(held.row.since), at.unwrap_or(now).min(now))
-        {
+        if let Some(mut attempt) = attempt_in(
+            &held.row,
+            clock::on_the_wall(held.row.since),
+            at.unwrap_or(now).min(now),
+        ) {
             (attempt.state, attempt.outcome) = end.unwrap_or((attempt.state, attempt.outcome));
             entry.counted_until = attempt.ended;
             cluster.record(Record::Attempt(id, attempt, held.size));
-            self.jobs.get_mut(&id).expect("the job has a grant").progress.running -= 1;
+            self.jobs
+                .get_mut(&id)
+                .expect("the job has a grant")
+                .progress
+                .running -= 1;
             self.changed.insert(id, false);
         }
         self.holders.remove(&grant);
@@ -265,7 +335,11 @@ impl Pods {
         cluster: &mut Cluster,
     ) {
         self.set_stuck(uid, None, &mut cluster.broker);
-        let Some((entry, (id, _))) = self.entries.get(uid).and_then(|entry| Some((entry, entry.job?))) else {
+        let Some((entry, (id, _))) = self
+            .entries
+            .get(uid)
+            .and_then(|entry| Some((entry, entry.job?)))
+        else {
             return;
         };
         if entry.is_gated() || self.ungate(id) {
@@ -273,7 +347,10 @@ impl Pods {
         }
         let entry = &self.entries[uid];
         let (state, outcome) = match outcome {
-            _ if entry.grant.is_some_and(|grant| cluster.broker.grant(grant).row.evicted) => {
+            _ if entry
+                .grant
+                .is_some_and(|grant| cluster.broker.grant(grant).row.evicted) =>
+            {
                 (State::Cancelled, Outcome::Evicted)
             }
             Some(Outcome::Exited(0)) => (State::Succeeded, Outcome::Exited(0)),
@@ -289,7 +366,10 @@ impl Pods {
             State::Failed => &mut progress.failed,
             _ => &mut progress.cancelled,
         } += 1;
-        progress.exit_code = progress.exit_code.filter(|&code| code != 0).or(outcome::exit_code(&outcome));
+        progress.exit_code = progress
+            .exit_code
+            .filter(|&code| code != 0)
+            .or(outcome::exit_code(&outcome));
         progress.reason = progress.reason.take().or(outcome::reason(&outcome));
         self.changed.insert(id, false);
         if job.unfinished() == 0 {
@@ -300,7 +380,11 @@ impl Pods {
     /// Ends a job whose pods may go on in another.
     pub(super) fn dissolve(&mut self, id: JobId, cause: &str, cluster: &mut Cluster) {
         for uid in self.jobs[&id].members.clone() {
-            if self.entries.get(&uid).is_some_and(|entry| entry.job.is_some_and(|(job, _)| job == id)) {
+            if self
+                .entries
+                .get(&uid)
+                .is_some_and(|entry| entry.job.is_some_and(|(job, _)| job == id))
+            {
                 self.set_stuck(&uid, None, &mut cluster.broker);
                 self.release(&uid, None, None, cluster);
                 self.entries.get_mut(&uid).expect("the pod is known").job = None;
@@ -321,17 +405,38 @@ impl Pods {
             (0, _) => State::Cancelled,
             _ => State::Failed,
         };
-        progress.exit_code =
-            progress.exit_code.filter(|&code| (code == 0) == (progress.state == State::Succeeded));
+        progress.exit_code = progress
+            .exit_code
+            .filter(|&code| (code == 0) == (progress.state == State::Succeeded));
         cluster.broker.close(part(id));
-        cluster.record(Record::Progress(id, Progress { ended_at: Some(units::now()), ..progress }));
+        cluster.record(Record::Progress(
+            id,
+            Progress {
+                ended_at: Some(units::now()),
+                ..progress
+            },
+        ));
         self.changed.insert(id, true);
     }
 
     pub(crate) fn take_records(&self, records: &mut Vec<Record>) {
-        for (&id, job) in self.changed.keys().filter_map(|id| self.jobs.get_key_value(id)) {
-            let state = if job.progress.running > 0 { State::Running } else { State::Waiting };
-            records.push(Record::Progress(id, Progress { state, ..job.progress.clone() }));
+        for (&id, job) in self
+            .changed
+            .keys()
+            .filter_map(|id| self.jobs.get_key_value(id))
+        {
+            let state = if job.progress.running > 0 {
+                State::Running
+            } else {
+                State::Waiting
+            };
+            records.push(Record::Progress(
+                id,
+                Progress {
+                    state,
+                    ..job.progress.clone()
+                },
+            ));
         }
     }
 
@@ -349,16 +454,36 @@ impl Pods {
     }
 
     pub(crate) fn watch(&mut self, id: JobId) -> Option<watch::Receiver<bool>> {
-        self.jobs.contains_key(&id).then(|| self.watches.subscribe(id))
+        self.jobs
+            .contains_key(&id)
+            .then(|| self.watches.subscribe(id))
     }
 
-    pub(crate) fn live(&mut self, id: JobId, first: u32, last: u32, broker: &Broker) -> Option<Live> {
+    pub(crate) fn live(
+        &mut self,
+        id: JobId,
+        first: u32,
+        last: u32,
+        broker: &Broker,
+    ) -> Option<Live> {
         let changes = self.watch(id)?;
-        let grants = self.jobs[&id].members.iter().filter_map(|uid| self.entries.get(uid)?.grant);
-        Some(Live::new(grants, std::iter::empty(), first..=last, changes, broker))
+        let grants = self.jobs[&id]
+            .members
+            .iter()
+            .filter_map(|uid| self.entries.get(uid)?.grant);
+        Some(Live::new(
+            grants,
+            std::iter::empty(),
+            first..=last,
+            changes,
+            broker,
+        ))
     }
 
     pub(crate) fn waiting_request(&self, id: JobId) -> Option<Part> {
-        self.jobs.get(&id).filter(|job| job.is_wanted).map(|_| part(id))
+        self.jobs
+            .get(&id)
+            .filter(|job| job.is_wanted)
+            .map(|_| part(id))
     }
 }

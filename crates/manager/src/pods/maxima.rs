@@ -43,9 +43,17 @@ pub fn group_over_max(
     statuses: &[GroupStatus],
 ) -> Option<(String, String)> {
     for name in lineage(group) {
-        for (resource, &max) in rules.groups().get(name).into_iter().flat_map(|own| &own.max) {
+        for (resource, &max) in rules
+            .groups()
+            .get(name)
+            .into_iter()
+            .flat_map(|own| &own.max)
+        {
             let status = statuses.iter().find(|status| status.name == name);
-            let held = status.and_then(|status| status.allocated.get(resource)).copied().unwrap_or(0);
+            let held = status
+                .and_then(|status| status.allocated.get(resource))
+                .copied()
+                .unwrap_or(0);
             if more.get(resource) > max.saturating_sub(held) {
                 return Some((name.into(), resource.clone()));
             }
@@ -71,11 +79,16 @@ fn fit_minimums(groups: &mut BTreeMap<String, GroupRules>) {
     }
 }
 
-fn lower_maxima<'a>(rules: &Rules, unplaced: impl Iterator<Item = &'a (String, Resources)>) -> Rules {
+fn lower_maxima<'a>(
+    rules: &Rules,
+    unplaced: impl Iterator<Item = &'a (String, Resources)>,
+) -> Rules {
     let mut groups = rules.groups().clone();
     for (group, resources) in unplaced {
         for name in lineage(group) {
-            let Some(own) = groups.get_mut(name) else { continue };
+            let Some(own) = groups.get_mut(name) else {
+                continue;
+            };
             for (resource, max) in &mut own.max {
                 *max = max.saturating_sub(resources.get(resource));
             }
@@ -90,9 +103,15 @@ impl Pods {
     /// Call this whenever a pod may have passed the gate, gained or lost its grant, or gone.
     pub(super) fn note_if_unplaced(&mut self, uid: &Uid) {
         let is_unplaced = |entry: &&Entry| {
-            !entry.is_gated() && entry.grant.is_none() && !matches!(entry.pod.phase, Phase::Bound { .. })
+            !entry.is_gated()
+                && entry.grant.is_none()
+                && !matches!(entry.pod.phase, Phase::Bound { .. })
         };
-        let job = self.entries.get(uid).filter(is_unplaced).and_then(|entry| entry.job);
+        let job = self
+            .entries
+            .get(uid)
+            .filter(is_unplaced)
+            .and_then(|entry| entry.job);
         let facts = job.map(|(id, _)| &self.jobs[&id].facts);
         let new = facts.map(|facts| (facts.group.clone(), facts.resources.clone()));
         let old = match new.clone() {
@@ -110,7 +129,8 @@ impl Pods {
         let configured = &cluster.config().rules;
         let lowered = lower_maxima(configured, self.unplaced.pods.values());
         if lowered != *self.unplaced.lowered_rules.as_ref().unwrap_or(configured) {
-            self.unplaced.lowered_rules = Some(lowered.clone()).filter(|lowered| lowered != configured);
+            self.unplaced.lowered_rules =
+                Some(lowered.clone()).filter(|lowered| lowered != configured);
             cluster.broker.configure(lowered);
         }
     }
@@ -123,7 +143,11 @@ impl Pods {
         }
         let statuses = cluster.broker.groups();
         for id in self.gated_daemons.clone() {
-            let rules = self.unplaced.lowered_rules.as_ref().unwrap_or(&cluster.config().rules);
+            let rules = self
+                .unplaced
+                .lowered_rules
+                .as_ref()
+                .unwrap_or(&cluster.config().rules);
             let job = &self.jobs[&id];
             if group_over_max(rules, &job.facts.group, &job.facts.resources, &statuses).is_none() {
                 let uid = job.members[0].clone();
@@ -140,8 +164,12 @@ impl Pods {
         let job = &self.jobs[&id];
         let lowered = self.unplaced.lowered_rules.as_ref()?;
         let statuses = broker.groups();
-        let (group, resource) =
-            group_over_max(lowered, &job.facts.group, &self.total_of(&job.members), &statuses)?;
+        let (group, resource) = group_over_max(
+            lowered,
+            &job.facts.group,
+            &self.total_of(&job.members),
+            &statuses,
+        )?;
         let counts_towards_it = |(_, (own, asks)): &(&Uid, &(String, Resources))| {
             asks.get(&resource) > 0 && lineage(own).any(|name| name == group)
         };
@@ -164,12 +192,35 @@ mod tests {
     fn minimums_give_way_to_a_lowered_max() {
         let cpu = |amount| Amounts::from([("cpu".to_owned(), amount)]);
         let groups = [
-            ("lab", GroupRules { max: cpu(10), max_running: Some(3), ..GroupRules::default() }),
-            ("lab/a", GroupRules { min: cpu(4), ..GroupRules::default() }),
-            ("lab/b", GroupRules { min: cpu(4), max: cpu(6), ..GroupRules::default() }),
+            (
+                "lab",
+                GroupRules {
+                    max: cpu(10),
+                    max_running: Some(3),
+                    ..GroupRules::default()
+                },
+            ),
+            (
+                "lab/a",
+                GroupRules {
+                    min: cpu(4),
+                    ..GroupRules::default()
+                },
+            ),
+            (
+                "lab/b",
+                GroupRules {
+                    min: cpu(4),
+                    max: cpu(6),
+                    ..GroupRules::default()
+                },
+            ),
         ];
-        let rules =
-            Rules::new(Default::default(), groups.map(|(name, own)| (name.into(), own)).into()).unwrap();
+        let rules = Rules::new(
+            Default::default(),
+            groups.map(|(name, own)| (name.into(), own)).into(),
+        )
+        .unwrap();
         let lowered = lower_maxima(&rules, [("lab/b".to_owned(), Resources(cpu(5)))].iter());
         let bounds = |name: &str| {
             let own = &lowered.groups()[name];

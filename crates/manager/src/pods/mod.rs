@@ -209,7 +209,8 @@ impl Pods {
     }
 
     fn review(&mut self, uid: &Uid) {
-        self.to_review.extend(self.entries.get(uid).map(|entry| (entry.rank, uid.clone())));
+        self.to_review
+            .extend(self.entries.get(uid).map(|entry| (entry.rank, uid.clone())));
     }
 
     fn apply(&mut self, change: Change, cluster: &mut Cluster) {
@@ -222,7 +223,8 @@ impl Pods {
                     None => self.owners.remove(&uid),
                 };
                 if old != owner {
-                    self.to_review.extend(self.owned.get(&uid).into_iter().flatten().cloned());
+                    self.to_review
+                        .extend(self.owned.get(&uid).into_iter().flatten().cloned());
                 }
             }
             Change::Spared { pods, obstacle } => self.spare(&pods, &obstacle, cluster),
@@ -231,13 +233,31 @@ impl Pods {
     }
 
     fn set_node(&mut self, name: String, node: Option<Node>, cluster: &mut Cluster) {
-        let mut row = NodeRow { name, removed: node.is_none(), ..NodeRow::default() };
+        let mut row = NodeRow {
+            name,
+            removed: node.is_none(),
+            ..NodeRow::default()
+        };
         let old = cluster.broker.node_ever_named(&row.name);
-        if let Some(Node { resources, sites, is_cordoned, .. }) = node.clone() {
+        if let Some(Node {
+            resources,
+            sites,
+            is_cordoned,
+            ..
+        }) = node.clone()
+        {
             self.offered.extend(resources.0.keys().cloned());
-            row.labels = sites.iter().map(|site| (format!("{SITE_LABEL}{site}"), String::new())).collect();
-            (row.condition, row.drained) =
-                (Condition { resources, ..Condition::default() }, is_cordoned.then(|| "cordoned".into()));
+            row.labels = sites
+                .iter()
+                .map(|site| (format!("{SITE_LABEL}{site}"), String::new()))
+                .collect();
+            (row.condition, row.drained) = (
+                Condition {
+                    resources,
+                    ..Condition::default()
+                },
+                is_cordoned.then(|| "cordoned".into()),
+            );
         } else {
             let lost: Vec<_> = old
                 .into_iter()
@@ -246,33 +266,55 @@ impl Pods {
                 .collect();
             lost.iter().for_each(|uid| self.review(uid));
         }
-        std::mem::take(&mut self.await_nodes).iter().for_each(|uid| self.review(uid));
+        std::mem::take(&mut self.await_nodes)
+            .iter()
+            .for_each(|uid| self.review(uid));
         let name = row.name.clone();
-        if let Err(error) = cluster.broker.set_foreign_node(row, node.is_some_and(|node| node.is_ready)) {
+        if let Err(error) = cluster
+            .broker
+            .set_foreign_node(row, node.is_some_and(|node| node.is_ready))
+        {
             tracing::error!(node = name, %error, "a node's change was refused");
         }
     }
 
     fn set_pod(&mut self, uid: Uid, pod: Option<Pod>, cluster: &mut Cluster) {
         let (outcome, at) = match &pod {
-            Some(Pod { phase: Phase::Ended { exit_code, at }, .. }) => {
-                (Some(Outcome::Exited(*exit_code)), *at)
-            }
+            Some(Pod {
+                phase: Phase::Ended { exit_code, at },
+                ..
+            }) => (Some(Outcome::Exited(*exit_code)), *at),
             // It never will run, so it need not hold anything until it has gone.
-            Some(Pod { is_terminating: true, phase: Phase::Gated { .. } | Phase::Through(_), .. }) | None => {
-                (None, None)
-            }
+            Some(Pod {
+                is_terminating: true,
+                phase: Phase::Gated { .. } | Phase::Through(_),
+                ..
+            })
+            | None => (None, None),
             Some(pod) => {
-                if let Some((job, _)) =
-                    self.entries.get(&uid).filter(|old| old.pod.needs != pod.needs).and_then(|old| old.job)
+                if let Some((job, _)) = self
+                    .entries
+                    .get(&uid)
+                    .filter(|old| old.pod.needs != pod.needs)
+                    .and_then(|old| old.job)
                 {
-                    self.dissolve(job, "its pod's needs changed, and it goes on as a new job", cluster);
+                    self.dissolve(
+                        job,
+                        "its pod's needs changed, and it goes on as a new job",
+                        cluster,
+                    );
                 }
                 self.disown(&uid);
                 self.heard += 1;
-                let rank = self.entries.get(&uid).map_or((pod.created, self.heard), |entry| entry.rank);
+                let rank = self
+                    .entries
+                    .get(&uid)
+                    .map_or((pod.created, self.heard), |entry| entry.rank);
                 for owner in &pod.needs.owners {
-                    self.owned.entry(owner.clone()).or_default().insert((rank, uid.clone()));
+                    self.owned
+                        .entry(owner.clone())
+                        .or_default()
+                        .insert((rank, uid.clone()));
                 }
                 match self.entries.get_mut(&uid) {
                     Some(entry) => entry.pod = pod.clone(),
@@ -304,7 +346,9 @@ impl Pods {
 
     /// Takes a pod from its owners' lists. What is left of a gang is then looked at again.
     fn disown(&mut self, uid: &Uid) {
-        let Some(entry) = self.entries.get(uid) else { return };
+        let Some(entry) = self.entries.get(uid) else {
+            return;
+        };
         for owner in &entry.pod.needs.owners {
             if let Some(siblings) = self.owned.get_mut(owner) {
                 siblings.remove(&(entry.rank, uid.clone()));
@@ -345,7 +389,8 @@ impl Pods {
     /// The group of a namespace, or whether it is preemptible, may have changed.
     pub(crate) fn reconfigure(&mut self, cluster: &mut Cluster) {
         self.unplaced.forget_rules();
-        self.owners_to_review.extend(self.assemblies.keys().cloned());
+        self.owners_to_review
+            .extend(self.assemblies.keys().cloned());
         let moved: Vec<_> = self
             .jobs
             .iter()
@@ -353,7 +398,11 @@ impl Pods {
             .map(|(&id, _)| id)
             .collect();
         moved.into_iter().for_each(|id| {
-            self.dissolve(id, "the configuration changed, and its pods go on as a new job", cluster)
+            self.dissolve(
+                id,
+                "the configuration changed, and its pods go on as a new job",
+                cluster,
+            )
         });
     }
 
@@ -373,7 +422,9 @@ impl Pods {
 
     /// Only after the records are on disk.
     pub(crate) fn announce(&mut self) {
-        self.orders.drain(..).for_each(|order| _ = self.outlet.send(order));
+        self.orders
+            .drain(..)
+            .for_each(|order| _ = self.outlet.send(order));
         std::mem::take(&mut self.changed)
             .into_iter()
             .for_each(|(id, has_ended)| self.watches.notify(id, has_ended));
@@ -394,7 +445,11 @@ impl Manager {
     pub async fn node_names(&self) -> Result<Vec<String>, Error> {
         self.engine
             .call(|cluster, _| {
-                Ok(cluster.broker.node_ids().map(|id| cluster.broker.node(id).name.clone()).collect())
+                Ok(cluster
+                    .broker
+                    .node_ids()
+                    .map(|id| cluster.broker.node(id).name.clone())
+                    .collect())
             })
             .await
     }
@@ -402,7 +457,9 @@ impl Manager {
     /// Nothing is decided until all of them have been applied.
     pub async fn change_pods(&self, changes: Vec<Change>) -> Result<(), Error> {
         let apply = |pods: &mut Pods, cluster: &mut Cluster| {
-            changes.into_iter().for_each(|change| pods.apply(change, cluster))
+            changes
+                .into_iter()
+                .for_each(|change| pods.apply(change, cluster))
         };
         self.engine
             .call(|cluster, _| {

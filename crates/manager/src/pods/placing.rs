@@ -34,43 +34,60 @@ impl Pods {
             match event {
                 Event::Granted => {
                     self.ungate(request.job);
-                    let job = self.jobs.get_mut(&request.job).expect("the job has a grant");
+                    let job = self
+                        .jobs
+                        .get_mut(&request.job)
+                        .expect("the job has a grant");
                     job.is_wanted = false;
                     let uid = job.members[job.progress.next as usize].clone();
                     job.progress.next += 1;
-                    let entry = self.entries.get_mut(&uid).expect("a gated job has all its pods");
+                    let entry = self
+                        .entries
+                        .get_mut(&uid)
+                        .expect("a gated job has all its pods");
                     entry.grant = Some(grant);
                     self.holders.insert(grant, uid.clone());
                     if job.release == Release::WhenGranted {
-                        let reserved = reserved.get_or_insert_with(|| nodes_to_avoid(&cluster.broker));
+                        let reserved =
+                            reserved.get_or_insert_with(|| nodes_to_avoid(&cluster.broker));
                         self.lift(&uid, reserved.clone());
                     } else {
                         self.review(&uid);
                     }
                 }
-                Event::Evicted(claimant) => {
-                    victims.entry(claimant.job).or_default().extend(self.holders.get(&grant).cloned())
-                }
+                Event::Evicted(claimant) => victims
+                    .entry(claimant.job)
+                    .or_default()
+                    .extend(self.holders.get(&grant).cloned()),
                 _ => {}
             }
         }
         for pods in victims.into_values() {
             // Part of a gang may have room while it is still gated. It loses only that.
-            let (gated, through): (Vec<_>, Vec<_>) =
-                pods.into_iter().partition(|uid| self.entries[uid].is_gated());
+            let (gated, through): (Vec<_>, Vec<_>) = pods
+                .into_iter()
+                .partition(|uid| self.entries[uid].is_gated());
             for uid in gated {
                 if let Some((job, _)) = self.entries[&uid].job {
-                    self.dissolve(job, "its room was reclaimed before the rest of its gang had any", cluster);
+                    self.dissolve(
+                        job,
+                        "its room was reclaimed before the rest of its gang had any",
+                        cluster,
+                    );
                 }
             }
             if !through.is_empty() {
-                self.orders.push(Order::Evict(through, cluster.config().grace));
+                self.orders
+                    .push(Order::Evict(through, cluster.config().grace));
             }
         }
     }
 
     pub(super) fn lift(&mut self, uid: &Uid, avoided_nodes: Arc<[String]>) {
-        self.entries.get_mut(uid).expect("the pod is known").is_lifted = true;
+        self.entries
+            .get_mut(uid)
+            .expect("the pod is known")
+            .is_lifted = true;
         self.orders.push(Order::Lift(uid.clone(), avoided_nodes));
     }
 
@@ -79,8 +96,16 @@ impl Pods {
         let job_of = |entry: &super::Entry| entry.job.map(|(job, _)| job);
         let protected = self.entries.get(obstacle).and_then(job_of);
         for entry in pods.iter().filter_map(|uid| self.entries.get(uid)) {
-            let until = cluster.broker.now + if job_of(entry) == protected { SPARED_FOR } else { 0 };
-            entry.grant.into_iter().for_each(|grant| cluster.broker.spare(grant, until));
+            let until = cluster.broker.now
+                + if job_of(entry) == protected {
+                    SPARED_FOR
+                } else {
+                    0
+                };
+            entry
+                .grant
+                .into_iter()
+                .for_each(|grant| cluster.broker.spare(grant, until));
             self.retries.insert(until);
         }
     }
@@ -91,7 +116,11 @@ impl Pods {
         let ((id, _), now) = (entry.job?, cluster.broker.now);
         // An administrator has lifted its gate.
         if !entry.is_gated() && self.jobs[&id].progress.next == 0 && self.ungate(id) {
-            self.dissolve(id, "its gate was lifted from outside, and it goes on as a new job", cluster);
+            self.dissolve(
+                id,
+                "its gate was lifted from outside, and it goes on as a new job",
+                cluster,
+            );
             return None;
         }
         let entry = &self.entries[uid];
@@ -114,7 +143,12 @@ impl Pods {
                 self.set_stuck(uid, verdict.or(entry.stuck.clone()), &mut cluster.broker)
             }
             Phase::Through(verdict) => {
-                let limit = now + if verdict.is_some() { UNPLACEABLE_FOR } else { UNHEARD_FOR };
+                let limit = now
+                    + if verdict.is_some() {
+                        UNPLACEABLE_FOR
+                    } else {
+                        UNHEARD_FOR
+                    };
                 self.set_deadline(uid, Some(entry.deadline.unwrap_or(limit).min(limit)));
                 self.adopt(uid, None, now, &mut cluster.broker);
             }
@@ -128,13 +162,23 @@ impl Pods {
         let entry = self.entries.get_mut(uid).expect("the pod is known");
         if let (None, Some((job, _))) = (entry.grant, entry.job) {
             entry.grant = broker.adopt(part(job), node, since);
-            self.holders.extend(entry.grant.map(|grant| (grant, uid.clone())));
+            self.holders
+                .extend(entry.grant.map(|grant| (grant, uid.clone())));
         }
     }
 
-    fn bind(&mut self, uid: &Uid, node: NodeId, bound_at: Micros, cluster: &mut Cluster) -> Option<NodeId> {
+    fn bind(
+        &mut self,
+        uid: &Uid,
+        node: NodeId,
+        bound_at: Micros,
+        cluster: &mut Cluster,
+    ) -> Option<NodeId> {
         let (broker, entry) = (&mut cluster.broker, &self.entries[uid]);
-        if entry.grant.is_some_and(|grant| !broker.grant(grant).row.tasks.is_empty()) {
+        if entry
+            .grant
+            .is_some_and(|grant| !broker.grant(grant).row.tasks.is_empty())
+        {
             return None;
         }
         // Kubernetes gives whole seconds. If we have seen it happen, we know better.
@@ -145,10 +189,10 @@ impl Pods {
             bound_at.max(entry.counted_until).min(wall)
         };
         // Only a first attempt counts as a wait.
-        let attempt = self.jobs[&id]
-            .attempts
-            .get(&position)
-            .map_or(1 + u32::from(entry.counted_until > bound_at + SECOND), |last| last + 1);
+        let attempt = self.jobs[&id].attempts.get(&position).map_or(
+            1 + u32::from(entry.counted_until > bound_at + SECOND),
+            |last| last + 1,
+        );
         let since = broker.now.saturating_sub(wall - started);
         self.set_deadline(uid, None);
         self.set_stuck(uid, None, broker);
@@ -167,14 +211,22 @@ impl Pods {
     /// Pods that are still on their way move to the room that the bound ones left, before that is granted again.
     pub(super) fn make_way(&mut self, nodes: BTreeSet<NodeId>, cluster: &mut Cluster) {
         let broker = &mut cluster.broker;
-        let grants = nodes.into_iter().flat_map(|node| broker.grants_on(node)).map(|(grant, _)| grant);
-        for grant in grants.filter(|&grant| broker.grant(grant).row.tasks.is_empty()).collect::<Vec<_>>() {
+        let grants = nodes
+            .into_iter()
+            .flat_map(|node| broker.grants_on(node))
+            .map(|(grant, _)| grant);
+        for grant in grants
+            .filter(|&grant| broker.grant(grant).row.tasks.is_empty())
+            .collect::<Vec<_>>()
+        {
             broker.move_grant(grant, None);
         }
     }
 
     pub(super) fn set_deadline(&mut self, uid: &Uid, deadline: Option<Micros>) {
-        let Some(entry) = self.entries.get_mut(uid) else { return };
+        let Some(entry) = self.entries.get_mut(uid) else {
+            return;
+        };
         std::mem::replace(&mut entry.deadline, deadline)
             .map(|old| self.deadlines.remove(&(old, uid.clone())));
         self.deadlines.extend(deadline.map(|at| (at, uid.clone())));
@@ -189,7 +241,11 @@ impl Pods {
                 None
             };
             self.set_deadline(&uid, None);
-            self.give_up(&uid, verdict.unwrap_or("no scheduler has taken it".into()), cluster);
+            self.give_up(
+                &uid,
+                verdict.unwrap_or("no scheduler has taken it".into()),
+                cluster,
+            );
         }
         while self.retries.first().is_some_and(|&at| at <= now) {
             self.retries.pop_first();
@@ -199,16 +255,24 @@ impl Pods {
 
     /// A gate cannot be put back, so the pod stays with Kubernetes, and is charged again if that places it.
     pub(super) fn give_up(&mut self, uid: &Uid, cause: String, cluster: &mut Cluster) {
-        if self.entries.get(uid).is_some_and(|entry| !matches!(entry.pod.phase, Phase::Bound { .. })) {
+        if self
+            .entries
+            .get(uid)
+            .is_some_and(|entry| !matches!(entry.pod.phase, Phase::Bound { .. }))
+        {
             self.release(uid, None, None, cluster);
             self.set_stuck(uid, Some(cause), &mut cluster.broker);
             self.note_if_unplaced(uid);
-            self.telling.schedule(uid, &self.entries[uid].pod, cluster.broker.now);
+            self.telling
+                .schedule(uid, &self.entries[uid].pod, cluster.broker.now);
         }
     }
 
     pub(super) fn set_stuck(&mut self, uid: &Uid, cause: Option<String>, broker: &mut Broker) {
-        let Some(entry) = self.entries.get_mut(uid).filter(|entry| entry.stuck.is_some() || cause.is_some())
+        let Some(entry) = self
+            .entries
+            .get_mut(uid)
+            .filter(|entry| entry.stuck.is_some() || cause.is_some())
         else {
             return;
         };
@@ -235,11 +299,17 @@ impl Pods {
                 .iter()
                 .filter(|&(&other, _)| is_everyone || other == likeness)
                 .flat_map(|(_, jobs)| jobs);
-            affected.copied().collect::<Vec<_>>().into_iter().for_each(|job| self.ask_for(job, broker));
+            affected
+                .copied()
+                .collect::<Vec<_>>()
+                .into_iter()
+                .for_each(|job| self.ask_for(job, broker));
         }
     }
 
     pub(super) fn is_barred(&self, namespace: &str) -> bool {
-        self.stuck_kinds.get(namespace).is_some_and(|&kinds| kinds >= MOST_KINDS_STUCK)
+        self.stuck_kinds
+            .get(namespace)
+            .is_some_and(|&kinds| kinds >= MOST_KINDS_STUCK)
     }
 }

@@ -37,20 +37,31 @@ impl Telling {
     }
 
     pub fn wake_at(&self) -> Option<Micros> {
-        let next = self.due.first().map(|&(at, _)| at.next_multiple_of(SPACING));
+        let next = self
+            .due
+            .first()
+            .map(|&(at, _)| at.next_multiple_of(SPACING));
         self.lines.values().map(|&(at, _)| at).chain(next).min()
     }
 }
 
 impl Pods {
     pub(crate) fn why(&self, id: JobId, broker: &mut Broker) -> Option<Reason> {
-        let mut members = self.jobs.get(&id)?.members.iter().filter_map(|uid| self.entries.get(uid));
+        let mut members = self
+            .jobs
+            .get(&id)?
+            .members
+            .iter()
+            .filter_map(|uid| self.entries.get(uid));
         members.find_map(|entry| self.why_pod(entry, broker))
     }
 
     fn why_pod(&self, entry: &Entry, broker: &mut Broker) -> Option<Reason> {
         let needs = &entry.pod.needs;
-        let alike = self.stuck.get(&needs.likeness).and_then(|pods| self.entries.get(pods.first()?));
+        let alike = self
+            .stuck
+            .get(&needs.likeness)
+            .and_then(|pods| self.entries.get(pods.first()?));
         Some(match (entry.job, &entry.pod.phase) {
             (_, Phase::Bound { node, .. }) if entry.grant.is_none() => {
                 Reason::new("node_away", format!("its node {node} has gone"))
@@ -58,31 +69,46 @@ impl Pods {
             (_, Phase::Bound { .. }) => return None,
             _ if let Some(cause) = &entry.stuck => Reason::new(
                 "unplaced",
-                format!("it was let through, but cannot start, and holds no quota until it does: {cause}"),
+                format!(
+                    "it was let through, but cannot start, and holds no quota until it does: {cause}"
+                ),
             ),
-            _ if !entry.is_gated() => {
-                Reason::new("next", "it has been let through, and Kubernetes is placing it")
+            _ if !entry.is_gated() => Reason::new(
+                "next",
+                "it has been let through, and Kubernetes is placing it",
+            ),
+            (_, Phase::Gated { alone: false }) => {
+                Reason::new("held", "another scheduling gate holds it")
             }
-            (_, Phase::Gated { alone: false }) => Reason::new("held", "another scheduling gate holds it"),
             _ if entry.grant.is_some() => self.why_without_request(entry),
-            (Some((job, _)), _) if let Some(reason) = self.why_at_lowered_max(job, broker) => reason,
+            (Some((job, _)), _) if let Some(reason) = self.why_at_lowered_max(job, broker) => {
+                reason
+            }
             (Some(_), _) if needs.is_daemon => Reason::new("group_max", "its group is at its max"),
             (Some(_), _) if let Some(alike) = alike => Reason::new(
                 "unplaced",
-                format!("Kubernetes cannot place pod {}, which is just like it", alike.pod.name),
+                format!(
+                    "Kubernetes cannot place pod {}, which is just like it",
+                    alike.pod.name
+                ),
             ),
             (Some(_), _) if self.is_barred(&entry.pod.namespace) => Reason::new(
                 "unplaced",
                 "its namespace has too many pods that Kubernetes cannot place; delete or mend them",
             ),
             (Some((job, _)), _) => match broker.why(part(job)) {
-                reason if reason.message.contains(SITE_LABEL) => {
-                    Reason::new(&reason.code, "no node matches its selectors and tolerations")
-                }
+                reason if reason.message.contains(SITE_LABEL) => Reason::new(
+                    &reason.code,
+                    "no node matches its selectors and tolerations",
+                ),
                 reason => reason,
             },
             (None, _)
-                if let Some(name) = needs.resources.0.keys().find(|&name| !self.offered.contains(name)) =>
+                if let Some(name) = needs
+                    .resources
+                    .0
+                    .keys()
+                    .find(|&name| !self.offered.contains(name)) =>
             {
                 Reason::new("cannot_fit", format!("no node has any {name}"))
             }
@@ -94,19 +120,30 @@ impl Pods {
     fn why_without_request(&self, entry: &Entry) -> Reason {
         match self.membership(entry) {
             Membership::Gang(key) => self.why_gang_waits(key),
-            Membership::Unknown => {
-                Reason::new("gang", "the Job or PodGroup that it belongs to cannot be found")
+            Membership::Unknown => Reason::new(
+                "gang",
+                "the Job or PodGroup that it belongs to cannot be found",
+            ),
+            Membership::Alone => {
+                Reason::new("fault", "it could not be queued; see the controller's log")
             }
-            Membership::Alone => Reason::new("fault", "it could not be queued; see the controller's log"),
         }
     }
 
     pub(super) fn tell_reasons(&mut self, cluster: &mut Cluster) {
         let now = cluster.broker.now;
         let waits = |entries: &FxHashMap<Uid, Entry>, uid: &Uid| {
-            entries.get(uid).is_some_and(|entry| entry.is_gated() || entry.stuck.is_some())
+            entries
+                .get(uid)
+                .is_some_and(|entry| entry.is_gated() || entry.stuck.is_some())
         };
-        while let Some((_, uid)) = self.telling.due.first().filter(|(at, _)| *at <= now).cloned() {
+        while let Some((_, uid)) = self
+            .telling
+            .due
+            .first()
+            .filter(|(at, _)| *at <= now)
+            .cloned()
+        {
             self.telling.due.pop_first();
             match waits(&self.entries, &uid) {
                 true => {
@@ -126,11 +163,18 @@ impl Pods {
             while *turn <= now
                 && let Some(uid) = line.pop_first()
             {
-                self.telling.due.insert((now + LOOK_AGAIN_AFTER, uid.clone()));
-                let Some(entry) = self.entries.get(&uid).filter(|_| waits(&self.entries, &uid)) else {
+                self.telling
+                    .due
+                    .insert((now + LOOK_AGAIN_AFTER, uid.clone()));
+                let Some(entry) = self
+                    .entries
+                    .get(&uid)
+                    .filter(|_| waits(&self.entries, &uid))
+                else {
                     continue;
                 };
-                let Some(Reason { code, message }) = self.why_pod(entry, &mut cluster.broker) else {
+                let Some(Reason { code, message }) = self.why_pod(entry, &mut cluster.broker)
+                else {
                     continue;
                 };
                 if self
@@ -139,8 +183,11 @@ impl Pods {
                     .get(&uid)
                     .is_none_or(|(last, at)| *last != code || at + REPEAT_AFTER <= now)
                 {
-                    let job = entry.job.map_or(String::new(), |(job, _)| format!(" (`weir why {job}`)"));
-                    self.orders.push(Order::Tell(uid.clone(), format!("{message}{job}")));
+                    let job = entry
+                        .job
+                        .map_or(String::new(), |(job, _)| format!(" (`weir why {job}`)"));
+                    self.orders
+                        .push(Order::Tell(uid.clone(), format!("{message}{job}")));
                     self.telling.told.insert(uid, (code, now));
                     *turn = now + SPACING;
                 }

@@ -35,16 +35,21 @@ impl Charges {
     /// Charges an idempotency key and its reply (1), or gives them back (-1). The key is also in an index.
     pub fn shift_reply(&mut self, key: &str, reply_bytes: usize, sign: i64) {
         let user = key.lines().next().unwrap_or_default();
-        self.shift_user(user, sign * (REPLY_BYTES + 2 * key.len() + reply_bytes) as i64);
+        self.shift_user(
+            user,
+            sign * (REPLY_BYTES + 2 * key.len() + reply_bytes) as i64,
+        );
     }
 
     pub fn write(self, db: &Connection) -> rusqlite::Result<()> {
         for (user, bytes) in self.users {
-            let sql = "INSERT INTO stored VALUES (?1, ?2) ON CONFLICT DO UPDATE SET bytes = bytes + ?2";
+            let sql =
+                "INSERT INTO stored VALUES (?1, ?2) ON CONFLICT DO UPDATE SET bytes = bytes + ?2";
             run(db, sql, (user, bytes))?;
         }
         for (job, (all, output)) in self.jobs {
-            let sql = "UPDATE jobs SET bytes = bytes + ?, output_bytes = output_bytes + ? WHERE id = ?";
+            let sql =
+                "UPDATE jobs SET bytes = bytes + ?, output_bytes = output_bytes + ? WHERE id = ?";
             run(db, sql, (all, output, job))?;
             let sql = "UPDATE stored SET bytes = bytes + ? WHERE user = (SELECT user FROM jobs WHERE id = ?)";
             run(db, sql, (all, job))?;

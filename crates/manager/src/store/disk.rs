@@ -36,7 +36,12 @@ pub struct OpenFiles(Vec<(PathBuf, u64)>);
 impl OpenFiles {
     pub fn note(store: &Path) -> Self {
         let with_inode = |path: PathBuf| Some((path.clone(), fs::metadata(path).ok()?.ino()));
-        Self([store.into(), log_path(store)].into_iter().filter_map(with_inode).collect())
+        Self(
+            [store.into(), log_path(store)]
+                .into_iter()
+                .filter_map(with_inode)
+                .collect(),
+        )
     }
 
     fn find_missing(&self) -> Option<&Path> {
@@ -44,30 +49,43 @@ impl OpenFiles {
             Ok(found) => found.ino() != *inode,
             Err(cause) => cause.kind() == ErrorKind::NotFound,
         };
-        self.0.iter().find(is_missing).map(|(path, _)| path.as_path())
+        self.0
+            .iter()
+            .find(is_missing)
+            .map(|(path, _)| path.as_path())
     }
 }
 
 impl Store {
     /// Writes to a file that has been deleted succeed, and no later start would find them.
     pub fn check_present(&self) -> Result<(), Error> {
-        let Some(missing) = self.files.find_missing() else { return Ok(()) };
+        let Some(missing) = self.files.find_missing() else {
+            return Ok(());
+        };
         // If only the log has gone, this saves what it had.
-        let _ = self.connection.execute_batch("PRAGMA wal_checkpoint(PASSIVE)");
-        let message = format!("{} was deleted, moved or replaced while the manager ran", missing.display());
+        let _ = self
+            .connection
+            .execute_batch("PRAGMA wal_checkpoint(PASSIVE)");
+        let message = format!(
+            "{} was deleted, moved or replaced while the manager ran",
+            missing.display()
+        );
         let hint = "put the home back or use `weir restore FILE`, and start the manager again; tasks run on meanwhile";
         Err(Error::new(Code::System, message, hint))
     }
 
     /// Measures the room. It also sets the reserve aside while there is plenty, and gives it up when the disk is full.
     pub fn measure_room(&self, min_free_disk: u64) -> Result<Room, Error> {
-        let disk =
-            statvfs(&self.path).map_err(|cause| Error::file("measure the disk of", &self.path, cause))?;
+        let disk = statvfs(&self.path)
+            .map_err(|cause| Error::file("measure the disk of", &self.path, cause))?;
         let available = disk.blocks_available() * disk.fragment_size();
         let size = disk.blocks() * disk.fragment_size();
         if size == 0 {
             // The file system does not say how large it is, as with ramfs.
-            return Ok(Room { free: u64::MAX, floor: 0 });
+            return Ok(Room {
+                free: u64::MAX,
+                floor: 0,
+            });
         }
         let floor = disk_floor(min_free_disk, size);
         // SQLite's log takes 4 MB before it is reused, whatever the size of the disk, so a small disk needs a reserve
@@ -81,9 +99,13 @@ impl Store {
             self.set_reserve_aside(wanted_reserve);
         }
         let sql = "SELECT freelist_count * page_size FROM pragma_freelist_count, pragma_page_size";
-        let free_pages: u64 = self.read(|db| db.prepare_cached(sql)?.query_row([], |row| row.get(0)))?;
+        let free_pages: u64 =
+            self.read(|db| db.prepare_cached(sql)?.query_row([], |row| row.get(0)))?;
         let missing_reserve = wanted_reserve.saturating_sub(reserve);
-        Ok(Room { free: available.saturating_sub(missing_reserve) + free_pages, floor })
+        Ok(Room {
+            free: available.saturating_sub(missing_reserve) + free_pages,
+            floor,
+        })
     }
 
     fn reserve_path(&self) -> PathBuf {
@@ -92,8 +114,12 @@ impl Store {
 
     /// A file system that cannot allocate ahead has no reserve, and the floor alone protects the store.
     fn set_reserve_aside(&self, bytes: u64) {
-        let opened =
-            File::options().write(true).create(true).truncate(false).mode(0o600).open(self.reserve_path());
+        let opened = File::options()
+            .write(true)
+            .create(true)
+            .truncate(false)
+            .mode(0o600)
+            .open(self.reserve_path());
         if let Ok(file) = opened {
             let _ = fallocate(&file, FallocateFlags::empty(), 0, bytes as i64);
             let _ = file.set_len(bytes);

@@ -12,14 +12,21 @@ use super::{Facts, Progress, json};
 pub type JobRow = (JobId, Facts, Progress);
 
 pub fn find(db: &Connection, id: i64) -> rusqlite::Result<JobRow> {
-    db.prepare_cached("SELECT id, facts, progress FROM jobs LEFT JOIN submissions ON job = id WHERE id = ?")?
-        .query_row([id], |row| read::<Facts>(db, row))
+    db.prepare_cached(
+        "SELECT id, facts, progress FROM jobs LEFT JOIN submissions ON job = id WHERE id = ?",
+    )?
+    .query_row([id], |row| read::<Facts>(db, row))
 }
 
 /// The row has a job's id, facts and progress. `F` is as much of the facts as is wanted.
-pub fn read<F: DeserializeOwned + Into<Facts>>(db: &Connection, row: &Row) -> rusqlite::Result<JobRow> {
+pub fn read<F: DeserializeOwned + Into<Facts>>(
+    db: &Connection,
+    row: &Row,
+) -> rusqlite::Result<JobRow> {
     let id = row.get(0)?;
-    let facts = json::<F>(row, 1).map(Into::into).or_else(|_| facts_from_columns(db, id))?;
+    let facts = json::<F>(row, 1)
+        .map(Into::into)
+        .or_else(|_| facts_from_columns(db, id))?;
     let progress = json(row, 2).or_else(|_| progress_from_columns(db, id))?;
     Ok((id, facts, progress))
 }
@@ -33,7 +40,13 @@ fn facts_from_columns(db: &Connection, id: JobId) -> rusqlite::Result<Facts> {
     let sql = "SELECT user, group_name, name, coalesce(queued, ended, 0) FROM jobs WHERE id = ?";
     db.query_row(sql, [id], |row| {
         let (user, group, name, submitted_at) = row.try_into()?;
-        Ok(Facts { user, group, name, submitted_at, ..Facts::default() })
+        Ok(Facts {
+            user,
+            group,
+            name,
+            submitted_at,
+            ..Facts::default()
+        })
     })
 }
 

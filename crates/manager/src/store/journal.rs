@@ -27,14 +27,22 @@ pub struct Standing {
 impl Store {
     pub fn standing(&self) -> Result<Standing, Error> {
         let read = |row: &rusqlite::Row| {
-            Ok(Standing { term: row.get(0)?, journal: row.get(1)?, position: row.get(2)? })
+            Ok(Standing {
+                term: row.get(0)?,
+                journal: row.get(1)?,
+                position: row.get(2)?,
+            })
         };
-        self.read(|db| db.prepare_cached("SELECT term, journal, position FROM standing")?.query_row([], read))
+        self.read(|db| {
+            db.prepare_cached("SELECT term, journal, position FROM standing")?
+                .query_row([], read)
+        })
     }
 
     /// Ties the store to the start of a journal, or frees it.
     pub fn set_journal(&self, name: Option<&str>) -> Result<(), Error> {
-        self.read(|db| db.execute("UPDATE standing SET journal = ?, position = 0", [name])).map(drop)
+        self.read(|db| db.execute("UPDATE standing SET journal = ?, position = 0", [name]))
+            .map(drop)
     }
 
     pub fn has_failover(&self) -> bool {
@@ -42,7 +50,9 @@ impl Store {
     }
 
     pub fn check_journal_room(&self) -> Result<(), Error> {
-        self.journal.as_ref().map_or(Ok(()), |journal| journal.check_room())
+        self.journal
+            .as_ref()
+            .map_or(Ok(()), |journal| journal.check_room())
     }
 
     /// Begins a new term.
@@ -51,18 +61,28 @@ impl Store {
         self.read(|db| db.execute_batch("PRAGMA synchronous = NORMAL"))?;
         self.journal = Some(journal);
         // By the clock as well, so that it is above that of any store that this one has replaced.
-        self.commit(&[Record::Term((self.standing()?.term + 1).max(weir_api::units::now()))])
+        self.commit(&[Record::Term(
+            (self.standing()?.term + 1).max(weir_api::units::now()),
+        )])
     }
 
     /// Even a turn with nothing to write fails for a former leader, so that it answers nobody.
-    pub(super) fn commit_through(&self, journal: &dyn Journal, records: &[Record]) -> Result<(), Error> {
+    pub(super) fn commit_through(
+        &self,
+        journal: &dyn Journal,
+        records: &[Record],
+    ) -> Result<(), Error> {
         if records.is_empty() {
             return journal.check_leading();
         }
         // They are tried here first, as the journal must never have what no store can take.
-        let append =
-            || journal.append([&FORMAT_VERSION.to_be_bytes()[..], &encode(&records)].concat()).map(Some);
-        self.write(records, append).map_err(|error| journal.resign(&error.message))
+        let append = || {
+            journal
+                .append([&FORMAT_VERSION.to_be_bytes()[..], &encode(&records)].concat())
+                .map(Some)
+        };
+        self.write(records, append)
+            .map_err(|error| journal.resign(&error.message))
     }
 
     /// Takes in the leader's commits, which end at `position`.
@@ -74,7 +94,9 @@ impl Store {
                 .filter(|(format, _)| u32::from_be_bytes(**format) <= FORMAT_VERSION);
             let read = known
                 .ok_or("its format is newer".into())
-                .and_then(|(_, rest)| decode::<Vec<Record>>(rest).map_err(|cause| cause.to_string()));
+                .and_then(|(_, rest)| {
+                    decode::<Vec<Record>>(rest).map_err(|cause| cause.to_string())
+                });
             records.extend(read.map_err(|cause| {
                 Error::new(
                     Code::Conflict,

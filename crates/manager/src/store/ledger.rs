@@ -48,17 +48,38 @@ impl Span {
     /// They are whole numbers, so that a task's end cancels its start exactly.
     fn rates(&self) -> Rates {
         let [cpu, mem, gpu] = self.size.map(|amount| amount as f64);
-        let used =
-            if self.length() > 0.0 { (self.cpu_seconds * 1000.0 / self.length()).floor() } else { 0.0 };
-        [cpu, mem, gpu, used, if mem > 0.0 { self.peak_memory as f64 } else { 0.0 }]
+        let used = if self.length() > 0.0 {
+            (self.cpu_seconds * 1000.0 / self.length()).floor()
+        } else {
+            0.0
+        };
+        [
+            cpu,
+            mem,
+            gpu,
+            used,
+            if mem > 0.0 {
+                self.peak_memory as f64
+            } else {
+                0.0
+            },
+        ]
     }
 
     /// What counts at the moment that it starts.
     fn start(&self, queued: Option<Micros>) -> Sums {
-        let wait = queued.filter(|_| self.attempt == 1).map(|queued| self.started.saturating_sub(queued));
+        let wait = queued
+            .filter(|_| self.attempt == 1)
+            .map(|queued| self.started.saturating_sub(queued));
         Sums {
             // What the rounded rate leaves out.
-            areas: [0.0, 0.0, 0.0, self.cpu_seconds * 1000.0 - self.rates()[3] * self.length(), 0.0],
+            areas: [
+                0.0,
+                0.0,
+                0.0,
+                self.cpu_seconds * 1000.0 - self.rates()[3] * self.length(),
+                0.0,
+            ],
             tasks: 1,
             waits: wait.is_some().into(),
             waited: wait.map_or(0.0, seconds),
@@ -68,12 +89,19 @@ impl Span {
 
     /// Its part in a period. A step is no task of its own.
     pub fn within(&self, period: &Range<Micros>, owner: &Owner) -> Sums {
-        let mut sums =
-            if period.contains(&self.started) { self.start(owner.queued) } else { Sums::default() };
+        let mut sums = if period.contains(&self.started) {
+            self.start(owner.queued)
+        } else {
+            Sums::default()
+        };
         sums.tasks *= u64::from(owner.job == self.job);
         sums.add_rates(
             &self.rates(),
-            seconds(self.ended.min(period.end).saturating_sub(self.started.max(period.start))),
+            seconds(
+                self.ended
+                    .min(period.end)
+                    .saturating_sub(self.started.max(period.start)),
+            ),
         );
         sums
     }
@@ -100,7 +128,10 @@ impl Sums {
     }
 
     fn add_rates(&mut self, rates: &Rates, seconds: f64) {
-        self.areas.iter_mut().zip(rates).for_each(|(area, rate)| *area += rate * seconds);
+        self.areas
+            .iter_mut()
+            .zip(rates)
+            .for_each(|(area, rate)| *area += rate * seconds);
     }
 }
 
@@ -109,7 +140,9 @@ mod short {
     use super::*;
 
     pub fn serialize<S: serde::Serializer>(rates: &Rates, to: S) -> Result<S::Ok, S::Error> {
-        rates.map(|rate| (rate != 0.0).then_some(rate)).serialize(to)
+        rates
+            .map(|rate| (rate != 0.0).then_some(rate))
+            .serialize(to)
     }
 
     pub fn deserialize<'a, D: serde::Deserializer<'a>>(from: D) -> Result<Rates, D::Error> {
@@ -127,7 +160,10 @@ struct Entry {
 
 impl Entry {
     fn shift(&mut self, rates: &Rates, sign: f64, seconds_left: f64) {
-        self.change.iter_mut().zip(rates).for_each(|(change, rate)| *change += sign * rate);
+        self.change
+            .iter_mut()
+            .zip(rates)
+            .for_each(|(change, rate)| *change += sign * rate);
         self.sums.add_rates(rates, sign * seconds_left);
     }
 }
@@ -148,11 +184,17 @@ impl Owners {
     pub fn of(&mut self, db: &Connection, job: JobId) -> rusqlite::Result<Option<&Owner>> {
         let sql = "SELECT coalesce(within, id), group_name, user, queued FROM jobs WHERE id = ?";
         let read = |row: &rusqlite::Row| {
-            Ok(Owner { job: row.get(0)?, account: (row.get(1)?, row.get(2)?), queued: row.get(3)? })
+            Ok(Owner {
+                job: row.get(0)?,
+                account: (row.get(1)?, row.get(2)?),
+                queued: row.get(3)?,
+            })
         };
         Ok(match self.0.entry(job) {
             Occupied(known) => known.into_mut(),
-            Vacant(place) => place.insert(db.prepare_cached(sql)?.query_row([job], read).optional()?),
+            Vacant(place) => {
+                place.insert(db.prepare_cached(sql)?.query_row([job], read).optional()?)
+            }
         }
         .as_ref())
     }
@@ -188,7 +230,10 @@ fn spans_in(row: &rusqlite::Row, column: usize) -> Vec<Span> {
 
 pub fn unposted(db: &Connection) -> rusqlite::Result<Vec<Span>> {
     let mut statement = db.prepare_cached("SELECT spans FROM unposted")?;
-    Ok(statement.query_map([], |row| Ok(spans_in(row, 0)))?.collect::<Result<Vec<_>, _>>()?.concat())
+    Ok(statement
+        .query_map([], |row| Ok(spans_in(row, 0)))?
+        .collect::<Result<Vec<_>, _>>()?
+        .concat())
 }
 
 #[derive(Default)]
@@ -204,7 +249,11 @@ impl Posting {
             Some(&id) => id,
             None => {
                 let names = (&owner.account.0, &owner.account.1);
-                run(db, "INSERT OR IGNORE INTO accounts VALUES (NULL, ?, ?)", names)?;
+                run(
+                    db,
+                    "INSERT OR IGNORE INTO accounts VALUES (NULL, ?, ?)",
+                    names,
+                )?;
                 let sql = "SELECT id FROM accounts WHERE group_name = ? AND user = ?";
                 let id = db.prepare_cached(sql)?.query_row(names, |row| row.get(0))?;
                 *self.accounts.entry(owner.account.clone()).or_insert(id)
@@ -213,35 +262,54 @@ impl Posting {
         let (rates, mut start) = (span.rates(), span.start(owner.queued));
         start.tasks *= u64::from(owner.job == span.job);
         for width in WIDTHS {
-            for (at, sign, sums) in [(span.started, 1.0, &start), (span.ended, -1.0, &Sums::default())] {
+            for (at, sign, sums) in [
+                (span.started, 1.0, &start),
+                (span.ended, -1.0, &Sums::default()),
+            ] {
                 let first = at / SECOND / width * width;
                 let entry = self.entries.entry((width, first, account)).or_default();
                 entry.shift(&rates, sign, seconds((first + width) * SECOND - at));
                 entry.sums.add(sums);
             }
         }
-        let (_, ran, sums) =
-            self.jobs.entry(owner.job).or_insert((account, span.started..span.ended, Sums::default()));
+        let (_, ran, sums) = self.jobs.entry(owner.job).or_insert((
+            account,
+            span.started..span.ended,
+            Sums::default(),
+        ));
         *ran = ran.start.min(span.started)..ran.end.max(span.ended);
         sums.add(&span.within(&(0..Micros::MAX), owner));
         Ok(())
     }
 
     fn write(self, db: &Connection) -> rusqlite::Result<()> {
-        let mut earlier =
-            db.prepare_cached("SELECT entry FROM ledger WHERE width = ? AND start = ? AND account = ?")?;
+        let mut earlier = db.prepare_cached(
+            "SELECT entry FROM ledger WHERE width = ? AND start = ? AND account = ?",
+        )?;
         for (key, mut entry) in self.entries {
-            if let Some(old) = earlier.query_row(key, |row| packed::<Entry>(row, 0)).optional()? {
+            if let Some(old) = earlier
+                .query_row(key, |row| packed::<Entry>(row, 0))
+                .optional()?
+            {
                 entry.shift(&old.change, 1.0, 0.0);
                 entry.sums.add(&old.sums);
             }
-            run(db, "REPLACE INTO ledger VALUES (?, ?, ?, ?)", (key.0, key.1, key.2, Packed(entry)))?;
+            run(
+                db,
+                "REPLACE INTO ledger VALUES (?, ?, ?, ?)",
+                (key.0, key.1, key.2, Packed(entry)),
+            )?;
         }
         let mut earlier = db.prepare_cached("SELECT sums FROM job_usage WHERE job = ?")?;
         let sql = "INSERT INTO job_usage VALUES (?1, ?2, ?3, ?4, ?5)
                    ON CONFLICT DO UPDATE SET started = min(started, ?3), ended = max(ended, ?4), sums = ?5";
         for (job, (account, ran, mut sums)) in self.jobs {
-            sums.add(&earlier.query_row([job], |row| packed(row, 0)).optional()?.unwrap_or_default());
+            sums.add(
+                &earlier
+                    .query_row([job], |row| packed(row, 0))
+                    .optional()?
+                    .unwrap_or_default(),
+            );
             run(db, sql, (job, account, ran.start, ran.end, Packed(sums)))?;
         }
         Ok(())
@@ -259,7 +327,10 @@ pub fn post(db: &Connection) -> rusqlite::Result<bool> {
         && let Some(row) = rows.next()?
     {
         for span in spans_in(row, 1) {
-            owners.of(db, span.job)?.into_iter().try_for_each(|owner| posting.add(db, &span, owner))?;
+            owners
+                .of(db, span.job)?
+                .into_iter()
+                .try_for_each(|owner| posting.add(db, &span, owner))?;
             count += 1;
         }
         last = row.get(0)?;
@@ -267,7 +338,9 @@ pub fn post(db: &Connection) -> rusqlite::Result<bool> {
     let has_more = rows.next()?.is_some();
     drop(rows);
     posting.write(db)?;
-    last.iter().try_for_each(|last| run(db, "DELETE FROM unposted WHERE id <= ?", [last])).map(|()| has_more)
+    last.iter()
+        .try_for_each(|last| run(db, "DELETE FROM unposted WHERE id <= ?", [last]))
+        .map(|()| has_more)
 }
 
 /// The widest buckets stay, as later rates rest on them. Returns how many rows went.
@@ -279,7 +352,10 @@ pub fn prune(db: &Connection, before: Micros, most: usize) -> rusqlite::Result<u
     let before = before / SECOND / WIDTHS[0] * WIDTHS[0];
     let sql = "DELETE FROM ledger WHERE width = ?1 AND (start, account) IN
                (SELECT start, account FROM ledger WHERE width = ?1 AND start < ?2 LIMIT ?3)";
-    WIDTHS[1..].iter().map(|width| db.prepare_cached(sql)?.execute((width, before, most))).sum()
+    WIDTHS[1..]
+        .iter()
+        .map(|width| db.prepare_cached(sql)?.execute((width, before, most)))
+        .sum()
 }
 
 /// The first second from which the history is whole.
@@ -294,7 +370,9 @@ fn visit(
     widths: &[u64],
     each: &mut impl FnMut(AccountId, u64, Entry),
 ) -> rusqlite::Result<()> {
-    let Some((&width, narrower)) = widths.split_first().filter(|_| !period.is_empty()) else { return Ok(()) };
+    let Some((&width, narrower)) = widths.split_first().filter(|_| !period.is_empty()) else {
+        return Ok(());
+    };
     let whole = period.start.next_multiple_of(width)..period.end / width * width;
     if whole.is_empty() {
         return visit(db, period, narrower, each);
@@ -315,11 +393,16 @@ fn visit(
 pub fn sums(db: &Connection, period: Range<u64>) -> rusqlite::Result<FxHashMap<AccountId, Sums>> {
     let mut accounts = FxHashMap::<_, Entry>::default();
     visit(db, 0..period.start, &WIDTHS, &mut |account, _, entry| {
-        accounts.entry(account).or_default().shift(&entry.change, 1.0, 0.0)
+        accounts
+            .entry(account)
+            .or_default()
+            .shift(&entry.change, 1.0, 0.0)
     })?;
-    accounts
-        .values_mut()
-        .for_each(|entry| entry.sums.add_rates(&entry.change, (period.end - period.start) as f64));
+    accounts.values_mut().for_each(|entry| {
+        entry
+            .sums
+            .add_rates(&entry.change, (period.end - period.start) as f64)
+    });
     visit(db, period.clone(), &WIDTHS, &mut |account, end, entry| {
         let sums = &mut accounts.entry(account).or_default().sums;
         sums.add(&entry.sums);
@@ -338,11 +421,21 @@ mod tests {
 
     #[test]
     fn any_period_agrees_with_the_tasks_own_times() {
-        let (db, mut random) = (crate::store::migrate::empty_store(), fastrand::Rng::with_seed(1));
-        let (owner, origin) =
-            (Owner { job: 1, account: ("g".into(), "u".into()), queued: Some(0) }, 1_800_000_000);
-        let mut moment =
-            || origin * SECOND + random.u64(0..1 << 44) / random.choice([1, 1 << 8, 1 << 16]).unwrap();
+        let (db, mut random) = (
+            crate::store::migrate::empty_store(),
+            fastrand::Rng::with_seed(1),
+        );
+        let (owner, origin) = (
+            Owner {
+                job: 1,
+                account: ("g".into(), "u".into()),
+                queued: Some(0),
+            },
+            1_800_000_000,
+        );
+        let mut moment = || {
+            origin * SECOND + random.u64(0..1 << 44) / random.choice([1, 1 << 8, 1 << 16]).unwrap()
+        };
         let mut span = || {
             let (a, b) = (moment(), moment());
             let (started, ended) = (a.min(b), a.max(b));
@@ -359,7 +452,8 @@ mod tests {
         let spans: Vec<_> = (0..300).map(|_| span()).collect();
         for some in spans.chunks(7) {
             let mut posting = Posting::default();
-            some.iter().for_each(|span| posting.add(&db, span, &owner).unwrap());
+            some.iter()
+                .for_each(|span| posting.add(&db, span, &owner).unwrap());
             posting.write(&db).unwrap();
         }
         assert!(prune(&db, (origin + 2 * WIDTHS[0]) * SECOND, 0).is_ok_and(|gone| gone == 0));
@@ -368,19 +462,34 @@ mod tests {
                 assert!(prune(&db, (origin + 2 * WIDTHS[0]) * SECOND, 10_000).unwrap() > 0);
             }
             let (period, first) = (span(), if round < 300 { 0 } else { start(&db).unwrap() });
-            let (from, to) = ((period.started / SECOND).max(first), (period.ended / SECOND).max(first));
-            let got = sums(&db, from..to).unwrap().into_values().next().unwrap_or_default();
+            let (from, to) = (
+                (period.started / SECOND).max(first),
+                (period.ended / SECOND).max(first),
+            );
+            let got = sums(&db, from..to)
+                .unwrap()
+                .into_values()
+                .next()
+                .unwrap_or_default();
             let overlap = |span: &Span| {
-                seconds(span.ended.min(to * SECOND).saturating_sub(span.started.max(from * SECOND)))
+                seconds(
+                    span.ended
+                        .min(to * SECOND)
+                        .saturating_sub(span.started.max(from * SECOND)),
+                )
             };
             let ran: f64 = spans.iter().map(overlap).sum();
             assert!(
-                (got.areas[0] / 1500.0 - ran).abs() < 1e-3 && (got.areas[4] / 99.0 - ran).abs() < 1e-3,
+                (got.areas[0] / 1500.0 - ran).abs() < 1e-3
+                    && (got.areas[4] / 99.0 - ran).abs() < 1e-3,
                 "{from}..{to}"
             );
             assert_eq!(
                 got.tasks,
-                spans.iter().filter(|span| (from..to).contains(&(span.started / SECOND))).count() as u64
+                spans
+                    .iter()
+                    .filter(|span| (from..to).contains(&(span.started / SECOND)))
+                    .count() as u64
             );
         }
     }

@@ -29,7 +29,11 @@ pub struct Page<T> {
 
 impl<T> Default for Page<T> {
     fn default() -> Self {
-        Self { jobs: Vec::new(), next: None, bytes: 0 }
+        Self {
+            jobs: Vec::new(),
+            next: None,
+            bytes: 0,
+        }
     }
 }
 
@@ -120,7 +124,10 @@ impl Scan {
         filter.search = filter.search.as_deref().map(like_pattern);
         Self {
             sql: selects.join(" UNION ALL ") + " ORDER BY id DESC",
-            before: filter.before.and_then(|id| i64::try_from(id).ok()).unwrap_or(i64::MAX),
+            before: filter
+                .before
+                .and_then(|id| i64::try_from(id).ok())
+                .unwrap_or(i64::MAX),
             is_indexed: is_unfinished || filter.within.is_some_and(|job| job > 0),
             filter,
         }
@@ -154,7 +161,12 @@ impl Scan {
             ":search": self.filter.search,
         };
         let limit = self.filter.limit.unwrap_or(MAX_PAGE).min(MAX_PAGE);
-        page.fill::<F>(db, db.prepare_cached(&self.sql)?.query(values)?, limit, view)?;
+        page.fill::<F>(
+            db,
+            db.prepare_cached(&self.sql)?.query(values)?,
+            limit,
+            view,
+        )?;
         self.before = first;
         Ok(())
     }
@@ -163,20 +175,28 @@ impl Scan {
     fn highest_candidate(&self, db: &Connection) -> rusqlite::Result<i64> {
         if self.filter.since.is_none() {
             let sql = "SELECT coalesce(max(id), 0) FROM jobs WHERE id < ?";
-            return db.prepare_cached(sql)?.query_row([self.before], |row| row.get(0));
+            return db
+                .prepare_cached(sql)?
+                .query_row([self.before], |row| row.get(0));
         }
         let sql = "SELECT max(
             coalesce((SELECT max(id) FROM jobs WHERE state = 'waiting' AND id < ?1), 0),
             coalesce((SELECT max(id) FROM jobs WHERE state = 'running' AND id < ?1), 0),
             coalesce((SELECT (block + 1) * ?3 - 1 FROM job_blocks WHERE block <= (?1 - 1) / ?3 AND ended_by >= ?2
                       ORDER BY block DESC LIMIT 1), 0))";
-        db.prepare_cached(sql)?.query_row((self.before, self.since(), IDS_IN_A_BLOCK), |row| row.get(0))
+        db.prepare_cached(sql)?
+            .query_row((self.before, self.since(), IDS_IN_A_BLOCK), |row| {
+                row.get(0)
+            })
     }
 }
 
 /// Matches the names that have the text in them, whatever characters it has.
 fn like_pattern(text: &str) -> String {
-    let escaped = shorten(text, MAX_NAME_BYTES).replace('!', "!!").replace('%', "!%").replace('_', "!_");
+    let escaped = shorten(text, MAX_NAME_BYTES)
+        .replace('!', "!!")
+        .replace('%', "!%")
+        .replace('_', "!_");
     format!("%{escaped}%")
 }
 
@@ -198,19 +218,27 @@ mod tests {
              INSERT INTO job_blocks SELECT id / {IDS_IN_A_BLOCK}, 2000000 FROM jobs GROUP BY 1;"
         );
         db.execute_batch(&history).unwrap();
-        let mut filter = JobFilter { since: Some(1.0), limit: Some(100), ..JobFilter::default() };
+        let mut filter = JobFilter {
+            since: Some(1.0),
+            limit: Some(100),
+            ..JobFilter::default()
+        };
         let mut listed = 0;
         loop {
             let mut scan = Scan::new(filter.clone());
             let mut page = Page::default();
             while !scan.is_finished() && page.next.is_none() {
-                scan.read_window::<Facts, _>(&db, &mut page, |_| ()).unwrap();
+                scan.read_window::<Facts, _>(&db, &mut page, |_| ())
+                    .unwrap();
             }
             listed += page.jobs.len();
             filter.before = page.next;
             if page.next.is_none() {
                 assert_eq!(listed, jobs);
-                return db.prepare_cached(&scan.sql).unwrap().get_status(StatementStatus::VmStep);
+                return db
+                    .prepare_cached(&scan.sql)
+                    .unwrap()
+                    .get_status(StatementStatus::VmStep);
             }
         }
     }

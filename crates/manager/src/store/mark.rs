@@ -18,9 +18,17 @@ pub struct Mark {
 impl Mark {
     pub fn open(store: &Path) -> Result<Self, Error> {
         let path = store.with_extension("mark");
-        let file =
-            File::options().read(true).write(true).create(true).truncate(false).mode(0o600).open(&path);
-        Ok(Self { file: file.map_err(|cause| Error::file("open", path, cause))?, written: Cell::new(0) })
+        let file = File::options()
+            .read(true)
+            .write(true)
+            .create(true)
+            .truncate(false)
+            .mode(0o600)
+            .open(&path);
+        Ok(Self {
+            file: file.map_err(|cause| Error::file("open", path, cause))?,
+            written: Cell::new(0),
+        })
     }
 
     /// The id that the next job was to have.
@@ -33,7 +41,9 @@ impl Mark {
     /// After the commit, and not synced: it may lag, but is never ahead.
     pub fn write(&self, next_job: JobId) {
         if self.written.replace(next_job) != next_job {
-            let _ = self.file.write_all_at(format!("{next_job:0DIGITS$}\n").as_bytes(), 0);
+            let _ = self
+                .file
+                .write_all_at(format!("{next_job:0DIGITS$}\n").as_bytes(), 0);
         }
     }
 }

@@ -76,19 +76,32 @@ pub struct Store {
 
 /// It holds users' environments. SQLite gives its other files the same mode.
 fn create_private(path: &Path) -> Result<u64, Error> {
-    let file = File::options().create(true).append(true).mode(0o600).open(path);
-    file.and_then(|file| Ok(file.metadata()?.len())).map_err(|cause| Error::file("open", path, cause))
+    let file = File::options()
+        .create(true)
+        .append(true)
+        .mode(0o600)
+        .open(path);
+    file.and_then(|file| Ok(file.metadata()?.len()))
+        .map_err(|cause| Error::file("open", path, cause))
 }
 
 fn check_whole(connection: &Connection, path: &Path) -> Result<(), Error> {
     let verdict: String = connection
         .query_row("PRAGMA integrity_check(1)", [], |row| row.get(0))
         .map_err(|cause| explain(path, cause))?;
-    if verdict == "ok" { Ok(()) } else { Err(damaged(path, verdict.lines().last().unwrap_or_default())) }
+    if verdict == "ok" {
+        Ok(())
+    } else {
+        Err(damaged(path, verdict.lines().last().unwrap_or_default()))
+    }
 }
 
 fn damaged(path: &Path, how: impl std::fmt::Display) -> Error {
-    Error::new(Code::System, format!("the store {} is damaged: {how}", path.display()), HOW_TO_MEND)
+    Error::new(
+        Code::System,
+        format!("the store {} is damaged: {how}", path.display()),
+        HOW_TO_MEND,
+    )
 }
 
 impl Store {
@@ -102,7 +115,9 @@ impl Store {
         let version = format_version(&connection, path)?;
         // NORMAL could lose an acknowledged commit when the power fails.
         connection
-            .execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA cache_size = -65536")
+            .execute_batch(
+                "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA cache_size = -65536",
+            )
             .map_err(fault)?;
         if version == 0 && mark.read().is_some() {
             return Err(damaged(path, "it has lost its tables"));
@@ -123,7 +138,10 @@ impl Store {
         };
         let next_job = store.counters()?.next_job;
         if let Some(marked) = store.mark.read().filter(|&marked| marked > next_job) {
-            return Err(damaged(path, format!("jobs {next_job} to {} are missing from it", marked - 1)));
+            return Err(damaged(
+                path,
+                format!("jobs {next_job} to {} are missing from it", marked - 1),
+            ));
         }
         store.mark.write(next_job);
         Ok(store)
@@ -163,31 +181,48 @@ impl Store {
             .and_then(|()| charges.write(db))
             .and_then(|()| ledger::note(db, records))
             .map_err(fault)?;
-        let noted = position()?
-            .iter()
-            .try_for_each(|position| record::run(db, "UPDATE standing SET position = ?", [position]));
+        let noted = position()?.iter().try_for_each(|position| {
+            record::run(db, "UPDATE standing SET position = ?", [position])
+        });
         noted.and_then(|()| transaction.commit()).map_err(fault)
     }
 
     /// Either kind of manager would wreck the other's jobs.
     pub fn claim_for(&self, pods: bool) -> Result<(), Error> {
-        if self.read(|db| db.query_row("SELECT has_pods = ? FROM standing", [pods], |row| row.get(0)))? {
+        if self.read(|db| {
+            db.query_row("SELECT has_pods = ? FROM standing", [pods], |row| {
+                row.get(0)
+            })
+        })? {
             return Ok(());
         } else if self.counters()?.next_job > 1 || !self.nodes()?.is_empty() {
             let message = format!(
                 "{} is the store of {}",
                 self.path.display(),
-                if pods { "a cluster with agents" } else { "`weir kube`" }
+                if pods {
+                    "a cluster with agents"
+                } else {
+                    "`weir kube`"
+                }
             );
-            return Err(Error::new(Code::Conflict, message, "set WEIR_HOME to another folder"));
+            return Err(Error::new(
+                Code::Conflict,
+                message,
+                "set WEIR_HOME to another folder",
+            ));
         }
-        self.read(|db| db.execute("UPDATE standing SET has_pods = ?", [pods])).map(drop)
+        self.read(|db| db.execute("UPDATE standing SET has_pods = ?", [pods]))
+            .map(drop)
     }
 
     /// Whether the last commit failed, and a write still does.
     pub fn is_failing(&self) -> bool {
-        let touch = || self.connection.pragma_update(None, "user_version", FORMAT_VERSION);
-        self.is_failing.set(self.is_failing.get() && touch().is_err());
+        let touch = || {
+            self.connection
+                .pragma_update(None, "user_version", FORMAT_VERSION)
+        };
+        self.is_failing
+            .set(self.is_failing.get() && touch().is_err());
         self.is_failing.get()
     }
 
@@ -205,7 +240,11 @@ fn explain(path: &Path, cause: rusqlite::Error) -> Error {
         Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase) | None => damaged(path, cause),
         Some(_) => {
             let hint = "nothing was changed; check the free space there and the file's permissions";
-            Error::new(Code::System, format!("cannot use the store {}: {cause}", path.display()), hint)
+            Error::new(
+                Code::System,
+                format!("cannot use the store {}: {cause}", path.display()),
+                hint,
+            )
         }
     }
 }

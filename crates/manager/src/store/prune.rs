@@ -94,11 +94,19 @@ impl Pruning<'_> {
     }
 
     fn drop_purged_jobs(&mut self) -> rusqlite::Result<()> {
-        let mut next = self.db.prepare_cached("SELECT job, whole FROM purges LIMIT 1")?;
+        let mut next = self
+            .db
+            .prepare_cached("SELECT job, whole FROM purges LIMIT 1")?;
         while self.left > 0
-            && let Some((job, whole)) = next.query_row([], |row| Ok((row.get(0)?, row.get(1)?))).optional()?
+            && let Some((job, whole)) = next
+                .query_row([], |row| Ok((row.get(0)?, row.get(1)?)))
+                .optional()?
         {
-            let is_done = if whole { self.drop_job(job)? } else { self.drop_output(job)? };
+            let is_done = if whole {
+                self.drop_job(job)?
+            } else {
+                self.drop_output(job)?
+            };
             if is_done {
                 self.run("DELETE FROM purges WHERE job = ?", [job])?;
             }
@@ -122,16 +130,25 @@ impl Pruning<'_> {
     fn oldest_job(&self, has_output: bool, older_than: Micros) -> rusqlite::Result<Option<JobId>> {
         let sql = "SELECT id FROM jobs WHERE has_output = ? AND kept_since < ? ORDER BY kept_since LIMIT 1";
         let before = self.now.saturating_sub(older_than);
-        self.db.prepare_cached(sql)?.query_row((has_output, before), |row| row.get(0)).optional()
+        self.db
+            .prepare_cached(sql)?
+            .query_row((has_output, before), |row| row.get(0))
+            .optional()
     }
 
     /// Drops some of a job's output and events, and says whether they have all gone.
     fn drop_output(&mut self, job: JobId) -> rusqlite::Result<bool> {
-        let first = if self.cursor.job == job { self.cursor.position } else { 0 };
-        let sql =
-            "SELECT position FROM attempts WHERE job = ? AND position > ? ORDER BY position LIMIT 1 OFFSET ?";
-        let next: Option<u32> =
-            self.db.prepare_cached(sql)?.query_row((job, first, self.left), |row| row.get(0)).optional()?;
+        let first = if self.cursor.job == job {
+            self.cursor.position
+        } else {
+            0
+        };
+        let sql = "SELECT position FROM attempts WHERE job = ? AND position > ? ORDER BY position LIMIT 1 OFFSET ?";
+        let next: Option<u32> = self
+            .db
+            .prepare_cached(sql)?
+            .query_row((job, first, self.left), |row| row.get(0))
+            .optional()?;
         let end = next.unwrap_or(u32::MAX);
         let sql = "UPDATE attempts SET output = NULL
                    WHERE job = ? AND position >= ? AND position < ? AND typeof(output) = 'blob'";
@@ -143,8 +160,7 @@ impl Pruning<'_> {
             return Ok(false);
         }
         self.refund(job, "SELECT user, output_bytes FROM jobs WHERE id = ?")?;
-        let sql =
-            "UPDATE jobs SET has_output = FALSE, bytes = bytes - output_bytes, output_bytes = 0 WHERE id = ?";
+        let sql = "UPDATE jobs SET has_output = FALSE, bytes = bytes - output_bytes, output_bytes = 0 WHERE id = ?";
         self.run(sql, [job])?;
         self.spend(ROWS_IN_A_JOB);
         Ok(true)
@@ -186,7 +202,12 @@ impl Pruning<'_> {
     /// `sql` gives the job's user and the bytes that they get back.
     fn refund(&mut self, job: JobId, sql: &str) -> rusqlite::Result<()> {
         let read = |row: &rusqlite::Row| Ok((row.get::<_, String>(0)?, row.get::<_, i64>(1)?));
-        if let Some((user, bytes)) = self.db.prepare_cached(sql)?.query_row([job], read).optional()? {
+        if let Some((user, bytes)) = self
+            .db
+            .prepare_cached(sql)?
+            .query_row([job], read)
+            .optional()?
+        {
             self.charges.shift_user(&user, -bytes);
         }
         Ok(())
@@ -212,9 +233,13 @@ impl Pruning<'_> {
             "DELETE FROM replies WHERE rowid IN (SELECT rowid FROM replies ORDER BY rowid LIMIT ?) AND at < ?
                    RETURNING key, octet_length(reply)";
         let mut statement = self.db.prepare_cached(sql)?;
-        let mut rows = statement.query((self.left, self.now.saturating_sub(KEYS_KEPT_SECONDS * SECOND)))?;
+        let mut rows = statement.query((
+            self.left,
+            self.now.saturating_sub(KEYS_KEPT_SECONDS * SECOND),
+        ))?;
         while let Some(row) = rows.next()? {
-            self.charges.shift_reply(row.get_ref(0)?.as_str()?, row.get(1)?, -1);
+            self.charges
+                .shift_reply(row.get_ref(0)?.as_str()?, row.get(1)?, -1);
             self.spend(1);
         }
         Ok(())

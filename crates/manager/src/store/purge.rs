@@ -29,7 +29,8 @@ impl Readers {
         let sql =
             "SELECT id FROM jobs WHERE id > ? AND user = ? AND ended IS NOT NULL AND (has_output OR NOT ?)
                    ORDER BY id LIMIT ?";
-        self.read(move |db| find(db, sql, (after, user, output_only, JOBS_AT_A_TIME))).await
+        self.read(move |db| find(db, sql, (after, user, output_only, JOBS_AT_A_TIME)))
+            .await
     }
 
     /// These jobs, and the steps within them.
@@ -42,8 +43,14 @@ impl Readers {
 }
 
 fn find(db: &Connection, sql: &str, values: impl rusqlite::Params) -> rusqlite::Result<Purgeable> {
-    let jobs = db.prepare_cached(sql)?.query_map(values, |row| row.get(0))?.collect::<Result<_, _>>()?;
-    let mut found = Purgeable { jobs, ..Purgeable::default() };
+    let jobs = db
+        .prepare_cached(sql)?
+        .query_map(values, |row| row.get(0))?
+        .collect::<Result<_, _>>()?;
+    let mut found = Purgeable {
+        jobs,
+        ..Purgeable::default()
+    };
     // An attempt that was lost may have left a file that nobody reported.
     let sql = "SELECT DISTINCT node FROM attempts WHERE job = ? AND (typeof(output) = 'integer' OR state = 'failed')";
     let mut nodes = db.prepare_cached(sql)?;

@@ -15,7 +15,9 @@ use super::{Attempt, Json, Readers, TaskId, json};
 impl Readers {
     pub async fn job(&self, id: JobId) -> Result<JobRow, Error> {
         let key = i64::try_from(id).unwrap_or(0);
-        let row = self.read(move |db| job_rows::find(db, key).optional()).await?;
+        let row = self
+            .read(move |db| job_rows::find(db, key).optional())
+            .await?;
         row.ok_or_else(|| crate::unknown_job(id))
     }
 
@@ -25,7 +27,8 @@ impl Readers {
     }
 
     pub async fn audit(&self, after: u64) -> Result<Vec<AuditEntry>, Error> {
-        let sql = "SELECT number, at, user, action FROM audit WHERE number > ? ORDER BY number LIMIT ?";
+        let sql =
+            "SELECT number, at, user, action FROM audit WHERE number > ? ORDER BY number LIMIT ?";
         let read = |row: &Row| {
             Ok(AuditEntry {
                 number: row.get(0)?,
@@ -35,17 +38,22 @@ impl Readers {
             })
         };
         self.read(move |db| {
-            db.prepare_cached(sql)?.query_map((after.min(i64::MAX as u64), MAX_PAGE), read)?.collect()
+            db.prepare_cached(sql)?
+                .query_map((after.min(i64::MAX as u64), MAX_PAGE), read)?
+                .collect()
         })
         .await
     }
 
     /// Those of the jobs whose output is no longer kept.
     pub async fn without_output(&self, jobs: Vec<JobId>) -> Result<Vec<JobId>, Error> {
-        let sql =
-            "SELECT value FROM json_each(?) LEFT JOIN jobs ON jobs.id = value WHERE has_output IS NOT TRUE";
-        self.read(move |db| db.prepare_cached(sql)?.query_map([Json(&jobs)], |row| row.get(0))?.collect())
-            .await
+        let sql = "SELECT value FROM json_each(?) LEFT JOIN jobs ON jobs.id = value WHERE has_output IS NOT TRUE";
+        self.read(move |db| {
+            db.prepare_cached(sql)?
+                .query_map([Json(&jobs)], |row| row.get(0))?
+                .collect()
+        })
+        .await
     }
 
     /// A page of the events that follow the first `cursor`.
@@ -75,13 +83,17 @@ impl Readers {
                    ORDER BY position, attempt LIMIT ?";
         let values = (job, from.position, from.attempt, last, limit);
         let read = |row: &Row| Ok((attempt_row(row)?, row.get(8)?));
-        self.read(move |db| db.prepare_cached(sql)?.query_map(values, read)?.collect()).await
+        self.read(move |db| db.prepare_cached(sql)?.query_map(values, read)?.collect())
+            .await
     }
 }
 
 fn attempt_row(row: &Row) -> rusqlite::Result<Attempt> {
     Ok(Attempt {
-        task: TaskId { position: row.get(0)?, attempt: row.get(1)? },
+        task: TaskId {
+            position: row.get(0)?,
+            attempt: row.get(1)?,
+        },
         node: row.get(2)?,
         started: row.get(3)?,
         ended: row.get(4)?,
@@ -92,6 +104,10 @@ fn attempt_row(row: &Row) -> rusqlite::Result<Attempt> {
             ValueRef::Integer(bytes) => Some(KeptOutput::File(bytes as u64)),
             _ => None,
         },
-        usage: Usage { cpu_seconds: row.get(9)?, peak_memory: row.get(10)?, output_cut: row.get(11)? },
+        usage: Usage {
+            cpu_seconds: row.get(9)?,
+            peak_memory: row.get(10)?,
+            output_cut: row.get(11)?,
+        },
     })
 }

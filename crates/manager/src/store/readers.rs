@@ -31,7 +31,12 @@ pub struct Readers {
 impl Readers {
     pub fn new(path: PathBuf) -> Self {
         let turns = Semaphore::new(MAX_READERS as usize).into();
-        Self { path, idle: Arc::default(), turns, turns_of_users: Mutex::default() }
+        Self {
+            path,
+            idle: Arc::default(),
+            turns,
+            turns_of_users: Mutex::default(),
+        }
     }
 
     /// Whoever asks a question that grows with the history holds this while it is answered.
@@ -43,7 +48,10 @@ impl Readers {
                 .or_insert_with(|| Semaphore::new(MAX_LONG_READS_OF_A_USER).into())
                 .clone()
         };
-        turns.acquire_owned().await.expect("the semaphore is never closed")
+        turns
+            .acquire_owned()
+            .await
+            .expect("the semaphore is never closed")
     }
 
     pub(super) async fn read<T: Send + 'static>(
@@ -74,13 +82,20 @@ impl Readers {
         recent: fn(&Cluster) -> Recent,
         read: impl FnOnce(Books) -> rusqlite::Result<T> + Send + 'static,
     ) -> Result<T, Error> {
-        let (turn, fault) = (self.turns.clone().acquire_owned().await, |cause| explain(&self.path, cause));
+        let (turn, fault) = (self.turns.clone().acquire_owned().await, |cause| {
+            explain(&self.path, cause)
+        });
         let db = open(&self.path).map_err(fault)?;
         let pin = move |cluster: &mut Cluster| {
-            db.execute_batch("BEGIN").and_then(|()| ledger::start(&db)).map(|_| (db, recent(cluster)))
+            db.execute_batch("BEGIN")
+                .and_then(|()| ledger::start(&db))
+                .map(|_| (db, recent(cluster)))
         };
         let (db, recent) = engine.after_commit(pin).await?.map_err(fault)?;
-        crate::blocking(move || Ok((read(Books { db: &db, recent }), turn))).await?.0.map_err(fault)
+        crate::blocking(move || Ok((read(Books { db: &db, recent }), turn)))
+            .await?
+            .0
+            .map_err(fault)
     }
 
     /// SQLite reuses its log only at a moment when nobody reads, and overlapping readers never leave one. So once the
@@ -90,7 +105,12 @@ impl Readers {
         if length <= LONGEST_LOG_BYTES {
             return;
         }
-        match tokio::time::timeout(LONGEST_WAIT_FOR_READERS, self.turns.acquire_many(MAX_READERS)).await {
+        match tokio::time::timeout(
+            LONGEST_WAIT_FOR_READERS,
+            self.turns.acquire_many(MAX_READERS),
+        )
+        .await
+        {
             Ok(_every_turn) => _ = engine.call(|_, store| store.empty_log()).await,
             Err(_) => tokio::time::sleep(PAUSE_AFTER_A_LONG_READ).await,
         }
@@ -98,5 +118,8 @@ impl Readers {
 }
 
 fn open(path: &Path) -> rusqlite::Result<Connection> {
-    Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_ONLY | OpenFlags::SQLITE_OPEN_NO_MUTEX)
+    Connection::open_with_flags(
+        path,
+        OpenFlags::SQLITE_OPEN_READ_ONLY | OpenFlags::SQLITE_OPEN_NO_MUTEX,
+    )
 }

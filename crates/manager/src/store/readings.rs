@@ -14,7 +14,11 @@ use super::{Store, packed};
 
 const HOUR: Micros = 3600 * SECOND;
 /// Past each age, only the first and last readings in each slot of this length are kept.
-const THINNING: [(Micros, Micros); 3] = [(HOUR, HOUR / 6), (48 * HOUR, HOUR), (40 * 24 * HOUR, 24 * HOUR)];
+const THINNING: [(Micros, Micros); 3] = [
+    (HOUR, HOUR / 6),
+    (48 * HOUR, HOUR),
+    (40 * 24 * HOUR, 24 * HOUR),
+];
 const READINGS_AT_A_TIME: usize = 100;
 /// The instant of the reading that was written last. Any that are later were made by a clock that was ahead.
 const LATEST: &str = "(SELECT latest_reading FROM clocks)";
@@ -35,20 +39,37 @@ impl Store {
     /// One that cannot be read is passed over for the one before it.
     pub fn last_reading(&self) -> Result<Reading, Error> {
         let read = |row: &rusqlite::Row| {
-            Ok(Reading { at: row.get(0)?, groups: packed(row, 1)?, users: packed(row, 2)? })
+            Ok(Reading {
+                at: row.get(0)?,
+                groups: packed(row, 1)?,
+                users: packed(row, 2)?,
+            })
         };
-        let sql = format!("SELECT at, groups, users FROM readings WHERE at <= {LATEST} ORDER BY at DESC");
-        self.read(|db| Ok(db.prepare(&sql)?.query_map([], read)?.find_map(Result::ok).unwrap_or_default()))
+        let sql =
+            format!("SELECT at, groups, users FROM readings WHERE at <= {LATEST} ORDER BY at DESC");
+        self.read(|db| {
+            Ok(db
+                .prepare(&sql)?
+                .query_map([], read)?
+                .find_map(Result::ok)
+                .unwrap_or_default())
+        })
     }
 }
 
 /// Adds `times` as much as `more`.
-pub fn add<K: Clone + Ord, const N: usize>(totals: &mut Totals<K, N>, more: &Totals<K, N>, times: f64) {
+pub fn add<K: Clone + Ord, const N: usize>(
+    totals: &mut Totals<K, N>,
+    more: &Totals<K, N>,
+    times: f64,
+) {
     for (key, resources) in more {
         let own = totals.entry(key.clone()).or_default();
         for (resource, amounts) in resources {
             let own = own.entry(resource.clone()).or_insert([0.0; N]);
-            own.iter_mut().zip(amounts).for_each(|(total, amount)| *total += amount * times);
+            own.iter_mut()
+                .zip(amounts)
+                .for_each(|(total, amount)| *total += amount * times);
         }
     }
 }
@@ -68,18 +89,27 @@ where
             "SELECT at, {column} FROM readings WHERE at <= {LATEST} AND {condition} LIMIT 1"
         ))?;
         statement
-            .query_row([instant], |row| Ok((row.get::<_, Micros>(0)?, packed::<Totals<K, N>>(row, 1)?)))
+            .query_row([instant], |row| {
+                Ok((row.get::<_, Micros>(0)?, packed::<Totals<K, N>>(row, 1)?))
+            })
             .optional()
     };
     let own = |&(at, totals): &(Micros, &Totals<K, N>)| (at, totals.clone());
-    let before =
-        unstored.iter().rfind(|(at, _)| *at <= instant).map(own).or(stored("at <= ? ORDER BY at DESC")?);
-    let after =
-        stored("at > ? ORDER BY at")?.or_else(|| unstored.iter().find(|(at, _)| *at > instant).map(own));
+    let before = unstored
+        .iter()
+        .rfind(|(at, _)| *at <= instant)
+        .map(own)
+        .or(stored("at <= ? ORDER BY at DESC")?);
+    let after = stored("at > ? ORDER BY at")?
+        .or_else(|| unstored.iter().find(|(at, _)| *at > instant).map(own));
     Ok(match (before, after) {
         (Some((from, mut totals)), Some((to, mut growth))) => {
             add(&mut growth, &totals, -1.0);
-            add(&mut totals, &growth, (instant - from) as f64 / (to - from) as f64);
+            add(
+                &mut totals,
+                &growth,
+                (instant - from) as f64 / (to - from) as f64,
+            );
             totals
         }
         (before, after) => before.or(after).unwrap_or_default().1,
@@ -95,7 +125,8 @@ pub(super) fn thin(db: &Connection, now: Micros) -> rusqlite::Result<usize> {
          ) WHERE earlier / ?2 = later / ?2 LIMIT ?3)"
     );
     let thin_past = |(age, slot): (Micros, Micros)| {
-        db.prepare_cached(&sql)?.execute((now.saturating_sub(age), slot, READINGS_AT_A_TIME))
+        db.prepare_cached(&sql)?
+            .execute((now.saturating_sub(age), slot, READINGS_AT_A_TIME))
     };
     THINNING.into_iter().map(thin_past).sum()
 }
@@ -106,7 +137,8 @@ pub(super) fn prune(db: &Connection, before: Micros) -> rusqlite::Result<usize> 
         "DELETE FROM readings WHERE at IN
          (SELECT at FROM readings WHERE at < ? AND at <= {LATEST} ORDER BY at DESC LIMIT ? OFFSET 1)"
     );
-    db.prepare_cached(&sql)?.execute((before, READINGS_AT_A_TIME))
+    db.prepare_cached(&sql)?
+        .execute((before, READINGS_AT_A_TIME))
 }
 
 #[cfg(test)]
@@ -120,10 +152,18 @@ mod tests {
         // Twenty busy minutes, and as many again a day later.
         for (start, before) in [(100 * HOUR, 0.0), (124 * HOUR, 20.0)] {
             for minute in 0..=20 {
-                let groups = [("g".into(), [("cpu".into(), [before + minute as f64; 3])].into())].into();
-                Record::Reading(Reading { at: start + minute * HOUR / 60, groups, ..Reading::default() })
-                    .write(&db, 0, &mut Default::default())
-                    .unwrap();
+                let groups = [(
+                    "g".into(),
+                    [("cpu".into(), [before + minute as f64; 3])].into(),
+                )]
+                .into();
+                Record::Reading(Reading {
+                    at: start + minute * HOUR / 60,
+                    groups,
+                    ..Reading::default()
+                })
+                .write(&db, 0, &mut Default::default())
+                .unwrap();
             }
         }
         assert_eq!(thin(&db, 200 * HOUR), Ok(38));

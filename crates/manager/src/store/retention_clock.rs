@@ -18,7 +18,10 @@ impl RetentionClock {
             coalesce((SELECT max(kept_since) FROM jobs WHERE has_output = 0 AND kept_since IS NOT NULL), 0),
             coalesce((SELECT max(kept_since) FROM jobs WHERE has_output = 1 AND kept_since IS NOT NULL), 0))
             FROM clocks";
-        Ok(Self { at_opening: db.query_row(sql, [], |row| row.get(0))?, opened_at_uptime: uptime() })
+        Ok(Self {
+            at_opening: db.query_row(sql, [], |row| row.get(0))?,
+            opened_at_uptime: uptime(),
+        })
     }
 
     pub fn now(&self) -> Micros {

@@ -34,7 +34,11 @@ impl Scratch {
         let followed: Vec<Record> = decode(&encode(&records)).unwrap();
         assert_same(&followed, &records);
         store.commit(&followed).unwrap();
-        Self { store, readers: Readers::new(home.path().join(FILE)), _home: home }
+        Self {
+            store,
+            readers: Readers::new(home.path().join(FILE)),
+            _home: home,
+        }
     }
 }
 
@@ -45,7 +49,11 @@ fn assert_same(read: &impl Debug, written: &impl Debug) {
 }
 
 fn wait<T>(read: impl Future<Output = Result<T, Error>>) -> T {
-    tokio::runtime::Builder::new_current_thread().build().unwrap().block_on(read).unwrap()
+    tokio::runtime::Builder::new_current_thread()
+        .build()
+        .unwrap()
+        .block_on(read)
+        .unwrap()
 }
 
 /// As a request's body is read.
@@ -63,7 +71,10 @@ fn text() -> impl Strategy<Value = String> {
 
 /// An argument, as a string or as any bytes.
 fn os_text() -> impl Strategy<Value = Value> {
-    prop_oneof!["[^\x00]{1,12}".prop_map(Value::from), vec(1..=255u8, 1..8).prop_map(Value::from)]
+    prop_oneof![
+        "[^\x00]{1,12}".prop_map(Value::from),
+        vec(1..=255u8, 1..8).prop_map(Value::from)
+    ]
 }
 
 fn resources() -> impl Strategy<Value = Value> {
@@ -76,14 +87,16 @@ fn resources() -> impl Strategy<Value = Value> {
     let amount = prop_oneof![
         (0..64u64).prop_map(Value::from),
         (0..=4_000_000_000_000_000u64).prop_map(Value::from),
-        (0.0..16.0, -3..15).prop_map(|(digits, power): (f64, i32)| Value::from(digits * 10f64.powi(power))),
+        (0.0..16.0, -3..15)
+            .prop_map(|(digits, power): (f64, i32)| Value::from(digits * 10f64.powi(power))),
         "[1-9][0-9]{0,14}".prop_map(Value::from),
     ];
     btree_map(name, amount, 0..3).prop_map(|amounts| json!(amounts))
 }
 
 fn accepted_resources() -> impl Strategy<Value = Resources> {
-    let accept = |body: Value| parse(&body).filter(|resources: &Resources| resources.check_names().is_ok());
+    let accept =
+        |body: Value| parse(&body).filter(|resources: &Resources| resources.check_names().is_ok());
     resources().prop_filter_map("refused on the way in", accept)
 }
 
@@ -94,7 +107,13 @@ fn number() -> impl Strategy<Value = u64> {
 
 fn state() -> impl Strategy<Value = State> {
     prop::sample::select(
-        &[State::Waiting, State::Running, State::Succeeded, State::Failed, State::Cancelled][..],
+        &[
+            State::Waiting,
+            State::Running,
+            State::Succeeded,
+            State::Failed,
+            State::Cancelled,
+        ][..],
     )
 }
 
@@ -208,7 +227,15 @@ prop_compose! {
 fn outcome() -> impl Strategy<Value = Outcome> {
     use Outcome::*;
     prop_oneof![
-        prop::sample::select(vec![TimedOut, OutOfMemory, CutOff, Evicted, Requeued, Deleted, Lost]),
+        prop::sample::select(vec![
+            TimedOut,
+            OutOfMemory,
+            CutOff,
+            Evicted,
+            Requeued,
+            Deleted,
+            Lost
+        ]),
         any::<i32>().prop_map(Exited),
         any::<i32>().prop_map(Signalled),
         (any::<i32>(), text()).prop_map(|(code, cause)| Fault { code, cause }),

@@ -14,8 +14,8 @@ use weir_api::grants::{ReleaseCause, Request};
 use weir_api::text::OsText;
 use weir_api::units::Micros;
 use weir_api::{
-    Action, Array, Gate, JobId, Labels, Output, Reason, Resources, State, TaskAction, TerminalSize, Usage,
-    Within, Wrapped,
+    Action, Array, Gate, JobId, Labels, Output, Reason, Resources, State, TaskAction, TerminalSize,
+    Usage, Within, Wrapped,
 };
 use weir_core::{NodeId, RequestId, SavedWait};
 
@@ -88,8 +88,29 @@ pub struct BriefFacts {
 }
 
 impl From<BriefFacts> for Facts {
-    fn from(BriefFacts { user, group, name, array, gang, submitted_at, lease, tags }: BriefFacts) -> Self {
-        Self { user, group, name, array, gang, submitted_at, lease, tags, ..Self::default() }
+    fn from(
+        BriefFacts {
+            user,
+            group,
+            name,
+            array,
+            gang,
+            submitted_at,
+            lease,
+            tags,
+        }: BriefFacts,
+    ) -> Self {
+        Self {
+            user,
+            group,
+            name,
+            array,
+            gang,
+            submitted_at,
+            lease,
+            tags,
+            ..Self::default()
+        }
     }
 }
 
@@ -99,13 +120,17 @@ impl Facts {
     }
 
     pub fn index_at(&self, position: u32) -> u32 {
-        self.array.as_ref().map_or(position, |array| array.index_at(position))
+        self.array
+            .as_ref()
+            .map_or(position, |array| array.index_at(position))
     }
 
     pub fn position_of(&self, index: u32) -> Option<u32> {
         self.array
             .as_ref()
-            .map_or((index == 0 && !self.is_opened()).then_some(0), |array| array.position_of(index))
+            .map_or((index == 0 && !self.is_opened()).then_some(0), |array| {
+                array.position_of(index)
+            })
     }
 
     pub fn is_opened(&self) -> bool {
@@ -114,8 +139,15 @@ impl Facts {
 
     pub fn program(&self, job: JobId, work: &Work, grace: Micros) -> Program {
         let many_tasks = (self.task_count() > 1 && !self.led) || self.is_opened();
-        let step = self.within.and_then(|within| within.step).map(|step| format!("{STEP_VARIABLE}={step}\0"));
-        let added = format!("{GROUP_VARIABLE}={}\0{}", self.group, step.unwrap_or_default());
+        let step = self
+            .within
+            .and_then(|within| within.step)
+            .map(|step| format!("{STEP_VARIABLE}={step}\0"));
+        let added = format!(
+            "{GROUP_VARIABLE}={}\0{}",
+            self.group,
+            step.unwrap_or_default()
+        );
         let environment = [&work.environment.block, added.as_bytes()].concat().into();
         Program {
             job,
@@ -132,7 +164,9 @@ impl Facts {
             attached: self.attached && !many_tasks,
             is_job_manager: self.job_manager,
             user: self.user.clone(),
-            terminal: self.terminal.filter(|_| self.attached && !many_tasks && self.output == Output::Kept),
+            terminal: self
+                .terminal
+                .filter(|_| self.attached && !many_tasks && self.output == Output::Kept),
         }
     }
 }
@@ -197,7 +231,10 @@ pub struct Progress {
 impl Progress {
     /// Whether a submitted job of this many tasks could have got here. The engine's sums count on it.
     pub fn is_possible_with(&self, tasks: u32) -> bool {
-        let ended: u64 = [self.succeeded, self.failed, self.cancelled].map(u64::from).iter().sum();
+        let ended: u64 = [self.succeeded, self.failed, self.cancelled]
+            .map(u64::from)
+            .iter()
+            .sum();
         let is_a_task = |task: &TaskId| task.position < tasks && task.attempt > 0;
         ended <= tasks.into() && self.next <= tasks && self.again.iter().all(is_a_task)
     }
@@ -233,7 +270,10 @@ impl Part {
 
 impl From<RequestId> for Part {
     fn from(id: RequestId) -> Self {
-        Self { job: id % (1 << Self::JOB_BITS), number: (id >> Self::JOB_BITS) as u16 }
+        Self {
+            job: id % (1 << Self::JOB_BITS),
+            number: (id >> Self::JOB_BITS) as u16,
+        }
     }
 }
 
@@ -257,15 +297,43 @@ pub struct WaitRow {
 
 impl From<SavedWait> for WaitRow {
     fn from(wait: SavedWait) -> Self {
-        let SavedWait { since, lapses, outlasted_before, reserved, reserved_since, not_before } = wait;
-        Self { since, lapses, outlasted_before, reserved, reserved_since, not_before }
+        let SavedWait {
+            since,
+            lapses,
+            outlasted_before,
+            reserved,
+            reserved_since,
+            not_before,
+        } = wait;
+        Self {
+            since,
+            lapses,
+            outlasted_before,
+            reserved,
+            reserved_since,
+            not_before,
+        }
     }
 }
 
 impl From<WaitRow> for SavedWait {
     fn from(row: WaitRow) -> Self {
-        let WaitRow { since, lapses, outlasted_before, reserved, reserved_since, not_before } = row;
-        Self { since, lapses, outlasted_before, reserved, reserved_since, not_before }
+        let WaitRow {
+            since,
+            lapses,
+            outlasted_before,
+            reserved,
+            reserved_since,
+            not_before,
+        } = row;
+        Self {
+            since,
+            lapses,
+            outlasted_before,
+            reserved,
+            reserved_since,
+            not_before,
+        }
     }
 }
 
@@ -404,7 +472,8 @@ pub struct Json<T>(pub T);
 
 impl<T: Serialize> Json<T> {
     pub fn text(&self) -> rusqlite::Result<String> {
-        serde_json::to_string(&self.0).map_err(|cause| rusqlite::Error::ToSqlConversionFailure(cause.into()))
+        serde_json::to_string(&self.0)
+            .map_err(|cause| rusqlite::Error::ToSqlConversionFailure(cause.into()))
     }
 }
 
@@ -416,7 +485,9 @@ impl<T: Serialize> ToSql for Json<T> {
 
 impl<T: DeserializeOwned> FromSql for Json<T> {
     fn column_result(value: ValueRef<'_>) -> FromSqlResult<Self> {
-        serde_json::from_str(value.as_str()?).map(Self).map_err(FromSqlError::other)
+        serde_json::from_str(value.as_str()?)
+            .map(Self)
+            .map_err(FromSqlError::other)
     }
 }
 

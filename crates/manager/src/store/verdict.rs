@@ -24,7 +24,12 @@ pub struct Verdict {
 
 impl Readers {
     /// With `show`, the jobs come too.
-    pub async fn verdict(&self, jobs: Selection, user: String, show: bool) -> Result<Verdict, Error> {
+    pub async fn verdict(
+        &self,
+        jobs: Selection,
+        user: String,
+        show: bool,
+    ) -> Result<Verdict, Error> {
         self.read(move |db| judge(db, &jobs, &user, show)).await
     }
 }
@@ -35,8 +40,10 @@ fn judge(db: &Connection, jobs: &Selection, user: &str, show: bool) -> rusqlite:
     let mut unsuccessful: Vec<i64> = Vec::new();
     if let Some(owner) = jobs.owner(user) {
         let sql = "SELECT id FROM jobs WHERE state IN ('failed', 'cancelled') AND user = ? ORDER BY id DESC";
-        unsuccessful =
-            db.prepare_cached(sql)?.query_map([owner], |row| row.get(0))?.collect::<Result<_, _>>()?;
+        unsuccessful = db
+            .prepare_cached(sql)?
+            .query_map([owner], |row| row.get(0))?
+            .collect::<Result<_, _>>()?;
     }
     let mut statement = db.prepare_cached("SELECT state = 'succeeded' FROM jobs WHERE id = ?")?;
     for &id in jobs.ids.iter().collect::<BTreeSet<_>>().into_iter().rev() {
@@ -47,13 +54,21 @@ fn judge(db: &Connection, jobs: &Selection, user: &str, show: bool) -> rusqlite:
         }
     }
     verdict.unsuccessful = unsuccessful.len() as u64;
-    let examples = unsuccessful.iter().take(EXAMPLES).map(|&id| job_rows::find(db, id));
+    let examples = unsuccessful
+        .iter()
+        .take(EXAMPLES)
+        .map(|&id| job_rows::find(db, id));
     verdict.examples = examples.collect::<Result<_, _>>()?;
     if show {
         let sql = "SELECT id, facts, progress FROM jobs JOIN submissions ON job = id
                    WHERE id IN (SELECT value FROM json_each(?)) ORDER BY id DESC";
         let mut page = Page::default();
-        page.fill::<Facts>(db, db.prepare_cached(sql)?.query([Json(&jobs.ids)])?, MAX_PAGE, |row| row)?;
+        page.fill::<Facts>(
+            db,
+            db.prepare_cached(sql)?.query([Json(&jobs.ids)])?,
+            MAX_PAGE,
+            |row| row,
+        )?;
         verdict.jobs = page.jobs;
     }
     Ok(verdict)

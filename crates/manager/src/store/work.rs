@@ -23,9 +23,17 @@ pub struct Environment {
 
 impl Environment {
     pub fn new(entries: Vec<OsText>) -> Self {
-        let block =
-            Bytes::from(entries.iter().flat_map(|entry| [&entry.0[..], &[0]]).collect::<Vec<_>>().concat());
-        Self { digest: Sha256::digest(&block).into(), block }
+        let block = Bytes::from(
+            entries
+                .iter()
+                .flat_map(|entry| [&entry.0[..], &[0]])
+                .collect::<Vec<_>>()
+                .concat(),
+        );
+        Self {
+            digest: Sha256::digest(&block).into(),
+            block,
+        }
     }
 }
 
@@ -47,10 +55,20 @@ impl Lines {
     pub fn in_parts<'a>(lines: impl Iterator<Item = &'a str>) -> Vec<Self> {
         let mut parts = Vec::<Self>::new();
         for (number, line) in (1..).zip(lines) {
-            if parts.last().is_none_or(|part| part.text.len() + line.len() >= Self::BYTES) {
-                parts.push(Self { first: number, text: String::new() });
+            if parts
+                .last()
+                .is_none_or(|part| part.text.len() + line.len() >= Self::BYTES)
+            {
+                parts.push(Self {
+                    first: number,
+                    text: String::new(),
+                });
             }
-            parts.last_mut().expect("one has been added").text.extend([line, "\n"]);
+            parts
+                .last_mut()
+                .expect("one has been added")
+                .text
+                .extend([line, "\n"]);
         }
         parts
     }
@@ -67,7 +85,10 @@ impl Bookmark {
     pub fn line(&mut self, list: ListId, number: u32, store: &Store) -> Result<String, Error> {
         if !(self.first..self.first + self.lines.len() as u32).contains(&number) {
             let Lines { first, text } = store.lines(list, number)?;
-            *self = Self { first, lines: text.lines().map(String::from).collect() };
+            *self = Self {
+                first,
+                lines: text.lines().map(String::from).collect(),
+            };
         }
         self.lines
             .get((number - self.first) as usize)

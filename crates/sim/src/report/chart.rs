@@ -18,8 +18,16 @@ const TIME_UNITS: [(f64, &str, &[f64]); 5] = [
     (1.0, "s", &[1.0, 2.0, 5.0, 10.0, 15.0, 30.0]),
     (60.0, "m", &[1.0, 2.0, 5.0, 10.0, 15.0, 30.0]),
     (3600.0, "h", &[1.0, 2.0, 3.0, 6.0, 12.0]),
-    (86_400.0, "d", &[1.0, 2.0, 5.0, 10.0, 20.0, 30.0, 50.0, 100.0, 200.0]),
-    (365.0 * 86_400.0, "y", &[1.0, 2.0, 5.0, 10.0, 50.0, 100.0, 1e3, 1e4, 1e5]),
+    (
+        86_400.0,
+        "d",
+        &[1.0, 2.0, 5.0, 10.0, 20.0, 30.0, 50.0, 100.0, 200.0],
+    ),
+    (
+        365.0 * 86_400.0,
+        "y",
+        &[1.0, 2.0, 5.0, 10.0, 50.0, 100.0, 1e3, 1e4, 1e5],
+    ),
 ];
 
 pub struct Charts<'a> {
@@ -32,25 +40,45 @@ pub struct Charts<'a> {
 impl<'a> Charts<'a> {
     pub fn new(runs: &'a [Run]) -> Self {
         let column_width = runs.iter().map(|run| run.column_width).max().unwrap_or(1);
-        let duration = runs.iter().map(|run| run.summary.duration).fold(seconds(column_width), f64::max);
-        Self { runs, column_width, duration }
+        let duration = runs
+            .iter()
+            .map(|run| run.summary.duration)
+            .fold(seconds(column_width), f64::max);
+        Self {
+            runs,
+            column_width,
+            duration,
+        }
     }
 
     pub fn held_against_quota(&self, subject: usize, group: &str, resource: &str) -> Markup {
         let series = self.series(subject);
-        let highest = series.iter().flatten().map(|level| level.held.max(level.bound)).fold(0.0, f64::max);
+        let highest = series
+            .iter()
+            .flatten()
+            .map(|level| level.held.max(level.bound))
+            .fold(0.0, f64::max);
         let top = round_up(highest, resource);
-        let what = format!("{} held by {group}, against its quota", words::resource(resource));
+        let what = format!(
+            "{} held by {group}, against its quota",
+            words::resource(resource)
+        );
         self.row(&series, top, &show_amount(resource, top as u64), &what)
     }
 
     pub fn utilisation(&self, subject: usize, resource: &str, capacity: u64) -> Markup {
-        let what = format!("{} in use, against what the nodes offer", words::resource(resource));
+        let what = format!(
+            "{} in use, against what the nodes offer",
+            words::resource(resource)
+        );
         self.row(&self.series(subject), capacity as f64, "100%", &what)
     }
 
     fn series(&self, subject: usize) -> Vec<Vec<Level>> {
-        self.runs.iter().map(|run| run.series(subject, self.column_width)).collect()
+        self.runs
+            .iter()
+            .map(|run| run.series(subject, self.column_width))
+            .collect()
     }
 
     fn row(&self, series: &[Vec<Level>], top: f64, top_label: &str, what: &str) -> Markup {
@@ -110,11 +138,19 @@ impl<'a> Charts<'a> {
         let tick = |n: f64| {
             (
                 n * count * unit / self.duration,
-                if n == 0.0 { "0".into() } else { format!("{}{name}", n * count) },
+                if n == 0.0 {
+                    "0".into()
+                } else {
+                    format!("{}{name}", n * count)
+                },
             )
         };
         // A label at the very end would stick out.
-        (0..).map(f64::from).map(tick).take_while(|&(at, _)| at < 0.96).collect()
+        (0..)
+            .map(f64::from)
+            .map(tick)
+            .take_while(|&(at, _)| at < 0.96)
+            .collect()
     }
 }
 

@@ -9,11 +9,18 @@ use crate::summary::percentile;
 
 pub fn table(runs: &[Run], resources: &[String]) -> Markup {
     let waits: Vec<_> = runs.iter().map(sorted_waits).collect();
-    let percentile = |rank| waits.iter().map(|waits| percentile(waits, rank)).collect::<Vec<_>>();
+    let percentile = |rank| {
+        waits
+            .iter()
+            .map(|waits| percentile(waits, rank))
+            .collect::<Vec<_>>()
+    };
     let each = |of: &dyn Fn(&Run) -> f64| runs.iter().map(of).collect::<Vec<_>>();
     let count = |count: f64| number(count as u64);
-    let (evictions, unfinished) =
-        (each(&|run| run.summary.evictions as f64), each(&|run| run.summary.unfinished as f64));
+    let (evictions, unfinished) = (
+        each(&|run| run.summary.evictions as f64),
+        each(&|run| run.summary.unfinished as f64),
+    );
     html! {
         table.figures {
             thead { tr {
@@ -56,7 +63,11 @@ fn percent(part: f64) -> String {
 }
 
 fn slowdown(factor: f64) -> String {
-    if factor < 1000.0 { format!("{factor:.1}×") } else { format!("{}×", number(factor.round() as u64)) }
+    if factor < 1000.0 {
+        format!("{factor:.1}×")
+    } else {
+        format!("{}×", number(factor.round() as u64))
+    }
 }
 
 fn sorted_waits(run: &Run) -> Vec<f64> {
@@ -68,7 +79,15 @@ fn sorted_waits(run: &Run) -> Vec<f64> {
 /// Marks the lowest, unless all read the same.
 fn ranked(name: &str, values: &[f64], show: fn(f64) -> String) -> Markup {
     let lowest = show(values.iter().copied().fold(f64::MAX, f64::min));
-    row(name, values, show, values.iter().any(|&value| show(value) != lowest).then_some(&lowest))
+    row(
+        name,
+        values,
+        show,
+        values
+            .iter()
+            .any(|&value| show(value) != lowest)
+            .then_some(&lowest),
+    )
 }
 
 fn row(name: &str, values: &[f64], show: fn(f64) -> String, best: Option<&String>) -> Markup {

@@ -65,7 +65,11 @@ pub fn page(title: &str, workload: &Workload, notes: &[String], runs: &[Run]) ->
 }
 
 fn details(workload: &Workload, subjects: &Subjects, runs: &[Run]) -> Markup {
-    let (charts, groups, capacity) = (Charts::new(runs), subjects.charted_groups(), workload.capacity());
+    let (charts, groups, capacity) = (
+        Charts::new(runs),
+        subjects.charted_groups(),
+        workload.capacity(),
+    );
     let column = span(seconds(charts.column_width));
     html! {
         section {

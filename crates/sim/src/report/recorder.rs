@@ -47,16 +47,35 @@ pub struct Run {
 impl<'a> Recorder<'a> {
     pub fn new(workload: &'a Workload) -> Self {
         let origin = workload.jobs.first().map_or(0, |job| job.at);
-        let ends = workload.jobs.iter().map(|job| job.at + job.runs.min(job.time_limit.unwrap_or(Time::MAX)));
-        let end = ends.max().unwrap_or(0).min(workload.until.unwrap_or(Time::MAX));
-        let step = end.saturating_sub(origin).div_ceil(PLANNED_COLUMNS * SAMPLES_PER_COLUMN).max(1);
-        Self { workload, subjects: Subjects::of(workload), origin, step, taken: 0, columns: Vec::new() }
+        let ends = workload
+            .jobs
+            .iter()
+            .map(|job| job.at + job.runs.min(job.time_limit.unwrap_or(Time::MAX)));
+        let end = ends
+            .max()
+            .unwrap_or(0)
+            .min(workload.until.unwrap_or(Time::MAX));
+        let step = end
+            .saturating_sub(origin)
+            .div_ceil(PLANNED_COLUMNS * SAMPLES_PER_COLUMN)
+            .max(1);
+        Self {
+            workload,
+            subjects: Subjects::of(workload),
+            origin,
+            step,
+            taken: 0,
+            columns: Vec::new(),
+        }
     }
 
     /// Call after each instant. Takes the samples that fall before the next one.
     pub fn observe(&mut self, simulation: &mut Simulation) {
         let is_cut_short = simulation.jobs_done() < self.workload.jobs.len();
-        let Some(until) = simulation.next_instant().or(self.workload.until.filter(|_| is_cut_short)) else {
+        let Some(until) = simulation
+            .next_instant()
+            .or(self.workload.until.filter(|_| is_cut_short))
+        else {
             return;
         };
         let mut levels = None;
@@ -66,9 +85,14 @@ impl<'a> Recorder<'a> {
                 (self.step, self.taken) = (self.step * 2, self.taken / 2);
                 continue;
             }
-            let sums = levels.get_or_insert_with(|| self.levels(&mut simulation.scheduler)).clone();
+            let sums = levels
+                .get_or_insert_with(|| self.levels(&mut simulation.scheduler))
+                .clone();
             let sample = Column { sums, samples: 1 };
-            match self.columns.get_mut((self.taken / SAMPLES_PER_COLUMN) as usize) {
+            match self
+                .columns
+                .get_mut((self.taken / SAMPLES_PER_COLUMN) as usize)
+            {
                 Some(column) => column.add(&sample),
                 None => self.columns.push(sample),
             }
@@ -78,27 +102,42 @@ impl<'a> Recorder<'a> {
 
     fn levels(&self, scheduler: &mut Scheduler) -> Vec<Level> {
         let (statuses, capacity) = (scheduler.groups(), scheduler.capacity());
-        let amount =
-            |amounts: &Amounts, resource: &str| amounts.get(resource).map_or(0.0, |&amount| amount as f64);
+        let amount = |amounts: &Amounts, resource: &str| {
+            amounts.get(resource).map_or(0.0, |&amount| amount as f64)
+        };
         let groups = self.subjects.charted_groups().iter().map(|group| {
-            statuses.iter().find(|status| status.name == group.name).map_or(Level::default(), |status| {
-                Level {
+            statuses
+                .iter()
+                .find(|status| status.name == group.name)
+                .map_or(Level::default(), |status| Level {
                     held: amount(&status.allocated, &group.resource),
                     bound: amount(&status.quota, &group.resource),
-                }
-            })
+                })
         });
         // A group's figures include those of the groups below it.
         let outermost = statuses.iter().filter(|status| !status.name.contains('/'));
-        let resources = self.subjects.charted_resources().iter().map(|resource| Level {
-            held: outermost.clone().map(|status| amount(&status.allocated, resource)).sum(),
-            bound: amount(&capacity, resource),
-        });
+        let resources = self
+            .subjects
+            .charted_resources()
+            .iter()
+            .map(|resource| Level {
+                held: outermost
+                    .clone()
+                    .map(|status| amount(&status.allocated, resource))
+                    .sum(),
+                bound: amount(&capacity, resource),
+            });
         groups.chain(resources).collect()
     }
 
     pub fn finish(self, policy: Policy, summary: Summary, results: Vec<JobResult>) -> Run {
-        Run { policy, summary, results, column_width: self.step * SAMPLES_PER_COLUMN, columns: self.columns }
+        Run {
+            policy,
+            summary,
+            results,
+            column_width: self.step * SAMPLES_PER_COLUMN,
+            columns: self.columns,
+        }
     }
 }
 
@@ -107,9 +146,16 @@ impl Run {
     pub(super) fn series(&self, subject: usize, width: Time) -> Vec<Level> {
         let mean = |Column { sums, samples }| {
             let Level { held, bound } = sums[subject];
-            Level { held: held / samples as f64, bound: bound / samples as f64 }
+            Level {
+                held: held / samples as f64,
+                bound: bound / samples as f64,
+            }
         };
-        self.columns.chunks((width / self.column_width) as usize).map(merge).map(mean).collect()
+        self.columns
+            .chunks((width / self.column_width) as usize)
+            .map(merge)
+            .map(mean)
+            .collect()
     }
 }
 

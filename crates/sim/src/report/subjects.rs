@@ -30,16 +30,30 @@ impl Subjects {
         let mut by_resource = BTreeMap::<&str, f64>::new();
         for job in &workload.jobs {
             for (resource, &amount) in &job.profile.ask.resources {
-                let Some(&whole) = capacity.get(resource).filter(|&&whole| whole >= amount) else { continue };
-                let work = amount as f64 / whole as f64 * f64::from(job.tasks) * job.runs.max(1) as f64;
-                *by_group.entry(&job.profile.ask.group).or_default().entry(resource).or_default() += work;
+                let Some(&whole) = capacity.get(resource).filter(|&&whole| whole >= amount) else {
+                    continue;
+                };
+                let work =
+                    amount as f64 / whole as f64 * f64::from(job.tasks) * job.runs.max(1) as f64;
+                *by_group
+                    .entry(&job.profile.ask.group)
+                    .or_default()
+                    .entry(resource)
+                    .or_default() += work;
                 *by_resource.entry(resource).or_default() += work;
             }
         }
         let heaviest = by_group.into_iter().filter_map(|(name, works)| {
             let (resource, work) = works.into_iter().max_by(|a, b| a.1.total_cmp(&b.1))?;
             let share_of_work = work / by_resource[resource];
-            Some((Group { name: name.into(), resource: resource.into(), share_of_work }, work))
+            Some((
+                Group {
+                    name: name.into(),
+                    resource: resource.into(),
+                    share_of_work,
+                },
+                work,
+            ))
         });
         Self {
             groups: largest_first(heaviest),

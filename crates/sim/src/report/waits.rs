@@ -23,11 +23,23 @@ struct Waits {
 
 pub fn by_group(workload: &Workload, subjects: &Subjects, runs: &[Run]) -> Markup {
     let listed = &subjects.groups[..subjects.groups.len().min(GROUPS_LISTED)];
-    let places: FxHashMap<_, _> =
-        listed.iter().enumerate().map(|(place, group)| (&group.name, place)).collect();
-    let place = |job: &Job| places.get(&job.profile.ask.group).copied().unwrap_or(listed.len());
+    let places: FxHashMap<_, _> = listed
+        .iter()
+        .enumerate()
+        .map(|(place, group)| (&group.name, place))
+        .collect();
+    let place = |job: &Job| {
+        places
+            .get(&job.profile.ask.group)
+            .copied()
+            .unwrap_or(listed.len())
+    };
     let others = counted((subjects.groups.len() - listed.len()) as u64, "other");
-    let label = |place: usize| listed.get(place).map_or(others.clone(), |group| words::group(&group.name));
+    let label = |place: usize| {
+        listed
+            .get(place)
+            .map_or(others.clone(), |group| words::group(&group.name))
+    };
     table("Group", workload, runs, place, label)
 }
 
@@ -36,24 +48,50 @@ pub fn by_group(workload: &Workload, subjects: &Subjects, runs: &[Run]) -> Marku
 pub fn by_size(workload: &Workload, resource: &str, runs: &[Run]) -> Markup {
     let size = |job: &Job| {
         let ask = &job.profile.ask;
-        ask.resources.get(resource).map_or(0, |each| each.saturating_mul(ask.gang.unwrap_or(1).into()))
+        ask.resources
+            .get(resource)
+            .map_or(0, |each| each.saturating_mul(ask.gang.unwrap_or(1).into()))
     };
-    let doublings =
-        |size: u64| size.div_ceil(scale(resource)).saturating_sub(1).checked_ilog2().map_or(0, |log| log + 1);
-    let present: BTreeSet<_> = workload.jobs.iter().map(|job| doublings(size(job))).collect();
-    let classes = |stride: u32| present.iter().map(|n| n.div_ceil(stride)).collect::<BTreeSet<_>>().len();
-    let stride = (1..).find(|&stride| classes(stride) <= MAX_SIZE_CLASSES).unwrap_or(1);
+    let doublings = |size: u64| {
+        size.div_ceil(scale(resource))
+            .saturating_sub(1)
+            .checked_ilog2()
+            .map_or(0, |log| log + 1)
+    };
+    let present: BTreeSet<_> = workload
+        .jobs
+        .iter()
+        .map(|job| doublings(size(job)))
+        .collect();
+    let classes = |stride: u32| {
+        present
+            .iter()
+            .map(|n| n.div_ceil(stride))
+            .collect::<BTreeSet<_>>()
+            .len()
+    };
+    let stride = (1..)
+        .find(|&stride| classes(stride) <= MAX_SIZE_CLASSES)
+        .unwrap_or(1);
     let class = |job: &Job| (size(job) > 0).then(|| doublings(size(job)).div_ceil(stride));
 
     let mut ranges = BTreeMap::new();
-    for job in runs.iter().flat_map(|run| &run.results).map(|result| &workload.jobs[result.job]) {
+    for job in runs
+        .iter()
+        .flat_map(|run| &run.results)
+        .map(|result| &workload.jobs[result.job])
+    {
         let (least, most) = ranges.entry(class(job)).or_insert((u64::MAX, 0));
         (*least, *most) = (size(job).min(*least), size(job).max(*most));
     }
     let label = |class| match ranges[&class] {
         (0, _) => "none".into(),
         (least, most) if least == most => show_amount(resource, most),
-        (least, most) => format!("{}–{}", show_amount(resource, least), show_amount(resource, most)),
+        (least, most) => format!(
+            "{}–{}",
+            show_amount(resource, least),
+            show_amount(resource, most)
+        ),
     };
     table(words::resource(resource), workload, runs, class, label)
 }
@@ -72,13 +110,20 @@ fn table<Key: Ord + Copy>(
                 .entry(key(&workload.jobs[result.job]))
                 .or_insert_with(|| vec![Waits::default(); runs.len()]);
             let Waits { jobs, sum, longest } = row[column];
-            row[column] =
-                Waits { jobs: jobs + 1, sum: sum + result.mean_wait, longest: longest.max(result.max_wait) };
+            row[column] = Waits {
+                jobs: jobs + 1,
+                sum: sum + result.mean_wait,
+                longest: longest.max(result.max_wait),
+            };
         }
     }
     let mean = |waits: &Waits| waits.sum / waits.jobs.max(1) as f64;
     // The root keeps short waits in sight beside a policy that waits a hundred times as long.
-    let highest = rows.values().flatten().map(mean).fold(f64::MIN_POSITIVE, f64::max);
+    let highest = rows
+        .values()
+        .flatten()
+        .map(mean)
+        .fold(f64::MIN_POSITIVE, f64::max);
     let length = |waits: &Waits| (mean(waits) / highest).sqrt() * 100.0;
     html! {
         table.waits {

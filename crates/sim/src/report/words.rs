@@ -16,21 +16,36 @@ pub fn number(number: u64) -> String {
 }
 
 pub fn span(seconds: f64) -> String {
-    if seconds <= 0.0 { "0s".into() } else { show_duration(Duration::from_secs_f64(seconds)) }
+    if seconds <= 0.0 {
+        "0s".into()
+    } else {
+        show_duration(Duration::from_secs_f64(seconds))
+    }
 }
 
 /// "64 CPUs and 16 GPUs in 2 nodes".
 pub fn machine(workload: &Workload) -> String {
-    let amounts: Vec<_> =
-        workload.capacity().iter().map(|(name, &amount)| show_resource(name, amount)).collect();
+    let amounts: Vec<_> = workload
+        .capacity()
+        .iter()
+        .map(|(name, &amount)| show_resource(name, amount))
+        .collect();
     match workload.nodes.len() {
         1 => amounts.join(" and "),
-        nodes => format!("{} in {}", amounts.join(" and "), counted(nodes as u64, "node")),
+        nodes => format!(
+            "{} in {}",
+            amounts.join(" and "),
+            counted(nodes as u64, "node")
+        ),
     }
 }
 
 pub fn counted(how_many: u64, noun: &str) -> String {
-    format!("{} {noun}{}", number(how_many), if how_many == 1 { "" } else { "s" })
+    format!(
+        "{} {noun}{}",
+        number(how_many),
+        if how_many == 1 { "" } else { "s" }
+    )
 }
 
 pub fn policy(policy: Policy) -> &'static str {
@@ -52,5 +67,9 @@ pub fn resource(name: &str) -> &str {
 
 /// SWF numbers its users and groups, and a bare number would read as a figure.
 pub fn group(name: &str) -> String {
-    format!("{}{}", if name.parse::<u64>().is_ok() { "#" } else { "" }, printable(name))
+    format!(
+        "{}{}",
+        if name.parse::<u64>().is_ok() { "#" } else { "" },
+        printable(name)
+    )
 }

@@ -60,7 +60,11 @@ pub struct Jobs {
 impl Jobs {
     pub fn new(options: Options) -> Self {
         let described = (!options.nodes.is_empty()).then(|| Described::new(&options.nodes));
-        Self { options, described, ..Self::default() }
+        Self {
+            options,
+            described,
+            ..Self::default()
+        }
     }
 
     pub fn skip(&mut self, cause: &'static str) {
@@ -78,23 +82,37 @@ impl Jobs {
     }
 
     fn add_runnable(&mut self, row: &Row, submitted: f64) -> Result<(), Error> {
-        let (runs, cpus) = (duration_from_seconds(row.runs)?, amount_from_number(CPU, row.cpus)?);
+        let (runs, cpus) = (
+            duration_from_seconds(row.runs)?,
+            amount_from_number(CPU, row.cpus)?,
+        );
         self.total_run += runs;
-        if self.list.len() == MAX_JOBS || self.total_run > MAX_TOTAL_RUN_YEARS * 365 * 86_400 * SECOND {
-            let message =
-                format!("a trace may have {MAX_JOBS} jobs, of {MAX_TOTAL_RUN_YEARS} years together");
-            return Err(Error::new(Code::TooLarge, message, "replay a shorter period"));
+        if self.list.len() == MAX_JOBS
+            || self.total_run > MAX_TOTAL_RUN_YEARS * 365 * 86_400 * SECOND
+        {
+            let message = format!(
+                "a trace may have {MAX_JOBS} jobs, of {MAX_TOTAL_RUN_YEARS} years together"
+            );
+            return Err(Error::new(
+                Code::TooLarge,
+                message,
+                "replay a shorter period",
+            ));
         }
         // Some logs write "no limit" as the largest number that they can.
-        let asked =
-            duration_from_seconds(row.time_asked.unwrap_or(0.0).clamp(0.0, MAX_DURATION_SECONDS as f64))?;
+        let asked = duration_from_seconds(
+            row.time_asked
+                .unwrap_or(0.0)
+                .clamp(0.0, MAX_DURATION_SECONDS as f64),
+        )?;
         let profile = self.profile(row, cpus)?;
         if profile.ask.resources.is_empty() {
             self.skip("uses nothing that the nodes list");
             return Ok(());
         }
         // The published results for pools take a job with no limit to have asked for just its run time.
-        let has_limit = self.described.is_none() || (1..MAX_DURATION_SECONDS * SECOND).contains(&asked);
+        let has_limit =
+            self.described.is_none() || (1..MAX_DURATION_SECONDS * SECOND).contains(&asked);
         let job = Job {
             name: row.id.into(),
             at: instant(submitted)?,
@@ -107,22 +125,52 @@ impl Jobs {
         self.list.push(job);
         let is_sized = self.options.cpus.is_some() || self.max_procs.or(self.max_nodes).is_some();
         if let Some(started) = row.started.filter(|_| !is_sized).map(instant).transpose()? {
-            self.changes.extend([(started, cpus as i64), (started + runs, -(cpus as i64))]);
+            self.changes
+                .extend([(started, cpus as i64), (started + runs, -(cpus as i64))]);
         }
         Ok(())
     }
 
     fn profile(&mut self, row: &Row, cpus: u64) -> Result<Arc<Profile>, Error> {
-        let group = if self.options.group_by == GroupBy::Group { row.group } else { "" };
+        let group = if self.options.group_by == GroupBy::Group {
+            row.group
+        } else {
+            ""
+        };
         self.key.clear();
-        for part in [row.user.as_bytes(), b"\n", group.as_bytes(), &cpus.to_le_bytes()] {
+        for part in [
+            row.user.as_bytes(),
+            b"\n",
+            group.as_bytes(),
+            &cpus.to_le_bytes(),
+        ] {
             self.key.extend_from_slice(part);
         }
-        let on_nodes = self.described.as_ref().map(|described| described.ask(row)).transpose()?;
-        if let Some(Ask { resources, labels, gang, .. }) = &on_nodes {
-            self.key.extend(format!("{resources:?}{labels:?}{gang:?}").bytes());
-            let amounts = [(CPU, row.cpus), (GPU, row.tres.gpus), (MEM, row.tres.memory_bytes)];
-            self.asked_for.extend(amounts.iter().filter(|&&(_, amount)| amount > 0.0).map(|&(name, _)| name));
+        let on_nodes = self
+            .described
+            .as_ref()
+            .map(|described| described.ask(row))
+            .transpose()?;
+        if let Some(Ask {
+            resources,
+            labels,
+            gang,
+            ..
+        }) = &on_nodes
+        {
+            self.key
+                .extend(format!("{resources:?}{labels:?}{gang:?}").bytes());
+            let amounts = [
+                (CPU, row.cpus),
+                (GPU, row.tres.gpus),
+                (MEM, row.tres.memory_bytes),
+            ];
+            self.asked_for.extend(
+                amounts
+                    .iter()
+                    .filter(|&&(_, amount)| amount > 0.0)
+                    .map(|&(name, _)| name),
+            );
         }
         if let Some(profile) = self.profiles.get(&self.key) {
             return Ok(profile.clone());
@@ -135,12 +183,27 @@ impl Jobs {
         text::check_group_name(&group)?;
         if self.groups.insert(group.clone()) && self.groups.len() > MAX_GROUPS {
             let hint = "replay a shorter period, or gather users with --group-by group or --config";
-            return Err(Error::new(Code::TooLarge, format!("there are more than {MAX_GROUPS} groups"), hint));
+            return Err(Error::new(
+                Code::TooLarge,
+                format!("there are more than {MAX_GROUPS} groups"),
+                hint,
+            ));
         }
         let preemptible = config.is_preemptible(&group);
-        let ask = on_nodes.unwrap_or_else(|| Ask { resources: only_cpus(cpus), ..Ask::default() });
-        let ask = Ask { user: user.into(), group, preemptible, ..ask };
-        let profile = Arc::new(Profile { ask, ..Profile::default() });
+        let ask = on_nodes.unwrap_or_else(|| Ask {
+            resources: only_cpus(cpus),
+            ..Ask::default()
+        });
+        let ask = Ask {
+            user: user.into(),
+            group,
+            preemptible,
+            ..ask
+        };
+        let profile = Arc::new(Profile {
+            ask,
+            ..Profile::default()
+        });
         self.profiles.insert(self.key.clone(), profile.clone());
         Ok(profile)
     }
@@ -166,13 +229,26 @@ impl Jobs {
             jobs.iter_mut().for_each(|job| job.at -= first);
         }
         if self.groups.len() == 1 && self.groups.contains(UNKNOWN) {
-            notes.push(format!("no row says whose it is, so all jobs are in the group `{UNKNOWN}`"));
+            notes.push(format!(
+                "no row says whose it is, so all jobs are in the group `{UNKNOWN}`"
+            ));
         }
-        let is_used =
-            |name: &str| self.groups.iter().any(|it| it == name || it.starts_with(&format!("{name}/")));
-        if let Some(name) = self.options.config.rules.groups().keys().find(|name| !is_used(name)) {
-            notes
-                .push(format!("no job is in the group `{name}`; give it `members`, or use --group-by group"));
+        let is_used = |name: &str| {
+            self.groups
+                .iter()
+                .any(|it| it == name || it.starts_with(&format!("{name}/")))
+        };
+        if let Some(name) = self
+            .options
+            .config
+            .rules
+            .groups()
+            .keys()
+            .find(|name| !is_used(name))
+        {
+            notes.push(format!(
+                "no job is in the group `{name}`; give it `members`, or use --group-by group"
+            ));
         }
         let skipped = self.skipped.into_iter().filter(|&(_, count)| count > 0);
         Ok(Workload {
@@ -180,17 +256,24 @@ impl Jobs {
             nodes,
             jobs,
             until: None,
-            skipped: skipped.map(|(cause, count)| (cause.into(), count)).collect(),
+            skipped: skipped
+                .map(|(cause, count)| (cause.into(), count))
+                .collect(),
         })
     }
 
     fn note_what_is_left_out(&self, described: &Described, notes: &mut Vec<String>) {
-        for name in self.asked_for.iter().filter(|&&name| !described.resources.contains(name)) {
+        for name in self
+            .asked_for
+            .iter()
+            .filter(|&&name| !described.resources.contains(name))
+        {
             notes.push(format!("no node lists `{name}`, so the jobs ask for none"));
         }
         if described.resources.contains(GPU) && !self.asked_for.contains(GPU) {
             notes.push(
-                "no row has GPUs; Slurm records them only if AccountingStorageTRES has gres/gpu".into(),
+                "no row has GPUs; Slurm records them only if AccountingStorageTRES has gres/gpu"
+                    .into(),
             );
         }
     }
@@ -200,7 +283,8 @@ impl Jobs {
         let cpus = self.machine_size(notes)?;
         let before = self.list.len();
         self.list.retain(|job| cpus_of(&job.profile) <= cpus);
-        self.skipped.insert("larger than the machine", (before - self.list.len()) as u64);
+        self.skipped
+            .insert("larger than the machine", (before - self.list.len()) as u64);
         let resources = only_cpus(cpus);
         Ok(ScenarioNode {
             name: "pool".into(),
@@ -225,9 +309,17 @@ impl Jobs {
             Some(*sum)
         });
         let peak = in_use.max().unwrap_or(0) as u64;
-        let largest = self.profiles.values().map(|profile| cpus_of(profile)).max().unwrap_or(1000);
-        let (cpus, source) =
-            if peak >= largest { (peak, "the most in use at once") } else { (largest, "the largest job") };
+        let largest = self
+            .profiles
+            .values()
+            .map(|profile| cpus_of(profile))
+            .max()
+            .unwrap_or(1000);
+        let (cpus, source) = if peak >= largest {
+            (peak, "the most in use at once")
+        } else {
+            (largest, "the largest job")
+        };
         let size = show_resource(CPU, cpus);
         notes.push(format!(
             "the log does not give the machine's size, so it is {size}, {source}; --cpus sets it"
@@ -255,7 +347,10 @@ fn instant(seconds: f64) -> Result<Time, Error> {
 fn name(name: &str) -> Result<&str, Error> {
     // Two such names could come out alike.
     if name.contains(char::REPLACEMENT_CHARACTER) {
-        return Err(Error::invalid(format!("the name `{name}` is not UTF-8 text"), "save the file as UTF-8"));
+        return Err(Error::invalid(
+            format!("the name `{name}` is not UTF-8 text"),
+            "save the file as UTF-8",
+        ));
     }
     text::check_length("name", name)?;
     Ok(if name.is_empty() { UNKNOWN } else { name })

@@ -19,8 +19,10 @@ pub enum Kind {
 /// Also returns how many lines come before the one that tells.
 pub fn of(path: &Path, head: &str) -> Result<(Kind, usize), Error> {
     let name = path.display().to_string();
-    let mut telling =
-        lines(head).enumerate().filter(|(_, line)| !is_blank(line) && !is_comment(line)).peekable();
+    let mut telling = lines(head)
+        .enumerate()
+        .filter(|(_, line)| !is_blank(line) && !is_comment(line))
+        .peekable();
     let Some(&(first, _)) = telling.peek() else {
         return Err(Error::invalid(
             format!("{name} is empty"),
@@ -30,12 +32,21 @@ pub fn of(path: &Path, head: &str) -> Result<(Kind, usize), Error> {
     let is_text = |(_, line): &(usize, &str)| !line.contains('\0');
     let mut candidates = telling.take(MAX_TITLE_LINES + 1).take_while(is_text);
     let found = candidates.find_map(|(above, line)| Some((of_line(line.trim())?, above)));
-    match (found, name.to_lowercase().trim_end_matches(".gz").rsplit('.').next()) {
+    match (
+        found,
+        name.to_lowercase()
+            .trim_end_matches(".gz")
+            .rsplit('.')
+            .next(),
+    ) {
         (Some(found), _) => Ok(found),
         (None, Some("toml")) => Ok((Kind::Scenario, 0)),
         (None, Some("swf")) => Ok((Kind::Swf, 0)),
         (None, _) => Err(Error::invalid(
-            format!("{name}, line {}: this is not a scenario, an SWF log or a sacct dump", first + 1),
+            format!(
+                "{name}, line {}: this is not a scenario, an SWF log or a sacct dump",
+                first + 1
+            ),
             format!("give one as text, plain or gzipped; for Slurm, {DUMP_HINT}"),
         )),
     }
@@ -47,13 +58,20 @@ pub fn is_comment(line: &str) -> bool {
 
 /// A spreadsheet saves a blank row as its separators alone.
 pub fn is_blank(line: &str) -> bool {
-    line.chars().all(|c| c.is_whitespace() || "|;,\"\u{1a}".contains(c))
+    line.chars()
+        .all(|c| c.is_whitespace() || "|;,\"\u{1a}".contains(c))
 }
 
 /// Whatever could be a row counts as one, however damaged, or it would pass for a title and be lost.
 fn of_line(line: &str) -> Option<Kind> {
-    let numbers = line.split([' ', '\t', ',', ';']).filter(|word| word.parse::<f64>().is_ok()).count();
-    let cells = line.split('|').filter(|cell| !cell.trim().is_empty()).count();
+    let numbers = line
+        .split([' ', '\t', ',', ';'])
+        .filter(|word| word.parse::<f64>().is_ok())
+        .count();
+    let cells = line
+        .split('|')
+        .filter(|cell| !cell.trim().is_empty())
+        .count();
     if line.starts_with(';') && header_separator(line) != Some(';') {
         Some(Kind::Swf)
     } else if is_toml(line) {
@@ -68,12 +86,17 @@ fn of_line(line: &str) -> Option<Kind> {
 fn is_toml(line: &str) -> bool {
     let is_key = |key: &str| {
         key.contains(['"', '\'']) && key.starts_with("groups.")
-            || !key.is_empty() && key.chars().all(|c| c.is_alphanumeric() || "_-.".contains(c))
+            || !key.is_empty()
+                && key
+                    .chars()
+                    .all(|c| c.is_alphanumeric() || "_-.".contains(c))
     };
     let code = line.split('#').next().unwrap_or_default().trim();
     match code.strip_prefix('[') {
         Some(table) => is_key(table.trim_matches(['[', ']', ' '])),
         // Spreadsheets name their separator with `sep=`.
-        None => code.split_once('=').is_some_and(|(key, _)| is_key(key.trim()) && key != "sep"),
+        None => code
+            .split_once('=')
+            .is_some_and(|(key, _)| is_key(key.trim()) && key != "sep"),
     }
 }

@@ -55,10 +55,14 @@ pub struct Trace {
 pub fn open(path: &Path) -> Result<Contents, Error> {
     let text = Text::open(path)?;
     Ok(match kind::of(path, &text.head())? {
-        (Kind::Scenario, _) => {
-            Contents::Scenario(Scenario::parse(&path.display().to_string(), &text.into_scenario()?)?.into())
-        }
-        (kind, title_lines) => Contents::Trace(Trace { text, is_swf: kind == Kind::Swf, title_lines }),
+        (Kind::Scenario, _) => Contents::Scenario(
+            Scenario::parse(&path.display().to_string(), &text.into_scenario()?)?.into(),
+        ),
+        (kind, title_lines) => Contents::Trace(Trace {
+            text,
+            is_swf: kind == Kind::Swf,
+            title_lines,
+        }),
     })
 }
 
@@ -67,8 +71,12 @@ impl Trace {
     pub fn read(self, options: Options) -> Result<(Workload, Vec<String>), Error> {
         let name = self.text.name();
         if !options.nodes.is_empty() && self.is_swf {
-            let message = format!("{name} is an SWF log, which does not say how its jobs lay on nodes");
-            return Err(Error::invalid(message, "remove [[nodes]] from the configuration, and use --cpus"));
+            let message =
+                format!("{name} is an SWF log, which does not say how its jobs lay on nodes");
+            return Err(Error::invalid(
+                message,
+                "remove [[nodes]] from the configuration, and use --cpus",
+            ));
         }
         let mut sacct = sacct::Reader::new(options.group_by, !options.nodes.is_empty());
         let mut may_miss_gpus = options.nodes.is_empty();
@@ -92,9 +100,10 @@ impl Trace {
                 sacct.read_line(line, &mut jobs)
             }
         })?;
-        let workload = jobs
-            .into_workload(&mut notes)
-            .map_err(|error| Error { message: format!("{name}: {}", error.message), ..error })?;
+        let workload = jobs.into_workload(&mut notes).map_err(|error| Error {
+            message: format!("{name}: {}", error.message),
+            ..error
+        })?;
         Ok((workload, notes))
     }
 }
@@ -102,5 +111,8 @@ impl Trace {
 /// For a cell that does not hold what it should.
 fn bad_value(column: &str, value: &str, expected: &str, hint: &str) -> Error {
     let value = weir_api::text::shorten(value, 40);
-    Error::invalid(format!("{column} is `{value}`, which is not {expected}"), hint)
+    Error::invalid(
+        format!("{column} is `{value}`, which is not {expected}"),
+        hint,
+    )
 }

@@ -13,10 +13,27 @@ pub const XDMOD_HEADER: &str = "JobID|JobIDRaw|Cluster|Partition|QOS|Account|Gro
     Start|End|Elapsed|ExitCode|State|NNodes|NCPUS|ReqCPUS|ReqMem|ReqTRES|AllocTRES|Timelimit|NodeList|JobName";
 
 /// sacct does not escape a bar in these.
-const FREE_TEXT: [&str; 8] =
-    ["jobname", "comment", "admincomment", "systemcomment", "constraints", "submitline", "workdir", "extra"];
-const TELLING: [&str; 9] =
-    ["jobid", "jobidraw", "jobname", "user", "submit", "elapsed", "elapsedraw", "ncpus", "alloccpus"];
+const FREE_TEXT: [&str; 8] = [
+    "jobname",
+    "comment",
+    "admincomment",
+    "systemcomment",
+    "constraints",
+    "submitline",
+    "workdir",
+    "extra",
+];
+const TELLING: [&str; 9] = [
+    "jobid",
+    "jobidraw",
+    "jobname",
+    "user",
+    "submit",
+    "elapsed",
+    "elapsedraw",
+    "ncpus",
+    "alloccpus",
+];
 
 /// A column's place, and its name as sacct spells it.
 pub type Column = (usize, &'static str);
@@ -47,15 +64,25 @@ pub struct Columns {
 /// What separates the names, if the line is a header row. A space means sacct's table for people.
 pub fn header_separator(line: &str) -> Option<char> {
     ['|', '\t', ';', ',', ' '].into_iter().find(|&separator| {
-        let names: Vec<_> = line.split(separator).map(plain_name).filter(|name| !name.is_empty()).collect();
-        let telling = names.iter().filter(|name| TELLING.contains(&name.as_str())).count();
+        let names: Vec<_> = line
+            .split(separator)
+            .map(plain_name)
+            .filter(|name| !name.is_empty())
+            .collect();
+        let telling = names
+            .iter()
+            .filter(|name| TELLING.contains(&name.as_str()))
+            .count();
         // A title may quote the command, with its list of columns.
         telling >= 2 && !line.contains("sacct ") && (separator != ' ' || !line.starts_with(';'))
     })
 }
 
 fn plain_name(cell: &str) -> String {
-    cell.chars().filter(|c| c.is_alphanumeric()).collect::<String>().to_lowercase()
+    cell.chars()
+        .filter(|c| c.is_alphanumeric())
+        .collect::<String>()
+        .to_lowercase()
 }
 
 impl Columns {
@@ -66,16 +93,28 @@ impl Columns {
         reads_resources: bool,
     ) -> Result<Self, Error> {
         if separator == ' ' {
-            return Err(Error::invalid("this is sacct's padded table, which cuts values short", DUMP_HINT));
+            return Err(Error::invalid(
+                "this is sacct's padded table, which cuts values short",
+                DUMP_HINT,
+            ));
         }
         let names: Vec<_> = line.split(separator).map(plain_name).collect();
-        let place = |wanted: &str| names.iter().position(|name| name.eq_ignore_ascii_case(wanted));
-        let find = |choices: &[&'static str]| choices.iter().find_map(|&name| Some((place(name)?, name)));
+        let place = |wanted: &str| {
+            names
+                .iter()
+                .position(|name| name.eq_ignore_ascii_case(wanted))
+        };
+        let find =
+            |choices: &[&'static str]| choices.iter().find_map(|&name| Some((place(name)?, name)));
         let need = |choices: &[&'static str]| {
             let message = format!("the header has no {} column", choices.join(" or "));
             find(choices).ok_or_else(|| Error::invalid(message, DUMP_HINT))
         };
-        need(if group_by == GroupBy::User { &["User", "UID"] } else { &["Account", "Group"] })?;
+        need(if group_by == GroupBy::User {
+            &["User", "UID"]
+        } else {
+            &["Account", "Group"]
+        })?;
         if reads_resources {
             need(&["AllocTRES", "ReqTRES"])?;
         }

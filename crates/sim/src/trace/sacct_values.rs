@@ -10,7 +10,14 @@ use super::jobs::UNIX_TIMES;
 /// A column's name, and the text in it.
 type Cell<'a> = (&'static str, &'a str);
 
-const NO_VALUE: [&str; 6] = ["", "Unknown", "None", "INVALID", "UNLIMITED", "Partition_Limit"];
+const NO_VALUE: [&str; 6] = [
+    "",
+    "Unknown",
+    "None",
+    "INVALID",
+    "UNLIMITED",
+    "Partition_Limit",
+];
 /// Beside ISO 8601. None of them leaves it open which number is the month.
 const DATE_FORMATS: [&str; 7] = [
     "%Y/%m/%d %H:%M:%S",
@@ -30,38 +37,64 @@ fn has_no_value(text: &str) -> bool {
 pub fn job_id((column, text): Cell<'_>) -> Result<&str, Error> {
     let rest = text.trim_start_matches(|c: char| c.is_ascii_digit());
     if rest.len() == text.len() || !(rest.is_empty() || rest.starts_with(['_', '+', '.'])) {
-        return Err(bad_value(column, text, "a job's id", "correct or remove the line"));
+        return Err(bad_value(
+            column,
+            text,
+            "a job's id",
+            "correct or remove the line",
+        ));
     }
     Ok(text)
 }
 
 pub fn cpus((column, text): Cell) -> Result<f64, Error> {
     let hint = "write it in digits; `sacct --noconvert` does";
-    let count = if text.is_empty() { Some(0.0) } else { whole(text) };
+    let count = if text.is_empty() {
+        Some(0.0)
+    } else {
+        whole(text)
+    };
     count.ok_or_else(|| bad_value(column, text, "a count of CPUs", hint))
 }
 
 /// A spreadsheet may have added `.0`. More zeros than that could be thousands.
 fn whole(text: &str) -> Option<f64> {
-    text.strip_suffix(".0").unwrap_or(text).parse::<i64>().ok().map(|number| number as f64)
+    text.strip_suffix(".0")
+        .unwrap_or(text)
+        .parse::<i64>()
+        .ok()
+        .map(|number| number as f64)
 }
 
 pub fn span((column, text): Cell) -> Result<Option<f64>, Error> {
     let (seconds, hint) = match column {
         _ if has_no_value(text) => return Ok(None),
         "ElapsedRaw" => (whole(text), "write whole seconds"),
-        "TimelimitRaw" => (whole(text).map(|minutes| minutes * 60.0), "write whole minutes"),
-        _ => (clock_span(text), "write it as sacct does, such as 01:30:00 or 2-12:00:00"),
+        "TimelimitRaw" => (
+            whole(text).map(|minutes| minutes * 60.0),
+            "write whole minutes",
+        ),
+        _ => (
+            clock_span(text),
+            "write it as sacct does, such as 01:30:00 or 2-12:00:00",
+        ),
     };
-    seconds.map(Some).ok_or_else(|| bad_value(column, text, "a duration", hint))
+    seconds
+        .map(Some)
+        .ok_or_else(|| bad_value(column, text, "a duration", hint))
 }
 
 /// `D-HH:MM:SS`, `HH:MM:SS` or `MM:SS`.
 fn clock_span(text: &str) -> Option<f64> {
-    let (days, clock) = text.split_once('-').map_or((None, text), |(days, clock)| (Some(days), clock));
+    let (days, clock) = text
+        .split_once('-')
+        .map_or((None, text), |(days, clock)| (Some(days), clock));
     let mut parts = clock.rsplit(':');
     let (seconds, minutes, hours) = (parts.next()?, parts.next()?, parts.next());
-    let seconds = seconds.parse::<f64>().ok().filter(|seconds| (0.0..60.0).contains(seconds))?;
+    let seconds = seconds
+        .parse::<f64>()
+        .ok()
+        .filter(|seconds| (0.0..60.0).contains(seconds))?;
     let count = |part: Option<&str>| part.unwrap_or("0").parse::<u32>().ok().map(f64::from);
     let minutes = count(Some(minutes)).filter(|&minutes| minutes < 60.0 || hours.is_none())?;
     let is_sound = parts.next().is_none() && (days.is_none() || hours.is_some());
@@ -73,20 +106,39 @@ pub fn instant((column, text): Cell) -> Result<Option<f64>, Error> {
     if has_no_value(text) {
         return Ok(None);
     }
-    let seconds =
-        if text.contains(':') { date(text) } else { whole(text).filter(|time| UNIX_TIMES.contains(time)) };
+    let seconds = if text.contains(':') {
+        date(text)
+    } else {
+        whole(text).filter(|time| UNIX_TIMES.contains(time))
+    };
     let hint = "write it as 2024-01-31T09:30:00; sacct does with SLURM_TIME_FORMAT=standard";
-    seconds.map(Some).ok_or_else(|| bad_value(column, text, "a date and time that reads one way only", hint))
+    seconds.map(Some).ok_or_else(|| {
+        bad_value(
+            column,
+            text,
+            "a date and time that reads one way only",
+            hint,
+        )
+    })
 }
 
 fn date(text: &str) -> Option<f64> {
-    let has_zone = text.rsplit_once(['Z', 'z', '+', '-']).is_some_and(|(before, _)| before.contains(':'));
+    let has_zone = text
+        .rsplit_once(['Z', 'z', '+', '-'])
+        .is_some_and(|(before, _)| before.contains(':'));
     if has_zone {
         return Some(text.parse::<Timestamp>().ok()?.as_duration().as_secs_f64());
     }
-    let spelled = || DATE_FORMATS.iter().find_map(|format| DateTime::strptime(format, text).ok());
-    let since_epoch =
-        text.parse().ok().or_else(spelled)?.duration_since(DateTime::constant(1970, 1, 1, 0, 0, 0, 0));
+    let spelled = || {
+        DATE_FORMATS
+            .iter()
+            .find_map(|format| DateTime::strptime(format, text).ok())
+    };
+    let since_epoch = text
+        .parse()
+        .ok()
+        .or_else(spelled)?
+        .duration_since(DateTime::constant(1970, 1, 1, 0, 0, 0, 0));
     // A year of two digits is read as the first century's.
     Some(since_epoch.as_secs_f64()).filter(|&seconds| seconds >= 0.0)
 }

@@ -17,7 +17,9 @@ pub fn read_line(line: &str, jobs: &mut Jobs) -> Result<(), Error> {
 }
 
 fn read_header(comment: &str, jobs: &mut Jobs) -> Result<(), Error> {
-    let Some((key, value)) = comment.split_once(':') else { return Ok(()) };
+    let Some((key, value)) = comment.split_once(':') else {
+        return Ok(());
+    };
     let stated = match key.trim().to_lowercase().as_str() {
         "maxprocs" => &mut jobs.max_procs,
         "maxnodes" => &mut jobs.max_nodes,
@@ -27,7 +29,12 @@ fn read_header(comment: &str, jobs: &mut Jobs) -> Result<(), Error> {
     let size = value.split('(').next().unwrap_or_default().trim();
     if !size.is_empty() {
         let size: i64 = size.parse().map_err(|_| {
-            bad_value(key.trim(), size, "a whole number", "write it in digits alone, or remove the line")
+            bad_value(
+                key.trim(),
+                size,
+                "a whole number",
+                "write it in digits alone, or remove the line",
+            )
         })?;
         *stated = (size > 0).then_some(size as f64).or(*stated);
     }
@@ -55,13 +62,25 @@ fn row(line: &str) -> Result<Row<'_>, Error> {
         })?;
     }
     let known = |field: usize| Some(numbers[field]).filter(|&value| value >= 0.0);
-    let name = |field: usize| if number(words[field]).is_some_and(|id| id < 0.0) { "" } else { words[field] };
+    let name = |field: usize| {
+        if number(words[field]).is_some_and(|id| id < 0.0) {
+            ""
+        } else {
+            words[field]
+        }
+    };
     Ok(Row {
         id: words[1],
         submitted: known(2),
-        started: known(2).zip(known(3)).map(|(submitted, wait)| submitted + wait),
+        started: known(2)
+            .zip(known(3))
+            .map(|(submitted, wait)| submitted + wait),
         runs: numbers[4],
-        cpus: if numbers[5] > 0.0 { numbers[5] } else { numbers[8] },
+        cpus: if numbers[5] > 0.0 {
+            numbers[5]
+        } else {
+            numbers[8]
+        },
         time_asked: known(9),
         user: name(12),
         group: name(13),
@@ -72,5 +91,8 @@ fn row(line: &str) -> Result<Row<'_>, Error> {
 /// Nearly all are whole, and those parse faster.
 fn number(word: &str) -> Option<f64> {
     let whole = word.parse::<i64>().map(|whole| whole as f64);
-    whole.or_else(|_| word.parse()).ok().filter(|number| number.is_finite())
+    whole
+        .or_else(|_| word.parse())
+        .ok()
+        .filter(|number| number.is_finite())
 }

@@ -32,11 +32,22 @@ impl Text {
             let magic = read_up_to(&mut file, 2)?;
             let is_gzip = magic == GZIP_MAGIC;
             let file = Cursor::new(magic).chain(file);
-            let bytes: Box<dyn Read> =
-                if is_gzip { Box::new(MultiGzDecoder::new(file)) } else { Box::new(file) };
-            let mut rest = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(bytes);
+            let bytes: Box<dyn Read> = if is_gzip {
+                Box::new(MultiGzDecoder::new(file))
+            } else {
+                Box::new(file)
+            };
+            let mut rest = DecodeReaderBytesBuilder::new()
+                .utf8_passthru(true)
+                .strip_bom(true)
+                .build(bytes);
             let head = read_up_to(&mut rest, HEAD_BYTES)?;
-            Ok(Self { path: path.into(), head, rest: Box::new(rest), max_bytes: MAX_BYTES })
+            Ok(Self {
+                path: path.into(),
+                head,
+                rest: Box::new(rest),
+                max_bytes: MAX_BYTES,
+            })
         };
         open().map_err(|cause| unreadable(path, cause))
     }
@@ -55,17 +66,29 @@ impl Text {
             .map_err(|cause| unreadable(&self.path, cause))?;
         if bytes.len() as u64 > limit {
             let message = format!("{name} is larger than {}", show_size(limit));
-            return Err(Error::new(Code::TooLarge, message, "list like jobs once, with `repeat`"));
+            return Err(Error::new(
+                Code::TooLarge,
+                message,
+                "list like jobs once, with `repeat`",
+            ));
         }
         String::from_utf8(bytes).map_err(|error| {
-            let line = error.as_bytes()[..error.utf8_error().valid_up_to()].split(|&b| b == b'\n').count();
-            Error::invalid(format!("{name}, line {line}: this is not UTF-8 text"), "save the file as UTF-8")
+            let line = error.as_bytes()[..error.utf8_error().valid_up_to()]
+                .split(|&b| b == b'\n')
+                .count();
+            Error::invalid(
+                format!("{name}, line {line}: this is not UTF-8 text"),
+                "save the file as UTF-8",
+            )
         })
     }
 
     /// Adds the file and the line to any error. Bytes that are not UTF-8 are replaced, since old logs have
     /// them in comments and job names, where they do no harm.
-    pub fn for_each_line(self, mut read: impl FnMut(usize, &str) -> Result<(), Error>) -> Result<(), Error> {
+    pub fn for_each_line(
+        self,
+        mut read: impl FnMut(usize, &str) -> Result<(), Error>,
+    ) -> Result<(), Error> {
         let name = self.name();
         let at = |number, error: Error| Error {
             message: format!("{name}, line {number}: {}", error.message),
@@ -75,13 +98,16 @@ impl Text {
         let (mut bytes, mut number, mut total) = (Vec::new(), 0, 0);
         loop {
             bytes.clear();
-            let length = (&mut reader).take(MAX_LINE_BYTES + 1).read_until(b'\n', &mut bytes);
+            let length = (&mut reader)
+                .take(MAX_LINE_BYTES + 1)
+                .read_until(b'\n', &mut bytes);
             let length = length.map_err(|cause| unreadable(&self.path, cause))? as u64;
             if length == 0 {
                 return Ok(());
             }
             total += length;
-            check_size(length, number + 1, total, self.max_bytes).map_err(|error| at(number + 1, error))?;
+            check_size(length, number + 1, total, self.max_bytes)
+                .map_err(|error| at(number + 1, error))?;
             for line in lines(&String::from_utf8_lossy(&bytes)) {
                 number += 1;
                 read(number, line).map_err(|error| at(number, error))?;
@@ -92,16 +118,23 @@ impl Text {
 
 /// A line ends in LF, CRLF or CR.
 pub fn lines(text: &str) -> impl Iterator<Item = &str> {
-    text.lines().flat_map(|line| line.trim_end_matches('\r').split('\r'))
+    text.lines()
+        .flat_map(|line| line.trim_end_matches('\r').split('\r'))
 }
 
 fn check_size(line_bytes: u64, lines: usize, bytes: u64, max_bytes: u64) -> Result<(), Error> {
     let shorter = "replay a shorter period";
     let (message, hint) = if line_bytes > MAX_LINE_BYTES {
         let hint = "check that this is the right file, and that its lines end in LF or CRLF";
-        (format!("the line is longer than {}", show_size(MAX_LINE_BYTES)), hint)
+        (
+            format!("the line is longer than {}", show_size(MAX_LINE_BYTES)),
+            hint,
+        )
     } else if bytes > max_bytes {
-        (format!("the text is larger than {}", show_size(max_bytes)), shorter)
+        (
+            format!("the text is larger than {}", show_size(max_bytes)),
+            shorter,
+        )
     } else if lines > MAX_LINES {
         (format!("there are more than {MAX_LINES} lines"), shorter)
     } else {
@@ -120,7 +153,10 @@ fn unreadable(path: &Path, cause: io::Error) -> Error {
     if cause.raw_os_error().is_some() {
         return Error::file("read", path, cause);
     }
-    let message = format!("{} is a damaged or incomplete gzip file: {cause}", path.display());
+    let message = format!(
+        "{} is a damaged or incomplete gzip file: {cause}",
+        path.display()
+    );
     Error::invalid(message, "copy or compress it again")
 }
 
@@ -130,8 +166,12 @@ mod tests {
 
     #[test]
     fn endless_text_is_cut_off() {
-        let text =
-            Text { path: "log".into(), head: Vec::new(), rest: Box::new(io::repeat(b'\n')), max_bytes: 1024 };
+        let text = Text {
+            path: "log".into(),
+            head: Vec::new(),
+            rest: Box::new(io::repeat(b'\n')),
+            max_bytes: 1024,
+        };
         let error = text.for_each_line(|_, _| Ok(())).unwrap_err();
         assert_eq!(error.message, "log, line 1025: the text is larger than 1K");
     }

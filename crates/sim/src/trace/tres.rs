@@ -33,12 +33,20 @@ impl<'a> Tres<'a> {
         };
         let mut tres = Self::default();
         let mut typed = Vec::new();
-        for item in text.split(',').map(str::trim).filter(|item| !item.is_empty()) {
+        for item in text
+            .split(',')
+            .map(str::trim)
+            .filter(|item| !item.is_empty())
+        {
             let (name, value) = item.split_once('=').ok_or_else(bad)?;
-            let (kind, gpu_type) = name.split_once(':').map_or((name, None), |(kind, it)| (kind, Some(it)));
+            let (kind, gpu_type) = name
+                .split_once(':')
+                .map_or((name, None), |(kind, it)| (kind, Some(it)));
             match (kind.to_ascii_lowercase().as_str(), gpu_type) {
                 ("node", _) => tres.nodes = Some(number(value, 1.0).ok_or_else(bad)?),
-                ("mem", _) => tres.memory_bytes = number(value, f64::from(1 << 20)).ok_or_else(bad)?,
+                ("mem", _) => {
+                    tres.memory_bytes = number(value, f64::from(1 << 20)).ok_or_else(bad)?
+                }
                 ("gres/gpu", None) => tres.gpus = number(value, 1.0).ok_or_else(bad)?,
                 ("gres/gpu", Some(it)) => typed.push((it, number(value, 1.0).ok_or_else(bad)?)),
                 _ => {}
@@ -46,7 +54,10 @@ impl<'a> Tres<'a> {
         }
         // A site may track GPUs in all, by type, or both.
         tres.gpus = tres.gpus.max(typed.iter().map(|&(_, count)| count).sum());
-        tres.gpu_type = typed.iter().find(|&&(_, count)| count == tres.gpus).map(|&(name, _)| name);
+        tres.gpu_type = typed
+            .iter()
+            .find(|&&(_, count)| count == tres.gpus)
+            .map(|&(name, _)| name);
         Ok(tres)
     }
 }
@@ -55,12 +66,19 @@ impl<'a> Tres<'a> {
 pub fn number(text: &str, unit: f64) -> Option<f64> {
     let digits = text.trim_end_matches(|c: char| c.is_ascii_alphabetic());
     let suffix = text[digits.len()..].to_ascii_uppercase();
-    let factor = match ["K", "M", "G", "T", "P"].iter().position(|&known| known == suffix) {
+    let factor = match ["K", "M", "G", "T", "P"]
+        .iter()
+        .position(|&known| known == suffix)
+    {
         Some(place) => 1024_f64.powi(place as i32 + 1),
         None if suffix.is_empty() => unit,
         None => return None,
     };
-    digits.parse::<f64>().ok().filter(|value| (0.0..1e15).contains(value)).map(|value| value * factor)
+    digits
+        .parse::<f64>()
+        .ok()
+        .filter(|value| (0.0..1e15).contains(value))
+        .map(|value| value * factor)
 }
 
 /// What the nodes have. A job asks only for what some node lists, as the others were not described.
@@ -72,32 +90,60 @@ pub struct Described {
 impl Described {
     pub fn new(nodes: &[ScenarioNode]) -> Self {
         Self {
-            resources: nodes.iter().flat_map(|node| node.resources.keys().cloned()).collect(),
+            resources: nodes
+                .iter()
+                .flat_map(|node| node.resources.keys().cloned())
+                .collect(),
             labels: nodes.iter().flat_map(|node| node.labels.clone()).collect(),
         }
     }
 
     /// A job of several nodes is a gang with a task on each, and an equal part of the resources in each task.
     pub fn ask(&self, row: &Row) -> Result<Ask, Error> {
-        let nodes = row.tres.nodes.unwrap_or(1.0).clamp(1.0, f64::from(u32::MAX)).round();
+        let nodes = row
+            .tres
+            .nodes
+            .unwrap_or(1.0)
+            .clamp(1.0, f64::from(u32::MAX))
+            .round();
         let mut resources = Amounts::new();
-        for (name, total) in [(CPU, row.cpus), (GPU, row.tres.gpus), (MEM, row.tres.memory_bytes)] {
+        for (name, total) in [
+            (CPU, row.cpus),
+            (GPU, row.tres.gpus),
+            (MEM, row.tres.memory_bytes),
+        ] {
             let each = (total / nodes).ceil();
             if each > 0.0 && self.resources.contains(name) {
-                let amount = if scale(name) == 1 { each as u64 } else { amount_from_number(name, each)? };
+                let amount = if scale(name) == 1 {
+                    each as u64
+                } else {
+                    amount_from_number(name, each)?
+                };
                 resources.insert(name.into(), amount);
             }
         }
         let wanted = [
-            (GPU_TYPE_LABEL.into(), row.tres.gpu_type.unwrap_or_default().into()),
+            (
+                GPU_TYPE_LABEL.into(),
+                row.tres.gpu_type.unwrap_or_default().into(),
+            ),
             (PARTITION_LABEL.into(), row.partition.into()),
         ];
-        let mut labels: Labels = wanted.into_iter().filter(|label| self.labels.contains(label)).collect();
+        let mut labels: Labels = wanted
+            .into_iter()
+            .filter(|label| self.labels.contains(label))
+            .collect();
         let one_of_several = (format!("{PARTITION_LABEL}.{}", row.partition), "yes".into());
         if !labels.contains_key(PARTITION_LABEL) && self.labels.contains(&one_of_several) {
             labels.extend([one_of_several]);
         }
         let gang = (nodes > 1.0).then_some(nodes as u32);
-        Ok(Ask { resources, labels, gang, apart: gang.is_some(), ..Ask::default() })
+        Ok(Ask {
+            resources,
+            labels,
+            gang,
+            apart: gang.is_some(),
+            ..Ask::default()
+        })
     }
 }

@@ -12,7 +12,10 @@ fn case_01_two_groups_do_not_evict_each_other_for_ever() {
          jobs = [{ group = 'A', tasks = 7, resources.cpu = 2 }, { group = 'B', at = 10, repeat = 7, resources.cpu = 2 }]",
     );
     assert_eq!(run.until(5000).evictions(), [("A", 10.0); 3]);
-    assert_eq!((run.quota("cpu", ["A", "B"]), run.held("cpu", ["A", "B"])), ([7.0, 7.0], [8.0, 6.0]));
+    assert_eq!(
+        (run.quota("cpu", ["A", "B"]), run.held("cpu", ["A", "B"])),
+        ([7.0, 7.0], [8.0, 6.0])
+    );
 }
 
 #[test]
@@ -46,7 +49,14 @@ fn case_03_nothing_is_evicted_for_a_job_that_a_limit_forbids() {
     );
     assert_eq!(run.until(5000).evictions(), []);
     assert_eq!(run.demand("cpu", ["B"]), [1.0]);
-    assert_eq!(run.why("second").wait, Wait::AtTaskLimit { group: "B".into(), user: None, limit: 1 });
+    assert_eq!(
+        run.why("second").wait,
+        Wait::AtTaskLimit {
+            group: "B".into(),
+            user: None,
+            limit: 1
+        }
+    );
 }
 
 #[test]
@@ -63,9 +73,16 @@ fn case_04_no_victim_dies_if_the_claimant_still_could_not_start() {
     );
     assert_eq!(run.until(5000).evictions(), []);
     let why = run.why("B");
-    let protected: Vec<_> =
-        why.holders.iter().filter(|holder| holder.protected).map(|holder| holder.request).collect();
-    assert_eq!((why.reclaim, protected), (Reclaim::NoVictims, vec![run.id("first"), run.id("second")]));
+    let protected: Vec<_> = why
+        .holders
+        .iter()
+        .filter(|holder| holder.protected)
+        .map(|holder| holder.request)
+        .collect();
+    assert_eq!(
+        (why.reclaim, protected),
+        (Reclaim::NoVictims, vec![run.id("first"), run.id("second")])
+    );
 }
 
 #[test]
@@ -82,12 +99,19 @@ fn case_05_victims_are_as_few_and_as_cheap_as_will_do() {
             .collect()
     };
     let victims = |jobs: &str, need| {
-        let mut victims: Vec<_> =
-            play(&scenario(jobs, need)).until(5000).evictions().iter().map(|victim| victim.0).collect();
+        let mut victims: Vec<_> = play(&scenario(jobs, need))
+            .until(5000)
+            .evictions()
+            .iter()
+            .map(|victim| victim.0)
+            .collect();
         victims.sort_unstable();
         victims
     };
-    assert_eq!(victims("{ group = 'A', tasks = 16, resources.cpu = 1 },", 3), ["A"; 3]);
+    assert_eq!(
+        victims("{ group = 'A', tasks = 16, resources.cpu = 1 },", 3),
+        ["A"; 3]
+    );
     assert_eq!(victims(&sized(&[8, 4, 3, 1]), 3), ["3"]);
     assert_eq!(victims(&sized(&[3, 3, 3, 3, 2, 2]), 4), ["2", "2"]);
     let ages = "{ group = 'A', name = 'old', resources.cpu = 8 }, { group = 'A', name = 'new', at = 9, resources.cpu = 8 },";
@@ -125,7 +149,10 @@ fn case_07_a_slow_victim_delays_only_one_claimant() {
             { group = 'B', at = 10, resources.gpu = 4 },
          ]",
     );
-    assert_eq!(run.until(5000).evictions(), [("C", 10.0), ("C", 10.0), ("C", 10.0), ("slow", 40.0)]);
+    assert_eq!(
+        run.until(5000).evictions(),
+        [("C", 10.0), ("C", 10.0), ("C", 10.0), ("slow", 40.0)]
+    );
     assert_eq!([run.starts("A"), run.starts("B")].concat(), [10.0, 40.0]);
 }
 
@@ -152,7 +179,10 @@ fn case_09_fair_share_reaches_running_jobs() {
     );
     assert_eq!(run.until(3599).held("gpu", ["A"]), [8.0]);
     assert_eq!(run.until(4290).held("gpu", ["A"]), [8.0]);
-    assert_eq!((run.starts("B"), run.evictions()), (vec![3690.0], vec![("A", 3690.0)]));
+    assert_eq!(
+        (run.starts("B"), run.evictions()),
+        (vec![3690.0], vec![("A", 3690.0)])
+    );
 }
 
 #[test]
@@ -165,9 +195,12 @@ fn case_10_jobs_run_although_every_quota_is_smaller_than_one() {
     assert_eq!([run.starts("A"), run.starts("B")].concat(), [0.0, 100.0]);
 
     let groups = ["A", "B", "C", "D", "E"];
-    let jobs =
-        groups.map(|group| format!("{{ group = '{group}', tasks = 999, runs = 10, resources.gpu = 1 }}"));
-    let mut run = play(&format!("nodes = [{{ resources.gpu = 3 }}]\njobs = [{}]", jobs.join(",")));
+    let jobs = groups
+        .map(|group| format!("{{ group = '{group}', tasks = 999, runs = 10, resources.gpu = 1 }}"));
+    let mut run = play(&format!(
+        "nodes = [{{ resources.gpu = 3 }}]\njobs = [{}]",
+        jobs.join(",")
+    ));
     let started = groups.map(|group| run.until(499).starts(group).len());
     assert!(
         started.iter().sum::<usize>() == 150 && started.iter().all(|count| count.abs_diff(30) <= 2),
@@ -189,13 +222,33 @@ fn case_11_an_impossible_job_holds_no_room_and_is_no_demand() {
         )
     };
     let mut run = play(&scenario(false, ""));
-    assert_eq!((run.until(1).demand("cpu", ["A"]), run.held("cpu", ["B"])), ([0.0], [16.0]));
-    let reasons: Vec<_> = run.events.iter().filter_map(|event| event.reason.as_deref()).collect();
+    assert_eq!(
+        (run.until(1).demand("cpu", ["A"]), run.held("cpu", ["B"])),
+        ([0.0], [16.0])
+    );
+    let reasons: Vec<_> = run
+        .events
+        .iter()
+        .filter_map(|event| event.reason.as_deref())
+        .collect();
     let gang = "the gang has 3 tasks, but the nodes can hold only 2 of that size at once";
-    assert_eq!(reasons, [gang, "each task needs 10 CPUs, but the largest node has 8 CPUs", gang]);
+    assert_eq!(
+        reasons,
+        [
+            gang,
+            "each task needs 10 CPUs, but the largest node has 8 CPUs",
+            gang
+        ]
+    );
 
-    let mut run = play(&scenario(true, "{ name = 'big', up_at = 50, resources.cpu = 16 }"));
-    assert_eq!((run.until(49).demand("cpu", ["A"]), run.held("cpu", ["B"])), ([0.0], [16.0]));
+    let mut run = play(&scenario(
+        true,
+        "{ name = 'big', up_at = 50, resources.cpu = 16 }",
+    ));
+    assert_eq!(
+        (run.until(49).demand("cpu", ["A"]), run.held("cpu", ["B"])),
+        ([0.0], [16.0])
+    );
     assert_eq!(run.until(50).demand("cpu", ["A"]), [43.0]);
     assert_eq!(run.end().finishes("A").len(), 7);
 }
@@ -214,7 +267,11 @@ fn case_12_a_runnable_job_deep_in_the_queue_starts_at_once() {
 
 #[test]
 fn case_13_a_large_job_does_not_starve_behind_small_ones() {
-    for terms in ["preemptible = true", "preemptible = false", "preemptible = false, time_limit = 60"] {
+    for terms in [
+        "preemptible = true",
+        "preemptible = false",
+        "preemptible = false, time_limit = 60",
+    ] {
         let mut run = play(&format!(
             "policy.turn_after = 120
              nodes = [{{ count = 2, resources.gpu = 4 }}]
@@ -224,7 +281,10 @@ fn case_13_a_large_job_does_not_starve_behind_small_ones() {
              ]"
         ));
         let start = run.until(1000).starts("B")[0];
-        assert!(start <= 280.0 && run.finishes("B") == [start + 100.0; 2], "{terms}: {start}");
+        assert!(
+            start <= 280.0 && run.finishes("B") == [start + 100.0; 2],
+            "{terms}: {start}"
+        );
     }
 }
 
@@ -253,7 +313,10 @@ fn case_16_extreme_weights_with_caps() {
          jobs = [{ group = 'H', tasks = 500, resources.cpu = 1 }, { group = 'L', tasks = 500, resources.cpu = 1 }]",
     );
     assert_eq!(
-        (run.until(0).quota("cpu", ["H", "L"]), run.held("cpu", ["H", "L"])),
+        (
+            run.until(0).quota("cpu", ["H", "L"]),
+            run.held("cpu", ["H", "L"])
+        ),
         ([40.0, 160.0], [40.0, 160.0])
     );
 }
@@ -270,7 +333,10 @@ fn case_17_zero_weights_share_idle_room_and_give_it_up() {
          ]",
     );
     assert_eq!(run.until(9).held("cpu", ["A", "B"]), [3.0, 3.0]);
-    assert_eq!(run.until(5000).held("cpu", ["A", "B", "C"]), [1.0, 1.0, 4.0]);
+    assert_eq!(
+        run.until(5000).held("cpu", ["A", "B", "C"]),
+        [1.0, 1.0, 4.0]
+    );
 }
 
 #[test]
@@ -282,14 +348,26 @@ fn case_18_a_quota_does_not_fall_below_a_guarantee_that_fits() {
              jobs = [{{ group = 'A', tasks = 12, resources.gpu = 1 }}, {{ group = 'B', tasks = 50, resources.gpu = 1 }}]"
         )
     };
-    let mut run = play(&scenario("A = { min.gpu = 4, max.gpu = 4 }, B.weight = 100", ""));
+    let mut run = play(&scenario(
+        "A = { min.gpu = 4, max.gpu = 4 }, B.weight = 100",
+        "",
+    ));
     assert_eq!(
-        (run.until(0).quota("gpu", ["A", "B"]), run.held("gpu", ["A", "B"])),
+        (
+            run.until(0).quota("gpu", ["A", "B"]),
+            run.held("gpu", ["A", "B"])
+        ),
         ([4.0, 8.0], [4.0, 8.0])
     );
-    let mut run = play(&scenario("A.min.gpu = 8, B = { min.gpu = 4, weight = 100 }", "down_at = 10"));
+    let mut run = play(&scenario(
+        "A.min.gpu = 8, B = { min.gpu = 4, weight = 100 }",
+        "down_at = 10",
+    ));
     assert_eq!(
-        (run.until(99).quota("gpu", ["A", "B"]), run.held("gpu", ["A", "B"])),
+        (
+            run.until(99).quota("gpu", ["A", "B"]),
+            run.held("gpu", ["A", "B"])
+        ),
         ([4.0, 2.0], [4.0, 2.0])
     );
     assert_eq!(run.group("A").unmet_min, ["gpu"]);
@@ -310,5 +388,10 @@ fn case_19_dead_machines_are_not_capacity() {
         "groups = {{ A.min.gpu = 4, B.min.gpu = 4 }}\nnodes = [{{ count = 4, up_at = 20, resources.gpu = 4 }}]\n{jobs}"
     ));
     assert_eq!(run.until(19).why("B").wait, Wait::NodesDown);
-    assert!(run.end().events.iter().all(|event| matches!(event.event, EventKind::Start | EventKind::Finish)));
+    assert!(
+        run.end()
+            .events
+            .iter()
+            .all(|event| matches!(event.event, EventKind::Start | EventKind::Finish))
+    );
 }

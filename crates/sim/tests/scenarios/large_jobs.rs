@@ -11,7 +11,9 @@ const DAY: u64 = 86_400;
 /// The spans of over three hours in which no task of a job started, in hours.
 fn pauses(run: &Play, job: &str) -> Vec<f64> {
     let starts = run.starts(job);
-    let gaps = starts.windows(2).map(|pair| ((pair[1] - pair[0]) / HOUR).round());
+    let gaps = starts
+        .windows(2)
+        .map(|pair| ((pair[1] - pair[0]) / HOUR).round());
     gaps.filter(|&hours| hours > 3.0).collect()
 }
 
@@ -25,8 +27,14 @@ fn the_worked_example_of_the_manual() {
             { group = 'robots', name = 'brief', at = '50h', runs = '1h', time_limit = '1h', resources.gpu = 1 },
          ]",
     );
-    assert!(matches!(run.until(43 * 3600).why("vision").wait, Wait::NoRoom { .. }));
-    assert_eq!(run.until(44 * 3600).why("vision").wait, Wait::Reserved { start: None });
+    assert!(matches!(
+        run.until(43 * 3600).why("vision").wait,
+        Wait::NoRoom { .. }
+    ));
+    assert_eq!(
+        run.until(44 * 3600).why("vision").wait,
+        Wait::Reserved { start: None }
+    );
     assert_eq!(run.end().starts("vision"), [58.0 * HOUR]);
 }
 
@@ -44,8 +52,14 @@ fn gangs_that_cannot_start_idle_the_cluster_once() {
              ]"
         ));
         let pauses = pauses(run.until(45 * DAY), "small");
-        assert!(pauses.len() == 1 && pauses.iter().all(|&hours| hours <= 26.0), "{terms}: {pauses:?}");
-        assert!(run.until(51 * DAY).finishes("b").len() == 4 && run.finishes("c").len() == 4, "{terms}");
+        assert!(
+            pauses.len() == 1 && pauses.iter().all(|&hours| hours <= 26.0),
+            "{terms}: {pauses:?}"
+        );
+        assert!(
+            run.until(51 * DAY).finishes("b").len() == 4 && run.finishes("c").len() == 4,
+            "{terms}"
+        );
     }
 }
 
@@ -76,14 +90,21 @@ fn reservations_cover_one_node_in_eight_however_many_jobs_wait() {
              ]",
             large.collect::<String>()
         ));
-        assert_eq!(run.until(2 * DAY).held("gpu", ["small"]), [f64::from(7 * (nodes - reserved))]);
+        assert_eq!(
+            run.until(2 * DAY).held("gpu", ["small"]),
+            [f64::from(7 * (nodes - reserved))]
+        );
     }
 }
 
 #[test]
 fn a_group_reserves_for_a_second_job_only_within_its_quota() {
-    let large = (0..3)
-        .map(|n| format!("{{ group = 'big', at = '3h', resources = {{ gpu = 8, cpu = {} }} }},", n + 1));
+    let large = (0..3).map(|n| {
+        format!(
+            "{{ group = 'big', at = '3h', resources = {{ gpu = 8, cpu = {} }} }},",
+            n + 1
+        )
+    });
     let small = (0..30).map(|n| {
         format!("{{ group = 'small/{n}', at = 100, tasks = 300, runs = '5h', resources.gpu = 1 }},")
     });
@@ -102,7 +123,10 @@ fn a_group_reserves_for_a_second_job_only_within_its_quota() {
 
 #[test]
 fn among_short_tasks_with_no_limits_a_large_job_need_not_be_overdue() {
-    for large in ["resources.cpu = 4", "resources.cpu = 1, tasks = 16, gang = true"] {
+    for large in [
+        "resources.cpu = 4",
+        "resources.cpu = 1, tasks = 16, gang = true",
+    ] {
         let mut run = firm(&format!(
             "nodes = [{{ count = 2, resources.cpu = 8 }}]
              jobs = [
@@ -161,7 +185,10 @@ fn neither_a_turn_nor_a_reservation_keeps_a_guarantee_from_its_owner() {
                 {{ group = 'owner', preemptible = false, at = {at}, runs = '1h', resources.gpu = 4 }},
              ]"
         ));
-        assert!(matches!(run.until(2900).why("wide").wait, Wait::Reserved { .. }));
+        assert!(matches!(
+            run.until(2900).why("wide").wait,
+            Wait::Reserved { .. }
+        ));
         assert_eq!(run.until(DAY).starts("owner"), [f64::from(at)]);
     }
 }
@@ -210,6 +237,9 @@ fn where_jobs_run_for_days_a_large_one_waits_for_turn_after_and_one_drain() {
              ]"
         ));
         let wait = run.end().starts("b")[0] / HOUR - 200.0;
-        assert!(wait <= f64::from(turn_after + 120), "{tasks} tasks and {turn_after} hours: {wait}");
+        assert!(
+            wait <= f64::from(turn_after + 120),
+            "{tasks} tasks and {turn_after} hours: {wait}"
+        );
     }
 }

@@ -19,19 +19,36 @@ pub fn play(text: &str) -> Play {
         }
     };
     let mut table: Table = text.parse().unwrap();
-    fill(table.entry("policy").or_insert(Table::new().into()), "reclaim_after = 0\ngrace = 0");
+    fill(
+        table.entry("policy").or_insert(Table::new().into()),
+        "reclaim_after = 0\ngrace = 0",
+    );
     for job in table["jobs"].as_array_mut().unwrap() {
-        fill(job, &format!("name = {}\npreemptible = true\nruns = 10000", job["group"]));
+        fill(
+            job,
+            &format!("name = {}\npreemptible = true\nruns = 10000", job["group"]),
+        );
     }
-    let workload = Box::leak(Box::new(Scenario::parse("test", &table.to_string()).unwrap().into()));
-    Play { simulation: Simulation::new(workload, Policy::Weir).unwrap(), workload, events: Vec::new() }
+    let workload = Box::leak(Box::new(
+        Scenario::parse("test", &table.to_string()).unwrap().into(),
+    ));
+    Play {
+        simulation: Simulation::new(workload, Policy::Weir).unwrap(),
+        workload,
+        events: Vec::new(),
+    }
 }
 
 impl Play {
     /// Plays everything up to and at this second.
     pub fn until(&mut self, second: u64) -> &mut Self {
-        while self.simulation.next_instant().is_some_and(|at| at <= second * SECOND) {
-            self.events.extend_from_slice(self.simulation.advance().unwrap());
+        while self
+            .simulation
+            .next_instant()
+            .is_some_and(|at| at <= second * SECOND)
+        {
+            self.events
+                .extend_from_slice(self.simulation.advance().unwrap());
             assert_eq!(self.simulation.scheduler.audit(), Ok(()));
         }
         self
@@ -66,7 +83,12 @@ impl Play {
     }
 
     pub fn group(&mut self, name: &str) -> GroupStatus {
-        self.simulation.scheduler.groups().into_iter().find(|group| group.name == name).unwrap_or_default()
+        self.simulation
+            .scheduler
+            .groups()
+            .into_iter()
+            .find(|group| group.name == name)
+            .unwrap_or_default()
     }
 
     fn each<const N: usize>(
@@ -90,7 +112,11 @@ impl Play {
     }
 
     pub fn id(&self, job: &str) -> u64 {
-        self.workload.jobs.iter().position(|other| &*other.name == job).unwrap() as u64
+        self.workload
+            .jobs
+            .iter()
+            .position(|other| &*other.name == job)
+            .unwrap() as u64
     }
 
     pub fn why(&mut self, job: &str) -> Explanation {

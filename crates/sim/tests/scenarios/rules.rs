@@ -18,15 +18,24 @@ fn users_share_their_group_equally_and_a_parents_own_jobs_are_one_more_child() {
             { group = 'other', tasks = 99, resources.cpu = 1 },
          ]",
     );
-    assert_eq!(["ana", "ben", "lab", "other"].map(|job| run.until(0).starts(job).len()), [3, 3, 6, 12]);
+    assert_eq!(
+        ["ana", "ben", "lab", "other"].map(|job| run.until(0).starts(job).len()),
+        [3, 3, 6, 12]
+    );
 }
 
 #[test]
 fn a_cpu_that_is_left_over_takes_turns() {
     let jobs = ["A", "B", "C"]
         .map(|group| format!("{{ group = '{group}', tasks = 999, runs = 10, resources.cpu = 1 }}"));
-    let mut run = firm(&format!("nodes = [{{ resources.cpu = 4 }}]\njobs = [{}]", jobs.join(",")));
-    assert_eq!(["A", "B", "C"].map(|job| run.until(299).starts(job).len()), [40; 3]);
+    let mut run = firm(&format!(
+        "nodes = [{{ resources.cpu = 4 }}]\njobs = [{}]",
+        jobs.join(",")
+    ));
+    assert_eq!(
+        ["A", "B", "C"].map(|job| run.until(299).starts(job).len()),
+        [40; 3]
+    );
 }
 
 #[test]
@@ -81,10 +90,15 @@ fn only_what_cannot_delay_the_holder_uses_held_room() {
             { group = 'A', name = 'other', at = 6, resources.gpu = 1 },
          ]",
     );
-    assert_eq!(run.until(20).why("large").wait, Wait::Reserved { start: Some(100 * SECOND) });
+    assert_eq!(
+        run.until(20).why("large").wait,
+        Wait::Reserved {
+            start: Some(100 * SECOND)
+        }
+    );
     assert_eq!(run.why("no limit").wait, Wait::ReservedFor(run.id("large")));
-    let starts =
-        ["large", "too long", "no limit", "short", "spare", "other"].map(|job| run.end().starts(job)[0]);
+    let starts = ["large", "too long", "no limit", "short", "spare", "other"]
+        .map(|job| run.end().starts(job)[0]);
     assert_eq!(starts, [100.0, 200.0, 200.0, 4.0, 5.0, 6.0]);
 }
 
@@ -99,8 +113,14 @@ fn a_turn_evicts_only_what_was_let_in_and_is_then_safe_for_as_long_again() {
             { group = 'A', name = 'let in', at = 50, tasks = 2, resources.gpu = 1 },
          ]",
     );
-    assert_eq!(run.until(450).evictions(), [("let in", 90.0), ("let in", 90.0), ("B", 190.0)]);
-    assert_eq!((run.starts("B"), run.starts("let in")), (vec![90.0], vec![50.0, 50.0, 190.0, 190.0]));
+    assert_eq!(
+        run.until(450).evictions(),
+        [("let in", 90.0), ("let in", 90.0), ("B", 190.0)]
+    );
+    assert_eq!(
+        (run.starts("B"), run.starts("let in")),
+        (vec![90.0], vec![50.0, 50.0, 190.0, 190.0])
+    );
 }
 
 #[test]
@@ -117,7 +137,13 @@ fn a_guarantee_is_lent_only_to_work_that_can_be_got_back() {
              jobs = [{{ group = 'A', tasks = 9, resources.gpu = 1, {terms} }}]"
         ));
         assert_eq!(run.until(0).starts("A").len(), started, "{terms}");
-        assert_eq!(run.why("A").wait == Wait::Guaranteed { resource: "gpu".into() }, started == 5);
+        assert_eq!(
+            run.why("A").wait
+                == Wait::Guaranteed {
+                    resource: "gpu".into()
+                },
+            started == 5
+        );
     }
     let mut run = firm(
         "groups = { owner = { weight = 0, min.gpu = 3 } }
@@ -142,7 +168,10 @@ fn guarding_shares_keeps_each_groups_busy_share_within_reach() {
             { group = 'B', at = 10, tasks = 9, resources.gpu = 1 },
          ]",
     );
-    assert_eq!(["A", "brief", "B"].map(|job| run.until(10).starts(job).len()), [4, 2, 2]);
+    assert_eq!(
+        ["A", "brief", "B"].map(|job| run.until(10).starts(job).len()),
+        [4, 2, 2]
+    );
 }
 
 #[test]
@@ -157,7 +186,10 @@ fn past_use_can_scale_a_weight() {
              ]"
         )
     };
-    assert_eq!(firm(&scenario(false)).until(21_000).held("cpu", ["A", "B"]), [50.0, 50.0]);
+    assert_eq!(
+        firm(&scenario(false)).until(21_000).held("cpu", ["A", "B"]),
+        [50.0, 50.0]
+    );
     let [a, b] = firm(&scenario(true)).until(21_000).held("cpu", ["A", "B"]);
     assert!(a + b == 100.0 && (20.0..=30.0).contains(&a), "{a} and {b}");
 }
@@ -181,7 +213,11 @@ fn task_limits_bind_groups_and_users_and_cap_their_demand() {
         (run.until(0).held("cpu", groups), run.demand("cpu", groups)),
         ([5.0, 3.0, 4.0], [5.0, 3.0, 4.0])
     );
-    assert!(run.events.iter().any(|event| event.job == "gang" && event.reason.is_some()));
+    assert!(
+        run.events
+            .iter()
+            .any(|event| event.job == "gang" && event.reason.is_some())
+    );
 }
 
 #[test]
@@ -192,7 +228,10 @@ fn siblings_reclaim_from_each_other_under_a_shared_max() {
          nodes = [{ resources.cpu = 16 }]
          jobs = [{ group = 'lab/x', tasks = 9, resources.cpu = 1 }, { group = 'lab/y', at = 10, tasks = 9, resources.cpu = 1 }]",
     );
-    assert_eq!((run.until(5000).evictions(), run.starts("lab/y")), (vec![("lab/x", 15.0); 2], vec![15.0; 2]));
+    assert_eq!(
+        (run.until(5000).evictions(), run.starts("lab/y")),
+        (vec![("lab/x", 15.0); 2], vec![15.0; 2])
+    );
 }
 
 #[test]
@@ -204,7 +243,10 @@ fn a_gang_reclaims_on_several_nodes_and_is_evicted_whole() {
             { group = 'B', at = 10, tasks = 3, gang = true, resources.gpu = 1 },
          ]",
     );
-    assert_eq!((run.until(5000).evictions(), run.starts("B")), (vec![("pair", 10.0); 2], vec![10.0; 3]));
+    assert_eq!(
+        (run.until(5000).evictions(), run.starts("B")),
+        (vec![("pair", 10.0); 2], vec![10.0; 3])
+    );
 }
 
 #[test]
@@ -214,7 +256,10 @@ fn a_large_victim_pays_for_several_small_claimants() {
          nodes = [{ count = 2, resources.gpu = 4 }]
          jobs = [{ group = 'A', tasks = 2, resources.gpu = 4 }, { group = 'B', at = 10, tasks = 3, resources.gpu = 1 }]",
     );
-    assert_eq!((run.until(5000).evictions(), run.starts("B")), (vec![("A", 40.0)], vec![40.0; 3]));
+    assert_eq!(
+        (run.until(5000).evictions(), run.starts("B")),
+        (vec![("A", 40.0)], vec![40.0; 3])
+    );
 }
 
 #[test]
@@ -230,8 +275,12 @@ fn tasks_go_only_to_nodes_with_their_labels_and_plain_work_spares_gpu_nodes() {
             { group = 'B', tasks = 2, labels.kind = 'a100', resources = { cpu = 1, gpu = 1 } },
          ]",
     );
-    let mut nodes: Vec<_> =
-        run.until(0).events.iter().map(|event| (event.job, event.node.unwrap())).collect();
+    let mut nodes: Vec<_> = run
+        .until(0)
+        .events
+        .iter()
+        .map(|event| (event.job, event.node.unwrap()))
+        .collect();
     nodes.sort_unstable();
     assert_eq!(
         (nodes, run.demand("gpu", ["B"])),
@@ -254,11 +303,22 @@ fn short_time_limits_win_no_more_than_a_share_beside_held_room() {
 
 #[test]
 fn a_users_short_jobs_pass_their_long_ones_but_none_passes_a_job_with_no_limit() {
-    let limits = ["time_limit = 900", "time_limit = 100", "", "time_limit = 50", "time_limit = 10"];
-    let jobs = (1..)
-        .zip(limits)
-        .map(|(n, limit)| format!("{{ group = 'A', name = '{n}', runs = 1, resources.cpu = 1, {limit} }}"));
-    let mut run =
-        firm(&format!("nodes = [{{ resources.cpu = 1 }}]\njobs = [{}]", jobs.collect::<Vec<_>>().join(",")));
-    assert_eq!(["1", "2", "3", "4", "5"].map(|job| run.end().starts(job)[0]), [1.0, 0.0, 2.0, 3.0, 4.0]);
+    let limits = [
+        "time_limit = 900",
+        "time_limit = 100",
+        "",
+        "time_limit = 50",
+        "time_limit = 10",
+    ];
+    let jobs = (1..).zip(limits).map(|(n, limit)| {
+        format!("{{ group = 'A', name = '{n}', runs = 1, resources.cpu = 1, {limit} }}")
+    });
+    let mut run = firm(&format!(
+        "nodes = [{{ resources.cpu = 1 }}]\njobs = [{}]",
+        jobs.collect::<Vec<_>>().join(",")
+    ));
+    assert_eq!(
+        ["1", "2", "3", "4", "5"].map(|job| run.end().starts(job)[0]),
+        [1.0, 0.0, 2.0, 3.0, 4.0]
+    );
 }

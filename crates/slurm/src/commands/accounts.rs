@@ -49,7 +49,11 @@ impl Association {
     }
 
     fn shares(&self) -> Text<'_> {
-        text(if self.user.is_some() { 1.0 } else { self.weight })
+        text(if self.user.is_some() {
+            1.0
+        } else {
+            self.weight
+        })
     }
 
     fn user(&self) -> Text<'_> {
@@ -65,19 +69,38 @@ static SHARE_COLUMNS: &[Column<Association>] = &[
     column("RawUsage", 11, |_| "".into()),
     column("EffectvUsage", 13, |row| format!("{:.6}", row.held).into()),
     column("FairShare", 10, |row| {
-        format!("{:.6}", if row.held == 0.0 { 1.0 } else { (-row.held / row.quota).exp2() }).into()
+        format!(
+            "{:.6}",
+            if row.held == 0.0 {
+                1.0
+            } else {
+                (-row.held / row.quota).exp2()
+            }
+        )
+        .into()
     }),
     column("Cluster", 10, |_| crate::CLUSTER.into()),
 ];
 
 static COLUMNS: &[Column<Association>] = &[
     column("Account", 10, Association::account),
-    column("Admin", 9, |row| if row.is_admin { "Administrator" } else { "None" }.into()),
+    column("Admin", 9, |row| {
+        if row.is_admin {
+            "Administrator"
+        } else {
+            "None"
+        }
+        .into()
+    }),
     column("Cluster", 10, |_| crate::CLUSTER.into()),
     column("Descr", 20, |row| row.group.as_str().into()),
     column("Name", 10, |_| "normal".into()),
-    column("Org", 20, |row| row.group.split('/').next().unwrap_or_default().into()),
-    column("Par Name", 10, |row| row.group.rsplit('/').nth(1).unwrap_or("root").into()),
+    column("Org", 20, |row| {
+        row.group.split('/').next().unwrap_or_default().into()
+    }),
+    column("Par Name", 10, |row| {
+        row.group.rsplit('/').nth(1).unwrap_or("root").into()
+    }),
     column("Partition", 10, |_| "".into()),
     column("QOS", 20, |_| "normal".into()),
     column("Share", 9, Association::shares),
@@ -86,14 +109,40 @@ static COLUMNS: &[Column<Association>] = &[
 ];
 
 async fn associations(client: &mut Client) -> Result<Vec<Association>, Error> {
-    let (groups, Cluster { user, is_admin, capacity, .. }) =
-        (client.groups().await?, client.cluster().await?);
+    let (
+        groups,
+        Cluster {
+            user,
+            is_admin,
+            capacity,
+            ..
+        },
+    ) = (client.groups().await?, client.cluster().await?);
     let whole = capacity.get(CPU).max(1) as f64;
     let mut rows = Vec::new();
-    for Group { name, weight, quota, held, may_submit, .. } in groups {
+    for Group {
+        name,
+        weight,
+        quota,
+        held,
+        may_submit,
+        ..
+    } in groups
+    {
         let (quota, held) = (quota.get(CPU) as f64 / whole, held.get(CPU) as f64 / whole);
-        let row = Association { group: name, weight, quota, held, user: None, is_admin, is_indented: false };
-        let own = (may_submit == Some(true)).then(|| Association { user: Some(user.clone()), ..row.clone() });
+        let row = Association {
+            group: name,
+            weight,
+            quota,
+            held,
+            user: None,
+            is_admin,
+            is_indented: false,
+        };
+        let own = (may_submit == Some(true)).then(|| Association {
+            user: Some(user.clone()),
+            ..row.clone()
+        });
         rows.extend([row].into_iter().chain(own));
     }
     // A user's own group is there only once they have used it.
@@ -112,8 +161,16 @@ async fn associations(client: &mut Client) -> Result<Vec<Association>, Error> {
 }
 
 fn keep(rows: &mut Vec<Association>, accounts: &[&str], users: &[&str]) {
-    rows.retain(|row| accounts.is_empty() || accounts.iter().any(|name| is_account(&row.group, name)));
-    rows.retain(|row| users.is_empty() || row.user.as_deref().is_some_and(|user| users.contains(&user)));
+    rows.retain(|row| {
+        accounts.is_empty() || accounts.iter().any(|name| is_account(&row.group, name))
+    });
+    rows.retain(|row| {
+        users.is_empty()
+            || row
+                .user
+                .as_deref()
+                .is_some_and(|user| users.contains(&user))
+    });
 }
 
 pub async fn sshare(mut client: Client, arguments: Vec<OsString>) -> Result<u8, Fault> {
@@ -121,21 +178,31 @@ pub async fn sshare(mut client: Client, arguments: Vec<OsString>) -> Result<u8, 
     let names = if given.has("format") {
         given.list("format")
     } else {
-        SHARE_COLUMNS[..7].iter().map(|column| column.name).collect()
+        SHARE_COLUMNS[..7]
+            .iter()
+            .map(|column| column.name)
+            .collect()
     };
-    let (columns, mut rows) = (Columns::choose(&names, SHARE_COLUMNS)?, associations(&mut client).await?);
+    let (columns, mut rows) = (
+        Columns::choose(&names, SHARE_COLUMNS)?,
+        associations(&mut client).await?,
+    );
     keep(&mut rows, &given.list("accounts"), &given.list("users"));
     rows.retain(|row| !given.has("Users") || row.user.is_some());
-    rows.iter_mut().for_each(|row| row.is_indented = !given.has("Users"));
+    rows.iter_mut()
+        .for_each(|row| row.is_indented = !given.has("Users"));
     Ok(columns.print(&rows, &given).map(|()| 0)?)
 }
 
 pub async fn sacctmgr(mut client: Client, arguments: Vec<OsString>) -> Result<u8, Fault> {
     let given = SACCTMGR.parse(arguments)?;
     let words = given.words();
-    let is = |word: &str, keyword: &str| keyword.starts_with(&word.to_lowercase()) && !word.is_empty();
+    let is =
+        |word: &str, keyword: &str| keyword.starts_with(&word.to_lowercase()) && !word.is_empty();
     let [verb, entity, rest @ ..] = &words[..] else {
-        return Err(Fault::error("Say what to show, as in `sacctmgr show account`"));
+        return Err(Fault::error(
+            "Say what to show, as in `sacctmgr show account`",
+        ));
     };
     if !is(verb, "list") && !is(verb, "show") {
         return Err(Fault::error(format!(
@@ -144,15 +211,18 @@ pub async fn sacctmgr(mut client: Client, arguments: Vec<OsString>) -> Result<u8
     }
     let values = |keys: &[&str]| -> Vec<&str> {
         let pairs = rest.iter().filter_map(|word| {
-            word.split_once('=').or((!word.starts_with("with") && word != "where").then_some(("names", word)))
+            word.split_once('=')
+                .or((!word.starts_with("with") && word != "where").then_some(("names", word)))
         });
         pairs
             .filter(|(key, _)| keys.iter().any(|known| is(key, known)))
             .flat_map(|(_, list)| list.split(','))
             .collect()
     };
-    let with_associations =
-        given.has("associations") || rest.iter().any(|word| word.eq_ignore_ascii_case("withassoc"));
+    let with_associations = given.has("associations")
+        || rest
+            .iter()
+            .any(|word| word.eq_ignore_ascii_case("withassoc"));
     let mut rows = associations(&mut client).await?;
     let usual = if is(entity, "accounts") {
         keep(&mut rows, &values(&["names", "accounts"]), &[]);
@@ -162,17 +232,28 @@ pub async fn sacctmgr(mut client: Client, arguments: Vec<OsString>) -> Result<u8
         keep(&mut rows, &values(&["accounts"]), &values(&["users"]));
         "Cluster,Account,User,Partition,Share,QOS"
     } else if is(entity, "users") {
-        keep(&mut rows, &values(&["accounts"]), &values(&["names", "users"]));
+        keep(
+            &mut rows,
+            &values(&["accounts"]),
+            &values(&["names", "users"]),
+        );
         rows.retain(|row| row.user.is_some());
         rows.truncate(if with_associations { usize::MAX } else { 1 });
-        if with_associations { "User,Admin,Cluster,Account,Share" } else { "User,Admin" }
+        if with_associations {
+            "User,Admin,Cluster,Account,Share"
+        } else {
+            "User,Admin"
+        }
     } else if is(entity, "clusters") || is(entity, "qos") {
         rows.truncate(1);
         if is(entity, "qos") { "Name" } else { "Cluster" }
     } else {
         return Err(Fault::unsupported(&format!("sacctmgr show {entity}")));
     };
-    let names =
-        Some(values(&["format"])).filter(|names| !names.is_empty()).unwrap_or(usual.split(',').collect());
-    Ok(Columns::choose(&names, COLUMNS)?.print(&rows, &given).map(|()| 0)?)
+    let names = Some(values(&["format"]))
+        .filter(|names| !names.is_empty())
+        .unwrap_or(usual.split(',').collect());
+    Ok(Columns::choose(&names, COLUMNS)?
+        .print(&rows, &given)
+        .map(|()| 0)?)
 }

@@ -25,10 +25,14 @@ use crate::values;
 const SPEAK_AFTER: Duration = Duration::from_millis(300);
 
 pub async fn run(mut client: Client, arguments: Vec<OsString>) -> Result<u8, Fault> {
-    let given = variables::options_of_a_job(&SALLOC, "SALLOC_")?.then(one_memory(SALLOC.parse(arguments)?)?);
+    let given = variables::options_of_a_job(&SALLOC, "SALLOC_")?
+        .then(one_memory(SALLOC.parse(arguments)?)?);
     let given = with_tasks_for_sockets(given, false)?;
     let signal_at_revocation = kill_signal(&given)?;
-    let name = given.operands.first().map_or("interactive".into(), program_name);
+    let name = given
+        .operands
+        .first()
+        .map_or("interactive".into(), program_name);
     let mut held = Held::new(&mut client, &given, &name, "salloc").await?;
     let tell = |words: &str, id: JobId| {
         _ = (!given.has("quiet"))
@@ -37,14 +41,25 @@ pub async fn run(mut client: Client, arguments: Vec<OsString>) -> Result<u8, Fau
     let id = held.allocation.id;
     tell("Granted", id);
 
-    let program = given.operands.first().cloned().or(std::env::var_os("SHELL")).unwrap_or("/bin/sh".into());
+    let program = given
+        .operands
+        .first()
+        .cloned()
+        .or(std::env::var_os("SHELL"))
+        .unwrap_or("/bin/sh".into());
     let mut command = std::process::Command::new(&program);
-    command.args(given.operands.iter().skip(1)).current_dir(held.allocation.plan.folder.as_os_str());
-    node::apply(&mut command, [variables::of_a_new_job(&given), held.allocation.variables()].concat());
+    command
+        .args(given.operands.iter().skip(1))
+        .current_dir(held.allocation.plan.folder.as_os_str());
+    node::apply(
+        &mut command,
+        [variables::of_a_new_job(&given), held.allocation.variables()].concat(),
+    );
     // Ctrl-C is for the command.
     let _interrupts = [SignalKind::interrupt(), SignalKind::quit()].map(signal);
     let code = match tokio::process::Command::from(command).spawn() {
-        Err(_) => Fault::error(format!("Unable to find command \"{}\"", program.display())).report("salloc"),
+        Err(_) => Fault::error(format!("Unable to find command \"{}\"", program.display()))
+            .report("salloc"),
         Ok(mut child) => tokio::select! {
             status = child.wait() => code_of(status?),
             _ = &mut held.end => {
@@ -76,11 +91,17 @@ fn kill_signal(given: &Given) -> Result<Option<Signal>, Fault> {
 
 /// How long `--immediate` waits.
 pub fn patience(given: &Given) -> Option<Duration> {
-    given.get("immediate").map(|seconds| Duration::from_secs(seconds.parse::<u32>().unwrap_or(1).into()))
+    given
+        .get("immediate")
+        .map(|seconds| Duration::from_secs(seconds.parse::<u32>().unwrap_or(1).into()))
 }
 
 pub fn program_name(program: &OsString) -> String {
-    std::path::Path::new(program).file_name().unwrap_or_default().to_string_lossy().into()
+    std::path::Path::new(program)
+        .file_name()
+        .unwrap_or_default()
+        .to_string_lossy()
+        .into()
 }
 
 /// An allocation that lasts until it is given back, or this process goes.
@@ -90,10 +111,18 @@ pub struct Held {
 }
 
 impl Held {
-    pub async fn new(client: &mut Client, given: &Given, name: &str, command: &str) -> Result<Self, Fault> {
+    pub async fn new(
+        client: &mut Client,
+        given: &Given,
+        name: &str,
+        command: &str,
+    ) -> Result<Self, Fault> {
         let mut interrupt = signal(SignalKind::interrupt())?;
         let program = given.operands.iter().cloned().map(Into::into).collect();
-        let id = Request::new(client, given, name, program, false).await?.submit(client, None).await?;
+        let id = Request::new(client, given, name, program, false)
+            .await?
+            .submit(client, None)
+            .await?;
         let start = Start::default();
         let mut end = tokio::task::spawn_local({
             let mut follower = client.take_connection();
@@ -102,19 +131,27 @@ impl Held {
         });
 
         let tell = |words: &str| {
-            _ = (!given.has("quiet")).then(|| Fault::plain(format!("{{}}: job {id} {words}")).report(command))
+            _ = (!given.has("quiet"))
+                .then(|| Fault::plain(format!("{{}}: job {id} {words}")).report(command))
         };
         let granted = async {
             let mut started = std::pin::pin!(async {
                 // Its first task takes input only once it runs.
-                let takes_input = async || client.input(id, &InputQuery::default(), Bytes::new()).await;
-                if start.reached().await { patiently(takes_input).await.ok() } else { None }
+                let takes_input =
+                    async || client.input(id, &InputQuery::default(), Bytes::new()).await;
+                if start.reached().await {
+                    patiently(takes_input).await.ok()
+                } else {
+                    None
+                }
             });
             if let Ok(started) = tokio::time::timeout(SPEAK_AFTER, &mut started).await {
                 return started;
             }
             tell("queued and waiting for resources");
-            started.await.inspect(|()| tell("has been allocated resources"))
+            started
+                .await
+                .inspect(|()| tell("has been allocated resources"))
         };
         let revoked = || Fault::plain(format!("{{}}: Job allocation {id} has been revoked"));
         let outcome = tokio::select! {
@@ -124,18 +161,34 @@ impl Held {
             Some(()) = async { patience(given).map(tokio::time::sleep)?.await; Some(()) } => Err(Fault::error("Unable to allocate resources: Requested nodes are busy").with_code_from("SLURM_EXIT_IMMEDIATE")),
         };
         if let Err(fault) = outcome {
-            client.change(&Change { jobs: Selection::of(vec![id]), action: Action::Cancel }).await?;
+            client
+                .change(&Change {
+                    jobs: Selection::of(vec![id]),
+                    action: Action::Cancel,
+                })
+                .await?;
             return Err(fault);
         }
-        let allocation =
-            records::find(client, id, true).await?.and_then(|(job, index)| Allocation::of(job, index));
-        Ok(Self { allocation: allocation.ok_or_else(revoked)?, end })
+        let allocation = records::find(client, id, true)
+            .await?
+            .and_then(|(job, index)| Allocation::of(job, index));
+        Ok(Self {
+            allocation: allocation.ok_or_else(revoked)?,
+            end,
+        })
     }
 
     /// The job ends with this code. If it cannot be told, it ends once we have.
     pub async fn give_back(self, client: &mut Client, code: u8) {
         let told = client
-            .input(self.allocation.id, &InputQuery { offset: 0, end: true }, format!("{code}\n").into())
+            .input(
+                self.allocation.id,
+                &InputQuery {
+                    offset: 0,
+                    end: true,
+                },
+                format!("{code}\n").into(),
+            )
             .await;
         if told.is_ok() {
             let _ = self.end.await;

@@ -30,33 +30,56 @@ pub async fn run(mut client: Client, arguments: Vec<OsString>) -> Result<u8, Fau
     };
     let given = with_tasks_for_sockets(given, false)?;
 
-    let path = given.operands.first().and_then(|path| std::path::absolute(path).ok());
+    let path = given
+        .operands
+        .first()
+        .and_then(|path| std::path::absolute(path).ok());
     let shown = shown_command(&given, path.as_deref());
     let mut request = Request::new(&mut client, &given, &name, shown, true).await?;
     request.plan.script = path.map(|path| path.to_string_lossy().into());
-    request.job.command.extend(given.operands.iter().skip(1).cloned().map(Into::into));
+    request
+        .job
+        .command
+        .extend(given.operands.iter().skip(1).cloned().map(Into::into));
     let id = request.submit(&mut client, Some(&script)).await?;
-    let cluster = given.last_of(&["clusters", "cluster"]).map(|_| crate::CLUSTER);
+    let cluster = given
+        .last_of(&["clusters", "cluster"])
+        .map(|_| crate::CLUSTER);
     match given.has("parsable") {
-        true => say(&format!("{id}{}", cluster.map_or(String::new(), |name| format!(";{name}"))))?,
+        true => say(&format!(
+            "{id}{}",
+            cluster.map_or(String::new(), |name| format!(";{name}"))
+        ))?,
         false if given.has("quiet") => {}
         false => say(&format!(
             "Submitted batch job {id}{}",
             cluster.map_or(String::new(), |name| format!(" on cluster {name}"))
         ))?,
     }
-    if given.has("wait") { wait(&mut client, id).await } else { Ok(0) }
+    if given.has("wait") {
+        wait(&mut client, id).await
+    } else {
+        Ok(0)
+    }
 }
 
 /// What `weir job` shows as the command.
 fn shown_command(given: &Given, script: Option<&Path>) -> Vec<OsText> {
     match (given.get("wrap"), script) {
         (Some(line), _) => {
-            vec!["sh".into(), "-c".into(), shorten(line, LONGEST_SHOWN_COMMAND).as_ref().into()]
+            vec![
+                "sh".into(),
+                "-c".into(),
+                shorten(line, LONGEST_SHOWN_COMMAND).as_ref().into(),
+            ]
         }
         (None, Some(script)) => {
             let arguments = given.operands.iter().skip(1).cloned();
-            [script.as_os_str().to_owned()].into_iter().chain(arguments).map(Into::into).collect()
+            [script.as_os_str().to_owned()]
+                .into_iter()
+                .chain(arguments)
+                .map(Into::into)
+                .collect()
         }
         // The script came on standard input.
         (None, None) => vec!["sbatch".into()],
@@ -77,24 +100,45 @@ fn script(given: &Given) -> Result<(Vec<u8>, String), Fault> {
         }
     };
     match (given.bytes("wrap"), given.operands.first().map(Path::new)) {
-        (Some(_), Some(_)) => Err(Fault::error("Script arguments not permitted with --wrap option")),
-        (Some(command), None) => Ok(([b"#!/bin/sh\n", command.as_bytes(), b"\n"].concat(), "wrap".into())),
+        (Some(_), Some(_)) => Err(Fault::error(
+            "Script arguments not permitted with --wrap option",
+        )),
+        (Some(command), None) => Ok((
+            [b"#!/bin/sh\n", command.as_bytes(), b"\n"].concat(),
+            "wrap".into(),
+        )),
         (None, None) => read(&mut io::stdin(), "sbatch"),
         (None, Some(path)) => {
             let mut file = std::fs::File::open(path)
                 .map_err(|_| Fault::error(format!("Unable to open file {}", path.display())))?;
-            read(&mut file, &path.file_name().unwrap_or_default().to_string_lossy())
+            read(
+                &mut file,
+                &path.file_name().unwrap_or_default().to_string_lossy(),
+            )
         }
     }
 }
 
 /// The highest code of its tasks, where any other failure counts as 1.
 async fn wait(client: &mut Client, id: JobId) -> Result<u8, Fault> {
-    let wanted = WaitFor { jobs: Selection::of(vec![id]), timeout: None, show: false };
-    let Some(job) = patiently(async || client.wait(&wanted).await).await?.examples.pop() else {
+    let wanted = WaitFor {
+        jobs: Selection::of(vec![id]),
+        timeout: None,
+        show: false,
+    };
+    let Some(job) = patiently(async || client.wait(&wanted).await)
+        .await?
+        .examples
+        .pop()
+    else {
         return Ok(0);
     };
     let mut rows = Vec::new();
-    records::rows(Entry::from(job), &records::attempts(client, id).await?, false, &mut rows);
+    records::rows(
+        Entry::from(job),
+        &records::attempts(client, id).await?,
+        false,
+        &mut rows,
+    );
     Ok(rows.iter().map(|row| row.ending.0 as u8).fold(1, u8::max))
 }

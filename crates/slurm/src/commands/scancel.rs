@@ -3,7 +3,8 @@ use std::ffi::OsString;
 use nix::sys::signal::Signal;
 use weir_api::limits::MAX_IDS;
 use weir_api::{
-    Action, Array, Brief, Change, Client, Error, JobFilter, JobId, Selection, TaskAction, TaskChange, Within,
+    Action, Array, Brief, Change, Client, Error, JobFilter, JobId, Selection, TaskAction,
+    TaskChange, Within,
 };
 
 use crate::fault::Fault;
@@ -30,7 +31,9 @@ pub async fn run(mut client: Client, arguments: Vec<OsString>) -> Result<u8, Fau
     let given = SYNTAX.parse(arguments)?;
     let signal = given
         .get("signal")
-        .map(|name| values::signal(name).ok_or_else(|| Fault::plain(format!("Unknown job signal: {name}"))))
+        .map(|name| {
+            values::signal(name).ok_or_else(|| Fault::plain(format!("Unknown job signal: {name}")))
+        })
         .transpose()?;
     let (filter, mut code) = (Filter::read(&mut client, &given).await?, 0);
     let mut complain = |id: &str, cause: &str| {
@@ -38,16 +41,25 @@ pub async fn run(mut client: Client, arguments: Vec<OsString>) -> Result<u8, Fau
     };
     let words = given.words().join(",");
     let named = ids::split(&words).map(|word| {
-        ids::parse(word).map(|id| (word, id)).ok_or_else(|| Fault::error(format!("Invalid job id {word}")))
+        ids::parse(word)
+            .map(|id| (word, id))
+            .ok_or_else(|| Fault::error(format!("Invalid job id {word}")))
     });
     let named = named.collect::<Result<Vec<_>, _>>()?;
 
     let mut targets = Vec::new();
     for (word, id) in &named {
-        match records::pick(&mut client, id).await?.filter(|(job, _)| !job.state.has_ended()) {
-            Some((job, tasks)) => targets
-                .extend(narrow(job.into(), tasks, &filter).map(|(job, tasks)| (job, tasks, id.step.clone()))),
-            None if signal.is_some() && !given.has("quiet") => complain(word, "Invalid job id specified"),
+        match records::pick(&mut client, id)
+            .await?
+            .filter(|(job, _)| !job.state.has_ended())
+        {
+            Some((job, tasks)) => targets.extend(
+                narrow(job.into(), tasks, &filter)
+                    .map(|(job, tasks)| (job, tasks, id.step.clone())),
+            ),
+            None if signal.is_some() && !given.has("quiet") => {
+                complain(word, "Invalid job id specified")
+            }
             None => {}
         }
     }
@@ -55,9 +67,18 @@ pub async fn run(mut client: Client, arguments: Vec<OsString>) -> Result<u8, Fau
         return Err(Fault::error("No job identification provided"));
     } else if named.is_empty() {
         let cluster = client.cluster().await?;
-        let wanted = JobFilter { ended: Some(false), ..filter.for_cluster() };
-        let wanted =
-            JobFilter { user: if cluster.is_admin { wanted.user } else { Some(cluster.user) }, ..wanted };
+        let wanted = JobFilter {
+            ended: Some(false),
+            ..filter.for_cluster()
+        };
+        let wanted = JobFilter {
+            user: if cluster.is_admin {
+                wanted.user
+            } else {
+                Some(cluster.user)
+            },
+            ..wanted
+        };
         let briefs = client.briefs(&wanted, |brief| brief).await?;
         targets.extend(
             briefs
@@ -71,11 +92,19 @@ pub async fn run(mut client: Client, arguments: Vec<OsString>) -> Result<u8, Fau
     let whole = targets.extract_if(.., |(_, tasks, step)| {
         tasks.is_none() && step.is_none() && (signal.is_none() || is_kill)
     });
-    for ids in whole.map(|(job, ..)| job).collect::<Vec<_>>().chunks(MAX_IDS) {
+    for ids in whole
+        .map(|(job, ..)| job)
+        .collect::<Vec<_>>()
+        .chunks(MAX_IDS)
+    {
         client
             .change(&Change {
                 jobs: Selection::of(ids.into()),
-                action: if is_kill { Action::Kill } else { Action::Cancel },
+                action: if is_kill {
+                    Action::Kill
+                } else {
+                    Action::Cancel
+                },
             })
             .await?;
     }
@@ -100,7 +129,13 @@ fn narrow(brief: Brief, tasks: Option<Array>, filter: &Filter) -> Option<(JobId,
     rows.retain(|row| filter.admits(row) && row.status != Status::Completing);
     let indices = records::each_task(rows, tasks.as_ref())
         .into_iter()
-        .filter_map(|row| if let Part::Task(index) = row.part { Some(index.into()) } else { None });
+        .filter_map(|row| {
+            if let Part::Task(index) = row.part {
+                Some(index.into())
+            } else {
+                None
+            }
+        });
     Some((id, Some(show_ranges(indices, 0, usize::MAX).parse().ok()?)))
 }
 
@@ -113,13 +148,24 @@ async fn change(
     let number = step.as_ref().and_then(|step| step.parse().ok());
     let is_meant = |within: Within| {
         number.is_none_or(|number| within.step == Some(number))
-            && tasks.as_ref().zip(within.task).is_none_or(|(tasks, task)| tasks.position_of(task).is_some())
+            && tasks
+                .as_ref()
+                .zip(within.task)
+                .is_none_or(|(tasks, task)| tasks.position_of(task).is_some())
     };
-    let (kill, to_script) =
-        (Signal::SIGKILL as u8, given.has("batch") || (step.is_some() && number.is_none()));
+    let (kill, to_script) = (
+        Signal::SIGKILL as u8,
+        given.has("batch") || (step.is_some() && number.is_none()),
+    );
     let action = match signal {
         _ if number.is_some() => {
-            return signal_steps(client, *job, is_meant, TaskAction::Signal(signal.unwrap_or(kill))).await;
+            return signal_steps(
+                client,
+                *job,
+                is_meant,
+                TaskAction::Signal(signal.unwrap_or(kill)),
+            )
+            .await;
         }
         None if to_script && tasks.is_none() => TaskAction::Signal(Signal::SIGTERM as u8),
         None => TaskAction::Cancel,
@@ -129,14 +175,23 @@ async fn change(
             TaskAction::Signal(signal)
         }
         Some(signal) if to_script => TaskAction::SignalFirst(signal),
-        Some(signal) => return signal_steps(client, *job, is_meant, TaskAction::Signal(signal)).await,
+        Some(signal) => {
+            return signal_steps(client, *job, is_meant, TaskAction::Signal(signal)).await;
+        }
     };
     // The other nodes of an allocation only hold room, and would die of a signal.
     let is_gang = tasks.is_none() && client.job(*job).await?.gang.is_some();
     client
         .change_tasks(
             *job,
-            &TaskChange { tasks: if is_gang { Some("0".parse()?) } else { tasks.clone() }, action },
+            &TaskChange {
+                tasks: if is_gang {
+                    Some("0".parse()?)
+                } else {
+                    tasks.clone()
+                },
+                action,
+            },
         )
         .await
         .map(drop)
@@ -148,9 +203,18 @@ pub async fn unended_steps(
     job: JobId,
     is_meant: impl Fn(Within) -> bool,
 ) -> Result<Vec<JobId>, Error> {
-    let steps =
-        client.jobs(&JobFilter { within: Some(job), ended: Some(false), ..JobFilter::default() }).await?;
-    Ok(steps.into_iter().filter(|step| step.within.is_some_and(&is_meant)).map(|step| step.id).collect())
+    let steps = client
+        .jobs(&JobFilter {
+            within: Some(job),
+            ended: Some(false),
+            ..JobFilter::default()
+        })
+        .await?;
+    Ok(steps
+        .into_iter()
+        .filter(|step| step.within.is_some_and(&is_meant))
+        .map(|step| step.id)
+        .collect())
 }
 
 pub async fn signal_steps(
@@ -162,9 +226,22 @@ pub async fn signal_steps(
     for id in unended_steps(client, job, is_meant).await? {
         if action == TaskAction::Signal(Signal::SIGKILL as u8) {
             // Unlike a signal, this also reaches one that waits for room.
-            client.change(&Change { jobs: Selection::of(vec![id]), action: Action::Kill }).await?;
+            client
+                .change(&Change {
+                    jobs: Selection::of(vec![id]),
+                    action: Action::Kill,
+                })
+                .await?;
         } else {
-            client.change_tasks(id, &TaskChange { tasks: None, action }).await?;
+            client
+                .change_tasks(
+                    id,
+                    &TaskChange {
+                        tasks: None,
+                        action,
+                    },
+                )
+                .await?;
         }
     }
     Ok(())

@@ -48,16 +48,25 @@ pub async fn run(mut client: Client, arguments: Vec<OsString>) -> Result<u8, Fau
         _ if is(verb, "update", 1) => update(&mut client, rest).await?,
         _ if is(verb, "version", 4) => say(&format!("slurm {}", crate::VERSION))?,
         _ if is(verb, "ping", 3) => {
-            let (cluster, own) = (client.cluster().await, nix::unistd::gethostname().unwrap_or_default());
+            let (cluster, own) = (
+                client.cluster().await,
+                nix::unistd::gethostname().unwrap_or_default(),
+            );
             let host = cluster
                 .iter()
                 .flat_map(|cluster| &cluster.addresses)
                 .next()
                 .map_or(own.to_string_lossy(), Into::into);
-            say(&format!("Slurmctld(primary) at {host} is {}", if cluster.is_ok() { "UP" } else { "DOWN" }))?;
+            say(&format!(
+                "Slurmctld(primary) at {host} is {}",
+                if cluster.is_ok() { "UP" } else { "DOWN" }
+            ))?;
             cluster.as_ref().map_err(|_| Fault::silent(1))?;
         }
-        _ if NOT_DONE.split_ascii_whitespace().any(|known| is(verb, known, 3)) => {
+        _ if NOT_DONE
+            .split_ascii_whitespace()
+            .any(|known| is(verb, known, 3)) =>
+        {
             return Err(Fault::unsupported(&format!("scontrol {verb}")));
         }
         _ => return Err(Fault::plain(format!("invalid keyword: {verb}"))),
@@ -66,12 +75,16 @@ pub async fn run(mut client: Client, arguments: Vec<OsString>) -> Result<u8, Fau
 }
 
 async fn show(client: &mut Client, words: &[String], on_one_line: bool) -> Result<(), Fault> {
-    let first = words.first().ok_or_else(|| Fault::plain("too few arguments for keyword:show"))?;
-    let (entity, which) = first
-        .split_once('=')
-        .map_or((first.as_str(), words.get(1).map(String::as_str)), |(entity, which)| (entity, Some(which)));
-    let expand =
-        |list: &str| hosts::expand(list).ok_or_else(|| Fault::error(format!("Invalid hostlist: {list}")));
+    let first = words
+        .first()
+        .ok_or_else(|| Fault::plain("too few arguments for keyword:show"))?;
+    let (entity, which) = first.split_once('=').map_or(
+        (first.as_str(), words.get(1).map(String::as_str)),
+        |(entity, which)| (entity, Some(which)),
+    );
+    let expand = |list: &str| {
+        hosts::expand(list).ok_or_else(|| Fault::error(format!("Invalid hostlist: {list}")))
+    };
     let listings: Vec<_> = if is(entity, "jobs", 1) || is(entity, "jobid", 1) {
         let named = which
             .map(|word| {
@@ -79,22 +92,42 @@ async fn show(client: &mut Client, words: &[String], on_one_line: bool) -> Resul
                     .ok_or_else(|| Fault::plain("slurm_load_jobs error: Invalid job id specified"))
             })
             .transpose()?;
-        let mut rows = squeue::fetch(client, named.as_slice(), &Filter::default(), false, true, true).await?;
+        let mut rows = squeue::fetch(
+            client,
+            named.as_slice(),
+            &Filter::default(),
+            false,
+            true,
+            true,
+        )
+        .await?;
         records::estimate_starts(client, &mut rows).await?;
         if rows.is_empty() {
             say("No jobs in the system")?;
         }
         rows.iter().map(listings::job).collect()
     } else if is(entity, "nodes", 1) || is(entity, "nodename", 1) {
-        let (nodes, named) = (sinfo::nodes(client).await?, expand(which.unwrap_or_default())?);
-        if let Some(name) = named.iter().find(|&name| nodes.iter().all(|node| node.name != *name)) {
-            return say(&format!("Node {name} not found")).map_err(Fault::from).and(Err(Fault::silent(1)));
+        let (nodes, named) = (
+            sinfo::nodes(client).await?,
+            expand(which.unwrap_or_default())?,
+        );
+        if let Some(name) = named
+            .iter()
+            .find(|&name| nodes.iter().all(|node| node.name != *name))
+        {
+            return say(&format!("Node {name} not found"))
+                .map_err(Fault::from)
+                .and(Err(Fault::silent(1)));
         }
         let mut partitions = std::collections::HashMap::<_, Vec<_>>::new();
         for (name, members) in sites::partitions(&nodes) {
-            members.into_iter().for_each(|node| partitions.entry(&node.name).or_default().push(name));
+            members
+                .into_iter()
+                .for_each(|node| partitions.entry(&node.name).or_default().push(name));
         }
-        let shown = nodes.iter().filter(|node| named.is_empty() || named.contains(&node.name));
+        let shown = nodes
+            .iter()
+            .filter(|node| named.is_empty() || named.contains(&node.name));
         shown
             .map(|node| listings::node(node, partitions.get(&node.name).map_or(&[], Vec::as_slice)))
             .collect()
@@ -105,13 +138,22 @@ async fn show(client: &mut Client, words: &[String], on_one_line: bool) -> Resul
             .filter(|&(name, _)| which.is_none_or(|which| which == name))
             .collect();
         if shown.is_empty() {
-            return say(&format!("Partition {} not found", which.unwrap_or_default()))
-                .map_err(Fault::from)
-                .and(Err(Fault::silent(1)));
+            return say(&format!(
+                "Partition {} not found",
+                which.unwrap_or_default()
+            ))
+            .map_err(Fault::from)
+            .and(Err(Fault::silent(1)));
         }
-        shown.iter().map(|(name, members)| listings::partition(name, members)).collect()
+        shown
+            .iter()
+            .map(|(name, members)| listings::partition(name, members))
+            .collect()
     } else if is(entity, "hostnames", 5) {
-        let list = which.map(String::from).or(variable("SLURM_JOB_NODELIST")).or(variable("SLURM_NODELIST"));
+        let list = which
+            .map(String::from)
+            .or(variable("SLURM_JOB_NODELIST"))
+            .or(variable("SLURM_NODELIST"));
         let list = list.ok_or_else(|| Fault::error("host list is empty").with_code(0))?;
         return Ok(expand(&list)?.iter().try_for_each(|host| say(host))?);
     } else if is(entity, "hostlistsorted", 5) {
@@ -126,7 +168,9 @@ async fn show(client: &mut Client, words: &[String], on_one_line: bool) -> Resul
     } else if is(entity, "reservations", 1) {
         return Ok(say("No reservations in the system")?);
     } else {
-        return Err(Fault::plain(format!("invalid entity:{entity} for keyword:show ")));
+        return Err(Fault::plain(format!(
+            "invalid entity:{entity} for keyword:show "
+        )));
     };
     for lines in listings {
         match on_one_line {
@@ -134,7 +178,9 @@ async fn show(client: &mut Client, words: &[String], on_one_line: bool) -> Resul
             false => lines
                 .iter()
                 .enumerate()
-                .try_for_each(|(at, line)| say(&format!("{}{line}", if at == 0 { "" } else { "   " })))
+                .try_for_each(|(at, line)| {
+                    say(&format!("{}{line}", if at == 0 { "" } else { "   " }))
+                })
                 .and(say(""))?,
         }
     }
@@ -151,7 +197,10 @@ fn config() -> Vec<String> {
         ("SelectType", "select/cons_tres".into()),
         ("SLURM_VERSION", crate::VERSION.into()),
     ];
-    let title = format!("Configuration data as of {}", time::show(Some(time::now()), ""));
+    let title = format!(
+        "Configuration data as of {}",
+        time::show(Some(time::now()), "")
+    );
     [title]
         .into_iter()
         .chain(settings.map(|(name, value): (_, String)| format!("{name:23} = {value}")))
@@ -159,7 +208,11 @@ fn config() -> Vec<String> {
 }
 
 /// With no action, it requeues.
-async fn change(client: &mut Client, words: &[String], action: Option<Action>) -> Result<(), Fault> {
+async fn change(
+    client: &mut Client,
+    words: &[String],
+    action: Option<Action>,
+) -> Result<(), Fault> {
     // A job that requeues itself is stopped with us in it, and must hear that we succeeded.
     let _ = SigSet::from(Signal::SIGTERM).thread_block();
     let (words, mut failure) = (words.join(","), None::<Fault>);
@@ -175,7 +228,13 @@ async fn change(client: &mut Client, words: &[String], action: Option<Action>) -
                 return Err(Fault::unsupported("Holding or releasing part of an array"));
             }
             (Some((job, None)), Some(action)) => {
-                match client.change(&Change { jobs: Selection::of(vec![job.id]), action }).await {
+                match client
+                    .change(&Change {
+                        jobs: Selection::of(vec![job.id]),
+                        action,
+                    })
+                    .await
+                {
                     Ok(_) => continue,
                     Err(error) if error.code == Code::Forbidden => "Access/permission denied",
                     Err(error) => return Err(error.into()),
@@ -188,11 +247,18 @@ async fn change(client: &mut Client, words: &[String], action: Option<Action>) -
             (Some((job, tasks)), None) => {
                 // Inside the last task of an array, the array's id is that task's own.
                 let own = variable::<String>("SLURM_ARRAY_TASK_ID").filter(|_| {
-                    variable::<String>("SLURM_JOB_ID").as_deref() == Some(word) && job.array.is_some()
+                    variable::<String>("SLURM_JOB_ID").as_deref() == Some(word)
+                        && job.array.is_some()
                 });
                 let tasks = tasks.or(own.and_then(|index| index.parse().ok()));
                 match client
-                    .change_tasks(job.id, &TaskChange { tasks, action: TaskAction::Requeue })
+                    .change_tasks(
+                        job.id,
+                        &TaskChange {
+                            tasks,
+                            action: TaskAction::Requeue,
+                        },
+                    )
                     .await?
                     .changed
                 {
@@ -201,7 +267,9 @@ async fn change(client: &mut Client, words: &[String], action: Option<Action>) -
                 }
             }
         };
-        let fault = failure.unwrap_or(Fault::silent(1)).and_plain(format!("{cause} for job {word}"));
+        let fault = failure
+            .unwrap_or(Fault::silent(1))
+            .and_plain(format!("{cause} for job {word}"));
         failure = Some(if action.is_some() {
             fault.and_plain(format!("slurm_suspend error: {cause}"))
         } else {
@@ -213,21 +281,42 @@ async fn change(client: &mut Client, words: &[String], action: Option<Action>) -
 
 /// Only `NodeName=LIST State=DRAIN|RESUME Reason=TEXT`.
 async fn update(client: &mut Client, words: &[String]) -> Result<(), Fault> {
-    let pairs: Vec<_> = words.iter().map(|word| word.split_once('=').unwrap_or((word, ""))).collect();
-    let value = |key| pairs.iter().find(|(name, _)| is(name, key, 3)).map(|&(_, value)| value);
+    let pairs: Vec<_> = words
+        .iter()
+        .map(|word| word.split_once('=').unwrap_or((word, "")))
+        .collect();
+    let value = |key| {
+        pairs
+            .iter()
+            .find(|(name, _)| is(name, key, 3))
+            .map(|&(_, value)| value)
+    };
     let action = match value("state").map(str::to_lowercase).as_deref() {
         Some("drain" | "down") => Some(NodeAction::Drain),
         Some("resume" | "undrain" | "idle") => Some(NodeAction::Resume),
         _ => None,
     };
-    let is_known =
-        pairs.iter().all(|(name, _)| ["nodename", "state", "reason"].iter().any(|key| is(name, key, 3)));
-    let Some((nodes, action)) = value("nodename").and_then(hosts::expand).zip(action).filter(|_| is_known)
+    let is_known = pairs.iter().all(|(name, _)| {
+        ["nodename", "state", "reason"]
+            .iter()
+            .any(|key| is(name, key, 3))
+    });
+    let Some((nodes, action)) = value("nodename")
+        .and_then(hosts::expand)
+        .zip(action)
+        .filter(|_| is_known)
     else {
-        return Err(Fault::unsupported(&format!("scontrol update {}", words.join(" "))));
+        return Err(Fault::unsupported(&format!(
+            "scontrol update {}",
+            words.join(" ")
+        )));
     };
     Ok(client
-        .change_nodes(&NodeChange { nodes, action, reason: value("reason").map(String::from) })
+        .change_nodes(&NodeChange {
+            nodes,
+            action,
+            reason: value("reason").map(String::from),
+        })
         .await
         .map(drop)?)
 }

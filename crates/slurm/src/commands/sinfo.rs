@@ -33,22 +33,28 @@ pub async fn run(mut client: Client, arguments: Vec<OsString>) -> Result<u8, Fau
     let given = SYNTAX
         .environment("SINFO_", "FORMAT:format PARTITION:partition SORT:sort")?
         .then(SYNTAX.parse(arguments)?);
-    let (by_node, is_long, own_format) =
-        (given.has("Node"), given.has("long"), given.last_of(&["format", "Format"]));
+    let (by_node, is_long, own_format) = (
+        given.has("Node"),
+        given.has("long"),
+        given.last_of(&["format", "Format"]),
+    );
     let mut layout = match own_format {
         Some(("format", format)) => Layout::short(format, FIELDS),
         Some((_, format)) => Layout::long(format, FIELDS),
         None if given.has("summarize") => Layout::short("%9P %.5a %.10l %.16F %N", FIELDS),
-        None if by_node && is_long => {
-            Layout::short("%9N %.6D %.9P %.11T %4c %.8z %.6m %.8d %.6w %.8f %20E", FIELDS)
-        }
+        None if by_node && is_long => Layout::short(
+            "%9N %.6D %.9P %.11T %4c %.8z %.6m %.8d %.6w %.8f %20E",
+            FIELDS,
+        ),
         None if by_node => Layout::short("%9N %.6D %.9P %6t", FIELDS),
         None if given.has("list-reasons") => Layout::short("%20E %9u %19H %N", FIELDS),
-        None if is_long => Layout::short("%9P %.5a %.10l %.10s %.4r %.8h %.10g %.6D %.11T %N", FIELDS),
+        None if is_long => {
+            Layout::short("%9P %.5a %.10l %.10s %.4r %.8h %.10g %.6D %.11T %N", FIELDS)
+        }
         None => Layout::short("%9P %.5a %.10l %.6D %.6t %N", FIELDS),
     }?;
-    let named =
-        hosts::expand(given.get("nodes").unwrap_or_default()).ok_or_else(|| Fault::invalid("nodes"))?;
+    let named = hosts::expand(given.get("nodes").unwrap_or_default())
+        .ok_or_else(|| Fault::invalid("nodes"))?;
     let (partitions, states) = (given.list("partition"), given.list("states"));
     let is_in_state = |node: &Node, word: &str| {
         let ([short, long, _], word) = (state(node), word.to_lowercase());
@@ -61,17 +67,31 @@ pub async fn run(mut client: Client, arguments: Vec<OsString>) -> Result<u8, Fau
         (named.is_empty() || named.contains(&node.name))
             && (states.is_empty() || states.iter().any(|word| is_in_state(node, word)))
             && (!given.has("list-reasons") || node.state != NodeState::Up)
-            && !given.has(if node.state == NodeState::Down { "responding" } else { "dead" })
+            && !given.has(if node.state == NodeState::Down {
+                "responding"
+            } else {
+                "dead"
+            })
     };
 
-    let (nodes, mut rows, mut places) = (nodes(&mut client).await?, Vec::<Nodes>::new(), HashMap::new());
+    let (nodes, mut rows, mut places) = (
+        nodes(&mut client).await?,
+        Vec::<Nodes>::new(),
+        HashMap::new(),
+    );
     for (partition, members) in sites::partitions(&nodes)
         .into_iter()
         .filter(|(name, _)| partitions.is_empty() || partitions.contains(name))
     {
         for node in members.into_iter().filter(is_shown) {
-            let row = Nodes { partition: partition.into(), nodes: vec![Rc::new(node.clone())] };
-            let telling = layout.cells.iter().filter(|cell| !SUMS.contains(cell.field.letter));
+            let row = Nodes {
+                partition: partition.into(),
+                nodes: vec![Rc::new(node.clone())],
+            };
+            let telling = layout
+                .cells
+                .iter()
+                .filter(|cell| !SUMS.contains(cell.field.letter));
             let key: Vec<_> = telling
                 .map(|cell| (cell.field.value)(&row).into_owned())
                 .chain(by_node.then(|| format!("{partition} {}", node.name)))
@@ -83,7 +103,8 @@ pub async fn run(mut client: Client, arguments: Vec<OsString>) -> Result<u8, Fau
         }
     }
     for row in &mut rows {
-        row.nodes.sort_by(|a, b| hosts::split(&a.name).cmp(&hosts::split(&b.name)));
+        row.nodes
+            .sort_by(|a, b| hosts::split(&a.name).cmp(&hosts::split(&b.name)));
         row.nodes.dedup_by(|a, b| a.name == b.name);
     }
     if by_node {
@@ -91,7 +112,9 @@ pub async fn run(mut client: Client, arguments: Vec<OsString>) -> Result<u8, Fau
     }
     layout::sort(&mut rows, given.get("sort").unwrap_or_default(), FIELDS)?;
     if own_format.is_none() {
-        ['P', 'N'].into_iter().for_each(|letter| layout.widen(letter, &rows));
+        ['P', 'N']
+            .into_iter()
+            .for_each(|letter| layout.widen(letter, &rows));
     }
     if is_long && !given.has("noheader") {
         say(&time::formatted(time::now(), "%a %b %d %H:%M:%S %Y"))?;

@@ -30,7 +30,10 @@ const START: &str = "%.18i %.9P %.8j %.8u %.2t %.19S %.6D %20Y %R";
 
 pub async fn run(mut client: Client, arguments: Vec<OsString>) -> Result<u8, Fault> {
     let variables = "ACCOUNT:account ARRAY:array FORMAT:format FORMAT2:Format NAMES:name PARTITION:partition SORT:sort STATES:states USERS:users";
-    let (mut given, line) = (SYNTAX.environment("SQUEUE_", variables)?, SYNTAX.parse(arguments)?);
+    let (mut given, line) = (
+        SYNTAX.environment("SQUEUE_", variables)?,
+        SYNTAX.parse(arguments)?,
+    );
     given.options.retain(|setting| !line.has(setting.name));
     let given = given.then(line);
     let layout = match given
@@ -52,17 +55,34 @@ pub async fn run(mut client: Client, arguments: Vec<OsString>) -> Result<u8, Fau
     let mut seen = std::collections::BTreeSet::new();
     let named = ids::split(&words)
         .filter(|&word| seen.insert(word))
-        .map(|word| ids::parse(word).ok_or_else(|| Fault::error(format!("Invalid job id: {word}"))));
+        .map(|word| {
+            ids::parse(word).ok_or_else(|| Fault::error(format!("Invalid job id: {word}")))
+        });
     let named = named.collect::<Result<Vec<_>, _>>()?;
-    let is_brief = !given.has("sort") && layout.cells.iter().all(|cell| BRIEF.contains(cell.field.letter));
-    let needs_nodes =
-        filter.names_nodes() || layout.cells.iter().any(|cell| "BNR".contains(cell.field.letter));
+    let is_brief = !given.has("sort")
+        && layout
+            .cells
+            .iter()
+            .all(|cell| BRIEF.contains(cell.field.letter));
+    let needs_nodes = filter.names_nodes()
+        || layout
+            .cells
+            .iter()
+            .any(|cell| "BNR".contains(cell.field.letter));
 
     loop {
-        let mut rows =
-            fetch(&mut client, &named, &filter, is_brief, needs_nodes, ids::split(&words).count() == 1)
-                .await?;
-        rows.retain(|row| filter.admits(row) && row.ended.is_none_or(|at| at + MIN_JOB_AGE > time::now()));
+        let mut rows = fetch(
+            &mut client,
+            &named,
+            &filter,
+            is_brief,
+            needs_nodes,
+            ids::split(&words).count() == 1,
+        )
+        .await?;
+        rows.retain(|row| {
+            filter.admits(row) && row.ended.is_none_or(|at| at + MIN_JOB_AGE > time::now())
+        });
         if layout.cells.iter().any(|cell| cell.field.letter == 'S') {
             records::estimate_starts(&mut client, &mut rows).await?;
         }
@@ -104,10 +124,13 @@ pub async fn fetch(
     );
     let mut entries = Vec::new();
     for id in named {
-        let found =
-            records::pick(client, id).await?.filter(|(job, _)| job.ended_at.is_none_or(|at| at >= since));
+        let found = records::pick(client, id)
+            .await?
+            .filter(|(job, _)| job.ended_at.is_none_or(|at| at >= since));
         if found.is_none() && is_lone {
-            return Err(Fault::plain("slurm_load_jobs error: Invalid job id specified"));
+            return Err(Fault::plain(
+                "slurm_load_jobs error: Invalid job id specified",
+            ));
         }
         entries.extend(found.map(|(job, tasks)| (Entry::from(job), tasks)));
     }
@@ -118,17 +141,29 @@ pub async fn fetch(
             ..filter.for_cluster()
         };
         entries = match is_brief {
-            true => client.briefs(&wanted, |brief| (Entry { brief, full: None }, None)).await?,
-            false => client.jobs(&wanted).await?.into_iter().map(|job| (job.into(), None)).collect(),
+            true => {
+                client
+                    .briefs(&wanted, |brief| (Entry { brief, full: None }, None))
+                    .await?
+            }
+            false => client
+                .jobs(&wanted)
+                .await?
+                .into_iter()
+                .map(|job| (job.into(), None))
+                .collect(),
         };
         entries.reverse();
     }
     let mut rows = Vec::with_capacity(entries.len());
     for (entry, tasks) in entries {
-        let has_ended_runs =
-            with_ended && (entry.brief.array.is_some() || (needs_nodes && entry.brief.state.has_ended()));
-        let attempts =
-            if has_ended_runs { records::attempts(client, entry.brief.id).await? } else { Vec::new() };
+        let has_ended_runs = with_ended
+            && (entry.brief.array.is_some() || (needs_nodes && entry.brief.state.has_ended()));
+        let attempts = if has_ended_runs {
+            records::attempts(client, entry.brief.id).await?
+        } else {
+            Vec::new()
+        };
         let first = rows.len();
         records::rows(entry, &attempts, false, &mut rows);
         if tasks.is_some() {

@@ -28,8 +28,14 @@ use crate::values::{ids, patterns};
 
 /// A second Ctrl-C this soon after the first kills the step.
 const INSISTENCE: Duration = Duration::from_secs(2);
-const CAUGHT: [Signal; 6] =
-    [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP, Signal::SIGQUIT, Signal::SIGUSR1, Signal::SIGUSR2];
+const CAUGHT: [Signal; 6] = [
+    Signal::SIGINT,
+    Signal::SIGTERM,
+    Signal::SIGHUP,
+    Signal::SIGQUIT,
+    Signal::SIGUSR1,
+    Signal::SIGUSR2,
+];
 
 pub async fn run(mut client: Client, arguments: Vec<OsString>) -> Result<u8, Fault> {
     let given = variables::options_of_srun()?.then(one_memory(SRUN.parse(arguments)?)?);
@@ -43,17 +49,32 @@ pub async fn run(mut client: Client, arguments: Vec<OsString>) -> Result<u8, Fau
         return Err(Fault::unsupported("A heterogeneous job"));
     }
     if let Some(mut allocation) = own_allocation(&mut client, &given).await? {
-        allocation.attempt = variable::<u32>("SLURM_RESTART_COUNT").unwrap_or(0).saturating_add(1);
-        return run_step(&mut client, Step::new(allocation, &given, false)?, &given, patience(&given)).await;
+        allocation.attempt = variable::<u32>("SLURM_RESTART_COUNT")
+            .unwrap_or(0)
+            .saturating_add(1);
+        return run_step(
+            &mut client,
+            Step::new(allocation, &given, false)?,
+            &given,
+            patience(&given),
+        )
+        .await;
     }
     let name = program_name(program);
     let given = with_tasks_for_sockets(variables::options_of_sruns_job()?.then(given), true)?;
     let held = Held::new(&mut client, &given, &name, "srun").await?;
     let outcome = async {
-        run_step(&mut client, Step::new(held.allocation.clone(), &given, true)?, &given, None).await
+        run_step(
+            &mut client,
+            Step::new(held.allocation.clone(), &given, true)?,
+            &given,
+            None,
+        )
+        .await
     }
     .await;
-    held.give_back(&mut client, *outcome.as_ref().unwrap_or(&1)).await;
+    held.give_back(&mut client, *outcome.as_ref().unwrap_or(&1))
+        .await;
     outcome
 }
 
@@ -67,23 +88,37 @@ async fn own_allocation(client: &mut Client, given: &Given) -> Result<Option<All
         .filter(|id| !id.is_empty());
     let (id, index) = match (&named, variable("WEIR_JOB")) {
         (Some(text), _) => {
-            let id = ids::parse(text).ok_or_else(|| Fault::error(format!("Invalid job id {text}")))?;
+            let id =
+                ids::parse(text).ok_or_else(|| Fault::error(format!("Invalid job id {text}")))?;
             (id.job, id.tasks.map(|tasks| tasks.index_at(0)))
         }
         (None, Some(id)) => match patiently(async || client.job(id).await).await? {
-            Job { within: Some(within), .. } => (within.job, within.task),
+            Job {
+                within: Some(within),
+                ..
+            } => (within.job, within.task),
             job if Plan::stored_in(&job).is_some() => (id, variable("WEIR_TASK")),
             _ => return Ok(None),
         },
         (None, None) => return Ok(None),
     };
     let found = patiently(async || records::find(client, id, true).await).await?;
-    let cause =
-        if found.is_some() { "Job/step already completing or completed" } else { "Invalid job id specified" };
-    found.and_then(|(job, own)| Allocation::of(job, own.or(index))).map(Some).ok_or_else(|| {
-        Fault::error(format!("Unable to confirm allocation for job {id}: {cause}"))
-            .and_plain(format!("{{}}: Check SLURM_JOB_ID environment variable. Expired or invalid job {id}"))
-    })
+    let cause = if found.is_some() {
+        "Job/step already completing or completed"
+    } else {
+        "Invalid job id specified"
+    };
+    found
+        .and_then(|(job, own)| Allocation::of(job, own.or(index)))
+        .map(Some)
+        .ok_or_else(|| {
+            Fault::error(format!(
+                "Unable to confirm allocation for job {id}: {cause}"
+            ))
+            .and_plain(format!(
+                "{{}}: Check SLURM_JOB_ID environment variable. Expired or invalid job {id}"
+            ))
+        })
 }
 
 /// With `patience`, it gives up a step that has no room by then.
@@ -101,21 +136,27 @@ async fn run_step(
     for pattern in shared.filter(|_| orders.tasks.len() > 1 && !orders.files.append) {
         // The nodes may have a folder that this machine lacks.
         let _ = node::open_output(
-            &Path::new(orders.folder.as_os_str())
-                .join(patterns::expand(pattern, orders.allocation.pattern_values())),
+            &Path::new(orders.folder.as_os_str()).join(patterns::expand(
+                pattern,
+                orders.allocation.pattern_values(),
+            )),
             true,
         );
     }
     let catch = |number: Signal| {
         signal(SignalKind::from_raw(number as i32)).map(|caught| {
-            stream::unfold(
-                caught,
-                move |mut caught| async move { caught.recv().await.map(|()| (number, caught)) },
-            )
+            stream::unfold(caught, move |mut caught| async move {
+                caught.recv().await.map(|()| (number, caught))
+            })
             .boxed()
         })
     };
-    let mut signals = stream::select_all(CAUGHT.into_iter().map(catch).collect::<Result<Vec<_>, _>>()?);
+    let mut signals = stream::select_all(
+        CAUGHT
+            .into_iter()
+            .map(catch)
+            .collect::<Result<Vec<_>, _>>()?,
+    );
 
     let mut ids = Vec::new();
     let mut starts = Vec::new();
@@ -130,21 +171,30 @@ async fn run_step(
             } else {
                 error.to_string()
             };
-            Fault::error(format!("Unable to create step for job {}: {cause}", orders.allocation.raw_id()))
+            Fault::error(format!(
+                "Unable to create step for job {}: {cause}",
+                orders.allocation.raw_id()
+            ))
         })?;
         let start = Start::default();
         number = submitted.step;
         ids.push(submitted.id);
         starts.push(start.clone());
-        parts.push(tokio::task::spawn_local(follow(client.take_connection(), submitted.id, start)));
+        parts.push(tokio::task::spawn_local(follow(
+            client.take_connection(),
+            submitted.id,
+            start,
+        )));
     }
     // With no reader among its tasks, a node must not hold up the input of the rest.
-    let firsts =
-        orders.tasks.iter().scan(0, |next, count| Some(std::mem::replace(next, *next + count)..*next));
-    let readers = ids
-        .iter()
-        .zip(firsts)
-        .filter(|(_, ranks)| orders.only_reader.is_none_or(|reader| ranks.contains(&reader)));
+    let firsts = orders.tasks.iter().scan(0, |next, count| {
+        Some(std::mem::replace(next, *next + count)..*next)
+    });
+    let readers = ids.iter().zip(firsts).filter(|(_, ranks)| {
+        orders
+            .only_reader
+            .is_none_or(|reader| ranks.contains(&reader))
+    });
     let input = forward_input(
         client.clone(),
         readers.map(|(&id, _)| id).collect(),
@@ -214,7 +264,13 @@ async fn run_step(
             },
         };
         // If the cluster cannot be told, it stops the step once we have gone.
-        if let Err(error) = client.change(&Change { jobs: Selection::of(ids.clone()), action }).await {
+        if let Err(error) = client
+            .change(&Change {
+                jobs: Selection::of(ids.clone()),
+                action,
+            })
+            .await
+        {
             break Err(error.into());
         }
     };
@@ -232,7 +288,13 @@ async fn sleep_until(instant: Option<Instant>) {
 
 /// Copies one node's output, and gives its code. A part that was cancelled has none, unless its tasks then failed.
 async fn follow(mut client: Client, id: JobId, start: Start) -> Result<Option<u8>, Fault> {
-    let (mut reader, wanted) = (client.clone(), OutputQuery { task: None, follow: true });
+    let (mut reader, wanted) = (
+        client.clone(),
+        OutputQuery {
+            task: None,
+            follow: true,
+        },
+    );
     let end = async { Ok(attach(&mut client, id, &start).await?) };
     let output = async {
         if start.reached().await {
@@ -243,8 +305,9 @@ async fn follow(mut client: Client, id: JobId, start: Start) -> Result<Option<u8
     };
     let (job, ()) = tokio::try_join!(end, output)?;
     // The step's own wrapper has told of its tasks' codes and signals, but not of what the cluster did.
-    if let Some(reason) =
-        job.reason.filter(|reason| job.state == State::Failed && !reason.is_the_commands_own())
+    if let Some(reason) = job
+        .reason
+        .filter(|reason| job.state == State::Failed && !reason.is_the_commands_own())
     {
         Fault::error(reason.message).report("srun");
     }

@@ -6,8 +6,15 @@ use super::{comment, quoted};
 use crate::values;
 
 /// These say nothing of sharing.
-const BESIDE_THE_POINT: [&str; 7] =
-    ["adminlevel", "coordinator", "defaultaccount", "defaultqos", "description", "organization", "qos"];
+const BESIDE_THE_POINT: [&str; 7] = [
+    "adminlevel",
+    "coordinator",
+    "defaultaccount",
+    "defaultqos",
+    "description",
+    "organization",
+    "qos",
+];
 
 #[derive(Default)]
 struct Account {
@@ -52,8 +59,12 @@ impl Accounts {
         match kind.as_str() {
             "parent" if name == "root" => self.parent = None,
             "parent" => {
-                self.parent =
-                    Some(*self.places.get(&name).ok_or(format!("no earlier line has the account `{name}`"))?)
+                self.parent = Some(
+                    *self
+                        .places
+                        .get(&name)
+                        .ok_or(format!("no earlier line has the account `{name}`"))?,
+                )
             }
             "account" => self.add_account(name, settings)?,
             "user" => {
@@ -63,12 +74,18 @@ impl Accounts {
                         .find(|(key, _)| key == "defaultaccount")
                         .map(|(_, account)| (name.clone(), account.clone())),
                 );
-                let Some(account) = self.parent.map(|parent| &mut self.list[parent]) else { return Ok(()) };
+                let Some(account) = self.parent.map(|parent| &mut self.list[parent]) else {
+                    return Ok(());
+                };
                 let is_lost = |(key, value): &&(String, String)| {
-                    !(BESIDE_THE_POINT.contains(&key.as_str()) || (key == "fairshare" && value == "1"))
+                    !(BESIDE_THE_POINT.contains(&key.as_str())
+                        || (key == "fairshare" && value == "1"))
                 };
                 account.lost.extend(
-                    settings.iter().filter(is_lost).map(|(key, value)| format!("{key}={value} of {name}")),
+                    settings
+                        .iter()
+                        .filter(is_lost)
+                        .map(|(key, value)| format!("{key}={value} of {name}")),
                 );
                 if !account.members.contains(&name) {
                     account.members.push(name);
@@ -80,27 +97,49 @@ impl Accounts {
     }
 
     fn add_account(&mut self, name: String, settings: Vec<(String, String)>) -> Result<(), String> {
-        let path = self.parent.map_or(name.clone(), |parent| format!("{}/{name}", self.list[parent].path));
+        let path = self.parent.map_or(name.clone(), |parent| {
+            format!("{}/{name}", self.list[parent].path)
+        });
         weir_api::text::check_group_name(&path).map_err(|error| error.message)?;
         if name.contains('/') || self.places.insert(name.clone(), self.list.len()).is_some() {
             return Err(format!("the account `{name}` is there twice, or has a `/`"));
         }
-        let mut account = Account { path, ..Account::default() };
-        for (key, value) in settings.into_iter().filter(|(key, _)| !BESIDE_THE_POINT.contains(&key.as_str()))
+        let mut account = Account {
+            path,
+            ..Account::default()
+        };
+        for (key, value) in settings
+            .into_iter()
+            .filter(|(key, _)| !BESIDE_THE_POINT.contains(&key.as_str()))
         {
             // Slurm writes `parent` as the largest 31-bit number.
-            match (key.as_str(), value.parse::<u32>().ok().filter(|&number| number < i32::MAX as u32)) {
-                ("fairshare" | "share", Some(shares)) => account.lines.push(format!("weight = {shares}")),
+            match (
+                key.as_str(),
+                value
+                    .parse::<u32>()
+                    .ok()
+                    .filter(|&number| number < i32::MAX as u32),
+            ) {
+                ("fairshare" | "share", Some(shares)) => {
+                    account.lines.push(format!("weight = {shares}"))
+                }
                 ("grpjobs", Some(jobs)) => account.lines.push(format!("max_running = {jobs}")),
-                ("maxjobs", Some(jobs)) => account.lines.push(format!("max_running_per_user = {jobs}")),
+                ("maxjobs", Some(jobs)) => {
+                    account.lines.push(format!("max_running_per_user = {jobs}"))
+                }
                 ("grptres", _) => {
                     let (kept, lost): (Vec<_>, Vec<_>) =
                         value.split(',').partition(|item| bound(item).is_some());
                     account.lines.push(format!(
                         "max = {{ {} }}",
-                        kept.into_iter().filter_map(bound).collect::<Vec<_>>().join(", ")
+                        kept.into_iter()
+                            .filter_map(bound)
+                            .collect::<Vec<_>>()
+                            .join(", ")
                     ));
-                    account.lost.extend(lost.into_iter().map(|item| format!("grptres {item}")));
+                    account
+                        .lost
+                        .extend(lost.into_iter().map(|item| format!("grptres {item}")));
                 }
                 _ => account.lost.push(format!("{key}={value}")),
             }
@@ -111,13 +150,24 @@ impl Accounts {
 
     pub fn to_toml(&self) -> String {
         let (mut text, mut firsts) = (String::new(), BTreeMap::new());
-        for Account { path, lines, members, lost } in &self.list {
-            members.iter().for_each(|member| _ = firsts.entry(member).or_insert(path));
+        for Account {
+            path,
+            lines,
+            members,
+            lost,
+        } in &self.list
+        {
+            members
+                .iter()
+                .for_each(|member| _ = firsts.entry(member).or_insert(path));
             let members: Vec<_> = members.iter().map(|member| quoted(member)).collect();
             text += &format!(
                 "\n[groups.{}]\n{}members = [{}]\n",
                 quoted(path),
-                lines.iter().map(|line| line.clone() + "\n").collect::<String>(),
+                lines
+                    .iter()
+                    .map(|line| line.clone() + "\n")
+                    .collect::<String>(),
                 members.join(", ")
             );
             text += &if lost.is_empty() {
@@ -127,8 +177,10 @@ impl Accounts {
             };
         }
         for (user, path) in firsts {
-            if let Some(default) =
-                self.defaults.get(user).filter(|&default| default != crate::report::records::account(path))
+            if let Some(default) = self
+                .defaults
+                .get(user)
+                .filter(|&default| default != crate::report::records::account(path))
             {
                 text += &comment(&format!(
                     "With no --account, {user} now gets {path}, the first group that lists them, and not {default}."
@@ -143,9 +195,11 @@ impl Accounts {
 fn bound(item: &str) -> Option<String> {
     match item.split_once('=')? {
         ("mem", size) => Some(format!("mem = \"{}M\"", values::mebibytes(size)?)),
-        (name @ ("cpu" | "gres/gpu"), count) => {
-            Some(format!("{} = {}", name.trim_start_matches("gres/"), count.parse::<u32>().ok()?))
-        }
+        (name @ ("cpu" | "gres/gpu"), count) => Some(format!(
+            "{} = {}",
+            name.trim_start_matches("gres/"),
+            count.parse::<u32>().ok()?
+        )),
         _ => None,
     }
 }

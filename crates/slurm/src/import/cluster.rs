@@ -48,8 +48,11 @@ impl Cluster {
             .iter()
             .map(pair)
             .collect::<Result<Vec<_>, _>>()?;
-        let expand = |list: &str| hosts::expand(list).ok_or(format!("`{list}` is not a list of hosts"));
-        let Some(((kind, name), rest)) = pairs.split_first() else { return Ok(()) };
+        let expand =
+            |list: &str| hosts::expand(list).ok_or(format!("`{list}` is not a list of hosts"));
+        let Some(((kind, name), rest)) = pairs.split_first() else {
+            return Ok(());
+        };
         let mut settings = self.defaults[usize::from(kind == "partitionname")].clone();
         settings.extend(rest.iter().cloned());
         match kind.as_str() {
@@ -58,7 +61,11 @@ impl Cluster {
             }
             "nodename" => {
                 offers(&settings)?;
-                self.nodes.extend(expand(name)?.into_iter().map(|node| (node, settings.clone())));
+                self.nodes.extend(
+                    expand(name)?
+                        .into_iter()
+                        .map(|node| (node, settings.clone())),
+                );
             }
             "nodeset" => {
                 let has_feature = |own: &Settings| {
@@ -66,8 +73,11 @@ impl Cluster {
                         .get("feature")
                         .is_some_and(|wanted| features(own).any(|feature| feature == wanted))
                 };
-                let featured =
-                    self.nodes.iter().filter(|(_, own)| has_feature(own)).map(|(node, _)| node.clone());
+                let featured = self
+                    .nodes
+                    .iter()
+                    .filter(|(_, own)| has_feature(own))
+                    .map(|(node, _)| node.clone());
                 self.sets.insert(
                     name.clone(),
                     expand(settings.get("nodes").map_or("", String::as_str))?
@@ -97,13 +107,19 @@ impl Cluster {
         let mut text = String::new();
         let mut alike = Vec::<(Vec<&String>, String)>::new();
         for (node, settings) in &self.nodes {
-            let within = self
-                .partitions
-                .iter()
-                .filter(|(_, members, _)| members.as_ref().is_none_or(|members| members.contains(node)));
-            let labels =
-                within.flat_map(|(name, ..)| ["--label".into(), format!("{PARTITION_LABEL}.{name}={YES}")]);
-            let options: Vec<_> = offers(settings).unwrap_or_default().into_iter().chain(labels).collect();
+            let within = self.partitions.iter().filter(|(_, members, _)| {
+                members
+                    .as_ref()
+                    .is_none_or(|members| members.contains(node))
+            });
+            let labels = within.flat_map(|(name, ..)| {
+                ["--label".into(), format!("{PARTITION_LABEL}.{name}={YES}")]
+            });
+            let options: Vec<_> = offers(settings)
+                .unwrap_or_default()
+                .into_iter()
+                .chain(labels)
+                .collect();
             let options = shlex::try_join(options.iter().map(String::as_str)).unwrap_or_default();
             match alike.iter_mut().find(|(_, own)| *own == options) {
                 Some((nodes, _)) => nodes.push(node),
@@ -116,18 +132,25 @@ impl Cluster {
         }
         for (name, _, settings) in &self.partitions {
             if name != DEFAULT_PARTITION
-                && settings.get("default").is_some_and(|value| value.eq_ignore_ascii_case(YES))
+                && settings
+                    .get("default")
+                    .is_some_and(|value| value.eq_ignore_ascii_case(YES))
             {
                 text += &comment(&format!(
                     "A job that names no partition may use any node. To keep `{name}` as the default, set SBATCH_PARTITION, SALLOC_PARTITION and SLURM_PARTITION to it."
                 ));
             }
-            let lost: Vec<_> =
-                NOT_CARRIED.iter().filter_map(|&key| Some(format!("{key}={}", settings.get(key)?))).collect();
+            let lost: Vec<_> = NOT_CARRIED
+                .iter()
+                .filter_map(|&key| Some(format!("{key}={}", settings.get(key)?)))
+                .collect();
             text += &if lost.is_empty() {
                 String::new()
             } else {
-                comment(&format!("Not carried over, of partition {name}: {}", lost.join(" ")))
+                comment(&format!(
+                    "Not carried over, of partition {name}: {}",
+                    lost.join(" ")
+                ))
             };
         }
         let setting = |key: &str| self.settings.get(key).map(String::as_str);
@@ -157,7 +180,11 @@ impl Cluster {
             .into_iter()
             .filter_map(|(key, value)| Some(format!("{key} = {}\n", quoted(&value?))))
             .collect();
-        if policy.is_empty() { text } else { format!("{text}\n[policy]\n{policy}") }
+        if policy.is_empty() {
+            text
+        } else {
+            format!("{text}\n[policy]\n{policy}")
+        }
     }
 }
 
@@ -175,24 +202,40 @@ fn offers(settings: &Settings) -> Result<Vec<String>, String> {
         settings
             .get(key)
             .map(|text| {
-                text.parse::<u32>().map(u64::from).map_err(|_| format!("`{text}` is not a number, for {key}"))
+                text.parse::<u32>()
+                    .map(u64::from)
+                    .map_err(|_| format!("`{text}` is not a number, for {key}"))
             })
             .transpose()
     };
-    let factors = ["boards", "sockets", "socketsperboard", "corespersocket", "threadspercore"]
-        .map(number)
+    let factors = [
+        "boards",
+        "sockets",
+        "socketsperboard",
+        "corespersocket",
+        "threadspercore",
+    ]
+    .map(number)
+    .into_iter()
+    .collect::<Result<Vec<_>, _>>()?;
+    let cpus = number("cpus")?
+        .or(number("procs")?)
+        .or(factors.into_iter().flatten().reduce(u64::saturating_mul));
+    let mut options: Vec<_> = cpus
+        .map(|count| ("--cpus", count.to_string()))
         .into_iter()
-        .collect::<Result<Vec<_>, _>>()?;
-    let cpus =
-        number("cpus")?.or(number("procs")?).or(factors.into_iter().flatten().reduce(u64::saturating_mul));
-    let mut options: Vec<_> = cpus.map(|count| ("--cpus", count.to_string())).into_iter().collect();
+        .collect();
     options.extend(number("realmemory")?.map(|size| ("--mem", format!("{size}M"))));
     let mut amounts = BTreeMap::<_, u64>::new();
-    for item in
-        settings.get("gres").into_iter().flat_map(|list| list.split(',')).filter(|item| !item.is_empty())
+    for item in settings
+        .get("gres")
+        .into_iter()
+        .flat_map(|list| list.split(','))
+        .filter(|item| !item.is_empty())
     {
-        let gres =
-            values::gres(item).ok_or(format!("`{item}` is not a generic resource that Weir can count"))?;
+        let gres = values::gres(item).ok_or(format!(
+            "`{item}` is not a generic resource that Weir can count"
+        ))?;
         options.extend(
             gres.kind
                 .map(|kind| ("--label", format!("{}={kind}", gres.name)))
@@ -201,8 +244,15 @@ fn offers(settings: &Settings) -> Result<Vec<String>, String> {
         *amounts.entry(gres.name).or_default() += u64::from(gres.count);
     }
     options.extend(amounts.into_iter().map(|(name, count)| {
-        if name == "gpu" { ("--gpus", count.to_string()) } else { ("--resource", format!("{name}={count}")) }
+        if name == "gpu" {
+            ("--gpus", count.to_string())
+        } else {
+            ("--resource", format!("{name}={count}"))
+        }
     }));
     options.extend(features(settings).map(|feature| ("--label", format!("{feature}={YES}"))));
-    Ok(options.into_iter().flat_map(|(option, value)| [option.into(), value]).collect())
+    Ok(options
+        .into_iter()
+        .flat_map(|(option, value)| [option.into(), value])
+        .collect())
 }

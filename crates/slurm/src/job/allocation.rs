@@ -42,7 +42,10 @@ impl Allocation {
     /// `None` unless it runs. The job must come with its whereabouts.
     pub fn of(job: Job, index: Option<u32>) -> Option<Self> {
         let plan = Plan::of(&job);
-        let index = job.array.as_ref().map(|array| index.unwrap_or(array.index_at(array.count() - 1)));
+        let index = job
+            .array
+            .as_ref()
+            .map(|array| index.unwrap_or(array.index_at(array.count() - 1)));
         let mut running = job.whereabouts?.running;
         running.retain(|placed| index.is_none_or(|index| placed.task == index));
         running.sort_by_key(|placed| placed.task);
@@ -65,7 +68,9 @@ impl Allocation {
     }
 
     pub fn raw_id(&self) -> JobId {
-        self.array.as_ref().map_or(self.id, |array| ids::raw(self.id, array, self.index))
+        self.array
+            .as_ref()
+            .map_or(self.id, |array| ids::raw(self.id, array, self.index))
     }
 
     /// Whether a step of this job is of this run of the script, as each task of an array has steps of its own.
@@ -87,22 +92,37 @@ impl Allocation {
     }
 
     pub fn variables(&self) -> Variables {
-        let (plan, array, nodes) = (&self.plan, self.array.as_ref(), hosts::compress(&self.nodes));
+        let (plan, array, nodes) = (
+            &self.plan,
+            self.array.as_ref(),
+            hosts::compress(&self.nodes),
+        );
         let stride = |array: &Array| {
-            let mut gaps =
-                array.indices().zip(array.indices().skip(1)).map(|(a, b)| b.abs_diff(a)).take(1000);
-            gaps.next().filter(|&first| gaps.all(|gap| gap == first)).unwrap_or(1)
+            let mut gaps = array
+                .indices()
+                .zip(array.indices().skip(1))
+                .map(|(a, b)| b.abs_diff(a))
+                .take(1000);
+            gaps.next()
+                .filter(|&first| gaps.all(|gap| gap == first))
+                .unwrap_or(1)
         };
         // With no count of tasks, Slurm says how many there is room for, which is what mpirun goes by.
         let room = plan.cpus_on_node / plan.cpus_per_task.unwrap_or(1).max(1);
-        let tasks =
-            if plan.ntasks.is_some() { plan.tasks.clone() } else { vec![room.max(1); plan.tasks.len()] };
+        let tasks = if plan.ntasks.is_some() {
+            plan.tasks.clone()
+        } else {
+            vec![room.max(1); plan.tasks.len()]
+        };
         vec![
             ("SLURM_JOB_ID", set(self.raw_id())),
             ("SLURM_JOBID", set(self.raw_id())),
             ("SLURM_JOB_NAME", set(&self.name)),
             ("SLURM_JOB_ACCOUNT", set(account(&self.group))),
-            ("SLURM_JOB_PARTITION", set(self.partition.as_deref().unwrap_or(DEFAULT_PARTITION))),
+            (
+                "SLURM_JOB_PARTITION",
+                set(self.partition.as_deref().unwrap_or(DEFAULT_PARTITION)),
+            ),
             ("SLURM_JOB_QOS", set("normal")),
             ("SLURM_JOB_USER", set(&self.user)),
             ("SLURM_JOB_UID", set(nix::unistd::getuid())),
@@ -112,9 +132,15 @@ impl Allocation {
             ("SLURM_JOB_NUM_NODES", set(self.nodes.len())),
             ("SLURM_NNODES", set(self.nodes.len())),
             ("SLURM_CPUS_ON_NODE", set(plan.cpus_on_node)),
-            ("SLURM_JOB_CPUS_PER_NODE", set(show_counts(&vec![plan.cpus_on_node; self.nodes.len()]))),
+            (
+                "SLURM_JOB_CPUS_PER_NODE",
+                set(show_counts(&vec![plan.cpus_on_node; self.nodes.len()])),
+            ),
             ("SLURM_TASKS_PER_NODE", set(show_counts(&tasks))),
-            ("SLURM_SUBMIT_DIR", Some(plan.submit_folder.as_os_str().into())),
+            (
+                "SLURM_SUBMIT_DIR",
+                Some(plan.submit_folder.as_os_str().into()),
+            ),
             ("SLURM_SUBMIT_HOST", set(&plan.submit_host)),
             ("SLURM_CLUSTER_NAME", set(crate::CLUSTER)),
             ("SLURM_NTASKS", plan.ntasks.and_then(set)),
@@ -124,13 +150,28 @@ impl Allocation {
             ("SLURM_GPUS_PER_TASK", plan.gpus_per_task.and_then(set)),
             ("SLURM_MEM_PER_NODE", plan.mem_per_node.and_then(set)),
             ("SLURM_MEM_PER_CPU", plan.mem_per_cpu.and_then(set)),
-            ("SLURM_RESTART_COUNT", (self.attempt > 1).then(|| self.attempt - 1).and_then(set)),
+            (
+                "SLURM_RESTART_COUNT",
+                (self.attempt > 1).then(|| self.attempt - 1).and_then(set),
+            ),
             ("SLURM_ARRAY_JOB_ID", array.and_then(|_| set(self.id))),
             ("SLURM_ARRAY_TASK_ID", array.and_then(|_| set(self.index))),
-            ("SLURM_ARRAY_TASK_COUNT", array.and_then(|array| set(array.count()))),
-            ("SLURM_ARRAY_TASK_MIN", array.and_then(|array| set(array.bounds().0))),
-            ("SLURM_ARRAY_TASK_MAX", array.and_then(|array| set(array.bounds().1))),
-            ("SLURM_ARRAY_TASK_STEP", array.and_then(|array| set(stride(array)))),
+            (
+                "SLURM_ARRAY_TASK_COUNT",
+                array.and_then(|array| set(array.count())),
+            ),
+            (
+                "SLURM_ARRAY_TASK_MIN",
+                array.and_then(|array| set(array.bounds().0)),
+            ),
+            (
+                "SLURM_ARRAY_TASK_MAX",
+                array.and_then(|array| set(array.bounds().1)),
+            ),
+            (
+                "SLURM_ARRAY_TASK_STEP",
+                array.and_then(|array| set(stride(array))),
+            ),
             ("SLURM_STEP_ID", None),
             ("SLURM_STEPID", None),
         ]

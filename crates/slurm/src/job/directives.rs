@@ -12,27 +12,44 @@ pub fn read(script: &[u8], ignore_pbs: bool) -> Result<Given, Fault> {
     if script.trim_ascii().is_empty() {
         return Err(Fault::error("Batch script is empty!"));
     } else if script.starts_with("\u{feff}".as_bytes()) {
-        return Err(Fault::error("Batch script starts with a byte-order mark; save it without one."));
+        return Err(Fault::error(
+            "Batch script starts with a byte-order mark; save it without one.",
+        ));
     } else if !script.starts_with(b"#!") {
-        return Err(Fault::error("This does not look like a batch script.  The first")
-            .and_error("line must start with #! followed by the path to an interpreter.")
-            .and_error("For instance: #!/bin/sh"));
+        return Err(
+            Fault::error("This does not look like a batch script.  The first")
+                .and_error("line must start with #! followed by the path to an interpreter.")
+                .and_error("For instance: #!/bin/sh"),
+        );
     } else if script.contains(&0) {
-        return Err(Fault::error("The Slurm controller does not allow scripts that")
-            .and_error("contain a NULL character '\\0'."));
+        return Err(
+            Fault::error("The Slurm controller does not allow scripts that")
+                .and_error("contain a NULL character '\\0'."),
+        );
     } else if script.windows(2).any(|pair| pair == b"\r\n") {
-        return Err(Fault::error("Batch script contains DOS line breaks (\\r\\n)")
-            .and_error("instead of expected UNIX line breaks (\\n)."));
+        return Err(
+            Fault::error("Batch script contains DOS line breaks (\\r\\n)")
+                .and_error("instead of expected UNIX line breaks (\\n)."),
+        );
     }
-    let is_comment_or_blank = |line: &&[u8]| line.trim_ascii().first().is_none_or(|&first| first == b'#');
+    let is_comment_or_blank =
+        |line: &&[u8]| line.trim_ascii().first().is_none_or(|&first| first == b'#');
     let mut arguments = Vec::new();
-    for line in script.split(|&byte| byte == b'\n').take_while(is_comment_or_blank) {
+    for line in script
+        .split(|&byte| byte == b'\n')
+        .take_while(is_comment_or_blank)
+    {
         match line.strip_prefix(b"#SBATCH") {
             Some(options) => arguments.extend(words(options).ok_or_else(|| {
-                Fault::fatal(&format!("Unmatched quote in the line: {}", String::from_utf8_lossy(line)))
+                Fault::fatal(&format!(
+                    "Unmatched quote in the line: {}",
+                    String::from_utf8_lossy(line)
+                ))
             })?),
             None if !ignore_pbs && (line.starts_with(b"#PBS ") || line.starts_with(b"#BSUB ")) => {
-                return Err(Fault::unsupported("A #PBS or #BSUB line, without --ignore-pbs,"));
+                return Err(Fault::unsupported(
+                    "A #PBS or #BSUB line, without --ignore-pbs,",
+                ));
             }
             None => {}
         }
@@ -40,9 +57,9 @@ pub fn read(script: &[u8], ignore_pbs: bool) -> Result<Given, Fault> {
     let given = SBATCH.parse(arguments)?;
     match given.words().first().map(String::as_str) {
         Some("hetjob" | "packjob") => Err(Fault::unsupported("A heterogeneous job")),
-        Some(word) => {
-            Err(Fault::error(format!("Invalid directive found in batch script: {word}")).with_code(255))
-        }
+        Some(word) => Err(
+            Fault::error(format!("Invalid directive found in batch script: {word}")).with_code(255),
+        ),
         None => Ok(given),
     }
 }
@@ -67,5 +84,7 @@ pub fn words(line: &[u8]) -> Option<Vec<OsString>> {
         }
     }
     words.extend(word);
-    quote.is_none().then(|| words.into_iter().map(OsString::from_vec).collect())
+    quote
+        .is_none()
+        .then(|| words.into_iter().map(OsString::from_vec).collect())
 }

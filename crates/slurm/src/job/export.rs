@@ -29,12 +29,19 @@ fn items(given: &Given) -> Vec<&[u8]> {
         }
         byte == b',' && quote.is_none()
     };
-    given.bytes("export").unwrap_or("ALL".as_ref()).as_bytes().split(is_between).collect()
+    given
+        .bytes("export")
+        .unwrap_or("ALL".as_ref())
+        .as_bytes()
+        .split(is_between)
+        .collect()
 }
 
 /// Whether all of the submitter's variables are passed on.
 pub fn is_all(given: &Given) -> bool {
-    items(given).iter().any(|item| item.eq_ignore_ascii_case(b"all"))
+    items(given)
+        .iter()
+        .any(|item| item.eq_ignore_ascii_case(b"all"))
 }
 
 fn is_one_of(entry: &OsText, names: &[&str]) -> bool {
@@ -53,17 +60,26 @@ pub fn environment(given: &Given) -> Result<Vec<OsText>, Fault> {
         });
         add_missing_login_variables(&mut entries)?;
         if !items.contains(&"PATH".as_bytes()) {
-            let mut search = own_folder()
-                .map_or(OsString::new(), |own| [own.as_os_str(), ":".as_ref()].into_iter().collect());
+            let mut search = own_folder().map_or(OsString::new(), |own| {
+                [own.as_os_str(), ":".as_ref()].into_iter().collect()
+            });
             search.push(USUAL_PATH);
             set(&mut entries, "PATH", search);
         }
     }
     for item in items {
-        let Some(at) = item.iter().position(|&byte| byte == b'=') else { continue };
+        let Some(at) = item.iter().position(|&byte| byte == b'=') else {
+            continue;
+        };
         let value = &item[at + 1..];
-        let unquoted = [b"\"", b"'"].iter().find_map(|&quote| value.strip_prefix(quote)?.strip_suffix(quote));
-        set(&mut entries, OsStr::from_bytes(&item[..at]), OsStr::from_bytes(unquoted.unwrap_or(value)));
+        let unquoted = [b"\"", b"'"]
+            .iter()
+            .find_map(|&quote| value.strip_prefix(quote)?.strip_suffix(quote));
+        set(
+            &mut entries,
+            OsStr::from_bytes(&item[..at]),
+            OsStr::from_bytes(unquoted.unwrap_or(value)),
+        );
     }
     unset(&mut entries, soft_limits::VARIABLE);
     entries.push(propagated_limits(given)?.entry());
@@ -83,7 +99,9 @@ fn add_missing_login_variables(entries: &mut Vec<OsText>) -> Result<(), Fault> {
     if missing.is_empty() {
         return Ok(());
     }
-    let Some(user) = look_up_user(Uid::current())? else { return Ok(()) };
+    let Some(user) = look_up_user(Uid::current())? else {
+        return Ok(());
+    };
     for name in missing {
         let value = match name {
             "HOME" => user.dir.as_os_str(),
@@ -124,7 +142,11 @@ pub fn unset(entries: &mut Vec<OsText>, name: impl AsRef<OsStr>) {
 
 pub fn set(entries: &mut Vec<OsText>, name: impl AsRef<OsStr>, value: impl AsRef<OsStr>) {
     unset(entries, &name);
-    entries.push([name.as_ref(), value.as_ref()].join("=".as_ref() as &OsStr).into());
+    entries.push(
+        [name.as_ref(), value.as_ref()]
+            .join("=".as_ref() as &OsStr)
+            .into(),
+    );
 }
 
 /// Where this command was found, so that the job finds srun beside it.
@@ -132,7 +154,9 @@ fn own_folder() -> Option<PathBuf> {
     let called = std::env::args_os().next()?;
     let search = std::env::var_os("PATH").unwrap_or_default();
     let found = match Path::new(&called).components().count() {
-        1 => std::env::split_paths(&search).map(|folder| folder.join(&called)).find(|path| path.exists())?,
+        1 => std::env::split_paths(&search)
+            .map(|folder| folder.join(&called))
+            .find(|path| path.exists())?,
         _ => called.into(),
     };
     Some(std::path::absolute(found).ok()?.parent()?.into())

@@ -58,28 +58,44 @@ pub const MEMORY: [&str; 3] = ["mem", "mem-per-cpu", "mem-per-gpu"];
 pub fn one_memory(given: Given) -> Result<Given, Fault> {
     match MEMORY.iter().filter(|name| given.has(name)).count() {
         0 | 1 => Ok(given),
-        _ => Err(Fault::fatal("--mem, --mem-per-cpu, and --mem-per-gpu are mutually exclusive.")),
+        _ => Err(Fault::fatal(
+            "--mem, --mem-per-cpu, and --mem-per-gpu are mutually exclusive.",
+        )),
     }
 }
 
 /// With a fixed number of nodes and no count of tasks, Slurm runs a task for each socket, core and thread that was asked
 /// for. srun does so only if all three were.
 pub fn with_tasks_for_sockets(mut given: Given, needs_all_three: bool) -> Result<Given, Fault> {
-    let is_counted = ["ntasks", "ntasks-per-node", "tasks-per-node", "ntasks-per-gpu", "gpus-per-task"]
-        .map(|name| given.has(name));
+    let is_counted = [
+        "ntasks",
+        "ntasks-per-node",
+        "tasks-per-node",
+        "ntasks-per-gpu",
+        "gpus-per-task",
+    ]
+    .map(|name| given.has(name));
     let nodes = node_count(&given)?.filter(|(least, most)| least == most);
-    let Some((nodes, _)) = nodes.filter(|_| !is_counted.contains(&true)) else { return Ok(given) };
+    let Some((nodes, _)) = nodes.filter(|_| !is_counted.contains(&true)) else {
+        return Ok(given);
+    };
 
     let mut joined = given.get("extra-node-info").unwrap_or_default().split(':');
     let mut factors = Vec::new();
     for name in ["sockets-per-node", "cores-per-socket", "threads-per-core"] {
         // A part may be `*`, which asks for nothing, or a range, of which the least counts.
         let text = given.get(name).or(joined.next()).unwrap_or_default();
-        factors.extend(text.split('-').next().and_then(|least| least.parse::<u32>().ok()));
+        factors.extend(
+            text.split('-')
+                .next()
+                .and_then(|least| least.parse::<u32>().ok()),
+        );
     }
     if factors.len() == 3 || (!factors.is_empty() && !needs_all_three) {
         let tasks = factors.into_iter().fold(nodes, u32::saturating_mul);
-        given.options.push(Setting::new("ntasks", tasks.to_string()));
+        given
+            .options
+            .push(Setting::new("ntasks", tasks.to_string()));
     }
     Ok(given)
 }
@@ -103,7 +119,9 @@ pub fn node_count(given: &Given) -> Result<Option<(u32, u32)>, Fault> {
             .ok()
             .zip(most.parse().ok())
             .filter(|&(least, most)| 0 < least && least <= most && most <= MOST);
-        range.ok_or_else(|| Fault::error(format!("\"{text}\" is not a valid node count")).with_code(255))
+        range.ok_or_else(|| {
+            Fault::error(format!("\"{text}\" is not a valid node count")).with_code(255)
+        })
     };
     given.get("nodes").map(read).transpose()
 }

@@ -67,7 +67,9 @@ pub struct Plan {
 impl Plan {
     /// `None` for a job that came another way, or is another user's.
     pub fn stored_in(job: &Job) -> Option<Self> {
-        serde_json::from_str(&job.memo).ok().filter(|plan: &Self| !plan.tasks.is_empty())
+        serde_json::from_str(&job.memo)
+            .ok()
+            .filter(|plan: &Self| !plan.tasks.is_empty())
     }
 
     /// A job with no stored plan has what can be told without one.
@@ -75,7 +77,8 @@ impl Plan {
         Self::stored_in(job).unwrap_or_else(|| Self {
             tasks: vec![1; job.gang.unwrap_or(1) as usize],
             cpus_on_node: job.resources.get(weir_api::units::CPU).div_ceil(1000) as u32,
-            mem_per_node: Some(job.resources.get(weir_api::units::MEM) >> 20).filter(|&size| size > 0),
+            mem_per_node: Some(job.resources.get(weir_api::units::MEM) >> 20)
+                .filter(|&size| size > 0),
             folder: job.folder.clone(),
             ..Self::default()
         })
@@ -90,7 +93,11 @@ impl Plan {
     }
 
     pub fn output_pattern(&self, is_array: bool) -> OsText {
-        let usual = if is_array { "slurm-%A_%a.out" } else { "slurm-%j.out" };
+        let usual = if is_array {
+            "slurm-%A_%a.out"
+        } else {
+            "slurm-%j.out"
+        };
         self.files.output.clone().unwrap_or(usual.into())
     }
 
@@ -103,7 +110,9 @@ impl Plan {
 pub fn spread(tasks: u32, nodes: u32, per_node: Option<u32>) -> Vec<u32> {
     let mut left = tasks;
     let share = |later: u32| {
-        let count = per_node.map_or(left.div_ceil(later + 1), |most| most.min(left.saturating_sub(later)));
+        let count = per_node.map_or(left.div_ceil(later + 1), |most| {
+            most.min(left.saturating_sub(later))
+        });
         left -= count;
         count
     };

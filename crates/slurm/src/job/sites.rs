@@ -13,12 +13,19 @@ const MAX_DEPTH: usize = 16;
 
 /// A label is `partition=gpu`, or for a node that is in several, `partition.gpu=yes`.
 fn partition_in<'a>((key, value): (&'a String, &'a String)) -> Option<&'a str> {
-    key.strip_prefix(PARTITION_LABEL)
-        .and_then(|rest| if rest.is_empty() { Some(value.as_str()) } else { rest.strip_prefix('.') })
+    key.strip_prefix(PARTITION_LABEL).and_then(|rest| {
+        if rest.is_empty() {
+            Some(value.as_str())
+        } else {
+            rest.strip_prefix('.')
+        }
+    })
 }
 
 fn feature_in<'a>(label: (&'a String, &'a String)) -> Option<&'a str> {
-    partition_in(label).is_none().then_some(if label.1 == YES { label.0 } else { label.1 })
+    partition_in(label)
+        .is_none()
+        .then_some(if label.1 == YES { label.0 } else { label.1 })
 }
 
 pub fn features(node: &Node) -> Vec<&str> {
@@ -27,13 +34,25 @@ pub fn features(node: &Node) -> Vec<&str> {
 
 /// Each with its nodes, the default first.
 pub fn partitions(nodes: &[Node]) -> Vec<(&str, Vec<&Node>)> {
-    let named: BTreeSet<_> =
-        nodes.iter().flat_map(|node| node.labels.iter().filter_map(partition_in)).collect();
+    let named: BTreeSet<_> = nodes
+        .iter()
+        .flat_map(|node| node.labels.iter().filter_map(partition_in))
+        .collect();
     let members = |name| {
-        nodes.iter().filter(|node| !named.contains(name) || Test::Partition(name).holds(node)).collect()
+        nodes
+            .iter()
+            .filter(|node| !named.contains(name) || Test::Partition(name).holds(node))
+            .collect()
     };
-    let others = named.iter().copied().filter(|&name| name != DEFAULT_PARTITION);
-    [DEFAULT_PARTITION].into_iter().chain(others).map(|name| (name, members(name))).collect()
+    let others = named
+        .iter()
+        .copied()
+        .filter(|&name| name != DEFAULT_PARTITION);
+    [DEFAULT_PARTITION]
+        .into_iter()
+        .chain(others)
+        .map(|name| (name, members(name)))
+        .collect()
 }
 
 /// What a node must be.
@@ -60,14 +79,20 @@ impl<'a> Test<'a> {
                 open == 0 && signs.contains(c)
             };
             if let parts @ [_, _, ..] = &text.split(is_between).collect::<Vec<_>>()[..] {
-                return parts.iter().map(|part| Self::nested(part, depth)).collect::<Option<_>>().map(join);
+                return parts
+                    .iter()
+                    .map(|part| Self::nested(part, depth))
+                    .collect::<Option<_>>()
+                    .map(join);
             }
         }
-        match text.strip_prefix('(').and_then(|text| text.strip_suffix(')')) {
+        match text
+            .strip_prefix('(')
+            .and_then(|text| text.strip_suffix(')'))
+        {
             Some(inner) => Self::nested(inner, depth),
-            None => {
-                (!text.is_empty() && !text.contains(['(', ')', '[', ']', '*'])).then_some(Self::Feature(text))
-            }
+            None => (!text.is_empty() && !text.contains(['(', ')', '[', ']', '*']))
+                .then_some(Self::Feature(text)),
         }
     }
 
@@ -96,7 +121,10 @@ impl<'a> Test<'a> {
             Self::All(tests) => tests.iter().try_fold(Labels::new(), |mut all, test| {
                 test.as_labels(nodes)?
                     .into_iter()
-                    .all(|(key, value)| all.insert(key, value.clone()).is_none_or(|other| other == value))
+                    .all(|(key, value)| {
+                        all.insert(key, value.clone())
+                            .is_none_or(|other| other == value)
+                    })
                     .then_some(all)
             }),
             Self::Any(tests) => tests.first().filter(|_| tests.len() == 1)?.as_labels(nodes),
@@ -106,8 +134,11 @@ impl<'a> Test<'a> {
                     .flat_map(|node| &node.labels)
                     .filter(|&label| self.is_met_by(label))
                     .collect();
-                (met.len() == 1)
-                    .then(|| met.into_iter().map(|(key, value)| (key.clone(), value.clone())).collect())
+                (met.len() == 1).then(|| {
+                    met.into_iter()
+                        .map(|(key, value)| (key.clone(), value.clone()))
+                        .collect()
+                })
             }
         }
     }

@@ -34,12 +34,18 @@ pub fn bad_gres() -> Fault {
 
 /// The value of `--gpus`, `--gpus-per-node` or `--gpus-per-task`.
 pub fn gpu_option(given: &Given, name: &str) -> Result<Option<Gres>, Fault> {
-    given.get(name).map(|text| values::gres(&format!("gpu:{text}")).ok_or_else(bad_gres)).transpose()
+    given
+        .get(name)
+        .map(|text| values::gres(&format!("gpu:{text}")).ok_or_else(bad_gres))
+        .transpose()
 }
 
 /// What each node must have. A resource that is named twice counts once, and `--gres` overrides `--gpus-per-node`.
 pub fn gres_on_node(given: &Given) -> Result<Vec<Gres>, Fault> {
-    let list = given.get("gres").filter(|list| !list.eq_ignore_ascii_case("none")).unwrap_or_default();
+    let list = given
+        .get("gres")
+        .filter(|list| !list.eq_ignore_ascii_case("none"))
+        .unwrap_or_default();
     let mut all = Vec::<Gres>::new();
     for item in list.split(',').filter(|item| !item.is_empty()) {
         let gres = values::gres(item).ok_or_else(bad_gres)?;
@@ -71,7 +77,9 @@ impl Size {
         check_distribution(given)?;
         GpuBinding::read(given)?;
         let memory = given.last_of(&MEMORY).map(|(name, text)| {
-            values::mebibytes(text).map(|size| (name, size)).ok_or_else(|| Fault::invalid(name))
+            values::mebibytes(text)
+                .map(|size| (name, size))
+                .ok_or_else(|| Fault::invalid(name))
         });
         let mut size = Self {
             nodes: node_count(given)?,
@@ -87,11 +95,20 @@ impl Size {
             overcommits: given.has("overcommit"),
         };
         if let Some(per_gpu) = count(given, &["ntasks-per-gpu"])? {
-            match (size.ntasks, size.gpus_on_node(1, 1).min(u32::MAX.into()) as u32) {
+            match (
+                size.ntasks,
+                size.gpus_on_node(1, 1).min(u32::MAX.into()) as u32,
+            ) {
                 (Some(tasks), 0) => {
-                    size.gpus = Some(Gres { name: GPU.into(), kind: None, count: tasks.div_ceil(per_gpu) })
+                    size.gpus = Some(Gres {
+                        name: GPU.into(),
+                        kind: None,
+                        count: tasks.div_ceil(per_gpu),
+                    })
                 }
-                (None, gpus @ 1..) if size.gpus.is_some() => size.ntasks = Some(gpus.saturating_mul(per_gpu)),
+                (None, gpus @ 1..) if size.gpus.is_some() => {
+                    size.ntasks = Some(gpus.saturating_mul(per_gpu))
+                }
                 (None, gpus @ 1..) => size.per_node = Some(gpus.saturating_mul(per_gpu)),
                 _ => {}
             }
@@ -105,7 +122,11 @@ impl Size {
 
     /// The types of GPU that it names.
     pub fn kinds(&self) -> impl Iterator<Item = &str> {
-        self.gres.iter().chain(&self.gpus_per_task).chain(&self.gpus).filter_map(|gres| gres.kind.as_deref())
+        self.gres
+            .iter()
+            .chain(&self.gpus_per_task)
+            .chain(&self.gpus)
+            .filter_map(|gres| gres.kind.as_deref())
     }
 
     pub fn depends_on_nodes(&self) -> bool {
@@ -122,36 +143,64 @@ impl Size {
     }
 
     fn node_range(&self, named: u32) -> (u32, u32) {
-        let needed = self.ntasks.zip(self.per_node).map_or(1, |(tasks, each)| tasks.div_ceil(each));
-        let most_useful = self.ntasks.or(self.gpus.as_ref().map(|gpus| gpus.count)).unwrap_or(1);
+        let needed = self
+            .ntasks
+            .zip(self.per_node)
+            .map_or(1, |(tasks, each)| tasks.div_ceil(each));
+        let most_useful = self
+            .ntasks
+            .or(self.gpus.as_ref().map(|gpus| gpus.count))
+            .unwrap_or(1);
         let (least, most) = self.nodes.unwrap_or(if named > 0 {
             (named, named)
         } else {
-            (1, if self.per_node.is_some() { 1 } else { most_useful })
+            (
+                1,
+                if self.per_node.is_some() {
+                    1
+                } else {
+                    most_useful
+                },
+            )
         });
         let least = least.max(needed).min(self.ntasks.unwrap_or(u32::MAX));
-        (least, most.min(self.ntasks.unwrap_or(u32::MAX)).min(MAX_GANG).max(least))
+        (
+            least,
+            most.min(self.ntasks.unwrap_or(u32::MAX))
+                .min(MAX_GANG)
+                .max(least),
+        )
     }
 
     fn gpus_on_node(&self, tasks: u32, nodes: u32) -> u64 {
-        let for_node =
-            self.gres.iter().filter(|gres| gres.name == GPU).map(|gres| u64::from(gres.count)).sum();
-        let for_tasks =
-            self.gpus_per_task.as_ref().map_or(0, |each| u64::from(each.count) * u64::from(tasks));
-        u64::max(for_node, for_tasks)
-            .max(self.gpus.as_ref().map_or(0, |all| all.count.div_ceil(nodes).into()))
+        let for_node = self
+            .gres
+            .iter()
+            .filter(|gres| gres.name == GPU)
+            .map(|gres| u64::from(gres.count))
+            .sum();
+        let for_tasks = self
+            .gpus_per_task
+            .as_ref()
+            .map_or(0, |each| u64::from(each.count) * u64::from(tasks));
+        u64::max(for_node, for_tasks).max(
+            self.gpus
+                .as_ref()
+                .map_or(0, |all| all.count.div_ceil(nodes).into()),
+        )
     }
 
     fn tasks(&self, nodes: u32) -> u32 {
-        self.ntasks.unwrap_or(self.per_node.unwrap_or(1).saturating_mul(nodes))
+        self.ntasks
+            .unwrap_or(self.per_node.unwrap_or(1).saturating_mul(nodes))
     }
 
     /// What each of this many nodes must have. It is no less than `whole`, which is for a job that takes a node to itself.
     pub fn on_each(&self, nodes: u32, whole: &Resources) -> Resources {
         let tasks = self.per_node.unwrap_or(self.tasks(nodes).div_ceil(nodes));
         let gpus = self.gpus_on_node(tasks, nodes).max(whole.get(GPU) / 1000);
-        let for_tasks =
-            u64::from(if self.overcommits { 1 } else { tasks }) * u64::from(self.cpus_per_task.unwrap_or(1));
+        let for_tasks = u64::from(if self.overcommits { 1 } else { tasks })
+            * u64::from(self.cpus_per_task.unwrap_or(1));
         let cpus = for_tasks
             .max(gpus.saturating_mul(self.cpus_per_gpu.unwrap_or(0).into()))
             .max(self.least_cpus.into())
@@ -165,14 +214,19 @@ impl Size {
                 gpus
             })
         });
-        let others = self.gres.iter().map(|gres| (gres.name.clone(), u64::from(gres.count)));
+        let others = self
+            .gres
+            .iter()
+            .map(|gres| (gres.name.clone(), u64::from(gres.count)));
         let mut amounts: weir_api::Resources = Resources(
             others
                 .chain([(CPU.into(), cpus), (GPU.into(), gpus)])
                 .map(|(name, count)| (name, count.saturating_mul(1000)))
                 .collect(),
         );
-        amounts.0.extend(memory.map(|size| (MEM.into(), size.saturating_mul(1 << 20))));
+        amounts
+            .0
+            .extend(memory.map(|size| (MEM.into(), size.saturating_mul(1 << 20))));
         amounts.0.extend(whole.0.clone());
         amounts.0.retain(|_, amount| *amount > 0);
         amounts
@@ -181,8 +235,11 @@ impl Size {
     /// `named` is how many nodes were asked for by name.
     pub fn node_count(&self, named: u32, kinds: &[&Node]) -> u32 {
         let (least, most) = self.node_range(named);
-        let fits =
-            |&nodes: &u32| kinds.iter().any(|kind| fits(&self.on_each(nodes, &Resources::default()), kind));
+        let fits = |&nodes: &u32| {
+            kinds
+                .iter()
+                .any(|kind| fits(&self.on_each(nodes, &Resources::default()), kind))
+        };
         (least..=most).find(fits).unwrap_or(least)
     }
 
@@ -195,11 +252,18 @@ impl Size {
     /// `--mem=0` asks for all that the smallest of the nodes has.
     pub fn fill_in(&self, plan: &mut Plan, nodes: u32, each: &mut Resources, kinds: &[&Node]) {
         if self.memory == Some(("mem", 0)) {
-            let smallest =
-                kinds.iter().filter(|kind| fits(each, kind)).map(|kind| kind.resources.get(MEM)).min();
+            let smallest = kinds
+                .iter()
+                .filter(|kind| fits(each, kind))
+                .map(|kind| kind.resources.get(MEM))
+                .min();
             each.0.extend(smallest.map(|size| (MEM.into(), size)));
         }
-        let asked = |option| self.memory.filter(|&(name, _)| name == option).map(|(_, size)| size);
+        let asked = |option| {
+            self.memory
+                .filter(|&(name, _)| name == option)
+                .map(|(_, size)| size)
+        };
         plan.tasks = spread(self.tasks(nodes), nodes, self.per_node);
         plan.cpus_on_node = (each.get(CPU) / 1000).min(u32::MAX.into()) as u32;
         plan.ntasks = self.ntasks.or(self.per_node).map(|_| self.tasks(nodes));
@@ -210,5 +274,7 @@ impl Size {
 }
 
 pub fn fits(need: &Resources, node: &Node) -> bool {
-    need.0.iter().all(|(name, &amount)| amount <= node.resources.get(name))
+    need.0
+        .iter()
+        .all(|(name, &amount)| amount <= node.resources.get(name))
 }

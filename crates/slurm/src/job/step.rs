@@ -40,7 +40,10 @@ struct Layout {
 }
 
 fn refuse(allocation: &Allocation, cause: &str) -> Fault {
-    Fault::error(format!("Unable to create step for job {}: {cause}", allocation.raw_id()))
+    Fault::error(format!(
+        "Unable to create step for job {}: {cause}",
+        allocation.raw_id()
+    ))
 }
 
 impl Layout {
@@ -53,26 +56,39 @@ impl Layout {
             .collect();
         places.sort_by_key(|&place| !required.contains(&allocation.nodes[place]));
         if places.is_empty() || required.iter().any(|name| !allocation.nodes.contains(name)) {
-            return Err(refuse(allocation, "Requested node configuration is not available"));
+            return Err(refuse(
+                allocation,
+                "Requested node configuration is not available",
+            ));
         }
 
         // A step has all of the job's nodes unless it counts fewer. Naming some only says that they are among its own.
         let ntasks = count(size, &["ntasks"])?;
         let per_node = count(size, &TASKS_PER_NODE)?;
-        let by_tasks = ntasks.zip(per_node).map(|(tasks, each)| tasks.div_ceil(each));
+        let by_tasks = ntasks
+            .zip(per_node)
+            .map(|(tasks, each)| tasks.div_ceil(each));
         let asked = node_count(size)?.map(|(least, _)| least).or(by_tasks);
-        let nodes = asked.unwrap_or(places.len() as u32).min(ntasks.unwrap_or(u32::MAX));
+        let nodes = asked
+            .unwrap_or(places.len() as u32)
+            .min(ntasks.unwrap_or(u32::MAX));
         if nodes as usize > places.len() {
-            return Err(Fault::error(format!("Only allocated {} nodes asked for {nodes}", places.len())));
+            return Err(Fault::error(format!(
+                "Only allocated {} nodes asked for {nodes}",
+                places.len()
+            )));
         }
-        let is_anywhere =
-            nodes == 1 && places.len() == allocation.nodes.len() && places.len() > 1 && required.is_empty();
+        let is_anywhere = nodes == 1
+            && places.len() == allocation.nodes.len()
+            && places.len() > 1
+            && required.is_empty();
         places.truncate(nodes as usize);
         places.sort_unstable();
 
         let has_all_nodes = places.len() == allocation.nodes.len();
         let by_gpus = count(size, &["ntasks-per-gpu"])?.zip(asked_on_node(size, nodes)?);
-        let per_node = per_node.or(by_gpus.map(|(sharers, gpus)| sharers.saturating_mul(gpus).max(1)));
+        let per_node =
+            per_node.or(by_gpus.map(|(sharers, gpus)| sharers.saturating_mul(gpus).max(1)));
         let total = ntasks.or(per_node.map(|each| each.saturating_mul(nodes)));
         let tasks = match (total, plan.ntasks, own_cpus) {
             (Some(tasks), ..) => spread(tasks, nodes, per_node),
@@ -83,14 +99,22 @@ impl Layout {
             (None, None, None) => vec![1; places.len()],
         };
         let is_jobs_own = total.is_none() && has_all_nodes && own_cpus.is_none();
-        Ok(Self { places, tasks, is_anywhere, is_jobs_own })
+        Ok(Self {
+            places,
+            tasks,
+            is_anywhere,
+            is_jobs_own,
+        })
     }
 }
 
 /// The job's variables are defaults for what the command line leaves open.
 fn with_changed_counts(allocation: &Allocation, given: &Given) -> Result<Given, Fault> {
-    let mut counts =
-        if given.has("jobid") { Given::default() } else { variables::changed_counts(allocation)? };
+    let mut counts = if given.has("jobid") {
+        Given::default()
+    } else {
+        variables::changed_counts(allocation)?
+    };
     if given.last_of(&TASKS_PER_NODE).is_some() {
         counts.options.retain(|setting| setting.name != "ntasks");
     }
@@ -111,14 +135,26 @@ impl Step {
     /// `is_whole` says that the allocation was made for it, by the same options.
     pub fn new(allocation: Allocation, given: &Given, is_whole: bool) -> Result<Self, Fault> {
         let plan = &allocation.plan;
-        let size = if is_whole { Given::default() } else { with_changed_counts(&allocation, given)? };
-        let is_new_constraint =
-            size.get("constraint").is_some_and(|own| plan.constraint.as_deref() != Some(own));
+        let size = if is_whole {
+            Given::default()
+        } else {
+            with_changed_counts(&allocation, given)?
+        };
+        let is_new_constraint = size
+            .get("constraint")
+            .is_some_and(|own| plan.constraint.as_deref() != Some(own));
         if is_new_constraint && allocation.nodes.len() > 1 {
-            return Err(Fault::unsupported("A step's own --constraint, in a job of several nodes,"));
+            return Err(Fault::unsupported(
+                "A step's own --constraint, in a job of several nodes,",
+            ));
         }
         let own_cpus = count(given, &["cpus-per-task"])?;
-        let Layout { places, tasks, is_anywhere, is_jobs_own } = Layout::new(&allocation, &size, own_cpus)?;
+        let Layout {
+            places,
+            tasks,
+            is_anywhere,
+            is_jobs_own,
+        } = Layout::new(&allocation, &size, own_cpus)?;
         let most = tasks.iter().copied().max().unwrap_or(1);
         // With one node, or one task on each, every distribution is the same.
         if tasks.len() > 1 && most > 1 {
@@ -128,11 +164,20 @@ impl Step {
         let fits = |each: &u32| u64::from(*each) * u64::from(most) <= plan.cpus_on_node.into();
         let cpus_per_task = own_cpus.or(plan.cpus_per_task.filter(fits));
         if !fits(&cpus_per_task.unwrap_or(1)) && !given.has("overcommit") && !is_jobs_own {
-            return Err(refuse(&allocation, "More processors requested than permitted"));
+            return Err(refuse(
+                &allocation,
+                "More processors requested than permitted",
+            ));
         }
         let gpus = StepGpus::new(&allocation, given, &tasks, is_whole)?;
-        if gpus.for_tasks(most).is_some_and(|gpus| gpus > allocation.gpus_on_node) {
-            return Err(refuse(&allocation, "Invalid generic resource (gres) specification"));
+        if gpus
+            .for_tasks(most)
+            .is_some_and(|gpus| gpus > allocation.gpus_on_node)
+        {
+            return Err(refuse(
+                &allocation,
+                "Invalid generic resource (gres) specification",
+            ));
         }
 
         let mut environment = export::environment(given)?;
@@ -141,24 +186,37 @@ impl Step {
         }
         let total = tasks.iter().sum();
         let mut files = request::files(given)?;
-        let only_reader = take_only_task(&mut files.input, u32::MAX).or(given.has("pty").then_some(0));
+        let only_reader =
+            take_only_task(&mut files.input, u32::MAX).or(given.has("pty").then_some(0));
         let only_output = take_only_task(&mut files.output, total);
-        let only_error =
-            if files.error.is_some() { take_only_task(&mut files.error, total) } else { only_output };
-        let named_nodes =
-            places.iter().filter(|_| !is_anywhere).map(|&place| allocation.nodes[place].clone());
+        let only_error = if files.error.is_some() {
+            take_only_task(&mut files.error, total)
+        } else {
+            only_output
+        };
+        let named_nodes = places
+            .iter()
+            .filter(|_| !is_anywhere)
+            .map(|&place| allocation.nodes[place].clone());
         let is_exact = own_cpus.is_some() || given.has("exact") || given.has("exclusive");
         let orders = Orders {
             nodes: named_nodes.collect(),
             tasks,
             node_number: 0,
             cpus_per_task,
-            gpus_per_task: gpus.per_task.filter(|&each| gpus.binding == Some(GpuBinding::PerTask(each))),
+            gpus_per_task: gpus
+                .per_task
+                .filter(|&each| gpus.binding == Some(GpuBinding::PerTask(each))),
             folder: request::folder(given.bytes("chdir"))?,
-            files: Files { input: files.input.filter(|_| only_reader.is_none()), ..files },
+            files: Files {
+                input: files.input.filter(|_| only_reader.is_none()),
+                ..files
+            },
             only_reader,
             labels: given.has("label"),
-            stops_at_failure: given.get("kill-on-bad-exit").is_some_and(|value| value != "0"),
+            stops_at_failure: given
+                .get("kill-on-bad-exit")
+                .is_some_and(|value| value != "0"),
             name: given.get("job-name").map(String::from),
             is_exact: is_exact && !is_whole && !given.has("whole"),
             gpus: None,
@@ -167,14 +225,27 @@ impl Step {
             only_error,
             is_unbuffered: given.has("unbuffered") && !given.has("pty"),
             keeps_jobs_counts: given.has("preserve-env"),
-            wait_seconds: if given.get("wait") == Some("0") { None } else { count(given, &["wait"])? },
+            wait_seconds: if given.get("wait") == Some("0") {
+                None
+            } else {
+                count(given, &["wait"])?
+            },
             allocation,
         };
         let overlaps = given.has("overlap")
             || given.has("overcommit")
             || std::env::var_os(weir_api::agent::STEP_VARIABLE).is_some();
-        let places = places.into_iter().map(|place| (!is_anywhere).then_some(place as u32)).collect();
-        Ok(Self { orders, places, environment, gpus, overlaps })
+        let places = places
+            .into_iter()
+            .map(|place| (!is_anywhere).then_some(place as u32))
+            .collect();
+        Ok(Self {
+            orders,
+            places,
+            environment,
+            gpus,
+            overlaps,
+        })
     }
 
     /// The job for one of its nodes. The first is given the step's number. Each starts after the `previous`, as two
@@ -189,33 +260,62 @@ impl Step {
         let allocation = &self.orders.allocation;
         let tasks = self.orders.tasks[node_number];
         let gpus = self.gpus.for_tasks(tasks);
-        let orders = Orders { node_number: node_number as u32, gpus, ..self.orders.clone() };
+        let orders = Orders {
+            node_number: node_number as u32,
+            gpus,
+            ..self.orders.clone()
+        };
         let mut environment = self.environment.clone();
-        export::set(&mut environment, ORDERS, serde_json::to_string(&orders).expect("it is plain text"));
-        let cpus = if given.has("whole") { allocation.plan.cpus_on_node } else { orders.cpus_of_tasks() };
+        export::set(
+            &mut environment,
+            ORDERS,
+            serde_json::to_string(&orders).expect("it is plain text"),
+        );
+        let cpus = if given.has("whole") {
+            allocation.plan.cpus_on_node
+        } else {
+            orders.cpus_of_tasks()
+        };
         let taken = [(CPU, cpus), (GPU, gpus.unwrap_or(0))]
             .into_iter()
             .filter(|_| !self.overlaps)
             .map(|(name, count)| (name.to_owned(), u64::from(count) * 1000));
         let program: Vec<OsText> = given.operands.iter().cloned().map(Into::into).collect();
         Ok(Submission {
-            command: [PROGRAM.into(), step::WORD.into()].into_iter().chain(program.clone()).collect(),
+            command: [PROGRAM.into(), step::WORD.into()]
+                .into_iter()
+                .chain(program.clone())
+                .collect(),
             folder: "/".into(),
-            wraps: Some(Wrapped { command: program, folder: orders.folder, output: Output::Kept }),
+            wraps: Some(Wrapped {
+                command: program,
+                folder: orders.folder,
+                output: Output::Kept,
+            }),
             environment,
             umask: request::own_umask(),
-            name: given.get("job-name").map(String::from).or(given.operands.first().map(program_name)),
+            name: given
+                .get("job-name")
+                .map(String::from)
+                .or(given.operands.first().map(program_name)),
             resources: Resources(taken.collect()),
             time_limit: request::time_limit(given)?,
             attached: true,
             one_stream: weir_console::output::streams_are_one(),
             within: Some(Within {
                 job: allocation.id,
-                task: allocation.array.as_ref().map_or(self.places[node_number], |_| Some(allocation.index)),
+                task: allocation
+                    .array
+                    .as_ref()
+                    .map_or(self.places[node_number], |_| Some(allocation.index)),
                 step: number,
             }),
             gate: previous.filter(|_| !self.overlaps).map(|job| Gate {
-                conditions: vec![Condition { job, task: None, has: Milestone::Started }],
+                conditions: vec![Condition {
+                    job,
+                    task: None,
+                    has: Milestone::Started,
+                }],
                 ..Gate::default()
             }),
             memo: tasks.to_string(),

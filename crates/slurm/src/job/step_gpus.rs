@@ -19,31 +19,51 @@ pub struct StepGpus {
 
 /// What options ask for on each of this many nodes.
 pub fn asked_on_node(given: &Given, nodes: u32) -> Result<Option<u32>, Fault> {
-    if given.get("gres").is_some_and(|list| list.eq_ignore_ascii_case("none")) {
+    if given
+        .get("gres")
+        .is_some_and(|list| list.eq_ignore_ascii_case("none"))
+    {
         return Ok(Some(0));
     }
-    let listed = gres_on_node(given)?.into_iter().find(|gres| gres.name == GPU).map(|gres| gres.count);
+    let listed = gres_on_node(given)?
+        .into_iter()
+        .find(|gres| gres.name == GPU)
+        .map(|gres| gres.count);
     Ok(listed.or(gpu_option(given, "gpus")?.map(|all| all.count.div_ceil(nodes))))
 }
 
 impl StepGpus {
     /// `tasks` has the count for each of the step's nodes. `is_whole` says that the same options made the allocation.
-    pub fn new(allocation: &Allocation, given: &Given, tasks: &[u32], is_whole: bool) -> Result<Self, Fault> {
+    pub fn new(
+        allocation: &Allocation,
+        given: &Given,
+        tasks: &[u32],
+        is_whole: bool,
+    ) -> Result<Self, Fault> {
         let nodes = tasks.len() as u32;
         let most_tasks = tasks.iter().copied().max().unwrap_or(1);
         let inherited = variables::inherited_gpu_options()?;
-        let each = |given| Ok::<_, Fault>(gpu_option(given, "gpus-per-task")?.map(|each| each.count));
+        let each =
+            |given| Ok::<_, Fault>(gpu_option(given, "gpus-per-task")?.map(|each| each.count));
         let own_tasks_per_gpu = count(given, &["ntasks-per-gpu"])?;
 
-        let mut on_node = if is_whole { None } else { asked_on_node(given, nodes)? };
+        let mut on_node = if is_whole {
+            None
+        } else {
+            asked_on_node(given, nodes)?
+        };
         let mut per_task = each(given)?;
         if on_node.is_none() && per_task.is_none() && !is_whole {
             // A variable that only repeats what the whole job has leaves its steps free to share that.
             let fits = |each: &u32| each.saturating_mul(most_tasks) <= allocation.gpus_on_node;
-            per_task = each(&inherited)?.or(allocation.plan.gpus_per_task).filter(fits);
+            per_task = each(&inherited)?
+                .or(allocation.plan.gpus_per_task)
+                .filter(fits);
             on_node = match own_tasks_per_gpu {
                 Some(sharers) => Some(most_tasks.div_ceil(sharers)),
-                None => asked_on_node(&inherited, nodes)?.filter(|&gpus| gpus < allocation.gpus_on_node),
+                None => {
+                    asked_on_node(&inherited, nodes)?.filter(|&gpus| gpus < allocation.gpus_on_node)
+                }
             };
         }
         let tasks_per_gpu = own_tasks_per_gpu.or(count(&inherited, &["ntasks-per-gpu"])?);
@@ -51,11 +71,16 @@ impl StepGpus {
             .filter(|&each| each > 0)
             .map(GpuBinding::PerTask)
             .or(tasks_per_gpu.map(GpuBinding::Single));
-        Ok(Self { on_node, per_task, binding: GpuBinding::read(given)?.or(implied) })
+        Ok(Self {
+            on_node,
+            per_task,
+            binding: GpuBinding::read(given)?.or(implied),
+        })
     }
 
     /// On a node with this many of its tasks.
     pub fn for_tasks(&self, tasks: u32) -> Option<u32> {
-        self.on_node.max(self.per_task.map(|each| each.saturating_mul(tasks)))
+        self.on_node
+            .max(self.per_task.map(|each| each.saturating_mul(tasks)))
     }
 }

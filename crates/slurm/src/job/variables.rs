@@ -19,7 +19,8 @@ const OF_A_NEW_JOB: &str = "ACCOUNT:account ARRAY_INX:array BATCH:batch BURST_BU
     PARTITION:partition POWER:power QOS:qos RESERVATION:reservation SIGNAL:signal SPREAD_JOB:spread-job
     THREAD_SPEC:thread-spec THREADS_PER_CORE:threads-per-core";
 /// srun reads these inside a job too.
-const OF_ANY_COMMAND: &str = "GPU_BIND:gpu-bind OPEN_MODE:open-mode OVERCOMMIT:overcommit TIMELIMIT:time";
+const OF_ANY_COMMAND: &str =
+    "GPU_BIND:gpu-bind OPEN_MODE:open-mode OVERCOMMIT:overcommit TIMELIMIT:time";
 const OF_SBATCH_AND_SALLOC: &str =
     "ERROR:error EXPORT:export GET_USER_ENV:get-user-env IGNORE_PBS:ignore-pbs INPUT:input
     KILL_CMD:kill-command NO_REQUEUE:no-requeue OUTPUT:output REQUEUE:requeue WAIT:wait";
@@ -68,8 +69,13 @@ const OF_A_PROCESS: [&str; 14] = [
 
 /// For sbatch and salloc.
 pub fn options_of_a_job(syntax: &Syntax, prefix: &str) -> Result<Given, Fault> {
-    let own = syntax.environment(prefix, &[OF_A_NEW_JOB, OF_ANY_COMMAND, OF_SBATCH_AND_SALLOC].join(" "))?;
-    Ok(syntax.environment("SLURM_", "CLUSTERS:clusters")?.then(one_memory(own)?))
+    let own = syntax.environment(
+        prefix,
+        &[OF_A_NEW_JOB, OF_ANY_COMMAND, OF_SBATCH_AND_SALLOC].join(" "),
+    )?;
+    Ok(syntax
+        .environment("SLURM_", "CLUSTERS:clusters")?
+        .then(one_memory(own)?))
 }
 
 /// For srun, wherever it runs.
@@ -80,8 +86,10 @@ pub fn options_of_srun() -> Result<Given, Fault> {
         inherited = Given::default();
     }
     let shared = SRUN.environment("SLURM_", &[OF_ANY_COMMAND, OF_A_STEP].join(" "))?;
-    let own =
-        SRUN.environment("SRUN_", "CONTAINER:container CPUS_PER_TASK:cpus-per-task EXPORT_ENV:export")?;
+    let own = SRUN.environment(
+        "SRUN_",
+        "CONTAINER:container CPUS_PER_TASK:cpus-per-task EXPORT_ENV:export",
+    )?;
     Ok(inherited.then(shared).then(own))
 }
 
@@ -118,16 +126,32 @@ pub fn inherited_gpu_options() -> Result<Given, Fault> {
 
 /// What a new job sets and unsets in its submitter's environment.
 pub fn of_a_new_job(given: &Given) -> Variables {
-    let mut variables: Variables =
-        REPEATED.iter().map(|&(name, option)| (name, given.bytes(option).map(Into::into))).collect();
+    let mut variables: Variables = REPEATED
+        .iter()
+        .map(|&(name, option)| (name, given.bytes(option).map(Into::into)))
+        .collect();
     let open_mode = given.get("open-mode").and_then(|mode| mode.chars().next());
     variables.extend([
-        ("SLURM_MEM_PER_GPU", given.get("mem-per-gpu").and_then(values::mebibytes).and_then(set)),
-        ("SLURM_OPEN_MODE", open_mode.and_then(|first| set(first.to_ascii_lowercase()))),
-        ("SLURM_OVERCOMMIT", given.get("overcommit").and_then(|_| set(1))),
+        (
+            "SLURM_MEM_PER_GPU",
+            given
+                .get("mem-per-gpu")
+                .and_then(values::mebibytes)
+                .and_then(set),
+        ),
+        (
+            "SLURM_OPEN_MODE",
+            open_mode.and_then(|first| set(first.to_ascii_lowercase())),
+        ),
+        (
+            "SLURM_OVERCOMMIT",
+            given.get("overcommit").and_then(|_| set(1)),
+        ),
     ]);
     // Inside a job, one that is set repeats that job's option. Outside, the user has set it for the steps.
-    let is_inside_a_job = ["SLURM_JOB_ID", "WEIR_JOB"].iter().any(|name| std::env::var_os(name).is_some());
+    let is_inside_a_job = ["SLURM_JOB_ID", "WEIR_JOB"]
+        .iter()
+        .any(|name| std::env::var_os(name).is_some());
     variables.retain(|(_, value)| value.is_some() || is_inside_a_job);
     variables.extend(OF_A_PROCESS.map(|name| (name, None)));
     variables

@@ -45,23 +45,43 @@ fn script_variable(number: usize) -> String {
 }
 
 pub fn prepare(job: &mut Submission, plan: &Plan, script: Option<&[u8]>) {
-    let (name, partition) = (job.name.clone().unwrap_or_default(), job.tags.get(PARTITION_TAG).cloned());
-    let allocation =
-        Allocation { name, partition, array: job.array.clone(), plan: plan.clone(), ..Allocation::default() };
-    let orders =
-        serde_json::to_string(&Orders { allocation, time_limit: job.time_limit }).expect("it is plain text");
-    job.environment.retain(|entry| !entry.variable().starts_with(ORDERS.as_bytes()));
+    let (name, partition) = (
+        job.name.clone().unwrap_or_default(),
+        job.tags.get(PARTITION_TAG).cloned(),
+    );
+    let allocation = Allocation {
+        name,
+        partition,
+        array: job.array.clone(),
+        plan: plan.clone(),
+        ..Allocation::default()
+    };
+    let orders = serde_json::to_string(&Orders {
+        allocation,
+        time_limit: job.time_limit,
+    })
+    .expect("it is plain text");
+    job.environment
+        .retain(|entry| !entry.variable().starts_with(ORDERS.as_bytes()));
     job.environment.push(format!("{ORDERS}={orders}").into());
-    let parts = script.unwrap_or_default().chunks(MAX_ARGUMENT_BYTES - 64).enumerate();
+    let parts = script
+        .unwrap_or_default()
+        .chunks(MAX_ARGUMENT_BYTES - 64)
+        .enumerate();
     job.environment.extend(
-        parts.map(|(number, part)| OsText([script_variable(number).as_bytes(), b"=", part].concat())),
+        parts.map(|(number, part)| {
+            OsText([script_variable(number).as_bytes(), b"=", part].concat())
+        }),
     );
 }
 
 pub fn run(arguments: &[OsString]) -> Result<u8, Fault> {
     let report = StartReport::take();
     let began = Instant::now();
-    let Orders { mut allocation, time_limit } = super::orders()?;
+    let Orders {
+        mut allocation,
+        time_limit,
+    } = super::orders()?;
     allocation.index = variable("WEIR_TASK").unwrap_or(0);
     if allocation.array.is_none() && allocation.index > 0 {
         drop(report);
@@ -69,7 +89,9 @@ pub fn run(arguments: &[OsString]) -> Result<u8, Fault> {
             std::thread::park();
         }
     }
-    let nodes = variable::<String>("WEIR_NODES").or(variable("WEIR_NODE")).unwrap_or_default();
+    let nodes = variable::<String>("WEIR_NODES")
+        .or(variable("WEIR_NODE"))
+        .unwrap_or_default();
     allocation.nodes = nodes.split(',').map(String::from).collect();
     allocation.id = variable("WEIR_JOB").unwrap_or(0);
     allocation.group = variable(GROUP_VARIABLE).unwrap_or_default();
@@ -104,7 +126,11 @@ fn hold(allocation: Allocation, deadline: Option<Instant>) -> Result<u8, Fault> 
             signal_hook::low_level::emulate_default_handler(Signal::SIGTERM as i32)
         });
     }
-    Ok(io::stdin().lines().next().and_then(|line| line.ok()?.parse().ok()).unwrap_or(1))
+    Ok(io::stdin()
+        .lines()
+        .next()
+        .and_then(|line| line.ok()?.parse().ok())
+        .unwrap_or(1))
 }
 
 /// The job's error file, for Slurm's own lines.
@@ -133,17 +159,25 @@ impl Script {
     /// Any of this may hang on a mount or on the directory server, so signals are caught only at its end.
     fn start(allocation: &mut Allocation, arguments: &[OsString]) -> Result<Self, Fault> {
         let cannot_start = |fault: Fault| fault.with_code(CANNOT_START);
-        allocation.user = weir_api::users::own_name().map_err(|error| cannot_start(error.into()))?;
+        allocation.user =
+            weir_api::users::own_name().map_err(|error| cannot_start(error.into()))?;
         allocation.attempt = 1 + earlier_runs(allocation);
         let (streams, mut log) = enter_and_open(allocation).map_err(cannot_start)?;
-        super::tmpdir_complaints().iter().for_each(|message| log.complain(message));
+        super::tmpdir_complaints()
+            .iter()
+            .for_each(|message| log.complain(message));
 
         let parts = (0..).map_while(|number| std::env::var_os(script_variable(number)));
         let text: Vec<_> = parts.flat_map(OsString::into_vec).collect();
         let copy = ScriptFile::new(&text).map_err(|cause| cannot_start(cause.into()))?;
         let mut command = interpreter(&text);
         let [input, output, error] = streams;
-        command.arg(&copy.path).args(arguments).stdin(input).stdout(output).stderr(error);
+        command
+            .arg(&copy.path)
+            .args(arguments)
+            .stdin(input)
+            .stdout(output)
+            .stderr(error);
         if allocation.plan.login_environment
             && let Err(cause) = login::add_to(&mut command)
         {
@@ -164,18 +198,33 @@ impl Script {
         let oom_kills = OomKills::watch();
         let watch = Watch::new().map_err(cannot_start)?;
         match command.spawn() {
-            Ok(child) => Ok(Self { child, copy, log, watch, oom_kills }),
+            Ok(child) => Ok(Self {
+                child,
+                copy,
+                log,
+                watch,
+                oom_kills,
+            }),
             Err(cause) => {
                 let program = command.get_program().display();
                 let message = format!("execve(): bad interpreter({program}): {}", describe(&cause));
                 log.complain(&message);
-                Err(Fault::error(format!("{message}; check the script's #! line")).with_code(BAD_INTERPRETER))
+                Err(
+                    Fault::error(format!("{message}; check the script's #! line"))
+                        .with_code(BAD_INTERPRETER),
+                )
             }
         }
     }
 
     fn wait(self, allocation: &Allocation, deadline: Option<Instant>) -> u8 {
-        let Self { child, copy, mut log, mut watch, mut oom_kills } = self;
+        let Self {
+            child,
+            copy,
+            mut log,
+            mut watch,
+            mut oom_kills,
+        } = self;
         let warner = Warner::new(allocation);
         warner.warn_before(deadline, Some(Pid::from_raw(child.id() as i32)));
         let step = format!("{}.batch", allocation.raw_id());
@@ -189,7 +238,8 @@ impl Script {
                 log.complain(&news);
                 return Some(Signal::SIGKILL);
             }
-            let is_late = deadline.is_some_and(|deadline| Instant::now() + CLOCK_MARGIN >= deadline);
+            let is_late =
+                deadline.is_some_and(|deadline| Instant::now() + CLOCK_MARGIN >= deadline);
             let (cause, signal) = if is_late {
                 (" DUE TO TIME LIMIT", None)
             } else if is_preempted(allocation) {
@@ -217,16 +267,23 @@ impl Script {
 /// When a script cannot start on the first of several nodes, the job's next try may count as a new attempt, since the
 /// other nodes had begun. That is no restart to the script.
 fn earlier_runs(allocation: &Allocation) -> u32 {
-    let earlier = variable::<u32>("WEIR_ATTEMPT").unwrap_or(1).saturating_sub(1);
+    let earlier = variable::<u32>("WEIR_ATTEMPT")
+        .unwrap_or(1)
+        .saturating_sub(1);
     if earlier == 0 || allocation.nodes.len() == 1 {
         return earlier;
     }
-    let Some(attempts) = ask_manager(async |client| records::attempts(client, allocation.id).await) else {
+    let Some(attempts) = ask_manager(async |client| records::attempts(client, allocation.id).await)
+    else {
         // To take a first run for a restart is the safer mistake, as no log is then emptied.
         return earlier;
     };
-    let of_the_script = attempts.iter().filter(|attempt| attempt.task == 0 && attempt.attempt <= earlier);
-    of_the_script.filter(|attempt| records::start_failure(attempt).is_none()).count() as u32
+    let of_the_script = attempts
+        .iter()
+        .filter(|attempt| attempt.task == 0 && attempt.attempt <= earlier);
+    of_the_script
+        .filter(|attempt| records::start_failure(attempt).is_none())
+        .count() as u32
 }
 
 /// Goes to the job's folder, and opens the script's three streams. Where Slurm would run a script in /tmp for want of
@@ -235,29 +292,51 @@ fn enter_and_open(allocation: &Allocation) -> Result<([Stdio; 3], Log), Fault> {
     let plan = &allocation.plan;
     let entered = std::env::set_current_dir(plan.folder.as_os_str()).map_err(|cause| {
         let remedy = "create it, or name another with --chdir";
-        Fault::error(format!("couldn't chdir to `{}': {}; {remedy}", plan.folder.lossy(), describe(&cause)))
+        Fault::error(format!(
+            "couldn't chdir to `{}': {}; {remedy}",
+            plan.folder.lossy(),
+            describe(&cause)
+        ))
     });
-    let files = Files { output: Some(plan.output_pattern(allocation.array.is_some())), ..plan.files.clone() };
-    let opened =
-        super::open_files(&files, &plan.folder, allocation.pattern_values(), |_| allocation.attempt == 1);
+    let files = Files {
+        output: Some(plan.output_pattern(allocation.array.is_some())),
+        ..plan.files.clone()
+    };
+    let opened = super::open_files(&files, &plan.folder, allocation.pattern_values(), |_| {
+        allocation.attempt == 1
+    });
     let [input, output, error] = match opened {
         Ok(opened) => opened,
         // A file is most often missing because its folder is.
         Err(fault) => return Err(entered.err().unwrap_or(fault)),
     };
     let error = error.expect("it has a pattern");
-    let mut log = Log { file: error.try_clone()?, node: allocation.nodes[0].clone() };
+    let mut log = Log {
+        file: error.try_clone()?,
+        node: allocation.nodes[0].clone(),
+    };
     entered.inspect_err(|fault| log.complain(&fault.cause()))?;
     let input = input.map_or(Stdio::null(), Stdio::from);
-    Ok(([input, output.expect("it has a pattern").into(), error.into()], log))
+    Ok((
+        [
+            input,
+            output.expect("it has a pattern").into(),
+            error.into(),
+        ],
+        log,
+    ))
 }
 
 /// The first line, read as the kernel would: a program, and at most one argument.
 fn interpreter(script: &[u8]) -> Command {
-    let line = script.split(|&byte| byte == b'\n').next().unwrap_or_default();
+    let line = script
+        .split(|&byte| byte == b'\n')
+        .next()
+        .unwrap_or_default();
     let line = line.strip_prefix(b"#!").unwrap_or(line).trim_ascii();
-    let mut words =
-        line.splitn(2, |byte| b" \t".contains(byte)).map(|word| OsStr::from_bytes(word.trim_ascii()));
+    let mut words = line
+        .splitn(2, |byte| b" \t".contains(byte))
+        .map(|word| OsStr::from_bytes(word.trim_ascii()));
     let mut command = Command::new(words.next().unwrap_or_default());
     command.args(words);
     command

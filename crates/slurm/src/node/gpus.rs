@@ -15,7 +15,10 @@ fn is_amd() -> bool {
 /// The GPUs that the supervisor has given to this wrapper.
 pub fn granted() -> Vec<String> {
     let list = variable::<String>(if is_amd() { ROCR } else { CUDA }).unwrap_or_default();
-    list.split(',').filter(|name| !name.is_empty()).map(String::from).collect()
+    list.split(',')
+        .filter(|name| !name.is_empty())
+        .map(String::from)
+        .collect()
 }
 
 /// `list_name` gets the names, and neither variable is set if there are none.
@@ -31,6 +34,13 @@ pub fn show_only(seen: &[String]) -> Variables {
     if !is_amd() {
         return vec![(CUDA, set(seen.join(",")))];
     }
-    let places = (0..seen.len()).map(|place| place.to_string()).collect::<Vec<_>>().join(",");
-    vec![(ROCR, set(seen.join(","))), (CUDA, set(&places)), (HIP, set(&places))]
+    let places = (0..seen.len())
+        .map(|place| place.to_string())
+        .collect::<Vec<_>>()
+        .join(",");
+    vec![
+        (ROCR, set(seen.join(","))),
+        (CUDA, set(&places)),
+        (HIP, set(&places)),
+    ]
 }

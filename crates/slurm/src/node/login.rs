@@ -28,10 +28,14 @@ const OF_THE_SHELL: [&str; 4] = ["_", "OLDPWD", "PWD", "SHLVL"];
 pub fn add_to(command: &mut Command) -> io::Result<()> {
     let output = ask_login_shell()?;
     let mark = format!("{MARK}\n");
-    let start = output.windows(mark.len()).position(|window| window == mark.as_bytes());
+    let start = output
+        .windows(mark.len())
+        .position(|window| window == mark.as_bytes());
     let start = start.ok_or_else(|| io::Error::other("the login shell did not run a command"))?;
     for entry in output[start + mark.len()..].split(|&byte| byte == 0) {
-        let Some(at) = entry.iter().position(|&byte| byte == b'=') else { continue };
+        let Some(at) = entry.iter().position(|&byte| byte == b'=') else {
+            continue;
+        };
         let name = OsStr::from_bytes(&entry[..at]);
         let value = OsStr::from_bytes(&entry[at + 1..]);
         match std::env::var_os(name) {
@@ -45,8 +49,17 @@ pub fn add_to(command: &mut Command) -> io::Result<()> {
 
 /// The login's folders go before the usual ones that sbatch puts in for a PATH that is not exported.
 fn merged_path(own: &OsStr, login: &OsStr) -> OsString {
-    let Some(first) = own.as_bytes().strip_suffix(USUAL_PATH.as_bytes()) else { return own.into() };
-    [OsStr::from_bytes(first), login, ":".as_ref(), USUAL_PATH.as_ref()].into_iter().collect()
+    let Some(first) = own.as_bytes().strip_suffix(USUAL_PATH.as_bytes()) else {
+        return own.into();
+    };
+    [
+        OsStr::from_bytes(first),
+        login,
+        ":".as_ref(),
+        USUAL_PATH.as_ref(),
+    ]
+    .into_iter()
+    .collect()
 }
 
 fn ask_login_shell() -> io::Result<Vec<u8>> {
@@ -73,7 +86,9 @@ fn ask_login_shell() -> io::Result<Vec<u8>> {
     while child.try_wait()?.is_none() {
         if began.elapsed() > PATIENCE {
             child.kill()?;
-            return Err(io::Error::other(format!("the login shell did not end within {PATIENCE:?}")));
+            return Err(io::Error::other(format!(
+                "the login shell did not end within {PATIENCE:?}"
+            )));
         }
         std::thread::sleep(LOOK_EVERY);
     }

@@ -48,7 +48,10 @@ pub fn variable<T: FromStr>(name: &str) -> Option<T> {
 fn ask_manager<T>(question: impl AsyncFnOnce(&mut Client) -> Result<T, Error>) -> Option<T> {
     let answer = weir_console::block_on(async {
         let mut client = crate::connect().ok()?;
-        tokio::time::timeout(MANAGER_PATIENCE, question(&mut client)).await.ok()?.ok()
+        tokio::time::timeout(MANAGER_PATIENCE, question(&mut client))
+            .await
+            .ok()?
+            .ok()
     });
     answer.ok().flatten()
 }
@@ -60,7 +63,13 @@ fn place(node: &str, node_number: u32, ranks: std::ops::Range<u32>, rank: u32) -
         ("SLURM_NODEID", set(node_number)),
         ("SLURM_PROCID", set(rank)),
         ("SLURM_LOCALID", set(rank - ranks.start)),
-        ("SLURM_GTIDS", set(ranks.map(|rank| rank.to_string()).collect::<Vec<_>>().join(","))),
+        (
+            "SLURM_GTIDS",
+            set(ranks
+                .map(|rank| rank.to_string())
+                .collect::<Vec<_>>()
+                .join(",")),
+        ),
         ("SLURM_TASK_PID", set(std::process::id())),
         ("TMPDIR", std::env::var_os("TMPDIR").or(set("/tmp"))),
         ("PWD", std::env::current_dir().ok().map(Into::into)),
@@ -71,13 +80,18 @@ fn place(node: &str, node_number: u32, ranks: std::ops::Range<u32>, rank: u32) -
 
 /// Slurm's lines for a TMPDIR that the supervisor has had to replace.
 fn tmpdir_complaints() -> Vec<String> {
-    let Some(bad) = std::env::var_os(BAD_TMPDIR_VARIABLE) else { return Vec::new() };
-    vec![format!("Unable to create TMPDIR [{}]", bad.display()), "Setting TMPDIR to /tmp".into()]
+    let Some(bad) = std::env::var_os(BAD_TMPDIR_VARIABLE) else {
+        return Vec::new();
+    };
+    vec![
+        format!("Unable to create TMPDIR [{}]", bad.display()),
+        "Setting TMPDIR to /tmp".into(),
+    ]
 }
 
 pub fn apply(command: &mut Command, variables: Variables) {
-    for (name, _) in
-        std::env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(ORDERS.as_bytes()))
+    for (name, _) in std::env::vars_os()
+        .filter(|(name, _)| name.as_encoded_bytes().starts_with(ORDERS.as_bytes()))
     {
         command.env_remove(name);
     }
@@ -91,7 +105,9 @@ pub fn apply(command: &mut Command, variables: Variables) {
 
 /// As `strerror` has it.
 pub fn describe(cause: &io::Error) -> String {
-    cause.raw_os_error().map_or(cause.to_string(), |number| nix::errno::Errno::from_raw(number).desc().into())
+    cause.raw_os_error().map_or(cause.to_string(), |number| {
+        nix::errno::Errno::from_raw(number).desc().into()
+    })
 }
 
 /// Several processes may write to one file, so it is always appended to.
@@ -111,7 +127,9 @@ fn open_files(
     is_emptied: impl Fn(&OsText) -> bool,
 ) -> Result<[Option<File>; 3], Fault> {
     let open = |stream: &str, pattern: Option<&OsText>| {
-        let Some(pattern) = pattern else { return Ok(None) };
+        let Some(pattern) = pattern else {
+            return Ok(None);
+        };
         let path = Path::new(folder.as_os_str()).join(patterns::expand(pattern, values));
         let (opened, remedy) = match stream {
             "stdin" => (File::open(&path), "check --input"),

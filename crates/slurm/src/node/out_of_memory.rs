@@ -15,7 +15,10 @@ pub struct OomKills {
 impl OomKills {
     pub fn watch() -> Self {
         let file = counting_file();
-        Self { seen: file.as_deref().and_then(count_in).unwrap_or(0), file }
+        Self {
+            seen: file.as_deref().and_then(count_in).unwrap_or(0),
+            file,
+        }
     }
 
     /// Slurm's words for the kills since the last call, if there were any. `step` is as in `7.batch`.
@@ -32,13 +35,16 @@ impl OomKills {
 
 fn count_in(file: &Path) -> Option<u64> {
     let text = fs::read_to_string(file).ok()?;
-    text.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok())
+    text.lines()
+        .find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok())
 }
 
 /// The process's cgroup for memory, and whether that is of version 2.
 fn memory_cgroup(process: &Process) -> Option<(String, bool)> {
     let all = process.cgroups().ok()?.0;
-    let version_1 = all.iter().find(|cgroup| cgroup.controllers.iter().any(|name| name == "memory"));
+    let version_1 = all
+        .iter()
+        .find(|cgroup| cgroup.controllers.iter().any(|name| name == "memory"));
     let cgroup = version_1.or(all.iter().find(|cgroup| cgroup.hierarchy == 0))?;
     Some((cgroup.pathname.clone(), version_1.is_none()))
 }
@@ -52,12 +58,26 @@ fn counting_file() -> Option<PathBuf> {
         return None;
     }
     let (path, is_v2) = cgroup;
-    let mount = own.mountinfo().ok()?.into_iter().find(|mount| match is_v2 {
-        true => mount.fs_type == "cgroup2",
-        false => mount.fs_type == "cgroup" && mount.super_options.contains_key("memory"),
-    })?;
-    let folder = mount.mount_point.join(Path::new(&path).strip_prefix(&mount.root).ok()?);
-    let name = if is_v2 { "memory.events" } else { "memory.oom_control" };
+    let mount = own
+        .mountinfo()
+        .ok()?
+        .into_iter()
+        .find(|mount| match is_v2 {
+            true => mount.fs_type == "cgroup2",
+            false => mount.fs_type == "cgroup" && mount.super_options.contains_key("memory"),
+        })?;
+    let folder = mount
+        .mount_point
+        .join(Path::new(&path).strip_prefix(&mount.root).ok()?);
+    let name = if is_v2 {
+        "memory.events"
+    } else {
+        "memory.oom_control"
+    };
     // On version 2 a step's cgroup has no controllers, and its kills are counted in its job's.
-    folder.ancestors().take(2).map(|folder| folder.join(name)).find(|file| file.exists())
+    folder
+        .ancestors()
+        .take(2)
+        .map(|folder| folder.join(name))
+        .find(|file| file.exists())
 }

@@ -36,8 +36,17 @@ impl ScriptFile {
         let folder = mkdtemp(&parent.join("job-XXXXXX"))?;
         let lock = File::open(&folder)?;
         lock.lock_shared()?;
-        let copy = Self { path: folder.join(NAME), folder: Some(folder), _open: lock };
-        File::options().write(true).create_new(true).mode(OWNER_ONLY).open(&copy.path)?.write_all(script)?;
+        let copy = Self {
+            path: folder.join(NAME),
+            folder: Some(folder),
+            _open: lock,
+        };
+        File::options()
+            .write(true)
+            .create_new(true)
+            .mode(OWNER_ONLY)
+            .open(&copy.path)?
+            .write_all(script)?;
         Ok(copy)
     }
 
@@ -45,7 +54,11 @@ impl ScriptFile {
         let mut copy = File::from(memfd_create(NAME, MemfdFlags::CLOEXEC)?);
         copy.write_all(script)?;
         let path = format!("/proc/{}/fd/{}", std::process::id(), copy.as_raw_fd()).into();
-        Ok(Self { path, folder: None, _open: copy })
+        Ok(Self {
+            path,
+            folder: None,
+            _open: copy,
+        })
     }
 }
 

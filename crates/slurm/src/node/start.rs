@@ -23,8 +23,8 @@ pub struct StartReport(Option<File>);
 impl StartReport {
     /// A wrapper calls this once, before it opens any file.
     pub fn take() -> Self {
-        let number =
-            variable::<RawFd>(START_FAILURE_VARIABLE).filter(|&number| number > nix::libc::STDERR_FILENO);
+        let number = variable::<RawFd>(START_FAILURE_VARIABLE)
+            .filter(|&number| number > nix::libc::STDERR_FILENO);
         // SAFETY: the supervisor opened the descriptor for this process, in which nothing else owns it.
         #[allow(unsafe_code)]
         let pipe = number.map(|number| unsafe { File::from_raw_fd(number) });

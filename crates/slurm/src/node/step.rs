@@ -84,13 +84,18 @@ impl Orders {
 
     /// On this node.
     pub fn cpus_of_tasks(&self) -> u32 {
-        let wanted = self.tasks[self.node_number as usize].saturating_mul(self.cpus_per_task.unwrap_or(1));
+        let wanted =
+            self.tasks[self.node_number as usize].saturating_mul(self.cpus_per_task.unwrap_or(1));
         wanted.min(self.allocation.plan.cpus_on_node)
     }
 
     fn variables(&self, node: &str, step: u32) -> Variables {
         let total: u32 = self.tasks.iter().sum();
-        let nodes = if self.nodes.is_empty() { node.into() } else { hosts::compress(&self.nodes) };
+        let nodes = if self.nodes.is_empty() {
+            node.into()
+        } else {
+            hosts::compress(&self.nodes)
+        };
         let mut variables = vec![
             ("SLURM_STEP_ID", set(step)),
             ("SLURM_STEPID", set(step)),
@@ -135,10 +140,15 @@ pub fn run(arguments: &[OsString]) -> Result<u8, Fault> {
     // A step has no other node to try, so it does as in Slurm.
     if let Err(cause) = std::env::set_current_dir(part.orders.folder.as_os_str()) {
         let folder = part.orders.folder.lossy();
-        part.complain(&format!("couldn't chdir to `{folder}': {}: going to /tmp instead", describe(&cause)));
+        part.complain(&format!(
+            "couldn't chdir to `{folder}': {}: going to /tmp instead",
+            describe(&cause)
+        ));
         let _ = std::env::set_current_dir("/tmp");
     }
-    super::tmpdir_complaints().iter().for_each(|message| part.complain(message));
+    super::tmpdir_complaints()
+        .iter()
+        .for_each(|message| part.complain(message));
 
     let mut oom_kills = OomKills::watch();
     let mut watch = Watch::new()?;
@@ -159,12 +169,18 @@ pub fn run(arguments: &[OsString]) -> Result<u8, Fault> {
                     command.get_program().display(),
                     describe(&cause)
                 ));
-                endings.push((rank, ExitStatus::from_raw(cause.raw_os_error().unwrap_or(1) << 8)));
+                endings.push((
+                    rank,
+                    ExitStatus::from_raw(cause.raw_os_error().unwrap_or(1) << 8),
+                ));
             }
         }
     }
     drop(report);
-    let readers: Vec<_> = children.iter_mut().filter_map(|child| child.stdin.take()).collect();
+    let readers: Vec<_> = children
+        .iter_mut()
+        .filter_map(|child| child.stdin.take())
+        .collect();
     if !readers.is_empty() {
         std::thread::spawn(|| share_input(readers));
     }
@@ -177,7 +193,10 @@ pub fn run(arguments: &[OsString]) -> Result<u8, Fault> {
         part.complain(&news);
     }
     report_failures(&part.node, endings.iter().copied());
-    let worst = endings.into_iter().map(|(_, status)| status).max_by_key(|&status| code_of(status));
+    let worst = endings
+        .into_iter()
+        .map(|(_, status)| status)
+        .max_by_key(|&status| code_of(status));
     Ok(end_like(worst.unwrap_or_default()))
 }
 
@@ -186,7 +205,12 @@ impl Part {
         Fault::error(message).report(&format!("slurmstepd-{}", self.node));
     }
 
-    fn command(&self, arguments: &[OsString], rank: u32, copiers: &mut Copiers) -> Result<Command, Fault> {
+    fn command(
+        &self,
+        arguments: &[OsString],
+        rank: u32,
+        copiers: &mut Copiers,
+    ) -> Result<Command, Fault> {
         let Self { orders, node, step } = self;
         let ranks = orders.ranks();
         let values = Values {
@@ -199,9 +223,11 @@ impl Part {
         // srun has emptied a file that several nodes share.
         let is_emptied = |pattern: &OsText| {
             patterns::has_any(pattern, "t")
-                || (rank == ranks.start && (orders.tasks.len() == 1 || patterns::has_any(pattern, "nN")))
+                || (rank == ranks.start
+                    && (orders.tasks.len() == 1 || patterns::has_any(pattern, "nN")))
         };
-        let [input, output, error] = super::open_files(&orders.files, &orders.folder, values, is_emptied)?;
+        let [input, output, error] =
+            super::open_files(&orders.files, &orders.folder, values, is_emptied)?;
         let mut command = Command::new(locate(arguments.first().cloned().unwrap_or_default()));
         command.args(arguments.iter().skip(1)).stdin(match input {
             Some(file) => file.into(),
@@ -211,17 +237,30 @@ impl Part {
         });
 
         let last_rank = orders.tasks.iter().sum::<u32>() - 1;
-        let label = orders.labels.then(|| format!("{rank:0$}: ", last_rank.to_string().len()));
-        let mut stream = |file: Option<File>, own: BorrowedFd, only: Option<u32>, is_terminal: bool| {
-            let to = match file {
-                Some(file) => file,
-                None if only.is_some_and(|only| only != rank) => return Ok(Stdio::null()),
-                None => own.try_clone_to_owned()?.into(),
+        let label = orders
+            .labels
+            .then(|| format!("{rank:0$}: ", last_rank.to_string().len()));
+        let mut stream =
+            |file: Option<File>, own: BorrowedFd, only: Option<u32>, is_terminal: bool| {
+                let to = match file {
+                    Some(file) => file,
+                    None if only.is_some_and(|only| only != rank) => return Ok(Stdio::null()),
+                    None => own.try_clone_to_owned()?.into(),
+                };
+                copiers.stream(to, label.clone(), is_terminal)
             };
-            copiers.stream(to, label.clone(), is_terminal)
-        };
-        command.stdout(stream(output, io::stdout().as_fd(), orders.only_output, orders.is_unbuffered)?);
-        command.stderr(stream(error, io::stderr().as_fd(), orders.only_error, false)?);
+        command.stdout(stream(
+            output,
+            io::stdout().as_fd(),
+            orders.only_output,
+            orders.is_unbuffered,
+        )?);
+        command.stderr(stream(
+            error,
+            io::stderr().as_fd(),
+            orders.only_error,
+            false,
+        )?);
 
         let variables = [
             orders.allocation.variables(),
@@ -239,11 +278,19 @@ impl Part {
         // A step that overlaps others is granted all of the job's, however few it asks for.
         let mut own = gpus::granted();
         own.truncate(orders.gpus.map_or(usize::MAX, |count| count as usize));
-        let binding = orders.gpu_binding.clone().or(orders.gpus_per_task.map(GpuBinding::PerTask));
+        let binding = orders
+            .gpu_binding
+            .clone()
+            .or(orders.gpus_per_task.map(GpuBinding::PerTask));
         // Slurm does not bind a lone task.
-        let binding = binding.filter(|_| orders.ranks().len() > 1).unwrap_or(GpuBinding::All);
+        let binding = binding
+            .filter(|_| orders.ranks().len() > 1)
+            .unwrap_or(GpuBinding::All);
         let places = binding.places(task, own.len() as u32);
-        let mut seen: Vec<_> = places.into_iter().map(|place| own[place as usize].clone()).collect();
+        let mut seen: Vec<_> = places
+            .into_iter()
+            .map(|place| own[place as usize].clone())
+            .collect();
         if seen.is_empty() && !own.is_empty() {
             self.complain(&format!(
                 "Bind request does not specify any devices within the allocation for task {task}. \
@@ -251,7 +298,11 @@ impl Part {
             ));
             seen.push(own[0].clone());
         }
-        [gpus::show_only(&seen), gpus::describe("SLURM_STEP_GPUS", &seen, own.len())].concat()
+        [
+            gpus::show_only(&seen),
+            gpus::describe("SLURM_STEP_GPUS", &seen, own.len()),
+        ]
+        .concat()
     }
 
     /// srun hears only of a node whose tasks have all ended, so this acts on the end of one that leaves others here.
@@ -297,7 +348,12 @@ fn stop_everywhere(allocation: &Allocation, step: u32, action: Action) -> bool {
     let is_meant = |within: Within| allocation.hosts(within) && within.step == Some(step);
     let told = ask_manager(async |client| {
         let ids = unended_steps(client, allocation.id, is_meant).await?;
-        client.change(&Change { jobs: Selection::of(ids), action }).await
+        client
+            .change(&Change {
+                jobs: Selection::of(ids),
+                action,
+            })
+            .await
     });
     told.is_some()
 }
@@ -309,7 +365,11 @@ fn locate(program: OsString) -> OsString {
     }
     let search = std::env::var_os("PATH").unwrap_or_default();
     let is_in_path = std::env::split_paths(&search).any(|folder| folder.join(&program).is_file());
-    if is_in_path { program } else { Path::new(".").join(program).into() }
+    if is_in_path {
+        program
+    } else {
+        Path::new(".").join(program).into()
+    }
 }
 
 fn share_input(mut readers: Vec<ChildStdin>) {
@@ -344,7 +404,10 @@ fn report_failures(node: &str, statuses: impl Iterator<Item = (u32, ExitStatus)>
     for (how, mut ranks) in failures {
         ranks.sort_unstable();
         let plural = if ranks.len() == 1 { "" } else { "s" };
-        Fault::error(format!("{node}: task{plural} {}: {how}", show_ranges(ranks, 0, usize::MAX)))
-            .report("srun");
+        Fault::error(format!(
+            "{node}: task{plural} {}: {how}",
+            show_ranges(ranks, 0, usize::MAX)
+        ))
+        .report("srun");
     }
 }

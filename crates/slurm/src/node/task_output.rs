@@ -27,14 +27,24 @@ pub struct Copiers {
 impl Copiers {
     /// A stream for a task, which ends up in `to`. A program that writes to a terminal does not buffer whole blocks,
     /// which is how Slurm's `--unbuffered` works.
-    pub fn stream(&mut self, mut to: File, label: Option<String>, is_terminal: bool) -> io::Result<Stdio> {
+    pub fn stream(
+        &mut self,
+        mut to: File,
+        label: Option<String>,
+        is_terminal: bool,
+    ) -> io::Result<Stdio> {
         let (reader, writer) = match (is_terminal, &label) {
             (true, _) => raw_terminal()?,
-            (false, Some(_)) => io::pipe().map(|(reader, writer)| (reader.into(), writer.into()))?,
+            (false, Some(_)) => {
+                io::pipe().map(|(reader, writer)| (reader.into(), writer.into()))?
+            }
             (false, None) => return Ok(to.into()),
         };
-        let source =
-            TaskOutput { from: reader.into(), have_ended: self.tasks_have_ended.clone(), left: LARGEST_PIPE };
+        let source = TaskOutput {
+            from: reader.into(),
+            have_ended: self.tasks_have_ended.clone(),
+            left: LARGEST_PIPE,
+        };
         self.threads.push(std::thread::spawn(move || {
             let mut source = BufReader::new(source);
             while let Some(part) = next_part(&mut source, label.as_deref()) {
@@ -66,7 +76,10 @@ fn raw_terminal() -> io::Result<(OwnedFd, OwnedFd)> {
 
 /// With a label, one whole line behind it, and otherwise whatever has come. A terminal ends with an error.
 fn next_part(source: &mut BufReader<TaskOutput>, label: Option<&str>) -> Option<Vec<u8>> {
-    let waiting = source.fill_buf().ok().filter(|waiting| !waiting.is_empty())?;
+    let waiting = source
+        .fill_buf()
+        .ok()
+        .filter(|waiting| !waiting.is_empty())?;
     let Some(label) = label else {
         let part = waiting.to_vec();
         source.consume(part.len());
@@ -93,7 +106,10 @@ impl Read for TaskOutput {
         loop {
             let have_ended = self.have_ended.load(Ordering::Relaxed);
             let patience = if have_ended { 0 } else { LOOK_EVERY_MILLIS };
-            match poll(&mut [PollFd::new(self.from.as_fd(), PollFlags::POLLIN)], patience) {
+            match poll(
+                &mut [PollFd::new(self.from.as_fd(), PollFlags::POLLIN)],
+                patience,
+            ) {
                 Ok(1) if self.left > 0 => {
                     let length = self.from.read(buffer)?;
                     if have_ended {

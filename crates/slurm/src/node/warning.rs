@@ -24,21 +24,27 @@ pub struct Warner {
 
 impl Warner {
     pub fn new(allocation: &Allocation) -> Self {
-        Self { allocation: allocation.clone().into(), is_sent: Arc::default() }
+        Self {
+            allocation: allocation.clone().into(),
+            is_sent: Arc::default(),
+        }
     }
 
     /// A job of salloc or srun has no `script`, and its steps are warned.
     pub fn warn_before(&self, deadline: Option<Instant>, script: Option<Pid>) {
-        let Some((warning, deadline)) = self.allocation.plan.warning.zip(deadline) else { return };
+        let Some((warning, deadline)) = self.allocation.plan.warning.zip(deadline) else {
+            return;
+        };
         let warner = self.clone();
         std::thread::spawn(move || {
-            let wait =
-                deadline.saturating_duration_since(Instant::now() + Duration::from_secs(warning.seconds));
+            let wait = deadline
+                .saturating_duration_since(Instant::now() + Duration::from_secs(warning.seconds));
             std::thread::sleep(wait.max(EARLIEST));
             let for_script = warner.warn(|action| {
                 let _ = weir_console::block_on(async {
                     let mut client = crate::connect()?;
-                    weir_console::patiently(async || warner.signal_steps(&mut client, action).await).await
+                    weir_console::patiently(async || warner.signal_steps(&mut client, action).await)
+                        .await
                 });
             });
             if let Some((script, signal)) = script.zip(for_script) {
@@ -66,7 +72,13 @@ impl Warner {
     }
 
     async fn signal_steps(&self, client: &mut Client, action: TaskAction) -> Result<(), Error> {
-        signal_steps(client, self.allocation.id, |within| self.allocation.hosts(within), action).await
+        signal_steps(
+            client,
+            self.allocation.id,
+            |within| self.allocation.hosts(within),
+            action,
+        )
+        .await
     }
 }
 
@@ -82,9 +94,13 @@ pub fn is_preempted(allocation: &Allocation) -> bool {
             return Ok(false);
         }
         let found = records::find(client, allocation.id, true).await?;
-        let running = found.and_then(|(job, _)| job.whereabouts).unwrap_or_default().running;
-        let mut own =
-            running.iter().filter(|placed| allocation.array.is_none() || placed.task == allocation.index);
+        let running = found
+            .and_then(|(job, _)| job.whereabouts)
+            .unwrap_or_default()
+            .running;
+        let mut own = running
+            .iter()
+            .filter(|placed| allocation.array.is_none() || placed.task == allocation.index);
         Ok(own.any(|placed| placed.evicted))
     });
     answer == Some(true)

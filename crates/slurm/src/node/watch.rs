@@ -49,23 +49,37 @@ impl Watch {
                 }
             }
             let mut ended = Vec::new();
-            for (child, status) in
-                children.iter_mut().zip(&mut statuses).filter(|(_, status)| status.is_none())
+            for (child, status) in children
+                .iter_mut()
+                .zip(&mut statuses)
+                .filter(|(_, status)| status.is_none())
             {
                 *status = child.try_wait().ok().flatten();
                 ended.extend(*status);
             }
             if statuses.contains(&None) {
-                signals.extend(ended.into_iter().filter_map(|status| react(Event::OneEnded(status))));
+                signals.extend(
+                    ended
+                        .into_iter()
+                        .filter_map(|status| react(Event::OneEnded(status))),
+                );
             }
-            for (child, _) in children.iter().zip(&statuses).filter(|(_, status)| status.is_none()) {
+            for (child, _) in children
+                .iter()
+                .zip(&statuses)
+                .filter(|(_, status)| status.is_none())
+            {
                 for &signal in &signals {
                     // It may have ended since.
                     let _ = kill(Pid::from_raw(child.id() as i32), signal);
                 }
             }
         }
-        if self.0.pending().any(|info| info.si_signo == libc::SIGTERM && info.si_code != libc::SI_QUEUE) {
+        if self
+            .0
+            .pending()
+            .any(|info| info.si_signo == libc::SIGTERM && info.si_code != libc::SI_QUEUE)
+        {
             react(Event::Stopping);
         }
         statuses.into_iter().flatten().collect()

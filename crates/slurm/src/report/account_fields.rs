@@ -30,14 +30,24 @@ pub struct Step {
 impl Line {
     pub fn script(row: &Row) -> Self {
         let status = match row.status {
-            Status::Timeout | Status::Requeued | Status::Preempted | Status::NodeFail => Status::Cancelled,
+            Status::Timeout | Status::Requeued | Status::Preempted | Status::NodeFail => {
+                Status::Cancelled
+            }
             Status::Failed if row.ending.1 > 0 => Status::Cancelled,
             status => status,
         };
-        let step =
-            Step { id: "batch".into(), name: "batch".into(), cpus: row.plan().cpus_on_node.into(), tasks: 1 };
+        let step = Step {
+            id: "batch".into(),
+            name: "batch".into(),
+            cpus: row.plan().cpus_on_node.into(),
+            tasks: 1,
+        };
         Self {
-            row: Row { status, nodes: row.nodes.iter().take(1).cloned().collect(), ..row.clone() },
+            row: Row {
+                status,
+                nodes: row.nodes.iter().take(1).cloned().collect(),
+                ..row.clone()
+            },
             step: Some(step),
             unit: None,
         }
@@ -47,33 +57,74 @@ impl Line {
     pub fn step(row: &Row, number: u32, parts: &[&Job], nodes: Vec<String>) -> Self {
         let worst = parts
             .iter()
-            .max_by_key(|part| (!part.state.has_ended(), part.exit_code != Some(0), part.exit_code))
+            .max_by_key(|part| {
+                (
+                    !part.state.has_ended(),
+                    part.exit_code != Some(0),
+                    part.exit_code,
+                )
+            })
             .expect("a step has a node");
-        let (ending, mut usage) = (ending(worst.exit_code, worst.reason.as_ref()), Usage::default());
+        let (ending, mut usage) = (
+            ending(worst.exit_code, worst.reason.as_ref()),
+            Usage::default(),
+        );
         parts.iter().for_each(|part| usage.add(part.usage));
         let status = match Status::of(worst.state, worst.reason.as_ref()) {
             Status::Failed if ending.1 > 0 => Status::Cancelled,
             status => status,
         };
-        let started = parts.iter().filter_map(|part| part.started_at).reduce(f64::min);
-        let ended =
-            parts.iter().filter_map(|part| part.ended_at).reduce(f64::max).filter(|_| status.has_ended());
-        let tasks = parts.iter().map(|part| part.memo.parse().unwrap_or(1)).sum::<u64>();
-        let cpus = parts.iter().map(|part| part.resources.get(CPU) / 1000).sum::<u64>().max(tasks);
-        let step = Step { id: number.to_string(), name: worst.name.clone(), cpus, tasks };
+        let started = parts
+            .iter()
+            .filter_map(|part| part.started_at)
+            .reduce(f64::min);
+        let ended = parts
+            .iter()
+            .filter_map(|part| part.ended_at)
+            .reduce(f64::max)
+            .filter(|_| status.has_ended());
+        let tasks = parts
+            .iter()
+            .map(|part| part.memo.parse().unwrap_or(1))
+            .sum::<u64>();
+        let cpus = parts
+            .iter()
+            .map(|part| part.resources.get(CPU) / 1000)
+            .sum::<u64>()
+            .max(tasks);
+        let step = Step {
+            id: number.to_string(),
+            name: worst.name.clone(),
+            cpus,
+            tasks,
+        };
         Self {
-            row: Row { status, nodes, started, ended, ending, usage, ..row.clone() },
+            row: Row {
+                status,
+                nodes,
+                started,
+                ended,
+                ending,
+                usage,
+                ..row.clone()
+            },
             step: Some(step),
             unit: None,
         }
     }
 
     fn with_step<'a>(&self, id: Text<'a>) -> Text<'a> {
-        self.step.as_ref().map_or(id.clone(), |step| format!("{id}.{}", step.id).into())
+        self.step
+            .as_ref()
+            .map_or(id.clone(), |step| format!("{id}.{}", step.id).into())
     }
 
     fn of_job<'a>(&'a self, value: impl FnOnce(&'a Row) -> Text<'a>) -> Text<'a> {
-        if self.step.is_some() { "".into() } else { value(&self.row) }
+        if self.step.is_some() {
+            "".into()
+        } else {
+            value(&self.row)
+        }
     }
 
     fn cpus(&self) -> u64 {
@@ -82,7 +133,10 @@ impl Line {
 
     fn state(&self) -> Text<'_> {
         let (row, brief) = (&self.row, self.row.brief());
-        let canceller = brief.reason.as_ref().and_then(|reason| reason.message.strip_prefix("cancelled by "));
+        let canceller = brief
+            .reason
+            .as_ref()
+            .and_then(|reason| reason.message.strip_prefix("cancelled by "));
         match row.status {
             // One that stops only to run again has not been cancelled.
             Status::Completing if canceller.is_none() => Status::Running.name().into(),
@@ -99,17 +153,25 @@ impl Line {
     fn in_unit(&self, kibibytes: u64) -> Option<String> {
         let unit = self.unit.filter(|_| kibibytes > 0)?;
         let size = kibibytes as f64 / 1024f64.powi(unit as i32);
-        Some(format!("{size:.*}{}", if size.fract() == 0.0 { 0 } else { 2 }, &UNITS[unit..=unit]))
+        Some(format!(
+            "{size:.*}{}",
+            if size.fract() == 0.0 { 0 } else { 2 },
+            &UNITS[unit..=unit]
+        ))
     }
 
     fn memory(&self) -> String {
         let size = job_fields::mebibytes(&self.row);
-        self.in_unit(size << 10).unwrap_or_else(|| show_mebibytes(size))
+        self.in_unit(size << 10)
+            .unwrap_or_else(|| show_mebibytes(size))
     }
 
     fn tres(&self) -> Text<'_> {
         let mut tres = if self.step.is_some() {
-            vec![format!("cpu={}", self.cpus()), format!("node={}", self.row.node_count())]
+            vec![
+                format!("cpu={}", self.cpus()),
+                format!("node={}", self.row.node_count()),
+            ]
         } else {
             job_fields::tres(&self.row)
         };
@@ -141,47 +203,103 @@ impl Line {
 
 /// Of those that start alike, the first is what a shortened name means.
 pub static COLUMNS: &[Column<Line>] = &[
-    column("Account", 10, |line| account(&line.row.brief().group).into()),
-    column("AllocCPUS", 10, |line| {
-        text(if line.row.started.is_some() || !line.row.status.has_ended() { line.cpus() } else { 0 })
+    column("Account", 10, |line| {
+        account(&line.row.brief().group).into()
     }),
-    column("AllocNodes", 10, |line| text(line.row.started.map_or(0, |_| line.row.node_count()))),
-    column("AllocTRES", 10, |line| line.row.started.map_or("".into(), |_| line.tres())),
+    column("AllocCPUS", 10, |line| {
+        text(
+            if line.row.started.is_some() || !line.row.status.has_ended() {
+                line.cpus()
+            } else {
+                0
+            },
+        )
+    }),
+    column("AllocNodes", 10, |line| {
+        text(line.row.started.map_or(0, |_| line.row.node_count()))
+    }),
+    column("AllocTRES", 10, |line| {
+        line.row.started.map_or("".into(), |_| line.tres())
+    }),
     column("Cluster", 10, |_| crate::CLUSTER.into()),
-    column("Comment", 14, |line| line.of_job(|row| row.plan().comment.as_deref().unwrap_or_default().into())),
+    column("Comment", 14, |line| {
+        line.of_job(|row| row.plan().comment.as_deref().unwrap_or_default().into())
+    }),
     column("Constraints", 19, |line| {
         line.of_job(|row| row.plan().constraint.as_deref().unwrap_or_default().into())
     }),
-    column("CPUTime", 10, |line| time::span(line.row.elapsed() * line.cpus()).into()),
-    column("CPUTimeRAW", 10, |line| text(line.row.elapsed() * line.cpus())),
+    column("CPUTime", 10, |line| {
+        time::span(line.row.elapsed() * line.cpus()).into()
+    }),
+    column("CPUTimeRAW", 10, |line| {
+        text(line.row.elapsed() * line.cpus())
+    }),
     column("DerivedExitCode", 15, |line| line.of_job(|_| "0:0".into())),
     column("Elapsed", 10, |line| time::span(line.row.elapsed()).into()),
     column("ElapsedRaw", 10, |line| text(line.row.elapsed())),
-    column("Eligible", 19, |line| time::show(Some(line.row.job().submitted_at), "").into()),
-    column("End", 19, |line| time::show(line.row.ended, "Unknown").into()),
+    column("Eligible", 19, |line| {
+        time::show(Some(line.row.job().submitted_at), "").into()
+    }),
+    column("End", 19, |line| {
+        time::show(line.row.ended, "Unknown").into()
+    }),
     column("ExitCode", 8, |line| {
         line.step
             .as_ref()
-            .map_or(line.row.exit_code(), |_| format!("{}:{}", line.row.ending.0, line.row.ending.1))
+            .map_or(line.row.exit_code(), |_| {
+                format!("{}:{}", line.row.ending.0, line.row.ending.1)
+            })
             .into()
     }),
-    column("GID", 6, |line| line.of_job(|row| text(unix_group_of(&row.brief().user).1))),
-    column("Group", 9, |line| line.of_job(|row| unix_group_of(&row.brief().user).0.into())),
-    column("JobID", -12, |line| line.with_step(line.row.id(LONGEST_INDICES))),
-    column("JobIDRaw", -12, |line| line.with_step(text(line.row.raw_id()))),
-    column("JobName", 10, |line| line.step.as_ref().map_or(&line.row.brief().name, |step| &step.name).into()),
+    column("GID", 6, |line| {
+        line.of_job(|row| text(unix_group_of(&row.brief().user).1))
+    }),
+    column("Group", 9, |line| {
+        line.of_job(|row| unix_group_of(&row.brief().user).0.into())
+    }),
+    column("JobID", -12, |line| {
+        line.with_step(line.row.id(LONGEST_INDICES))
+    }),
+    column("JobIDRaw", -12, |line| {
+        line.with_step(text(line.row.raw_id()))
+    }),
+    column("JobName", 10, |line| {
+        line.step
+            .as_ref()
+            .map_or(&line.row.brief().name, |step| &step.name)
+            .into()
+    }),
     column("MaxRSS", 10, Line::peak),
     column("NCPUS", 10, |line| text(line.cpus())),
     column("NNodes", 8, |line| text(line.row.node_count())),
     column("NodeList", 15, |line| {
-        if line.row.nodes.is_empty() { "None assigned".into() } else { line.row.node_list().into() }
+        if line.row.nodes.is_empty() {
+            "None assigned".into()
+        } else {
+            line.row.node_list().into()
+        }
     }),
-    column("NTasks", 8, |line| line.step.as_ref().map_or("".into(), |step| text(step.tasks))),
-    column("Partition", 10, |line| line.of_job(|row| row.partition().into())),
-    column("Priority", 10, |line| line.of_job(|row| text(job_fields::priority(row)))),
+    column("NTasks", 8, |line| {
+        line.step
+            .as_ref()
+            .map_or("".into(), |step| text(step.tasks))
+    }),
+    column("Partition", 10, |line| {
+        line.of_job(|row| row.partition().into())
+    }),
+    column("Priority", 10, |line| {
+        line.of_job(|row| text(job_fields::priority(row)))
+    }),
     column("QOS", 10, |line| line.of_job(|_| "normal".into())),
     column("Reason", 22, |line| {
-        line.of_job(|row| if row.status == Status::Pending { row.reason } else { "None" }.into())
+        line.of_job(|row| {
+            if row.status == Status::Pending {
+                row.reason
+            } else {
+                "None"
+            }
+            .into()
+        })
     }),
     column("ReqCPUS", 8, |line| text(line.cpus())),
     column("ReqMem", 10, |line| line.of_job(|_| line.memory().into())),
@@ -194,25 +312,43 @@ pub static COLUMNS: &[Column<Line>] = &[
         })
     }),
     column("Start", 19, |line| {
-        time::show(line.row.started, if line.row.status.has_ended() { "None" } else { "Unknown" }).into()
+        time::show(
+            line.row.started,
+            if line.row.status.has_ended() {
+                "None"
+            } else {
+                "Unknown"
+            },
+        )
+        .into()
     }),
     column("State", 10, Line::state),
     column("Submit", 19, |line| {
         time::show(
-            line.step.as_ref().map_or(Some(line.row.job().submitted_at), |_| line.row.started),
+            line.step
+                .as_ref()
+                .map_or(Some(line.row.job().submitted_at), |_| line.row.started),
             "Unknown",
         )
         .into()
     }),
     column("Suspended", 10, |_| time::span(0).into()),
-    column("Timelimit", 10, |line| line.of_job(|row| job_fields::limit(row, time::span, 0))),
+    column("Timelimit", 10, |line| {
+        line.of_job(|row| job_fields::limit(row, time::span, 0))
+    }),
     column("TimelimitRaw", 10, |line| {
         line.of_job(|row| job_fields::limit(row, |seconds| seconds.div_ceil(60).to_string(), 0))
     }),
     column("TotalCPU", 10, Line::cpu_time),
-    column("UID", 6, |line| line.of_job(|row| uid_of(&row.brief().user).map_or("".into(), text))),
-    column("User", 9, |line| line.of_job(|row| row.brief().user.as_str().into())),
-    column("WorkDir", 20, |line| line.of_job(|row| row.plan().folder.lossy())),
+    column("UID", 6, |line| {
+        line.of_job(|row| uid_of(&row.brief().user).map_or("".into(), text))
+    }),
+    column("User", 9, |line| {
+        line.of_job(|row| row.brief().user.as_str().into())
+    }),
+    column("WorkDir", 20, |line| {
+        line.of_job(|row| row.plan().folder.lossy())
+    }),
     // Weir does not measure these. Nor does Slurm unless it is set to, and it too leaves them blank.
     column("AveCPU", 10, |_| "".into()),
     column("AveRSS", 10, |_| "".into()),

@@ -27,35 +27,49 @@ impl<R> Columns<R> {
     /// A name may be shortened, and then means the first that starts so.
     pub fn choose(names: &[&str], all: &'static [Column<R>]) -> Result<Self, Fault> {
         let choose = |word: &&str| {
-            let (name, width) =
-                word.split_once('%').map_or((*word, None), |(name, width)| (name, width.parse::<i32>().ok()));
-            let (name, plain) =
-                (name.to_lowercase(), |column: &Column<R>| column.name.to_lowercase().replace(' ', ""));
+            let (name, width) = word.split_once('%').map_or((*word, None), |(name, width)| {
+                (name, width.parse::<i32>().ok())
+            });
+            let (name, plain) = (name.to_lowercase(), |column: &Column<R>| {
+                column.name.to_lowercase().replace(' ', "")
+            });
             let column = all
                 .iter()
                 .find(|column| plain(column) == name)
                 .or_else(|| all.iter().find(|column| plain(column).starts_with(&name)));
-            let column =
-                column.ok_or_else(|| Fault::error(format!("Invalid field requested: \"{word}\"")))?;
-            Ok((column, width.filter(|&width| width != 0).unwrap_or(column.width).clamp(-WIDEST, WIDEST)))
+            let column = column
+                .ok_or_else(|| Fault::error(format!("Invalid field requested: \"{word}\"")))?;
+            Ok((
+                column,
+                width
+                    .filter(|&width| width != 0)
+                    .unwrap_or(column.width)
+                    .clamp(-WIDEST, WIDEST),
+            ))
         };
         names.iter().map(choose).collect::<Result<_, _>>().map(Self)
     }
 
     pub fn has_any(&self, names: &[&str]) -> bool {
-        self.0.iter().any(|(column, _)| names.contains(&column.name))
+        self.0
+            .iter()
+            .any(|(column, _)| names.contains(&column.name))
     }
 
     pub fn print(&self, rows: &[R], given: &Given) -> io::Result<()> {
         let mut out = BufWriter::new(io::stdout().lock());
         let (style, separator) = (
-            given.last_of(&["parsable", "parsable2"]).map(|(name, _)| name),
+            given
+                .last_of(&["parsable", "parsable2"])
+                .map(|(name, _)| name),
             given.get("delimiter").unwrap_or("|"),
         );
         let mut line = |cells: Vec<Text>, mark: &str| {
             let cells = cells.iter().map(|cell| printable(cell));
             let fit = |(cell, &(_, width)): (Text, &(_, i32))| match width.unsigned_abs() as usize {
-                size if cell.chars().count() > size => format!("{cell:.0$}{mark} ", size - mark.len()),
+                size if cell.chars().count() > size => {
+                    format!("{cell:.0$}{mark} ", size - mark.len())
+                }
                 size if width < 0 => format!("{cell:<size$} "),
                 size => format!("{cell:>size$} "),
             };
@@ -70,7 +84,13 @@ impl<R> Columns<R> {
             }
         };
         if !given.has("noheader") {
-            line(self.0.iter().map(|(column, _)| column.name.into()).collect(), "")?;
+            line(
+                self.0
+                    .iter()
+                    .map(|(column, _)| column.name.into())
+                    .collect(),
+                "",
+            )?;
             if style.is_none() {
                 line(
                     self.0
@@ -81,8 +101,15 @@ impl<R> Columns<R> {
                 )?;
             }
         }
-        rows.iter()
-            .try_for_each(|row| line(self.0.iter().map(|(column, _)| (column.value)(row)).collect(), "+"))?;
+        rows.iter().try_for_each(|row| {
+            line(
+                self.0
+                    .iter()
+                    .map(|(column, _)| (column.value)(row))
+                    .collect(),
+                "+",
+            )
+        })?;
         out.flush()
     }
 }

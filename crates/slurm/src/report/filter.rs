@@ -20,7 +20,12 @@ pub struct Filter {
 
 impl Filter {
     pub async fn read(client: &mut Client, given: &Given) -> Result<Self, Fault> {
-        let list = |names: &[&str]| names.iter().flat_map(|name| given.list(name)).collect::<Vec<_>>();
+        let list = |names: &[&str]| {
+            names
+                .iter()
+                .flat_map(|name| given.list(name))
+                .collect::<Vec<_>>()
+        };
         let owned = |names: &[&str]| list(names).into_iter().map(String::from).collect();
         let named = list(&["user", "users", "uid"]).into_iter().map(user_named);
         let mut users = named.collect::<Result<Vec<_>, _>>()?;
@@ -49,19 +54,33 @@ impl Filter {
 
     /// The part of it that the cluster can apply.
     pub fn for_cluster(&self) -> JobFilter {
-        let user = self.users.first().filter(|_| self.users.len() == 1).cloned();
-        JobFilter { user, within: Some(0), whereabouts: Some(true), ..JobFilter::default() }
+        let user = self
+            .users
+            .first()
+            .filter(|_| self.users.len() == 1)
+            .cloned();
+        JobFilter {
+            user,
+            within: Some(0),
+            whereabouts: Some(true),
+            ..JobFilter::default()
+        }
     }
 
     pub fn admits(&self, row: &Row) -> bool {
-        let (brief, any) = (row.brief(), |words: &[String], test: &dyn Fn(&str) -> bool| {
-            words.is_empty() || words.iter().any(|word| test(word))
-        });
+        let (brief, any) = (
+            row.brief(),
+            |words: &[String], test: &dyn Fn(&str) -> bool| {
+                words.is_empty() || words.iter().any(|word| test(word))
+            },
+        );
         (self.states.is_empty() || self.states.contains(&row.status.name()))
             && any(&self.users, &|user| user == brief.user)
             && any(&self.accounts, &|account| is_account(&brief.group, account))
             && any(&self.names, &|name| name == brief.name)
-            && any(&self.partitions, &|name| row.partition().split(',').any(|own| own == name))
+            && any(&self.partitions, &|name| {
+                row.partition().split(',').any(|own| own == name)
+            })
             && any(&self.nodes, &|name| row.nodes.iter().any(|own| own == name))
     }
 }

@@ -17,11 +17,19 @@ const LONGEST_INDICES: usize = 28;
 pub const BRIEF: &str = "aDFijKMPrRtTuU";
 
 pub static FIELDS: &[Field<Row>] = &[
-    field('a', "Account", "ACCOUNT", |row| account(&row.brief().group).into()),
+    field('a', "Account", "ACCOUNT", |row| {
+        account(&row.brief().group).into()
+    }),
     field('A', "JobID", "JOBID", |row| text(row.raw_id())),
-    field('b', "tres-per-node", "TRES_PER_NODE", |row| gres(row).map_or("N/A".into(), Text::from)),
-    field('B', "BatchHost", "EXEC_HOST", |row| row.nodes.first().map_or("n/a", String::as_str).into()),
-    field('c', "MinCpus", "MIN_CPUS", |row| text(row.plan().least_cpus())),
+    field('b', "tres-per-node", "TRES_PER_NODE", |row| {
+        gres(row).map_or("N/A".into(), Text::from)
+    }),
+    field('B', "BatchHost", "EXEC_HOST", |row| {
+        row.nodes.first().map_or("n/a", String::as_str).into()
+    }),
+    field('c', "MinCpus", "MIN_CPUS", |row| {
+        text(row.plan().least_cpus())
+    }),
     field('C', "NumCPUs", "CPUS", |row| text(row.cpus())),
     field('d', "MinTmpDisk", "MIN_TMP_DISK", |_| "0".into()),
     field('D', "NumNodes", "NODES", |row| text(row.node_count())),
@@ -29,24 +37,52 @@ pub static FIELDS: &[Field<Row>] = &[
         time::show(end(row), if row.started.is_some() { "NONE" } else { "N/A" }).into()
     }),
     field('E', "Dependency", "DEPENDENCY", dependency),
-    field('f', "Feature", "FEATURES", |row| or_null(row.plan().constraint.as_deref())),
-    field('F', "ArrayJobID", "ARRAY_JOB_ID", |row| text(row.brief().id)),
-    field('g', "GroupName", "GROUP", |row| unix_group_of(&row.brief().user).0.into()),
-    field('G', "GroupID", "GROUP", |row| text(unix_group_of(&row.brief().user).1)),
+    field('f', "Feature", "FEATURES", |row| {
+        or_null(row.plan().constraint.as_deref())
+    }),
+    field('F', "ArrayJobID", "ARRAY_JOB_ID", |row| {
+        text(row.brief().id)
+    }),
+    field('g', "GroupName", "GROUP", |row| {
+        unix_group_of(&row.brief().user).0.into()
+    }),
+    field('G', "GroupID", "GROUP", |row| {
+        text(unix_group_of(&row.brief().user).1)
+    }),
     field('h', "OverSubscribe", "OVER_SUBSCRIBE", |_| "OK".into()),
     field('i', "JobArrayID", "JOBID", |row| row.id(LONGEST_INDICES)),
     field('j', "Name", "NAME", |row| row.brief().name.as_str().into()),
-    field('k', "Comment", "COMMENT", |row| or_null(row.plan().comment.as_deref())),
-    field('K', "ArrayTaskID", "ARRAY_TASK_ID", |row| row.indices(LONGEST_INDICES)),
-    field('l', "TimeLimit", "TIME_LIMIT", |row| limit(row, time::short_span, 0)),
-    field('L', "TimeLeft", "TIME_LEFT", |row| limit(row, time::short_span, row.elapsed())),
-    field('m', "MinMemory", "MIN_MEMORY", |row| {
-        show_mebibytes(row.plan().mem_per_cpu.or(row.plan().mem_per_node).unwrap_or(0)).into()
+    field('k', "Comment", "COMMENT", |row| {
+        or_null(row.plan().comment.as_deref())
     }),
-    field('M', "TimeUsed", "TIME", |row| time::short_span(row.elapsed()).into()),
-    field('n', "ReqNodes", "REQ_NODES", |row| row.plan().required.as_str().into()),
+    field('K', "ArrayTaskID", "ARRAY_TASK_ID", |row| {
+        row.indices(LONGEST_INDICES)
+    }),
+    field('l', "TimeLimit", "TIME_LIMIT", |row| {
+        limit(row, time::short_span, 0)
+    }),
+    field('L', "TimeLeft", "TIME_LEFT", |row| {
+        limit(row, time::short_span, row.elapsed())
+    }),
+    field('m', "MinMemory", "MIN_MEMORY", |row| {
+        show_mebibytes(
+            row.plan()
+                .mem_per_cpu
+                .or(row.plan().mem_per_node)
+                .unwrap_or(0),
+        )
+        .into()
+    }),
+    field('M', "TimeUsed", "TIME", |row| {
+        time::short_span(row.elapsed()).into()
+    }),
+    field('n', "ReqNodes", "REQ_NODES", |row| {
+        row.plan().required.as_str().into()
+    }),
     field('N', "NodeList", "NODELIST", |row| row.node_list().into()),
-    field('o', "Command", "COMMAND", |row| or_null(row.plan().script.as_deref())),
+    field('o', "Command", "COMMAND", |row| {
+        or_null(row.plan().script.as_deref())
+    }),
     field('p', "Priority", "PRIORITY", |row| {
         format!("{:.14}", priority(row) as f64 / f64::from(u32::MAX)).into()
     }),
@@ -54,54 +90,95 @@ pub static FIELDS: &[Field<Row>] = &[
     field('q', "QOS", "QOS", |_| "normal".into()),
     field('Q', "PriorityLong", "PRIORITY", |row| text(priority(row))),
     field('r', "Reason", "REASON", |row| row.reason.into()),
-    field('R', "ReasonList", "NODELIST(REASON)", |row| match (row.status, row.reason) {
-        (Status::Pending, _) | (_, "NonZeroExitCode" | "JobLaunchFailure" | "TimeLimit" | "OutOfMemory") => {
-            ["(", row.reason, ")"].concat().into()
+    field('R', "ReasonList", "NODELIST(REASON)", |row| {
+        match (row.status, row.reason) {
+            (Status::Pending, _)
+            | (_, "NonZeroExitCode" | "JobLaunchFailure" | "TimeLimit" | "OutOfMemory") => {
+                ["(", row.reason, ")"].concat().into()
+            }
+            _ => row.node_list().into(),
         }
-        _ => row.node_list().into(),
     }),
-    field('S', "StartTime", "START_TIME", |row| time::show(start(row), "N/A").into()),
+    field('S', "StartTime", "START_TIME", |row| {
+        time::show(start(row), "N/A").into()
+    }),
     field('t', "StateCompact", "ST", |row| row.status.short().into()),
     field('T', "State", "STATE", |row| row.status.name().into()),
-    field('u', "UserName", "USER", |row| row.brief().user.as_str().into()),
-    field('U', "UserID", "UID", |row| uid_of(&row.brief().user).map_or("N/A".into(), text)),
+    field('u', "UserName", "USER", |row| {
+        row.brief().user.as_str().into()
+    }),
+    field('U', "UserID", "UID", |row| {
+        uid_of(&row.brief().user).map_or("N/A".into(), text)
+    }),
     field('v', "Reservation", "RESERVATION", |_| or_null(None)),
-    field('V', "SubmitTime", "SUBMIT_TIME", |row| time::show(Some(row.job().submitted_at), "").into()),
+    field('V', "SubmitTime", "SUBMIT_TIME", |row| {
+        time::show(Some(row.job().submitted_at), "").into()
+    }),
     field('w', "WCKey", "WCKEY", |_| or_null(None)),
     field('W', "Licenses", "LICENSES", |_| or_null(None)),
-    field('x', "ExcNodes", "EXC_NODES", |row| row.plan().excluded.as_str().into()),
-    field('y', "Nice", "NICE", |row| text(-i64::from(row.job().priority))),
+    field('x', "ExcNodes", "EXC_NODES", |row| {
+        row.plan().excluded.as_str().into()
+    }),
+    field('y', "Nice", "NICE", |row| {
+        text(-i64::from(row.job().priority))
+    }),
     field('Y', "SchedNodes", "SCHEDNODES", |_| or_null(None)),
     field('Z', "WorkDir", "WORK_DIR", folder),
     field(' ', "Cluster", "CLUSTER", |_| crate::CLUSTER.into()),
-    field(' ', "cpus-per-task", "CPUS_PER_TASK", |row| text(row.plan().cpus_per_task.unwrap_or(1))),
-    field(' ', "exit_code", "EXIT_CODE", |row| text(row.ending.0 << 8 | row.ending.1)),
-    field(' ', "Gres", "TRES_PER_NODE", |row| gres(row).map_or("N/A".into(), Text::from)),
-    field(' ', "NumTasks", "TASKS", |row| text(row.plan().tasks.iter().sum::<u32>())),
-    field(' ', "RestartCnt", "RESTART_COUNT", |row| text(row.attempt - 1)),
-    field(' ', "STDERR", "STDERR", |row| path(row, row.plan().files.error.as_ref())),
+    field(' ', "cpus-per-task", "CPUS_PER_TASK", |row| {
+        text(row.plan().cpus_per_task.unwrap_or(1))
+    }),
+    field(' ', "exit_code", "EXIT_CODE", |row| {
+        text(row.ending.0 << 8 | row.ending.1)
+    }),
+    field(' ', "Gres", "TRES_PER_NODE", |row| {
+        gres(row).map_or("N/A".into(), Text::from)
+    }),
+    field(' ', "NumTasks", "TASKS", |row| {
+        text(row.plan().tasks.iter().sum::<u32>())
+    }),
+    field(' ', "RestartCnt", "RESTART_COUNT", |row| {
+        text(row.attempt - 1)
+    }),
+    field(' ', "STDERR", "STDERR", |row| {
+        path(row, row.plan().files.error.as_ref())
+    }),
     field(' ', "STDIN", "STDIN", input),
     field(' ', "STDOUT", "STDOUT", |row| path(row, None)),
-    field(' ', "tres-alloc", "TRES_ALLOC", |row| tres(row).join(",").into()),
+    field(' ', "tres-alloc", "TRES_ALLOC", |row| {
+        tres(row).join(",").into()
+    }),
 ];
 
 pub fn limit(row: &Row, show: fn(u64) -> String, spent: u64) -> Text<'_> {
-    row.job().time_limit.map_or("UNLIMITED".into(), |limit| show((limit as u64).saturating_sub(spent)).into())
+    row.job().time_limit.map_or("UNLIMITED".into(), |limit| {
+        show((limit as u64).saturating_sub(spent)).into()
+    })
 }
 
 /// Or when it is due to.
 pub fn start(row: &Row) -> Option<f64> {
-    let not_before = row.job().gate.as_ref().and_then(|gate| gate.not_before).filter(|&at| at > time::now());
+    let not_before = row
+        .job()
+        .gate
+        .as_ref()
+        .and_then(|gate| gate.not_before)
+        .filter(|&at| at > time::now());
     row.started.or(not_before).or(row.expected_start)
 }
 
 pub fn end(row: &Row) -> Option<f64> {
-    row.ended.or_else(|| Some(start(row)? + row.job().time_limit?))
+    row.ended
+        .or_else(|| Some(start(row)? + row.job().time_limit?))
 }
 
 /// Weir has no one order of all jobs, so this orders only a user's own.
 pub fn priority(row: &Row) -> u64 {
-    if row.job().held { 0 } else { (i64::from(row.job().priority) + (1 << 31)).max(1) as u64 }
+    if row.job().held {
+        0
+    } else {
+        (i64::from(row.job().priority) + (1 << 31)).max(1) as u64
+    }
 }
 
 pub fn dependency(row: &Row) -> Text<'_> {
@@ -113,9 +190,19 @@ pub fn dependency(row: &Row) -> Text<'_> {
 }
 
 pub fn gres(row: &Row) -> Option<String> {
-    let others = row.job().resources.0.iter().filter(|(name, _)| ![CPU, MEM].contains(&name.as_str()));
-    Some(others.map(|(name, amount)| format!("gres:{name}:{}", amount / 1000)).collect::<Vec<_>>().join(","))
-        .filter(|list| !list.is_empty())
+    let others = row
+        .job()
+        .resources
+        .0
+        .iter()
+        .filter(|(name, _)| ![CPU, MEM].contains(&name.as_str()));
+    Some(
+        others
+            .map(|(name, amount)| format!("gres:{name}:{}", amount / 1000))
+            .collect::<Vec<_>>()
+            .join(","),
+    )
+    .filter(|list| !list.is_empty())
 }
 
 pub fn mebibytes(row: &Row) -> u64 {
@@ -125,7 +212,10 @@ pub fn mebibytes(row: &Row) -> u64 {
 pub fn tres(row: &Row) -> Vec<String> {
     let gpus = row.job().resources.get(GPU) / 1000 * row.plan().tasks.len() as u64;
     let memory = (mebibytes(row) > 0).then(|| format!("mem={}", show_mebibytes(mebibytes(row))));
-    let counted = [format!("node={}", row.node_count()), format!("billing={}", row.cpus())];
+    let counted = [
+        format!("node={}", row.node_count()),
+        format!("billing={}", row.cpus()),
+    ];
     [format!("cpu={}", row.cpus())]
         .into_iter()
         .chain(memory)
@@ -135,21 +225,35 @@ pub fn tres(row: &Row) -> Vec<String> {
 }
 
 pub fn folder(row: &Row) -> Text<'_> {
-    Some(row.plan().folder.lossy()).filter(|folder| !folder.is_empty()).unwrap_or(or_null(None))
+    Some(row.plan().folder.lossy())
+        .filter(|folder| !folder.is_empty())
+        .unwrap_or(or_null(None))
 }
 
 pub fn input(row: &Row) -> Text<'_> {
-    row.plan().files.input.as_ref().map_or("/dev/null".into(), OsText::lossy)
+    row.plan()
+        .files
+        .input
+        .as_ref()
+        .map_or("/dev/null".into(), OsText::lossy)
 }
 
 pub fn path<'a>(row: &'a Row, pattern: Option<&OsText>) -> Text<'a> {
-    if row.plan().is_batch { text(file(row, pattern).display()) } else { or_null(None) }
+    if row.plan().is_batch {
+        text(file(row, pattern).display())
+    } else {
+        or_null(None)
+    }
 }
 
 /// The file of a script's stream, which with no pattern of its own is that of the output.
 pub fn file(row: &Row, pattern: Option<&OsText>) -> PathBuf {
     let (plan, brief) = (row.plan(), row.brief());
-    let index = if let Part::Task(index) = row.part { Some(index) } else { None };
+    let index = if let Part::Task(index) = row.part {
+        Some(index)
+    } else {
+        None
+    };
     let node = row.nodes.first().map_or("", String::as_str);
     let values = Values {
         job: row.raw_id(),
@@ -160,5 +264,8 @@ pub fn file(row: &Row, pattern: Option<&OsText>) -> PathBuf {
         name: &brief.name,
         ..Values::default()
     };
-    plan.path_of(pattern.unwrap_or(&plan.output_pattern(brief.array.is_some())), values)
+    plan.path_of(
+        pattern.unwrap_or(&plan.output_pattern(brief.array.is_some())),
+        values,
+    )
 }

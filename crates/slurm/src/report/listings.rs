@@ -14,10 +14,18 @@ pub fn job(row: &Row) -> Vec<String> {
     let (job, plan) = (row.job(), row.plan());
     let array = match row.part {
         Part::Whole => String::new(),
-        _ => format!(" ArrayJobId={} ArrayTaskId={}", job.id, row.indices(usize::MAX)),
+        _ => format!(
+            " ArrayJobId={} ArrayTaskId={}",
+            job.id,
+            row.indices(usize::MAX)
+        ),
     };
     let ((group, gid), at) = (unix_group_of(&job.user), |at| time::show(at, "Unknown"));
-    let memory = plan.mem_per_cpu.map_or(("Node", plan.mem_per_node.unwrap_or(0)), |size| ("CPU", size));
+    let memory = plan
+        .mem_per_cpu
+        .map_or(("Node", plan.mem_per_node.unwrap_or(0)), |size| {
+            ("CPU", size)
+        });
     let mut lines = vec![
         format!("JobId={}{array} JobName={}", row.raw_id(), job.name),
         format!(
@@ -31,7 +39,12 @@ pub fn job(row: &Row) -> Vec<String> {
             -i64::from(job.priority),
             account(&job.group)
         ),
-        format!("JobState={} Reason={} Dependency={}", row.status.name(), row.reason, dependency(row)),
+        format!(
+            "JobState={} Reason={} Dependency={}",
+            row.status.name(),
+            row.reason,
+            dependency(row)
+        ),
         format!(
             "Requeue={} Restarts={} BatchFlag={} Reboot=0 ExitCode={}",
             u8::from(!plan.no_requeue),
@@ -39,14 +52,26 @@ pub fn job(row: &Row) -> Vec<String> {
             u8::from(plan.is_batch),
             row.exit_code()
         ),
-        format!("RunTime={} TimeLimit={} TimeMin=N/A", time::span(row.elapsed()), limit(row, time::span, 0)),
+        format!(
+            "RunTime={} TimeLimit={} TimeMin=N/A",
+            time::span(row.elapsed()),
+            limit(row, time::span, 0)
+        ),
         format!(
             "SubmitTime={} EligibleTime={}",
             at(Some(job.submitted_at)),
             at((!job.held).then_some(job.submitted_at))
         ),
-        format!("StartTime={} EndTime={} Deadline=N/A", at(job_fields::start(row)), at(job_fields::end(row))),
-        format!("Partition={} AllocNode:Sid={}:0", row.partition(), plan.submit_host),
+        format!(
+            "StartTime={} EndTime={} Deadline=N/A",
+            at(job_fields::start(row)),
+            at(job_fields::end(row))
+        ),
+        format!(
+            "Partition={} AllocNode:Sid={}:0",
+            row.partition(),
+            plan.submit_host
+        ),
         format!(
             "ReqNodeList={} ExcNodeList={}",
             or_null(Some(&plan.required)),
@@ -70,11 +95,18 @@ pub fn job(row: &Row) -> Vec<String> {
             memory.0,
             show_mebibytes(memory.1)
         ),
-        format!("Features={} DelayBoot=00:00:00", or_null(plan.constraint.as_deref())),
+        format!(
+            "Features={} DelayBoot=00:00:00",
+            or_null(plan.constraint.as_deref())
+        ),
         format!("Command={}", or_null(plan.script.as_deref())),
         format!("WorkDir={}", job_fields::folder(row)),
     ]);
-    lines.extend(plan.comment.as_ref().map(|comment| format!("Comment={comment} ")));
+    lines.extend(
+        plan.comment
+            .as_ref()
+            .map(|comment| format!("Comment={comment} ")),
+    );
     if plan.is_batch {
         lines.extend([
             format!("StdErr={}", path(row, plan.files.error.as_ref())),
@@ -90,25 +122,48 @@ pub fn node(node: &Node, partitions: &[&str]) -> Vec<String> {
     let [memory, taken] = [&node.resources, &node.held].map(|amounts| amounts.get(MEM) >> 20);
     let mut lines = vec![
         format!("NodeName={} CoresPerSocket=1 ", node.name),
-        format!("CPUAlloc={} CPUEfctv={1} CPUTot={1} CPULoad=N/A", busy_cpus(node), cpus(node)),
+        format!(
+            "CPUAlloc={} CPUEfctv={1} CPUTot={1} CPULoad=N/A",
+            busy_cpus(node),
+            cpus(node)
+        ),
         format!("AvailableFeatures={}", feature_list(node)),
         format!("ActiveFeatures={}", feature_list(node)),
         format!("Gres={}", node_fields::gres(node, &node.resources)),
-        format!("NodeAddr={0} NodeHostName={0} Version={1}", node.name, crate::VERSION),
+        format!(
+            "NodeAddr={0} NodeHostName={0} Version={1}",
+            node.name,
+            crate::VERSION
+        ),
         format!(
             "RealMemory={memory} AllocMem={taken} FreeMem={} Sockets={} Boards=1",
             memory.saturating_sub(taken),
             cpus(node)
         ),
-        format!("State={} ThreadsPerCore=1 TmpDisk=0 Weight=1 Owner=N/A MCS_label=N/A", state(node)[2]),
+        format!(
+            "State={} ThreadsPerCore=1 TmpDisk=0 Weight=1 Owner=N/A MCS_label=N/A",
+            state(node)[2]
+        ),
         format!("Partitions={} ", partitions.join(",")),
-        format!("CfgTRES=cpu={0},mem={1},billing={0}", cpus(node), show_mebibytes(memory)),
+        format!(
+            "CfgTRES=cpu={0},mem={1},billing={0}",
+            cpus(node),
+            show_mebibytes(memory)
+        ),
         format!(
             "AllocTRES={}",
-            if node.grants == 0 { String::new() } else { format!("cpu={}", busy_cpus(node)) }
+            if node.grants == 0 {
+                String::new()
+            } else {
+                format!("cpu={}", busy_cpus(node))
+            }
         ),
     ];
-    lines.extend(node.reason.as_ref().map(|reason| format!("Reason={reason}")));
+    lines.extend(
+        node.reason
+            .as_ref()
+            .map(|reason| format!("Reason={reason}")),
+    );
     lines
 }
 
@@ -118,15 +173,31 @@ pub fn partition(name: &str, nodes: &[&Node]) -> Vec<String> {
     vec![
         format!("PartitionName={name}"),
         "AllowGroups=ALL AllowAccounts=ALL AllowQos=ALL".into(),
-        format!("AllocNodes=ALL Default={} QoS=N/A", if name == DEFAULT_PARTITION { "YES" } else { "NO" }),
+        format!(
+            "AllocNodes=ALL Default={} QoS=N/A",
+            if name == DEFAULT_PARTITION {
+                "YES"
+            } else {
+                "NO"
+            }
+        ),
         "DefaultTime=NONE DisableRootJobs=NO ExclusiveUser=NO GraceTime=0 Hidden=NO".into(),
         "MaxNodes=UNLIMITED MaxTime=UNLIMITED MinNodes=0 LLN=NO MaxCPUsPerNode=UNLIMITED".into(),
-        format!("Nodes={}", hosts::compress(&nodes.iter().map(|node| &node.name).collect::<Vec<_>>())),
+        format!(
+            "Nodes={}",
+            hosts::compress(&nodes.iter().map(|node| &node.name).collect::<Vec<_>>())
+        ),
         "PriorityJobFactor=1 PriorityTier=1 RootOnly=NO ReqResv=NO OverSubscribe=NO".into(),
         "OverTimeLimit=NONE PreemptMode=OFF".into(),
-        format!("State=UP TotalCPUs={all_cpus} TotalNodes={} SelectTypeParameters=NONE", nodes.len()),
+        format!(
+            "State=UP TotalCPUs={all_cpus} TotalNodes={} SelectTypeParameters=NONE",
+            nodes.len()
+        ),
         "JobDefaults=(null)".into(),
         "DefMemPerNode=UNLIMITED MaxMemPerNode=UNLIMITED".into(),
-        format!("TRES=cpu={all_cpus},mem={memory},node={},billing={all_cpus}", nodes.len()),
+        format!(
+            "TRES=cpu={all_cpus},mem={memory},node={},billing={all_cpus}",
+            nodes.len()
+        ),
     ]
 }

@@ -29,23 +29,34 @@ pub fn text<'a>(value: impl ToString) -> Text<'a> {
 }
 
 pub fn or_null(value: Option<&str>) -> Text<'_> {
-    value.filter(|value| !value.is_empty()).unwrap_or("(null)").into()
+    value
+        .filter(|value| !value.is_empty())
+        .unwrap_or("(null)")
+        .into()
 }
 
 /// The user's number on this machine, if they have one.
 pub fn uid_of(user: &str) -> Option<u32> {
-    User::from_name(user).ok().flatten().map(|user| user.uid.as_raw()).or(user.parse().ok())
+    User::from_name(user)
+        .ok()
+        .flatten()
+        .map(|user| user.uid.as_raw())
+        .or(user.parse().ok())
 }
 
 /// The name and number of the user's first Unix group, if this machine can tell.
 pub fn unix_group_of(user: &str) -> (String, String) {
     let group = || nix::unistd::Group::from_gid(User::from_name(user).ok()??.gid).ok()?;
-    group().map_or(("N/A".into(), "N/A".into()), |group| (group.name, group.gid.to_string()))
+    group().map_or(("N/A".into(), "N/A".into()), |group| {
+        (group.name, group.gid.to_string())
+    })
 }
 
 /// A name for a name or a number. A user whom the directory does not have goes by their number.
 pub fn user_named(word: &str) -> Result<String, Fault> {
-    let Ok(uid) = word.parse() else { return Ok(word.into()) };
+    let Ok(uid) = word.parse() else {
+        return Ok(word.into());
+    };
     Ok(look_up_user(Uid::from_raw(uid))?.map_or(word.into(), |user| user.name))
 }
 

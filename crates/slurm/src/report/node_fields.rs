@@ -26,7 +26,9 @@ pub fn state(node: &Node) -> [&'static str; 3] {
         NodeState::Draining => ["drng", "draining", "MIXED+DRAIN"],
         NodeState::Drained | NodeState::SetAside => ["drain", "drained", "IDLE+DRAIN"],
         NodeState::Up if node.grants == 0 => ["idle", "idle", "IDLE"],
-        NodeState::Up if node.held.get(CPU) >= node.resources.get(CPU) => ["alloc", "allocated", "ALLOCATED"],
+        NodeState::Up if node.held.get(CPU) >= node.resources.get(CPU) => {
+            ["alloc", "allocated", "ALLOCATED"]
+        }
         NodeState::Up => ["mix", "mixed", "MIXED"],
     }
 }
@@ -40,7 +42,11 @@ pub fn busy_cpus(node: &Node) -> u64 {
 }
 
 fn list<'a>(items: Vec<impl std::borrow::Borrow<str>>) -> Text<'a> {
-    if items.is_empty() { "(null)".into() } else { items.join(",").into() }
+    if items.is_empty() {
+        "(null)".into()
+    } else {
+        items.join(",").into()
+    }
 }
 
 pub fn feature_list(node: &Node) -> Text<'_> {
@@ -49,10 +55,21 @@ pub fn feature_list(node: &Node) -> Text<'_> {
 
 /// A node's label `gpu` is the type of its GPUs.
 pub fn gres<'a>(node: &Node, amounts: &weir_api::Resources) -> Text<'a> {
-    let kind =
-        |name| node.labels.get(GPU).filter(|_| name == GPU).map_or(String::new(), |kind| format!(":{kind}"));
-    let others = amounts.0.iter().filter(|(name, _)| ![CPU, MEM].contains(&name.as_str()));
-    list(others.map(|(name, amount)| format!("{name}{}:{}", kind(name), amount / 1000)).collect())
+    let kind = |name| {
+        node.labels
+            .get(GPU)
+            .filter(|_| name == GPU)
+            .map_or(String::new(), |kind| format!(":{kind}"))
+    };
+    let others = amounts
+        .0
+        .iter()
+        .filter(|(name, _)| ![CPU, MEM].contains(&name.as_str()));
+    list(
+        others
+            .map(|(name, amount)| format!("{name}{}:{}", kind(name), amount / 1000))
+            .collect(),
+    )
 }
 
 impl Nodes {
@@ -66,71 +83,129 @@ impl Nodes {
 
     /// Allocated, idle, other and all, given how many each node has and has allocated.
     fn tally(&self, of: impl Fn(&Node) -> (u64, u64)) -> [u64; 4] {
-        self.nodes.iter().fold([0; 4], |[busy, idle, other, all], node| {
-            let (has, taken) = of(node);
-            let (free, barred) =
-                if node.state == NodeState::Up { (has - taken, 0) } else { (0, has - taken) };
-            [busy + taken, idle + free, other + barred, all + has]
-        })
+        self.nodes
+            .iter()
+            .fold([0; 4], |[busy, idle, other, all], node| {
+                let (has, taken) = of(node);
+                let (free, barred) = if node.state == NodeState::Up {
+                    (has - taken, 0)
+                } else {
+                    (0, has - taken)
+                };
+                [busy + taken, idle + free, other + barred, all + has]
+            })
     }
 
     fn node_tally(&self) -> [String; 4] {
-        self.tally(|node| (1, node.grants.min(1))).map(|count| count.to_string())
+        self.tally(|node| (1, node.grants.min(1)))
+            .map(|count| count.to_string())
     }
 }
 
 pub static FIELDS: &[Field<Nodes>] = &[
     field('a', "Available", "AVAIL", |_| "up".into()),
-    field('A', "NodeAI", "NODES(A/I)", |row| row.node_tally()[..2].join("/").into()),
-    field('b', "Features_act", "ACTIVE_FEATURES", |row| feature_list(row.first())),
-    field('B', "MaxCPUsPerNode", "MAX_CPUS_PER_NODE", |_| "UNLIMITED".into()),
+    field('A', "NodeAI", "NODES(A/I)", |row| {
+        row.node_tally()[..2].join("/").into()
+    }),
+    field('b', "Features_act", "ACTIVE_FEATURES", |row| {
+        feature_list(row.first())
+    }),
+    field('B', "MaxCPUsPerNode", "MAX_CPUS_PER_NODE", |_| {
+        "UNLIMITED".into()
+    }),
     field('c', "CPUs", "CPUS", |row| text(cpus(row.first()))),
     field('C', "CPUsState", "CPUS(A/I/O/T)", |row| {
-        row.tally(|node| (cpus(node), busy_cpus(node))).map(|count| count.to_string()).join("/").into()
+        row.tally(|node| (cpus(node), busy_cpus(node)))
+            .map(|count| count.to_string())
+            .join("/")
+            .into()
     }),
     field('d', "Disk", "TMP_DISK", |_| "0".into()),
     field('D', "Nodes", "NODES", |row| text(row.nodes.len())),
     field('e', "FreeMem", "FREE_MEM", |row| {
-        text(row.first().resources.get(MEM).saturating_sub(row.first().held.get(MEM)) >> 20)
+        text(
+            row.first()
+                .resources
+                .get(MEM)
+                .saturating_sub(row.first().held.get(MEM))
+                >> 20,
+        )
     }),
     field('E', "Reason", "REASON", |row| {
         row.first()
             .reason
             .as_deref()
-            .unwrap_or(if row.first().state == NodeState::Down { "Not responding" } else { "none" })
+            .unwrap_or(if row.first().state == NodeState::Down {
+                "Not responding"
+            } else {
+                "none"
+            })
             .into()
     }),
-    field('f', "Features", "AVAIL_FEATURES", |row| feature_list(row.first())),
-    field('F', "NodeAIOT", "NODES(A/I/O/T)", |row| row.node_tally().join("/").into()),
+    field('f', "Features", "AVAIL_FEATURES", |row| {
+        feature_list(row.first())
+    }),
+    field('F', "NodeAIOT", "NODES(A/I/O/T)", |row| {
+        row.node_tally().join("/").into()
+    }),
     field('g', "Groups", "GROUPS", |_| "all".into()),
-    field('G', "Gres", "GRES", |row| gres(row.first(), &row.first().resources)),
+    field('G', "Gres", "GRES", |row| {
+        gres(row.first(), &row.first().resources)
+    }),
     field('h', "OverSubscribe", "OVERSUBSCRIBE", |_| "NO".into()),
     field('H', "TimeStamp", "TIMESTAMP", |_| "Unknown".into()),
     field('I', "PriorityJobFactor", "PRIO_JOB_FACTOR", |_| "1".into()),
     field('l', "Time", "TIMELIMIT", |_| "infinite".into()),
     field('L', "DefaultTime", "DEFAULTTIME", |_| "n/a".into()),
-    field('m', "Memory", "MEMORY", |row| text(row.first().resources.get(MEM) >> 20)),
-    field('n', "NodeHost", "HOSTNAMES", |row| row.first().name.as_str().into()),
+    field('m', "Memory", "MEMORY", |row| {
+        text(row.first().resources.get(MEM) >> 20)
+    }),
+    field('n', "NodeHost", "HOSTNAMES", |row| {
+        row.first().name.as_str().into()
+    }),
     field('N', "NodeList", "NODELIST", |row| row.names().into()),
-    field('o', "NodeAddr", "NODE_ADDR", |row| row.first().name.as_str().into()),
+    field('o', "NodeAddr", "NODE_ADDR", |row| {
+        row.first().name.as_str().into()
+    }),
     field('O', "CPUsLoad", "CPU_LOAD", |_| "N/A".into()),
     field('p', "PriorityTier", "PRIO_TIER", |_| "1".into()),
     field('P', "Partition", "PARTITION", |row| {
-        format!("{}{}", row.partition, if row.partition == DEFAULT_PARTITION { "*" } else { "" }).into()
+        format!(
+            "{}{}",
+            row.partition,
+            if row.partition == DEFAULT_PARTITION {
+                "*"
+            } else {
+                ""
+            }
+        )
+        .into()
     }),
     field('r', "Root", "ROOT", |_| "no".into()),
-    field('R', "PartitionName", "PARTITION", |row| row.partition.as_str().into()),
+    field('R', "PartitionName", "PARTITION", |row| {
+        row.partition.as_str().into()
+    }),
     field('s', "Size", "JOB_SIZE", |_| "1-infinite".into()),
-    field('t', "StateCompact", "STATE", |row| state(row.first())[0].into()),
-    field('T', "StateLong", "STATE", |row| state(row.first())[1].into()),
+    field('t', "StateCompact", "STATE", |row| {
+        state(row.first())[0].into()
+    }),
+    field('T', "StateLong", "STATE", |row| {
+        state(row.first())[1].into()
+    }),
     field('u', "User", "USER", |_| "Unknown".into()),
     field('v', "Version", "VERSION", |_| crate::VERSION.into()),
     field('V', "Cluster", "CLUSTER", |_| crate::CLUSTER.into()),
     field('w', "Weight", "WEIGHT", |_| "1".into()),
     field('X', "Sockets", "SOCKETS", |row| text(cpus(row.first()))),
     field('Y', "Cores", "CORES", |_| "1".into()),
-    field('z', "SocketCoreThread", "S:C:T", |row| format!("{}:1:1", cpus(row.first())).into()),
+    field('z', "SocketCoreThread", "S:C:T", |row| {
+        format!("{}:1:1", cpus(row.first())).into()
+    }),
     field('Z', "Threads", "THREADS", |_| "1".into()),
-    field(' ', "AllocMem", "ALLOCMEM", |row| text(row.first().held.get(MEM) >> 20)),
-    field(' ', "GresUsed", "GRES_USED", |row| gres(row.first(), &row.first().held)),
+    field(' ', "AllocMem", "ALLOCMEM", |row| {
+        text(row.first().held.get(MEM) >> 20)
+    }),
+    field(' ', "GresUsed", "GRES_USED", |row| {
+        gres(row.first(), &row.first().held)
+    }),
 ];

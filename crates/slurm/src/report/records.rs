@@ -28,20 +28,41 @@ pub fn is_account(group: &str, name: &str) -> bool {
 }
 
 /// The job with an id, or the array that has a task with it and that task's index.
-pub async fn find(client: &mut Client, id: JobId, locate: bool) -> Result<Option<(Job, Option<u32>)>, Error> {
-    let filter =
-        JobFilter { before: Some(id + 1), limit: Some(1), whereabouts: Some(locate), ..JobFilter::default() };
-    Ok(client.jobs(&filter).await?.pop().filter(|job| job.within.is_none()).and_then(|job| {
-        let index =
-            job.array.as_ref().filter(|_| job.numbered).and_then(|array| ids::index_with(id, job.id, array));
-        (job.id == id || index.is_some()).then_some((job, index))
-    }))
+pub async fn find(
+    client: &mut Client,
+    id: JobId,
+    locate: bool,
+) -> Result<Option<(Job, Option<u32>)>, Error> {
+    let filter = JobFilter {
+        before: Some(id + 1),
+        limit: Some(1),
+        whereabouts: Some(locate),
+        ..JobFilter::default()
+    };
+    Ok(client
+        .jobs(&filter)
+        .await?
+        .pop()
+        .filter(|job| job.within.is_none())
+        .and_then(|job| {
+            let index = job
+                .array
+                .as_ref()
+                .filter(|_| job.numbered)
+                .and_then(|array| ids::index_with(id, job.id, array));
+            (job.id == id || index.is_some()).then_some((job, index))
+        }))
 }
 
 /// The same, with the tasks that the id picks, if not all.
 pub async fn pick(client: &mut Client, id: &Id) -> Result<Option<(Job, Option<Array>)>, Error> {
-    let Some((job, index)) = find(client, id.job, true).await? else { return Ok(None) };
-    let tasks = index.map(|index| index.to_string().parse()).transpose()?.or(id.tasks.clone());
+    let Some((job, index)) = find(client, id.job, true).await? else {
+        return Ok(None);
+    };
+    let tasks = index
+        .map(|index| index.to_string().parse())
+        .transpose()?
+        .or(id.tasks.clone());
     Ok((tasks.is_none() || job.array.is_some()).then_some((job, tasks)))
 }
 
@@ -57,7 +78,9 @@ pub async fn attempts(client: &mut Client, id: JobId) -> Result<Vec<Task>, Error
 
 /// Asks when the first of the rows that wait for room will start.
 pub async fn estimate_starts(client: &mut Client, rows: &mut [Row]) -> Result<(), Error> {
-    let waiting = rows.iter_mut().filter(|row| matches!(row.reason, "Resources" | "Priority"));
+    let waiting = rows
+        .iter_mut()
+        .filter(|row| matches!(row.reason, "Resources" | "Priority"));
     for row in waiting.take(MOST_ESTIMATES) {
         let why = client.why(row.brief().id).await?;
         row.expected_start = why.starts_by.or(why.room_by);
@@ -67,7 +90,11 @@ pub async fn estimate_starts(client: &mut Client, rows: &mut [Row]) -> Result<()
 
 /// Why an attempt's program never began, if that is how it ended.
 pub fn start_failure(attempt: &Task) -> Option<&str> {
-    attempt.reason.as_ref().filter(|reason| reason.code == "fault").map(|reason| reason.message.as_str())
+    attempt
+        .reason
+        .as_ref()
+        .filter(|reason| reason.code == "fault")
+        .map(|reason| reason.message.as_str())
 }
 
 pub struct Entry {
@@ -79,7 +106,13 @@ pub struct Entry {
 impl From<Job> for Entry {
     fn from(mut job: Job) -> Self {
         let (whereabouts, plan) = (job.whereabouts.take(), Plan::of(&job));
-        Self { brief: Brief { whereabouts, ..job.clone().into() }, full: Some((job, plan).into()) }
+        Self {
+            brief: Brief {
+                whereabouts,
+                ..job.clone().into()
+            },
+            full: Some((job, plan).into()),
+        }
     }
 }
 
@@ -112,11 +145,14 @@ pub struct Row {
 pub fn rows(entry: Entry, attempts: &[Task], earlier: bool, rows: &mut Vec<Row>) {
     let entry = Rc::new(entry);
     let (brief, job) = (&entry.brief, entry.full.as_ref().map(|full| &full.0));
-    let (status, reason) = (Status::of(brief.state, brief.reason.as_ref()), brief.reason.as_ref());
-    let has_started = job
-        .map_or(status != Status::Pending && (status != Status::Cancelled || brief.done > 0), |job| {
-            job.started_at.is_some()
-        });
+    let (status, reason) = (
+        Status::of(brief.state, brief.reason.as_ref()),
+        brief.reason.as_ref(),
+    );
+    let has_started = job.map_or(
+        status != Status::Pending && (status != Status::Cancelled || brief.done > 0),
+        |job| job.started_at.is_some(),
+    );
     let whole = Row {
         entry: entry.clone(),
         part: Part::Whole,
@@ -135,27 +171,44 @@ pub fn rows(entry: Entry, attempts: &[Task], earlier: bool, rows: &mut Vec<Row>)
     }
 
     // A run is an attempt at a task of an array, or at all of a gang.
-    let part = |task| if brief.array.is_some() { Part::Task(task) } else { Part::Whole };
+    let part = |task| {
+        if brief.array.is_some() {
+            Part::Task(task)
+        } else {
+            Part::Whole
+        }
+    };
     let run_of = |task, attempt| (if brief.array.is_some() { task } else { 0 }, attempt);
     let mut runs = BTreeMap::new();
     for task in attempts.iter().filter(|task| task.state != State::Running) {
-        let (status, reason) = (Status::of(task.state, task.reason.as_ref()), task.reason.as_ref());
-        let run = runs.entry(run_of(task.task, task.attempt)).or_insert_with(|| Row {
-            part: part(task.task),
-            status,
-            reason: status.reason(reason),
-            attempt: task.attempt,
-            started: Some(task.started_at),
-            ended: task.ended_at,
-            ending: ending(task.exit_code, reason),
-            usage: task.usage.unwrap_or_default(),
-            ..whole.clone()
-        });
+        let (status, reason) = (
+            Status::of(task.state, task.reason.as_ref()),
+            task.reason.as_ref(),
+        );
+        let run = runs
+            .entry(run_of(task.task, task.attempt))
+            .or_insert_with(|| Row {
+                part: part(task.task),
+                status,
+                reason: status.reason(reason),
+                attempt: task.attempt,
+                started: Some(task.started_at),
+                ended: task.ended_at,
+                ending: ending(task.exit_code, reason),
+                usage: task.usage.unwrap_or_default(),
+                ..whole.clone()
+            });
         run.nodes.push(task.node.clone());
     }
-    let mut running: Vec<_> = brief.whereabouts.iter().flat_map(|whereabouts| &whereabouts.running).collect();
+    let mut running: Vec<_> = brief
+        .whereabouts
+        .iter()
+        .flat_map(|whereabouts| &whereabouts.running)
+        .collect();
     running.sort_by_key(|placed| placed.task);
-    running.iter().for_each(|placed| _ = runs.remove(&run_of(placed.task, placed.attempt)));
+    running
+        .iter()
+        .for_each(|placed| _ = runs.remove(&run_of(placed.task, placed.attempt)));
     let unended = Row {
         reason: "None",
         started: None,
@@ -165,8 +218,14 @@ pub fn rows(entry: Entry, attempts: &[Task], earlier: bool, rows: &mut Vec<Row>)
         ..whole.clone()
     };
     for placed in running {
-        let (status, started) =
-            (if placed.stopping { Status::Completing } else { Status::Running }, Some(placed.started_at));
+        let (status, started) = (
+            if placed.stopping {
+                Status::Completing
+            } else {
+                Status::Running
+            },
+            Some(placed.started_at),
+        );
         let run = runs.entry(run_of(placed.task, placed.attempt));
         run.or_insert_with(|| Row {
             part: part(placed.task),
@@ -179,19 +238,27 @@ pub fn rows(entry: Entry, attempts: &[Task], earlier: bool, rows: &mut Vec<Row>)
         .push(placed.node.clone());
     }
 
-    let waiting = brief.whereabouts.as_ref().and_then(|whereabouts| whereabouts.waiting.as_ref());
+    let waiting = brief
+        .whereabouts
+        .as_ref()
+        .and_then(|whereabouts| whereabouts.waiting.as_ref());
     let is_last = |&(task, attempt): &(u32, u32)| {
         let waits = if brief.array.is_some() {
             waiting.is_some_and(|waiting| waiting.position_of(task).is_some())
         } else {
             status == Status::Pending
         };
-        !waits && runs.range((task, attempt + 1)..=(task, u32::MAX)).next().is_none()
+        !waits
+            && runs
+                .range((task, attempt + 1)..=(task, u32::MAX))
+                .next()
+                .is_none()
     };
     let last: Vec<_> = runs.keys().map(is_last).collect();
     let has_last = last.contains(&true);
     let never_run = brief.array.as_ref().filter(|_| {
-        status == Status::Cancelled && reason.is_some_and(|reason| reason.message.starts_with("cancelled by"))
+        status == Status::Cancelled
+            && reason.is_some_and(|reason| reason.message.starts_with("cancelled by"))
     });
     let never_run = never_run.and_then(|array| {
         let after = runs
@@ -201,7 +268,11 @@ pub fn rows(entry: Entry, attempts: &[Task], earlier: bool, rows: &mut Vec<Row>)
             .map_or(0, |position| position + 1);
         array.at(std::iter::once(after..array.count()))
     });
-    for (mut run, is_last) in runs.into_values().zip(last).filter(|&(_, is_last)| is_last || earlier) {
+    for (mut run, is_last) in runs
+        .into_values()
+        .zip(last)
+        .filter(|&(_, is_last)| is_last || earlier)
+    {
         // The job has the last word: a gang may have failed through another task than its first.
         if is_last && brief.array.is_none() && run.status.has_ended() {
             (run.status, run.reason, run.ended) = (status, whole.reason, whole.ended);
@@ -234,7 +305,10 @@ pub fn each_task(rows: Vec<Row>, chosen: Option<&Array>) -> Vec<Row> {
         Part::Tasks(tasks) => tasks
             .indices()
             .filter(|&index| is_chosen(index))
-            .map(|index| Row { part: Part::Task(index), ..row.clone() })
+            .map(|index| Row {
+                part: Part::Task(index),
+                ..row.clone()
+            })
             .collect(),
         Part::Task(index) if !is_chosen(*index) => Vec::new(),
         _ => vec![row],
@@ -248,7 +322,10 @@ impl Row {
     }
 
     fn full(&self) -> &(Job, Plan) {
-        self.entry.full.as_ref().expect("whole jobs are fetched for the fields that need them")
+        self.entry
+            .full
+            .as_ref()
+            .expect("whole jobs are fetched for the fields that need them")
     }
 
     pub fn job(&self) -> &Job {
@@ -274,14 +351,20 @@ impl Row {
             Part::Task(index) => text(index),
             Part::Tasks(tasks) => {
                 let ranges = show_ranges(tasks.indices().map(u64::from), 0, longest);
-                (ranges + &tasks.limit.map_or(String::new(), |limit| format!("%{limit}"))).into()
+                (ranges
+                    + &tasks
+                        .limit
+                        .map_or(String::new(), |limit| format!("%{limit}")))
+                    .into()
             }
         }
     }
 
     pub fn raw_id(&self) -> JobId {
         match (&self.part, &self.brief().array) {
-            (&Part::Task(index), Some(array)) if self.status != Status::Pending && self.job().numbered => {
+            (&Part::Task(index), Some(array))
+                if self.status != Status::Pending && self.job().numbered =>
+            {
                 ids::raw(self.brief().id, array, index)
             }
             _ => self.brief().id,
@@ -289,7 +372,10 @@ impl Row {
     }
 
     pub fn partition(&self) -> &str {
-        self.brief().tags.get(PARTITION_TAG).map_or(DEFAULT_PARTITION, String::as_str)
+        self.brief()
+            .tags
+            .get(PARTITION_TAG)
+            .map_or(DEFAULT_PARTITION, String::as_str)
     }
 
     pub fn node_count(&self) -> u32 {
@@ -314,13 +400,18 @@ impl Row {
     }
 
     pub fn elapsed(&self) -> u64 {
-        self.started.map_or(0, |started| (self.ended.unwrap_or_else(time::now) - started) as u64)
+        self.started.map_or(0, |started| {
+            (self.ended.unwrap_or_else(time::now) - started) as u64
+        })
     }
 
     /// A job that was stopped has no code of its own, though its script has.
     pub fn exit_code(&self) -> String {
-        let (code, signal) =
-            if matches!(self.status, Status::Failed | Status::OutOfMemory) { self.ending } else { (0, 0) };
+        let (code, signal) = if matches!(self.status, Status::Failed | Status::OutOfMemory) {
+            self.ending
+        } else {
+            (0, 0)
+        };
         format!("{code}:{signal}")
     }
 }

@@ -110,9 +110,14 @@ impl Status {
 /// The full names of the states that words name, or the first word that names none.
 pub fn named<'a>(words: &[&'a str]) -> Result<Vec<&'static str>, &'a str> {
     let is_named = |word: &str, (short, name): &(&str, &str)| {
-        [short, name, &"all"].iter().any(|known| known.eq_ignore_ascii_case(word))
+        [short, name, &"all"]
+            .iter()
+            .any(|known| known.eq_ignore_ascii_case(word))
     };
-    match words.iter().find(|word| !NAMES.iter().any(|names| is_named(word, names))) {
+    match words
+        .iter()
+        .find(|word| !NAMES.iter().any(|names| is_named(word, names)))
+    {
         Some(unknown) => Err(unknown),
         None => Ok(NAMES
             .iter()

@@ -21,8 +21,11 @@ pub enum GpuBinding {
 
 impl GpuBinding {
     pub fn read(given: &Given) -> Result<Option<Self>, Fault> {
-        let Some(text) = given.get("gpu-bind") else { return Ok(None) };
-        let invalid = || Fault::error(format!("Invalid --gpu-bind argument: gpu:{text}")).with_code(255);
+        let Some(text) = given.get("gpu-bind") else {
+            return Ok(None);
+        };
+        let invalid =
+            || Fault::error(format!("Invalid --gpu-bind argument: gpu:{text}")).with_code(255);
         Self::parse(text).map(Some).ok_or_else(invalid)
     }
 
@@ -33,7 +36,10 @@ impl GpuBinding {
                 let (set, tasks) = item.split_once('*').unwrap_or((item, "1"));
                 Some((gpus(set)?, positive(tasks)?))
             };
-            list.split(',').map(item).collect::<Option<_>>().map(Self::Listed)
+            list.split(',')
+                .map(item)
+                .collect::<Option<_>>()
+                .map(Self::Listed)
         };
         let text = text.strip_prefix("verbose,").unwrap_or(text);
         match text.split_once(':') {
@@ -43,7 +49,11 @@ impl GpuBinding {
             Some(("map_gpu", list)) => listed(list, |place| Some(vec![place.parse().ok()?])),
             Some(("mask_gpu", list)) => listed(list, |mask| {
                 let mask = u64::from_str_radix(mask.trim_start_matches("0x"), 16).ok()?;
-                Some((0..u64::BITS).filter(|place| mask >> place & 1 == 1).collect())
+                Some(
+                    (0..u64::BITS)
+                        .filter(|place| mask >> place & 1 == 1)
+                        .collect(),
+                )
             }),
             Some(_) => None,
         }
@@ -56,8 +66,13 @@ impl GpuBinding {
             Self::PerTask(each) => place.checked_div(*each) == Some(task),
             Self::Single(tasks) => task.checked_div(*tasks).map(|turn| turn % gpus) == Some(place),
             Self::Listed(sets) => {
-                let in_turn = sets.iter().flat_map(|(set, tasks)| std::iter::repeat_n(set, *tasks as usize));
-                in_turn.cycle().nth(task as usize).is_some_and(|set| set.contains(&place))
+                let in_turn = sets
+                    .iter()
+                    .flat_map(|(set, tasks)| std::iter::repeat_n(set, *tasks as usize));
+                in_turn
+                    .cycle()
+                    .nth(task as usize)
+                    .is_some_and(|set| set.contains(&place))
             }
         };
         (0..gpus).filter(is_meant).collect()

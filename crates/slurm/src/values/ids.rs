@@ -10,12 +10,17 @@ pub struct Id {
 }
 
 pub fn parse(text: &str) -> Option<Id> {
-    let (text, step) =
-        text.split_once('.').map_or((text, None), |(text, step)| (text, Some(step.to_owned())));
+    let (text, step) = text
+        .split_once('.')
+        .map_or((text, None), |(text, step)| (text, Some(step.to_owned())));
     step.as_ref()
-        .is_none_or(|step| step.parse::<u32>().is_ok() || ["batch", "extern"].contains(&step.as_str()))
+        .is_none_or(|step| {
+            step.parse::<u32>().is_ok() || ["batch", "extern"].contains(&step.as_str())
+        })
         .then_some(())?;
-    let (job, tasks) = text.split_once('_').map_or((text, None), |(job, tasks)| (job, Some(tasks)));
+    let (job, tasks) = text
+        .split_once('_')
+        .map_or((text, None), |(job, tasks)| (job, Some(tasks)));
     let tasks = tasks
         .filter(|&tasks| tasks != "*")
         .map(|tasks| tasks.trim_start_matches('[').trim_end_matches(']').parse());
@@ -28,12 +33,16 @@ pub fn parse(text: &str) -> Option<Id> {
 
 /// The id that a task of an array has to itself. As in Slurm, the last keeps the array's.
 pub fn raw(job: JobId, array: &Array, index: u32) -> JobId {
-    job + array.position_of(index).map_or(0, |position| u64::from((position + 1) % array.count()))
+    job + array
+        .position_of(index)
+        .map_or(0, |position| u64::from((position + 1) % array.count()))
 }
 
 /// The index of the task that has an id after the array's own.
 pub fn index_with(raw: JobId, job: JobId, array: &Array) -> Option<u32> {
-    let position = raw.checked_sub(job + 1).filter(|&position| position + 1 < array.count().into())?;
+    let position = raw
+        .checked_sub(job + 1)
+        .filter(|&position| position + 1 < array.count().into())?;
     Some(array.index_at(position as u32))
 }
 

@@ -27,9 +27,15 @@ pub struct Values<'a> {
 
 /// Whether it has one of these placeholders.
 pub fn has_any(pattern: &OsText, letters: &str) -> bool {
-    pattern.lossy().replace("%%", "").split('%').skip(1).any(|rest| {
-        rest.trim_start_matches(|c: char| c.is_ascii_digit()).starts_with(|c| letters.contains(c))
-    })
+    pattern
+        .lossy()
+        .replace("%%", "")
+        .split('%')
+        .skip(1)
+        .any(|rest| {
+            rest.trim_start_matches(|c: char| c.is_ascii_digit())
+                .starts_with(|c| letters.contains(c))
+        })
 }
 
 pub fn expand(pattern: &OsText, values: Values) -> PathBuf {
@@ -51,15 +57,22 @@ fn expand_text(pattern: &str, values: Values) -> String {
     let (mut path, mut rest) = (String::new(), pattern);
     while let Some((before, after)) = rest.split_once('%') {
         let placeholder = after.trim_start_matches(|c: char| c.is_ascii_digit());
-        let width = after[..after.len() - placeholder.len()].parse().unwrap_or(0).min(MOST_DIGITS);
+        let width = after[..after.len() - placeholder.len()]
+            .parse()
+            .unwrap_or(0)
+            .min(MOST_DIGITS);
         let padded = |number: u64| format!("{number:0width$}");
         let value = match placeholder.chars().next() {
             Some('%') => "%".into(),
             Some('j') => padded(values.job),
-            Some('J') => padded(values.job) + &values.step.map_or(String::new(), |step| format!(".{step}")),
+            Some('J') => {
+                padded(values.job) + &values.step.map_or(String::new(), |step| format!(".{step}"))
+            }
             Some('A') => padded(values.array_job),
             Some('a') => padded(values.index.unwrap_or(NO_INDEX).into()),
-            Some('s') => values.step.map_or("batch".into(), |step| padded(step.into())),
+            Some('s') => values
+                .step
+                .map_or("batch".into(), |step| padded(step.into())),
             Some('t') => padded(values.rank.into()),
             Some('n') => padded(values.node_number.into()),
             Some('N') => values.node.split('.').next().unwrap_or_default().into(),

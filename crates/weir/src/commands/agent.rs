@@ -27,22 +27,37 @@ pub struct Agent {
     only_join: bool,
     #[command(flatten)]
     start: Start,
-    #[command(flatten, next_help_heading = "What this node offers (detected, unless declared)")]
+    #[command(
+        flatten,
+        next_help_heading = "What this node offers (detected, unless declared)"
+    )]
     offers: ResourceOptions,
 }
 
 impl Agent {
     pub fn run(self) -> Outcome {
         let home = Home::from_env()?;
-        let given = Options { offers: self.offers, ..Options::default() };
-        let Some(token) = self.join else { return self.start.run(Role::Agent, &home, given) };
-        let (invitation, options) = (read_token(&token)?, self.start.options(Role::Agent, &home, given));
+        let given = Options {
+            offers: self.offers,
+            ..Options::default()
+        };
+        let Some(token) = self.join else {
+            return self.start.run(Role::Agent, &home, given);
+        };
+        let (invitation, options) = (
+            read_token(&token)?,
+            self.start.options(Role::Agent, &home, given),
+        );
         files::prepare(&home)?;
         let lock = files::lock(Role::Agent, &home)?;
         super::block_on(join(&home, invitation, self.name))??;
         write_private(&Role::Agent.options_file(&home), &options.to_json()?)?;
         drop(lock);
-        if self.only_join { Ok(0) } else { self.start.run_without_secret(Role::Agent, &home, options) }
+        if self.only_join {
+            Ok(0)
+        } else {
+            self.start.run_without_secret(Role::Agent, &home, options)
+        }
     }
 }
 
@@ -52,11 +67,20 @@ async fn join(home: &Home, mut invitation: Remote, name: Option<String>) -> Resu
     let (folder, path) = (home.file(AGENT_FOLDER), home.file(CREDENTIALS));
     let mut old_name = std::fs::read_to_string(folder.join("name")).ok();
     if let Some(old) = Remote::load(&path)? {
-        let kept = Remote { secret: old.secret, ..invitation.clone() };
-        let is_same_cluster =
-            old.pin == kept.pin && old.addresses.iter().any(|address| kept.addresses.contains(address));
+        let kept = Remote {
+            secret: old.secret,
+            ..invitation.clone()
+        };
+        let is_same_cluster = old.pin == kept.pin
+            && old
+                .addresses
+                .iter()
+                .any(|address| kept.addresses.contains(address));
         if weir_agent::is_accepted(kept.clone()).await? {
-            show::note(&format!("this machine has already joined, as node {}", old_name.unwrap_or_default()));
+            show::note(&format!(
+                "this machine has already joined, as node {}",
+                old_name.unwrap_or_default()
+            ));
             return kept.save(&path);
         } else if !is_same_cluster && !weir_agent::is_at_rest(&folder) {
             let hint = "wait for them, or kill them with `weir down --cancel`";
@@ -67,14 +91,26 @@ async fn join(home: &Home, mut invitation: Remote, name: Option<String>) -> Resu
             ));
         } else if !is_same_cluster {
             // Its jobs' numbers would be taken for those of the new cluster.
-            let aside = home.file(&format!("agent.before-{}", weir_api::units::now() / 1_000_000));
-            std::fs::rename(&folder, &aside).map_err(|cause| Error::file("move", &folder, cause))?;
-            show::note(&format!("the output of its last cluster is now in {}", aside.display()));
+            let aside = home.file(&format!(
+                "agent.before-{}",
+                weir_api::units::now() / 1_000_000
+            ));
+            std::fs::rename(&folder, &aside)
+                .map_err(|cause| Error::file("move", &folder, cause))?;
+            show::note(&format!(
+                "the output of its last cluster is now in {}",
+                aside.display()
+            ));
             old_name = None;
         }
     }
     let (secret, uid) = (new_secret(), nix::unistd::geteuid());
-    let host = || nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into();
+    let host = || {
+        nix::unistd::gethostname()
+            .unwrap_or_default()
+            .to_string_lossy()
+            .into()
+    };
     let join = Join {
         may_rename: name.is_none(),
         name: name.or(old_name).unwrap_or_else(host),
@@ -88,7 +124,11 @@ async fn join(home: &Home, mut invitation: Remote, name: Option<String>) -> Resu
         .create(&folder)
         .map_err(|cause| Error::file("create", &folder, cause))?;
     weir_agent::set_name(&folder, &joined.name)?;
-    Remote { secret, ..invitation }.save(&path)?;
+    Remote {
+        secret,
+        ..invitation
+    }
+    .save(&path)?;
     show::note(&format!("joined as node {}", joined.name));
     Ok(())
 }

@@ -18,7 +18,11 @@ impl Audit {
     pub async fn run(self, mut client: Client) -> Outcome {
         let mut entries = Vec::<AuditEntry>::new();
         loop {
-            let page = client.audit(&AuditQuery { after: entries.last().map(|entry| entry.number) }).await?;
+            let page = client
+                .audit(&AuditQuery {
+                    after: entries.last().map(|entry| entry.number),
+                })
+                .await?;
             let is_last = page.len() < MAX_PAGE;
             entries.extend(page);
             if is_last {
@@ -28,7 +32,10 @@ impl Audit {
         let row = |entry: AuditEntry| [show::instant(entry.at), entry.user, entry.action];
         match self.format.json {
             true => show::json(&entries)?,
-            false => show::table(Some(["TIME", "USER", "ACTION"]), entries.into_iter().map(row))?,
+            false => show::table(
+                Some(["TIME", "USER", "ACTION"]),
+                entries.into_iter().map(row),
+            )?,
         }
         Ok(0)
     }

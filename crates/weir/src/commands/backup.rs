@@ -29,7 +29,8 @@ impl Backup {
         let cannot = |cause| Error::file("write", &self.file, cause);
         let path = std::path::absolute(&self.file).map_err(cannot)?;
         let folder = path.parent().unwrap_or(Path::new("/"));
-        if folder.join("weir.lock").exists() && path.file_stem().is_some_and(|stem| stem == "weir") {
+        if folder.join("weir.lock").exists() && path.file_stem().is_some_and(|stem| stem == "weir")
+        {
             return Err(Error::invalid(
                 format!("{} is one of the cluster's own files", path.display()),
                 "name another",
@@ -44,8 +45,14 @@ impl Backup {
         }
         // An earlier backup of that name stays until this one is whole.
         let mut draft = tempfile::NamedTempFile::new_in(folder).map_err(cannot)?;
-        client.backup(|bytes| draft.write_all(bytes).map_err(cannot)).await?;
-        draft.as_file().sync_all().and_then(|()| Ok(draft.persist(&path)?)).map_err(cannot)?;
+        client
+            .backup(|bytes| draft.write_all(bytes).map_err(cannot))
+            .await?;
+        draft
+            .as_file()
+            .sync_all()
+            .and_then(|()| Ok(draft.persist(&path)?))
+            .map_err(cannot)?;
         Ok(0)
     }
 }

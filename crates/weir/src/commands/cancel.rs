@@ -24,13 +24,31 @@ pub struct Cancel {
 
 impl Cancel {
     pub async fn run(self, mut client: Client) -> Outcome {
-        let action = if self.now { Action::Kill } else { Action::Cancel };
-        let changed = client.change(&Change { jobs: self.jobs.selection(), action }).await?;
-        changed.already_ended.iter().for_each(|id| show::note(&format!("job {id} had already ended")));
+        let action = if self.now {
+            Action::Kill
+        } else {
+            Action::Cancel
+        };
+        let changed = client
+            .change(&Change {
+                jobs: self.jobs.selection(),
+                action,
+            })
+            .await?;
+        changed
+            .already_ended
+            .iter()
+            .for_each(|id| show::note(&format!("job {id} had already ended")));
         self.jobs.note_if_none(changed.changed);
-        let linger = WaitFor { jobs: self.jobs.selection(), timeout: Some(LINGER_SECONDS), show: false };
+        let linger = WaitFor {
+            jobs: self.jobs.selection(),
+            timeout: Some(LINGER_SECONDS),
+            show: false,
+        };
         // The jobs are cancelled, even if this wait is refused, as it is for a user who has too many.
-        let Ok(waited) = client.wait(&linger).await else { return Ok(0) };
+        let Ok(waited) = client.wait(&linger).await else {
+            return Ok(0);
+        };
         if waited.running_tasks > 0 {
             let tasks = count(waited.running_tasks, "task");
             let until = if self.now {

@@ -33,8 +33,14 @@ fn await_exit(process: &Process) -> Result<(), Error> {
     }
     Err(Error::new(
         Code::Unavailable,
-        format!("process {} was told to stop, but is still there", process.pid),
-        format!("check the disk of its home; `kill -KILL {}` loses no job", process.pid),
+        format!(
+            "process {} was told to stop, but is still there",
+            process.pid
+        ),
+        format!(
+            "check the disk of its home; `kill -KILL {}` loses no job",
+            process.pid
+        ),
     ))
 }
 
@@ -63,15 +69,23 @@ impl Down {
         let own_daemon = |role| lock::running(role, &home).filter(Process::may_be_signalled);
         let agent = own_daemon(Role::Agent);
         match (&agent, own_daemon(Role::Manager)) {
-            (_, Some(manager)) if self.leaves_the_cluster_up(&mut client, &home, manager.pid).await => {
+            (_, Some(manager))
+                if self
+                    .leaves_the_cluster_up(&mut client, &home, manager.pid)
+                    .await =>
+            {
                 terminate(&manager, "manager")?;
             }
             (Some(_), None) => self.empty_node(&mut client, &home).await?,
             (None, None) if self.cancel && home.daemon() == Some("agent") => {
                 let _lock = lock::lock(Role::Agent, &home)?;
-                weir_agent::Agent::new(&home.file(AGENT_FOLDER), Default::default(), Default::default())?
-                    .kill_tasks()
-                    .await?;
+                weir_agent::Agent::new(
+                    &home.file(AGENT_FOLDER),
+                    Default::default(),
+                    Default::default(),
+                )?
+                .kill_tasks()
+                .await?;
                 show::note("the agent was not running; any tasks that it had left are killed");
             }
             _ => match self.stop_manager(&mut client).await {
@@ -88,11 +102,16 @@ impl Down {
 
     /// Whether this manager is a standby, or has one to hand over to.
     async fn leaves_the_cluster_up(&self, client: &mut Client, home: &Home, pid: i32) -> bool {
-        if Options::last_used(Role::Manager, home).etcd.access().is_none() {
+        if Options::last_used(Role::Manager, home)
+            .etcd
+            .access()
+            .is_none()
+        {
             return false;
         }
-        let is_last =
-            |cluster: Cluster| cluster.pid == pid as u32 && (cluster.managers.len() < 2 || self.cancel);
+        let is_last = |cluster: Cluster| {
+            cluster.pid == pid as u32 && (cluster.managers.len() < 2 || self.cancel)
+        };
         !tokio::time::timeout(Duration::from_secs(1), client.cluster())
             .await
             .is_ok_and(|cluster| cluster.is_ok_and(is_last))
@@ -100,19 +119,33 @@ impl Down {
 
     async fn stop_manager(&self, client: &mut Client) -> Result<(), Error> {
         let cluster = client.cluster().await?;
-        let home = Home { path: cluster.home.into(), chosen: true };
-        let process = lock::running(Role::Manager, &home).filter(|process| process.pid as u32 == cluster.pid);
+        let home = Home {
+            path: cluster.home.into(),
+            chosen: true,
+        };
+        let process =
+            lock::running(Role::Manager, &home).filter(|process| process.pid as u32 == cluster.pid);
         if process.is_none() && cluster.is_admin && !cluster.addresses.is_empty() {
-            let message = format!("the manager runs on another machine, {}", cluster.addresses[0]);
+            let message = format!(
+                "the manager runs on another machine, {}",
+                cluster.addresses[0]
+            );
             return Err(Error::new(
                 Code::Conflict,
                 message,
                 "stop it there; to stop an agent, use its WEIR_HOME",
             ));
         }
-        let stopped = client.stop(&Stop { cancel: self.cancel }).await?;
+        let stopped = client
+            .stop(&Stop {
+                cancel: self.cancel,
+            })
+            .await?;
         process.iter().try_for_each(await_exit)?;
-        let jobs = [(stopped.cancelled_jobs, "cancelled"), (stopped.queued_jobs, "left in the queue")];
+        let jobs = [
+            (stopped.cancelled_jobs, "cancelled"),
+            (stopped.queued_jobs, "left in the queue"),
+        ];
         let jobs = jobs
             .iter()
             .filter(|(number, _)| *number > 0)
@@ -122,13 +155,17 @@ impl Down {
     }
 
     async fn empty_node(&self, client: &mut Client, home: &Home) -> Result<(), Error> {
-        let name = std::fs::read_to_string(home.file(AGENT_FOLDER).join("name")).unwrap_or_default();
+        let name =
+            std::fs::read_to_string(home.file(AGENT_FOLDER).join("name")).unwrap_or_default();
         let Ok(grants) = client.node_grants(&name).await else {
             show::note("the manager cannot be asked what runs here, so any tasks go on");
             return Ok(());
         };
         if !grants.is_empty() && !self.cancel {
-            let message = format!("node {name} is running {}", count(grants.len() as u64, "task"));
+            let message = format!(
+                "node {name} is running {}",
+                count(grants.len() as u64, "task")
+            );
             return Err(Error::new(
                 Code::Conflict,
                 message,
@@ -136,11 +173,26 @@ impl Down {
             ));
         }
         let jobs = Selection::of(grants.into_iter().filter_map(|grant| grant.job).collect());
-        if let cancelled @ 1.. =
-            client.change(&Change { jobs: jobs.clone(), action: Action::Cancel }).await?.changed
+        if let cancelled @ 1.. = client
+            .change(&Change {
+                jobs: jobs.clone(),
+                action: Action::Cancel,
+            })
+            .await?
+            .changed
         {
-            show::note(&format!("cancelled {}, on every node", count(cancelled, "job")));
+            show::note(&format!(
+                "cancelled {}, on every node",
+                count(cancelled, "job")
+            ));
         }
-        client.wait(&WaitFor { jobs, timeout: Some(60.0), show: false }).await.map(drop)
+        client
+            .wait(&WaitFor {
+                jobs,
+                timeout: Some(60.0),
+                show: false,
+            })
+            .await
+            .map(drop)
     }
 }

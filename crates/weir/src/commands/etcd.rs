@@ -33,7 +33,10 @@ impl Etcd {
         let home = Home::from_env()?;
         let options = Options::last_used(Role::Manager, &home);
         let (Some(key), Some(access)) = (Key::load(&home.path)?, options.etcd.access()) else {
-            let message = format!("no manager with failover has its home in {}", home.path.display());
+            let message = format!(
+                "no manager with failover has its home in {}",
+                home.path.display()
+            );
             return Err(Error::new(
                 Code::Conflict,
                 message,
@@ -47,7 +50,9 @@ impl Etcd {
             } else {
                 format!(" --etcd-prefix {}", access.prefix)
             };
-            show::note("keep this secret; add the same --config, and any options for etcd's TLS and user");
+            show::note(
+                "keep this secret; add the same --config, and any options for etcd's TLS and user",
+            );
             show::line(&format!(
                 "weir manager --etcd {}{prefix} --join {}",
                 access.urls.join(","),
@@ -56,10 +61,17 @@ impl Etcd {
             return Ok(0);
         };
         let _lock = files::lock(Role::Manager, &home)?;
-        let held = block_on(failover::leave(&home.path, Some(&access).filter(|_| !force)))??;
+        let held = block_on(failover::leave(
+            &home.path,
+            Some(&access).filter(|_| !force),
+        ))??;
         write_private(
             &Role::Manager.options_file(&home),
-            &Options { etcd: Default::default(), ..options }.to_json()?,
+            &Options {
+                etcd: Default::default(),
+                ..options
+            }
+            .to_json()?,
         )?;
         if held > 0 {
             super::backup::note_held(held);

@@ -36,7 +36,12 @@ impl Release {
 }
 
 async fn change(mut client: Client, jobs: &ChosenJobs, action: Action) -> Outcome {
-    let changed = client.change(&Change { jobs: jobs.selection(), action }).await?;
+    let changed = client
+        .change(&Change {
+            jobs: jobs.selection(),
+            action,
+        })
+        .await?;
     jobs.note_if_none(changed.changed);
     match changed.already_ended.first() {
         Some(id) => Err(Error::new(

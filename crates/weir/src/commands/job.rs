@@ -31,7 +31,11 @@ impl Job {
             return Ok(0);
         }
         weir_slurm::show_as_submitted(&mut job);
-        let requests = if job.opened { client.holdings(self.id).await?.requests } else { Vec::new() };
+        let requests = if job.opened {
+            client.holdings(self.id).await?.requests
+        } else {
+            Vec::new()
+        };
         let facts = describe::facts(job).map(|(name, value)| [name.into(), value]);
         show::table(None, facts.chain(requests.into_iter().map(request)))?;
         Ok(0)
@@ -67,6 +71,19 @@ impl Job {
     }
 }
 
-fn request(Requested { name, request, held, waiting }: Requested) -> [String; 2] {
-    ["request".into(), format!("{name}: {held} held and {waiting} waiting, each of {}", request.resources)]
+fn request(
+    Requested {
+        name,
+        request,
+        held,
+        waiting,
+    }: Requested,
+) -> [String; 2] {
+    [
+        "request".into(),
+        format!(
+            "{name}: {held} held and {waiting} waiting, each of {}",
+            request.resources
+        ),
+    ]
 }

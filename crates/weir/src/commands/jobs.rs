@@ -41,17 +41,39 @@ impl Jobs {
             ..JobFilter::default()
         };
         if self.format.json {
-            show::json(&client.jobs(&filter).await?.into_iter().rev().collect::<Vec<_>>())?;
+            show::json(
+                &client
+                    .jobs(&filter)
+                    .await?
+                    .into_iter()
+                    .rev()
+                    .collect::<Vec<_>>(),
+            )?;
             return Ok(0);
         }
-        let (everything, view) = (self.all || self.state.is_some(), |job: Brief| (job.id, row(job)));
+        let (everything, view) = (self.all || self.state.is_some(), |job: Brief| {
+            (job.id, row(job))
+        });
         let mut jobs = client
-            .briefs(&JobFilter { ended: (!everything).then_some(false), ..filter.clone() }, view)
+            .briefs(
+                &JobFilter {
+                    ended: (!everything).then_some(false),
+                    ..filter.clone()
+                },
+                view,
+            )
             .await?;
         let mut has_older = false;
         if !everything {
             let recent = client
-                .briefs(&JobFilter { ended: Some(true), limit: Some(RECENT + 1), ..filter }, view)
+                .briefs(
+                    &JobFilter {
+                        ended: Some(true),
+                        limit: Some(RECENT + 1),
+                        ..filter
+                    },
+                    view,
+                )
                 .await?;
             has_older = recent.len() > RECENT;
             jobs.extend(recent.into_iter().take(RECENT));
@@ -65,7 +87,9 @@ impl Jobs {
             show::note("no jobs");
         } else {
             show::table(
-                Some(["ID", "NAME", "USER", "GROUP", "STATE", "TASKS", "TIME", "REASON"]),
+                Some([
+                    "ID", "NAME", "USER", "GROUP", "STATE", "TASKS", "TIME", "REASON",
+                ]),
                 jobs.into_iter().map(|(_, row)| row),
             )?;
         }
@@ -77,7 +101,11 @@ impl Jobs {
 }
 
 fn cut(text: String, chars: usize) -> String {
-    if text.len() > chars { shorten(&text, chars).into() } else { text }
+    if text.len() > chars {
+        shorten(&text, chars).into()
+    } else {
+        text
+    }
 }
 
 fn row(job: Brief) -> [String; 8] {
@@ -90,6 +118,7 @@ fn row(job: Brief) -> [String; 8] {
         job.state.name().into(),
         progress,
         show::elapsed(job.since, job.ended_at),
-        job.reason.map_or(String::new(), |reason| cut(reason.message, 70)),
+        job.reason
+            .map_or(String::new(), |reason| cut(reason.message, 70)),
     ]
 }

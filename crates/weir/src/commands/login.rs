@@ -32,7 +32,13 @@ pub fn read_secret(argument: &str) -> Result<String, Error> {
     }
     let source: Box<dyn Read> = if io::stdin().is_terminal() {
         show::note("paste the token, and press Enter");
-        Box::new(io::Cursor::new(io::stdin().lines().next().and_then(Result::ok).unwrap_or_default()))
+        Box::new(io::Cursor::new(
+            io::stdin()
+                .lines()
+                .next()
+                .and_then(Result::ok)
+                .unwrap_or_default(),
+        ))
     } else {
         Box::new(io::stdin())
     };
@@ -47,18 +53,33 @@ pub fn read_token(argument: &str) -> Result<Remote, Error> {
 
 impl Login {
     pub async fn run(self) -> Outcome {
-        let (home, mut remote) = (Home::from_env()?, read_token(self.token.as_deref().unwrap_or("-"))?);
-        if [Role::Both, Role::Agent].into_iter().any(|role| lock::running(role, &home).is_some()) {
-            let message = format!("commands would go to the cluster that runs in {}", home.path.display());
-            return Err(
-                Error::new(Code::Conflict, message, "stop it with `weir down`, or set WEIR_HOME").into()
+        let (home, mut remote) = (
+            Home::from_env()?,
+            read_token(self.token.as_deref().unwrap_or("-"))?,
+        );
+        if [Role::Both, Role::Agent]
+            .into_iter()
+            .any(|role| lock::running(role, &home).is_some())
+        {
+            let message = format!(
+                "commands would go to the cluster that runs in {}",
+                home.path.display()
             );
+            return Err(Error::new(
+                Code::Conflict,
+                message,
+                "stop it with `weir down`, or set WEIR_HOME",
+            )
+            .into());
         }
         remote.meet().await?;
         let cluster = Client::remote(remote.clone()).cluster().await?;
         files::prepare(&home)?;
         remote.save(&home.login())?;
-        show::note(&format!("logged in to {} as {}", remote.addresses[0], cluster.user));
+        show::note(&format!(
+            "logged in to {} as {}",
+            remote.addresses[0], cluster.user
+        ));
         Ok(0)
     }
 }
@@ -67,7 +88,9 @@ impl Logout {
     pub fn run(self) -> Outcome {
         let path = Home::from_env()?.login();
         match std::fs::remove_file(&path) {
-            Err(cause) if cause.kind() == ErrorKind::NotFound => show::note("you were not logged in"),
+            Err(cause) if cause.kind() == ErrorKind::NotFound => {
+                show::note("you were not logged in")
+            }
             removed => removed.map_err(|cause| Error::file("remove", path, cause))?,
         }
         Ok(0)

@@ -43,11 +43,17 @@ impl Logs {
     pub async fn run(self, mut client: Client) -> Outcome {
         // Fails at once if there is no cluster, which following would wait for.
         let job = client.job(self.id).await?;
-        let only = self.stdout.then_some(Kind::Stdout).or(self.stderr.then_some(Kind::Stderr));
+        let only = self
+            .stdout
+            .then_some(Kind::Stdout)
+            .or(self.stderr.then_some(Kind::Stderr));
         if let Some(files) = weir_slurm::log_files(&mut client, &job, self.task, only).await? {
             return self.print_files(client, job, files, only).await;
         }
-        let wanted = OutputQuery { task: self.task, follow: self.follow };
+        let wanted = OutputQuery {
+            task: self.task,
+            follow: self.follow,
+        };
         copy_output(&mut client, self.id, &wanted, Destination::Stdout { only }).await?;
         Ok(0)
     }
@@ -72,7 +78,9 @@ impl Logs {
                         files.len() > 1,
                         printed.entry(file.path.clone()).or_default(),
                     )?,
-                    Err(cause) => first_failure = first_failure.or(Some(unreadable(&job, file, &cause))),
+                    Err(cause) => {
+                        first_failure = first_failure.or(Some(unreadable(&job, file, &cause)))
+                    }
                 }
             }
             if is_last_look {
@@ -80,18 +88,25 @@ impl Logs {
             }
             tokio::time::sleep(LOOK_EVERY).await;
             job = patiently(async || client.job(self.id).await).await?;
-            files = patiently(async || weir_slurm::log_files(&mut client, &job, self.task, only).await)
-                .await?
-                .unwrap_or_default();
+            files =
+                patiently(async || weir_slurm::log_files(&mut client, &job, self.task, only).await)
+                    .await?
+                    .unwrap_or_default();
         }
     }
 }
 
 /// The job's owner chose the path, so it may be a FIFO or a device, which must not hang the command.
 fn open(path: &Path) -> io::Result<File> {
-    let file =
-        File::options().read(true).custom_flags(nix::libc::O_NONBLOCK | nix::libc::O_NOCTTY).open(path)?;
-    if file.metadata()?.is_file() { Ok(file) } else { Err(io::Error::other("it is not a regular file")) }
+    let file = File::options()
+        .read(true)
+        .custom_flags(nix::libc::O_NONBLOCK | nix::libc::O_NOCTTY)
+        .open(path)?;
+    if file.metadata()?.is_file() {
+        Ok(file)
+    } else {
+        Err(io::Error::other("it is not a regular file"))
+    }
 }
 
 /// Prints what comes after the bytes that have been `printed`, and adds to their count.
@@ -114,10 +129,17 @@ fn print_rest(
 }
 
 fn unreadable(job: &Job, file: &LogFile, cause: &io::Error) -> Error {
-    let message = format!("cannot read the output of job {} in {}: {cause}", job.id, file.path.display());
+    let message = format!(
+        "cannot read the output of job {} in {}: {cause}",
+        job.id,
+        file.path.display()
+    );
     let hint = match &file.start_failure {
         Some(failure) => format!("its script never started: {failure}"),
-        None => format!("its script wrote that on {}; look there if the folder is not shared", file.node),
+        None => format!(
+            "its script wrote that on {}; look there if the folder is not shared",
+            file.node
+        ),
     };
     Error::new(Code::NotFound, message, hint)
 }

@@ -28,17 +28,30 @@ pub struct Manager {
 
 impl Manager {
     pub fn run(self) -> Outcome {
-        let (home, options) =
-            (Home::from_env()?, Options { manager: self.options, etcd: self.etcd, ..Options::default() });
+        let (home, options) = (
+            Home::from_env()?,
+            Options {
+                manager: self.options,
+                etcd: self.etcd,
+                ..Options::default()
+            },
+        );
         if self.join.is_none() && !self.only_join {
             return self.start.run(Role::Manager, &home, options);
         }
-        let key = self.join.map(|key| Key::parse(&read_secret(&key)?)).transpose()?;
+        let key = self
+            .join
+            .map(|key| Key::parse(&read_secret(&key)?))
+            .transpose()?;
         files::prepare(&home)?;
         let lock = files::lock(Role::Manager, &home)?;
         key.iter().try_for_each(|key| key.save(&home.path))?;
         write_private(&Role::Manager.options_file(&home), &options.to_json()?)?;
         drop(lock);
-        if self.only_join { Ok(0) } else { self.start.run_without_secret(Role::Manager, &home, options) }
+        if self.only_join {
+            Ok(0)
+        } else {
+            self.start.run_without_secret(Role::Manager, &home, options)
+        }
     }
 }

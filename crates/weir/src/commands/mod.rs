@@ -156,7 +156,10 @@ fn with_history<F: Future<Output = Outcome>>(command: impl FnOnce(Client) -> F) 
 }
 
 async fn exit_code_at(kind: SignalKind) -> Outcome {
-    signal(kind).map_err(|cause| Error::system("catch signals", cause))?.recv().await;
+    signal(kind)
+        .map_err(|cause| Error::system("catch signals", cause))?
+        .recv()
+        .await;
     Ok(128 + kind.as_raw_value() as u8)
 }
 
@@ -175,7 +178,11 @@ pub struct ChosenJobs {
 
 impl ChosenJobs {
     fn selection(&self) -> Selection {
-        Selection { ids: self.ids.clone(), all: self.all, user: self.user.clone() }
+        Selection {
+            ids: self.ids.clone(),
+            all: self.all,
+            user: self.user.clone(),
+        }
     }
 
     /// A name that is mistyped would otherwise look like success.

@@ -23,8 +23,16 @@ pub struct Node {
 
 impl Node {
     pub async fn run(self, mut client: Client) -> Outcome {
-        let done = if self.action == NodeAction::Drain { "; it gets no new tasks" } else { "" };
-        let change = NodeChange { nodes: self.nodes, action: self.action, reason: self.reason };
+        let done = if self.action == NodeAction::Drain {
+            "; it gets no new tasks"
+        } else {
+            ""
+        };
+        let change = NodeChange {
+            nodes: self.nodes,
+            action: self.action,
+            reason: self.reason,
+        };
         for node in client.change_nodes(&change).await? {
             show::note(&format!(
                 "node {} is {}, with {}{done}",

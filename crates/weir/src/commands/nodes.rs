@@ -21,7 +21,15 @@ impl Nodes {
         match self.format.json {
             true => show::json(&nodes)?,
             false => show::table(
-                Some(["NODE", "STATE", "GRANTS", "HELD/OFFERED", "ENFORCES", "LABELS", "NOTE"]),
+                Some([
+                    "NODE",
+                    "STATE",
+                    "GRANTS",
+                    "HELD/OFFERED",
+                    "ENFORCES",
+                    "LABELS",
+                    "NOTE",
+                ]),
                 nodes.into_iter().map(row),
             )?,
         }
@@ -31,16 +39,29 @@ impl Nodes {
 
 pub fn held_of_offered(node: &Node) -> String {
     let usage = |(name, offered)| {
-        format!("{name} {}/{}", show_amount(name, node.held.get(name)), show_amount(name, offered))
+        format!(
+            "{name} {}/{}",
+            show_amount(name, node.held.get(name)),
+            show_amount(name, offered)
+        )
     };
-    node.resources.in_order().into_iter().map(usage).collect::<Vec<_>>().join("  ")
+    node.resources
+        .in_order()
+        .into_iter()
+        .map(usage)
+        .collect::<Vec<_>>()
+        .join("  ")
 }
 
 fn row(node: Node) -> [String; 7] {
     let usage = held_of_offered(&node);
-    let enforced = if node.enforced.is_empty() { "nothing".into() } else { node.enforced.join(",") };
-    let other_version =
-        Some(&node.version).filter(|&version| !version.is_empty() && version != env!("CARGO_PKG_VERSION"));
+    let enforced = if node.enforced.is_empty() {
+        "nothing".into()
+    } else {
+        node.enforced.join(",")
+    };
+    let other_version = Some(&node.version)
+        .filter(|&version| !version.is_empty() && version != env!("CARGO_PKG_VERSION"));
     let notes = [
         node.reason,
         node.only_user.map(|user| format!("only for {user}")),

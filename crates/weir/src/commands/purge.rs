@@ -21,9 +21,16 @@ pub struct Purge {
 
 impl Purge {
     pub async fn run(self, mut client: Client) -> Outcome {
-        let purge = weir_api::Purge { jobs: self.jobs.selection(), output_only: self.output_only };
+        let purge = weir_api::Purge {
+            jobs: self.jobs.selection(),
+            output_only: self.output_only,
+        };
         let purged = client.purge(&purge).await?;
-        let what = if self.output_only { "the output of " } else { "" };
+        let what = if self.output_only {
+            "the output of "
+        } else {
+            ""
+        };
         show::note(&format!("purged {what}{}", count(purged.jobs, "job")));
         if purged.unfinished == 0 {
             return Ok(0);
@@ -33,7 +40,11 @@ impl Purge {
             show::note(&left);
             return Ok(0);
         }
-        Err(Error::new(Code::Conflict, left, "only a job that has ended is purged, so cancel it first")
-            .into())
+        Err(Error::new(
+            Code::Conflict,
+            left,
+            "only a job that has ended is purged, so cancel it first",
+        )
+        .into())
     }
 }

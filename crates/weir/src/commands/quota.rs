@@ -24,8 +24,16 @@ pub struct Quota {
 
 impl Quota {
     pub fn run(self) -> Outcome {
-        let QuotaFile { rules, capacity, demands } = QuotaFile::load(&self.file)?;
-        let groups = words::groups(weir_core::quotas(&rules, &capacity, &demands), &rules, &capacity);
+        let QuotaFile {
+            rules,
+            capacity,
+            demands,
+        } = QuotaFile::load(&self.file)?;
+        let groups = words::groups(
+            weir_core::quotas(&rules, &capacity, &demands),
+            &rules,
+            &capacity,
+        );
         super::groups::print(&groups, &Resources(capacity), &self.format)?;
         Ok(0)
     }

@@ -14,7 +14,10 @@ impl Reload {
         let cluster = client.reload().await?;
         show::note(&match cluster.config {
             Some(path) => format!("reloaded {path}"),
-            None => format!("there is no {}/weir.toml, so the defaults are in force", cluster.home),
+            None => format!(
+                "there is no {}/weir.toml, so the defaults are in force",
+                cluster.home
+            ),
         });
         Ok(0)
     }

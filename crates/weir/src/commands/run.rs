@@ -5,7 +5,9 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::Signal;
 use tokio::signal::unix::{self, SignalKind};
 use tokio::sync::Notify;
-use weir_api::{Action, Change, Client, Error, Job, JobId, Output, OutputQuery, Reason, Selection, State};
+use weir_api::{
+    Action, Change, Client, Error, Job, JobId, Output, OutputQuery, Reason, Selection, State,
+};
 use weir_console::attach::{Start, attach};
 use weir_console::failure::{Failure, Outcome};
 use weir_console::input::forward_input;
@@ -44,11 +46,17 @@ pub struct Run {
 
 impl Run {
     pub async fn run(self, mut client: Client) -> Outcome {
-        let mut submission =
-            weir_api::Submission { attached: true, one_stream: streams_are_one(), ..self.job.submission()? };
+        let mut submission = weir_api::Submission {
+            attached: true,
+            one_stream: streams_are_one(),
+            ..self.job.submission()?
+        };
         let is_kept = submission.output == Output::Kept;
         let is_single = submission.gang.is_none_or(|size| size == 1)
-            && submission.array.as_ref().map_or(submission.lines.is_none(), |array| array.count() == 1);
+            && submission
+                .array
+                .as_ref()
+                .map_or(submission.lines.is_none(), |array| array.count() == 1);
         if self.pty && !(is_single && is_kept) {
             return Err(Error::invalid(
                 "a terminal is for one task whose output is shown",
@@ -56,8 +64,8 @@ impl Run {
             )
             .into());
         }
-        let has_terminal =
-            self.pty || (is_single && is_kept && !self.no_pty && !self.no_input && terminal::is_ours());
+        let has_terminal = self.pty
+            || (is_single && is_kept && !self.no_pty && !self.no_input && terminal::is_ours());
         submission.terminal = has_terminal.then(terminal::size);
         let mut signals = Signals::catch()?;
         let id = submit(&mut client, &submission).await?;
@@ -78,7 +86,10 @@ impl Run {
         let (mut reader, mut controller) = (client.clone(), client.clone());
         let was_signalled = Notify::new();
         let follow = async {
-            let wanted = OutputQuery { task: None, follow: true };
+            let wanted = OutputQuery {
+                task: None,
+                follow: true,
+            };
             let output = async {
                 let has_output = is_kept && start.reached().await;
                 if has_output {
@@ -114,11 +125,17 @@ impl Run {
             Ok(job) => {
                 // The task's own terminal turned Ctrl-C into the signal.
                 let by_key = has_terminal
-                    && job.reason.as_ref().is_some_and(|reason| reason.code == Reason::SIGNAL)
+                    && job
+                        .reason
+                        .as_ref()
+                        .is_some_and(|reason| reason.code == Reason::SIGNAL)
                     && job.exit_code == Some(EXIT_INTERRUPTED.into());
                 Ok(conclude(
                     &job,
-                    signals.last.map(|(action, _)| action).or(by_key.then_some(Action::Interrupt)),
+                    signals
+                        .last
+                        .map(|(action, _)| action)
+                        .or(by_key.then_some(Action::Interrupt)),
                 ))
             }
             Err(failure) => {
@@ -131,7 +148,13 @@ impl Run {
 }
 
 async fn stop(client: &mut Client, id: JobId, action: Action) -> Result<(), Error> {
-    client.change(&Change { jobs: Selection::of(vec![id]), action }).await.map(drop)
+    client
+        .change(&Change {
+            jobs: Selection::of(vec![id]),
+            action,
+        })
+        .await
+        .map(drop)
 }
 
 struct Signals {
@@ -142,7 +165,8 @@ struct Signals {
 
 impl Signals {
     fn catch() -> Result<Self, Error> {
-        let catch = |kind| unix::signal(kind).map_err(|cause| Error::system("catch signals", cause));
+        let catch =
+            |kind| unix::signal(kind).map_err(|cause| Error::system("catch signals", cause));
         Ok(Self {
             interrupt: catch(SignalKind::interrupt())?,
             terminate: catch(SignalKind::terminate())?,
@@ -157,14 +181,18 @@ impl Signals {
                 _ = self.interrupt.recv() => Action::Interrupt,
                 _ = self.terminate.recv() => Action::Cancel,
             };
-            let insists =
-                action == Action::Interrupt && self.last.is_some_and(|(_, at)| at.elapsed() < INSISTENCE);
+            let insists = action == Action::Interrupt
+                && self.last.is_some_and(|(_, at)| at.elapsed() < INSISTENCE);
             self.last = Some((action, Instant::now()));
             heard.notify_one();
-            if let Err(error) = stop(client, id, if insists { Action::Kill } else { action }).await {
+            if let Err(error) = stop(client, id, if insists { Action::Kill } else { action }).await
+            {
                 return error;
             } else if insists
-                && let Ok(Job { reason: Some(reason), .. }) = client.job(id).await
+                && let Ok(Job {
+                    reason: Some(reason),
+                    ..
+                }) = client.job(id).await
                 && reason.code == "node_away"
             {
                 return Error::new(
@@ -179,9 +207,14 @@ impl Signals {
 
 /// Says what the output has not, and gives the exit code.
 fn conclude(job: &Job, signalled: Option<Action>) -> u8 {
-    let reason = job.reason.as_ref().filter(|reason| !reason.is_the_commands_own() && signalled.is_none());
+    let reason = job
+        .reason
+        .as_ref()
+        .filter(|reason| !reason.is_the_commands_own() && signalled.is_none());
     if let Some(reason) = reason.filter(|reason| {
-        reason.code == Reason::INPUT_GONE || job.state == State::Cancelled || job.output != Output::Kept
+        reason.code == Reason::INPUT_GONE
+            || job.state == State::Cancelled
+            || job.output != Output::Kept
     }) {
         show::note(&format!("job {}: {}", job.id, reason.message));
     }
@@ -192,7 +225,10 @@ fn conclude(job: &Job, signalled: Option<Action>) -> u8 {
         (None, None) => 1,
     };
     // A shell leaves a loop at Ctrl-C only if the command died of it.
-    if code == EXIT_INTERRUPTED && signalled == Some(Action::Interrupt) && io::stderr().is_terminal() {
+    if code == EXIT_INTERRUPTED
+        && signalled == Some(Action::Interrupt)
+        && io::stderr().is_terminal()
+    {
         let _ = signal_hook::low_level::emulate_default_handler(Signal::SIGINT as i32);
     }
     code
@@ -200,7 +236,13 @@ fn conclude(job: &Job, signalled: Option<Action>) -> u8 {
 
 async fn explain_wait(mut client: Client, id: JobId) {
     tokio::time::sleep(Duration::from_secs(1)).await;
-    if let Ok(Job { started_at: None, ended_at: None, reason: Some(reason), .. }) = client.job(id).await {
+    if let Ok(Job {
+        started_at: None,
+        ended_at: None,
+        reason: Some(reason),
+        ..
+    }) = client.job(id).await
+    {
         show::note(&format!("job {id} is waiting: {}", reason.message));
     }
 }

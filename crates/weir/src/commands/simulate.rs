@@ -51,12 +51,19 @@ pub struct Simulate {
 
 fn machine_size(text: &str) -> Result<u64, Error> {
     let cpus = units::parse_amount(CPU, text)?;
-    (cpus >= units::scale(CPU)).then_some(cpus).ok_or(Error::invalid("no job would fit", "use 1 or more"))
+    (cpus >= units::scale(CPU))
+        .then_some(cpus)
+        .ok_or(Error::invalid("no job would fit", "use 1 or more"))
 }
 
 fn group_by() -> impl TypedValueParser<Value = GroupBy> {
-    PossibleValuesParser::new(["user", "group"])
-        .map(|by| if by == "user" { GroupBy::User } else { GroupBy::Group })
+    PossibleValuesParser::new(["user", "group"]).map(|by| {
+        if by == "user" {
+            GroupBy::User
+        } else {
+            GroupBy::Group
+        }
+    })
 }
 
 impl Simulate {
@@ -82,12 +89,20 @@ impl Simulate {
                 let title = self.file.file_name().unwrap_or_default().to_string_lossy();
                 let html = report::page(&title, &workload, &notes, &runs);
                 page.write(|out| out.write_all(html.as_bytes()).and_then(|()| out.flush()))?;
-                runs.into_iter().find(|run| run.policy == self.policy).expect("every policy has run").summary
+                runs.into_iter()
+                    .find(|run| run.policy == self.policy)
+                    .expect("every policy has run")
+                    .summary
             }
         };
         if self.format.json {
             show::json(&summary)?;
-        } else if !self.events.iter().chain(&self.report).any(|path| is_stdout(path)) {
+        } else if !self
+            .events
+            .iter()
+            .chain(&self.report)
+            .any(|path| is_stdout(path))
+        {
             print(&summary, &workload)?;
         }
         Ok(0)
@@ -98,14 +113,24 @@ impl Simulate {
         let scenario = match trace::open(&self.file)? {
             Contents::Scenario(scenario) => scenario,
             Contents::Trace(trace) => {
-                let described = self.config.as_deref().map(weir_config::load_for_replay).transpose()?;
+                let described = self
+                    .config
+                    .as_deref()
+                    .map(weir_config::load_for_replay)
+                    .transpose()?;
                 let (config, nodes) = described.unwrap_or_default();
                 if self.cpus.is_some() && !nodes.is_empty() {
-                    let message = "both --cpus and the configuration's [[nodes]] describe the machine";
+                    let message =
+                        "both --cpus and the configuration's [[nodes]] describe the machine";
                     return Err(Error::invalid(message, "leave out one of them"));
                 }
                 let group_by = self.group_by.unwrap_or_default();
-                return trace.read(trace::Options { cpus: self.cpus, group_by, config, nodes });
+                return trace.read(trace::Options {
+                    cpus: self.cpus,
+                    group_by,
+                    config,
+                    nodes,
+                });
             }
         };
         let for_logs = [
@@ -114,8 +139,14 @@ impl Simulate {
             (self.config.is_some(), "--config", "[groups] and [policy]"),
         ];
         if let Some((_, option, tables)) = for_logs.into_iter().find(|&(is_given, ..)| is_given) {
-            let message = format!("{option} is for logs, and {} is a scenario", self.file.display());
-            return Err(Error::invalid(message, format!("leave it out, and change the scenario's {tables}")));
+            let message = format!(
+                "{option} is for logs, and {} is a scenario",
+                self.file.display()
+            );
+            return Err(Error::invalid(
+                message,
+                format!("leave it out, and change the scenario's {tables}"),
+            ));
         }
         Ok(((*scenario).into(), Vec::new()))
     }
@@ -123,7 +154,10 @@ impl Simulate {
     /// Compares files and not paths, as links give a file many.
     fn check_outputs(&self) -> Result<(), Error> {
         let identity = |path: &Path| {
-            fs::metadata(path).ok().filter(|file| file.is_file()).map(|file| (file.dev(), file.ino()))
+            fs::metadata(path)
+                .ok()
+                .filter(|file| file.is_file())
+                .map(|file| (file.dev(), file.ino()))
         };
         let mut taken = vec![("the input", &self.file)];
         taken.extend(self.config.iter().map(|path| ("the configuration", path)));
@@ -158,7 +192,10 @@ impl<'a> Output<'a> {
         } else {
             Box::new(File::create(path).map_err(|cause| Error::file("write", path, cause))?)
         };
-        Ok(Self { path, writer: BufWriter::new(writer) })
+        Ok(Self {
+            path,
+            writer: BufWriter::new(writer),
+        })
     }
 
     fn write(
@@ -166,7 +203,11 @@ impl<'a> Output<'a> {
         write: impl FnOnce(&mut BufWriter<Box<dyn Write>>) -> io::Result<()>,
     ) -> Result<(), Failure> {
         write(&mut self.writer).map_err(|cause| {
-            if is_stdout(self.path) { cause.into() } else { Error::file("write", self.path, cause).into() }
+            if is_stdout(self.path) {
+                cause.into()
+            } else {
+                Error::file("write", self.path, cause).into()
+            }
         })
     }
 }
@@ -174,13 +215,17 @@ impl<'a> Output<'a> {
 /// Draws on stderr, and only if that is a terminal.
 fn progress(jobs: Option<usize>, doing: &str) -> ProgressBar {
     let (bar, template) = match jobs {
-        Some(jobs) => {
-            (ProgressBar::new(jobs as u64), "{msg} {wide_bar} {human_pos}/{human_len} jobs, {eta} left")
-        }
+        Some(jobs) => (
+            ProgressBar::new(jobs as u64),
+            "{msg} {wide_bar} {human_pos}/{human_len} jobs, {eta} left",
+        ),
         None => (ProgressBar::new_spinner(), "{msg} {spinner}"),
     };
     let style = ProgressStyle::with_template(template).expect("the template is sound");
-    let bar = bar.with_style(style).with_message(doing.to_owned()).with_finish(ProgressFinish::AndClear);
+    let bar = bar
+        .with_style(style)
+        .with_message(doing.to_owned())
+        .with_finish(ProgressFinish::AndClear);
     if jobs.is_none() {
         bar.enable_steady_tick(std::time::Duration::from_millis(100));
     }
@@ -196,8 +241,11 @@ fn play(
     let mut simulation = Simulation::new(workload, policy)?;
     // A bar would be drawn over the events.
     let prints = output.as_ref().is_some_and(|output| is_stdout(output.path));
-    let bar =
-        if prints { ProgressBar::hidden() } else { progress(Some(workload.jobs.len()), &policy.to_string()) };
+    let bar = if prints {
+        ProgressBar::hidden()
+    } else {
+        progress(Some(workload.jobs.len()), &policy.to_string())
+    };
     let mut instants = 0_u64;
     while let Some(events) = simulation.advance() {
         if let Some(output) = &mut output {
@@ -227,8 +275,9 @@ fn print(summary: &Summary, workload: &Workload) -> io::Result<()> {
         count => format!(", of which {} unfinished", report::number(count)),
     };
     let by_resource = summary.utilisation_by_resource.iter();
-    let utilisation: Vec<_> =
-        by_resource.map(|(name, part)| format!("{name} {:.1}%", part * 100.0)).collect();
+    let utilisation: Vec<_> = by_resource
+        .map(|(name, part)| format!("{name} {:.1}%", part * 100.0))
+        .collect();
     let mut rows = vec![
         ("Policy", summary.policy.clone()),
         ("Machine", report::machine(workload)),
@@ -236,11 +285,23 @@ fn print(summary: &Summary, workload: &Workload) -> io::Result<()> {
         ("Skipped", report::number(summary.skipped)),
     ];
     let causes = summary.skipped_by_cause.iter();
-    rows.extend(causes.map(|(cause, &count)| ("", format!("  {}: {cause}", report::number(count)))));
+    rows.extend(
+        causes.map(|(cause, &count)| ("", format!("  {}: {cause}", report::number(count)))),
+    );
     rows.extend([
         ("Duration", report::span(summary.duration)),
-        ("CPU-seconds", report::number(summary.cpu_seconds.round() as u64)),
-        ("Utilisation", if utilisation.is_empty() { "0%".into() } else { utilisation.join(", ") }),
+        (
+            "CPU-seconds",
+            report::number(summary.cpu_seconds.round() as u64),
+        ),
+        (
+            "Utilisation",
+            if utilisation.is_empty() {
+                "0%".into()
+            } else {
+                utilisation.join(", ")
+            },
+        ),
         ("Mean wait", report::span(summary.mean_wait)),
         ("Longest wait", report::span(summary.max_wait)),
         ("Mean slowdown", format!("{:.1}", summary.mean_slowdown)),
@@ -252,8 +313,14 @@ fn print(summary: &Summary, workload: &Workload) -> io::Result<()> {
                 report::number(summary.in_share_jobs)
             ),
         ),
-        ("Idle while work fits", format!("{:.1}%", summary.idle_while_work_fits * 100.0)),
+        (
+            "Idle while work fits",
+            format!("{:.1}%", summary.idle_while_work_fits * 100.0),
+        ),
         ("Evictions", report::number(summary.evictions)),
     ]);
-    show::table(None, rows.into_iter().map(|(name, value)| [name.into(), value]))
+    show::table(
+        None,
+        rows.into_iter().map(|(name, value)| [name.into(), value]),
+    )
 }

@@ -30,9 +30,14 @@ impl Slurm {
         match self.verb {
             Verb::Install { folder } => {
                 weir_slurm::install(&folder)?;
-                show::note(&format!("Slurm's commands are in {}; put it in PATH", folder.display()));
+                show::note(&format!(
+                    "Slurm's commands are in {}; put it in PATH",
+                    folder.display()
+                ));
             }
-            Verb::Import { files } => weir_slurm::import(&files)?.lines().try_for_each(show::line)?,
+            Verb::Import { files } => weir_slurm::import(&files)?
+                .lines()
+                .try_for_each(show::line)?,
         }
         Ok(0)
     }

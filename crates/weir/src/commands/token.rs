@@ -54,19 +54,40 @@ enum Verb {
 impl Token {
     pub async fn run(self, mut client: Client) -> Outcome {
         let (join, user, valid_for, format) = match self.verb {
-            Verb::Join { user, valid_for, format } => (true, user, valid_for, format),
-            Verb::Issue { user, valid_for, format } => (false, Some(user), valid_for, format),
+            Verb::Join {
+                user,
+                valid_for,
+                format,
+            } => (true, user, valid_for, format),
+            Verb::Issue {
+                user,
+                valid_for,
+                format,
+            } => (false, Some(user), valid_for, format),
             Verb::List { format } => return list(client.tokens().await?, &format),
             Verb::Revoke { id } => return Ok(client.revoke_token(&id).await.map(|_| 0)?),
         };
-        let issued =
-            client.issue_token(&Issue { join, user, valid_for: valid_for.map(units::seconds) }).await?;
+        let issued = client
+            .issue_token(&Issue {
+                join,
+                user,
+                valid_for: valid_for.map(units::seconds),
+            })
+            .await?;
         if format.json {
             show::json(&issued)?;
         } else {
-            let until = issued.about.expires_at.map(show::instant).unwrap_or_default();
+            let until = issued
+                .about
+                .expires_at
+                .map(show::instant)
+                .unwrap_or_default();
             show::note(&format!("token {} is valid until {until}", issued.about.id));
-            show::line(&format!("{}{}", if join { "weir agent --join " } else { "" }, issued.token))?;
+            show::line(&format!(
+                "{}{}",
+                if join { "weir agent --join " } else { "" },
+                issued.token
+            ))?;
         }
         Ok(0)
     }
@@ -74,7 +95,10 @@ impl Token {
 
 fn list(tokens: Vec<admin::Token>, format: &Format) -> Outcome {
     let row = |token: admin::Token| {
-        let (node, user) = (token.node.unwrap_or_default(), token.user.unwrap_or_default());
+        let (node, user) = (
+            token.node.unwrap_or_default(),
+            token.user.unwrap_or_default(),
+        );
         [
             token.id,
             token.kind.name().into(),

@@ -18,21 +18,32 @@ pub struct Ui {
 
 impl Ui {
     pub async fn run(self, mut client: Client) -> Outcome {
-        let link = client.dashboard_link(&LinkWanted { network: self.network }).await?;
+        let link = client
+            .dashboard_link(&LinkWanted {
+                network: self.network,
+            })
+            .await?;
         if self.format.json {
             show::json(&link)?;
             return Ok(0);
         }
-        show::note(&format!("this link works once, within {}", show::span(link.valid_for)));
+        show::note(&format!(
+            "this link works once, within {}",
+            show::span(link.valid_for)
+        ));
         if let Some(fingerprint) = link.fingerprint {
             show::note(&format!(
                 "your browser will not know the certificate; its SHA-256 must be {fingerprint}"
             ));
-        } else if let Some((port, _)) =
-            link.url.strip_prefix("http://127.0.0.1:").and_then(|rest| rest.split_once('/'))
+        } else if let Some((port, _)) = link
+            .url
+            .strip_prefix("http://127.0.0.1:")
+            .and_then(|rest| rest.split_once('/'))
             && std::env::var_os("SSH_CONNECTION").is_some()
         {
-            show::note(&format!("from your own machine, reach it through `ssh -L {port}:127.0.0.1:{port}`"));
+            show::note(&format!(
+                "from your own machine, reach it through `ssh -L {port}:127.0.0.1:{port}`"
+            ));
         }
         show::line(&link.url)?;
         Ok(0)

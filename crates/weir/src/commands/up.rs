@@ -22,7 +22,10 @@ pub struct Up {
     explain_absence: bool,
     #[command(flatten)]
     manager: ManagerOptions,
-    #[command(flatten, next_help_heading = "What this node offers (detected, unless declared)")]
+    #[command(
+        flatten,
+        next_help_heading = "What this node offers (detected, unless declared)"
+    )]
     offers: ResourceOptions,
 }
 
@@ -39,7 +42,11 @@ impl Up {
         self.start.run(
             Role::Both,
             &home,
-            Options { manager: self.manager, offers: self.offers, ..Options::default() },
+            Options {
+                manager: self.manager,
+                offers: self.offers,
+                ..Options::default()
+            },
         )
     }
 }

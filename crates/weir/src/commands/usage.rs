@@ -42,14 +42,35 @@ pub struct Usage {
 
 impl Usage {
     pub async fn run(self, mut client: Client) -> Outcome {
-        let Self { by, since, until, group, user, .. } = self;
+        let Self {
+            by,
+            since,
+            until,
+            group,
+            user,
+            ..
+        } = self;
         let limit = (!self.all && !self.csv && !self.format.json).then_some(NEWEST_JOBS);
-        let wanted = UsageQuery { by, since, until, group, user, before: None, limit };
+        let wanted = UsageQuery {
+            by,
+            since,
+            until,
+            group,
+            user,
+            before: None,
+            limit,
+        };
         let mut report = client.usage(&wanted).await?;
         while report.next.is_some() && limit.is_none() {
             let (since, until) = (Some(report.since), Some(report.until));
-            let page =
-                client.usage(&UsageQuery { since, until, before: report.next, ..wanted.clone() }).await?;
+            let page = client
+                .usage(&UsageQuery {
+                    since,
+                    until,
+                    before: report.next,
+                    ..wanted.clone()
+                })
+                .await?;
             report.rows.extend(page.rows);
             report.next = page.next;
         }
@@ -72,8 +93,11 @@ impl Usage {
 }
 
 fn print(by: By, report: &UsageReport) -> io::Result<()> {
-    let period =
-        format!("from {} to {}", show::instant(report.since as f64), show::instant(report.until as f64));
+    let period = format!(
+        "from {} to {}",
+        show::instant(report.since as f64),
+        show::instant(report.until as f64)
+    );
     if report.rows.is_empty() {
         show::note(&format!("nothing ran {period}"));
         return Ok(());
@@ -86,8 +110,15 @@ fn print(by: By, report: &UsageReport) -> io::Result<()> {
         Some(job) => format!("{} {} ({})", job.id, shorten(&row.name, 30), job.user),
         None => row.name.clone(),
     };
-    let header = line(by.name().to_uppercase(), UsageRow::HEADINGS.map(str::to_uppercase));
-    let rows = report.rows.iter().chain([&report.total]).map(|row| line(name(row), row.cells()));
+    let header = line(
+        by.name().to_uppercase(),
+        UsageRow::HEADINGS.map(str::to_uppercase),
+    );
+    let rows = report
+        .rows
+        .iter()
+        .chain([&report.total])
+        .map(|row| line(name(row), row.cells()));
     show::table(None, [header].into_iter().chain(rows))?;
     show::note(&format!(
         "{period}; DUE is the quota over that time, and USED how much of what was asked for was used"

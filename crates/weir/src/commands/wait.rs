@@ -32,16 +32,25 @@ impl Wait {
             )?;
         }
         for job in waited.examples.iter().rev() {
-            let reason = job.reason.as_ref().map_or(String::new(), |reason| format!(": {}", reason.message));
+            let reason = job
+                .reason
+                .as_ref()
+                .map_or(String::new(), |reason| format!(": {}", reason.message));
             let tasks = if job.tasks.total > 1 {
                 format!(" ({})", weir_api::describe::tasks(&job.tasks))
             } else {
                 String::new()
             };
-            show::note(&format!("job {} {}{tasks}{reason}", job.id, job.state.name()));
+            show::note(&format!(
+                "job {} {}{tasks}{reason}",
+                job.id,
+                job.state.name()
+            ));
         }
         if let more @ 1.. = waited.unsuccessful - waited.examples.len() as u64 {
-            show::note(&format!("and {more} more; see `weir jobs --state failed` and `--state cancelled`"));
+            show::note(&format!(
+                "and {more} more; see `weir jobs --state failed` and `--state cancelled`"
+            ));
         }
         Ok(u8::from(waited.unsuccessful > 0))
     }
@@ -49,15 +58,24 @@ impl Wait {
 
 async fn until_ended(client: &mut Client, jobs: Selection) -> Result<Waited, Error> {
     let began = Instant::now();
-    let mut wait = WaitFor { jobs, timeout: Some(0.0), show: false };
+    let mut wait = WaitFor {
+        jobs,
+        timeout: Some(0.0),
+        show: false,
+    };
     let mut waited = client.wait_and_report(&wait, began).await?;
     wait.timeout = io::stderr().is_terminal().then_some(REDRAW_SECONDS);
-    let style = ProgressStyle::with_template("{bar:30} {human_pos}/{human_len} tasks, {msg}, {elapsed}");
-    let bar = ProgressBar::new(waited.unfinished_tasks).with_style(style.expect("the template is valid"));
+    let style =
+        ProgressStyle::with_template("{bar:30} {human_pos}/{human_len} tasks, {msg}, {elapsed}");
+    let bar =
+        ProgressBar::new(waited.unfinished_tasks).with_style(style.expect("the template is valid"));
     let bar = bar.with_finish(indicatif::ProgressFinish::AndClear);
     while waited.unfinished_jobs > 0 {
         // With --all, jobs may be added while we wait.
-        let total = bar.length().unwrap_or(0).max(bar.position() + waited.unfinished_tasks);
+        let total = bar
+            .length()
+            .unwrap_or(0)
+            .max(bar.position() + waited.unfinished_tasks);
         bar.set_length(total);
         bar.set_position(total - waited.unfinished_tasks);
         bar.set_message(format!("{} running", waited.running_tasks));

@@ -38,12 +38,18 @@ fn print(why: &weir_api::Why, format: &Format) -> io::Result<()> {
         (state, _) if state.has_ended() => format!("has ended ({})", state.name()),
         (state, _) => format!("is {}", state.name()),
     };
-    let reason = why.reason.as_ref().map_or(String::new(), |reason| format!(": {}", reason.message));
+    let reason = why
+        .reason
+        .as_ref()
+        .map_or(String::new(), |reason| format!(": {}", reason.message));
     show::line(&format!("Job {} {state}{reason}.", why.id))?;
     if let Some(at) = why.starts_by {
         show::line(&format!("It starts by {}.", moment(at)))?;
     } else if let Some(at) = why.room_by {
-        show::line(&format!("Time limits free enough room by {}, though others may be first.", moment(at)))?;
+        show::line(&format!(
+            "Time limits free enough room by {}, though others may be first.",
+            moment(at)
+        ))?;
     }
     list("Its share:", &why.details)?;
     if !why.groups.is_empty() {
@@ -52,9 +58,15 @@ fn print(why: &weir_api::Why, format: &Format) -> io::Result<()> {
     }
     if !why.holders.is_empty() {
         show::line("")?;
-        show::line(&format!("Who has what it needs ({} of {} jobs):", why.holders.len(), why.holder_count))?;
+        show::line(&format!(
+            "Who has what it needs ({} of {} jobs):",
+            why.holders.len(),
+            why.holder_count
+        ))?;
         show::table(
-            Some(["JOB", "GROUP", "USER", "TASKS", "HOLDS", "ENDS BY", "RECLAIM"]),
+            Some([
+                "JOB", "GROUP", "USER", "TASKS", "HOLDS", "ENDS BY", "RECLAIM",
+            ]),
             why.holders.iter().map(row),
         )?;
     }
@@ -66,7 +78,8 @@ fn print_script(mut job: weir_api::Job) -> io::Result<()> {
     if !weir_slurm::show_as_submitted(&mut job) {
         return Ok(());
     }
-    let facts = describe::facts(job).filter(|(name, _)| ["command", "folder", "output"].contains(name));
+    let facts =
+        describe::facts(job).filter(|(name, _)| ["command", "folder", "output"].contains(name));
     show::line("")?;
     show::table(None, facts.map(|(name, value)| [name.into(), value]))
 }
@@ -76,7 +89,9 @@ fn list(title: &str, items: &[String]) -> io::Result<()> {
         show::line("")?;
         show::line(title)?;
     }
-    items.iter().try_for_each(|item| show::line(&format!("- {item}")))
+    items
+        .iter()
+        .try_for_each(|item| show::line(&format!("- {item}")))
 }
 
 fn moment(at: f64) -> String {
@@ -95,5 +110,13 @@ fn row(holder: &Holder) -> [String; 7] {
     };
     let ends = holder.ends_by.map_or("no limit".into(), show::instant);
     let (job, tasks) = (holder.job.to_string(), holder.tasks.to_string());
-    [job, holder.group.clone(), holder.user.clone(), tasks, holder.holds.to_string(), ends, reclaim.into()]
+    [
+        job,
+        holder.group.clone(),
+        holder.user.clone(),
+        tasks,
+        holder.holds.to_string(),
+        ends,
+        reclaim.into(),
+    ]
 }

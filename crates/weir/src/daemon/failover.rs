@@ -36,7 +36,8 @@ pub fn run(
     access: &Access,
     on_ready: impl FnOnce(&Started),
 ) -> Result<(), Error> {
-    weir_agent::raise_open_files().map_err(|cause| Error::system("raise the limit on open files", cause))?;
+    weir_agent::raise_open_files()
+        .map_err(|cause| Error::system("raise the limit on open files", cause))?;
     let (listener, reach) = outer.block_on(async { network::listen(home, &options.manager) })?;
     let settings = Settings {
         config: options.manager.config.clone(),
@@ -45,14 +46,22 @@ pub fn run(
         orders: None,
     };
     let listener = listener.into_std().map_err(cannot_listen)?;
-    let peer =
-        Arc::new(Peer::new(&home.path, settings, listener, access, Quota::new(options.etcd.etcd_quota))?);
+    let peer = Arc::new(Peer::new(
+        &home.path,
+        settings,
+        listener,
+        access,
+        Quota::new(options.etcd.etcd_quota),
+    )?);
     // The sockets stay open from round to round, so that no command finds the cluster gone.
     let mut sockets = Vec::new();
     let machine_socket = outer.block_on(claim_machine(Role::Manager, home, None))?;
     let mut wants_machine = machine_socket.is_none();
     let [mut hangup, mut interrupt, mut terminate] = outer.block_on(async {
-        for socket in machine_socket.into_iter().chain([settle_in(Role::Manager, home, options)?]) {
+        for socket in machine_socket
+            .into_iter()
+            .chain([settle_in(Role::Manager, home, options)?])
+        {
             sockets.push(socket.into_std().map_err(cannot_listen)?);
         }
         catch_signals()

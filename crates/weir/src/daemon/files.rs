@@ -20,7 +20,10 @@ pub fn prepare(home: &Home) -> Result<(), Error> {
                 .parent()
                 .map(|parent| DirBuilder::new().recursive(true).mode(0o755).create(parent))
                 .transpose()?;
-            DirBuilder::new().recursive(true).mode(0o700).create(&home.path)?;
+            DirBuilder::new()
+                .recursive(true)
+                .mode(0o700)
+                .create(&home.path)?;
             fs::set_permissions(
                 &home.path,
                 Permissions::from_mode(if geteuid().is_root() { 0o711 } else { 0o700 }),
@@ -28,11 +31,17 @@ pub fn prepare(home: &Home) -> Result<(), Error> {
         }
         home.path.metadata()
     };
-    if create().map_err(|cause| Error::file("create the cluster's home", &home.path, cause))?.uid()
+    if create()
+        .map_err(|cause| Error::file("create the cluster's home", &home.path, cause))?
+        .uid()
         != geteuid().as_raw()
     {
         let message = format!("{} belongs to another user", home.path.display());
-        return Err(Error::new(Code::Forbidden, message, "set WEIR_HOME to a folder of your own"));
+        return Err(Error::new(
+            Code::Forbidden,
+            message,
+            "set WEIR_HOME to a folder of your own",
+        ));
     }
     Ok(())
 }
@@ -50,8 +59,14 @@ pub fn open_private(path: &Path) -> Result<File, Error> {
 pub fn write_pid(role: Role, home: &Home) -> Result<(), Error> {
     let (path, line) = (role.file(home, "pid"), format!("{}\n", std::process::id()));
     let write = || {
-        let mut file = File::options().write(true).create(true).truncate(false).mode(0o644).open(&path)?;
-        io::Write::write_all(&mut file, line.as_bytes()).and_then(|()| file.set_len(line.len() as u64))
+        let mut file = File::options()
+            .write(true)
+            .create(true)
+            .truncate(false)
+            .mode(0o644)
+            .open(&path)?;
+        io::Write::write_all(&mut file, line.as_bytes())
+            .and_then(|()| file.set_len(line.len() as u64))
     };
     write().map_err(|cause| Error::file("write", &path, cause))
 }

@@ -30,7 +30,8 @@ pub struct Options {
 
 pub fn serve(home: &Home, options: &Options) -> Result<(), Error> {
     log::start()?;
-    weir_agent::raise_open_files().map_err(|cause| Error::system("raise the limit on open files", cause))?;
+    weir_agent::raise_open_files()
+        .map_err(|cause| Error::system("raise the limit on open files", cause))?;
     files::prepare(home)?;
     let (_lock, runtime) = (files::lock(Role::Manager, home)?, new_runtime()?);
     weir_manager::load_config(&home.path, options.config.as_deref())?;
@@ -38,17 +39,22 @@ pub fn serve(home: &Home, options: &Options) -> Result<(), Error> {
     let again = runtime.block_on(run(home, options));
     runtime.shutdown_background();
     if again? {
-        let program = std::env::current_exe().map_err(|cause| Error::system("find this program", cause))?;
+        let program =
+            std::env::current_exe().map_err(|cause| Error::system("find this program", cause))?;
         return Err(Error::system(
             "start again",
-            std::process::Command::new(program).args(std::env::args_os().skip(1)).exec(),
+            std::process::Command::new(program)
+                .args(std::env::args_os().skip(1))
+                .exec(),
         ));
     }
     Ok(())
 }
 
 async fn bind(address: SocketAddr) -> Result<TcpListener, Error> {
-    TcpListener::bind(address).await.map_err(|cause| Error::system(&format!("listen on {address}"), cause))
+    TcpListener::bind(address)
+        .await
+        .map_err(|cause| Error::system(&format!("listen on {address}"), cause))
 }
 
 /// Says whether to begin afresh.
@@ -56,12 +62,20 @@ async fn run(home: &Home, options: &Options) -> Result<bool, Error> {
     let ([mut hangup, mut interrupt, mut terminate], client) =
         (catch_signals()?, weir_kube::connect().await?);
     let host = nix::unistd::gethostname().unwrap_or_default();
-    let identity =
-        format!("{}_{:.8}", host.to_string_lossy(), digest(home.path.as_os_str().as_encoded_bytes()));
-    let (election, leader) =
-        (Election::new(client.clone(), &options.namespace, identity), Metrics::default());
+    let identity = format!(
+        "{}_{:.8}",
+        host.to_string_lossy(),
+        digest(home.path.as_os_str().as_encoded_bytes())
+    );
+    let (election, leader) = (
+        Election::new(client.clone(), &options.namespace, identity),
+        Metrics::default(),
+    );
     if let Some(address) = options.metrics {
-        tokio::spawn(weir_kube::serve_metrics(bind(address).await?, leader.clone()));
+        tokio::spawn(weir_kube::serve_metrics(
+            bind(address).await?,
+            leader.clone(),
+        ));
     }
     let lead = async {
         let _ = election.leading().wait_for(|&leads| leads).await;

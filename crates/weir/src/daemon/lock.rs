@@ -42,11 +42,18 @@ pub fn lock(role: Role, home: &Home) -> Result<Lock, Error> {
         match file.try_lock() {
             // Somebody may have deleted the file that a running daemon has locked.
             Ok(()) if listening_pid(role, home).is_some() => {}
-            Ok(()) => return claim(role, home).map(|()| Lock { file, role, home: home.clone() }),
+            Ok(()) => {
+                return claim(role, home).map(|()| Lock {
+                    file,
+                    role,
+                    home: home.clone(),
+                });
+            }
             Err(TryLockError::WouldBlock) => {}
             Err(TryLockError::Error(cause)) => {
                 let message = format!("cannot lock {}: {cause}", home.path.display());
-                let hint = "its file system may have no locks; set WEIR_HOME to a folder on a local disk";
+                let hint =
+                    "its file system may have no locks; set WEIR_HOME to a folder on a local disk";
                 return Err(Error::new(Code::System, message, hint));
             }
         }
@@ -57,21 +64,34 @@ pub fn lock(role: Role, home: &Home) -> Result<Lock, Error> {
 
 /// The process on this machine that has the daemon's socket.
 fn listening_pid(role: Role, home: &Home) -> Option<i32> {
-    let folder = File::options().read(true).custom_flags(nix::libc::O_PATH).open(&home.path).ok()?;
+    let folder = File::options()
+        .read(true)
+        .custom_flags(nix::libc::O_PATH)
+        .open(&home.path)
+        .ok()?;
     let stream = UnixStream::connect(short_path(&folder, role.socket())).ok()?;
     Some(getsockopt(&stream, PeerCredentials).ok()?.pid())
 }
 
 fn already_running(role: Role, home: &Home) -> Error {
-    let what = if role == Role::Agent { "an agent" } else { "a cluster" };
+    let what = if role == Role::Agent {
+        "an agent"
+    } else {
+        "a cluster"
+    };
     let place = match running(role, home) {
         Some(process) => format!(" (pid {})", process.pid),
-        None if pid_in(role, home).is_some() => ", perhaps on another machine or in a container".into(),
+        None if pid_in(role, home).is_some() => {
+            ", perhaps on another machine or in a container".into()
+        }
         None => String::new(),
     };
     Error::new(
         Code::Conflict,
-        format!("{what} is already running in {}{place}", home.path.display()),
+        format!(
+            "{what} is already running in {}{place}",
+            home.path.display()
+        ),
         "use it, stop it with `weir down`, or set WEIR_HOME to another folder",
     )
 }
@@ -92,13 +112,20 @@ fn put_name(path: &Path, home: &Home) -> Result<(), Error> {
         Error::new(
             Code::Conflict,
             message,
-            format!("try again; if that machine has gone, remove {}", path.display()),
+            format!(
+                "try again; if that machine has gone, remove {}",
+                path.display()
+            ),
         )
     };
     let this = Machine::this(&home.path);
     match Machine::load(path) {
         Some(named) if named.shares(&home.path) => {
-            return if named.is_this() { Ok(()) } else { Err(taken()) };
+            return if named.is_this() {
+                Ok(())
+            } else {
+                Err(taken())
+            };
         }
         // On a local disk, the lock has shown that it is left over.
         Some(_) => drop(fs::remove_file(path)),
@@ -111,7 +138,10 @@ fn put_name(path: &Path, home: &Home) -> Result<(), Error> {
         if this.has_home_on_network {
             draft.as_file().sync_all()?;
         }
-        draft.persist_noclobber(path).map(drop).map_err(io::Error::from)
+        draft
+            .persist_noclobber(path)
+            .map(drop)
+            .map_err(io::Error::from)
     };
     match create() {
         Err(cause) if cause.kind() == ErrorKind::AlreadyExists => Err(taken()),
@@ -125,7 +155,8 @@ impl Lock {
     /// It is not, if the home has been deleted, or given to another machine. Its files are then somebody else's.
     pub fn is_held(&self) -> bool {
         let at_path = self.role.file(&self.home, "lock").metadata();
-        let is_same_file = at_path.and_then(|at_path| Ok(is_same(&at_path, &self.file.metadata()?)));
+        let is_same_file =
+            at_path.and_then(|at_path| Ok(is_same(&at_path, &self.file.metadata()?)));
         is_same_file.unwrap_or(false) && other_claimant(self.role, &self.home).is_none()
     }
 
@@ -158,7 +189,8 @@ impl Drop for Lock {
 }
 
 fn other_claimant(role: Role, home: &Home) -> Option<Machine> {
-    Machine::load(&role.daemon().claim(home)).filter(|named| !named.is_this() && named.shares(&home.path))
+    Machine::load(&role.daemon().claim(home))
+        .filter(|named| !named.is_this() && named.shares(&home.path))
 }
 
 fn is_same(one: &fs::Metadata, other: &fs::Metadata) -> bool {
@@ -166,7 +198,11 @@ fn is_same(one: &fs::Metadata, other: &fs::Metadata) -> bool {
 }
 
 fn pid_in(role: Role, home: &Home) -> Option<i32> {
-    fs::read_to_string(role.file(home, "pid")).ok()?.trim().parse().ok()
+    fs::read_to_string(role.file(home, "pid"))
+        .ok()?
+        .trim()
+        .parse()
+        .ok()
 }
 
 /// Only links with the lock's name are followed, as any other could lead to a mount that hangs.
@@ -176,7 +212,12 @@ fn has_lock_open(pid: i32, role: Role, home: &Home) -> io::Result<bool> {
     for open in fs::read_dir(format!("/proc/{pid}/fd"))?.flatten() {
         let has_its_name =
             fs::read_link(open.path()).is_ok_and(|target| target.file_name() == path.file_name());
-        if has_its_name && open.path().metadata().is_ok_and(|file| is_same(&file, &lock)) {
+        if has_its_name
+            && open
+                .path()
+                .metadata()
+                .is_ok_and(|file| is_same(&file, &lock))
+        {
             return Ok(true);
         }
     }

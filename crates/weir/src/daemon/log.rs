@@ -23,7 +23,8 @@ pub fn keep_bounded(path: PathBuf) {
 fn writer() -> io::Stderr {
     if let Some(path) = OWN_FILE.get() {
         let path = path.lock().expect("no holder panics");
-        let is_full = nix::sys::stat::fstat(io::stderr()).is_ok_and(|about| about.st_size >= ROTATE_AT_BYTES);
+        let is_full =
+            nix::sys::stat::fstat(io::stderr()).is_ok_and(|about| about.st_size >= ROTATE_AT_BYTES);
         if is_full && rotate(&path).is_err() {
             // With no room for a new file, it is better to lose the old lines than to fill the disk.
             let _ = nix::unistd::ftruncate(io::stderr(), 0);
@@ -39,10 +40,18 @@ fn rotate(path: &Path) -> Result<(), Error> {
 }
 
 pub fn start() -> Result<(), Error> {
-    let setting =
-        |name| std::env::var(name).ok().filter(|value| !value.is_empty()).map(|value| value.to_lowercase());
-    let refuse =
-        |name, choices| Error::invalid(format!("{name} is not one of its choices"), format!("use {choices}"));
+    let setting = |name| {
+        std::env::var(name)
+            .ok()
+            .filter(|value| !value.is_empty())
+            .map(|value| value.to_lowercase())
+    };
+    let refuse = |name, choices| {
+        Error::invalid(
+            format!("{name} is not one of its choices"),
+            format!("use {choices}"),
+        )
+    };
     let level = setting("WEIR_LOG").map_or(Ok(Level::INFO), |level| level.parse());
     let level = level.map_err(|_| refuse("WEIR_LOG", "error, warn, info or debug"))?;
     let log = tracing_subscriber::fmt()

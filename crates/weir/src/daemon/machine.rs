@@ -27,16 +27,26 @@ pub async fn claim_machine(
     }
     match UnixListener::bind(MACHINE_SOCKET) {
         Ok(listener) => return Ok(Some(listener)),
-        Err(cause) if cause.kind() != ErrorKind::AddrInUse || home.chosen || role == Role::Manager => {
+        Err(cause)
+            if cause.kind() != ErrorKind::AddrInUse || home.chosen || role == Role::Manager =>
+        {
             return Ok(None);
         }
         Err(_) => {}
     }
-    let theirs = Client::new(Home { path: "/proc/self/none".into(), chosen: false }).cluster().await;
+    let theirs = Client::new(Home {
+        path: "/proc/self/none".into(),
+        chosen: false,
+    })
+    .cluster()
+    .await;
     let message = match (theirs, remote) {
         // It is this agent's own manager.
         (Ok(theirs), Some(ours))
-            if theirs.addresses.iter().any(|address| ours.addresses.contains(address)) =>
+            if theirs
+                .addresses
+                .iter()
+                .any(|address| ours.addresses.contains(address)) =>
         {
             return Ok(None);
         }
@@ -57,7 +67,9 @@ pub async fn claim_machine_later(home: &Home) -> UnixListener {
         return std::future::pending().await;
     }
     HAS_WARNED.call_once(|| {
-        tracing::warn!("another daemon answers this machine's users; this one will once that has stopped");
+        tracing::warn!(
+            "another daemon answers this machine's users; this one will once that has stopped"
+        );
     });
     loop {
         // A daemon in a home of its own must not catch the users of a member machine while their real one restarts.
@@ -80,7 +92,8 @@ pub fn mark_as_member(role: Role, home: &Home) {
 
 /// Takes away the marks that this home's daemon made, and says whether there were any.
 pub fn unmark_as_member(home: &Home) -> bool {
-    let is_linked = std::fs::read_link(MEMBER_LINK).is_ok_and(|options| options.parent() == Some(&home.path));
+    let is_linked =
+        std::fs::read_link(MEMBER_LINK).is_ok_and(|options| options.parent() == Some(&home.path));
     let had_link = is_linked && std::fs::remove_file(MEMBER_LINK).is_ok();
     let is_marked = is_linked || (!home.chosen && home.daemon().is_some());
     let had_mark = is_marked && std::fs::remove_dir(MEMBER_MARK).is_ok();

@@ -43,13 +43,22 @@ const WELCOME_WAIT: Duration = Duration::from_secs(5);
 
 fn new_runtime() -> Result<tokio::runtime::Runtime, Error> {
     // One core is the engine's.
-    let workers = std::thread::available_parallelism().map_or(1, |cores| (cores.get() - 1).clamp(1, 8));
-    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(workers).enable_all().build();
+    let workers =
+        std::thread::available_parallelism().map_or(1, |cores| (cores.get() - 1).clamp(1, 8));
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(workers)
+        .enable_all()
+        .build();
     runtime.map_err(|cause| Error::system("start", cause))
 }
 
 /// Runs until it is told to stop.
-fn serve(role: Role, home: &Home, options: &Options, on_ready: impl FnOnce(&Started)) -> Result<(), Error> {
+fn serve(
+    role: Role,
+    home: &Home,
+    options: &Options,
+    on_ready: impl FnOnce(&Started),
+) -> Result<(), Error> {
     log::start()?;
     // Jobs are stored under this name, so the daemon must not start if the directory cannot give it.
     weir_api::users::own_name()?;
@@ -72,27 +81,48 @@ fn serve(role: Role, home: &Home, options: &Options, on_ready: impl FnOnce(&Star
 }
 
 fn start_manager(role: Role, home: &Home, options: &ManagerOptions) -> Result<Arc<Manager>, Error> {
-    weir_agent::raise_open_files().map_err(|cause| Error::system("raise the limit on open files", cause))?;
+    weir_agent::raise_open_files()
+        .map_err(|cause| Error::system("raise the limit on open files", cause))?;
     let is_networked = role == Role::Manager || options.wants_network();
-    let (listener, reach) = is_networked.then(|| network::listen(home, options)).transpose()?.unzip();
+    let (listener, reach) = is_networked
+        .then(|| network::listen(home, options))
+        .transpose()?
+        .unzip();
     let manager = Manager::start(
         &home.path,
-        Settings { config: options.config.clone(), has_own_node: role == Role::Both, reach, orders: None },
+        Settings {
+            config: options.config.clone(),
+            has_own_node: role == Role::Both,
+            reach,
+            orders: None,
+        },
     )?;
-    listener.into_iter().for_each(|listener| manager.serve_network(listener));
+    listener
+        .into_iter()
+        .for_each(|listener| manager.serve_network(listener));
     Ok(manager)
 }
 
 pub fn credentials(home: &Home) -> Result<Remote, Error> {
     Remote::load(&home.file(CREDENTIALS))?.ok_or_else(|| {
-        let message = format!("the agent in {} has not joined a cluster", home.path.display());
-        Error::invalid(message, "run the line that `weir token join` prints on the manager")
+        let message = format!(
+            "the agent in {} has not joined a cluster",
+            home.path.display()
+        );
+        Error::invalid(
+            message,
+            "run the line that `weir token join` prints on the manager",
+        )
     })
 }
 
 fn catch_signals() -> Result<[Signal; 3], Error> {
     let catch = |kind| signal(kind).map_err(|cause| Error::system("catch signals", cause));
-    Ok([catch(SignalKind::hangup())?, catch(SignalKind::interrupt())?, catch(SignalKind::terminate())?])
+    Ok([
+        catch(SignalKind::hangup())?,
+        catch(SignalKind::interrupt())?,
+        catch(SignalKind::terminate())?,
+    ])
 }
 
 /// Marks the home as this daemon's, and opens its socket.
@@ -113,7 +143,11 @@ fn settle_in(role: Role, home: &Home, options: &Options) -> Result<UnixListener,
 async fn describe(manager: &Manager, home: &Home) -> Result<Started, Error> {
     manager.ready().await;
     let cluster = manager.status().await?;
-    let token = if cluster.addresses.is_empty() { None } else { first_join_token(home).await };
+    let token = if cluster.addresses.is_empty() {
+        None
+    } else {
+        first_join_token(home).await
+    };
     Ok(Started::Cluster(cluster.into(), token))
 }
 
@@ -124,12 +158,21 @@ async fn first_join_token(home: &Home) -> Option<String> {
         return None;
     }
     write_private(&mark, b"").ok()?;
-    let mut client = Client::new(Home { chosen: true, ..home.clone() });
+    let mut client = Client::new(Home {
+        chosen: true,
+        ..home.clone()
+    });
     // The store may be older than the mark, or come from a backup or another manager.
     if !client.tokens().await.ok()?.is_empty() {
         return None;
     }
-    let issued = client.issue_token(&Issue { join: true, ..Issue::default() }).await.ok()?;
+    let issued = client
+        .issue_token(&Issue {
+            join: true,
+            ..Issue::default()
+        })
+        .await
+        .ok()?;
     Some(issued.token)
 }
 
@@ -140,18 +183,35 @@ async fn run(
     on_ready: impl FnOnce(&Started),
 ) -> Result<(), Error> {
     let [mut hangup, mut interrupt, mut terminate] = catch_signals()?;
-    let remote = (role == Role::Agent).then(|| credentials(home)).transpose()?;
+    let remote = (role == Role::Agent)
+        .then(|| credentials(home))
+        .transpose()?;
     let machine = claim_machine(role, home, remote.as_ref()).await?;
     let route = remote.map(|remote| Route::new(remote, Some(home.file(CREDENTIALS))));
-    let folder = home.file(if role == Role::Agent { AGENT_FOLDER } else { NODE_FOLDER });
+    let folder = home.file(if role == Role::Agent {
+        AGENT_FOLDER
+    } else {
+        NODE_FOLDER
+    });
     let agent = (role != Role::Manager)
-        .then(|| Agent::new(&folder, options.offers.resources()?, options.offers.labels()?))
+        .then(|| {
+            Agent::new(
+                &folder,
+                options.offers.resources()?,
+                options.offers.labels()?,
+            )
+        })
         .transpose()?;
-    let manager = (role != Role::Agent).then(|| start_manager(role, home, &options.manager)).transpose()?;
+    let manager = (role != Role::Agent)
+        .then(|| start_manager(role, home, &options.manager))
+        .transpose()?;
     let serve_users = |listener| match (&manager, &route) {
         (Some(manager), _) => manager.serve(listener),
         (None, route) => {
-            tokio::spawn(weir_agent::relay::serve(listener, route.clone().expect("an agent has one")));
+            tokio::spawn(weir_agent::relay::serve(
+                listener,
+                route.clone().expect("an agent has one"),
+            ));
         }
     };
     serve_users(settle_in(role, home, options)?);
@@ -160,8 +220,13 @@ async fn run(
     let mut wants_machine = machine.is_none() && !is_trial;
     machine.into_iter().for_each(serve_users);
 
-    let own = Home { chosen: true, ..home.clone() };
-    let connector = route.clone().map_or(Connector::Home(own), Connector::Remote);
+    let own = Home {
+        chosen: true,
+        ..home.clone()
+    };
+    let connector = route
+        .clone()
+        .map_or(Connector::Home(own), Connector::Remote);
     let welcomed = Arc::new(Notify::new());
     let on_welcome = welcomed.clone();
     let mut agent =
@@ -169,7 +234,9 @@ async fn run(
     let mut ready = std::pin::pin!(async {
         let Some(manager) = &manager else {
             return Ok(Started::Agent {
-                is_connected: tokio::time::timeout(WELCOME_WAIT, welcomed.notified()).await.is_ok(),
+                is_connected: tokio::time::timeout(WELCOME_WAIT, welcomed.notified())
+                    .await
+                    .is_ok(),
             });
         };
         describe(manager, home).await
@@ -205,7 +272,10 @@ async fn run(
         let stopped = weir_agent::stop_tasks_at_shutdown(&folder).await;
         stopped.map_err(|cause| Error::system("stop the tasks", cause))?;
     }
-    tracing::info!("stopping; running tasks go on, and the next `weir {}` finds them", role.command());
+    tracing::info!(
+        "stopping; running tasks go on, and the next `weir {}` finds them",
+        role.command()
+    );
     Ok(())
 }
 

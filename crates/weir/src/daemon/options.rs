@@ -28,7 +28,11 @@ impl Role {
     }
 
     pub fn daemon(self) -> Daemon {
-        if self == Self::Agent { Daemon::Agent } else { Daemon::Manager }
+        if self == Self::Agent {
+            Daemon::Agent
+        } else {
+            Daemon::Manager
+        }
     }
 
     /// Its file in the home with this ending. A manager and an agent can share a home.
@@ -37,7 +41,11 @@ impl Role {
     }
 
     pub fn socket(self) -> &'static str {
-        if self == Self::Agent { Home::AGENT_SOCKET } else { Home::SOCKET }
+        if self == Self::Agent {
+            Home::AGENT_SOCKET
+        } else {
+            Home::SOCKET
+        }
     }
 
     pub fn options_file(self, home: &Home) -> PathBuf {
@@ -107,8 +115,16 @@ pub struct EtcdOptions {
 
 impl EtcdOptions {
     pub fn access(&self) -> Option<Access> {
-        let Self { etcd, etcd_prefix, etcd_ca, etcd_cert, etcd_key, etcd_user, etcd_password_file, .. } =
-            self.clone();
+        let Self {
+            etcd,
+            etcd_prefix,
+            etcd_ca,
+            etcd_cert,
+            etcd_key,
+            etcd_user,
+            etcd_password_file,
+            ..
+        } = self.clone();
         (!etcd.is_empty()).then(|| Access {
             urls: etcd.iter().map(|url| url.trim().into()).collect(),
             prefix: etcd_prefix.unwrap_or("/weir".into()),
@@ -132,7 +148,11 @@ impl Options {
     pub fn last_used(role: Role, home: &Home) -> Self {
         // A cluster may grow from one machine to many.
         let earlier = |cause| {
-            if role == Role::Manager { std::fs::read(Role::Both.options_file(home)) } else { Err(cause) }
+            if role == Role::Manager {
+                std::fs::read(Role::Both.options_file(home))
+            } else {
+                Err(cause)
+            }
         };
         std::fs::read(role.options_file(home))
             .or_else(earlier)
@@ -149,8 +169,10 @@ impl Options {
                 serde_json::to_value(&options.offers),
                 serde_json::to_value(&options.etcd),
             ];
-            let fields =
-                all.into_iter().flatten().flat_map(|fields| fields.as_object().cloned().unwrap_or_default());
+            let fields = all
+                .into_iter()
+                .flatten()
+                .flat_map(|fields| fields.as_object().cloned().unwrap_or_default());
             let is_set = |value: &serde_json::Value| {
                 !value.is_null() && value.as_array().is_none_or(|list| !list.is_empty())
             };
@@ -159,10 +181,14 @@ impl Options {
                 .map(|(name, _)| format!("--{}", name.replace('_', "-")))
                 .collect::<Vec<_>>()
         };
-        given(self).into_iter().filter(|name| !given(other).contains(name)).collect()
+        given(self)
+            .into_iter()
+            .filter(|name| !given(other).contains(name))
+            .collect()
     }
 
     pub fn to_json(&self) -> Result<Vec<u8>, Error> {
-        serde_json::to_vec(self).map_err(|cause| Error::invalid(cause.to_string(), "rename the file"))
+        serde_json::to_vec(self)
+            .map_err(|cause| Error::invalid(cause.to_string(), "rename the file"))
     }
 }

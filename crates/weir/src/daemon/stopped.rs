@@ -31,19 +31,31 @@ impl StoppedCluster {
         if !home.has_private_history() {
             return Ok(None);
         }
-        let is_absent =
-            Connector::Home(home.clone()).connect().await.is_err_and(|error| error.code == Code::NoCluster);
+        let is_absent = Connector::Home(home.clone())
+            .connect()
+            .await
+            .is_err_and(|error| error.code == Code::NoCluster);
         let is_starting = || lock::running(Role::Both, home).is_some();
         if !is_absent || home.bar_to_private_cluster().is_some() || is_starting() {
             return Ok(None);
         }
         // The command then fails as any other does, and says how to start the cluster.
-        let Ok(copy) = copy_store(home) else { return Ok(None) };
+        let Ok(copy) = copy_store(home) else {
+            return Ok(None);
+        };
         let stopped = Self { copy };
 
         let usual_config = Some(home.file("weir.toml")).filter(|path| path.exists());
-        let config = Options::last_used(Role::Both, home).manager.config.or(usual_config);
-        let settings = Settings { config, has_own_node: false, reach: None, orders: None };
+        let config = Options::last_used(Role::Both, home)
+            .manager
+            .config
+            .or(usual_config);
+        let settings = Settings {
+            config,
+            has_own_node: false,
+            reach: None,
+            orders: None,
+        };
         let manager = Manager::start(stopped.copy.path(), settings)?;
         let node = home.file(NODE_FOLDER);
         let name = fs::read_to_string(node.join("name")).unwrap_or_default();
@@ -56,7 +68,10 @@ impl StoppedCluster {
     }
 
     pub fn home(&self) -> Home {
-        Home { path: self.copy.path().into(), chosen: true }
+        Home {
+            path: self.copy.path().into(),
+            chosen: true,
+        }
     }
 }
 
@@ -66,15 +81,29 @@ fn copy_store(home: &Home) -> io::Result<TempDir> {
         return Err(ErrorKind::FileTooLarge.into());
     }
     let private = std::os::unix::fs::PermissionsExt::from_mode(0o700);
-    let copy = tempfile::Builder::new().prefix("weir-").permissions(private).tempdir()?;
-    for name in STORE_FILES.into_iter().filter(|name| home.file(name).exists()) {
+    let copy = tempfile::Builder::new()
+        .prefix("weir-")
+        .permissions(private)
+        .tempdir()?;
+    for name in STORE_FILES
+        .into_iter()
+        .filter(|name| home.file(name).exists())
+    {
         fs::copy(home.file(name), copy.path().join(name))?;
     }
     // A cluster that started meanwhile may have left the copy torn.
-    if sizes_and_times(&home.path) == before { Ok(copy) } else { Err(ErrorKind::ResourceBusy.into()) }
+    if sizes_and_times(&home.path) == before {
+        Ok(copy)
+    } else {
+        Err(ErrorKind::ResourceBusy.into())
+    }
 }
 
 fn sizes_and_times(home: &Path) -> Vec<(u64, Option<SystemTime>)> {
-    let files = STORE_FILES.iter().filter_map(|name| home.join(name).metadata().ok());
-    files.map(|about| (about.len(), about.modified().ok())).collect()
+    let files = STORE_FILES
+        .iter()
+        .filter_map(|name| home.join(name).metadata().ok());
+    files
+        .map(|about| (about.len(), about.modified().ok()))
+        .collect()
 }

@@ -10,8 +10,11 @@ fn on_an_empty_machine(script: &str) -> (String, String) {
     std::fs::copy(WEIR, lab.path("weir")).unwrap();
     let prelude = r#"unset WEIR_HOME XDG_STATE_HOME; export HOME=$PWD/root
         other() { HOME=$PWD/other setpriv --reuid 65534 --regid 65534 --clear-groups "$@"; }"#;
-    let output =
-        lab.program("unshare").args(["--net", "sh", "-c", &format!("{prelude}\n{script}")]).output().unwrap();
+    let output = lab
+        .program("unshare")
+        .args(["--net", "sh", "-c", &format!("{prelude}\n{script}")])
+        .output()
+        .unwrap();
     (text(&output.stdout), text(&output.stderr))
 }
 
@@ -19,9 +22,26 @@ fn on_an_empty_machine(script: &str) -> (String, String) {
 fn state_is_private_whatever_the_umask() {
     let lab = Lab::new();
     let script = r#"umask 0; mkdir home; "$WEIR" run -- head -c 9999 /dev/zero"#;
-    assert!(lab.program("sh").args(["-c", script]).output().unwrap().status.success());
+    assert!(
+        lab.program("sh")
+            .args(["-c", script])
+            .output()
+            .unwrap()
+            .status
+            .success()
+    );
     for name in ["weir.db", "weir.db-wal", "weir.log", "up.json", "node"] {
-        assert_eq!(lab.path("home").join(name).metadata().unwrap().permissions().mode() & 0o077, 0, "{name}");
+        assert_eq!(
+            lab.path("home")
+                .join(name)
+                .metadata()
+                .unwrap()
+                .permissions()
+                .mode()
+                & 0o077,
+            0,
+            "{name}"
+        );
     }
 }
 
@@ -52,5 +72,8 @@ fn no_second_cluster_starts_beside_another_users_unasked() {
         ./weir run -- id -u; other ./weir run --chdir / -- id -u; ./weir down"#,
     );
     assert_eq!(out, "65534\nno\nno\n0\n65534\n", "{errors}");
-    assert!(errors.matches("only the tasks of user nobody").count() == 2, "{errors}");
+    assert!(
+        errors.matches("only the tasks of user nobody").count() == 2,
+        "{errors}"
+    );
 }

@@ -13,11 +13,17 @@ fn a_bad_submission_names_the_value_and_the_remedy_and_queues_nothing() {
         ("--cpus 0", ["no resources", "--cpus"]),
         ("--gpus 0.5", ["0.5", "round up"]),
         ("--time 30", ["30", "give a unit"]),
-        ("--cpus 5", ["needs 5 CPUs, but the largest node has 4", "--park"]),
+        (
+            "--cpus 5",
+            ["needs 5 CPUs, but the largest node has 4", "--park"],
+        ),
         ("--mem 9G", ["needs 9G of memory", "--mem 8G"]),
         ("--resource fpga=1", ["1 fpga", "weir nodes"]),
         ("--label kind=a100", ["kind=a100", "weir nodes"]),
-        ("--group small/new --cpus 3", ["`small` has a max of 2 CPUs", "--cpus 2"]),
+        (
+            "--group small/new --cpus 3",
+            ["`small` has a max of 2 CPUs", "--cpus 2"],
+        ),
         ("--group a//b", ["a//b", "vision/students"]),
         ("--array 5-1", ["5-1", "1-100"]),
         ("--array 0-10000000", ["more than 10000000", "split"]),
@@ -33,14 +39,26 @@ fn a_bad_submission_names_the_value_and_the_remedy_and_queues_nothing() {
         lab.fails(&format!("submit {options} -- true"), &words);
     }
     lab.fails("submit", &["no command", "after `--`"]);
-    lab.fails("submit --each-line list -- sh -c 'cat {}'", &["cat {}", "WEIR_LINE"]);
+    lab.fails(
+        "submit --each-line list -- sh -c 'cat {}'",
+        &["cat {}", "WEIR_LINE"],
+    );
     let large = "x".repeat(100_000);
     let variables = (0..11).map(|n| (format!("V{n}"), &large));
     refused(
-        &lab.command("submit -- true").envs(variables).output().unwrap(),
+        &lab.command("submit -- true")
+            .envs(variables)
+            .output()
+            .unwrap(),
         &["environment", "limit is 1M"],
     );
-    refused(&lab.command("submit -- true").args([&large; 11]).output().unwrap(), &["command", "limit is 1M"]);
+    refused(
+        &lab.command("submit -- true")
+            .args([&large; 11])
+            .output()
+            .unwrap(),
+        &["command", "limit is 1M"],
+    );
     assert_eq!(lab.ok("jobs --json"), "[]\n");
     assert_eq!(lab.json("groups").as_array().unwrap().len(), 1);
 }
@@ -49,7 +67,15 @@ fn a_bad_submission_names_the_value_and_the_remedy_and_queues_nothing() {
 fn an_unknown_id_changes_nothing() {
     let lab = Lab::up("");
     let id = lab.submit("--hold -- true");
-    for command in ["job", "logs", "logs -f", "wait", "hold", "release 1", "cancel 1"] {
+    for command in [
+        "job",
+        "logs",
+        "logs -f",
+        "wait",
+        "hold",
+        "release 1",
+        "cancel 1",
+    ] {
         lab.fails(&format!("{command} 99"), &["no job 99", "weir jobs"]);
         lab.fails(&format!("{command} {}", u64::MAX), &["no job"]);
         lab.fails(&format!("{command} seven"), &["`seven` is not a job id"]);
@@ -63,7 +89,13 @@ fn what_only_the_node_can_know_fails_the_job_with_its_cause() {
     let lab = Lab::up("");
     lab.write("plain", "echo hello");
     lab.write("windows", "#!/bin/sh\r\necho hello\r\n");
-    assert!(lab.program("chmod").args(["+x", "windows"]).status().unwrap().success());
+    assert!(
+        lab.program("chmod")
+            .args(["+x", "windows"])
+            .status()
+            .unwrap()
+            .success()
+    );
     for (options, words) in [
         ("-- no-such-program", ["`no-such-program`", "PATH"]),
         ("-- 'echo hello'", ["`echo hello`", "sh -c"]),
@@ -71,12 +103,21 @@ fn what_only_the_node_can_know_fails_the_job_with_its_cause() {
         ("-- windows", ["`windows`", "./"]),
         ("-- ./windows", ["`./windows`", "line endings"]),
         ("--chdir nowhere -- true", ["nowhere", "--chdir"]),
-        ("--output nowhere/out -- true", ["nowhere/out", "create its folder"]),
+        (
+            "--output nowhere/out -- true",
+            ["nowhere/out", "create its folder"],
+        ),
     ] {
         lab.fails(&format!("run {options}"), &words);
         lab.fails(&format!("wait {}", lab.submit(options)), &words);
     }
-    assert!(lab.program("chmod").args(["+x", "plain"]).status().unwrap().success());
+    assert!(
+        lab.program("chmod")
+            .args(["+x", "plain"])
+            .status()
+            .unwrap()
+            .success()
+    );
     assert_eq!(lab.ok("run -- ./plain"), "hello\n");
 }
 
@@ -86,13 +127,21 @@ fn a_second_up_is_refused_and_leaves_the_first_alone() {
     let pid = lab.read("home/weir.pid");
     lab.fails("up --detach", &["already running", pid.trim(), "weir down"]);
     lab.fails("up", &["already running"]);
-    assert_eq!((lab.read("home/weir.pid"), lab.ok("run -- echo fine")), (pid, "fine\n".into()));
+    assert_eq!(
+        (lab.read("home/weir.pid"), lab.ok("run -- echo fine")),
+        (pid, "fine\n".into())
+    );
 }
 
 #[test]
 fn a_home_may_be_deeper_than_a_socket_address_is_long() {
     let lab = Lab::new();
-    let run = |line| lab.command(line).env("WEIR_HOME", "deep/".repeat(40)).output().unwrap();
+    let run = |line| {
+        lab.command(line)
+            .env("WEIR_HOME", "deep/".repeat(40))
+            .output()
+            .unwrap()
+    };
     assert_eq!(text(&run("run -- echo deep").stdout), "deep\n");
     assert!(run("down").status.success());
 }

@@ -20,7 +20,9 @@ pub struct Lab {
 
 impl Lab {
     pub fn new() -> Self {
-        Self { folder: TempDir::new().unwrap() }
+        Self {
+            folder: TempDir::new().unwrap(),
+        }
     }
 
     pub fn up(options: &str) -> Self {
@@ -54,9 +56,15 @@ impl Lab {
 
     pub fn program(&self, program: impl AsRef<Path>) -> Command {
         let mut command = Command::new(program.as_ref());
-        command.env("WEIR_HOME", self.path("home")).env("WEIR", WEIR).current_dir(self.folder.path());
+        command
+            .env("WEIR_HOME", self.path("home"))
+            .env("WEIR", WEIR)
+            .current_dir(self.folder.path());
         command.env_remove("CUDA_VISIBLE_DEVICES");
-        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        command
+            .stdin(Stdio::null())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped());
         command
     }
 
@@ -78,7 +86,12 @@ impl Lab {
     #[track_caller]
     pub fn ok(&self, line: &str) -> String {
         let output = self.output(line);
-        assert!(output.status.success(), "weir {line}: {}: {}", output.status, text(&output.stderr));
+        assert!(
+            output.status.success(),
+            "weir {line}: {}: {}",
+            output.status,
+            text(&output.stderr)
+        );
         text(&output.stdout)
     }
 
@@ -95,7 +108,11 @@ impl Lab {
 
     #[track_caller]
     pub fn submit(&self, options: &str) -> u64 {
-        self.ok(&format!("submit {options}")).strip_suffix('\n').unwrap().parse().unwrap()
+        self.ok(&format!("submit {options}"))
+            .strip_suffix('\n')
+            .unwrap()
+            .parse()
+            .unwrap()
     }
 
     #[track_caller]
@@ -111,7 +128,13 @@ impl Lab {
 
     #[track_caller]
     pub fn group(&self, name: &str) -> Value {
-        self.json("groups").as_array().unwrap().iter().find(|group| group["name"] == name).unwrap().clone()
+        self.json("groups")
+            .as_array()
+            .unwrap()
+            .iter()
+            .find(|group| group["name"] == name)
+            .unwrap()
+            .clone()
     }
 
     /// The pid that a task writes to a file.
@@ -169,10 +192,16 @@ pub fn is_alive(pid: i32) -> bool {
 }
 
 /// Says, past the test runner's capture, that a test cannot run here. CI allows no skips.
-#[expect(clippy::explicit_write, reason = "the test runner captures `eprintln!`")]
+#[expect(
+    clippy::explicit_write,
+    reason = "the test runner captures `eprintln!`"
+)]
 pub fn skip(need: &str) {
     let name = std::thread::current().name().unwrap_or_default().to_owned();
-    assert!(std::env::var_os("WEIR_TEST_NO_SKIPS").is_none(), "{name} needs {need}");
+    assert!(
+        std::env::var_os("WEIR_TEST_NO_SKIPS").is_none(),
+        "{name} needs {need}"
+    );
     writeln!(std::io::stderr(), "SKIPPED {name}: it needs {need}").unwrap();
 }
 
@@ -187,7 +216,9 @@ pub fn is_root() -> bool {
 /// A file of other projects' data, which is kept beside the repository.
 pub fn shared(name: &str) -> Option<PathBuf> {
     let path = repository().join("../shared").join(name);
-    path.canonicalize().inspect_err(|_| skip(&format!("shared/{name} beside the repository"))).ok()
+    path.canonicalize()
+        .inspect_err(|_| skip(&format!("shared/{name} beside the repository")))
+        .ok()
 }
 
 pub fn repository() -> PathBuf {

@@ -22,32 +22,64 @@ const HEADER: &str = "JobID|User|Submit|Elapsed|NCPUS|Timelimit|Partition|ReqTRE
 fn lab_with(rows: &[[&str; 3]]) -> Lab {
     let lab = Lab::new();
     let row = |(id, cells): (usize, &[&str; 3])| {
-        format!("{id}|ana|2024-01-31T09:00:0{id}|01:00:00|8|UNLIMITED|{}\n", cells.join("|"))
+        format!(
+            "{id}|ana|2024-01-31T09:00:0{id}|01:00:00|8|UNLIMITED|{}\n",
+            cells.join("|")
+        )
     };
-    lab.write("dump", HEADER.to_owned() + &(1..).zip(rows).map(row).collect::<String>());
+    lab.write(
+        "dump",
+        HEADER.to_owned() + &(1..).zip(rows).map(row).collect::<String>(),
+    );
     lab.write("lab.toml", NODES);
     lab
 }
 
 /// The nodes of each start, and when the last was.
 fn starts(lab: &Lab, policy: &str) -> (Vec<String>, Value) {
-    let output = lab.ok(&format!("simulate dump --config lab.toml --policy {policy} --events -"));
-    let events = output.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
+    let output = lab.ok(&format!(
+        "simulate dump --config lab.toml --policy {policy} --events -"
+    ));
+    let events = output
+        .lines()
+        .map(|line| serde_json::from_str::<Value>(line).unwrap());
     let starts: Vec<_> = events.filter(|event| event["event"] == "start").collect();
-    let nodes = starts.iter().map(|event| event["node"].as_str().unwrap().into()).collect();
+    let nodes = starts
+        .iter()
+        .map(|event| event["node"].as_str().unwrap().into())
+        .collect();
     (nodes, starts.last().unwrap()["t"].clone())
 }
 
 #[test]
 fn a_job_takes_its_gpus_memory_nodes_type_and_partition() {
     for (row, nodes) in [
-        (["gpu", "", "billing=8,cpu=8,gres/gpu=4,mem=62.50G,node=1"], &["small1"][..]),
+        (
+            ["gpu", "", "billing=8,cpu=8,gres/gpu=4,mem=62.50G,node=1"],
+            &["small1"][..],
+        ),
         (["gpu", "", "cpu=8,gres/gpu=5,mem=1G,node=1"], &["big"]),
         (["gpu", "", "cpu=8,mem=200000M,node=1"], &["big"]),
-        (["gpu", "", "cpu=8,gres/gpu=2,mem=200G,node=2"], &["small1", "small2"]),
-        (["gpu", "gres/gpu:a100=1,gres/gpu=1", "gres/gpu:a100=1,gres/gpu=1,node=1"], &["big"]),
-        (["gpu", "gres/gpu=1", "gres/gpu:a100=1,gres/gpu=1,node=1"], &["small1"]),
-        (["gpu", "", "gres/gpu:h100=6,gres/gpumem=80G,node=1"], &["big"]),
+        (
+            ["gpu", "", "cpu=8,gres/gpu=2,mem=200G,node=2"],
+            &["small1", "small2"],
+        ),
+        (
+            [
+                "gpu",
+                "gres/gpu:a100=1,gres/gpu=1",
+                "gres/gpu:a100=1,gres/gpu=1,node=1",
+            ],
+            &["big"],
+        ),
+        (
+            ["gpu", "gres/gpu=1", "gres/gpu:a100=1,gres/gpu=1,node=1"],
+            &["small1"],
+        ),
+        (
+            ["gpu", "", "gres/gpu:h100=6,gres/gpumem=80G,node=1"],
+            &["big"],
+        ),
         (["large", "", "cpu=8,node=1"], &["big"]),
     ] {
         let lab = lab_with(&[row]);
@@ -67,11 +99,17 @@ fn the_summary_gives_the_wait_of_in_share_jobs_and_the_room_that_idles() {
         lab.read("dump").replace("3|ana", "3|ben") + "4|cy|2024-01-31T09:16:41|00:00:01|1||||\n",
     );
     let figures = |policy| {
-        let summary = lab.json(&format!("simulate dump --config lab.toml --policy {policy}"));
-        ["in_share_jobs", "in_share_wait_p95", "idle_while_work_fits"].map(|key| summary[key].clone())
+        let summary = lab.json(&format!(
+            "simulate dump --config lab.toml --policy {policy}"
+        ));
+        ["in_share_jobs", "in_share_wait_p95", "idle_while_work_fits"]
+            .map(|key| summary[key].clone())
     };
     assert_eq!(figures("weir"), [json!(4), json!(3599.0), json!(0.0)]);
-    assert_eq!(figures("fifo"), [json!(4), json!(3599.0), json!(0.25 * 998.0 / 1000.0)]);
+    assert_eq!(
+        figures("fifo"),
+        [json!(4), json!(3599.0), json!(0.25 * 998.0 / 1000.0)]
+    );
     assert_eq!(starts(&lab, "fifo").1, 3600.0);
     lab.ok("simulate dump --config lab.toml --report report.html");
     assert!(
@@ -83,24 +121,48 @@ fn the_summary_gives_the_wait_of_in_share_jobs_and_the_room_that_idles() {
 
 #[test]
 fn what_cannot_be_replayed_on_nodes_is_named() {
-    let lab = lab_with(&[["gpu", "", "cpu=8,gres/gpu=9,node=1"], ["gpu", "", "cpu=8,node=4"]]);
+    let lab = lab_with(&[
+        ["gpu", "", "cpu=8,gres/gpu=9,node=1"],
+        ["gpu", "", "cpu=8,node=4"],
+    ]);
     let summary = lab.json("simulate dump --config lab.toml");
-    assert_eq!(summary["skipped_by_cause"], json!({"larger than the nodes": 2}));
+    assert_eq!(
+        summary["skipped_by_cause"],
+        json!({"larger than the nodes": 2})
+    );
     assert!(text(&lab.output("simulate dump").stderr).contains("GPUs are left out"));
     lab.write("groups.toml", format!("groups.vision.weight = 2\n{NODES}"));
     assert!(
         text(&lab.output("simulate dump --config groups.toml").stderr)
             .contains("no job is in the group `vision`")
     );
-    lab.fails("simulate dump --config lab.toml --cpus 8", &["--cpus", "[[nodes]]"]);
+    lab.fails(
+        "simulate dump --config lab.toml --cpus 8",
+        &["--cpus", "[[nodes]]"],
+    );
 
     let lab = lab_with(&[["gpu", "", "cpu=8,mem=1G,node=1"]]);
-    assert!(text(&lab.output("simulate dump --config lab.toml").stderr).contains("AccountingStorageTRES"));
+    assert!(
+        text(&lab.output("simulate dump --config lab.toml").stderr)
+            .contains("AccountingStorageTRES")
+    );
     lab.write("dump", lab.read("dump").replace("mem=1G", "mem=lots"));
-    lab.fails("simulate dump --config lab.toml", &["line 2", "AllocTRES", "mem=64G"]);
-    lab.write("dump", "JobID|User|Submit|Elapsed|NCPUS\n1|ana|2024-01-31T09:00:00|01:00:00|8\n");
-    lab.fails("simulate dump --config lab.toml", &["no AllocTRES", "--format"]);
-    lab.write("log.swf", "1 0 -1 100 3 -1 -1 2 200 -1 1 1 7 -1 -1 -1 -1 -1\n");
+    lab.fails(
+        "simulate dump --config lab.toml",
+        &["line 2", "AllocTRES", "mem=64G"],
+    );
+    lab.write(
+        "dump",
+        "JobID|User|Submit|Elapsed|NCPUS\n1|ana|2024-01-31T09:00:00|01:00:00|8\n",
+    );
+    lab.fails(
+        "simulate dump --config lab.toml",
+        &["no AllocTRES", "--format"],
+    );
+    lab.write(
+        "log.swf",
+        "1 0 -1 100 3 -1 -1 2 200 -1 1 1 7 -1 -1 -1 -1 -1\n",
+    );
     lab.fails("simulate log.swf --config lab.toml", &["SWF", "--cpus"]);
 }
 
@@ -124,11 +186,23 @@ fn weirs_own_results_on_a_lab_and_a_log_are_pinned() {
             "[[jobs]]\ngroup = 'g{group}'\nat = {at}\nruns = {}\nresources.gpu = {gpus}\n",
             runs * 2 / 3
         );
-        scenario += &if dice.bool() { format!("time_limit = {}\n", 2 * runs) } else { String::new() };
+        scenario += &if dice.bool() {
+            format!("time_limit = {}\n", 2 * runs)
+        } else {
+            String::new()
+        };
     }
     lab.write("lab.toml", scenario);
-    assert_eq!(figures(lab.json("simulate lab.toml")), [4.48, 422672.0, 3021.0]);
+    assert_eq!(
+        figures(lab.json("simulate lab.toml")),
+        [4.48, 422672.0, 3021.0]
+    );
 
-    let Some(log) = shared("traces/KTH-SP2.swf.gz") else { return };
-    assert_eq!(figures(lab.json(&format!("simulate {}", log.display()))), [47.23, 345758.0, 7456.0]);
+    let Some(log) = shared("traces/KTH-SP2.swf.gz") else {
+        return;
+    };
+    assert_eq!(
+        figures(lab.json(&format!("simulate {}", log.display()))),
+        [47.23, 345758.0, 7456.0]
+    );
 }

@@ -14,7 +14,14 @@ fn the_queue_and_the_history_survive_a_stop() {
     let held = lab.submit("--hold -- true");
     lab.fails("down", &["running 1 task", "--cancel"]);
     lab.ok("down --cancel");
-    lab.fails("nodes", &["no cluster is running", "its jobs and their output are kept", "weir up"]);
+    lab.fails(
+        "nodes",
+        &[
+            "no cluster is running",
+            "its jobs and their output are kept",
+            "weir up",
+        ],
+    );
 
     // A cluster that starts by itself has the options that it last had.
     assert_eq!(lab.submit("-- true"), held + 1);
@@ -37,11 +44,17 @@ fn a_running_task_outlives_a_crash_and_keeps_its_gpus() {
     lab.ok("up --detach --cpus 4 --gpus 2");
     assert!(lab.job(1)["state"] == "running" && lab.job(next)["state"] == "waiting");
     lab.ok(&format!("hold {next}"));
-    assert_eq!(lab.ok("run --gpus 1 -- printenv CUDA_VISIBLE_DEVICES"), "1\n");
+    assert_eq!(
+        lab.ok("run --gpus 1 -- printenv CUDA_VISIBLE_DEVICES"),
+        "1\n"
+    );
     lab.ok(&format!("release {next}"));
     lab.write("go", "");
     assert!(lab.ended(1)["exit_code"] == 7 && lab.ended(next)["state"] == "succeeded");
-    assert_eq!((lab.ok("logs 1"), lab.lines("pid").len()), ("before\nafter\n".into(), 1));
+    assert_eq!(
+        (lab.ok("logs 1"), lab.lines("pid").len()),
+        ("before\nafter\n".into(), 1)
+    );
 }
 
 #[test]
@@ -51,11 +64,16 @@ fn a_jobs_age_and_its_reservation_outlive_a_crash() {
     let large = lab.submit("--cpus 2 -- true");
     lab.ok("run -- true");
     let reason = |id| lab.job(id)["reason"]["code"].clone();
-    eventually("the large job has waited turn_after", || reason(large) == "holding");
+    eventually("the large job has waited turn_after", || {
+        reason(large) == "holding"
+    });
     lab.crash();
     lab.ok("up --detach --cpus 2 --config config.toml");
     let small = lab.submit("-- true");
-    assert_eq!([reason(large), reason(small)], ["holding", "held_for_other"]);
+    assert_eq!(
+        [reason(large), reason(small)],
+        ["holding", "held_for_other"]
+    );
     lab.write("go", "");
     assert!(lab.ended(running)["state"] == "succeeded" && lab.ended(large)["state"] == "succeeded");
 }
@@ -64,7 +82,8 @@ fn a_jobs_age_and_its_reservation_outlive_a_crash() {
 fn a_wait_counts_from_its_submission_or_its_release_and_not_from_a_restart() {
     let lab = Lab::with_config("--cpus 1", "policy.turn_after = '60s'");
     lab.submit(&format!("-- {UNTIL_GO}"));
-    let [submitted, released] = ["", "--hold"].map(|options| lab.submit(&format!("{options} -- true")));
+    let [submitted, released] =
+        ["", "--hold"].map(|options| lab.submit(&format!("{options} -- true")));
     let pause = || std::thread::sleep(std::time::Duration::from_secs(3));
     pause();
     lab.ok(&format!("release {released}"));
@@ -73,10 +92,19 @@ fn a_wait_counts_from_its_submission_or_its_release_and_not_from_a_restart() {
     lab.ok("up --detach --cpus 1 --config config.toml");
     let [submitted, released] = [submitted, released].map(|id| {
         let why = lab.ok(&format!("why {id}"));
-        let span = why.split("overdue in ").nth(1).expect(&why).split('s').next().unwrap();
+        let span = why
+            .split("overdue in ")
+            .nth(1)
+            .expect(&why)
+            .split('s')
+            .next()
+            .unwrap();
         span.parse::<f64>().expect(&why)
     });
-    assert!(released <= 57.5 && submitted <= released - 2.0, "{submitted} and {released}");
+    assert!(
+        released <= 57.5 && submitted <= released - 2.0,
+        "{submitted} and {released}"
+    );
 }
 
 #[test]
@@ -105,7 +133,11 @@ fn crashes_amid_short_tasks_lose_none_and_repeat_none() {
         lab.ok("up --detach --cpus 4");
     }
     lab.ok("wait 1");
-    let mut ran: Vec<u32> = lab.lines("ran").iter().map(|line| line.parse().unwrap()).collect();
+    let mut ran: Vec<u32> = lab
+        .lines("ran")
+        .iter()
+        .map(|line| line.parse().unwrap())
+        .collect();
     ran.sort_unstable();
     assert!(ran == (1..=3000).collect::<Vec<_>>());
     assert_eq!(lab.json("nodes")[0]["grants"], 0);
@@ -114,8 +146,11 @@ fn crashes_amid_short_tasks_lose_none_and_repeat_none() {
 #[test]
 fn run_rides_out_a_restart() {
     let lab = Lab::up("");
-    let mut run = lab.spawn("run -- sh -c 'echo before; while [ ! -e go ]; do sleep 0.02; done; echo after'");
-    let mut lines = BufReader::new(run.stdout.take().unwrap()).lines().map(Result::unwrap);
+    let mut run =
+        lab.spawn("run -- sh -c 'echo before; while [ ! -e go ]; do sleep 0.02; done; echo after'");
+    let mut lines = BufReader::new(run.stdout.take().unwrap())
+        .lines()
+        .map(Result::unwrap);
     assert_eq!(lines.next().unwrap(), "before");
     let pid = lab.pid_in("home/weir.pid");
     signal(pid, Signal::SIGTERM);
@@ -133,7 +168,8 @@ fn a_node_that_has_forgotten_its_tasks_does_not_run_them_again() {
     let pids = [lab.pid_in("supervisor"), lab.pid_in("pid")];
     // What a power cut does: everything dies, and what was not synced is gone.
     lab.crash();
-    pids.into_iter().for_each(|pid| signal(pid, Signal::SIGKILL));
+    pids.into_iter()
+        .for_each(|pid| signal(pid, Signal::SIGKILL));
     std::fs::remove_dir_all(lab.path("home/node")).unwrap();
     lab.ok("up --detach");
     assert_eq!(lab.ended(1)["reason"]["code"], "lost");
@@ -171,7 +207,20 @@ fn a_full_disk_refuses_new_work_and_loses_none() {
         rm home/filler
         "$WEIR" release 1 && "$WEIR" logs -f 1 && "$WEIR" submit -- true
         "$WEIR" down --cancel"#;
-    let output = lab.program("unshare").args(["--mount", "sh", "-c", script]).output().unwrap();
-    assert_eq!(text(&output.stdout), "1\nno\nkept\n2\n", "{}", text(&output.stderr));
-    assert!(text(&output.stderr).contains("disk is full"), "{}", text(&output.stderr));
+    let output = lab
+        .program("unshare")
+        .args(["--mount", "sh", "-c", script])
+        .output()
+        .unwrap();
+    assert_eq!(
+        text(&output.stdout),
+        "1\nno\nkept\n2\n",
+        "{}",
+        text(&output.stderr)
+    );
+    assert!(
+        text(&output.stderr).contains("disk is full"),
+        "{}",
+        text(&output.stderr)
+    );
 }

@@ -34,17 +34,34 @@ fn read(
     width: Micros,
 ) -> rusqlite::Result<Vec<(String, Series)>> {
     // Columns keep their edges from one look to the next, so the last is still filling.
-    let now = books.recent.readings.last().map_or_else(units::now, |reading| reading.at);
+    let now = books
+        .recent
+        .readings
+        .last()
+        .map_or_else(units::now, |reading| reading.at);
     let edge = |column: u64| (now.next_multiple_of(width) - (COLUMNS - column) * width).min(now);
-    let (mut all, mut before) = (BTreeMap::<String, Series>::new(), books.group_totals(edge(0))?);
+    let (mut all, mut before) = (
+        BTreeMap::<String, Series>::new(),
+        books.group_totals(edge(0))?,
+    );
     for column in 0..COLUMNS {
-        let (after, length) =
-            (books.group_totals(edge(column + 1))?, seconds(edge(column + 1) - edge(column)));
-        for (group, totals) in after.iter().filter(|(group, _)| parent_name(group) == parent.as_deref()) {
-            let [from, to] = [before.get(group), Some(totals)]
-                .map(|totals| totals.and_then(|totals| totals.get(resource)).unwrap_or(&[0.0; 3]));
+        let (after, length) = (
+            books.group_totals(edge(column + 1))?,
+            seconds(edge(column + 1) - edge(column)),
+        );
+        for (group, totals) in after
+            .iter()
+            .filter(|(group, _)| parent_name(group) == parent.as_deref())
+        {
+            let [from, to] = [before.get(group), Some(totals)].map(|totals| {
+                totals
+                    .and_then(|totals| totals.get(resource))
+                    .unwrap_or(&[0.0; 3])
+            });
             if to[0] - from[0] > 0.5 {
-                let series = all.entry(group.clone()).or_insert_with(|| vec![[0.0; 3]; COLUMNS as usize]);
+                let series = all
+                    .entry(group.clone())
+                    .or_insert_with(|| vec![[0.0; 3]; COLUMNS as usize]);
                 series[column as usize] = [0, 1, 2].map(|at| (to[at] - from[at]) / length);
             }
         }
@@ -53,9 +70,19 @@ fn read(
     Ok(all.into_iter().collect())
 }
 
-pub async fn section(manager: &Manager, view: &View, capacity: &Resources) -> Result<Markup, Error> {
-    let (_, label, length) = PERIODS.into_iter().find(|(name, ..)| *name == view.over).unwrap_or(PERIODS[0]);
-    let (resource, parent) = (given(&view.resource).unwrap_or(CPU.into()), given(&view.group));
+pub async fn section(
+    manager: &Manager,
+    view: &View,
+    capacity: &Resources,
+) -> Result<Markup, Error> {
+    let (_, label, length) = PERIODS
+        .into_iter()
+        .find(|(name, ..)| *name == view.over)
+        .unwrap_or(PERIODS[0]);
+    let (resource, parent) = (
+        given(&view.resource).unwrap_or(CPU.into()),
+        given(&view.group),
+    );
     let recent = |cluster: &Cluster| Recent {
         readings: cluster.meter.recent(crate::clock::now()),
         ..Recent::default()
@@ -63,11 +90,16 @@ pub async fn section(manager: &Manager, view: &View, capacity: &Resources) -> Re
     let name = resource.clone();
     let mut groups = manager
         .readers
-        .books(&manager.engine, recent, move |books| read(&books, parent, &name, length * SECOND / COLUMNS))
+        .books(&manager.engine, recent, move |books| {
+            read(&books, parent, &name, length * SECOND / COLUMNS)
+        })
         .await?;
     let count = groups.len();
     groups.sort_by_cached_key(|(_, series)| {
-        -series.iter().map(|[_, quota, held]| quota.max(*held)).sum::<f64>() as i128
+        -series
+            .iter()
+            .map(|[_, quota, held]| quota.max(*held))
+            .sum::<f64>() as i128
     });
     groups.truncate(MOST_CHARTS);
     groups.sort_by(|a, b| a.0.cmp(&b.0));

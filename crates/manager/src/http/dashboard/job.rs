@@ -33,7 +33,11 @@ pub async fn page(
     Checked(Path(id)): Checked<Path<JobId>>,
     Checked(Query(view)): Checked<Query<View>>,
 ) -> Page {
-    let from = Cursor { position: view.position, attempt: view.attempt, offset: 0 };
+    let from = Cursor {
+        position: view.position,
+        attempt: view.attempt,
+        offset: 0,
+    };
     let (job, why, mut tasks) = tokio::try_join!(
         jobs::show(State(app.0.clone()), who.clone(), Checked(Path(id))),
         why::explain(State(app.0.clone()), who.clone(), Checked(Path(id))),
@@ -42,7 +46,11 @@ pub async fn page(
     let (job, rest) = (job.0, tasks.0.tasks.get(PAGE).cloned());
     tasks.0.tasks.truncate(PAGE);
     let next = rest.map(|Task { task, attempt, .. }| {
-        let position = job.array.as_ref().and_then(|array| array.position_of(task)).unwrap_or(task);
+        let position = job
+            .array
+            .as_ref()
+            .and_then(|array| array.position_of(task))
+            .unwrap_or(task);
         format!("jobs/{id}?position={position}&attempt={attempt}")
     });
     let is_own = frame.is_admin || job.user == frame.user;
@@ -98,7 +106,9 @@ fn actions(job: &Job) -> Markup {
 }
 
 fn reason(job: &Job, why: &Why) -> Markup {
-    let Some(reason) = &why.reason else { return html! {} };
+    let Some(reason) = &why.reason else {
+        return html! {};
+    };
     let list = |items: &[String]| html! { ul { @for item in items { li { (sentence(item)) } } } };
     html! {
         section.card.reason {

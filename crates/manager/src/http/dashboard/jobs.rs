@@ -42,7 +42,12 @@ pub async fn page(
     Extension(frame): Extension<Frame>,
     Checked(Query(view)): Checked<Query<View>>,
 ) -> Result<Response, Failure> {
-    if let Some(id) = view.search.trim().strip_prefix('#').and_then(|id| id.parse::<JobId>().ok()) {
+    if let Some(id) = view
+        .search
+        .trim()
+        .strip_prefix('#')
+        .and_then(|id| id.parse::<JobId>().ok())
+    {
         return Ok(Redirect::to(&format!("{}jobs/{id}", frame.scope)).into_response());
     }
     let filter = JobFilter {
@@ -58,7 +63,15 @@ pub async fn page(
     let page = stored_briefs(&manager, caller, filter).await?;
     let jobs = briefs_with_reasons(&manager, page.jobs, false).await?;
     let numbered = view.search.trim().parse::<JobId>().ok();
-    let from = |before| href("jobs", View { before, ..view.clone() });
+    let from = |before| {
+        href(
+            "jobs",
+            View {
+                before,
+                ..view.clone()
+            },
+        )
+    };
     let main = html! {
         h1 { "Jobs" }
         form.filters action="jobs" role="search" {

@@ -29,8 +29,13 @@ impl Frame {
 }
 
 fn document(frame: Option<&Frame>, section: &str, title: &str, main: Markup) -> Html<String> {
-    let sections =
-        [("Sharing", "."), ("Jobs", "jobs"), ("Nodes", "nodes"), ("Usage", "usage"), ("What if", "what-if")];
+    let sections = [
+        ("Sharing", "."),
+        ("Jobs", "jobs"),
+        ("Nodes", "nodes"),
+        ("Usage", "usage"),
+        ("What if", "what-if"),
+    ];
     let page = html! {
         (DOCTYPE)
         html lang="en" {
@@ -64,7 +69,11 @@ fn document(frame: Option<&Frame>, section: &str, title: &str, main: Markup) -> 
 }
 
 pub fn failure(error: &Error, frame: Option<&Frame>) -> Html<String> {
-    let title = if error.code == Code::Unauthorized { "Log in" } else { "Something is wrong" };
+    let title = if error.code == Code::Unauthorized {
+        "Log in"
+    } else {
+        "Something is wrong"
+    };
     document(
         frame,
         "",
@@ -95,13 +104,23 @@ pub fn state(name: &str) -> Markup {
 /// `query` is a list of pairs, or a struct. Empty values are left out.
 pub fn href(path: &str, query: impl Serialize) -> String {
     let query = serde_urlencoded::to_string(query).expect("queries are flat");
-    let query = query.split('&').filter(|pair| !pair.ends_with('=')).collect::<Vec<_>>().join("&");
-    if query.is_empty() { path.into() } else { format!("{path}?{query}") }
+    let query = query
+        .split('&')
+        .filter(|pair| !pair.ends_with('='))
+        .collect::<Vec<_>>()
+        .join("&");
+    if query.is_empty() {
+        path.into()
+    } else {
+        format!("{path}?{query}")
+    }
 }
 
 /// A form sends its blank fields too.
 pub fn given(field: &str) -> Option<String> {
-    Some(field.trim()).filter(|text| !text.is_empty()).map(String::from)
+    Some(field.trim())
+        .filter(|text| !text.is_empty())
+        .map(String::from)
 }
 
 pub fn field(label: &str, name: &str, value: &str, example: &str) -> Markup {
@@ -158,5 +177,12 @@ pub fn resource(name: &str) -> &str {
 }
 
 pub fn percent(part: f64, whole: f64) -> String {
-    format!("{:.2}%", if whole > 0.0 { (part / whole * 100.0).min(100.0) } else { 0.0 })
+    format!(
+        "{:.2}%",
+        if whole > 0.0 {
+            (part / whole * 100.0).min(100.0)
+        } else {
+            0.0
+        }
+    )
 }

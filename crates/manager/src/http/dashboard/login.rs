@@ -44,9 +44,16 @@ impl Passes {
     /// Returns its secret.
     fn issue(&self, proof: Proof, lasts: Duration) -> String {
         let (mut all, secret) = (self.valid(), new_secret());
-        let own = all.iter().filter(|(_, (other, _))| other.name == proof.name);
-        let oldest = own.clone().min_by_key(|(_, (_, ends))| *ends).filter(|_| own.count() >= MOST_OF_A_USER);
-        oldest.map(|(digest, _)| digest.clone()).map(|digest| all.remove(&digest));
+        let own = all
+            .iter()
+            .filter(|(_, (other, _))| other.name == proof.name);
+        let oldest = own
+            .clone()
+            .min_by_key(|(_, (_, ends))| *ends)
+            .filter(|_| own.count() >= MOST_OF_A_USER);
+        oldest
+            .map(|(digest, _)| digest.clone())
+            .map(|digest| all.remove(&digest));
         all.insert(digest(&secret), (proof, Instant::now() + lasts));
         secret
     }
@@ -64,7 +71,10 @@ fn digests(headers: &HeaderMap) -> impl Iterator<Item = String> {
         .get_all(header::COOKIE)
         .iter()
         .flat_map(|line| Cookie::split_parse(line.to_str().unwrap_or_default()));
-    cookies.flatten().filter(|cookie| cookie.name() == COOKIE).map(|cookie| digest(cookie.value()))
+    cookies
+        .flatten()
+        .filter(|cookie| cookie.name() == COOKIE)
+        .map(|cookie| digest(cookie.value()))
 }
 
 /// A browser sends a cookie to every port of its host, where other users may listen. So it is tied to a path that they
@@ -110,13 +120,19 @@ pub async fn link(
 ) -> Answer<DashboardLink> {
     let (site, fingerprint) = if wanted.network || caller.address.is_some() {
         let hint = "leave out --network, or start it with `weir up --listen 0.0.0.0`";
-        let network = manager
-            .network
-            .as_ref()
-            .ok_or_else(|| Error::new(Code::Conflict, "this cluster is not on the network", hint))?;
-        (format!("https://{}", network.reach.addresses()[0]), network.fingerprint())
+        let network = manager.network.as_ref().ok_or_else(|| {
+            Error::new(Code::Conflict, "this cluster is not on the network", hint)
+        })?;
+        (
+            format!("https://{}", network.reach.addresses()[0]),
+            network.fingerprint(),
+        )
     } else {
-        let port = manager.logins.loopback_port.get_or_try_init(|| open_loopback(&manager)).await;
+        let port = manager
+            .logins
+            .loopback_port
+            .get_or_try_init(|| open_loopback(&manager))
+            .await;
         (
             format!(
                 "http://127.0.0.1:{}",
@@ -144,9 +160,18 @@ pub async fn enter(
     Checked(Query(link)): Checked<Query<Link>>,
 ) -> Result<impl IntoResponse, Failure> {
     let spent = || {
-        Error::new(Code::Unauthorized, "this link has been used, or has expired", "run `weir ui` for another")
+        Error::new(
+            Code::Unauthorized,
+            "this link has been used, or has expired",
+            "run `weir ui` for another",
+        )
     };
-    let (proof, _) = manager.logins.links.valid().remove(&digest(link.code)).ok_or_else(spent)?;
+    let (proof, _) = manager
+        .logins
+        .links
+        .valid()
+        .remove(&digest(link.code))
+        .ok_or_else(spent)?;
     tracing::info!(user = proof.name, "a browser logged in");
     let secret = manager.logins.sessions.issue(proof, SESSION_LASTS);
     let scope = scope(&digest(&secret));
@@ -156,7 +181,10 @@ pub async fn enter(
         .same_site(SameSite::Lax)
         .secure(unencrypted.is_none());
     let cookie = cookie.max_age(SESSION_LASTS.try_into().expect("it is short"));
-    Ok(([(header::SET_COOKIE, cookie.to_string())], Redirect::to(&scope)))
+    Ok((
+        [(header::SET_COOKIE, cookie.to_string())],
+        Redirect::to(&scope),
+    ))
 }
 
 pub async fn leave(State(manager): App, headers: HeaderMap) -> Json<Done> {

@@ -48,19 +48,38 @@ fn look_up(cluster: &Cluster, view: &View) -> (Vec<Card>, usize) {
         let row = broker.node(id);
         given(&view.state).is_none_or(|state| state == broker.node_state(id).name())
             && (search.is_empty()
-                || format!("{} {}", row.name, show_labels(&row.labels)).to_lowercase().contains(&search))
+                || format!("{} {}", row.name, show_labels(&row.labels))
+                    .to_lowercase()
+                    .contains(&search))
     };
     let mut ids: Vec<_> = broker.node_ids().filter(is_wanted).collect();
     // So that n9 comes before n10.
     ids.sort_by_key(|&id| {
         let name = broker.node(id).name.as_str();
-        (name.trim_end_matches(|c: char| c.is_ascii_digit()), name.len(), name)
+        (
+            name.trim_end_matches(|c: char| c.is_ascii_digit()),
+            name.len(),
+            name,
+        )
     });
     let card = |&id| {
-        let jobs = broker.grants_on(id).filter_map(|(_, job)| Some((job, cluster.outline(job)?.user.into())));
-        Card { node: broker.node_view(id), jobs: jobs.collect(), gpus: BTreeMap::new() }
+        let jobs = broker
+            .grants_on(id)
+            .filter_map(|(_, job)| Some((job, cluster.outline(job)?.user.into())));
+        Card {
+            node: broker.node_view(id),
+            jobs: jobs.collect(),
+            gpus: BTreeMap::new(),
+        }
     };
-    (ids.iter().skip(view.from.unwrap_or(0)).take(PAGE).map(card).collect(), ids.len())
+    (
+        ids.iter()
+            .skip(view.from.unwrap_or(0))
+            .take(PAGE)
+            .map(card)
+            .collect(),
+        ids.len(),
+    )
 }
 
 pub async fn page(
@@ -73,21 +92,37 @@ pub async fn page(
         .engine
         .call(move |cluster, _| Ok((look_up(cluster, &wanted), cluster.broker.count_nodes())))
         .await?;
-    join_all(cards.iter_mut().filter(|card| card.node.held.get(GPU) > 0).map(async |card| {
-        let grants = cluster::node_grants(State(manager.clone()), Checked(Path(card.node.name.clone())));
-        if let Ok(Ok(mut grants)) = tokio::time::timeout(NODE_PATIENCE, grants).await {
-            // The oldest wins, as a step only borrows its job's.
-            grants.0.sort_by_key(|grant| std::cmp::Reverse(grant.id));
-            card.gpus.extend(
-                grants
-                    .0
-                    .into_iter()
-                    .flat_map(|grant| grant.gpus.into_iter().filter_map(move |gpu| Some((gpu, grant.job?)))),
-            );
-        }
-    }))
+    join_all(
+        cards
+            .iter_mut()
+            .filter(|card| card.node.held.get(GPU) > 0)
+            .map(async |card| {
+                let grants = cluster::node_grants(
+                    State(manager.clone()),
+                    Checked(Path(card.node.name.clone())),
+                );
+                if let Ok(Ok(mut grants)) = tokio::time::timeout(NODE_PATIENCE, grants).await {
+                    // The oldest wins, as a step only borrows its job's.
+                    grants.0.sort_by_key(|grant| std::cmp::Reverse(grant.id));
+                    card.gpus.extend(grants.0.into_iter().flat_map(|grant| {
+                        grant
+                            .gpus
+                            .into_iter()
+                            .filter_map(move |gpu| Some((gpu, grant.job?)))
+                    }));
+                }
+            }),
+    )
     .await;
-    let from = |from| href("nodes", View { from, ..view.clone() });
+    let from = |from| {
+        href(
+            "nodes",
+            View {
+                from,
+                ..view.clone()
+            },
+        )
+    };
     let next = Some(view.from.unwrap_or(0).saturating_add(PAGE)).filter(|&next| next < matching);
     frame.page("Nodes", "Nodes", html! {
         .heading #census data-live {
@@ -115,9 +150,14 @@ pub async fn page(
 
 fn show(Card { node, jobs, gpus }: &Card, may_drain: bool) -> Markup {
     let is_drained = node.state.name().starts_with("drain");
-    let body = json!({ "nodes": [node.name], "action": if is_drained { "resume" } else { "drain" } });
-    let question =
-        (!is_drained).then(|| format!("Drain {}? Its tasks finish, and it gets no more.", node.name));
+    let body =
+        json!({ "nodes": [node.name], "action": if is_drained { "resume" } else { "drain" } });
+    let question = (!is_drained).then(|| {
+        format!(
+            "Drain {}? Its tasks finish, and it gets no more.",
+            node.name
+        )
+    });
     let free_gpus = (node.resources.get(GPU).saturating_sub(node.held.get(GPU)) / 1000) as usize;
     let link = |job: &JobId| html! { a href={ "jobs/" (job) } { (printable(jobs.get(job).map_or("", String::as_str))) " " span.id { (job) } } };
     html! {

@@ -33,11 +33,26 @@ pub async fn page(
     Extension(frame): Extension<Frame>,
     Checked(Query(view)): Checked<Query<View>>,
 ) -> Page {
-    let (census, parent) =
-        (manager.engine.call(|cluster, _| Ok(cluster.census())).await?, given(&view.group));
-    let siblings = census.groups.iter().filter(|group| parent_name(&group.name) == parent.as_deref());
-    let parents: BTreeSet<_> = census.groups.iter().filter_map(|group| parent_name(&group.name)).collect();
-    let above = census.groups.iter().find(|group| Some(&group.name) == parent.as_ref());
+    let (census, parent) = (
+        manager
+            .engine
+            .call(|cluster, _| Ok(cluster.census()))
+            .await?,
+        given(&view.group),
+    );
+    let siblings = census
+        .groups
+        .iter()
+        .filter(|group| parent_name(&group.name) == parent.as_deref());
+    let parents: BTreeSet<_> = census
+        .groups
+        .iter()
+        .filter_map(|group| parent_name(&group.name))
+        .collect();
+    let above = census
+        .groups
+        .iter()
+        .find(|group| Some(&group.name) == parent.as_ref());
     let resources = census.capacity.in_order();
     let basins: Vec<_> = resources
         .iter()
@@ -45,7 +60,8 @@ pub async fn page(
         .filter(|(.., vessels)| !vessels.is_empty())
         .collect();
     let over_time = history::section(&manager, &view, &census.capacity).await?;
-    let mut lineage: Vec<_> = std::iter::successors(parent.as_deref(), |name| parent_name(name)).collect();
+    let mut lineage: Vec<_> =
+        std::iter::successors(parent.as_deref(), |name| parent_name(name)).collect();
     lineage.reverse();
     frame.page("Sharing", "Sharing", html! {
         #sharing data-live {
@@ -73,8 +89,12 @@ pub async fn page(
 }
 
 fn at_a_glance(census: &Census) -> Markup {
-    let up: u64 =
-        census.nodes.iter().filter(|(state, _)| *state == NodeState::Up).map(|(_, count)| count).sum();
+    let up: u64 = census
+        .nodes
+        .iter()
+        .filter(|(state, _)| *state == NodeState::Up)
+        .map(|(_, count)| count)
+        .sum();
     let all: u64 = census.nodes.iter().map(|(_, count)| count).sum();
     html! {
         p.glance {

@@ -38,7 +38,11 @@ async fn report(
     view: &View,
     limit: Option<usize>,
 ) -> Result<UsageReport, Error> {
-    let edge = |text: &str, is_end| given(text).map(|text| parse_edge(&text, is_end)).transpose();
+    let edge = |text: &str, is_end| {
+        given(text)
+            .map(|text| parse_edge(&text, is_end))
+            .transpose()
+    };
     let (since, until) = (edge(&view.since, false)?, edge(&view.until, true)?);
     let wanted = UsageQuery {
         by: view.by,
@@ -49,7 +53,12 @@ async fn report(
         before: view.before,
         limit,
     };
-    Ok(usage::report(State(manager), caller, Checked(Query(wanted))).await.map_err(|failure| failure.0)?.0)
+    Ok(
+        usage::report(State(manager), caller, Checked(Query(wanted)))
+            .await
+            .map_err(|failure| failure.0)?
+            .0,
+    )
 }
 
 pub async fn download(
@@ -67,8 +76,10 @@ pub async fn download(
         )
         .into());
     }
-    let headers =
-        [(CONTENT_TYPE, "text/csv; charset=utf-8"), (CONTENT_DISPOSITION, "attachment; filename=usage.csv")];
+    let headers = [
+        (CONTENT_TYPE, "text/csv; charset=utf-8"),
+        (CONTENT_DISPOSITION, "attachment; filename=usage.csv"),
+    ];
     Ok((headers, csv(view.by, &report.rows)))
 }
 
@@ -98,9 +109,21 @@ pub async fn page(
 }
 
 fn show(report: &UsageReport, view: &View) -> Markup {
-    let from = |path, before| href(path, View { before, ..view.clone() });
+    let from = |path, before| {
+        href(
+            path,
+            View {
+                before,
+                ..view.clone()
+            },
+        )
+    };
     let cpu_due = |row: &UsageRow| row.due.map_or(0.0, |due| due.cpu);
-    let most = report.rows.iter().map(|row| row.seconds.cpu.max(cpu_due(row))).fold(0.0, f64::max);
+    let most = report
+        .rows
+        .iter()
+        .map(|row| row.seconds.cpu.max(cpu_due(row)))
+        .fold(0.0, f64::max);
     let cells = |row: &UsageRow| html! { @for cell in row.cells() { td { (cell) } } };
     let first = match view.by {
         By::Group => "Group",

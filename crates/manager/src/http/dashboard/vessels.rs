@@ -24,15 +24,27 @@ impl<'a> Vessel<'a> {
         let vessel = |group: &'a Group| {
             let [demand, quota, held] =
                 [&group.demand, &group.quota, &group.held].map(|amounts| amounts.get(resource));
-            Self { group, demand, quota, held }
+            Self {
+                group,
+                demand,
+                quota,
+                held,
+            }
         };
-        let mut all: Vec<_> = groups.map(vessel).filter(|vessel| vessel.demand > 0).collect();
+        let mut all: Vec<_> = groups
+            .map(vessel)
+            .filter(|vessel| vessel.demand > 0)
+            .collect();
         all.sort_by(|a, b| a.height(a.demand).total_cmp(&b.height(b.demand)));
         all
     }
 
     fn width(&self) -> f64 {
-        if self.group.weight > 0.0 { self.group.weight } else { 0.5 }
+        if self.group.weight > 0.0 {
+            self.group.weight
+        } else {
+            0.5
+        }
     }
 
     fn height(&self, amount: u64) -> f64 {
@@ -41,10 +53,16 @@ impl<'a> Vessel<'a> {
 
     /// Whether it is the level that sets its quota, and not its demand or a bound.
     fn is_at_level(&self, resource: &str) -> bool {
-        let Group { min, max, weight, .. } = self.group;
+        let Group {
+            min, max, weight, ..
+        } = self.group;
         *weight > 0.0
             && self.quota > min.get(resource)
-            && self.quota < max.0.get(resource).map_or(self.demand, |&max| max.min(self.demand))
+            && self.quota
+                < max
+                    .0
+                    .get(resource)
+                    .map_or(self.demand, |&max| max.min(self.demand))
     }
 }
 
@@ -64,19 +82,28 @@ pub fn draw(vessels: &[Vessel], resource: &str) -> Markup {
         .max_by(|a, b| a.width().total_cmp(&b.width()));
     let level = level.map(|vessel| vessel.height(vessel.quota));
     let highest = |amount: fn(&Vessel) -> u64| {
-        vessels.iter().map(|vessel| vessel.height(amount(vessel))).fold(0.0, f64::max)
+        vessels
+            .iter()
+            .map(|vessel| vessel.height(amount(vessel)))
+            .fold(0.0, f64::max)
     };
     let water = highest(|vessel| vessel.quota.max(vessel.held));
-    let top =
-        (water * 1.12).max(highest(|vessel| vessel.demand).min(level.unwrap_or(water).max(1.0) * 1.6) * 1.08);
-    let (widths, is_named) = (vessels.iter().map(Vessel::width).sum::<f64>(), vessels.len() <= MOST_NAMED);
+    let top = (water * 1.12)
+        .max(highest(|vessel| vessel.demand).min(level.unwrap_or(water).max(1.0) * 1.6) * 1.08);
+    let (widths, is_named) = (
+        vessels.iter().map(Vessel::width).sum::<f64>(),
+        vessels.len() <= MOST_NAMED,
+    );
     let caption = level.map(|level| {
         let each = if vessels.iter().all(|vessel| vessel.group.weight == 1.0) {
             "each"
         } else {
             "per unit of weight"
         };
-        format!("Level: {} {each}", show_amount(resource, level.round() as u64))
+        format!(
+            "Level: {} {each}",
+            show_amount(resource, level.round() as u64)
+        )
     });
     html! {
         p.caption.dashed[caption.is_some()] { (caption.as_deref().unwrap_or("No group is held back by the level")) }

@@ -23,16 +23,27 @@ type Fields = BTreeMap<String, String>;
 fn changed_rules(rules: &Rules, fields: &Fields) -> Result<(Rules, String), Error> {
     let (mut groups, mut lines) = (rules.groups().clone(), BTreeMap::<&str, Vec<String>>::new());
     let mut sums = BTreeMap::<(&str, &str), u64>::new();
-    for (parent, group) in rules.groups().iter().filter_map(|(name, group)| Some((parent_name(name)?, group)))
+    for (parent, group) in rules
+        .groups()
+        .iter()
+        .filter_map(|(name, group)| Some((parent_name(name)?, group)))
     {
-        group.min.iter().for_each(|(resource, min)| *sums.entry((parent, resource)).or_default() += min);
+        group
+            .min
+            .iter()
+            .for_each(|(resource, min)| *sums.entry((parent, resource)).or_default() += min);
     }
     // A minimum that is only its children's sum follows them.
     for (name, group) in &mut groups {
-        group.min.retain(|resource, min| sums.get(&(name, resource)) != Some(min));
+        group
+            .min
+            .retain(|resource, min| sums.get(&(name, resource)) != Some(min));
     }
     let quoted = |text: &str| serde_json::Value::from(text).to_string();
-    for (key, text) in fields.iter().filter_map(|(key, text)| Some((key, given(text)?))) {
+    for (key, text) in fields
+        .iter()
+        .filter_map(|(key, text)| Some((key, given(text)?)))
+    {
         if let Some(name) = key.strip_prefix("weight ") {
             let number = text.parse().map_err(|_| {
                 Error::invalid(
@@ -41,21 +52,39 @@ fn changed_rules(rules: &Rules, fields: &Fields) -> Result<(Rules, String), Erro
                 )
             })?;
             groups.entry(name.into()).or_default().weight = weight(&number)?;
-            lines.entry(name).or_default().push(format!("weight = {number}"));
-        } else if let Some((resource, name)) = key.strip_prefix("min ").and_then(|rest| rest.split_once(' '))
+            lines
+                .entry(name)
+                .or_default()
+                .push(format!("weight = {number}"));
+        } else if let Some((resource, name)) = key
+            .strip_prefix("min ")
+            .and_then(|rest| rest.split_once(' '))
         {
             let amount = parse_amount(resource, &text)?;
-            groups.entry(name.into()).or_default().min.insert(resource.into(), amount);
-            let value = if resource == MEM { quoted(&text) } else { show_amount(resource, amount) };
+            groups
+                .entry(name.into())
+                .or_default()
+                .min
+                .insert(resource.into(), amount);
+            let value = if resource == MEM {
+                quoted(&text)
+            } else {
+                show_amount(resource, amount)
+            };
             let key = if resource.bytes().all(|byte| byte.is_ascii_alphanumeric()) {
                 resource.into()
             } else {
                 quoted(resource)
             };
-            lines.entry(name).or_default().push(format!("min.{key} = {value}"));
+            lines
+                .entry(name)
+                .or_default()
+                .push(format!("min.{key} = {value}"));
         }
     }
-    groups.keys().try_for_each(|name| weir_api::text::check_group_name(name))?;
+    groups
+        .keys()
+        .try_for_each(|name| weir_api::text::check_group_name(name))?;
     let tables: Vec<_> = lines
         .iter()
         .map(|(name, lines)| format!("[groups.{}]\n{}\n", quoted(name), lines.join("\n")))
@@ -70,15 +99,28 @@ fn changed_rules(rules: &Rules, fields: &Fields) -> Result<(Rules, String), Erro
 fn own_demands(groups: &[Group], capacity: &Resources, greedy: bool) -> BTreeMap<String, Amounts> {
     let mut own: BTreeMap<_, _> = groups
         .iter()
-        .map(|group| (group.name.clone(), if greedy { capacity } else { &group.demand }.0.clone()))
+        .map(|group| {
+            (
+                group.name.clone(),
+                if greedy { capacity } else { &group.demand }.0.clone(),
+            )
+        })
         .collect();
     for child in groups {
-        for (resource, amount) in
-            parent_name(&child.name).and_then(|parent| own.get_mut(parent)).into_iter().flatten()
+        for (resource, amount) in parent_name(&child.name)
+            .and_then(|parent| own.get_mut(parent))
+            .into_iter()
+            .flatten()
         {
-            let theirs =
-                child.demand.get(resource).min(child.max.0.get(resource).copied().unwrap_or(u64::MAX));
-            *amount = if greedy { 0 } else { amount.saturating_sub(theirs) };
+            let theirs = child
+                .demand
+                .get(resource)
+                .min(child.max.0.get(resource).copied().unwrap_or(u64::MAX));
+            *amount = if greedy {
+                0
+            } else {
+                amount.saturating_sub(theirs)
+            };
         }
     }
     own
@@ -89,22 +131,45 @@ pub async fn page(
     Extension(frame): Extension<Frame>,
     Checked(Query(fields)): Checked<Query<Fields>>,
 ) -> Page {
-    let (groups, capacity) =
-        manager.engine.call(|cluster, _| Ok((cluster.groups(), cluster.broker.capacity()))).await?;
-    let is_idle = groups.iter().all(|group| group.demand.0.values().all(|&amount| amount == 0));
-    let greedy = fields.get("demand").map_or(is_idle, |demand| demand == "all");
-    let (demands, rules) = (own_demands(&groups, &capacity, greedy), &manager.config().rules);
-    let quotas =
-        |rules: &Rules| words::groups(weir_core::quotas(rules, &capacity.0, &demands), rules, &capacity.0);
+    let (groups, capacity) = manager
+        .engine
+        .call(|cluster, _| Ok((cluster.groups(), cluster.broker.capacity())))
+        .await?;
+    let is_idle = groups
+        .iter()
+        .all(|group| group.demand.0.values().all(|&amount| amount == 0));
+    let greedy = fields
+        .get("demand")
+        .map_or(is_idle, |demand| demand == "all");
+    let (demands, rules) = (
+        own_demands(&groups, &capacity, greedy),
+        &manager.config().rules,
+    );
+    let quotas = |rules: &Rules| {
+        words::groups(
+            weir_core::quotas(rules, &capacity.0, &demands),
+            rules,
+            &capacity.0,
+        )
+    };
     let (tried, before) = (changed_rules(rules, &fields), quotas(rules));
     let after = quotas(tried.as_ref().map_or(rules, |(rules, _)| rules));
-    let resources: Vec<_> = capacity.in_order().into_iter().map(|(name, _)| name).collect();
+    let resources: Vec<_> = capacity
+        .in_order()
+        .into_iter()
+        .map(|(name, _)| name)
+        .collect();
     let headings = resources
         .iter()
         .map(|name| layout::resource(name))
         .flat_map(|name| [format!("{name} min"), format!("{name} quota")]);
-    let headings: Vec<_> = ["Group".into(), "Weight".into()].into_iter().chain(headings).collect();
-    let top = after.iter().filter(|group| parent_name(&group.name).is_none());
+    let headings: Vec<_> = ["Group".into(), "Weight".into()]
+        .into_iter()
+        .chain(headings)
+        .collect();
+    let top = after
+        .iter()
+        .filter(|group| parent_name(&group.name).is_none());
     frame.page("What if", "What if", html! {
         h1 { "What if" }
         p.lead { "Try other weights and minimums, and see the quotas that they would give. Nothing here changes the cluster." }

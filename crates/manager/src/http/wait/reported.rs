@@ -29,7 +29,10 @@ pub struct Failure {
 
 impl Failure {
     pub fn of((job, _, progress): &JobRow) -> Self {
-        Self { job: *job, ended_at: progress.ended_at.unwrap_or_default() }
+        Self {
+            job: *job,
+            ended_at: progress.ended_at.unwrap_or_default(),
+        }
     }
 }
 
@@ -53,17 +56,31 @@ fn read(home: &Path) -> BTreeMap<String, Notes> {
 }
 
 async fn latest_submission(manager: &Manager, user: &str) -> Result<Micros, Error> {
-    let newest = JobFilter { user: Some(user.into()), limit: Some(1), ..JobFilter::default() };
-    let page = manager.readers.jobs::<Facts, _>(newest, |(_, facts, _)| facts.submitted_at).await?;
+    let newest = JobFilter {
+        user: Some(user.into()),
+        limit: Some(1),
+        ..JobFilter::default()
+    };
+    let page = manager
+        .readers
+        .jobs::<Facts, _>(newest, |(_, facts, _)| facts.submitted_at)
+        .await?;
     Ok(page.jobs.first().copied().unwrap_or_default())
 }
 
 /// The user's jobs that failed or were cancelled, less those that the user was told of and has moved on from, by
 /// submitting more. What was told after this wait `began` still counts, so that waits which overlap agree.
-pub async fn unreported(manager: &Manager, user: &str, began: Micros) -> Result<Vec<Failure>, Error> {
+pub async fn unreported(
+    manager: &Manager,
+    user: &str,
+    began: Micros,
+) -> Result<Vec<Failure>, Error> {
     let moved_on_at = latest_submission(manager, user).await?.min(began);
     let home = manager.home.clone();
-    let notes = blocking(move || Ok(read(&home))).await?.remove(user).unwrap_or_default();
+    let notes = blocking(move || Ok(read(&home)))
+        .await?
+        .remove(user)
+        .unwrap_or_default();
     let earlier = |notes: Vec<Note>| {
         notes
             .into_iter()
@@ -71,7 +88,10 @@ pub async fn unreported(manager: &Manager, user: &str, began: Micros) -> Result<
             .map(|note| note.failure)
             .collect::<Vec<_>>()
     };
-    let reported_up_to = earlier(notes.all_up_to).iter().map(|failure| failure.ended_at).max();
+    let reported_up_to = earlier(notes.all_up_to)
+        .iter()
+        .map(|failure| failure.ended_at)
+        .max();
     let reported_singly = earlier(notes.single);
 
     let mut failures = Vec::new();
@@ -84,7 +104,10 @@ pub async fn unreported(manager: &Manager, user: &str, began: Micros) -> Result<
         };
         loop {
             let view = |row: JobRow| (Failure::of(&row), row.1.attached);
-            let page = manager.readers.jobs::<Facts, _>(filter.clone(), view).await?;
+            let page = manager
+                .readers
+                .jobs::<Facts, _>(filter.clone(), view)
+                .await?;
             for (failure, is_attached) in page.jobs {
                 // The exit code of its `weir run` reported it.
                 let has_told_itself = is_attached && failure.ended_at < moved_on_at;
@@ -104,7 +127,9 @@ pub async fn unreported(manager: &Manager, user: &str, began: Micros) -> Result<
 
 /// Notes that the user is being told of these failures, which with `are_all` were all that they did not know of.
 pub async fn note(manager: &Manager, user: &str, mut failures: Vec<Failure>, are_all: bool) {
-    let Some(&latest) = failures.iter().max_by_key(|failure| failure.ended_at) else { return };
+    let Some(&latest) = failures.iter().max_by_key(|failure| failure.ended_at) else {
+        return;
+    };
     if are_all {
         failures = vec![latest];
     }
@@ -115,11 +140,21 @@ pub async fn note(manager: &Manager, user: &str, mut failures: Vec<Failure>, are
         let _writing = writing;
         let mut by_user = read(&home);
         let notes = by_user.entry(user).or_default();
-        let list = if are_all { &mut notes.all_up_to } else { &mut notes.single };
+        let list = if are_all {
+            &mut notes.all_up_to
+        } else {
+            &mut notes.single
+        };
         failures.retain(|failure| list.iter().all(|note| note.failure != *failure));
-        list.extend(failures.into_iter().map(|failure| Note { reported_at: units::now(), failure }));
+        list.extend(failures.into_iter().map(|failure| Note {
+            reported_at: units::now(),
+            failure,
+        }));
         list.drain(..list.len().saturating_sub(MOST_NOTES));
-        write_private(&home.join(FILE), &serde_json::to_vec(&by_user).expect("it is plain data"))
+        write_private(
+            &home.join(FILE),
+            &serde_json::to_vec(&by_user).expect("it is plain data"),
+        )
     };
     // On a full disk the wait must still be answered.
     let _ = blocking(write).await;

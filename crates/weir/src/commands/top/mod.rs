@@ -37,16 +37,35 @@ struct Place {
 }
 
 async fn look(client: &mut Client) -> Result<Sight, Error> {
-    let filter =
-        JobFilter { ended: Some(false), within: Some(0), limit: Some(JOBS_SHOWN), ..JobFilter::default() };
+    let filter = JobFilter {
+        ended: Some(false),
+        within: Some(0),
+        limit: Some(JOBS_SHOWN),
+        ..JobFilter::default()
+    };
     let look = async {
-        let (capacity, groups, nodes) =
-            (client.cluster().await?.capacity, client.groups().await?, client.nodes().await?);
-        Ok(Sight { capacity, groups, nodes, jobs: client.briefs(&filter, |job| job).await?, trouble: None })
+        let (capacity, groups, nodes) = (
+            client.cluster().await?.capacity,
+            client.groups().await?,
+            client.nodes().await?,
+        );
+        Ok(Sight {
+            capacity,
+            groups,
+            nodes,
+            jobs: client.briefs(&filter, |job| job).await?,
+            trouble: None,
+        })
     };
     tokio::time::timeout(PATIENCE, look)
         .await
-        .unwrap_or_else(|_| Err(Error::new(Code::Unavailable, "the manager does not answer", "try again")))
+        .unwrap_or_else(|_| {
+            Err(Error::new(
+                Code::Unavailable,
+                "the manager does not answer",
+                "try again",
+            ))
+        })
 }
 
 async fn keep_looking(mut client: Client, sights: watch::Sender<Sight>) {
@@ -82,7 +101,9 @@ impl Top {
 
 async fn show(terminal: &mut DefaultTerminal, mut sights: watch::Receiver<Sight>) -> Outcome {
     let ((sender, mut events), mut place) = (mpsc::channel(16), Place::default());
-    std::thread::spawn(move || while event::read().is_ok_and(|event| sender.blocking_send(event).is_ok()) {});
+    std::thread::spawn(move || {
+        while event::read().is_ok_and(|event| sender.blocking_send(event).is_ok()) {}
+    });
     let mut terminate = signal(SignalKind::terminate())?;
     loop {
         terminal.draw(|frame| draw::draw(frame, &sights.borrow(), &mut place))?;
