@@ -1,8 +1,9 @@
 use std::error::Error;
 
 use futures_util::future::try_join_all;
-use weir_api::units::{CPU, GPU, MEM};
-use weir_api::{Client, Key, Remote, Resources, Submission};
+use weir_client::{Client, Key, Remote};
+use weir_protocol::units::{CPU, GPU, MEM};
+use weir_protocol::{Resources, Submission};
 
 const AT_ONCE: u64 = 200;
 const HOUR: u64 = 3_600_000_000;
@@ -54,7 +55,7 @@ pub fn run(options: Options) -> Result<(), Box<dyn Error>> {
             };
             client.submit(&submission, &Key::fresh()).await?;
         }
-        Ok::<_, weir_api::Error>(())
+        Ok::<_, weir_protocol::Error>(())
     };
     tokio::runtime::Builder::new_current_thread()
         .enable_all()

@@ -8,11 +8,12 @@ use rustc_hash::FxHashMap;
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep, sleep_until};
 use tokio_tungstenite::tungstenite::Message;
-use weir_api::admin::Join;
-use weir_api::agent::*;
-use weir_api::limits::MAX_STRANGERS_FROM_AN_ADDRESS;
-use weir_api::units::{self, CPU, MEM, Micros};
-use weir_api::{Client, Connector, NodeGrant, Remote, Resources, digest, new_secret};
+use weir_client::{Client, Connector, Remote, digest, new_secret};
+use weir_protocol::admin::Join;
+use weir_protocol::agent::*;
+use weir_protocol::limits::MAX_STRANGERS_FROM_AN_ADDRESS;
+use weir_protocol::units::{self, CPU, MEM, Micros};
+use weir_protocol::{NodeGrant, Resources};
 
 const JOINING_AT_ONCE: usize = 128;
 /// They share one address, from which the manager takes only so many strangers.
@@ -99,7 +100,7 @@ pub fn run(options: Options) -> Result<(), Box<dyn Error>> {
                 .live(),
             );
         }
-        Ok::<_, weir_api::Error>(())
+        Ok::<_, weir_protocol::Error>(())
     };
     tokio::runtime::Builder::new_current_thread()
         .enable_all()

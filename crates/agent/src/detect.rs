@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 
 use procfs::sys::kernel;
 use procfs::{Current, Meminfo};
-use weir_api::Resources;
-use weir_api::units::{CPU, MEM};
+use weir_protocol::Resources;
+use weir_protocol::units::{CPU, MEM};
 
 use crate::cgroups::{Cgroup, ancestors, own_folder, read_number};
 

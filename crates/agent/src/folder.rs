@@ -11,9 +11,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use weir_api::agent::LogId;
-use weir_api::output::{HEADER_BYTES, frames};
-use weir_api::{JobId, short_path};
+use weir_client::short_path;
+use weir_protocol::JobId;
+use weir_protocol::agent::LogId;
+use weir_protocol::output::{HEADER_BYTES, frames};
 
 use self::unkept::UnkeptOutput;
 use crate::journal::draft_path;
@@ -60,7 +61,7 @@ impl Folder {
         );
         Ok(format!(
             "{folder}.{inode}.{:.8}/{}",
-            weir_api::digest(machine),
+            weir_client::digest(machine),
             procfs::sys::kernel::random::boot_id().map_err(io::Error::other)?
         ))
     }

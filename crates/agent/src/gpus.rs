@@ -5,8 +5,8 @@ use std::path::Path;
 
 use nvml_wrapper::Nvml;
 use nvml_wrapper::error::NvmlError;
-use weir_api::limits::MAX_GPUS_ON_A_NODE;
-use weir_api::{Code, Error};
+use weir_protocol::limits::MAX_GPUS_ON_A_NODE;
+use weir_protocol::{Code, Error};
 
 const CUDA: &str = "CUDA_VISIBLE_DEVICES";
 const ROCR: &str = "ROCR_VISIBLE_DEVICES";

@@ -12,12 +12,12 @@ use std::time::Duration;
 use nix::sys::signal::Signal;
 use tokio::sync::mpsc;
 use tokio::task::{JoinSet, spawn_blocking};
-use weir_api::agent::{
+use weir_protocol::agent::{
     CallId, Condition, FromAgent, GrantId, GrantState, Launch, Order, Program, TaskSpec, Terms,
     ToAgent, decode, encode,
 };
-use weir_api::units::{CPU, GPU, MEM};
-use weir_api::{NodeGrant, Resources};
+use weir_protocol::units::{CPU, GPU, MEM};
+use weir_protocol::{NodeGrant, Resources};
 
 use crate::Agent;
 use crate::gpus::Gpu;

@@ -6,8 +6,8 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
-use weir_api::agent::{Exit, GrantState, Launch, Outcome, encode};
-use weir_api::units::Micros;
+use weir_protocol::agent::{Exit, GrantState, Launch, Outcome, encode};
+use weir_protocol::units::Micros;
 
 use crate::link::Binding;
 use crate::process_tree::ProcessId;

@@ -5,7 +5,7 @@ use std::io;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 
-use weir_api::units::{Micros, uptime};
+use weir_protocol::units::{Micros, uptime};
 
 #[derive(Debug)]
 pub struct Lease(File);

@@ -29,8 +29,9 @@ use std::time::Duration;
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
-use weir_api::units::GPU;
-use weir_api::{Code, Connector, Error, Labels, Remote, Resources, users};
+use weir_client::{Connector, Remote, users};
+use weir_protocol::units::GPU;
+use weir_protocol::{Code, Error, Labels, Resources};
 
 use crate::cgroups::Cgroups;
 use crate::folder::Folder;
@@ -178,7 +179,7 @@ pub fn raise_open_files() -> std::io::Result<u64> {
 
 /// Records the name under which the node with this folder has joined a cluster.
 pub fn set_name(folder: &Path, name: &str) -> Result<(), Error> {
-    weir_api::write_private(&folder.join("name"), name.as_bytes())
+    weir_client::write_private(&folder.join("name"), name.as_bytes())
 }
 
 /// Closes the files that this process inherited, so that it and its children do not hold its starter's pipes

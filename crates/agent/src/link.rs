@@ -5,8 +5,8 @@
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use tokio_util::codec::LengthDelimitedCodec;
-use weir_api::agent::{GrantId, LogId, MAX_MESSAGE_BYTES, Order};
-use weir_api::text::OsText;
+use weir_protocol::agent::{GrantId, LogId, MAX_MESSAGE_BYTES, Order};
+use weir_protocol::text::OsText;
 
 use crate::cgroups::Cgroup;
 use crate::supervisor::Limits;

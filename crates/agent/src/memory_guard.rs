@@ -16,8 +16,8 @@ use std::time::Duration;
 
 use nix::time::ClockId;
 use procfs::{Current, Meminfo};
-use weir_api::Resources;
-use weir_api::units::{CPU, MEM};
+use weir_protocol::Resources;
+use weir_protocol::units::{CPU, MEM};
 
 use crate::cgroups::{Cgroup, ancestors, read_number, sum_counters};
 use crate::folder::Folder;

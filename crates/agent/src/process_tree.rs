@@ -87,14 +87,14 @@ pub fn signal_descendants(signal: Signal) {
 }
 
 /// Distributions' kernels all list a process's children, but one can be built without.
-pub fn check_kernel() -> Result<(), weir_api::Error> {
+pub fn check_kernel() -> Result<(), weir_protocol::Error> {
     std::fs::metadata("/proc/thread-self/children")
         .map(drop)
         .map_err(|cause| {
             let message =
                 format!("cannot list a process's children, so tasks could not be stopped: {cause}");
-            weir_api::Error::new(
-                weir_api::Code::System,
+            weir_protocol::Error::new(
+                weir_protocol::Code::System,
                 message,
                 "mount /proc, on a kernel with CONFIG_PROC_CHILDREN",
             )

@@ -17,11 +17,12 @@ use hyper_util::rt::TokioIo;
 use nix::unistd::Uid;
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::{Mutex, OnceCell, Semaphore};
-use weir_api::serving::{Admission, RequestKind, Service, accept_users, serve_connection};
-use weir_api::users::{
+use weir_client::serving::{Admission, RequestKind, Service, accept_users, serve_connection};
+use weir_client::users::{
     NODE_HEADER, USER_HEADER, Vouched, chooses_a_group, look_up_groups, look_up_name,
 };
-use weir_api::{Code, Error, Reached, Route, Stream};
+use weir_client::{Reached, Route, Stream};
+use weir_protocol::{Code, Error};
 
 /// The manager takes only so many connections from one address that have not yet said whose they are. A burst
 /// therefore waits here, in a queue for each user, so that it delays nobody else.

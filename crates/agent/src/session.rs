@@ -9,10 +9,11 @@ use tokio::time::{Instant, sleep_until, timeout};
 use tokio_tungstenite::tungstenite::protocol::WebSocketConfig;
 use tokio_tungstenite::tungstenite::{self, ClientRequestBuilder, Message};
 use tokio_tungstenite::{WebSocketStream, client_async_with_config};
-use weir_api::agent::*;
-use weir_api::units::{Micros, uptime};
-use weir_api::users::NODE_HEADER;
-use weir_api::{Code, Connector, Error, Reached, Stream};
+use weir_client::users::NODE_HEADER;
+use weir_client::{Connector, Reached, Stream};
+use weir_protocol::agent::*;
+use weir_protocol::units::{Micros, uptime};
+use weir_protocol::{Code, Error};
 
 use crate::Agent;
 use crate::grants::Grants;

@@ -12,7 +12,7 @@ use bytes::Bytes;
 use futures_util::SinkExt;
 use futures_util::future::join_all;
 use nix::sys::signal::Signal;
-use weir_api::agent::{Order, encode};
+use weir_protocol::agent::{Order, encode};
 
 use crate::folder::Folder;
 use crate::journal::Replay;

@@ -14,7 +14,7 @@ use tokio::net::UnixStream;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio_util::codec::Framed;
-use weir_api::agent::{FromAgent, decode, encode_in_parts};
+use weir_protocol::agent::{FromAgent, decode, encode_in_parts};
 
 use crate::folder::Folder;
 use crate::link::{Command, codec};

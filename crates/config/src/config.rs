@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use weir_api::limits::MAX_GROUPS;
-use weir_api::units::{MEM, Micros};
-use weir_api::{Code, Error, text};
 use weir_core::{Amounts, GroupRules, Policy, Rules, RulesFault, SECOND, UNIT_WEIGHT, parent_name};
+use weir_protocol::limits::MAX_GROUPS;
+use weir_protocol::units::{MEM, Micros};
+use weir_protocol::{Code, Error, text};
 
 use crate::document::{Document, amount, amounts, duration, positive_duration, positive_size};
 use crate::source::Source;

@@ -5,9 +5,9 @@ use std::ops::Range;
 
 use serde::Deserialize;
 use toml::{Spanned, Value};
-use weir_api::Error;
-use weir_api::units::{self, Micros};
 use weir_core::Amounts;
+use weir_protocol::Error;
+use weir_protocol::units::{self, Micros};
 
 use crate::scenario::{JobTable, NodeTable};
 use crate::source::Source;

@@ -5,10 +5,10 @@ use std::path::Path;
 
 use serde::Deserialize;
 use toml::Spanned;
-use weir_api::limits::{MAX_DURATION_SECONDS, MAX_TASKS};
-use weir_api::units::Micros;
-use weir_api::{Code, Error, Labels, text};
 use weir_core::{Amounts, Ask, SECOND};
+use weir_protocol::limits::{MAX_DURATION_SECONDS, MAX_TASKS};
+use weir_protocol::units::Micros;
+use weir_protocol::{Code, Error, Labels, text};
 
 use crate::Config;
 use crate::document::{AmountTable, Document, Quantity, amounts, duration, positive_duration};

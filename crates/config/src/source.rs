@@ -6,8 +6,8 @@ use std::path::Path;
 use annotate_snippets::{AnnotationKind, Level, Renderer, Snippet};
 use serde::de::DeserializeOwned;
 use toml::Spanned;
-use weir_api::limits::MAX_CONFIG_BYTES;
-use weir_api::{Error, text};
+use weir_protocol::limits::MAX_CONFIG_BYTES;
+use weir_protocol::{Error, text};
 
 pub struct Source {
     name: String,

@@ -1,13 +1,13 @@
 //! Core's verdicts as users read them.
 
-pub use weir_api::describe::show_labels;
-use weir_api::text::count;
-use weir_api::units::{GPU, MEM, show_amount, show_resource};
-use weir_api::{Code, Error, Group, Reason, Resources};
 use weir_core::{
     Amounts, GroupRules, GroupStatus, MAX_RESOURCE_NAMES, Refusal, Rules, RulesFault, UNIT_WEIGHT,
     Wait,
 };
+pub use weir_protocol::describe::show_labels;
+use weir_protocol::text::count;
+use weir_protocol::units::{GPU, MEM, show_amount, show_resource};
+use weir_protocol::{Code, Error, Group, Reason, Resources};
 
 fn option(resource: &str, amount: u64) -> String {
     let amount = show_amount(resource, amount);

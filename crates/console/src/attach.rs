@@ -1,7 +1,8 @@
 //! Follows an attached job. Until the job starts that takes one connection, as a user may queue thousands.
 
 use tokio::sync::watch;
-use weir_api::{Client, Error, Job, JobId, State};
+use weir_client::Client;
+use weir_protocol::{Error, Job, JobId, State};
 
 use crate::patiently;
 

@@ -2,8 +2,8 @@
 
 use std::io::{self, Write};
 
-use weir_api::Error;
-use weir_api::text::printable;
+use weir_protocol::Error;
+use weir_protocol::text::printable;
 
 /// The exit code.
 pub type Outcome = Result<u8, Failure>;

@@ -9,8 +9,9 @@ use bytes::Bytes;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::{SigSet, Signal};
 use tokio::signal::unix::{self, SignalKind};
-use weir_api::limits::MAX_INPUT_CHUNK_BYTES;
-use weir_api::{Client, InputQuery, JobId};
+use weir_client::Client;
+use weir_protocol::limits::MAX_INPUT_CHUNK_BYTES;
+use weir_protocol::{InputQuery, JobId};
 
 use crate::{note, patiently, terminal};
 

@@ -8,8 +8,9 @@ pub mod terminal;
 
 use std::io::{self, Write};
 
-use weir_api::text::printable;
-use weir_api::{Error, Patience};
+use weir_client::Patience;
+use weir_protocol::Error;
+use weir_protocol::text::printable;
 
 /// A remark beside the output proper. It is not worth failing for.
 pub fn note(text: &str) {
@@ -18,7 +19,7 @@ pub fn note(text: &str) {
 }
 
 pub fn block_on<T>(work: impl Future<Output = T>) -> Result<T, Error> {
-    weir_api::report_silence_with(|error| note(&format!("{}; still waiting", error.message)));
+    weir_client::report_silence_with(|error| note(&format!("{}; still waiting", error.message)));
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .build();
@@ -36,7 +37,7 @@ pub async fn patiently<T>(request: impl AsyncFnMut() -> Result<T, Error>) -> Res
         Some(_) => (Patience::UntilManagerIsBack, ""),
         None => (Patience::Minute, " for a minute"),
     };
-    weir_api::with_patience(patience, request, |error| {
+    weir_client::with_patience(patience, request, |error| {
         note(&format!("{}; trying again{how_long}", error.message))
     })
     .await

@@ -3,8 +3,9 @@
 use std::io::{self, IsTerminal, Write};
 use std::os::fd::AsFd;
 
-use weir_api::output::{Kind, frames};
-use weir_api::{Client, Cursor, JobId, OutputQuery};
+use weir_client::Client;
+use weir_protocol::output::{Kind, frames};
+use weir_protocol::{Cursor, JobId, OutputQuery};
 
 use crate::failure::Failure;
 use crate::{patiently, terminal};

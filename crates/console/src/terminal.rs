@@ -4,7 +4,7 @@ use std::io::{self, IsTerminal};
 use std::sync::Mutex;
 
 use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetpgrp, tcgetwinsize, tcsetattr};
-use weir_api::TerminalSize;
+use weir_protocol::TerminalSize;
 
 static USUAL: Mutex<Option<Termios>> = Mutex::new(None);
 

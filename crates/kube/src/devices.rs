@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use rustc_hash::FxHashMap;
-use weir_api::Resources;
-use weir_api::units::GPU;
 use weir_manager::pods::Uid;
+use weir_protocol::Resources;
+use weir_protocol::units::GPU;
 
 use crate::objects::{Device, ResourceClaimTemplate, ResourceSlice};
 use crate::requests::GPU_NAMES;

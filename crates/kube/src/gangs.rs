@@ -8,8 +8,8 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use kube::{Client, ResourceExt};
 use rustc_hash::FxHashMap;
 use serde_json::Value;
-use weir_api::Array;
 use weir_manager::pods::{Change, Gang, Uid};
+use weir_protocol::Array;
 
 use crate::objects::PodSpec;
 use crate::pods::{controller_of, is_yes, mark_text, owner_key};

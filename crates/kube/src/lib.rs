@@ -17,9 +17,9 @@ use std::sync::Arc;
 
 use kube::{Client, Config};
 use tokio::sync::mpsc;
-use weir_api::{Code, Error};
 use weir_manager::Manager;
 use weir_manager::pods::Order;
+use weir_protocol::{Code, Error};
 
 pub use crate::election::Election;
 pub use crate::orders::lift_every_gate;

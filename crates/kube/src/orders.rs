@@ -11,9 +11,9 @@ use kube::core::Request;
 use kube::{Api, Client, Resource, ResourceExt};
 use serde_json::{Value, json};
 use tokio::sync::{RwLock, Semaphore, mpsc, watch};
-use weir_api::units::Micros;
-use weir_api::{Code, Error};
 use weir_manager::pods::{Change, Phase, Uid};
+use weir_protocol::units::Micros;
+use weir_protocol::{Code, Error};
 
 use crate::gangs::PodGroup;
 use crate::pods::Seen;

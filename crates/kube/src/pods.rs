@@ -2,8 +2,8 @@
 
 use k8s_openapi::api::core::v1::{self as api, PreferredSchedulingTerm};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference, Time};
-use weir_api::units::{self, Micros};
 use weir_manager::pods::{Needs, Phase, Pod, Uid};
+use weir_protocol::units::{self, Micros};
 
 use crate::gangs::{Reference, marked_gang_of, pod_group_of};
 use crate::objects;

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use k8s_openapi::api::core::v1::{Container, PodSpec, PodStatus, ResourceRequirements};
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
-use weir_api::Resources;
-use weir_api::units::{GPU, MEM};
+use weir_protocol::Resources;
+use weir_protocol::units::{GPU, MEM};
 
 pub const GPU_NAMES: [&str; 2] = ["nvidia.com/gpu", "amd.com/gpu"];
 /// More than any node has, and little enough to add up and to multiply by a gang's size.

@@ -7,7 +7,7 @@ use k8s_openapi::api::core::v1::{
     self as api, NodeSelector, NodeSelectorRequirement, PodSpec, Taint, Toleration,
 };
 use serde::Serialize;
-use weir_api::Resources;
+use weir_protocol::Resources;
 
 use crate::requests::{GPU_NAMES, offered};
 

@@ -18,9 +18,10 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::net::{TcpListener, TcpStream};
 use tokio_rustls::TlsAcceptor;
-use weir_api::serving::{accept_strangers, serve_connection};
-use weir_api::{Code, Error, Stream};
+use weir_client::Stream;
+use weir_client::serving::{accept_strangers, serve_connection};
 use weir_manager::{METRICS_TYPE, Manager, new_identity, server_config};
+use weir_protocol::{Code, Error};
 
 use crate::{GATE, NAME, cannot, status};
 

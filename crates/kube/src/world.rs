@@ -10,10 +10,10 @@ use kube::{Client, Resource, ResourceExt};
 use rustc_hash::{FxHashMap, FxHashSet};
 use tokio::sync::{mpsc, watch as signal};
 use tokio::task::JoinSet;
-use weir_api::units::GPU;
-use weir_api::{Error, Resources};
 use weir_manager::Manager;
 use weir_manager::pods::{self, Change, Gang, Order, Phase, Site, Uid};
+use weir_protocol::units::GPU;
+use weir_protocol::{Error, Resources};
 
 use crate::ENABLED;
 use crate::devices::{Devices, GpuSlice, gpus_in_template};

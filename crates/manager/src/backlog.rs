@@ -1,10 +1,10 @@
 //! How much each user has that has not ended (R10). The engine keeps all of it in memory, and reads it back at each start.
 
 use rustc_hash::FxHashMap;
-use weir_api::limits::{
+use weir_protocol::limits::{
     MAX_LIST_ENTRIES_OF_A_USER, MAX_OPENED_JOBS_OF_A_USER, MAX_STEPS_OF_A_USER,
 };
-use weir_api::{Array, Code, Error};
+use weir_protocol::{Array, Code, Error};
 
 use crate::store::Facts;
 

@@ -2,7 +2,7 @@
 
 use std::sync::LazyLock;
 
-use weir_api::units::{self, Micros, uptime};
+use weir_protocol::units::{self, Micros, uptime};
 
 static START: LazyLock<(Micros, Micros)> = LazyLock::new(|| (units::now(), uptime()));
 

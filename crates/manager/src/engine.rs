@@ -6,7 +6,7 @@ use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot, watch};
-use weir_api::Error;
+use weir_protocol::Error;
 
 use crate::clock::now;
 use crate::cluster::Cluster;

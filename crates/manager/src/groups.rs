@@ -1,8 +1,8 @@
 //! Who a caller is, and which groups they may use (R9).
 
-use weir_api::text::check_group_name;
-use weir_api::{Code, Error};
 use weir_config::Config;
+use weir_protocol::text::check_group_name;
+use weir_protocol::{Code, Error};
 
 #[derive(Debug)]
 pub struct Account {

@@ -1,7 +1,7 @@
 //! The jobs that have not ended, seen as one list whichever job manager has them.
 
 use tokio::sync::watch;
-use weir_api::{Action, JobId, Reason, Selection, Waited};
+use weir_protocol::{Action, JobId, Reason, Selection, Waited};
 
 use crate::cluster::Cluster;
 use crate::live::{Live, Outline};

@@ -33,8 +33,9 @@ use std::time::Duration;
 use nix::unistd::Uid;
 use tokio::net::{TcpListener, UnixListener};
 use tokio::sync::{Notify, mpsc, watch};
-use weir_api::{Code, Error, users};
+use weir_client::users;
 use weir_config::Config;
+use weir_protocol::{Code, Error};
 
 use crate::engine::Engine;
 use crate::groups::Account;
@@ -289,7 +290,7 @@ impl Manager {
             .await
     }
 
-    pub async fn status(&self) -> Result<weir_api::Cluster, Error> {
+    pub async fn status(&self) -> Result<weir_protocol::Cluster, Error> {
         self.status_for(&Account::new(
             self.founder.1.clone(),
             Vec::new(),
@@ -299,14 +300,14 @@ impl Manager {
         .await
     }
 
-    async fn status_for(&self, account: &Account) -> Result<weir_api::Cluster, Error> {
+    async fn status_for(&self, account: &Account) -> Result<weir_protocol::Cluster, Error> {
         let managers = self
             .managers
             .borrow()
             .iter()
             .filter_map(|addresses| addresses.first().cloned())
             .collect();
-        Ok(weir_api::Cluster {
+        Ok(weir_protocol::Cluster {
             addresses: self
                 .network
                 .iter()
@@ -367,7 +368,7 @@ fn stopping() -> Error {
     )
 }
 
-fn unknown_job(id: weir_api::JobId) -> Error {
+fn unknown_job(id: weir_protocol::JobId) -> Error {
     Error::new(
         Code::NotFound,
         format!("there is no job {id}"),

@@ -5,8 +5,8 @@ use std::sync::{Mutex, MutexGuard};
 use bytes::Bytes;
 use rustc_hash::FxHashMap;
 use tokio::sync::{mpsc, oneshot};
-use weir_api::agent::{CallId, ToAgent};
 use weir_core::NodeId;
+use weir_protocol::agent::{CallId, ToAgent};
 
 /// An agent that is this many batches behind is cut off, and must dial again and catch up.
 const MAX_UNSENT_BATCHES: usize = 4096;

@@ -4,10 +4,10 @@ use std::ops::RangeInclusive;
 
 use rustc_hash::FxHashMap;
 use tokio::sync::watch;
-use weir_api::JobId;
-use weir_api::agent::{GrantId, Launch};
-use weir_api::units::Micros;
 use weir_core::NodeId;
+use weir_protocol::JobId;
+use weir_protocol::agent::{GrantId, Launch};
+use weir_protocol::units::Micros;
 
 use crate::broker::Broker;
 use crate::store::TaskId;

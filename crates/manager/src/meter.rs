@@ -2,8 +2,8 @@
 
 use std::time::Instant;
 
-use weir_api::units::{Micros, seconds};
 use weir_core::SECOND;
+use weir_protocol::units::{Micros, seconds};
 
 use crate::broker::Broker;
 use crate::clock;

@@ -8,8 +8,8 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::{Registry, Unit};
-use weir_api::units::scale;
-use weir_api::{Group, NodeState, Resources};
+use weir_protocol::units::scale;
+use weir_protocol::{Group, NodeState, Resources};
 
 use crate::cluster::Cluster;
 use crate::store::Record;
@@ -84,7 +84,7 @@ impl Counts {
                         .get_or_create(&[("state", attempt.state.name())])
                         .inc();
                     self.evicted
-                        .inc_by((attempt.outcome == weir_api::agent::Outcome::Evicted).into());
+                        .inc_by((attempt.outcome == weir_protocol::agent::Outcome::Evicted).into());
                 }
                 _ => {}
             }
@@ -142,7 +142,7 @@ fn amounts(resources: &Resources, group: Option<&Group>) -> Vec<(Labels, f64)> {
 
 impl crate::Manager {
     /// In OpenMetrics text.
-    pub async fn metrics(&self) -> Result<String, weir_api::Error> {
+    pub async fn metrics(&self) -> Result<String, weir_protocol::Error> {
         let (counts, census) = (
             self.counts.clone(),
             self.engine.call(|cluster, _| Ok(cluster.census())).await?,

@@ -10,7 +10,8 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::server::{ClientHello, ResolvesServerCert};
 use rustls::sign::CertifiedKey;
 use tokio_rustls::TlsAcceptor;
-use weir_api::{BUILT_IN_NAME, Error, Remote, digest, tls_provider};
+use weir_client::{BUILT_IN_NAME, Remote, digest, tls_provider};
+use weir_protocol::Error;
 
 use crate::store::Store;
 
@@ -97,7 +98,7 @@ impl Network {
             .split_inclusive("-----END CERTIFICATE-----\n")
             .next()
             .unwrap_or_default();
-        weir_api::write_private(&home.join("weir.crt"), public.as_bytes())?;
+        weir_client::write_private(&home.join("weir.crt"), public.as_bytes())?;
         let network = Self {
             reach,
             built_in,

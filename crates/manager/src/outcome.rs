@@ -1,8 +1,8 @@
 //! How an attempt's end, or a job's wait, is put to users.
 
 use nix::sys::signal::Signal;
-use weir_api::agent::Outcome;
-use weir_api::{JobId, Reason, State};
+use weir_protocol::agent::Outcome;
+use weir_protocol::{JobId, Reason, State};
 
 use crate::storage_limits::Limit;
 use crate::store::Progress;

@@ -4,7 +4,7 @@
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use weir_api::{Code, Error};
+use weir_protocol::{Code, Error};
 
 use crate::cluster::Cluster;
 use crate::store::{Record, Reply, Store};

@@ -2,10 +2,10 @@
 //! also has a ration of what is left, so whoever writes most is stopped first and the others go on.
 
 use rustc_hash::FxHashMap;
-use weir_api::units::{Micros, show_size};
-use weir_api::{Code, Error};
 use weir_config::Config;
 use weir_core::SECOND;
+use weir_protocol::units::{Micros, show_size};
+use weir_protocol::{Code, Error};
 
 use crate::store::{Room, Store};
 

@@ -5,10 +5,10 @@ use std::collections::HashMap;
 
 use hmac::{Hmac, Mac};
 use sha2::Sha256;
-use weir_api::admin::{Token, TokenKind};
-use weir_api::agent::GrantId;
-use weir_api::units::{self, seconds};
-use weir_api::{Code, Error};
+use weir_protocol::admin::{Token, TokenKind};
+use weir_protocol::agent::GrantId;
+use weir_protocol::units::{self, seconds};
+use weir_protocol::{Code, Error};
 
 use crate::store::Record;
 

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use weir_api::Error;
+use weir_protocol::Error;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Policy {

@@ -4,12 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use rustc_hash::FxHashMap;
 use serde::Serialize;
-use weir_api::Error;
-use weir_api::units::{CPU, GPU, seconds};
 use weir_config::words;
 use weir_core::{
     Amounts, Ask, Effect, Effects, GrantId, Input, NodeId, Refusal, RequestId, Scheduler, Time,
 };
+use weir_protocol::Error;
+use weir_protocol::units::{CPU, GPU, seconds};
 
 use crate::baseline::Baseline;
 use crate::idle::IdleRoom;

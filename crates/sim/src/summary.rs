@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use serde::Serialize;
-use weir_api::units::{CPU, scale, seconds};
 use weir_core::{Amounts, Time};
+use weir_protocol::units::{CPU, scale, seconds};
 
 /// Slowdown takes a shorter job to be this long, or a moment's wait would weigh like a day's.
 const SHORTEST_RUN_SECONDS: f64 = 10.0;

@@ -2,8 +2,8 @@
 
 use std::io::{self, Write};
 
-use weir_api::text::printable;
 use weir_console::failure::Failure;
+use weir_protocol::text::printable;
 
 #[derive(Debug)]
 pub struct Fault {
@@ -93,8 +93,8 @@ impl Fault {
     }
 }
 
-impl From<weir_api::Error> for Fault {
-    fn from(error: weir_api::Error) -> Self {
+impl From<weir_protocol::Error> for Fault {
+    fn from(error: weir_protocol::Error) -> Self {
         Self::error(error.to_string())
     }
 }

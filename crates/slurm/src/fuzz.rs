@@ -38,7 +38,7 @@ proptest! {
 
     #[test]
     fn each_task_of_an_array_has_an_id_of_its_own(first in 0..100u32, count in 1..60u32, step in 1..9u32) {
-        let array: weir_api::Array = format!("{first}-{}:{step}", first + (count - 1) * step).parse().unwrap();
+        let array: weir_protocol::Array = format!("{first}-{}:{step}", first + (count - 1) * step).parse().unwrap();
         let mut raw: Vec<_> = array.indices().map(|index| ids::raw(7, &array, index)).collect();
         for (&raw, index) in raw.iter().zip(array.indices()).filter(|&(&raw, _)| raw != 7) {
             prop_assert_eq!(ids::index_with(raw, 7, &array), Some(index));

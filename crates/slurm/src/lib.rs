@@ -18,7 +18,8 @@ mod values;
 use std::ffi::OsString;
 use std::path::Path;
 
-use weir_api::{Client, Code, Error, Home};
+use weir_client::{Client, Home};
+use weir_protocol::{Code, Error};
 
 use crate::commands::*;
 use crate::fault::Fault;

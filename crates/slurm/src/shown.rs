@@ -3,9 +3,10 @@
 use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
 
-use weir_api::output::Kind;
-use weir_api::text::OsText;
-use weir_api::{Client, Error, Job, Output};
+use weir_client::Client;
+use weir_protocol::output::Kind;
+use weir_protocol::text::OsText;
+use weir_protocol::{Error, Job, Output};
 
 use crate::job::plan::Plan;
 use crate::node::PROGRAM;

@@ -5,10 +5,11 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use nix::sys::stat::{Mode, umask};
-use weir_api::limits::MAX_LINES_BYTES;
-use weir_api::text::{self, OsText};
-use weir_api::units::{self, CPU, GPU, MEM, Micros};
-use weir_api::{Array, Client, Code, Error, Home, JobId, Key, Output, Resources, Submission};
+use weir_client::{Client, Home, Key};
+use weir_protocol::limits::MAX_LINES_BYTES;
+use weir_protocol::text::{self, OsText};
+use weir_protocol::units::{self, CPU, GPU, MEM, Micros};
+use weir_protocol::{Array, Code, Error, JobId, Output, Resources, Submission};
 
 use crate::{daemon, show};
 
@@ -77,7 +78,7 @@ impl ResourceOptions {
         once_each(named.chain(self.resource.clone())).map(Resources)
     }
 
-    pub fn labels(&self) -> Result<weir_api::Labels, Error> {
+    pub fn labels(&self) -> Result<weir_protocol::Labels, Error> {
         once_each(self.label.clone())
     }
 }
@@ -250,7 +251,7 @@ pub async fn submit(client: &mut Client, submission: &Submission) -> Result<JobI
             .as_ref()
             .is_err_and(|error| error.code == Code::Unavailable)
         {
-            is_in_doubt |= submitted.as_ref().is_err_and(Error::broke_off);
+            is_in_doubt |= submitted.as_ref().is_err_and(weir_client::broke_off);
             tokio::time::sleep(Duration::from_millis(100)).await;
             submitted = client.submit(submission, &key).await;
             continue;
@@ -270,7 +271,7 @@ pub async fn submit(client: &mut Client, submission: &Submission) -> Result<JobI
     }
     let submitted = submitted.map_err(|error| {
         let is_in_doubt = is_in_doubt && error.code == Code::Unavailable;
-        error.in_doubt(is_in_doubt)
+        weir_client::in_doubt(error, is_in_doubt)
     })?;
     if submitted.group_is_new && submission.group.is_some() {
         show::note(&format!("created the group `{}`", submitted.group));

@@ -44,7 +44,7 @@ fn main() -> ExitCode {
         .is_some_and(|name| name == supervisor::NAME)
     {
         let Err(cause) = supervisor::run();
-        Err(weir_api::Error::system("supervise", cause).into())
+        Err(weir_protocol::Error::system("supervise", cause).into())
     } else if let Some(code) = weir_slurm::run_by_name() {
         Ok(code)
     } else {

@@ -5,10 +5,10 @@ use std::io::{self, BufWriter, Write};
 
 use serde::Serialize;
 use unicode_width::UnicodeWidthStr;
-pub use weir_api::describe::elapsed;
-use weir_api::text::printable;
-pub use weir_api::units::{show_instant as instant, show_seconds as span};
 pub use weir_console::note;
+pub use weir_protocol::describe::elapsed;
+use weir_protocol::text::printable;
+pub use weir_protocol::units::{show_instant as instant, show_seconds as span};
 
 #[derive(clap::Args)]
 pub struct Format {

@@ -202,7 +202,7 @@ fn open_scope(
     agent_unit: &str,
     node_folder: &Path,
 ) -> io::Result<PathBuf> {
-    let node = weir_api::digest(node_folder.as_os_str().as_encoded_bytes());
+    let node = weir_client::digest(node_folder.as_os_str().as_encoded_bytes());
     let name = format!("weir-tasks-{node:.12}.scope");
     let or_infinity =
         |limit: Option<u64>| limit.map_or("infinity".into(), |limit| limit.to_string());

@@ -5,7 +5,7 @@ use std::sync::{Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use weir_api::agent::LogId;
+use weir_protocol::agent::LogId;
 
 use super::whole_frames;
 use crate::link::Unkept;

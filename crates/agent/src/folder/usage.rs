@@ -87,7 +87,7 @@ impl Disk {
 
 /// A user's name may have any characters, so files are named by its digest.
 pub fn key_of(user: &str) -> String {
-    weir_api::digest(user)
+    weir_client::digest(user)
 }
 
 fn counters(logs: &Path) -> PathBuf {

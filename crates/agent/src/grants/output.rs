@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use tokio::task::spawn_blocking;
-use weir_api::JobId;
-use weir_api::agent::{CallId, FromAgent, LogId};
+use weir_protocol::JobId;
+use weir_protocol::agent::{CallId, FromAgent, LogId};
 
 use super::Grants;
 use crate::folder::{jobs_older_than, log_path, read_log, usage};

@@ -1,7 +1,7 @@
 //! Which of the ports where gangs meet are taken on this node.
 
 use procfs::net::{TcpState, tcp, tcp6};
-use weir_api::agent::GANG_PORTS;
+use weir_protocol::agent::GANG_PORTS;
 
 pub fn in_use() -> Vec<u16> {
     // A machine without IPv6 has no second table.

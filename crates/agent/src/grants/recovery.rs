@@ -5,7 +5,7 @@ use std::io;
 use tokio::sync::mpsc;
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, timeout_at};
-use weir_api::agent::GrantState;
+use weir_protocol::agent::GrantState;
 
 use super::{Grant, Grants, STUCK_AFTER};
 use crate::journal::Replay;

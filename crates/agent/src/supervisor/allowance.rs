@@ -9,8 +9,8 @@ use std::io;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use weir_api::limits::disk_floor;
-use weir_api::units::show_size;
+use weir_protocol::limits::disk_floor;
+use weir_protocol::units::show_size;
 
 use crate::folder::usage::{Amount, Counter, Disk, heaviest, key_of};
 use crate::link::Binding;

@@ -13,9 +13,9 @@ use bytes::{Buf, Bytes, BytesMut};
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
 use rustix::termios::{Winsize, tcsetwinsize};
-use weir_api::TerminalSize;
-use weir_api::agent::KeptOutput;
-use weir_api::output::{Kind, MAX_FRAME_BYTES, push_frame};
+use weir_protocol::TerminalSize;
+use weir_protocol::agent::KeptOutput;
+use weir_protocol::output::{Kind, MAX_FRAME_BYTES, push_frame};
 
 use super::allowance::Shortage;
 use super::log_file::LogFile;

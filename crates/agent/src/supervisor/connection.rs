@@ -8,7 +8,7 @@ use bytes::{Buf, Bytes, BytesMut};
 use nix::poll::{PollFd, PollFlags};
 use serde::Serialize;
 use tokio_util::codec::{Decoder, Encoder, LengthDelimitedCodec};
-use weir_api::agent::{decode, encode};
+use weir_protocol::agent::{decode, encode};
 
 use crate::link::{Command, codec};
 

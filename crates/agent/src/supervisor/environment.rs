@@ -6,12 +6,12 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::Arc;
 
-use weir_api::agent::{
+use weir_protocol::agent::{
     BAD_TMPDIR_VARIABLE, Gang, Program, START_FAILURE_VARIABLE, TASK_TOKEN_VARIABLE,
     TOKEN_VARIABLE, TaskSpec,
 };
-use weir_api::soft_limits::{self, SoftLimits};
-use weir_api::text::{OsText, printable};
+use weir_protocol::soft_limits::{self, SoftLimits};
+use weir_protocol::text::{OsText, printable};
 
 use super::child::START_FAILURE_FD;
 use crate::link::Binding;

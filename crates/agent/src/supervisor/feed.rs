@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use bytes::{Buf, Bytes};
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
-use weir_api::agent::CallId;
+use weir_protocol::agent::CallId;
 
 pub struct Feed {
     pipe: Option<File>,

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
 use nix::unistd::{Gid, Uid, User};
-use weir_api::users::group_ids;
+use weir_client::users::group_ids;
 
 use super::spawn::set_thread_groups;
 

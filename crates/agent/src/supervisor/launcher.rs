@@ -10,10 +10,10 @@ use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::libc::RLIM_INFINITY;
 use nix::sys::resource::{Resource, getrlimit};
 use nix::sys::stat::Mode;
-use weir_api::agent::{LogId, Program, TaskSpec};
-use weir_api::soft_limits::{self, SoftLimits};
-use weir_api::text::OsText;
-use weir_api::{LINE_PLACEHOLDER, Output, PatternValues, expand_pattern};
+use weir_protocol::agent::{LogId, Program, TaskSpec};
+use weir_protocol::soft_limits::{self, SoftLimits};
+use weir_protocol::text::OsText;
+use weir_protocol::{LINE_PLACEHOLDER, Output, PatternValues, expand_pattern};
 
 use super::allowance::Allowance;
 use super::capture::Capture;

@@ -6,7 +6,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use weir_api::agent::LogId;
+use weir_protocol::agent::LogId;
 
 use super::allowance::{Allowance, Shortage};
 use crate::folder::log_path;

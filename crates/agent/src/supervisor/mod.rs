@@ -37,8 +37,10 @@ use nix::sys::prctl;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
-use weir_api::agent::{Condition, Exit, FromAgent, KeptOutput, Launch, Order, Outcome, TaskSpec};
-use weir_api::units::now;
+use weir_protocol::agent::{
+    Condition, Exit, FromAgent, KeptOutput, Launch, Order, Outcome, TaskSpec,
+};
+use weir_protocol::units::now;
 
 use self::connection::Connection;
 use self::launcher::{Launcher, USUAL_UMASK};

@@ -13,7 +13,7 @@ use std::time::Duration;
 use nix::errno::Errno;
 use nix::libc;
 use nix::unistd::{Gid, Pid, Uid};
-use weir_api::agent::Outcome;
+use weir_protocol::agent::Outcome;
 
 use super::child::{Child, Process};
 use super::progress::Progress;

@@ -7,9 +7,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use nix::errno::Errno;
-use weir_api::agent::{Outcome, Program};
-use weir_api::text::shorten;
-use weir_api::units::show_duration;
+use weir_protocol::agent::{Outcome, Program};
+use weir_protocol::text::shorten;
+use weir_protocol::units::show_duration;
 
 use super::identity::NoIdentity;
 use super::limits::Enclosure;

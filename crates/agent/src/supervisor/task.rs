@@ -7,10 +7,10 @@ use bytes::Bytes;
 use nix::poll::{PollFd, PollFlags};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use weir_api::agent::{CallId, Exit, FromAgent, Launch, Outcome, TaskSpec};
-use weir_api::output::MAX_FRAME_BYTES;
-use weir_api::units::Micros;
-use weir_api::{TerminalSize, Usage};
+use weir_protocol::agent::{CallId, Exit, FromAgent, Launch, Outcome, TaskSpec};
+use weir_protocol::output::MAX_FRAME_BYTES;
+use weir_protocol::units::Micros;
+use weir_protocol::{TerminalSize, Usage};
 
 use super::capture::Capture;
 use super::feed::Feed;

@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 
 use rustc_hash::FxHashMap;
-use weir_api::JobId;
-use weir_api::units::Micros;
 use weir_core::SECOND;
+use weir_protocol::JobId;
+use weir_protocol::units::Micros;
 
 /// Time for a client whose connection broke to come back.
 const TIME_TO_RETURN: Micros = 2 * SECOND;

@@ -4,9 +4,9 @@
 //! A node is given only the tasks that do not shun it. When the job has none for it, the job *avoids* the node for a
 //! while, which means that the scheduler grants it nothing there.
 
-use weir_api::units::Micros;
-use weir_api::{JobId, Reason};
 use weir_core::{NodeId, SECOND};
+use weir_protocol::units::Micros;
+use weir_protocol::{JobId, Reason};
 
 use super::job::Job;
 use super::setbacks::{Avoided, Cause, FIRST_AVOIDANCE, Setbacks, avoidance_period};

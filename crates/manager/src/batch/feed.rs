@@ -3,9 +3,9 @@
 
 use std::sync::Arc;
 
-use weir_api::agent::{GrantId, Launch, Program, TaskSpec};
-use weir_api::units::Micros;
-use weir_api::{Action, Error, JobId, Reason};
+use weir_protocol::agent::{GrantId, Launch, Program, TaskSpec};
+use weir_protocol::units::Micros;
+use weir_protocol::{Action, Error, JobId, Reason};
 
 use super::Batch;
 use super::job::Job;
@@ -189,7 +189,7 @@ impl Batch {
         if !tasks.is_empty() {
             job.progress
                 .started_at
-                .get_or_insert_with(weir_api::units::now);
+                .get_or_insert_with(weir_protocol::units::now);
             return broker.launch(grant, &program, tasks);
         }
         if broker.grant(grant).row.tasks.is_empty() {

@@ -4,7 +4,7 @@
 use std::hash::BuildHasher;
 
 use rustc_hash::{FxBuildHasher, FxHashSet};
-use weir_api::agent::{GANG_PORTS, Gang};
+use weir_protocol::agent::{GANG_PORTS, Gang};
 
 use super::job::Job;
 use crate::broker::Broker;

@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 use std::mem::take;
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use weir_api::units::{self, Micros};
-use weir_api::{Action, Code, Condition, Error, Gate, JobId, Milestone, Reason, State};
+use weir_protocol::units::{self, Micros};
+use weir_protocol::{Action, Code, Condition, Error, Gate, JobId, Milestone, Reason, State};
 
 use super::Batch;
 use super::job::Job;

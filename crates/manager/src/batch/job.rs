@@ -3,10 +3,10 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use weir_api::agent::{Exit, Gang, GrantId, Outcome, Program};
-use weir_api::units::Micros;
-use weir_api::{Action, Array, JobId, Reason, State, TaskAction};
 use weir_core::{Ask, NodeId, Role};
+use weir_protocol::agent::{Exit, Gang, GrantId, Outcome, Program};
+use weir_protocol::units::Micros;
+use weir_protocol::{Action, Array, JobId, Reason, State, TaskAction};
 
 use super::feed::Pace;
 use super::gates::ClosedGate;

@@ -15,10 +15,10 @@ mod view;
 use std::collections::BTreeSet;
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use weir_api::agent::{Exit, GrantId, Outcome};
-use weir_api::units::Micros;
-use weir_api::{Action, Error, JobId, State};
 use weir_core::NodeId;
+use weir_protocol::agent::{Exit, GrantId, Outcome};
+use weir_protocol::units::Micros;
+use weir_protocol::{Action, Error, JobId, State};
 
 pub use self::attachments::Attachments;
 use self::feed::Appetite;
@@ -221,7 +221,7 @@ impl Batch {
                 job.progress.held_by_admin = false;
             }
             Action::Cancel | Action::Kill | Action::Interrupt => {
-                job.stop(action, weir_api::Reason::new("cancelled", cause));
+                job.stop(action, weir_protocol::Reason::new("cancelled", cause));
                 job.grants
                     .iter()
                     .for_each(|&grant| broker.order(grant, stop_order(action, self.grace, None)));
@@ -442,7 +442,7 @@ impl Batch {
                 );
                 job.stop(
                     Action::Cancel,
-                    weir_api::Reason::new("dependency_failed", cause),
+                    weir_protocol::Reason::new("dependency_failed", cause),
                 );
             }
             self.touch(later);

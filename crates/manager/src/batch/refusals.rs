@@ -1,10 +1,10 @@
 //! A task that a node cannot start is handed back as if it had never been launched, to try other nodes. It fails only
 //! once the fault is most likely its own.
 
-use weir_api::JobId;
-use weir_api::agent::GrantId;
-use weir_api::units::Micros;
 use weir_core::{NodeId, SECOND};
+use weir_protocol::JobId;
+use weir_protocol::agent::GrantId;
+use weir_protocol::units::Micros;
 
 use super::job::Job;
 use super::setbacks::{Cause, Refusal};

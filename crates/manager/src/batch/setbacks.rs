@@ -7,8 +7,8 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use rustc_hash::FxHashMap;
-use weir_api::units::Micros;
 use weir_core::{NodeId, SECOND};
+use weir_protocol::units::Micros;
 
 /// A node is avoided for this long at first, and four times as long after each further setback, up to the longest.
 pub const FIRST_AVOIDANCE: Micros = 30 * SECOND;

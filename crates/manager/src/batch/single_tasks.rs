@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 
 use nix::sys::signal::Signal;
-use weir_api::agent::{GrantId, Order};
-use weir_api::units::Micros;
-use weir_api::{Action, Array, Error, JobId, TaskAction};
+use weir_protocol::agent::{GrantId, Order};
+use weir_protocol::units::Micros;
+use weir_protocol::{Action, Array, Error, JobId, TaskAction};
 
 use super::Batch;
 use super::job::Job;

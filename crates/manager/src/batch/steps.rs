@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 
 use rustc_hash::FxHashMap;
-use weir_api::agent::GrantId;
-use weir_api::{Action, Code, Error, JobId, Reason, Resources, Within};
 use weir_core::NodeId;
+use weir_protocol::agent::GrantId;
+use weir_protocol::{Action, Code, Error, JobId, Reason, Resources, Within};
 
 use super::{Batch, part};
 use crate::broker::Broker;

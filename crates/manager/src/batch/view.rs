@@ -2,7 +2,7 @@
 
 use rangemap::RangeSet;
 use tokio::sync::watch;
-use weir_api::{JobId, Placed, Reason, Whereabouts};
+use weir_protocol::{JobId, Placed, Reason, Whereabouts};
 
 use super::{Batch, Job, part};
 use crate::broker::Broker;

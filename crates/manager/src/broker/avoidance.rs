@@ -1,8 +1,8 @@
 //! What a job manager needs to know to keep a job off nodes that fail it.
 
-use weir_api::JobId;
-use weir_api::units::Micros;
 use weir_core::{Input, NodeId, SECOND};
+use weir_protocol::JobId;
+use weir_protocol::units::Micros;
 
 use super::Broker;
 use super::nodes::Node;

@@ -1,8 +1,8 @@
 //! Nodes that have no agent, and whose work something else places and runs.
 
-use weir_api::agent::GrantId;
-use weir_api::units::Micros;
 use weir_core::{Input, NodeId};
+use weir_protocol::agent::GrantId;
+use weir_protocol::units::Micros;
 
 use super::Broker;
 use crate::store::{Part, TaskId};

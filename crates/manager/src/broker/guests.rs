@@ -1,7 +1,7 @@
 //! Grants inside other grants, in which steps run.
 
-use weir_api::Resources;
-use weir_api::agent::GrantId;
+use weir_protocol::Resources;
+use weir_protocol::agent::GrantId;
 
 use super::Broker;
 use crate::store::{Guest, Part};

@@ -12,14 +12,14 @@ use std::sync::Arc;
 
 use nix::sys::signal::Signal;
 use rustc_hash::{FxHashMap, FxHashSet};
-use weir_api::agent::{Exit, GrantId, Order, Program, TaskSpec, Terms, ToAgent};
-use weir_api::units::Micros;
-use weir_api::{Action, Error, JobId, Reason, Resources};
 use weir_config::words;
 use weir_core::{
     Ask, Effect, Effects, Explanation, GroupStatus, Input, NodeId, PastUse, RequestId, Rules,
     SECOND, SavedWait, Scheduler, UserQuota, Wait,
 };
+use weir_protocol::agent::{Exit, GrantId, Order, Program, TaskSpec, Terms, ToAgent};
+use weir_protocol::units::Micros;
+use weir_protocol::{Action, Error, JobId, Reason, Resources};
 
 pub use self::nodes::Joined;
 use self::nodes::Node;
@@ -77,7 +77,11 @@ pub enum Audience {
     Outside,
 }
 
-pub fn stop_order(action: Action, grace: Micros, only: Option<weir_api::agent::Launch>) -> Order {
+pub fn stop_order(
+    action: Action,
+    grace: Micros,
+    only: Option<weir_protocol::agent::Launch>,
+) -> Order {
     let (signal, grace) = match action {
         Action::Interrupt => (Signal::SIGINT, None),
         Action::Kill => (Signal::SIGKILL, Some(0)),
@@ -124,7 +128,7 @@ impl Broker {
     pub fn new(rules: &Rules, first_grant: GrantId, signer: Signer, links: Arc<Links>) -> Self {
         let own_user = Some(nix::unistd::geteuid())
             .filter(|uid| !uid.is_root())
-            .map(weir_api::users::name_of);
+            .map(weir_client::users::name_of);
         Self {
             now: crate::clock::now(),
             terms: Terms::default(),

@@ -4,11 +4,11 @@ use std::collections::BTreeSet;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use tokio::sync::mpsc;
-use weir_api::agent::{Condition, GrantId, GrantState, Hello, Outcome, Terms, ToAgent};
-use weir_api::text::{count, shorten};
-use weir_api::units::{GPU, Micros};
-use weir_api::{Code, Error, JobId, NodeState, Reason, Resources};
 use weir_core::{Ask, Input, NodeId, OWNER_LABEL, SECOND};
+use weir_protocol::agent::{Condition, GrantId, GrantState, Hello, Outcome, Terms, ToAgent};
+use weir_protocol::text::{count, shorten};
+use weir_protocol::units::{GPU, Micros};
+use weir_protocol::{Code, Error, JobId, NodeState, Reason, Resources};
 
 use super::Broker;
 use super::avoidance::Trust;
@@ -538,7 +538,7 @@ impl Broker {
             .map(|&id| (id, self.grants[&id].row.part.job))
     }
 
-    pub fn node_view(&self, id: NodeId) -> weir_api::Node {
+    pub fn node_view(&self, id: NodeId) -> weir_protocol::Node {
         let node = &self.nodes[id as usize];
         let NodeRow {
             name,
@@ -564,7 +564,7 @@ impl Broker {
                 node.refusals_in_a_row
             )
         });
-        weir_api::Node {
+        weir_protocol::Node {
             state: node.state(),
             held: Resources(nothing.chain(self.core.used(id)).collect()),
             grants: node.grants.len() as u64,
@@ -579,7 +579,7 @@ impl Broker {
     }
 
     /// With `one_of_each`, only the first of those that are alike.
-    pub fn nodes(&self, one_of_each: bool) -> Vec<weir_api::Node> {
+    pub fn nodes(&self, one_of_each: bool) -> Vec<weir_protocol::Node> {
         let mut seen = FxHashSet::default();
         self.node_ids()
             .filter(|&id| !one_of_each || seen.insert(self.core.kind_of(id)))

@@ -1,9 +1,9 @@
 //! What agents report of their grants, and what is made of their silence.
 
-use weir_api::agent::{Exit, FromAgent, GrantId, GrantState, Launch, Outcome};
-use weir_api::text::shorten;
-use weir_api::units::{self, Micros};
 use weir_core::{NodeId, SECOND};
+use weir_protocol::agent::{Exit, FromAgent, GrantId, GrantState, Launch, Outcome};
+use weir_protocol::text::shorten;
+use weir_protocol::units::{self, Micros};
 
 use super::avoidance::Trust;
 use super::{Broker, Event};

@@ -6,14 +6,14 @@ use std::collections::BTreeSet;
 use std::mem::take;
 use std::sync::Arc;
 
-use weir_api::agent::{GrantId, Terms};
-use weir_api::grants::Opened;
-use weir_api::limits::MAX_GROUPS;
-use weir_api::text::count;
-use weir_api::units::Micros;
-use weir_api::{Action, Code, Condition, Error, Group, JobId, Milestone, State, Submitted};
 use weir_config::{Config, words};
 use weir_core::parent_name;
+use weir_protocol::agent::{GrantId, Terms};
+use weir_protocol::grants::Opened;
+use weir_protocol::limits::MAX_GROUPS;
+use weir_protocol::text::count;
+use weir_protocol::units::Micros;
+use weir_protocol::{Action, Code, Condition, Error, Group, JobId, Milestone, State, Submitted};
 
 use crate::batch::Batch;
 use crate::broker::Broker;
@@ -329,7 +329,7 @@ impl Cluster {
     pub fn audit(&mut self, user: &str, action: String) {
         tracing::info!(user, action, "an administrator acted");
         self.records.push(Record::Audit {
-            at: weir_api::units::now(),
+            at: weir_protocol::units::now(),
             user: user.into(),
             action,
         });

@@ -4,9 +4,9 @@
 use std::sync::Arc;
 
 use rustc_hash::FxHashSet;
-use weir_api::agent::{GrantId, Terms};
-use weir_api::{Error, JobId, Reason, State, units};
 use weir_config::Config;
+use weir_protocol::agent::{GrantId, Terms};
+use weir_protocol::{Error, JobId, Reason, State, units};
 
 use super::{Cluster, terms};
 use crate::batch::Batch;

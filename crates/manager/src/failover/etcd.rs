@@ -11,7 +11,7 @@ use tonic::metadata::AsciiMetadataValue;
 use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity};
 use tonic::{Request, Status};
 use tonic_prost::ProstCodec;
-use weir_api::{Code, Error, text};
+use weir_protocol::{Code, Error, text};
 
 use super::messages::{Authenticated, Compare, Operation, Outcome, Password, Transaction, Verb};
 

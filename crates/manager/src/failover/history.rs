@@ -4,8 +4,8 @@
 //! So Weir compacts only an etcd that it has to itself. Any other is its administrator's to compact, and the leader takes
 //! no new jobs before the old commits would fill it.
 
-use weir_api::units::show_size;
-use weir_api::{Code, Error};
+use weir_protocol::units::show_size;
+use weir_protocol::{Code, Error};
 
 use super::messages::{Found, Number, Range};
 use super::shelf::{PATIENCE, Shelf};

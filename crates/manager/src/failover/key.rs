@@ -6,7 +6,8 @@ use hmac::{Hmac, Mac};
 use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
 use ring::rand::{SystemRandom, generate};
 use sha2::Sha256;
-use weir_api::{Code, Error, new_secret, text, write_private};
+use weir_client::{new_secret, write_private};
+use weir_protocol::{Code, Error, text};
 
 pub const FILE: &str = "etcd.key";
 const PREFIX: &str = "weir-key1.";

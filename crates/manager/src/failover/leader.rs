@@ -9,9 +9,10 @@ use std::time::{Duration, Instant};
 
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
-use weir_api::admin::{Token, TokenKind};
-use weir_api::agent::{FAILOVER_SILENCE, ToAgent};
-use weir_api::{Code, Error, digest};
+use weir_client::digest;
+use weir_protocol::admin::{Token, TokenKind};
+use weir_protocol::agent::{FAILOVER_SILENCE, ToAgent};
+use weir_protocol::{Code, Error};
 
 use super::etcd::is_full;
 use super::history::{HOW_TO_COMPACT, Oldest, Quota};

@@ -5,8 +5,8 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use tokio::runtime::Handle;
-use weir_api::Error;
-use weir_api::units::uptime;
+use weir_protocol::Error;
+use weir_protocol::units::uptime;
 
 use super::messages::{Leased, Number};
 use super::shelf::{LeaseId, PATIENCE, Shelf};

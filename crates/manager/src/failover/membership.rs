@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use weir_api::{Code, Error};
+use weir_protocol::{Code, Error};
 
 use super::etcd::{Access, Etcd};
 use super::key::{self, Key};

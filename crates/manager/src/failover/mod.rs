@@ -18,8 +18,9 @@ use std::time::Duration;
 use tokio::runtime::Runtime;
 use tokio::sync::{oneshot, watch};
 use tokio::task::block_in_place;
-use weir_api::{BUILT_IN_NAME, Error, Remote, Route};
+use weir_client::{BUILT_IN_NAME, Remote, Route};
 use weir_config::Config;
+use weir_protocol::Error;
 
 pub use self::etcd::Access;
 pub use self::history::Quota;

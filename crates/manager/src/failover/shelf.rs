@@ -8,8 +8,8 @@
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use weir_api::agent::{decode, encode};
-use weir_api::{Code, Error};
+use weir_protocol::agent::{decode, encode};
+use weir_protocol::{Code, Error};
 
 use super::etcd::Etcd;
 use super::key::Key;

@@ -7,7 +7,8 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use tokio::task::{JoinSet, block_in_place};
-use weir_api::{BUILT_IN_NAME, Client, Code, Error, Remote};
+use weir_client::{BUILT_IN_NAME, Client, Remote};
+use weir_protocol::{Code, Error};
 
 use super::etcd::is_full;
 use super::lease::{self, Lease};
@@ -240,7 +241,7 @@ impl<'a> Standby<'a> {
             self.peer.reach().addresses(),
             match said {
                 Some(said) => said.config_digest.clone(),
-                None => weir_api::digest(format!("{:?}", self.peer.config())),
+                None => weir_client::digest(format!("{:?}", self.peer.config())),
             },
         );
         let pin = self

@@ -7,11 +7,12 @@ use axum::response::IntoResponse;
 use axum::{Extension, Json};
 use futures_util::StreamExt;
 use tokio_util::io::ReaderStream;
-use weir_api::admin::*;
-use weir_api::limits::MAX_NAMED_NODES;
-use weir_api::text::{check_length, shorten};
-use weir_api::units::{self, duration_from_seconds, seconds};
-use weir_api::{Code, Error, Node, digest, new_secret};
+use weir_client::{digest, new_secret};
+use weir_protocol::admin::*;
+use weir_protocol::limits::MAX_NAMED_NODES;
+use weir_protocol::text::{check_length, shorten};
+use weir_protocol::units::{self, duration_from_seconds, seconds};
+use weir_protocol::{Code, Error, Node};
 
 use super::access::{Machine, Who};
 use super::extract::{Checked, Input, write_once};
@@ -278,14 +279,14 @@ fn describe(token: &Token) -> String {
 #[utoipa::path(
     post, path = "/v1/tokens/{token}/revoke", operation_id = "revoke_token", tag = "administration",
     params(("token" = String, Path, description = "Its id")),
-    request_body = weir_api::grants::Done,
+    request_body = weir_protocol::grants::Done,
     responses((status = OK, description = "Done", body = Token)),
 )]
 pub async fn revoke(
     State(manager): App,
     Extension(caller): Who,
     Checked(Path(id)): Checked<Path<String>>,
-    Input(_, key): Input<weir_api::grants::Done>,
+    Input(_, key): Input<weir_protocol::grants::Done>,
 ) -> Answer<Token> {
     write_once(&manager, key, move |cluster, _| {
         let token = cluster

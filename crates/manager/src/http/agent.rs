@@ -10,10 +10,10 @@ use axum::extract::ws::{Message, WebSocket, WebSocketUpgrade};
 use axum::http::HeaderMap;
 use axum::response::Response;
 use futures_util::{SinkExt, Stream, StreamExt};
-use weir_api::admin::TokenKind;
-use weir_api::agent::*;
-use weir_api::{Code, Error};
 use weir_core::NodeId;
+use weir_protocol::admin::TokenKind;
+use weir_protocol::agent::*;
+use weir_protocol::{Code, Error};
 
 use super::access::Machine;
 use super::extract::Checked;
@@ -219,7 +219,7 @@ async fn serve(manager: Arc<Manager>, machine: Machine, mut socket: WebSocket) {
         .await;
 }
 
-async fn expire_output(manager: Arc<Manager>, node: NodeId, jobs: Vec<weir_api::JobId>) {
+async fn expire_output(manager: Arc<Manager>, node: NodeId, jobs: Vec<weir_protocol::JobId>) {
     if let Ok(gone) = manager.readers.without_output(jobs).await {
         manager.links.send(node, vec![ToAgent::Forget(gone)]);
     }

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use axum::extract::{Path, Query, State};
 use axum::{Extension, Json};
-use weir_api::units::seconds;
-use weir_api::{Cursor, Error, JobId, Task, TaskPage};
+use weir_protocol::units::seconds;
+use weir_protocol::{Cursor, Error, JobId, Task, TaskPage};
 
 use super::access::Who;
 use super::extract::Checked;
@@ -105,7 +105,7 @@ pub async fn list(
                 since,
                 ..
             }) => {
-                let state = weir_api::State::Running;
+                let state = weir_protocol::State::Running;
                 Task {
                     task,
                     attempt,

@@ -7,9 +7,9 @@ use std::sync::Arc;
 use axum::extract::{Path, State};
 use axum::{Extension, Json};
 use rangemap::RangeInclusiveSet;
-use weir_api::limits::MAX_NAMED_TASKS;
-use weir_api::text::shorten;
-use weir_api::{
+use weir_protocol::limits::MAX_NAMED_TASKS;
+use weir_protocol::text::shorten;
+use weir_protocol::{
     Action, Array, Change, Changed, Code, Error, JobId, Selection, TaskChange, TasksChanged,
 };
 

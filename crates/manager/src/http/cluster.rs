@@ -5,8 +5,10 @@ use std::time::Duration;
 
 use axum::extract::{Path, Query, State};
 use tokio::time::Instant;
-use weir_api::agent::{LONGEST_SILENCE, ToAgent, decode};
-use weir_api::{Cluster, Code, Error, Group, Node, NodeGrant, NodeQuery, Selection, Stop, Stopped};
+use weir_protocol::agent::{LONGEST_SILENCE, ToAgent, decode};
+use weir_protocol::{
+    Cluster, Code, Error, Group, Node, NodeGrant, NodeQuery, Selection, Stop, Stopped,
+};
 
 use super::access::Who;
 use super::extract::{Checked, Input};

@@ -5,8 +5,8 @@ use serde_json::Value;
 use utoipa::openapi::path::{Operation, ParameterBuilder, ParameterIn};
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityRequirement, SecurityScheme};
 use utoipa::openapi::{Content, Object, Ref, ResponseBuilder, Type};
-use weir_api::Error;
-use weir_api::limits::MAX_NAME_BYTES;
+use weir_protocol::Error;
+use weir_protocol::limits::MAX_NAME_BYTES;
 
 #[derive(utoipa::OpenApi)]
 #[openapi(

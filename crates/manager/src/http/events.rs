@@ -5,9 +5,9 @@ use std::time::Duration;
 use axum::Json;
 use axum::extract::{Path, Query, State};
 use tokio::time::{Instant, timeout_at};
-use weir_api::grants::{EventQuery, Events};
-use weir_api::limits::{MAX_EVENT_STREAMS, MAX_EVENT_WAIT_SECONDS};
-use weir_api::{Code, Error, JobId};
+use weir_protocol::grants::{EventQuery, Events};
+use weir_protocol::limits::{MAX_EVENT_STREAMS, MAX_EVENT_WAIT_SECONDS};
+use weir_protocol::{Code, Error, JobId};
 
 use super::extract::Checked;
 use super::outside::ended_job;

@@ -11,10 +11,11 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use sha2::{Digest, Sha256};
 use tokio::time::{Instant, timeout_at};
-use weir_api::limits::*;
-use weir_api::text::shorten;
-use weir_api::units::show_size;
-use weir_api::{Code, Error, KEY_HEADER};
+use weir_client::KEY_HEADER;
+use weir_protocol::limits::*;
+use weir_protocol::text::shorten;
+use weir_protocol::units::show_size;
+use weir_protocol::{Code, Error};
 
 use super::access::Caller;
 use super::{Answer, Failure};

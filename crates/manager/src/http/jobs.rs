@@ -9,10 +9,10 @@ use axum::response::{AppendHeaders, IntoResponse};
 use axum::{Extension, Json};
 use futures_util::{TryFutureExt, stream};
 use serde::Serialize;
-use weir_api::limits::MAX_BODY_BYTES;
-use weir_api::output::NEXT_HEADER;
-use weir_api::units::seconds;
-use weir_api::{
+use weir_protocol::limits::MAX_BODY_BYTES;
+use weir_protocol::output::NEXT_HEADER;
+use weir_protocol::units::seconds;
+use weir_protocol::{
     Brief, Error, Job, JobFilter, JobId, Reason, Submission, Submitted, TaskCounts, Whereabouts,
 };
 
@@ -252,7 +252,7 @@ async fn with_reasons(
 
 type Blanks<'a> = (
     JobId,
-    weir_api::State,
+    weir_protocol::State,
     &'a mut Option<Reason>,
     &'a mut Option<Box<Whereabouts>>,
 );

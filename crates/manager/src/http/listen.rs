@@ -14,11 +14,12 @@ use hyper_util::service::TowerToHyperService;
 use nix::unistd::Uid;
 use tokio::net::{TcpListener, TcpStream, UnixListener};
 use tokio::sync::watch;
-use weir_api::limits::*;
-use weir_api::serving::{
+use weir_client::serving::{
     self, Admission, RequestKind, Share, Tally, accept_users, serve_connection,
 };
-use weir_api::{Code, Error, MANAGERS_HEADER, REVISION, REVISION_HEADER, Stream};
+use weir_client::{MANAGERS_HEADER, REVISION, REVISION_HEADER, Stream};
+use weir_protocol::limits::*;
+use weir_protocol::{Code, Error};
 
 use super::dashboard;
 use crate::Manager;

@@ -30,8 +30,8 @@ use axum::routing::get;
 use axum::{Extension, Json, middleware};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
-use weir_api::text::shorten;
-use weir_api::{Code, Error};
+use weir_protocol::text::shorten;
+use weir_protocol::{Code, Error};
 
 pub use self::dashboard::Logins;
 pub use self::document::openapi;
@@ -89,7 +89,7 @@ fn routes() -> OpenApiRouter<Arc<Manager>> {
 fn router(manager: Arc<Manager>) -> axum::Router {
     let hint = "see /v1/openapi.json for the calls";
     axum::Router::from(routes())
-        .route(weir_api::agent::PATH, get(agent::connect))
+        .route(weir_protocol::agent::PATH, get(agent::connect))
         .route("/metrics", get(monitoring::metrics))
         .fallback(async move |uri: Uri| {
             Failure(Error::new(

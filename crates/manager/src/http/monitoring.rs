@@ -8,7 +8,7 @@ use axum::extract::State;
 use axum::http::header::{CONNECTION, CONTENT_TYPE};
 use axum::response::IntoResponse;
 use axum::routing::get;
-use weir_api::{Code, Error};
+use weir_protocol::{Code, Error};
 
 use super::{App, Failure};
 use crate::{Manager, Phase, metrics};

@@ -9,13 +9,15 @@ use axum::extract::{Path, Query, State};
 use axum::response::{AppendHeaders, IntoResponse};
 use axum::{Extension, Json};
 use bytes::Bytes;
-use weir_api::agent::{KeptOutput, LogId, Order, Outcome, ToAgent};
-use weir_api::grants::Done;
-use weir_api::limits::MAX_INPUT_CHUNK_BYTES;
-use weir_api::output::{CUT_NOTICE, Kind, NEXT_HEADER, push_frame};
-use weir_api::text::printable;
-use weir_api::{Code, Cursor, Error, InputQuery, JobId, Output, OutputQuery, Reason, TerminalSize};
 use weir_core::NodeId;
+use weir_protocol::agent::{KeptOutput, LogId, Order, Outcome, ToAgent};
+use weir_protocol::grants::Done;
+use weir_protocol::limits::MAX_INPUT_CHUNK_BYTES;
+use weir_protocol::output::{CUT_NOTICE, Kind, NEXT_HEADER, push_frame};
+use weir_protocol::text::printable;
+use weir_protocol::{
+    Code, Cursor, Error, InputQuery, JobId, Output, OutputQuery, Reason, TerminalSize,
+};
 
 use super::access::Who;
 use super::attempts::{Entry, cursor_at, listing};

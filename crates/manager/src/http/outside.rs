@@ -4,10 +4,10 @@ use axum::extract::{Path, State};
 use axum::{Extension, Json};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use weir_api::grants::*;
-use weir_api::limits::MAX_BATCH;
-use weir_api::text::shorten;
-use weir_api::{Action, Code, Error, JobId, Reason};
+use weir_protocol::grants::*;
+use weir_protocol::limits::MAX_BATCH;
+use weir_protocol::text::shorten;
+use weir_protocol::{Action, Code, Error, JobId, Reason};
 
 use super::access::{Who, beyond};
 use super::extract::{Checked, Input, write_once};
@@ -286,9 +286,9 @@ pub async fn close(
     let reason =
         failure.map(|failure| Reason::new("job_manager", shorten(&failure, MAX_FAILURE_CHARS)));
     let state = if reason.is_some() {
-        weir_api::State::Failed
+        weir_protocol::State::Failed
     } else {
-        weir_api::State::Succeeded
+        weir_protocol::State::Succeeded
     };
     manage(&manager, (id, key), Ok(Done {}), move |cluster, _| {
         cluster

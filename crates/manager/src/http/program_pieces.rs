@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, Weak};
 
 use bytes::Bytes;
-use weir_api::agent::{Order, Program, ToAgent, encode};
+use weir_protocol::agent::{Order, Program, ToAgent, encode};
 
 /// A usual environment has a few kilobytes, and is quicker to send whole.
 const LARGE_BYTES: usize = 16 << 10;

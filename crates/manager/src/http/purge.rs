@@ -5,9 +5,9 @@ use std::sync::Arc;
 use axum::extract::State;
 use axum::{Extension, Json};
 use rustc_hash::FxHashSet;
-use weir_api::agent::ToAgent;
-use weir_api::text::count;
-use weir_api::{Error, JobId, Purge, Purged, Selection};
+use weir_protocol::agent::ToAgent;
+use weir_protocol::text::count;
+use weir_protocol::{Error, JobId, Purge, Purged, Selection};
 
 use super::access::{Caller, Who, not_yours};
 use super::change::caller_may_select;

@@ -2,9 +2,9 @@
 
 use axum::extract::{Query, State};
 use axum::{Extension, Json};
-use weir_api::Error;
-use weir_api::units::{self, show_instant};
-use weir_api::usage::{UsageQuery, UsageReport};
+use weir_protocol::Error;
+use weir_protocol::units::{self, show_instant};
+use weir_protocol::usage::{UsageQuery, UsageReport};
 
 use super::access::Who;
 use super::extract::Checked;

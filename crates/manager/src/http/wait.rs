@@ -12,8 +12,9 @@ use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use futures_util::{TryFutureExt, stream};
 use tokio::time::Instant;
-use weir_api::units::{self, duration_from_seconds};
-use weir_api::{AttachQuery, Error, Job, JobId, Selection, WaitFor, WaitQuery, Waited};
+use weir_client::{AttachQuery, WaitQuery};
+use weir_protocol::units::{self, duration_from_seconds};
+use weir_protocol::{Error, Job, JobId, Selection, WaitFor, Waited};
 
 use super::access::Who;
 use super::extract::{Checked, Input};

@@ -2,11 +2,11 @@
 
 use axum::extract::{Path, State};
 use axum::{Extension, Json};
-use weir_api::text::count;
-use weir_api::units::{Micros, show_amount, show_micros, show_resource};
-use weir_api::{Group, Holder, JobId, Reason, Resources, Why};
 use weir_config::words;
 use weir_core::{Explanation, Policy, Reclaim, Wait, parent_name};
+use weir_protocol::text::count;
+use weir_protocol::units::{Micros, show_amount, show_micros, show_resource};
+use weir_protocol::{Group, Holder, JobId, Reason, Resources, Why};
 
 use super::access::Who;
 use super::extract::Checked;

@@ -1,11 +1,13 @@
 //! Checks of the fields that submissions, requests and launches share.
 
-use weir_api::agent::{GROUP_VARIABLE, STEP_VARIABLE, TASK_TOKEN_VARIABLE, TOKEN_VARIABLE};
-use weir_api::limits::*;
-use weir_api::text::{OsText, check_length, shorten};
-use weir_api::units::{self, CPU, MEM, Micros, show_size};
-use weir_api::{Code, Error, Labels, Output, PatternValues, Resources, Wrapped, expand_pattern};
 use weir_config::Config;
+use weir_protocol::agent::{GROUP_VARIABLE, STEP_VARIABLE, TASK_TOKEN_VARIABLE, TOKEN_VARIABLE};
+use weir_protocol::limits::*;
+use weir_protocol::text::{OsText, check_length, shorten};
+use weir_protocol::units::{self, CPU, MEM, Micros, show_size};
+use weir_protocol::{
+    Code, Error, Labels, Output, PatternValues, Resources, Wrapped, expand_pattern,
+};
 
 pub fn too_large(what: &str, bytes: usize, limit: usize, hint: &str) -> Result<(), Error> {
     if bytes > limit {

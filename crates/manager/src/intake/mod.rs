@@ -6,12 +6,12 @@ mod outside;
 use std::path::Path;
 use std::sync::Arc;
 
-use weir_api::limits::*;
-use weir_api::text::{OsText, check_length, shorten};
-use weir_api::{
+use weir_config::Config;
+use weir_protocol::limits::*;
+use weir_protocol::text::{OsText, check_length, shorten};
+use weir_protocol::{
     Array, Code, Error, Gate, LINE_PLACEHOLDER, Milestone, Resources, Submission, units,
 };
-use weir_config::Config;
 
 pub use self::fields::check_count;
 use self::fields::*;

@@ -1,12 +1,12 @@
 //! Checks what an outside job manager sends, and fills in its defaults.
 
-use weir_api::agent::{GrantId, OwnCommand};
-use weir_api::grants::{Launch, Opening, Request};
-use weir_api::limits::{MAX_BATCH, MAX_GRANTS_IN_A_REQUEST, MAX_NAMED_NODES};
-use weir_api::text::check_length;
-use weir_api::{Error, units};
 use weir_config::Config;
 use weir_core::SECOND;
+use weir_protocol::agent::{GrantId, OwnCommand};
+use weir_protocol::grants::{Launch, Opening, Request};
+use weir_protocol::limits::{MAX_BATCH, MAX_GRANTS_IN_A_REQUEST, MAX_NAMED_NODES};
+use weir_protocol::text::check_length;
+use weir_protocol::{Error, units};
 
 use super::NewJob;
 use super::fields::*;

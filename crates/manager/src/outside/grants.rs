@@ -2,10 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use weir_api::agent::{GrantId, Launch};
-use weir_api::grants::{self, Recall, RecallAnswer, ReleaseCause, Released, Return};
-use weir_api::units::duration_from_seconds;
-use weir_api::{Action, Code, Error, JobId};
+use weir_protocol::agent::{GrantId, Launch};
+use weir_protocol::grants::{self, Recall, RecallAnswer, ReleaseCause, Released, Return};
+use weir_protocol::units::duration_from_seconds;
+use weir_protocol::{Action, Code, Error, JobId};
 
 use super::{Outside, Timer};
 use crate::broker::{Broker, Event, Grant};
@@ -53,7 +53,7 @@ impl Outside {
                 self.job(part.job)
                     .progress
                     .started_at
-                    .get_or_insert_with(weir_api::units::now);
+                    .get_or_insert_with(weir_protocol::units::now);
                 self.tell(
                     part.job,
                     grants::Event::Granted(self.view_grant(id, broker)),

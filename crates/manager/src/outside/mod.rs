@@ -12,12 +12,12 @@ use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use tokio::sync::Semaphore;
-use weir_api::agent::{GrantId, Program};
-use weir_api::grants::{Ended, Event, Opened, ReleaseCause};
-use weir_api::limits::MAX_EVENT_STREAMS;
-use weir_api::units::{Micros, seconds, show_micros};
-use weir_api::{Action, Code, Error, JobId, Reason, State};
 use weir_config::Config;
+use weir_protocol::agent::{GrantId, Program};
+use weir_protocol::grants::{Ended, Event, Opened, ReleaseCause};
+use weir_protocol::limits::MAX_EVENT_STREAMS;
+use weir_protocol::units::{Micros, seconds, show_micros};
+use weir_protocol::{Action, Code, Error, JobId, Reason, State};
 
 use self::requests::Request;
 use crate::backlog::{Backlog, Weight};

@@ -1,10 +1,10 @@
 //! A job's requests. Each says how many grants of one shape the job wants to hold.
 
-use weir_api::grants::{self, Requested};
-use weir_api::limits::MAX_REQUESTS_IN_A_JOB;
-use weir_api::units::duration_from_seconds;
-use weir_api::{Code, Error, JobId};
 use weir_core::{Ask, Role};
+use weir_protocol::grants::{self, Requested};
+use weir_protocol::limits::MAX_REQUESTS_IN_A_JOB;
+use weir_protocol::units::duration_from_seconds;
+use weir_protocol::{Code, Error, JobId};
 
 use super::Outside;
 use crate::broker::Broker;

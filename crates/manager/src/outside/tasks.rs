@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use weir_api::agent::{Exit, GrantId, Outcome, OwnCommand, TaskSpec};
-use weir_api::grants::{Event, Exited, StopTasks, TaskInGrant};
-use weir_api::limits::{MAX_TASKS, MAX_TASKS_IN_A_GRANT};
-use weir_api::units::seconds;
-use weir_api::{Action, Code, Error, JobId, Reason, State};
 use weir_core::NodeId;
+use weir_protocol::agent::{Exit, GrantId, Outcome, OwnCommand, TaskSpec};
+use weir_protocol::grants::{Event, Exited, StopTasks, TaskInGrant};
+use weir_protocol::limits::{MAX_TASKS, MAX_TASKS_IN_A_GRANT};
+use weir_protocol::units::seconds;
+use weir_protocol::{Action, Code, Error, JobId, Reason, State};
 
 use super::Outside;
 use super::grants::{notes, own_grant};

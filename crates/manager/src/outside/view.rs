@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use tokio::sync::{Semaphore, watch};
-use weir_api::agent::GrantId;
-use weir_api::grants::{Grant, Holdings, TaskInGrant};
-use weir_api::units::Micros;
-use weir_api::{JobId, Reason};
+use weir_protocol::agent::GrantId;
+use weir_protocol::grants::{Grant, Holdings, TaskInGrant};
+use weir_protocol::units::Micros;
+use weir_protocol::{JobId, Reason};
 
 use super::Outside;
 use super::grants::notes;

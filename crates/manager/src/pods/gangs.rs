@@ -7,9 +7,9 @@
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
-use weir_api::units::{CPU, GPU, MEM, Micros};
-use weir_api::{JobId, Reason, Resources};
 use weir_core::SECOND;
+use weir_protocol::units::{CPU, GPU, MEM, Micros};
+use weir_protocol::{JobId, Reason, Resources};
 
 use super::jobs::{Release, group_of, part};
 use super::maxima::group_over_max;

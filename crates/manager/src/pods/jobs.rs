@@ -5,12 +5,12 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashSet;
 use tokio::sync::watch;
-use weir_api::agent::Outcome;
-use weir_api::text::shorten;
-use weir_api::units::{self, Micros};
-use weir_api::{Array, Error, JobId, Output, Reason, State};
 use weir_config::Config;
 use weir_core::Ask;
+use weir_protocol::agent::Outcome;
+use weir_protocol::text::shorten;
+use weir_protocol::units::{self, Micros};
+use weir_protocol::{Array, Error, JobId, Output, Reason, State};
 
 use super::gangs::Membership;
 use super::{Needs, Phase, Pods, SITE_LABEL, Uid};

@@ -6,8 +6,8 @@
 
 use std::collections::BTreeMap;
 
-use weir_api::{JobId, Reason, Resources};
 use weir_core::{Amounts, GroupRules, GroupStatus, Rules, parent_name};
+use weir_protocol::{JobId, Reason, Resources};
 
 use super::{Entry, Phase, Pods, Uid};
 use crate::broker::Broker;

@@ -12,9 +12,9 @@ use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use tokio::sync::mpsc;
-use weir_api::agent::{Condition, GrantId, Outcome};
-use weir_api::units::Micros;
-use weir_api::{Error, JobId, Resources};
+use weir_protocol::agent::{Condition, GrantId, Outcome};
+use weir_protocol::units::Micros;
+use weir_protocol::{Error, JobId, Resources};
 
 use self::gangs::Assembly;
 pub use self::gangs::Gang;

@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use weir_api::units::{self, Micros};
 use weir_core::{NodeId, SECOND};
+use weir_protocol::units::{self, Micros};
 
 use super::jobs::{Release, part};
 use super::{Order, Phase, Pods, Uid};
@@ -130,7 +130,10 @@ impl Pods {
                 Err(_) => {
                     self.release(
                         uid,
-                        Some((weir_api::State::Failed, weir_api::agent::Outcome::Lost)),
+                        Some((
+                            weir_protocol::State::Failed,
+                            weir_protocol::agent::Outcome::Lost,
+                        )),
                         None,
                         cluster,
                     );

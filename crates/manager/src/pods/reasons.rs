@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 
 use rustc_hash::FxHashMap;
-use weir_api::units::Micros;
-use weir_api::{JobId, Reason};
 use weir_core::SECOND;
+use weir_protocol::units::Micros;
+use weir_protocol::{JobId, Reason};
 
 use super::gangs::Membership;
 use super::jobs::part;

@@ -5,7 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use rusqlite::{Connection, OpenFlags};
-use weir_api::{Error, units};
+use weir_protocol::{Error, units};
 
 use super::{FILE, Mark, Readers, check_whole, create_private, explain, format_version};
 

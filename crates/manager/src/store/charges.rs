@@ -3,7 +3,7 @@
 
 use rusqlite::Connection;
 use rustc_hash::FxHashMap;
-use weir_api::JobId;
+use weir_protocol::JobId;
 
 use super::record::run;
 

@@ -9,8 +9,8 @@ use std::time::Duration;
 
 use nix::fcntl::{FallocateFlags, fallocate};
 use nix::sys::statvfs::statvfs;
-use weir_api::limits::disk_floor;
-use weir_api::{Code, Error};
+use weir_protocol::limits::disk_floor;
+use weir_protocol::{Code, Error};
 
 use super::Store;
 

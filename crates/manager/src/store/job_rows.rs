@@ -5,7 +5,7 @@ use rusqlite::{Connection, Row};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde::de::value::StrDeserializer;
-use weir_api::{JobId, Reason, State};
+use weir_protocol::{JobId, Reason, State};
 
 use super::{Facts, Progress, json};
 

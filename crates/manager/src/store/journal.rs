@@ -1,7 +1,7 @@
 //! A store that several managers share. Each has a file of its own, which follows one journal of commits.
 
-use weir_api::agent::{decode, encode};
-use weir_api::{Code, Error};
+use weir_protocol::agent::{decode, encode};
+use weir_protocol::{Code, Error};
 
 use super::{FORMAT_VERSION, Record, Store};
 
@@ -62,7 +62,7 @@ impl Store {
         self.journal = Some(journal);
         // By the clock as well, so that it is above that of any store that this one has replaced.
         self.commit(&[Record::Term(
-            (self.standing()?.term + 1).max(weir_api::units::now()),
+            (self.standing()?.term + 1).max(weir_protocol::units::now()),
         )])
     }
 

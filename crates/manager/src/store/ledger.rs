@@ -11,9 +11,9 @@ use std::ops::Range;
 use rusqlite::{Connection, OptionalExtension};
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
-use weir_api::JobId;
-use weir_api::units::{Micros, seconds};
 use weir_core::SECOND;
+use weir_protocol::JobId;
+use weir_protocol::units::{Micros, seconds};
 
 use super::record::run;
 use super::{Packed, Record, Size, packed};

@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 
 use rusqlite::{Connection, Rows, named_params};
 use serde::de::DeserializeOwned;
-use weir_api::limits::{MAX_NAME_BYTES, MAX_PAGE, MAX_PAGE_BYTES};
-use weir_api::text::shorten;
-use weir_api::{Error, JobFilter, JobId, State};
+use weir_protocol::limits::{MAX_NAME_BYTES, MAX_PAGE, MAX_PAGE_BYTES};
+use weir_protocol::text::shorten;
+use weir_protocol::{Error, JobFilter, JobId, State};
 
 use super::job_rows::{self, JobRow};
 use super::{Facts, Readers};

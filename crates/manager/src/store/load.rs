@@ -6,10 +6,10 @@ use rusqlite::{OptionalExtension, Row};
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use weir_api::admin::Token;
-use weir_api::agent::GrantId;
-use weir_api::{Error, JobId};
 use weir_core::{PastUse, UseOf};
+use weir_protocol::admin::Token;
+use weir_protocol::agent::GrantId;
+use weir_protocol::{Error, JobId};
 
 use super::{
     Counters, Environment, Facts, GrantRow, Json, Lines, ListId, NodeRow, Part, Progress, Reply,

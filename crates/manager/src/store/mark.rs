@@ -6,7 +6,7 @@ use std::fs::File;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 
-use weir_api::{Error, JobId};
+use weir_protocol::{Error, JobId};
 
 const DIGITS: usize = 20;
 

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use rusqlite::Connection;
-use weir_api::{Code, Error};
+use weir_protocol::{Code, Error};
 
 use super::explain;
 

@@ -30,7 +30,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use rusqlite::{Connection, ErrorCode};
-use weir_api::{Code, Error};
+use weir_protocol::{Code, Error};
 
 pub use self::backup::restore;
 use self::charges::Charges;

@@ -1,10 +1,10 @@
 //! Retention and purging. They go a little at a time, as the engine waits for them.
 
 use rusqlite::{Connection, OptionalExtension};
-use weir_api::limits::KEYS_KEPT_SECONDS;
-use weir_api::units::{self, Micros};
-use weir_api::{Error, JobId};
 use weir_core::SECOND;
+use weir_protocol::limits::KEYS_KEPT_SECONDS;
+use weir_protocol::units::{self, Micros};
+use weir_protocol::{Error, JobId};
 
 use super::charges::Charges;
 use super::{Store, ledger, readings};

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use rusqlite::Connection;
-use weir_api::{Error, JobId};
 use weir_core::NodeId;
+use weir_protocol::{Error, JobId};
 
 use super::{Json, Readers};
 

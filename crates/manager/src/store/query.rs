@@ -2,12 +2,12 @@
 
 use rusqlite::types::ValueRef;
 use rusqlite::{OptionalExtension, Row};
-use weir_api::admin::AuditEntry;
-use weir_api::agent::KeptOutput;
-use weir_api::grants::Event;
-use weir_api::limits::{MAX_EVENTS_IN_A_PAGE, MAX_PAGE};
-use weir_api::units::seconds;
-use weir_api::{Error, JobId, Usage};
+use weir_protocol::admin::AuditEntry;
+use weir_protocol::agent::KeptOutput;
+use weir_protocol::grants::Event;
+use weir_protocol::limits::{MAX_EVENTS_IN_A_PAGE, MAX_PAGE};
+use weir_protocol::units::seconds;
+use weir_protocol::{Error, JobId, Usage};
 
 use super::job_rows::{self, JobRow};
 use super::{Attempt, Json, Readers, TaskId, json};

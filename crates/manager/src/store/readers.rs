@@ -7,7 +7,7 @@ use std::time::Duration;
 use rusqlite::{Connection, OpenFlags};
 use rustc_hash::FxHashMap;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-use weir_api::Error;
+use weir_protocol::Error;
 
 use super::disk::log_path;
 use super::{Books, LONGEST_LOG_BYTES, Recent, explain, ledger};

@@ -6,9 +6,9 @@ use std::collections::BTreeMap;
 use rusqlite::{Connection, OptionalExtension};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use weir_api::Error;
-use weir_api::units::Micros;
 use weir_core::SECOND;
+use weir_protocol::Error;
+use weir_protocol::units::Micros;
 
 use super::{Store, packed};
 

@@ -5,12 +5,12 @@ use std::sync::Arc;
 use rusqlite::types::ValueRef;
 use rusqlite::{Connection, Params, params};
 use serde::{Deserialize, Serialize};
-use weir_api::JobId;
-use weir_api::admin::Token;
-use weir_api::agent::{GrantId, KeptOutput, Outcome};
-use weir_api::grants::Event;
-use weir_api::units::Micros;
 use weir_core::{NodeId, PastUse, SECOND, UseOf};
+use weir_protocol::JobId;
+use weir_protocol::admin::Token;
+use weir_protocol::agent::{GrantId, KeptOutput, Outcome};
+use weir_protocol::grants::Event;
+use weir_protocol::units::Micros;
 
 use super::charges::{ATTEMPT_BYTES, Charges, EVENT_BYTES, JOB_BYTES};
 use super::listing::IDS_IN_A_BLOCK;

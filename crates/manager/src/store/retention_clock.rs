@@ -2,7 +2,7 @@
 //! starts with the wrong date deletes nothing.
 
 use rusqlite::Connection;
-use weir_api::units::{Micros, uptime};
+use weir_protocol::units::{Micros, uptime};
 
 use super::record::run;
 

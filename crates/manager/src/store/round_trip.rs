@@ -9,12 +9,12 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
-use weir_api::admin::{Token, TokenKind};
-use weir_api::agent::{Condition, KeptOutput, Outcome, decode, encode};
-use weir_api::grants::{self, Event, ReleaseCause};
-use weir_api::{Action, Reason, Resources, State, TaskAction, Usage};
 use weir_config::Config;
 use weir_core::{PastUse, UseOf};
+use weir_protocol::admin::{Token, TokenKind};
+use weir_protocol::agent::{Condition, KeptOutput, Outcome, decode, encode};
+use weir_protocol::grants::{self, Event, ReleaseCause};
+use weir_protocol::{Action, Reason, Resources, State, TaskAction, Usage};
 
 use super::*;
 use crate::groups::Account;

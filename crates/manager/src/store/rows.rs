@@ -7,17 +7,17 @@ use rusqlite::ToSql;
 use rusqlite::types::{Assign, FromSql, FromSqlError, FromSqlResult, ValueRef};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use weir_api::agent::{
+use weir_core::{NodeId, RequestId, SavedWait};
+use weir_protocol::agent::{
     Condition, GROUP_VARIABLE, GrantId, KeptOutput, Launch, Outcome, Program, STEP_VARIABLE,
 };
-use weir_api::grants::{ReleaseCause, Request};
-use weir_api::text::OsText;
-use weir_api::units::Micros;
-use weir_api::{
+use weir_protocol::grants::{ReleaseCause, Request};
+use weir_protocol::text::OsText;
+use weir_protocol::units::Micros;
+use weir_protocol::{
     Action, Array, Gate, JobId, Labels, Output, Reason, Resources, State, TaskAction, TerminalSize,
     Usage, Within, Wrapped,
 };
-use weir_core::{NodeId, RequestId, SavedWait};
 
 use super::Work;
 

@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use rusqlite::{Connection, OptionalExtension, Row};
-use weir_api::JobId;
-use weir_api::limits::MAX_PAGE;
-use weir_api::units::{CPU, GPU, MEM, Micros, seconds};
-use weir_api::usage::{By, JobLabel, ResourceSeconds, UsageQuery, UsageReport, UsageRow};
 use weir_core::{SECOND, parent_name};
+use weir_protocol::JobId;
+use weir_protocol::limits::MAX_PAGE;
+use weir_protocol::units::{CPU, GPU, MEM, Micros, seconds};
+use weir_protocol::usage::{By, JobLabel, ResourceSeconds, UsageQuery, UsageReport, UsageRow};
 
 use super::ledger::{self, AccountId, Owners, Span, Sums};
 use super::{Json, Reading, Totals, packed, readings};

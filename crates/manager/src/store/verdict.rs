@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 
 use rusqlite::{Connection, OptionalExtension};
-use weir_api::limits::MAX_PAGE;
-use weir_api::{Error, JobId, Selection};
+use weir_protocol::limits::MAX_PAGE;
+use weir_protocol::{Error, JobId, Selection};
 
 use super::job_rows::{self, JobRow};
 use super::{Facts, Json, Page, Readers};

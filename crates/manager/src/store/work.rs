@@ -3,8 +3,8 @@
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
-use weir_api::Error;
-use weir_api::text::OsText;
+use weir_protocol::Error;
+use weir_protocol::text::OsText;
 
 use super::Store;
 

@@ -4,8 +4,8 @@
 use std::fmt::Write;
 
 use maud::{Markup, html};
-use weir_api::units::{MEM, scale, seconds, show_amount};
 use weir_core::Time;
+use weir_protocol::units::{MEM, scale, seconds, show_amount};
 
 use super::recorder::{Level, Run};
 use super::words;

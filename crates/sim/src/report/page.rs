@@ -1,8 +1,8 @@
 //! The page's sections and their words.
 
 use maud::{DOCTYPE, Markup, PreEscaped, html};
-use weir_api::text::printable;
-use weir_api::units::seconds;
+use weir_protocol::text::printable;
+use weir_protocol::units::seconds;
 
 use super::chart::Charts;
 use super::recorder::Run;

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use maud::{Markup, html};
 use rustc_hash::FxHashMap;
-use weir_api::units::{scale, show_amount};
+use weir_protocol::units::{scale, show_amount};
 
 use super::recorder::Run;
 use super::subjects::Subjects;

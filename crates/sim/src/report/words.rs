@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use weir_api::text::printable;
-use weir_api::units::{CPU, GPU, MEM, show_duration, show_resource};
+use weir_protocol::text::printable;
+use weir_protocol::units::{CPU, GPU, MEM, show_duration, show_resource};
 
 use crate::{Policy, Workload};
 

@@ -5,11 +5,13 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use weir_api::limits::{MAX_DURATION_SECONDS, MAX_GROUPS};
-use weir_api::units::{CPU, GPU, MEM, amount_from_number, duration_from_seconds, show_resource};
-use weir_api::{Code, Error, text};
 use weir_config::ScenarioNode;
 use weir_core::{Amounts, Ask, SECOND, Time};
+use weir_protocol::limits::{MAX_DURATION_SECONDS, MAX_GROUPS};
+use weir_protocol::units::{
+    CPU, GPU, MEM, amount_from_number, duration_from_seconds, show_resource,
+};
+use weir_protocol::{Code, Error, text};
 
 use super::tres::{Described, Tres};
 use super::{GroupBy, Options};

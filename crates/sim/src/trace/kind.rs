@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use weir_api::Error;
+use weir_protocol::Error;
 
 use super::sacct_columns::{DUMP_HINT, header_separator};
 use super::text::lines;

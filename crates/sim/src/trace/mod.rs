@@ -11,8 +11,8 @@ mod tres;
 
 use std::path::Path;
 
-use weir_api::Error;
 use weir_config::{Config, Scenario, ScenarioNode};
+use weir_protocol::Error;
 
 use self::jobs::Jobs;
 use self::kind::Kind;
@@ -110,7 +110,7 @@ impl Trace {
 
 /// For a cell that does not hold what it should.
 fn bad_value(column: &str, value: &str, expected: &str, hint: &str) -> Error {
-    let value = weir_api::text::shorten(value, 40);
+    let value = weir_protocol::text::shorten(value, 40);
     Error::invalid(
         format!("{column} is `{value}`, which is not {expected}"),
         hint,

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use weir_api::Error;
+use weir_protocol::Error;
 
 use super::jobs::{Jobs, Row};
 use super::sacct_columns::{Column, Columns, DUMP_HINT, XDMOD_HEADER, header_separator};

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use weir_api::Error;
+use weir_protocol::Error;
 
 use super::GroupBy;
 

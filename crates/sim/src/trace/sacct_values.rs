@@ -2,7 +2,7 @@
 
 use jiff::Timestamp;
 use jiff::civil::DateTime;
-use weir_api::Error;
+use weir_protocol::Error;
 
 use super::bad_value;
 use super::jobs::UNIX_TIMES;

@@ -1,6 +1,6 @@
 //! The Standard Workload Format of the Parallel Workloads Archive.
 
-use weir_api::Error;
+use weir_protocol::Error;
 
 use super::bad_value;
 use super::jobs::{Jobs, Row};

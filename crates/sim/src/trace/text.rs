@@ -7,9 +7,9 @@ use std::path::{Path, PathBuf};
 
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use flate2::read::MultiGzDecoder;
-use weir_api::limits::MAX_CONFIG_BYTES;
-use weir_api::units::show_size;
-use weir_api::{Code, Error};
+use weir_protocol::limits::MAX_CONFIG_BYTES;
+use weir_protocol::units::show_size;
+use weir_protocol::{Code, Error};
 
 const MAX_BYTES: u64 = 4 << 30;
 const MAX_LINES: usize = 100_000_000;

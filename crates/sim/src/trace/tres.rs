@@ -3,10 +3,10 @@
 
 use std::collections::BTreeSet;
 
-use weir_api::Error;
-use weir_api::units::{CPU, GPU, MEM, amount_from_number, scale};
 use weir_config::ScenarioNode;
 use weir_core::{Amounts, Ask, Labels};
+use weir_protocol::Error;
+use weir_protocol::units::{CPU, GPU, MEM, amount_from_number, scale};
 
 use super::bad_value;
 use super::jobs::Row;

@@ -2,8 +2,9 @@
 
 use std::ffi::OsString;
 
-use weir_api::units::CPU;
-use weir_api::{Client, Cluster, Error, Group};
+use weir_client::Client;
+use weir_protocol::units::CPU;
+use weir_protocol::{Cluster, Error, Group};
 
 use crate::fault::Fault;
 use crate::getopt::Syntax;

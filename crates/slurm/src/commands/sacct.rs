@@ -1,7 +1,8 @@
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 
-use weir_api::{Array, Client, Job, JobFilter, JobId};
+use weir_client::Client;
+use weir_protocol::{Array, Job, JobFilter, JobId};
 
 use crate::fault::Fault;
 use crate::getopt::{Given, Syntax};

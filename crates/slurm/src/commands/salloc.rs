@@ -7,9 +7,10 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::JoinHandle;
-use weir_api::{Action, Change, Client, Error, InputQuery, Job, JobId, Selection};
+use weir_client::Client;
 use weir_console::attach::{Start, attach};
 use weir_console::patiently;
+use weir_protocol::{Action, Change, Error, InputQuery, Job, JobId, Selection};
 
 use crate::fault::Fault;
 use crate::getopt::Given;

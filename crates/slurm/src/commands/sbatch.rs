@@ -3,9 +3,10 @@ use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use weir_api::text::{OsText, shorten};
-use weir_api::{Client, JobId, Selection, WaitFor};
+use weir_client::Client;
 use weir_console::patiently;
+use weir_protocol::text::{OsText, shorten};
+use weir_protocol::{JobId, Selection, WaitFor};
 
 use crate::fault::Fault;
 use crate::getopt::Given;

@@ -1,10 +1,11 @@
 use std::ffi::OsString;
 
 use nix::sys::signal::Signal;
-use weir_api::limits::MAX_IDS;
-use weir_api::{
-    Action, Array, Brief, Change, Client, Error, JobFilter, JobId, Selection, TaskAction,
-    TaskChange, Within,
+use weir_client::Client;
+use weir_protocol::limits::MAX_IDS;
+use weir_protocol::{
+    Action, Array, Brief, Change, Error, JobFilter, JobId, Selection, TaskAction, TaskChange,
+    Within,
 };
 
 use crate::fault::Fault;

@@ -1,9 +1,10 @@
 use std::ffi::OsString;
 
 use nix::sys::signal::{SigSet, Signal};
-use weir_api::admin::{NodeAction, NodeChange};
-use weir_api::limits::MAX_TASKS;
-use weir_api::{Action, Change, Client, Code, Selection, State, TaskAction, TaskChange};
+use weir_client::Client;
+use weir_protocol::admin::{NodeAction, NodeChange};
+use weir_protocol::limits::MAX_TASKS;
+use weir_protocol::{Action, Change, Code, Selection, State, TaskAction, TaskChange};
 
 use super::{sinfo, squeue};
 use crate::fault::Fault;

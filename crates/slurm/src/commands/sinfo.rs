@@ -2,7 +2,8 @@ use std::collections::HashMap;
 use std::ffi::OsString;
 use std::rc::Rc;
 
-use weir_api::{Client, Error, Node, NodeState};
+use weir_client::Client;
+use weir_protocol::{Error, Node, NodeState};
 
 use crate::fault::Fault;
 use crate::getopt::Syntax;

@@ -1,6 +1,7 @@
 use std::ffi::OsString;
 
-use weir_api::{Client, JobFilter};
+use weir_client::Client;
+use weir_protocol::JobFilter;
 
 use crate::fault::Fault;
 use crate::getopt::{Given, Syntax};

@@ -5,13 +5,14 @@ use std::time::{Duration, Instant};
 use futures_util::stream::{self, FuturesUnordered, StreamExt};
 use nix::sys::signal::Signal;
 use tokio::signal::unix::{SignalKind, signal};
-use weir_api::{
-    Action, Change, Client, Code, Job, JobId, OutputQuery, Selection, State, TaskAction, TaskChange,
-};
+use weir_client::Client;
 use weir_console::attach::{Start, attach};
 use weir_console::input::forward_input;
 use weir_console::output::{Destination, copy_output};
 use weir_console::{patiently, terminal};
+use weir_protocol::{
+    Action, Change, Code, Job, JobId, OutputQuery, Selection, State, TaskAction, TaskChange,
+};
 
 use super::salloc::{Held, patience, program_name};
 use crate::fault::Fault;

@@ -100,7 +100,7 @@ impl Accounts {
         let path = self.parent.map_or(name.clone(), |parent| {
             format!("{}/{name}", self.list[parent].path)
         });
-        weir_api::text::check_group_name(&path).map_err(|error| error.message)?;
+        weir_protocol::text::check_group_name(&path).map_err(|error| error.message)?;
         if name.contains('/') || self.places.insert(name.clone(), self.list.len()).is_some() {
             return Err(format!("the account `{name}` is there twice, or has a `/`"));
         }

@@ -5,9 +5,9 @@ mod cluster;
 
 use std::path::{Path, PathBuf};
 
-use weir_api::Error;
-use weir_api::limits::MAX_CONFIG_BYTES;
-use weir_api::text::{printable, read_file};
+use weir_protocol::Error;
+use weir_protocol::limits::MAX_CONFIG_BYTES;
+use weir_protocol::text::{printable, read_file};
 
 pub use self::accounts::Accounts;
 pub use self::cluster::Cluster;

@@ -3,8 +3,8 @@
 use std::ffi::OsString;
 
 use serde::{Deserialize, Serialize};
-use weir_api::units::GPU;
-use weir_api::{Array, Job, JobId, Within};
+use weir_protocol::units::GPU;
+use weir_protocol::{Array, Job, JobId, Within};
 
 use super::plan::{PARTITION_TAG, Plan};
 use super::sites::DEFAULT_PARTITION;

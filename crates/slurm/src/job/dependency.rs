@@ -1,6 +1,6 @@
 //! `--dependency`.
 
-use weir_api::{Condition, Gate, Milestone};
+use weir_protocol::{Condition, Gate, Milestone};
 
 use crate::values::ids;
 

@@ -5,8 +5,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use nix::unistd::Uid;
-use weir_api::soft_limits::{self, SoftLimits};
-use weir_api::text::{OsText, own_environment};
+use weir_protocol::soft_limits::{self, SoftLimits};
+use weir_protocol::text::{OsText, own_environment};
 
 use crate::fault::Fault;
 use crate::getopt::Given;

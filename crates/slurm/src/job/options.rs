@@ -129,7 +129,7 @@ pub fn node_count(given: &Given) -> Result<Option<(u32, u32)>, Fault> {
 pub fn hosts(given: &Given, name: &str) -> Result<Vec<String>, Fault> {
     let text = match given.get(name).unwrap_or_default() {
         path if path.contains('/') => {
-            weir_api::text::read_file(given.bytes(name).unwrap_or_default().as_ref(), 1 << 20)?
+            weir_protocol::text::read_file(given.bytes(name).unwrap_or_default().as_ref(), 1 << 20)?
         }
         list => list.into(),
     };

@@ -4,8 +4,8 @@
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
-use weir_api::Job;
-use weir_api::text::OsText;
+use weir_protocol::Job;
+use weir_protocol::text::OsText;
 
 use crate::values::patterns::{self, Values};
 
@@ -76,8 +76,8 @@ impl Plan {
     pub fn of(job: &Job) -> Self {
         Self::stored_in(job).unwrap_or_else(|| Self {
             tasks: vec![1; job.gang.unwrap_or(1) as usize],
-            cpus_on_node: job.resources.get(weir_api::units::CPU).div_ceil(1000) as u32,
-            mem_per_node: Some(job.resources.get(weir_api::units::MEM) >> 20)
+            cpus_on_node: job.resources.get(weir_protocol::units::CPU).div_ceil(1000) as u32,
+            mem_per_node: Some(job.resources.get(weir_protocol::units::MEM) >> 20)
                 .filter(|&size| size > 0),
             folder: job.folder.clone(),
             ..Self::default()

@@ -4,12 +4,11 @@ use std::ffi::OsStr;
 use std::path::PathBuf;
 
 use nix::sys::stat::{Mode, umask};
-use weir_api::limits::MAX_GANG;
-use weir_api::text::OsText;
-use weir_api::units::{CPU, GPU, MEM};
-use weir_api::{
-    Client, Code, Error, Gate, JobId, Key, Node, Output, Resources, Submission, Wrapped,
-};
+use weir_client::{Client, Key};
+use weir_protocol::limits::MAX_GANG;
+use weir_protocol::text::OsText;
+use weir_protocol::units::{CPU, GPU, MEM};
+use weir_protocol::{Code, Error, Gate, JobId, Node, Output, Resources, Submission, Wrapped};
 
 use super::plan::{Files, PARTITION_TAG, Plan, Warning};
 use super::sites::{DEFAULT_PARTITION, Test};
@@ -523,7 +522,10 @@ impl Request {
 }
 
 /// If the cluster breaks off under it, it is repeated with its key, and so taken once.
-pub async fn submit(client: &mut Client, job: &Submission) -> Result<weir_api::Submitted, Error> {
+pub async fn submit(
+    client: &mut Client,
+    job: &Submission,
+) -> Result<weir_protocol::Submitted, Error> {
     let key = Key::fresh();
     match client.submit(job, &key).await {
         Err(error) if matches!(error.code, Code::Unavailable | Code::Busy) => {

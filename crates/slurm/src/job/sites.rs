@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use weir_api::{Labels, Node};
+use weir_protocol::{Labels, Node};
 
 /// It has every node, unless some say that they are in it.
 pub const DEFAULT_PARTITION: &str = "main";

@@ -1,9 +1,9 @@
 //! How many nodes a job has, and what on each. Slurm packs tasks wherever they fit; here every node of a job has the
 //! same, so the fewest nodes are taken that some kind of node allows.
 
-use weir_api::limits::MAX_GANG;
-use weir_api::units::{CPU, GPU, MEM};
-use weir_api::{Node, Resources};
+use weir_protocol::limits::MAX_GANG;
+use weir_protocol::units::{CPU, GPU, MEM};
+use weir_protocol::{Node, Resources};
 
 use super::options::{MEMORY, count, node_count};
 use super::plan::{Plan, spread};
@@ -218,7 +218,7 @@ impl Size {
             .gres
             .iter()
             .map(|gres| (gres.name.clone(), u64::from(gres.count)));
-        let mut amounts: weir_api::Resources = Resources(
+        let mut amounts: weir_protocol::Resources = Resources(
             others
                 .chain([(CPU.into(), cpus), (GPU.into(), gpus)])
                 .map(|(name, count)| (name, count.saturating_mul(1000)))

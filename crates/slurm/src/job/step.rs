@@ -1,8 +1,10 @@
 //! Which of an allocation's nodes a step uses, and what on each.
 
-use weir_api::text::OsText;
-use weir_api::units::{CPU, GPU};
-use weir_api::{Condition, Gate, JobId, Milestone, Output, Resources, Submission, Within, Wrapped};
+use weir_protocol::text::OsText;
+use weir_protocol::units::{CPU, GPU};
+use weir_protocol::{
+    Condition, Gate, JobId, Milestone, Output, Resources, Submission, Within, Wrapped,
+};
 
 use super::allocation::Allocation;
 use super::options::{count, hosts, node_count};
@@ -234,7 +236,7 @@ impl Step {
         };
         let overlaps = given.has("overlap")
             || given.has("overcommit")
-            || std::env::var_os(weir_api::agent::STEP_VARIABLE).is_some();
+            || std::env::var_os(weir_protocol::agent::STEP_VARIABLE).is_some();
         let places = places
             .into_iter()
             .map(|place| (!is_anywhere).then_some(place as u32))

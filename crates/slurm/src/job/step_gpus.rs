@@ -1,6 +1,6 @@
 //! How many of a job's GPUs a step has on each node, and which of them each task sees.
 
-use weir_api::units::GPU;
+use weir_protocol::units::GPU;
 
 use super::allocation::Allocation;
 use super::options::count;

@@ -1,8 +1,8 @@
 //! The variables that stand for options: those that sbatch, salloc and srun read, and those in which a job repeats its
 //! options for its script and its steps. Those that describe the allocation are in [`super::allocation`].
 
-use weir_api::agent::STEP_VARIABLE;
-use weir_api::text::OsText;
+use weir_protocol::agent::STEP_VARIABLE;
+use weir_protocol::text::OsText;
 
 use super::allocation::{Allocation, Variables, set};
 use super::export;

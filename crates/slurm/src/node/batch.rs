@@ -10,10 +10,10 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::Signal;
 use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
-use weir_api::Submission;
-use weir_api::agent::GROUP_VARIABLE;
-use weir_api::limits::MAX_ARGUMENT_BYTES;
-use weir_api::text::{OsText, printable};
+use weir_protocol::Submission;
+use weir_protocol::agent::GROUP_VARIABLE;
+use weir_protocol::limits::MAX_ARGUMENT_BYTES;
+use weir_protocol::text::{OsText, printable};
 
 use super::out_of_memory::OomKills;
 use super::script_file::ScriptFile;
@@ -160,7 +160,7 @@ impl Script {
     fn start(allocation: &mut Allocation, arguments: &[OsString]) -> Result<Self, Fault> {
         let cannot_start = |fault: Fault| fault.with_code(CANNOT_START);
         allocation.user =
-            weir_api::users::own_name().map_err(|error| cannot_start(error.into()))?;
+            weir_client::users::own_name().map_err(|error| cannot_start(error.into()))?;
         allocation.attempt = 1 + earlier_runs(allocation);
         let (streams, mut log) = enter_and_open(allocation).map_err(cannot_start)?;
         super::tmpdir_complaints()

@@ -19,9 +19,10 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use serde::de::DeserializeOwned;
-use weir_api::agent::{BAD_TMPDIR_VARIABLE, START_FAILURE_VARIABLE};
-use weir_api::text::OsText;
-use weir_api::{Client, Error};
+use weir_client::Client;
+use weir_protocol::Error;
+use weir_protocol::agent::{BAD_TMPDIR_VARIABLE, START_FAILURE_VARIABLE};
+use weir_protocol::text::OsText;
 
 use crate::fault::Fault;
 use crate::job::allocation::{Variables, set};

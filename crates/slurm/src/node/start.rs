@@ -6,8 +6,8 @@ use std::io::Write;
 use std::os::fd::{FromRawFd, RawFd};
 
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
-use weir_api::agent::START_FAILURE_VARIABLE;
-use weir_api::text::shorten;
+use weir_protocol::agent::START_FAILURE_VARIABLE;
+use weir_protocol::text::shorten;
 
 use super::variable;
 use crate::fault::Fault;

@@ -13,9 +13,9 @@ use std::time::Duration;
 
 use nix::sys::signal::Signal;
 use serde::{Deserialize, Serialize};
-use weir_api::agent::STEP_VARIABLE;
-use weir_api::text::OsText;
-use weir_api::{Action, Change, Selection, Within};
+use weir_protocol::agent::STEP_VARIABLE;
+use weir_protocol::text::OsText;
+use weir_protocol::{Action, Change, Selection, Within};
 
 use super::out_of_memory::OomKills;
 use super::start::StartReport;

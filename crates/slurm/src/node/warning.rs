@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use weir_api::{Client, Error, TaskAction};
+use weir_client::Client;
+use weir_protocol::{Error, TaskAction};
 
 use super::ask_manager;
 use crate::commands::scancel::signal_steps;

@@ -1,7 +1,7 @@
 //! What sacct can show of a job, its script and its steps.
 
-use weir_api::units::CPU;
-use weir_api::{Job, Usage};
+use weir_protocol::units::CPU;
+use weir_protocol::{Job, Usage};
 
 use super::columns::{Column, column};
 use super::records::{Row, account};

@@ -2,7 +2,7 @@
 
 use std::io::{self, BufWriter, Write};
 
-use weir_api::text::printable;
+use weir_protocol::text::printable;
 
 use super::Text;
 use crate::fault::Fault;

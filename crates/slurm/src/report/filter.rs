@@ -1,6 +1,7 @@
 //! The options by which squeue, sacct and scancel choose jobs.
 
-use weir_api::{Client, JobFilter};
+use weir_client::Client;
+use weir_protocol::JobFilter;
 
 use super::records::{Row, is_account};
 use super::{me, states, user_named};

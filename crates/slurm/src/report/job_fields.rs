@@ -2,8 +2,8 @@
 
 use std::path::PathBuf;
 
-use weir_api::text::OsText;
-use weir_api::units::{CPU, GPU, MEM};
+use weir_protocol::text::OsText;
+use weir_protocol::units::{CPU, GPU, MEM};
 
 use super::layout::{Field, field};
 use super::records::{Part, Row, account};

@@ -1,7 +1,7 @@
 //! The `Key=Value` listings of `scontrol show`.
 
-use weir_api::Node;
-use weir_api::units::MEM;
+use weir_protocol::Node;
+use weir_protocol::units::MEM;
 
 use super::job_fields::{self, dependency, limit, path, priority, tres};
 use super::node_fields::{self, busy_cpus, cpus, feature_list, state};

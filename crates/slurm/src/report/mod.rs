@@ -14,7 +14,7 @@ use std::borrow::Cow;
 use std::io::{self, Write};
 
 use nix::unistd::{Uid, User};
-use weir_api::text::printable;
+use weir_protocol::text::printable;
 
 use crate::fault::Fault;
 
@@ -74,6 +74,6 @@ pub fn look_up_user(uid: Uid) -> Result<Option<User>, Fault> {
 }
 
 /// Who the cluster takes us for, which after `weir login` need not be who this machine does.
-pub async fn me(client: &mut weir_api::Client) -> Result<String, weir_api::Error> {
+pub async fn me(client: &mut weir_client::Client) -> Result<String, weir_protocol::Error> {
     Ok(client.cluster().await?.user)
 }

@@ -2,8 +2,8 @@
 
 use std::rc::Rc;
 
-use weir_api::units::{CPU, GPU, MEM};
-use weir_api::{Node, NodeState};
+use weir_protocol::units::{CPU, GPU, MEM};
+use weir_protocol::{Node, NodeState};
 
 use super::layout::{Field, field};
 use super::{Text, text};
@@ -54,7 +54,7 @@ pub fn feature_list(node: &Node) -> Text<'_> {
 }
 
 /// A node's label `gpu` is the type of its GPUs.
-pub fn gres<'a>(node: &Node, amounts: &weir_api::Resources) -> Text<'a> {
+pub fn gres<'a>(node: &Node, amounts: &weir_protocol::Resources) -> Text<'a> {
     let kind = |name| {
         node.labels
             .get(GPU)

@@ -4,7 +4,8 @@
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
-use weir_api::{Array, Brief, Client, Cursor, Error, Job, JobFilter, JobId, State, Task, Usage};
+use weir_client::Client;
+use weir_protocol::{Array, Brief, Cursor, Error, Job, JobFilter, JobId, State, Task, Usage};
 
 use super::states::{Status, ending};
 use super::{Text, text};

@@ -1,6 +1,6 @@
 //! Slurm's words for Weir's states and reasons.
 
-use weir_api::{Reason, State};
+use weir_protocol::{Reason, State};
 
 use crate::node::start::CANNOT_START;
 

@@ -1,6 +1,6 @@
 //! Job ids: `41`, `41_5`, `41_[7-8]` and `41.0`.
 
-use weir_api::{Array, JobId};
+use weir_protocol::{Array, JobId};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Id {

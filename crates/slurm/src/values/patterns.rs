@@ -4,8 +4,8 @@ use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 
-use weir_api::JobId;
-use weir_api::text::OsText;
+use weir_protocol::JobId;
+use weir_protocol::text::OsText;
 
 /// What Slurm has for the index of a job that is not an array.
 pub const NO_INDEX: u32 = u32::MAX - 1;

@@ -5,8 +5,8 @@ use std::sync::LazyLock;
 use jiff::Timestamp;
 use jiff::civil::{Date, Time};
 use jiff::tz::TimeZone;
-use weir_api::limits::MAX_DURATION_SECONDS;
-use weir_api::units;
+use weir_protocol::limits::MAX_DURATION_SECONDS;
+use weir_protocol::units;
 
 static ZONE: LazyLock<TimeZone> = LazyLock::new(TimeZone::system);
 

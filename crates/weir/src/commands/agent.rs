@@ -1,9 +1,10 @@
 use std::fs::DirBuilder;
 use std::os::unix::fs::DirBuilderExt;
 
-use weir_api::admin::Join;
-use weir_api::{Client, Code, Error, Home, Remote, digest, new_secret, users, write_private};
+use weir_client::{Client, Home, Remote, digest, new_secret, users, write_private};
 use weir_console::failure::Outcome;
+use weir_protocol::admin::Join;
+use weir_protocol::{Code, Error};
 
 use super::login::read_token;
 use crate::daemon::{AGENT_FOLDER, CREDENTIALS, Options, Role, Start, files};
@@ -93,7 +94,7 @@ async fn join(home: &Home, mut invitation: Remote, name: Option<String>) -> Resu
             // Its jobs' numbers would be taken for those of the new cluster.
             let aside = home.file(&format!(
                 "agent.before-{}",
-                weir_api::units::now() / 1_000_000
+                weir_protocol::units::now() / 1_000_000
             ));
             std::fs::rename(&folder, &aside)
                 .map_err(|cause| Error::file("move", &folder, cause))?;

@@ -1,7 +1,7 @@
-use weir_api::Client;
-use weir_api::admin::{AuditEntry, AuditQuery};
-use weir_api::limits::MAX_PAGE;
+use weir_client::Client;
 use weir_console::failure::Outcome;
+use weir_protocol::admin::{AuditEntry, AuditQuery};
+use weir_protocol::limits::MAX_PAGE;
 
 use crate::show::{self, Format};
 

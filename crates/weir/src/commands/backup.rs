@@ -1,9 +1,10 @@
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use weir_api::text::count;
-use weir_api::{Client, Error, Home};
+use weir_client::{Client, Home};
 use weir_console::failure::Outcome;
+use weir_protocol::Error;
+use weir_protocol::text::count;
 
 use crate::daemon::{Role, files};
 use crate::show;

@@ -1,6 +1,7 @@
-use weir_api::text::count;
-use weir_api::{Action, Change, Client, WaitFor};
+use weir_client::Client;
 use weir_console::failure::Outcome;
+use weir_protocol::text::count;
+use weir_protocol::{Action, Change, WaitFor};
 
 use super::ChosenJobs;
 use crate::show;

@@ -3,9 +3,10 @@ use std::time::Duration;
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use rustix::process::{Signal, pidfd_send_signal};
-use weir_api::text::count;
-use weir_api::{Action, Change, Client, Cluster, Code, Error, Home, Selection, Stop, WaitFor};
+use weir_client::{Client, Home};
 use weir_console::failure::Outcome;
+use weir_protocol::text::count;
+use weir_protocol::{Action, Change, Cluster, Code, Error, Selection, Stop, WaitFor};
 
 use crate::daemon::lock::{self, Process};
 use crate::daemon::{AGENT_FOLDER, Options, Role, unmark_as_member};

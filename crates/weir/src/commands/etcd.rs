@@ -1,7 +1,8 @@
-use weir_api::{Code, Error, Home, write_private};
+use weir_client::{Home, write_private};
 use weir_console::block_on;
 use weir_console::failure::Outcome;
 use weir_manager::failover::{self, Key};
+use weir_protocol::{Code, Error};
 
 use crate::daemon::{Options, Role, files};
 use crate::show;

@@ -1,8 +1,9 @@
 use std::io;
 
-use weir_api::units::{CPU, show_amount};
-use weir_api::{Client, Group, Resources};
+use weir_client::Client;
 use weir_console::failure::Outcome;
+use weir_protocol::units::{CPU, show_amount};
+use weir_protocol::{Group, Resources};
 
 use crate::show::{self, Format};
 

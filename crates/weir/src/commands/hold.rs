@@ -1,5 +1,6 @@
-use weir_api::{Action, Change, Client, Code, Error};
+use weir_client::Client;
 use weir_console::failure::Outcome;
+use weir_protocol::{Action, Change, Code, Error};
 
 use super::ChosenJobs;
 

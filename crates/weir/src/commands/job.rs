@@ -1,6 +1,7 @@
-use weir_api::grants::Requested;
-use weir_api::{Client, Cursor, JobId, Task, describe};
+use weir_client::Client;
 use weir_console::failure::Outcome;
+use weir_protocol::grants::Requested;
+use weir_protocol::{Cursor, JobId, Task, describe};
 
 use crate::show::{self, Format};
 

@@ -1,6 +1,7 @@
-use weir_api::text::shorten;
-use weir_api::{Brief, Client, JobFilter, State};
+use weir_client::Client;
 use weir_console::failure::Outcome;
+use weir_protocol::text::shorten;
+use weir_protocol::{Brief, JobFilter, State};
 
 use crate::show::{self, Format};
 
@@ -109,7 +110,7 @@ fn cut(text: String, chars: usize) -> String {
 }
 
 fn row(job: Brief) -> [String; 8] {
-    let progress = weir_api::describe::progress(&job);
+    let progress = weir_protocol::describe::progress(&job);
     [
         job.id.to_string(),
         cut(job.name, 30),

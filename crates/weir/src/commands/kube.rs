@@ -1,7 +1,7 @@
-use weir_api::Home;
-use weir_api::text::count;
+use weir_client::Home;
 use weir_console::block_on;
 use weir_console::failure::Outcome;
+use weir_protocol::text::count;
 
 use crate::daemon::kube::{Options, serve};
 use crate::show;

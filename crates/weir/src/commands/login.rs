@@ -1,8 +1,9 @@
 use std::io::{self, ErrorKind, IsTerminal, Read};
 use std::path::Path;
 
-use weir_api::{Client, Code, Error, Home, Remote, text};
+use weir_client::{Client, Home, Remote};
 use weir_console::failure::Outcome;
+use weir_protocol::{Code, Error, text};
 
 use crate::daemon::{Role, files, lock};
 use crate::show;

@@ -5,12 +5,13 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use weir_api::output::Kind;
-use weir_api::text::printable;
-use weir_api::{Client, Code, Error, Job, JobId, OutputQuery};
+use weir_client::Client;
 use weir_console::failure::{Failure, Outcome};
 use weir_console::output::{Destination, copy_output};
 use weir_console::patiently;
+use weir_protocol::output::Kind;
+use weir_protocol::text::printable;
+use weir_protocol::{Code, Error, Job, JobId, OutputQuery};
 use weir_slurm::LogFile;
 
 /// How often `--follow` looks at the files of a job of sbatch's. On NFS nothing tells of a write by another machine.

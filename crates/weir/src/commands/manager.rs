@@ -1,4 +1,4 @@
-use weir_api::{Home, write_private};
+use weir_client::{Home, write_private};
 use weir_console::failure::Outcome;
 use weir_manager::failover::Key;
 

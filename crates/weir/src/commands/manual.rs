@@ -2,8 +2,8 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use clap::CommandFactory;
-use weir_api::Error;
 use weir_console::failure::Outcome;
+use weir_protocol::Error;
 
 use crate::{Arguments, show};
 

@@ -1,6 +1,6 @@
 use std::io::Write;
 
-use weir_api::Client;
+use weir_client::Client;
 use weir_console::failure::Outcome;
 
 /// Print the manager's metrics, as Prometheus reads them

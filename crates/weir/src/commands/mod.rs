@@ -36,9 +36,10 @@ mod wait;
 mod why;
 
 use tokio::signal::unix::{SignalKind, signal};
-use weir_api::{Client, Error, Home, JobId, Selection};
+use weir_client::{Client, Home};
 use weir_console::block_on;
 use weir_console::failure::Outcome;
+use weir_protocol::{Error, JobId, Selection};
 
 use crate::daemon::StoppedCluster;
 use crate::show;

@@ -1,7 +1,7 @@
-use weir_api::Client;
-use weir_api::admin::{NodeAction, NodeChange};
-use weir_api::text::count;
+use weir_client::Client;
 use weir_console::failure::Outcome;
+use weir_protocol::admin::{NodeAction, NodeChange};
+use weir_protocol::text::count;
 
 use crate::show;
 

@@ -1,7 +1,8 @@
-use weir_api::units::show_amount;
-use weir_api::{Client, Node};
+use weir_client::Client;
 use weir_config::words::show_labels;
 use weir_console::failure::Outcome;
+use weir_protocol::Node;
+use weir_protocol::units::show_amount;
 
 use crate::show::{self, Format};
 

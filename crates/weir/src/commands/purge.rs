@@ -1,6 +1,7 @@
-use weir_api::text::count;
-use weir_api::{Client, Code, Error};
+use weir_client::Client;
 use weir_console::failure::Outcome;
+use weir_protocol::text::count;
+use weir_protocol::{Code, Error};
 
 use super::ChosenJobs;
 use crate::show;
@@ -21,7 +22,7 @@ pub struct Purge {
 
 impl Purge {
     pub async fn run(self, mut client: Client) -> Outcome {
-        let purge = weir_api::Purge {
+        let purge = weir_protocol::Purge {
             jobs: self.jobs.selection(),
             output_only: self.output_only,
         };

@@ -1,8 +1,8 @@
 use std::path::PathBuf;
 
-use weir_api::Resources;
 use weir_config::{QuotaFile, words};
 use weir_console::failure::Outcome;
+use weir_protocol::Resources;
 
 use crate::show::Format;
 

@@ -1,4 +1,4 @@
-use weir_api::Client;
+use weir_client::Client;
 use weir_console::failure::Outcome;
 
 use crate::show;

@@ -5,14 +5,15 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::Signal;
 use tokio::signal::unix::{self, SignalKind};
 use tokio::sync::Notify;
-use weir_api::{
-    Action, Change, Client, Error, Job, JobId, Output, OutputQuery, Reason, Selection, State,
-};
+use weir_client::Client;
 use weir_console::attach::{Start, attach};
 use weir_console::failure::{Failure, Outcome};
 use weir_console::input::forward_input;
 use weir_console::output::{Destination, copy_output, streams_are_one};
 use weir_console::terminal;
+use weir_protocol::{
+    Action, Change, Error, Job, JobId, Output, OutputQuery, Reason, Selection, State,
+};
 
 use crate::job_options::{JobOptions, submit};
 use crate::show;
@@ -46,7 +47,7 @@ pub struct Run {
 
 impl Run {
     pub async fn run(self, mut client: Client) -> Outcome {
-        let mut submission = weir_api::Submission {
+        let mut submission = weir_protocol::Submission {
             attached: true,
             one_stream: streams_are_one(),
             ..self.job.submission()?
@@ -196,7 +197,7 @@ impl Signals {
                 && reason.code == "node_away"
             {
                 return Error::new(
-                    weir_api::Code::Unavailable,
+                    weir_protocol::Code::Unavailable,
                     format!("job {id} is cancelled, but {}", reason.message),
                     "",
                 );

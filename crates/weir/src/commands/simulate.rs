@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use weir_api::Error;
-use weir_api::units::{self, CPU};
 use weir_console::failure::{Failure, Outcome};
+use weir_protocol::Error;
+use weir_protocol::units::{self, CPU};
 use weir_sim::report::{self, Recorder};
 use weir_sim::trace::{self, Contents, GroupBy};
 use weir_sim::{JobResult, Policy, Simulation, Summary, Workload};

@@ -1,7 +1,7 @@
-use weir_api::Client;
-use weir_api::admin::{self, Issue};
-use weir_api::units::{self, Micros};
+use weir_client::Client;
 use weir_console::failure::Outcome;
+use weir_protocol::admin::{self, Issue};
+use weir_protocol::units::{self, Micros};
 
 use crate::show::{self, Format};
 

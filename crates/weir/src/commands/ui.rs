@@ -1,5 +1,6 @@
-use weir_api::{Client, LinkWanted};
+use weir_client::Client;
 use weir_console::failure::Outcome;
+use weir_protocol::LinkWanted;
 
 use crate::show::{self, Format};
 

@@ -1,4 +1,4 @@
-use weir_api::Home;
+use weir_client::Home;
 use weir_console::failure::Outcome;
 
 use crate::daemon::{self, ManagerOptions, Options, Role, Start};

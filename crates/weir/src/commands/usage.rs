@@ -1,9 +1,9 @@
 use std::io::{self, Write};
 
-use weir_api::Client;
-use weir_api::text::shorten;
-use weir_api::usage::{By, UsageQuery, UsageReport, UsageRow, csv, parse_edge};
+use weir_client::Client;
 use weir_console::failure::Outcome;
+use weir_protocol::text::shorten;
+use weir_protocol::usage::{By, UsageQuery, UsageReport, UsageRow, csv, parse_edge};
 
 use crate::show::{self, Format};
 

@@ -2,9 +2,10 @@ use std::io::{self, IsTerminal};
 use std::time::Instant;
 
 use indicatif::{ProgressBar, ProgressStyle};
-use weir_api::{Client, Error, Selection, WaitFor, Waited};
+use weir_client::Client;
 use weir_console::failure::Outcome;
 use weir_console::patiently;
+use weir_protocol::{Error, Selection, WaitFor, Waited};
 
 use super::ChosenJobs;
 use crate::show::{self, Format};
@@ -37,7 +38,7 @@ impl Wait {
                 .as_ref()
                 .map_or(String::new(), |reason| format!(": {}", reason.message));
             let tasks = if job.tasks.total > 1 {
-                format!(" ({})", weir_api::describe::tasks(&job.tasks))
+                format!(" ({})", weir_protocol::describe::tasks(&job.tasks))
             } else {
                 String::new()
             };

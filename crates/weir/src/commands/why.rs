@@ -1,7 +1,8 @@
 use std::io;
 
-use weir_api::{Client, Holder, JobId, State, describe};
+use weir_client::Client;
 use weir_console::failure::Outcome;
+use weir_protocol::{Holder, JobId, State, describe};
 
 use crate::show::{self, Format};
 
@@ -32,7 +33,7 @@ impl Why {
     }
 }
 
-fn print(why: &weir_api::Why, format: &Format) -> io::Result<()> {
+fn print(why: &weir_protocol::Why, format: &Format) -> io::Result<()> {
     let state = match (why.state, &why.reason) {
         (State::Running, Some(_)) => "is running, but not all of it".into(),
         (state, _) if state.has_ended() => format!("has ended ({})", state.name()),
@@ -74,7 +75,7 @@ fn print(why: &weir_api::Why, format: &Format) -> io::Result<()> {
 }
 
 /// A script of sbatch's tells the rest in a file, which its user has to find.
-fn print_script(mut job: weir_api::Job) -> io::Result<()> {
+fn print_script(mut job: weir_protocol::Job) -> io::Result<()> {
     if !weir_slurm::show_as_submitted(&mut job) {
         return Ok(());
     }
@@ -98,7 +99,7 @@ fn moment(at: f64) -> String {
     format!(
         "{} (in {})",
         show::instant(at),
-        show::span(at - weir_api::units::seconds(weir_api::units::now()))
+        show::span(at - weir_protocol::units::seconds(weir_protocol::units::now()))
     )
 }
 

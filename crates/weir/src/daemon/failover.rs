@@ -8,9 +8,10 @@ use std::time::Duration;
 use tokio::runtime::Runtime;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
-use weir_api::{Error, Home};
+use weir_client::Home;
 use weir_manager::failover::{Access, News, Peer, Quota};
 use weir_manager::{Manager, Settings};
+use weir_protocol::Error;
 
 use super::{
     Options, Role, Started, catch_signals, claim_machine, claim_machine_later, describe, network,

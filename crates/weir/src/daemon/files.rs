@@ -7,7 +7,8 @@ use std::path::Path;
 
 use nix::unistd::geteuid;
 use tokio::net::UnixListener;
-use weir_api::{Code, Error, Home, short_path};
+use weir_client::{Home, short_path};
+use weir_protocol::{Code, Error};
 
 use super::Role;
 pub use super::lock::lock;

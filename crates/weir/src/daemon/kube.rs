@@ -6,9 +6,10 @@ use std::path::PathBuf;
 
 use tokio::net::TcpListener;
 use tokio::sync::mpsc;
-use weir_api::{Error, Home, digest};
+use weir_client::{Home, digest};
 use weir_kube::{Election, Metrics};
 use weir_manager::{Manager, Settings};
+use weir_protocol::Error;
 
 use super::{Role, catch_signals, files, log, new_runtime, reload};
 

@@ -15,7 +15,8 @@ use std::time::Duration;
 use nix::sys::socket::getsockopt;
 use nix::sys::socket::sockopt::PeerCredentials;
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
-use weir_api::{Code, Error, Home, Machine, short_path};
+use weir_client::{Home, Machine, short_path};
+use weir_protocol::{Code, Error};
 
 use super::Role;
 use super::files::open_private;

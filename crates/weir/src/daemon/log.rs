@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Mutex, OnceLock};
 
 use tracing::Level;
-use weir_api::Error;
+use weir_protocol::Error;
 
 use super::files::open_private;
 

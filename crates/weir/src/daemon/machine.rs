@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use nix::unistd::geteuid;
 use tokio::net::UnixListener;
-use weir_api::{Client, Code, Error, Home, MACHINE_SOCKET, MEMBER_LINK, MEMBER_MARK, Remote};
+use weir_client::{Client, Home, MACHINE_SOCKET, MEMBER_LINK, MEMBER_MARK, Remote};
+use weir_protocol::{Code, Error};
 
 use super::Role;
 

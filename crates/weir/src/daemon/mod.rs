@@ -19,9 +19,10 @@ use tokio::net::UnixListener;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::Notify;
 use weir_agent::Agent;
-use weir_api::admin::Issue;
-use weir_api::{Client, Connector, Error, Home, Remote, Route, write_private};
+use weir_client::{Client, Connector, Home, Remote, Route, write_private};
 use weir_manager::{Manager, Settings};
+use weir_protocol::Error;
+use weir_protocol::admin::Issue;
 
 pub use self::machine::unmark_as_member;
 use self::machine::{claim_machine, claim_machine_later, mark_as_member};
@@ -61,7 +62,7 @@ fn serve(
 ) -> Result<(), Error> {
     log::start()?;
     // Jobs are stored under this name, so the daemon must not start if the directory cannot give it.
-    weir_api::users::own_name()?;
+    weir_client::users::own_name()?;
     files::prepare(home)?;
     let lock = files::lock(role, home)?;
     lock.exit_when_claimed_by_another();

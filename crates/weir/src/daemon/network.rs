@@ -5,8 +5,9 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use nix::net::if_::InterfaceFlags;
 use tokio::net::{TcpListener, TcpSocket};
-use weir_api::{Code, Error, Home, write_private};
+use weir_client::{Home, write_private};
 use weir_manager::Reach;
+use weir_protocol::{Code, Error};
 
 use super::ManagerOptions;
 

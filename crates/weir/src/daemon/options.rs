@@ -4,9 +4,10 @@ use std::path::PathBuf;
 
 use clap::builder::{PathBufValueParser, TypedValueParser};
 use serde::{Deserialize, Serialize};
-use weir_api::units::{self, MEM};
-use weir_api::{Daemon, Error, Home};
+use weir_client::{Daemon, Home};
 use weir_manager::failover::Access;
+use weir_protocol::Error;
+use weir_protocol::units::{self, MEM};
 
 use crate::job_options::ResourceOptions;
 

@@ -5,8 +5,9 @@ use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
 use serde::{Deserialize, Serialize};
-use weir_api::{Cluster, Code, Error, Home};
+use weir_client::Home;
 use weir_console::failure::Outcome;
+use weir_protocol::{Cluster, Code, Error};
 
 use super::{Options, Role, files, log, serve};
 use crate::show;

@@ -9,9 +9,10 @@ use std::path::Path;
 use std::time::SystemTime;
 
 use tempfile::TempDir;
-use weir_api::agent::LogId;
-use weir_api::{Code, Connector, Error, Home};
+use weir_client::{Connector, Home};
 use weir_manager::{Manager, Settings};
+use weir_protocol::agent::LogId;
+use weir_protocol::{Code, Error};
 
 use super::{NODE_FOLDER, Options, Role, files, lock};
 

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 
 use maud::{Markup, html};
-use weir_api::units::{self, CPU, Micros, scale, seconds, show_amount};
-use weir_api::{Error, Resources};
 use weir_core::{SECOND, parent_name};
+use weir_protocol::units::{self, CPU, Micros, scale, seconds, show_amount};
+use weir_protocol::{Error, Resources};
 
 use super::layout::{self, given, href, tabs};
 use super::sharing::View;

@@ -5,10 +5,10 @@ use axum::extract::{Path, Query, State};
 use maud::{Markup, html};
 use serde::Deserialize;
 use serde_json::json;
-use weir_api::describe::{elapsed, facts};
-use weir_api::text::{count, printable, shorten};
-use weir_api::units::{show_instant, show_seconds, show_size};
-use weir_api::{Cursor, Job, JobId, Output, Task, Why};
+use weir_protocol::describe::{elapsed, facts};
+use weir_protocol::text::{count, printable, shorten};
+use weir_protocol::units::{show_instant, show_seconds, show_size};
+use weir_protocol::{Cursor, Job, JobId, Output, Task, Why};
 
 use super::layout::{self, Frame, Page, pager, sentence};
 use crate::http::access::Who;

@@ -5,9 +5,9 @@ use axum::extract::{Query, State};
 use axum::response::{IntoResponse, Redirect, Response};
 use maud::{Markup, html};
 use serde::{Deserialize, Serialize};
-use weir_api::describe::{elapsed, progress};
-use weir_api::text::{printable, shorten};
-use weir_api::{Brief, JobFilter, JobId};
+use weir_protocol::describe::{elapsed, progress};
+use weir_protocol::text::{printable, shorten};
+use weir_protocol::{Brief, JobFilter, JobId};
 
 use super::layout::{self, Frame, empty, field, given, href, menu, pager, percent, sentence};
 use crate::http::access::Who;

@@ -3,9 +3,9 @@
 use axum::response::Html;
 use maud::{DOCTYPE, Markup, html};
 use serde::Serialize;
-use weir_api::text::printable;
-use weir_api::units::{CPU, GPU, MEM};
-use weir_api::{Code, Error};
+use weir_protocol::text::printable;
+use weir_protocol::units::{CPU, GPU, MEM};
+use weir_protocol::{Code, Error};
 
 use crate::http::Failure;
 

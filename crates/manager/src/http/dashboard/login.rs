@@ -14,8 +14,9 @@ use cookie::{Cookie, SameSite};
 use serde::Deserialize;
 use tokio::net::TcpListener;
 use tokio::sync::OnceCell;
-use weir_api::grants::Done;
-use weir_api::{Code, DashboardLink, Error, LinkWanted, digest, new_secret};
+use weir_client::{digest, new_secret};
+use weir_protocol::grants::Done;
+use weir_protocol::{Code, DashboardLink, Error, LinkWanted};
 
 use super::Unencrypted;
 use crate::Manager;

@@ -21,7 +21,7 @@ use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Extension, Router};
-use weir_api::{Code, Error};
+use weir_protocol::{Code, Error};
 
 use self::layout::Frame;
 pub use self::login::Logins;

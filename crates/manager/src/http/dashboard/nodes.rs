@@ -9,10 +9,10 @@ use futures_util::future::join_all;
 use maud::{Markup, html};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
-use weir_api::describe::show_labels;
-use weir_api::text::{count, printable, shorten};
-use weir_api::units::{GPU, show_amount};
-use weir_api::{JobId, Node};
+use weir_protocol::describe::show_labels;
+use weir_protocol::text::{count, printable, shorten};
+use weir_protocol::units::{GPU, show_amount};
+use weir_protocol::{JobId, Node};
 
 use super::layout::{self, Frame, Page, empty, field, given, href, menu, pager, percent, sentence};
 use crate::cluster::Cluster;

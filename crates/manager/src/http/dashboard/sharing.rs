@@ -6,9 +6,9 @@ use axum::Extension;
 use axum::extract::{Query, State};
 use maud::{Markup, html};
 use serde::{Deserialize, Serialize};
-use weir_api::units::show_amount;
-use weir_api::{Group, NodeState};
 use weir_core::parent_name;
+use weir_protocol::units::show_amount;
+use weir_protocol::{Group, NodeState};
 
 use super::history;
 use super::layout::{self, Frame, Page, empty, given, href};

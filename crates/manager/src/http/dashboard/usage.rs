@@ -8,10 +8,10 @@ use axum::http::header::{CONTENT_DISPOSITION, CONTENT_TYPE};
 use axum::response::IntoResponse;
 use maud::{Markup, html};
 use serde::{Deserialize, Serialize};
-use weir_api::text::{printable, shorten};
-use weir_api::units::show_instant;
-use weir_api::usage::{By, UsageQuery, UsageReport, UsageRow, csv, parse_edge, show_hours};
-use weir_api::{Code, Error, JobId};
+use weir_protocol::text::{printable, shorten};
+use weir_protocol::units::show_instant;
+use weir_protocol::usage::{By, UsageQuery, UsageReport, UsageRow, csv, parse_edge, show_hours};
+use weir_protocol::{Code, Error, JobId};
 
 use super::layout::{self, Frame, Page, empty, field, given, href, menu, pager, percent, problem};
 use crate::Manager;

@@ -2,8 +2,8 @@
 //! want more stand at one level.
 
 use maud::{Markup, html};
-use weir_api::Group;
-use weir_api::units::show_amount;
+use weir_protocol::Group;
+use weir_protocol::units::show_amount;
 
 use super::layout::{href, percent};
 

@@ -5,11 +5,11 @@ use std::collections::BTreeMap;
 use axum::Extension;
 use axum::extract::{Query, State};
 use maud::{Markup, html};
-use weir_api::text::shorten;
-use weir_api::units::{MEM, parse_amount, show_amount};
-use weir_api::{Error, Group, Resources};
 use weir_config::{weight, words};
 use weir_core::{Amounts, Rules, parent_name};
+use weir_protocol::text::shorten;
+use weir_protocol::units::{MEM, parse_amount, show_amount};
+use weir_protocol::{Error, Group, Resources};
 
 use super::layout::{self, Frame, Page, empty, given, menu, problem};
 use super::vessels::{self, MOST_DRAWN, Vessel};
@@ -84,7 +84,7 @@ fn changed_rules(rules: &Rules, fields: &Fields) -> Result<(Rules, String), Erro
     }
     groups
         .keys()
-        .try_for_each(|name| weir_api::text::check_group_name(name))?;
+        .try_for_each(|name| weir_protocol::text::check_group_name(name))?;
     let tables: Vec<_> = lines
         .iter()
         .map(|(name, lines)| format!("[groups.{}]\n{}\n", quoted(name), lines.join("\n")))

@@ -8,8 +8,9 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 use tokio::sync::Mutex;
-use weir_api::units::{self, Micros, seconds};
-use weir_api::{Error, JobFilter, JobId, State, write_private};
+use weir_client::write_private;
+use weir_protocol::units::{self, Micros, seconds};
+use weir_protocol::{Error, JobFilter, JobId, State};
 
 use crate::store::{Facts, JobRow};
 use crate::{Manager, blocking};

@@ -6,10 +6,10 @@ use ratatui::layout::{Constraint, Layout};
 use ratatui::style::{Color, Style, Stylize};
 use ratatui::text::{Line, Span};
 use ratatui::widgets::{Block, Borders, Paragraph, Row, Table};
-use weir_api::describe::{elapsed, progress};
-use weir_api::text::printable;
-use weir_api::units::show_amount;
-use weir_api::{NodeState, State};
+use weir_protocol::describe::{elapsed, progress};
+use weir_protocol::text::printable;
+use weir_protocol::units::show_amount;
+use weir_protocol::{NodeState, State};
 
 use super::{JOBS_SHOWN, Place, Sight};
 use crate::commands::groups::{LEGEND, bar};

@@ -7,8 +7,9 @@ use ratatui::DefaultTerminal;
 use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{mpsc, watch};
-use weir_api::{Brief, Client, Code, Error, Group, JobFilter, Node, Resources};
+use weir_client::Client;
 use weir_console::failure::Outcome;
+use weir_protocol::{Brief, Code, Error, Group, JobFilter, Node, Resources};
 
 const JOBS_SHOWN: usize = 200;
 const PATIENCE: Duration = Duration::from_secs(5);

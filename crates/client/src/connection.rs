@@ -23,10 +23,11 @@ use self::patience::pause_when_busy;
 pub use self::patience::{Patience, patiently, with_patience};
 use self::silence::Watch;
 pub use self::silence::report_silence_with;
-use crate::agent::TOKEN_VARIABLE;
-use crate::limits::SLOWEST_HEAD;
 use crate::serving::RequestKind;
-use crate::{Code, Error, Home, MACHINE_SOCKET, Reached, Remote, Route, short_path, users};
+use crate::{Home, MACHINE_SOCKET, Reached, Remote, Route, short_path, users};
+use weir_protocol::agent::TOKEN_VARIABLE;
+use weir_protocol::limits::SLOWEST_HEAD;
+use weir_protocol::{Code, Error};
 
 pub const KEY_HEADER: &str = "idempotency-key";
 /// Every answer of a manager says here which additions to the API it has. The first release sent no such header.

@@ -14,7 +14,7 @@ use nix::errno::Errno;
 use nix::unistd::{Gid, Group, Uid, User, getgrouplist};
 use tokio::sync::watch;
 
-use crate::{Code, Error};
+use weir_protocol::{Code, Error};
 
 /// How the message of every failed look-up begins.
 pub(crate) const LOOK_UP_FAILED: &str = "cannot look up";

@@ -23,7 +23,7 @@ use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
 use crate::users::LOOK_UP_FAILED;
-use crate::{Code, Error};
+use weir_protocol::{Code, Error};
 
 /// Asking for this name gets the certificate that the manager made for itself.
 pub const BUILT_IN_NAME: &str = "weir-manager.invalid";
@@ -300,27 +300,20 @@ fn is_hang_up(cause: &std::io::Error) -> bool {
     )
 }
 
-impl Error {
-    /// Whether the request may have got to a manager before this. A relay passes on only the words.
-    pub fn broke_off(&self) -> bool {
-        self.code == Code::Unavailable
-            && ![UNREACHABLE, NO_LEADER, LOOK_UP_FAILED]
-                .iter()
-                .any(|start| self.message.starts_with(start))
-    }
+/// Whether the request may have got to a manager before this error. A relay passes on only the words.
+pub fn broke_off(error: &Error) -> bool {
+    error.code == Code::Unavailable
+        && ![UNREACHABLE, NO_LEADER, LOOK_UP_FAILED]
+            .iter()
+            .any(|start| error.message.starts_with(start))
+}
 
-    /// For giving up on a write that an earlier try may have made.
-    pub fn in_doubt(self, is_in_doubt: bool) -> Self {
-        let doubt = "an earlier try may have been taken, so check `weir jobs` before you repeat a submission";
-        if is_in_doubt && !self.broke_off() {
-            Self {
-                hint: format!("{}; {doubt}", self.hint),
-                ..self
-            }
-        } else {
-            self
-        }
+/// For giving up on a write that an earlier try may have made.
+pub fn in_doubt(mut error: Error, is_in_doubt: bool) -> Error {
+    if is_in_doubt && !broke_off(&error) {
+        error.hint += "; an earlier try may have been taken, so check `weir jobs` before you repeat a submission";
     }
+    error
 }
 
 fn no_leader(detail: &str) -> Error {

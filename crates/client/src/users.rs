@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use self::directory::LOOK_UP_FAILED;
 pub use self::directory::{group_ids, look_up_groups, look_up_name};
-use crate::Error;
+use weir_protocol::Error;
 
 /// On a request that an agent passes on: its node's secret, and the user that it vouches for.
 pub const NODE_HEADER: &str = "weir-node";

@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 pub use self::absence::{MEMBER_LINK, MEMBER_MARK};
 pub use self::machine::Machine;
 pub(crate) use self::machine::host_name;
-use crate::{Code, Error};
+use weir_protocol::{Code, Error};
 
 /// The abstract socket by which a cluster claims this machine. The kernel frees it when the cluster stops.
 pub const MACHINE_SOCKET: &str = "\0weir/machine";

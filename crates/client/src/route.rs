@@ -8,7 +8,8 @@ use std::time::{Duration, Instant};
 use hyper::HeaderMap;
 
 use crate::connection::lost;
-use crate::{Error, Remote, Stream};
+use crate::{Remote, Stream};
+use weir_protocol::Error;
 
 /// With failover, every answer lists the managers' addresses here, the leader's first, with commas between.
 pub const MANAGERS_HEADER: &str = "weir-managers";

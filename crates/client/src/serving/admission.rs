@@ -13,8 +13,8 @@ use std::time::{Duration, Instant};
 
 use nix::sys::resource::{Resource, getrlimit};
 
-use crate::limits::{MAX_CONNECTIONS_OF_A_USER, MAX_STREAMS};
-use crate::{Code, Error};
+use weir_protocol::limits::{MAX_CONNECTIONS_OF_A_USER, MAX_STREAMS};
+use weir_protocol::{Code, Error};
 
 /// What a user may have while files are short: this many open requests, and as many other connections. It is
 /// enough for some `weir run`s and a listing.

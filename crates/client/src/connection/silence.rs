@@ -16,7 +16,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::{Connector, lost};
 use crate::serving::{RequestKind, last_segment};
-use crate::{Code, Error};
+use weir_protocol::{Code, Error};
 
 /// How the message about a silent cluster begins.
 pub(crate) const SILENT: &str = "the cluster does not answer";

@@ -3,7 +3,8 @@
 use std::time::{Duration, Instant};
 
 use super::silence::SILENT;
-use crate::{Code, Error};
+use crate::remote::{broke_off, in_doubt};
+use weir_protocol::{Code, Error};
 
 /// Longer than a restart of the manager, or a failover, takes.
 const LONGEST_OUTAGE: Duration = Duration::from_secs(60);
@@ -48,23 +49,23 @@ pub async fn with_patience<T>(
         };
         let is_silent = error.message.starts_with(SILENT);
         // A request that stayed open for a while had reached the cluster, so this is a new outage.
-        if error.broke_off() && !is_silent && began.elapsed() > Duration::from_secs(1) {
+        if broke_off(&error) && !is_silent && began.elapsed() > Duration::from_secs(1) {
             outage = None;
         }
-        is_in_doubt |= error.broke_off();
+        is_in_doubt |= broke_off(&error);
         let outage = outage.get_or_insert_with(|| {
-            Outage::new(if error.broke_off() {
+            Outage::new(if broke_off(&error) {
                 Instant::now()
             } else {
                 began
             })
         });
-        let is_manager_away = error.code != Code::Busy && (is_silent || !error.broke_off());
+        let is_manager_away = error.code != Code::Busy && (is_silent || !broke_off(&error));
         if is_manager_away && patience == Patience::UntilManagerIsBack {
             outage.give_up_at = Instant::now() + LONGEST_OUTAGE;
         }
         if Instant::now() > outage.give_up_at {
-            return Err(error.in_doubt(is_in_doubt));
+            return Err(in_doubt(error, is_in_doubt));
         }
         if outage.speak_at.is_some_and(|at| Instant::now() > at) {
             outage.speak_at = None;

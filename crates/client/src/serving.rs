@@ -19,8 +19,11 @@ use tokio::net::{TcpListener, TcpStream, UnixListener, UnixStream};
 pub(crate) use self::admission::last_segment;
 use self::admission::open_files_limit;
 pub use self::admission::{Admission, RequestKind, Service};
-use crate::limits::{MAX_HEAD_BYTES, MAX_STRANGERS, MAX_STRANGERS_FROM_AN_ADDRESS, SLOWEST_HEAD};
-use crate::{Error, Stream};
+use crate::Stream;
+use weir_protocol::Error;
+use weir_protocol::limits::{
+    MAX_HEAD_BYTES, MAX_STRANGERS, MAX_STRANGERS_FROM_AN_ADDRESS, SLOWEST_HEAD,
+};
 
 /// Accepting fails when files run out, and that passes.
 const PAUSE_AFTER_FAILED_ACCEPT: Duration = Duration::from_millis(100);

@@ -10,10 +10,11 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use utoipa::IntoParams;
 
-use crate::admin::*;
 use crate::connection::{Connection, garbled};
-use crate::output::{NEXT_HEADER, Page};
-use crate::*;
+use crate::{Connector, Home, Key, Remote};
+use weir_protocol::admin::*;
+use weir_protocol::output::{NEXT_HEADER, Page};
+use weir_protocol::*;
 
 const JOBS_IN_A_PAGE: usize = 1_000;
 

@@ -4,7 +4,7 @@ use std::io::ErrorKind;
 use std::path::Path;
 
 use super::{Daemon, Home};
-use crate::{Code, Error};
+use weir_protocol::{Code, Error};
 
 /// Tells other users that this machine belongs to a cluster, also while its daemon is away. The systemd units make it,
 /// and so does a manager or agent in root's usual home, until `weir down`.

@@ -1,0 +1,27 @@
+//! What Weir's parts say to each other. Nothing here opens a connection, or knows the scheduler.
+
+pub mod admin;
+pub mod agent;
+mod array;
+mod cluster;
+mod control;
+pub mod describe;
+mod error;
+pub mod grants;
+mod jobs;
+pub mod limits;
+pub mod output;
+mod pattern;
+mod resources;
+pub mod soft_limits;
+pub mod text;
+pub mod units;
+pub mod usage;
+
+pub use array::Array;
+pub use cluster::*;
+pub use control::*;
+pub use error::{Code, Error};
+pub use jobs::*;
+pub use pattern::{LINE_PLACEHOLDER, PatternValues, expand_pattern};
+pub use resources::{Labels, Resources};
