@@ -42,7 +42,7 @@ pub enum UseOf {
 }
 
 /// One share's use, in the form that outlives a restart.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct PastUse {
     pub group: String,
     pub of: UseOf,
