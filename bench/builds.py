@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from clusters import WEIR, seconds, started
+from harness.clusters import WEIR, seconds, started
 
 TASKS = 20_000
 COMMANDS = 500

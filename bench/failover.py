@@ -19,10 +19,10 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 import weir_cluster as weir
-from clusters import WEIR
-from hosts import Host, Site, eventually, open_site
-from replicated import Etcd, leader_among, start_managers
-from workload import KINDS, WRONGS, Workload
+from harness.clusters import WEIR
+from harness.hosts import Host, Site, eventually, open_site
+from harness.replicated import Etcd, leader_among, start_managers
+from harness.workload import KINDS, WRONGS, Workload
 
 PROBE = "./weir wait $(./weir submit --name probe-$$ --cpus 0 --resource probe=1 true)"
 

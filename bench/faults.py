@@ -21,9 +21,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import weir_cluster as weir
-from clusters import WEIR
-from hosts import Host, Site, open_site
-from workload import WRONGS, Workload
+from harness.clusters import WEIR
+from harness.hosts import Host, Site, open_site
+from harness.workload import WRONGS, Workload
 
 CONFIG = '[policy]\nlease = "3s"\ngrace = "0.5s"\n'
 

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from hyperqueue import Client, Job
 
-from clusters import memory_mib, seconds
+from harness.clusters import memory_mib, seconds
 
 # A million with commands of this length are more than it takes in one message.
 TASKS_IN_A_MESSAGE = 250_000

@@ -10,9 +10,9 @@ import subprocess
 import time
 from functools import partial
 
-from clusters import DRIVERS, TARGET, WEIR, seconds
-from hosts import Host, open_site
-from replicated import Etcd, start_managers
+from harness.clusters import DRIVERS, TARGET, WEIR, seconds
+from harness.hosts import Host, open_site
+from harness.replicated import Etcd, start_managers
 
 
 def run(host: Host, tasks: int, *options: object) -> None:

@@ -15,9 +15,9 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from clusters import WEIR
-from control_plane import ControlPlane, control_plane, pod
-from hosts import eventually
+from harness.clusters import WEIR
+from harness.control_plane import ControlPlane, control_plane, pod
+from harness.hosts import eventually
 
 FIRST, LATER = "flood", ("second", "third")
 CPUS_OF_A_NODE = 3

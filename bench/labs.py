@@ -19,7 +19,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import NamedTuple
 
-from clusters import WEIR
+from harness.clusters import WEIR
 
 HOUR, DAY = 3600, 86400
 GPUS_OF_A_NODE = 8

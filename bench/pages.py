@@ -11,7 +11,7 @@ from collections.abc import Callable
 from functools import partial
 from urllib.parse import urlsplit
 
-from clusters import DRIVERS, Weir, group_name, seconds, with_stand_ins
+from harness.clusters import DRIVERS, Weir, group_name, seconds, with_stand_ins
 
 USERS = ["ana", "ben", "cy", "dee", "eve"]
 PAGES = [

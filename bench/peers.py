@@ -17,9 +17,9 @@ from typing import Any
 
 import hq_peer
 import scale
-import slurm_peer
 import weir_cluster
-from clusters import WEIR, drive, memory_mib, seconds, started
+from harness import slurm_peer
+from harness.clusters import WEIR, drive, memory_mib, seconds, started
 
 LAUNCHES = [
     ("/bin/true, no output", ["/bin/true"], False),

@@ -12,7 +12,7 @@ from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from clusters import DRIVERS
+from harness.clusters import DRIVERS
 from labs import Summary, labs, write_scenario
 
 SIZES = {

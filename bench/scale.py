@@ -7,7 +7,7 @@ import argparse
 import json
 import statistics
 
-from clusters import drive, group_name, memory_mib, seconds, with_stand_ins
+from harness.clusters import drive, group_name, memory_mib, seconds, with_stand_ins
 
 NODES, GROUPS, TASKS = 10_000, 1_000, 1_000_000
 

@@ -11,7 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from clusters import WEIR
+from harness.clusters import WEIR
 
 LARGEST = "RICC-2010-2.swf.gz"
 # The real machine's size comes first.

@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 import weir_cluster
-from clusters import WEIR, Weir, group_name, memory_mib, seconds, started, with_stand_ins
+from harness.clusters import WEIR, Weir, group_name, memory_mib, seconds, started, with_stand_ins
 
 NODES, CPUS, GROUPS = 10_000, 8, 1_000
 

@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 
 import weir_cluster as weir
-from conftest import skip_without
-from hosts import eventually, is_alive
+from harness.fixtures import skip_without
+from harness.hosts import eventually, is_alive
 
 
 def noting(seconds):

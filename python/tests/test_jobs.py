@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 import weir_cluster as weir
-from conftest import UNTIL_GO
-from hosts import eventually
+from harness.fixtures import UNTIL_GO
+from harness.hosts import eventually
 
 
 def test_submit_starts_a_cluster_and_wait_and_logs_follow_the_job(lab, capsys):
