@@ -2,6 +2,7 @@
 
 use crate::place::Placement;
 use crate::queue::ClassId;
+use crate::room::Memo;
 use crate::vector::Vector;
 use crate::{NodeId, Role, Scheduler, Time};
 
@@ -19,6 +20,9 @@ impl Scheduler {
         within: Option<Time>,
         may_use: impl Fn(NodeId) -> bool,
     ) -> Option<(Placement, Time)> {
+        if let Some(placement) = self.room_on_its_way_back(id, &may_use) {
+            return Some((placement, 0));
+        }
         let class = &self.classes[id];
         let shape = &self.shapes[class.shape];
         let size = class.terms.size as usize;
@@ -80,6 +84,59 @@ impl Scheduler {
             .chunk_by(|a, b| a.1 == b.1)
             .map(|same| (same[0].1, same.len() as u64));
         Some((placement.collect(), cost))
+    }
+
+    /// Room for one start of a class that lacks nothing but lasting grants which are already on
+    /// their way back. Reserving any other nodes would have the grants there recalled as well.
+    fn room_on_its_way_back(
+        &self,
+        id: ClassId,
+        may_use: impl Fn(NodeId) -> bool,
+    ) -> Option<Placement> {
+        let leaving = &self.lasting.leaving_by_node;
+        if leaving.is_empty() {
+            return None;
+        }
+        let class = &self.classes[id];
+        let shape = &self.shapes[class.shape];
+        let mut placement = Placement::new();
+        let mut left = u64::from(class.terms.size);
+        // Puts as many tasks on a node as will fit, and says whether all now have a place.
+        let mut fill = |node: NodeId| {
+            self.pass.spend(1);
+            if !self.nodes.suits(node, &shape.resources, &shape.site) || !may_use(node) {
+                return false;
+            }
+            let mut room = self.at_hand(node);
+            if let Some(leaving) = leaving.get(&node) {
+                room += leaving;
+            }
+            let most = left.min(class.terms.most_on_a_node.into());
+            let count = shape.resources.count_in(&room).min(most);
+            if count > 0 {
+                placement.push((node, count));
+                left -= count;
+            }
+            left == 0
+        };
+        // The room that has come back already is used first.
+        let nodes = &self.nodes;
+        let is_reserved = |node: NodeId| nodes.list[node as usize].reserved.is_some();
+        let is_enough = [(&nodes.reserved_index, true), (&nodes.index, false)]
+            .into_iter()
+            .any(|(index, reserved)| {
+                let accepts = |node| {
+                    is_reserved(node) == reserved && !leaving.contains_key(&node) && fill(node)
+                };
+                nodes
+                    .find(index, shape.key(), &mut Memo::default(), accepts)
+                    .is_some()
+            });
+        if !is_enough && !leaving.keys().any(|&node| fill(node)) {
+            return None;
+        }
+        placement.sort_unstable();
+        Some(placement)
     }
 
     /// What it costs to wait for room on a node for one task, for two, and so on up to `most`: the sum of how long the

@@ -32,6 +32,8 @@ pub enum Reclaim {
     BesideThePoint,
     /// Starting would take its group above its quota.
     AboveQuota,
+    /// It has not yet waited `reclaim_after`. The time is later than the scheduler's clock, which
+    /// [`Scheduler::advance_clock`] brings up to date.
     NotBefore(Time),
     /// The work that may be stopped would not free enough.
     NoVictims,

@@ -32,6 +32,8 @@ pub struct Grant {
     pub standing: Standing,
     /// Its request had just had another recalled.
     pub follows_recall: bool,
+    /// The grant is a lasting one that is on its way back.
+    pub is_leaving: bool,
 }
 
 impl Scheduler {
@@ -130,13 +132,14 @@ impl Scheduler {
                 safe_until,
                 standing,
                 follows_recall,
+                is_leaving: false,
             },
         );
         self.next_grant = self.next_grant.max(id + 1);
         match self.classes[class].terms.role {
             Role::Task => {}
             Role::Manager => self.enter_manager(id, since),
-            Role::Lasting => _ = self.lasting.leaving.insert(id, false),
+            Role::Lasting => _ = self.lasting.grants.insert(id),
         }
         self.book(id, 1);
     }
@@ -157,7 +160,7 @@ impl Scheduler {
         self.book(id, -1);
         self.charge(class, -1);
         self.grants.remove(&id);
-        self.lasting.leaving.remove(&id);
+        self.lasting.grants.remove(&id);
         self.remove_manager(id);
         let Class { user, terms, .. } = self.classes[class];
         let request_books = self.request_mut(request);
@@ -270,6 +273,9 @@ impl Scheduler {
                 },
             }
         });
+        if grant.is_leaving {
+            self.lasting.shift_leaving(grant, resources, sign);
+        }
         if grant.standing == Standing::Stopping {
             self.tree
                 .update_path(class.user, |share| share.stopping.shift(resources, sign));

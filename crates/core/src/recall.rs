@@ -28,9 +28,25 @@ const CLASSES_SEEN: usize = 8;
 
 #[derive(Debug, Default)]
 pub struct Lasting {
-    /// Every lasting grant, and whether it is on its way back.
-    pub leaving: BTreeMap<GrantId, bool>,
+    pub grants: BTreeSet<GrantId>,
+    /// What the grants that are on their way back will free on each node.
+    pub leaving_by_node: BTreeMap<NodeId, Vector>,
     next_review_at: Time,
+}
+
+impl Lasting {
+    /// Counts a leaving grant on its node (1), or ceases to (-1). The room of a grant that is
+    /// stopping or borrowing is counted on already.
+    pub fn shift_leaving(&mut self, grant: &Grant, resources: &Vector, sign: i64) {
+        if grant.standing != Standing::Plain {
+            return;
+        }
+        let leaving = self.leaving_by_node.entry(grant.node).or_default();
+        leaving.shift(resources, sign);
+        if leaving.is_zero() {
+            self.leaving_by_node.remove(&grant.node);
+        }
+    }
 }
 
 struct Review<'a> {
@@ -38,14 +54,29 @@ struct Review<'a> {
     staying: Candidates,
     /// Nodes with room that nobody has yet been given.
     vacated: BTreeSet<NodeId>,
+    /// For each class, the vacated nodes below this one have been found to lack room for it.
+    first_with_room: BTreeMap<ClassId, NodeId>,
     /// What is on its way back, from all groups together.
     leaving: Vector,
     recalled: Vec<GrantId>,
 }
 
 impl Scheduler {
+    pub(crate) fn set_leaving(&mut self, id: GrantId, is_leaving: bool) {
+        let Some(grant) = self.grants.get_mut(&id) else {
+            return;
+        };
+        self.lasting.grants.insert(id);
+        if grant.is_leaving != is_leaving {
+            grant.is_leaving = is_leaving;
+            let resources = &self.shapes[self.classes[grant.class].shape].resources;
+            let sign = if is_leaving { 1 } else { -1 };
+            self.lasting.shift_leaving(grant, resources, sign);
+        }
+    }
+
     pub(crate) fn recall_lasting_grants(&mut self, out: &mut Effects) {
-        if self.lasting.leaving.is_empty() || self.pass.awaits_nodes {
+        if self.lasting.grants.is_empty() || self.pass.awaits_nodes {
             return;
         } else if self.now < self.lasting.next_review_at {
             return self.wake_at(self.lasting.next_review_at);
@@ -56,7 +87,7 @@ impl Scheduler {
         review.recall_the_misplaced();
         let too_large = review.serve_waiting(steps_before + MAX_STEPS);
         for grant in review.recalled {
-            self.lasting.leaving.insert(grant, true);
+            self.set_leaving(grant, true);
             let request = self.grants[&grant].request;
             self.request_mut(request).recalled_at = Some(self.now);
             out.list.push(Effect::Recalled { grant, request });
@@ -65,9 +96,8 @@ impl Scheduler {
         too_large
             .into_iter()
             .for_each(|class| _ = self.reserve_early(class));
-        let steps = self.pass.steps() - steps_before
-            + self.lasting.leaving.len()
-            + self.ageing.by_due.len();
+        let steps =
+            self.pass.steps() - steps_before + self.lasting.grants.len() + self.ageing.by_due.len();
         self.lasting.next_review_at = self.now + MIN_PAUSE.max(steps as Time * PAUSE_PER_STEP);
         if !self.ageing.by_due.is_empty() {
             // Ages and recent use move by the clock alone.
@@ -97,17 +127,17 @@ impl Scheduler {
 
 impl<'a> Review<'a> {
     fn new(scheduler: &'a Scheduler) -> Self {
-        let (staying, vacated, leaving, recalled) = Default::default();
         let mut review = Self {
             snapshot: Snapshot::live(scheduler),
-            staying,
-            vacated,
-            leaving,
-            recalled,
+            staying: Candidates::default(),
+            vacated: BTreeSet::new(),
+            first_with_room: BTreeMap::new(),
+            leaving: Vector::default(),
+            recalled: Vec::new(),
         };
-        for (&id, &is_leaving) in &scheduler.lasting.leaving {
+        for &id in &scheduler.lasting.grants {
             let grant = &scheduler.grants[&id];
-            if is_leaving {
+            if grant.is_leaving {
                 review.vacate(id);
             } else if grant.standing != Standing::Stopping {
                 review
@@ -257,13 +287,38 @@ impl<'a> Review<'a> {
         too_large
     }
 
+    /// The nodes on which one start of a class can put tasks with no further recall: those that it
+    /// has reserved, whose free room is not in the index of open room, and vacated ones.
+    fn nodes_with_room(&mut self, id: ClassId) -> Vec<NodeId> {
+        let scheduler = self.snapshot.scheduler;
+        let class = &scheduler.classes[id];
+        let shape = &scheduler.shapes[class.shape];
+        let has_room = |&node: &NodeId| {
+            scheduler.pass.spend(1);
+            scheduler.nodes.suits(node, &shape.resources, &shape.site)
+                && shape.resources.fits_in(&self.snapshot.room(node))
+        };
+        let first = self.first_with_room.entry(id).or_default();
+        let vacated = self.vacated.range(*first..).copied().filter(has_room);
+        let mut nodes: Vec<_> = vacated.take(class.terms.size as usize).collect();
+        *first = nodes.first().copied().unwrap_or(NodeId::MAX);
+        // The search uses the last of these first.
+        nodes.reverse();
+        nodes.extend(scheduler.nodes_reserved_for(id).filter(has_room));
+        nodes
+    }
+
     /// Recalls what one start of a class takes, or if that cannot be done fairly, nothing.
     fn start(&mut self, recall: &Recall) -> bool {
-        let likely = self.vacated.iter().copied();
+        let with_room = self.nodes_with_room(recall.id);
+        let reserved = self.snapshot.scheduler.nodes_reserved_for(recall.id);
+        let likely = reserved.chain(self.vacated.iter().copied());
         let Some(plan) = find_victims(
             &mut self.snapshot,
             recall.id,
-            (&self.staying, recall),
+            &self.staying,
+            recall,
+            with_room,
             likely,
         ) else {
             return false;

@@ -57,7 +57,9 @@ impl Scheduler {
         find_victims(
             &mut Snapshot::live(self),
             id,
-            (&self.preemptible, &Reclaim { id, class }),
+            &self.preemptible,
+            &Reclaim { id, class },
+            Vec::new(),
             likely,
         )
     }

@@ -162,6 +162,14 @@ impl Scheduler {
             && (taken == 0 || self.is_small_part(id, taken + nodes))
     }
 
+    pub(crate) fn nodes_reserved_for(&self, id: ClassId) -> impl Iterator<Item = NodeId> + '_ {
+        let reservation = self.reservations.by_class.get(&id);
+        reservation
+            .into_iter()
+            .flat_map(|reservation| &reservation.placement)
+            .map(|&(node, _)| node)
+    }
+
     fn is_small_part(&self, id: ClassId, nodes: usize) -> bool {
         let shape = &self.shapes[self.classes[id].shape];
         nodes == 1

@@ -80,7 +80,7 @@ impl Scheduler {
     /// # Panics
     /// If the input names a request or node that the caller never opened.
     pub fn step(&mut self, now: Time, input: Input, out: &mut Effects) -> Result<(), Refusal> {
-        self.now = self.now.max(now);
+        self.advance_clock(now);
         let known_resources = self.catalog.len();
         match input {
             Input::Configure(rules) => {
@@ -118,7 +118,7 @@ impl Scheduler {
             Input::Close(request) => self.close(request),
             Input::Return(grant) => self.remove_grant(grant),
             Input::Renew(grants) => self.renew(grants, out),
-            Input::Leaving { grant, leaving } => _ = self.lasting.leaving.insert(grant, leaving),
+            Input::Leaving { grant, leaving } => self.set_leaving(grant, leaving),
             Input::Manage {
                 request,
                 from,
@@ -152,6 +152,13 @@ impl Scheduler {
             self.resolve_undeclared();
         }
         Ok(())
+    }
+
+    /// Tells the scheduler the time, and decides nothing. Queries answer as of the latest time that
+    /// the scheduler was told, which on a quiet cluster may be long past. So call this before
+    /// [`Self::explain`], or the times to come in its answer may already have gone by.
+    pub fn advance_clock(&mut self, now: Time) {
+        self.now = self.now.max(now);
     }
 
     /// Every group that has rules or has had work, each followed by those below it.

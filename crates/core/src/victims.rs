@@ -62,19 +62,21 @@ fn harm<E: Copy + Ord>(victims: &[Victim<E>]) -> (bool, Reverse<Option<E>>, usiz
     )
 }
 
-/// Finds room for one start of a class, trying the nodes in `likely` first. If it succeeds, the victims are left out of
-/// the snapshot. Otherwise the snapshot is as it was.
+/// Finds room for one start of a class. The nodes in `with_room` are used before any victim is
+/// taken, and victims are sought on the nodes in `likely` first. On success the victims are left
+/// out of the snapshot. Otherwise the snapshot is as it was.
 pub fn find_victims<P: Purpose>(
     snapshot: &mut Snapshot,
     id: ClassId,
-    (candidates, purpose): (&Candidates, &P),
+    candidates: &Candidates,
+    purpose: &P,
+    with_room: Vec<NodeId>,
     likely: impl Iterator<Item = NodeId>,
 ) -> Option<Plan> {
     let checkpoint = snapshot.checkpoint();
     let scheduler = snapshot.scheduler;
     let class = &scheduler.classes[id];
     let shape = &scheduler.shapes[class.shape];
-    let (victims, placed, cleared) = Default::default();
     let mut search = Search {
         scheduler,
         snapshot,
@@ -83,9 +85,9 @@ pub fn find_victims<P: Purpose>(
         id,
         class,
         shape,
-        victims,
-        placed,
-        cleared,
+        victims: Vec::new(),
+        placed: BTreeMap::new(),
+        cleared: with_room,
     };
     let plan = search.run(likely);
     if plan.is_none() {

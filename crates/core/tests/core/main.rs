@@ -1,3 +1,4 @@
+mod explain;
 mod job_managers;
 mod large;
 mod quota_model;

@@ -208,3 +208,86 @@ fn recalls_stop_whatever_the_sizes() {
         assert!(recalls as u64 <= most, "seed {seed}: {recalls}");
     }
 }
+
+/// Rules by which group `a` has no quota, so that any of its grants may be recalled.
+fn no_quota_for_a() -> Rules {
+    let no_quota = GroupRules {
+        weight: 0,
+        ..GroupRules::default()
+    };
+    rules(&[("a", no_quota)])
+}
+
+/// Fills the nodes with lasting grants that may be recalled. The newest are on the first nodes.
+fn full_of_lasting_grants(nodes: &[u64], size: u64) -> Rig {
+    let mut rig = Rig::new(nodes, &no_quota_for_a());
+    let holder = rig.submit(lasting("a", size), 1000);
+    for node in (0..nodes.len() as NodeId).rev() {
+        for grant in rig.grants_of(holder) {
+            if rig.grants[&grant].1 == node {
+                rig.give_back(grant);
+            }
+        }
+        rig.tick();
+    }
+    rig
+}
+
+/// Returns the recalled grants one at a time, some ticks apart. Says how many were recalled.
+fn obey_recalls_slowly(rig: &mut Rig, ticks_apart: usize) -> usize {
+    let mut count = 0;
+    while !rig.recalled.is_empty() {
+        let grant = rig.recalled.remove(0);
+        rig.give_back(grant);
+        count += 1;
+        for _ in 0..ticks_apart {
+            rig.tick();
+        }
+        assert!(count < 300, "recalls never stop");
+    }
+    count
+}
+
+#[test]
+fn a_gang_recalls_only_the_grants_on_the_nodes_that_it_gets() {
+    for nodes in [2, 3, 4, 80] {
+        for (holder_size, task_size) in [(4, 4), (1, 4), (2, 2), (1, 2)] {
+            for ticks_apart in [1, 400] {
+                for apart in [false, true] {
+                    let mut rig = full_of_lasting_grants(&vec![4; nodes], holder_size);
+                    let gang = Ask {
+                        gang: Some(2),
+                        apart,
+                        ..ask("b", task_size, Role::Task)
+                    };
+                    let gang = rig.submit(gang, 2);
+                    let recalled = obey_recalls_slowly(&mut rig, ticks_apart) as u64;
+                    let case = format!("{nodes} {holder_size} {task_size} {ticks_apart} {apart}");
+                    assert_eq!(recalled, 2 * task_size / holder_size, "{case}");
+                    assert_eq!(rig.held([gang]), [2], "{case}");
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn a_large_task_recalls_only_the_grants_on_the_node_that_it_gets() {
+    let mut rig = full_of_lasting_grants(&[4, 4, 4], 1);
+    let large = rig.submit(ask("b", 4, Role::Task), 1);
+    assert_eq!(obey_recalls_slowly(&mut rig, 1), 4);
+    assert_eq!(rig.held([large]), [1]);
+}
+
+#[test]
+fn a_grant_that_leaves_another_node_causes_no_further_recall() {
+    let mut rig = Rig::new(&[4, 4, 4], &no_quota_for_a());
+    let holder = rig.submit(lasting("a", 1), 12);
+    rig.submit(ask("b", 3, Role::Task), 1);
+    assert_eq!(rig.recalled.len(), 3);
+    let grant = rig.grants_of(holder)[0];
+    let leaving = true;
+    rig.step(Input::Leaving { grant, leaving }).unwrap();
+    rig.tick();
+    assert_eq!(rig.recalled.len(), 3);
+}
