@@ -24,9 +24,16 @@ def launch_rate(command: list[str], options: list[str], cpus: int, program: Path
 
 def command_rate(arguments: str, program: Path) -> float:
     with started("up", "--cpus", 2, program=program) as weir:
-        loop = ["bash", "-ec", f'for _ in $(seq {COMMANDS}); do "$0" {arguments}; done', str(program)]
+        loop = [
+            "bash",
+            "-ec",
+            f'for _ in $(seq {COMMANDS}); do "$0" {arguments}; done',
+            str(program),
+        ]
         quiet = subprocess.DEVNULL
-        run = partial(subprocess.run, loop, env=weir.environment, stdin=quiet, stdout=quiet, check=True)
+        run = partial(
+            subprocess.run, loop, env=weir.environment, stdin=quiet, stdout=quiet, check=True
+        )
         return COMMANDS / seconds(run)
 
 

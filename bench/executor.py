@@ -1,4 +1,4 @@
-"""Times calls through Weir's executor, Dask's local cluster and ProcessPoolExecutor, turn and turn about.
+"""Times calls through Weir's executor, Dask's local cluster and ProcessPoolExecutor, in turn.
 
 Each has the same number of warm worker processes. The last line is JSON.
 """
@@ -46,7 +46,10 @@ def weir(workers: int) -> Iterator[Runner]:
         def command(*arguments: str) -> None:
             environment = {**os.environ, "WEIR_HOME": home}
             subprocess.run(
-                [TARGET / "release/weir", *arguments], env=environment, capture_output=True, check=True
+                [TARGET / "release/weir", *arguments],
+                env=environment,
+                capture_output=True,
+                check=True,
             )
 
         command("up", "--detach", "--cpus", str(workers))
@@ -114,12 +117,22 @@ def main() -> None:
                 for row, (values, at_once) in rows.items():
                     rates[row, name].append(rate(run, values, at_once))
 
-    print(f"{'calls a second':20} {'Weir':>7} {'Dask':>7} {'ratio':>6} {'ProcessPool':>11} {'ratio':>6}")
+    print(
+        f"{'calls a second':20} {'Weir':>7} {'Dask':>7} {'ratio':>6} "
+        f"{'ProcessPool':>11} {'ratio':>6}"
+    )
     results = {row: {pool: statistics.median(rates[row, pool]) for pool in pools} for row in rows}
     for row, medians in results.items():
         ours, theirs, local = medians.values()
-        print(f"{row:20} {ours:7.0f} {theirs:7.0f} {ours / theirs:6.1f} {local:11.0f} {ours / local:6.1f}")
-    print(json.dumps({"calls": args.calls, "workers": args.workers, "runs": args.runs, "rows": results}))
+        print(
+            f"{row:20} {ours:7.0f} {theirs:7.0f} {ours / theirs:6.1f} "
+            f"{local:11.0f} {ours / local:6.1f}"
+        )
+    print(
+        json.dumps(
+            {"calls": args.calls, "workers": args.workers, "runs": args.runs, "rows": results}
+        )
+    )
 
 
 if __name__ == "__main__":

@@ -35,7 +35,9 @@ class Trial(Workload):
         self.etcd.await_health()
         token = start_managers(self.managers, self.etcd)
         for agent in self.agents:
-            agent.weir("agent", "--join", token, "--detach", "--cpus=4", "--gpus=2", "--resource=probe=1")
+            agent.weir(
+                "agent", "--join", token, "--detach", "--cpus=4", "--gpus=2", "--resource=probe=1"
+            )
         super().__init__(site, weir.Cluster(self.agents[0].home))
         self.kinds = [(size // 3 + 1, min(seconds, 6), options) for size, seconds, options in KINDS]
 
@@ -72,7 +74,10 @@ class Trial(Workload):
         self.etcd.await_health()
 
     def inject(self, count: int) -> dict[str, list[float]]:
-        """One at a time, and each kind as often as the others. Returns how long each held the cluster up."""
+        """One at a time, and each kind as often as the others.
+
+        Returns how long each held the cluster up.
+        """
         kinds: list[Callable[[Host], AbstractContextManager[None]]] = [
             self.kill_leader,
             self.pause_leader,
@@ -88,13 +93,22 @@ class Trial(Workload):
             time.sleep(self.dice.uniform(1, 3))
             leader = eventually(lambda: leader_among(self.managers, self.agents[2]))
             assert leader
-            self.history.append((time.clock_gettime(time.CLOCK_BOOTTIME), f"{fault.__name__} {leader.name}"))
+            self.history.append(
+                (time.clock_gettime(time.CLOCK_BOOTTIME), f"{fault.__name__} {leader.name}")
+            )
             began = time.monotonic()
             with fault(leader):
                 self.agents[1].run("sh", "-ec", PROBE)
                 took[fault.__name__].append(round(time.monotonic() - began, 2))
                 time.sleep(self.dice.uniform(0, 1))
-            print(fault.__name__, leader.name, took[fault.__name__][-1], "s", file=sys.stderr, flush=True)
+            print(
+                fault.__name__,
+                leader.name,
+                took[fault.__name__][-1],
+                "s",
+                file=sys.stderr,
+                flush=True,
+            )
         return took
 
 

@@ -1,7 +1,7 @@
 """Runs real tasks on a manager and three agents under seeded faults, and checks what R8 promises.
 
-It needs root, and libfaketime to step the daemons' clocks. The last line is JSON, and the exit code is 0 only
-if nothing went wrong.
+It needs root, and libfaketime to step the daemons' clocks. The last line is JSON, and the exit code
+is 0 only if nothing went wrong.
 """
 
 import argparse
@@ -74,7 +74,9 @@ class Trial(Workload):
         host.plug(True)
 
     def fill_disk(self, host: Host, dice: random.Random) -> None:
-        subprocess.run(["dd", "if=/dev/zero", f"of={host.home}/filler", "bs=1M"], capture_output=True)
+        subprocess.run(
+            ["dd", "if=/dev/zero", f"of={host.home}/filler", "bs=1M"], capture_output=True
+        )
         time.sleep(dice.uniform(0.5, 2))
         (host.home / "filler").unlink()
 
@@ -95,7 +97,9 @@ class Trial(Workload):
         with ThreadPoolExecutor(len(self.site.hosts)) as threads:
             for _ in range(count):
                 fault = dice.choice(kinds)
-                host = dice.choice(self.agents if fault == self.kill_supervisor else self.site.hosts)
+                host = dice.choice(
+                    self.agents if fault == self.kill_supervisor else self.site.hosts
+                )
                 if host.name in ongoing:
                     ongoing[host.name].result()
                 ongoing[host.name] = threads.submit(fault, host, random.Random(dice.random()))

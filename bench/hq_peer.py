@@ -1,4 +1,5 @@
-"""HyperQueue, driven through its Python API: server, workers and client are separate processes, as with `hq`.
+"""HyperQueue, driven through its Python API: server, workers and client are separate processes, as
+with `hq`.
 
 It keeps no journal, because that API cannot turn one on.
 """
@@ -19,8 +20,9 @@ from harness.clusters import memory_mib, seconds
 # A million with commands of this length are more than it takes in one message.
 TASKS_IN_A_MESSAGE = 250_000
 
-# A worker forks for every task, so its host loads only the native module and stays small. The API adds a
-# worker only to a server of the same process, so the host starts an idle one and then points at the real one.
+# A worker forks for every task, so its host loads only the native module and stays small. The API
+# adds a worker only to a server of the same process, so the host starts an idle one and then points
+# at the real one.
 HOST = """
 import posix, sys
 package, own, server, cpus = sys.argv[1:]
@@ -86,7 +88,9 @@ def describe(
     return job._build(client)
 
 
-def seconds_to_run(command: list[str], tasks: int, cpus: int, keep_output: bool, workers: int) -> float:
+def seconds_to_run(
+    command: list[str], tasks: int, cpus: int, keep_output: bool, workers: int
+) -> float:
     with started(cpus, workers) as (client, folder, _):
         job = describe(client, folder, [command] * tasks, keep_output)
         return seconds(lambda: wait(client, client.connection.submit_job(job), 0.02))
@@ -100,10 +104,16 @@ def one_task() -> Iterator[Callable[[], object]]:
 
 
 def hold(commands: list[list[str]]) -> tuple[float, float]:
-    """The seconds that submitting takes, and the server's MiB once it has the tasks. It has no worker."""
+    """The seconds that submitting takes, and the server's MiB once it has the tasks.
+
+    It has no worker.
+    """
     with started(0, workers=0) as (client, folder, pid):
         parts = range(0, len(commands), TASKS_IN_A_MESSAGE)
-        jobs = [describe(client, folder, commands[first : first + TASKS_IN_A_MESSAGE]) for first in parts]
+        jobs = [
+            describe(client, folder, commands[first : first + TASKS_IN_A_MESSAGE])
+            for first in parts
+        ]
         took = seconds(lambda: [client.connection.submit_job(job) for job in jobs])
         time.sleep(1)
         return took, memory_mib(pid)

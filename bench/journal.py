@@ -1,4 +1,5 @@
-"""What failover costs: the launch rate on etcd against SQLite alone, and etcd's size after many tasks.
+"""Failover's cost: the launch rate on etcd against SQLite alone, and etcd's size after many
+tasks.
 
 Three members, two managers and the agent all share this machine. It needs root.
 """
@@ -36,7 +37,9 @@ def main() -> None:
             [seconds(partial(run, host, args.tasks)) for host in (alone, managers[0])]
             for _ in range(args.runs)
         ]
-        on_sqlite, on_etcd = (args.tasks / statistics.median(times) for times in zip(*took, strict=True))
+        on_sqlite, on_etcd = (
+            args.tasks / statistics.median(times) for times in zip(*took, strict=True)
+        )
         one = [[seconds(partial(run, host, 1)) for host in (alone, managers[0])] for _ in range(50)]
         stand_ins = site.add("stand-ins").command(
             DRIVERS, "agents", f"--join={tokens[1]}", "--nodes=100", "--cpus=8"
@@ -57,7 +60,9 @@ def main() -> None:
         "sqlite_tasks_per_s": round(on_sqlite),
         "etcd_tasks_per_s": round(on_etcd),
         "rate_over_sqlite": round(on_etcd / on_sqlite, 2),
-        "one_task_ms": [round(statistics.median(times) * 1000, 1) for times in zip(*one, strict=True)],
+        "one_task_ms": [
+            round(statistics.median(times) * 1000, 1) for times in zip(*one, strict=True)
+        ],
         "etcd_mib_after_each_million": sizes,
         "takeovers": logs.count("no longer leads"),
         "snapshots": logs.count("fetching a snapshot"),

@@ -51,7 +51,8 @@ class Kubelets:
                     with self.lock:
                         if self.seconds:
                             heapq.heappush(
-                                self.endings, (time.monotonic() + self.seconds * dice.uniform(0.5, 1.5), *key)
+                                self.endings,
+                                (time.monotonic() + self.seconds * dice.uniform(0.5, 1.5), *key),
                             )
 
     def end_pods(self) -> None:
@@ -77,7 +78,7 @@ class Kubelets:
 
 
 def run(args: argparse.Namespace, has_weir: bool, all_fit: bool) -> tuple[float, list[float]]:
-    """Pods bound a second, and how far the shares were from equal each second once they had settled."""
+    """Pods bound a second, and how far from equal the settled shares were each second."""
     with control_plane() as plane:
         for number in range(args.nodes):
             plane.add_node(f"n{number}", CPUS_OF_A_NODE)
@@ -86,14 +87,20 @@ def run(args: argparse.Namespace, has_weir: bool, all_fit: bool) -> tuple[float,
             plane.start_weir(WEIR)
         for namespace in (FIRST, *LATER):
             plane.add_namespace(namespace, has_weir)
-        kubelets, began, errors = Kubelets(plane, None if all_fit else args.seconds), time.monotonic(), []
+        kubelets, began, errors = (
+            Kubelets(plane, None if all_fit else args.seconds),
+            time.monotonic(),
+            [],
+        )
         kubelets.create(FIRST, args.pods, "10m" if all_fit else "1")
         if not all_fit:
             with ThreadPoolExecutor(2) as threads:
                 list(threads.map(lambda name: kubelets.create(name, args.later_pods, "1"), LATER))
             # By then every pod that ran before they were all there has ended.
             time.sleep(args.seconds * 1.5)
-            while all(kubelets.created[name] - kubelets.bound[name] > 50 for name in kubelets.created):
+            while all(
+                kubelets.created[name] - kubelets.bound[name] > 50 for name in kubelets.created
+            ):
                 running = [kubelets.running[name] for name in kubelets.created]
                 errors.append(max(abs(own / sum(running) - 1 / 3) for own in running))
                 time.sleep(1)
@@ -112,9 +119,13 @@ def main() -> None:
     parser.add_argument("--nodes", type=int, default=200)
     parser.add_argument("--pods", type=int, default=5000)
     parser.add_argument("--later-pods", type=int, default=1500, help="of each later namespace")
-    parser.add_argument("--seconds", type=float, default=10, help="how long a pod runs, give or take half")
+    parser.add_argument(
+        "--seconds", type=float, default=10, help="how long a pod runs, give or take half"
+    )
     args = parser.parse_args()
-    (rate, errors), (plain_rate, plain_errors) = (run(args, has_weir, False) for has_weir in (True, False))
+    (rate, errors), (plain_rate, plain_errors) = (
+        run(args, has_weir, False) for has_weir in (True, False)
+    )
     (open_rate, _), (plain_open_rate, _) = (run(args, has_weir, True) for has_weir in (True, False))
     figures = {
         "largest_share_error": round(max(errors), 4),

@@ -1,4 +1,6 @@
-"""Plays GPU labs' work under Weir and EASY, and with a folder of logs Philly too. The last line is JSON.
+"""Plays GPU labs' work under Weir and EASY, and with a folder of logs Philly too.
+
+The last line is JSON.
 
 A lab has nodes of 8 GPUs, and 120 days of jobs of 1 to 8 GPUs that run for hours or days.
 """
@@ -91,7 +93,9 @@ def play(nodes: int, jobs: Iterator[Job]) -> dict[str, Summary]:
     with tempfile.TemporaryDirectory() as scratch:
         write_scenario(scenario := Path(scratch) / "lab.toml", nodes, jobs)
         command = [str(WEIR), "simulate", str(scenario), "--json", "--policy"]
-        return {name: json.loads(subprocess.check_output([*command, name])) for name in ("weir", "easy")}
+        return {
+            name: json.loads(subprocess.check_output([*command, name])) for name in ("weir", "easy")
+        }
 
 
 def play_lab(lab: Lab) -> dict[str, float]:
@@ -126,15 +130,22 @@ def main() -> None:
         "idle_points": 2,
     }.items():
         values = [run[name] for run in runs]
-        mean = statistics.mean(values) if name == "idle_points" else statistics.geometric_mean(values)
+        mean = (
+            statistics.mean(values) if name == "idle_points" else statistics.geometric_mean(values)
+        )
         past = [lab for lab, value in zip(all_labs, values, strict=True) if value > bound]
-        print(f"{name:16} {mean:6.2f} {max(values):6.2f} {bound:6} {len(past):13}", *past, sep="\n    ")
+        print(
+            f"{name:16} {mean:6.2f} {max(values):6.2f} {bound:6} {len(past):13}",
+            *past,
+            sep="\n    ",
+        )
         figures[name] = {"mean": mean, "worst": max(values), "past_the_bound": len(past)}
     if args.folder:
         summaries = play(80, philly(args.folder))
         figures["philly"] = {**over_easy(**summaries), **summaries}
         print(
-            "Philly on 80 nodes:", {name: round(value, 3) for name, value in over_easy(**summaries).items()}
+            "Philly on 80 nodes:",
+            {name: round(value, 3) for name, value in over_easy(**summaries).items()},
         )
     print(json.dumps(figures))
 

@@ -1,4 +1,4 @@
-"""How quickly the dashboard and `weir usage` answer on a large cluster, and what that costs scheduling."""
+"""Times the dashboard and `weir usage` on a large cluster, and what they cost scheduling."""
 
 import argparse
 import http.client
@@ -38,7 +38,9 @@ def browser(weir: Weir) -> Callable[[str], bytes]:
     def get(page: str) -> bytes:
         connection = http.client.HTTPConnection(link.netloc)
         connection.request(
-            "GET", headers["location"] + page, headers={"cookie": headers["set-cookie"].split(";")[0]}
+            "GET",
+            headers["location"] + page,
+            headers={"cookie": headers["set-cookie"].split(";")[0]},
         )
         response = connection.getresponse()
         if response.status != 200:
@@ -55,10 +57,15 @@ def milliseconds(work: Callable[[], object], times: int = 5) -> float:
 def probe(weir: Weir) -> dict[str, float]:
     """A task, from submission to its end."""
     took = [
-        seconds(lambda: weir("wait", weir("submit", "--cpus=0", "--resource=probe=1", "true").strip()))
+        seconds(
+            lambda: weir("wait", weir("submit", "--cpus=0", "--resource=probe=1", "true").strip())
+        )
         for _ in range(300)
     ]
-    return {"median_ms": round(statistics.median(took) * 1000, 1), "longest_ms": round(max(took) * 1000, 1)}
+    return {
+        "median_ms": round(statistics.median(took) * 1000, 1),
+        "longest_ms": round(max(took) * 1000, 1),
+    }
 
 
 def main() -> None:
@@ -66,7 +73,9 @@ def main() -> None:
     parser.add_argument("--jobs", type=int, default=1_000_000)
     parser.add_argument("--nodes", type=int, default=1000)
     parser.add_argument("--groups", type=int, default=200)
-    parser.add_argument("--stay", type=float, default=0, help="seconds to keep the cluster, for a look")
+    parser.add_argument(
+        "--stay", type=float, default=0, help="seconds to keep the cluster, for a look"
+    )
     options = parser.parse_args()
     groups, policy = (
         [group_name(group) for group in range(options.groups)],
@@ -83,7 +92,16 @@ def main() -> None:
         ]
         print(f"history made in {seconds(lambda: subprocess.check_call(fill)):.0f} s", flush=True)
         for number, group in enumerate(groups):
-            weir("submit", "--group", group, "--array", f"1-{10 + number}", "--gpus=1", "--mem=8G", "sleep")
+            weir(
+                "submit",
+                "--group",
+                group,
+                "--array",
+                f"1-{10 + number}",
+                "--gpus=1",
+                "--mem=8G",
+                "sleep",
+            )
             last = weir(
                 "submit", "--group", group, "--array", f"1-{20 + 4 * number}", "--mem=2G", "sleep"
             ).strip()
@@ -91,7 +109,8 @@ def main() -> None:
         get = browser(weir)
         pages = {page or ".": milliseconds(partial(get, page)) for page in [*PAGES, f"jobs/{last}"]}
         commands = {
-            f"weir usage {line}": milliseconds(partial(weir, "usage", *line.split())) for line in COMMANDS
+            f"weir usage {line}": milliseconds(partial(weir, "usage", *line.split()))
+            for line in COMMANDS
         }
         answers = {**pages, **commands, "weir metrics": milliseconds(partial(weir, "metrics"))}
         for name, took in answers.items():
@@ -109,7 +128,11 @@ def main() -> None:
         reader.join()
         print(
             json.dumps(
-                {"slowest_ms": max(answers.values()), "task_alone": alone, "task_beside_pages": beside}
+                {
+                    "slowest_ms": max(answers.values()),
+                    "task_alone": alone,
+                    "task_beside_pages": beside,
+                }
             ),
             flush=True,
         )

@@ -1,6 +1,7 @@
 """Runs Weir, HyperQueue and Slurm side by side, and prints the table. The last line is JSON.
 
-Weir has its defaults: every submission, launch and exit is synced to disk, and every task has a cgroup.
+Weir has its defaults: every submission, launch and exit is synced to disk, and every task has a
+cgroup.
 """
 
 import argparse
@@ -46,7 +47,9 @@ class Row:
         return self.weir / self.theirs if self.unit == "/s" else self.theirs / self.weir
 
     def __str__(self) -> str:
-        ours, theirs = (f"{figure:,.{0 if figure >= 100 else 2}f}" for figure in (self.weir, self.theirs))
+        ours, theirs = (
+            f"{figure:,.{0 if figure >= 100 else 2}f}" for figure in (self.weir, self.theirs)
+        )
         verdict = "met" if self.lead >= self.target else "MISSED"
         figures = f"{ours:>8} {theirs:>8} {self.unit:3} {self.peer:10}"
         return f"{self.work:42} {figures} {self.lead:6.2f}x of {self.target:4}x {verdict}"
@@ -106,7 +109,8 @@ def latency(runs: int, _tasks: int) -> Iterator[Row]:
 
         def post(path: str, body: str) -> Any:
             link.sendall(
-                f"POST {path} HTTP/1.1\r\nhost: weir\r\ncontent-length: {len(body)}\r\n\r\n{body}".encode()
+                f"POST {path} HTTP/1.1\r\nhost: weir\r\ncontent-length: "
+                f"{len(body)}\r\n\r\n{body}".encode()
             )
             return json.loads(link.recv(65536).partition(b"\r\n\r\n")[2])
 
@@ -139,7 +143,9 @@ def shell_seconds(environment: Mapping[str, str], command: Sequence[object], tim
     ]
     quiet = subprocess.DEVNULL
     return seconds(
-        lambda: subprocess.run(loop, env=environment, stdin=quiet, stdout=quiet, stderr=quiet, check=True)
+        lambda: subprocess.run(
+            loop, env=environment, stdin=quiet, stdout=quiet, stderr=quiet, check=True
+        )
     )
 
 
@@ -160,7 +166,9 @@ def commands(runs: int, _tasks: int) -> Iterator[Row]:
 
         ours, theirs = race(["run", "--", "true"], ["srun", "true"], 50)
         yield Row("weir run -- true", "ms", ours * 1e3, "srun", theirs * 1e3, 6)
-        ours, theirs = race(["submit", "--", "sleep", "3600"], SLEEPER, LISTED_JOBS // 10, rounds=10)
+        ours, theirs = race(
+            ["submit", "--", "sleep", "3600"], SLEEPER, LISTED_JOBS // 10, rounds=10
+        )
         yield Row("weir submit in a shell loop", "/s", 1 / ours, "sbatch", 1 / theirs, 2)
         ours, theirs = race(["jobs"], ["squeue"], 5)
         yield Row(f"weir jobs, {LISTED_JOBS:,} jobs", "ms", ours * 1e3, "squeue", theirs * 1e3, 2)
@@ -193,7 +201,9 @@ def weir_hold(lines: str | None) -> tuple[float, float]:
         weir("submit", "--", "sleep", 3600)
         (weir.home / "commands").write_text(lines or "")
         options = (
-            ["--each-line", weir.home / "commands"] if lines else ["--array", f"1-{WAITING_TASKS}", "true"]
+            ["--each-line", weir.home / "commands"]
+            if lines
+            else ["--array", f"1-{WAITING_TASKS}", "true"]
         )
         took = seconds(lambda: weir("submit", *options))
         time.sleep(1)
@@ -201,24 +211,47 @@ def weir_hold(lines: str | None) -> tuple[float, float]:
 
 
 def waiting(runs: int, _tasks: int) -> Iterator[Row]:
-    own = [["./simulate", f"--seed={task}", f"--out=results/{task}.csv"] for task in range(WAITING_TASKS)]
+    own = [
+        ["./simulate", f"--seed={task}", f"--out=results/{task}.csv"]
+        for task in range(WAITING_TASKS)
+    ]
     lines = "\n".join(map(" ".join, own))
     rounds = [(*weir_hold(lines), *weir_hold(None), *hq_peer.hold(own)) for _ in range(runs)]
-    *ours, their_seconds, their_mib = (statistics.median(figures) for figures in zip(*rounds, strict=True))
+    *ours, their_seconds, their_mib = (
+        statistics.median(figures) for figures in zip(*rounds, strict=True)
+    )
     for work, (took, mib) in (("own commands", ours[:2]), ("as an array", ours[2:])):
-        yield Row(f"a million waiting, {work}: time", "ms", took * 1e3, "HyperQueue", their_seconds * 1e3, 2)
+        yield Row(
+            f"a million waiting, {work}: time",
+            "ms",
+            took * 1e3,
+            "HyperQueue",
+            their_seconds * 1e3,
+            2,
+        )
         yield Row(f"a million waiting, {work}: memory", "MiB", mib, "HyperQueue", their_mib, 4)
 
 
 def at_scale(runs: int, _tasks: int) -> Iterator[Row]:
     figures = scale.measure(runs)
     yield Row("scheduler alone, grants", "/s", figures["core_grants_per_s"], "target", 500_000, 1)
-    yield Row("manager and stand-in agents, tasks", "/s", figures["manager_tasks_per_s"], "target", 80_000, 1)
-    yield Row("manager and stand-in agents, memory", "MiB", figures["manager_peak_mib"], "target", 1024, 1)
+    yield Row(
+        "manager and stand-in agents, tasks",
+        "/s",
+        figures["manager_tasks_per_s"],
+        "target",
+        80_000,
+        1,
+    )
+    yield Row(
+        "manager and stand-in agents, memory", "MiB", figures["manager_peak_mib"], "target", 1024, 1
+    )
     yield Row("cost of a grant at ten times the size", "x", figures["tenfold_cost"], "target", 2, 1)
 
 
-PARTS = {part.__name__: part for part in (launch, latency, commands, slurm_commands, waiting, at_scale)}
+PARTS = {
+    part.__name__: part for part in (launch, latency, commands, slurm_commands, waiting, at_scale)
+}
 
 
 def main() -> None:

@@ -1,6 +1,9 @@
-"""Shows what each part of R5 is worth: how much worse the waits are without it. The last line is JSON.
+"""Shows what each part of R5 is worth: how much worse the waits are without it.
 
-The logs are replayed at sizes, and the labs with seeds, that the policy's constants were not chosen on.
+The last line is JSON.
+
+The logs are replayed at sizes, and the labs with seeds, that the policy's constants were not chosen
+on.
 """
 
 import argparse
@@ -46,26 +49,37 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(2) as pool:
         (short_tasks := Path(scratch) / "short.toml").write_text(SHORT_TASKS)
         workloads = {
-            "logs": [[str(folder / log), f"--cpus={cpus}"] for log, sizes in SIZES.items() for cpus in sizes],
+            "logs": [
+                [str(folder / log), f"--cpus={cpus}"]
+                for log, sizes in SIZES.items()
+                for cpus in sizes
+            ],
             "labs": [],
             "short tasks": [[str(short_tasks)]],
         }
         for lab in labs(2000):
             if lab.nodes <= 8:
-                write_scenario(scenario := Path(scratch) / f"{lab.seed}.toml", lab.nodes, lab.jobs())
+                write_scenario(
+                    scenario := Path(scratch) / f"{lab.seed}.toml", lab.nodes, lab.jobs()
+                )
                 workloads["labs"].append([str(scenario)])
         for kind, all_arguments in workloads.items():
             runs = list(pool.map(play, all_arguments))
             for rule in filter(None, runs[0]):
                 figures[rule][kind] = [
-                    statistics.geometric_mean(max(1, run[rule][key]) / max(1, run[None][key]) for run in runs)
+                    statistics.geometric_mean(
+                        max(1, run[rule][key]) / max(1, run[None][key]) for run in runs
+                    )
                     for key in ("mean_slowdown", "max_wait")
                 ]
 
     print("Slowdown and longest wait without a rule, over those with it")
     print(f"{'':20}", *(f"{kind:>16}" for kind in workloads))
     for rule, by_kind in figures.items():
-        print(f"{rule:20}", *(f"{slowdown:8.2f}{longest:8.2f}" for slowdown, longest in by_kind.values()))
+        print(
+            f"{rule:20}",
+            *(f"{slowdown:8.2f}{longest:8.2f}" for slowdown, longest in by_kind.values()),
+        )
     print(json.dumps(figures))
 
 

@@ -26,7 +26,9 @@ SIZES = {
 
 def simulate(trace: Path, *options: str) -> dict[str, float]:
     start = time.perf_counter()
-    done = subprocess.run([WEIR, "simulate", trace, "--json", *options], capture_output=True, check=True)
+    done = subprocess.run(
+        [WEIR, "simulate", trace, "--json", *options], capture_output=True, check=True
+    )
     return {**json.loads(done.stdout), "seconds": time.perf_counter() - start}
 
 
@@ -53,11 +55,14 @@ def main() -> None:
     for name, sizes in SIZES.items():
         for cpus in sizes:
             weir, easy = (
-                simulate(folder / name, "--cpus", str(cpus), "--policy", p) for p in ("weir", "easy")
+                simulate(folder / name, "--cpus", str(cpus), "--policy", p)
+                for p in ("weir", "easy")
             )
             line = f"{name.split('-')[0]:14} {cpus:5}"
             for key, unit in (("mean_slowdown", 1), ("max_wait", 3600)):
-                line += f" {weir[key] / unit:9.2f}{easy[key] / unit:9.2f}{weir[key] / easy[key]:7.2f}"
+                line += (
+                    f" {weir[key] / unit:9.2f}{easy[key] / unit:9.2f}{weir[key] / easy[key]:7.2f}"
+                )
             print(line, flush=True)
             rows.append({"log": name, "cpus": cpus, "weir": weir, "easy": easy})
 
@@ -68,7 +73,9 @@ def main() -> None:
             summary = simulate(Path(scratch) / "repeated.swf")
             timings[times] = summary["seconds"]
             print(f"{summary['jobs']:9} jobs replay in {summary['seconds']:.1f} s", flush=True)
-    print(json.dumps({"replay_s": timings[1], "tenfold_cost": timings[10] / timings[1], "rows": rows}))
+    print(
+        json.dumps({"replay_s": timings[1], "tenfold_cost": timings[10] / timings[1], "rows": rows})
+    )
 
 
 if __name__ == "__main__":

@@ -1,8 +1,9 @@
 #!/usr/bin/env python3
 """One group floods a cluster, and two more arrive late. Do they get their share?
 
-On 12 declared CPUs, group a submits 240 one-second tasks, and 2 s later b and c submit 40 each. The figures
-come from the tasks' own clocks. It takes half a minute, on a private cluster that it removes afterwards.
+On 12 declared CPUs, group a submits 240 one-second tasks, and 2 s later b and c submit 40 each. The
+figures come from the tasks' own clocks. It takes half a minute, on a private cluster that it
+removes afterwards.
 
 Usage: examples/flood.py [PATH-TO-WEIR]
 """
@@ -28,7 +29,9 @@ def play(program: str, folder: Path) -> tuple[dict[str, float], Spans]:
 
     def weir(*arguments: str, show: bool = False) -> None:
         output = None if show else subprocess.DEVNULL
-        subprocess.run([program, *arguments], cwd=folder, env=environment, stdout=output, check=True)
+        subprocess.run(
+            [program, *arguments], cwd=folder, env=environment, stdout=output, check=True
+        )
 
     submitted = {}
     weir("up", "--detach", "--cpus", str(CPUS))
@@ -37,7 +40,9 @@ def play(program: str, folder: Path) -> tuple[dict[str, float], Spans]:
         for group, (tasks, delay) in PLAN.items():
             time.sleep(max(0.0, zero + delay - time.time()))
             submitted[group] = time.time()
-            weir("submit", "--group", group, "--array", f"1-{tasks}", "--", "bash", "-c", TASK, group)
+            weir(
+                "submit", "--group", group, "--array", f"1-{tasks}", "--", "bash", "-c", TASK, group
+            )
         time.sleep(2.5)
         weir("groups", show=True)
         weir("wait", "--all")
@@ -56,15 +61,20 @@ def report(submitted: dict[str, float], spans: Spans) -> bool:
     # All three wait from the last submission until one of them starts its last task.
     since = max(submitted.values())
     until = min(max(start for start, _ in runs) for runs in spans.values())
-    # Weir stops no task for fairness unless asked, so the room that `a` held on their arrival comes free
-    # only as its tasks end.
+    # Weir stops no task for fairness unless asked, so the room that `a` held on their arrival comes
+    # free only as its tasks end.
     settled = max(min(start for start, _ in runs) for runs in spans.values())
 
     def shares(begin: float) -> dict[str, float]:
-        used = {g: sum(max(0.0, min(e, until) - max(s, begin)) for s, e in runs) for g, runs in spans.items()}
+        used = {
+            g: sum(max(0.0, min(e, until) - max(s, begin)) for s, e in runs)
+            for g, runs in spans.items()
+        }
         return {group: 100 * seconds / sum(used.values()) for group, seconds in used.items()}
 
-    waits = {group: min(start for start, _ in runs) - submitted[group] for group, runs in spans.items()}
+    waits = {
+        group: min(start for start, _ in runs) - submitted[group] for group, runs in spans.items()
+    }
     every = [span for runs in spans.values() for span in runs]
     makespan = max(end for _, end in every) - min(submitted.values())
     utilisation = 100 * sum(end - start for start, end in every) / (CPUS * makespan)
@@ -80,7 +90,9 @@ def report(submitted: dict[str, float], spans: Spans) -> bool:
 
 def main() -> int:
     built = Path(__file__).resolve().parent.parent / "target/release/weir"
-    program = shutil.which(sys.argv[1] if len(sys.argv) > 1 else built if built.exists() else "weir")
+    program = shutil.which(
+        sys.argv[1] if len(sys.argv) > 1 else built if built.exists() else "weir"
+    )
     if program is None:
         sys.exit("cannot find weir: run `cargo build --release`, or give its path")
     with tempfile.TemporaryDirectory() as folder:

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""A job manager that runs a list of commands in up to four grants, and shrinks when they are recalled.
+"""A job manager that runs commands in up to four grants, and shrinks when they are recalled.
 
 Usage: examples/job_manager.py [TASKS]
 """
@@ -20,7 +20,9 @@ with weir.open_job("squares") as job:
         if not todo:
             return job.give_back(grant)
         try:
-            job.launch(grant, ["sh", "-c", 'echo "$0 squared is $(($0 * $0))"', todo[0]], name=todo[0])
+            job.launch(
+                grant, ["sh", "-c", 'echo "$0 squared is $(($0 * $0))"', todo[0]], name=todo[0]
+            )
             todo.popleft()
         except weir.GrantGone:
             job.give_back(grant)

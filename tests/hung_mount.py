@@ -2,8 +2,8 @@
 
 Usage: hung_mount.py FOLDER [unkillable]
 
-A process that waits for it can be killed. With `unkillable` it takes each request first, and the kernel then
-keeps the process in uninterruptible sleep. The waits end with this program.
+A process that waits for it can be killed. With `unkillable` it takes each request first, and the
+kernel then keeps the process in uninterruptible sleep. The waits end with this program.
 """
 
 import ctypes

@@ -19,7 +19,8 @@ connection = http.client.HTTPConnection("weir")
 connection.sock = socket.socket(socket.AF_UNIX)
 connection.sock.connect(sys.argv[1])
 for taken in range(100_000):
-    job = {"command": ["true"], "folder": "/", "hold": True, "environment": ["A=" + os.urandom(15_000).hex()]}
+    environment = ["A=" + os.urandom(15_000).hex()]
+    job = {"command": ["true"], "folder": "/", "hold": True, "environment": environment}
     connection.request("POST", "/v1/jobs", json.dumps(job))
     answer = json.load(connection.getresponse())
     if "id" not in answer:
@@ -69,11 +70,15 @@ def test_a_flood_that_would_fill_the_disk_stops_only_its_user_and_can_be_cleared
     manager.run("mount", "-t", "tmpfs", "-o", "size=60m,mode=711", "tmpfs", manager.inner_home)
     manager.weir("up", "--detach", "--cpus", 2)
     cluster = weir.Cluster(manager.home)
-    running = manager.weir("submit", "sh", "-c", "until [ -e go ]; do sleep 0.05; done", user="ben").strip()
+    running = manager.weir(
+        "submit", "sh", "-c", "until [ -e go ]; do sleep 0.05; done", user="ben"
+    ).strip()
 
     def flood():
         return json.loads(
-            manager.run("/usr/bin/python3", "-c", FLOOD, manager.inner_home / "weir.sock", user="ana")
+            manager.run(
+                "/usr/bin/python3", "-c", FLOOD, manager.inner_home / "weir.sock", user="ana"
+            )
         )
 
     taken, refusal = flood()
@@ -85,7 +90,9 @@ def test_a_flood_that_would_fill_the_disk_stops_only_its_user_and_can_be_cleared
     manager.attempt("dd", "if=/dev/zero", f"of={manager.inner_home}/filler")
     eventually(lambda: not (manager.home / "weir.reserve").exists())
     assert len(cluster.jobs(user="ana")) >= taken
-    cluster._connection.write("POST", "/v1/jobs/change", {"jobs": {"user": "ana"}, "action": "cancel"})
+    cluster._connection.write(
+        "POST", "/v1/jobs/change", {"jobs": {"user": "ana"}, "action": "cancel"}
+    )
     assert purge(cluster, user="ana")["jobs"] >= taken
     assert f"jobs 2-{taken + 1} of ana" in manager.weir("audit")
     assert manager.weir("run", "echo", "again", user="ana") == "again\n"
@@ -138,7 +145,9 @@ def test_only_an_administrator_releases_an_administrators_hold(site):
     manager.weir("hold", admins, user="ana")
     manager.kill("manager")
     manager.weir("manager", "--detach")
-    assert f"an administrator has held job {admins}" in refused(manager, "release", admins, user="ana")
+    assert f"an administrator has held job {admins}" in refused(
+        manager, "release", admins, user="ana"
+    )
     manager.weir("release", "--all", user="ana")
     assert cluster.wait(own).succeeded and cluster.job(admins).reason.code == "held_by_admin"
     manager.weir("release", admins)
@@ -148,7 +157,9 @@ def test_only_an_administrator_releases_an_administrators_hold(site):
 def test_a_users_tiny_tasks_on_a_node_are_bounded_and_others_start_beside_them(site):
     fleet = Fleet(site, 1, "policy.max_tasks_on_a_node = 5")
     manager = fleet.manager
-    flood = int(manager.weir("submit", "--cpus", 0.001, "--array", "1-1000", "sleep", 100, user="ana"))
+    flood = int(
+        manager.weir("submit", "--cpus", 0.001, "--array", "1-1000", "sleep", 100, user="ana")
+    )
     eventually(lambda: fleet.cluster.job(flood).reason.code == "task_limit")
     assert manager.weir("run", "--cpus", 0.001, "echo", "served", user="ben") == "served\n"
     assert fleet.cluster.job(flood).tasks["running"] == 5
@@ -158,7 +169,11 @@ def test_steps_that_ask_for_nothing_take_turns_under_the_same_bound(lab):
     cluster = lab.up(2, "policy.max_tasks_on_a_node = 5")
     hosts = [cluster.submit(["sleep", "100"]) for _ in range(2)]
     eventually(lambda: all(cluster.job(host).state == "running" for host in hosts))
-    step = {"command": UNTIL_GO, "folder": str(lab.folder), "environment": [f"PATH={os.environ['PATH']}"]}
+    step = {
+        "command": UNTIL_GO,
+        "folder": str(lab.folder),
+        "environment": [f"PATH={os.environ['PATH']}"],
+    }
     steps = [
         lab.http("POST", "jobs", {**step, "within": {"job": host}})[1]["id"]
         for host in hosts
@@ -176,9 +191,9 @@ def test_a_large_environment_crosses_to_a_node_once_for_all_its_grants(site):
     text = random.Random(1).randbytes(50_000).hex()
 
     def received():
-        return json.loads(fleet.nodes[0].run("ip", "-json", "-stats", "link", "show", "eth0"))[0]["stats64"][
-            "rx"
-        ]["bytes"]
+        return json.loads(fleet.nodes[0].run("ip", "-json", "-stats", "link", "show", "eth0"))[0][
+            "stats64"
+        ]["rx"]["bytes"]
 
     before = received()
     job = fleet.submit(

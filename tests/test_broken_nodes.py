@@ -58,10 +58,13 @@ def test_single_jobs_wait_for_a_busy_node_however_many_idle_ones_are_broken(site
         lose_mount(node)
     fleet.submit(UNTIL_GO, labels={"is": "n5"})
     jobs = [fleet.cluster.submit(["true"], cwd=project) for _ in range(5)]
-    expected = "it could not start on n1 and 3 more, and waits for another node (cannot enter the folder"
+    expected = (
+        "it could not start on n1 and 3 more, and waits for another node (cannot enter the folder"
+    )
     eventually(
         lambda: all(
-            (reason := fleet.cluster.job(job).reason) and reason.message.startswith(expected) for job in jobs
+            (reason := fleet.cluster.job(job).reason) and reason.message.startswith(expected)
+            for job in jobs
         )
     )
     assert str(project) not in fleet.manager.weir("why", jobs[0], user="ana") + fleet.manager.weir(
@@ -73,14 +76,19 @@ def test_single_jobs_wait_for_a_busy_node_however_many_idle_ones_are_broken(site
 
 def test_an_array_that_runs_elsewhere_outlasts_three_sound_nodes_losing_their_mount(site, project):
     fleet = Fleet(site, 4, offers=("--cpus", 1))
-    wait = f"echo >> {site.folder}/began; until [ -e {site.folder}/go-$(hostname) ]; do sleep 0.05; done"
+    wait = (
+        f"echo >> {site.folder}/began; until [ -e {site.folder}/go-$(hostname) ]; "
+        "do sleep 0.05; done"
+    )
     job = fleet.cluster.submit(["sh", "-c", wait], cwd=project, array="1-30")
     eventually(lambda: len(fleet.lines("began")) == 4)
     for node in fleet.nodes[:3]:
         lose_mount(node)
         fleet.touch(f"go-{node.name}")
     eventually(lambda: fleet.cluster.job(job).tasks["succeeded"] == 3)
-    eventually(lambda: (fleet.manager.home / "weir.log").read_text().count("cannot start a job") == 3)
+    eventually(
+        lambda: (fleet.manager.home / "weir.log").read_text().count("cannot start a job") == 3
+    )
     fleet.touch("go-n4")
     assert fleet.cluster.wait(job, timeout=60).succeeded
 
@@ -103,9 +111,14 @@ def test_draining_the_sound_nodes_does_not_hand_the_queue_to_a_broken_one(site, 
     fleet = Fleet(site, 2)
     lose_mount(fleet.nodes[0])
     fleet.manager.weir("node", "drain", "n2")
-    jobs = [fleet.cluster.submit(["true"], cwd=project, array=array) for array in (None, None, "1-20")]
+    jobs = [
+        fleet.cluster.submit(["true"], cwd=project, array=array) for array in (None, None, "1-20")
+    ]
     eventually(
-        lambda: all((reason := fleet.cluster.job(job).reason) and reason.code == "other_node" for job in jobs)
+        lambda: all(
+            (reason := fleet.cluster.job(job).reason) and reason.code == "other_node"
+            for job in jobs
+        )
     )
     assert "it could not start its last" in fleet.cluster.nodes()[0]["reason"]
     fleet.manager.weir("node", "resume", "n2")

@@ -69,7 +69,9 @@ class Node(virtual_machine.Machine):
         self.await_agent()
 
     def await_agent(self):
-        self.until('systemctl -q is-active weir-agent && weir nodes --json | grep -q \'"state":"up"\'')
+        self.until(
+            'systemctl -q is-active weir-agent && weir nodes --json | grep -q \'"state":"up"\''
+        )
 
 
 @pytest.fixture(scope="module")
@@ -78,7 +80,9 @@ def machine(tmp_path_factory):
     need = "the packages that .ci/run installs, and an unpacked kernel package in WEIR_TEST_KERNEL"
     skip_without(need, kernel and Path(kernel).is_dir() and virtual_machine.has_tools())
     programs = {"weir": WEIR} | ({"weir-released": RELEASED} if RELEASED.exists() else {})
-    with contextlib.closing(Node(tmp_path_factory.mktemp("machine"), Path(kernel), programs)) as machine:
+    with contextlib.closing(
+        Node(tmp_path_factory.mktemp("machine"), Path(kernel), programs)
+    ) as machine:
         machine.boot()
         # The NFS server refuses to open files for its first 10 s, so it starts now.
         machine.run("""
@@ -89,7 +93,8 @@ def machine(tmp_path_factory):
             chown ana:ana /export/ana; chown ben:ben /export/ben; chmod 750 /export/*
             echo '/export 127.0.0.1(rw,root_squash,no_subtree_check,fsid=0)' > /etc/exports
             touch /var/lib/nfs/etab /var/lib/nfs/rmtab
-            rpcbind; exportfs -a; rpc.mountd --manage-gids; rpc.nfsd --grace-time 10 --lease-time 10 2
+            rpcbind; exportfs -a; rpc.mountd --manage-gids
+            rpc.nfsd --grace-time 10 --lease-time 10 2
             mount.nfs 127.0.0.1:/ /home -o vers=4.2
         """)
         yield machine
@@ -128,7 +133,11 @@ def test_tasks_are_inside_the_unit_and_under_its_limits(node):
     _, cgroup = node.start("sleep 1000", "--cpus 0.5 --mem 64M")
     assert cgroup.startswith(f"{UNIT}/")
     node.run("systemctl daemon-reload")
-    assert node.read(cgroup, "cpu.max", "memory.max", "pids.max") == ["50000 100000", str(64 << 20), "100"]
+    assert node.read(cgroup, "cpu.max", "memory.max", "pids.max") == [
+        "50000 100000",
+        str(64 << 20),
+        "100",
+    ]
 
     agent = node.run("systemctl show --value -p MainPID weir-agent")
     assert node.ending(node.start(hold(60), "--mem 20M")[0]) == "out_of_memory"
@@ -153,7 +162,9 @@ def test_an_agent_restarts_beside_a_task_which_keeps_its_limit_and_its_charges(n
 
 def test_a_slurm_jobs_log_says_that_memory_ran_out(node):
     node.run("weir slurm install /tmp/slurm")
-    node.attempt(f"cd /tmp; slurm/sbatch --wait --mem 40M -o oom.log --wrap {shlex.quote(hold(80))}")
+    node.attempt(
+        f"cd /tmp; slurm/sbatch --wait --mem 40M -o oom.log --wrap {shlex.quote(hold(80))}"
+    )
     assert "oom-kill event" in node.run("cat /tmp/oom.log")
 
 
@@ -161,7 +172,9 @@ def test_the_task_that_is_furthest_over_its_part_goes_when_memory_runs_out(node)
     bystander, cgroup = node.start(hold(120), "--cpus 2", user="ben")
     node.until(f"test $(cat /sys/fs/cgroup{cgroup}/memory.current) -gt {120 << 20}")
     # The agent is emulated too, so the swarm grows slowly. test_node_pressure.py has the fast ones.
-    swarm, _ = node.start(f"for i in $(seq 16); do {hold(20)} & sleep 0.5; done; wait", "--cpus 1.5")
+    swarm, _ = node.start(
+        f"for i in $(seq 16); do {hold(20)} & sleep 0.5; done; wait", "--cpus 1.5"
+    )
     assert node.ending(swarm) == "out_of_memory"
     assert node.json(f"job {bystander}")["state"] == "running"
     daemons = node.run("for pid in $(pgrep weir); do cat /proc/$pid/oom_score_adj; done")
@@ -169,7 +182,9 @@ def test_the_task_that_is_furthest_over_its_part_goes_when_memory_runs_out(node)
 
 
 def test_one_users_tasks_together_leave_process_ids_for_others(node):
-    fork = "sh -c 'while true; do sleep 1000 & done'; touch /tmp/refused-$WEIR_TASK; exec sleep 1000"
+    fork = (
+        "sh -c 'while true; do sleep 1000 & done'; touch /tmp/refused-$WEIR_TASK; exec sleep 1000"
+    )
     # Busybox's shell makes no process for `read`, so both tasks have started before either forks.
     node.run("mkfifo -m 666 /tmp/go")
     node.start(f"touch /tmp/started-$WEIR_TASK; read _ < /tmp/go; {fork}", "--array 1-2")
@@ -195,7 +210,8 @@ def test_a_program_is_found_in_a_home_that_root_cannot_read(node):
     node.run(
         """
         cd /home/ana; mkdir bin
-        printf '#!/bin/sh\\necho mine\\n' > bin/hostname; cp bin/hostname bin/only-here; chmod +x bin/*
+        printf '#!/bin/sh\\necho mine\\n' > bin/hostname
+        cp bin/hostname bin/only-here; chmod +x bin/*
         """,
         "ana",
     )
@@ -207,7 +223,8 @@ def test_a_program_is_found_in_a_home_that_root_cannot_read(node):
 
 
 def test_two_machines_that_share_a_home_on_nfs_without_locks_never_share_a_store(machine):
-    # The second machine has a name, ids, processes and a network of its own, and its own mount of the export.
+    # The second machine has a name, ids, processes and a network of its own, and its own mount of
+    # the export.
     machine.run("""
         mkdir -p /mnt/first /mnt/second
         mount.nfs 127.0.0.1:/export /mnt/first -o vers=3,nolock,nosharecache
@@ -283,9 +300,12 @@ def test_a_users_own_cluster_keeps_its_limits_over_a_reload(machine, delegate):
     assert json.loads(run("weir nodes --json"))[0]["resources"]["mem"] == 200 << 20
     run("systemctl --user daemon-reload")
     show = (
-        "cd /sys/fs/cgroup$(cut -d: -f3 /proc/self/cgroup); cat cpu.max ../../cpu.max ../../memory.max; pwd"
+        "cd /sys/fs/cgroup$(cut -d: "
+        "-f3 /proc/self/cgroup); cat cpu.max ../../cpu.max ../../memory.max; pwd"
     )
-    *limits, cgroup = run(f"timeout 150 weir run -n --cpus 0.5 -- sh -c '{show}' 2> /dev/null").splitlines()
+    *limits, cgroup = run(
+        f"timeout 150 weir run -n --cpus 0.5 -- sh -c '{show}' 2> /dev/null"
+    ).splitlines()
     assert limits == ["50000 100000", "90000 100000", str(200 << 20)]
     assert ("/weir-yes.service/" if delegate == "yes" else "/weir-tasks-") in cgroup
     run("weir down")
@@ -310,12 +330,15 @@ def test_a_user_with_a_cgroup_and_no_systemd_has_limits_too(machine):
 def test_a_shutdown_gives_tasks_time_to_save_their_work_and_they_do_not_pass_for_done(node):
     # The stand-in for the remote file systems notes what was saved by the time that they go.
     node.run("""
-        printf '%s\\n' [Unit] Before=remote-fs.target Wants=remote-fs.target [Service] RemainAfterExit=yes \\
-            'ExecStop=-cp /tmp/checkpoint /var/saved-in-time' > /etc/systemd/system/mounts.service
+        printf '%s\\n' [Unit] Before=remote-fs.target Wants=remote-fs.target \\
+            [Service] RemainAfterExit=yes 'ExecStop=-cp /tmp/checkpoint /var/saved-in-time' \\
+            > /etc/systemd/system/mounts.service
         systemctl start mounts
         systemctl enable weir-manager weir-agent
     """)
-    job, _ = node.start("trap 'sleep 1; echo saved > /tmp/checkpoint; exit 0' TERM; sleep 1000 & wait")
+    job, _ = node.start(
+        "trap 'sleep 1; echo saved > /tmp/checkpoint; exit 0' TERM; sleep 1000 & wait"
+    )
     node.run("umount -a -t nfs,nfs4")
     node.reboot()
     assert node.run("cat /var/saved-in-time") == "saved"

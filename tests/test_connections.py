@@ -15,8 +15,8 @@ import pytest
 from harness.fixtures import WEIR, Fleet, skip_without
 from harness.hosts import USERS, eventually
 
-# As the given uid, it opens many waits for a job at once, and prints when it has sent them. At the end of
-# its input it prints how they were answered.
+# As the given uid, it opens many waits for a job at once, and prints when it has sent them. At the
+# end of its input it prints how they were answered.
 WAITER = r"""
 import collections, json, os, resource, socket, sys
 
@@ -54,7 +54,9 @@ def many_waits(host, user, count, job):
 
 def connections(pid):
     """How many of a process's sockets are connected to a cluster's."""
-    table = subprocess.run(["ss", "--unix", "--processes"], capture_output=True, text=True, check=True).stdout
+    table = subprocess.run(
+        ["ss", "--unix", "--processes"], capture_output=True, text=True, check=True
+    ).stdout
     rows = [row.split() for row in table.splitlines()[1:]]
     served = {row[5] for row in rows if row[4].endswith("weir.sock")}
     return sum(row[7] in served and f"pid={pid}," in row[-1] for row in rows)
@@ -92,7 +94,10 @@ def test_users_at_the_limit_on_open_files_can_cancel_and_leave_room_for_others(s
     assert set(of_ana) == set(of_ben) == {"200", "429"}
     assert of_ana["200"] > (350 if role == "manager" else 175)
     log = (host.home / ("agent.log" if role == "agent" else "weir.log")).read_text()
-    assert log.count("a user is at the bound on connections") in (2, 3, 4) and "open_files_limit=512" in log
+    assert (
+        log.count("a user is at the bound on connections") in (2, 3, 4)
+        and "open_files_limit=512" in log
+    )
 
 
 def test_a_burst_through_a_node_is_not_dropped(site):
@@ -110,7 +115,9 @@ def test_a_burst_through_a_node_is_not_dropped(site):
 
 def test_commands_say_that_the_manager_is_stopped_and_only_runs_wait_on(lab):
     lab.up()
-    run = lab.spawn([WEIR, "run", "sh", "-c", "touch began; until [ -e go ]; do sleep 0.05; done; echo done"])
+    run = lab.spawn(
+        [WEIR, "run", "sh", "-c", "touch began; until [ -e go ]; do sleep 0.05; done; echo done"]
+    )
     eventually(Path("began").exists)
     pid = int(Path("home/weir.pid").read_text())
     os.kill(pid, signal.SIGSTOP)
@@ -119,7 +126,11 @@ def test_commands_say_that_the_manager_is_stopped_and_only_runs_wait_on(lab):
         commands = [lab.spawn(command) for command in ([WEIR, "jobs"], [WEIR, "down"], python)]
         for command in commands:
             said = command.communicate(timeout=30)[0]
-            assert command.returncode == 1 and f"process {pid} is stopped" in said and "kill -CONT" in said
+            assert (
+                command.returncode == 1
+                and f"process {pid} is stopped" in said
+                and "kill -CONT" in said
+            )
     finally:
         os.kill(pid, signal.SIGCONT)
     Path("go").touch()
@@ -134,7 +145,9 @@ def test_only_inside_a_task_does_a_run_outlast_a_long_outage(lab):
     faked = ["faketime", "-f", "+0", "env", "-u", "FAKETIME", "FAKETIME_NO_CACHE=1"]
     faked.append(f"FAKETIME_TIMESTAMP_FILE={lab.folder}/clock")
     task = ["env", "-i", "sh", "-c", "echo began; until [ -e go ]; do sleep 0.05; done; echo done"]
-    inside, outside = (lab.spawn([*faked, *job, WEIR, "run", *task]) for job in (["WEIR_JOB=9"], []))
+    inside, outside = (
+        lab.spawn([*faked, *job, WEIR, "run", *task]) for job in (["WEIR_JOB=9"], [])
+    )
     for run in (inside, outside):
         assert run.stdout.readline() == "began\n"
     lab.crash()
@@ -162,7 +175,8 @@ def test_a_run_notices_a_manager_that_lost_power_and_is_back(site):
             # Its kernel forgets the connections, and nobody has heard of that.
             manager.run("ss", "--kill", "--tcp", "state", "connected")
             skip_without(
-                "a kernel that can destroy sockets", not manager.run("ss", "-Ht", "state", "connected")
+                "a kernel that can destroy sockets",
+                not manager.run("ss", "-Ht", "state", "connected"),
             )
             manager.plug(True)
             manager.weir("manager", "--detach")

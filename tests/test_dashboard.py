@@ -1,4 +1,7 @@
-"""The dashboard in headless Chromium. WEIR_TEST_SCREENSHOTS=FOLDER keeps a picture of every page."""
+"""The dashboard in headless Chromium.
+
+WEIR_TEST_SCREENSHOTS=FOLDER keeps a picture of every page.
+"""
 
 import contextlib
 import http.client
@@ -44,11 +47,16 @@ def visit(browser):
     with contextlib.ExitStack() as contexts:
 
         def visit(link, **options):
-            page = contexts.enter_context(browser.new_context(ignore_https_errors=True, **options)).new_page()
+            page = contexts.enter_context(
+                browser.new_context(ignore_https_errors=True, **options)
+            ).new_page()
             page.on("pageerror", faults.append)
-            page.on("console", lambda line: "Content Security" in line.text and faults.append(line.text))
             page.on(
-                "dialog", lambda dialog: (dialog.type == "confirm" or faults.append(dialog), dialog.accept())
+                "console", lambda line: "Content Security" in line.text and faults.append(line.text)
+            )
+            page.on(
+                "dialog",
+                lambda dialog: (dialog.type == "confirm" or faults.append(dialog), dialog.accept()),
             )
             page.goto(link.strip())
             return page
@@ -75,7 +83,9 @@ def test_three_groups_converge_under_one_level(lab, visit):
     expect(page.locator(".caption")).to_have_text("Level: 2 each")
 
     def tops():
-        return [round(part.bounding_box()["y"]) for part in page.locator(".vessel .held, .level").all()]
+        return [
+            round(part.bounding_box()["y"]) for part in page.locator(".vessel .held, .level").all()
+        ]
 
     eventually(lambda: len(tops()) == 4 and max(tops()) - min(tops()) <= 2)
     expect(page.locator(".charts figure")).to_have_count(3)
@@ -105,7 +115,8 @@ def test_a_waiting_job_says_why_and_is_followed_and_cancelled_by_keyboard(lab, v
     cluster = lab.up(1, "", "--gpus", 2)
     first = cluster.submit(UNTIL_GO, name="first", gpus=1)
     script = (
-        f"echo '{HOSTILE}'; until [ -e more ]; do sleep 0.02; done; printf '\\033[1mlater é' >&2; sleep 99"
+        f"echo '{HOSTILE}'; until [ -e more ]; do sleep 0.02; done; "
+        "printf '\\033[1mlater é' >&2; sleep 99"
     )
     job = cluster.submit(["sh", "-c", script], name=HOSTILE, group=HOSTILE)
     page = visit(lab.weir("ui"))
@@ -143,13 +154,16 @@ def test_jobs_are_paged(lab, visit):
     page.get_by_text("Next page").click()
     expect(page.locator("tbody tr")).to_have_count(10)
     assert [
-        len(json.loads(lab.weir("jobs", "--json", "--search", text))) for text in ("%_5", "1%5", "1_0")
+        len(json.loads(lab.weir("jobs", "--json", "--search", text)))
+        for text in ("%_5", "1%5", "1_0")
     ] == [11, 0, 0]
 
 
 def test_a_user_sees_only_what_is_theirs_until_their_token_goes(lab, visit, monkeypatch):
     cluster = lab.up(2, "", "--listen", "127.0.0.1:0")
-    job = cluster.submit(["sh", "-c", "echo secret-output; sleep 99", "secret-argument"], name="theirs")
+    job = cluster.submit(
+        ["sh", "-c", "echo secret-output; sleep 99", "secret-argument"], name="theirs"
+    )
     issued = json.loads(lab.weir("token", "issue", "ana", "--json"))
     with monkeypatch.context() as as_ana:
         as_ana.setenv("WEIR_HOME", str(lab.folder / "ana"))
@@ -160,7 +174,9 @@ def test_a_user_sees_only_what_is_theirs_until_their_token_goes(lab, visit, monk
     assert base.startswith("https://") and "has been used" in visit(link).content()
     page.goto(f"{base}jobs/{job}")
     assert (
-        "theirs" in page.content() and "secret" not in page.content() and "Cancel job" not in page.content()
+        "theirs" in page.content()
+        and "secret" not in page.content()
+        and "Cancel job" not in page.content()
     )
     ask = "([path, body]) => fetch(path, body && {method: 'POST', body: JSON.stringify(body)})"
     ask += ".then(answer => answer.status)"
@@ -190,8 +206,13 @@ def test_another_site_on_the_same_host_gets_no_cookie_and_can_do_nothing(lab, vi
         threading.Thread(target=server.serve_forever, daemon=True).start()
         for path in ("/ui/", "/"):
             page.goto(f"http://127.0.0.1:{server.server_port}{path}")
-        send = "([url, body]) => fetch(url, {method: 'POST', body, mode: 'no-cors', credentials: 'include'})"
-        page.evaluate(send, [f"{base}jobs/change", json.dumps({"jobs": {"ids": [job]}, "action": "kill"})])
+        send = (
+            "([url, body]) => fetch(url, {method: 'POST', body, mode: "
+            "'no-cors', credentials: 'include'})"
+        )
+        page.evaluate(
+            send, [f"{base}jobs/change", json.dumps({"jobs": {"ids": [job]}, "action": "kill"})]
+        )
         server.shutdown()
     assert set(cookies) == {None} and cluster.job(job).state == "running"
 
@@ -199,7 +220,9 @@ def test_another_site_on_the_same_host_gets_no_cookie_and_can_do_nothing(lab, vi
         connection = http.client.HTTPConnection(urlsplit(base).netloc)
         headers = {name.replace("_", "-"): value for name, value in headers.items()}
         connection.request(
-            "GET", f"{urlsplit(base).path}jobs", headers={"cookie": f"weir={cookie['value']}", **headers}
+            "GET",
+            f"{urlsplit(base).path}jobs",
+            headers={"cookie": f"weir={cookie['value']}", **headers},
         )
         return connection.getresponse().status
 
@@ -221,7 +244,8 @@ def test_every_page_fits_a_phone_and_a_desk(lab, visit):
     script = [
         "sh",
         "-c",
-        "echo epoch 1, loss 0.93; echo 'warning: slow reads' >&2; echo epoch 2, loss 0.71; sleep 999",
+        "echo epoch 1, loss 0.93; echo 'warning: slow reads' >&2; "
+        "echo epoch 2, loss 0.71; sleep 999",
     ]
     for group, name, tasks, options in [
         ("vision", "resnet-sweep", 40, {"cpus": 2, "gpus": 1, "mem": "8G", "preemptible": True}),
@@ -231,8 +255,12 @@ def test_every_page_fits_a_phone_and_a_desk(lab, visit):
     ]:
         cluster.submit(script, group=group, name=name, array=f"1-{tasks}", **options)
         time.sleep(65 if folder else 0)
-    cluster.submit(["true"], group="speech", name="a-name-that-is-too-long-for-a-phone" * 4, cpus=16)
-    for width, scheme in [(1280, "light"), (375, "dark")] + [(1280, "dark"), (375, "light")] * bool(folder):
+    cluster.submit(
+        ["true"], group="speech", name="a-name-that-is-too-long-for-a-phone" * 4, cpus=16
+    )
+    for width, scheme in [(1280, "light"), (375, "dark")] + [(1280, "dark"), (375, "light")] * bool(
+        folder
+    ):
         page = visit(lab.weir("ui"), viewport={"width": width, "height": 800}, color_scheme=scheme)
         base = page.url
         for path in [

@@ -38,7 +38,9 @@ class Scene:
         (site.folder / "config.toml").write_text(CONFIG)
         self.manager = self.host = site.add("manager")
         program = preload if role == "manager" else [site.program]
-        token = self.manager.run(*program, "manager", "--detach", "--config", "config.toml").split()[-1]
+        token = self.manager.run(
+            *program, "manager", "--detach", "--config", "config.toml"
+        ).split()[-1]
         if role == "agent":
             self.host = site.add("n1")
             self.host.run(*preload, "agent", "--join", token, "--detach")
@@ -57,7 +59,9 @@ class Scene:
         """One try, where the command would go on trying."""
         job = '{"command": ["true"], "folder": "/", "hold": true, "park": true}'
         socket = ["--abstract-unix-socket", "weir/machine"]
-        return self.host.run("curl", "--silent", *socket, "--data", job, "http://weir/v1/jobs", user=user)
+        return self.host.run(
+            "curl", "--silent", *socket, "--data", job, "http://weir/v1/jobs", user=user
+        )
 
     def owners(self):
         rows = [row.split() for row in self.manager.weir("jobs").splitlines()[1:]]

@@ -18,7 +18,10 @@ def output_of(*command):
 
 
 def test_the_python_job_manager(lab):
-    assert sorted(output_of(sys.executable, REPOSITORY / "examples/job_manager.py").splitlines()) == SQUARES
+    assert (
+        sorted(output_of(sys.executable, REPOSITORY / "examples/job_manager.py").splitlines())
+        == SQUARES
+    )
     assert weir.wait(1).succeeded
 
 
@@ -36,8 +39,15 @@ def test_the_executor(lab):
 def test_the_protocol_with_curl(lab):
     skip_without("curl and jq", shutil.which("curl") and shutil.which("jq"))
     lab.up()
-    printed = [json.loads(line) for line in output_of(REPOSITORY / "examples/protocol.sh").splitlines()]
-    assert [line["type"] for line in printed if "type" in line] == ["granted", "exited", "released", "ended"]
+    printed = [
+        json.loads(line) for line in output_of(REPOSITORY / "examples/protocol.sh").splitlines()
+    ]
+    assert [line["type"] for line in printed if "type" in line] == [
+        "granted",
+        "exited",
+        "released",
+        "ended",
+    ]
     assert weir.logs(1) == "hello\n"
 
 
@@ -69,6 +79,10 @@ def test_the_deb_has_a_weir_that_runs_a_job(lab):
         [REPOSITORY / "deploy/make-deb", WEIR], env=environment, text=True
     ).strip()
     subprocess.run(["dpkg-deb", "--extract", package, "root"], check=True)
-    assert "libc6 (>=" in subprocess.check_output(["dpkg-deb", "--field", package, "Depends"], text=True)
-    assert subprocess.check_output(["root/usr/bin/weir", "run", "--", "echo", "hello"]) == b"hello\n"
+    assert "libc6 (>=" in subprocess.check_output(
+        ["dpkg-deb", "--field", package, "Depends"], text=True
+    )
+    assert (
+        subprocess.check_output(["root/usr/bin/weir", "run", "--", "echo", "hello"]) == b"hello\n"
+    )
     assert Path("root/lib/systemd/system/weir-agent.service").exists()

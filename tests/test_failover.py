@@ -16,8 +16,8 @@ from harness.fixtures import REPOSITORY, WEIR, refused, skip_without
 from harness.hosts import eventually, is_alive
 from harness.replicated import Etcd, leader_among, start_managers
 
-HISTORY = """counters secrets tokens audit made_groups nodes jobs submissions lines environments events
-    attempts past_use standing"""
+HISTORY = """counters secrets tokens audit made_groups nodes jobs submissions lines
+    environments events attempts past_use standing"""
 
 
 @pytest.fixture(autouse=True)
@@ -50,7 +50,9 @@ class Pair:
         return refusal.value
 
     def compact(self, *options):
-        revision = json.loads(self.etcd.control(*options, "get", "-w", "json", "any"))["header"]["revision"]
+        revision = json.loads(self.etcd.control(*options, "get", "-w", "json", "any"))["header"][
+            "revision"
+        ]
         self.etcd.control(*options, "compact", "--physical", revision)
 
     def takes_jobs(self):
@@ -71,12 +73,16 @@ def enable_authentication(etcd, *options):
 
 
 def tables(host):
-    with contextlib.closing(sqlite3.connect(f"file:{host.inner_home}/weir.db?mode=ro", uri=True)) as store:
+    with contextlib.closing(
+        sqlite3.connect(f"file:{host.inner_home}/weir.db?mode=ro", uri=True)
+    ) as store:
 
         def rows(table):
             # Each manager times retention by its own clock.
             columns = [
-                row[1] for row in store.execute(f"PRAGMA table_info({table})") if row[1] != "kept_since"
+                row[1]
+                for row in store.execute(f"PRAGMA table_info({table})")
+                if row[1] != "kept_since"
             ]
             return store.execute(
                 f"SELECT {', '.join(f'[{name}]' for name in columns)} FROM {table}"
@@ -91,7 +97,9 @@ def test_nothing_is_lost_or_repeated_under_each_kind_of_fault():
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     verdict = json.loads(done.stdout.splitlines()[-1])
-    assert (verdict["faults"], verdict["lost"], verdict["repeated"]) == (5, 0, 0) and verdict["tasks"] > 50
+    assert (verdict["faults"], verdict["lost"], verdict["repeated"]) == (5, 0, 0) and verdict[
+        "tasks"
+    ] > 50
 
 
 def test_a_standby_has_the_whole_history_and_etcd_can_read_none_of_it(site):
@@ -99,12 +107,16 @@ def test_a_standby_has_the_whole_history_and_etcd_can_read_none_of_it(site):
     first, second = pair.managers
     cluster, secret = pair.cluster, {"PATH": os.environ["PATH"], "SECRET": "hunter2" * 10}
     cluster.wait(
-        cluster.submit(["printf", "\udcff"], env=secret, cwd="/", group="a/b", array="1-9:2", mem="1.5G")
+        cluster.submit(
+            ["printf", "\udcff"], env=secret, cwd="/", group="a/b", array="1-9:2", mem="1.5G"
+        )
     )
     with cluster.open_job(cwd="/") as job:
         job.request(1).next_grant().run(["true"])
     # A commit that is larger than etcd takes in one request.
-    held = cluster.submit(["true"], lines=[os.urandom(500).hex() for _ in range(5000)], cwd="/", hold=True)
+    held = cluster.submit(
+        ["true"], lines=[os.urandom(500).hex() for _ in range(5000)], cwd="/", hold=True
+    )
     assert second.weir("run", "--", "whoami", user="ana") == "ana\n"
     eventually(lambda: tables(first) == tables(second))
     dump = subprocess.check_output(
@@ -116,7 +128,9 @@ def test_a_standby_has_the_whole_history_and_etcd_can_read_none_of_it(site):
 
     usage = cluster.usage("job")
     assert "down" in first.attempt(site.program, "down").stderr and pair.leader() is second
-    assert cluster.job(held).state == "waiting" and cluster.usage("job", until=2e9, since=0) == usage
+    assert (
+        cluster.job(held).state == "waiting" and cluster.usage("job", until=2e9, since=0) == usage
+    )
     assert "key" in refused(site.add("m3"), "manager", "--detach", "--etcd", pair.etcd.urls)
     assert "weir etcd leave" in refused(first, "manager", "--detach", "--afresh")
 
@@ -126,7 +140,9 @@ def test_every_client_follows_the_leader_and_a_frozen_one_acknowledges_nothing(s
     first, second = pair.managers
     laptop.weir("login", first.weir("token", "issue", "root").strip())
     laptop.weir("slurm", "install", "bin")
-    script = "import weir_cluster as w; print(w.Cluster().submit(['true'], name='python'), flush=True); "
+    script = (
+        "import weir_cluster as w; print(w.Cluster().submit(['true'], name='python'), flush=True); "
+    )
     waiter = "import weir_cluster as w; print(w.Cluster().wait(1).state)"
     first.weir("submit", "--", "sh", "-c", "until [ -e go ]; do sleep 0.1; done; echo once >> ran")
     with ThreadPoolExecutor(8) as threads:
@@ -164,11 +180,15 @@ def test_a_node_refuses_a_former_leader(site):
     )
     pair.cluster.wait(pair.cluster.submit(["true"], cwd="/"))
     # It now takes itself for the only manager, with a store that lacks that job.
-    with contextlib.closing(sqlite3.connect(first.inner_home / "weir.db", isolation_level=None)) as store:
+    with contextlib.closing(
+        sqlite3.connect(first.inner_home / "weir.db", isolation_level=None)
+    ) as store:
         store.execute("UPDATE standing SET journal = NULL")
     first.weir("manager", "--detach", "--afresh")
     second.kill("manager")
-    eventually(lambda: "a later manager has taken over" in (pair.node.home / "agent.log").read_text())
+    eventually(
+        lambda: "a later manager has taken over" in (pair.node.home / "agent.log").read_text()
+    )
 
     # Nodes do follow one that an administrator has put in its place.
     first.kill("manager")
@@ -200,14 +220,22 @@ def test_without_a_quorum_tasks_go_on_and_submissions_are_told_why(site):
 def test_a_cluster_moves_to_etcd_by_tls_and_a_password_and_back(site):
     first, second, node = site.add("m1"), site.add("m2"), site.add("n")
     make = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 1"
-    signed = "-CA ca.crt -CAkey ca.key -addext basicConstraints=CA:FALSE -addext subjectAltName=IP:10.77.0.4"
+    signed = (
+        "-CA ca.crt -CAkey ca.key -addext basicConstraints=CA:FALSE "
+        "-addext subjectAltName=IP:10.77.0.4"
+    )
     first.run("sh", "-ec", f"{make} -subj /CN=ca -keyout ca.key -out ca.crt")
     first.run(
         "sh",
         "-ec",
         f"{make} -subj /CN=x {signed} -keyout e.key -out e.crt",
     )
-    tls = ("--cert-file=e.crt", "--key-file=e.key", "--trusted-ca-file=ca.crt", "--client-cert-auth")
+    tls = (
+        "--cert-file=e.crt",
+        "--key-file=e.key",
+        "--trusted-ca-file=ca.crt",
+        "--client-cert-auth",
+    )
     etcd, control = (
         Etcd(site, 1, *tls, "--bcrypt-cost=4", scheme="https"),
         ("--cacert=ca.crt", "--cert=e.crt", "--key=e.key"),
@@ -229,7 +257,8 @@ def test_a_cluster_moves_to_etcd_by_tls_and_a_password_and_back(site):
     (site.folder / "pw").write_text("wrong")
     assert "password" in refused(first, "manager", "--detach", "--etcd", etcd.urls, *options)
     assert (
-        "certificate" in refused(first, "manager", "--detach", "--etcd", etcd.urls, "--etcd-ca=e.crt").lower()
+        "certificate"
+        in refused(first, "manager", "--detach", "--etcd", etcd.urls, "--etcd-ca=e.crt").lower()
     )
     (site.folder / "pw").write_bytes(b"\xef\xbb\xbfpw\r\n")
     start_managers([first, second], etcd, *options)
@@ -242,7 +271,11 @@ def test_a_cluster_moves_to_etcd_by_tls_and_a_password_and_back(site):
     first.weir("manager", "--detach")
     (site.folder / "go").touch()
     node.weir("wait", "--all")
-    assert [job["name"] for job in json.loads(node.weir("jobs", "--json"))] == ["before", "across", "during"]
+    assert [job["name"] for job in json.loads(node.weir("jobs", "--json"))] == [
+        "before",
+        "across",
+        "during",
+    ]
     assert etcd.control(*control, "--user=root:r", "get", "--prefix", "") == ""
 
 
@@ -250,12 +283,18 @@ def test_a_standby_that_has_missed_a_compaction_catches_up_from_a_snapshot(site)
     pair = Pair(site)
     first, second = pair.managers
     second.weir("down")
-    earlier = json.loads(pair.etcd.control("put", "-w", "json", "/other", "old"))["header"]["revision"]
+    earlier = json.loads(pair.etcd.control("put", "-w", "json", "/other", "old"))["header"][
+        "revision"
+    ]
     pair.etcd.control("put", "/other", "new")
     job = pair.cluster.submit(["true"], lines=["x" * 100_000] * 450, cwd="/", hold=True)
     # The journal is trimmed only as far as the last commit but one.
     pair.cluster.hold(job)
-    eventually(lambda: f"{0:020}" not in pair.etcd.control("get", "--prefix", "--keys-only", "/weir/journal"))
+    eventually(
+        lambda: (
+            f"{0:020}" not in pair.etcd.control("get", "--prefix", "--keys-only", "/weir/journal")
+        )
+    )
     second.weir("manager", "--detach")
     first.weir("down")
     assert pair.leader() is second and pair.cluster.job(job).tasks["total"] == 450
@@ -269,13 +308,18 @@ def test_an_etcd_that_the_cluster_has_to_itself_is_kept_from_filling(site):
     for _ in range(20):
         pair.write_megabyte()
         time.sleep(0.2)
-    assert pair.node.weir("run", "--", "echo", "on") == "on\n" and pair.etcd.control("alarm", "list") == ""
+    assert (
+        pair.node.weir("run", "--", "echo", "on") == "on\n"
+        and pair.etcd.control("alarm", "list") == ""
+    )
 
 
 def test_authentication_is_turned_on_with_no_outage_and_its_user_does_not_fill_etcd(site):
     (site.folder / "pw").write_text("pw")
     user = ["--etcd-user=weir", "--etcd-password-file=pw"]
-    pair = Pair(site, [f"--quota-backend-bytes={48 << 20}", "--bcrypt-cost=4"], ["--etcd-quota=16M", *user])
+    pair = Pair(
+        site, [f"--quota-backend-bytes={48 << 20}", "--bcrypt-cost=4"], ["--etcd-quota=16M", *user]
+    )
     enable_authentication(pair.etcd)
     assert pair.node.weir("run", "--", "echo", "on") == "on\n"
     (site.folder / "pw").write_text("new")
@@ -285,10 +329,14 @@ def test_authentication_is_turned_on_with_no_outage_and_its_user_does_not_fill_e
         stdin="new\n",
     )
 
-    # This user cannot see whose keys a compaction would touch, and a newer etcd would not let it compact.
+    # This user cannot see whose keys a compaction would touch, and a newer etcd would not let it
+    # compact.
     held = pair.write_megabyte()
     refusal = pair.write_until_refused(40)
-    assert "until etcd is compacted" in refusal.message and "--auto-compaction-retention" in refusal.hint
+    assert (
+        "until etcd is compacted" in refusal.message
+        and "--auto-compaction-retention" in refusal.hint
+    )
     pair.cluster.cancel(held)
     pair.compact("--user=root:r")
     eventually(pair.takes_jobs)
@@ -303,7 +351,9 @@ def test_a_full_etcd_is_named_and_the_cluster_resumes_when_it_has_room(site):
     put = ("etcdctl", "--endpoints", pair.etcd.urls, "put", "/other")
     eventually(lambda: "space exceeded" in pair.node.attempt(*put, stdin="x" * 500_000).stderr)
     refusal = refused(pair.node, "submit", "true")
-    assert "etcd is full" in refusal and "etcdctl alarm disarm" in refusal and "quorum" not in refusal
+    assert (
+        "etcd is full" in refusal and "etcdctl alarm disarm" in refusal and "quorum" not in refusal
+    )
 
     pair.compact()
     pair.etcd.control("defrag", "--cluster")
@@ -320,7 +370,9 @@ def test_managers_of_the_last_release_are_upgraded_one_at_a_time(site, released)
 
     def start(host, program):
         join = () if host is leader else ("--join", leader.weir("etcd", "key").split()[-1])
-        return host.run(program, "manager", "--detach", "--etcd", etcd.urls, "--listen", host.address, *join)
+        return host.run(
+            program, "manager", "--detach", "--etcd", etcd.urls, "--listen", host.address, *join
+        )
 
     node.weir("agent", "--join", start(leader, released).split()[-1], "--detach", "--cpus", 4)
     start(upgraded, released), start(forgotten, released)
@@ -328,12 +380,23 @@ def test_managers_of_the_last_release_are_upgraded_one_at_a_time(site, released)
     # These commits are in the old format, and are new to the manager that is being upgraded.
     leader.run(released, "run", "--name", "before", "true")
     leader.run(
-        released, "submit", "--name", "across", "--", "sh", "-c", "until [ -e go ]; do sleep 0.1; done"
+        released,
+        "submit",
+        "--name",
+        "across",
+        "--",
+        "sh",
+        "-c",
+        "until [ -e go ]; do sleep 0.1; done",
     )
     upgraded.weir("manager", "--detach")
     start(new, site.program)
     leader.run(released, "submit", "--name", "queued", "--hold", "true")
-    eventually(lambda: len(tables(upgraded)["jobs"]) == 3 and tables(upgraded)["jobs"] == tables(new)["jobs"])
+    eventually(
+        lambda: (
+            len(tables(upgraded)["jobs"]) == 3 and tables(upgraded)["jobs"] == tables(new)["jobs"]
+        )
+    )
     assert (upgraded.home / "weir.log").read_text().count("fetching a snapshot") == 1
 
     forgotten_pid = forgotten.pid("manager")
@@ -352,4 +415,8 @@ def test_managers_of_the_last_release_are_upgraded_one_at_a_time(site, released)
     (site.folder / "go").touch()
     node.weir("wait", 2)
     states = [(job["name"], job["state"]) for job in json.loads(node.weir("jobs", "--json"))]
-    assert sorted(states) == [("across", "succeeded"), ("before", "succeeded"), ("queued", "waiting")]
+    assert sorted(states) == [
+        ("across", "succeeded"),
+        ("before", "succeeded"),
+        ("queued", "waiting"),
+    ]

@@ -16,7 +16,14 @@ SHOW = ["sh", "-c", 'echo "[$CUDA_VISIBLE_DEVICES]"']
 @pytest.fixture
 def set_gpus(lab, monkeypatch):
     subprocess.run(
-        ["cc", "-shared", "-fPIC", "-o", "libnvidia-ml.so.1", Path(__file__).parent / "fake_nvml.c"],
+        [
+            "cc",
+            "-shared",
+            "-fPIC",
+            "-o",
+            "libnvidia-ml.so.1",
+            Path(__file__).parent / "fake_nvml.c",
+        ],
         check=True,
     )
     monkeypatch.setenv("LD_LIBRARY_PATH", str(lab.folder))
@@ -57,7 +64,9 @@ def test_a_gpu_in_use_outside_weir_is_not_handed_out(lab, set_gpus):
 def test_28_a_gpu_that_disappears_fails_only_its_own_task(lab, set_gpus):
     set_gpus("ffff")
     cluster = lab.up(4, QUICK_HEARTBEAT)
-    first, second = (cluster.submit(["sh", "-c", f"echo >> began; {UNTIL_GO[2]}"], gpus=2) for _ in range(2))
+    first, second = (
+        cluster.submit(["sh", "-c", f"echo >> began; {UNTIL_GO[2]}"], gpus=2) for _ in range(2)
+    )
     eventually(lambda: len(lab.lines("began")) == 2)
     third = cluster.submit(SHOW, gpus=2)
     set_gpus("bbbl")

@@ -54,7 +54,9 @@ def test_20_a_finished_job_never_runs_again(site, manager_is_down):
 
 @pytest.mark.parametrize("cut", ["briefly", "for long", "with its agent dead"])
 def test_21_a_cut_off_task_is_dead_before_it_is_replaced(site, cut):
-    fleet = Fleet(site, 1, f'policy = {{ lease = "{30 if cut == "briefly" else 2}s", grace = "1s" }}')
+    fleet = Fleet(
+        site, 1, f'policy = {{ lease = "{30 if cut == "briefly" else 2}s", grace = "1s" }}'
+    )
     (n1,) = fleet.nodes
     retried = fleet.submit(
         "trap '' TERM; while [ ! -e go ]; do echo $WEIR_ATTEMPT >> log; sleep 0.05; done", retries=1
@@ -128,7 +130,9 @@ def test_23_grant_lists_that_drift_apart_are_made_one(site, is_forgotten):
 def test_24a_a_crash_under_submissions_loses_none_and_doubles_none(lab):
     cluster = lab.up()
     with ThreadPoolExecutor(4) as threads:
-        ids = threads.map(lambda n: int(lab.weir("submit", "--hold", "--name", n, "true")), range(100))
+        ids = threads.map(
+            lambda n: int(lab.weir("submit", "--hold", "--name", n, "true")), range(100)
+        )
         eventually(lambda: len(cluster.jobs()) >= 50)
         lab.crash()
         assert sorted(ids) == list(range(1, 101))
@@ -149,7 +153,9 @@ def test_24b_a_full_disk_refuses_new_work_and_recovers(site):
     assert "free space" in refused(host, "submit", "touch", "ran")
     (host.home / "filler").unlink()
     assert host.weir("run", "echo", "again") == "again\n"
-    assert weir.Cluster(host.home).wait(running).exit_code == 4 and not (site.folder / "ran").exists()
+    assert (
+        weir.Cluster(host.home).wait(running).exit_code == 4 and not (site.folder / "ran").exists()
+    )
 
 
 @pytest.mark.parametrize("damage", ["middle", "log", "emptied", "removed"])
@@ -217,10 +223,17 @@ def test_25_no_descendant_outlives_its_task_or_keeps_its_gpu(lab, end):
     cluster = lab.up(2, 'policy.grace = "0.5s"', "--gpus", 1)
     sleeper = "trap '' TERM; echo \\$\\$ > sleeper; exec sleep 100"
     first = cluster.submit(
-        ["sh", "-c", f"""sh -c 'setsid sh -c "$0" &' "{sleeper}"; echo $$ $PPID > top; {UNTIL_GO}"""], gpus=1
+        [
+            "sh",
+            "-c",
+            f"""sh -c 'setsid sh -c "$0" &' "{sleeper}"; echo $$ $PPID > top; {UNTIL_GO}""",
+        ],
+        gpus=1,
     )
     second = cluster.submit(["sh", "-c", "! grep -qv ') Z' /proc/$(cat sleeper)/stat"], gpus=1)
-    top, supervisor = map(int, eventually(lambda: lab.lines("sleeper") and lab.lines("top"))[0].split())
+    top, supervisor = map(
+        int, eventually(lambda: lab.lines("sleeper") and lab.lines("top"))[0].split()
+    )
     if end == "cancel":
         cluster.cancel(first)
     elif end == "exit":
@@ -238,11 +251,16 @@ def test_26_a_broken_node_is_set_aside_and_costs_no_retry(site):
     assert job.succeeded and {
         (task["node"], task["attempt"]) for task in fleet.json("job", job.id, "--tasks")
     } == {("n2", 1)}
-    assert fleet.states() == {"n1": "set_aside", "n2": "up"} and "Read-only" in fleet.manager.weir("nodes")
+    assert fleet.states() == {"n1": "set_aside", "n2": "up"} and "Read-only" in fleet.manager.weir(
+        "nodes"
+    )
     n1.run("umount", "n1/agent/slots")
     eventually(lambda: fleet.states()["n1"] == "up")
     assert (
-        fleet.cluster.wait(fleet.cluster.submit(["no-such-program"], array="1-20", cwd="/")).exit_code == 127
+        fleet.cluster.wait(
+            fleet.cluster.submit(["no-such-program"], array="1-20", cwd="/")
+        ).exit_code
+        == 127
     )
     assert fleet.states() == {"n1": "up", "n2": "up"}
 
@@ -253,7 +271,9 @@ def test_27_a_burst_of_jobs_never_shares_a_gpu_through_a_restart(site):
         echo $CUDA_VISIBLE_DEVICES $from $(date +%s%N) >> spans"""
     barrier = threading.Barrier(8)
     with ThreadPoolExecutor(8) as threads:
-        jobs = list(threads.map(lambda _: (barrier.wait(), fleet.submit(script, gpus=1))[1], range(8)))
+        jobs = list(
+            threads.map(lambda _: (barrier.wait(), fleet.submit(script, gpus=1))[1], range(8))
+        )
     eventually(lambda: len(fleet.lines("began")) == 4)
     fleet.manager.kill("manager")
     fleet.manager.weir("manager", "--detach")

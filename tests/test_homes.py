@@ -20,7 +20,7 @@ LIST_JOBS = "import weir_cluster as weir; print([job.name for job in weir.Cluste
 
 @pytest.fixture
 def hosts(site):
-    """Two hosts that share the folder `shared`, but as with NFS and `nolock` not its locks or sockets."""
+    """Two hosts share the folder `shared`, but not its locks or sockets, as with NFS's `nolock`."""
     skip_without("bindfs", shutil.which("bindfs") and os.path.exists("/dev/fuse"))
     for name in ("export", "shared"):
         (site.folder / name).mkdir()
@@ -49,7 +49,9 @@ def crash(pid_file):
 
 def test_each_machine_has_its_own_cluster_in_a_usual_home_that_they_share(site, hosts):
     alpha, beta = hosts
-    assert in_usual_home(alpha, site.program, "run", "--name", "alpha", "hostname").stdout == "alpha\n"
+    assert (
+        in_usual_home(alpha, site.program, "run", "--name", "alpha", "hostname").stdout == "alpha\n"
+    )
     assert "a home that alpha used first" in in_usual_home(beta, site.program, "jobs").stderr
     submit = "import weir_cluster as weir; weir.wait(weir.submit(['hostname'], name='beta'))"
     path = f"PATH={site.folder}:/usr/bin:/bin"
@@ -69,13 +71,20 @@ def test_a_named_home_serves_one_machine_at_a_time(site, hosts):
     assert in_named_home(alpha, "manager", "--detach").returncode == 0
     assert in_named_home(alpha, "submit", "--hold", "--park", "true").stdout == "1\n"
     first = int(pid_file.read_text())
-    for command in (["jobs"], ["run", "true"], ["manager", "--detach"], ["down"], ["restore", "copy"]):
+    for command in (
+        ["jobs"],
+        ["run", "true"],
+        ["manager", "--detach"],
+        ["down"],
+        ["restore", "copy"],
+    ):
         assert "is in use by another machine, alpha" in in_named_home(beta, *command).stderr
     python = ["env", f"WEIR_HOME={site.folder}/shared/home", f"PATH={site.folder}", *PYTHON]
     assert "is in use by another machine, alpha" in beta.attempt(*python, LIST_JOBS).stderr
     assert is_alive(first)
 
-    # After a stop it can move. After a crash, its own machine takes it up, and another only when told to.
+    # After a stop it can move. After a crash, its own machine takes it up, and another only when
+    # told to.
     assert in_named_home(alpha, "down").returncode == 0
     for _ in range(2):
         assert in_named_home(beta, "manager", "--detach").returncode == 0
@@ -110,11 +119,13 @@ def test_down_stops_this_machines_daemons_whatever_host_name_they_have(site):
 
 
 def test_down_signals_no_stranger(lab):
-    """The lock is held and the pid is another machine's, as on NFS with an agent of the last release."""
+    """Another machine has the lock and the pid, as on NFS with an agent of the last release."""
     Path("home").mkdir()
     stranger = lab.spawn(["sleep", "600"])
     Path("home/agent.pid").write_text(f"{stranger.pid}\n")
-    done = subprocess.run(["flock", "home/agent.lock", WEIR, "down"], capture_output=True, timeout=30)
+    done = subprocess.run(
+        ["flock", "home/agent.lock", WEIR, "down"], capture_output=True, timeout=30
+    )
     assert stranger.poll() is None and done.returncode == 1
 
 
@@ -143,7 +154,9 @@ def test_a_stopped_private_cluster_shows_its_jobs_and_runs_none(lab, monkeypatch
     Path("tmp").mkdir()
     with monkeypatch.context() as patch:
         patch.setenv("TMPDIR", str(lab.folder / "tmp"))
-        assert lab.weir("logs", 1) == expected and lab.weir("logs", "--follow", running).startswith(expected)
+        assert lab.weir("logs", 1) == expected and lab.weir("logs", "--follow", running).startswith(
+            expected
+        )
         states = [job["state"] for job in json.loads(lab.weir("jobs", "--json"))]
         assert states == ["succeeded", "running" if end == "crash" else "cancelled", "waiting"]
         assert "as it was left" in lab.weir("job", queued, check=False)

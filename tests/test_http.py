@@ -16,7 +16,11 @@ def test_a_repeated_write_takes_effect_once_even_across_a_crash(lab):
     writes = [
         ("POST", "jobs/open", {"folder": str(lab.folder)}),
         ("PUT", "jobs/1/requests/w", {"count": 2}),
-        ("POST", "jobs/1/launch", {"tasks": [{"grant": 1, "command": ["sh", "-c", "echo >> ran"]}]}),
+        (
+            "POST",
+            "jobs/1/launch",
+            {"tasks": [{"grant": 1, "command": ["sh", "-c", "echo >> ran"]}]},
+        ),
         ("POST", "jobs/1/return", {"grants": [2]}),
         ("POST", "jobs", {**JOB, "hold": True}),
         ("POST", "jobs/change", {"jobs": {"ids": [2]}, "action": "release"}),
@@ -25,7 +29,9 @@ def test_a_repeated_write_takes_effect_once_even_across_a_crash(lab):
     def send_each(times):
         for key, write in enumerate(writes):
             with ThreadPoolExecutor(times) as threads:
-                answers = [threads.submit(lab.http, *write, idempotency_key=str(key)) for _ in range(times)]
+                answers = [
+                    threads.submit(lab.http, *write, idempotency_key=str(key)) for _ in range(times)
+                ]
             yield {json.dumps(answer.result()) for answer in answers}
 
     first = list(send_each(8))
@@ -39,7 +45,9 @@ def test_a_repeated_write_takes_effect_once_even_across_a_crash(lab):
 
 def test_a_key_is_for_one_request_and_a_refusal_does_not_use_it_up(lab):
     lab.up()
-    assert lab.http("POST", "jobs", {**JOB, "resources": {"cpu": 99}}, idempotency_key="k")[0] == 409
+    assert (
+        lab.http("POST", "jobs", {**JOB, "resources": {"cpu": 99}}, idempotency_key="k")[0] == 409
+    )
     assert lab.http("POST", "jobs", JOB, idempotency_key="k")[0] == 200
     for path, body in [("jobs", {**JOB, "name": "other"}), ("jobs/open", {})]:
         assert lab.http("POST", path, body, idempotency_key="k")[1]["code"] == "key_reused"
@@ -67,14 +75,49 @@ def test_a_wrong_request_gets_a_code_a_message_and_a_hint_and_changes_nothing(la
             ("PUT", "jobs/1/requests/w", {}, 422, "invalid", "count"),
             ("PUT", "jobs/1/requests/w", {"count": -1}, 422, "invalid", "count"),
             ("PUT", "jobs/1/requests/w", {"count": 10**7}, 413, "too_large", "grants"),
-            ("PUT", "jobs/1/requests/w", {"count": 1, "resources": {"cpus": 1}}, 422, "invalid", "cpus"),
-            ("PUT", "jobs/1/requests/w", {"count": 1, "resources": {"gpu": 1}}, 409, "cannot_fit", "GPU"),
+            (
+                "PUT",
+                "jobs/1/requests/w",
+                {"count": 1, "resources": {"cpus": 1}},
+                422,
+                "invalid",
+                "cpus",
+            ),
+            (
+                "PUT",
+                "jobs/1/requests/w",
+                {"count": 1, "resources": {"gpu": 1}},
+                409,
+                "cannot_fit",
+                "GPU",
+            ),
             ("PUT", "jobs/1/requests/w", {"count": 1, "nodes": ["far"]}, 404, "not_found", "far"),
-            ("PUT", "jobs/1/requests/w", {"count": 1, "labels": {"a": "b"}}, 409, "cannot_fit", "a=b"),
+            (
+                "PUT",
+                "jobs/1/requests/w",
+                {"count": 1, "labels": {"a": "b"}},
+                409,
+                "cannot_fit",
+                "a=b",
+            ),
             ("PUT", "jobs/99/requests/w", {"count": 1}, 404, "not_found", "99"),
             ("PUT", f"jobs/{batch}/requests/w", {"count": 1}, 409, "conflict", "command"),
-            ("POST", "jobs/1/launch", {"tasks": [task, {**task, "command": []}]}, 422, "invalid", "command"),
-            ("POST", "jobs/1/launch", {"tasks": [{**task, "command": ["a\0"]}]}, 422, "invalid", "NUL"),
+            (
+                "POST",
+                "jobs/1/launch",
+                {"tasks": [task, {**task, "command": []}]},
+                422,
+                "invalid",
+                "command",
+            ),
+            (
+                "POST",
+                "jobs/1/launch",
+                {"tasks": [{**task, "command": ["a\0"]}]},
+                422,
+                "invalid",
+                "NUL",
+            ),
             ("POST", "jobs/1/launch", {"tasks": [task] * 257}, 413, "too_large", "256"),
             ("POST", "jobs/1/return", {"grants": [grant.id] * 10_001}, 413, "too_large", "10001"),
             ("POST", "jobs/1/stop", {"tasks": [0]}, 404, "not_found", "task 0"),
@@ -82,9 +125,11 @@ def test_a_wrong_request_gets_a_code_a_message_and_a_hint_and_changes_nothing(la
             ("GET", "jobs/1/events?wait=NaN", None, 422, "invalid", "NaN"),
         ]:
             got, error = lab.http(method, path, body)
-            assert (got, error["code"]) == (status, code) and word in error["message"] and error["hint"], (
-                error
-            )
+            assert (
+                (got, error["code"]) == (status, code)
+                and word in error["message"]
+                and error["hint"]
+            ), error
         assert job.holdings() == before and len(cluster.jobs()) == 2
 
 
@@ -100,7 +145,10 @@ def test_open_streams_on_a_job_are_limited_and_freed_when_they_close(lab):
         for stream in streams:
             stream.request("GET", "/v1/jobs/1/events?wait=60")
         (answered,) = select.select([stream.sock for stream in streams], [], [], 30)[0]
-        assert answered.recv(100).startswith(b"HTTP/1.1 429") and lab.http("GET", "jobs/1/events")[0] == 200
+        assert (
+            answered.recv(100).startswith(b"HTTP/1.1 429")
+            and lab.http("GET", "jobs/1/events")[0] == 200
+        )
         next(stream for stream in streams if stream.sock is not answered).close()
         eventually(lambda: lab.http("GET", "jobs/1/events?wait=0.001")[0] == 200)
 
@@ -108,4 +156,6 @@ def test_open_streams_on_a_job_are_limited_and_freed_when_they_close(lab):
 def test_the_document_is_the_same_from_the_command_and_the_cluster(lab):
     printed = json.loads(lab.weir("openapi"))
     lab.up()
-    assert printed == lab.http("GET", "openapi.json")[1] and "/v1/jobs/{id}/launch" in printed["paths"]
+    assert (
+        printed == lab.http("GET", "openapi.json")[1] and "/v1/jobs/{id}/launch" in printed["paths"]
+    )

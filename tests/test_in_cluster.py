@@ -98,7 +98,8 @@ def test_a_retried_job_manager_adopts_its_tasks_and_its_token_is_not_passed_on(l
         import weir_cluster as weir
         with weir.open_job("mine", adopt=True) as job:
             if not job.adopted:
-                job.launch(job.request(1).next_grant(), ["sh", "-c", 'sleep 1; echo "[$WEIR_TOKEN]" >> ran'])
+                grant = job.request(1).next_grant()
+                job.launch(grant, ["sh", "-c", 'sleep 1; echo "[$WEIR_TOKEN]" >> ran'])
                 os._exit(1)
     """
     assert cluster.wait(

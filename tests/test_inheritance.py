@@ -12,7 +12,9 @@ NESTED = f"{WEIR} run -n -- env -0"
 
 
 def shell(line):
-    return subprocess.run(["bash", "-c", line], stdin=subprocess.DEVNULL, capture_output=True, timeout=60)
+    return subprocess.run(
+        ["bash", "-c", line], stdin=subprocess.DEVNULL, capture_output=True, timeout=60
+    )
 
 
 def variables(output):
@@ -21,7 +23,10 @@ def variables(output):
 
 def test_a_task_has_the_submitters_soft_limits_up_to_the_nodes_hard_ones(lab):
     assert shell("ulimit -n 900; weir up --detach --cpus 1").returncode == 0
-    show = "weir run -- bash -c 'echo $(ulimit -Ss) $(ulimit -Sn) $(ulimit -Hn) $(umask) [$WEIR_SOFT_LIMITS]'"
+    show = (
+        "weir run -- bash -c 'echo $(ulimit -Ss) $(ulimit -Sn) $(ulimit "
+        "-Hn) $(umask) [$WEIR_SOFT_LIMITS]'"
+    )
     assert shell(f"ulimit -Ss 4096 -Sn 777; umask 027; {show}").stdout == b"4096 777 900 0027 []\n"
     # The same supervisor starts this one, and nothing is left of the last.
     assert resource.getrlimit(resource.RLIMIT_NOFILE)[1] >= 1000
@@ -32,7 +37,11 @@ def test_a_missing_tmpdir_is_made_or_else_replaced(lab):
     lab.up()
     show = "weir run -- sh -c 'echo $TMPDIR; rm $(mktemp)'"
     made = shell(f"TMPDIR=$PWD/scratch/ana {show}")
-    assert (made.returncode, made.stdout, made.stderr) == (0, f"{lab.folder}/scratch/ana\n".encode(), b"")
+    assert (made.returncode, made.stdout, made.stderr) == (
+        0,
+        f"{lab.folder}/scratch/ana\n".encode(),
+        b"",
+    )
     assert Path("scratch/ana").stat().st_mode & 0o777 == 0o700
     assert Path("scratch").stat().st_mode & 0o555 == 0o555
     for unusable in ("/proc/cannot-be-made", "/bin/sh"):

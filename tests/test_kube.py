@@ -1,4 +1,7 @@
-"""`weir kube` under the shipped RBAC, on a real API server and scheduler. The tests play the kubelets."""
+"""`weir kube` under the shipped RBAC, on a real API server and scheduler.
+
+The tests play the kubelets.
+"""
 
 import contextlib
 import http.cookiejar
@@ -27,14 +30,16 @@ BY_HAND = {"schedulerName": "by-hand"}
 CONFIG = """
 policy.reclaim_after = '0.5s'
 groups.team.members = ['x', 'y']
-groups.capped = {members = ['capped-daemons', 'capped-stuck', 'capped-gpus'], max = {cpu = 3, gpu = 2}}
+groups.capped.members = ['capped-daemons', 'capped-stuck', 'capped-gpus']
+groups.capped.max = {cpu = 3, gpu = 2}
 """
 
 
 @pytest.fixture(scope="module")
 def plane():
     skip_without(
-        "etcd, and bench/kube-install", shutil.which("etcd") and (PROGRAMS / "kube-apiserver").exists()
+        "etcd, and bench/kube-install",
+        shutil.which("etcd") and (PROGRAMS / "kube-apiserver").exists(),
     )
     with control_plane() as plane:
         plane.install_weir()
@@ -49,8 +54,9 @@ class Scene:
         self.plane, self.names, self.metrics_port = plane, [], free_port()
         self.start()
         self.cluster = weir.Cluster(self.home)
-        # A replica has no socket until it has won the Lease, and sees no node until it has listed everything.
-        # Pods of one second that are in its first list may go in any order, so none is made before then.
+        # A replica has no socket until it has won the Lease, and sees no node until it has listed
+        # everything. Pods of one second that are in its first list may go in any order, so none is
+        # made before then.
         plane.add_node("first", 1)
         eventually(lambda: self.cpus() == 1, 60)
         plane.call("DELETE", "nodes/first")
@@ -71,7 +77,9 @@ class Scene:
             "WEIR_HOME": str(self.home),
             "KUBECONFIG": str(self.plane.folder / "admin.json"),
         }
-        done = subprocess.run([WEIR, *map(str, arguments)], env=environment, capture_output=True, text=True)
+        done = subprocess.run(
+            [WEIR, *map(str, arguments)], env=environment, capture_output=True, text=True
+        )
         return done.stdout + done.stderr
 
     def namespace(self, is_enabled=True, name=None):
@@ -81,11 +89,19 @@ class Scene:
 
     def create(self, namespace, count=1, prefix="p", **options):
         for number in range(count):
-            self.plane.call("POST", f"namespaces/{namespace}/pods", pod(f"{prefix}{number}", **options))
+            self.plane.call(
+                "POST", f"namespaces/{namespace}/pods", pod(f"{prefix}{number}", **options)
+            )
 
     def create_owned(self, namespace, own, kind, api_version):
         """The owner's kind is not installed, so nothing collects the pod as garbage."""
-        owner = {"apiVersion": api_version, "kind": kind, "name": "owner", "uid": "1", "controller": True}
+        owner = {
+            "apiVersion": api_version,
+            "kind": kind,
+            "name": "owner",
+            "uid": "1",
+            "controller": True,
+        }
         own["metadata"]["ownerReferences"] = [owner]
         self.plane.call("POST", f"namespaces/{namespace}/pods", own)
 
@@ -113,13 +129,17 @@ class Scene:
     def succeed(self, namespace, *names):
         for name in names:
             self.plane.call(
-                "PATCH", f"namespaces/{namespace}/pods/{name}/status", {"status": {"phase": "Succeeded"}}
+                "PATCH",
+                f"namespaces/{namespace}/pods/{name}/status",
+                {"status": {"phase": "Succeeded"}},
             )
 
     def counts(self, *expected, seconds=40):
         """Waits until so many run in each namespace, in the order that they were made."""
         with contextlib.suppress(TimeoutError):
-            eventually(lambda: tuple(len(self.running(name)) for name in self.names) == expected, seconds)
+            eventually(
+                lambda: tuple(len(self.running(name)) for name in self.names) == expected, seconds
+            )
         assert tuple(len(self.running(name)) for name in self.names) == expected, self.weir("jobs")
 
     def told(self, namespace, name, text):
@@ -127,12 +147,17 @@ class Scene:
             "GET", f"namespaces/{namespace}/events?fieldSelector=involvedObject.name={name}"
         )
         return any(
-            text in event["message"] for event in events["items"] if event["reason"] == "WaitingForShare"
+            text in event["message"]
+            for event in events["items"]
+            if event["reason"] == "WaitingForShare"
         )
 
     def level(self, group, what, resource="cpu"):
         with contextlib.suppress(weir.WeirError):
-            return next((it[what].get(resource) for it in self.cluster.groups() if it["name"] == group), None)
+            return next(
+                (it[what].get(resource) for it in self.cluster.groups() if it["name"] == group),
+                None,
+            )
 
 
 @pytest.fixture
@@ -141,7 +166,9 @@ def scene(plane):
     plane.kill(*(name for name in plane.processes if name.startswith("weir")))
     for name in scene.names:
         plane.call("DELETE", f"/apis/batch/v1/namespaces/{name}/jobs?propagationPolicy=Background")
-        plane.call("DELETE", f"/apis/apps/v1/namespaces/{name}/daemonsets?propagationPolicy=Background")
+        plane.call(
+            "DELETE", f"/apis/apps/v1/namespaces/{name}/daemonsets?propagationPolicy=Background"
+        )
         plane.call("DELETE", f"namespaces/{name}/pods?gracePeriodSeconds=0")
     plane.call("DELETE", "nodes")
     log = (plane.folder / "weir.log").read_text()
@@ -150,7 +177,11 @@ def scene(plane):
 
 def test_namespaces_share_what_other_pods_leave_and_each_wait_has_a_reason(scene):
     plane = scene.plane
-    plane.add_node("a", 4), plane.add_node("b", 3), plane.add_node("cordoned", 9, unschedulable=True)
+    (
+        plane.add_node("a", 4),
+        plane.add_node("b", 3),
+        plane.add_node("cordoned", 9, unschedulable=True),
+    )
     outside, flood, x, y = (
         scene.namespace(False),
         scene.namespace(),
@@ -164,24 +195,31 @@ def test_namespaces_share_what_other_pods_leave_and_each_wait_has_a_reason(scene
     scene.counts(1, 6, 0, 0)
     assert len(scene.gated(flood)) == 14
     scene.create(x, 5), scene.create(y, 5, labels={"weir/group": "other"})
-    eventually(lambda: scene.level("team", "quota") == 3 and len(scene.cluster.jobs(state="waiting")) == 24)
+    eventually(
+        lambda: scene.level("team", "quota") == 3 and len(scene.cluster.jobs(state="waiting")) == 24
+    )
     scene.succeed(flood, *scene.running(flood))
     eventually(lambda: [scene.level(name, "held") for name in (flood, "team")] == [3, 3])
     eventually(lambda: sorted(len(scene.running(name)) for name in (x, y)) == [1, 2])
 
     eventually(lambda: scene.told(flood, "p19", "waiting for free cpu (`weir why "))
     [job] = json.loads(scene.weir("jobs", "--json", "--search", "p19"))
-    assert "has a quota of 3" in scene.weir("why", job["id"]) and "kubectl" in scene.weir("cancel", job["id"])
+    assert "has a quota of 3" in scene.weir("why", job["id"]) and "kubectl" in scene.weir(
+        "cancel", job["id"]
+    )
     assert {row["name"]: row["tasks"] for row in scene.cluster.usage()} == {flood: 9, "team": 3}
     opener = urllib.request.build_opener(
-        urllib.request.ProxyHandler({}), urllib.request.HTTPCookieProcessor(http.cookiejar.CookieJar())
+        urllib.request.ProxyHandler({}),
+        urllib.request.HTTPCookieProcessor(http.cookiejar.CookieJar()),
     )
     assert (
         b'weir_group_held{group="team",resource="cpu"} 3'
         in opener.open(f"http://127.0.0.1:{scene.metrics_port}/metrics").read()
     )
     first = opener.open(json.loads(scene.weir("ui", "--json"))["url"])
-    assert b"Level: 3 each" in first.read() and b"cordoned" in opener.open(f"{first.url}nodes").read()
+    assert (
+        b"Level: 3 each" in first.read() and b"cordoned" in opener.open(f"{first.url}nodes").read()
+    )
 
     with pytest.raises(Refused, match="only Weir lifts"):
         plane.call("PATCH", f"namespaces/{flood}/pods/p19", {"spec": {"schedulingGates": None}})
@@ -210,30 +248,43 @@ def test_selectors_and_taints_bound_demand_and_a_node_may_go(scene):
     plane.add_node("plain", 4), plane.add_node("rare", 2, {"kind": "rare"}, taints=[taint])
     picky, other = scene.namespace(), scene.namespace()
     scene.create(
-        picky, 6, nodeSelector={"kind": "rare"}, tolerations=[{"key": "special", "operator": "Exists"}]
+        picky,
+        6,
+        nodeSelector={"kind": "rare"},
+        tolerations=[{"key": "special", "operator": "Exists"}],
     )
     scene.create(other, 6)
     scene.create(other, prefix="intolerant", nodeSelector={"kind": "rare"})
     scene.counts(2, 4)
     assert [scene.level(name, "demand") for name in (picky, other)] == [2, 4]
-    eventually(lambda: scene.told(other, "intolerant0", "no node matches its selectors and tolerations"))
+    eventually(
+        lambda: scene.told(other, "intolerant0", "no node matches its selectors and tolerations")
+    )
     plane.call("DELETE", "nodes/plain")
-    eventually(lambda: scene.level(other, "held") == 0 and scene.cluster.status()["capacity"]["cpu"] == 2)
+    eventually(
+        lambda: scene.level(other, "held") == 0 and scene.cluster.status()["capacity"]["cpu"] == 2
+    )
     plane.add_node("new", 2)
     scene.counts(2, 6)
     plane.call(
-        "PATCH", "nodes/new/status", {"status": {"conditions": [{"type": "Ready", "status": "Unknown"}]}}
+        "PATCH",
+        "nodes/new/status",
+        {"status": {"conditions": [{"type": "Ready", "status": "Unknown"}]}},
     )
     eventually(
         lambda: (
-            {node["name"]: node["state"] for node in scene.cluster.nodes()} == {"rare": "up", "new": "down"}
+            {node["name"]: node["state"] for node in scene.cluster.nodes()}
+            == {"rare": "up", "new": "down"}
         )
     )
 
 
 def test_a_pod_that_cannot_be_placed_gives_its_room_up_and_holds_back_only_its_like(scene):
     scene.plane.add_node("n", 2)
-    name, volumes = scene.namespace(), [{"name": "v", "persistentVolumeClaim": {"claimName": "missing"}}]
+    name, volumes = (
+        scene.namespace(),
+        [{"name": "v", "persistentVolumeClaim": {"claimName": "missing"}}],
+    )
     scene.create(name, 5, "stuck", volumes=volumes)
     eventually(lambda: len(scene.gated(name)) == 3)
     scene.create(name, 2)
@@ -251,7 +302,9 @@ def test_a_pod_that_cannot_be_placed_gives_its_room_up_and_holds_back_only_its_l
     eventually(lambda: scene.told(name, "unlike19-0", "holds no quota"))
     scene.create(name, prefix="barred")
     eventually(lambda: scene.told(name, "barred0", "too many pods"))
-    scene.plane.call("DELETE", f"namespaces/{name}/pods?fieldSelector=spec.nodeName=,metadata.name!=barred0")
+    scene.plane.call(
+        "DELETE", f"namespaces/{name}/pods?fieldSelector=spec.nodeName=,metadata.name!=barred0"
+    )
     scene.counts(3)
 
 
@@ -311,13 +364,19 @@ def test_reclaim_evicts_only_what_is_preemptible_and_keeps_to_disruption_budgets
     plane.call(
         "POST",
         budgets,
-        {"metadata": {"name": "db"}, "spec": {"minAvailable": 2, "selector": {"matchLabels": {"app": "db"}}}},
+        {
+            "metadata": {"name": "db"},
+            "spec": {"minAvailable": 2, "selector": {"matchLabels": {"app": "db"}}},
+        },
     )
     eventually(lambda: plane.call("GET", f"{budgets}/db")["status"].get("currentHealthy") == 2)
     scene.create(late, 5)
     eventually(lambda: scene.terminating(greedy) == ["free0", "free1"])
     assert (
-        plane.call("GET", f"namespaces/{greedy}/pods/free0")["metadata"]["deletionGracePeriodSeconds"] == 30
+        plane.call("GET", f"namespaces/{greedy}/pods/free0")["metadata"][
+            "deletionGracePeriodSeconds"
+        ]
+        == 30
     )
     # Their room is not free until they have gone.
     time.sleep(1)
@@ -325,7 +384,10 @@ def test_reclaim_evicts_only_what_is_preemptible_and_keeps_to_disruption_budgets
     for name in scene.terminating(greedy):
         plane.remove_pod(greedy, name)
     scene.counts(0, 2)
-    assert scene.terminating(greedy) == [] and "a pod is spared" in (plane.folder / "weir.log").read_text()
+    assert (
+        scene.terminating(greedy) == []
+        and "a pod is spared" in (plane.folder / "weir.log").read_text()
+    )
     plane.call("DELETE", f"{budgets}/db")
     assert eventually(lambda: scene.terminating(greedy), 60) in (["budgeted0"], ["budgeted1"])
 
@@ -339,7 +401,9 @@ def test_no_pod_is_evicted_where_a_budget_allows_only_some_of_the_victims(scene)
     for name in scene.running(greedy):
         plane.call("PATCH", f"namespaces/{greedy}/pods/{name}/status", READY)
     budgets = f"/apis/policy/v1/namespaces/{greedy}/poddisruptionbudgets"
-    plane.call("POST", budgets, {"metadata": {"name": "all"}, "spec": {"minAvailable": 3, "selector": {}}})
+    plane.call(
+        "POST", budgets, {"metadata": {"name": "all"}, "spec": {"minAvailable": 3, "selector": {}}}
+    )
     eventually(lambda: plane.call("GET", f"{budgets}/all")["status"].get("disruptionsAllowed") == 1)
     log = plane.folder / "weir.log"
     spared_before = log.read_text().count("a pod is spared")
@@ -433,7 +497,9 @@ def test_a_daemon_set_waits_for_no_room_but_keeps_to_a_max(scene):
     template = pod("", labels={"app": "d"}, restartPolicy="Always")
     spec = {"selector": {"matchLabels": {"app": "d"}}, "template": template}
     plane.call(
-        "POST", f"/apis/apps/v1/namespaces/{name}/daemonsets", {"metadata": {"name": "d"}, "spec": spec}
+        "POST",
+        f"/apis/apps/v1/namespaces/{name}/daemonsets",
+        {"metadata": {"name": "d"}, "spec": spec},
     )
     eventually(lambda: len(scene.pods(name)) == 3 and scene.gated(name) == [])
     scene.counts(2)
@@ -444,8 +510,12 @@ def test_a_daemon_set_waits_for_no_room_but_keeps_to_a_max(scene):
     scene.succeed(name, "p0")
     scene.counts(3)
 
-    plane.kubectl("create", "role", "pods", "--verb=create", "--resource=pods", f"--namespace={name}")
-    plane.kubectl("create", "rolebinding", "pods", "--role=pods", "--user=ana", f"--namespace={name}")
+    plane.kubectl(
+        "create", "role", "pods", "--verb=create", "--resource=pods", f"--namespace={name}"
+    )
+    plane.kubectl(
+        "create", "rolebinding", "pods", "--role=pods", "--user=ana", f"--namespace={name}"
+    )
     forged = {"apiVersion": "v1", "kind": "Pod", **pod("forged")}
     forged["metadata"]["ownerReferences"] = scene.pods(name)[0]["metadata"]["ownerReferences"]
     create = ("create", "-f-", "--as=ana", f"--namespace={name}", "--validate=false")
@@ -460,10 +530,17 @@ def test_pods_that_are_placed_late_do_not_pass_a_max(scene):
     name, other = scene.namespace(name="capped-stuck"), scene.namespace()
     scene.create(name, 2, "stuck", **BY_HAND)
     eventually(lambda: scene.level("capped", "held") == 2 and scene.gated(name) == [])
-    unschedulable = {"type": "PodScheduled", "status": "False", "reason": "Unschedulable", "message": "no"}
+    unschedulable = {
+        "type": "PodScheduled",
+        "status": "False",
+        "reason": "Unschedulable",
+        "message": "no",
+    }
     for stuck in ("stuck0", "stuck1"):
         scene.plane.call(
-            "PATCH", f"namespaces/{name}/pods/{stuck}/status", {"status": {"conditions": [unschedulable]}}
+            "PATCH",
+            f"namespaces/{name}/pods/{stuck}/status",
+            {"status": {"conditions": [unschedulable]}},
         )
     eventually(lambda: scene.level("capped", "held") == 0)
     scene.create(name, 3)
@@ -488,7 +565,9 @@ def test_a_resource_that_no_node_lists_is_left_to_kubernetes(scene):
     name = scene.namespace()
 
     def create(prefix, limits):
-        containers = [{"name": "main", "image": "none", "resources": {"limits": {"cpu": "1", **limits}}}]
+        containers = [
+            {"name": "main", "image": "none", "resources": {"limits": {"cpu": "1", **limits}}}
+        ]
         scene.create(name, 1, prefix, containers=containers, **BY_HAND)
 
     create("shared", {"nvidia.com/gpumem": "3000"})
@@ -508,7 +587,9 @@ def test_gpus_that_dra_serves_are_shared_like_any_others(scene):
     plane.add_node("dra", 8)
     name = scene.namespace(name="capped-gpus")
     kinds = ["gpu", "gpu", "gpu", "gpu", "mig"]
-    devices = [{"name": f"d{i}", "attributes": {"type": {"string": kind}}} for i, kind in enumerate(kinds)]
+    devices = [
+        {"name": f"d{i}", "attributes": {"type": {"string": kind}}} for i, kind in enumerate(kinds)
+    ]
     pool = {"name": "dra", "generation": 1, "resourceSliceCount": 1}
     spec = {"driver": driver, "nodeName": "dra", "pool": pool, "devices": devices}
     plane.call("POST", f"{api}/resourceslices", {"metadata": {"name": "dra"}, "spec": spec})
@@ -528,7 +609,9 @@ def test_the_replicas_are_admitted_and_reachable_on_a_private_gke_cluster(plane)
     deployment = plane.call("GET", "/apis/apps/v1/namespaces/weir-system/deployments/weir")
     replica = {"metadata": {"name": "replica"}, "spec": deployment["spec"]["template"]["spec"]}
     eventually(
-        lambda: plane.works(lambda: plane.call("POST", "namespaces/weir-system/pods?dryRun=All", replica))
+        lambda: plane.works(
+            lambda: plane.call("POST", "namespaces/weir-system/pods?dryRun=All", replica)
+        )
     )
     [container] = replica["spec"]["containers"]
     assert [port["containerPort"] for port in container["ports"]] == [10250]

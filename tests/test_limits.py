@@ -26,18 +26,26 @@ def test_a_task_that_passes_its_memory_says_so_and_the_next_is_not_blamed(lab):
     cluster = up_with(lab, "memory")
     hog = "import os; bytearray(b'x') * (int(os.environ['WEIR_TASK']) << 20)"
     job = cluster.wait(cluster.submit(python(hog), mem="100M", array="300,50", at_once=1))
-    assert (job.reason.code, job.exit_code, job.tasks["succeeded"], job.usage["peak_memory"] >> 20) == (
+    assert (
+        job.reason.code,
+        job.exit_code,
+        job.tasks["succeeded"],
+        job.usage["peak_memory"] >> 20,
+    ) == (
         "out_of_memory",
         137,
         1,
         100,
     )
     assert (
-        "--mem" in cluster.logs(job.id) and cluster.wait(cluster.submit(python(hog), array="300")).succeeded
+        "--mem" in cluster.logs(job.id)
+        and cluster.wait(cluster.submit(python(hog), array="300")).succeeded
     )
     # The shell goes on after its child is killed, and would exit 0.
     masked = cluster.wait(
-        cluster.submit(["sh", "-c", '"$@"; sleep 100', "sh", *python(hog)], mem="100M", array="300"),
+        cluster.submit(
+            ["sh", "-c", '"$@"; sleep 100', "sh", *python(hog)], mem="100M", array="300"
+        ),
         timeout=20,
     )
     assert masked.reason.code == "out_of_memory"
@@ -77,14 +85,18 @@ time.sleep(100)
     eventually(lambda: Path("refused").exists() and len(lab.lines("pids")) == 40)
     cluster.cancel(job)
     cluster.wait(job, timeout=10)
-    assert len(lab.lines("pids")) == 40 and not any(Path("/proc", pid).exists() for pid in lab.lines("pids"))
+    assert len(lab.lines("pids")) == 40 and not any(
+        Path("/proc", pid).exists() for pid in lab.lines("pids")
+    )
     assert cluster.wait(cluster.submit(["sh", "-c", "true & wait"])).succeeded
 
 
 def test_no_cgroup_is_left_behind(lab):
     cluster = up_with(lab, "memory")
     job = cluster.wait(
-        cluster.submit(["grep", "-o", "weir-[0-9a-f]*$", "/proc/self/cgroup"], array="1-4", mem="50M")
+        cluster.submit(
+            ["grep", "-o", "weir-[0-9a-f]*$", "/proc/self/cgroup"], array="1-4", mem="50M"
+        )
     )
     names = set(cluster.logs(job.id).split())
 
@@ -104,15 +116,22 @@ def test_output_past_the_cap_is_dropped_and_reported_but_a_run_gets_it_all(lab):
     assert len(cluster.logs(job.id, stream="stdout")) == 1 << 20 and "max_output" in cluster.logs(
         job.id, stream="stderr"
     )
-    assert len(subprocess.run([WEIR, "run", *flood], capture_output=True, check=True).stdout) == 40 << 20
-    assert sum(file.stat().st_blocks * 512 for file in Path("home/node/logs").glob("*/*")) < 22 << 20
+    assert (
+        len(subprocess.run([WEIR, "run", *flood], capture_output=True, check=True).stdout)
+        == 40 << 20
+    )
+    assert (
+        sum(file.stat().st_blocks * 512 for file in Path("home/node/logs").glob("*/*")) < 22 << 20
+    )
     assert "max_output" in cluster.logs(job.id + 1, stream="stderr")
 
 
 def test_output_and_then_history_expire_but_not_while_a_job_runs(lab):
     cluster = lab.up(4, 'policy = { keep_output = "1s", keep_history = "5s", lease = "2s" }')
     running = cluster.submit(["sh", "-c", f"seq 9999; {UNTIL_GO[2]}"])
-    ended = [job.id for job in cluster.wait([cluster.submit(["seq", count]) for count in ("1", "9999")])]
+    ended = [
+        job.id for job in cluster.wait([cluster.submit(["seq", count]) for count in ("1", "9999")])
+    ]
     assert Path(f"home/node/logs/{ended[1]}").exists()
     eventually(lambda: not Path(f"home/node/logs/{ended[1]}").exists())
     for job in ended:

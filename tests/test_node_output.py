@@ -1,4 +1,4 @@
-"""One user's output takes no other's room on a node, and no task fails for output that cannot be kept."""
+"""One user's output takes no other's room on a node, and output not kept fails no task."""
 
 import json
 import os
@@ -90,7 +90,9 @@ def test_a_user_at_the_bound_is_cut_until_their_output_is_purged(site):
     n1.kill("agent")
     n1.weir("agent", "--detach")
     late = submit(fleet, "ana", "yes | head -c 1M")
-    assert finish(fleet, late) and "max_output_per_user" in fleet.cluster.logs(late, stream="stderr")
+    assert finish(fleet, late) and "max_output_per_user" in fleet.cluster.logs(
+        late, stream="stderr"
+    )
 
     # The node is away at the purge, and hears of it when it is back.
     n1.kill("agent")
@@ -120,7 +122,9 @@ def test_a_journal_and_the_supervisors_log_stay_short(lab):
     script = f"printf %1000s; [ $WEIR_TASK != 2000 ] || {{ echo > last; {UNTIL_GO}; exit 7; }}"
     job = cluster.submit(["sh", "-c", script], array="1-2000")
     eventually(lambda: lab.lines("last"), 120)
-    assert max(path.stat().st_size for path in (lab.folder / "home/node/slots").iterdir()) < 1.3 * MIB
+    assert (
+        max(path.stat().st_size for path in (lab.folder / "home/node/slots").iterdir()) < 1.3 * MIB
+    )
     eventually(lambda: log.stat().st_size < MIB)
 
     lab.restart()
@@ -135,4 +139,6 @@ def test_a_task_that_prints_much_loses_nothing_after_tasks_that_printed_little(l
     counts = [1, 1, 1, 100_000, 1, 1, 5000, 1]
     job = cluster.submit(["seq"], lines=map(str, counts))
     assert cluster.wait(job, timeout=30).succeeded
-    assert cluster.logs(job) == "".join(f"{number}\n" for count in counts for number in range(1, count + 1))
+    assert cluster.logs(job) == "".join(
+        f"{number}\n" for count in counts for number in range(1, count + 1)
+    )

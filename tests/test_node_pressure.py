@@ -1,6 +1,7 @@
 """A node that runs short of memory or process ids, and the cgroups that it leaves.
 
-A cgroup with a limit stands in for a small machine. That takes cgroup v1; see test_cgroup_v2.py for v2.
+A cgroup with a limit stands in for a small machine. That takes cgroup v1; see test_cgroup_v2.py for
+v2.
 """
 
 import contextlib
@@ -59,9 +60,13 @@ SWARM = f"for i in $(seq 20); do ({hold(30)}) & done; wait"
     [
         pytest.param(150, {"cpus": 2}, SWARM, id="many small processes"),
         pytest.param(150, {"cpus": 2}, f"sleep 3; {SWARM}", id="many at once, after a quiet start"),
-        pytest.param(380, {"cpus": 3}, hold(400), id="a fast allocator that is smaller than the bystander"),
+        pytest.param(
+            380, {"cpus": 3}, hold(400), id="a fast allocator that is smaller than the bystander"
+        ),
         pytest.param(200, {"cpus": 1}, SWARM, id="a bystander that is less far over its part"),
-        pytest.param(380, {"cpus": 1, "mem": "400M"}, SWARM, id="a bystander that booked its memory"),
+        pytest.param(
+            380, {"cpus": 1, "mem": "400M"}, SWARM, id="a bystander that booked its memory"
+        ),
     ],
 )
 def test_the_task_that_is_furthest_over_its_part_goes(small_machine, lab, bystander, booking, hog):

@@ -72,7 +72,10 @@ def test_a_drained_node_finishes_its_tasks_and_gets_no_more_until_resumed(site):
     fleet.manager.kill("manager")
     fleet.manager.weir("manager", "--detach")
     fleet.touch("go")
-    assert fleet.cluster.wait(running).succeeded and fleet.cluster.job(waiting).reason.code == "nodes_down"
+    assert (
+        fleet.cluster.wait(running).succeeded
+        and fleet.cluster.job(waiting).reason.code == "nodes_down"
+    )
     assert "drained" in (shown := fleet.manager.weir("nodes")) and "new fan" in shown
     fleet.manager.weir("node", "resume", "n1")
     assert fleet.cluster.wait(waiting).succeeded
@@ -92,7 +95,9 @@ def test_removing_a_dead_node_ends_its_tasks_and_frees_its_name(site):
     assert fleet.cluster.wait(plain, timeout=1).reason.code == "lost" and fleet.states() == {}
     fleet.join(site.add("n2"))
     eventually(lambda: fleet.lines("began")[2:] == ["n2"])
-    assert "sh" in n1.processes().values() and "has been removed" in refused(n1, "agent", "--detach")
+    assert "sh" in n1.processes().values() and "has been removed" in refused(
+        n1, "agent", "--detach"
+    )
     eventually(lambda: not n1.processes())
     fleet.touch("go")
     assert fleet.cluster.wait(retried).succeeded and "9999" in fleet.cluster.logs(retried)
@@ -112,7 +117,10 @@ else:
     while socket.socket().connect_ex(place):
         time.sleep(0.05)
 """
-    assert fleet.manager.weir("run", "--gang", 3, "--time", "20s", sys.executable, "-c", script) == "2\n"
+    assert (
+        fleet.manager.weir("run", "--gang", 3, "--time", "20s", sys.executable, "-c", script)
+        == "2\n"
+    )
 
 
 def test_a_gang_is_given_a_port_that_is_free_on_its_node(site):
@@ -130,7 +138,10 @@ signal.pause()
     assert squatter.stdout and squatter.stdout.readline()
     fleet.join(node, "--cpus", 2)
     for _ in range(5):
-        assert int(fleet.manager.weir("run", "--gang", 2, "printenv", "MASTER_PORT").split()[0]) % 10 == 0
+        assert (
+            int(fleet.manager.weir("run", "--gang", 2, "printenv", "MASTER_PORT").split()[0]) % 10
+            == 0
+        )
 
 
 def test_an_executor_has_workers_on_every_node_and_lets_no_stranger_in(site):
@@ -155,7 +166,10 @@ with weir_cluster.Executor() as pool:
             print(True)
 """
     done = fleet.nodes[0].attempt(sys.executable, "-c", script)
-    assert (done.stdout, done.stderr) == (f"{[(f'n{n}', 5_000_000) for n in (1, 2, 3)]} 1999000\nTrue\n", "")
+    assert (done.stdout, done.stderr) == (
+        f"{[(f'n{n}', 5_000_000) for n in (1, 2, 3)]} 1999000\nTrue\n",
+        "",
+    )
     assert fleet.cluster.job(1).tasks["succeeded"] == 3
 
 
@@ -187,7 +201,9 @@ def test_a_node_whose_token_was_revoked_joins_again_with_its_tasks_and_output(si
     fleet = Fleet(site, 1)
     job = fleet.submit(f"seq 9999; echo >> began; {UNTIL_GO}")
     eventually(lambda: fleet.lines("began"))
-    fleet.manager.weir("token", "revoke", next(t["id"] for t in fleet.json("token", "list") if t["node"]))
+    fleet.manager.weir(
+        "token", "revoke", next(t["id"] for t in fleet.json("token", "list") if t["node"])
+    )
     eventually(lambda: "weir" not in fleet.nodes[0].processes().values())
     fleet.join(fleet.nodes[0])
     fleet.touch("go")
@@ -197,7 +213,9 @@ def test_a_node_whose_token_was_revoked_joins_again_with_its_tasks_and_output(si
 
 def test_a_copy_of_a_node_is_kept_out_and_repeats_nothing(site):
     fleet = Fleet(site, 1)
-    fleet.nodes[0].run("cp", "-a", "n1/agent", "n1/agent.json", (copy := site.add("copy")).inner_home)
+    fleet.nodes[0].run(
+        "cp", "-a", "n1/agent", "n1/agent.json", (copy := site.add("copy")).inner_home
+    )
     job = fleet.submit(f"hostname >> began; {UNTIL_GO}", retries=1)
     eventually(lambda: fleet.lines("began"))
     fleet.nodes[0].kill("agent")
@@ -217,7 +235,10 @@ def test_no_private_cluster_starts_while_a_daemon_is_away(site):
     assert "its agent is not running" in refused(n1, "submit", "true", user="ana")
     fleet.manager.weir("down")
     assert all("`weir manager --detach`" in refused(fleet.manager, word) for word in ("jobs", "up"))
-    assert "without --config" in fleet.manager.attempt(site.program, "manager", "-d", "--listen", 7477).stderr
+    assert (
+        "without --config"
+        in fleet.manager.attempt(site.program, "manager", "-d", "--listen", 7477).stderr
+    )
 
 
 def test_a_stuck_supervisor_does_not_keep_its_node_away(site):

@@ -50,7 +50,9 @@ answer("deep", local(), post(100_013), b'{"resources":' + b"[" * 100_000)
 answer("long head", local(), b"GET /v1/jobs HTTP/1.1\r\nx: " + megabyte.replace(b" ", b"x"))
 answer("not HTTP", local(), bytes(range(256)))
 large = [post(200 << 20), *[megabyte] * 200]
-threads = [threading.Thread(target=answer, args=("large at once", local(), *large)) for _ in range(20)]
+threads = [
+    threading.Thread(target=answer, args=("large at once", local(), *large)) for _ in range(20)
+]
 [thread.start() for thread in threads], [thread.join() for thread in threads]
 many = [local() for _ in range(4200)]
 answer("too many connections", many[-1])
@@ -73,7 +75,8 @@ def test_a_nuisance_is_refused_within_a_memory_cap_while_another_user_works(site
             assert host.weir("run", "sh", "-c", "sleep 0.2; echo fine", user="ana") == "fine\n"
         runs += 1
     answers = {
-        kind: set(counts) for kind, counts in json.loads(nuisance.stdout.read().splitlines()[-1]).items()
+        kind: set(counts)
+        for kind, counts in json.loads(nuisance.stdout.read().splitlines()[-1]).items()
     }
     assert answers.pop("large at once") <= {"400", "429", "closed"} and answers.pop("endless") <= {
         "413",

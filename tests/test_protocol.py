@@ -22,13 +22,17 @@ def test_the_job_manager_and_the_agent_hold_the_same_list(lab):
         job.request(2, name="train", cpus=0.5, gpus=1, labels={"rack": "7"}, nodes=[node])
         job.request(3, name="feed / 100%", preferred_nodes=[node])
         told = grants(job, 5)
-        assert [(grant.node, grant.resources) for grant in told[:2]] == [(node, {"cpu": 0.5, "gpu": 1})] * 2
+        assert [(grant.node, grant.resources) for grant in told[:2]] == [
+            (node, {"cpu": 0.5, "gpu": 1})
+        ] * 2
         job.give_back(told.pop())
         until(job, weir.Released)
         assert job.holdings().grants == told
         assert job.holdings().requests == {"train": 2, "feed / 100%": 2}
         theirs = [(grant["id"], grant["gpus"]) for grant in lab.agents_grants()]
-        assert theirs == list(zip([grant.id for grant in told], [["0"], ["1"], [], []], strict=True))
+        assert theirs == list(
+            zip([grant.id for grant in told], [["0"], ["1"], [], []], strict=True)
+        )
     assert lab.is_empty() and cluster.job(job.id).succeeded
 
 
@@ -68,7 +72,9 @@ def test_a_launch_with_no_grant_or_in_another_jobs_is_refused_and_changes_nothin
         own, theirs = job.request(1).next_grant(), other.request(1).next_grant()
         for grant in (theirs, built_in, 999):
             with pytest.raises(weir.GrantGone, match="does not hold"):
-                job.launch_all([weir.Launch(own, ["touch", "ran"]), weir.Launch(grant, ["touch", "ran"])])
+                job.launch_all(
+                    [weir.Launch(own, ["touch", "ran"]), weir.Launch(grant, ["touch", "ran"])]
+                )
             with pytest.raises(weir.GrantGone):
                 job.give_back(own, grant)
         assert own.run(["true"]).task == 0 and other.holdings().grants == [theirs]
@@ -211,7 +217,10 @@ def test_hold_and_cancel_reach_an_opened_job(lab):
         (grant,) = grants(job, 1)
         cluster.hold(job.id)
         job.give_back(*until(job, weir.Recalled).grants)
-        assert until(job, weir.Released).grant == grant.id and cluster.job(job.id).reason.code == "held"
+        assert (
+            until(job, weir.Released).grant == grant.id
+            and cluster.job(job.id).reason.code == "held"
+        )
         cluster.release(job.id)
         job.launch(grants(job, 1)[0], UNTIL_GO)
         lab.weir("cancel", job.id)

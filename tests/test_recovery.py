@@ -30,7 +30,9 @@ RESUMABLE = f"""
                         done.add(name)
             empty = [grant for grant in holdings.grants if len(grant.tasks) < 2]
             task = ["sh", "-c", "echo $0 >> ran; sleep 0.05"]
-            job.launch_all(weir.Launch(grant, [*task, name], name) for grant, name in zip(empty, todo))
+            job.launch_all(
+                weir.Launch(grant, [*task, name], name) for grant, name in zip(empty, todo)
+            )
         print("finished", job.id)
 """.replace(", is_replaying", "").replace(", set(), True", ", set()")
 

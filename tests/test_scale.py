@@ -18,7 +18,9 @@ def stand_ins(monkeypatch):
 
 def test_groups_that_share_a_full_cluster_keep_their_grants_from_task_to_task(stand_ins):
     for group in range(30):
-        stand_ins("submit", "--hold", "--group", clusters.group_name(group), "--array", "1-1000", "true")
+        stand_ins(
+            "submit", "--hold", "--group", clusters.group_name(group), "--array", "1-1000", "true"
+        )
     stand_ins("release", "--all")
     stand_ins("wait", "--all")
     store = sqlite3.connect(stand_ins.home / "weir.db")
@@ -29,7 +31,9 @@ def test_groups_that_share_a_full_cluster_keep_their_grants_from_task_to_task(st
 def test_cancelling_thousands_of_jobs_starts_none_of_them(lab):
     cluster = lab.up(1)
     running = cluster.submit(UNTIL_GO, hold=True)
-    waiting = [cluster.submit(["touch", "ran"], env={}, priority=-1, hold=True) for _ in range(4500)]
+    waiting = [
+        cluster.submit(["touch", "ran"], env={}, priority=-1, hold=True) for _ in range(4500)
+    ]
     newest = cluster.submit(UNTIL_GO)
     cluster.release(running, *waiting)
     listed = [int(line.split()[0]) for line in lab.weir("jobs").splitlines()[1:]]

@@ -36,12 +36,18 @@ def test_each_kind_of_dependency_waits_for_what_it_names(sbatch, reaches):
         f"'afterok:{bad}?afterok:{good}'",
     ]
     will = [sbatch(f"-d {words}") for words in [*will, "singleton -J same"]]
-    never = [sbatch(f"-d {words}") for words in (f"afternotok:{good}", f"afterok:{good},afterok:{bad}")]
+    never = [
+        sbatch(f"-d {words}") for words in (f"afternotok:{good}", f"afterok:{good},afterok:{bad}")
+    ]
     dropped = sbatch(f"--kill-on-invalid-dep=yes -d afterok:{bad}")
     for job in [*will, *never, dropped]:
         reaches(job, "Dependency")
     Path("go").touch()
-    for jobs, end in ((will, "COMPLETED"), (never, "DependencyNeverSatisfied"), ([dropped], "CANCELLED")):
+    for jobs, end in (
+        (will, "COMPLETED"),
+        (never, "DependencyNeverSatisfied"),
+        ([dropped], "CANCELLED"),
+    ):
         for job in jobs:
             reaches(job, end)
 
@@ -56,7 +62,9 @@ def test_aftercorr_follows_each_task_of_the_other_array(lab, sbatch, reaches):
 
 
 def test_dependencies_begin_times_and_steps_outlive_a_crash(lab, slurm, sbatch, reaches):
-    job = sbatch("-o log", f"srun sh -c 'touch began; {WAIT}; echo one'; srun printenv SLURM_STEP_ID")
+    job = sbatch(
+        "-o log", f"srun sh -c 'touch began; {WAIT}; echo one'; srun printenv SLURM_STEP_ID"
+    )
     after, soon, later = sbatch(f"-d afterok:{job}"), sbatch("-b now+3"), sbatch("-b now+2days")
     eventually(Path("began").exists)
     lab.restart()
@@ -131,7 +139,9 @@ def test_a_step_that_is_requeued_or_held_runs_again_beside_its_host(lab, sbatch,
 
 def test_scancel_reaches_a_step_that_waits_for_room(lab, slurm, sbatch, reaches):
     job = sbatch(
-        "", f"srun sh -c 'touch began; {WAIT}' & until [ -e began ]; do sleep .1; done; srun touch ran; wait"
+        "",
+        f"srun sh -c 'touch began; {WAIT}' & until [ -e began ]; "
+        "do sleep .1; done; srun touch ran; wait",
     )
     eventually(lambda: len(lab.cluster.jobs()) == 3)
     slurm(f"scancel {job}.1")
@@ -163,7 +173,13 @@ def test_srun_finds_its_job_with_no_slurm_variable_left(lab, slurm, sbatch, reac
 def test_gpus_by_count_and_type_are_split_between_steps(lab, slurm):
     lab.up(4, "", "--gpus", 2, "--label", "gpu=a100")
     show = "printenv CUDA_VISIBLE_DEVICES"
-    for option in ("--gres=gpu:2", "--gres gpu:a100:2", "-G2", "--gpus=a100:2", "--gpus-per-node=2"):
+    for option in (
+        "--gres=gpu:2",
+        "--gres gpu:a100:2",
+        "-G2",
+        "--gpus=a100:2",
+        "--gpus-per-node=2",
+    ):
         assert slurm(f"srun {option} {show}") == "0,1"
     assert sorted(slurm(f"srun -n2 --gpus-per-task=1 {show}").split()) == ["0", "1"]
     meet = "until [ $(wc -l < seen) = 2 ]; do sleep .1; done"
@@ -173,7 +189,13 @@ def test_gpus_by_count_and_type_are_split_between_steps(lab, slurm):
 
 
 def test_a_name_or_comment_never_reaches_a_shell_or_a_terminal(lab, slurm, sbatch):
-    for text in ("$(touch owned)", "`touch owned`", "'; touch owned; '", '"; touch owned; "', "a|b & %j *"):
+    for text in (
+        "$(touch owned)",
+        "`touch owned`",
+        "'; touch owned; '",
+        '"; touch owned; "',
+        "a|b & %j *",
+    ):
         quoted = shlex.quote(text)
         job = sbatch(f"-W -J {quoted} --comment {quoted} -o %x.log", "srun printenv SLURM_JOB_NAME")
         assert lab.lines(f"{text}.log") == [text]
@@ -186,7 +208,13 @@ def test_a_name_or_comment_never_reaches_a_shell_or_a_terminal(lab, slurm, sbatc
 
 @pytest.mark.parametrize(
     "option",
-    ["--reservation=r", "--licenses=matlab", "--deadline=noon", "--distribution=cyclic", "--no-kill=on -N2"],
+    [
+        "--reservation=r",
+        "--licenses=matlab",
+        "--deadline=noon",
+        "--distribution=cyclic",
+        "--no-kill=on -N2",
+    ],
 )
 def test_an_option_that_would_change_what_runs_is_refused_by_name(lab, slurm, sbatch, option):
     assert option.partition("=")[0] in slurm(f"sbatch {option} --wrap true", code=1)
@@ -207,7 +235,9 @@ def test_an_allocation_of_several_nodes_runs_steps_on_each(site):
     fleet.manager.weir("slurm", "install", site.folder / "bin")
 
     def shell(line):
-        return fleet.manager.run("bash", "-c", f"cd {site.folder}; PATH=$PWD/bin:$PATH; {line}").splitlines()
+        return fleet.manager.run(
+            "bash", "-c", f"cd {site.folder}; PATH=$PWD/bin:$PATH; {line}"
+        ).splitlines()
 
     (site.folder / "script").write_text("""#!/bin/bash
 #SBATCH -N2 --ntasks-per-node=2 -x n3 -o log

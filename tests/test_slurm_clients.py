@@ -83,7 +83,9 @@ def test_parsl_runs_apps_in_a_pilot_job_that_has_the_whole_node(client):
 
         if __name__ == "__main__":
             provider = SlurmProvider(launcher=SrunLauncher())
-            executor = HighThroughputExecutor(address="127.0.0.1", max_workers_per_node=1, provider=provider)
+            executor = HighThroughputExecutor(
+                address="127.0.0.1", max_workers_per_node=1, provider=provider
+            )
             with parsl.load(parsl.Config(executors=[executor], usage_tracking=0)):
                 assert cpus().result(timeout=50) == "4"
             print("done")
@@ -98,9 +100,12 @@ def test_psij_sees_a_success_and_a_failures_code(client):
 
         polling = {"queue_polling_interval": 1, "initial_queue_polling_delay": 1}
         config = SlurmExecutorConfig(work_directory=pathlib.Path("psij").resolve(), **polling)
-        executor, out = psij.JobExecutor.get_instance("slurm", config=config), pathlib.Path("out").resolve()
+        executor = psij.JobExecutor.get_instance("slurm", config=config)
+        out = pathlib.Path("out").resolve()
         pair = psij.ResourceSpecV1(process_count=2)
-        good = psij.Job(psij.JobSpec("/bin/echo", ["hi"], stdout_path=out, launcher="srun", resources=pair))
+        good = psij.Job(
+            psij.JobSpec("/bin/echo", ["hi"], stdout_path=out, launcher="srun", resources=pair)
+        )
         bad = psij.Job(psij.JobSpec("/bin/sh", ["-c", "exit 6"]))
         for job in good, bad:
             executor.submit(job)

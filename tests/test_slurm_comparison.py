@@ -32,15 +32,16 @@ PROGRAMS = {
     "tasks": """srun -Q -l "$@" sh -c """
     """'echo "[$CUDA_VISIBLE_DEVICES|$SLURM_STEP_GPUS|$SLURM_GPUS_ON_NODE]"' | sort""",
     "where": """srun -Q -l "$@" printenv SLURMD_NODENAME | sort | xargs""",
-    "options": "env | grep -E '^SLURM_(GPUS(_PER.*)?|.*_PER_(GPU|CORE)|GPU_BIND|OPEN_MODE|OVERCOMMIT"
-    "|EXPORT_ENV|JOB_DEPENDENCY|DISTRIBUTION)=' | sort",
+    "options": "env | grep -E '^SLURM_(GPUS(_PER.*)?|.*_PER_(GPU|CORE)|GPU_BIND|OPEN_MODE"
+    "|OVERCOMMIT|EXPORT_ENV|JOB_DEPENDENCY|DISTRIBUTION)=' | sort",
 }
 # Ids of one width pad alike, and these are like no other number in the output.
 FIRST_ID = 1101
 MASKS = [
     # Whether real Slurm prints these depends on its timing.
     (
-        r"^s(run|alloc): (Pending job|job \d+ (queued|has been)|Force Terminated|Job .* revoked).*\n",
+        r"^s(run|alloc): (Pending job|job \d+ (queued|has "
+        r"been)|Force Terminated|Job .* revoked).*\n",
         "",
     ),
     (r"(?<!\d)1[1-4]\d\d(?![\dM])", "<id>"),
@@ -59,7 +60,11 @@ def answers(lines, folder, environment):
     Path(folder).mkdir()
     script = HELPERS + "".join(f'{{\n{line}\n}} 2>&1\necho "[$?]@@"\n' for line in lines)
     output = subprocess.run(
-        ["bash", "-c", script], cwd=folder, env=environment, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE
+        ["bash", "-c", script],
+        cwd=folder,
+        env=environment,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
     ).stdout.decode()
     for pattern, mask in MASKS:
         output = re.sub(pattern, mask, output, flags=re.MULTILINE)
@@ -71,7 +76,9 @@ def start_one_node():
     Path("config.toml").write_text(
         "".join(f'groups.{name}.members = ["root"]\n' for name in ("root", "a", "b"))
     )
-    subprocess.run([WEIR, "up", "--detach", "--config=config.toml", "--cpus=4", "--mem=16G"], check=True)
+    subprocess.run(
+        [WEIR, "up", "--detach", "--config=config.toml", "--cpus=4", "--mem=16G"], check=True
+    )
     return {"cpus": 4, "accounts": "a b"}
 
 
@@ -102,7 +109,9 @@ def ask_both(name):
     ours = {**os.environ, "PATH": f"{Path.cwd()}/bin:{programs}:/usr/bin:/bin"}
     with slurm_peer.started(**settings, first_id=FIRST_ID, keep=300) as real:
         real["PATH"] += f":{programs}"
-        both = ThreadPoolExecutor().map(answers, [lines_of(name)] * 2, ["real", "weir"], [real, ours])
+        both = ThreadPoolExecutor().map(
+            answers, [lines_of(name)] * 2, ["real", "weir"], [real, ours]
+        )
         Path("answers.json").write_text(json.dumps(list(both)))
 
 
@@ -114,7 +123,9 @@ def test_answers_agree_with_real_slurms_or_the_difference_is_listed(lab, name, l
         "root, and Slurm with its accounting",
         slurm_peer.is_available() and Path("/usr/sbin/slurmdbd").exists(),
     )
-    network = 'ip link set lo up && ip address add 127.0.0.2/8 dev lo && hostname localhost && exec "$@"'
+    network = (
+        'ip link set lo up && ip address add 127.0.0.2/8 dev lo && hostname localhost && exec "$@"'
+    )
     alone = ["unshare", "--net", "--uts", "sh", "-c", network, "sh", sys.executable, __file__, name]
     try:
         subprocess.run(alone, check=True)
@@ -125,10 +136,16 @@ def test_answers_agree_with_real_slurms_or_the_difference_is_listed(lab, name, l
             )
 
     manual, wrong, agreed = (REPOSITORY / "docs/slurm.md").read_text(), [], 0
-    for line, real, ours in zip(lines_of(name), *json.loads(Path("answers.json").read_text()), strict=True):
+    for line, real, ours in zip(
+        lines_of(name), *json.loads(Path("answers.json").read_text()), strict=True
+    ):
         row = line.partition("# differs: ")[2]
         agreed += real == ours
-        if (real == ours) == bool(row) or (row and f"\n| {row} |" not in manual) or "never: " in real:
+        if (
+            (real == ours) == bool(row)
+            or (row and f"\n| {row} |" not in manual)
+            or "never: " in real
+        ):
             wrong.append(f"$ {line}\n--- Slurm\n{real}\n--- Weir\n{ours}\n")
     assert not wrong, "\n".join(wrong)
     assert agreed >= least_agreed

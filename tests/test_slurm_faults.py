@@ -37,7 +37,9 @@ def preempt(lab):
 def test_weirs_commands_show_the_script_its_folder_and_its_output(lab, slurm):
     lab.up()
     Path("work").mkdir()
-    Path("train.sh").write_text('#!/bin/sh\necho "out $1$SLURM_ARRAY_TASK_ID"; echo error >&2; exit 3\n')
+    Path("train.sh").write_text(
+        '#!/bin/sh\necho "out $1$SLURM_ARRAY_TASK_ID"; echo error >&2; exit 3\n'
+    )
     slurm("sbatch -W -D work -o %x-%j.out -e errors train.sh 'a b'", code=3)
     shown = {
         "command": f"{lab.folder}/train.sh 'a b'",
@@ -57,7 +59,9 @@ def test_weirs_commands_show_the_script_its_folder_and_its_output(lab, slurm):
     assert lab.weir("logs", kept) == "kept\n"
     Path("slurm-2_7.out").unlink()
     os.mkfifo("slurm-2_7.out")
-    assert "slurm-2_7.out: it is not a regular file" in lab.weir("logs", 2, "--task", 7, check=False)
+    assert "slurm-2_7.out: it is not a regular file" in lab.weir(
+        "logs", 2, "--task", 7, check=False
+    )
 
 
 def test_logs_follows_a_script_from_the_queue_to_its_end(lab, slurm):
@@ -95,7 +99,10 @@ def test_scripts_leave_a_node_that_lacks_their_folder_and_count_no_restart(site,
     fleet.nodes[0].run("mount", "-t", "tmpfs", "none", site.folder / "data")
     fleet.manager.weir("slurm", "install", site.folder / "bin")
     script = f'echo "$SLURMD_NODENAME [$SLURM_RESTART_COUNT]" >> {site.folder}/runs'
-    line = f"cd {site.folder}; bin/sbatch -W -a 1-6 {options.replace('data', 'data/inner')} --wrap '{script}'"
+    line = (
+        f"cd {site.folder}; bin/sbatch -W -a 1-6 {options.replace('data', 'data/inner')} "
+        f"--wrap '{script}'"
+    )
     fleet.manager.run("bash", "-c", line)
     assert fleet.lines("runs") == ["n2 []"] * 6
 
@@ -106,7 +113,15 @@ def test_a_job_of_two_nodes_leaves_one_that_lacks_its_folder(site):
     fleet.nodes[0].run("mount", "-t", "tmpfs", "none", site.folder / "data")
     fleet.manager.weir("slurm", "install", site.folder / "bin")
     script = 'echo "$SLURM_JOB_NODELIST [$SLURM_RESTART_COUNT]"'
-    sbatch = [site.folder / "bin/sbatch", "-W", "-N2", "-D", site.folder / "data/inner", "-o", "log"]
+    sbatch = [
+        site.folder / "bin/sbatch",
+        "-W",
+        "-N2",
+        "-D",
+        site.folder / "data/inner",
+        "-o",
+        "log",
+    ]
     fleet.manager.run(*sbatch, "--wrap", script)
     assert fleet.lines("data/inner/log") == ["n[2-3] []"]
     assert fleet.manager.weir("logs", "1") == "n[2-3] []\n"
@@ -145,7 +160,8 @@ def test_paths_commands_and_variables_may_have_any_bytes(lab, slurm):
 def test_a_script_is_a_file_that_it_can_submit_again_and_none_is_left(lab, slurm):
     lab.up()
     Path("job.sh").write_text(
-        f'#!/bin/sh\nrealpath "$0" >> paths\n[ -z "$1" ] && exec sbatch "$(realpath "$0")" again\n{WAIT}\n'
+        '#!/bin/sh\nrealpath "$0" >> paths\n[ '
+        f'-z "$1" ] && exec sbatch "$(realpath "$0")" again\n{WAIT}\n'
     )
     slurm("sbatch -W job.sh")
     eventually(lambda: len(lab.lines("paths")) == 2)
@@ -172,7 +188,9 @@ def test_the_log_says_that_memory_ran_out(lab, slurm, script, step):
     assert lab.lines("log") == []
 
 
-@pytest.mark.parametrize("command", ["sbatch -W --no-requeue --wrap", "srun sh -c", "salloc -K sh -c"])
+@pytest.mark.parametrize(
+    "command", ["sbatch -W --no-requeue --wrap", "srun sh -c", "salloc -K sh -c"]
+)
 def test_a_job_that_is_not_requeued_can_still_be_preempted(lab, slurm, command):
     lab.up(4, SCAVENGERS, "--gpus", 1)
     name, *rest = command.split()
@@ -218,27 +236,42 @@ def test_a_job_from_inside_another_has_none_of_its_variables(lab, slurm):
     slurm(f"sbatch -W {outer} --wrap 'srun -n1 sh -c \"$0\"'".replace("$0", inner))
     for name in ("inner", "allocated"):
         names = {line.partition("=")[0] for line in lab.lines(name)}
-        stale = ("SLURM_ARRAY", "SLURM_STEP", "SLURM_GPU", "SLURM_JOB_GPUS", "SLURM_MEM", "SLURM_NTASKS")
+        stale = (
+            "SLURM_ARRAY",
+            "SLURM_STEP",
+            "SLURM_GPU",
+            "SLURM_JOB_GPUS",
+            "SLURM_MEM",
+            "SLURM_NTASKS",
+        )
         stale += ("SLURM_OPEN_MODE", "SLURM_OVERCOMMIT", "WEIR_STEP", "WEIR_SLURM", "WEIR_START")
         assert "SLURM_JOB_ID" in names and not [name for name in names if name.startswith(stale)]
 
 
 def test_limits_and_a_usable_tmpdir_reach_scripts_and_steps(lab, slurm):
     lab.up()
-    script = "ulimit -Sn; ulimit -Ss 6000; srun --export=NONE sh -c 'ulimit -Ss'; dirname $(mktemp -u)"
+    script = (
+        "ulimit -Sn; ulimit -Ss 6000; srun --export=NONE sh -c 'ulimit -Ss'; dirname $(mktemp -u)"
+    )
     slurm('ulimit -Sn 777; TMPDIR=$PWD/new sbatch -W -o log --export=TMPDIR --wrap "$1"', script)
     assert lab.lines("log") == ["777", "6000", f"{lab.folder}/new"] and Path("new").is_dir()
     slurm(
-        "ulimit -Sn 777; TMPDIR=/proc/no sbatch -W -o log --propagate=NONE --wrap 'echo $TMPDIR; ulimit -Sn'"
+        "ulimit -Sn 777; TMPDIR=/proc/no sbatch -W -o log --propagate=NONE "
+        "--wrap 'echo $TMPDIR; ulimit -Sn'"
     )
     unable, _, folder, open_files = lab.lines("log")
-    assert "Unable to create TMPDIR [/proc/no]" in unable and folder == "/tmp" and open_files != "777"
+    assert (
+        "Unable to create TMPDIR [/proc/no]" in unable and folder == "/tmp" and open_files != "777"
+    )
 
 
 def test_a_script_whose_variables_are_held_back_gets_a_logins(lab, slurm):
     lab.up()
     Path(".profile").write_text("echo welcome; export FROM_LOGIN=yes A=login PATH=/opt/tools:$PATH")
-    line = "HOME=$PWD SHELL=/bin/sh A=mine sbatch -W -o log {} --wrap 'echo \"[$FROM_LOGIN] $A\"; echo $PATH'"
+    line = (
+        "HOME=$PWD SHELL=/bin/sh A=mine sbatch -W -o log {} "
+        "--wrap 'echo \"[$FROM_LOGIN] $A\"; echo $PATH'"
+    )
     slurm(line.format("--export=NONE"))
     assert lab.lines("log")[0] == "[yes] login"
     assert lab.lines("log")[1].startswith(f"{lab.folder}/bin:/opt/tools:")

@@ -45,7 +45,9 @@ def test_a_start_that_hangs_ends_at_its_time_limit_and_says_where(site):
         ("run `true`", ["true"], {"env": {"PATH": f"{nfs}/bin:/usr/bin:/bin"}}),
         ("TMPDIR", ["true"], {"env": {"TMPDIR": f"{nfs}/tmp"}}),
     ]
-    jobs = [fleet.cluster.submit(command, time_limit=1.5, **options) for _, command, options in cases]
+    jobs = [
+        fleet.cluster.submit(command, time_limit=1.5, **options) for _, command, options in cases
+    ]
     assert fleet.cluster.wait(fleet.submit("true"), timeout=20).succeeded
     for (step, _, _), job in zip(cases, fleet.cluster.wait(jobs, timeout=30), strict=True):
         assert job.state == "failed" and job.exit_code == 124
@@ -56,7 +58,9 @@ def test_a_slurm_job_whose_output_file_hangs_can_be_cancelled(site):
     fleet = Fleet(site, 1, 'policy.grace = "1h"')
     nfs = hang_folder(fleet.nodes[0])
     fleet.manager.weir("slurm", "install", "bin")
-    job = int(fleet.manager.run("bin/sbatch", "--parsable", "--output", nfs / "out", "--wrap", "true"))
+    job = int(
+        fleet.manager.run("bin/sbatch", "--parsable", "--output", nfs / "out", "--wrap", "true")
+    )
     eventually(lambda: has_child(fleet.nodes[0]))
     fleet.manager.run("bin/scancel", job)
     assert fleet.cluster.wait(job, timeout=20).state == "cancelled"
@@ -118,7 +122,9 @@ def fleet_with_directory(site):
     modules = site.folder / "modules"
     modules.mkdir()
     build = ["cc", "-shared", "-fPIC", f'-DFOLDER="{site.folder}"', "-Wl,-soname,libnss_flaky.so.2"]
-    subprocess.run([*build, "-o", modules / "libnss_flaky.so.2", HERE / "flaky_directory.c"], check=True)
+    subprocess.run(
+        [*build, "-o", modules / "libnss_flaky.so.2", HERE / "flaky_directory.c"], check=True
+    )
     (site.folder / "nsswitch.conf").write_text("passwd: files\ngroup: files flaky\nhosts: files\n")
     node.run("mount", "-t", "tmpfs", "tmpfs", "/var/cache")
     node.run("/sbin/ldconfig", "-X", "-C", site.folder / "ld.so.cache", modules)
@@ -131,7 +137,9 @@ def fleet_with_directory(site):
 def test_a_directory_that_fails_or_hangs_stops_only_that_users_start(site):
     fleet = fleet_with_directory(site)
     fleet.touch("outage")
-    assert "cannot look up the groups of ana on n1" in refused(fleet.manager, "run", "id", user="ana")
+    assert "cannot look up the groups of ana on n1" in refused(
+        fleet.manager, "run", "id", user="ana"
+    )
 
     fleet.touch("hang")
     said = refused(fleet.manager, "run", "--time", "1.5s", "id", user="ana")
@@ -143,7 +151,9 @@ def test_a_queue_waits_out_an_outage_of_the_directory(site):
     fleet = fleet_with_directory(site)
     fleet.touch("outage")
     job = int(fleet.manager.weir("submit", "--array", "1-20", "true", user="ana"))
-    eventually(lambda: (reason := fleet.cluster.job(job).reason) and "cannot look up" in reason.message)
+    eventually(
+        lambda: (reason := fleet.cluster.job(job).reason) and "cannot look up" in reason.message
+    )
     (site.folder / "outage").unlink()
     assert fleet.cluster.wait(job, timeout=90).succeeded
 

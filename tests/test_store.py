@@ -36,7 +36,10 @@ def test_a_resource_name_is_checked_as_it_will_be_stored(lab):
 
 def test_parked_jobs_use_up_no_resource_names(lab):
     cluster = lab.up()
-    jobs = [cluster.submit(["true"], resources={f"data-{number}": 1}, park=True) for number in range(300)]
+    jobs = [
+        cluster.submit(["true"], resources={f"data-{number}": 1}, park=True)
+        for number in range(300)
+    ]
     lab.weir("down")
     lab.up(4, "groups.a.max = { licence = 2 }", "--gpus", 2, "--resource", "data-299=1")
     assert cluster.wait(jobs[-1], timeout=30).succeeded
@@ -64,7 +67,9 @@ def test_a_job_that_cannot_be_restored_is_set_aside_and_the_rest_go_on(lab, dama
     edit_store(damage)
     lab.weir("up", "--detach")
 
-    assert [(job.state, job.reason.code) for job in cluster.wait([damaged, dependent], timeout=30)] == [
+    assert [
+        (job.state, job.reason.code) for job in cluster.wait([damaged, dependent], timeout=30)
+    ] == [
         ("failed", "store"),
         ("cancelled", "dependency_failed"),
     ]
@@ -110,7 +115,9 @@ def test_other_records_that_cannot_be_restored_are_set_aside_too(lab, damage, su
 @pytest.mark.parametrize("doomed", ["home", "home/weir.db", "home/weir.db-wal"])
 def test_a_manager_whose_store_is_deleted_stops_and_acknowledges_nothing(lab, doomed):
     manager = lab.spawn([WEIR, "up"])
-    eventually(lambda: "up" in lab.weir("nodes", "--json", check=False) and Path("home/weir.sock").exists())
+    eventually(
+        lambda: "up" in lab.weir("nodes", "--json", check=False) and Path("home/weir.sock").exists()
+    )
     kept = lab.cluster.submit(["true"], hold=True)
     with contextlib.closing(lab.connect()) as connection:
         shutil.rmtree(doomed) if doomed == "home" else os.unlink(doomed)
@@ -175,7 +182,13 @@ def test_a_list_since_an_instant_has_just_the_jobs_that_had_not_ended_by_then(la
     cluster = lab.up()
 
     def submit_and_skip_ids():
-        job = {"command": ["true"], "folder": "/", "array": "1-50000", "number_tasks": True, "hold": True}
+        job = {
+            "command": ["true"],
+            "folder": "/",
+            "array": "1-50000",
+            "number_tasks": True,
+            "hold": True,
+        }
         return lab.http("POST", "jobs", job)[1]["id"]
 
     jobs = [submit_and_skip_ids() for _ in range(6)]
@@ -240,7 +253,10 @@ def test_a_home_of_the_last_release_opens_whole_and_its_agent_is_taken_in(site, 
     install(released)
     fleet = Fleet(site, 1, 'groups.vision.members = ["ana"]', offers=("--cpus", 4))
     manager, (node,), cluster = fleet.manager, fleet.nodes, fleet.cluster
-    ended = [fleet.submit("echo short; sleep 0.3"), fleet.submit("seq 500; exit 3", array="1-2", retries=1)]
+    ended = [
+        fleet.submit("echo short; sleep 0.3"),
+        fleet.submit("seq 500; exit 3", array="1-2", retries=1),
+    ]
     cluster.wait(ended)
     running = int(
         node.weir(
@@ -305,7 +321,9 @@ def test_a_home_of_the_last_release_opens_whole_and_its_agent_is_taken_in(site, 
     manager.kill("manager")
     with contextlib.closing(sqlite3.connect(manager.home / "weir.db")) as db:
         replies = "SELECT sum(60 + 2 * length(key) + length(reply)) FROM replies"
-        assert db.execute("SELECT sum(bytes) FROM stored").fetchall() == db.execute(replies).fetchall()
+        assert (
+            db.execute("SELECT sum(bytes) FROM stored").fetchall() == db.execute(replies).fetchall()
+        )
     install(released)
     assert "format 2" in refused(manager, "manager", "--detach")
 

@@ -62,7 +62,9 @@ def test_ctrl_c_ends_a_command_whether_it_runs_or_waits(site):
     fleet = Fleet(site, 1)
     for options, word in [([], "began"), (["--hold"], "waiting"), (["--no-pty"], "began")]:
         terminal = Terminal(
-            fleet.manager.command(site.program, "run", *options, "sh", "-c", "echo began; exec sleep 100")
+            fleet.manager.command(
+                site.program, "run", *options, "sh", "-c", "echo began; exec sleep 100"
+            )
         )
         terminal.expect(word)
         terminal.type("\x03")

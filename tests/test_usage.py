@@ -28,7 +28,13 @@ def test_totals_agree_with_the_tasks_own_times_across_a_restart_and_at_the_edges
     sizes = {"a/x": (1.5, 1 << 30, 1), "a/y": (0.5, 0, 0), "b": (1, 1 << 28, 0)}
     jobs = {
         group: cluster.submit(
-            ["sleep", length], group=group, name=group, array=array, cpus=cpus, mem=mem or None, gpus=gpus
+            ["sleep", length],
+            group=group,
+            name=group,
+            array=array,
+            cpus=cpus,
+            mem=mem or None,
+            gpus=gpus,
         )
         for (group, (cpus, mem, gpus)), length, array in zip(
             sizes.items(), ["3.3", "0.7", "1.3"], ["1", "1-9", "1-4"], strict=True
@@ -37,7 +43,9 @@ def test_totals_agree_with_the_tasks_own_times_across_a_restart_and_at_the_edges
     time.sleep(1.5)
     lab.restart()
     cluster.wait(jobs.values())
-    tasks = {group: json.loads(lab.weir("job", job, "--tasks", "--json")) for group, job in jobs.items()}
+    tasks = {
+        group: json.loads(lab.weir("job", job, "--tasks", "--json")) for group, job in jobs.items()
+    }
     first = math.floor(min(task["started_at"] for own in tasks.values() for task in own))
     for since, until_ in [
         (first, first + 60),
@@ -48,7 +56,10 @@ def test_totals_agree_with_the_tasks_own_times_across_a_restart_and_at_the_edges
         period = ("--since", since, "--until", until_)
         groups, by_job, total = usage(lab, *period), usage(lab, "--by", "job", *period), 0
         for group, own in tasks.items():
-            ran = sum(max(0, min(task["ended_at"], until_) - max(task["started_at"], since)) for task in own)
+            ran = sum(
+                max(0, min(task["ended_at"], until_) - max(task["started_at"], since))
+                for task in own
+            )
             expected = dict(
                 zip(["cpu", "mem", "gpu"], [ran * amount for amount in sizes[group]], strict=True)
             )
@@ -62,7 +73,9 @@ def test_totals_agree_with_the_tasks_own_times_across_a_restart_and_at_the_edges
                 assert row["tasks"] == len(waits)
                 assert row["max_wait"] == (pytest.approx(max(waits), abs=1e-4) if waits else None)
             total += expected["cpu"]
-        assert groups["a"]["seconds"]["cpu"] + groups["b"]["seconds"]["cpu"] == pytest.approx(total, abs=1e-4)
+        assert groups["a"]["seconds"]["cpu"] + groups["b"]["seconds"]["cpu"] == pytest.approx(
+            total, abs=1e-4
+        )
         [user] = cluster.usage("user", since=since, until=until_)
         assert user["seconds"]["cpu"] == pytest.approx(total, abs=1e-4)
         # By the second round, the ledger has what the first found unposted.
@@ -79,7 +92,9 @@ def test_running_tasks_count_and_what_is_due_is_the_quota(lab):
     time.sleep(3.4)
     rows = usage(lab, "--since", since, "--until", since + 2)
     assert [rows[name]["seconds"]["cpu"] for name in ("early", "late")] == [8, 0]
-    assert [rows[name]["due"]["cpu"] for name in ("early", "late")] == pytest.approx([2, 6], rel=0.25)
+    assert [rows[name]["due"]["cpu"] for name in ("early", "late")] == pytest.approx(
+        [2, 6], rel=0.25
+    )
     lab.weir("cancel", "--all", "--now")
     eventually(lab.is_empty)
     time.sleep(0.2)
@@ -87,13 +102,17 @@ def test_running_tasks_count_and_what_is_due_is_the_quota(lab):
     lab.weir("down")
     lab.weir("up", "--detach")
     assert (
-        usage(lab)["late"]["due"] == pytest.approx(before["late"]["due"]) and before["late"]["due"]["cpu"] > 9
+        usage(lab)["late"]["due"] == pytest.approx(before["late"]["due"])
+        and before["late"]["due"]["cpu"] > 9
     )
 
 
 def test_steps_and_job_managers_tasks_count_once(lab, slurm):
     cluster = lab.up(4)
-    slurm("sbatch --wait -J steps -c 2 --wrap \"srun timeout 0.6 sh -c 'while :; do :; done' || true\"")
+    slurm(
+        "sbatch --wait -J steps -c 2 --wrap \"srun timeout 0.6 sh -c 'while :; "
+        "do :; done' || true\""
+    )
     with cluster.open_job(name="outside") as job:
         job.launch(job.request(1, cpus=3).next_grant(), ["sleep", "0.3"])
         exited = until(job, weir.events.Exited)
@@ -114,7 +133,10 @@ def test_csv_is_safe_in_a_spreadsheet_and_bad_periods_are_explained(lab):
     cluster.wait(cluster.submit(["true"], name='=cmd|"/c calc"!A1, é', group="@all"))
     text = lab.weir("usage", "--by", "job", "--csv")
     [row] = csv.DictReader(io.StringIO(text.removeprefix("\ufeff")))
-    assert text.startswith("\ufeff") and (row["name"], row["group"]) == ('\'=cmd|"/c calc"!A1, é', "'@all")
+    assert text.startswith("\ufeff") and (row["name"], row["group"]) == (
+        '\'=cmd|"/c calc"!A1, é',
+        "'@all",
+    )
     assert float(row["cpu_hours"]) > 0 and "@all" in lab.weir("usage")
     assert "year first" in lab.weir("usage", "--since", "01/02/2027", check=False)
     assert "after its end" in lab.weir("usage", "--since", "1d", "--until", "2d", check=False)
@@ -126,7 +148,9 @@ def test_metrics_parse_and_have_all_that_grafana_asks_for(lab):
     cluster.submit(UNTIL_GO, group='a "b\\', array="1-5")
     eventually(lambda: lab.held().get('a "b\\') == 2)
     samples = [
-        sample for family in text_string_to_metric_families(lab.weir("metrics")) for sample in family.samples
+        sample
+        for family in text_string_to_metric_families(lab.weir("metrics"))
+        for sample in family.samples
     ]
     values = {(sample.name, *sample.labels.values()): sample.value for sample in samples}
     assert values["weir_group_quota", 'a "b\\', "cpu"] == values["weir_tasks", "running"] == 2
@@ -146,17 +170,30 @@ def test_health_needs_no_token_and_metrics_do(lab):
     site = f"https://127.0.0.1:{Path('home/weir.port').read_text().strip()}"
 
     def status(path, *options):
-        curl = ["curl", "-so/dev/null", "-w%{http_code}", "--noproxy", "*", "--cacert", "home/weir.crt"]
+        curl = [
+            "curl",
+            "-so/dev/null",
+            "-w%{http_code}",
+            "--noproxy",
+            "*",
+            "--cacert",
+            "home/weir.crt",
+        ]
         return int(subprocess.check_output([*curl, *options, site + path]))
 
-    assert [status(path) for path in ("/healthz", "/readyz", "/metrics", "/v1/usage", "/ui/x/")] == [
+    assert [
+        status(path) for path in ("/healthz", "/readyz", "/metrics", "/v1/usage", "/ui/x/")
+    ] == [
         200,
         200,
         401,
         401,
         401,
     ]
-    assert status("/metrics", "--oauth2-bearer", lab.weir("token", "issue", "prometheus").strip()) == 200
+    assert (
+        status("/metrics", "--oauth2-bearer", lab.weir("token", "issue", "prometheus").strip())
+        == 200
+    )
 
 
 def test_logs_can_be_json(lab, monkeypatch):
@@ -177,7 +214,10 @@ def test_completions_and_man_pages_have_the_options(lab):
     complete += '; echo "${COMPREPLY[@]}"'
     assert subprocess.check_output(["bash", "-c", complete], text=True) == "--since\n"
     lab.weir("man", "man1")
-    assert "preemptible" in Path("man1/weir-submit.1").read_text() and Path("man1/weir-token-join.1").exists()
+    assert (
+        "preemptible" in Path("man1/weir-submit.1").read_text()
+        and Path("man1/weir-token-join.1").exists()
+    )
 
 
 def test_top_shows_the_sharing_and_says_when_it_is_out_of_date(lab):
@@ -197,7 +237,11 @@ def test_top_shows_the_sharing_and_says_when_it_is_out_of_date(lab):
         return any(re.search(pattern, line) for line in screen.display)
 
     eventually(
-        lambda: shows(r"cpu +vision +2 +2 +2 +█{24}") and shows("0/3, 2 running") and shows("1 of 1 nodes up")
+        lambda: (
+            shows(r"cpu +vision +2 +2 +2 +█{24}")
+            and shows("0/3, 2 running")
+            and shows("1 of 1 nodes up")
+        )
     )
     assert screen.title == ""
     lab.crash()

@@ -16,7 +16,15 @@ def curl(host, fleet, path, *options):
     url = f"https://{fleet.cluster.status()['addresses'][0]}/v1/{path}"
     return int(
         host.run(
-            "curl", "--silent", "--output", "/dev/null", "--write-out", "%{http_code}", *trust, *options, url
+            "curl",
+            "--silent",
+            "--output",
+            "/dev/null",
+            "--write-out",
+            "%{http_code}",
+            *trust,
+            *options,
+            url,
         )
     )
 
@@ -30,7 +38,9 @@ def test_tasks_run_as_their_submitter_on_every_node_and_open_files_as_them(site)
     n1 = fleet.nodes[0]
     for node in fleet.nodes:
         script = "hostname; id -u; id -Gn; grep CapEff /proc/self/status; cat > /dev/stdout"
-        shown = n1.weir("run", "--label", f"is={node.name}", "sh", "-c", script, user="ana", stdin="input")
+        shown = n1.weir(
+            "run", "--label", f"is={node.name}", "sh", "-c", script, user="ana", stdin="input"
+        )
         assert shown.split() == [
             node.name,
             str(USERS["ana"] + node.number),
@@ -40,7 +50,10 @@ def test_tasks_run_as_their_submitter_on_every_node_and_open_files_as_them(site)
             "0" * 16,
             "input",
         ]
-    assert n1.weir("run", "id", "-Gn", user="ben") == "ben\n" and n1.weir("run", "id", "-un") == "root\n"
+    assert (
+        n1.weir("run", "id", "-Gn", user="ben") == "ben\n"
+        and n1.weir("run", "id", "-un") == "root\n"
+    )
     assert "not permitted" in refused(n1, "run", "sh", "-c", "kill -STOP $PPID", user="ben")
 
     (private := site.folder / "private").mkdir(mode=0o700)
@@ -65,15 +78,21 @@ def test_tasks_run_as_their_submitter_on_every_node_and_open_files_as_them(site)
     )
     (site.folder / "id").touch(mode=0o700)
     assert (
-        n1.run("env", f"PATH={site.folder}:/usr/bin", site.program, "run", "id", "-un", user="ben") == "ben\n"
+        n1.run("env", f"PATH={site.folder}:/usr/bin", site.program, "run", "id", "-un", user="ben")
+        == "ben\n"
     )
-    assert roots.read_text() == "kept" and (site.folder / "own").stat().st_uid == USERS["ana"] + n1.number
+    assert (
+        roots.read_text() == "kept"
+        and (site.folder / "own").stat().st_uid == USERS["ana"] + n1.number
+    )
 
 
 def test_a_user_unknown_on_a_node_runs_as_nobody_else(site):
     fleet = Fleet(site, 0)
     fleet.join(site.add("bare", users=("ben",)))
-    assert "user ana is unknown on bare" in refused(fleet.manager, "run", "touch", "ran", user="ana")
+    assert "user ana is unknown on bare" in refused(
+        fleet.manager, "run", "touch", "ran", user="ana"
+    )
     assert not (site.folder / "ran").exists() and fleet.states() == {"bare": "up"}
 
 
@@ -139,7 +158,8 @@ def test_an_administrator_holds_cancels_and_purges_all_of_one_users_jobs(site):
     for command in ("hold", "cancel", "purge"):
         assert "only an administrator" in refused(manager, command, "--user", "ana", user="ben")
     assert (
-        "user anna has no unfinished job" in manager.attempt(site.program, "cancel", "--user", "anna").stderr
+        "user anna has no unfinished job"
+        in manager.attempt(site.program, "cancel", "--user", "anna").stderr
     )
 
     manager.weir("hold", "--user", "ana")
@@ -157,7 +177,9 @@ def test_an_administrator_holds_cancels_and_purges_all_of_one_users_jobs(site):
 
 
 def test_groups_are_for_their_members_and_only_administrators_make_them(site):
-    fleet = Fleet(site, 1, '[groups.lab]\nmembers = ["@vision"]\n[groups."lab/students"]\n[groups.closed]')
+    fleet = Fleet(
+        site, 1, '[groups.lab]\nmembers = ["@vision"]\n[groups."lab/students"]\n[groups.closed]'
+    )
     (n1,) = fleet.nodes
 
     def group_of(user, *options):
@@ -177,10 +199,14 @@ def test_groups_are_for_their_members_and_only_administrators_make_them(site):
     ]:
         assert "not a member" in refused(n1, "submit", "-g", group, "true", user=user)
     for user, group in [("ana", "lab/mine"), ("ben", "ben/more")]:
-        assert "only an administrator creates" in refused(n1, "submit", "-g", group, "true", user=user)
+        assert "only an administrator creates" in refused(
+            n1, "submit", "-g", group, "true", user=user
+        )
     (site.folder / "config.toml").write_text('policy.admins = ["ben"]')
     n1.weir("reload")
-    assert group_of("ben", "-g", "new") == "new" and "created group new" in n1.weir("audit", user="ben")
+    assert group_of("ben", "-g", "new") == "new" and "created group new" in n1.weir(
+        "audit", user="ben"
+    )
 
 
 def test_a_missing_expired_or_revoked_token_is_refused(site):
@@ -192,8 +218,15 @@ def test_a_missing_expired_or_revoked_token_is_refused(site):
     assert laptop.weir("run", "id", "-un", user="ben") == "ana\n"
     assert curl(laptop, fleet, "jobs", "--oauth2-bearer", issued["token"]) == 200
     for path in ("jobs", "openapi.json", "agent", "nowhere"):
-        assert curl(laptop, fleet, path) == curl(laptop, fleet, path, "--oauth2-bearer", "guess") == 401
-    assert curl(laptop, fleet, "jobs", "--header", 'weir-user: {"name": "root", "unix_groups": []}') == 401
+        assert (
+            curl(laptop, fleet, path)
+            == curl(laptop, fleet, path, "--oauth2-bearer", "guess")
+            == 401
+        )
+    assert (
+        curl(laptop, fleet, "jobs", "--header", 'weir-user: {"name": "root", "unix_groups": []}')
+        == 401
+    )
     assert "is a join token" in refused(laptop, "login", fleet.token)
     assert "is a user token" in refused(laptop, "agent", "--join", issued["token"])
     assert "not a whole token" in refused(laptop, "login", issued["token"][:-8])
@@ -202,7 +235,10 @@ def test_a_missing_expired_or_revoked_token_is_refused(site):
     assert secret_of(issued["token"]) not in stored and secret_of(fleet.token) not in stored
     fleet.manager.weir("token", "revoke", issued["about"]["id"])
     assert "revoked" in refused(laptop, "jobs", user="ben")
-    brief = [fleet.json("token", *verb, "--for", "0.2s")["token"] for verb in (["issue", "ana"], ["join"])]
+    brief = [
+        fleet.json("token", *verb, "--for", "0.2s")["token"]
+        for verb in (["issue", "ana"], ["join"])
+    ]
     time.sleep(0.3)
     assert "expired" in refused(laptop, "login", brief[0]) and "expired" in refused(
         laptop, "agent", "--join", brief[1]
@@ -220,7 +256,9 @@ def test_a_wrong_certificate_is_refused_before_any_secret_is_sent(site):
     laptop, token = site.add("laptop"), fleet.json("token", "issue", "ana")["token"]
     laptop.weir("login", token)
     fleet.manager.weir("down")
-    fleet.manager.run("env", f"WEIR_HOME={site.folder}/impostor", site.program, "manager", "--detach")
+    fleet.manager.run(
+        "env", f"WEIR_HOME={site.folder}/impostor", site.program, "manager", "--detach"
+    )
     for command in (["jobs"], ["login", token], ["agent", "--join", fleet.token]):
         assert "certificate" in refused(laptop, *command)
     assert (
@@ -259,7 +297,11 @@ def test_an_administrator_may_bring_a_certificate_and_renew_it(site):
         "curl", "--silent", "--cacert", "ca.pem", f"https://{manager.address}:7477/v1/jobs"
     )
     assert (
-        laptop.run(sys.executable, "-c", "import weir_cluster as w; print(w.wait(w.submit(['true'])).state)")
+        laptop.run(
+            sys.executable,
+            "-c",
+            "import weir_cluster as w; print(w.wait(w.submit(['true'])).state)",
+        )
         == "succeeded\n"
     )
 
@@ -277,12 +319,21 @@ def test_an_agent_that_is_not_root_serves_only_its_own_user(site):
     # With no cgroup, a process in a session of its own still goes.
     assert (
         desk.attempt(
-            site.program, "run", "--time", "0.2s", "sh", "-c", "setsid sleep 100 & sleep 100", user="ana"
+            site.program,
+            "run",
+            "--time",
+            "0.2s",
+            "sh",
+            "-c",
+            "setsid sleep 100 & sleep 100",
+            user="ana",
         ).returncode
         == 124
     )
     assert "sleep" not in desk.processes().values()
-    secret = json.loads(next(site.folder.glob("ana@desk/**/credentials.json")).read_text())["secret"]
+    secret = json.loads(next(site.folder.glob("ana@desk/**/credentials.json")).read_text())[
+        "secret"
+    ]
     as_root = [
         "--header",
         f"weir-node: {secret}",

@@ -36,7 +36,10 @@ def test_closures_run_in_warm_workers(lab):
             n * n + 5 for n in range(3000)
         ]
         pids = {pool.submit(lambda: os.getpid()).result() for _ in range(50)}
-        assert pool.submit(lambda *, word: print(word) or os.getcwd(), word="hello").result() == os.getcwd()
+        assert (
+            pool.submit(lambda *, word: print(word) or os.getcwd(), word="hello").result()
+            == os.getcwd()
+        )
         large = os.urandom(20 << 20)
         assert [
             future.result() == large[::-1]
@@ -44,7 +47,11 @@ def test_closures_run_in_warm_workers(lab):
         ] == [True] * 3
     assert 1 <= len(pids) <= 2 and os.getpid() not in pids and not any(map(is_alive, pids))
     job = lab.cluster.job(pool.job_id)
-    assert (job.state, job.group, weir.logs(job.id)) == ("succeeded", "a", "hello\n") and lab.is_empty()
+    assert (job.state, job.group, weir.logs(job.id)) == (
+        "succeeded",
+        "a",
+        "hello\n",
+    ) and lab.is_empty()
     with pytest.raises(RuntimeError, match="shutdown"):
         pool.submit(int)
 
@@ -95,7 +102,8 @@ def test_a_dying_worker_fails_only_the_call_that_it_was_running(lab):
     call = noting(0)
     with weir.Executor(1) as pool:
         futures = [
-            pool.submit(lambda n: os.kill(os.getpid(), 9) if n == 100 else call(n), n) for n in range(200)
+            pool.submit(lambda n: os.kill(os.getpid(), 9) if n == 100 else call(n), n)
+            for n in range(200)
         ]
         with pytest.raises(weir.WorkerLost, match="SIGKILL"):
             futures.pop(100).result()
@@ -111,7 +119,10 @@ def test_calls_sent_ahead_do_not_wait_behind_a_slow_one(lab):
 
     with weir.Executor(2) as pool:
         list(pool.map(abs, range(500)))
-        futures = [pool.submit(until_all_have_run), *(pool.submit(noting(0), n) for n in range(100))]
+        futures = [
+            pool.submit(until_all_have_run),
+            *(pool.submit(noting(0), n) for n in range(100)),
+        ]
         assert not wait(futures, timeout=20).not_done
     assert sorted(map(int, lab.lines("ran"))) == list(range(100))
 
@@ -127,7 +138,11 @@ def test_two_groups_converge_by_gentle_recall_alone_and_lose_no_call(lab):
             assert lab.held() == {"a": 2, "b": 2}
         b.shutdown()
         eventually(lambda: lab.held()["a"] == 4)
-    assert [future.result() for future in futures] == sorted(map(int, lab.lines("ran"))) == list(range(250))
+    assert (
+        [future.result() for future in futures]
+        == sorted(map(int, lab.lines("ran")))
+        == list(range(250))
+    )
     assert all(job.tasks["failed"] == 0 for job in cluster.jobs())
 
 
@@ -146,7 +161,10 @@ def test_an_idle_worker_goes_before_a_busy_one(lab):
         eventually(Path("second.began").exists)
         Path("first").touch()
         first.result()
-        assert cluster.wait(cluster.submit(["true"], group="b"), timeout=10).succeeded and not second.done()
+        assert (
+            cluster.wait(cluster.submit(["true"], group="b"), timeout=10).succeeded
+            and not second.done()
+        )
         Path("second").touch()
 
 
@@ -176,7 +194,9 @@ def test_calls_go_on_through_a_crash_of_the_manager(lab):
         for progress in (1, 100, 200):
             eventually(lambda: len(lab.lines("ran")) >= progress)  # noqa: B023
             lab.restart()
-    assert [future.result() for future in futures] == sorted(map(int, lab.lines("ran"))) and lab.is_empty()
+    assert [future.result() for future in futures] == sorted(
+        map(int, lab.lines("ran"))
+    ) and lab.is_empty()
 
 
 def test_what_breaks_the_pool_says_why(lab):

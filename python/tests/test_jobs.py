@@ -13,12 +13,22 @@ from harness.hosts import eventually
 
 def test_submit_starts_a_cluster_and_wait_and_logs_follow_the_job(lab, capsys):
     job = weir.wait(
-        weir.submit(["sh", "-c", "echo out; echo err >&2; exit 3"], mem="64M", time_limit=timedelta(hours=1))
+        weir.submit(
+            ["sh", "-c", "echo out; echo err >&2; exit 3"], mem="64M", time_limit=timedelta(hours=1)
+        )
     )
     assert "weir down" in capsys.readouterr().err
-    assert (job.state, job.exit_code, job.reason.code, job.succeeded) == ("failed", 3, "exit", False)
+    assert (job.state, job.exit_code, job.reason.code, job.succeeded) == (
+        "failed",
+        3,
+        "exit",
+        False,
+    )
     assert job.resources == {"cpu": 1, "mem": 64 << 20}
-    assert [weir.logs(job.id, stream=stream) for stream in ("stdout", "stderr")] == ["out\n", "err\n"]
+    assert [weir.logs(job.id, stream=stream) for stream in ("stdout", "stderr")] == [
+        "out\n",
+        "err\n",
+    ]
 
 
 def test_a_task_gets_the_callers_folder_environment_and_bytes(lab, monkeypatch):
@@ -45,7 +55,9 @@ def test_arrays_lines_and_dependencies(lab):
 def test_long_output_comes_whole(lab):
     cluster = lab.up()
     job = cluster.submit(["seq", "500000"])
-    assert b"".join(cluster.output(job, follow=True)).split() == [b"%d" % n for n in range(1, 500001)]
+    assert b"".join(cluster.output(job, follow=True)).split() == [
+        b"%d" % n for n in range(1, 500001)
+    ]
 
 
 def test_wait_times_out_and_rides_out_a_restart(lab):

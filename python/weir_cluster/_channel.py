@@ -45,7 +45,9 @@ class Call:
         except Exception:
             raised_there = None
         if not isinstance(raised_there, BaseException):
-            raised_there = RuntimeError(f"the call raised an exception that cannot be pickled: {summary}")
+            raised_there = RuntimeError(
+                f"the call raised an exception that cannot be pickled: {summary}"
+            )
         # A frozen dataclass would refuse a plain assignment.
         object.__setattr__(raised_there, "__cause__", RemoteTraceback(f"\n{traceback}"))
         self.future.set_exception(raised_there)
@@ -102,8 +104,13 @@ class Worker:
             if written:
                 self.unsent[0] = self.unsent[0][written:]
 
-    def receive(self, buffer: memoryview) -> Iterator[tuple[Call, bool, float, bytearray | memoryview]]:
-        """Reads once. Gives each call that is done, whether it raised, how long it took, and its result."""
+    def receive(
+        self, buffer: memoryview
+    ) -> Iterator[tuple[Call, bool, float, bytearray | memoryview]]:
+        """Reads once.
+
+        Gives each call that is done, whether it raised, how long it took, and its result.
+        """
         assert self.calls
         try:
             size = self.calls.recv_into(self._large[2][self._filled :] if self._large else buffer)
@@ -125,7 +132,8 @@ class Worker:
             result = received[RESULT.size : RESULT.size + size]
             del received[: RESULT.size + size]
             if len(result) < size:
-                # Fresh memory is slow to touch, so the last such place is used again if it is large enough.
+                # Fresh memory is slow to touch, so the last such place is used again if it is large
+                # enough.
                 if len(self._place) < size:
                     self._place = memoryview(bytearray(size))
                 whole = self._place[:size]

@@ -1,4 +1,7 @@
-"""HTTP over a Unix socket, or TLS after `weir login`. Every write has a key, so it can be repeated."""
+"""HTTP over a Unix socket, or TLS after `weir login`.
+
+Every write has a key, so it can be repeated.
+"""
 
 import base64
 import contextlib
@@ -32,7 +35,8 @@ PROBE_SECONDS = 1.5
 MAX_ADDRESSES = 32
 # A Unix socket that is ready for writing takes this much without blocking.
 SEND_BYTES = 64 << 10
-# After a refusal as busy. Many programs may be trying, and must leave room for their user's other commands.
+# After a refusal as busy. Many programs may be trying, and must leave room for their user's other
+# commands.
 BUSY_PAUSE_SECONDS = (0.2, 1.5)
 # How the messages begin of failures that came before the request had reached a manager.
 NEVER_LEFT = ("cannot reach the manager", "no manager is leading", "cannot look up")
@@ -58,7 +62,7 @@ class _Link(http.client.HTTPConnection):
             super().send(data[start : start + SEND_BYTES])
 
     def await_ready(self, event: int) -> None:
-        """A leader that is frozen or cut off never says so, but then fails to take a new connection."""
+        """A frozen or cut-off leader never says so, but fails to take a new connection."""
         ready = select.poll()
         ready.register(self.sock, event)
         while not ready.poll(PROBE_SECONDS * 1000):
@@ -93,7 +97,9 @@ class Connection:
         self._headers = {"authorization": f"Bearer {token}"} if token else {}
         self._idle: list[_Link] = []
 
-    def get(self, path: str, query: Mapping[str, Any] | None = None, *, patient: bool = False) -> Any:
+    def get(
+        self, path: str, query: Mapping[str, Any] | None = None, *, patient: bool = False
+    ) -> Any:
         given = {name: value for name, value in (query or {}).items() if value is not None}
         return json.loads(self.send("GET", f"{path}?{urlencode(given)}", patient=patient)[0])
 
@@ -106,7 +112,10 @@ class Connection:
         patient: Patience = False,
         start: bool = False,
     ) -> Any:
-        """Fields that are None are left out. With `start`, a private cluster is started if none runs."""
+        """Fields that are None are left out.
+
+        With `start`, a private cluster is started if none runs.
+        """
         given = json.dumps(
             {name: value for name, value in body.items() if value is not None}, default=_plain
         ).encode()
@@ -122,7 +131,11 @@ class Connection:
         start: bool = False,
     ) -> tuple[bytes, http.client.HTTPMessage]:
         """With `patient`, it waits for a cluster that is not there, as during a restart."""
-        headers = self._headers if body is None else {**self._headers, "idempotency-key": str(uuid.uuid4())}
+        headers = (
+            self._headers
+            if body is None
+            else {**self._headers, "idempotency-key": str(uuid.uuid4())}
+        )
         failing_since = None
         while True:
             began = time.monotonic()
@@ -136,11 +149,14 @@ class Connection:
                 # It has been waited for long enough already.
                 if error.message.startswith(SILENT) and not patient:
                     raise
-                # A request that stayed open for a while had reached the cluster, so this is a new outage.
+                # A request that stayed open for a while had reached the cluster, so this is a new
+                # outage.
                 never_left = error.message.startswith((*NEVER_LEFT, SILENT))
                 if failing_since is None or (now - began > 1 and not never_left):
                     failing_since = now
-                may_pass = error.code in ("unavailable", "busy") or (is_absent and (patient or start))
+                may_pass = error.code in ("unavailable", "busy") or (
+                    is_absent and (patient or start)
+                )
                 if not may_pass or now - failing_since > PATIENCE_SECONDS:
                     raise self._home.explain_absence() if is_absent else error from None
                 # The usual generator is the program's, and may be seeded.
@@ -159,7 +175,9 @@ class Connection:
     ) -> tuple[bytes, http.client.HTTPMessage]:
         link = self._link()
         try:
-            with contextlib.closing(Watch(path, link.sock, lambda: self._connect().detach())) as watch:
+            with contextlib.closing(
+                Watch(path, link.sock, lambda: self._connect().detach())
+            ) as watch:
                 link.watch = watch
                 # A body that is too large is refused before it is all sent, and the answer says so.
                 with contextlib.suppress(BrokenPipeError):
@@ -176,7 +194,9 @@ class Connection:
         if link.login and (managers := response.headers.get("weir-managers")):
             self._learn(link, managers.split(","))
         if response.status >= 400:
-            error = json.loads(answer or '{"code": "malformed", "message": "the request is too long"}')
+            error = json.loads(
+                answer or '{"code": "malformed", "message": "the request is too long"}'
+            )
             kind = GrantGone if error["code"] in ("recalled", "no_grant") else WeirError
             raise kind(error["code"], error["message"], error.get("hint", ""))
         if len(self._idle) < MAX_IDLE_CONNECTIONS and not response.will_close:
@@ -205,7 +225,7 @@ class Connection:
         return link
 
     def _connect(self) -> _Link:
-        """The manager or the agent in the home, or else its login, or else this machine's cluster."""
+        """The home's manager or agent, or else its login, or else this machine's cluster."""
         folder = self._home.folder()
         try:
             for name in ("weir.sock", "agent.sock"):
@@ -245,7 +265,9 @@ def _dial(address: str) -> socket.socket | None:
         if (owner := peer_uid(stream)) not in (0, os.geteuid()):
             name = next((user.pw_name for user in pwd.getpwall() if user.pw_uid == owner), owner)
             message = f"this machine belongs to a cluster that runs only the tasks of user {name}"
-            raise WeirError("forbidden", message, "ask them to stop it, or set WEIR_HOME to start your own")
+            raise WeirError(
+                "forbidden", message, "ask them to stop it, or set WEIR_HOME to start your own"
+            )
         unless_kept.pop_all()
         return stream
 
@@ -272,16 +294,21 @@ def _dial_remote(login: Mapping[str, Any]) -> _Link:
             stream = _shake_hands(login, address)
         except ssl.SSLCertVerificationError as cause:
             message = (
-                f"the certificate at {address} is not the one that the token names: {cause.verify_message}"
+                f"the certificate at {address} is not the one that the token names: "
+                f"{cause.verify_message}"
             )
-            error = WeirError("wrong_certificate", message, "if the manager was replaced, get a new token")
+            error = WeirError(
+                "wrong_certificate", message, "if the manager was replaced, get a new token"
+            )
         except OSError as cause:
             if "no application protocol" in str(cause):
                 message = f"no manager is leading ({address} is standing by)"
                 standby = WeirError("unavailable", message, "check that etcd has a quorum")
             elif error.code == "unavailable":
                 error = WeirError(
-                    "unavailable", f"cannot reach the manager at {address}: {cause}", "check that it runs"
+                    "unavailable",
+                    f"cannot reach the manager at {address}: {cause}",
+                    "check that it runs",
                 )
         else:
             stream.settimeout(None)

@@ -1,4 +1,4 @@
-"""The executor's one thread for its workers: it hands out calls, takes in results, and sizes the fleet."""
+"""The executor's one thread for its workers: it sends calls, takes results, and sizes the fleet."""
 
 from __future__ import annotations
 
@@ -41,13 +41,18 @@ class Dispatcher:
         last_words: Callable[[int], str],
     ) -> None:
         self.queue: deque[Call] = deque()
-        #: Held to add to the queue, and to close it, which the garbage collector may do at any point.
+        #: Held to add to the queue, and to close it, which the garbage collector may do at any
+        #: point.
         self.lock = threading.RLock()
         self.is_closed = False
         self.failure: str | None = None
         #: Not `Thread.join`, which takes a thread for ended once Ctrl-C has interrupted it.
         self.has_ended = threading.Event()
-        self._preparation, self._max_workers, self._idle_timeout = preparation, max_workers, idle_timeout
+        self._preparation, self._max_workers, self._idle_timeout = (
+            preparation,
+            max_workers,
+            idle_timeout,
+        )
         self._last_words = last_words
         #: Calls that came back unstarted. Their futures are already running.
         self._again: deque[Call] = deque()
@@ -62,7 +67,9 @@ class Dispatcher:
         self._listener.bind(f"\0{address}")
         self._listener.listen(socket.SOMAXCONN)
         self._selector = selectors.DefaultSelector()
-        self._selector.register(self._bell, selectors.EVENT_READ, lambda _: os.eventfd_read(self._bell))
+        self._selector.register(
+            self._bell, selectors.EVENT_READ, lambda _: os.eventfd_read(self._bell)
+        )
         self._selector.register(self._listener, selectors.EVENT_READ, lambda _: self._accept())
         self._fleet = Fleet(job, request, address, lambda event: self.later(self._hear, event))
         self.thread = threading.Thread(target=self._run, name="weir-executor", daemon=True)
@@ -116,13 +123,17 @@ class Dispatcher:
         while self.queue and self.queue[0].future.cancelled():
             self.queue.popleft().future.set_running_or_notify_cancel()
         prepared = [worker for worker in self._workers.values() if worker.is_prepared]
-        unfinished = len(self.queue) + len(self._again) + sum(len(worker.sent) for worker in prepared)
+        unfinished = (
+            len(self.queue) + len(self._again) + sum(len(worker.sent) for worker in prepared)
+        )
         if is_closed and not unfinished:
             if not prepared:
                 return None
             self._let_go(list(self._workers.values()))
         now = time.monotonic()
-        due = min((self._attend(worker, now) for worker in self._workers.values()), default=float("inf"))
+        due = min(
+            (self._attend(worker, now) for worker in self._workers.values()), default=float("inf")
+        )
         staying = sum(not worker.is_leaving for worker in self._workers.values())
         finishing = sum(worker.is_leaving and bool(worker.sent) for worker in prepared)
         self._fleet.want(min(self._max_workers, max(staying, unfinished - finishing)))
@@ -141,7 +152,10 @@ class Dispatcher:
         """Round by round, so that no worker is sent a second call while another has none."""
         if not (self.queue or self._again):
             return
-        now, depth = time.monotonic(), 1 + min(MAX_AHEAD, int(AHEAD_SECONDS / max(self._pace, 1e-9)))
+        now, depth = (
+            time.monotonic(),
+            1 + min(MAX_AHEAD, int(AHEAD_SECONDS / max(self._pace, 1e-9))),
+        )
         takers = [
             worker
             for worker in self._workers.values()
@@ -163,7 +177,9 @@ class Dispatcher:
             if worker.awaits_room != bool(worker.unsent):
                 worker.awaits_room = bool(worker.unsent)
                 events = selectors.EVENT_READ | (selectors.EVENT_WRITE if worker.unsent else 0)
-                self._selector.modify(worker.calls, events, self._selector.get_key(worker.calls).data)
+                self._selector.modify(
+                    worker.calls, events, self._selector.get_key(worker.calls).data
+                )
         if len(worker.sent) > 1 and not worker.is_taking_back:
             if not worker.is_leaving and now < worker.since + SLOW_SECONDS:
                 return worker.since + SLOW_SECONDS
@@ -196,7 +212,9 @@ class Dispatcher:
             stream.close()
         elif kind == CALLS:
             worker.calls = stream
-            self._selector.register(stream, selectors.EVENT_READ, functools.partial(self._receive, worker))
+            self._selector.register(
+                stream, selectors.EVENT_READ, functools.partial(self._receive, worker)
+            )
             worker.send(Call(Future(), *self._preparation))
         else:
             worker.control = stream
@@ -248,18 +266,22 @@ class Dispatcher:
                 self._workers[grant.id] = Worker(grant.id)
                 self._fleet.start_worker(grant.id)
             case Recalled(grants, forced=forced):
-                self._recall([self._workers[grant] for grant in grants if grant in self._workers], forced)
+                self._recall(
+                    [self._workers[grant] for grant in grants if grant in self._workers], forced
+                )
             case Exited(grant) | Unstarted(grant) if grant in self._workers:
                 worker = self._workers[grant]
                 worker.end = event
-                # Its last results may be unread. A child of its own can no longer be holding the socket open.
+                # Its last results may be unread. A child of its own can no longer be holding the
+                # socket open.
                 if not worker.calls:
                     self._bury(worker)
             case Released(grant) if grant in self._workers and not self._workers[grant].end:
                 del self._workers[grant]
             case Ended(state, reason):
                 self.fail(
-                    f"job {self._fleet.job.id} ended as {state}" + (f": {reason.message}" if reason else "")
+                    f"job {self._fleet.job.id} ended as {state}"
+                    + (f": {reason.message}" if reason else "")
                 )
             case WeirError():
                 self.fail(str(event))
@@ -271,7 +293,9 @@ class Dispatcher:
             for w in self._workers.values()
             if w.is_prepared and not (w.sent or w.is_leaving or w in recalled)
         ]
-        busy = [w for w in recalled if w.sent and w.is_prepared and not (w.is_leaving or forced)][: len(idle)]
+        busy = [w for w in recalled if w.sent and w.is_prepared and not (w.is_leaving or forced)][
+            : len(idle)
+        ]
         for worker in recalled + idle[: len(busy)]:
             worker.is_leaving = worker not in busy
             if worker.is_leaving and not worker.is_prepared:
@@ -299,7 +323,9 @@ class Dispatcher:
         was_evicted = end.reason is not None and end.reason.code == "evicted"
         if not worker.is_prepared:
             if end.state != "cancelled":
-                self.fail(f"a worker could not start: {cause}\n{self._last_words(end.task)}".strip())
+                self.fail(
+                    f"a worker could not start: {cause}\n{self._last_words(end.task)}".strip()
+                )
             return
         if end.state == "cancelled" and not was_evicted:
             self.fail(f"job {self._fleet.job.id} was cancelled, or its lease ran out")
@@ -313,7 +339,9 @@ class Dispatcher:
         with self.lock:
             # Nobody rings the bell from now on.
             self.is_closed = self._is_awake = True
-        unfinished = [call for worker in self._workers.values() if worker.is_prepared for call in worker.sent]
+        unfinished = [
+            call for worker in self._workers.values() if worker.is_prepared for call in worker.sent
+        ]
         for call in [*unfinished, *iter(self._next_call, None)]:
             call.future.set_exception(BrokenExecutor(self.failure))
         for worker in self._workers.values():

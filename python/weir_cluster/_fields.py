@@ -9,7 +9,8 @@ from typing import Any
 Text = str | bytes | os.PathLike[str]
 Duration = float | timedelta
 
-# A task inherits the submitter's soft limits, which travel in this variable under `prlimit`'s names.
+# A task inherits the submitter's soft limits, which travel in this variable under `prlimit`'s
+# names.
 SOFT_LIMITS_VARIABLE = "WEIR_SOFT_LIMITS"
 SOFT_LIMITS = {
     name: getattr(resource, f"RLIMIT_{name.upper()}")
@@ -71,7 +72,10 @@ def resources(
     cpus: float | None, mem: int | str | None, gpus: int | None, others: Mapping[str, float] | None
 ) -> dict[str, Any]:
     named = {"cpu": cpus, "mem": mem, "gpu": gpus}
-    return {**(others or {}), **{name: amount for name, amount in named.items() if amount is not None}}
+    return {
+        **(others or {}),
+        **{name: amount for name, amount in named.items() if amount is not None},
+    }
 
 
 def place(cwd: Text | None, env: Mapping[str, str] | None, output: Text | None) -> dict[str, Any]:
@@ -85,5 +89,9 @@ def place(cwd: Text | None, env: Mapping[str, str] | None, output: Text | None) 
         "folder": text(folder),
         "environment": _own_variables(added) if env is None else variables({**env, **added}),
         "umask": umask,
-        "output": "kept" if output is None else "none" if output == "none" else {"file": text(output)},
+        "output": "kept"
+        if output is None
+        else "none"
+        if output == "none"
+        else {"file": text(output)},
     }

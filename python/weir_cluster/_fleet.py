@@ -1,4 +1,7 @@
-"""The executor as a job manager. Its threads talk to the cluster, so that dispatching never waits."""
+"""The executor as a job manager.
+
+Its threads talk to the cluster, so that dispatching never waits.
+"""
 
 import contextlib
 import queue
@@ -17,7 +20,11 @@ WORKER = "import sys; from weir_cluster._worker import serve; serve(sys.argv[1],
 
 class Fleet:
     def __init__(
-        self, job: JobManager, request: Request, address: str, hear: Callable[[Event | WeirError], None]
+        self,
+        job: JobManager,
+        request: Request,
+        address: str,
+        hear: Callable[[Event | WeirError], None],
     ) -> None:
         self.job, self._request, self._address, self._hear = job, request, address, hear
         self._wanted = self._asked = 0
@@ -48,7 +55,9 @@ class Fleet:
     def give_back(self, grant: int) -> None:
         self._orders.put(lambda: self.job.give_back(grant, again=True))
 
-    def trade(self, keep: Sequence[int], give_up: Sequence[int], done: Callable[[bool], None]) -> None:
+    def trade(
+        self, keep: Sequence[int], give_up: Sequence[int], done: Callable[[bool], None]
+    ) -> None:
         def answer() -> None:
             try:
                 self.job.answer_recall(keep=keep, give_up=give_up)

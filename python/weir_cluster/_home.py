@@ -48,13 +48,22 @@ class Home:
     def explain_absence(self) -> WeirError:
         """What a command would say. It starts a process, so it is not for every try."""
         done = self._run_up("--explain-absence")
-        return WeirError(**json.loads(done.stdout)) if done and done.returncode == 0 else self.absence()
+        return (
+            WeirError(**json.loads(done.stdout))
+            if done and done.returncode == 0
+            else self.absence()
+        )
 
     def start_cluster(self) -> None:
         if not (done := self._run_up("--if-private")):
-            raise WeirError("no_cluster", "no cluster is running, and `weir` is not in PATH", "start one")
+            raise WeirError(
+                "no_cluster", "no cluster is running, and `weir` is not in PATH", "start one"
+            )
         if done.returncode == 0:
-            print("weir: started a private cluster on this machine; `weir down` stops it", file=sys.stderr)
+            print(
+                "weir: started a private cluster on this machine; `weir down` stops it",
+                file=sys.stderr,
+            )
         # Another program may be starting the same cluster.
         elif "already" not in done.stderr:
             raise WeirError("no_cluster", f"cannot start a cluster: {done.stderr.strip()}")
@@ -65,5 +74,9 @@ class Home:
             return None
         environment = {**os.environ, "WEIR_HOME": str(self._path)} if self.is_chosen else None
         return subprocess.run(
-            [program, "up", option], env=environment, stdin=subprocess.DEVNULL, capture_output=True, text=True
+            [program, "up", option],
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
         )

@@ -1,7 +1,8 @@
 """Notices a cluster that takes a request and never answers, as one does that is stopped by SIGSTOP.
 
-A slow answer proves nothing, since some requests wait for days. So the client asks for `/healthz` on a second
-connection, which a daemon that runs answers at once. The times are those of the `weir` program.
+A slow answer proves nothing, since some requests wait for days. So the client asks for `/healthz`
+on a second connection, which a daemon that runs answers at once. The times are those of the `weir`
+program.
 """
 
 import contextlib
@@ -30,7 +31,9 @@ PEER_CREDENTIALS = struct.Struct("3i")
 class Watch:
     """Watches over one request."""
 
-    def __init__(self, path: str, stream: socket.socket, connect: Callable[[], socket.socket]) -> None:
+    def __init__(
+        self, path: str, stream: socket.socket, connect: Callable[[], socket.socket]
+    ) -> None:
         self._stream = stream
         self._connect = connect
         call = path.partition("?")[0].rpartition("/")[2]
@@ -43,7 +46,10 @@ class Watch:
         self._has_spoken = False
 
     def check(self) -> None:
-        """Is called now and then while the answer has not come. It raises when it is time to give up."""
+        """Is called now and then while the answer has not come.
+
+        It raises when it is time to give up.
+        """
         if time.monotonic() < self._probe_at:
             return
         if self._is_alive():
@@ -68,7 +74,8 @@ class Watch:
                 self._probe.sendall(PROBE)
             status = self._probe.recv(len(UNAVAILABLE))
         except TimeoutError:
-            # It stays open for the next check, as a stopped daemon's queue of connections would fill up.
+            # It stays open for the next check, as a stopped daemon's queue of connections would
+            # fill up.
             return False
         except (OSError, WeirError):
             pass
@@ -77,7 +84,9 @@ class Watch:
 
     def _stopped_process(self) -> int | None:
         with contextlib.suppress(OSError):
-            peer = self._stream.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, PEER_CREDENTIALS.size)
+            peer = self._stream.getsockopt(
+                socket.SOL_SOCKET, socket.SO_PEERCRED, PEER_CREDENTIALS.size
+            )
             pid: int = PEER_CREDENTIALS.unpack(peer)[0]
             if b"\nstate:\tt" in Path(f"/proc/{pid}/status").read_bytes().lower():
                 return pid

@@ -1,4 +1,4 @@
-"""Workers on other machines reach the executor by TLS, where both ends must show the job's certificate."""
+"""Remote workers reach the executor by TLS, where both ends must show the job's certificate."""
 
 import contextlib
 import json
@@ -38,12 +38,13 @@ def dial(directions: str) -> socket.socket:
         except OSError as cause:
             causes.append(f"{host}: {cause}")
     raise SystemExit(
-        f"cannot reach the executor on port {port} ({'; '.join(causes)}); run it on a machine of the cluster"
+        f"cannot reach the executor on port {port} ({'; '.join(causes)}); "
+        "run it on a machine of the cluster"
     )
 
 
 class Bridge:
-    """Joins each such worker to the executor's Unix socket, so that the dispatcher knows only one kind."""
+    """Joins remote workers to the executor's Unix socket, so the dispatcher knows only one kind."""
 
     def __init__(self, address: str, pem: str, hosts: list[str]) -> None:
         # Workers import this module too, and have no use for asyncio.
@@ -83,7 +84,9 @@ class Bridge:
                 self._is_closed.setblocking(False)
                 await asyncio.get_running_loop().sock_recv(self._is_closed, 1)
 
-        threading.Thread(target=asyncio.run, args=(serve(),), name="weir-bridge", daemon=True).start()
+        threading.Thread(
+            target=asyncio.run, args=(serve(),), name="weir-bridge", daemon=True
+        ).start()
 
     def close(self) -> None:
         with self._bell:

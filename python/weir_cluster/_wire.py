@@ -7,25 +7,31 @@ from typing import Any
 
 import cloudpickle
 
-#: A worker has two connections. Calls and results go over one; over the other, calls are taken back.
+#: A worker has two connections. Calls and results go over one; over the other, calls are taken
+#: back.
 CALLS, CONTROL = 0, 1
 #: The worker's grant and the kind of connection.
 HELLO = struct.Struct("<QB")
-#: The call's number, and the sizes of its pickled function and arguments. A worker's first call prepares it.
+#: The call's number, and the sizes of its pickled function and arguments. A worker's first call
+#: prepares it.
 CALL = struct.Struct("<QQQ")
 #: Whether the call raised, how many seconds it took, and the size of its pickled result.
 RESULT = struct.Struct("<?dQ")
 #: From the executor, the last call to skip. From the worker, the last that it had begun.
 NUMBER = struct.Struct("<Q")
 
-#: The variable that tells a worker how to reach the executor from afar. Only its own user can read it.
+#: The variable that tells a worker how to reach the executor from afar. Only its own user can read
+#: it.
 DIRECTIONS = "WEIR_EXECUTOR"
 
 _CREDENTIALS = struct.Struct("iII")
 
 
 class Pickled(list[bytes]):
-    """A pickle in pieces. Large `bytes` in the value are pieces of their own, and are not copied."""
+    """A pickle in pieces.
+
+    Large `bytes` in the value are pieces of their own, and are not copied.
+    """
 
     def __init__(self, value: object) -> None:
         cloudpickle.Pickler(self).dump(value)
@@ -41,7 +47,7 @@ class Pickled(list[bytes]):
 
 
 def keep_alive(stream: Any) -> None:
-    """Sends small messages at once, and notices within 15 minutes that the other machine has gone."""
+    """Sends small messages at once, and notices within 15 minutes that the peer has gone."""
     stream.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for option, value in [
         (socket.TCP_NODELAY, 1),
@@ -60,5 +66,7 @@ def widen(stream: socket.socket) -> None:
 def peer_uid(stream: socket.socket) -> int:
     """The user at the other end, as the kernel knows them."""
     return int(
-        _CREDENTIALS.unpack(stream.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))[1]
+        _CREDENTIALS.unpack(
+            stream.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+        )[1]
     )

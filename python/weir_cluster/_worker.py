@@ -1,4 +1,7 @@
-"""An executor's worker. It dials the executor and listens on nothing, so nobody else can reach it."""
+"""An executor's worker.
+
+It dials the executor and listens on nothing, so nobody else can reach it.
+"""
 
 import contextlib
 import os
@@ -64,7 +67,9 @@ def dial(address: str, directions: str | None, grant: int, kind: int) -> socket.
 def describe(error: BaseException) -> Pickled:
     """The exception is pickled apart, so that its traceback arrives even if it cannot."""
     text = "".join(
-        traceback.format_exception(type(error), error, error.__traceback__ and error.__traceback__.tb_next)
+        traceback.format_exception(
+            type(error), error, error.__traceback__ and error.__traceback__.tb_next
+        )
     )
     try:
         pickled = cloudpickle.dumps(error)
@@ -81,7 +86,9 @@ def run(function: bytes, arguments: bytes) -> tuple[bool, Pickled]:
         return True, describe(error)
 
 
-def prepare(folder: str, initializer: Callable[..., object] | None, initargs: tuple[Any, ...]) -> None:
+def prepare(
+    folder: str, initializer: Callable[..., object] | None, initargs: tuple[Any, ...]
+) -> None:
     with contextlib.suppress(OSError):
         os.chdir(folder)
     if initializer:
@@ -109,6 +116,8 @@ def serve(address: str, grant: int) -> None:
         if os.getpid() != pid:
             os._exit(0)
         header = RESULT.pack(raised, time.perf_counter() - start, result.size)
-        for part in [b"".join([header, *result])] if result.size < JOINED_WRITE_BYTES else [header, *result]:
+        for part in (
+            [b"".join([header, *result])] if result.size < JOINED_WRITE_BYTES else [header, *result]
+        ):
             stream.sendall(part)
         del arguments, result, part

@@ -18,9 +18,14 @@ Stream = Literal["stdout", "stderr", "both"]
 
 
 class Cluster:
-    """The cluster in `home`, which defaults as on the command line. Safe to share between threads."""
+    """The cluster in `home`, which defaults as on the command line.
 
-    def __init__(self, home: str | os.PathLike[str] | None = None, *, token: str | None = None) -> None:
+    Safe to share between threads.
+    """
+
+    def __init__(
+        self, home: str | os.PathLike[str] | None = None, *, token: str | None = None
+    ) -> None:
         self._given = (home, token)
         self._made: tuple[object, Connection] | None = None
 
@@ -59,7 +64,9 @@ class Cluster:
         cwd: Text | None = None,
         env: Mapping[str, str] | None = None,
     ) -> int:
-        """Queues a job, and returns its id once it is on disk. The options are those of `weir submit`.
+        """Queues a job, and returns its id once it is on disk.
+
+        The options are those of `weir submit`.
 
         If no cluster is running, it starts a private one.
         """
@@ -108,7 +115,9 @@ class Cluster:
         self, job: int, *, task: int | None = None, stream: Stream = "both", follow: bool = False
     ) -> Iterator[bytes]:
         """The same as bytes, piece by piece. With `follow`, it goes on until the job ends."""
-        wanted = urlencode({"follow": str(bool(follow)).lower(), **({} if task is None else {"task": task})})
+        wanted = urlencode(
+            {"follow": str(bool(follow)).lower(), **({} if task is None else {"task": task})}
+        )
         kinds, cursor, patient = STREAMS[stream], "", False
         while True:
             page, headers = self._connection.send(
@@ -144,7 +153,8 @@ class Cluster:
     def cancel(self, *jobs: int, kill: bool = False, user: str | None = None) -> None:
         """Sends SIGTERM, and SIGKILL after the grace period or with `kill` at once.
 
-        Here and below, `user` chooses all that user's jobs. Only an administrator may name another user.
+        Here and below, `user` chooses all that user's jobs. Only an administrator may name another
+        user.
         """
         self._change(_selection(jobs, user), "kill" if kill else "cancel")
 
@@ -155,7 +165,7 @@ class Cluster:
         self._change(_selection(jobs, user), "release")
 
     def purge(self, *jobs: int, user: str | None = None, output_only: bool = False) -> int:
-        """Deletes the output and records of the jobs that have ended, and says how many they were."""
+        """Deletes the output and records of the jobs that have ended, and counts those jobs."""
         wanted = {"jobs": _selection(jobs, user), "output_only": output_only}
         return int(self._connection.write("POST", "/v1/jobs/purge", wanted)["jobs"])
 
@@ -183,8 +193,13 @@ class Cluster:
         group: str | None = None,
         user: str | None = None,
     ) -> list[dict[str, Any]]:
-        """As `weir usage --json`. The period is in seconds since the Unix epoch, and is rounded down."""
-        period = {name: int(at) for name, at in [("since", since), ("until", until)] if at is not None}
+        """As `weir usage --json`.
+
+        The period is in seconds since the Unix epoch, and is rounded down.
+        """
+        period = {
+            name: int(at) for name, at in [("since", since), ("until", until)] if at is not None
+        }
         query, rows = {"by": by, "group": group, "user": user, **period}, []
         while True:
             page = self._connection.get("/v1/usage", query)
@@ -206,7 +221,9 @@ class Cluster:
         cwd: Text | None = None,
         env: Mapping[str, str] | None = None,
     ) -> JobManager:
-        """Opens a job whose tasks the caller will launch. With `adopt`, one of this name is taken over.
+        """Opens a job whose tasks the caller will launch.
+
+        With `adopt`, one of this name is taken over.
 
         If no cluster is running, it starts a private one.
         """

@@ -1,4 +1,7 @@
-"""What a job manager hears. A `grant` is an id, except in `Granted`, and a `task` is the task's number."""
+"""What a job manager hears.
+
+A `grant` is an id, except in `Granted`, and a `task` is the task's number.
+"""
 
 from __future__ import annotations
 

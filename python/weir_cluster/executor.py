@@ -22,7 +22,8 @@ from .cluster import Cluster
 
 P = ParamSpec("P")
 T = TypeVar("T")
-#: The most grants that a request may ask for. The cluster counts no more as demand than it could hold.
+#: The most grants that a request may ask for. The cluster counts no more as demand than it could
+#: hold.
 UNLIMITED = 1_000_000
 LAST_WORDS_CHARACTERS = 2000
 
@@ -30,11 +31,12 @@ _running: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
 
 
 class Executor(concurrent.futures.Executor):
-    """Runs calls in warm worker processes, one in each grant, and grows and shrinks with its group's share.
+    """Runs calls in warm worker processes, one in each grant, and grows and shrinks with its
+    group's share.
 
-    Each worker has `cpus`, `mem`, `gpus` and `resources`. One that has had no call for `idle_timeout` seconds
-    returns its grant. A recalled one first finishes the call in hand. If no cluster is running, a private one
-    is started.
+    Each worker has `cpus`, `mem`, `gpus` and `resources`. One that has had no call for
+    `idle_timeout` seconds returns its grant. A recalled one first finishes the call in hand. If no
+    cluster is running, a private one is started.
     """
 
     def __init__(
@@ -68,10 +70,20 @@ class Executor(concurrent.futures.Executor):
             Pickled(((os.getcwd(), initializer, tuple(initargs)), {})),
         )
         cluster = cluster or Cluster()
-        # Workers find modules where this process does. They start in /, as their node may lack its folder.
-        env = {**os.environ, "PYTHONPATH": os.pathsep.join(os.path.abspath(folder) for folder in sys.path)}
+        # Workers find modules where this process does. They start in /, as their node may lack its
+        # folder.
+        env = {
+            **os.environ,
+            "PYTHONPATH": os.pathsep.join(os.path.abspath(folder) for folder in sys.path),
+        }
         job = cluster.open_job(
-            name, group=group, priority=priority, preemptible=preemptible, lease=lease, cwd="/", env=env
+            name,
+            group=group,
+            priority=priority,
+            preemptible=preemptible,
+            lease=lease,
+            cwd="/",
+            env=env,
         )
         try:
             # Asking for none has the shape checked now, and tells the cluster what room to leave.
@@ -102,7 +114,7 @@ class Executor(concurrent.futures.Executor):
         weakref.finalize(self, _close, self._dispatcher)
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
-        """The function and its arguments are pickled now, so later changes to them do not reach the call."""
+        """The function and arguments are pickled now, so later changes do not affect the call."""
         future: Future[T] = Future()
         dispatcher, call = self._dispatcher, None
         try:
@@ -121,7 +133,10 @@ class Executor(concurrent.futures.Executor):
         return future
 
     def map(self, fn: Callable[..., T], *iterables: Iterable[Any], **options: Any) -> Iterator[T]:
-        """As for any executor. `chunksize` changes nothing, as short calls are sent in batches anyway."""
+        """As for any executor.
+
+        `chunksize` changes nothing, as short calls are sent in batches anyway.
+        """
         pickled: Any = Pickled(fn)
         return super().map(pickled, *iterables, **options)
 

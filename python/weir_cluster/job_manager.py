@@ -36,7 +36,10 @@ class Launch:
 
 @dataclass(frozen=True)
 class Grant:
-    """The right to use some resources on one node, as it was when reported. A `with` block returns it."""
+    """The right to use some resources on one node, as it was when reported.
+
+    A `with` block returns it.
+    """
 
     id: int
     request: str
@@ -71,7 +74,11 @@ class Grant:
         while True:
             cursor = self.job.holdings().cursor
             task = self.job.launch(self, command, name=name, env=env, time_limit=time_limit)
-            ends = (event for _, event in self.job._follow(cursor) if isinstance(event, Exited | Unstarted))
+            ends = (
+                event
+                for _, event in self.job._follow(cursor)
+                if isinstance(event, Exited | Unstarted)
+            )
             end = next(event for event in ends if event.task == task)
             if isinstance(end, Exited):
                 return end
@@ -90,7 +97,10 @@ class Holdings:
 
 
 class Request:
-    """A wish for grants of one shape. Leaving its `with` block withdraws it, and returns its grants."""
+    """A wish for grants of one shape.
+
+    Leaving its `with` block withdraws it, and returns its grants.
+    """
 
     def __init__(self, job: JobManager, name: str, shape: Mapping[str, Any]) -> None:
         self.job, self.name, self._shape = job, name, shape
@@ -98,8 +108,13 @@ class Request:
         self._lock = threading.Lock()
 
     def set(self, count: int) -> None:
-        """Says how many grants the job wants to hold, with those that it has. Lowering it takes none away."""
-        self.job._write(f"requests/{quote(self.name, safe='')}", {**self._shape, "count": count}, "PUT")
+        """Says how many grants the job wants to hold, with those that it has.
+
+        Lowering it takes none away.
+        """
+        self.job._write(
+            f"requests/{quote(self.name, safe='')}", {**self._shape, "count": count}, "PUT"
+        )
 
     def next_grant(self, timeout: float | None = None) -> Grant:
         """Waits for a usable grant of this request that this method has not given before."""
@@ -108,15 +123,23 @@ class Request:
             holdings = self.job.holdings()
             with self._lock:
                 for grant in holdings.grants:
-                    is_usable = grant.request == self.name and grant.deadline is None and not grant.returned
+                    is_usable = (
+                        grant.request == self.name and grant.deadline is None and not grant.returned
+                    )
                     if is_usable and grant.id not in self._taken:
                         self._taken.add(grant.id)
                         return grant
             left = None if deadline is None else max(0.0, deadline - time.monotonic())
-            if not any(isinstance(event, Granted) for _, event in self.job._follow(holdings.cursor, left)):
+            if not any(
+                isinstance(event, Granted) for _, event in self.job._follow(holdings.cursor, left)
+            ):
                 if deadline is not None and time.monotonic() >= deadline:
-                    raise TimeoutError(f"no grant came in {timeout} s; see `weir why {self.job.id}`")
-                raise WeirError("job_ended", f"job {self.job.id} has ended", f"see `weir job {self.job.id}`")
+                    raise TimeoutError(
+                        f"no grant came in {timeout} s; see `weir why {self.job.id}`"
+                    )
+                raise WeirError(
+                    "job_ended", f"job {self.job.id} has ended", f"see `weir job {self.job.id}`"
+                )
 
     def __enter__(self) -> Request:
         return self
@@ -124,14 +147,17 @@ class Request:
     def __exit__(self, *_: object) -> None:
         with _unless_ended():
             self.set(0)
-            self.job.give_back(*(grant for grant in self.job.holdings().grants if grant.request == self.name))
+            self.job.give_back(
+                *(grant for grant in self.job.holdings().grants if grant.request == self.name)
+            )
 
 
 class JobManager:
     """An open job. Every call rides out a restart of the cluster, and takes effect once.
 
-    Leaving its `with` block waits for the tasks that were launched, and closes the job. An exception stops
-    them instead, and fails it. A thread renews the lease until the job is closed or detached.
+    Leaving its `with` block waits for the tasks that were launched, and closes the job. An
+    exception stops them instead, and fails it. A thread renews the lease until the job is closed or
+    detached.
     """
 
     def __init__(self, connection: Connection, opened: Mapping[str, Any]) -> None:
@@ -179,14 +205,16 @@ class JobManager:
         return request
 
     def events(self, timeout: float | None = None) -> Iterator[Event]:
-        """The job's events from `cursor` on, until the job ends or `timeout` seconds have passed."""
+        """The job's events from `cursor` on, until the job ends or `timeout` seconds pass."""
         for self.cursor, event in self._follow(self.cursor, timeout):  # noqa: B020
             yield event
 
     def holdings(self) -> Holdings:
         found = self._connection.get(f"/v1/jobs/{self.id}/grants", patient=True)
         requests = {request["name"]: request["request"]["count"] for request in found["requests"]}
-        return Holdings([self._grant(grant) for grant in found["grants"]], requests, found["cursor"])
+        return Holdings(
+            [self._grant(grant) for grant in found["grants"]], requests, found["cursor"]
+        )
 
     def launch(
         self,
@@ -197,7 +225,10 @@ class JobManager:
         env: Mapping[str, str] | None = None,
         time_limit: Duration | None = None,
     ) -> int:
-        """Runs a task in a grant, behind any there, and returns its number. May raise `GrantGone`."""
+        """Runs a task in a grant, behind any there, and returns its number.
+
+        May raise `GrantGone`.
+        """
         return self.launch_all([Launch(grant, command, name, env, time_limit)])[0]
 
     def launch_all(self, launches: Iterable[Launch]) -> list[int]:
@@ -216,28 +247,40 @@ class JobManager:
         return numbers
 
     def stop(self, *tasks: int, kill: bool = False) -> None:
-        """Sends SIGTERM, and SIGKILL after the grace period or with `kill` at once. The grants stay."""
+        """Sends SIGTERM, and SIGKILL after the grace period or with `kill` at once.
+
+        The grants stay.
+        """
         self._stopped.update(tasks)
         self._write("stop", {"tasks": tasks, "kill": kill})
 
     def give_back(self, *grants: Grant | int, again: bool = False) -> None:
-        """Each goes once its tasks have ended. Another replaces it only with `again`, or after a recall."""
+        """Each goes once its tasks have ended.
+
+        Another replaces it only with `again`, or after a recall.
+        """
         for start in range(0, len(grants), MAX_BATCH):
             self._write(
                 "return",
-                {"grants": [int(grant) for grant in grants[start : start + MAX_BATCH]], "again": again},
+                {
+                    "grants": [int(grant) for grant in grants[start : start + MAX_BATCH]],
+                    "again": again,
+                },
             )
 
     def answer_recall(self, *, keep: Iterable[Grant | int], give_up: Iterable[Grant | int]) -> None:
         """Trades recalled grants for as many others of the same request, before the deadline."""
         self._write(
-            "recall", {"keep": [int(grant) for grant in keep], "give_up": [int(grant) for grant in give_up]}
+            "recall",
+            {"keep": [int(grant) for grant in keep], "give_up": [int(grant) for grant in give_up]},
         )
 
     def close(self, failure: str | None = None) -> None:
-        """Stops any tasks, and waits until the job has ended: as succeeded, unless there is a `failure`."""
+        """Stops any tasks, and waits for the job to end: as succeeded, unless given a `failure`."""
         self._left.set()
-        self._write("close", {"failure": failure and failure.encode(errors="replace").decode()[:2000]})
+        self._write(
+            "close", {"failure": failure and failure.encode(errors="replace").decode()[:2000]}
+        )
         self._connection.write("POST", "/v1/jobs/wait", {"jobs": {"ids": [self.id]}}, patient=True)
 
     def detach(self) -> None:
@@ -274,12 +317,16 @@ class JobManager:
             return
         # Nobody is left to use a grant, so each goes as soon as it is empty.
         with _unless_ended():
-            for request in self._connection.get(f"/v1/jobs/{self.id}/grants", patient=True)["requests"]:
+            for request in self._connection.get(f"/v1/jobs/{self.id}/grants", patient=True)[
+                "requests"
+            ]:
                 Request(self, request["name"], request["request"]).__exit__()
         for _, event in self._follow(holdings.cursor):
             if isinstance(event, Unstarted) and event.task in unfinished - self._stopped:
                 raise GrantGone(
-                    "recalled", f"task {event.task} never started", "read the events, and launch it again"
+                    "recalled",
+                    f"task {event.task} never started",
+                    "read the events, and launch it again",
                 )
             if isinstance(event, Exited | Unstarted):
                 unfinished.discard(event.task)
@@ -287,7 +334,7 @@ class JobManager:
                 return
 
     def _identity(self) -> tuple[str, list[str]] | None:
-        """A certificate for the job's processes and our addresses, if the cluster may have other machines."""
+        """The job's certificate and our addresses, if the cluster may have other machines."""
         if not self._connection.get("/v1/cluster", patient=True)["addresses"]:
             return None
         identity = self._write("identity", {})
@@ -297,7 +344,9 @@ class JobManager:
         return self._connection.write(method, f"/v1/jobs/{self.id}/{verb}", body, patient=True)
 
     def _grant(self, fields: dict[str, Any]) -> Grant:
-        return read(Grant, fields, tasks=[read(Launched, task) for task in fields["tasks"]], job=self)
+        return read(
+            Grant, fields, tasks=[read(Launched, task) for task in fields["tasks"]], job=self
+        )
 
     def _follow(self, cursor: int, timeout: float | None = None) -> Iterator[tuple[int, Event]]:
         """Each event, with the cursor that follows it."""
@@ -311,8 +360,13 @@ class JobManager:
                 cursor += 1
                 # A newer cluster may have more kinds.
                 if kind := EVENT_KINDS.get(fields["type"]):
-                    yield cursor, Granted(self._grant(fields)) if kind is Granted else read(kind, fields)
-            if page["ended"] or (time.monotonic() >= deadline and (wait == 0 or not page["events"])):
+                    yield (
+                        cursor,
+                        Granted(self._grant(fields)) if kind is Granted else read(kind, fields),
+                    )
+            if page["ended"] or (
+                time.monotonic() >= deadline and (wait == 0 or not page["events"])
+            ):
                 return
 
     def _keep_renewing(self, lease: float) -> None:

@@ -76,7 +76,7 @@ def group_name(group: int) -> str:
 def with_stand_ins(
     nodes: int, cpus: int, groups: int, config: str = "", gpus: int = 0
 ) -> Iterator[tuple[Weir, Callable[[], object]]]:
-    """A manager whose agents start no process, and a function that waits until they are all back."""
+    """A manager whose agents start no process, and a function that waits until all are back."""
     config += "".join(
         f'[groups."{group_name(group)}"]\nweight = {1 + group % 3}\n' for group in range(groups)
     )

@@ -1,7 +1,7 @@
-"""A real Kubernetes control plane on 127.0.0.1, with Weir's manifests, and a stand-in for its kubelets.
+"""A real Kubernetes control plane on 127.0.0.1, with Weir's manifests and stand-in kubelets.
 
-etcd is Debian's, and the rest comes from conda-forge by `bench/kube-install`. etcd asks for no password,
-so on a machine that others use, run this in a network namespace.
+etcd is Debian's, and the rest comes from conda-forge by `bench/kube-install`. etcd asks for no
+password, so on a machine that others use, run this in a network namespace.
 """
 
 import contextlib
@@ -51,7 +51,9 @@ def free_port() -> int:
         return int(listener.getsockname()[1])
 
 
-def pod(name: str, cpu: str = "1", labels: dict[str, str] | None = None, **spec: Any) -> dict[str, Any]:
+def pod(
+    name: str, cpu: str = "1", labels: dict[str, str] | None = None, **spec: Any
+) -> dict[str, Any]:
     container = {"name": "main", "image": "none", "resources": {"requests": {"cpu": cpu}}}
     spec = {
         "containers": [container],
@@ -69,7 +71,10 @@ class ControlPlane:
         self.local, self.etcd = threading.local(), f"http://127.0.0.1:{free_port()}"
 
     def start(self) -> None:
-        make = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -subj /CN=kube"
+        make = (
+            "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 "
+            "-nodes -subj /CN=kube"
+        )
         make += " -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE"
         make += " -keyout tls.key -out tls.crt"
         subprocess.run(make.split(), cwd=self.folder, check=True, capture_output=True)
@@ -83,16 +88,35 @@ class ControlPlane:
         client += ["--kube-api-qps=5000", "--kube-api-burst=5000"]
         self.spawn("scheduler", PROGRAMS / "kube-scheduler", *client)
         self.spawn(
-            "controllers", PROGRAMS / "kube-controller-manager", *client, f"--controllers={CONTROLLERS}"
+            "controllers",
+            PROGRAMS / "kube-controller-manager",
+            *client,
+            f"--controllers={CONTROLLERS}",
         )
 
     def start_api_server(self) -> None:
         self.spawn(
-            *("api", PROGRAMS / "kube-apiserver", "--bind-address=127.0.0.1", f"--secure-port={self.port}"),
-            *("--tls-cert-file=tls.crt", "--tls-private-key-file=tls.key", f"--etcd-servers={self.etcd}"),
-            *("--token-auth-file=tokens.csv", "--anonymous-auth=false", "--authorization-mode=RBAC"),
+            *(
+                "api",
+                PROGRAMS / "kube-apiserver",
+                "--bind-address=127.0.0.1",
+                f"--secure-port={self.port}",
+            ),
+            *(
+                "--tls-cert-file=tls.crt",
+                "--tls-private-key-file=tls.key",
+                f"--etcd-servers={self.etcd}",
+            ),
+            *(
+                "--token-auth-file=tokens.csv",
+                "--anonymous-auth=false",
+                "--authorization-mode=RBAC",
+            ),
             *("--service-account-key-file=tls.crt", "--service-account-signing-key-file=tls.key"),
-            *("--service-account-issuer=https://kube.invalid", "--service-cluster-ip-range=10.96.0.0/24"),
+            *(
+                "--service-account-issuer=https://kube.invalid",
+                "--service-cluster-ip-range=10.96.0.0/24",
+            ),
             *("--advertise-address=127.0.0.1", "--endpoint-reconciler-type=none"),
             "--disable-admission-plugins=TaintNodesByCondition",
             "--admission-control-config-file=admission.json",
@@ -115,13 +139,24 @@ class ControlPlane:
             "server": f"https://127.0.0.1:{self.port}",
             "certificate-authority": str(self.folder / "tls.crt"),
         }
-        parts = {"cluster": cluster, "user": {"token": token}, "context": {"cluster": "it", "user": "it"}}
+        parts = {
+            "cluster": cluster,
+            "user": {"token": token},
+            "context": {"cluster": "it", "user": "it"},
+        }
         config = {f"{kind}s": [{"name": "it", kind: part}] for kind, part in parts.items()}
-        (path := self.folder / f"{name}.json").write_text(json.dumps({**config, "current-context": "it"}))
+        (path := self.folder / f"{name}.json").write_text(
+            json.dumps({**config, "current-context": "it"})
+        )
         return path
 
     def kubectl(self, *arguments: str, stdin: str = "") -> str:
-        command = [str(PROGRAMS / "kubectl"), "--kubeconfig=admin.json", "--cache-dir=cache", *arguments]
+        command = [
+            str(PROGRAMS / "kubectl"),
+            "--kubeconfig=admin.json",
+            "--cache-dir=cache",
+            *arguments,
+        ]
         done = subprocess.run(command, cwd=self.folder, input=stdin, capture_output=True, text=True)
         if done.returncode != 0:
             raise Refused(done.stderr)
@@ -163,7 +198,9 @@ class ControlPlane:
         with contextlib.suppress(OSError, http.client.HTTPException, ValueError):
             yield from map(json.loads, connection.getresponse())
 
-    def add_node(self, name: str, cpus: int, labels: dict[str, str] | None = None, **spec: Any) -> None:
+    def add_node(
+        self, name: str, cpus: int, labels: dict[str, str] | None = None, **spec: Any
+    ) -> None:
         offers = {"cpu": str(cpus), "memory": "64Gi", "pods": "110"}
         status = {
             "capacity": offers,
@@ -171,7 +208,9 @@ class ControlPlane:
             "conditions": [{"type": "Ready", "status": "True"}],
         }
         self.call(
-            "POST", "nodes", {"metadata": {"name": name, "labels": labels}, "spec": spec, "status": status}
+            "POST",
+            "nodes",
+            {"metadata": {"name": name, "labels": labels}, "spec": spec, "status": status},
         )
 
     def add_namespace(self, name: str, is_enabled: bool) -> None:
@@ -201,12 +240,20 @@ class ControlPlane:
             "-f-",
             stdin=manifests.replace(service, f"url: 'https://127.0.0.1:{self.webhook_port}/gate'"),
         )
-        self.kubeconfig("weir", self.kubectl("create", "token", "weir", "--namespace=weir-system").strip())
+        self.kubeconfig(
+            "weir", self.kubectl("create", "token", "weir", "--namespace=weir-system").strip()
+        )
 
     def start_weir(self, program: Path, name: str = "weir", *options: str) -> Path:
-        """Under its service account. The webhook points to the one named `weir`. Returns its home."""
+        """Under its service account.
+
+        The webhook points to the one named `weir`. Returns its home.
+        """
         port = self.webhook_port if name == "weir" else free_port()
-        places = {"WEIR_HOME": str(self.folder / name), "KUBECONFIG": str(self.folder / "weir.json")}
+        places = {
+            "WEIR_HOME": str(self.folder / name),
+            "KUBECONFIG": str(self.folder / "weir.json"),
+        }
         self.spawn(name, program, "kube", f"--webhook=127.0.0.1:{port}", *options, **places)
         return self.folder / name
 

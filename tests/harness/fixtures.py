@@ -26,7 +26,9 @@ UNTIL_GO = ["sh", "-c", "while [ ! -e go ] && [ -d home ]; do sleep 0.02; done"]
 
 def until(job, kind, holds=lambda _: True):
     """The job's next event of a kind."""
-    return next(event for event in job.events(timeout=30) if isinstance(event, kind) and holds(event))
+    return next(
+        event for event in job.events(timeout=30) if isinstance(event, kind) and holds(event)
+    )
 
 
 def skip_without(need, is_there):
@@ -178,13 +180,15 @@ def refused(host, *arguments, user=None, stdin=""):
 
 @pytest.fixture
 def slurm(lab, monkeypatch):
-    """Puts Slurm's commands in PATH, and gives a way to run a shell line that must end with a given code."""
+    """Puts Slurm's commands in PATH, and gives a way to run a shell line and check its code."""
     lab.weir("slurm", "install", "bin")
     monkeypatch.setenv("PATH", f"{lab.folder}/bin:{os.environ['PATH']}")
 
     def shell(line, *arguments, code=0):
         command = ["bash", "-c", line, "-", *arguments]
-        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=60)
+        done = subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=60
+        )
         assert done.returncode == code, done
         return (done.stderr if code else done.stdout).strip()
 

@@ -1,4 +1,7 @@
-"""Several hosts on one machine, each with its own network, mounts, name and users. It needs root."""
+"""Several hosts on one machine, each with its own network, mounts, name and users.
+
+It needs root.
+"""
 
 import contextlib
 import os
@@ -51,7 +54,9 @@ class Host:
     def set_users(self, *users: str) -> None:
         """Ana is in the Unix group `vision`."""
         added = {
-            "passwd": [f"{user}:x:{USERS[user] + self.number}:{USERS[user]}::/:/bin/sh" for user in users],
+            "passwd": [
+                f"{user}:x:{USERS[user] + self.number}:{USERS[user]}::/:/bin/sh" for user in users
+            ],
             "group": [f"{UNIX_GROUP}:x:63000:ana", *(f"{user}:x:{USERS[user]}:" for user in users)],
         }
         for name, lines in added.items():
@@ -61,7 +66,11 @@ class Host:
 
     def command(self, *command: object, user: str | None = None) -> list[str]:
         """Root has the host's home. A user has an empty one, and finds the cluster as users do."""
-        home = {"HOME": self.site.folder / f"{user}@{self.name}"} if user else {"WEIR_HOME": self.inner_home}
+        home = (
+            {"HOME": self.site.folder / f"{user}@{self.name}"}
+            if user
+            else {"WEIR_HOME": self.inner_home}
+        )
         variables = [f"{name}={value}" for name, value in {**self.environment, **home}.items()]
         as_user = ["setpriv", "--reuid", user, "--regid", user, "--init-groups"] if user else []
         enter = [
@@ -79,7 +88,11 @@ class Host:
         self, *command: object, user: str | None = None, stdin: str = ""
     ) -> subprocess.CompletedProcess[str]:
         return subprocess.run(
-            self.command(*command, user=user), input=stdin, capture_output=True, text=True, timeout=120
+            self.command(*command, user=user),
+            input=stdin,
+            capture_output=True,
+            text=True,
+            timeout=120,
         )
 
     def run(self, *command: object, user: str | None = None, stdin: str = "") -> str:
@@ -103,7 +116,10 @@ class Host:
         found = {}
         for folder in Path("/proc").glob("[0-9]*"):
             with contextlib.suppress(OSError):
-                if os.readlink(folder / "ns/net") == self.namespace and int(folder.name) != self.holder.pid:
+                if (
+                    os.readlink(folder / "ns/net") == self.namespace
+                    and int(folder.name) != self.holder.pid
+                ):
                     found[int(folder.name)] = (folder / "comm").read_text().strip()
         return found
 
@@ -121,7 +137,15 @@ class Host:
         """The same, between it and some others only."""
         for near, far in [pair for other in others for pair in ((self, other), (other, self))]:
             nowhere = ["lladdr", "02:00:00:00:00:01", "nud", "permanent"] if is_cut else []
-            near.run("ip", "neigh", "replace" if is_cut else "delete", far.address, "dev", "eth0", *nowhere)
+            near.run(
+                "ip",
+                "neigh",
+                "replace" if is_cut else "delete",
+                far.address,
+                "dev",
+                "eth0",
+                *nowhere,
+            )
 
 
 class Site:
@@ -134,24 +158,35 @@ class Site:
     def add(self, name: str, users: tuple[str, ...] = tuple(USERS)) -> Host:
         self.hosts.append(host := Host(self, name, len(self.hosts) + 1))
         port = f"port{host.number}"
-        self.switch.run("ip", "link", "add", port, "type", "veth", "peer", "eth0", "netns", host.holder.pid)
+        self.switch.run(
+            "ip", "link", "add", port, "type", "veth", "peer", "eth0", "netns", host.holder.pid
+        )
         self.switch.run("ip", "link", "set", port, "master", "bridge0", "up")
         host.run("hostname", name)
         # Root's daemons mark their machine in these two.
         for folder in ("/run", "/var/lib"):
             host.run("mount", "-t", "tmpfs", "-o", "mode=755", "tmpfs", folder)
         host.run(
-            "sh", "-ec", f"ip link set lo up; ip addr add {host.address}/24 dev eth0; ip link set eth0 up"
+            "sh",
+            "-ec",
+            f"ip link set lo up; ip addr add {host.address}/24 dev eth0; ip link set eth0 up",
         )
         host.set_users(*users)
         return host
 
     def give_up(self) -> NoReturn:
-        """Ends the process from an exception's handler, with the ends of the logs. Threads may be waiting."""
+        """Ends the process from an exception's handler, with the ends of the logs.
+
+        Threads may be waiting.
+        """
         traceback.print_exc()
         for log in (log for host in self.hosts for log in host.home.glob("*.log")):
             print(
-                log.parent.name, *log.read_text().splitlines()[-15:], sep="\n  ", file=sys.stderr, flush=True
+                log.parent.name,
+                *log.read_text().splitlines()[-15:],
+                sep="\n  ",
+                file=sys.stderr,
+                flush=True,
             )
         self.close()
         os._exit(1)
@@ -159,7 +194,9 @@ class Site:
     def close(self) -> None:
         # Supervisors come last, as they remove their cgroups if they are let.
         for spared in ("weir-supervisor", None):
-            for pid, name in [process for host in self.hosts for process in host.processes().items()]:
+            for pid, name in [
+                process for host in self.hosts for process in host.processes().items()
+            ]:
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(pid, 0 if name == spared else signal.SIGKILL)
             with contextlib.suppress(TimeoutError):

@@ -1,4 +1,7 @@
-"""Real etcd members and Weir managers, each on a host of its own. It needs root, and Debian's etcd."""
+"""Real etcd members and Weir managers, each on a host of its own.
+
+It needs root, and Debian's etcd.
+"""
 
 import json
 import subprocess
@@ -8,9 +11,15 @@ from harness.hosts import Host, Site, eventually
 
 
 class Etcd:
-    def __init__(self, site: Site, members: int = 3, *options: object, scheme: str = "http") -> None:
+    def __init__(
+        self, site: Site, members: int = 3, *options: object, scheme: str = "http"
+    ) -> None:
         self.hosts = [site.add(f"e{number + 1}") for number in range(members)]
-        self.options, self.scheme, self.processes = options, scheme, dict[Host, subprocess.Popen[bytes]]()
+        self.options, self.scheme, self.processes = (
+            options,
+            scheme,
+            dict[Host, subprocess.Popen[bytes]](),
+        )
         self.urls = ",".join(f"{scheme}://{host.address}:2379" for host in self.hosts)
         for host in self.hosts:
             self.start(host)
@@ -21,8 +30,17 @@ class Etcd:
         command = host.command(
             *("etcd", "--name", host.name, "--data-dir", host.inner_home / "etcd"),
             *("--listen-client-urls", own, "--advertise-client-urls", own),
-            *("--listen-peer-urls", peers[host.name], "--initial-advertise-peer-urls", peers[host.name]),
-            *("--initial-cluster", ",".join(f"{name}={url}" for name, url in peers.items()), *self.options),
+            *(
+                "--listen-peer-urls",
+                peers[host.name],
+                "--initial-advertise-peer-urls",
+                peers[host.name],
+            ),
+            *(
+                "--initial-cluster",
+                ",".join(f"{name}={url}" for name, url in peers.items()),
+                *self.options,
+            ),
         )
         self.processes[host] = subprocess.Popen(command, stderr=subprocess.DEVNULL)
 
@@ -34,11 +52,22 @@ class Etcd:
         return self.hosts[0].run("etcdctl", "--endpoints", self.urls, *arguments)
 
     def await_health(self, *options: object) -> None:
-        check = ("etcdctl", "--endpoints", self.urls, "--command-timeout=1s", *options, "endpoint", "health")
+        check = (
+            "etcdctl",
+            "--endpoints",
+            self.urls,
+            "--command-timeout=1s",
+            *options,
+            "endpoint",
+            "health",
+        )
         eventually(lambda: self.hosts[0].attempt(*check).returncode == 0)
 
     def statuses(self) -> list[Any]:
-        return [member["Status"] for member in json.loads(self.control("endpoint", "status", "-w", "json"))]
+        return [
+            member["Status"]
+            for member in json.loads(self.control("endpoint", "status", "-w", "json"))
+        ]
 
 
 def start_managers(hosts: list[Host], etcd: Etcd, *options: object) -> str:
@@ -46,7 +75,9 @@ def start_managers(hosts: list[Host], etcd: Etcd, *options: object) -> str:
     options = ("manager", "--detach", "--etcd", etcd.urls, *options)
     hosts[0].weir(*options, "--listen", hosts[0].address)
     for host in hosts[1:]:
-        host.weir(*options, "--listen", host.address, "--join", "-", stdin=hosts[0].weir("etcd", "key"))
+        host.weir(
+            *options, "--listen", host.address, "--join", "-", stdin=hosts[0].weir("etcd", "key")
+        )
     return hosts[0].weir("token", "join").split()[-1]
 
 

@@ -12,20 +12,27 @@ SCRIPT = Path(__file__).with_name("slurm-up")
 
 
 def is_available() -> bool:
-    is_real_root = Path("/proc/self/uid_map").read_text().split()[:2] == ["0", "0"] and os.geteuid() == 0
+    is_real_root = (
+        Path("/proc/self/uid_map").read_text().split()[:2] == ["0", "0"] and os.geteuid() == 0
+    )
     return is_real_root and shutil.which("slurmctld", path="/usr/sbin") is not None
 
 
 @contextmanager
 def started(cpus: int, **options: object) -> Iterator[dict[str, str]]:
-    """Gives the environment in which Slurm's commands reach it. The options are slurm-up's settings."""
+    """Gives the environment in which Slurm's commands reach it.
+
+    The options are slurm-up's settings.
+    """
     with tempfile.TemporaryDirectory(prefix="slurm-bench-") as folder:
         Path(folder).chmod(0o755)
         settings = {
             **os.environ,
             **{f"SLURM_UP_{name.upper()}": str(value) for name, value in options.items()},
         }
-        subprocess.run([SCRIPT, folder, str(cpus)], env=settings, check=True, stdout=subprocess.DEVNULL)
+        subprocess.run(
+            [SCRIPT, folder, str(cpus)], env=settings, check=True, stdout=subprocess.DEVNULL
+        )
         try:
             yield {**os.environ, "SLURM_CONF": f"{folder}/slurm.conf", "PATH": "/usr/bin:/bin"}
         finally:

@@ -1,4 +1,4 @@
-"""A virtual machine with cgroup v2, systemd and an NFS server, made of this machine's own programs."""
+"""A virtual machine with cgroup v2, systemd and an NFS server, made of this machine's programs."""
 
 import base64
 import contextlib
@@ -13,18 +13,21 @@ from harness.fixtures import REPOSITORY
 
 SEARCH_PATH = "/lib/systemd:/usr/bin:/usr/sbin"
 PROGRAMS = """
-    systemd systemctl systemd-run systemd-journald journalctl systemd-logind loginctl systemd-user-runtime-dir
-    systemd-shutdown dbus-daemon runuser unshare pgrep rpcbind rpc.mountd rpc.nfsd exportfs mount.nfs
+    systemd systemctl systemd-run systemd-journald journalctl systemd-logind loginctl
+    systemd-user-runtime-dir systemd-shutdown dbus-daemon runuser unshare pgrep rpcbind rpc.mountd
+    rpc.nfsd exportfs mount.nfs
 """
 # Debian's own, so that logins, users' managers and the shutdown behave as they do on a real node.
 SYSTEM_UNITS = """
-    basic.target multi-user.target sysinit.target sockets.target shutdown.target umount.target final.target
-    network-online.target remote-fs.target nss-user-lookup.target reboot.target systemd-reboot.service
-    dbus.service dbus.socket systemd-journald.service systemd-journald.socket systemd-journald-dev-log.socket
-    systemd-logind.service
-    user.slice user@.service user-runtime-dir@.service
+    basic.target multi-user.target sysinit.target sockets.target shutdown.target umount.target
+    final.target network-online.target remote-fs.target nss-user-lookup.target reboot.target
+    systemd-reboot.service dbus.service dbus.socket systemd-journald.service systemd-journald.socket
+    systemd-journald-dev-log.socket systemd-logind.service user.slice user@.service
+    user-runtime-dir@.service
 """
-USER_UNITS = "basic.target default.target shutdown.target exit.target systemd-exit.service app.slice"
+USER_UNITS = (
+    "basic.target default.target shutdown.target exit.target systemd-exit.service app.slice"
+)
 USERS = {"root": 0, "messagebus": 100, "_rpc": 101, "ana": 1000, "ben": 1001, "nobody": 65534}
 # A command that takes longer than this has hung, however slow the emulation is.
 COMMAND_SECONDS = 200
@@ -35,7 +38,12 @@ def find(program):
 
 
 def has_tools():
-    return all(map(find, [*PROGRAMS.split(), "qemu-system-x86_64", "busybox", "mke2fs", "modprobe", "strip"]))
+    return all(
+        map(
+            find,
+            [*PROGRAMS.split(), "qemu-system-x86_64", "busybox", "mke2fs", "modprobe", "strip"],
+        )
+    )
 
 
 def output_of(*command):
@@ -85,7 +93,12 @@ class Disk:
         modules = Path("/lib").glob("*/security/pam_*.so")
         pam = [path for path in modules if path.stem in ("pam_systemd", "pam_permit")]
         # Since version 255, systemd starts each command by way of a program of its own.
-        for program in [*map(find, PROGRAMS.split()), find("busybox"), find("systemd-executor"), *pam]:
+        for program in [
+            *map(find, PROGRAMS.split()),
+            find("busybox"),
+            find("systemd-executor"),
+            *pam,
+        ]:
             if program:
                 self.copy(program)
                 self.copy_libraries_of(program)
@@ -95,7 +108,12 @@ class Disk:
             self.copy(f"/lib/systemd/system/{unit}")
         for unit in USER_UNITS.split():
             self.copy(f"/usr/lib/systemd/user/{unit}")
-        for path in ("/etc/netconfig", "/etc/protocols", "/etc/services", "/usr/share/dbus-1/system.conf"):
+        for path in (
+            "/etc/netconfig",
+            "/etc/protocols",
+            "/etc/services",
+            "/usr/share/dbus-1/system.conf",
+        ):
             self.copy(path)
         for name in ("systemd1", "login1"):
             self.copy(f"/usr/share/dbus-1/system.d/org.freedesktop.{name}.conf")
@@ -115,7 +133,9 @@ class Disk:
     def add_modules(self, kernel):
         """Copies the modules for NFS, and lists them in the order in which they can be loaded."""
         version = next(kernel.glob("lib/modules/*")).name
-        plan = output_of(find("modprobe"), "-d", kernel, "-S", version, "-D", "-a", "nfsd", "nfsv3", "nfsv4")
+        plan = output_of(
+            find("modprobe"), "-d", kernel, "-S", version, "-D", "-a", "nfsd", "nfsv3", "nfsv4"
+        )
         modules = dict.fromkeys(re.findall(r"^insmod (\S+)", plan, re.MULTILINE))
         for number, module in enumerate(modules):
             self.copy(module, f"/lib/modules/{number:02}-{Path(module).name}")
@@ -163,12 +183,16 @@ class Machine:
         kernel_line += " console=ttyS0 quiet mitigations=off"
         options = f"""
             -nodefaults -no-reboot -display none -m 1024 -cpu max -kernel {self.kernel}
-            -drive file={self.image},format=raw,if=none,id=disk,cache=unsafe -device nvme,drive=disk,serial=1
-            -serial file:{self.console} -chardev socket,id=port,fd={theirs.fileno()} -serial chardev:port
+            -drive file={self.image},format=raw,if=none,id=disk,cache=unsafe
+            -device nvme,drive=disk,serial=1
+            -serial file:{self.console}
+            -chardev socket,id=port,fd={theirs.fileno()} -serial chardev:port
         """
         command = ["qemu-system-x86_64", *options.split(), "-append", kernel_line]
         with ours, theirs:
-            self.qemu = self.running.enter_context(subprocess.Popen(command, pass_fds=[theirs.fileno()]))
+            self.qemu = self.running.enter_context(
+                subprocess.Popen(command, pass_fds=[theirs.fileno()])
+            )
             self.running.callback(self.qemu.kill)
             self.port = self.running.enter_context(ours.makefile("rwb"))
         while not (line := self.port.readline()).startswith(b"ready"):

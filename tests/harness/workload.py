@@ -13,10 +13,11 @@ import weir_cluster as weir
 from harness.hosts import Site, eventually
 
 WRONGS = ("lost", "repeated", "overlapped", "gpus_shared", "processes_left", "grants_left")
-# A lock that cannot be had at once shows two live attempts at a task, or two owners of a GPU. The locks pass
-# to a child in a session of its own, which must be gone too before the next may start.
+# A lock that cannot be had at once shows two live attempts at a task, or two owners of a GPU. The
+# locks pass to a child in a session of its own, which must be gone too before the next may start.
 TASK = """
-exec 8> "locks/$WEIR_JOB.$WEIR_TASK" 9> "locks/$WEIR_NODE.${CUDA_VISIBLE_DEVICES:-$WEIR_JOB.$WEIR_TASK}"
+exec 8> "locks/$WEIR_JOB.$WEIR_TASK"
+exec 9> "locks/$WEIR_NODE.${CUDA_VISIBLE_DEVICES:-$WEIR_JOB.$WEIR_TASK}"
 read -r uptime _ < /proc/uptime
 start="$WEIR_JOB $WEIR_TASK $uptime starts on $WEIR_NODE for $0 s with GPUs [$CUDA_VISIBLE_DEVICES]"
 flock -n 8 || echo "$start" >> overlapped
@@ -44,7 +45,10 @@ class Workload:
 
     def feed(self, tasks: int, dice: random.Random, faults_are_over: threading.Event) -> None:
         numbers = itertools.count()
-        while not faults_are_over.is_set() or sum(size for size, _ in self.acknowledged.values()) < tasks:
+        while (
+            not faults_are_over.is_set()
+            or sum(size for size, _ in self.acknowledged.values()) < tasks
+        ):
             size, seconds, options = dice.choice(self.kinds)
             try:
                 if len(self.cluster.jobs(state="waiting")) > 2:
@@ -78,12 +82,15 @@ class Workload:
                 starts = [line for line in self.lines("ran") if line.startswith(f"{job} {task} ")]
                 events = [(float(line.split()[2]), line.split(maxsplit=3)[3]) for line in starts]
                 events += [event for event in self.history if 0 <= float(at) - event[0] < 20]
-                story = [f"{moment - float(at):+7.2f} s  {event}" for moment, event in sorted(events)]
+                story = [
+                    f"{moment - float(at):+7.2f} s  {event}" for moment, event in sorted(events)
+                ]
                 print(f"{kind}: job {job}, task {task}", *story, sep="\n  ", file=sys.stderr)
 
     def judge(self) -> dict[str, int]:
         jobs = {
-            job.id: job for job in self.cluster.wait([job.id for job in self.cluster.jobs()], timeout=300)
+            job.id: job
+            for job in self.cluster.wait([job.id for job in self.cluster.jobs()], timeout=300)
         }
         runs = Counter((int(job), int(task)) for job, task, *_ in map(str.split, self.lines("ran")))
         ran_in = Counter(job for job, _ in runs)
@@ -102,7 +109,9 @@ class Workload:
             ]
 
         with contextlib.suppress(TimeoutError):
-            eventually(lambda: not left() and all(node["state"] == "up" for node in self.cluster.nodes()))
+            eventually(
+                lambda: not left() and all(node["state"] == "up" for node in self.cluster.nodes())
+            )
         return {
             "tasks": sum(size for size, _ in self.acknowledged.values()),
             "failed_by_a_fault": sum(job.tasks["failed"] for job in jobs.values()),
@@ -111,7 +120,8 @@ class Workload:
             "repeated": len(jobs)
             - len({job.name for job in jobs.values()})
             + sum(
-                count > 1 and not self.acknowledged.get(job, (0, True))[1] for (job, _), count in runs.items()
+                count > 1 and not self.acknowledged.get(job, (0, True))[1]
+                for (job, _), count in runs.items()
             ),
             "overlapped": len(self.lines("overlapped")),
             "gpus_shared": len(self.lines("shared")),
