@@ -5,7 +5,7 @@
 use std::collections::VecDeque;
 
 use weir_api::grants::{Closing, Event, Exited, Launch, Opening, Request, Return, TaskInGrant};
-use weir_api::{Client, Code, Error, Home, JobManager, State};
+use weir_api::{Client, Code, Error, Home, JobManager, ReasonCode, State};
 
 const TASKS: u64 = 12;
 
@@ -38,7 +38,7 @@ async fn main() -> Result<(), Error> {
             Some(Event::Exited(Exited {
                 reason: Some(reason),
                 ..
-            })) if reason.code != "evicted" => failure = Some(reason.message),
+            })) if reason.code != ReasonCode::Evicted => failure = Some(reason.message),
             Some(
                 Event::Exited(Exited { grant, name, .. })
                 | Event::Unstarted(TaskInGrant { grant, name, .. }),

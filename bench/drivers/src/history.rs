@@ -3,7 +3,7 @@ use std::error::Error;
 use futures_util::future::try_join_all;
 use weir_client::{Client, Key, Remote};
 use weir_protocol::units::{CPU, GPU, MEM};
-use weir_protocol::{Resources, Submission};
+use weir_protocol::{Resources, Run, Submission};
 
 const AT_ONCE: u64 = 200;
 const HOUR: u64 = 3_600_000_000;
@@ -30,14 +30,17 @@ pub fn run(options: Options) -> Result<(), Box<dyn Error>> {
         for number in (first..options.jobs).step_by(AT_ONCE as usize) {
             let ago = 4 * HOUR + YEAR / options.jobs * (options.jobs - number);
             let submission = Submission {
-                command: [
-                    "past".into(),
-                    ago.to_string(),
-                    random.u64(..4 * HOUR).to_string(),
-                ]
-                .map(Into::into)
-                .into(),
-                folder: "/".into(),
+                run: Run {
+                    command: [
+                        "past".into(),
+                        ago.to_string(),
+                        random.u64(..4 * HOUR).to_string(),
+                    ]
+                    .map(Into::into)
+                    .into(),
+                    folder: "/".into(),
+                    ..Run::default()
+                },
                 name: Some(format!(
                     "{}-{number}",
                     ["train", "evaluate", "preprocess"][random.usize(..3)]

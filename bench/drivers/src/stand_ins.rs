@@ -206,13 +206,14 @@ impl StandIn {
                 if let Some(program) = program {
                     let number = |at: usize| {
                         program
+                            .run
                             .command
                             .get(at)
                             .and_then(|text| text.lossy().parse().ok())
                             .unwrap_or(0)
                     };
-                    grant.lasts = program.command[0].0 == b"sleep";
-                    grant.past = if program.command[0].0 == b"past" {
+                    grant.lasts = program.run.command[0].0 == b"sleep";
+                    grant.past = if program.run.command[0].0 == b"past" {
                         (number(1), number(2))
                     } else {
                         (0, 0)

@@ -7,7 +7,7 @@ use weir_core::{
 pub use weir_protocol::describe::show_labels;
 use weir_protocol::text::count;
 use weir_protocol::units::{GPU, MEM, show_amount, show_resource};
-use weir_protocol::{Code, Error, Group, Reason, Resources};
+use weir_protocol::{Code, Error, Group, Reason, ReasonCode, Resources};
 
 fn option(resource: &str, amount: u64) -> String {
     let amount = show_amount(resource, amount);
@@ -177,9 +177,9 @@ pub fn rules_fault(fault: &RulesFault) -> Error {
 
 pub fn wait(wait: &Wait) -> Reason {
     match wait {
-        Wait::Impossible(cause) => Reason::new("cannot_fit", refusal(cause).message),
+        Wait::Impossible(cause) => Reason::new(ReasonCode::CannotFit, refusal(cause).message),
         Wait::NodesDown => Reason::new(
-            "nodes_down",
+            ReasonCode::NodesDown,
             "the nodes that could run it are down, drained or set aside",
         ),
         Wait::AtMax {
@@ -193,16 +193,16 @@ pub fn wait(wait: &Wait) -> Reason {
                 show_resource(resource, *max),
             );
             Reason::new(
-                "group_max",
+                ReasonCode::GroupMax,
                 format!("group `{group}` holds {held} of its max of {max}"),
             )
         }
         Wait::NoRoom { short_of } if short_of.is_empty() => Reason::new(
-            "no_room",
+            ReasonCode::NoRoom,
             "waiting for enough room on the nodes that it may use",
         ),
         Wait::NoRoom { short_of } => Reason::new(
-            "no_room",
+            ReasonCode::NoRoom,
             format!("waiting for free {}", short_of.join(" and ")),
         ),
         Wait::AtTaskLimit { group, user, limit } => {
@@ -210,7 +210,7 @@ pub fn wait(wait: &Wait) -> Reason {
                 .as_ref()
                 .map_or(String::new(), |user| format!("{user} in "));
             Reason::new(
-                "task_limit",
+                ReasonCode::TaskLimit,
                 format!(
                     "{who}group `{group}` is at the limit of {}",
                     count(*limit, "running task")
@@ -218,30 +218,30 @@ pub fn wait(wait: &Wait) -> Reason {
             )
         }
         Wait::AtTinyTaskLimit => Reason::new(
-            "task_limit",
+            ReasonCode::TaskLimit,
             "its user runs as many tasks of under 0.1 CPU as one may on each node that has room",
         ),
         Wait::Guaranteed { resource } => Reason::new(
-            "guaranteed",
+            ReasonCode::Guaranteed,
             format!("the {resource} that it needs is guaranteed to other groups"),
         ),
         Wait::Managers => Reason::new(
-            "job_managers",
+            ReasonCode::JobManagers,
             "another job manager would leave too little room for their tasks",
         ),
         Wait::Reserved { .. } => Reason::new(
-            "holding",
+            ReasonCode::Holding,
             "it is next, and room is being held for it by a reservation",
         ),
         Wait::ReservedFor(job) => Reason::new(
-            "held_for_other",
+            ReasonCode::HeldForOther,
             format!("the free room is held for job {job}, which has reserved it"),
         ),
         Wait::Reclaiming => Reason::new(
-            "reclaiming",
+            ReasonCode::Reclaiming,
             "it has reclaimed room, and the tasks there are stopping",
         ),
-        Wait::Next => Reason::new("next", "it is about to start"),
+        Wait::Next => Reason::new(ReasonCode::Next, "it is about to start"),
     }
 }
 

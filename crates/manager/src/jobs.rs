@@ -104,7 +104,7 @@ impl Cluster {
     }
 
     /// Does as a user asks. `cause` explains a stop.
-    pub fn change(&mut self, id: JobId, action: Action, cause: &str) {
+    pub fn change(&mut self, id: JobId, action: Action, cause: &Reason) {
         if !self.batch.change(id, action, cause, &mut self.broker) {
             self.outside.change(id, action, cause, &mut self.broker);
         }

@@ -2,7 +2,7 @@
 
 use nix::sys::signal::Signal;
 use weir_protocol::agent::Outcome;
-use weir_protocol::{JobId, Reason, State};
+use weir_protocol::{JobId, Reason, ReasonCode, State};
 
 use crate::storage_limits::Limit;
 use crate::store::Progress;
@@ -28,31 +28,35 @@ pub fn exit_code(outcome: &Outcome) -> Option<i32> {
 pub fn reason(outcome: &Outcome) -> Option<Reason> {
     Some(match outcome {
         Outcome::Exited(0) => return None,
-        Outcome::Exited(code) => Reason::new(Reason::EXIT, format!("exit code {code}")),
+        Outcome::Exited(code) => Reason::new(ReasonCode::Exit, format!("exit code {code}")),
         Outcome::Signalled(number) => {
             let name = Signal::try_from(*number)
                 .map_or(format!("signal {number}"), |signal| signal.to_string());
-            Reason::new(Reason::SIGNAL, format!("killed by {name}"))
+            Reason::new(ReasonCode::Signal, format!("killed by {name}"))
         }
-        Outcome::Evicted => Reason::new("evicted", "stopped to make room for another job"),
-        Outcome::Requeued => Reason::new("requeued", "stopped by its owner, to run again"),
-        Outcome::Deleted => Reason::new("cancelled", "its pod was deleted"),
+        Outcome::Evicted => {
+            Reason::new(ReasonCode::Evicted, "stopped to make room for another job")
+        }
+        Outcome::Requeued => {
+            Reason::new(ReasonCode::Requeued, "stopped by its owner, to run again")
+        }
+        Outcome::Deleted => Reason::new(ReasonCode::Cancelled, "its pod was deleted"),
         Outcome::TimedOut => Reason::new(
-            "time_limit",
+            ReasonCode::TimeLimit,
             "stopped at its time limit; raise --time to give it longer",
         ),
         Outcome::OutOfMemory => {
             let message = "killed as it ran out of memory: it passed its --mem, or had none and was furthest over its \
                            part of a node that ran short; ask for more with --mem";
-            Reason::new("out_of_memory", message)
+            Reason::new(ReasonCode::OutOfMemory, message)
         }
         Outcome::CutOff => Reason::new(
-            "cut_off",
+            ReasonCode::CutOff,
             "stopped, as its node was out of touch for longer than its lease",
         ),
-        Outcome::Fault { cause, .. } => Reason::new("fault", cause),
+        Outcome::Fault { cause, .. } => Reason::new(ReasonCode::Fault, cause),
         Outcome::Lost => Reason::new(
-            "lost",
+            ReasonCode::Lost,
             "its node or its supervisor died under it; with --retries it would run again",
         ),
     })
@@ -68,14 +72,17 @@ pub fn past_tense(state: State) -> &'static str {
 
 pub fn held(job: JobId, progress: &Progress) -> Reason {
     match progress.held_by_admin {
-        true => Reason::new("held_by_admin", "an administrator has held it"),
-        false => Reason::new("held", format!("it is held until `weir release {job}`")),
+        true => Reason::new(ReasonCode::HeldByAdmin, "an administrator has held it"),
+        false => Reason::new(
+            ReasonCode::Held,
+            format!("it is held until `weir release {job}`"),
+        ),
     }
 }
 
 pub fn preempted() -> Reason {
     Reason::new(
-        Reason::PREEMPTED,
+        ReasonCode::Preempted,
         "stopped to make room for another job, and not to be queued again",
     )
 }
@@ -89,5 +96,5 @@ pub fn at_storage_limit(limit: Limit) -> Reason {
             "the manager's disk is nearly full, and its user has had their part of what is left"
         }
     };
-    Reason::new("storage_limit", message)
+    Reason::new(ReasonCode::StorageLimit, message)
 }

@@ -24,7 +24,7 @@ impl TokenKind {
 }
 
 /// All that the cluster keeps of a token, but for the digest of its secret.
-#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Token {
     pub id: String,
     pub kind: TokenKind,

@@ -6,11 +6,11 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::text::OsText;
 use crate::units::Micros;
-use crate::{Error, JobId, Labels, Output, Resources, TerminalSize, Usage};
+use crate::{Error, JobId, Labels, Resources, Run, TerminalSize, Usage, flat};
 
 pub const PATH: &str = "/v1/agent";
 /// Raised only when added fields will not do. It goes in a header, which every version can read.
@@ -63,26 +63,55 @@ pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> std::io::Result<T> {
     rmp_serde::from_slice(bytes).map_err(std::io::Error::other)
 }
 
-/// What a job's tasks have in common.
+/// What a job's tasks have in common. The encoding is flat, with the time limit in microseconds, as
+/// that is what every agent and supervisor of this [`VERSION`] reads.
 #[derive(Clone, Debug, Serialize, Deserialize)]
+// `remote` makes the derived code inherent functions, which the traits below call.
+#[serde(remote = "Self")]
 pub struct Program {
     pub job: JobId,
     pub user: String,
-    pub command: Vec<OsText>,
-    pub folder: OsText,
+    #[serde(
+        flatten,
+        skip_deserializing,
+        serialize_with = "Run::serialize_for_agent"
+    )]
+    pub run: Run,
     /// Each entry is followed by a NUL.
     pub environment: Bytes,
-    pub umask: Option<u32>,
-    pub output: Output,
     pub many_tasks: bool,
-    pub one_stream: bool,
     pub gang: Option<Gang>,
-    pub time_limit: Option<Micros>,
     pub grace: Micros,
     /// A client feeds its input and reads its output as it comes.
     pub attached: bool,
     pub is_job_manager: bool,
-    pub terminal: Option<TerminalSize>,
+}
+
+impl Serialize for Program {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        Self::serialize(self, serializer)
+    }
+}
+
+impl<'de> Deserialize<'de> for Program {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        flat::deserialize(deserializer)
+    }
+}
+
+impl flat::HasRun for Program {
+    const DENIES_UNKNOWN_FIELDS: bool = false;
+
+    fn read_own_fields<'de, D: Deserializer<'de>>(fields: D) -> Result<Self, D::Error> {
+        Self::deserialize(fields)
+    }
+
+    fn set_run(&mut self, mut run: Run) {
+        // The number that was read counts microseconds. A float holds any valid limit exactly.
+        let limit = run.time_limit.map(|micros| micros as Micros);
+        run.set_time_limit(limit);
+        self.run = run;
+    }
 }
 
 /// How a gang's tasks find each other. A task's index is its rank.
@@ -313,7 +342,7 @@ pub enum Outcome {
     Lost,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum KeptOutput {
     /// So short that the manager stores it, and no file is made.
     Inline(Bytes),
@@ -344,9 +373,19 @@ pub struct Exit {
 }
 
 impl Exit {
-    /// For a task that left nothing to report.
+    /// For a task that left nothing to report, and is taken to have ended now.
     pub fn bare(launch: Launch, started: Micros, outcome: Outcome) -> Self {
         let ended = crate::units::now().max(started);
+        Self::without_report(launch, started, ended, outcome)
+    }
+
+    /// For a task that left nothing to report. This reads no clock.
+    pub fn without_report(
+        launch: Launch,
+        started: Micros,
+        ended: Micros,
+        outcome: Outcome,
+    ) -> Self {
         Self {
             launch,
             started,

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::str::FromStr;
+use std::sync::OnceLock;
 
 use serde::{Deserialize, Serialize};
 
@@ -26,18 +27,71 @@ impl Range {
     fn last(&self) -> u32 {
         self.index(self.count - 1)
     }
+
+    fn position_of(&self, index: u32) -> Option<u32> {
+        let distance = index.checked_sub(self.first)?;
+        (distance.is_multiple_of(self.step) && index <= self.last())
+            .then(|| self.position + distance / self.step)
+    }
+}
+
+/// An entry in a list of an array's ranges by their first indices.
+#[derive(Clone, Copy, Debug)]
+struct SortedRange {
+    /// The range's place in the order written.
+    number: u32,
+    /// The highest index in this range and in those before it in the list.
+    highest_index: u32,
 }
 
 /// Tasks have an index, which the user chose, and a position, which counts from 0 in the order written.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Array {
     ranges: Vec<Range>,
+    /// Each range begins after the one before it ends, so `ranges` can be searched as it is.
+    is_ascending: bool,
+    /// The first search of any other array makes this, so that reading an array sorts nothing.
+    sorted: OnceLock<Box<[SortedRange]>>,
     /// How many may run at once.
     pub limit: Option<u32>,
 }
 
+impl PartialEq for Array {
+    fn eq(&self, other: &Self) -> bool {
+        self.ranges == other.ranges && self.limit == other.limit
+    }
+}
+
+impl Eq for Array {}
+
 impl Array {
+    fn empty(limit: Option<u32>) -> Self {
+        Self {
+            ranges: Vec::new(),
+            is_ascending: true,
+            sorted: OnceLock::new(),
+            limit,
+        }
+    }
+
+    fn push(&mut self, first: u32, step: u32, count: u32) {
+        if self
+            .ranges
+            .last()
+            .is_some_and(|range| range.last() >= first)
+        {
+            self.is_ascending = false;
+        }
+        let position = self.count();
+        self.ranges.push(Range {
+            first,
+            step,
+            count,
+            position,
+        });
+    }
+
     pub fn count(&self) -> u32 {
         self.ranges
             .last()
@@ -58,10 +112,7 @@ impl Array {
 
     /// The part of it at these positions, unless that is none.
     pub fn at(&self, positions: impl IntoIterator<Item = std::ops::Range<u32>>) -> Option<Self> {
-        let mut part = Self {
-            ranges: Vec::new(),
-            limit: self.limit,
-        };
+        let mut part = Self::empty(self.limit);
         for wanted in positions {
             let from = self
                 .ranges
@@ -75,12 +126,9 @@ impl Array {
                     wanted.end.min(range.position + range.count),
                 );
                 let first = range.index(start - range.position);
-                part.ranges.extend((start < end).then(|| Range {
-                    first,
-                    step: range.step,
-                    count: end - start,
-                    position: part.count(),
-                }));
+                if start < end {
+                    part.push(first, range.step, end - start);
+                }
             }
         }
         (!part.ranges.is_empty()).then_some(part)
@@ -92,12 +140,35 @@ impl Array {
             .flat_map(|range| (0..range.count).map(|offset| range.index(offset)))
     }
 
+    /// This is a binary search. Ranges that interleave, as in `1-9:2,2-8:2`, are then tried in turn.
     pub fn position_of(&self, index: u32) -> Option<u32> {
-        self.ranges.iter().find_map(|range| {
-            let distance = index.checked_sub(range.first)?;
-            (distance.is_multiple_of(range.step) && index <= range.last())
-                .then(|| range.position + distance / range.step)
-        })
+        if self.is_ascending {
+            let found = self.ranges.partition_point(|range| range.last() < index);
+            return self.ranges.get(found)?.position_of(index);
+        }
+        let sorted = self.sorted.get_or_init(|| self.sort_ranges());
+        let range_of = |entry: &SortedRange| &self.ranges[entry.number as usize];
+        let begun = sorted.partition_point(|entry| range_of(entry).first <= index);
+        sorted[..begun]
+            .iter()
+            .rev()
+            .take_while(|entry| entry.highest_index >= index)
+            .find_map(|entry| range_of(entry).position_of(index))
+    }
+
+    fn sort_ranges(&self) -> Box<[SortedRange]> {
+        let mut numbers: Vec<u32> = (0..self.ranges.len() as u32).collect();
+        numbers.sort_unstable_by_key(|&number| self.ranges[number as usize].first);
+        let mut sorted = Vec::with_capacity(numbers.len());
+        let mut highest_index = 0;
+        for number in numbers {
+            highest_index = highest_index.max(self.ranges[number as usize].last());
+            sorted.push(SortedRange {
+                number,
+                highest_index,
+            });
+        }
+        sorted.into()
     }
 
     pub fn bounds(&self) -> (u32, u32) {
@@ -120,7 +191,7 @@ impl Array {
     }
 
     fn repeated_index(&self) -> Option<u32> {
-        if self.ranges.is_sorted_by(|a, b| a.last() < b.first) {
+        if self.is_ascending {
             return None;
         }
         let mut all: Vec<_> = self.indices().collect();
@@ -168,10 +239,7 @@ impl Array {
         let (list, limit) = text
             .split_once('%')
             .map_or((text, None), |(list, limit)| (list, Some(limit)));
-        let mut array = Self {
-            ranges: Vec::new(),
-            limit: limit.map(|limit| number(limit, 1)).transpose()?,
-        };
+        let mut array = Self::empty(limit.map(|limit| number(limit, 1)).transpose()?);
         for part in list.split(',') {
             let (span, step) = part.split_once(':').unwrap_or((part, "1"));
             let (first, last) = span.split_once('-').unwrap_or((span, span));
@@ -191,12 +259,7 @@ impl Array {
                     "split it into several jobs",
                 ));
             }
-            array.ranges.push(Range {
-                first,
-                step,
-                count: count as u32,
-                position: array.count(),
-            });
+            array.push(first, step, count as u32);
         }
         Ok(array)
     }
@@ -261,6 +324,26 @@ mod tests {
             indices(&"4294967294-4294967295".parse().unwrap()),
             [u32::MAX - 1, u32::MAX]
         );
+    }
+
+    #[test]
+    fn indices_are_found_however_the_ranges_are_ordered() {
+        for text in [
+            "1-3,7,10-20:5",
+            "30,1-3,20-24:2",
+            "2-8:2,1-9:2",
+            "0-30:15,4,20,7-9",
+        ] {
+            let array: Array = text.parse().unwrap();
+            for index in 0..32 {
+                let position = array.indices().position(|other| other == index);
+                assert_eq!(
+                    array.position_of(index),
+                    position.map(|position| position as u32),
+                    "{index} in {text}"
+                );
+            }
+        }
     }
 
     #[test]

@@ -77,7 +77,7 @@ pub struct Requested {
 }
 
 /// The right to use some resources on one node.
-#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Grant {
     pub id: u64,
     /// The name of the request that it answers.
@@ -94,7 +94,7 @@ pub struct Grant {
     pub tasks: Vec<TaskInGrant>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct TaskInGrant {
     /// A job's tasks count from 0, in the order launched.
     pub task: u32,
@@ -110,7 +110,7 @@ pub struct Holdings {
     pub cursor: u64,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum Event {
     Granted(Grant),
@@ -126,7 +126,7 @@ pub enum Event {
     Ended(Ended),
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Exited {
     pub task: u32,
     pub name: Option<String>,
@@ -139,7 +139,7 @@ pub struct Exited {
 }
 
 /// These grants take no new task. From the deadline on, each is taken back as soon as it is empty.
-#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Recall {
     pub request: String,
     pub grants: Vec<u64>,
@@ -148,7 +148,7 @@ pub struct Recall {
     pub forced: bool,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Released {
     pub grant: u64,
     pub cause: ReleaseCause,
@@ -165,7 +165,7 @@ pub enum ReleaseCause {
     JobEnded,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Ended {
     pub state: State,
     pub reason: Option<Reason>,

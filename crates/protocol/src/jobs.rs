@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use utoipa::{IntoParams, ToSchema};
 
 use crate::text::OsText;
-use crate::{Array, Gate, Resources, Whereabouts, Within};
+use crate::{Array, Gate, Reason, Resources, Run, Whereabouts, Within, flat};
 
 pub type JobId = u64;
 
@@ -22,22 +22,19 @@ pub enum Output {
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
-#[serde(default, deny_unknown_fields)]
+// `remote` makes the derived code inherent functions, which the traits below call.
+#[serde(remote = "Self", default, deny_unknown_fields)]
 pub struct Submission {
-    /// The program and its arguments. No shell reads them. With `lines` it may be empty.
-    pub command: Vec<OsText>,
-    /// An absolute path.
-    #[schema(required = true)]
-    pub folder: OsText,
+    /// The traits below flatten this, as serde's `flatten` here would split the OpenAPI schema.
+    #[serde(skip)]
+    pub run: Run,
     /// `NAME=value` entries.
     pub environment: Vec<OsText>,
-    pub umask: Option<u32>,
     pub name: Option<String>,
     pub group: Option<String>,
     /// For each task. CPU defaults to 1, and memory to the policy's `default_mem`.
     pub resources: Resources,
     pub labels: BTreeMap<String, String>,
-    pub time_limit: Option<f64>,
     /// Task indices: `1-100`, `0-90:10`, `1,5,9`, or `1-100%4` for four at once.
     #[schema(value_type = Option<String>)]
     pub array: Option<Array>,
@@ -49,18 +46,13 @@ pub struct Submission {
     pub gang: Option<u32>,
     /// Whether it may be stopped for fairness and queued again. The default is its group's.
     pub preemptible: Option<bool>,
-    /// Standard error goes where standard output does, so that their order is kept.
-    pub one_stream: bool,
     pub after: Vec<u64>,
     pub priority: i32,
     pub retries: u32,
-    pub output: Output,
     pub hold: bool,
     pub park: bool,
     /// A client follows the job and feeds it input. The job is cancelled if that client goes away.
     pub attached: bool,
-    /// Give an attached task a terminal of this size, and not pipes.
-    pub terminal: Option<TerminalSize>,
     /// Its task opens jobs of its own. It starts only when that leaves room for their tasks, and has credentials
     /// for those jobs alone in `WEIR_TOKEN`.
     pub job_manager: bool,
@@ -81,6 +73,41 @@ pub struct Submission {
     pub no_requeue: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub wraps: Option<Wrapped>,
+}
+
+impl Serialize for Submission {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        #[derive(Serialize)]
+        struct Flat<'a> {
+            #[serde(flatten)]
+            run: &'a Run,
+            #[serde(flatten, serialize_with = "Submission::serialize")]
+            own_fields: &'a Submission,
+        }
+        let flat = Flat {
+            run: &self.run,
+            own_fields: self,
+        };
+        flat.serialize(serializer)
+    }
+}
+
+impl<'de> Deserialize<'de> for Submission {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        flat::deserialize(deserializer)
+    }
+}
+
+impl flat::HasRun for Submission {
+    const DENIES_UNKNOWN_FIELDS: bool = true;
+
+    fn read_own_fields<'de, D: Deserializer<'de>>(fields: D) -> Result<Self, D::Error> {
+        Self::deserialize(fields)
+    }
+
+    fn set_run(&mut self, run: Run) {
+        self.run = run;
+    }
 }
 
 /// What a job's command starts, where that command is only a wrapper. The job is shown with these in place of its own.
@@ -164,33 +191,6 @@ pub struct TaskCounts {
     pub succeeded: u64,
     pub failed: u64,
     pub cancelled: u64,
-}
-
-/// Why a job waits, or why it did not succeed.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
-pub struct Reason {
-    pub code: String,
-    pub message: String,
-}
-
-impl Reason {
-    pub const EXIT: &str = "exit";
-    pub const SIGNAL: &str = "signal";
-    pub const OTHER_NODE: &str = "other_node";
-    pub const PREEMPTED: &str = "preempted";
-    pub const INPUT_GONE: &str = "input_gone";
-
-    /// The exit code says it all, and Weir had no part in it.
-    pub fn is_the_commands_own(&self) -> bool {
-        [Self::EXIT, Self::SIGNAL].contains(&self.code.as_str())
-    }
-
-    pub fn new(code: &str, message: impl Into<String>) -> Self {
-        Self {
-            code: code.into(),
-            message: message.into(),
-        }
-    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]

@@ -9,7 +9,7 @@ use weir_client::{Client, Home, Key};
 use weir_protocol::limits::MAX_LINES_BYTES;
 use weir_protocol::text::{self, OsText};
 use weir_protocol::units::{self, CPU, GPU, MEM, Micros};
-use weir_protocol::{Array, Code, Error, JobId, Output, Resources, Submission};
+use weir_protocol::{Array, Code, Error, JobId, Output, Resources, Run, Submission};
 
 use crate::{daemon, show};
 
@@ -195,15 +195,31 @@ impl JobOptions {
             false => text::read_file(&path, MAX_LINES_BYTES),
         });
         Ok(Submission {
-            command: self.command.into_iter().map(OsText::from).collect(),
-            folder: folder.into_os_string().into(),
+            run: Run {
+                command: self.command.into_iter().map(OsText::from).collect(),
+                folder: folder.into_os_string().into(),
+                umask: Some(mask.bits()),
+                time_limit: self.time.map(units::seconds),
+                output: match self.output {
+                    None => Output::Kept,
+                    // On a node these would not be our streams. They mean "show it to me".
+                    Some(pattern)
+                        if ["/dev/stdout", "/dev/stderr", "-"]
+                            .iter()
+                            .any(|own| pattern == *own) =>
+                    {
+                        Output::Kept
+                    }
+                    Some(pattern) if pattern == "none" => Output::None,
+                    Some(pattern) => Output::File(pattern.into()),
+                },
+                ..Run::default()
+            },
             environment,
-            umask: Some(mask.bits()),
             name: self.name,
             group: self.group,
             resources: self.needs.resources()?,
             labels: self.needs.labels()?,
-            time_limit: self.time.map(units::seconds),
             array: self.array,
             lines: lines.transpose()?,
             at_once: self.at_once,
@@ -212,19 +228,6 @@ impl JobOptions {
             after: self.after,
             priority: self.priority,
             retries: self.retries,
-            output: match self.output {
-                None => Output::Kept,
-                // On a node these would not be our streams. They mean "show it to me".
-                Some(pattern)
-                    if ["/dev/stdout", "/dev/stderr", "-"]
-                        .iter()
-                        .any(|own| pattern == *own) =>
-                {
-                    Output::Kept
-                }
-                Some(pattern) if pattern == "none" => Output::None,
-                Some(pattern) => Output::File(pattern.into()),
-            },
             hold: self.hold,
             park: self.park,
             job_manager: self.job_manager,

@@ -293,7 +293,7 @@ impl Environment {
             .collect();
         let leftovers = Leftovers::find(
             &entries,
-            is_wrapper(&program.command),
+            is_wrapper(&program.run.command),
             binding.host.is_some(),
         );
         let mut common = Variables::default();

@@ -73,13 +73,14 @@ impl Launcher {
     pub fn new(program: Arc<Program>, binding: &Binding) -> Self {
         let environment = Environment::new(&program, binding);
         let setting = Setting {
-            folder: c_string(&*program.folder.0),
+            folder: c_string(&*program.run.folder.0),
             umask: program
+                .run
                 .umask
                 .map(Mode::from_bits_truncate)
                 .filter(|&mask| mask != USUAL_UMASK),
             limits: limits_to_set(&environment.soft_limits),
-            has_terminal: program.terminal.is_some(),
+            has_terminal: program.run.terminal.is_some(),
             reserves_memory: binding.reserves_memory,
         };
         let identity = Identity::new(
@@ -116,7 +117,7 @@ impl Launcher {
         let command = spec
             .own
             .as_ref()
-            .map_or(&program.command, |own| &own.command);
+            .map_or(&program.run.command, |own| &own.command);
         let with_line = |argument: &OsText| match &spec.line {
             Some(line) if argument.0 == LINE_PLACEHOLDER.as_bytes() => c_string(line.as_str()),
             _ => c_string(&*argument.0),
@@ -127,7 +128,7 @@ impl Launcher {
 
         let mut capture = None;
         let mut output_file = None;
-        match &program.output {
+        match &program.run.output {
             Output::Kept => capture = Some(self.capture(spec)?),
             Output::File(pattern) => output_file = Some(self.output_file(pattern, spec)?),
             Output::None => {}
@@ -135,7 +136,7 @@ impl Launcher {
         let mut streams = [None, None, None];
         if let Some(capture) = &capture {
             let [stdout, stderr] = capture.task_ends();
-            streams[2] = Some(if program.one_stream {
+            streams[2] = Some(if program.run.one_stream {
                 stdout.clone()
             } else {
                 stderr
@@ -216,7 +217,12 @@ impl Launcher {
             attempt: spec.attempt,
         };
         let file = LogFile::new(&self.logs, id, self.allowance.clone());
-        Capture::new(file, program.attached, program.terminal, self.max_output)
+        Capture::new(
+            file,
+            program.attached,
+            program.run.terminal,
+            self.max_output,
+        )
     }
 
     /// A file is emptied only if it is this task's alone, and this is the first attempt.

@@ -193,7 +193,7 @@ impl Start {
         match stage {
             Stage::LookUpUser => format!("look up user {}", program.user),
             Stage::Prepare => "start a process".into(),
-            Stage::Folder => format!("enter the folder {}", program.folder.lossy()),
+            Stage::Folder => format!("enter the folder {}", program.run.folder.lossy()),
             Stage::Output => {
                 format!(
                     "write the output to {}",

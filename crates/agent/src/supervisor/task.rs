@@ -113,7 +113,7 @@ impl Task {
         let limit = spec
             .own
             .as_ref()
-            .map_or(program.time_limit, |own| own.time_limit);
+            .map_or(program.run.time_limit_micros(), |own| own.time_limit);
         let now = Instant::now();
         Self {
             launch: spec.launch,

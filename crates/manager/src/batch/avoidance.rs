@@ -6,7 +6,7 @@
 
 use weir_core::{NodeId, SECOND};
 use weir_protocol::units::Micros;
-use weir_protocol::{JobId, Reason};
+use weir_protocol::{JobId, Reason, ReasonCode};
 
 use super::job::Job;
 use super::setbacks::{Avoided, Cause, FIRST_AVOIDANCE, Setbacks, avoidance_period};
@@ -270,5 +270,5 @@ pub fn why(job: &Job, broker: &Broker) -> Option<Reason> {
         "it {what} on {}{more}, and waits for another node",
         broker.node(first).name
     );
-    Some(Reason::new(Reason::OTHER_NODE, message))
+    Some(Reason::new(ReasonCode::OtherNode, message))
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use weir_protocol::agent::{GrantId, Launch, Program, TaskSpec};
 use weir_protocol::units::Micros;
-use weir_protocol::{Action, Error, JobId, Reason};
+use weir_protocol::{Action, Error, JobId, Reason, ReasonCode};
 
 use super::Batch;
 use super::job::Job;
@@ -153,7 +153,10 @@ impl Batch {
         if count == 0 {
             return;
         } else if let Err(error) = load(job, id, self.grace, store) {
-            return job.stop(Action::Cancel, Reason::new("store", error.to_string()));
+            return job.stop(
+                Action::Cancel,
+                Reason::new(ReasonCode::Store, error.to_string()),
+            );
         }
         let (Some((facts, work)), Some(program)) = (job.source.clone(), job.program.clone()) else {
             return;
@@ -181,7 +184,10 @@ impl Batch {
                     },
                 )),
                 Err(error) => {
-                    job.stop(Action::Cancel, Reason::new("store", error.to_string()));
+                    job.stop(
+                        Action::Cancel,
+                        Reason::new(ReasonCode::Store, error.to_string()),
+                    );
                     job.requeue(task);
                 }
             }

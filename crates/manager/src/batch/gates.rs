@@ -6,7 +6,9 @@ use std::mem::take;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use weir_protocol::units::{self, Micros};
-use weir_protocol::{Action, Code, Condition, Error, Gate, JobId, Milestone, Reason, State};
+use weir_protocol::{
+    Action, Code, Condition, Error, Gate, JobId, Milestone, Reason, ReasonCode, State,
+};
 
 use super::Batch;
 use super::job::Job;
@@ -46,17 +48,19 @@ impl ClosedGate {
 
     pub fn why(&self) -> Reason {
         match self.gate.conditions.first() {
-            _ if self.is_hopeless => {
-                Reason::new("dependency_never", "what it waits for can no longer happen")
-            }
-            Some(condition) => {
-                Reason::new("dependency", format!("it waits for job {}", condition.job))
-            }
+            _ if self.is_hopeless => Reason::new(
+                ReasonCode::DependencyNever,
+                "what it waits for can no longer happen",
+            ),
+            Some(condition) => Reason::new(
+                ReasonCode::Dependency,
+                format!("it waits for job {}", condition.job),
+            ),
             None if self.gate.alone => Reason::new(
-                "dependency",
+                ReasonCode::Dependency,
                 "it waits for your earlier jobs of the same name",
             ),
-            None => Reason::new("not_before", "its time to start has not come"),
+            None => Reason::new(ReasonCode::NotBefore, "its time to start has not come"),
         }
     }
 }
@@ -159,7 +163,7 @@ impl Batch {
                 job.stop(
                     Action::Cancel,
                     Reason::new(
-                        "dependency_failed",
+                        ReasonCode::DependencyFailed,
                         "what it waited for can no longer happen",
                     ),
                 );

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use weir_core::{Ask, NodeId, Role};
 use weir_protocol::agent::{Exit, Gang, GrantId, Outcome, Program};
 use weir_protocol::units::Micros;
-use weir_protocol::{Action, Array, JobId, Reason, State, TaskAction};
+use weir_protocol::{Action, Array, JobId, Reason, ReasonCode, State, TaskAction};
 
 use super::feed::Pace;
 use super::gates::ClosedGate;
@@ -343,7 +343,7 @@ impl Job {
         } else if self.progress.took_input {
             let message =
                 "it was not run again, as it had been given input; read that from a file instead";
-            self.progress.reason = Some(Reason::new(Reason::INPUT_GONE, message));
+            self.progress.reason = Some(Reason::new(ReasonCode::InputGone, message));
             return false;
         } else if evicted {
             self.progress.evictions.insert(task.position, evictions + 1);
@@ -402,15 +402,21 @@ impl Job {
         let was_preempted = progress
             .reason
             .as_ref()
-            .is_some_and(|reason| reason.code == Reason::PREEMPTED);
+            .is_some_and(|reason| reason.code == ReasonCode::Preempted);
         if progress.state == State::Cancelled && progress.stop.is_none() && !was_preempted {
-            progress.reason = Some(Reason::new("cancelled", "some of its tasks were cancelled"));
+            progress.reason = Some(Reason::new(
+                ReasonCode::Cancelled,
+                "some of its tasks were cancelled",
+            ));
         } else if progress.state == State::Failed && progress.failed + progress.cancelled == 0 {
             let message = "the record of a task that ran could not be restored; see `weir audit`";
-            progress.reason = Some(Reason::new("store", message));
+            progress.reason = Some(Reason::new(ReasonCode::Store, message));
         } else if progress.state == State::Failed {
             progress.reason.get_or_insert_with(|| {
-                Reason::new("lost", "a node could not start its part of the gang")
+                Reason::new(
+                    ReasonCode::Lost,
+                    "a node could not start its part of the gang",
+                )
             });
         }
         progress

@@ -18,7 +18,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use weir_core::NodeId;
 use weir_protocol::agent::{Exit, GrantId, Outcome};
 use weir_protocol::units::Micros;
-use weir_protocol::{Action, Error, JobId, State};
+use weir_protocol::{Action, Error, JobId, Reason, ReasonCode, State};
 
 pub use self::attachments::Attachments;
 use self::feed::Appetite;
@@ -207,7 +207,13 @@ impl Batch {
     }
 
     /// Does as a user asks, and says whether the job was there to do it to. `cause` explains a stop.
-    pub fn change(&mut self, id: JobId, action: Action, cause: &str, broker: &mut Broker) -> bool {
+    pub fn change(
+        &mut self,
+        id: JobId,
+        action: Action,
+        cause: &Reason,
+        broker: &mut Broker,
+    ) -> bool {
         let Some(job) = self.jobs.get_mut(&id) else {
             return false;
         };
@@ -221,7 +227,7 @@ impl Batch {
                 job.progress.held_by_admin = false;
             }
             Action::Cancel | Action::Kill | Action::Interrupt => {
-                job.stop(action, weir_protocol::Reason::new("cancelled", cause));
+                job.stop(action, cause.clone());
                 job.grants
                     .iter()
                     .for_each(|&grant| broker.order(grant, stop_order(action, self.grace, None)));
@@ -257,7 +263,10 @@ impl Batch {
             self.change(
                 id,
                 Action::Cancel,
-                "the `weir run` that started it went away",
+                &Reason::new(
+                    ReasonCode::Cancelled,
+                    "the `weir run` that started it went away",
+                ),
                 broker,
             );
         }
@@ -442,7 +451,7 @@ impl Batch {
                 );
                 job.stop(
                     Action::Cancel,
-                    weir_protocol::Reason::new("dependency_failed", cause),
+                    Reason::new(ReasonCode::DependencyFailed, cause),
                 );
             }
             self.touch(later);

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use rustc_hash::FxHashMap;
 use weir_core::NodeId;
 use weir_protocol::agent::GrantId;
-use weir_protocol::{Action, Code, Error, JobId, Reason, Resources, Within};
+use weir_protocol::{Action, Code, Error, JobId, Reason, ReasonCode, Resources, Within};
 
 use super::{Batch, part};
 use crate::broker::Broker;
@@ -208,7 +208,10 @@ impl Batch {
             self.change(
                 id,
                 Action::Cancel,
-                "the task that it ran beside has ended",
+                &Reason::new(
+                    ReasonCode::Cancelled,
+                    "the task that it ran beside has ended",
+                ),
                 broker,
             );
         }
@@ -217,7 +220,7 @@ impl Batch {
 
 pub fn why(step: &Step) -> Reason {
     Reason::new(
-        "step",
+        ReasonCode::Step,
         format!(
             "other steps have the room that it needs in job {}, or its user's `max_tasks_on_a_node`",
             step.within.job

@@ -2,7 +2,7 @@
 
 use rangemap::RangeSet;
 use tokio::sync::watch;
-use weir_protocol::{JobId, Placed, Reason, Whereabouts};
+use weir_protocol::{JobId, Placed, Reason, ReasonCode, Whereabouts};
 
 use super::{Batch, Job, part};
 use crate::broker::Broker;
@@ -55,9 +55,12 @@ impl Batch {
         let job = self.jobs.get(&id).filter(|job| job.unlaunched() > 0)?;
         Some(match job.after.as_slice() {
             _ if job.progress.held => outcome::held(id, &job.progress),
-            [earlier] => Reason::new("dependency", format!("it runs after job {earlier}")),
+            [earlier] => Reason::new(
+                ReasonCode::Dependency,
+                format!("it runs after job {earlier}"),
+            ),
             [earlier, more @ ..] => Reason::new(
-                "dependency",
+                ReasonCode::Dependency,
                 format!("it runs after job {earlier} and {} more", more.len()),
             ),
             [] if let Some(step) = &job.step => super::steps::why(step),
@@ -65,7 +68,7 @@ impl Batch {
             [] if let Some(limit) = job.storage_limit => outcome::at_storage_limit(limit),
             [] if let Some(reason) = super::avoidance::why(job, broker) => reason,
             [] if job.wants() == 0 => Reason::new(
-                "at_once",
+                ReasonCode::AtOnce,
                 format!("only {} of its tasks may run at once", job.at_once),
             ),
             [] => broker.why(part(id)),

@@ -8,7 +8,7 @@ use weir_core::{Ask, Input, NodeId, OWNER_LABEL, SECOND};
 use weir_protocol::agent::{Condition, GrantId, GrantState, Hello, Outcome, Terms, ToAgent};
 use weir_protocol::text::{count, shorten};
 use weir_protocol::units::{GPU, Micros};
-use weir_protocol::{Code, Error, JobId, NodeState, Reason, Resources};
+use weir_protocol::{Code, Error, JobId, NodeState, Reason, ReasonCode, Resources};
 
 use super::Broker;
 use super::avoidance::Trust;
@@ -469,7 +469,7 @@ impl Broker {
                 format!("if it will not return, `weir node remove {name}`")
             };
             Reason::new(
-                "node_away",
+                ReasonCode::NodeAway,
                 format!("it has tasks on {name}, which is down; {remedy}"),
             )
         };

@@ -13,7 +13,9 @@ use weir_protocol::grants::Opened;
 use weir_protocol::limits::MAX_GROUPS;
 use weir_protocol::text::count;
 use weir_protocol::units::Micros;
-use weir_protocol::{Action, Code, Condition, Error, Group, JobId, Milestone, State, Submitted};
+use weir_protocol::{
+    Action, Code, Condition, Error, Group, JobId, Milestone, Reason, ReasonCode, State, Submitted,
+};
 
 use crate::batch::Batch;
 use crate::broker::Broker;
@@ -363,7 +365,11 @@ impl Cluster {
             .filter(|&id| self.outline(id).is_some_and(|job| job.is_active))
             .collect();
         for &job in &jobs {
-            self.change(job, Action::Cancel, "the cluster was stopped");
+            self.change(
+                job,
+                Action::Cancel,
+                &Reason::new(ReasonCode::Cancelled, "the cluster was stopped"),
+            );
         }
         Ok(jobs)
     }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashSet;
 use weir_config::Config;
 use weir_protocol::agent::{GrantId, Terms};
-use weir_protocol::{Error, JobId, Reason, State, units};
+use weir_protocol::{Error, JobId, Reason, ReasonCode, State, units};
 
 use super::{Cluster, terms};
 use crate::batch::Batch;
@@ -225,7 +225,7 @@ impl Cluster {
         let message = "its record could not be restored when the manager started; submit it again";
         let progress = Progress {
             state: State::Failed,
-            reason: Some(Reason::new("store", message)),
+            reason: Some(Reason::new(ReasonCode::Store, message)),
             ended_at: Some(units::now()),
             ..Progress::default()
         };

@@ -16,7 +16,7 @@ use weir_client::{Remote, digest};
 use weir_protocol::admin::{Token, TokenKind};
 use weir_protocol::agent::{self, GrantId, TOKEN_VARIABLE};
 use weir_protocol::limits::MAX_IDS;
-use weir_protocol::{Code, Error, JobId, Reason, Selection};
+use weir_protocol::{Code, Error, JobId, Reason, ReasonCode, Selection};
 
 use super::listen::{Origin, Peer};
 use super::{App, Failure};
@@ -96,9 +96,9 @@ impl Caller {
 
     /// Some reasons quote the command, its paths or its job manager.
     pub fn censor(&self, facts: &Facts, reason: Option<Reason>) -> Option<Reason> {
-        reason.map(|reason| match reason.code.as_str() {
-            "fault" | "job_manager" if !self.may_read(facts) => {
-                Reason::new(&reason.code, "its owner can see why")
+        reason.map(|reason| match reason.code {
+            ReasonCode::Fault | ReasonCode::JobManager if !self.may_read(facts) => {
+                Reason::new(reason.code, "its owner can see why")
             }
             _ => reason,
         })

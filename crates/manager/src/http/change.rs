@@ -10,7 +10,7 @@ use rangemap::RangeInclusiveSet;
 use weir_protocol::limits::MAX_NAMED_TASKS;
 use weir_protocol::text::shorten;
 use weir_protocol::{
-    Action, Array, Change, Changed, Code, Error, JobId, Selection, TaskChange, TasksChanged,
+    Action, Array, Change, Changed, Code, Error, JobId, Reason, Selection, TaskChange, TasksChanged,
 };
 
 use super::access::{Caller, Who, not_yours};
@@ -144,7 +144,7 @@ impl Errand {
 
     fn go_on(mut self, cluster: &mut Cluster) -> Result<Step, Error> {
         let user = &self.caller.account.name;
-        let cause = format!("cancelled by {user}");
+        let cause = Reason::cancelled_by(user);
         let mut of_others = BTreeMap::<String, Vec<JobId>>::new();
         for id in self.left.drain(..self.left.len().min(JOBS_IN_A_TURN)) {
             let Some(job) = cluster.outline(id) else {

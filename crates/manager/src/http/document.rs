@@ -4,16 +4,16 @@ use axum::Json;
 use serde_json::Value;
 use utoipa::openapi::path::{Operation, ParameterBuilder, ParameterIn};
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityRequirement, SecurityScheme};
-use utoipa::openapi::{Content, Object, Ref, ResponseBuilder, Type};
-use weir_protocol::Error;
+use utoipa::openapi::{Components, Content, Object, Ref, RefOr, ResponseBuilder, Schema, Type};
 use weir_protocol::limits::MAX_NAME_BYTES;
+use weir_protocol::{Error, Run};
 
 #[derive(utoipa::OpenApi)]
 #[openapi(
     info(title = "Weir", description = "Served on `weir.sock` in the cluster's home, where the kernel says who is calling, \
             and by TLS, where a token does. A job manager that runs as a task sends its `WEIR_TOKEN`. \
             Durations are seconds, and instants are seconds since the Unix epoch."),
-    components(schemas(Error)),
+    components(schemas(Error, Run)),
     tags(
         (name = "cluster", description = "The cluster, its groups and its nodes"),
         (name = "jobs", description = "Submitting and following jobs"),
@@ -42,10 +42,9 @@ pub fn openapi() -> Value {
     let mut document =
         <Document as utoipa::OpenApi>::openapi().merge_from(super::routes().into_openapi());
     let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
-    document
-        .components
-        .get_or_insert_default()
-        .add_security_scheme("token", bearer);
+    let components = document.components.get_or_insert_default();
+    components.add_security_scheme("token", bearer);
+    flatten_run(components);
     document.security = Some(vec![
         SecurityRequirement::default(),
         SecurityRequirement::new("token", [""; 0]),
@@ -63,6 +62,19 @@ pub fn openapi() -> Value {
     let mut document = serde_json::to_value(document).expect("the document is JSON");
     bound_integers(&mut document);
     document
+}
+
+/// Moves the fields of `Run` into `Submission`, as a submission's JSON is one flat object.
+fn flatten_run(components: &mut Components) {
+    let Some(RefOr::T(Schema::Object(run))) = components.schemas.remove("Run") else {
+        unreachable!("the schema of `Run` is an object");
+    };
+    let Some(RefOr::T(Schema::Object(submission))) = components.schemas.get_mut("Submission")
+    else {
+        unreachable!("the schema of `Submission` is an object");
+    };
+    submission.properties.extend(run.properties);
+    submission.required.extend(run.required);
 }
 
 /// Gives unsigned formats the names that OpenAPI registers, and spells out their bounds, as few tools know them.

@@ -13,7 +13,8 @@ use weir_protocol::limits::MAX_BODY_BYTES;
 use weir_protocol::output::NEXT_HEADER;
 use weir_protocol::units::seconds;
 use weir_protocol::{
-    Brief, Error, Job, JobFilter, JobId, Reason, Submission, Submitted, TaskCounts, Whereabouts,
+    Brief, Error, Job, JobFilter, JobId, Reason, ReasonCode, Submission, Submitted, TaskCounts,
+    Whereabouts,
 };
 
 use super::access::{Caller, Who};
@@ -43,7 +44,7 @@ pub async fn submit(
 ) -> Answer<Submitted> {
     let config = manager.config();
     // Handing a small one to another thread would take longer than checking it.
-    let is_quick = job.lines.is_none() && job.environment.len() + job.command.len() < 1000;
+    let is_quick = job.lines.is_none() && job.environment.len() + job.run.command.len() < 1000;
     let host_group = match job.within {
         Some(within) => Some(manager.readers.job(within.job).await?.1.group),
         None => None,
@@ -220,7 +221,7 @@ pub async fn add_last_refusal(
 ) -> Result<(), Error> {
     let Some(reason) = reason
         .as_mut()
-        .filter(|reason| reason.code == Reason::OTHER_NODE)
+        .filter(|reason| reason.code == ReasonCode::OtherNode)
     else {
         return Ok(());
     };

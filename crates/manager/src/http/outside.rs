@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 use weir_protocol::grants::*;
 use weir_protocol::limits::MAX_BATCH;
 use weir_protocol::text::shorten;
-use weir_protocol::{Action, Code, Error, JobId, Reason};
+use weir_protocol::{Action, Code, Error, JobId, Reason, ReasonCode};
 
 use super::access::{Who, beyond};
 use super::extract::{Checked, Input, write_once};
@@ -283,8 +283,8 @@ pub async fn close(
     Checked(Path(id)): Id,
     Input(Closing { failure }, key): Input<Closing>,
 ) -> Answer<Done> {
-    let reason =
-        failure.map(|failure| Reason::new("job_manager", shorten(&failure, MAX_FAILURE_CHARS)));
+    let reason = failure
+        .map(|failure| Reason::new(ReasonCode::JobManager, shorten(&failure, MAX_FAILURE_CHARS)));
     let state = if reason.is_some() {
         weir_protocol::State::Failed
     } else {

@@ -38,6 +38,7 @@ fn is_same(known: &Weak<Program>, program: &Arc<Program>) -> bool {
 
 fn is_large(program: &Program) -> bool {
     let command: usize = program
+        .run
         .command
         .iter()
         .map(|argument| argument.0.len())

@@ -6,7 +6,7 @@ use weir_config::words;
 use weir_core::{Explanation, Policy, Reclaim, Wait, parent_name};
 use weir_protocol::text::count;
 use weir_protocol::units::{Micros, show_amount, show_micros, show_resource};
-use weir_protocol::{Group, Holder, JobId, Reason, Resources, Why};
+use weir_protocol::{Group, Holder, JobId, ReasonCode, Resources, Why};
 
 use super::access::Who;
 use super::extract::Checked;
@@ -60,13 +60,13 @@ pub async fn explain(
     let avoids_nodes = why
         .reason
         .as_ref()
-        .is_some_and(|reason| reason.code == Reason::OTHER_NODE);
+        .is_some_and(|reason| reason.code == ReasonCode::OtherNode);
     match books.filter(|_| !avoids_nodes) {
         Some(books) => books.fill_in(&mut why, &facts),
         None => why.advice.extend(
             why.reason
                 .as_ref()
-                .and_then(|reason| own_remedy(&reason.code, id)),
+                .and_then(|reason| own_remedy(reason.code, id)),
         ),
     }
     // It names options of `weir submit`.
@@ -74,19 +74,19 @@ pub async fn explain(
     Ok(Json(why))
 }
 
-fn own_remedy(code: &str, id: JobId) -> Option<String> {
+fn own_remedy(code: ReasonCode, id: JobId) -> Option<String> {
     match code {
-        "held" => Some(format!("let it go on with `weir release {id}`")),
-        "held_by_admin" => Some("ask an administrator to release it".into()),
-        "storage_limit" => {
+        ReasonCode::Held => Some(format!("let it go on with `weir release {id}`")),
+        ReasonCode::HeldByAdmin => Some("ask an administrator to release it".into()),
+        ReasonCode::StorageLimit => {
             Some("`weir purge` jobs that have ended, or ask an administrator for more room".into())
         }
-        Reason::OTHER_NODE => Some(format!(
+        ReasonCode::OtherNode => Some(format!(
             "if the fault is the job's own, `weir cancel {id}`; otherwise see `weir nodes`, and tell an administrator"
         )),
-        "dependency_never" => Some(format!("cancel it with `weir cancel {id}`")),
-        "dependency" => Some("ask `weir why` about the job that it runs after".into()),
-        "at_once" => Some("submit it with a higher --at-once".into()),
+        ReasonCode::DependencyNever => Some(format!("cancel it with `weir cancel {id}`")),
+        ReasonCode::Dependency => Some("ask `weir why` about the job that it runs after".into()),
+        ReasonCode::AtOnce => Some("submit it with a higher --at-once".into()),
         _ => None,
     }
 }

@@ -60,13 +60,13 @@ pub fn check(
     let name = job
         .name
         .take()
-        .unwrap_or_else(|| default_name(&job.command));
+        .unwrap_or_else(|| default_name(&job.run.command));
     check_length("job name", &name)?;
     if lines.is_some() {
-        job.command = command_for_lines(job.command)?;
+        job.run.command = command_for_lines(job.run.command)?;
     }
-    check_command(&job.command)?;
-    check_place(&job.folder, &job.output)?;
+    check_command(&job.run.command)?;
+    check_place(&job.run.folder, &job.run.output)?;
     let environment = Environment::new(check_environment(job.environment)?);
     check_count(job.retries as usize, "retries", MAX_RETRIES as usize)?;
     check_count(job.after.len(), "dependencies", MAX_DEPENDENCIES)?;
@@ -88,7 +88,7 @@ pub fn check(
     job.after.sort_unstable();
     job.after.dedup();
     let facts = Facts {
-        terminal: job.terminal,
+        terminal: job.run.terminal,
         user: account.name.clone(),
         array: array(job.array.or(ranks), line_count, job.at_once)?,
         gang: job.gang.is_some(),
@@ -96,7 +96,7 @@ pub fn check(
             && job
                 .preemptible
                 .unwrap_or_else(|| config.is_preemptible(&group)),
-        one_stream: job.one_stream,
+        one_stream: job.run.one_stream,
         group,
         name,
         resources: if job.within.is_some() {
@@ -104,15 +104,15 @@ pub fn check(
         } else {
             task_resources(job.resources, config)?
         },
-        time_limit: time_limit(job.time_limit)?,
-        command: job.command,
-        folder: job.folder,
-        umask: job.umask,
+        time_limit: time_limit(job.run.time_limit)?,
+        command: job.run.command,
+        folder: job.run.folder,
+        umask: job.run.umask,
         labels: job.labels,
         after: job.after,
         priority: job.priority,
         retries: job.retries,
-        output: job.output,
+        output: job.run.output,
         attached: job.attached,
         submitted_at: units::now(),
         job_manager: job.job_manager,

@@ -17,7 +17,7 @@ use weir_protocol::agent::{GrantId, Program};
 use weir_protocol::grants::{Ended, Event, Opened, ReleaseCause};
 use weir_protocol::limits::MAX_EVENT_STREAMS;
 use weir_protocol::units::{Micros, seconds, show_micros};
-use weir_protocol::{Action, Code, Error, JobId, Reason, State};
+use weir_protocol::{Action, Code, Error, JobId, Reason, ReasonCode, State};
 
 use self::requests::Request;
 use crate::backlog::{Backlog, Weight};
@@ -246,7 +246,13 @@ impl Outside {
     }
 
     /// Does as a user asks, and says whether the job was there to do it to. `cause` explains a stop.
-    pub fn change(&mut self, id: JobId, action: Action, cause: &str, broker: &mut Broker) -> bool {
+    pub fn change(
+        &mut self,
+        id: JobId,
+        action: Action,
+        cause: &Reason,
+        broker: &mut Broker,
+    ) -> bool {
         let Some(job) = self.jobs.get_mut(&id) else {
             return false;
         };
@@ -265,13 +271,7 @@ impl Outside {
                 } else {
                     Action::Cancel
                 };
-                self.close(
-                    id,
-                    State::Cancelled,
-                    Some(Reason::new("cancelled", cause)),
-                    action,
-                    broker,
-                );
+                self.close(id, State::Cancelled, Some(cause.clone()), action, broker);
             }
         }
         self.touch(id);
@@ -289,7 +289,10 @@ impl Outside {
             self.change(
                 id,
                 Action::Cancel,
-                &format!("job {parent}, which managed it, has ended"),
+                &Reason::new(
+                    ReasonCode::Cancelled,
+                    format!("job {parent}, which managed it, has ended"),
+                ),
                 broker,
             );
         }
@@ -361,7 +364,7 @@ impl Outside {
         self.close(
             id,
             State::Failed,
-            Some(Reason::new("lease_expired", message)),
+            Some(Reason::new(ReasonCode::LeaseExpired, message)),
             Action::Cancel,
             broker,
         );

@@ -8,7 +8,7 @@ use weir_protocol::agent::{Exit, GrantId, Outcome, OwnCommand, TaskSpec};
 use weir_protocol::grants::{Event, Exited, StopTasks, TaskInGrant};
 use weir_protocol::limits::{MAX_TASKS, MAX_TASKS_IN_A_GRANT};
 use weir_protocol::units::seconds;
-use weir_protocol::{Action, Code, Error, JobId, Reason, State};
+use weir_protocol::{Action, Code, Error, JobId, Reason, ReasonCode, State};
 
 use super::Outside;
 use super::grants::{notes, own_grant};
@@ -226,7 +226,7 @@ impl Outside {
         } += 1;
         let reason = match outcome {
             Outcome::Lost => Some(Reason::new(
-                "lost",
+                ReasonCode::Lost,
                 "its node or its supervisor died under it",
             )),
             _ => outcome::reason(&outcome),

@@ -6,7 +6,7 @@ use tokio::sync::{Semaphore, watch};
 use weir_protocol::agent::GrantId;
 use weir_protocol::grants::{Grant, Holdings, TaskInGrant};
 use weir_protocol::units::Micros;
-use weir_protocol::{JobId, Reason};
+use weir_protocol::{JobId, Reason, ReasonCode};
 
 use super::Outside;
 use super::grants::notes;
@@ -115,14 +115,14 @@ impl Outside {
         match self.waiting_request(id) {
             _ if job.progress.held => Some(outcome::held(id, &job.progress)),
             _ if job.progress.dialogue.is_orphaned => Some(Reason::new(
-                "no_request",
+                ReasonCode::NoRequest,
                 "the task that managed it has ended",
             )),
             Some(part) => Some(broker.why(part)),
             None => job
                 .grants
                 .is_empty()
-                .then(|| Reason::new("no_request", "its job manager asks for nothing")),
+                .then(|| Reason::new(ReasonCode::NoRequest, "its job manager asks for nothing")),
         }
     }
 

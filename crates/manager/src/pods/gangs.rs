@@ -9,7 +9,7 @@ use std::collections::BTreeSet;
 
 use weir_core::SECOND;
 use weir_protocol::units::{CPU, GPU, MEM, Micros};
-use weir_protocol::{JobId, Reason, Resources};
+use weir_protocol::{JobId, Reason, ReasonCode, Resources};
 
 use super::jobs::{Release, group_of, part};
 use super::maxima::group_over_max;
@@ -91,7 +91,7 @@ impl Pods {
             .assemblies
             .get(key)
             .map_or("it waits for its gang", |assembly| &assembly.cause);
-        Reason::new("gang", cause)
+        Reason::new(ReasonCode::Gang, cause)
     }
 
     /// Gives jobs to a gang's pods. As many gated pods go together as the gang lacks, so a replacement goes alone, and
@@ -257,7 +257,7 @@ impl Pods {
             .job
             .filter(|(job, _)| self.jobs[job].is_wanted);
         let reason = waiting_job.map(|(job, _)| cluster.broker.why(part(job)));
-        if now >= ends || reason.is_some_and(|reason| reason.code == "cannot_fit") {
+        if now >= ends || reason.is_some_and(|reason| reason.code == ReasonCode::CannotFit) {
             let pod = &self.entries[&parts[waiting][0]].pod.name;
             let cause = format!(
                 "the gang {} found no room for pod {pod}, and will try again",

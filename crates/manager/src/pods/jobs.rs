@@ -10,7 +10,7 @@ use weir_core::Ask;
 use weir_protocol::agent::Outcome;
 use weir_protocol::text::shorten;
 use weir_protocol::units::{self, Micros};
-use weir_protocol::{Array, Error, JobId, Output, Reason, State};
+use weir_protocol::{Array, Error, JobId, Output, Reason, ReasonCode, State};
 
 use super::gangs::Membership;
 use super::{Needs, Phase, Pods, SITE_LABEL, Uid};
@@ -108,7 +108,7 @@ pub fn close_books(store: &Store, stopped_at: Micros) -> Result<Vec<Record>, Err
     }
     store.each_unfinished_job(|id, facts, progress| {
         let reason = Some(Reason::new(
-            "replaced",
+            ReasonCode::Replaced,
             "the controller restarted, and any of its pods that are left go on as a new job",
         ));
         let cancelled = facts.task_count() - progress.succeeded - progress.failed;
@@ -393,7 +393,7 @@ impl Pods {
         }
         let job = self.jobs.get_mut(&id).expect("the job has not ended");
         job.progress.cancelled += job.unfinished();
-        job.progress.reason = Some(Reason::new("cancelled", cause));
+        job.progress.reason = Some(Reason::new(ReasonCode::Cancelled, cause));
         self.end(id, cluster);
     }
 

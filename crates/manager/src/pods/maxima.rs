@@ -7,7 +7,7 @@
 use std::collections::BTreeMap;
 
 use weir_core::{Amounts, GroupRules, GroupStatus, Rules, parent_name};
-use weir_protocol::{JobId, Reason, Resources};
+use weir_protocol::{JobId, Reason, ReasonCode, Resources};
 
 use super::{Entry, Phase, Pods, Uid};
 use crate::broker::Broker;
@@ -180,7 +180,7 @@ impl Pods {
              delete or mend them",
             pod.namespace, pod.name
         );
-        Some(Reason::new("group_max", message))
+        Some(Reason::new(ReasonCode::GroupMax, message))
     }
 }
 

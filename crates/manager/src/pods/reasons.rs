@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use rustc_hash::FxHashMap;
 use weir_core::SECOND;
 use weir_protocol::units::Micros;
-use weir_protocol::{JobId, Reason};
+use weir_protocol::{JobId, Reason, ReasonCode};
 
 use super::gangs::Membership;
 use super::jobs::part;
@@ -26,7 +26,7 @@ pub struct Telling {
     due: BTreeSet<(Micros, Uid)>,
     /// Pods that are due, by namespace, with when it is next its turn.
     lines: FxHashMap<String, (Micros, BTreeSet<Uid>)>,
-    told: FxHashMap<Uid, (String, Micros)>,
+    told: FxHashMap<Uid, (ReasonCode, Micros)>,
 }
 
 impl Telling {
@@ -64,43 +64,44 @@ impl Pods {
             .and_then(|pods| self.entries.get(pods.first()?));
         Some(match (entry.job, &entry.pod.phase) {
             (_, Phase::Bound { node, .. }) if entry.grant.is_none() => {
-                Reason::new("node_away", format!("its node {node} has gone"))
+                Reason::new(ReasonCode::NodeAway, format!("its node {node} has gone"))
             }
             (_, Phase::Bound { .. }) => return None,
             _ if let Some(cause) = &entry.stuck => Reason::new(
-                "unplaced",
+                ReasonCode::Unplaced,
                 format!(
                     "it was let through, but cannot start, and holds no quota until it does: {cause}"
                 ),
             ),
             _ if !entry.is_gated() => Reason::new(
-                "next",
+                ReasonCode::Next,
                 "it has been let through, and Kubernetes is placing it",
             ),
             (_, Phase::Gated { alone: false }) => {
-                Reason::new("held", "another scheduling gate holds it")
+                Reason::new(ReasonCode::Held, "another scheduling gate holds it")
             }
             _ if entry.grant.is_some() => self.why_without_request(entry),
             (Some((job, _)), _) if let Some(reason) = self.why_at_lowered_max(job, broker) => {
                 reason
             }
-            (Some(_), _) if needs.is_daemon => Reason::new("group_max", "its group is at its max"),
+            (Some(_), _) if needs.is_daemon => {
+                Reason::new(ReasonCode::GroupMax, "its group is at its max")
+            }
             (Some(_), _) if let Some(alike) = alike => Reason::new(
-                "unplaced",
+                ReasonCode::Unplaced,
                 format!(
                     "Kubernetes cannot place pod {}, which is just like it",
                     alike.pod.name
                 ),
             ),
             (Some(_), _) if self.is_barred(&entry.pod.namespace) => Reason::new(
-                "unplaced",
+                ReasonCode::Unplaced,
                 "its namespace has too many pods that Kubernetes cannot place; delete or mend them",
             ),
             (Some((job, _)), _) => match broker.why(part(job)) {
-                reason if reason.message.contains(SITE_LABEL) => Reason::new(
-                    &reason.code,
-                    "no node matches its selectors and tolerations",
-                ),
+                reason if reason.message.contains(SITE_LABEL) => {
+                    Reason::new(reason.code, "no node matches its selectors and tolerations")
+                }
                 reason => reason,
             },
             (None, _)
@@ -110,7 +111,7 @@ impl Pods {
                     .keys()
                     .find(|&name| !self.offered.contains(name)) =>
             {
-                Reason::new("cannot_fit", format!("no node has any {name}"))
+                Reason::new(ReasonCode::CannotFit, format!("no node has any {name}"))
             }
             (None, _) => self.why_without_request(entry),
         })
@@ -121,12 +122,13 @@ impl Pods {
         match self.membership(entry) {
             Membership::Gang(key) => self.why_gang_waits(key),
             Membership::Unknown => Reason::new(
-                "gang",
+                ReasonCode::Gang,
                 "the Job or PodGroup that it belongs to cannot be found",
             ),
-            Membership::Alone => {
-                Reason::new("fault", "it could not be queued; see the controller's log")
-            }
+            Membership::Alone => Reason::new(
+                ReasonCode::Fault,
+                "it could not be queued; see the controller's log",
+            ),
         }
     }
 
@@ -173,7 +175,7 @@ impl Pods {
                 else {
                     continue;
                 };
-                let Some(Reason { code, message }) = self.why_pod(entry, &mut cluster.broker)
+                let Some(Reason { code, message, .. }) = self.why_pod(entry, &mut cluster.broker)
                 else {
                     continue;
                 };

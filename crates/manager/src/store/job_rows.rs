@@ -5,7 +5,7 @@ use rusqlite::{Connection, Row};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde::de::value::StrDeserializer;
-use weir_protocol::{JobId, Reason, State};
+use weir_protocol::{JobId, Reason, ReasonCode, State};
 
 use super::{Facts, Progress, json};
 
@@ -52,7 +52,7 @@ fn facts_from_columns(db: &Connection, id: JobId) -> rusqlite::Result<Facts> {
 
 fn progress_from_columns(db: &Connection, id: JobId) -> rusqlite::Result<Progress> {
     db.query_row("SELECT state, ended FROM jobs WHERE id = ?", [id], |row| {
-        let reason = Reason::new("store", "part of its record cannot be read");
+        let reason = Reason::new(ReasonCode::Store, "part of its record cannot be read");
         Ok(Progress {
             state: state(row, 0)?,
             ended_at: row.get(1)?,

@@ -14,7 +14,7 @@ use weir_core::{PastUse, UseOf};
 use weir_protocol::admin::{Token, TokenKind};
 use weir_protocol::agent::{Condition, KeptOutput, Outcome, decode, encode};
 use weir_protocol::grants::{self, Event, ReleaseCause};
-use weir_protocol::{Action, Reason, Resources, State, TaskAction, Usage};
+use weir_protocol::{Action, Reason, ReasonCode, Resources, State, TaskAction, Usage};
 
 use super::*;
 use crate::groups::Account;
@@ -122,7 +122,14 @@ fn action() -> impl Strategy<Value = Action> {
 }
 
 fn reason() -> impl Strategy<Value = Option<Reason>> {
-    option::of((text(), text()).prop_map(|(code, message)| Reason { code, message }))
+    let code = prop::sample::select(&[ReasonCode::Exit, ReasonCode::DependencyFailed][..]);
+    option::of(
+        (code, text(), option::of(text())).prop_map(|(code, message, cancelled_by)| Reason {
+            code,
+            message,
+            cancelled_by,
+        }),
+    )
 }
 
 fn task() -> impl Strategy<Value = TaskId> {

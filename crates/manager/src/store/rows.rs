@@ -15,8 +15,8 @@ use weir_protocol::grants::{ReleaseCause, Request};
 use weir_protocol::text::OsText;
 use weir_protocol::units::Micros;
 use weir_protocol::{
-    Action, Array, Gate, JobId, Labels, Output, Reason, Resources, State, TaskAction, TerminalSize,
-    Usage, Within, Wrapped,
+    Action, Array, Gate, JobId, Labels, Output, Reason, Resources, Run, State, TaskAction,
+    TerminalSize, Usage, Within, Wrapped,
 };
 
 use super::Work;
@@ -150,23 +150,25 @@ impl Facts {
         );
         let environment = [&work.environment.block, added.as_bytes()].concat().into();
         Program {
+            run: Run {
+                command: self.command.clone(),
+                folder: self.folder.clone(),
+                umask: self.umask,
+                output: self.output.clone(),
+                one_stream: self.one_stream,
+                time_limit: self.time_limit.map(weir_protocol::units::seconds),
+                terminal: self
+                    .terminal
+                    .filter(|_| self.attached && !many_tasks && self.output == Output::Kept),
+            },
             job,
-            command: self.command.clone(),
-            folder: self.folder.clone(),
             environment,
-            umask: self.umask,
-            output: self.output.clone(),
             many_tasks,
-            one_stream: self.one_stream,
             gang: None,
-            time_limit: self.time_limit,
             grace,
             attached: self.attached && !many_tasks,
             is_job_manager: self.job_manager,
             user: self.user.clone(),
-            terminal: self
-                .terminal
-                .filter(|_| self.attached && !many_tasks && self.output == Output::Kept),
         }
     }
 }

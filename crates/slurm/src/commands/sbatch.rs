@@ -40,6 +40,7 @@ pub async fn run(mut client: Client, arguments: Vec<OsString>) -> Result<u8, Fau
     request.plan.script = path.map(|path| path.to_string_lossy().into());
     request
         .job
+        .run
         .command
         .extend(given.operands.iter().skip(1).cloned().map(Into::into));
     let id = request.submit(&mut client, Some(&script)).await?;

@@ -165,7 +165,7 @@ async fn run_step(
     let mut parts = FuturesUnordered::new();
     for node_number in 0..orders.tasks.len() {
         let mut job = step.submission(node_number, number, ids.last().copied(), given)?;
-        job.terminal = (has_terminal && node_number == 0).then(terminal::size);
+        job.run.terminal = (has_terminal && node_number == 0).then(terminal::size);
         let submitted = submit(client, &job).await.map_err(|error| {
             let cause = if error.code == Code::CannotFit {
                 "Invalid generic resource (gres) specification".into()

@@ -8,7 +8,7 @@ use weir_client::{Client, Key};
 use weir_protocol::limits::MAX_GANG;
 use weir_protocol::text::OsText;
 use weir_protocol::units::{CPU, GPU, MEM};
-use weir_protocol::{Code, Error, Gate, JobId, Node, Output, Resources, Submission, Wrapped};
+use weir_protocol::{Code, Error, Gate, JobId, Node, Output, Resources, Run, Submission, Wrapped};
 
 use super::plan::{Files, PARTITION_TAG, Plan, Warning};
 use super::sites::{DEFAULT_PARTITION, Test};
@@ -202,17 +202,20 @@ impl Request {
             }
         });
         let job = Submission {
-            command: vec![node::PROGRAM.into(), batch::WORD.into()],
-            // The wrapper goes to the real one, and has its own words for a failure.
-            folder: "/".into(),
+            run: Run {
+                command: vec![node::PROGRAM.into(), batch::WORD.into()],
+                // The wrapper goes to the real one, and has its own words for a failure.
+                folder: "/".into(),
+                umask: own_umask(),
+                time_limit: time_limit(given)?,
+                ..Run::default()
+            },
             environment: if is_batch {
                 variables::for_script(given)?
             } else {
                 export::for_holder()
             },
-            umask: own_umask(),
             name: Some(shown("job-name").unwrap_or(name.into())),
-            time_limit: time_limit(given)?,
             number_tasks: array.is_some(),
             array: array
                 .transpose()

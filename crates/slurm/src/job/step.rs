@@ -3,7 +3,7 @@
 use weir_protocol::text::OsText;
 use weir_protocol::units::{CPU, GPU};
 use weir_protocol::{
-    Condition, Gate, JobId, Milestone, Output, Resources, Submission, Within, Wrapped,
+    Condition, Gate, JobId, Milestone, Output, Resources, Run, Submission, Within, Wrapped,
 };
 
 use super::allocation::Allocation;
@@ -284,26 +284,29 @@ impl Step {
             .map(|(name, count)| (name.to_owned(), u64::from(count) * 1000));
         let program: Vec<OsText> = given.operands.iter().cloned().map(Into::into).collect();
         Ok(Submission {
-            command: [PROGRAM.into(), step::WORD.into()]
-                .into_iter()
-                .chain(program.clone())
-                .collect(),
-            folder: "/".into(),
+            run: Run {
+                command: [PROGRAM.into(), step::WORD.into()]
+                    .into_iter()
+                    .chain(program.clone())
+                    .collect(),
+                folder: "/".into(),
+                umask: request::own_umask(),
+                time_limit: request::time_limit(given)?,
+                one_stream: weir_console::output::streams_are_one(),
+                ..Run::default()
+            },
             wraps: Some(Wrapped {
                 command: program,
                 folder: orders.folder,
                 output: Output::Kept,
             }),
             environment,
-            umask: request::own_umask(),
             name: given
                 .get("job-name")
                 .map(String::from)
                 .or(given.operands.first().map(program_name)),
             resources: Resources(taken.collect()),
-            time_limit: request::time_limit(given)?,
             attached: true,
-            one_stream: weir_console::output::streams_are_one(),
             within: Some(Within {
                 job: allocation.id,
                 task: allocation

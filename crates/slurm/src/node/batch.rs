@@ -58,7 +58,7 @@ pub fn prepare(job: &mut Submission, plan: &Plan, script: Option<&[u8]>) {
     };
     let orders = serde_json::to_string(&Orders {
         allocation,
-        time_limit: job.time_limit,
+        time_limit: job.run.time_limit,
     })
     .expect("it is plain text");
     job.environment

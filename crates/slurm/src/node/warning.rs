@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use weir_client::Client;
-use weir_protocol::{Error, TaskAction};
+use weir_protocol::{Error, ReasonCode, TaskAction};
 
 use super::ask_manager;
 use crate::commands::scancel::signal_steps;
@@ -91,7 +91,11 @@ pub fn is_preempted(allocation: &Allocation) -> bool {
     }
     let answer = ask_manager(async |client| {
         let job = client.job(allocation.id).await?;
-        if !job.preemptible || job.reason.is_some_and(|reason| reason.code == "cancelled") {
+        if !job.preemptible
+            || job
+                .reason
+                .is_some_and(|reason| reason.code == ReasonCode::Cancelled)
+        {
             return Ok(false);
         }
         let found = records::find(client, allocation.id, true).await?;

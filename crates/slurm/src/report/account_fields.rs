@@ -136,7 +136,7 @@ impl Line {
         let canceller = brief
             .reason
             .as_ref()
-            .and_then(|reason| reason.message.strip_prefix("cancelled by "));
+            .and_then(|reason| reason.cancelled_by.as_deref());
         match row.status {
             // One that stops only to run again has not been cancelled.
             Status::Completing if canceller.is_none() => Status::Running.name().into(),

@@ -5,7 +5,9 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use weir_client::Client;
-use weir_protocol::{Array, Brief, Cursor, Error, Job, JobFilter, JobId, State, Task, Usage};
+use weir_protocol::{
+    Array, Brief, Cursor, Error, Job, JobFilter, JobId, ReasonCode, State, Task, Usage,
+};
 
 use super::states::{Status, ending};
 use super::{Text, text};
@@ -94,7 +96,7 @@ pub fn start_failure(attempt: &Task) -> Option<&str> {
     attempt
         .reason
         .as_ref()
-        .filter(|reason| reason.code == "fault")
+        .filter(|reason| reason.code == ReasonCode::Fault)
         .map(|reason| reason.message.as_str())
 }
 
@@ -258,8 +260,7 @@ pub fn rows(entry: Entry, attempts: &[Task], earlier: bool, rows: &mut Vec<Row>)
     let last: Vec<_> = runs.keys().map(is_last).collect();
     let has_last = last.contains(&true);
     let never_run = brief.array.as_ref().filter(|_| {
-        status == Status::Cancelled
-            && reason.is_some_and(|reason| reason.message.starts_with("cancelled by"))
+        status == Status::Cancelled && reason.is_some_and(|reason| reason.cancelled_by.is_some())
     });
     let never_run = never_run.and_then(|array| {
         let after = runs

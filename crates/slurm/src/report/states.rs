@@ -1,6 +1,6 @@
 //! Slurm's words for Weir's states and reasons.
 
-use weir_protocol::{Reason, State};
+use weir_protocol::{Reason, ReasonCode, State};
 
 use crate::node::start::CANNOT_START;
 
@@ -50,23 +50,24 @@ const NAMES: [(&str, &str); 24] = [
     ("ST", "STOPPED"),
 ];
 
-fn code(reason: Option<&Reason>) -> &str {
-    reason.map_or("", |reason| &reason.code)
+/// Slurm's reports treat no reason as they treat one that they do not know.
+fn code(reason: Option<&Reason>) -> ReasonCode {
+    reason.map_or(ReasonCode::Unknown, |reason| reason.code)
 }
 
 impl Status {
     pub fn of(state: State, reason: Option<&Reason>) -> Self {
         match (state, code(reason)) {
             (State::Waiting, _) => Self::Pending,
-            (State::Running, "cancelled") => Self::Completing,
+            (State::Running, ReasonCode::Cancelled) => Self::Completing,
             (State::Running, _) => Self::Running,
             (State::Succeeded, _) => Self::Completed,
-            (_, "requeued") => Self::Requeued,
-            (_, "evicted" | "preempted") => Self::Preempted,
+            (_, ReasonCode::Requeued) => Self::Requeued,
+            (_, ReasonCode::Evicted | ReasonCode::Preempted) => Self::Preempted,
             (State::Cancelled, _) => Self::Cancelled,
-            (_, "time_limit") => Self::Timeout,
-            (_, "out_of_memory") => Self::OutOfMemory,
-            (_, "lost" | "cut_off") => Self::NodeFail,
+            (_, ReasonCode::TimeLimit) => Self::Timeout,
+            (_, ReasonCode::OutOfMemory) => Self::OutOfMemory,
+            (_, ReasonCode::Lost | ReasonCode::CutOff) => Self::NodeFail,
             _ => Self::Failed,
         }
     }
@@ -85,19 +86,30 @@ impl Status {
 
     pub fn reason(self, reason: Option<&Reason>) -> &'static str {
         match (self, code(reason)) {
-            (Self::Pending, "held") => "JobHeldUser",
-            (Self::Pending, "held_by_admin") => "JobHeldAdmin",
-            (Self::Pending, "dependency") => "Dependency",
-            (Self::Pending, "dependency_never") => "DependencyNeverSatisfied",
-            (Self::Pending, "not_before") => "BeginTime",
-            (Self::Pending, "at_once") => "JobArrayTaskLimit",
-            (Self::Pending, "group_max" | "storage_limit") => "AssociationResourceLimit",
-            (Self::Pending, "task_limit") => "AssociationJobLimit",
-            (Self::Pending, "nodes_down") => "ReqNodeNotAvail",
-            (Self::Pending, "cannot_fit") => "PartitionConfig",
-            (Self::Pending, "held_for_other" | "guaranteed" | "job_managers") => "Priority",
-            (Self::Pending, "no_room" | "holding" | "reclaiming" | "other_node") => "Resources",
-            (Self::Failed, "signal" | "fault") => "JobLaunchFailure",
+            (Self::Pending, ReasonCode::Held) => "JobHeldUser",
+            (Self::Pending, ReasonCode::HeldByAdmin) => "JobHeldAdmin",
+            (Self::Pending, ReasonCode::Dependency) => "Dependency",
+            (Self::Pending, ReasonCode::DependencyNever) => "DependencyNeverSatisfied",
+            (Self::Pending, ReasonCode::NotBefore) => "BeginTime",
+            (Self::Pending, ReasonCode::AtOnce) => "JobArrayTaskLimit",
+            (Self::Pending, ReasonCode::GroupMax | ReasonCode::StorageLimit) => {
+                "AssociationResourceLimit"
+            }
+            (Self::Pending, ReasonCode::TaskLimit) => "AssociationJobLimit",
+            (Self::Pending, ReasonCode::NodesDown) => "ReqNodeNotAvail",
+            (Self::Pending, ReasonCode::CannotFit) => "PartitionConfig",
+            (
+                Self::Pending,
+                ReasonCode::HeldForOther | ReasonCode::Guaranteed | ReasonCode::JobManagers,
+            ) => "Priority",
+            (
+                Self::Pending,
+                ReasonCode::NoRoom
+                | ReasonCode::Holding
+                | ReasonCode::Reclaiming
+                | ReasonCode::OtherNode,
+            ) => "Resources",
+            (Self::Failed, ReasonCode::Signal | ReasonCode::Fault) => "JobLaunchFailure",
             (Self::Failed, _) => "NonZeroExitCode",
             (Self::Timeout, _) => "TimeLimit",
             (Self::OutOfMemory, _) => "OutOfMemory",
@@ -130,10 +142,16 @@ pub fn named<'a>(words: &[&'a str]) -> Result<Vec<&'static str>, &'a str> {
 /// An exit code, and a signal.
 pub fn ending(exit_code: Option<i32>, reason: Option<&Reason>) -> (i32, i32) {
     match (code(reason), exit_code.unwrap_or(0)) {
-        ("out_of_memory", _) => (0, 125),
-        ("time_limit" | "requeued" | "evicted" | "preempted", _) => (0, 15),
-        ("fault", code) if code == i32::from(CANNOT_START) => (0, LAUNCH_FAILURE_SIGNAL),
-        ("signal" | "cancelled", code @ 129..) => (0, code - 128),
+        (ReasonCode::OutOfMemory, _) => (0, 125),
+        (
+            ReasonCode::TimeLimit
+            | ReasonCode::Requeued
+            | ReasonCode::Evicted
+            | ReasonCode::Preempted,
+            _,
+        ) => (0, 15),
+        (ReasonCode::Fault, code) if code == i32::from(CANNOT_START) => (0, LAUNCH_FAILURE_SIGNAL),
+        (ReasonCode::Signal | ReasonCode::Cancelled, code @ 129..) => (0, code - 128),
         (_, code) => (code, 0),
     }
 }

@@ -12,7 +12,7 @@ use weir_console::input::forward_input;
 use weir_console::output::{Destination, copy_output, streams_are_one};
 use weir_console::terminal;
 use weir_protocol::{
-    Action, Change, Error, Job, JobId, Output, OutputQuery, Reason, Selection, State,
+    Action, Change, Error, Job, JobId, Output, OutputQuery, ReasonCode, Selection, State,
 };
 
 use crate::job_options::{JobOptions, submit};
@@ -47,12 +47,10 @@ pub struct Run {
 
 impl Run {
     pub async fn run(self, mut client: Client) -> Outcome {
-        let mut submission = weir_protocol::Submission {
-            attached: true,
-            one_stream: streams_are_one(),
-            ..self.job.submission()?
-        };
-        let is_kept = submission.output == Output::Kept;
+        let mut submission = self.job.submission()?;
+        submission.attached = true;
+        submission.run.one_stream = streams_are_one();
+        let is_kept = submission.run.output == Output::Kept;
         let is_single = submission.gang.is_none_or(|size| size == 1)
             && submission
                 .array
@@ -67,7 +65,7 @@ impl Run {
         }
         let has_terminal = self.pty
             || (is_single && is_kept && !self.no_pty && !self.no_input && terminal::is_ours());
-        submission.terminal = has_terminal.then(terminal::size);
+        submission.run.terminal = has_terminal.then(terminal::size);
         let mut signals = Signals::catch()?;
         let id = submit(&mut client, &submission).await?;
         let start = Start::default();
@@ -129,7 +127,7 @@ impl Run {
                     && job
                         .reason
                         .as_ref()
-                        .is_some_and(|reason| reason.code == Reason::SIGNAL)
+                        .is_some_and(|reason| reason.code == ReasonCode::Signal)
                     && job.exit_code == Some(EXIT_INTERRUPTED.into());
                 Ok(conclude(
                     &job,
@@ -194,7 +192,7 @@ impl Signals {
                     reason: Some(reason),
                     ..
                 }) = client.job(id).await
-                && reason.code == "node_away"
+                && reason.code == ReasonCode::NodeAway
             {
                 return Error::new(
                     weir_protocol::Code::Unavailable,
@@ -213,7 +211,7 @@ fn conclude(job: &Job, signalled: Option<Action>) -> u8 {
         .as_ref()
         .filter(|reason| !reason.is_the_commands_own() && signalled.is_none());
     if let Some(reason) = reason.filter(|reason| {
-        reason.code == Reason::INPUT_GONE
+        reason.code == ReasonCode::InputGone
             || job.state == State::Cancelled
             || job.output != Output::Kept
     }) {
