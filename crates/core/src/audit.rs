@@ -1,9 +1,9 @@
-//! Checks the books against the grants and requests that they were derived from.
+//! Checks the totals and indexes against the grants and requests that they were derived from.
 
-use crate::grants::Standing;
-use crate::queue::Class;
+use crate::grants::GrantState;
+use crate::queue::ClassId;
 use crate::shapes::ShapeSet;
-use crate::tree::{Kind, ROOT, Share};
+use crate::tree::{ROOT, Share, ShareKind};
 use crate::vector::Vector;
 use crate::{NodeId, Scheduler};
 
@@ -15,48 +15,61 @@ macro_rules! ensure {
     };
 }
 
+/// What a node's grants and claims add up to.
+#[derive(Clone, Default)]
+struct NodeTotals {
+    used: Vector,
+    claimed: Vector,
+    stopping: Vector,
+}
+
 impl Scheduler {
-    /// Names the first invariant that does not hold. It reads everything, so it is for tests.
+    /// Names the first invariant that does not hold. This reads everything, so it is for tests.
     pub fn audit(&mut self) -> Result<(), String> {
         self.settle();
         self.audit_grants()?;
         self.audit_reservations()?;
         self.audit_demand()?;
-        self.audit_lines()?;
-        self.tree
-            .shares
-            .iter()
-            .filter(|share| share.kind == Kind::Group)
-            .try_for_each(|s| self.audit_quotas(s))
+        self.audit_order()?;
+        for share in &self.tree.shares {
+            if share.kind == ShareKind::Group {
+                self.audit_quotas(share)?;
+            }
+        }
+        Ok(())
     }
 
     fn audit_grants(&self) -> Result<(), String> {
-        let mut nodes: Vec<[Vector; 3]> = vec![Default::default(); self.nodes.list.len()];
+        let mut nodes = vec![NodeTotals::default(); self.nodes.list.len()];
         let mut allocated = vec![Vector::default(); self.tree.shares.len()];
-        let mut enter = |class: &Class, node: NodeId, book: usize| {
-            let resources = &self.shapes[class.shape].resources;
-            nodes[node as usize][book] += resources;
-            self.tree
-                .path(class.user)
-                .filter(|_| book != 2)
-                .for_each(|share| allocated[share] += resources);
+        let mut charge = |class: ClassId, amounts: &Vector| {
+            for share in self.tree.path(self.classes[class].user) {
+                allocated[share] += amounts;
+            }
         };
         for grant in self.grants.values() {
-            enter(&self.classes[grant.class], grant.node, 0);
-            if grant.standing == Standing::Stopping {
-                enter(&self.classes[grant.class], grant.node, 2);
+            let resources = self.resources_of(grant.class);
+            let node = &mut nodes[grant.node as usize];
+            node.used += resources;
+            if grant.state == GrantState::Stopping {
+                node.stopping += resources;
             }
+            charge(grant.class, resources);
         }
         for claim in &self.claims {
-            let class = &self.classes[self.requests[&claim.request].class];
-            claim
-                .placement
-                .iter()
-                .for_each(|&(node, count)| (0..count).for_each(|_| enter(class, node, 1)));
+            let class = self.requests[&claim.request].class;
+            for &(node, count) in &claim.placement {
+                let amounts = self.resources_of(class).times(count);
+                nodes[node as usize].claimed += &amounts;
+                charge(class, &amounts);
+            }
         }
-        for ((id, node), [used, claimed, stopping]) in
-            (0 as NodeId..).zip(&self.nodes.list).zip(&nodes)
-        {
+        for (id, node) in (0 as NodeId..).zip(&self.nodes.list) {
+            let NodeTotals {
+                used,
+                claimed,
+                stopping,
+            } = &nodes[id as usize];
             let agrees =
                 node.used.same(used) && node.claimed.same(claimed) && node.stopping.same(stopping);
             ensure!(
@@ -65,14 +78,14 @@ impl Scheduler {
             );
             let capacity = &self.nodes.kind(id).capacity;
             ensure!(
-                node.shrunk || used.fits_in(capacity),
+                node.may_be_overfull || used.fits_in(capacity),
                 "node {id} is over-granted"
             );
             ensure!(
-                node.shrunk || used.less(stopping).plus(claimed).fits_in(capacity),
+                node.may_be_overfull || used.less(stopping).plus(claimed).fits_in(capacity),
                 "node {id} is over-claimed"
             );
-            let indexed = self.nodes.index.free_at(node.place);
+            let indexed = self.nodes.index.free_at(node.leaf);
             ensure!(
                 indexed.same(&self.nodes.open(id)),
                 "the index has {indexed:?} open on node {id}"
@@ -81,7 +94,7 @@ impl Scheduler {
         for (share, allocated) in self.tree.shares.iter().zip(&allocated) {
             ensure!(
                 share.allocated.same(allocated),
-                "{} records {:?} but holds {allocated:?}",
+                "{} records {:?} but is allocated {allocated:?}",
                 share.name,
                 share.allocated
             );
@@ -95,7 +108,7 @@ impl Scheduler {
             let owner = reservations
                 .iter()
                 .find(|(_, it)| it.placement.iter().any(|&(own, _)| own == id));
-            let recorded = node.reserved_for();
+            let recorded = self.nodes.reserved_for(id);
             ensure!(
                 owner.map(|(&class, _)| class) == recorded,
                 "node {id} is reserved for {recorded:?}"
@@ -105,8 +118,7 @@ impl Scheduler {
                 "node {id} lends room that is not reserved"
             );
         }
-        let is_wanted =
-            |&class: &usize| self.classes[class].listed.is_some() || self.is_restoring();
+        let is_wanted = |&class: &usize| self.classes[class].head.is_some() || self.is_restoring();
         ensure!(
             reservations.keys().all(is_wanted),
             "room is reserved for nothing"
@@ -115,10 +127,11 @@ impl Scheduler {
     }
 
     fn audit_demand(&self) -> Result<(), String> {
-        let mut counts = vec![(0, 0); self.demand.accounts.id_bound()];
+        let mut allocated = vec![0; self.demand.tallies.id_bound()];
+        let mut waiting = allocated.clone();
         for request in self.requests.values() {
             let class = &self.classes[request.class];
-            counts[class.account].0 += request.granted + request.claimed;
+            allocated[class.tally] += request.granted + request.claimed;
         }
         for (id, class) in self.classes.iter() {
             let want: u64 = class
@@ -131,22 +144,19 @@ impl Scheduler {
                 "class {id} records a want of {} and not {want}",
                 class.want
             );
-            counts[class.account].1 += if class.possible {
-                want.min(class.allowance)
-            } else {
-                0
-            };
+            if class.is_feasible {
+                waiting[class.tally] += want.min(class.allowance);
+            }
         }
         let mut demands = vec![Vector::<u128>::default(); self.tree.shares.len()];
-        for (id, account) in self.demand.accounts.iter() {
+        for (id, tally) in self.demand.tallies.iter() {
+            let counts = (allocated[id], waiting[id]);
             ensure!(
-                (account.allocated, account.waiting) == counts[id],
-                "{account:?} should count {:?}",
-                counts[id]
+                (tally.allocated, tally.waiting) == counts,
+                "{tally:?} should count {counts:?}"
             );
-            for (resource, amount) in self.shapes[account.shape].resources.iter() {
-                *demands[account.own].at(resource) +=
-                    u128::from(amount) * u128::from(account.counted);
+            for (resource, amount) in self.shapes[tally.shape].resources.iter() {
+                *demands[tally.own].at(resource) += u128::from(amount) * u128::from(tally.counted);
             }
         }
         for (id, share) in self.tree.shares.iter().enumerate().skip(1).rev() {
@@ -156,15 +166,20 @@ impl Scheduler {
                 share.name,
                 demands[id]
             );
-            share.demand.iter().for_each(|(r, _)| {
-                *demands[share.parent].at(r) += u128::from(share.capped_demand(r))
-            });
+            for (resource, _) in share.demand.iter() {
+                *demands[share.parent].at(resource) += u128::from(share.capped_demand(resource));
+            }
         }
         Ok(())
     }
 
-    fn audit_lines(&self) -> Result<(), String> {
-        for class in self.ageing.by_due.iter().map(|&(_, id)| &self.classes[id]) {
+    fn audit_order(&self) -> Result<(), String> {
+        for class in self
+            .ageing
+            .by_overdue_at
+            .iter()
+            .map(|&(_, id)| &self.classes[id])
+        {
             let mut path = self.tree.path(class.user).map(|id| &self.tree.shares[id]);
             ensure!(
                 path.all(|share| share.waiting_shapes.covers(ShapeSet::of(class.shape))),
@@ -173,19 +188,22 @@ impl Scheduler {
         }
         for (id, share) in self.tree.shares.iter().enumerate() {
             ensure!(
-                share.line.is_sorted(),
-                "the line of {} is out of order",
+                share.waiting_children.is_sorted(),
+                "the waiting children of {} are out of order",
                 share.name
             );
-            let waits =
-                !share.line.is_empty() || self.lanes.get(id).is_some_and(|lane| !lane.is_empty());
-            let in_line = self.tree.shares[share.parent]
-                .line
+            let waits = !share.waiting_children.is_empty()
+                || self
+                    .user_queues
+                    .get(id)
+                    .is_some_and(|lane| !lane.is_empty());
+            let is_ranked = self.tree.shares[share.parent]
+                .waiting_children
                 .iter()
                 .any(|&(_, child)| child == id);
             ensure!(
-                id == ROOT || waits == in_line,
-                "{} waits: {waits}, but is in line: {in_line}",
+                id == ROOT || waits == is_ranked,
+                "{} waits: {waits}, but has a place in the order: {is_ranked}",
                 share.name
             );
         }
@@ -209,10 +227,8 @@ impl Scheduler {
             let sum = |of: &dyn Fn(&Share) -> u64| {
                 children.clone().map(|c| u128::from(of(c))).sum::<u128>()
             };
-            let (has, given) = (
-                u128::from(parent.quota.get(resource)),
-                sum(&|child| child.quota.get(resource)),
-            );
+            let has = u128::from(parent.quota.get(resource));
+            let given = sum(&|child| child.quota.get(resource));
             ensure!(
                 given == has.min(sum(&ceiling)),
                 "{:?} has {has} and gives out {given}",

@@ -2,11 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::grants::{Grant, Standing};
+use crate::grants::{Grant, GrantState};
 use crate::queue::ClassId;
 use crate::{GrantId, NodeId, Scheduler, Time};
 
-/// Grants that differ only in their nodes and ages. If the shares allow one of them to be taken, they allow any.
+/// Grants that differ only in their nodes and ages. If the shares allow one of them to be taken,
+/// they allow any.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Cohort {
     pub class: ClassId,
@@ -29,7 +30,7 @@ impl Scheduler {
         Cohort {
             class: grant.class,
             priority,
-            is_borrowing: grant.standing == Standing::Borrowing,
+            is_borrowing: grant.state == GrantState::Borrowing,
         }
     }
 }
@@ -39,11 +40,11 @@ impl Candidates {
     pub fn shift(&mut self, id: GrantId, grant: &Grant, cohort: Cohort, sign: i64) {
         for cohorts in [&mut self.all, self.by_node.entry(grant.node).or_default()] {
             let members = cohorts.entry(cohort).or_default();
-            _ = if sign > 0 {
-                members.insert((grant.since, id))
+            if sign > 0 {
+                members.insert((grant.since, id));
             } else {
-                members.remove(&(grant.since, id))
-            };
+                members.remove(&(grant.since, id));
+            }
             if members.is_empty() {
                 cohorts.remove(&cohort);
             }

@@ -1,9 +1,11 @@
-//! Claims (R6): room that is promised to a request while its victims stop.
+//! Claims (R6): room that is promised to a request while its victims stop. The claimant's groups
+//! are charged at once, and the claim becomes grants when the room is free.
 
-use crate::grants::{Standing, Start};
+use crate::grants::{GrantState, StartOrder};
 use crate::place::Placement;
-use crate::queue::ClassId;
-use crate::vector::Vector;
+use crate::queue::{Class, ClassId};
+use crate::tree::ShareId;
+use crate::vector::{Resource, Vector};
 use crate::victims::Plan;
 use crate::{Effect, Effects, GrantId, NodeId, RequestId, Scheduler, Time};
 
@@ -20,43 +22,48 @@ impl Scheduler {
     pub(crate) fn claim(&mut self, class: ClassId, plan: Plan, out: &mut Effects) {
         let claimant = self.classes[class].first();
         for &grant in &plan.victims {
-            self.set_standing(grant, Standing::Stopping);
+            self.set_state(grant, GrantState::Stopping);
             out.list.push(Effect::Evicted {
                 grant,
                 request: self.grants[&grant].request,
                 claimant,
             });
         }
+        let safe_until = self.note_start(class, StartOrder::Fair);
         let claim = Claim {
             request: claimant,
             placement: plan.placement,
             victims: plan.victims,
-            safe_until: self.note_start(class, Start::InFairOrder),
+            safe_until,
         };
-        self.charge(class, self.classes[class].terms.size.into());
+        self.charge(class, self.classes[class].terms.gang_size.into());
         self.promise(&claim, 1);
         for &(node, _) in &claim.placement {
-            let Some(reserving) = self.nodes.list[node as usize].reserved_for() else {
-                continue;
-            };
-            self.forecast(reserving);
-            self.pass.begin_again();
+            if let Some(reserving) = self.nodes.reserved_for(node) {
+                self.forecast(reserving);
+                self.pass.begin_again();
+            }
         }
-        if self.is_ready(&claim) {
-            self.fulfil(&claim, out)
-        } else {
-            self.claims.push(claim)
-        }
+        self.fulfil_or_keep(claim, out);
     }
 
-    fn fulfil(&mut self, claim: &Claim, out: &mut Effects) {
-        self.promise(claim, -1);
-        // Any reservation on its nodes has already made way for it.
+    fn class_of(&self, claim: &Claim) -> &Class {
+        &self.classes[self.requests[&claim.request].class]
+    }
+
+    /// Turns a claim into grants if its room is free, and otherwise keeps it.
+    fn fulfil_or_keep(&mut self, claim: Claim, out: &mut Effects) {
+        if !self.is_ready(&claim) {
+            self.claims.push(claim);
+            return;
+        }
+        self.promise(&claim, -1);
+        // Any reservation on the claim's nodes has already made way for it.
         self.issue(
             claim.request,
             &claim.placement,
             claim.safe_until,
-            |_, _, _| Standing::Plain,
+            |_, _, _| GrantState::Running,
             out,
         );
     }
@@ -64,10 +71,8 @@ impl Scheduler {
     /// Enters a claim with its nodes and its request (1), or takes it out (-1).
     fn promise(&mut self, claim: &Claim, sign: i64) {
         let class = &self.classes[self.requests[&claim.request].class];
-        let (resources, tasks) = (
-            &self.shapes[class.shape].resources,
-            i64::from(class.terms.size) * sign,
-        );
+        let resources = &self.shapes[class.shape].resources;
+        let tasks = i64::from(class.terms.gang_size) * sign;
         for &(node, count) in &claim.placement {
             self.nodes.update(node, sign < 0, |node| {
                 node.claimed.shift(resources, count as i64 * sign)
@@ -83,50 +88,52 @@ impl Scheduler {
     /// Starts the claimants whose victims have gone.
     pub(crate) fn start_claimants(&mut self, out: &mut Effects) {
         for claim in std::mem::take(&mut self.claims) {
-            if self.is_ready(&claim) {
-                self.fulfil(&claim, out);
-            } else {
-                self.claims.push(claim);
-            }
+            self.fulfil_or_keep(claim, out);
         }
     }
 
+    /// Whether a claim can become grants now. The claim is not in `self.claims`, which has only the
+    /// earlier ones.
     fn is_ready(&self, claim: &Claim) -> bool {
-        let class = &self.classes[self.requests[&claim.request].class];
+        let class = self.class_of(claim);
         let resources = &self.shapes[class.shape].resources;
-        let has_room = |&(node, count): &(NodeId, u64)| {
-            let unused = self
-                .nodes
-                .kind(node)
-                .capacity
-                .less(&self.nodes.list[node as usize].used);
-            // It must leave earlier claimants what their own victims will not.
-            let left = || {
-                self.claims.iter().fold(unused.clone(), |room, earlier| {
-                    room.less(&self.uncovered(earlier, node))
-                })
-            };
-            let need = resources.times(count);
-            need.fits_in(&unused)
-                && (self.nodes.list[node as usize].claimed.fits_in(&unused)
-                    || need.fits_in(&left()))
-        };
-        // A group must stay within its `max` while victims of its own are still stopping.
-        let earlier = self
-            .claims
-            .iter()
-            .map(|earlier| &self.classes[self.requests[&earlier.request].class]);
-        let with_victims = |id: usize, r| match &self.tree.shares[id] {
-            share if share.stopping.get(r) > 0 && class.need.get(r) > 0 => {
-                let below = earlier
-                    .clone()
-                    .filter(|other| self.tree.path(other.user).any(|above| above == id));
-                let promised: u64 = below.chain([class]).map(|class| class.need.get(r)).sum();
-                share.allocated.get(r) - share.claimed.get(r) + promised
-            }
-            _ => 0,
-        };
+        let has_room =
+            |&(node, count): &(NodeId, u64)| self.has_room_for_claim(node, &resources.times(count));
+        let with_victims = |share, resource| self.allocated_with_victims(class, share, resource);
         claim.placement.iter().all(has_room) && self.over_max(class.user, with_victims).is_none()
+    }
+
+    fn has_room_for_claim(&self, id: NodeId, need: &Vector) -> bool {
+        let node = &self.nodes.list[id as usize];
+        let mut unused = self.nodes.kind(id).capacity.less(&node.used);
+        if !need.fits_in(&unused) {
+            return false;
+        }
+        if node.claimed.fits_in(&unused) {
+            return true;
+        }
+        // A claim must leave earlier claimants what their own victims will not.
+        for earlier in &self.claims {
+            unused = unused.less(&self.uncovered(earlier, id));
+        }
+        need.fits_in(&unused)
+    }
+
+    /// What a share would have in use if the class and the earlier claimants started now, as a
+    /// group must stay within its `max` while victims of its own are still stopping. Returns 0
+    /// where that cannot matter.
+    fn allocated_with_victims(&self, class: &Class, id: ShareId, resource: Resource) -> u64 {
+        let share = &self.tree.shares[id];
+        if share.stopping.get(resource) == 0 || class.need.get(resource) == 0 {
+            return 0;
+        }
+        let earlier = self.claims.iter().map(|claim| self.class_of(claim));
+        let below = earlier.filter(|other| self.tree.is_within(other.user, id));
+        let promised: u64 = below
+            .chain([class])
+            .map(|class| class.need.get(resource))
+            .sum();
+        share.allocated.get(resource) - share.claimed.get(resource) + promised
     }
 
     /// What a claim needs on a node beyond what its victims there still have.
@@ -134,74 +141,64 @@ impl Scheduler {
         let Some(&(_, count)) = claim.placement.iter().find(|&&(own, _)| own == node) else {
             return Vector::default();
         };
-        let resources = |class| self.resources_of(class);
-        let victims = claim
-            .victims
-            .iter()
-            .filter_map(|id| self.grants.get(id))
-            .filter(|victim| victim.node == node);
-        victims.fold(
-            resources(self.requests[&claim.request].class).times(count),
-            |need, victim| need.less(resources(victim.class)),
-        )
+        let mut need = self.shape_of(claim.request).resources.times(count);
+        for victim in claim.victims.iter().filter_map(|id| self.grants.get(id)) {
+            if victim.node == node {
+                need = need.less(self.resources_of(victim.class));
+            }
+        }
+        need
     }
 
-    /// Withdraws a request's claims, the newest first, until they are for no more than `most` tasks.
+    /// Withdraws a request's claims, the newest first, until they are for no more than `most`
+    /// tasks.
     pub(crate) fn withdraw_claims(&mut self, request: RequestId, most: u64) {
         while self.requests[&request].claimed > most {
-            self.withdraw(
-                self.claims
-                    .iter()
-                    .rposition(|claim| claim.request == request)
-                    .expect("it has a claim"),
-            );
+            let newest = self
+                .claims
+                .iter()
+                .rposition(|claim| claim.request == request);
+            self.withdraw(newest.expect("the request has a claim"));
         }
     }
 
     /// Withdraws the claims that count on a victim, or on its node.
     pub(crate) fn withdraw_claims_on(&mut self, victim: GrantId) {
-        while let Some(place) = self
-            .claims
-            .iter()
-            .position(|claim| claim.victims.contains(&victim))
-        {
-            self.withdraw(place);
-        }
+        self.withdraw_each(|claim| claim.victims.contains(&victim));
         self.withdraw_from(self.grants[&victim].node);
     }
 
-    /// A grant is about to appear on a node, so nothing can count on its room.
+    /// Ends a node's reservation and its claims, since a grant is about to appear there and nothing
+    /// can count on the room.
     pub(crate) fn withdraw_from(&mut self, id: NodeId) {
-        if let Some(class) = self.nodes.list[id as usize].reserved_for() {
+        if let Some(class) = self.nodes.reserved_for(id) {
             self.cancel_reservation(class);
         }
         self.withdraw_claims_from(id);
     }
 
     pub(crate) fn withdraw_claims_from(&mut self, id: NodeId) {
-        while let Some(place) = self
-            .claims
-            .iter()
-            .position(|claim| claim.placement.iter().any(|&(node, _)| node == id))
-        {
-            self.withdraw(place);
+        self.withdraw_each(|claim| claim.placement.iter().any(|&(node, _)| node == id));
+    }
+
+    fn withdraw_each(&mut self, picks: impl Fn(&Claim) -> bool) {
+        while let Some(index) = self.claims.iter().position(&picks) {
+            self.withdraw(index);
         }
     }
 
-    /// The rules have changed, and may no longer allow what was promised.
+    /// Withdraws claims, the newest first, until the rules allow all that is promised.
     pub(crate) fn withdraw_past_bounds(&mut self) {
-        let is_past = |this: &Self, claim: &Claim| {
-            this.is_over_a_bound(&this.classes[this.requests[&claim.request].class])
-        };
-        while let Some(place) = self.claims.iter().rposition(|claim| is_past(self, claim)) {
-            self.withdraw(place);
+        let is_past = |this: &Self, claim: &Claim| this.is_over_a_bound(this.class_of(claim));
+        while let Some(index) = self.claims.iter().rposition(|claim| is_past(self, claim)) {
+            self.withdraw(index);
         }
     }
 
-    fn withdraw(&mut self, place: usize) {
-        let claim = self.claims.remove(place);
+    fn withdraw(&mut self, index: usize) {
+        let claim = self.claims.remove(index);
         let class = self.requests[&claim.request].class;
         self.promise(&claim, -1);
-        self.charge(class, -i64::from(self.classes[class].terms.size));
+        self.charge(class, -i64::from(self.classes[class].terms.gang_size));
     }
 }

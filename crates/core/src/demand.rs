@@ -3,33 +3,36 @@
 use std::collections::BTreeSet;
 
 use crate::Scheduler;
+use crate::pool::Pool;
 use crate::queue::ClassId;
-use crate::shapes::{Pool, ShapeId};
-use crate::tree::{Kind, ShareId};
+use crate::shapes::ShapeId;
+use crate::tree::{ShareId, ShareKind};
 
-pub type AccountId = usize;
+pub type TallyId = usize;
 
 /// One group's tasks of one shape.
 #[derive(Debug)]
-pub struct Account {
+pub struct Tally {
+    /// The share of the group's own jobs.
     pub own: ShareId,
     pub shape: ShapeId,
     pub allocated: u64,
     pub waiting: u64,
-    /// How many are in the group's demand.
+    /// How many of the tasks are in the group's demand.
     pub counted: u64,
     touched: bool,
 }
 
 #[derive(Debug, Default)]
 pub struct Demand {
-    pub accounts: Pool<(ShareId, ShapeId), Account>,
-    /// What has changed since demand was last settled: accounts, and the shares that have task limits.
-    touched_accounts: Vec<AccountId>,
+    pub tallies: Pool<(ShareId, ShapeId), Tally>,
+    /// The tallies that have changed since demand was last settled.
+    touched_tallies: Vec<TallyId>,
+    /// The shares with task limits below which anything has changed since then.
     pub touched_limits: BTreeSet<ShareId>,
 }
 
-impl Account {
+impl Tally {
     pub fn new(own: ShareId, shape: ShapeId) -> Self {
         Self {
             own,
@@ -43,69 +46,67 @@ impl Account {
 }
 
 impl Scheduler {
-    /// Changes an account. The demand follows at the next settling, by when most changes have cancelled out.
-    pub(crate) fn touch_account(&mut self, id: AccountId, change: impl FnOnce(&mut Account)) {
-        let account = &mut self.demand.accounts[id];
-        change(account);
-        if !std::mem::replace(&mut account.touched, true) {
-            self.demand.touched_accounts.push(id);
+    /// Changes a tally. The demand follows when it is next settled, by when most changes have
+    /// cancelled out.
+    pub(crate) fn touch_tally(&mut self, id: TallyId, change: impl FnOnce(&mut Tally)) {
+        let tally = &mut self.demand.tallies[id];
+        change(tally);
+        if !tally.touched {
+            tally.touched = true;
+            self.demand.touched_tallies.push(id);
         }
     }
 
-    /// Notes that what a user runs or waits for has changed, which may change what a task limit leaves.
+    /// Notes that what a user runs or waits for has changed, which may change what a task limit
+    /// leaves.
     pub(crate) fn touch_limits(&mut self, user: ShareId) {
         if !self.tree.has_task_limits {
             return;
         }
-        let outermost = self
-            .tree
-            .path(user)
-            .filter(|&id| self.tree.shares[id].max_running.is_some())
-            .last();
-        self.demand.touched_limits.extend(outermost);
+        let has_limit = |&id: &ShareId| self.tree.shares[id].max_running.is_some();
+        if let Some(outermost) = self.tree.path(user).filter(has_limit).last() {
+            self.demand.touched_limits.insert(outermost);
+        }
     }
 
-    /// Counts as demand only as many waiting tasks as the task limits would let start, and returns how many.
-    /// Each subgroup is offered all that is left, since any one of them could take it.
+    /// Counts as demand only as many waiting tasks as the task limits would let start, and returns
+    /// how many. Each subgroup is offered all that is left, since any one of them could take it.
     fn allot(&mut self, id: ShareId, mut left: u64) -> u64 {
         let share = &self.tree.shares[id];
-        left = left.min(
-            share
-                .max_running
-                .map_or(u64::MAX, |limit| limit.saturating_sub(share.running)),
-        );
-        let (before, is_group) = (left, share.kind == Kind::Group);
+        if let Some(limit) = share.max_running {
+            left = left.min(limit.saturating_sub(share.running));
+        }
+        let offered = left;
+        let is_group = share.kind == ShareKind::Group;
         for child in share.children.clone() {
             let taken = self.allot(child, left);
-            left -= if is_group { 0 } else { taken };
+            if !is_group {
+                left -= taken;
+            }
         }
-        for class in self
-            .lanes
-            .get(id)
-            .into_iter()
-            .flatten()
-            .map(|&(_, class, _)| class)
-            .collect::<Vec<_>>()
-        {
-            let class_size = u64::from(self.classes[class].terms.size);
-            self.classes[class].allowance = left - left % class_size;
+        let queue = self.user_queues.get(id).into_iter().flatten();
+        let classes: Vec<_> = queue.map(|&(_, class, _)| class).collect();
+        for class in classes {
+            let gang_size = u64::from(self.classes[class].terms.gang_size);
+            self.classes[class].allowance = left - left % gang_size;
             left -= self.count_waiting(class);
         }
-        before - left
+        offered - left
     }
 
-    /// Tells the class's account how many of its waiting tasks are demand, and returns that.
+    /// Tells the class's tally how many of its waiting tasks are demand, and returns that.
     pub(crate) fn count_waiting(&mut self, id: ClassId) -> u64 {
         let class = &mut self.classes[id];
-        let count = if class.possible {
+        let count = if class.is_feasible {
             class.want.min(class.allowance)
         } else {
             0
         };
-        let (before, account) = (std::mem::replace(&mut class.counted, count), class.account);
+        let before = std::mem::replace(&mut class.counted, count);
+        let tally = class.tally;
         if count != before {
-            self.touch_account(account, |account| {
-                account.waiting = account.waiting - before + count
+            self.touch_tally(tally, |tally| {
+                tally.waiting = tally.waiting - before + count;
             });
         }
         count
@@ -115,24 +116,27 @@ impl Scheduler {
         while let Some(id) = self.demand.touched_limits.pop_first() {
             self.allot(id, u64::MAX);
         }
-        while let Some(id) = self.demand.touched_accounts.pop() {
-            if let Some(account) = self.demand.accounts.get_mut(id) {
-                account.touched = false;
+        while let Some(id) = self.demand.touched_tallies.pop() {
+            if let Some(tally) = self.demand.tallies.get_mut(id) {
+                tally.touched = false;
                 self.recount(id);
             }
         }
     }
 
-    pub(crate) fn recount(&mut self, id: AccountId) {
-        let account = &mut self.demand.accounts[id];
-        let shape = &self.shapes[account.shape];
-        let count = (account.allocated + account.waiting)
+    /// Brings a group's demand into step with a tally. A shape counts for no more tasks than the
+    /// nodes could run at once.
+    pub(crate) fn recount(&mut self, id: TallyId) {
+        let tally = &mut self.demand.tallies[id];
+        let shape = &self.shapes[tally.shape];
+        let count = (tally.allocated + tally.waiting)
             .min(shape.slots)
-            .max(account.allocated);
-        let change = i128::from(count) - i128::from(std::mem::replace(&mut account.counted, count));
+            .max(tally.allocated);
+        let change = i128::from(count) - i128::from(tally.counted);
+        tally.counted = count;
         for (resource, amount) in shape.resources.iter() {
             self.tree
-                .shift_demand(account.own, resource, change * i128::from(amount));
+                .shift_demand(tally.own, resource, change * i128::from(amount));
         }
     }
 }

@@ -1,19 +1,42 @@
 //! Which nodes would soonest have room for a job, if nothing else started there (R5).
 
+use crate::grants::Grant;
+use crate::nodes::Node;
 use crate::place::Placement;
 use crate::queue::ClassId;
 use crate::room::Memo;
 use crate::vector::Vector;
 use crate::{NodeId, Role, Scheduler, Time};
 
-/// How many nodes to compare beyond those that a job needs, so that choosing does not scan a large cluster.
+/// How many nodes to compare beyond those that a job needs, so that choosing does not scan a large
+/// cluster.
 const NODES_COMPARED: usize = 64;
 /// Where every task in the way should end soon, one node is nearly as good as another.
 const NODES_COMPARED_IF_SOON: usize = 4;
 
+/// A part of a node that will come free.
+struct Release<'a> {
+    /// What is left of the time limit, or with no limit how long the task has run.
+    span: Time,
+    is_open_ended: bool,
+    freed: &'a Vector,
+}
+
+/// Whether a search for `tasks` slots may stop, having seen so many nodes and found so many slots.
+/// A search for room that will be free soon may also give up.
+fn has_seen_enough(nodes: usize, tasks: usize, slots: usize, must_be_soon: bool) -> bool {
+    let beyond_need = match (slots >= tasks, must_be_soon) {
+        (true, true) => NODES_COMPARED_IF_SOON,
+        (true, false) | (false, true) => NODES_COMPARED,
+        (false, false) => return false,
+    };
+    nodes >= 2 * tasks + beyond_need
+}
+
 impl Scheduler {
-    /// The best nodes for one start of a class among those that `may_use` allows, waiting for no task that has more than
-    /// `within` left of its time limit, or with none has run for longer. It also gives the cost of waiting for them.
+    /// The best nodes for one start of a class among those that `may_use` allows, and the cost of
+    /// waiting for them. With `within`, no task is waited for that has more than that left of its
+    /// time limit, or with no limit has run for longer.
     pub(crate) fn choose_room(
         &self,
         id: ClassId,
@@ -25,7 +48,54 @@ impl Scheduler {
         }
         let class = &self.classes[id];
         let shape = &self.shapes[class.shape];
-        let size = class.terms.size as usize;
+        let tasks = class.terms.gang_size as usize;
+        let most_on_a_node = u64::from(class.terms.gang_size.min(class.terms.most_on_a_node));
+        let suits = |node| self.nodes.suits(node, &shape.resources, &shape.selector);
+        let nodes = self
+            .nodes_in_search_order()
+            .filter(|&node| suits(node) && may_use(node));
+        // A job manager may not end until its tasks have had the room, so no reservation waits for
+        // one.
+        let managers = self.only_managers();
+        // Each slot is room for one task: what it costs to wait for, and its node.
+        let mut slots = Vec::new();
+        for (seen, node) in nodes.enumerate() {
+            self.pass.spend(1);
+            if has_seen_enough(seen, tasks, slots.len(), within.is_some()) {
+                break;
+            }
+            let is_far = self.now < self.nodes.list[node as usize].far_from_free_until;
+            let within = match within {
+                Some(within) => within,
+                None if is_far => self.tree.policy.turn_after,
+                None => Time::MAX,
+            };
+            let most = shape
+                .resources
+                .count_in(&managers.room(node))
+                .min(most_on_a_node);
+            let costs = self.drain_costs(node, &shape.resources, most, within);
+            slots.extend(costs.into_iter().map(|cost| (cost, node)));
+        }
+        slots.sort_by_key(|&(cost, _)| cost);
+        let cheapest = slots.get_mut(..tasks)?;
+        cheapest.sort_by_key(|&(_, node)| node);
+        let mut placement = Placement::new();
+        let mut total: Time = 0;
+        for &(cost, node) in &*cheapest {
+            total = total.saturating_add(cost);
+            match placement.last_mut() {
+                Some((last, count)) if *last == node => *count += 1,
+                _ => placement.push((node, 1)),
+            }
+        }
+        Some((placement, total))
+    }
+
+    /// Every node, from the back: new tasks fill the nodes from the front, so those at the back are
+    /// the cheaper to keep empty. On a large cluster, each search begins where it will see other
+    /// nodes than the last did.
+    fn nodes_in_search_order(&self) -> impl Iterator<Item = NodeId> {
         let count = self.nodes.list.len();
         let first = if count > NODES_COMPARED {
             self.reservations.next_node.get()
@@ -33,57 +103,9 @@ impl Scheduler {
             0
         };
         self.reservations.next_node.set(first + NODES_COMPARED);
-        // New tasks fill the nodes from the front, so those at the back are the cheaper to keep empty.
-        let nodes = (0..count)
+        (0..count)
             .rev()
-            .map(|offset| ((first + offset) % count) as NodeId);
-        let nodes = nodes
-            .filter(|&node| self.nodes.suits(node, &shape.resources, &shape.site) && may_use(node));
-        // A job manager may not end until its tasks have had the room, so no reservation waits for one.
-        let managers = self.only_managers();
-        let mut slots = Vec::new();
-        for (seen, node) in nodes.enumerate() {
-            self.pass.spend(1);
-            let has_enough = slots.len() >= size;
-            let is_done = match within {
-                Some(_) => {
-                    seen >= 2 * size
-                        + if has_enough {
-                            NODES_COMPARED_IF_SOON
-                        } else {
-                            NODES_COMPARED
-                        }
-                }
-                None => has_enough && seen >= 2 * size + NODES_COMPARED,
-            };
-            if is_done {
-                break;
-            }
-            let is_far = self.now < self.nodes.list[node as usize].far_from_free_until;
-            let within = within
-                .or(is_far.then_some(self.tree.policy.turn_after))
-                .unwrap_or(Time::MAX);
-            let most = class.terms.size.min(class.terms.most_on_a_node);
-            let most = shape
-                .resources
-                .count_in(&managers.room(node))
-                .min(most.into());
-            slots.extend(
-                self.drain_costs(node, &shape.resources, most, within)
-                    .into_iter()
-                    .map(|it| (it, node)),
-            );
-        }
-        slots.sort_by_key(|&(cost, _)| cost);
-        let chosen = slots.get_mut(..size)?;
-        chosen.sort_by_key(|&(_, node)| node);
-        let cost = chosen
-            .iter()
-            .fold(0, |sum: Time, &(cost, _)| sum.saturating_add(cost));
-        let placement = chosen
-            .chunk_by(|a, b| a.1 == b.1)
-            .map(|same| (same[0].1, same.len() as u64));
-        Some((placement.collect(), cost))
+            .map(move |offset| ((first + offset) % count) as NodeId)
     }
 
     /// Room for one start of a class that lacks nothing but lasting grants which are already on
@@ -100,14 +122,14 @@ impl Scheduler {
         let class = &self.classes[id];
         let shape = &self.shapes[class.shape];
         let mut placement = Placement::new();
-        let mut left = u64::from(class.terms.size);
+        let mut left = u64::from(class.terms.gang_size);
         // Puts as many tasks on a node as will fit, and says whether all now have a place.
         let mut fill = |node: NodeId| {
             self.pass.spend(1);
-            if !self.nodes.suits(node, &shape.resources, &shape.site) || !may_use(node) {
+            if !self.nodes.suits(node, &shape.resources, &shape.selector) || !may_use(node) {
                 return false;
             }
-            let mut room = self.at_hand(node);
+            let mut room = self.available(node);
             if let Some(leaving) = leaving.get(&node) {
                 room += leaving;
             }
@@ -121,49 +143,43 @@ impl Scheduler {
         };
         // The room that has come back already is used first.
         let nodes = &self.nodes;
-        let is_reserved = |node: NodeId| nodes.list[node as usize].reserved.is_some();
-        let is_enough = [(&nodes.reserved_index, true), (&nodes.index, false)]
-            .into_iter()
-            .any(|(index, reserved)| {
-                let accepts = |node| {
-                    is_reserved(node) == reserved && !leaving.contains_key(&node) && fill(node)
-                };
-                nodes
-                    .find(index, shape.key(), &mut Memo::default(), accepts)
-                    .is_some()
-            });
-        if !is_enough && !leaving.keys().any(|&node| fill(node)) {
-            return None;
+        let mut last = None;
+        for (index, is_reserved) in [(&nodes.reserved_index, true), (&nodes.index, false)] {
+            let is_new = |node| {
+                nodes.reserved_for(node).is_some() == is_reserved && !leaving.contains_key(&node)
+            };
+            if last.is_none() {
+                last = nodes.find(index, shape.key(), &mut Memo::default(), |node| {
+                    is_new(node) && fill(node)
+                });
+            }
+        }
+        if last.is_none() {
+            leaving.keys().find(|&&node| fill(node))?;
         }
         placement.sort_unstable();
         Some(placement)
     }
 
-    /// What it costs to wait for room on a node for one task, for two, and so on up to `most`: the sum of how long the
-    /// tasks in the way should yet run. One with no time limit counts for `turn_after` more, as any such task may
-    /// prove long, and a node with few of them is the better bet.
+    /// What it costs to wait for room on a node for one task, for two, and so on up to `most`: the
+    /// sum of how long the tasks in the way should yet run. One with no time limit counts for
+    /// `turn_after` more, as any such task may prove long, and a node with few of them is the
+    /// better bet.
     fn drain_costs(&self, node: NodeId, each: &Vector, most: u64, within: Time) -> Vec<Time> {
-        let books = &self.nodes.list[node as usize];
-        let limited = books
-            .ending
-            .iter()
-            .map(|(&ends, freed)| (ends.saturating_sub(self.now), false, freed));
-        let open_ended = books.open_ended.iter().rev().filter_map(|id| {
-            let grant = &self.grants[id];
-            let freed = self.resources_of(grant.class);
-            // A lasting grant is recalled, however old it is.
-            let is_lasting = self.classes[grant.class].terms.role == Role::Lasting;
-            let age = if is_lasting {
-                0
-            } else {
-                self.now.saturating_sub(grant.since)
-            };
-            let is_worth_waiting_for =
-                is_lasting || grant.since >= self.reservations.outlasted_before;
-            is_worth_waiting_for.then_some((age, true, freed))
+        let Node {
+            ending, open_ended, ..
+        } = &self.nodes.list[node as usize];
+        let limited = ending.iter().map(|(&ends, freed)| Release {
+            span: ends.saturating_sub(self.now),
+            is_open_ended: false,
+            freed,
         });
-        let (mut limited, mut open_ended) = (limited.peekable(), open_ended.peekable());
-        let mut free = self.at_hand(node);
+        let mut limited = limited.peekable();
+        let youngest_first = open_ended.iter().rev();
+        let mut open_ended = youngest_first
+            .filter_map(|id| self.open_ended_release(&self.grants[id]))
+            .peekable();
+        let mut free = self.available(node);
         let mut cost: Time = 0;
         let mut costs = Vec::new();
         while (costs.len() as u64) < most {
@@ -172,31 +188,50 @@ impl Scheduler {
                 costs.push(cost);
                 continue;
             }
-            let sooner =
-                limited.next_if(|next| open_ended.peek().is_none_or(|other| next.0 <= other.0));
+            let sooner = limited.next_if(|next| {
+                open_ended
+                    .peek()
+                    .is_none_or(|other| next.span <= other.span)
+            });
             let next = sooner.or_else(|| open_ended.next());
-            let Some((span, is_open_ended, freed)) = next.filter(|&(span, ..)| span <= within)
-            else {
+            let Some(release) = next.filter(|release| release.span <= within) else {
                 break;
             };
-            if freed.overlaps(&lacking) {
-                let guess =
-                    || self.reservations.runs.left_after(span) + self.tree.policy.turn_after;
-                cost = cost.saturating_add(if is_open_ended { guess() } else { span });
+            if release.freed.overlaps(&lacking) {
+                let wait = if release.is_open_ended {
+                    self.reservations.runs.left_after(release.span) + self.tree.policy.turn_after
+                } else {
+                    release.span
+                };
+                cost = cost.saturating_add(wait);
             }
-            free += freed;
+            free += release.freed;
         }
         costs
     }
 
+    /// What a grant with no time limit will free, unless it has already outlasted a reservation.
+    fn open_ended_release(&self, grant: &Grant) -> Option<Release<'_>> {
+        let span = if self.classes[grant.class].terms.role == Role::Lasting {
+            // A lasting grant is recalled, however old it is.
+            0
+        } else if grant.since >= self.reservations.outlasted_before {
+            self.now.saturating_sub(grant.since)
+        } else {
+            return None;
+        };
+        Some(Release {
+            span,
+            is_open_ended: true,
+            freed: self.resources_of(grant.class),
+        })
+    }
+
     /// What is free on a node, or can be made so at once.
-    pub(crate) fn at_hand(&self, node: NodeId) -> Vector {
-        let books = &self.nodes.list[node as usize];
-        self.nodes
-            .kind(node)
-            .capacity
-            .less(&books.used_soon())
-            .plus(&books.borrowed)
+    pub(crate) fn available(&self, id: NodeId) -> Vector {
+        let node = &self.nodes.list[id as usize];
+        let capacity = &self.nodes.kind(id).capacity;
+        capacity.less(&node.used_soon()).plus(&node.borrowed)
     }
 
     /// When time limits will have freed the room for a placement, if they ever will.
@@ -204,7 +239,7 @@ impl Scheduler {
         let mut start = self.now;
         for &(node, tasks) in placement {
             let need = self.resources_of(id).times(tasks);
-            let mut free = self.at_hand(node);
+            let mut free = self.available(node);
             let mut ending = self.nodes.list[node as usize].ending.iter();
             while !need.fits_in(&free) {
                 let (&ends, freed) = ending.next()?;

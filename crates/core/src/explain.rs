@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 
 use crate::admit::Blocked;
-use crate::grants::Standing;
-use crate::queue::ClassId;
+use crate::grants::GrantState;
+use crate::queue::{Class, ClassId, Head, Request};
 use crate::reservations::Reservation;
-use crate::shapes::Site;
-use crate::tree::Kind;
+use crate::shapes::Selector;
+use crate::tree::ShareKind;
 use crate::{Amounts, RequestId, Scheduler, Time, Wait};
 
 /// A request that has some of what a waiting one lacks, on the nodes that it may use.
@@ -18,22 +18,22 @@ pub struct Holder {
     pub user: String,
     pub grants: u64,
     pub resources: Amounts,
-    /// When the last of their time limits ends.
+    /// When the last of the grants' time limits ends.
     pub ends: Option<Time>,
-    /// It is not preemptible, or is in the safe time of its turn.
+    /// The request is not preemptible, or is in its turn (R5).
     pub protected: bool,
     pub stopping: bool,
 }
 
-/// Why it has not reclaimed the room (R6).
+/// Why a request has not reclaimed the room that it lacks (R6).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reclaim {
-    /// Something other than room is in its way, or it is reclaiming already.
+    /// Something other than room is in the request's way, or it is reclaiming already.
     BesideThePoint,
-    /// Starting would take its group above its quota.
+    /// Starting would take the request's group above its quota.
     AboveQuota,
-    /// It has not yet waited `reclaim_after`. The time is later than the scheduler's clock, which
-    /// [`Scheduler::advance_clock`] brings up to date.
+    /// The request has not yet waited `reclaim_after`. The time is later than the scheduler's
+    /// clock, which [`Scheduler::advance_clock`] brings up to date.
     NotBefore(Time),
     /// The work that may be stopped would not free enough.
     NoVictims,
@@ -42,19 +42,21 @@ pub enum Reclaim {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Explanation {
     pub wait: Wait,
-    /// The protected first, and then the largest.
+    /// Who has what the request lacks: the protected first, and then the largest.
     pub holders: Vec<Holder>,
-    /// When time limits will have freed enough room. Unless that is reserved for it, others may go first.
+    /// When time limits will have freed enough room. Unless that is reserved for the request,
+    /// others may go first.
     pub room_at: Option<Time>,
     pub reclaim: Reclaim,
-    /// When it is overdue (R5), if it lacks room and has no reservation.
+    /// When the request is overdue (R5), if it lacks room and has no reservation.
     pub overdue_at: Option<Time>,
-    /// How many of its reservations have lapsed.
+    /// How many of the request's reservations have lapsed.
     pub lapses: u32,
-    /// The longest time limit that would let it into reserved room now.
+    /// The longest time limit that would let the request into reserved room now.
     pub backfill_within: Option<Time>,
-    /// The groups that come before its own, and the same user's requests that come before it.
+    /// The groups that come before the request's own.
     pub groups_ahead: Vec<String>,
+    /// How many of the same user's requests come before it.
     pub own_ahead: u64,
 }
 
@@ -62,74 +64,75 @@ impl Scheduler {
     /// Why the request's next grant is not being made.
     pub fn why(&mut self, request: RequestId) -> Wait {
         self.settle();
-        let books = &self.requests[&request];
-        let (id, class) = (books.class, &self.classes[books.class]);
-        let shape = &self.shapes[class.shape];
-        if books.claimed > 0 {
+        let id = self.requests[&request].class;
+        if self.requests[&request].claimed > 0 {
             return Wait::Reclaiming;
-        } else if !class.possible {
-            let need = self.resources(request);
-            let ever = self.could_ever_run(
-                class.user,
-                &need,
-                &Site {
-                    undeclared: Amounts::new(),
-                    ..shape.site.clone()
-                },
-                (class.terms.size, class.terms.most_on_a_node),
-            );
-            return ever.map_or_else(Wait::Impossible, |()| Wait::NodesDown);
         }
-        let (shares, name) = (&self.tree.shares, |resource| self.catalog.name(resource));
+        if !self.classes[id].is_feasible {
+            return self.why_infeasible(request);
+        }
+        let shares = &self.tree.shares;
         match self.admit(id) {
             Ok(_) => Wait::Next,
             Err(Blocked::AtMax {
                 share,
                 resource,
                 max,
-            }) => {
-                let allocated = shares[share].allocated.get(resource);
-                Wait::AtMax {
-                    group: self.tree.group_name(share),
-                    resource: name(resource),
-                    allocated,
-                    max,
-                }
-            }
+            }) => Wait::AtMax {
+                group: self.tree.group_name(share),
+                resource: self.catalog.name(resource),
+                allocated: shares[share].allocated.get(resource),
+                max,
+            },
             Err(Blocked::AtTaskLimit { share }) => Wait::AtTaskLimit {
                 group: self.tree.group_name(share),
-                user: (shares[share].kind == Kind::User).then(|| shares[share].name.clone()),
+                user: (shares[share].kind == ShareKind::User).then(|| shares[share].name.clone()),
                 limit: shares[share].max_running.unwrap_or(0),
             },
             Err(Blocked::Guaranteed(resource)) => Wait::Guaranteed {
-                resource: name(resource),
+                resource: self.catalog.name(resource),
             },
             Err(Blocked::AtTinyTaskLimit) => Wait::AtTinyTaskLimit,
             Err(Blocked::Managers) => Wait::Managers,
-            Err(Blocked::NoRoom) => {
-                match (
-                    self.reservations.by_class.get(&id),
-                    self.reservation_in_the_way(id),
-                ) {
-                    (Some(own), _) if own.request == request => Wait::Reserved { start: own.start },
-                    (Some(other), _) | (None, Some(other)) => Wait::ReservedFor(other.request),
-                    (None, None) => {
-                        let most = self
-                            .nodes
-                            .index
-                            .most_free()
-                            .raised_to(self.nodes.reserved_index.most_free());
-                        let short = shape
-                            .resources
-                            .iter()
-                            .filter(|&(resource, amount)| amount > most.get(resource));
-                        Wait::NoRoom {
-                            short_of: short.map(|(resource, _)| name(resource)).collect(),
-                        }
-                    }
-                }
-            }
+            Err(Blocked::NoRoom) => self.why_no_room(request, id),
         }
+    }
+
+    fn why_infeasible(&self, request: RequestId) -> Wait {
+        let Class { user, terms, .. } = self.classes[self.requests[&request].class];
+        // The undeclared resources are in `need`, so that the refusal names them.
+        let need = self.resources(request);
+        let selector = Selector {
+            undeclared: Amounts::new(),
+            ..self.shape_of(request).selector.clone()
+        };
+        match self.could_ever_run(
+            user,
+            &need,
+            &selector,
+            terms.gang_size,
+            terms.most_on_a_node,
+        ) {
+            Ok(()) => Wait::NodesDown,
+            Err(refusal) => Wait::Impossible(refusal),
+        }
+    }
+
+    fn why_no_room(&self, request: RequestId, id: ClassId) -> Wait {
+        let of_class = self.reservations.by_class.get(&id);
+        if let Some(own) = of_class
+            && own.request == request
+        {
+            return Wait::Reserved { start: own.start };
+        }
+        if let Some(other) = of_class.or_else(|| self.reservation_in_the_way(id)) {
+            return Wait::ReservedFor(other.request);
+        }
+        let most_open = self.nodes.index.most_free();
+        let most_free = most_open.raised_to(self.nodes.reserved_index.most_free());
+        let lacking = self.resources_of(id).less(&most_free);
+        let short_of = lacking.iter().map(|(r, _)| self.catalog.name(r)).collect();
+        Wait::NoRoom { short_of }
     }
 
     /// The reservation but for which the class would fit.
@@ -137,80 +140,98 @@ impl Scheduler {
         let placement = self.place(id, |_| true)?;
         let class = placement
             .iter()
-            .find_map(|&(node, _)| self.nodes.list[node as usize].reserved_for())?;
+            .find_map(|&(node, _)| self.nodes.reserved_for(node))?;
         self.reservations.by_class.get(&class)
     }
 
-    /// All that is known of why a request that wants grants waits. It reads every grant.
-    pub fn explain(&mut self, request: RequestId) -> Explanation {
-        let wait = self.why(request);
-        let books = &self.requests[&request];
-        let (id, class) = (books.class, &self.classes[books.class]);
-        let (shares, policy) = (&self.tree.shares, &self.tree.policy);
-        let lacks_room = matches!(
-            wait,
-            Wait::NoRoom { .. } | Wait::Reserved { .. } | Wait::ReservedFor(_)
-        );
-        let reclaim = match books.waiting_since + policy.reclaim_after {
-            _ if !lacks_room => Reclaim::BesideThePoint,
-            _ if !self.own_share(class).has_quota_for(&class.need) => Reclaim::AboveQuota,
-            at if at > self.now => Reclaim::NotBefore(at),
-            _ => Reclaim::NoVictims,
+    /// All that is known of why a request that wants grants waits, as of the scheduler's clock.
+    /// This reads every grant.
+    pub fn explain(&mut self, id: RequestId) -> Explanation {
+        let wait = self.why(id);
+        let request = &self.requests[&id];
+        let class = &self.classes[request.class];
+        let mut explanation = Explanation {
+            wait: wait.clone(),
+            holders: Vec::new(),
+            room_at: None,
+            reclaim: Reclaim::BesideThePoint,
+            overdue_at: None,
+            lapses: request.lapses,
+            backfill_within: None,
+            groups_ahead: self.groups_ahead(class),
+            own_ahead: self.own_requests_ahead(request),
         };
-        let ahead = self
-            .tree
-            .path(class.user)
-            .filter(|&id| shares[id].kind != Kind::User && class.possible)
-            .flat_map(|id| {
-                shares[shares[id].parent]
-                    .line
-                    .iter()
-                    .take_while(move |&&(_, other)| other != id && shares[id].rank.is_some())
-            });
-        let earlier = self.lanes[class.user]
-            .iter()
-            .map(|&(_, other, _)| self.classes[other].requests.range(..books.position).count());
-        Explanation {
-            holders: if lacks_room || wait == Wait::Reclaiming {
-                self.holders(id)
-            } else {
-                Vec::new()
-            },
-            room_at: match wait {
-                Wait::Reserved { start } => start,
-                _ if lacks_room => {
-                    let room = self.choose_room(id, None, |_| true);
-                    room.and_then(|(nodes, _)| self.known_start(id, &nodes))
-                        .filter(|&at| at > self.now)
-                }
-                _ => None,
-            },
-            reclaim,
-            lapses: books.lapses,
-            overdue_at: (lacks_room
-                && class.listed.is_some()
-                && !matches!(wait, Wait::Reserved { .. }))
-            .then(|| books.waiting_since + class.overdue_at - class.waiting_since()),
-            backfill_within: self
-                .reservation_in_the_way(id)
-                .filter(|_| lacks_room)
-                .and_then(|reservation| reservation.start?.checked_sub(self.now)),
-            groups_ahead: ahead
-                .map(|&(_, other)| self.tree.group_name(other))
-                .collect(),
-            own_ahead: earlier.sum::<usize>() as u64,
-            wait,
+        match wait {
+            Wait::Reclaiming => {
+                explanation.holders = self.holders(request.class);
+                return explanation;
+            }
+            Wait::Reserved { start } => explanation.room_at = start,
+            Wait::NoRoom { .. } | Wait::ReservedFor(_) => {
+                explanation.room_at = self.room_at(request.class);
+                let overdue_at = |head: Head| request.waiting_since + class.overdue_at - head.since;
+                explanation.overdue_at = class.head.map(overdue_at);
+            }
+            _ => return explanation,
         }
+        // The rest applies only to a request that lacks room.
+        explanation.holders = self.holders(request.class);
+        explanation.reclaim = self.why_not_reclaimed(request);
+        if let Some(reservation) = self.reservation_in_the_way(request.class) {
+            explanation.backfill_within = reservation
+                .start
+                .and_then(|start| start.checked_sub(self.now));
+        }
+        explanation
+    }
+
+    fn why_not_reclaimed(&self, request: &Request) -> Reclaim {
+        let class = &self.classes[request.class];
+        let may_reclaim_at = request.waiting_since + self.tree.policy.reclaim_after;
+        if !self.own_share(class).has_quota_for(&class.need) {
+            Reclaim::AboveQuota
+        } else if may_reclaim_at > self.now {
+            Reclaim::NotBefore(may_reclaim_at)
+        } else {
+            Reclaim::NoVictims
+        }
+    }
+
+    fn room_at(&self, id: ClassId) -> Option<Time> {
+        let (placement, _) = self.choose_room(id, None, |_| true)?;
+        self.known_start(id, &placement).filter(|&at| at > self.now)
+    }
+
+    fn groups_ahead(&self, class: &Class) -> Vec<String> {
+        let mut names = Vec::new();
+        for id in self.tree.path(class.user) {
+            let share = &self.tree.shares[id];
+            if !class.is_feasible || share.kind == ShareKind::User || share.rank.is_none() {
+                continue;
+            }
+            let siblings = self.tree.shares[share.parent].waiting_children.iter();
+            let ahead = siblings.take_while(|&&(_, other)| other != id);
+            names.extend(ahead.map(|&(_, other)| self.tree.group_name(other)));
+        }
+        names
+    }
+
+    fn own_requests_ahead(&self, request: &Request) -> u64 {
+        let queue = &self.user_queues[self.classes[request.class].user];
+        let ahead_in = |id: ClassId| self.classes[id].requests.range(..request.position).count();
+        queue.iter().map(|&(_, id, _)| ahead_in(id) as u64).sum()
     }
 
     fn holders(&self, id: ClassId) -> Vec<Holder> {
         let shape = &self.shapes[self.classes[id].shape];
         let mut holders = BTreeMap::new();
-        for grant in self
-            .grants
-            .values()
-            .filter(|grant| self.nodes.suits(grant.node, &shape.resources, &shape.site))
-        {
+        for grant in self.grants.values() {
+            if !self
+                .nodes
+                .suits(grant.node, &shape.resources, &shape.selector)
+            {
+                continue;
+            }
             let class = &self.classes[grant.class];
             let lacking = self.classes[id].need.less(&self.nodes.open(grant.node));
             if !self.shapes[class.shape].resources.overlaps(&lacking) {
@@ -225,19 +246,14 @@ impl Scheduler {
             holder.grants += 1;
             holder.ends = holder.ends.max(self.ends(grant));
             holder.protected |= !class.terms.preemptible || grant.safe_until > self.now;
-            holder.stopping |= grant.standing == Standing::Stopping;
+            holder.stopping |= grant.state == GrantState::Stopping;
         }
-        let sized = holders.into_values().map(|holder| {
+        let mut sized = Vec::new();
+        for mut holder in holders.into_values() {
             let all = self.shape_of(holder.request).resources.times(holder.grants);
-            (
-                all.dominant_share(&self.tree.whole),
-                Holder {
-                    resources: self.catalog.amounts(&all),
-                    ..holder
-                },
-            )
-        });
-        let mut sized: Vec<_> = sized.collect();
+            holder.resources = self.catalog.amounts(&all);
+            sized.push((all.dominant_share(&self.tree.known_capacity), holder));
+        }
         sized.sort_by(|(a_size, a), (b_size, b)| {
             b.protected.cmp(&a.protected).then(b_size.total_cmp(a_size))
         });

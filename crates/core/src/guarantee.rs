@@ -1,75 +1,76 @@
-//! Guarantees are lent only to work that can be got back (R4). Other work is firm. Each group commits the
-//! cluster to the larger of its guard and what is committed below it, and firm work may not take the total
-//! past the capacity.
+//! Guarantees (R4). An unused guarantee is lent only to work that can be got back: work that is
+//! preemptible, or has a time limit within `loan`. All other work is *unreclaimable*.
+//!
+//! A group's *commitment* is the larger of its guarantee and what is committed below it. For a
+//! group's own jobs, that is their unreclaimable work. Such work may not take the sum of the
+//! commitments past the capacity, or past a `max`.
 
-use crate::fill::Vessel;
+use crate::fill::Sibling;
 use crate::grants::Grant;
 use crate::queue::Class;
 use crate::tree::{ROOT, Share, ShareId, Tree};
 use crate::vector::{Resource, Vector};
 use crate::{MAX_AMOUNT, Scheduler};
 
+/// A guarded share is rounded down to whole CPUs and GPUs, so that a third of four GPUs does not
+/// guard a second one.
+const WHOLE_UNIT: u64 = 1000;
+
 impl Scheduler {
-    pub(crate) fn is_firm(&self, class: &Class) -> bool {
-        !class.terms.preemptible
-            && class
-                .terms
-                .time_limit
-                .is_none_or(|limit| limit > self.tree.policy.loan)
+    pub(crate) fn is_unreclaimable(&self, class: &Class) -> bool {
+        let is_long = |limit| limit > self.tree.policy.loan;
+        !class.terms.preemptible && class.terms.time_limit.is_none_or(is_long)
     }
 
-    /// Whether a class would be within a `min` that it does not share with the other class, and the other would not.
+    /// Whether a class would be within a `min` that it does not share with the other class, and the
+    /// other would not.
     pub(crate) fn is_owed_before(&self, class: &Class, other: &Class) -> bool {
-        let Some((ours, theirs)) = self
-            .tree
-            .parting(class.user, other.user)
-            .filter(|_| self.tree.has_guards)
-        else {
+        if !self.tree.has_guarantees {
+            return false;
+        }
+        let Some((ours, theirs)) = self.tree.diverging_ancestors(class.user, other.user) else {
             return false;
         };
-        let is_within_min = |class: &Class, id: ShareId, more: u64| {
+        let is_within_min = |class: &Class, id: ShareId, starts: u64| {
             let share = &self.tree.shares[id];
-            let mut guaranteed = class
-                .need
-                .iter()
-                .filter(|&(resource, _)| share.min.get(resource) > 0);
-            share.min.overlaps(&class.need)
-                && guaranteed.all(|(r, need)| share.staying(r) + more * need <= share.min.get(r))
+            let is_within = |(resource, need): (Resource, u64)| {
+                let min = share.min.get(resource);
+                min == 0 || share.staying(resource) + starts * need <= min
+            };
+            share.min.overlaps(&class.need) && class.need.iter().all(is_within)
         };
-        is_within_min(class, ours, 1)
-            && !is_within_min(other, theirs, other.listed.is_some().into())
+        let their_starts = u64::from(other.head.is_some());
+        is_within_min(class, ours, 1) && !is_within_min(other, theirs, their_starts)
     }
 
-    /// A job that has just had its turn (R5) is safe for a while, though not from the owner of a `min`.
+    /// Whether a grant is in its turn (R5), which protects it from all but the owner of a `min`.
+    /// This also asks for a tick when the turn ends.
     pub(crate) fn is_safe_from(&self, grant: &Grant, claimant: &Class) -> bool {
         self.wake_at(grant.safe_until);
         self.now < grant.safe_until && !self.is_owed_before(claimant, &self.classes[grant.class])
     }
 
-    /// Works out the guards and the commitments afresh, if the rules, the groups or the capacity have changed.
-    pub(crate) fn settle_guards(&mut self) {
-        if !std::mem::take(&mut self.tree.must_guard) {
+    /// Works out the guarantees and the commitments afresh, if the rules, the groups or the
+    /// capacity have changed.
+    pub(crate) fn settle_guarantees(&mut self) {
+        if !self.tree.guarantees_are_stale {
             return;
         }
-        self.tree.set_guards();
-        if !self.tree.has_guards {
+        self.tree.guarantees_are_stale = false;
+        self.tree.set_guarantees();
+        if !self.tree.has_guarantees {
             return;
         }
-        let claimed = self
-            .claims
-            .iter()
-            .map(|claim| self.requests[&claim.request].class);
-        let claimed = claimed.map(|class| (class, self.classes[class].terms.size.into()));
-        for (class, tasks) in self
-            .grants
-            .values()
-            .map(|grant| (grant.class, 1))
-            .chain(claimed)
-        {
+        let granted = self.grants.values().map(|grant| (grant.class, 1));
+        let claimed = self.claims.iter().map(|claim| {
+            let class = self.requests[&claim.request].class;
+            (class, self.classes[class].terms.gang_size.into())
+        });
+        for (class, tasks) in granted.chain(claimed) {
             let class = &self.classes[class];
-            if self.is_firm(class) {
-                self.tree
-                    .commit(class.user, &self.shapes[class.shape].resources, tasks);
+            if self.is_unreclaimable(class) {
+                let resources = &self.shapes[class.shape].resources;
+                self.tree.commit(class.user, resources, tasks);
             }
         }
     }
@@ -77,70 +78,67 @@ impl Scheduler {
 
 impl Share {
     fn commitment(&self, resource: Resource, below: u128) -> u128 {
-        below.max(self.guard.get(resource).into())
+        below.max(self.guarantee.get(resource).into())
     }
 }
 
 impl Tree {
-    /// Leaves the commitments as they would be with no firm work.
-    fn set_guards(&mut self) {
+    /// Sets each share's guarantee, and leaves the commitments as they would be with nothing
+    /// running.
+    fn set_guarantees(&mut self) {
         for share in &mut self.shares {
-            (share.guard, share.firm, share.committed) =
-                (share.min.clone(), Vector::default(), Vector::default());
+            share.guarantee = share.min.clone();
+            share.unreclaimable = Vector::default();
+            share.committed = Vector::default();
         }
         if self.policy.guard_shares {
             for (resource, amount) in self.capacity().clone().iter() {
                 self.guard_busy_shares(ROOT, resource, amount);
             }
         }
-        self.has_guards = self.shares.iter().any(|share| !share.guard.is_zero());
+        self.has_guarantees = self.shares.iter().any(|share| !share.guarantee.is_zero());
         for id in (1..self.shares.len()).rev() {
-            for (resource, _) in self.shares[id].guard.clone().iter() {
+            for (resource, _) in self.shares[id].guarantee.clone().iter() {
                 let share = &self.shares[id];
-                let (commitment, parent) = (
-                    share.commitment(resource, share.committed.get(resource)),
-                    share.parent,
-                );
+                let commitment = share.commitment(resource, share.committed.get(resource));
+                let parent = share.parent;
                 *self.shares[parent].committed.at(resource) += commitment;
             }
         }
     }
 
-    /// Gives each subgroup, as its guard, the quota that it would have if all wanted everything.
+    /// Guarantees each subgroup the quota that it would have if all wanted everything.
     fn guard_busy_shares(&mut self, parent: ShareId, resource: Resource, amount: u64) {
         let mut groups = self.shares[parent].children.clone();
         groups.retain(|&id| self.shares[id].is_known);
-        self.basin.vessels.clear();
-        self.basin
-            .vessels
-            .extend(groups.iter().map(|&id| &self.shares[id]).map(|share| {
-                Vessel::new(
-                    share.stated_weight,
-                    share.min.get(resource),
-                    share.max_of(resource).unwrap_or(MAX_AMOUNT),
-                )
-            }));
-        self.basin.fill(amount);
-        for (id, Vessel { quota, .. }) in groups.into_iter().zip(self.basin.vessels.clone()) {
-            // Whole units, so that a third of four GPUs does not guard a second one.
-            let guard = self.shares[id].guard.at(resource);
-            *guard = (quota - quota % 1000).max(*guard);
+        self.water_fill.siblings.clear();
+        for &id in &groups {
+            let share = &self.shares[id];
+            let min = share.min.get(resource);
+            let demand = share.max_of(resource).unwrap_or(MAX_AMOUNT);
+            let sibling = Sibling::new(share.configured_weight, min, demand);
+            self.water_fill.siblings.push(sibling);
+        }
+        self.water_fill.fill(amount);
+        for (id, Sibling { quota, .. }) in groups.into_iter().zip(self.water_fill.siblings.clone())
+        {
+            let guarantee = self.shares[id].guarantee.at(resource);
+            *guarantee = (quota - quota % WHOLE_UNIT).max(*guarantee);
             self.guard_busy_shares(id, resource, quota);
         }
     }
 
-    /// Adds firm tasks, or with a negative count takes them away. It does nothing if all is about to be redone.
+    /// Adds unreclaimable tasks, or with a negative count takes them away. Nothing is done if the
+    /// commitments are about to be worked out afresh.
     pub fn commit(&mut self, user: ShareId, resources: &Vector, tasks: i64) {
-        if self.must_guard || !self.has_guards {
+        if self.guarantees_are_stale || !self.has_guarantees {
             return;
         }
-        self.update_path(user, |share| share.firm.shift(resources, tasks));
-        self.shares[ROOT].firm.shift(resources, tasks);
+        self.update_path(user, |share| share.unreclaimable.shift(resources, tasks));
+        self.shares[ROOT].unreclaimable.shift(resources, tasks);
         for (resource, amount) in resources.iter() {
-            let (mut id, mut change) = (
-                self.shares[user].parent,
-                i128::from(amount) * i128::from(tasks),
-            );
+            let mut id = self.shares[user].parent;
+            let mut change = i128::from(amount) * i128::from(tasks);
             while change != 0 {
                 let share = &mut self.shares[id];
                 let before = share.committed.get(resource);
@@ -156,37 +154,46 @@ impl Tree {
         }
     }
 
-    /// Whether firm work already has some of what is guarded, as after a guarantee is added.
+    /// Whether unreclaimable work already has some of what is guaranteed to others, as after a
+    /// guarantee is added.
     pub fn is_overcommitted(&self, resources: &Vector) -> bool {
         resources
             .iter()
             .any(|(r, _)| self.shares[ROOT].committed.get(r) > self.capacity().get(r).into())
     }
 
-    /// The resource, if any, of which firm work would take what is guarded for others and unused by them.
-    pub fn breaks_guard(&self, user: ShareId, need: &Vector) -> Option<Resource> {
-        let breaks = |&(resource, amount): &(Resource, u64)| {
-            let mut more = u128::from(amount);
-            self.path(self.shares[user].parent).chain([ROOT]).any(|id| {
-                let share = &self.shares[id];
-                let before = share.committed.get(resource);
-                let room = if id == ROOT {
-                    Some(share.quota.get(resource))
-                } else {
-                    share.max_of(resource)
-                };
-                let is_over = more > 0 && room.is_some_and(|room| before + more > room.into());
-                // With no idle guard in the sum, this is only a lack of room.
-                let idle_guards =
-                    (before + more).saturating_sub(u128::from(share.firm.get(resource) + amount));
-                more =
-                    share.commitment(resource, before + more) - share.commitment(resource, before);
-                is_over && idle_guards > 0
-            })
-        };
-        self.has_guards
-            .then(|| need.iter().find(breaks))
-            .flatten()
-            .map(|(resource, _)| resource)
+    /// The resource, if any, of which unreclaimable work would take what is guaranteed to others
+    /// and unused by them.
+    pub fn breaks_guarantee(&self, user: ShareId, need: &Vector) -> Option<Resource> {
+        if !self.has_guarantees {
+            return None;
+        }
+        let (resource, _) = need
+            .iter()
+            .find(|&(resource, amount)| self.overcommits(user, resource, amount))?;
+        Some(resource)
+    }
+
+    fn overcommits(&self, user: ShareId, resource: Resource, amount: u64) -> bool {
+        // How much the commitment of the share below has grown.
+        let mut growth = u128::from(amount);
+        for id in self.path(self.shares[user].parent).chain([ROOT]) {
+            let share = &self.shares[id];
+            let before = share.committed.get(resource);
+            let after = before + growth;
+            let bound = match id {
+                ROOT => Some(share.quota.get(resource)),
+                _ => share.max_of(resource),
+            };
+            let is_over = growth > 0 && bound.is_some_and(|bound| after > bound.into());
+            // With no unused guarantee in the sum, passing the bound is only a lack of room.
+            let has_unused_guarantees =
+                after > u128::from(share.unreclaimable.get(resource) + amount);
+            if is_over && has_unused_guarantees {
+                return true;
+            }
+            growth = share.commitment(resource, after) - share.commitment(resource, before);
+        }
+        false
     }
 }

@@ -1,12 +1,28 @@
 //! Weir's rules of sharing: who gets which resources on which node, and why the rest wait.
 //!
-//! The crate has no clock, I/O or threads. Callers feed [`Scheduler::step`] the time and an [`Input`], and
-//! act on the [`Effect`]s. The rule numbers in comments (R1 to R10) are those of `docs/sharing.md`.
+//! The crate has no clock, I/O or threads. Callers feed [`Scheduler::step`] the time and an
+//! [`Input`], and act on the [`Effect`]s. The rule numbers in comments (R1 to R10) are those of
+//! `docs/sharing.md`. To follow a decision, start at `tick` in `pass.rs`.
+//!
+//! | Word | Meaning |
+//! |---|---|
+//! | share | A group, a group's own jobs, or a user, as a node of the tree in `tree.rs` |
+//! | allocated | What a share's grants and claims add up to |
+//! | shape | What one task needs: resources, and a selector of nodes |
+//! | class | One user's requests of one shape, on the same terms |
+//! | start | The grants that are made together: one, or all of a gang's |
+//! | reservation | Room that is kept for a waiting job until other tasks end |
+//! | open room | Free room that no reservation needs |
+//! | claim | Room that is promised to a waiting job while its victims stop |
+//! | turn | The run of an oversize job, during which it is safe from reclaim |
+//! | settle | To bring what is derived up to date with the inputs |
 
 mod admit;
 mod ageing;
 mod audit;
+mod backfill;
 mod candidates;
+mod catalog;
 mod claims;
 mod demand;
 mod drain;
@@ -19,19 +35,23 @@ mod nodes;
 mod order;
 mod pass;
 mod place;
+mod pool;
 mod queue;
 mod quota;
 mod recall;
 mod reclaim;
+mod refusals;
 mod renew;
 mod reservations;
-mod resite;
 mod room;
 mod rules;
+mod run_times;
 mod scheduler;
+mod selectors;
 mod shapes;
 mod snapshot;
 mod tree;
+mod turns;
 mod types;
 mod usage;
 mod vector;

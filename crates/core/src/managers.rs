@@ -1,6 +1,7 @@
-//! Job managers that run as tasks. Each holds room until its own tasks have run, so they could fill the cluster
-//! and wait for ever. Two rules prevent it. One that is known for a job manager starts only if it leaves room.
-//! And a request is taken only if there is an order in which they can all finish, as in the banker's algorithm.
+//! Job managers that run as tasks. Each keeps its room until its own tasks have run, so they could
+//! fill the cluster and wait for ever. Two rules prevent that. A task that is known to be a job
+//! manager starts only if it leaves room. And a job manager's request is taken only if there is an
+//! order in which they can all finish, as in the banker's algorithm.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -10,13 +11,16 @@ use crate::tree::ROOT;
 use crate::vector::Vector;
 use crate::{GrantId, Refusal, RequestId, Role, SECOND, Scheduler, Time};
 
-/// How long a job manager is given to say what its tasks need, before the next may take the room beside it.
+/// How long a job manager is given to say what its tasks need, before the next may take the room
+/// beside it.
 const TIME_TO_ASK: Time = 10 * SECOND;
-/// How many of the longest waiting classes to look at for one that job managers keep out.
+/// The check for a job that job managers keep out is made before each of them starts, so it reads
+/// only this many classes: those that are overdue soonest.
 const OLDEST_SEEN: usize = 32;
 
 #[derive(Debug, Default)]
 pub struct Manager {
+    /// The requests that the job manager waits for.
     requests: BTreeSet<RequestId>,
     may_ask_until: Time,
 }
@@ -27,16 +31,15 @@ impl Scheduler {
     }
 
     pub(crate) fn remove_manager(&mut self, grant: GrantId) {
-        for id in self
-            .managers
-            .remove(&grant)
-            .into_iter()
-            .flat_map(|manager| manager.requests)
-        {
+        let Some(manager) = self.managers.remove(&grant) else {
+            return;
+        };
+        for id in manager.requests {
             self.request_mut(id).manager = None;
         }
     }
 
+    /// Notes that the task in the grant `from` waits for a request.
     pub(crate) fn manage(
         &mut self,
         id: RequestId,
@@ -44,18 +47,17 @@ impl Scheduler {
         force: bool,
     ) -> Result<(), Refusal> {
         self.settle();
-        let own = self
-            .grants
-            .get(&from)
-            .map(|grant| (grant.node, self.requests[&grant.request].position));
-        let Some((node, position)) = own.filter(|_| self.requests[&id].manager != Some(from))
-        else {
+        let Some(&grant) = self.grants.get(&from) else {
             return Ok(());
         };
+        if self.requests[&id].manager == Some(from) {
+            return Ok(());
+        }
+        let position = self.requests[&grant.request].position;
         self.unmanage(id);
         self.managers.entry(from).or_default().requests.insert(id);
         self.request_mut(id).manager = Some(from);
-        if let Some(managers) = (!force).then(|| self.deadlocked(from)).flatten() {
+        if !force && let Some(managers) = self.deadlocked(from) {
             self.unmanage(id);
             return Err(Refusal::Deadlock { managers });
         }
@@ -65,32 +67,28 @@ impl Scheduler {
             request.position = request.position.as_early_as(position);
         }
         // The reservation may have been waiting for this very task to end.
-        let reserved = self.nodes.list[node as usize].reserved.as_ref();
-        let blocked =
-            reserved.filter(|reserved| !reserved.need.fits_in(&self.only_managers().room(node)));
-        if let Some(class) = blocked.map(|reserved| reserved.class) {
-            self.cancel_reservation(class);
+        if let Some(reserved) = &self.nodes.list[grant.node as usize].reserved
+            && !reserved
+                .need
+                .fits_in(&self.only_managers().room(grant.node))
+        {
+            self.cancel_reservation(reserved.class);
         }
         Ok(())
     }
 
     pub(crate) fn unmanage(&mut self, id: RequestId) {
-        let Some(grant) = self
-            .requests
-            .get_mut(&id)
-            .and_then(|request| request.manager.take())
-        else {
+        let Some(request) = self.requests.get_mut(&id) else {
             return;
         };
-        let requests = &mut self
-            .managers
-            .get_mut(&grant)
-            .expect("the manager is known")
-            .requests;
-        requests.remove(&id);
-        if requests.is_empty()
-            && self.classes[self.grants[&grant].class].terms.role != Role::Manager
-        {
+        let Some(grant) = request.manager.take() else {
+            return;
+        };
+        let manager = self.managers.get_mut(&grant).expect("the manager is known");
+        manager.requests.remove(&id);
+        // A plain task counts as a job manager only while it has requests.
+        let role = self.classes[self.grants[&grant].class].terms.role;
+        if manager.requests.is_empty() && role != Role::Manager {
             self.managers.remove(&grant);
         }
     }
@@ -103,28 +101,27 @@ impl Scheduler {
         }
         for claim in &self.claims {
             let class = self.requests[&claim.request].class;
-            for &(node, count) in claim
-                .placement
-                .iter()
-                .filter(|_| self.classes[class].terms.role == Role::Manager)
-            {
-                snapshot.add(class, Some(node), count as i64);
+            if self.classes[class].terms.role == Role::Manager {
+                for &(node, count) in &claim.placement {
+                    snapshot.add(class, Some(node), count as i64);
+                }
             }
         }
         snapshot
     }
 
-    /// The classes that a manager waits for, short of those that no cluster of these nodes could run.
+    /// The classes that a manager waits for, short of those that no cluster of these nodes could
+    /// run.
     fn awaited<'a>(&'a self, manager: &'a Manager) -> impl Iterator<Item = ClassId> + 'a {
         manager
             .requests
             .iter()
             .map(|id| self.requests[id].class)
-            .filter(|&class| self.classes[class].possible)
+            .filter(|&class| self.classes[class].is_feasible)
     }
 
-    /// Lets finish, on a snapshot, each manager whose tasks fit beside the rest. Says how many are left if `asker`
-    /// never can.
+    /// Plays on a snapshot the end of each job manager whose tasks fit beside the rest. If `asker`
+    /// never can end, returns how many are stuck.
     fn deadlocked(&self, asker: GrantId) -> Option<u64> {
         let mut managers = self.only_managers();
         let mut left: Vec<_> = self.managers.keys().copied().collect();
@@ -140,7 +137,8 @@ impl Scheduler {
             let finished: Vec<_> = left.extract_if(.., can_finish).collect();
             if finished.contains(&asker) {
                 return None;
-            } else if finished.is_empty() {
+            }
+            if finished.is_empty() {
                 return Some(left.len() as u64);
             }
             for grant in finished.iter().map(|id| &self.grants[id]) {
@@ -153,7 +151,8 @@ impl Scheduler {
         let mut managers = self.only_managers();
         if managers.used.is_empty() {
             return true;
-        } else if !managers.would_keep_to_half(class) || self.owes_a_turn(&managers) {
+        }
+        if !managers.would_keep_to_half(class) || self.must_make_way(&managers) {
             return false;
         }
         let may_ask_until = self
@@ -166,11 +165,8 @@ impl Scheduler {
             self.wake_at(may_ask_until);
             return false;
         }
-        managers.add(
-            self.classes.id_of(&(class.user, class.shape, class.terms)),
-            None,
-            class.terms.size.into(),
-        );
+        let id = self.classes.id_of(&(class.user, class.shape, class.terms));
+        managers.add(id, None, class.terms.gang_size.into());
         let awaited: BTreeSet<_> = self
             .managers
             .values()
@@ -181,83 +177,85 @@ impl Scheduler {
             .all(|id| managers.leaves_room(&self.classes[id], Some(class)))
     }
 
-    /// Room is not reserved under job managers, so a job that needs theirs gets its turn by no more starting (R5).
-    /// As with a reservation, that is given up for every other `turn_after`, in case one of them never ends.
-    fn owes_a_turn(&self, managers: &Snapshot) -> bool {
+    /// Whether no more job managers may start, so that a job which needs their room gets it (R5).
+    /// Room is never reserved under them, and this stands in for a reservation. It lapses for every
+    /// other `turn_after`, in case one of them never ends.
+    fn must_make_way(&self, managers: &Snapshot) -> bool {
         let period = self.tree.policy.turn_after.max(SECOND);
-        self.ageing.by_due.iter().take(OLDEST_SEEN).any(|&(_, id)| {
-            let since = self.classes[id].waiting_since();
-            let (class, periods) = (&self.classes[id], (self.now - since) / period);
-            let is_kept_out =
-                class.terms.role != Role::Manager && !managers.leaves_room(class, None);
-            if is_kept_out {
-                self.wake_at(since + (periods + 1) * period);
+        for &(_, id) in self.ageing.by_overdue_at.iter().take(OLDEST_SEEN) {
+            let class = &self.classes[id];
+            if class.terms.role == Role::Manager || managers.leaves_room(class, None) {
+                continue;
             }
-            is_kept_out && periods % 2 == 1
-        })
+            let since = class.waiting_since();
+            let periods = (self.now - since) / period;
+            self.wake_at(since + (periods + 1) * period);
+            if periods % 2 == 1 {
+                return true;
+            }
+        }
+        false
     }
 }
 
 /// Questions about a snapshot that has only job managers.
 impl Snapshot<'_> {
-    /// Whether a class could start if only they ran, with any `newcomer` wherever it is most in the way.
+    /// Whether a class could start if only the job managers ran, with any `newcomer` wherever it is
+    /// most in the way.
     fn leaves_room(&self, class: &Class, newcomer: Option<&Class>) -> bool {
-        let (scheduler, nodes) = (self.scheduler, &self.scheduler.nodes);
+        let scheduler = self.scheduler;
+        let nodes = &scheduler.nodes;
         let shape = &scheduler.shapes[class.shape];
         let count = |room: &Vector| shape.resources.count_in(room);
         let shared = self
             .used
             .keys()
-            .filter(|&&node| nodes.suits(node, &shape.resources, &shape.site));
+            .filter(|&&node| nodes.suits(node, &shape.resources, &shape.selector));
         let taken: u64 = shared
             .clone()
             .map(|&node| count(&nodes.kind(node).capacity) - count(&self.room(node)))
             .sum();
         let at_risk = newcomer.map_or(0, |newcomer| {
             let empty = nodes
-                .kinds_at(&shape.site)
-                .map(|(kind, ..)| kind.capacity.clone());
+                .matching(&shape.selector)
+                .map(|matching| matching.kind.capacity.clone());
             let rooms = shared.map(|&node| self.room(node)).chain(empty);
             let size = &scheduler.shapes[newcomer.shape].resources;
             let most = rooms
                 .map(|room| count(&room) - count(&room.less(size)))
                 .max()
                 .unwrap_or(0);
-            most * u64::from(newcomer.terms.size)
+            most * u64::from(newcomer.terms.gang_size)
         });
-        shape.slots >= taken + at_risk + u64::from(class.terms.size)
+        shape.slots >= taken + at_risk + u64::from(class.terms.gang_size)
             && self.bound_passed(class, 1).is_none()
     }
 
-    /// Whether with one more they would have at most half of the cluster, of each `max` and task limit, and of
-    /// what the guarantees leave their group. The first under any of those is always let in.
+    /// Whether with one more the job managers would have at most half of the cluster, of each `max`
+    /// and task limit, and of what the guarantees leave their group. The first under any of those
+    /// is always let in.
     fn would_keep_to_half(&self, class: &Class) -> bool {
-        let (scheduler, tree) = (self.scheduler, &self.scheduler.tree);
-        let with_one_more = |allocated: u64, more: u64| {
-            if allocated.min(more) > 0 {
+        let scheduler = self.scheduler;
+        let tree = &scheduler.tree;
+        // Keeping to half of a bound is the same as twice the sum keeping to all of it.
+        let doubled = |allocated: u64, more: u64| {
+            if allocated > 0 && more > 0 {
                 2 * (allocated + more)
             } else {
                 0
             }
         };
-        let amount = |share, r| with_one_more(self.share(share).0.get(r), class.need.get(r));
-        let tasks = |share| with_one_more(self.share(share).1, class.terms.size.into());
-        let all = self
-            .used
-            .values()
-            .fold(Vector::default(), |sum, used| sum.plus(used));
-        let top = tree.path(class.user).last().expect("a user is in a group");
-        let is_within = |(r, need)| {
-            let others = tree.shares[ROOT]
-                .children
-                .iter()
-                .filter(|&&other| other != top);
-            let guarded = others.fold(0u64, |sum, &other| {
-                sum.saturating_add(tree.shares[other].guard.get(r))
-            });
-            let capacity = tree.capacity().get(r);
-            with_one_more(all.get(r), need) <= capacity
-                && (!scheduler.is_firm(class) || amount(top, r) <= capacity.saturating_sub(guarded))
+        let amount = |share, r| doubled(self.allocated(share, r), class.need.get(r));
+        let tasks = |share| doubled(self.allocation(share).tasks, class.terms.gang_size.into());
+        let all = self.used.values().fold(Vector::default(), Vector::plus);
+        let top = tree.top_group(class.user);
+        let is_within = |(resource, need)| {
+            let other_groups = tree.shares[ROOT].children.iter().filter(|&&id| id != top);
+            let guarantees = other_groups.map(|&id| tree.shares[id].guarantee.get(resource));
+            let capacity = tree.capacity().get(resource);
+            let unguaranteed = guarantees.fold(capacity, u64::saturating_sub);
+            doubled(all.get(resource), need) <= capacity
+                && (!scheduler.is_unreclaimable(class) || amount(top, resource) <= unguaranteed)
         };
         class.need.iter().all(is_within)
             && scheduler.over_max(class.user, amount).is_none()

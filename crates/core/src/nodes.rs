@@ -1,18 +1,20 @@
-//! The nodes, and placement on them. Nodes that are alike share a kind, so that questions about the whole
-//! cluster cost as much as there are kinds.
+//! The nodes, and the room on them. Nodes that are alike share a kind, so a question about the
+//! whole cluster costs one step for each kind.
 
 use std::collections::BTreeMap;
 
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
+use crate::catalog::Catalog;
 use crate::queue::ClassId;
 use crate::room::{Memo, RoomIndex};
-use crate::shapes::Site;
+use crate::shapes::Selector;
 use crate::tree::ShareId;
-use crate::vector::{Catalog, Vector};
+use crate::vector::Vector;
 use crate::{GrantId, Labels, NodeId, OWNER_LABEL, Time};
 
+/// What nodes that are alike have in common, with how many are known and how many of those are up.
 #[derive(Debug)]
 pub struct NodeKind {
     pub capacity: Vector,
@@ -21,17 +23,20 @@ pub struct NodeKind {
     pub up: u64,
 }
 
+/// The nodes of one kind that a selector matches.
+pub struct MatchingNodes<'a> {
+    pub kind: &'a NodeKind,
+    pub known: u64,
+    pub up: u64,
+}
+
 impl NodeKind {
-    fn is_at(&self, site: &Site) -> bool {
-        site.undeclared.is_empty()
-            && site
-                .labels
-                .iter()
-                .all(|(key, value)| self.labels.get(key) == Some(value))
-            && self
-                .labels
-                .get(OWNER_LABEL)
-                .is_none_or(|owner| site.owner.as_ref() == Some(owner))
+    fn matches(&self, selector: &Selector) -> bool {
+        let has_label = |(key, value)| self.labels.get(key) == Some(value);
+        let is_owner = |owner| selector.owner.as_ref() == Some(owner);
+        selector.undeclared.is_empty()
+            && selector.labels.iter().all(has_label)
+            && self.labels.get(OWNER_LABEL).is_none_or(is_owner)
     }
 }
 
@@ -40,33 +45,38 @@ impl NodeKind {
 pub struct ReservedRoom {
     pub class: ClassId,
     pub need: Vector,
-    /// What will be free beyond `need` when that class starts. Anyone may have it.
-    pub spare: Vector,
+    /// What will be free beyond `need` when the class starts. Any work may have this.
+    pub surplus: Vector,
+    /// When the class will start, if time limits tell.
     pub start: Option<Time>,
 }
 
-/// What every grant touches comes first, to share two lines of the cache.
+/// The fields that every grant touches come first, so that they share two cache lines.
 #[derive(Debug, Default)]
 #[repr(C, align(64))]
 pub struct Node {
     pub kind: usize,
-    pub place: usize,
+    /// The node's position in the indexes of room.
+    pub leaf: usize,
     pub up: bool,
-    /// It has more in use than it now offers, having shrunk under its grants.
-    pub shrunk: bool,
+    /// The node may have more in use than it offers, having shrunk or been given grants that were
+    /// placed elsewhere.
+    pub may_be_overfull: bool,
     pub used: Vector,
-    /// Promised to claimants, out of what is free or stopping.
+    /// What is promised to claimants, out of what is free or stopping.
     pub claimed: Vector,
     pub reserved: Option<Box<ReservedRoom>>,
     /// The grants that have no time limit, and are neither stopping nor borrowing, in order.
     pub open_ended: SmallVec<[GrantId; 15]>,
-    /// The parts of `used` that are sure to come free: victims that are stopping, work that borrows
-    /// reserved room, and the rest by when its time limits end.
+    /// The part of `used` that victims have while they stop.
     pub stopping: Vector,
+    /// The part of `used` that is borrowed from a reservation.
     pub borrowed: Vector,
+    /// The part of `used` that other grants with time limits have, by when those limits end.
     pub ending: BTreeMap<Time, Vector>,
     pub tiny_tasks: TinyTasks,
-    /// A reservation lapsed here behind a long time limit. Until this, others wait only for tasks that end soon.
+    /// A reservation lapsed here behind a long time limit. Until this time, other reservations wait
+    /// only for tasks that end soon.
     pub far_from_free_until: Time,
 }
 
@@ -75,16 +85,12 @@ impl Node {
     pub fn used_soon(&self) -> Vector {
         self.used.less(&self.stopping).plus(&self.claimed)
     }
-
-    pub fn reserved_for(&self) -> Option<ClassId> {
-        self.reserved.as_ref().map(|room| room.class)
-    }
 }
 
 /// The tiny tasks on a node, by the share of their user.
 #[derive(Debug, Default)]
 pub struct TinyTasks {
-    /// For each user.
+    /// How many each user may run.
     pub limit: Option<u64>,
     running: FxHashMap<ShareId, u64>,
 }
@@ -110,16 +116,18 @@ impl TinyTasks {
 pub struct Nodes {
     pub list: Vec<Node>,
     pub kinds: Vec<NodeKind>,
-    /// The room that is open to all, and the free room on reserved nodes.
+    /// The room that is open to all work.
     pub index: RoomIndex,
+    /// The free room on reserved nodes.
     pub reserved_index: RoomIndex,
     pub up: usize,
     /// What all known nodes offer, up or not.
     pub known_capacity: Vector,
     kind_ids: FxHashMap<(Vector, Labels), usize>,
-    /// Those that no node has any more, so that nodes which keep changing do not make ever more.
-    spare_kinds: Vec<usize>,
-    by_place: Vec<NodeId>,
+    /// The kinds that no node has any more. They are used again, so that nodes which keep changing
+    /// do not make ever more kinds.
+    unused_kinds: Vec<usize>,
+    by_leaf: Vec<NodeId>,
     /// Nodes have changed, and the index must be rebuilt before it is used.
     stale: bool,
 }
@@ -136,111 +144,147 @@ impl Nodes {
         &self.kinds[self.list[node as usize].kind]
     }
 
+    /// Adds a node, or changes one.
     pub fn set(&mut self, id: NodeId, capacity: Vector, labels: Labels, up: bool) {
-        if let Some(old) = self.list.get(id as usize) {
-            let kind = &mut self.kinds[old.kind];
-            kind.known -= 1;
-            kind.up -= u64::from(old.up);
-            self.known_capacity -= &kind.capacity;
-            self.up -= usize::from(old.up);
-            if kind.known == 0 {
-                self.kind_ids
-                    .remove(&(kind.capacity.clone(), kind.labels.clone()));
-                self.spare_kinds.push(old.kind);
-            }
+        if (id as usize) < self.list.len() {
+            self.leave_kind(id);
         } else {
             assert_eq!(id as usize, self.list.len(), "node ids count up from 0");
             self.list.push(Node::default());
         }
         self.known_capacity += &capacity;
         self.up += usize::from(up);
+        let kind = self.intern_kind(capacity, labels);
+        self.kinds[kind].known += 1;
+        self.kinds[kind].up += u64::from(up);
+
         let node = &mut self.list[id as usize];
-        (node.up, node.shrunk) = (up, !node.used.fits_in(&capacity));
-        node.kind =
-            *self
-                .kind_ids
-                .entry((capacity, labels))
-                .or_insert_with_key(|(capacity, labels)| {
-                    let kind = NodeKind {
-                        capacity: capacity.clone(),
-                        labels: labels.clone(),
-                        known: 0,
-                        up: 0,
-                    };
-                    let id = self.spare_kinds.pop().unwrap_or(self.kinds.len());
-                    self.kinds
-                        .splice(id..(id + 1).min(self.kinds.len()), [kind]);
-                    id
-                });
-        self.kinds[node.kind].known += 1;
-        self.kinds[node.kind].up += u64::from(up);
+        node.kind = kind;
+        node.up = up;
+        node.may_be_overfull = !node.used.fits_in(&self.kinds[kind].capacity);
         self.stale = true;
+    }
+
+    /// Takes a node out of its kind's counts, and out of the cluster's.
+    fn leave_kind(&mut self, id: NodeId) {
+        let node = &self.list[id as usize];
+        let kind = &mut self.kinds[node.kind];
+        kind.known -= 1;
+        kind.up -= u64::from(node.up);
+        self.known_capacity -= &kind.capacity;
+        self.up -= usize::from(node.up);
+        if kind.known == 0 {
+            let key = (kind.capacity.clone(), kind.labels.clone());
+            self.kind_ids.remove(&key);
+            self.unused_kinds.push(node.kind);
+        }
+    }
+
+    fn intern_kind(&mut self, capacity: Vector, labels: Labels) -> usize {
+        let key = (capacity, labels);
+        if let Some(&id) = self.kind_ids.get(&key) {
+            return id;
+        }
+        let (capacity, labels) = key.clone();
+        let kind = NodeKind {
+            capacity,
+            labels,
+            known: 0,
+            up: 0,
+        };
+        let id = self.unused_kinds.pop().unwrap_or(self.kinds.len());
+        match self.kinds.get_mut(id) {
+            Some(unused) => *unused = kind,
+            None => self.kinds.push(kind),
+        }
+        self.kind_ids.insert(key, id);
+        id
     }
 
     /// Rebuilds the index if nodes have changed, and says whether they had.
     pub fn settle(&mut self) -> bool {
-        if !std::mem::take(&mut self.stale) {
+        if !self.stale {
             return false;
         }
-        // Plain nodes fill first, so that plain work does not take the CPUs that a GPU needs beside it.
-        let rarities = |id| {
-            self.kind(id)
-                .capacity
-                .iter()
-                .filter(|&(r, _)| r >= Catalog::ORDINARY)
-                .count()
+        self.stale = false;
+        // Plain nodes fill first, so that plain work does not take the CPUs that a GPU needs beside
+        // it.
+        let special_resources = |id| {
+            let resources = self.kind(id).capacity.iter();
+            resources.filter(|&(r, _)| r >= Catalog::ORDINARY).count()
         };
         let mut order: Vec<NodeId> = (0..self.list.len() as NodeId).collect();
-        order.sort_by_cached_key(|&id| rarities(id));
+        order.sort_by_cached_key(|&id| special_resources(id));
         self.index.reset(order.len());
         self.reserved_index.reset(order.len());
-        for (place, &id) in order.iter().enumerate() {
-            self.list[id as usize].place = place;
+        for (leaf, &id) in order.iter().enumerate() {
+            self.list[id as usize].leaf = leaf;
             self.reindex(id, true, true);
         }
-        self.by_place = order;
+        self.by_leaf = order;
         true
     }
 
+    /// What the nodes that are up offer together.
     pub fn live_capacity(&self) -> Vector {
         let mut total = Vector::default();
         for kind in &self.kinds {
-            kind.capacity
-                .iter()
-                .for_each(|(resource, amount)| *total.at(resource) += amount * kind.up);
+            for (resource, amount) in kind.capacity.iter() {
+                *total.at(resource) += amount * kind.up;
+            }
         }
         total
     }
 
-    /// How many of a shape the live nodes could hold at once, if they were empty.
-    pub fn slots(&self, resources: &Vector, site: &Site, most_on_a_node: u64) -> u64 {
-        self.kinds_at(site)
-            .map(|(kind, _, up)| resources.count_in(&kind.capacity).min(most_on_a_node) * up)
+    /// How many tasks of a shape the nodes that are up could run at once, if they were empty.
+    pub fn slots(&self, resources: &Vector, selector: &Selector, most_on_a_node: u64) -> u64 {
+        self.matching(selector)
+            .map(|it| resources.count_in(&it.kind.capacity).min(most_on_a_node) * it.up)
             .sum()
     }
 
-    /// The kinds of node at a site, each with how many are known there and how many are up.
-    pub fn kinds_at<'a>(
+    /// The nodes that a selector matches, by kind. Each node that it names comes on its own.
+    pub fn matching<'a>(
         &'a self,
-        site: &'a Site,
-    ) -> impl Iterator<Item = (&'a NodeKind, u64, u64)> + Clone {
-        let less_avoided = move |(id, kind): (usize, &'a NodeKind)| {
-            let avoided = site.avoided.iter().map(|&node| &self.list[node as usize]);
+        selector: &'a Selector,
+    ) -> impl Iterator<Item = MatchingNodes<'a>> + Clone {
+        let all_but_avoided = move |(id, kind): (usize, &'a NodeKind)| {
+            let avoided = selector
+                .avoided
+                .iter()
+                .map(|&node| &self.list[node as usize]);
             let avoided = avoided.filter(move |node| node.kind == id);
             let known = kind.known - avoided.clone().count() as u64;
             let up = kind.up - avoided.filter(|node| node.up).count() as u64;
-            (kind, known, up)
+            MatchingNodes { kind, known, up }
         };
-        let any = self
-            .kinds
-            .iter()
-            .enumerate()
-            .filter(|_| site.nodes.is_empty())
-            .map(less_avoided);
-        let named = site.nodes.difference(&site.avoided);
-        let named = named.map(|&id| (self.kind(id), 1, u64::from(self.list[id as usize].up)));
-        any.chain(named)
-            .filter(|&(kind, known, _)| known > 0 && kind.is_at(site))
+        let just_one = |&id: &NodeId| MatchingNodes {
+            kind: self.kind(id),
+            known: 1,
+            up: self.list[id as usize].up.into(),
+        };
+        let kinds = if selector.nodes.is_empty() {
+            &self.kinds[..]
+        } else {
+            &[]
+        };
+        let unnamed = kinds.iter().enumerate().map(all_but_avoided);
+        let named = selector.nodes.difference(&selector.avoided).map(just_one);
+        unnamed
+            .chain(named)
+            .filter(|it| it.known > 0 && it.kind.matches(selector))
+    }
+
+    /// Whether a node has more in use than it offers.
+    pub fn is_overfull(&self, id: NodeId) -> bool {
+        !self.list[id as usize].used.fits_in(&self.kind(id).capacity)
+    }
+
+    pub fn reserved_for(&self, id: NodeId) -> Option<ClassId> {
+        self.list[id as usize]
+            .reserved
+            .as_ref()
+            .map(|room| room.class)
     }
 
     /// What could be granted now, reservations aside.
@@ -261,45 +305,44 @@ impl Nodes {
     /// What anyone could be granted now.
     pub fn open(&self, id: NodeId) -> Vector {
         match &self.list[id as usize].reserved {
-            Some(reserved) => self.free(id).capped(&reserved.spare),
+            Some(reserved) => self.free(id).capped(&reserved.surplus),
             None => self.free(id),
         }
     }
 
-    pub fn suits(&self, id: NodeId, resources: &Vector, site: &Site) -> bool {
+    /// Whether a node is up, matches the selector, and would have the room if it were empty.
+    pub fn suits(&self, id: NodeId, resources: &Vector, selector: &Selector) -> bool {
         let kind = self.kind(id);
         self.list[id as usize].up
             && resources.fits_in(&kind.capacity)
-            && kind.is_at(site)
-            && (site.nodes.is_empty() || site.nodes.contains(&id))
-            && !site.avoided.contains(&id)
+            && kind.matches(selector)
+            && (selector.nodes.is_empty() || selector.nodes.contains(&id))
+            && !selector.avoided.contains(&id)
     }
 
-    /// The first node in an index with the room, at the site, that `accepts` agrees to.
+    /// The first node in an index that has the room, matches the selector, and that `accepts`
+    /// agrees to.
     pub fn find(
         &self,
         index: &RoomIndex,
-        (resources, site): (&Vector, &Site),
+        (resources, selector): (&Vector, &Selector),
         memo: &mut Memo,
         mut accepts: impl FnMut(NodeId) -> bool,
     ) -> Option<NodeId> {
         let mut allows =
-            |id| self.kind(id).is_at(site) && !site.avoided.contains(&id) && accepts(id);
-        if !site.nodes.is_empty() {
+            |id| self.kind(id).matches(selector) && !selector.avoided.contains(&id) && accepts(id);
+        if !selector.nodes.is_empty() {
             let has_room =
-                |id: NodeId| resources.fits_in(index.free_at(self.list[id as usize].place));
-            return site
-                .nodes
-                .iter()
-                .copied()
-                .find(|&id| has_room(id) && allows(id));
+                |id: NodeId| resources.fits_in(index.free_at(self.list[id as usize].leaf));
+            let mut named = selector.nodes.iter().copied();
+            return named.find(|&id| has_room(id) && allows(id));
         }
-        index
-            .find(resources, memo, |place| allows(self.by_place[place]))
-            .map(|place| self.by_place[place])
+        let leaf = index.find(resources, memo, |leaf| allows(self.by_leaf[leaf]))?;
+        Some(self.by_leaf[leaf])
     }
 
-    /// Changes a node's books. `gains` must be set if that may leave more room.
+    /// Changes a node, and brings the indexes into step. `gains` must be set if the change may
+    /// leave more room.
     pub fn update(&mut self, id: NodeId, gains: bool, change: impl FnOnce(&mut Node)) {
         let node = &mut self.list[id as usize];
         let was_reserved = node.reserved.is_some();
@@ -312,12 +355,11 @@ impl Nodes {
             return;
         }
         let node = &self.list[id as usize];
-        self.index.set(node.place, self.open(id), gained);
+        self.index.set(node.leaf, self.open(id), gained);
         if node.reserved.is_some() {
-            self.reserved_index.set(node.place, self.free(id), true);
+            self.reserved_index.set(node.leaf, self.free(id), true);
         } else if was_reserved {
-            self.reserved_index
-                .set(node.place, Vector::default(), false);
+            self.reserved_index.set(node.leaf, Vector::default(), false);
         }
     }
 }

@@ -1,13 +1,15 @@
-//! Waiting work. One user's requests of one shape and on the same terms form a class: if the first cannot
-//! start, none can, so a pass looks at each class once however long the queue is.
+//! Waiting work. One user's requests of one shape and on the same terms form a class: if the first
+//! cannot start, none can, so a pass looks at each class once however long the queue is.
 
+use std::cell::Cell;
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
-use crate::demand::{Account, AccountId};
-use crate::shapes::{Shape, ShapeId, ShapeSet, Site};
+use crate::catalog::Catalog;
+use crate::demand::{Tally, TallyId};
+use crate::shapes::{Selector, Shape, ShapeId, ShapeSet};
 use crate::tree::ShareId;
-use crate::vector::{Catalog, Vector};
+use crate::vector::Vector;
 use crate::{Ask, GrantId, NodeId, RequestId, Role, Scheduler, TINY_BELOW_CPU, Time};
 
 pub type ClassId = usize;
@@ -16,6 +18,7 @@ pub type ClassId = usize;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Position {
     pub priority: Reverse<i32>,
+    /// See [`Arrivals::place`].
     due: Time,
     pub request: RequestId,
 }
@@ -38,8 +41,8 @@ pub struct Arrivals {
 }
 
 impl Arrivals {
-    /// Each goes by when it would have ended had it started at once, so short jobs go first and yet none is
-    /// passed for ever. A job with no time limit neither passes nor is passed.
+    /// Jobs go by when they would have ended had they started at once, so short jobs go first and
+    /// yet none is passed for ever. A job with no time limit neither passes nor is passed.
     fn place(&mut self, submitted_at: Time, time_limit: Option<Time>) -> Time {
         let due = submitted_at.saturating_add(time_limit.unwrap_or(0));
         self.latest = self.latest.max(due);
@@ -54,19 +57,22 @@ impl Arrivals {
 pub struct Request {
     pub class: ClassId,
     pub position: Position,
+    /// How many more grants the request wants.
     pub want: u64,
     /// How much of `want` has room promised to it.
     pub claimed: u64,
     pub granted: u64,
     pub submitted_at: Time,
     pub waiting_since: Time,
-    /// It was submitted before a restart, so its first wait after that may be one that began before.
+    /// The request was submitted before a restart, so its first wait after that may be one that
+    /// began before.
     pub keeps_age: bool,
-    /// How many of its reservations have lapsed since it began to wait.
+    /// How many of the request's reservations have lapsed since it began to wait.
     pub lapses: u32,
+    /// When one of the request's lasting grants was last recalled.
     pub recalled_at: Option<Time>,
     pub preferred: Box<[NodeId]>,
-    /// The grant in which its job manager runs.
+    /// The grant in which the request's job manager runs.
     pub manager: Option<GrantId>,
 }
 
@@ -76,10 +82,12 @@ impl Request {
     }
 }
 
+/// What the requests of a class have in common, besides their user and their shape.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Terms {
-    /// How many grants come at once.
-    pub size: u32,
+    /// How many grants come at once, which is 1 unless the request is a gang. Making them is one
+    /// *start*.
+    pub gang_size: u32,
     /// How many of those may be on one node.
     pub most_on_a_node: u32,
     pub time_limit: Option<Time>,
@@ -89,73 +97,81 @@ pub struct Terms {
 
 /// A waiting class's first request, and when that began to wait.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Listing {
+pub struct Head {
     pub position: Position,
     pub since: Time,
 }
 
-/// What every grant touches comes first, to share lines of the cache.
+/// The fields that every grant touches come first, so that they share cache lines.
 #[derive(Debug)]
 #[repr(C)]
 pub struct Class {
     pub user: ShareId,
     pub shape: ShapeId,
-    pub account: AccountId,
-    /// How many of its tasks have grants or claims.
+    pub tally: TallyId,
+    /// How many of the class's tasks have grants or claims.
     pub allocated: u64,
     pub terms: Terms,
-    /// Its tasks count towards the limit on tiny tasks.
+    /// The tasks count towards the limit on tiny tasks.
     pub is_tiny: bool,
-    /// Whether it could run if the cluster were empty. If not, it is no demand and stands in no line (R2).
-    pub possible: bool,
-    /// Its last start was ahead of the fair order.
+    /// Whether the class could run if the cluster were empty. If not, it is no demand and has no
+    /// place in the fair order (R2).
+    pub is_feasible: bool,
+    /// The class's last start was ahead of the fair order.
     pub went_ahead: bool,
+    /// The last pass in which the class could not start.
     pub blocked_in: u64,
-    /// What one start takes: the shape, times the size.
+    /// What one start takes: the shape, times the gang's size.
     pub need: Vector,
-    pub listed: Option<Listing>,
+    /// This is set while the class is feasible and has waiting requests.
+    pub head: Option<Head>,
+    /// The requests that want more than they have claimed, and how much more in all.
     pub requests: BTreeSet<Position>,
     pub want: u64,
-    /// How many more tasks the task limits leave it, and how many its account counts as waiting.
+    /// How many more tasks the task limits leave the class.
     pub allowance: u64,
+    /// How many tasks the class's tally counts as waiting.
     pub counted: u64,
+    /// The class does not search for victims again before this.
     pub next_search_at: Time,
-    /// While it waits: how long it should run, and when it is overdue (R5).
+    /// While the class waits: how long its next start should run, and when it is overdue (R5).
     pub expected_run: Time,
     pub overdue_at: Time,
 }
 
 impl Class {
     pub fn first(&self) -> RequestId {
-        self.listed.expect("the class is waiting").position.request
+        self.head.expect("the class is waiting").position.request
     }
 
     pub fn waiting_since(&self) -> Time {
-        self.listed.expect("the class is waiting").since
+        self.head.expect("the class is waiting").since
     }
 }
 
-/// One user's classes that have waiting work, in order. With their shapes, a pass skips most of them unread.
-pub type Lane = BTreeSet<(Position, ClassId, ShapeId)>;
+/// One user's classes that have waiting work, in order. With their shapes, a pass skips most of
+/// them unread.
+pub type UserQueue = BTreeSet<(Position, ClassId, ShapeId)>;
 
 impl Scheduler {
     pub(crate) fn open(&mut self, id: RequestId, ask: Ask) {
         self.tree.make_known(&ask.group);
         let user = self.tree.user(&ask.group, &ask.user);
-        self.lanes.resize_with(self.tree.shares.len(), Lane::new);
+        self.user_queues
+            .resize_with(self.tree.shares.len(), UserQueue::new);
         let (resources, undeclared) = self.catalog.split(&ask.resources);
-        let site = Site {
+        let selector = Selector {
             undeclared,
-            ..Site::of(&ask)
+            ..Selector::of(&ask)
         };
         let terms = Terms {
-            size: ask.gang.unwrap_or(1).max(1),
+            gang_size: ask.gang.unwrap_or(1).max(1),
             most_on_a_node: ask.most_on_a_node(),
             time_limit: ask.time_limit,
             preemptible: ask.preemptible,
             role: ask.role,
         };
-        let class = self.acquire_class(user, resources, site, terms);
+        let class = self.acquire_class(user, resources, selector, terms);
         let due = self.tree.shares[user]
             .arrivals
             .place(ask.submitted_at, ask.time_limit);
@@ -178,10 +194,8 @@ impl Scheduler {
             manager: None,
             recalled_at: None,
         };
-        assert!(
-            self.requests.insert(id, request).is_none(),
-            "request {id} is already open"
-        );
+        let previous = self.requests.insert(id, request);
+        assert!(previous.is_none(), "request {id} is already open");
     }
 
     /// Finds or makes a class, and keeps it until the matching `release_class`.
@@ -189,38 +203,37 @@ impl Scheduler {
         &mut self,
         user: ShareId,
         resources: Vector,
-        site: Site,
+        selector: Selector,
         terms: Terms,
     ) -> ClassId {
         let own = self.tree.shares[user].parent;
-        let shape = self
-            .shapes
-            .acquire((resources, site), |(resources, site)| Shape {
-                resources: resources.clone(),
-                site: site.clone(),
-                slots: self.nodes.slots(resources, site, u64::MAX),
-                waiting: 0,
-                preemptible: 0,
-                limited: BTreeSet::new(),
-                memo: <_>::default(),
-            });
-        let account = self
+        let new_shape = |(resources, selector): &(Vector, Selector)| Shape {
+            resources: resources.clone(),
+            selector: selector.clone(),
+            slots: self.nodes.slots(resources, selector, u64::MAX),
+            waiting: 0,
+            preemptible: 0,
+            limited: BTreeSet::new(),
+            memo: Cell::default(),
+        };
+        let shape = self.shapes.acquire((resources, selector), new_shape);
+        let tally = self
             .demand
-            .accounts
-            .acquire((own, shape), |_| Account::new(own, shape));
+            .tallies
+            .acquire((own, shape), |_| Tally::new(own, shape));
         let class = self.classes.acquire((user, shape, terms), |_| Class {
             user,
             shape,
             terms,
-            need: self.shapes[shape].resources.times(terms.size.into()),
+            need: self.shapes[shape].resources.times(terms.gang_size.into()),
             is_tiny: self.shapes[shape].resources.get(Catalog::CPU) < TINY_BELOW_CPU,
-            account,
+            tally,
             requests: BTreeSet::new(),
             want: 0,
             allowance: u64::MAX,
             counted: 0,
-            possible: false,
-            listed: None,
+            is_feasible: false,
+            head: None,
             blocked_in: 0,
             next_search_at: 0,
             allocated: 0,
@@ -228,15 +241,15 @@ impl Scheduler {
             overdue_at: 0,
             went_ahead: false,
         });
-        self.judge_class(class);
+        self.update_feasibility(class);
         class
     }
 
     pub(crate) fn release_class(&mut self, id: ClassId) {
-        let &Class { shape, account, .. } = &self.classes[id];
-        self.recount(account);
+        let &Class { shape, tally, .. } = &self.classes[id];
+        self.recount(tally);
         self.classes.release(id);
-        self.demand.accounts.release(account);
+        self.demand.tallies.release(tally);
         self.shapes.release(shape);
     }
 
@@ -262,17 +275,21 @@ impl Scheduler {
     pub(crate) fn set_want(&mut self, id: RequestId, want: u64) {
         let now = self.now;
         let request = &self.requests[&id];
-        let waited = request.want > 0;
-        let goes_on = self.waits.is_before_first_tick || (request.keeps_age && self.is_restoring());
+        let was_waiting = request.want > 0;
+        let is_waiting = want > 0;
+        // A wait that a restart broke off goes on from where it was.
+        let resumes = self.waits.is_before_first_tick || (request.keeps_age && self.is_restoring());
         self.update_request(id, |request| {
             request.want = want;
-            request.keeps_age &= want == 0;
-            if !waited && want > 0 && !goes_on {
+            if is_waiting {
+                request.keeps_age = false;
+            }
+            if is_waiting && !was_waiting && !resumes {
                 request.waiting_since = now;
                 request.lapses = 0;
             }
         });
-        if waited != (want > 0) {
+        if is_waiting != was_waiting {
             self.waits.note_change(id);
         }
     }
@@ -282,7 +299,8 @@ impl Scheduler {
         let request = self.requests.get_mut(&id).expect("the request is open");
         let before = request.unclaimed();
         change(request);
-        let (after, class_id) = (request.unclaimed(), request.class);
+        let after = request.unclaimed();
+        let class_id = request.class;
         if before == after {
             return;
         }
@@ -293,82 +311,87 @@ impl Scheduler {
         } else if after == 0 {
             class.requests.remove(&request.position);
         }
-        self.relist(class_id);
+        self.update_head(class_id);
     }
 
     /// Decides afresh whether the class could ever run on the live nodes, under the present rules.
-    pub(crate) fn judge_class(&mut self, id: ClassId) {
+    pub(crate) fn update_feasibility(&mut self, id: ClassId) {
         let class = &self.classes[id];
-        let (
-            shape,
-            Terms {
-                size,
-                most_on_a_node,
-                ..
-            },
-        ) = (&self.shapes[class.shape], class.terms);
-        let slots = if most_on_a_node < size {
+        let shape = &self.shapes[class.shape];
+        let terms = class.terms;
+        let slots = if terms.most_on_a_node < terms.gang_size {
+            let most_on_a_node = terms.most_on_a_node.into();
             self.nodes
-                .slots(&shape.resources, &shape.site, most_on_a_node.into())
+                .slots(&shape.resources, &shape.selector, most_on_a_node)
         } else {
             shape.slots
         };
-        let packs = slots >= size.into();
-        self.classes[id].possible = packs && self.fits_empty_bounds(class);
-        self.relist(id);
+        let packs = slots >= terms.gang_size.into();
+        self.classes[id].is_feasible = packs && self.fits_empty_bounds(class);
+        self.update_head(id);
     }
 
-    /// Brings the account, the lane, the lines and the indexes into step with the class.
-    fn relist(&mut self, id: ClassId) {
+    /// Finds the class's head afresh, and brings the demand, the user's queue, the fair order and
+    /// the indexes into step with it.
+    fn update_head(&mut self, id: ClassId) {
         self.count_waiting(id);
         self.touch_limits(self.classes[id].user);
         let class = &mut self.classes[id];
-        let first = class.requests.first().filter(|_| class.possible);
-        let new = first.map(|&position| Listing {
+        let first = class.requests.first().filter(|_| class.is_feasible);
+        let new = first.map(|&position| Head {
             position,
             since: self.requests[&position.request].waiting_since,
         });
-        let old = std::mem::replace(&mut class.listed, new);
+        let old = std::mem::replace(&mut class.head, new);
         if old == new {
             return;
         }
+        let queue = &mut self.user_queues[class.user];
         if let Some(old) = old {
-            self.lanes[class.user].remove(&(old.position, id, class.shape));
+            queue.remove(&(old.position, id, class.shape));
         }
-        self.lanes[class.user].extend(new.map(|new| (new.position, id, class.shape)));
-        self.set_due(id);
+        if let Some(new) = new {
+            queue.insert((new.position, id, class.shape));
+        }
+        self.update_overdue_at(id);
         if let Some(new) = new
             && let Some(reservation) = self.reservations.by_class.get_mut(&id)
         {
             // The class's first request starts next, so the reservation is now that one's.
-            self.waits.note_change(std::mem::replace(
-                &mut reservation.request,
-                new.position.request,
-            ));
-            self.waits.note_change(new.position.request);
+            self.waits.note_change(reservation.request);
+            reservation.request = new.position.request;
+            self.waits.note_change(reservation.request);
         }
+        match (old, new) {
+            (None, Some(_)) => self.begin_waiting(id),
+            (Some(_), None) => self.end_waiting(id),
+            _ => {}
+        }
+    }
+
+    fn begin_waiting(&mut self, id: ClassId) {
         let class = &self.classes[id];
-        if old.is_some() == new.is_some() {
-            return;
+        let shape = &mut self.shapes[class.shape];
+        shape.waiting += 1;
+        shape.preemptible += u64::from(class.terms.preemptible);
+        if let Some(limit) = class.terms.time_limit {
+            shape.limited.insert((limit, id));
         }
-        let (shape, change) = (
-            &mut self.shapes[class.shape],
-            if new.is_some() { 1 } else { -1 },
-        );
-        shape.waiting = shape.waiting.strict_add_signed(change);
-        shape.preemptible = shape
-            .preemptible
-            .strict_add_signed(change * i64::from(class.terms.preemptible));
-        self.tree.shift_asks(class.user, &shape.resources, change);
-        let entry = class.terms.time_limit.map(|limit| (limit, id));
-        if new.is_some() {
-            shape.limited.extend(entry);
-            self.tree.update_path(class.user, |share| {
-                share.waiting_shapes |= ShapeSet::of(class.shape)
-            });
-        } else {
-            entry.map(|entry| shape.limited.remove(&entry));
-            self.cancel_reservation(id);
+        self.tree.shift_asks(class.user, &shape.resources, 1);
+        self.tree.update_path(class.user, |share| {
+            share.waiting_shapes |= ShapeSet::of(class.shape);
+        });
+    }
+
+    fn end_waiting(&mut self, id: ClassId) {
+        let class = &self.classes[id];
+        let shape = &mut self.shapes[class.shape];
+        shape.waiting -= 1;
+        shape.preemptible -= u64::from(class.terms.preemptible);
+        if let Some(limit) = class.terms.time_limit {
+            shape.limited.remove(&(limit, id));
         }
+        self.tree.shift_asks(class.user, &shape.resources, -1);
+        self.cancel_reservation(id);
     }
 }

@@ -1,11 +1,13 @@
-//! Demand goes up the tree and quotas come down it (R1). Only the parts that changed are divided again.
+//! Demand goes up the tree and quotas come down it (R1). Only the parts that changed are divided
+//! again.
 
 use std::collections::BTreeMap;
 use std::mem::take;
 
-use crate::fill::{Basin, Vessel};
-use crate::tree::{Kind, ROOT, ShareId, Tree};
-use crate::vector::{Catalog, Resource, Vector};
+use crate::catalog::Catalog;
+use crate::fill::{Sibling, WaterFill};
+use crate::tree::{ROOT, Share, ShareId, ShareKind, Tree};
+use crate::vector::{Resource, Vector};
 use crate::{Amounts, GroupStatus, MAX_AMOUNT, Rules, Scheduler, UserQuota};
 
 /// The quotas for a capacity and each group's own demand, with no cluster behind them.
@@ -28,15 +30,43 @@ pub fn quotas(
 }
 
 impl Scheduler {
-    /// For accounting. Scheduling has no need of them, as it serves whichever user holds least.
+    /// Each user's part of their group's quota, for accounting. Scheduling has no need of these, as
+    /// it serves whichever user is allocated least.
     pub fn user_quotas(&mut self) -> Vec<UserQuota> {
         self.settle();
+        let mut quotas = Vec::new();
+        let mut water_fill = WaterFill::default();
+        for (own, mut users) in self.user_demands() {
+            // Each user's demand is replaced by their quota, one resource at a time.
+            for resource in 0..self.catalog.len() {
+                let demands = users.values().map(|demand| demand.get(resource));
+                water_fill.siblings = demands.map(|demand| Sibling::new(1, 0, demand)).collect();
+                water_fill.fill(self.tree.shares[own].quota.get(resource));
+                for (amounts, sibling) in users.values_mut().zip(&water_fill.siblings) {
+                    *amounts.at(resource) = sibling.quota;
+                }
+            }
+            for (user, quota) in users {
+                if !quota.is_zero() {
+                    quotas.push(UserQuota {
+                        group: self.tree.group_name(own),
+                        user: self.tree.shares[user].name.clone(),
+                        quota: self.catalog.amounts(&quota),
+                    });
+                }
+            }
+        }
+        quotas
+    }
+
+    /// What each user could use, by the share of their group's own jobs and then by their own.
+    fn user_demands(&self) -> BTreeMap<ShareId, BTreeMap<ShareId, Vector>> {
         let mut demands = BTreeMap::<ShareId, BTreeMap<ShareId, Vector>>::new();
         for (_, class) in self.classes.iter() {
-            let (user, shape) = (&self.tree.shares[class.user], &self.shapes[class.shape]);
-            let demand = demands
-                .entry(user.parent)
-                .or_default()
+            let user = &self.tree.shares[class.user];
+            let shape = &self.shapes[class.shape];
+            let of_group = demands.entry(user.parent).or_default();
+            let demand = of_group
                 .entry(class.user)
                 .or_insert_with(|| user.allocated.less(&user.claimed));
             for (resource, each) in shape.resources.iter() {
@@ -44,40 +74,20 @@ impl Scheduler {
                 *demand.at(resource) = demand.get(resource).saturating_add(waiting).min(MAX_AMOUNT);
             }
         }
-        let (mut all, mut basin) = (Vec::new(), Basin::default());
-        for (own, mut users) in demands {
-            for resource in (0..self.catalog.len()).map(|resource| resource as Resource) {
-                basin.vessels = users
-                    .values()
-                    .map(|demand| Vessel::new(1, 0, demand.get(resource)))
-                    .collect();
-                basin.fill(self.tree.shares[own].quota.get(resource));
-                users
-                    .values_mut()
-                    .zip(&basin.vessels)
-                    .for_each(|(amounts, vessel)| *amounts.at(resource) = vessel.quota);
-            }
-            all.extend(users.into_iter().filter(|(_, quota)| !quota.is_zero()).map(
-                |(user, quota)| UserQuota {
-                    group: self.tree.group_name(own),
-                    user: self.tree.shares[user].name.clone(),
-                    quota: self.catalog.amounts(&quota),
-                },
-            ));
-        }
-        all
+        demands
     }
 }
 
 impl Tree {
     pub fn set_capacity(&mut self, capacity: Vector) {
         self.shares[ROOT].quota = capacity;
-        self.must_guard = true;
+        self.guarantees_are_stale = true;
         self.mark_division(ROOT);
-        self.mark_all_lines();
+        self.mark_all_ranks();
     }
 
-    /// Changes the demand of a group's own jobs, and of its ancestors as far as their `max` lets it through.
+    /// Changes the demand of a group's own jobs, and of its ancestors as far as their `max` lets it
+    /// through.
     pub fn shift_demand(&mut self, mut id: ShareId, resource: Resource, mut change: i128) {
         while id != ROOT && change != 0 {
             let share = &mut self.shares[id];
@@ -86,7 +96,8 @@ impl Tree {
             *demand = demand.strict_add_signed(change);
             let after = share.capped_demand(resource);
             change = i128::from(after) - i128::from(before);
-            // A group that was short and stays short moves nobody's quota: the usual case on a busy cluster.
+            // A group that was short and stays short moves nobody's quota: the usual case on a busy
+            // cluster.
             let stays_short =
                 before.min(after) > share.quota.get(resource).max(share.min.get(resource));
             let parent = share.parent;
@@ -101,19 +112,15 @@ impl Tree {
     /// Sums every group's demand afresh, after the caps have changed.
     pub fn resum_demand(&mut self) {
         for id in (0..self.shares.len()).rev() {
-            if self.shares[id].kind != Kind::Group {
+            if self.shares[id].kind != ShareKind::Group {
                 continue;
             }
             let mut sum = Vector::<u128>::default();
-            for child in self.shares[id]
-                .children
-                .iter()
-                .map(|&child| &self.shares[child])
-            {
-                child
-                    .demand
-                    .iter()
-                    .for_each(|(r, _)| *sum.at(r) += u128::from(child.capped_demand(r)));
+            for &child in &self.shares[id].children {
+                let child = &self.shares[child];
+                for (resource, _) in child.demand.iter() {
+                    *sum.at(resource) += u128::from(child.capped_demand(resource));
+                }
             }
             if id != ROOT {
                 self.shares[id].demand = sum;
@@ -121,7 +128,7 @@ impl Tree {
             }
             self.mark_division(id);
         }
-        self.mark_all_lines();
+        self.mark_all_ranks();
     }
 
     pub fn settle_quotas(&mut self, resources: usize) {
@@ -133,55 +140,61 @@ impl Tree {
             for resource in 0..resources {
                 self.divide(parent, &children, resource);
             }
-            children.retain(|&child| {
+            for &child in &children {
                 let share = &mut self.shares[child];
                 share.is_demanding = !share.demand.is_zero();
-                share.is_demanding
-            });
+            }
+            children.retain(|&child| self.shares[child].is_demanding);
             self.shares[parent].demanding = children;
         }
     }
 
     fn divide(&mut self, parent: ShareId, children: &[ShareId], resource: Resource) {
         let shares = children.iter().map(|&child| &self.shares[child]);
-        if shares
-            .clone()
-            .all(|share| share.demand.get(resource) == 0 && share.exact_quota.get(resource) == 0.0)
-        {
+        let has_no_part = |share: &Share| {
+            share.demand.get(resource) == 0 && share.exact_quota.get(resource) == 0.0
+        };
+        if shares.clone().all(has_no_part) {
             return;
         }
-        self.basin.vessels.clear();
-        self.basin.vessels.extend(shares.map(|share| {
-            Vessel::new(
+        self.water_fill.siblings.clear();
+        self.water_fill.siblings.extend(shares.map(|share| {
+            Sibling::new(
                 share.weight,
                 share.min.get(resource),
                 share.capped_demand(resource),
             )
         }));
-        self.basin.fill(self.shares[parent].quota.get(resource));
+        self.water_fill
+            .fill(self.shares[parent].quota.get(resource));
         for (index, &child) in children.iter().enumerate() {
-            let (share, vessel) = (&mut self.shares[child], self.basin.vessels[index]);
-            let moved =
-                std::mem::replace(share.exact_quota.at(resource), vessel.exact) != vessel.exact;
-            let changed = std::mem::replace(share.quota.at(resource), vessel.quota) != vessel.quota;
-            if changed && share.kind == Kind::Group {
+            let sibling = self.water_fill.siblings[index];
+            let share = &mut self.shares[child];
+            let quota_changed = share.quota.get(resource) != sibling.quota;
+            let exact_changed = share.exact_quota.get(resource) != sibling.exact;
+            *share.quota.at(resource) = sibling.quota;
+            *share.exact_quota.at(resource) = sibling.exact;
+            if quota_changed && share.kind == ShareKind::Group {
                 self.mark_division(child);
             }
-            if moved {
+            if exact_changed {
                 self.mark_rank(child);
             }
         }
     }
 
     fn mark_demanding(&mut self, id: ShareId) {
-        if !std::mem::replace(&mut self.shares[id].is_demanding, true) {
+        if !self.shares[id].is_demanding {
+            self.shares[id].is_demanding = true;
             let parent = self.shares[id].parent;
             self.shares[parent].demanding.push(id);
         }
     }
 
+    /// Notes that a share's quota must be divided afresh between its children.
     pub fn mark_division(&mut self, id: ShareId) {
-        if !std::mem::replace(&mut self.shares[id].must_divide, true) {
+        if !self.shares[id].must_divide {
+            self.shares[id].must_divide = true;
             self.to_divide.push(id);
         }
     }

@@ -1,20 +1,20 @@
-//! Gentle recall (R6). A lasting grant is never put up for renewal, so the scheduler asks for it back when R3
-//! would give its room to someone who waits. The hand-over is played on a snapshot, counting the grants that are
-//! already on their way back, so that no more are recalled than are needed. No room is promised: the pass
-//! hands out what comes back.
+//! Gentle recall (R6). A lasting grant is never put up for renewal, so the scheduler asks for it
+//! back when R3 would give its room to someone who waits. A *review* plays the hand-over on a
+//! snapshot, counting the grants that are already on their way back, so that no more are recalled
+//! than are needed. No room is promised: the pass hands out what comes back.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::admit::Blocked;
 use crate::candidates::{Candidates, Cohort};
-use crate::grants::{Grant, Standing};
+use crate::grants::{Grant, GrantState};
 use crate::order::Rank;
 use crate::queue::{Class, ClassId, Position};
 use crate::snapshot::Snapshot;
 use crate::tree::{ROOT, ShareId};
 use crate::vector::Vector;
-use crate::victims::{Purpose, find_victims};
+use crate::victims::{VictimPolicy, find_victims};
 use crate::{Effect, Effects, GrantId, NodeId, RequestId, SECOND, Scheduler, Time};
 
 /// Reviews are this far apart at least, so that a burst of requests shares one.
@@ -26,6 +26,7 @@ const MAX_STEPS: usize = 500_000;
 /// Only this many of each user's waiting classes are served, as the rest are behind them anyway.
 const CLASSES_SEEN: usize = 8;
 
+/// The grants of requests whose role is [`crate::Role::Lasting`].
 #[derive(Debug, Default)]
 pub struct Lasting {
     pub grants: BTreeSet<GrantId>,
@@ -38,7 +39,7 @@ impl Lasting {
     /// Counts a leaving grant on its node (1), or ceases to (-1). The room of a grant that is
     /// stopping or borrowing is counted on already.
     pub fn shift_leaving(&mut self, grant: &Grant, resources: &Vector, sign: i64) {
-        if grant.standing != Standing::Plain {
+        if grant.state != GrantState::Running {
             return;
         }
         let leaving = self.leaving_by_node.entry(grant.node).or_default();
@@ -49,8 +50,20 @@ impl Lasting {
     }
 }
 
+/// A waiting request in a review, ordered as the pass would serve it.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Waiter {
+    /// The ranks of the request's shares, from the top of the tree down.
+    ranks: Vec<(Rank, ShareId)>,
+    position: Position,
+    class: ClassId,
+    /// How many more grants the request wants.
+    want: u64,
+}
+
 struct Review<'a> {
     snapshot: Snapshot<'a>,
+    /// The lasting grants that are not on their way back.
     staying: Candidates,
     /// Nodes with room that nobody has yet been given.
     vacated: BTreeSet<NodeId>,
@@ -78,13 +91,15 @@ impl Scheduler {
     pub(crate) fn recall_lasting_grants(&mut self, out: &mut Effects) {
         if self.lasting.grants.is_empty() || self.pass.awaits_nodes {
             return;
-        } else if self.now < self.lasting.next_review_at {
-            return self.wake_at(self.lasting.next_review_at);
+        }
+        if self.now < self.lasting.next_review_at {
+            self.wake_at(self.lasting.next_review_at);
+            return;
         }
         self.settle();
         let steps_before = self.pass.steps();
         let mut review = Review::new(self);
-        review.recall_the_misplaced();
+        review.recall_misplaced();
         let too_large = review.serve_waiting(steps_before + MAX_STEPS);
         for grant in review.recalled {
             self.set_leaving(grant, true);
@@ -92,20 +107,23 @@ impl Scheduler {
             self.request_mut(request).recalled_at = Some(self.now);
             out.list.push(Effect::Recalled { grant, request });
         }
-        // The pass reserves room only for a job that is about to be passed, and nothing starts while grants last.
-        too_large
-            .into_iter()
-            .for_each(|class| _ = self.reserve_early(class));
-        let steps =
-            self.pass.steps() - steps_before + self.lasting.grants.len() + self.ageing.by_due.len();
+        // The pass reserves room only for a job that is about to be passed, and nothing starts
+        // while grants last.
+        for class in too_large {
+            self.reserve_early(class);
+        }
+        let steps = self.pass.steps() - steps_before
+            + self.lasting.grants.len()
+            + self.ageing.by_overdue_at.len();
         self.lasting.next_review_at = self.now + MIN_PAUSE.max(steps as Time * PAUSE_PER_STEP);
-        if !self.ageing.by_due.is_empty() {
+        if !self.ageing.by_overdue_at.is_empty() {
             // Ages and recent use move by the clock alone.
             self.wake_at(self.lasting.next_review_at.max(self.now + SECOND));
         }
     }
 
-    /// Whether less time has passed than a grant that cannot be split stays with one of those who take turns at it.
+    /// Whether `at` is within the last time slice. Where a grant cannot be split between those who
+    /// want it, each keeps it for one slice.
     pub(crate) fn is_recent(&self, at: Time) -> bool {
         self.now < at + self.tree.policy.reclaim_after.max(SECOND)
     }
@@ -115,8 +133,9 @@ impl Scheduler {
         self.is_recent(grant.granted_at) && grant.follows_recall
     }
 
-    /// The pass need not do as the review did, and sizes that do not divide the shares could chase each other for
-    /// ever. So a new grant has its turn before it goes to a request that it was chosen over, or that has just lost one.
+    /// Whether a grant is too new to be recalled for a claimant that it was chosen over, or that
+    /// has just lost one. The pass need not do as the review did, so without this, sizes that do
+    /// not divide the shares could chase each other for ever.
     fn is_too_soon(&self, grant: &Grant, claimant: RequestId) -> bool {
         let claimant = &self.requests[&claimant];
         let has_just_lost = claimant.recalled_at.is_some_and(|at| self.is_recent(at));
@@ -139,7 +158,7 @@ impl<'a> Review<'a> {
             let grant = &scheduler.grants[&id];
             if grant.is_leaving {
                 review.vacate(id);
-            } else if grant.standing != Standing::Stopping {
+            } else if grant.state != GrantState::Stopping {
                 review
                     .staying
                     .shift(id, grant, scheduler.cohort_of(grant), 1);
@@ -165,62 +184,69 @@ impl<'a> Review<'a> {
         self.recalled.push(id);
     }
 
-    /// Recalls what the nodes or the rules no longer allow, and what was in reserved room before it was reserved (R5).
-    fn recall_the_misplaced(&mut self) {
+    /// Recalls what the nodes or the rules no longer allow, and what was in reserved room before it
+    /// was reserved (R5).
+    fn recall_misplaced(&mut self) {
         let scheduler = self.snapshot.scheduler;
-        let mut staying: Vec<_> = self
-            .staying
-            .all
-            .values()
-            .flatten()
-            .map(|&(_, id)| id)
-            .collect();
+        let staying = self.staying.all.values().flatten();
+        let mut staying: Vec<_> = staying.map(|&(_, id)| id).collect();
         staying.sort_unstable();
         for id in staying.into_iter().rev() {
             let grant = &scheduler.grants[&id];
-            let class = &scheduler.classes[grant.class];
-            let node = &scheduler.nodes.list[grant.node as usize];
-            let is_in_the_way = node.reserved.as_ref().is_some_and(|reserved| {
-                let reservation = &scheduler.reservations.by_class[&reserved.class];
-                grant.granted_at <= reservation.since
-                    && scheduler
-                        .ends(grant)
-                        .zip(reserved.start)
-                        .is_none_or(|(ends, start)| ends >= start)
-                    && !scheduler.is_too_soon(grant, reservation.request)
-                    && reserved
-                        .need
-                        .less(&self.snapshot.room(grant.node))
-                        .overlaps(&class.need)
-            });
-            // A node that is down may come back with its tasks. Under a lowered bound, only the excess goes.
-            let is_barred = (node.up && !scheduler.still_suits(grant))
-                || self.snapshot.bound_passed(class, 0).is_some()
-                || (self.takes_a_guarantee(class) && !scheduler.has_come_back(grant));
-            if is_in_the_way || is_barred {
+            if self.delays_a_reservation(grant) || self.is_barred(grant) {
                 self.recall(id);
             }
         }
     }
 
-    /// Whether firm work would have more than the guarantees leave it, even after the recalls so far. Nodes
-    /// that are down count, as their grants do.
-    fn takes_a_guarantee(&self, class: &Class) -> bool {
-        let tree = &self.snapshot.scheduler.tree;
-        let top = tree.path(class.user).last().expect("a user is in a group");
-        let has_too_much = |(r, _)| {
-            let excess = tree.shares[ROOT]
-                .committed
-                .get(r)
-                .saturating_sub(tree.whole.get(r).into());
-            excess > self.leaving.get(r).into()
-                && self.snapshot.share(top).0.get(r) > tree.shares[top].guard.get(r)
+    fn delays_a_reservation(&self, grant: &Grant) -> bool {
+        let scheduler = self.snapshot.scheduler;
+        let Some(room) = &scheduler.nodes.list[grant.node as usize].reserved else {
+            return false;
         };
-        self.snapshot.scheduler.is_firm(class) && class.need.iter().any(has_too_much)
+        let reservation = &scheduler.reservations.by_class[&room.class];
+        let ends_first = scheduler
+            .ends(grant)
+            .zip(room.start)
+            .is_some_and(|(ends, start)| ends < start);
+        if grant.granted_at > reservation.since
+            || ends_first
+            || scheduler.is_too_soon(grant, reservation.request)
+        {
+            return false;
+        }
+        let lacking = room.need.less(&self.snapshot.room(grant.node));
+        lacking.overlaps(&scheduler.classes[grant.class].need)
     }
 
-    /// A class's place in the fair order.
-    fn place_in_line(&self, id: ClassId) -> Vec<(Rank, ShareId)> {
+    /// Whether the node or the rules no longer allow a grant. Under a lowered bound, only the
+    /// excess is barred.
+    fn is_barred(&self, grant: &Grant) -> bool {
+        let scheduler = self.snapshot.scheduler;
+        let class = &scheduler.classes[grant.class];
+        // A node that is down may come back with its tasks.
+        let is_up = scheduler.nodes.list[grant.node as usize].up;
+        (is_up && !scheduler.still_suits(grant))
+            || self.snapshot.bound_passed(class, 0).is_some()
+            || (self.takes_a_guarantee(class) && !scheduler.has_come_back(grant))
+    }
+
+    /// Whether unreclaimable work would have more than the guarantees leave it, even after the
+    /// recalls so far. Nodes that are down count, as their grants do.
+    fn takes_a_guarantee(&self, class: &Class) -> bool {
+        let tree = &self.snapshot.scheduler.tree;
+        let top = tree.top_group(class.user);
+        let has_too_much = |(resource, _)| {
+            let committed = tree.shares[ROOT].committed.get(resource);
+            let excess = committed.saturating_sub(tree.known_capacity.get(resource).into());
+            excess > self.leaving.get(resource).into()
+                && self.snapshot.allocated(top, resource) > tree.shares[top].guarantee.get(resource)
+        };
+        self.snapshot.scheduler.is_unreclaimable(class) && class.need.iter().any(has_too_much)
+    }
+
+    /// A class's place in the fair order, as the snapshot now has it.
+    fn fair_order_of(&self, id: ClassId) -> Vec<(Rank, ShareId)> {
         let scheduler = self.snapshot.scheduler;
         let nothing = Vector::default();
         let path = scheduler.tree.path(scheduler.classes[id].user);
@@ -231,60 +257,88 @@ impl<'a> Review<'a> {
         ranks
     }
 
-    /// Serves the waiting classes in fair order, one start at a time. Returns those that have a claim on some grant,
-    /// but need more than can be recalled.
+    /// Serves the waiting classes in fair order, one start at a time. Returns those that have a
+    /// right to some grant, but need more than can be recalled.
     fn serve_waiting(&mut self, most_steps: usize) -> Vec<ClassId> {
         let scheduler = self.snapshot.scheduler;
-        let waiting = scheduler.ageing.by_due.iter();
-        let users: BTreeSet<_> = waiting
-            .map(|&(_, class)| scheduler.classes[class].user)
-            .collect();
-        let want = |position: Position| scheduler.requests[&position.request].unclaimed();
-        let mut line = BTreeSet::new();
-        for &(position, id, _) in users
-            .iter()
-            .flat_map(|&user| scheduler.lanes[user].iter().take(CLASSES_SEEN))
-        {
-            let verdict = scheduler.within_bounds(&scheduler.classes[id]);
-            if !matches!(verdict, Err(Blocked::Guaranteed(_) | Blocked::Managers)) {
-                line.insert((self.place_in_line(id), position, id, want(position)));
-            }
-        }
+        let mut waiters = self.first_waiters();
         let mut too_large = Vec::new();
-        while let Some((place, position, id, left)) = line.pop_first()
-            && scheduler.pass.steps() < most_steps
-        {
-            let class = &scheduler.classes[id];
-            let size = u64::from(class.terms.size);
-            let recall = Recall {
-                id,
+        while scheduler.pass.steps() < most_steps {
+            let Some(waiter) = waiters.pop_first() else {
+                break;
+            };
+            // The starts since the waiter was ranked may have put it further back.
+            let ranks = self.fair_order_of(waiter.class);
+            if ranks > waiter.ranks {
+                waiters.insert(Waiter { ranks, ..waiter });
+                continue;
+            }
+            let class = &scheduler.classes[waiter.class];
+            let recall = RecallPolicy {
+                id: waiter.class,
                 class,
-                position,
+                position: waiter.position,
             };
-            let has_claim = |review: &Self| {
-                review
-                    .staying
-                    .all
-                    .keys()
-                    .any(|&it| recall.excess(&review.snapshot, it, &class.need).is_some())
-            };
-            if self.place_in_line(id) > place {
-                line.insert((self.place_in_line(id), position, id, left));
-            } else if self.start(&recall) {
-                let later = class
-                    .requests
-                    .range(position..)
-                    .nth(1)
-                    .map(|&later| (later, want(later)));
-                let next = (left > size).then(|| (position, left - size)).or(later);
-                line.extend(
-                    next.map(|(position, left)| (self.place_in_line(id), position, id, left)),
-                );
-            } else if !scheduler.is_recent(class.waiting_since()) && has_claim(self) {
-                too_large.push(id);
+            if self.start(&recall) {
+                waiters.extend(self.next_waiter(&waiter));
+            } else if !scheduler.is_recent(class.waiting_since()) && self.has_right_to_any(&recall)
+            {
+                too_large.push(waiter.class);
             }
         }
         too_large
+    }
+
+    /// The first request of each user's first few classes, short of those that no recall would
+    /// help.
+    fn first_waiters(&self) -> BTreeSet<Waiter> {
+        let scheduler = self.snapshot.scheduler;
+        let waiting = scheduler.ageing.by_overdue_at.iter();
+        let users: BTreeSet<_> = waiting
+            .map(|&(_, class)| scheduler.classes[class].user)
+            .collect();
+        let mut waiters = BTreeSet::new();
+        for user in users {
+            for &(position, class, _) in scheduler.user_queues[user].iter().take(CLASSES_SEEN) {
+                let verdict = scheduler.within_bounds(&scheduler.classes[class]);
+                if !matches!(verdict, Err(Blocked::Guaranteed(_) | Blocked::Managers)) {
+                    waiters.insert(self.waiter(class, position));
+                }
+            }
+        }
+        waiters
+    }
+
+    fn waiter(&self, class: ClassId, position: Position) -> Waiter {
+        let request = &self.snapshot.scheduler.requests[&position.request];
+        Waiter {
+            ranks: self.fair_order_of(class),
+            position,
+            class,
+            want: request.unclaimed(),
+        }
+    }
+
+    /// What waits in a class after one start: the rest of the same request, or else the next
+    /// request.
+    fn next_waiter(&self, served: &Waiter) -> Option<Waiter> {
+        let class = &self.snapshot.scheduler.classes[served.class];
+        let started = u64::from(class.terms.gang_size);
+        if served.want > started {
+            return Some(Waiter {
+                ranks: self.fair_order_of(served.class),
+                want: served.want - started,
+                ..*served
+            });
+        }
+        let &next = class.requests.range(served.position..).nth(1)?;
+        Some(self.waiter(served.class, next))
+    }
+
+    fn has_right_to_any(&self, recall: &RecallPolicy) -> bool {
+        let need = &recall.class.need;
+        let mut cohorts = self.staying.all.keys();
+        cohorts.any(|&cohort| recall.excess(&self.snapshot, cohort, need).is_some())
     }
 
     /// The nodes on which one start of a class can put tasks with no further recall: those that it
@@ -295,12 +349,14 @@ impl<'a> Review<'a> {
         let shape = &scheduler.shapes[class.shape];
         let has_room = |&node: &NodeId| {
             scheduler.pass.spend(1);
-            scheduler.nodes.suits(node, &shape.resources, &shape.site)
+            scheduler
+                .nodes
+                .suits(node, &shape.resources, &shape.selector)
                 && shape.resources.fits_in(&self.snapshot.room(node))
         };
         let first = self.first_with_room.entry(id).or_default();
         let vacated = self.vacated.range(*first..).copied().filter(has_room);
-        let mut nodes: Vec<_> = vacated.take(class.terms.size as usize).collect();
+        let mut nodes: Vec<_> = vacated.take(class.terms.gang_size as usize).collect();
         *first = nodes.first().copied().unwrap_or(NodeId::MAX);
         // The search uses the last of these first.
         nodes.reverse();
@@ -308,8 +364,9 @@ impl<'a> Review<'a> {
         nodes
     }
 
-    /// Recalls what one start of a class takes, or if that cannot be done fairly, nothing.
-    fn start(&mut self, recall: &Recall) -> bool {
+    /// Recalls what one start of a class takes, and says whether that could be done fairly. If not,
+    /// nothing is recalled.
+    fn start(&mut self, recall: &RecallPolicy) -> bool {
         let with_room = self.nodes_with_room(recall.id);
         let reserved = self.snapshot.scheduler.nodes_reserved_for(recall.id);
         let likely = reserved.chain(self.vacated.iter().copied());
@@ -323,17 +380,13 @@ impl<'a> Review<'a> {
         ) else {
             return false;
         };
-        plan.victims
-            .into_iter()
-            .for_each(|grant| self.recall(grant));
+        for grant in plan.victims {
+            self.recall(grant);
+        }
+        let resources = self.snapshot.scheduler.resources_of(recall.id);
         for (node, tasks) in plan.placement {
             self.snapshot.add(recall.id, Some(node), tasks as i64);
-            if !self
-                .snapshot
-                .scheduler
-                .resources_of(recall.id)
-                .fits_in(&self.snapshot.room(node))
-            {
+            if !resources.fits_in(&self.snapshot.room(node)) {
                 self.vacated.remove(&node);
             }
         }
@@ -341,33 +394,40 @@ impl<'a> Review<'a> {
     }
 }
 
-/// One start of a waiting request.
-struct Recall<'a> {
+/// The policy for one start of a waiting request, the claimant.
+struct RecallPolicy<'a> {
     id: ClassId,
     class: &'a Class,
     position: Position,
 }
 
-impl Recall<'_> {
-    /// Where their paths part: the claimant's rank, and the holder's before and after it has lost a grant. `None` if
-    /// they are one user.
-    fn ranks(&self, snapshot: &Snapshot, holder: ClassId) -> Option<[Rank; 3]> {
+/// The ranks of the two sibling shares that a claimant and a grant's owner are below.
+struct Ranks {
+    claimant: Rank,
+    owner: Rank,
+    /// The owner's rank once it has lost the grant.
+    owner_after: Rank,
+}
+
+impl RecallPolicy<'_> {
+    /// Returns `None` if the claimant and the owner are one user.
+    fn ranks(&self, snapshot: &Snapshot, owner: ClassId) -> Option<Ranks> {
         let scheduler = snapshot.scheduler;
+        let owner_user = scheduler.classes[owner].user;
         let (ours, theirs) = scheduler
             .tree
-            .parting(self.class.user, scheduler.classes[holder].user)?;
-        let loss = scheduler.resources_of(holder);
+            .diverging_ancestors(self.class.user, owner_user)?;
+        let loss = scheduler.resources_of(owner);
         let nothing = &Vector::default();
-        let cases = [
-            (ours, nothing, nothing),
-            (theirs, loss, nothing),
-            (theirs, loss, loss),
-        ];
-        Some(cases.map(|(share, asks, without)| snapshot.rank(share, asks, without)))
+        Some(Ranks {
+            claimant: snapshot.rank(ours, nothing, nothing),
+            owner: snapshot.rank(theirs, loss, nothing),
+            owner_after: snapshot.rank(theirs, loss, loss),
+        })
     }
 }
 
-impl Purpose for Recall<'_> {
+impl VictimPolicy for RecallPolicy<'_> {
     type Excess = (Option<Rank>, Reverse<i32>);
     /// No work is lost, so the first node that will do is as good as any.
     const NODES_COMPARED: usize = 1;
@@ -375,19 +435,22 @@ impl Purpose for Recall<'_> {
     /// R3 must give the room to the claimant, and that must bring both nearer their quotas.
     fn excess(&self, snapshot: &Snapshot, cohort: Cohort, _: &Vector) -> Option<Self::Excess> {
         let priority = Reverse(cohort.priority);
-        let Some([own, before, after]) = self.ranks(snapshot, cohort.class) else {
-            return (self.position.priority < priority).then_some((None, priority));
+        let Some(ranks) = self.ranks(snapshot, cohort.class) else {
+            let has_higher_priority = self.position.priority < priority;
+            return has_higher_priority.then_some((None, priority));
         };
-        let is_short = own.fullness().is_some_and(|ours| ours < 1.0);
-        let evens_out = before
+        let is_short = ranks.claimant.fullness().is_some_and(|ours| ours < 1.0);
+        let evens_out = ranks
+            .owner
             .fullness()
             .is_none_or(|theirs| theirs > 1.0 && is_short);
-        (evens_out && own < after).then_some((Some(before), priority))
+        let goes_first = ranks.claimant < ranks.owner_after;
+        (evens_out && goes_first).then_some((Some(ranks.owner), priority))
     }
 
     fn may_take(&self, snapshot: &Snapshot, grant: &Grant) -> bool {
         let scheduler = snapshot.scheduler;
-        let reserved_for = scheduler.nodes.list[grant.node as usize].reserved_for();
+        let reserved_for = scheduler.nodes.reserved_for(grant.node);
         // Like for like, each step brings the shares nearer, unless the room keeps coming back.
         let is_like = self.class.need.same(scheduler.resources_of(grant.class));
         let may_chase = !is_like || scheduler.has_come_back(grant);
@@ -396,12 +459,13 @@ impl Purpose for Recall<'_> {
         {
             return false;
         }
-        // Where the grant would only mirror the imbalance, the two take turns.
-        self.ranks(snapshot, grant.class)
-            .is_none_or(|[own, _, after]| {
-                let has_had_its_turn = !scheduler.is_recent(grant.granted_at);
-                !scheduler.is_safe_from(grant, self.class)
-                    && (own.level() < after.level() || has_had_its_turn)
-            })
+        let Some(ranks) = self.ranks(snapshot, grant.class) else {
+            return true;
+        };
+        // Where the grant would only mirror the imbalance, its owner first keeps it for a time
+        // slice.
+        let only_mirrors = ranks.claimant.level() >= ranks.owner_after.level();
+        let is_in_its_slice = only_mirrors && scheduler.is_recent(grant.granted_at);
+        !scheduler.is_safe_from(grant, self.class) && !is_in_its_slice
     }
 }

@@ -1,15 +1,16 @@
 //! Reclaim (R6): which preemptible grants a waiting class may have evicted.
 
 use crate::candidates::Cohort;
-use crate::grants::{Grant, Standing};
+use crate::grants::{Grant, GrantState};
 use crate::queue::{Class, ClassId};
 use crate::snapshot::Snapshot;
-use crate::tree::{Kind, ShareId};
+use crate::tree::{ShareId, ShareKind};
 use crate::vector::{Resource, Vector};
-use crate::victims::{Plan, Purpose, find_victims};
+use crate::victims::{Plan, VictimPolicy, find_victims};
 use crate::{Scheduler, Time};
 
-/// The greatest goes first. The numbers are the bits of floats that are not negative, which sort as they do.
+/// How good a victim is, where the greatest is taken first. The numbers are the bits of floats that
+/// are not negative, which sort as the floats do.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Excess {
     AllocatedOverQuota(u32),
@@ -17,16 +18,15 @@ enum Excess {
     BorrowsReservedRoom,
 }
 
-struct Reclaim<'a> {
+/// The policy for one waiting class, the claimant.
+struct ReclaimPolicy<'a> {
     id: ClassId,
     class: &'a Class,
 }
 
 impl Scheduler {
     pub(crate) fn may_reclaim_at(&self, class: ClassId) -> Time {
-        let since = self.classes[class]
-            .listed
-            .map_or(self.now, |listing| listing.since);
+        let since = self.classes[class].head.map_or(self.now, |head| head.since);
         since + self.tree.policy.reclaim_after
     }
 
@@ -37,79 +37,86 @@ impl Scheduler {
     /// The fewest and cheapest evictions that would start a class that does not fit.
     pub(crate) fn plan_evictions(&self, id: ClassId) -> Option<Plan> {
         let class = &self.classes[id];
-        let reservation = self.reservations.by_class.get(&id);
-        let has_claim = reservation.is_some() || self.own_share(class).has_quota_for(&class.need);
+        let has_right = self.reservations.by_class.contains_key(&id)
+            || self.own_share(class).has_quota_for(&class.need);
         let is_too_early = self.pass.awaits_nodes || self.now < self.may_reclaim_at(id);
-        if !has_claim || is_too_early || !self.has_anything_to_reclaim() {
+        if !has_right || is_too_early || !self.has_anything_to_reclaim() {
             return None;
         }
-        let reserved = reservation
-            .into_iter()
-            .flat_map(|reservation| &reservation.placement);
         // The victims of the latest claims may leave more room than their claimants need.
-        let claimed = self
+        let latest = self
             .claims
             .iter()
             .rev()
-            .take(Reclaim::NODES_COMPARED / 2)
-            .flat_map(|it| &it.placement);
-        let likely = reserved.chain(claimed).map(|&(node, _)| node);
+            .take(ReclaimPolicy::NODES_COMPARED / 2);
+        let claimed = latest
+            .flat_map(|claim| &claim.placement)
+            .map(|&(node, _)| node);
+        let likely = self.nodes_reserved_for(id).chain(claimed);
+        let policy = ReclaimPolicy { id, class };
         find_victims(
             &mut Snapshot::live(self),
             id,
             &self.preemptible,
-            &Reclaim { id, class },
+            &policy,
             Vec::new(),
             likely,
         )
     }
 }
 
-impl Reclaim<'_> {
-    /// Below where their paths part, the claimant must stay within its quota, and the victim must be above its
-    /// own in something that is lacking, and be left no worse off than the claimant is now.
+impl ReclaimPolicy<'_> {
+    fn has_reservation(&self, scheduler: &Scheduler) -> bool {
+        scheduler.reservations.by_class.contains_key(&self.id)
+    }
+
+    /// A victim's excess, if fairness allows it to be taken. In each group that the two do not
+    /// share, the claimant must stay within its quota. The victim must be above its own in
+    /// something that is lacking, and be left no worse off than the claimant is now.
     fn fair_excess(&self, snapshot: &Snapshot, victim: &Class, lacking: &Vector) -> Option<Excess> {
         let tree = &snapshot.scheduler.tree;
-        let (ours, theirs) = tree.parting(self.class.user, victim.user)?;
-        let side = |user: ShareId, top| {
-            tree.path(tree.shares[user].parent)
-                .take_while(move |&id| id >= top)
-        };
-        let is_within =
-            side(self.class.user, ours).all(|id| tree.shares[id].has_quota_for(&self.class.need));
-        if tree.shares[ours].kind == Kind::User || !is_within {
+        let (ours, theirs) = tree.diverging_ancestors(self.class.user, victim.user)?;
+        // Users within a group do not reclaim from each other.
+        if tree.shares[ours].kind == ShareKind::User {
             return None;
         }
-        let in_resource = |(resource, loss): (Resource, u64)| {
+        let groups_up_to = |user: ShareId, top| {
+            let groups = tree.path(tree.shares[user].parent);
+            groups.take_while(move |&id| id >= top)
+        };
+        let has_quota = |id: ShareId| tree.shares[id].has_quota_for(&self.class.need);
+        if !groups_up_to(self.class.user, ours).all(has_quota) {
+            return None;
+        }
+        let excess_in = |(resource, loss): (Resource, u64)| {
             let quota = |id: ShareId| tree.shares[id].exact_quota.get(resource);
-            let allocated = |id| snapshot.share(id).0.get(resource) as f64;
-            let ours_is = (tree.shares[ours].staying(resource) as f64 / quota(ours)) as f32;
-            // With no quota the ratio is not a number, and nothing is worse than what the group has.
-            let is_worse_off =
-                |id| (((allocated(id) - loss as f64).max(0.0) / quota(id)) as f32) < ours_is;
-            let is_fair =
-                side(victim.user, theirs).all(|id| allocated(id) > quota(id) && !is_worse_off(id));
-            (is_fair && lacking.get(resource) > 0).then(|| match quota(theirs) {
+            let allocated = |id| snapshot.allocated(id, resource) as f64;
+            let our_fullness = (tree.shares[ours].staying(resource) as f64 / quota(ours)) as f32;
+            let may_lose = |id| {
+                let fullness_after = ((allocated(id) - loss as f64).max(0.0) / quota(id)) as f32;
+                // With no quota the ratio may be NaN, and the group then counts as no worse off.
+                let is_worse_off = fullness_after < our_fullness;
+                allocated(id) > quota(id) && !is_worse_off
+            };
+            if lacking.get(resource) == 0 || !groups_up_to(victim.user, theirs).all(may_lose) {
+                return None;
+            }
+            Some(match quota(theirs) {
                 0.0 => Excess::AllocatedWithNoQuota((allocated(theirs) as f32).to_bits()),
                 quota => Excess::AllocatedOverQuota(((allocated(theirs) / quota) as f32).to_bits()),
             })
         };
-        victim.need.iter().filter_map(in_resource).max()
+        victim.need.iter().filter_map(excess_in).max()
     }
 }
 
-impl Purpose for Reclaim<'_> {
+impl VictimPolicy for ReclaimPolicy<'_> {
     type Excess = Excess;
+    /// Evictions lose work, so several nodes are compared, though not all those of a large cluster.
     const NODES_COMPARED: usize = 24;
 
     fn excess(&self, snapshot: &Snapshot, cohort: Cohort, lacking: &Vector) -> Option<Excess> {
-        if cohort.is_borrowing
-            && snapshot
-                .scheduler
-                .reservations
-                .by_class
-                .contains_key(&self.id)
-        {
+        if cohort.is_borrowing && self.has_reservation(snapshot.scheduler) {
             return Some(Excess::BorrowsReservedRoom);
         }
         self.fair_excess(snapshot, &snapshot.scheduler.classes[cohort.class], lacking)
@@ -117,10 +124,8 @@ impl Purpose for Reclaim<'_> {
 
     fn may_take(&self, snapshot: &Snapshot, grant: &Grant) -> bool {
         let scheduler = snapshot.scheduler;
-        if grant.standing == Standing::Borrowing
-            && scheduler.reservations.by_class.contains_key(&self.id)
-        {
-            return scheduler.nodes.list[grant.node as usize].reserved_for() == Some(self.id);
+        if grant.state == GrantState::Borrowing && self.has_reservation(scheduler) {
+            return scheduler.nodes.reserved_for(grant.node) == Some(self.id);
         }
         !scheduler.is_safe_from(grant, self.class)
     }

@@ -1,15 +1,16 @@
-//! Whether a grant may be used again: would R3 give its room back to the same request if it were returned?
-//! In doubt the answer is no, which costs a round trip and no fairness, as the next pass then decides.
+//! Whether a grant may be used again: would R3 give its room back to the same request if it were
+//! returned? In doubt the answer is no, which costs a round trip and no fairness, as the next pass
+//! then decides.
 
 use crate::admit::Blocked;
-use crate::grants::{Grant, Standing};
+use crate::grants::{Grant, GrantState};
 use crate::queue::{Class, ClassId};
 use crate::snapshot::Snapshot;
-use crate::tree::{Kind, ShareId};
+use crate::tree::{ShareId, ShareKind};
 use crate::vector::Vector;
 use crate::{Effect, Effects, GrantId, Role, SECOND, Scheduler};
 
-/// How many waiting classes to look at before giving up.
+/// Renewal is asked for at the end of every task, so it gives up after this many waiting classes.
 const MAX_RIVALS: usize = 32;
 
 /// The search for waiting work that has a better claim to one grant's room.
@@ -22,17 +23,17 @@ struct Rivals<'a> {
 }
 
 impl Scheduler {
-    /// Its node may have changed since it was granted.
+    /// Whether a grant's node still suits it, as the node may have changed since.
     pub(crate) fn still_suits(&self, grant: &Grant) -> bool {
         let shape = &self.shapes[self.classes[grant.class].shape];
-        self.nodes.suits(grant.node, &shape.resources, &shape.site)
-            && self.nodes.list[grant.node as usize]
-                .used
-                .fits_in(&self.nodes.kind(grant.node).capacity)
+        self.nodes
+            .suits(grant.node, &shape.resources, &shape.selector)
+            && !self.nodes.is_overfull(grant.node)
     }
 
-    /// A group that has had some refused is judged by what it will hold without those. Otherwise one rival that is
-    /// a grant short would cost every other group all of its renewals.
+    /// Renews or recalls each grant. A group that has had some refused is judged by what it will be
+    /// allocated without those. Otherwise one rival that is a grant short would cost every other
+    /// group all of its renewals.
     pub(crate) fn renew(&mut self, grants: Vec<GrantId>, out: &mut Effects) {
         self.settle();
         let mut snapshot = Snapshot::live(self);
@@ -48,7 +49,9 @@ impl Scheduler {
                 });
             }
         }
-        kept.into_iter().for_each(|id| self.restart_clock(id));
+        for id in kept {
+            self.restart_clock(id);
+        }
     }
 
     fn may_keep(&self, id: GrantId, snapshot: &Snapshot) -> bool {
@@ -56,18 +59,7 @@ impl Scheduler {
         let request = &self.requests[&grant.request];
         let class = &self.classes[request.class];
         let shape = &self.shapes[class.shape];
-        let node = &self.nodes.list[grant.node as usize];
-
-        let is_wanted = grant.standing != Standing::Plain
-            || !node.claimed.is_zero()
-            // Only a pass can tell whether there is room for another job manager.
-            || class.terms.role == Role::Manager
-            // Victims are already stopping for the tasks that it has left.
-            || (request.claimed > 0 && request.unclaimed() == 0)
-            || node.reserved.as_ref().is_some_and(|reserved| reserved.need.overlaps(&shape.resources))
-            // Only a pass can serve an overdue job.
-            || (self.now > grant.granted_at + SECOND && self.has_overdue_work());
-        if is_wanted || !self.still_suits(grant) || self.is_over_a_bound(class) {
+        if self.needs_a_pass(grant) || !self.still_suits(grant) || self.is_over_a_bound(class) {
             return false;
         }
         let mut rivals = Rivals {
@@ -77,40 +69,66 @@ impl Scheduler {
             room: &shape.resources,
             seen: 0,
         };
-        let mut earlier = self.lanes[class.user]
-            .iter()
-            .take_while(|&&(other, ..)| other < request.position);
-        !earlier.any(|&(_, rival, _)| rivals.could_use_room(rival))
-            && !self
-                .tree
-                .path(class.user)
-                .any(|share| rivals.is_outranked(share))
+        let queue = self.user_queues[class.user].iter();
+        let mut earlier = queue.take_while(|&&(other, ..)| other < request.position);
+        if earlier.any(|&(_, rival, _)| rivals.could_use_room(rival)) {
+            return false;
+        }
+        let mut shares = self.tree.path(class.user);
+        !shares.any(|share| rivals.is_outranked(share))
+    }
+
+    /// Whether more than the fair order bears on who should have a grant's room.
+    fn needs_a_pass(&self, grant: &Grant) -> bool {
+        let request = &self.requests[&grant.request];
+        let node = &self.nodes.list[grant.node as usize];
+        let resources = self.resources_of(request.class);
+        let is_reserved = node
+            .reserved
+            .as_ref()
+            .is_some_and(|reserved| reserved.need.overlaps(resources));
+        grant.state != GrantState::Running
+|| is_reserved
+|| !node.claimed.is_zero()
+// Only a pass can tell whether there is room for another job manager.
+|| self.classes[request.class].terms.role == Role::Manager
+// Victims are already stopping for the tasks that the request has left.
+|| (request.claimed > 0 && request.unclaimed() == 0)
+// Only a pass can serve an overdue job.
+|| (self.now > grant.granted_at + SECOND && self.has_overdue_work())
     }
 }
 
 impl Rivals<'_> {
+    /// Whether a sibling that would come before this share has work that could use the room.
     fn is_outranked(&mut self, id: ShareId) -> bool {
         let tree = &self.scheduler.tree;
         let share = &tree.shares[id];
-        let line = &tree.shares[share.parent].line;
-        if line.iter().all(|&(_, other)| other == id) {
+        let waiting_children = &tree.shares[share.parent].waiting_children;
+        if waiting_children.iter().all(|&(_, other)| other == id) {
             return false;
         }
         let rank = self.snapshot.rank(id, self.room, self.room);
-        let mut ahead = line.iter().take_while(|&&other| other < (rank, id));
+        let mut ahead = waiting_children
+            .iter()
+            .take_while(|&&other| other < (rank, id));
         ahead.any(|&(_, other)| other != id && self.wants_room(other))
     }
 
     fn wants_room(&mut self, id: ShareId) -> bool {
         let share = &self.scheduler.tree.shares[id];
         match share.kind {
-            Kind::User => self.scheduler.lanes[id]
+            ShareKind::User => self.scheduler.user_queues[id]
                 .iter()
                 .any(|&(_, class, _)| self.could_use_room(class)),
-            Kind::Group | Kind::Own => share.line.iter().any(|&(_, child)| self.wants_room(child)),
+            ShareKind::Group | ShareKind::Own => share
+                .waiting_children
+                .iter()
+                .any(|&(_, child)| self.wants_room(child)),
         }
     }
 
+    /// Past [`MAX_RIVALS`], every class is taken to want the room.
     fn could_use_room(&mut self, class: ClassId) -> bool {
         self.seen += 1;
         self.seen > MAX_RIVALS || self.competes(&self.scheduler.classes[class])
@@ -126,15 +144,15 @@ impl Rivals<'_> {
         match scheduler.within_bounds(rival) {
             // Under a shared bound, the grant is in the rival's way wherever it runs.
             Err(Blocked::AtMax { share, .. } | Blocked::AtTaskLimit { share }) => {
-                scheduler.tree.path(holder).any(|id| id == share)
+                scheduler.tree.is_within(holder, share)
             }
             Err(_) => false,
-            // It could start here, or this room would bring it nearer.
+            // The rival could start here, or this room would bring it nearer to starting.
             Ok(()) => {
                 let lacks = shape.resources.less(&scheduler.nodes.free(self.grant.node));
                 scheduler
                     .nodes
-                    .suits(self.grant.node, &shape.resources, &shape.site)
+                    .suits(self.grant.node, &shape.resources, &shape.selector)
                     && (lacks.is_zero() || lacks.overlaps(self.room))
             }
         }

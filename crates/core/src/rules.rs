@@ -4,30 +4,43 @@ use std::collections::BTreeMap;
 
 use crate::{Amounts, HOUR, MAX_AMOUNT, SECOND, Time};
 
-/// Weights are counted in millionths.
+/// Weights are counted in millionths, so that a fractional weight is an integer here.
 pub const UNIT_WEIGHT: u64 = 1_000_000;
 
-/// The parts of R5 that are there only to shorten waits. A benchmark leaves one out to show what it is worth.
+/// The parts of R5 that are there only to shorten waits. A benchmark leaves one out to show what it
+/// is worth.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Rule {
+    /// A job that is first in the fair order reserves room before it is overdue.
     EarlyReservations,
+    /// A job's expected run comes from its user's run times, and not from its time limit alone.
     Prediction,
+    /// Overdue jobs go by their waits over their expected runs, and not by their waits alone.
     ShortestFirst,
+    /// An oversize job lets backfill go first.
     LeadTime,
+    /// After a job has drained the cluster, others of that size go next.
     Convoys,
+    /// A reservation moves to a node that looks better.
     Moving,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Policy {
+    /// Past use fades to a half in this time (R3).
     pub half_life: Time,
+    /// How long a job waits before it may reclaim room (R6).
     pub reclaim_after: Time,
+    /// Work with a time limit within this may borrow an unused guarantee (R4).
     pub loan: Time,
+    /// The longest wait before a job is overdue, and the length of an oversize job's turn (R5).
     pub turn_after: Time,
     /// Guards the share that each group has when all are busy, as a `min` is guarded.
     pub guard_shares: bool,
+    /// Past use lowers a group's weight, and does not only break ties.
     pub use_scales_weight: bool,
     pub max_running_per_user: Option<u64>,
+    /// The rule that a benchmark leaves out.
     pub without: Option<Rule>,
 }
 
@@ -57,9 +70,9 @@ pub struct GroupRules {
     pub weight: u64,
     pub min: Amounts,
     pub max: Amounts,
-    /// Running tasks, with those of the groups below it.
+    /// The limit on running tasks, with those of the groups below.
     pub max_running: Option<u64>,
-    /// For each user in this group, and in each below it that sets no other.
+    /// The limit for each user in this group, and in each group below that sets no other.
     pub max_running_per_user: Option<u64>,
 }
 
@@ -82,6 +95,7 @@ pub struct Rules {
     groups: BTreeMap<String, GroupRules>,
 }
 
+/// How rules contradict each other.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum RulesFault {
     MinAboveMax {
@@ -103,7 +117,8 @@ pub fn parent_name(group: &str) -> Option<&str> {
 }
 
 impl Rules {
-    /// Adds the parents that `groups` only imply, and gives each parent its children's minimums (R1).
+    /// Adds the parents that `groups` only imply, and gives each parent its children's minimums
+    /// (R1).
     pub fn new(
         policy: Policy,
         mut groups: BTreeMap<String, GroupRules>,

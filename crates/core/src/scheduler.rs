@@ -1,4 +1,5 @@
-//! The scheduler's state, and its one way in.
+//! The scheduler's state, and the one function that changes it. Each other module adds the methods
+//! for one rule.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -6,20 +7,25 @@ use rustc_hash::FxHashMap;
 
 use crate::ageing::Ageing;
 use crate::candidates::Candidates;
+use crate::catalog::Catalog;
 use crate::claims::Claim;
 use crate::demand::Demand;
-use crate::grants::{Grant, Standing};
+use crate::grants::{Grant, GrantState};
 use crate::managers::Manager;
-use crate::nodes::Nodes;
+use crate::nodes::{Node, Nodes};
 use crate::pass::Pass;
-use crate::queue::{Class, Lane, Request, Terms};
+use crate::pool::Pool;
+use crate::queue::{Class, Request, Terms, UserQueue};
 use crate::recall::Lasting;
 use crate::reservations::Reservations;
-use crate::shapes::{Pool, Shape, ShapeId, Site};
+use crate::rules::Rules;
+use crate::shapes::{Selector, Shape, ShapeId};
 use crate::tree::{ShareId, Tree};
-use crate::vector::{Catalog, Vector};
+use crate::types::{
+    Amounts, Effects, GrantId, GroupStatus, Input, Labels, NodeId, Refusal, RequestId, Time,
+};
+use crate::vector::Vector;
 use crate::waits::Waits;
-use crate::*;
 
 #[derive(Debug)]
 pub struct Scheduler {
@@ -27,10 +33,10 @@ pub struct Scheduler {
     pub(crate) catalog: Catalog,
     pub(crate) tree: Tree,
     pub(crate) nodes: Nodes,
-    pub(crate) shapes: Pool<(Vector, Site), Shape>,
+    pub(crate) shapes: Pool<(Vector, Selector), Shape>,
     pub(crate) classes: Pool<(ShareId, ShapeId, Terms), Class>,
-    /// By the id of the user's share.
-    pub(crate) lanes: Vec<Lane>,
+    /// Each user's waiting classes, by the id of the user's share.
+    pub(crate) user_queues: Vec<UserQueue>,
     pub(crate) requests: FxHashMap<RequestId, Request>,
     pub(crate) grants: FxHashMap<GrantId, Grant>,
     pub(crate) next_grant: GrantId,
@@ -41,8 +47,10 @@ pub struct Scheduler {
     pub(crate) claims: Vec<Claim>,
     /// The grants that may be reclaimed.
     pub(crate) preemptible: Candidates,
+    /// The grants of each gang that runs.
     pub(crate) gangs: FxHashMap<RequestId, Vec<GrantId>>,
     pub(crate) lasting: Lasting,
+    /// The job managers that run as tasks, by the grants that they run in.
     pub(crate) managers: BTreeMap<GrantId, Manager>,
     pub(crate) pass: Pass,
 }
@@ -58,7 +66,7 @@ impl Scheduler {
             nodes: Nodes::new(),
             shapes: Pool::default(),
             classes: Pool::default(),
-            lanes: Vec::new(),
+            user_queues: Vec::new(),
             requests: FxHashMap::default(),
             grants: FxHashMap::default(),
             next_grant: first_grant,
@@ -75,7 +83,8 @@ impl Scheduler {
         }
     }
 
-    /// Applies one input and appends its effects to `out`. Only `Open`, `Manage` and `Node` can be refused.
+    /// Applies one input and appends its effects to `out`. Only `Open`, `Manage` and `Node` can be
+    /// refused.
     ///
     /// # Panics
     /// If the input names a request or node that the caller never opened.
@@ -83,28 +92,16 @@ impl Scheduler {
         self.advance_clock(now);
         let known_resources = self.catalog.len();
         match input {
-            Input::Configure(rules) => {
-                self.tree.configure(&rules, &mut self.catalog);
-                self.demand.touched_limits.clear();
-                self.settle_guards();
-                self.withdraw_past_bounds();
-                self.judge_all_classes();
-            }
+            Input::Configure(rules) => self.configure(&rules),
             Input::Group(name) => self.tree.make_known(&name),
             Input::Node {
                 id,
                 capacity,
                 labels,
                 up,
-            } => {
-                self.check_capacity(id, &capacity)?;
-                self.withdraw_claims_from(id);
-                self.nodes
-                    .set(id, self.catalog.vector(&capacity), labels, up);
-                self.tree.whole = self.nodes.known_capacity.clone();
-            }
+            } => self.set_node(id, &capacity, labels, up)?,
             Input::LimitTinyTasks { node, most } => {
-                self.nodes.list[node as usize].tiny_tasks.limit = Some(most)
+                self.nodes.list[node as usize].tiny_tasks.limit = Some(most);
             }
             Input::Open { request, ask, park } => {
                 self.check_ask(&ask, park)?;
@@ -132,15 +129,15 @@ impl Scheduler {
                 safe_until,
                 evicted,
             } => {
-                let standing = if evicted {
-                    Standing::Stopping
+                let state = if evicted {
+                    GrantState::Stopping
                 } else {
-                    Standing::Plain
+                    GrantState::Running
                 };
                 self.withdraw_from(node);
                 self.charge(self.requests[&request].class, 1);
-                self.enter_grant(grant, request, node, (since, safe_until), standing);
-                self.nodes.list[node as usize].shrunk = true;
+                self.enter_grant(grant, request, node, since, safe_until, state);
+                self.nodes.list[node as usize].may_be_overfull = true;
             }
             Input::Move { grant, node } => self.move_grant(grant, node),
             Input::Spare { grant, until } => self.spare(grant, until),
@@ -178,8 +175,9 @@ impl Scheduler {
 
     /// An id that no grant will have, for the caller's own use.
     pub fn skip_grant(&mut self) -> GrantId {
+        let id = self.next_grant;
         self.next_grant += 1;
-        self.next_grant - 1
+        id
     }
 
     pub fn node_of(&self, grant: GrantId) -> NodeId {
@@ -194,7 +192,7 @@ impl Scheduler {
     pub fn resources(&self, request: RequestId) -> Amounts {
         let shape = self.shape_of(request);
         let mut amounts = self.catalog.amounts(&shape.resources);
-        amounts.extend(shape.site.undeclared.clone());
+        amounts.extend(shape.selector.undeclared.clone());
         amounts
     }
 
@@ -211,11 +209,8 @@ impl Scheduler {
     /// The nodes with room that is reserved or claimed.
     pub fn reserved_nodes(&self) -> BTreeSet<NodeId> {
         let claimed = self.claims.iter().flat_map(|claim| &claim.placement);
-        let reserved = self
-            .reservations
-            .by_class
-            .values()
-            .flat_map(|reservation| &reservation.placement);
+        let reservations = self.reservations.by_class.values();
+        let reserved = reservations.flat_map(|reservation| &reservation.placement);
         reserved.chain(claimed).map(|&(node, _)| node).collect()
     }
 
@@ -236,71 +231,57 @@ impl Scheduler {
             self.tree.set_capacity(self.nodes.live_capacity());
             for id in self.shapes.ids() {
                 let shape = &mut self.shapes[id];
-                shape.slots = self.nodes.slots(&shape.resources, &shape.site, u64::MAX);
+                shape.slots = self
+                    .nodes
+                    .slots(&shape.resources, &shape.selector, u64::MAX);
             }
-            self.judge_all_classes();
-            self.demand
-                .accounts
-                .ids()
-                .into_iter()
-                .for_each(|id| self.recount(id));
+            self.update_all_classes();
+            for id in self.demand.tallies.ids() {
+                self.recount(id);
+            }
         }
         self.settle_demand();
         self.tree.settle_clock(self.now);
-        self.settle_guards();
+        self.settle_guarantees();
         self.tree.settle_quotas(self.catalog.len());
         self.tree.settle_order(self.now);
     }
 
-    /// Quotas are too small while nodes are yet to report in, so nothing is taken back on their account.
+    /// Whether nodes with grants have yet to report in after a restart. Quotas are too small until
+    /// they do, so nothing is reclaimed or recalled.
     pub(crate) fn awaits_nodes(&self) -> bool {
-        self.is_restoring()
-            && self
-                .nodes
-                .list
-                .iter()
-                .any(|node| !node.up && !node.used.is_zero())
+        let is_missing = |node: &Node| !node.up && !node.used.is_zero();
+        self.is_restoring() && self.nodes.list.iter().any(is_missing)
     }
 
-    pub(crate) fn judge_all_classes(&mut self) {
+    pub(crate) fn update_all_classes(&mut self) {
         for id in self.classes.ids() {
             self.classes[id].allowance = u64::MAX;
-            self.judge_class(id);
-            self.set_due(id);
+            self.update_feasibility(id);
+            self.update_overdue_at(id);
         }
     }
 
-    fn check_ask(&self, ask: &Ask, park: bool) -> Result<(), Refusal> {
-        if ask.resources.values().all(|&amount| amount == 0) {
-            return Err(Refusal::AsksForNothing);
-        }
-        if !park {
-            self.could_ever_run(
-                self.tree.nearest_group(&ask.group),
-                &ask.resources,
-                &Site::of(ask),
-                (ask.gang.unwrap_or(1), ask.most_on_a_node()),
-            )?;
-            self.check_tiny_gang(ask)?;
-        }
+    fn configure(&mut self, rules: &Rules) {
+        self.tree.configure(rules, &mut self.catalog);
+        self.demand.touched_limits.clear();
+        self.settle_guarantees();
+        self.withdraw_past_bounds();
+        self.update_all_classes();
+    }
+
+    fn set_node(
+        &mut self,
+        id: NodeId,
+        capacity: &Amounts,
+        labels: Labels,
+        up: bool,
+    ) -> Result<(), Refusal> {
+        self.check_capacity(id, capacity)?;
+        self.withdraw_claims_from(id);
+        let capacity = self.catalog.vector(capacity);
+        self.nodes.set(id, capacity, labels, up);
+        self.tree.known_capacity = self.nodes.known_capacity.clone();
         Ok(())
-    }
-
-    fn check_capacity(&self, id: NodeId, capacity: &Amounts) -> Result<(), Refusal> {
-        let mut others = self.nodes.known_capacity.clone();
-        if (id as usize) < self.nodes.list.len() {
-            others -= &self.nodes.kind(id).capacity;
-        }
-        for (name, &amount) in capacity {
-            if amount > MAX_AMOUNT - self.catalog.amount_of(&others, name) {
-                return Err(Refusal::TooMuchCapacity {
-                    resource: name.clone(),
-                });
-            }
-        }
-        self.catalog
-            .has_room_for(capacity)
-            .then_some(())
-            .ok_or(Refusal::TooManyResourceNames)
     }
 }

@@ -1,12 +1,8 @@
-//! Shapes: the distinct pairs of resources and sites that requests ask for.
+//! Shapes: the distinct pairs of resources and node selectors that requests ask for.
 
 use std::cell::Cell;
 use std::collections::BTreeSet;
-use std::hash::Hash;
-use std::ops::{BitOrAssign, Index, IndexMut};
-
-use rustc_hash::FxHashMap;
-use slab::Slab;
+use std::ops::BitOrAssign;
 
 use crate::nodes::Nodes;
 use crate::queue::ClassId;
@@ -16,7 +12,8 @@ use crate::{Amounts, Ask, Labels, NodeId, Time};
 
 pub type ShapeId = usize;
 
-/// A set of shapes in a fixed number of bits. Where there are more shapes than bits, several share one.
+/// A set of shapes in a fixed number of bits. Where there are more shapes than bits, several share
+/// one.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct ShapeSet(u128);
 
@@ -43,19 +40,20 @@ impl BitOrAssign for ShapeSet {
     }
 }
 
-/// Where a request may run.
+/// Which nodes a request may run on.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Site {
+pub struct Selector {
     pub owner: Option<String>,
     pub labels: Labels,
-    /// If there are none, any node will do.
+    /// The only nodes that may be used. If the set is empty, any node will do.
     pub nodes: BTreeSet<NodeId>,
     pub avoided: BTreeSet<NodeId>,
-    /// What it needs of resources that neither a node nor the rules have named. While there are any, no node will do.
+    /// What the request needs of resources that neither a node nor the rules have named. While
+    /// there are any, no node matches.
     pub undeclared: Amounts,
 }
 
-impl Site {
+impl Selector {
     pub fn of(ask: &Ask) -> Self {
         Self {
             owner: ask.owner.clone(),
@@ -70,100 +68,28 @@ impl Site {
 #[derive(Debug)]
 pub struct Shape {
     pub resources: Vector,
-    pub site: Site,
-    /// How many of it the live nodes could hold at once.
+    pub selector: Selector,
+    /// How many tasks of this shape the nodes that are up could run at once, if they were empty.
     pub slots: u64,
-    /// How many classes of it are waiting, and how many of those are preemptible.
+    /// How many classes of this shape are waiting.
     pub waiting: u64,
+    /// How many of those classes are preemptible.
     pub preemptible: u64,
-    /// Those of them that have a time limit, shortest first.
+    /// The waiting classes that have a time limit, the shortest first.
     pub limited: BTreeSet<(Time, ClassId)>,
     pub memo: Cell<Memo>,
 }
 
 impl Shape {
-    pub fn key(&self) -> (&Vector, &Site) {
-        (&self.resources, &self.site)
+    pub fn key(&self) -> (&Vector, &Selector) {
+        (&self.resources, &self.selector)
     }
 
-    /// The first node with open room for it.
+    /// The first node with open room for one task.
     pub fn find_node(&self, nodes: &Nodes) -> Option<NodeId> {
         let mut memo = self.memo.get();
         let node = nodes.find(&nodes.index, self.key(), &mut memo, |_| true);
         self.memo.set(memo);
         node
-    }
-}
-
-/// Values that are shared by key, and last as long as somebody uses them.
-#[derive(Debug)]
-pub struct Pool<K, V> {
-    ids: FxHashMap<K, usize>,
-    entries: Slab<(K, u64, V)>,
-}
-
-impl<K, V> Default for Pool<K, V> {
-    fn default() -> Self {
-        Self {
-            ids: FxHashMap::default(),
-            entries: Slab::new(),
-        }
-    }
-}
-
-impl<K: Clone + Eq + Hash, V> Pool<K, V> {
-    pub fn acquire(&mut self, key: K, make: impl FnOnce(&K) -> V) -> usize {
-        let id = *self
-            .ids
-            .entry(key)
-            .or_insert_with_key(|key| self.entries.insert((key.clone(), 0, make(key))));
-        self.entries[id].1 += 1;
-        id
-    }
-
-    pub fn release(&mut self, id: usize) {
-        self.entries[id].1 -= 1;
-        if self.entries[id].1 == 0 {
-            self.ids.remove(&self.entries.remove(id).0);
-        }
-    }
-
-    pub fn id_of(&self, key: &K) -> usize {
-        self.ids[key]
-    }
-
-    pub fn get(&self, id: usize) -> Option<&V> {
-        self.entries.get(id).map(|entry| &entry.2)
-    }
-
-    pub fn get_mut(&mut self, id: usize) -> Option<&mut V> {
-        self.entries.get_mut(id).map(|entry| &mut entry.2)
-    }
-
-    /// Every id in use is below this.
-    pub fn id_bound(&self) -> usize {
-        self.entries.capacity()
-    }
-
-    pub fn iter(&self) -> impl Iterator<Item = (usize, &V)> {
-        self.entries.iter().map(|(id, entry)| (id, &entry.2))
-    }
-
-    pub fn ids(&self) -> Vec<usize> {
-        self.iter().map(|(id, _)| id).collect()
-    }
-}
-
-impl<K, V> Index<usize> for Pool<K, V> {
-    type Output = V;
-
-    fn index(&self, id: usize) -> &V {
-        &self.entries[id].2
-    }
-}
-
-impl<K, V> IndexMut<usize> for Pool<K, V> {
-    fn index_mut(&mut self, id: usize) -> &mut V {
-        &mut self.entries[id].2
     }
 }

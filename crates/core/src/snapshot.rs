@@ -1,15 +1,16 @@
-//! The scheduler's books as they would be after some tasks have gone and others have started. Reclaim, recall, renewal
-//! and the rules for job managers all try their changes here, so nothing is stopped on a guess.
+//! The allocations as they would be after some tasks have gone and others have started. Reclaim,
+//! recall, renewal and the rules for job managers all try their changes here, so nothing is stopped
+//! on a guess.
 
 use std::collections::BTreeMap;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::grants::Standing;
+use crate::grants::GrantState;
 use crate::order::Rank;
 use crate::queue::{Class, ClassId};
 use crate::tree::ShareId;
-use crate::vector::Vector;
+use crate::vector::{Resource, Vector};
 use crate::{GrantId, NodeId, Scheduler};
 
 /// Tasks of a class come, or with a negative count go.
@@ -18,32 +19,39 @@ struct Change {
     class: ClassId,
     node: Option<NodeId>,
     tasks: i64,
-    /// Set if the task is one that really runs.
+    /// The task's grant, if the task is one that really runs.
     grant: Option<GrantId>,
 }
 
-/// It records only what differs from its base, so making one costs nothing.
+/// What a share is allocated, and in how many tasks.
+#[derive(Clone, Default)]
+pub struct Allocation {
+    pub resources: Vector,
+    pub tasks: u64,
+}
+
+/// A snapshot records only what differs from its base, so making one costs nothing.
 pub struct Snapshot<'a> {
     pub scheduler: &'a Scheduler,
     starts_empty: bool,
-    /// What each share is allocated, and in how many tasks.
-    shares: FxHashMap<ShareId, (Vector, u64)>,
+    shares: FxHashMap<ShareId, Allocation>,
+    /// What is in use on each node that has changed.
     pub used: BTreeMap<NodeId, Vector>,
     removed: FxHashSet<GrantId>,
     changes: Vec<Change>,
 }
 
 impl<'a> Snapshot<'a> {
-    /// The cluster as it will be once the victims that are stopping have gone, and their claimants have started.
+    /// The cluster as it will be once the victims that are stopping have gone, and their claimants
+    /// have started.
     pub fn live(scheduler: &'a Scheduler) -> Self {
-        let (shares, used, removed, changes) = Default::default();
         Self {
             scheduler,
             starts_empty: false,
-            shares,
-            used,
-            removed,
-            changes,
+            shares: FxHashMap::default(),
+            used: BTreeMap::new(),
+            removed: FxHashSet::default(),
+            changes: Vec::new(),
         }
     }
 
@@ -55,7 +63,8 @@ impl<'a> Snapshot<'a> {
         }
     }
 
-    /// Starts tasks, or with a negative count ends them. With no node, only their groups are charged.
+    /// Starts tasks, or with a negative count ends them. With no node, only their groups are
+    /// charged.
     pub fn add(&mut self, class: ClassId, node: Option<NodeId>, tasks: i64) {
         self.apply(Change {
             class,
@@ -68,7 +77,7 @@ impl<'a> Snapshot<'a> {
     /// Takes a grant out (-1), or puts it back (1).
     pub fn shift_grant(&mut self, id: GrantId, tasks: i64) {
         let grant = &self.scheduler.grants[&id];
-        if grant.standing != Standing::Stopping {
+        if grant.state != GrantState::Stopping {
             self.apply(Change {
                 class: grant.class,
                 node: Some(grant.node),
@@ -97,33 +106,26 @@ impl<'a> Snapshot<'a> {
         self.changes.push(change);
     }
 
-    fn enter(
-        &mut self,
-        Change {
-            class,
-            node,
-            tasks,
-            grant,
-        }: Change,
-    ) {
-        let resources = self.scheduler.resources_of(class);
-        for share in self.scheduler.tree.path(self.scheduler.classes[class].user) {
-            let (mut allocated, running) = self.share(share);
-            allocated.shift(resources, tasks);
-            self.shares
-                .insert(share, (allocated, running.strict_add_signed(tasks)));
+    fn enter(&mut self, change: Change) {
+        let scheduler = self.scheduler;
+        let resources = scheduler.resources_of(change.class);
+        for share in scheduler.tree.path(scheduler.classes[change.class].user) {
+            let mut allocation = self.allocation(share);
+            allocation.resources.shift(resources, change.tasks);
+            allocation.tasks = allocation.tasks.strict_add_signed(change.tasks);
+            self.shares.insert(share, allocation);
         }
-        if let Some(node) = node {
+        if let Some(node) = change.node {
             let mut used = self.used_on(node);
-            used.shift(resources, tasks);
+            used.shift(resources, change.tasks);
             self.used.insert(node, used);
         }
-        if let Some(grant) = grant {
-            _ = if tasks < 0 {
-                self.removed.insert(grant)
+        if let Some(grant) = change.grant {
+            if change.tasks < 0 {
+                self.removed.insert(grant);
             } else {
-                self.removed.remove(&grant)
-            };
+                self.removed.remove(&grant);
+            }
         }
     }
 
@@ -131,14 +133,21 @@ impl<'a> Snapshot<'a> {
         self.removed.contains(&grant)
     }
 
-    /// What a share is allocated, and in how many tasks.
-    pub fn share(&self, id: ShareId) -> (Vector, u64) {
+    pub fn allocation(&self, id: ShareId) -> Allocation {
         let share = &self.scheduler.tree.shares[id];
         match self.shares.get(&id) {
             Some(changed) => changed.clone(),
-            None if self.starts_empty => Default::default(),
-            None => (share.allocated.less(&share.stopping), share.running),
+            None if self.starts_empty => Allocation::default(),
+            None => Allocation {
+                resources: share.allocated.less(&share.stopping),
+                tasks: share.running,
+            },
         }
+    }
+
+    /// How much of one resource a share is allocated.
+    pub fn allocated(&self, id: ShareId, resource: Resource) -> u64 {
+        self.allocation(id).resources.get(resource)
     }
 
     fn used_on(&self, node: NodeId) -> Vector {
@@ -150,39 +159,33 @@ impl<'a> Snapshot<'a> {
     }
 
     pub fn room(&self, node: NodeId) -> Vector {
-        self.scheduler
-            .nodes
-            .kind(node)
-            .capacity
-            .less(&self.used_on(node))
+        let capacity = &self.scheduler.nodes.kind(node).capacity;
+        capacity.less(&self.used_on(node))
     }
 
-    /// A share's place in the fair order (R3), if it also asked for `asks` and had given up `without`.
+    /// A share's place in the fair order (R3), if it also asked for `asks` and had given up
+    /// `without`.
     pub fn rank(&self, id: ShareId, asks: &Vector, without: &Vector) -> Rank {
         let tree = &self.scheduler.tree;
         let asks = tree.shares[id].asks.clone().plus(asks);
-        tree.rank_with(
-            self.scheduler.now,
-            id,
-            &self.share(id).0.less(without),
-            &asks,
-        )
+        let allocated = self.allocation(id).resources.less(without);
+        tree.rank_with(self.scheduler.now, id, &allocated, &asks)
     }
 
-    /// The share whose task limit or `max` so many more starts of the class would pass, and what it has too much of.
+    /// The share whose task limit or `max` so many more starts of the class would pass, and what it
+    /// has too much of.
     pub fn bound_passed(&self, class: &Class, starts: u64) -> Option<(ShareId, Vector)> {
-        let tasks = |share| self.share(share).1 + starts * u64::from(class.terms.size);
+        let tasks =
+            |share| self.allocation(share).tasks + starts * u64::from(class.terms.gang_size);
         if let Some(share) = self.scheduler.over_task_limit(class.user, tasks) {
             return Some((share, class.need.clone()));
         }
         let after = |share, resource| match class.need.get(resource) {
             0 => 0,
-            need => self.share(share).0.get(resource) + starts * need,
+            need => self.allocated(share, resource) + starts * need,
         };
         let (share, resource, max) = self.scheduler.over_max(class.user, after)?;
-        Some((
-            share,
-            Vector::from_iter([(resource, after(share, resource) - max)]),
-        ))
+        let excess = after(share, resource) - max;
+        Some((share, Vector::from_iter([(resource, excess)])))
     }
 }

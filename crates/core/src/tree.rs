@@ -1,60 +1,72 @@
-//! The tree of shares. Below each group stand its subgroups and one share for the jobs submitted to the
-//! group itself, and below that one share for each user.
+//! The tree of shares. A share is whatever has a place in the fair order: below each group stand
+//! its subgroups and one share for the jobs submitted to the group itself, and below that one share
+//! for each user.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use rustc_hash::FxHashMap;
 
-use crate::fill::Basin;
+use crate::catalog::Catalog;
+use crate::fill::WaterFill;
 use crate::order::Rank;
 use crate::queue::{Arrivals, ClassId};
+use crate::run_times::RunTimes;
 use crate::shapes::ShapeSet;
-use crate::usage::{RunTimes, Usage};
-use crate::vector::{Catalog, Resource, Vector};
+use crate::usage::Usage;
+use crate::vector::{Resource, Vector};
 use crate::{GroupStatus, MAX_AMOUNT, Policy, Rules, Time, UNIT_WEIGHT, parent_name};
 
 pub type ShareId = usize;
+/// The share of the whole cluster, which is made first.
 pub const ROOT: ShareId = 0;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Kind {
+pub enum ShareKind {
     #[default]
     Group,
+    /// The jobs that are submitted to a group itself, and not to one of its subgroups.
     Own,
     User,
 }
 
-/// The fields are in the order of how often a grant touches them, as its cost is mostly that of missing the cache.
+/// The fields are in the order of how often a grant touches them, as a grant's cost is mostly that
+/// of missing the cache.
 #[derive(Debug, Default)]
 #[repr(C, align(64))]
 pub struct Share {
     pub parent: ShareId,
-    pub kind: Kind,
+    pub kind: ShareKind,
     pub has_siblings: bool,
+    /// The share is in [`Tree::to_rank`].
     pub must_rank: bool,
+    /// The share is in [`Tree::to_sort`].
     pub must_sort: bool,
+    /// The share is in its parent's `demanding`.
     pub is_demanding: bool,
+    /// The share is in [`Tree::to_divide`].
     pub must_divide: bool,
-    /// With the room that it has claimed, and with its victims that are still stopping.
+    /// What the grants below add up to, with the room that is claimed and the victims that are
+    /// still stopping.
     pub allocated: Vector,
+    /// How many tasks `allocated` is for.
     pub running: u64,
     pub usage: Usage,
     pub max_running: Option<u64>,
     pub max: Vec<(Resource, u64)>,
 
-    /// The shapes of the waiting work below it, and perhaps of some that waits no more.
+    /// The shapes of the waiting work below, and perhaps of some that waits no more.
     pub waiting_shapes: ShapeSet,
-    /// The children with waiting work, whoever is next first.
-    pub line: Vec<(Rank, ShareId)>,
+    /// The children with waiting work, in the fair order.
+    pub waiting_children: Vec<(Rank, ShareId)>,
     /// The last pass in which nothing below this share could start.
     pub blocked_in: u64,
-    /// A pass, and how many at the front of the line are blocked in it.
-    pub blocked_front: (u64, usize),
+    pub blocked_front: BlockedFront,
 
-    /// Where this share stands in its parent's line.
+    /// Where this share stands among its parent's waiting children, if it has waiting work.
     pub rank: Option<Rank>,
     /// For each resource, how many classes of waiting work below this share need it.
     pub asks: Vector,
+    /// The quota before rounding.
     pub exact_quota: Vector<f64>,
     pub min: Vector,
     pub quota: Vector,
@@ -64,46 +76,54 @@ pub struct Share {
     pub children: Vec<ShareId>,
     /// The children that have demand, or had it when quotas were last divided.
     pub demanding: Vec<ShareId>,
-    /// As configured, and as past use has scaled it.
-    pub stated_weight: u64,
+    pub configured_weight: u64,
+    /// The configured weight, scaled by past use if the policy says so.
     pub weight: u64,
     pub max_running_per_user: Option<u64>,
+    /// The parts of `allocated` that are promised to claimants, and that victims have.
     pub claimed: Vector,
     pub stopping: Vector,
-    /// What is kept available for it, what its firm work holds, and the sum of its children's commitments.
-    pub guard: Vector,
-    pub firm: Vector,
+    /// What is kept available for this share (R4).
+    pub guarantee: Vector,
+    /// What is allocated to the unreclaimable work below.
+    pub unreclaimable: Vector,
+    /// The sum of the children's commitments. See `guarantee.rs`.
     pub committed: Vector<u128>,
     pub run_times: RunTimes,
     pub arrivals: Arrivals,
-    /// The classes below it that have anything allocated.
+    /// The classes below that have anything allocated.
     pub running_classes: BTreeSet<ClassId>,
-    /// Until then, this user's jobs that are larger than their quota do not go ahead of the fair order (R5).
-    pub rests_until: Time,
-    /// `guard_shares` counts this group: it has been named, and has not left the rules since.
+    /// Until this time, the user's oversize jobs do not go ahead of the fair order (R5).
+    pub cooldown_until: Time,
+    /// `guard_shares` counts this group, as it has been named and has not left the rules since.
     pub is_known: bool,
+}
+
+/// How many of a share's first waiting children were found to be blocked in a pass.
+#[derive(Debug, Default)]
+pub struct BlockedFront {
+    pub pass: u64,
+    pub children: usize,
 }
 
 impl Share {
     pub fn max_of(&self, resource: Resource) -> Option<u64> {
-        self.max
-            .iter()
-            .find(|&&(capped, _)| capped == resource)
-            .map(|&(_, max)| max)
+        let &(_, max) = self.max.iter().find(|&&(capped, _)| capped == resource)?;
+        Some(max)
     }
 
     pub fn capped_demand(&self, resource: Resource) -> u64 {
-        self.demand
-            .get(resource)
-            .min(self.max_of(resource).unwrap_or(MAX_AMOUNT).into()) as u64
+        let max = self.max_of(resource).unwrap_or(MAX_AMOUNT);
+        self.demand.get(resource).min(max.into()) as u64
     }
 
-    /// Whether it would be within its quota with `more`, once its victims have gone.
+    /// Whether the share would be within its quota with `more`, once its victims have gone.
     pub fn has_quota_for(&self, more: &Vector) -> bool {
         more.iter()
             .all(|(r, amount)| (self.staying(r) + amount) as f64 <= self.exact_quota.get(r))
     }
 
+    /// What will still be allocated once the share's victims have gone.
     pub fn staying(&self, resource: Resource) -> u64 {
         self.allocated.get(resource) - self.stopping.get(resource)
     }
@@ -113,21 +133,26 @@ impl Share {
 pub struct Tree {
     pub shares: Vec<Share>,
     pub policy: Policy,
-    /// What all known nodes offer: the measure of use.
-    pub whole: Vector,
-    pub must_guard: bool,
-    /// With none, no commitments are kept.
-    pub has_guards: bool,
-    /// With none, a grant need not read the shares above it for them.
+    /// What all known nodes offer, up or not. Use and the sizes of jobs are fractions of this.
+    pub known_capacity: Vector,
+    /// The guarantees and commitments must be worked out afresh.
+    pub guarantees_are_stale: bool,
+    /// Commitments are kept only if some share has a guarantee.
+    pub has_guarantees: bool,
+    /// If no share has a task limit, a grant need not read the shares above it for one.
     pub has_task_limits: bool,
+    /// The shares whose use has changed since the caller last took it.
     pub use_changed: Vec<ShareId>,
+    /// The shares whose quota must be divided afresh between their children.
     pub to_divide: Vec<ShareId>,
+    /// The shares whose own rank may have changed.
     pub to_rank: Vec<ShareId>,
+    /// The shares whose waiting children must all be ranked afresh.
     pub to_sort: Vec<ShareId>,
     pub sorted_at: Time,
-    pub basin: Basin,
+    pub water_fill: WaterFill,
     groups: BTreeMap<String, ShareId>,
-    /// Those that the rules name.
+    /// The groups that the rules name.
     configured: Vec<ShareId>,
     users: FxHashMap<(ShareId, String), ShareId>,
 }
@@ -137,16 +162,16 @@ impl Tree {
         let mut tree = Self {
             shares: vec![Share::default()],
             policy: Policy::default(),
-            whole: Vector::default(),
-            must_guard: true,
+            known_capacity: Vector::default(),
+            guarantees_are_stale: true,
             use_changed: Vec::new(),
-            has_guards: false,
+            has_guarantees: false,
             has_task_limits: false,
             to_divide: Vec::new(),
             to_rank: Vec::new(),
             to_sort: Vec::new(),
             sorted_at: 0,
-            basin: Basin::default(),
+            water_fill: WaterFill::default(),
             groups: BTreeMap::new(),
             configured: Vec::new(),
             users: FxHashMap::default(),
@@ -157,10 +182,14 @@ impl Tree {
 
     /// A group that the rules no longer name keeps its work, with weight 1 and no bounds.
     pub fn configure(&mut self, rules: &Rules, catalog: &mut Catalog) {
-        (self.policy, self.must_guard) = (rules.policy.clone(), true);
+        self.policy = rules.policy.clone();
+        self.guarantees_are_stale = true;
         for share in &mut self.shares {
-            (share.weight, share.min, share.max) = (UNIT_WEIGHT, Vector::default(), Vec::new());
-            (share.max_running, share.max_running_per_user) = (None, None);
+            share.weight = UNIT_WEIGHT;
+            share.min = Vector::default();
+            share.max = Vec::new();
+            share.max_running = None;
+            share.max_running_per_user = None;
         }
         for id in std::mem::take(&mut self.configured) {
             self.shares[id].is_known = false;
@@ -171,8 +200,8 @@ impl Tree {
             let share = &mut self.shares[id];
             share.is_known = true;
             share.weight = group.weight;
-            (share.max_running, share.max_running_per_user) =
-                (group.max_running, group.max_running_per_user);
+            share.max_running = group.max_running;
+            share.max_running_per_user = group.max_running_per_user;
             share.min = catalog.vector(&group.min);
             share.max = group
                 .max
@@ -181,7 +210,7 @@ impl Tree {
                 .collect();
         }
         for id in 0..self.shares.len() {
-            self.shares[id].stated_weight = self.shares[id].weight;
+            self.shares[id].configured_weight = self.shares[id].weight;
             self.inherit_user_limit(id);
         }
         let has_limit = |share: &Share| share.max_running.or(share.max_running_per_user).is_some();
@@ -198,7 +227,7 @@ impl Tree {
         };
         let share = &mut self.shares[id];
         share.max_running_per_user = share.max_running_per_user.or(inherited);
-        if share.kind == Kind::User {
+        if share.kind == ShareKind::User {
             share.max_running = share.max_running_per_user;
         }
     }
@@ -214,13 +243,14 @@ impl Tree {
     /// The name of the group that a share is, or is in.
     pub fn group_name(&self, id: ShareId) -> String {
         let share = &self.shares[id];
-        if share.kind == Kind::User {
+        if share.kind == ShareKind::User {
             self.shares[share.parent].name.clone()
         } else {
             share.name.clone()
         }
     }
 
+    /// What the nodes that are up offer.
     pub fn capacity(&self) -> &Vector {
         &self.shares[ROOT].quota
     }
@@ -231,18 +261,33 @@ impl Tree {
             .take_while(|&id| id != ROOT)
     }
 
-    /// The two children of their lowest common ancestor that two users are below, if they are not the same.
-    pub fn parting(&self, mut a: ShareId, mut b: ShareId) -> Option<(ShareId, ShareId)> {
-        while self.shares[a].parent != self.shares[b].parent {
-            // Ids grow downwards, so the one with the later parent cannot be at the parting yet.
-            let lower = if self.shares[a].parent > self.shares[b].parent {
-                &mut a
+    /// Climbs from two users to the two children of their lowest common ancestor. Returns `None` if
+    /// they are one user.
+    pub fn diverging_ancestors(
+        &self,
+        mut a: ShareId,
+        mut b: ShareId,
+    ) -> Option<(ShareId, ShareId)> {
+        let parent = |id: ShareId| self.shares[id].parent;
+        while parent(a) != parent(b) {
+            // Ids grow downwards, so the later of the two parents cannot be the common ancestor.
+            if parent(a) > parent(b) {
+                a = parent(a);
             } else {
-                &mut b
-            };
-            *lower = self.shares[*lower].parent;
+                b = parent(b);
+            }
         }
         (a != b).then_some((a, b))
+    }
+
+    /// Whether a share is `ancestor`, or is below it.
+    pub fn is_within(&self, id: ShareId, ancestor: ShareId) -> bool {
+        self.path(id).any(|above| above == ancestor)
+    }
+
+    /// The group just below the root that a user is in.
+    pub fn top_group(&self, user: ShareId) -> ShareId {
+        self.path(user).last().expect("a user is in a group")
     }
 
     /// The group itself, or if it does not exist yet, the nearest ancestor that does.
@@ -253,20 +298,23 @@ impl Tree {
             .unwrap_or(ROOT)
     }
 
+    /// Finds a group, or makes it and any parents that it lacks.
     pub fn group(&mut self, name: &str) -> ShareId {
         if let Some(&id) = self.groups.get(name) {
             return id;
         }
         let parent = parent_name(name).map_or(ROOT, |parent| self.group(parent));
-        let id = self.add(parent, Kind::Group, name);
-        self.add(id, Kind::Own, name);
+        let id = self.add(parent, ShareKind::Group, name);
+        self.add(id, ShareKind::Own, name);
         self.groups.insert(name.to_owned(), id);
         id
     }
 
     pub fn make_known(&mut self, group: &str) {
         let id = self.group(group);
-        self.must_guard |= self.policy.guard_shares && !self.shares[id].is_known;
+        if self.policy.guard_shares && !self.shares[id].is_known {
+            self.guarantees_are_stale = true;
+        }
         self.update_path(id, |share| share.is_known = true);
     }
 
@@ -277,35 +325,34 @@ impl Tree {
     }
 
     pub fn user(&mut self, group: &str, user: &str) -> ShareId {
-        let key = (self.own(group), user.to_owned());
+        let own = self.own(group);
+        let key = (own, user.to_owned());
         if let Some(&id) = self.users.get(&key) {
             return id;
         }
-        let id = self.add(key.0, Kind::User, user);
+        let id = self.add(own, ShareKind::User, user);
         self.users.insert(key, id);
         id
     }
 
-    /// A child's id is always above its parent's.
-    fn add(&mut self, parent: ShareId, kind: Kind, name: &str) -> ShareId {
+    /// Adds a share. A child's id is always above its parent's.
+    fn add(&mut self, parent: ShareId, kind: ShareKind, name: &str) -> ShareId {
         let id = self.shares.len();
         self.shares.push(Share {
             kind,
             name: name.into(),
             parent,
             weight: UNIT_WEIGHT,
-            stated_weight: UNIT_WEIGHT,
+            configured_weight: UNIT_WEIGHT,
             ..Share::default()
         });
         self.shares[parent].children.push(id);
         if let [first, .., _] = self.shares[parent].children[..] {
-            (
-                self.shares[first].has_siblings,
-                self.shares[id].has_siblings,
-            ) = (true, true);
+            self.shares[first].has_siblings = true;
+            self.shares[id].has_siblings = true;
         }
         self.inherit_user_limit(id);
-        self.mark_line(parent);
+        self.mark_children(parent);
         id
     }
 

@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use crate::{PastUse, Rules, SavedWait};
+use crate::rules::Rules;
+use crate::usage::PastUse;
+use crate::waits::SavedWait;
 
 /// Microseconds, as an instant or a span.
 pub type Time = u64;
@@ -21,8 +23,10 @@ pub type NodeId = u32;
 
 /// No amount, weight or cluster total may be larger, so that products of two fit in 128 bits.
 pub const MAX_AMOUNT: u64 = 1 << 62;
+/// Every vector of amounts may grow to one entry for each name, so the names are bounded.
 pub const MAX_RESOURCE_NAMES: usize = 256;
-/// A task of less CPU than this is tiny: so many fit on a node that its CPUs no longer bound its processes (R10).
+/// A task of less CPU than this is tiny: so many fit on a node that its CPUs no longer bound its
+/// processes (R10).
 pub const TINY_BELOW_CPU: u64 = 100;
 /// A node with this label runs only the requests whose `owner` it names.
 pub const OWNER_LABEL: &str = "weir.owner";
@@ -34,14 +38,15 @@ pub struct Ask {
     pub user: String,
     pub resources: Amounts,
     pub labels: Labels,
-    /// The only nodes that it may use, unless there are none.
+    /// The only nodes that the request may use. If the list is empty, any node will do.
     pub nodes: Vec<NodeId>,
-    /// The nodes to try first. It never waits for them.
+    /// The nodes to try first. The request never waits for them.
     pub preferred: Vec<NodeId>,
+    /// Lets the request use the nodes whose [`OWNER_LABEL`] has this value.
     pub owner: Option<String>,
     pub role: Role,
     pub priority: i32,
-    /// How many grants it needs at once, if they must all come together (R5).
+    /// How many grants the request needs at once, if they must all come together (R5).
     pub gang: Option<u32>,
     /// No two of a gang's grants share a node.
     pub apart: bool,
@@ -56,19 +61,22 @@ impl Ask {
     }
 }
 
+/// How a request's grants come back.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Role {
     /// Each grant is returned or renewed when its task ends.
     #[default]
     Task,
-    /// The same, for a task that will ask for grants of its own, and must leave room for them.
+    /// Like `Task`, for a task that will ask for grants of its own, and must leave room for them.
     Manager,
-    /// Its grants are kept until they are recalled (R6).
+    /// Each grant is kept until it is recalled (R6).
     Lasting,
 }
 
+/// Everything that can change the scheduler's state.
 #[derive(Clone, Debug)]
 pub enum Input {
+    /// Replaces the policy and the groups' rules.
     Configure(Rules),
     /// Makes a group known before it has work. A request does the same for the group that it names.
     Group(String),
@@ -80,21 +88,17 @@ pub enum Input {
         up: bool,
     },
     /// Sets how many tiny tasks each user may run on a node. A new node has no such limit.
-    LimitTinyTasks {
-        node: NodeId,
-        most: u64,
-    },
-    /// Opens a request that wants nothing yet. With `park`, it is taken even if it could never be met.
+    LimitTinyTasks { node: NodeId, most: u64 },
+    /// Opens a request that wants nothing yet. With `park`, it is taken even if it could never be
+    /// met.
     Open {
         request: RequestId,
         ask: Ask,
         park: bool,
     },
-    /// Sets how many more grants a request wants. Each grant lowers the count by one. A gang wants all or none.
-    Want {
-        request: RequestId,
-        count: u64,
-    },
+    /// Sets how many more grants a request wants. Each grant lowers the count by one. A gang wants
+    /// all or none.
+    Want { request: RequestId, count: u64 },
     /// Keeps a request's next grants off these nodes, in place of any that it avoided before.
     Avoid {
         request: RequestId,
@@ -102,17 +106,15 @@ pub enum Input {
     },
     /// Ends a request whose grants have all been returned.
     Close(RequestId),
-    /// Safe to repeat.
+    /// Gives a grant back. Repeating this is safe.
     Return(GrantId),
-    /// Asks to use grants for more work. Each is recalled if its room is now someone else's turn. Asking for all that
-    /// are due at once, and before returning any, keeps most.
+    /// Asks to use grants for more work. Each is recalled if other work has a better right to its
+    /// room. To keep the most, ask for all that are due at once, and before returning any.
     Renew(Vec<GrantId>),
     /// Says that a lasting grant is on its way back, or after all is not.
-    Leaving {
-        grant: GrantId,
-        leaving: bool,
-    },
-    /// Says that the task in a grant waits for a request. Without `force`, it is refused if it might for ever.
+    Leaving { grant: GrantId, leaving: bool },
+    /// Says that the task in a grant waits for a request. Without `force`, this is refused if the
+    /// task might wait for ever.
     Manage {
         request: RequestId,
         from: GrantId,
@@ -127,25 +129,26 @@ pub enum Input {
         safe_until: Time,
         evicted: bool,
     },
-    /// Says where a grant really is, for a caller that does not place its own work. With no node, it has yet to be
-    /// placed, and goes to any room that suits it if its own node is now too full.
+    /// Says where a grant really is, for a caller that does not place its own work. With no node,
+    /// the grant has yet to be placed, and goes to any room that suits it if its own node is now
+    /// too full.
     Move {
         grant: GrantId,
         node: Option<NodeId>,
     },
-    /// Says that an evicted grant could not be stopped. It is not chosen again before `until`.
-    Spare {
-        grant: GrantId,
-        until: Time,
-    },
+    /// Says that an evicted grant could not be stopped. That grant is not chosen again before
+    /// `until`.
+    Spare { grant: GrantId, until: Time },
     /// Enters use from before a restart.
     PastUse(PastUse),
-    /// Ends the entering of requests and grants from before a restart, and gives the requests their ages back.
+    /// Ends the entering of requests and grants from before a restart, and gives the requests their
+    /// ages back.
     RestoreWaits(Vec<(RequestId, SavedWait)>),
     /// Grants whatever can be granted now.
     Tick,
 }
 
+/// A decision that the caller must carry out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Effect {
     /// A gang's grants come one after another. None is reclaimed before `safe_until`.
@@ -200,7 +203,8 @@ pub enum Refusal {
         tasks: u32,
         limit: u64,
     },
-    /// It fits only in room held by its own job manager, or by others that are waiting for room themselves.
+    /// The request fits only in room that is allocated to its own job manager, or to others that
+    /// are waiting for room themselves.
     Deadlock {
         managers: u64,
     },
@@ -213,9 +217,9 @@ pub enum Refusal {
 /// Why a request is not being granted (R7).
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Wait {
-    /// It was parked, or the nodes or rules have changed since it was opened.
+    /// The request was parked, or the nodes or rules have changed since it was opened.
     Impossible(Refusal),
-    /// Every node that could hold it is down.
+    /// Every node that the request would fit is down.
     NodesDown,
     AtMax {
         group: String,
@@ -229,22 +233,23 @@ pub enum Wait {
         user: Option<String>,
         limit: u64,
     },
-    /// Its tasks are tiny, and its user runs as many of those as they may on each node that has room (R10).
+    /// The tasks are tiny, and their user runs as many of those as they may on each node that has
+    /// room (R10).
     AtTinyTaskLimit,
-    /// It would take what is guaranteed to others, and could not be got back (R4).
+    /// The request would take what is guaranteed to others, and could not be got back (R4).
     Guaranteed { resource: String },
-    /// It is a job manager, and would leave too little room for the tasks of those that run.
+    /// The task is a job manager, and would leave too little room for the tasks of those that run.
     Managers,
-    /// Room is reserved for it, and will be free by `start` if that is known (R5).
+    /// Room is reserved for the request, and will be free by `start` if that is known (R5).
     Reserved { start: Option<Time> },
-    /// It would fit, but only in room that is reserved for this other request.
+    /// The request would fit, but only in room that is reserved for this other request.
     ReservedFor(RequestId),
-    /// Its victims are stopping (R6).
+    /// The request's victims are stopping (R6).
     Reclaiming,
-    /// No node has room. These are the resources that no node has enough of; if there are none, no one node
-    /// has all of them free.
+    /// No node has room. These are the resources that no node has enough of; if there are none, no
+    /// one node has all of them free.
     NoRoom { short_of: Vec<String> },
-    /// It fits, and the next tick will consider it.
+    /// The request fits, and the next tick will consider it.
     Next,
 }
 
@@ -263,6 +268,7 @@ pub struct GroupStatus {
     pub demand: Amounts,
     pub quota: Amounts,
     pub allocated: Amounts,
-    /// Resources for which its minimum is in demand, but the minimums together exceed what there is.
+    /// The resources for which the group's minimum is in demand, but the minimums together exceed
+    /// what there is.
     pub unmet_min: Vec<String>,
 }

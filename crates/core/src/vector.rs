@@ -1,13 +1,12 @@
-//! Resources as dense vectors, and the catalogue that maps their names to places in them.
+//! Amounts of resources as dense vectors, which keep names out of the hot paths.
 
 use std::ops::{AddAssign, SubAssign};
 
-use crate::{Amounts, MAX_RESOURCE_NAMES};
-
-/// A place in a [`Vector`].
+/// A position in a [`Vector`].
 pub type Resource = usize;
 
-/// Few clusters have more resources than this, and arithmetic on a fixed number needs no loop or allocation.
+/// Few clusters have more resources than this, and arithmetic on a fixed number needs no loop or
+/// allocation.
 const USUAL: usize = 4;
 
 /// One value for each resource. Those past the end are zero, so new resources need no resizing.
@@ -27,11 +26,14 @@ impl<T: Copy + Default + PartialEq> Vector<T> {
     }
 
     pub fn get(&self, resource: Resource) -> T {
-        self.usual
-            .get(resource)
-            .or_else(|| self.further().get(resource - USUAL))
-            .copied()
-            .unwrap_or_default()
+        match self.usual.get(resource) {
+            Some(&value) => value,
+            None => self
+                .further()
+                .get(resource - USUAL)
+                .copied()
+                .unwrap_or_default(),
+        }
     }
 
     pub fn at(&mut self, resource: Resource) -> &mut T {
@@ -62,7 +64,8 @@ impl<T: Copy + Default + PartialEq> Vector<T> {
         self.iter().eq(other.iter())
     }
 
-    /// Whether each of its values stands in a relation to the other's. The relation must hold for a value of zero.
+    /// Whether `holds` is true of each value and the other vector's. It must be true wherever this
+    /// vector's value is zero, as those values may be skipped.
     #[inline(always)]
     fn all(&self, other: &Self, holds: impl Fn(T, T) -> bool) -> bool {
         (0..USUAL).fold(true, |all, r| all & holds(self.usual[r], other.usual[r]))
@@ -144,7 +147,7 @@ impl Vector {
         self.combined(floor, u64::max)
     }
 
-    /// The subtraction that stops at zero.
+    /// Subtracts, stopping at zero.
     #[inline]
     pub fn less(&self, other: &Self) -> Self {
         self.combined(other, u64::saturating_sub)
@@ -162,11 +165,10 @@ impl Vector {
 impl<T: Copy + Default + PartialEq> FromIterator<(Resource, T)> for Vector<T> {
     fn from_iter<I: IntoIterator<Item = (Resource, T)>>(entries: I) -> Self {
         let mut vector = Self::default();
-        for (resource, value) in entries
-            .into_iter()
-            .filter(|&(_, value)| value != T::default())
-        {
-            *vector.at(resource) = value;
+        for (resource, value) in entries {
+            if value != T::default() {
+                *vector.at(resource) = value;
+            }
         }
         vector
     }
@@ -181,79 +183,5 @@ impl AddAssign<&Self> for Vector {
 impl SubAssign<&Self> for Vector {
     fn sub_assign(&mut self, other: &Self) {
         *self = self.combined(other, |own, amount| own - amount);
-    }
-}
-
-#[derive(Debug)]
-pub struct Catalog(Vec<String>);
-
-impl Default for Catalog {
-    fn default() -> Self {
-        Self(vec!["cpu".into(), "mem".into()])
-    }
-}
-
-impl Catalog {
-    /// CPU and memory come first. Whatever follows, only some nodes have.
-    pub const ORDINARY: usize = 2;
-    pub const CPU: Resource = 0;
-
-    pub fn len(&self) -> usize {
-        self.0.len()
-    }
-
-    pub fn name(&self, resource: Resource) -> String {
-        self.0[resource].clone()
-    }
-
-    pub fn find(&self, name: &str) -> Option<Resource> {
-        self.0.iter().position(|known| known == name)
-    }
-
-    pub fn has_room_for(&self, amounts: &Amounts) -> bool {
-        let new = amounts
-            .keys()
-            .filter(|name| self.find(name).is_none())
-            .count();
-        new == 0 || self.0.len() + new <= MAX_RESOURCE_NAMES
-    }
-
-    pub fn intern(&mut self, name: &str) -> Resource {
-        self.find(name).unwrap_or_else(|| {
-            self.0.push(name.to_owned());
-            self.0.len() - 1
-        })
-    }
-
-    pub fn vector(&mut self, amounts: &Amounts) -> Vector {
-        let present = amounts.iter().filter(|&(_, &amount)| amount > 0);
-        present
-            .map(|(name, &amount)| (self.intern(name), amount))
-            .collect()
-    }
-
-    /// Gives the known resources as a vector, and the others by name. Requests go through this and add no names,
-    /// or one user's mistyped resources would use up the catalogue for everyone (R10).
-    pub fn split(&self, amounts: &Amounts) -> (Vector, Amounts) {
-        let mut known = Vector::default();
-        let mut unknown = Amounts::new();
-        for (name, &amount) in amounts.iter().filter(|&(_, &amount)| amount > 0) {
-            match self.find(name) {
-                Some(resource) => *known.at(resource) = amount,
-                None => _ = unknown.insert(name.clone(), amount),
-            }
-        }
-        (known, unknown)
-    }
-
-    pub fn amounts(&self, vector: &Vector) -> Amounts {
-        vector
-            .iter()
-            .map(|(resource, amount)| (self.name(resource), amount))
-            .collect()
-    }
-
-    pub fn amount_of(&self, vector: &Vector, name: &str) -> u64 {
-        self.find(name).map_or(0, |resource| vector.get(resource))
     }
 }

@@ -1,5 +1,6 @@
-//! The search for victims (R6): the fewest and cheapest grants whose room would start a class. Reclaim and recall differ
-//! only in their [`Purpose`], which says who may be a victim.
+//! The search for victims (R6): the fewest and cheapest grants whose room would start a class, the
+//! *claimant*. Reclaim and recall differ only in their [`VictimPolicy`], which says who may be a
+//! victim.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
@@ -8,7 +9,7 @@ use rustc_hash::FxHashSet;
 use smallvec::{SmallVec, smallvec};
 
 use crate::candidates::{Candidates, Cohort, Members};
-use crate::grants::{Grant, Standing};
+use crate::grants::{Grant, GrantState};
 use crate::place::Placement;
 use crate::queue::{Class, ClassId};
 use crate::room::Memo;
@@ -17,19 +18,20 @@ use crate::snapshot::Snapshot;
 use crate::vector::Vector;
 use crate::{GrantId, NodeId, Scheduler};
 
-pub trait Purpose {
+pub trait VictimPolicy {
     /// How far a victim's group is above its quota. The furthest goes first.
     type Excess: Copy + Ord;
     /// How many workable nodes are compared for each task.
     const NODES_COMPARED: usize;
 
-    /// `None` if the shares allow none of a cohort to be taken for what is lacking.
+    /// A cohort's excess, or `None` if the shares allow none of it to be taken for what is lacking.
     fn excess(&self, snapshot: &Snapshot, cohort: Cohort, lacking: &Vector)
     -> Option<Self::Excess>;
     /// Whether one grant of such a cohort may be taken now.
     fn may_take(&self, snapshot: &Snapshot, grant: &Grant) -> bool;
 }
 
+/// Where a start will go, once these victims have gone.
 #[derive(Debug)]
 pub struct Plan {
     pub placement: Placement,
@@ -41,35 +43,44 @@ pub struct Plan {
 struct Victim<Excess> {
     grant: GrantId,
     excess: Excess,
-    /// Its part of the cluster, and that times how long it has run.
+    /// The victim's part of the cluster.
     size: f64,
+    /// The size, times how long the victim has run.
     lost_work: f64,
 }
 
-/// Orders sets of victims, the least harmful first. The bits of floats that are not negative sort as the floats do.
-fn harm<E: Copy + Ord>(victims: &[Victim<E>]) -> (bool, Reverse<Option<E>>, usize, u64, u64) {
-    let mildest = victims.iter().map(|victim| victim.excess).min();
-    let lost_work = victims
-        .iter()
-        .fold(0.0, |sum, victim| sum + victim.lost_work);
-    let size = victims.iter().fold(0.0, |sum, victim| sum + victim.size);
-    (
-        !victims.is_empty(),
-        Reverse(mildest),
-        victims.len(),
-        lost_work.to_bits(),
-        size.to_bits(),
-    )
+/// Orders sets of victims, the least harmful first. The last two numbers are the bits of floats
+/// that are not negative, which sort as the floats do.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Harm<Excess> {
+    has_victims: bool,
+    least_excess: Reverse<Option<Excess>>,
+    victims: usize,
+    lost_work: u64,
+    size: u64,
+}
+
+impl<Excess: Copy + Ord> Harm<Excess> {
+    fn of(victims: &[Victim<Excess>]) -> Self {
+        let sum = |of: fn(&Victim<Excess>) -> f64| victims.iter().fold(0.0, |sum, it| sum + of(it));
+        Self {
+            has_victims: !victims.is_empty(),
+            least_excess: Reverse(victims.iter().map(|victim| victim.excess).min()),
+            victims: victims.len(),
+            lost_work: sum(|victim| victim.lost_work).to_bits(),
+            size: sum(|victim| victim.size).to_bits(),
+        }
+    }
 }
 
 /// Finds room for one start of a class. The nodes in `with_room` are used before any victim is
 /// taken, and victims are sought on the nodes in `likely` first. On success the victims are left
 /// out of the snapshot. Otherwise the snapshot is as it was.
-pub fn find_victims<P: Purpose>(
+pub fn find_victims<P: VictimPolicy>(
     snapshot: &mut Snapshot,
     id: ClassId,
     candidates: &Candidates,
-    purpose: &P,
+    policy: &P,
     with_room: Vec<NodeId>,
     likely: impl Iterator<Item = NodeId>,
 ) -> Option<Plan> {
@@ -81,7 +92,7 @@ pub fn find_victims<P: Purpose>(
         scheduler,
         snapshot,
         candidates,
-        purpose,
+        policy,
         id,
         class,
         shape,
@@ -96,49 +107,55 @@ pub fn find_victims<P: Purpose>(
     plan
 }
 
-struct Search<'a, 's, P: Purpose> {
+struct Search<'a, 's, P: VictimPolicy> {
     scheduler: &'a Scheduler,
     snapshot: &'a mut Snapshot<'s>,
     candidates: &'a Candidates,
-    purpose: &'a P,
+    policy: &'a P,
     id: ClassId,
     class: &'a Class,
     shape: &'a Shape,
     victims: Vec<Victim<P::Excess>>,
-    /// The claimant's tasks stay out of the snapshot, as its groups are judged by what they had before.
+    /// How many of the claimant's tasks are on each node. They stay out of the snapshot, as the
+    /// claimant's groups are judged by what they had before.
     placed: BTreeMap<NodeId, u64>,
-    /// Where victims were, for as long as another task may fit there.
+    /// The nodes on which another task may fit with no further victim, such as those where victims
+    /// were.
     cleared: Vec<NodeId>,
 }
 
-impl<'a, P: Purpose> Search<'a, '_, P> {
+impl<'a, P: VictimPolicy> Search<'a, '_, P> {
     fn run(&mut self, likely: impl Iterator<Item = NodeId>) -> Option<Plan> {
         self.get_under_bounds()?;
         self.place_tasks(likely)?;
         let mut nodes: BTreeSet<_> = self.placed.keys().copied().collect();
-        nodes.extend(
-            self.victims
-                .iter()
-                .flat_map(|victim| self.nodes_of(victim.grant)),
-        );
-        self.spare_the_needless(&nodes);
+        for victim in &self.victims {
+            nodes.extend(self.nodes_of(victim.grant));
+        }
+        self.spare_needless_victims(&nodes);
 
-        // A later victim may have left room for a task that was placed earlier, so all are placed afresh.
+        // A later victim may have left room for a task that was placed earlier, so all are placed
+        // afresh.
         let mut placement = Placement::new();
-        let mut left = u64::from(self.class.terms.size);
+        let mut left = u64::from(self.class.terms.gang_size);
         for node in nodes {
             let count = self.slots(node).min(left);
-            placement.extend((count > 0).then_some((node, count)));
-            left -= count;
+            if count > 0 {
+                placement.push((node, count));
+                left -= count;
+            }
         }
-        let victims = self
-            .victims
-            .iter()
-            .flat_map(|victim| self.grants_of(victim.grant))
-            .collect();
+        let victims = self.victim_grants().collect();
         (left == 0).then_some(Plan { placement, victims })
     }
 
+    fn victim_grants(&self) -> impl Iterator<Item = GrantId> {
+        self.victims
+            .iter()
+            .flat_map(|victim| self.grants_of(victim.grant))
+    }
+
+    /// The grants that go if this one does: itself, or all of its gang's that are not yet stopping.
     fn grants_of(&self, grant: GrantId) -> SmallVec<[GrantId; 1]> {
         let grants = &self.scheduler.grants;
         let Some(gang) = self.scheduler.gangs.get(&grants[&grant].request) else {
@@ -148,7 +165,7 @@ impl<'a, P: Purpose> Search<'a, '_, P> {
         let stays = |id: &GrantId| {
             grants
                 .get(id)
-                .is_some_and(|grant| grant.standing != Standing::Stopping)
+                .is_some_and(|grant| grant.state != GrantState::Stopping)
         };
         gang.iter().copied().filter(stays).collect()
     }
@@ -161,28 +178,35 @@ impl<'a, P: Purpose> Search<'a, '_, P> {
     }
 
     fn take(&mut self, victim: Victim<P::Excess>) {
-        self.grants_of(victim.grant)
-            .into_iter()
-            .for_each(|id| self.snapshot.shift_grant(id, -1));
+        for id in self.grants_of(victim.grant) {
+            self.snapshot.shift_grant(id, -1);
+        }
         self.victims.push(victim);
     }
 
-    /// Spares a victim if the rest are enough.
-    fn spare_if(&mut self, place: usize, is_enough: impl Fn(&Self) -> bool) -> bool {
+    /// Takes a victim for good, and notes that its nodes may now have room.
+    fn take_and_clear(&mut self, victim: Victim<P::Excess>) {
+        self.cleared.extend(self.nodes_of(victim.grant));
+        self.take(victim);
+    }
+
+    /// Spares a victim if the rest are enough, and says whether they were.
+    fn spare_if(&mut self, index: usize, is_enough: impl Fn(&Self) -> bool) -> bool {
         let checkpoint = self.snapshot.checkpoint();
-        let victim = self.victims.remove(place);
-        self.grants_of(victim.grant)
-            .into_iter()
-            .for_each(|id| self.snapshot.shift_grant(id, 1));
+        let victim = self.victims.remove(index);
+        for id in self.grants_of(victim.grant) {
+            self.snapshot.shift_grant(id, 1);
+        }
         let is_spared = is_enough(self) && self.snapshot.bound_passed(self.class, 1).is_none();
         if !is_spared {
             self.snapshot.undo(checkpoint);
-            self.victims.insert(place, victim);
+            self.victims.insert(index, victim);
         }
         is_spared
     }
 
-    /// Room that is reserved for another job is taken only in exchange for a victim that the job was waiting behind.
+    /// The room that the claimant may have on a node. Room that is reserved for another job is
+    /// taken only in exchange for a victim that the job was waiting behind.
     fn room(&self, node: NodeId) -> Vector {
         let scheduler = self.scheduler;
         let room = self.snapshot.room(node);
@@ -191,12 +215,8 @@ impl<'a, P: Purpose> Search<'a, '_, P> {
         else {
             return room;
         };
-        let mut most = reserved.spare.clone();
-        for id in self
-            .victims
-            .iter()
-            .flat_map(|victim| self.grants_of(victim.grant))
-        {
+        let mut most = reserved.surplus.clone();
+        for id in self.victim_grants() {
             let grant = &scheduler.grants[&id];
             if grant.node == node && !scheduler.leaves_in_time(grant, reserved) {
                 most += scheduler.resources_of(grant.class);
@@ -208,10 +228,10 @@ impl<'a, P: Purpose> Search<'a, '_, P> {
     fn suits(&self, node: NodeId) -> bool {
         self.scheduler
             .nodes
-            .suits(node, &self.shape.resources, &self.shape.site)
+            .suits(node, &self.shape.resources, &self.shape.selector)
     }
 
-    /// How many of the claimant's tasks a node would hold.
+    /// How many of the claimant's tasks would fit on a node.
     fn slots(&self, node: NodeId) -> u64 {
         let most = if self.suits(node) {
             self.class.terms.most_on_a_node.into()
@@ -227,27 +247,28 @@ impl<'a, P: Purpose> Search<'a, '_, P> {
 
     /// What a node lacks for one more task.
     fn lacking(&self, node: NodeId) -> Vector {
-        self.shape
-            .resources
-            .times(self.placed_on(node) + 1)
-            .less(&self.room(node))
+        let need = self.shape.resources.times(self.placed_on(node) + 1);
+        need.less(&self.room(node))
     }
 
     fn excess(&self, cohort: Cohort, lacking: &Vector) -> Option<P::Excess> {
         self.scheduler.pass.spend(1);
-        let has_some = self.scheduler.resources_of(cohort.class).overlaps(lacking);
-        has_some.then(|| self.purpose.excess(self.snapshot, cohort, lacking))?
+        if !self.scheduler.resources_of(cohort.class).overlaps(lacking) {
+            return None;
+        }
+        self.policy.excess(self.snapshot, cohort, lacking)
     }
 
     fn may_take(&self, id: GrantId) -> bool {
         self.scheduler.pass.spend(1);
         !self.snapshot.has_removed(id)
             && self
-                .purpose
+                .policy
                 .may_take(self.snapshot, &self.scheduler.grants[&id])
     }
 
-    /// From the group furthest above its quota, the victim that frees most of what is lacking, and loses least work.
+    /// From the group furthest above its quota, the victim that frees most of what is lacking, and
+    /// loses least work.
     fn best_of(
         &self,
         cohorts: impl Iterator<Item = (&'a Cohort, &'a Members)>,
@@ -255,62 +276,60 @@ impl<'a, P: Purpose> Search<'a, '_, P> {
         accepts: impl Fn(GrantId) -> bool,
     ) -> Option<Victim<P::Excess>> {
         let scheduler = self.scheduler;
-        let ranked = cohorts.filter_map(|(&cohort, members)| {
-            let excess = self.excess(cohort, lacking)?;
-            let &(since, grant) = members
-                .iter()
-                .rfind(|&&(_, id)| accepts(id) && self.may_take(id))?;
-            let size = scheduler.size(&scheduler.classes[cohort.class]);
+        let mut best = None;
+        for (&cohort, members) in cohorts {
+            let Some(excess) = self.excess(cohort, lacking) else {
+                continue;
+            };
+            let mut newest_first = members.iter().rev();
+            let Some(&(since, grant)) =
+                newest_first.find(|&&(_, id)| accepts(id) && self.may_take(id))
+            else {
+                continue;
+            };
+            let size = scheduler.cluster_fraction(&scheduler.classes[cohort.class]);
             let lost_work = size * scheduler.now.saturating_sub(since) as f64;
             let freed = scheduler.resources_of(cohort.class).capped(lacking);
-            let part: f64 = freed
+            let part_freed: f64 = freed
                 .iter()
                 .map(|(r, amount)| amount as f64 / lacking.get(r) as f64)
                 .sum();
-            let rank = (
-                excess,
-                part.to_bits(),
-                Reverse((lost_work.to_bits(), size.to_bits())),
-                grant,
-            );
-            Some((
-                rank,
-                Victim {
+            let cheapness = Reverse((lost_work.to_bits(), size.to_bits()));
+            let merit = (excess, part_freed.to_bits(), cheapness, grant);
+            if best.is_none_or(|(highest, _)| merit >= highest) {
+                let victim = Victim {
                     grant,
                     excess,
                     size,
                     lost_work,
-                },
-            ))
-        });
-        ranked
-            .max_by_key(|&(rank, _)| rank)
-            .map(|(_, victim)| victim)
+                };
+                best = Some((merit, victim));
+            }
+        }
+        best.map(|(_, victim)| victim)
     }
 
-    /// A sibling may have filled a `max` or a task limit that it shares with the claimant.
+    /// Takes victims until the bounds allow the start, as a sibling may have filled a `max` or a
+    /// task limit that it shares with the claimant.
     fn get_under_bounds(&mut self) -> Option<()> {
         let scheduler = self.scheduler;
         while let Some((bound, lacking)) = self.snapshot.bound_passed(self.class, 1) {
             let below = self.candidates.all.iter().filter(|(cohort, _)| {
-                scheduler
-                    .tree
-                    .path(scheduler.classes[cohort.class].user)
-                    .any(|share| share == bound)
+                let user = scheduler.classes[cohort.class].user;
+                scheduler.tree.is_within(user, bound)
             });
             // A victim on a node that the claimant can use frees room for it as well.
             let useful = self.best_of(below.clone(), &lacking, |id| {
                 self.suits(scheduler.grants[&id].node)
             });
             let victim = useful.or_else(|| self.best_of(below, &lacking, |_| true))?;
-            self.cleared.extend(self.nodes_of(victim.grant));
-            self.take(victim);
+            self.take_and_clear(victim);
         }
         Some(())
     }
 
-    /// Places each task where that hurts least. The nodes that are compared for one task stay in the running for the
-    /// next, so that a gang's search does not begin again at each.
+    /// Places each task where that hurts least. The nodes that are compared for one task stay in
+    /// the running for the next, so that a gang's search does not begin again at each.
     fn place_tasks(&mut self, likely: impl Iterator<Item = NodeId>) -> Option<()> {
         let mut cohorts: Vec<_> = self.candidates.all.iter().collect();
         cohorts.retain(|&(&cohort, _)| self.excess(cohort, &self.class.need).is_some());
@@ -321,28 +340,40 @@ impl<'a, P: Purpose> Search<'a, '_, P> {
         let newest_first = cohorts
             .into_iter()
             .flat_map(|(_, members)| members.iter().rev());
+        let of_candidates = newest_first.map(|(_, id)| grants[id].node);
+        let cleared = self.cleared.clone().into_iter();
         let mut seen = FxHashSet::default();
-        let leads = self.cleared.clone().into_iter().chain(likely);
-        let mut leads = leads
-            .chain(newest_first.map(|(_, id)| grants[id].node))
-            .filter(|&n| seen.insert(n));
+        let mut untried = cleared
+            .chain(likely)
+            .chain(of_candidates)
+            .filter(|&node| seen.insert(node));
 
         let mut memo = Memo::default();
         let mut compared = Vec::new();
-        for _ in 0..self.class.terms.size {
+        for _ in 0..self.class.terms.gang_size {
             if let Some(node) = self.find_room(&mut memo) {
                 *self.placed.entry(node).or_default() += 1;
                 continue;
             }
-            let nodes = std::mem::take(&mut compared).into_iter().chain(&mut leads);
-            let ways = nodes.filter_map(|node| Some((node, self.try_node(node)?)));
-            let ways: Vec<_> = ways.take(P::NODES_COMPARED).collect();
-            compared.extend(ways.iter().map(|&(node, _)| node));
-            let (node, victims) = ways.into_iter().min_by_key(|(_, victims)| harm(victims))?;
+            let mut options = Vec::new();
+            for node in std::mem::take(&mut compared)
+                .into_iter()
+                .chain(&mut untried)
+            {
+                if let Some(victims) = self.try_node(node) {
+                    compared.push(node);
+                    options.push((node, victims));
+                    if options.len() == P::NODES_COMPARED {
+                        break;
+                    }
+                }
+            }
+            let (node, victims) = options
+                .into_iter()
+                .min_by_key(|(_, victims)| Harm::of(victims))?;
             *self.placed.entry(node).or_default() += 1;
             for victim in victims {
-                self.cleared.extend(self.nodes_of(victim.grant));
-                self.take(victim);
+                self.take_and_clear(victim);
             }
         }
         Some(())
@@ -352,18 +383,22 @@ impl<'a, P: Purpose> Search<'a, '_, P> {
     fn find_room(&mut self, memo: &mut Memo) -> Option<NodeId> {
         let nodes = &self.scheduler.nodes;
         let has_room = |search: &Self, node| search.slots(node) > search.placed_on(node);
-        if let Some(node) = nodes.find(&nodes.index, self.shape.key(), memo, |node| {
+        let open = nodes.find(&nodes.index, self.shape.key(), memo, |node| {
             has_room(self, node)
-        }) {
-            return Some(node);
+        });
+        if open.is_some() {
+            return open;
         }
-        while !has_room(self, *self.cleared.last()?) {
+        while let Some(&node) = self.cleared.last() {
+            if has_room(self, node) {
+                return Some(node);
+            }
             self.cleared.pop();
         }
-        self.cleared.last().copied()
+        None
     }
 
-    /// The further victims that one more task on a node would take. It leaves the search as it was.
+    /// The further victims that one more task on a node would take. The search is left as it was.
     fn try_node(&mut self, node: NodeId) -> Option<Vec<Victim<P::Excess>>> {
         self.scheduler.pass.spend(1);
         if !self.suits(node) || self.placed_on(node) == self.class.terms.most_on_a_node.into() {
@@ -378,16 +413,18 @@ impl<'a, P: Purpose> Search<'a, '_, P> {
         }
         let fits = self.lacking(node).is_zero();
         if fits && self.victims.len() > first + 1 {
-            for place in (first..self.victims.len()).rev() {
-                self.spare_if(place, |search| search.lacking(node).is_zero());
+            for index in (first..self.victims.len()).rev() {
+                self.spare_if(index, |search| search.lacking(node).is_zero());
             }
             self.swap_for_cheaper(first, node);
         }
         self.snapshot.undo(checkpoint);
-        Some(self.victims.split_off(first)).filter(|_| fits)
+        let victims = self.victims.split_off(first);
+        fits.then_some(victims)
     }
 
-    /// The largest victim was taken first, but with the others chosen a smaller one of the same user may do.
+    /// The largest victim was taken first, but with the others chosen a smaller one of the same
+    /// user may do.
     fn swap_for_cheaper(&mut self, first: usize, node: NodeId) {
         let largest = self.victims[first];
         let checkpoint = self.snapshot.checkpoint();
@@ -401,8 +438,8 @@ impl<'a, P: Purpose> Search<'a, '_, P> {
                 && lacking.fits_in(self.scheduler.resources_of(cohort.class))
         });
         let best = self.best_of(enough, &lacking, |_| true);
-        if let Some(cheaper) =
-            best.filter(|it| (it.lost_work, it.size) < (largest.lost_work, largest.size))
+        if let Some(cheaper) = best
+            && (cheaper.lost_work, cheaper.size) < (largest.lost_work, largest.size)
         {
             self.take(cheaper);
             if self.lacking(node).is_zero() {
@@ -415,19 +452,15 @@ impl<'a, P: Purpose> Search<'a, '_, P> {
     }
 
     /// Spares the victims without whom the tasks would still fit somewhere on these nodes.
-    fn spare_the_needless(&mut self, nodes: &BTreeSet<NodeId>) {
+    fn spare_needless_victims(&mut self, nodes: &BTreeSet<NodeId>) {
         let mut slots: u64 = nodes.iter().map(|&node| self.slots(node)).sum();
-        let wanted = u64::from(self.class.terms.size);
-        for place in (0..self.victims.len()).rev() {
-            let own_nodes = self.nodes_of(self.victims[place].grant);
-            let slots_there = |search: &Self| {
-                own_nodes
-                    .iter()
-                    .map(|&node| search.slots(node))
-                    .sum::<u64>()
-            };
+        let wanted = u64::from(self.class.terms.gang_size);
+        for index in (0..self.victims.len()).rev() {
+            let own_nodes = self.nodes_of(self.victims[index].grant);
+            let slots_there =
+                |search: &Self| -> u64 { own_nodes.iter().map(|&node| search.slots(node)).sum() };
             let elsewhere = slots - slots_there(self);
-            self.spare_if(place, |search| elsewhere + slots_there(search) >= wanted);
+            self.spare_if(index, |search| elsewhere + slots_there(search) >= wanted);
             slots = elsewhere + slots_there(self);
         }
     }

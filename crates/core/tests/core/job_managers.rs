@@ -15,7 +15,8 @@ struct Outcome {
     seconds: u64,
 }
 
-/// Each job is a manager of one CPU that, a moment after it starts, asks for two 30 s tasks of the given size.
+/// Each job is a manager of one CPU that, a moment after it starts, asks for two 30 s tasks of the
+/// given size.
 fn play(mut rig: Rig, role: Role, sizes: &[u64]) -> Outcome {
     let mut queued: BTreeMap<_, _> = sizes
         .iter()

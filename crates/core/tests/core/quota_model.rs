@@ -1,5 +1,5 @@
-//! R1 against a slow model in exact fractions, which shares no method with the real one: it tries every
-//! level at which some group starts or stops rising, and interpolates between two of them.
+//! R1 against a slow model in exact fractions, which shares no method with the real one: it tries
+//! every level at which some group starts or stops rising, and interpolates between two of them.
 
 use std::collections::BTreeMap;
 
@@ -78,7 +78,8 @@ fn children<'a>(
         .filter(move |name| parent_name(name) == parent)
 }
 
-/// A group's min is what it adds to its children's, and its max is what it adds to that, so all are valid.
+/// A group's min is what it adds to its children's, and its max is what it adds to that, so all are
+/// valid.
 fn claim(groups: &BTreeMap<String, Group>, name: &str) -> Claim {
     let (group, below) = (
         &groups[name],

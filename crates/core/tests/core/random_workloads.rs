@@ -184,7 +184,8 @@ impl Checker {
         }
     }
 
-    /// Where a tick made one claim and no hold or `max` was in play, room alone explains the victims.
+    /// Where a tick made one claim and no hold or `max` was in play, room alone explains the
+    /// victims.
     fn check_no_victim_could_be_spared(&mut self, effects: &[Effect]) {
         let world = &self.world;
         let victim = |effect: &Effect| match *effect {
@@ -207,7 +208,8 @@ impl Checker {
             .groups()
             .iter()
             .any(|(group, rules)| is_in(&job.ask.group, group) && !rules.max.is_empty());
-        // An overdue job, or one that was about to be passed, may have reserved room for a part of the tick.
+        // An overdue job, or one that was about to be passed, may have reserved room for a part of
+        // the tick.
         let may_have_held = world.now >= world.rules.policy.turn_after.min(3600 * SECOND)
             || world
                 .jobs

@@ -123,7 +123,8 @@ impl Rig {
         self.grants.remove(&grant).unwrap().0
     }
 
-    /// Returns every recalled grant and asks for another, until no more are recalled. Says how many were.
+    /// Returns every recalled grant and asks for another, until no more are recalled. Says how many
+    /// were.
     pub fn obey_recalls(&mut self) -> usize {
         let mut count = 0;
         self.tick();

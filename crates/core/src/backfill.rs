@@ -1,0 +1,63 @@
+//! Which other work may use reserved room (R5): only what cannot delay the job that reserved it.
+
+use crate::grants::{Grant, GrantState};
+use crate::nodes::ReservedRoom;
+use crate::queue::{Class, ClassId};
+use crate::{NodeId, Scheduler, Time};
+
+/// Whether an end and a start are both known, and the end is no later.
+pub fn ends_by(end: Option<Time>, start: Option<Time>) -> bool {
+    end.zip(start).is_some_and(|(end, start)| end <= start)
+}
+
+impl Scheduler {
+    /// Whether a class may use reserved room and keep it: the room is its own, or the same user
+    /// gave it a higher priority, or its time limit ends first (backfill), or its guarantee is owed
+    /// to it.
+    pub(crate) fn may_pass(&self, id: ClassId, room: &ReservedRoom) -> bool {
+        let class = &self.classes[id];
+        let owner = &self.classes[room.class];
+        let ends = class.terms.time_limit.map(|limit| self.now + limit);
+        let priority = |class: &Class| class.head.map(|head| head.position.priority);
+        id == room.class
+            || (class.user == owner.user && priority(class) < priority(owner))
+            || ends_by(ends, room.start)
+            || self.is_owed_before(class, owner)
+    }
+
+    /// Whether a class may use reserved room at all. Preemptible work may borrow it, once the job
+    /// that reserved it could evict that work again.
+    pub(crate) fn may_enter(&self, id: ClassId, room: &ReservedRoom) -> bool {
+        let may_borrow =
+            self.classes[id].terms.preemptible && self.may_reclaim_at(room.class) <= self.now;
+        may_borrow || self.may_pass(id, room)
+    }
+
+    /// Whether a reservation counts on a grant to have gone when it starts.
+    pub(crate) fn leaves_in_time(&self, grant: &Grant, room: &ReservedRoom) -> bool {
+        ends_by(self.ends(grant), room.start) || grant.state == GrantState::Borrowing
+    }
+
+    /// Accounts for one task of a class that is about to start on a node, which may be reserved.
+    /// Returns the state of the task's grant.
+    pub(crate) fn enter_reserved_room(&mut self, id: ClassId, node: NodeId) -> GrantState {
+        let Some(room) = &self.nodes.list[node as usize].reserved else {
+            return GrantState::Running;
+        };
+        if self.may_pass(id, room) {
+            return GrantState::Running;
+        }
+        let resources = self.resources_of(id);
+        if self.classes[id].terms.preemptible && !resources.fits_in(&room.surplus) {
+            return GrantState::Borrowing;
+        }
+        let surplus = room.surplus.less(resources);
+        self.nodes.update(node, false, |node| {
+            node.reserved
+                .as_mut()
+                .expect("the node is reserved")
+                .surplus = surplus;
+        });
+        GrantState::Running
+    }
+}

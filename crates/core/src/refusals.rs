@@ -1,0 +1,158 @@
+//! What the scheduler refuses: requests that could never be met (R2), and nodes that it could not
+//! count.
+
+use crate::shapes::Selector;
+use crate::tree::ShareId;
+use crate::vector::Vector;
+use crate::{Amounts, Ask, MAX_AMOUNT, NodeId, Refusal, Scheduler, TINY_BELOW_CPU};
+
+impl Scheduler {
+    pub(crate) fn check_ask(&self, ask: &Ask, park: bool) -> Result<(), Refusal> {
+        if ask.resources.values().all(|&amount| amount == 0) {
+            return Err(Refusal::AsksForNothing);
+        }
+        if park {
+            return Ok(());
+        }
+        let group = self.tree.nearest_group(&ask.group);
+        let tasks = ask.gang.unwrap_or(1);
+        self.could_ever_run(
+            group,
+            &ask.resources,
+            &Selector::of(ask),
+            tasks,
+            ask.most_on_a_node(),
+        )?;
+        self.check_tiny_gang(ask)
+    }
+
+    pub(crate) fn check_capacity(&self, id: NodeId, capacity: &Amounts) -> Result<(), Refusal> {
+        let mut others = self.nodes.known_capacity.clone();
+        if (id as usize) < self.nodes.list.len() {
+            others -= &self.nodes.kind(id).capacity;
+        }
+        for (name, &amount) in capacity {
+            if amount > MAX_AMOUNT - self.catalog.amount_of(&others, name) {
+                return Err(Refusal::TooMuchCapacity {
+                    resource: name.clone(),
+                });
+            }
+        }
+        if !self.catalog.has_room_for(capacity) {
+            return Err(Refusal::TooManyResourceNames);
+        }
+        Ok(())
+    }
+
+    /// Refuses a start of `tasks` tasks that the known nodes, or the bounds of the share and of
+    /// those above it, could never allow.
+    pub(crate) fn could_ever_run(
+        &self,
+        share: ShareId,
+        need: &Amounts,
+        selector: &Selector,
+        tasks: u32,
+        most_on_a_node: u32,
+    ) -> Result<(), Refusal> {
+        self.check_nodes(need, selector, tasks, most_on_a_node)?;
+        self.check_max(share, need, tasks)?;
+        self.check_task_limits(share, tasks)
+    }
+
+    fn check_nodes(
+        &self,
+        need: &Amounts,
+        selector: &Selector,
+        tasks: u32,
+        most_on_a_node: u32,
+    ) -> Result<(), Refusal> {
+        let kinds = self.nodes.matching(selector);
+        let slots_in = |capacity: &Vector| {
+            let counts = need.iter().filter_map(|(name, &asked)| {
+                self.catalog.amount_of(capacity, name).checked_div(asked)
+            });
+            counts.min().unwrap_or(0).min(most_on_a_node.into())
+        };
+        let slots: u64 = kinds
+            .clone()
+            .map(|it| slots_in(&it.kind.capacity) * it.known)
+            .sum();
+        if slots > 0 {
+            if slots < tasks.into() {
+                return Err(Refusal::GangDoesNotPack { tasks, slots });
+            }
+            return Ok(());
+        }
+
+        // Not even one task fits, and the rest finds the most useful way to say so.
+        if self.nodes.list.is_empty() {
+            return Err(Refusal::NoNodes);
+        }
+        for (name, &asked) in need {
+            let sizes = kinds
+                .clone()
+                .map(|it| self.catalog.amount_of(&it.kind.capacity, name));
+            let Some(largest) = sizes.max() else {
+                return Err(Refusal::NoNodeHasLabels(selector.labels.clone()));
+            };
+            if asked > largest {
+                return Err(Refusal::FitsNoNode {
+                    resource: name.clone(),
+                    asked,
+                    largest,
+                });
+            }
+        }
+        Err(Refusal::FitsNoNodeAtOnce(need.clone()))
+    }
+
+    fn check_max(&self, share: ShareId, need: &Amounts, tasks: u32) -> Result<(), Refusal> {
+        let asked = |resource| {
+            let each = need.get(&self.catalog.name(resource));
+            each.map_or(0, |each| each.saturating_mul(tasks.into()))
+        };
+        match self.over_max(share, |_, resource| asked(resource)) {
+            Some((group, resource, max)) => Err(Refusal::OverMax {
+                group: self.tree.group_name(group),
+                resource: self.catalog.name(resource),
+                asked: asked(resource),
+                max,
+            }),
+            None => Ok(()),
+        }
+    }
+
+    fn check_task_limits(&self, share: ShareId, tasks: u32) -> Result<(), Refusal> {
+        let shares = &self.tree.shares;
+        let of_groups = self.tree.path(share).map(|id| (id, shares[id].max_running));
+        let of_user = (share, shares[share].max_running_per_user);
+        for (id, limit) in of_groups.chain([of_user]) {
+            if let Some(limit) = limit
+                && limit < tasks.into()
+            {
+                let group = self.tree.group_name(id);
+                return Err(Refusal::OverTaskLimit {
+                    group,
+                    tasks,
+                    limit,
+                });
+            }
+        }
+        Ok(())
+    }
+
+    /// Refuses a gang of more tiny tasks than one user may run on all the nodes together.
+    fn check_tiny_gang(&self, ask: &Ask) -> Result<(), Refusal> {
+        let cpu = ask.resources.get("cpu").copied().unwrap_or(0);
+        let Some(tasks) = ask.gang.filter(|_| cpu < TINY_BELOW_CPU) else {
+            return Ok(());
+        };
+        let nodes = self.nodes.list.iter();
+        let limits = nodes.map(|node| node.tiny_tasks.limit.unwrap_or(u64::MAX));
+        let slots = limits.fold(0, u64::saturating_add);
+        if slots < tasks.into() {
+            return Err(Refusal::GangDoesNotPack { tasks, slots });
+        }
+        Ok(())
+    }
+}
