@@ -24,6 +24,7 @@ use crate::tree::{ShareId, Tree};
 use crate::types::{
     Amounts, Effects, GrantId, GroupStatus, Input, Labels, NodeId, Refusal, RequestId, Time,
 };
+use crate::usage::PastUse;
 use crate::vector::Vector;
 use crate::waits::Waits;
 
