@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+import weir_cluster as weir
 from harness.fixtures import Fleet, refused, skip_without
 from harness.hosts import eventually
 
@@ -204,6 +205,48 @@ def test_a_released_supervisor_finishes_its_task_and_is_then_replaced(site, rele
     assert len(later) == 2 and old not in later
     assert fleet.cluster.logs(job, task=1).split() == [str(number) for number in range(1, 1001)]
     eventually(lambda: int(old) not in node.processes())
+
+
+@pytest.mark.parametrize("has_soft_limits", [False, True])
+def test_a_released_supervisor_is_given_no_launch_that_it_would_get_wrong(
+    site, released, monkeypatch, has_soft_limits
+):
+    if not has_soft_limits:
+        # The released package sent no limits.
+        monkeypatch.setattr("weir_cluster._fields.SOFT_LIMITS_VARIABLE", "NO_LIMITS")
+    fleet = Fleet(site, 0)
+    node = site.add("n1")
+    node.run(released, "agent", "--join", fleet.token, "--detach", "--cpus", 1)
+    job = fleet.cluster.open_job(cwd=site.folder)
+    request = job.request(1)
+    grant = request.next_grant(timeout=30)
+    script = "echo $PPID $WEIR_SOFT_LIMITS >> parents; while [ ! -e go ]; do sleep 0.02; done"
+    command = ["sh", "-c", script]
+    job.launch(grant, command)
+    eventually(lambda: fleet.lines("parents"))
+    node.kill("agent")
+    node.weir("agent", "--detach")
+
+    # Only the first of these brings the program, and the second must not get past its refusal.
+    tasks = [job.launch(grant, command), job.launch(grant, command)]
+    fleet.touch("go")
+    ends = (
+        event
+        for event in job.events(timeout=30)
+        if isinstance(event, weir.Exited | weir.Unstarted) and event.task in tasks
+    )
+    expected = weir.Unstarted if has_soft_limits else weir.Exited
+    assert [type(next(ends)) for _ in tasks] == [expected, expected]
+
+    if has_soft_limits:
+        job.give_back(grant)
+        assert request.next_grant(timeout=30).run(command).exit_code == 0
+        old, new = (line.split() for line in fleet.lines("parents"))
+        # The old supervisor passed the limits on as a variable, and the new one takes them out.
+        assert len(old) == 2 and len(new) == 1 and old[0] != new[0]
+    else:
+        assert len(set(fleet.lines("parents"))) == 1
+    job.close()
 
 
 def test_a_released_manager_can_use_a_new_agent(site, released):

@@ -51,7 +51,8 @@ impl Folder {
         self.remember("name", nix::unistd::gethostname()?.to_string_lossy().into())
     }
 
-    /// Journals are not synced, so they are whole only within one boot, and only while this folder lasts.
+    /// Journals are not synced, so they are whole only within one boot, and only while this folder
+    /// lasts.
     pub fn incarnation(&self) -> io::Result<String> {
         let folder = self.remember("id", format!("{:016x}", fastrand::u64(..)))?;
         // A copy of the folder has another inode, and a copy of the machine another id.
@@ -105,7 +106,8 @@ impl Folder {
             .open(self.path.join(SUPERVISOR_LOG))
     }
 
-    /// Supervisors keep the log open, so one that has grown too long is copied aside and emptied in place.
+    /// Supervisors keep the log open, so one that has grown too long is copied aside and emptied in
+    /// place.
     pub fn trim_supervisor_log(&self) {
         let path = self.path.join(SUPERVISOR_LOG);
         if fs::metadata(&path).is_ok_and(|about| about.len() > MAX_SUPERVISOR_LOG_BYTES) {
@@ -169,8 +171,8 @@ fn whole_frames(mut bytes: Bytes) -> Bytes {
     bytes
 }
 
-/// The jobs that have begun no new file of output for this long. A time in the future says nothing of a job's age, so
-/// such a job is listed too.
+/// The jobs that have begun no new file of output for this long. A time in the future says nothing
+/// of a job's age, so such a job is listed too.
 pub fn jobs_older_than(logs: &Path, age: Duration) -> Vec<JobId> {
     let is_old = |entry: &fs::DirEntry| {
         let modified = entry.metadata().and_then(|about| about.modified());

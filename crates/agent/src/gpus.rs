@@ -1,4 +1,5 @@
-//! The node's GPUs: which there are, whether anything runs on them, and how a task is shown its own.
+//! The node's GPUs: which there are, whether anything runs on them, and how a task is shown its
+//! own.
 
 use std::fs;
 use std::path::Path;
@@ -35,7 +36,8 @@ pub struct Gpus {
 }
 
 impl Gpus {
-    /// A count that is declared takes the first of those detected, or if there are too few, plain numbers.
+    /// A count that is declared takes the first of those detected, or if there are too few, plain
+    /// numbers.
     pub fn detect(declared: Option<u64>) -> Result<Self, Error> {
         if let Some(count) = declared.filter(|&count| count > MAX_GPUS_ON_A_NODE) {
             let hint = format!("declare at most {MAX_GPUS_ON_A_NODE}");
@@ -172,7 +174,8 @@ fn list_nvidia(nvml: &Nvml) -> Result<Vec<Gpu>, NvmlError> {
             is_in_use: processes > 0,
         })
     };
-    // A GPU that has fallen off the bus gives either of the first two. A container may hide one by the third.
+    // A GPU that has fallen off the bus gives either of the first two. A container may hide one by
+    // the third.
     let is_gone = |asked: &Result<_, _>| {
         matches!(
             asked,

@@ -16,17 +16,18 @@ use weir_protocol::agent::{
     CallId, Condition, FromAgent, GrantId, GrantState, Launch, Order, Program, TaskSpec, Terms,
     ToAgent, decode, encode,
 };
+use weir_protocol::supervisor::VERSION;
 use weir_protocol::units::{CPU, GPU, MEM};
 use weir_protocol::{NodeGrant, Resources};
 
 use crate::Agent;
+use crate::cgroups::Limits;
 use crate::gpus::Gpu;
 use crate::health::Health;
 use crate::journal::Replay;
-use crate::link::{self, Binding, Command};
+use crate::link::{Binding, Command};
 use crate::process_tree::kill_orphans;
 use crate::slot::{Event, Slot, SlotId};
-use crate::supervisor::Limits;
 
 /// Starting a supervisor takes a millisecond, so this many are kept for the next grants.
 const MAX_IDLE_SLOTS: usize = 128;
@@ -43,8 +44,18 @@ struct Grant {
     /// Launches that have been neither finished nor handed back.
     open: BTreeSet<u32>,
     released: bool,
-    /// Its supervisor is of an older release.
-    is_outdated: bool,
+    /// A launch has been refused for the supervisor's version. That launch may have brought the
+    /// program, so the launches behind it are refused too.
+    refuses_launches: bool,
+}
+
+impl Grant {
+    /// One of the grant's GPUs that is not among those present.
+    fn lost_gpu(&self, present: &[Gpu]) -> Option<&String> {
+        self.gpus
+            .iter()
+            .find(|&name| present.iter().all(|gpu| gpu.name != *name))
+    }
 }
 
 /// After a crash, a grant that has ended may name a GPU that another has by now.
@@ -91,7 +102,8 @@ impl<'a> Grants<'a> {
         }
     }
 
-    /// Reads a journal. If its supervisor died under a task, the task's processes are gone on return.
+    /// Reads a journal. If its supervisor died under a task, the task's processes are gone on
+    /// return.
     async fn replay(&self, id: SlotId) -> io::Result<Option<Replay>> {
         let Some(mut replay) = Replay::read(&self.agent.folder.journal(id))? else {
             return Ok(None);
@@ -116,18 +128,17 @@ impl<'a> Grants<'a> {
             .await
             .unwrap_or_else(|cause| Err(cause.to_string()));
         let Ok(gpus) = &mut self.gpus else { return };
-        gpus.iter_mut()
-            .for_each(|gpu| gpu.is_in_use &= !is_granted(&self.grants, gpu));
+        for gpu in gpus.iter_mut() {
+            if is_granted(&self.grants, gpu) {
+                gpu.is_in_use = false;
+            }
+        }
         for grant in self.grants.values().filter(|grant| !grant.open.is_empty()) {
-            let gone = grant
-                .gpus
-                .iter()
-                .find(|name| gpus.iter().all(|gpu| gpu.name != **name));
-            if let Some((name, slot)) = gone.zip(self.slots.get(&grant.slot)) {
-                slot.send(Command::Fail(format!(
-                    "its GPU {name} has gone from {}",
-                    self.agent.name
-                )));
+            if let Some(name) = grant.lost_gpu(gpus)
+                && let Some(slot) = self.slots.get(&grant.slot)
+            {
+                let cause = format!("its GPU {name} has gone from {}", self.agent.name);
+                slot.send(Command::Fail(cause));
             }
         }
     }
@@ -270,7 +281,8 @@ impl<'a> Grants<'a> {
         host: Option<GrantId>,
         user: Option<String>,
     ) -> io::Result<()> {
-        // An idle supervisor exits when the agent goes. The manager repeats a grant once it has its exits.
+        // An idle supervisor exits when the agent goes. The manager repeats a grant once it has its
+        // exits.
         if self
             .grants
             .get(&id)
@@ -310,7 +322,7 @@ impl<'a> Grants<'a> {
         })?;
         self.slots[&slot].wake();
         self.slots[&slot].send(Command::Bind(Box::new(Binding {
-            version: link::VERSION,
+            version: VERSION,
             grant: id,
             host,
             has_own_gpus: wanted > 0,
@@ -347,13 +359,14 @@ impl<'a> Grants<'a> {
                 borrows_from: host.filter(|_| wanted > 0),
                 open: BTreeSet::new(),
                 released: false,
-                is_outdated: false,
+                refuses_launches: false,
             },
         );
         Ok(())
     }
 
-    /// A grant's cgroup is there once its journal has a start. It is late only if the grant is a moment old.
+    /// A grant's cgroup is there once its journal has a start. It is late only if the grant is a
+    /// moment old.
     async fn await_start(&self, id: GrantId) {
         let Some(journal) = self
             .grants
@@ -374,7 +387,8 @@ impl<'a> Grants<'a> {
         }
     }
 
-    /// What a grant was bound to, and some of its GPUs that no other inside it has, or if none are wanted, all.
+    /// What a grant was bound to, and some of its GPUs that no other inside it has, or if none are
+    /// wanted, all.
     fn part_of(&self, id: GrantId, wanted: usize) -> io::Result<(Binding, Vec<String>)> {
         let host = self
             .grants
@@ -406,33 +420,37 @@ impl<'a> Grants<'a> {
         Ok(id)
     }
 
+    /// Gives an order to the grant's supervisor, or else refuses it.
     fn pass_on(&mut self, id: GrantId, order: Order) {
-        let is_there = |name: &String| {
-            self.gpus
-                .iter()
-                .all(|gpus| gpus.iter().any(|gpu| gpu.name == *name))
+        let grant = self.grants.get_mut(&id).filter(|grant| !grant.released);
+        let Some(grant) = grant else {
+            return self.refuse(id, order);
         };
-        let has_its_gpus =
-            |grant: &Grant| !self.agent.gpus.has_any() || grant.gpus.iter().all(is_there);
-        let is_launch = matches!(order, Order::Launch { .. });
-        // A refusal recalls the grant, and so retires an outdated supervisor once its task has ended. An outside job
-        // manager's grant is spared, as a recall would put a deadline on its running task.
-        let is_batch = matches!(&order, Order::Launch { tasks, .. } if tasks.iter().all(|task| task.own.is_none()));
-        let may_launch = |grant: &Grant| has_its_gpus(grant) && !(grant.is_outdated && is_batch);
-        let grant = self
-            .grants
-            .get_mut(&id)
-            .filter(|grant| !grant.released && (!is_launch || may_launch(grant)));
-        if let Some((slot, grant)) =
-            grant.and_then(|grant| Some((self.slots.get(&grant.slot)?, grant)))
-        {
-            if let Order::Launch { tasks, .. } = &order {
-                grant.open.extend(tasks.iter().map(|task| task.launch));
+        let Some(slot) = self.slots.get(&grant.slot) else {
+            return self.refuse(id, order);
+        };
+        let is_understood = slot.understands(&order);
+        if let Order::Launch { tasks, .. } = &order {
+            // A refusal recalls the grant, and so retires an old supervisor once its task has
+            // ended. An outside job manager's grant is spared where it can be, as a recall would
+            // put a deadline on its running task.
+            let is_batch = tasks.iter().all(|task| task.own.is_none());
+            if !is_understood || (slot.is_outdated() && is_batch) {
+                grant.refuses_launches = true;
             }
-            slot.send(Command::Order(order));
-        } else {
-            self.refuse(id, order);
+            let has_lost_gpu = self.agent.gpus.has_any()
+                && self
+                    .gpus
+                    .as_ref()
+                    .is_ok_and(|gpus| grant.lost_gpu(gpus).is_some());
+            if grant.refuses_launches || has_lost_gpu {
+                return self.refuse(id, order);
+            }
+            grant.open.extend(tasks.iter().map(|task| task.launch));
+        } else if !is_understood {
+            return self.refuse(id, order);
         }
+        slot.send(Command::Order(order));
     }
 
     fn take_program_piece(&mut self, bytes: &[u8], is_last: bool) {
@@ -502,7 +520,8 @@ impl<'a> Grants<'a> {
             .spawn(async move { drop(events.send(Event::Reports(vec![report.await])).await) });
     }
 
-    /// Whatever still runs in a released grant is killed, and its GPUs stay taken until it has gone.
+    /// Whatever still runs in a released grant is killed, and its GPUs stay taken until it has
+    /// gone.
     fn release(&mut self, id: GrantId) {
         if self
             .grants

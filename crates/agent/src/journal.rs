@@ -1,5 +1,5 @@
-//! A supervisor's record of one grant. A start is written before the task is spawned, so a launch that the
-//! journal lacks is known never to have run (R8).
+//! A supervisor's record of one grant. A start is written before the task is spawned, so a launch
+//! that the journal lacks is known never to have run (R8).
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -52,7 +52,8 @@ impl Journal {
         self.flush()
     }
 
-    /// Keeps an entry for the next `append` or `flush`. One task's end and the next one's start then cost one write.
+    /// Keeps an entry for the next `append` or `flush`. One task's end and the next one's start
+    /// then cost one write.
     pub fn defer(&mut self, entry: &Entry) {
         self.deferred.extend(encode(entry));
     }
@@ -71,7 +72,8 @@ impl Journal {
             .inspect_err(|_| self.torn = true)
     }
 
-    /// Notes that the manager has recorded the exits below `first_open`, and now and then drops them from the file.
+    /// Notes that the manager has recorded the exits below `first_open`, and now and then drops
+    /// them from the file.
     pub fn settle(&mut self, first_open: Launch, path: &Path) -> io::Result<()> {
         self.append(&Entry::Settled(first_open))?;
         if self.growth < REWRITE_AFTER_BYTES {
@@ -81,14 +83,16 @@ impl Journal {
         self.rewrite(path)
     }
 
-    /// The agent may read the journal at any moment, so the new one takes its place only once it is whole.
+    /// The agent may read the journal at any moment, so the new one takes its place only once it is
+    /// whole.
     fn rewrite(&mut self, path: &Path) -> io::Result<()> {
         let Some(replay) = Replay::read(path)? else {
             return Ok(());
         };
         let mut entries = vec![Entry::Bound(replay.binding, replay.supervisor)];
         entries.extend(replay.state.exits.into_iter().map(Entry::Ended));
-        // The time of the last start is kept even if no task runs, as it shows that the grant has been used.
+        // The time of the last start is kept even if no task runs, as it shows that the grant has
+        // been used.
         entries.push(Entry::Started(
             replay.state.running.unwrap_or_default(),
             replay.started,

@@ -1,4 +1,5 @@
-//! The node's lease (R8). The agent writes its end to a file, where supervisors find it even if the agent has died.
+//! The node's lease (R8). The agent writes its end to a file, where supervisors find it even if the
+//! agent has died.
 
 use std::fs::File;
 use std::io;

@@ -1,7 +1,8 @@
 //! The agent holds a node's grants and runs tasks in them.
 //!
-//! It keeps no state of its own. Each grant has a supervisor, a small process that starts the tasks, outlives
-//! the agent and keeps a journal. On every connection the agent reads those journals and tells the manager.
+//! It keeps no state of its own. Each grant has a supervisor, a small process that starts the
+//! tasks, outlives the agent and keeps a journal. On every connection the agent reads those
+//! journals and tells the manager.
 
 mod cgroups;
 mod detect;
@@ -20,6 +21,7 @@ mod session;
 mod shutdown;
 mod slot;
 pub mod supervisor;
+mod supervisor_processes;
 mod systemd;
 
 use std::convert::Infallible;
@@ -71,7 +73,7 @@ impl Agent {
         let count = declared.whole_gpus()?;
         let gpus = Gpus::detect(declared.0.remove(GPU).map(|_| count))?.into();
         oom_score::protect_daemon();
-        let cgroups = Cgroups::prepare(folder);
+        let cgroups = Cgroups::prepare(folder, supervisor::can_spawn_into_cgroups);
         cgroups::sweep::remove_abandoned(cgroups.base());
         let resources = detect::complete(declared, cgroups.base());
         if let Err(cause) = systemd::keep_shared_memory_at_logout() {
@@ -107,7 +109,8 @@ impl Agent {
             .map_err(|cause| Error::system("stop the tasks", cause))
     }
 
-    /// Serves the manager, dialling again whenever the connection breaks. Returns only if it is refused.
+    /// Serves the manager, dialling again whenever the connection breaks. Returns only if it is
+    /// refused.
     pub async fn run(
         &self,
         manager: &Connector,
@@ -182,8 +185,8 @@ pub fn set_name(folder: &Path, name: &str) -> Result<(), Error> {
     weir_client::write_private(&folder.join("name"), name.as_bytes())
 }
 
-/// Closes the files that this process inherited, so that it and its children do not hold its starter's pipes
-/// and locks open. It must be called before anything opens a file.
+/// Closes the files that this process inherited, so that it and its children do not hold its
+/// starter's pipes and locks open. It must be called before anything opens a file.
 pub fn close_inherited_files() -> std::io::Result<()> {
     let entries = std::fs::read_dir("/proc/self/fd")?;
     let files: Vec<i32> = entries

@@ -1,25 +1,24 @@
-//! What the agent tells a supervisor. The supervisor answers in the manager's protocol, with batches of
-//! `FromAgent`; its first batch on a connection is empty, and says that its journal is up to date. Between batches
-//! it may send `Unkept` output.
+//! What the agent tells a supervisor. The supervisor answers in the manager's protocol, with
+//! batches of `FromAgent`; its first batch on a connection is empty, and says that its journal is
+//! up to date. Between batches it may send `Unkept` output.
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use tokio_util::codec::LengthDelimitedCodec;
 use weir_protocol::agent::{GrantId, LogId, MAX_MESSAGE_BYTES, Order};
+use weir_protocol::supervisor::{self, FIRST_VERSION, Version};
 use weir_protocol::text::OsText;
 
-use crate::cgroups::Cgroup;
-use crate::supervisor::Limits;
+use crate::cgroups::{Cgroup, Limits};
 
-/// It is raised when supervisors learn something that tasks should not go without. Those of 0.1.0 count as 0.
-pub const VERSION: u32 = 1;
-
-/// A supervisor outlives upgrades, so a new field needs a default, and an old supervisor will not act on it.
+/// A grant, and the terms on which its tasks run. An agent sends it only to a supervisor that it
+/// started itself, so that no field is ignored. The supervisor copies it to its journal, where a
+/// later agent reads it, so a new field needs a default.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Binding {
-    /// In a journal, it is the supervisor's version, as one from before this field drops it.
-    #[serde(default)]
-    pub version: u32,
+    /// The supervisor's version, which it announces by way of its journal.
+    #[serde(default = "first_version")]
+    pub version: Version,
     pub grant: GrantId,
     #[serde(default)]
     pub host: Option<GrantId>,
@@ -48,6 +47,10 @@ pub struct Binding {
     pub open_files: u64,
 }
 
+fn first_version() -> Version {
+    FIRST_VERSION
+}
+
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Command {
     Bind(Box<Binding>),
@@ -56,6 +59,17 @@ pub enum Command {
     Fail(String),
     /// The manager has recorded every exit, so the journal can go.
     Release,
+}
+
+impl Command {
+    /// The least version of a supervisor that acts on all of this command.
+    pub fn least_version(&self) -> Version {
+        match self {
+            Self::Bind(_) => supervisor::VERSION,
+            Self::Order(order) => supervisor::least_version(order),
+            Self::Fail(_) | Self::Release => 1,
+        }
+    }
 }
 
 /// Frames of an attached task that are not in its file, for the agent to give to the task's reader.
@@ -70,4 +84,24 @@ pub fn codec() -> LengthDelimitedCodec {
     LengthDelimitedCodec::builder()
         .max_frame_length(MAX_MESSAGE_BYTES)
         .new_codec()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+    use weir_protocol::agent::{decode, encode};
+
+    use super::*;
+
+    #[test]
+    fn a_journal_of_the_first_release_counts_as_version_1() {
+        let written = json!({
+            "grant": 1, "token": "t", "gpus": [], "gpu_variables": [], "max_output": 1,
+            "cgroup": {"is_v2": false}, "limits": {"cpu": 0, "memory": 0, "processes": 1},
+            "lease": "/lease", "node": "n", "incarnation": "i", "logs": "/logs", "open_files": 1,
+        });
+        let binding: Binding = decode(&encode(&written)).unwrap();
+        assert_eq!(binding.version, 1);
+        assert!(Command::Bind(binding.into()).least_version() > 1);
+    }
 }

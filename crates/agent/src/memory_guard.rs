@@ -1,11 +1,12 @@
 //! Sees to it that when memory runs out, the task that is furthest over its part goes (R10).
 //!
-//! A task that books memory is held to that by its cgroup. The others share the rest, each with a part in proportion
-//! to its CPUs. Left to itself the kernel would kill the largest process, though a task of many small ones may be the
-//! cause. So while memory is short, a thread here keeps the tasks' `oom_score_adj` in the order of their excess.
+//! A task that books memory is held to that by its cgroup. The others share the rest, each with a
+//! part in proportion to its CPUs. Left to itself the kernel would kill the largest process, though
+//! a task of many small ones may be the cause. So while memory is short, a thread here keeps the
+//! tasks' `oom_score_adj` in the order of their excess.
 //!
-//! The killing is left to the kernel, which alone knows when nothing more can be reclaimed. The task's supervisor
-//! then ends what is left of it.
+//! The killing is left to the kernel, which alone knows when nothing more can be reclaimed. The
+//! task's supervisor then ends what is left of it.
 
 use std::collections::{HashMap, HashSet};
 use std::fs;
@@ -19,21 +20,23 @@ use procfs::{Current, Meminfo};
 use weir_protocol::Resources;
 use weir_protocol::units::{CPU, MEM};
 
-use crate::cgroups::{Cgroup, ancestors, read_number, sum_counters};
+use crate::cgroups::{Cgroup, ancestors, own_memory_limit, read_number, sum_counters};
 use crate::folder::Folder;
 use crate::journal::Entry;
-use crate::{detect, oom_score};
+use crate::oom_score;
 
 /// About how many bytes one CPU can fill in a second. It says how soon free memory could be gone.
 const FILL_RATE: f64 = 4e9;
-/// Memory counts as short when less than one part in this many is free, or what is free could go within `SOON`.
+/// Memory counts as short when less than one part in this many is free, or what is free could go
+/// within `SOON`.
 const SHORT_AT_ONE_IN: u64 = 8;
 const SOON: Duration = Duration::from_millis(100);
 /// A task that overtakes another within this time of the end may be missed.
 const SHORTEST_PAUSE: Duration = Duration::from_millis(10);
 /// A limit can be lowered at any time, so even plenty of free memory is looked at this often.
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
-/// The thread rests this many times as long as it has worked, so that many tasks do not make it take a whole CPU.
+/// The thread rests this many times as long as it has worked, so that many tasks do not make it
+/// take a whole CPU.
 const REST_PER_WORK: u32 = 10;
 
 /// The thread ends when this is dropped.
@@ -125,7 +128,7 @@ impl Watch {
             ),
         };
         let limited = self.enclosing.iter().filter_map(|folder| {
-            let size = detect::own_memory_limit(folder).filter(|&size| size < machine.size)?;
+            let size = own_memory_limit(folder).filter(|&size| size < machine.size)?;
             let cached = sum_counters(folder, "memory.stat", &cache_counters);
             let used = read_number(folder, usage_file)?.saturating_sub(cached);
             Some(Pool {
@@ -176,7 +179,8 @@ impl Watch {
     }
 }
 
-/// Work is measured by this, as time spent waiting for a CPU must not lengthen the rest when the node is busiest.
+/// Work is measured by this, as time spent waiting for a CPU must not lengthen the rest when the
+/// node is busiest.
 fn cpu_time() -> Duration {
     ClockId::CLOCK_THREAD_CPUTIME_ID
         .now()
@@ -184,10 +188,12 @@ fn cpu_time() -> Duration {
         .unwrap_or_default()
 }
 
-/// Every process of the task that is furthest over its part outranks all others, however small it is.
+/// Every process of the task that is furthest over its part outranks all others, however small it
+/// is.
 ///
-/// Each other task is credited with its part, or with what it uses if that is more. The kernel's score of a process
-/// that grows from there passes the others' as it happens, so it need not wait for the next look.
+/// Each other task is credited with its part, or with what it uses if that is more. The kernel's
+/// score of a process that grows from there passes the others' as it happens, so it need not wait
+/// for the next look.
 fn adjustments(shares: &[Share], pool_size: u64) -> Vec<i32> {
     let excess = |share: &Share| share.used.saturating_sub(share.part);
     let greatest = shares

@@ -1,7 +1,8 @@
 //! The `oom_score_adj` that the daemon, the supervisors and new tasks have.
 //!
-//! When memory runs out, the kernel kills the process with the highest score. That is the process's memory in
-//! thousandths of all that there is, plus its adjustment. `memory_guard` refines the adjustments of running tasks.
+//! When memory runs out, the kernel kills the process with the highest score. That is the process's
+//! memory in thousandths of all that there is, plus its adjustment. `memory_guard` refines the
+//! adjustments of running tasks.
 
 use std::fs::{self, File};
 use std::io;
@@ -17,7 +18,8 @@ const ABOVE_DAEMON: i32 = 50;
 pub const UNBOOKED: i32 = 900;
 pub const HIGHEST: i32 = 1000;
 
-/// Makes this process, and the supervisors that it starts, the last that the kernel kills. Only root may.
+/// Makes this process, and the supervisors that it starts, the last that the kernel kills. Only
+/// root may.
 pub fn protect_daemon() {
     if own().is_ok_and(|own| own > DAEMON) {
         let _ = fs::write(OWN_FILE, DAEMON.to_string());
@@ -53,8 +55,9 @@ impl OomScore {
         })
     }
 
-    /// Takes on a task's adjustment, so that the next child inherits it. That costs far less than having each child open
-    /// its own file in /proc. Between quick tasks it is kept, as the supervisor then spends its time on starts anyway.
+    /// Takes on a task's adjustment, so that the next child inherits it. That costs far less than
+    /// having each child open its own file in /proc. Between quick tasks it is kept, as the
+    /// supervisor then spends its time on starts anyway.
     pub fn take_on_a_tasks(&self, books_memory: bool) {
         let lowest = lowest_for_tasks(self.own);
         self.set(if books_memory {

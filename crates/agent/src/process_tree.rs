@@ -1,5 +1,5 @@
-//! Finds and signals a task's processes. Orphans are reparented to the supervisor, so whatever a task
-//! starts stays among its descendants, even in a new session.
+//! Finds and signals a task's processes. Orphans are reparented to the supervisor, so whatever a
+//! task starts stays among its descendants, even in a new session.
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
@@ -11,8 +11,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::cgroups::Cgroup;
 
-/// A process that is still there so long after SIGKILL is stuck in the kernel, as on a hung mount. It will never
-/// run again, and may never go.
+/// A process that is still there so long after SIGKILL is stuck in the kernel, as on a hung mount.
+/// It will never run again, and may never go.
 const UNKILLABLE_AFTER: Duration = Duration::from_secs(5);
 
 /// Pids are reused, but not with the same start time.
@@ -101,7 +101,8 @@ pub fn check_kernel() -> Result<(), weir_protocol::Error> {
         })
 }
 
-/// Kills what a dead supervisor left behind: all in its cgroup, the rest of its session, and their descendants.
+/// Kills what a dead supervisor left behind: all in its cgroup, the rest of its session, and their
+/// descendants.
 pub fn kill_orphans(supervisor: ProcessId, cgroup: &Cgroup) {
     // A cgroup may cease to list a dying process while it still has its files and devices.
     let is_dying = |process: &Process| {
@@ -128,7 +129,8 @@ pub fn kill_orphans(supervisor: ProcessId, cgroup: &Cgroup) {
     }
     loop {
         let all = processes();
-        // A pid is not reused while a session bears its number, so if it has been, nothing was left.
+        // A pid is not reused while a session bears its number, so if it has been, nothing was
+        // left.
         if all
             .iter()
             .any(|stat| stat.pid == supervisor.pid && stat.starttime != supervisor.started)

@@ -1,4 +1,5 @@
-//! Lets this machine's users reach the manager with no set-up. The kernel says who each is, and the node vouches for it.
+//! Lets this machine's users reach the manager with no set-up. The kernel says who each is, and the
+//! node vouches for it.
 
 use std::collections::HashMap;
 use std::convert::Infallible;
@@ -24,8 +25,8 @@ use weir_client::users::{
 use weir_client::{Reached, Route, Stream};
 use weir_protocol::{Code, Error};
 
-/// The manager takes only so many connections from one address that have not yet said whose they are. A burst
-/// therefore waits here, in a queue for each user, so that it delays nobody else.
+/// The manager takes only so many connections from one address that have not yet said whose they
+/// are. A burst therefore waits here, in a queue for each user, so that it delays nobody else.
 const DIALS_AT_ONCE_OF_A_USER: usize = 32;
 
 /// Opens the connections to the manager.
@@ -109,8 +110,8 @@ async fn serve_user(stream: UnixStream, relay: Arc<Relay>) {
 
 impl Relay {
     async fn vouch(&self, request: &Request<Incoming>) -> Result<Vouched, Error> {
-        // Root is an administrator whatever its groups, and must be able to act while the directory is down. A
-        // probe of the manager's health needs no user at all.
+        // Root is an administrator whatever its groups, and must be able to act while the directory
+        // is down. A probe of the manager's health needs no user at all.
         let path = request.uri().path();
         if path == "/healthz" || (self.uid.is_root() && !chooses_a_group(request.method(), path)) {
             let name = if self.uid.is_root() {
@@ -175,7 +176,8 @@ impl Relay {
     }
 }
 
-/// The body of the manager's answer, which may come long after its head. It breaks off if that manager stops leading.
+/// The body of the manager's answer, which may come long after its head. It breaks off if that
+/// manager stops leading.
 struct AnswerBody {
     body: Incoming,
     replaced: Pin<Box<dyn Future<Output = Error> + Send>>,

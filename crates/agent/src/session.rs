@@ -88,7 +88,8 @@ pub async fn kill_tasks(agent: &Agent) -> std::io::Result<()> {
     Ok(())
 }
 
-/// While there is no manager, kills what supervisors leave behind as they die, which no lease would stop.
+/// While there is no manager, kills what supervisors leave behind as they die, which no lease would
+/// stop.
 pub async fn watch_supervisors(agent: &Agent) -> std::convert::Infallible {
     loop {
         let (sender, mut events) = mpsc::channel(EVENT_QUEUE);
@@ -187,7 +188,8 @@ pub async fn run(
                 heard_at += began.elapsed();
                 let keep = Duration::from_micros(grants.terms.keep_output);
                 if swept_at.is_none_or(|at| at.elapsed() >= (keep / 2).min(LONGEST_SWEEP_PAUSE)) {
-                    // The first offer has every job, as some may have been purged while the node was away.
+                    // The first offer has every job, as some may have been purged while the node
+                    // was away.
                     grants.offer_old_output(if swept_at.is_none() { Duration::ZERO } else { keep });
                     swept_at = Some(Instant::now());
                 }

@@ -1,7 +1,7 @@
 //! Stops the node's tasks when its machine shuts down.
 //!
-//! Tasks outlive the agent's unit, so systemd would otherwise signal them last of all, when the network and its file
-//! systems have gone and no checkpoint can be saved.
+//! Tasks outlive the agent's unit, so systemd would otherwise signal them last of all, when the
+//! network and its file systems have gone and no checkpoint can be saved.
 
 use std::fs::File;
 use std::io;
@@ -67,8 +67,8 @@ async fn stop_task(folder: &Folder, slot: SlotId) -> io::Result<()> {
     let stopped = tokio::time::timeout(LONGEST_WAIT, stop)
         .await
         .unwrap_or_else(|late| Err(late.into()));
-    // How the task took the signal says nothing about its work. With no exit in the journal, it is reported as lost
-    // with its node, and runs again if it has retries.
+    // How the task took the signal says nothing about its work. With no exit in the journal, it is
+    // reported as lost with its node, and runs again if it has retries.
     if let Some(length) = length_before {
         journal.set_len(length)?;
     }

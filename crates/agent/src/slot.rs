@@ -9,16 +9,16 @@ use bytes::Bytes;
 use futures_util::{SinkExt, StreamExt};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use procfs::process::{FDTarget, Process, all_processes};
 use tokio::net::UnixStream;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio_util::codec::Framed;
-use weir_protocol::agent::{FromAgent, decode, encode_in_parts};
+use weir_protocol::agent::{FromAgent, Order, decode, encode_in_parts};
+use weir_protocol::supervisor::{FIRST_VERSION, VERSION, Version, least_version};
 
 use crate::folder::Folder;
 use crate::link::{Command, codec};
-use crate::supervisor;
+use crate::supervisor_processes;
 
 pub type SlotId = u64;
 pub type Connection = Framed<UnixStream, tokio_util::codec::LengthDelimitedCodec>;
@@ -35,10 +35,13 @@ pub struct Slot {
     commands: mpsc::UnboundedSender<Command>,
     /// It is known if the supervisor was started during this connection to the manager.
     pid: Option<Pid>,
+    /// An adopted supervisor counts as the oldest, until its journal has been read.
+    pub version: Version,
 }
 
 impl Slot {
-    /// Starts a supervisor, with its listening socket as standard input and its journal as standard output.
+    /// Starts a supervisor, with its listening socket as standard input and its journal as standard
+    /// output.
     pub fn start(
         folder: &Folder,
         id: SlotId,
@@ -53,7 +56,10 @@ impl Slot {
         let stream = BlockingStream::connect(folder.socket(id))?;
         // This path holds even after the program's file has been replaced by an upgrade.
         let mut command = tokio::process::Command::new("/proc/self/exe");
-        command.arg0(supervisor::NAME).env_clear().current_dir("/");
+        command
+            .arg0(supervisor_processes::NAME)
+            .env_clear()
+            .current_dir("/");
         command
             .stdin(OwnedFd::from(listener))
             .stdout(journal)
@@ -63,11 +69,13 @@ impl Slot {
         let connection = Framed::new(UnixStream::from_std(stream)?, codec());
         Ok(Self {
             pid,
+            version: VERSION,
             ..Self::serve(folder, id, connection, false, events, tasks)
         })
     }
 
-    /// Dials a supervisor from an earlier connection, if it still lives. It greets once it has let go of that.
+    /// Dials a supervisor from an earlier connection, if it still lives. It greets once it has let
+    /// go of that.
     pub async fn dial(folder: &Folder, id: SlotId) -> io::Result<Option<Connection>> {
         match UnixStream::connect(folder.socket(id)).await {
             Err(cause)
@@ -90,29 +98,12 @@ impl Slot {
     /// Kills a supervisor that does not answer. It is known by the journal that it has open.
     pub fn kill(id: SlotId) {
         let journal = format!("slots/{id}");
-        let is_it = |process: &Process| {
-            let is_supervisor = process
-                .stat()
-                .is_ok_and(|stat| stat.comm == supervisor::NAME);
-            let is_journal =
-                |target| matches!(target, FDTarget::Path(path) if path.ends_with(&journal));
-            is_supervisor
-                && process
-                    .fd()
-                    .into_iter()
-                    .flatten()
-                    .flatten()
-                    .map(|file| file.target)
-                    .any(is_journal)
-        };
-        for process in all_processes()
-            .into_iter()
-            .flatten()
-            .flatten()
-            .filter(is_it)
-        {
-            // It may have exited since.
-            let _ = kill(Pid::from_raw(process.pid), Signal::SIGKILL);
+        for process in supervisor_processes::all() {
+            let paths = supervisor_processes::open_paths(&process);
+            if paths.iter().any(|path| path.ends_with(&journal)) {
+                // The process may have exited since.
+                let _ = kill(Pid::from_raw(process.pid), Signal::SIGKILL);
+            }
         }
     }
 
@@ -162,11 +153,12 @@ impl Slot {
         Self {
             commands,
             pid: None,
+            version: FIRST_VERSION,
         }
     }
 
-    /// Only a supervisor that this connection started is given another grant. One that was adopted may be of an older
-    /// release, or have a task's unkillable process.
+    /// Only a supervisor that this connection started is given another grant. One that was adopted
+    /// may be of an older release, or have a task's unkillable process.
     pub fn is_reusable(&self) -> bool {
         self.pid.is_some()
     }
@@ -179,8 +171,27 @@ impl Slot {
         }
     }
 
+    /// Whether the supervisor is of an older release than the agent.
+    pub fn is_outdated(&self) -> bool {
+        self.version < VERSION
+    }
+
+    /// Whether the supervisor would act on all of an order. A current one does, so the order is
+    /// then not searched.
+    pub fn understands(&self, order: &Order) -> bool {
+        !self.is_outdated() || least_version(order) <= self.version
+    }
+
+    /// Sends a command, unless the supervisor is too old for it.
     pub fn send(&self, command: Command) {
-        // If it has died, its journal will show what it never started.
+        if self.is_outdated() && command.least_version() > self.version {
+            tracing::error!(
+                version = self.version,
+                "a supervisor is too old for a command"
+            );
+            return;
+        }
+        // If the supervisor has died, its journal will show what it never started.
         let _ = self.commands.send(command);
     }
 }

@@ -103,7 +103,8 @@ impl ServiceManager {
             name,
         ]);
         command.arg("--property=Delegate=yes");
-        // At shutdown the order is reversed: the agent stops the tasks, then the scope goes, and then their mounts.
+        // At shutdown the order is reversed: the agent stops the tasks, then the scope goes, and
+        // then their mounts.
         command
             .arg("--property=After=remote-fs.target")
             .arg(format!("--property=Before={agent_unit}"));
@@ -116,8 +117,8 @@ impl ServiceManager {
     }
 }
 
-/// Starts a process that does nothing, and ends when this one does. Returns its pid once it runs, and so once any
-/// `wrapper` has done its work.
+/// Starts a process that does nothing, and ends when this one does. Returns its pid once it runs,
+/// and so once any `wrapper` has done its work.
 pub fn start_keeper(wrapper: Option<Command>) -> io::Result<i32> {
     let mut command = match wrapper {
         Some(mut wrapper) => {
@@ -148,8 +149,8 @@ pub fn start_keeper(wrapper: Option<Command>) -> io::Result<i32> {
     Ok(keeper.id() as i32)
 }
 
-/// By default, logind deletes a user's shared memory and semaphores when that user's last session on the machine
-/// ends, whatever tasks still use them. This turns that off until the next boot.
+/// By default, logind deletes a user's shared memory and semaphores when that user's last session
+/// on the machine ends, whatever tasks still use them. This turns that off until the next boot.
 pub fn keep_shared_memory_at_logout() -> io::Result<()> {
     let drop_in = Path::new(LOGIND_DROP_IN);
     if !is_running() || !geteuid().is_root() || drop_in.exists() {

@@ -10,22 +10,15 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use utoipa::IntoParams;
 
-use crate::connection::{Connection, garbled};
+use crate::connection::Connection;
+use crate::failure::garbled;
+use crate::url::{query, segment};
 use crate::{Connector, Home, Key, Remote};
 use weir_protocol::admin::*;
 use weir_protocol::output::{NEXT_HEADER, Page};
 use weir_protocol::*;
 
 const JOBS_IN_A_PAGE: usize = 1_000;
-
-pub(crate) fn query(fields: &impl Serialize) -> String {
-    serde_urlencoded::to_string(fields).expect("queries are flat")
-}
-
-/// Text as one segment of a path.
-pub(crate) fn segment(text: &str) -> String {
-    percent_encoding::utf8_percent_encode(text, percent_encoding::NON_ALPHANUMERIC).to_string()
-}
 
 /// Checking the whole as text is quicker than checking each string in it.
 fn read<T: DeserializeOwned>(body: &[u8]) -> Result<T, Error> {
@@ -44,7 +37,8 @@ fn next_in<T: DeserializeOwned>(response: &Response<impl Sized>) -> Result<Optio
 #[serde(default)]
 #[into_params(parameter_in = Query)]
 pub struct AttachQuery {
-    /// Send the answer's head as soon as the job has started. Its body follows when the job has ended.
+    /// Send the answer's head as soon as the job has started. Its body follows when the job has
+    /// ended.
     #[param(required = false)]
     pub announce_start: bool,
 }
@@ -53,8 +47,9 @@ pub struct AttachQuery {
 #[serde(default)]
 #[into_params(parameter_in = Query)]
 pub struct WaitQuery {
-    /// How many seconds ago the caller began to wait. With it, the failures in the answer are noted as reported, and
-    /// `all` leaves out those that had been reported before then, and before the caller's latest submission.
+    /// How many seconds ago the caller began to wait. With it, the failures in the answer are noted
+    /// as reported, and `all` leaves out those that had been reported before then, and before the
+    /// caller's latest submission.
     #[param(minimum = 0)]
     pub began_ago: Option<f64>,
 }
@@ -228,8 +223,9 @@ impl Client {
         let submitted = self
             .write(Method::POST, "/v1/jobs", Some(key), submission)
             .await;
-        // During an upgrade the manager may be older than this program, and refuse fields that it does not know.
-        // `wraps` only changes how the job is shown, and a job that is never evicted is never queued again.
+        // During an upgrade the manager may be older than this program, and refuse fields that it
+        // does not know. `wraps` only changes how the job is shown, and a job that is never evicted
+        // is never queued again.
         let is_refused = submitted
             .as_ref()
             .is_err_and(|error| error.code == Code::Invalid);
@@ -362,8 +358,8 @@ impl Client {
             .await
     }
 
-    /// The same, and calls `on_start` once the job has started, unless it has also ended by then. An older manager
-    /// cannot say when that is, so with one it is called at once.
+    /// The same, and calls `on_start` once the job has started, unless it has also ended by then.
+    /// An older manager cannot say when that is, so with one it is called at once.
     pub async fn attach_from_start(
         &mut self,
         id: JobId,

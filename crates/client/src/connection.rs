@@ -1,4 +1,5 @@
-//! HTTP/1.1 over a Unix socket, where the kernel tells each side who the other is, or else over TLS.
+//! HTTP/1.1 over a Unix socket, where the kernel tells each side who the other is, or else over
+//! TLS.
 
 mod patience;
 mod silence;
@@ -16,35 +17,34 @@ use hyper::client::conn::http1::{self, SendRequest};
 use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use nix::unistd::Uid;
-use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::UnixStream;
 
 use self::patience::pause_when_busy;
 pub use self::patience::{Patience, patiently, with_patience};
 use self::silence::Watch;
 pub use self::silence::report_silence_with;
+use crate::failure::{garbled, lost};
 use crate::serving::RequestKind;
-use crate::{Home, MACHINE_SOCKET, Reached, Remote, Route, short_path, users};
+use crate::{Home, Key, MACHINE_SOCKET, Reached, Remote, Route, Stream, short_path, users};
 use weir_protocol::agent::TOKEN_VARIABLE;
 use weir_protocol::limits::SLOWEST_HEAD;
 use weir_protocol::{Code, Error};
 
 pub const KEY_HEADER: &str = "idempotency-key";
-/// Every answer of a manager says here which additions to the API it has. The first release sent no such header.
+/// Every answer of a manager says here which additions to the API it has. The first release sent no
+/// such header.
 pub const REVISION_HEADER: &str = "weir-revision";
 /// Revision 1 added `wraps` and `no_requeue` to a submission, and `announce_start` to `attach`.
 pub const REVISION: u32 = 1;
-/// A brief request that is refused as `busy` is sent this many times, as it may only have met a passing burst.
+/// A brief request that is refused as `busy` is sent this many times, as it may only have met a
+/// passing burst.
 const TRIES_WHEN_BUSY: u32 = 4;
-
-pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
-
-impl<S: AsyncRead + AsyncWrite + Send + Unpin> Stream for S {}
 
 /// Finds the cluster and opens connections to it.
 #[derive(Clone, Debug)]
 pub enum Connector {
-    /// The manager or the agent in a home, or else its login, or else the cluster that this machine belongs to.
+    /// The manager or the agent in a home, or else its login, or else the cluster that this machine
+    /// belongs to.
     Home(Home),
     Remote(Arc<Route>),
 }
@@ -54,7 +54,8 @@ impl Connector {
         Self::Remote(Route::new(remote, None))
     }
 
-    /// Across the network, it also says whom it reached. There the kernel cannot say who we are, and a secret must.
+    /// Across the network, it also says whom it reached. There the kernel cannot say who we are,
+    /// and a secret must.
     pub async fn connect(&self) -> Result<(Box<dyn Stream>, Option<Reached>), Error> {
         self.dial()
             .await
@@ -151,34 +152,6 @@ fn checked(connected: io::Result<UnixStream>, home: &Home) -> Result<Option<Unix
         return Err(Error::new(Code::Forbidden, message, hint));
     }
     Ok(Some(stream))
-}
-
-pub fn lost(cause: impl std::fmt::Display) -> Error {
-    let message = format!("the connection to the cluster broke: {cause}");
-    Error::new(
-        Code::Unavailable,
-        message,
-        "check `weir jobs` before you repeat a submission",
-    )
-}
-
-pub fn garbled(cause: impl std::fmt::Display) -> Error {
-    let hint = "use the same version of weir as the manager does";
-    Error::new(
-        Code::System,
-        format!("the cluster's answer makes no sense: {cause}"),
-        hint,
-    )
-}
-
-/// Makes a write safe to repeat: the cluster acts on a key once, and answers as it did the first time.
-#[derive(Clone, Debug)]
-pub struct Key(pub String);
-
-impl Key {
-    pub fn fresh() -> Self {
-        Self(uuid::Uuid::new_v4().to_string())
-    }
 }
 
 /// Keeps one connection, and opens another after that breaks.

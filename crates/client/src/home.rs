@@ -14,9 +14,11 @@ pub use self::machine::Machine;
 pub(crate) use self::machine::host_name;
 use weir_protocol::{Code, Error};
 
-/// The abstract socket by which a cluster claims this machine. The kernel frees it when the cluster stops.
+/// The abstract socket by which a cluster claims this machine. The kernel frees it when the cluster
+/// stops.
 pub const MACHINE_SOCKET: &str = "\0weir/machine";
-/// Where the usual home belongs to one machine, this folder in it has a home for each of the others.
+/// Where the usual home belongs to one machine, this folder in it has a home for each of the
+/// others.
 const OTHER_MACHINES: &str = "machines";
 
 /// A home has room for one of each. A cluster of one machine counts as a manager.
@@ -116,7 +118,8 @@ impl Home {
         .of_this_machine())
     }
 
-    /// The usual home is often on NFS. The first machine to use it keeps it, and each other gets a folder in it.
+    /// The usual home is often on NFS. The first machine to use it keeps it, and each other gets a
+    /// folder in it.
     fn of_this_machine(self) -> Self {
         let own = Self {
             path: self.file(OTHER_MACHINES).join(machine::folder_name()),
@@ -168,7 +171,8 @@ impl Home {
             let is_elsewhere = !claimant.is_this() && (claimant.shares(&self.path) || is_locked());
             return is_elsewhere.then(|| found(claimant.host, vec![daemon.claim(self), pid_file]));
         }
-        // The first release made no claim. But it left a pid until it stopped, and named its node after its host.
+        // The first release made no claim. But it left a pid until it stopped, and named its node
+        // after its host.
         if daemon == Daemon::Agent || !pid_file.exists() || !machine::is_on_network(&self.path) {
             return None;
         }

@@ -8,15 +8,15 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::task::JoinSet;
 
-use crate::client::{query, segment};
+use crate::url::{query, segment};
 use crate::{Client, Key, patiently};
 use weir_protocol::agent::TASK_TOKEN_VARIABLE;
 use weir_protocol::grants::*;
 use weir_protocol::limits::MAX_EVENT_WAIT_SECONDS;
 use weir_protocol::{Code, Error};
 
-/// Every call rides out a restart of the cluster, and takes effect once. The lease is renewed until this is
-/// dropped, so a job that is not closed ends when its lease does.
+/// Every call rides out a restart of the cluster, and takes effect once. The lease is renewed until
+/// this is dropped, so a job that is not closed ends when its lease does.
 #[derive(Debug)]
 pub struct JobManager {
     pub job: Opened,

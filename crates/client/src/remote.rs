@@ -1,5 +1,5 @@
-//! A cluster across the network: where it is, how to know it, and the secret that lets us in. As one word, this is
-//! what users see as a token.
+//! A cluster across the network: where it is, how to know it, and the secret that lets us in. As
+//! one word, this is what users see as a token.
 
 use std::io::ErrorKind;
 use std::path::Path;
@@ -16,13 +16,13 @@ use rustls::{
     CertificateError, ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme,
 };
 use serde::{Deserialize, Serialize};
-use sha2::{Digest, Sha256};
 use tokio::net::TcpStream;
 use tokio::time::{Instant, timeout_at};
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
-use crate::users::LOOK_UP_FAILED;
+use crate::digest;
+use crate::failure::{NO_LEADER, UNREACHABLE};
 use weir_protocol::{Code, Error};
 
 /// Asking for this name gets the certificate that the manager made for itself.
@@ -31,24 +31,12 @@ const PREFIX: &str = "weir1.";
 const DIAL_TIMEOUT: Duration = Duration::from_secs(4);
 /// How long an address has to itself before the next is tried as well.
 const HEAD_START: Duration = Duration::from_millis(250);
-/// A standby breaks off a handshake that asks for this protocol, so the first to finish is the leader's.
+/// A standby breaks off a handshake that asks for this protocol, so the first to finish is the
+/// leader's.
 const LEADER_PROTOCOL: &[u8] = b"weir-leader";
-const UNREACHABLE: &str = "cannot reach the manager";
-const NO_LEADER: &str = "no manager is leading";
 const FAILOVER_MARK: &str = "+";
 const FAILOVER_HEAD_START: Duration = Duration::from_millis(50);
 const LONGEST_TAKEOVER: Duration = Duration::from_secs(6);
-
-pub fn new_secret() -> String {
-    let mut bytes = [0; 24];
-    getrandom::fill(&mut bytes).expect("Linux always has random bytes");
-    BASE64_URL_SAFE_NO_PAD.encode(bytes)
-}
-
-/// How certificates are pinned and secrets stored. A secret is random, so it needs no slow hash.
-pub fn digest(bytes: impl AsRef<[u8]>) -> String {
-    hex::encode(Sha256::digest(bytes))
-}
 
 #[expect(
     deprecated,
@@ -216,8 +204,8 @@ impl Remote {
         })
     }
 
-    /// With failover, for as long as a takeover may last. Otherwise only while the manager hangs up on the handshake,
-    /// as it does when too many connections come from one address at once.
+    /// With failover, for as long as a takeover may last. Otherwise only while the manager hangs up
+    /// on the handshake, as it does when too many connections come from one address at once.
     async fn keep_dialling(
         &self,
         address: &str,
@@ -281,9 +269,9 @@ impl Remote {
     }
 }
 
-/// A machine that loses power closes nothing, so a request would wait on it for ever. Once it is back, it answers the
-/// next probe with a reset. That is soon enough for a `weir run` to attach again within its lease, and a partition
-/// breaks nothing for about twenty minutes.
+/// A machine that loses power closes nothing, so a request would wait on it for ever. Once it is
+/// back, it answers the next probe with a reset. That is soon enough for a `weir run` to attach
+/// again within its lease, and a partition breaks nothing for about twenty minutes.
 fn keep_alive(stream: &TcpStream) -> nix::Result<()> {
     const PROBE_EVERY_SECONDS: u32 = 10;
     const MOST_PROBES: u32 = 120;
@@ -298,22 +286,6 @@ fn is_hang_up(cause: &std::io::Error) -> bool {
         cause.kind(),
         ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset | ErrorKind::BrokenPipe
     )
-}
-
-/// Whether the request may have got to a manager before this error. A relay passes on only the words.
-pub fn broke_off(error: &Error) -> bool {
-    error.code == Code::Unavailable
-        && ![UNREACHABLE, NO_LEADER, LOOK_UP_FAILED]
-            .iter()
-            .any(|start| error.message.starts_with(start))
-}
-
-/// For giving up on a write that an earlier try may have made.
-pub fn in_doubt(mut error: Error, is_in_doubt: bool) -> Error {
-    if is_in_doubt && !broke_off(&error) {
-        error.hint += "; an earlier try may have been taken, so check `weir jobs` before you repeat a submission";
-    }
-    error
 }
 
 fn no_leader(detail: &str) -> Error {

@@ -7,11 +7,12 @@ use std::time::{Duration, Instant};
 
 use hyper::HeaderMap;
 
-use crate::connection::lost;
+use crate::failure::lost;
 use crate::{Remote, Stream};
 use weir_protocol::Error;
 
-/// With failover, every answer lists the managers' addresses here, the leader's first, with commas between.
+/// With failover, every answer lists the managers' addresses here, the leader's first, with commas
+/// between.
 pub const MANAGERS_HEADER: &str = "weir-managers";
 const MOST_ADDRESSES: usize = 32;
 const PROBE_EVERY: Duration = Duration::from_millis(1500);

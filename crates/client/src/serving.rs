@@ -1,4 +1,5 @@
-//! What the manager and an agent both do with a client's connection: bound how many there are, and how slow.
+//! What the manager and an agent both do with a client's connection: bound how many there are, and
+//! how slow.
 
 mod admission;
 
@@ -29,8 +30,8 @@ use weir_protocol::limits::{
 const PAUSE_AFTER_FAILED_ACCEPT: Duration = Duration::from_millis(100);
 /// What goes wrong at a listener does so many times a second, which must not flood the log.
 const LOG_INTERVAL: Duration = Duration::from_secs(60);
-/// A client hears a refusal only if it has sent its request first. This many refused connections are given this
-/// long for that, and the rest are closed at once, as each holds a file.
+/// A client hears a refusal only if it has sent its request first. This many refused connections
+/// are given this long for that, and the rest are closed at once, as each holds a file.
 const REFUSALS_AT_ONCE: usize = 16;
 const WAIT_FOR_REFUSED_REQUEST: Duration = Duration::from_millis(500);
 
@@ -95,7 +96,8 @@ impl ListenerLog {
     }
 }
 
-/// Gives each connection, with the user that the kernel says is at its other end, a task of its own.
+/// Gives each connection, with the user that the kernel says is at its other end, a task of its
+/// own.
 pub async fn accept_users<F: Future<Output = ()> + Send + 'static>(
     listener: UnixListener,
     service: Service,
@@ -132,7 +134,8 @@ pub async fn accept_users<F: Future<Output = ()> + Send + 'static>(
     }
 }
 
-/// Gives each connection over the network a task of its own, with its share of what strangers may have.
+/// Gives each connection over the network a task of its own, with its share of what strangers may
+/// have.
 pub async fn accept_strangers<S: Send, H, F>(
     listener: TcpListener,
     shake_hands: impl Fn(TcpStream) -> H,

@@ -9,14 +9,14 @@ use nix::errno::Errno;
 use nix::unistd::{Uid, User};
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::directory::LOOK_UP_FAILED;
 pub use self::directory::{group_ids, look_up_groups, look_up_name};
 use weir_protocol::Error;
 
 /// On a request that an agent passes on: its node's secret, and the user that it vouches for.
 pub const NODE_HEADER: &str = "weir-node";
 pub const USER_HEADER: &str = "weir-user";
-/// The name of uid 0 is never looked up, so that an administrator can act while the directory is down.
+/// The name of uid 0 is never looked up, so that an administrator can act while the directory is
+/// down.
 pub const ROOT: &str = "root";
 
 /// A user as the machine that they call from knows them.
@@ -28,7 +28,7 @@ pub struct Vouched {
 
 impl Vouched {
     pub fn to_header(&self) -> String {
-        crate::client::segment(&serde_json::to_string(self).expect("it is plain text"))
+        crate::url::segment(&serde_json::to_string(self).expect("it is plain text"))
     }
 
     pub fn from_header(header: &[u8]) -> Option<Self> {
@@ -41,7 +41,8 @@ pub fn chooses_a_group(method: &Method, path: &str) -> bool {
     method == Method::POST && matches!(path, "/v1/jobs" | "/v1/jobs/open")
 }
 
-/// The name of this process's user, or the number if there is none. A daemon asks as it starts, and keeps the answer.
+/// The name of this process's user, or the number if there is none. A daemon asks as it starts, and
+/// keeps the answer.
 pub fn own_name() -> Result<String, Error> {
     static NAME: OnceLock<String> = OnceLock::new();
     let uid = Uid::effective();
@@ -61,7 +62,8 @@ pub fn own_name() -> Result<String, Error> {
     Ok(NAME.get_or_init(|| name).clone())
 }
 
-/// For showing a user. It gives the number if the look-up fails, so it must not decide who a caller is.
+/// For showing a user. It gives the number if the look-up fails, so it must not decide who a caller
+/// is.
 pub fn name_of(uid: Uid) -> String {
     let name = match uid == Uid::effective() {
         true => own_name().ok(),

@@ -1,4 +1,5 @@
-//! What administrators say and hear. Times are seconds, and instants are seconds since the Unix epoch.
+//! What administrators say and hear. Times are seconds, and instants are seconds since the Unix
+//! epoch.
 
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};

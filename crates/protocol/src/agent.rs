@@ -1,5 +1,5 @@
-//! The agent protocol. An agent dials the manager's WebSocket, and each message is a batch in MessagePack
-//! with named fields, so that either side can gain fields without the other.
+//! The agent protocol. An agent dials the manager's WebSocket, and each message is a batch in
+//! MessagePack with named fields, so that either side can gain fields without the other.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -18,10 +18,12 @@ pub const VERSION: u32 = 1;
 pub const VERSION_HEADER: &str = "weir-protocol";
 pub const GROUP_VARIABLE: &str = "WEIR_GROUP";
 pub const STEP_VARIABLE: &str = "WEIR_STEP";
-/// Every task has its grant's token in the first. A job manager also has it in the second, as its credentials.
+/// Every task has its grant's token in the first. A job manager also has it in the second, as its
+/// credentials.
 pub const TASK_TOKEN_VARIABLE: &str = "WEIR_TASK_TOKEN";
 pub const TOKEN_VARIABLE: &str = "WEIR_TOKEN";
-/// Names a descriptor on which one of Weir's own wrappers writes why it cannot start the user's program.
+/// Names a descriptor on which one of Weir's own wrappers writes why it cannot start the user's
+/// program.
 pub const START_FAILURE_VARIABLE: &str = "WEIR_START_FAILURE_FD";
 /// Tells a wrapper which `TMPDIR` could not be used, so that it can warn the user.
 pub const BAD_TMPDIR_VARIABLE: &str = "WEIR_BAD_TMPDIR";
@@ -43,7 +45,8 @@ pub fn encode(message: &impl Serialize) -> Vec<u8> {
     rmp_serde::to_vec_named(message).expect("protocol types always encode")
 }
 
-/// The messages as lists of some tens of kilobytes each, so that however many there are, none is refused as too long.
+/// The messages as lists of some tens of kilobytes each, so that however many there are, none is
+/// refused as too long.
 pub fn encode_in_parts<T: Serialize>(messages: &[T]) -> impl Iterator<Item = Vec<u8>> {
     const LIST_WITH_LONG_COUNT: u8 = 0xdd;
     let mut messages = messages.iter().peekable();
@@ -141,8 +144,8 @@ pub struct TaskSpec {
     pub own: Option<Box<OwnCommand>>,
 }
 
-/// What a task from an outside job manager has in place of the program's. Such a task keeps its place in the
-/// grant's queue however long the one before it takes.
+/// What a task from an outside job manager has in place of the program's. Such a task keeps its
+/// place in the grant's queue however long the one before it takes.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct OwnCommand {
     pub command: Vec<OsText>,
@@ -183,7 +186,8 @@ pub enum Order {
         signal: i32,
         first_only: bool,
     },
-    /// Answers once the task's output past `offset` is in its file. With `wait`, there must be some first.
+    /// Answers once the task's output past `offset` is in its file. With `wait`, there must be some
+    /// first.
     Flush {
         call: CallId,
         launch: Launch,
@@ -295,8 +299,9 @@ pub enum ToAgent {
         grant: GrantId,
         order: Order,
     },
-    /// The pieces in order make an encoded `Program`, which the agent keeps until the next is whole. So a large one
-    /// crosses to a node once, and not for each grant. It is sent only if `Hello::takes_program_pieces`.
+    /// The pieces in order make an encoded `Program`, which the agent keeps until the next is
+    /// whole. So a large one crosses to a node once, and not for each grant. It is sent only if
+    /// `Hello::takes_program_pieces`.
     ProgramPiece {
         bytes: Bytes,
         is_last: bool,
@@ -357,10 +362,12 @@ pub struct Exit {
     pub started: Micros,
     pub ended: Micros,
     pub outcome: Outcome,
-    /// It was told to stop before it ended, so even an exit code of 0 may not mean that its work is done.
+    /// It was told to stop before it ended, so even an exit code of 0 may not mean that its work is
+    /// done.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub stopped: bool,
-    /// Its program never began, for a cause that may be this node's alone, such as a folder that is not mounted.
+    /// Its program never began, for a cause that may be this node's alone, such as a folder that is
+    /// not mounted.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub unfit_node: bool,
     /// That cause is the failure of a directory or file server, which is likely to pass.
@@ -406,7 +413,8 @@ pub struct GrantState {
     pub grant: GrantId,
     pub exits: Vec<Exit>,
     pub running: Option<Launch>,
-    /// Its supervisor does not answer, as when a file system hangs, so nothing is certain until it is `Broken`.
+    /// Its supervisor does not answer, as when a file system hangs, so nothing is certain until it
+    /// is `Broken`.
     #[serde(default)]
     pub is_stuck: bool,
 }
@@ -426,7 +434,8 @@ impl GrantState {
 pub struct Hello {
     pub version: String,
     pub name: String,
-    /// The machine, a slash, and its boot. It changes when the node may have forgotten what it started.
+    /// The machine, a slash, and its boot. It changes when the node may have forgotten what it
+    /// started.
     pub incarnation: String,
     pub labels: Labels,
     pub only_user: Option<String>,

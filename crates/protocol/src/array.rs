@@ -1,4 +1,5 @@
-//! Array specifications such as `1-100:5,200%10`. An array stays a list of ranges, however many tasks it has.
+//! Array specifications such as `1-100:5,200%10`. An array stays a list of ranges, however many
+//! tasks it has.
 
 use std::fmt;
 use std::str::FromStr;
@@ -44,7 +45,8 @@ struct SortedRange {
     highest_index: u32,
 }
 
-/// Tasks have an index, which the user chose, and a position, which counts from 0 in the order written.
+/// Tasks have an index, which the user chose, and a position, which counts from 0 in the order
+/// written.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Array {
@@ -140,7 +142,8 @@ impl Array {
             .flat_map(|range| (0..range.count).map(|offset| range.index(offset)))
     }
 
-    /// This is a binary search. Ranges that interleave, as in `1-9:2,2-8:2`, are then tried in turn.
+    /// This is a binary search. Ranges that interleave, as in `1-9:2,2-8:2`, are then tried in
+    /// turn.
     pub fn position_of(&self, index: u32) -> Option<u32> {
         if self.is_ascending {
             let found = self.ranges.partition_point(|range| range.last() < index);
@@ -179,7 +182,8 @@ impl Array {
             })
     }
 
-    /// This may sort every index, so it is done when an array comes in, and not each time that it is read back.
+    /// This may sort every index, so it is done when an array comes in, and not each time that it
+    /// is read back.
     pub fn check_no_index_repeats(&self) -> Result<(), Error> {
         match self.repeated_index() {
             Some(index) => Err(not_an_array(

@@ -33,7 +33,8 @@ pub struct Group {
     pub demand: Resources,
     pub quota: Resources,
     pub held: Resources,
-    /// Resources for which the guarantees in demand exceed the capacity, so that it gets less than its `min`.
+    /// Resources for which the guarantees in demand exceed the capacity, so that it gets less than
+    /// its `min`.
     pub unmet_min: Vec<String>,
     /// In the cluster's list of groups, whether the caller may.
     #[serde(default, skip_serializing_if = "Option::is_none")]

@@ -39,13 +39,14 @@ pub enum Milestone {
     Succeeded,
     /// It has failed, or was cancelled.
     NotSucceeded,
-    /// Each task waits, in order, for the one with its index, and is cancelled if that does not succeed.
+    /// Each task waits, in order, for the one with its index, and is cancelled if that does not
+    /// succeed.
     SucceededTaskForTask,
 }
 
-/// A step is one task that runs beside a running task of the same user, inside its grant and its limits. It is stopped
-/// when that ends. Steps take turns where their CPUs and GPUs together would be more than the grant's; one with
-/// no GPUs of its own sees them all.
+/// A step is one task that runs beside a running task of the same user, inside its grant and its
+/// limits. It is stopped when that ends. Steps take turns where their CPUs and GPUs together would
+/// be more than the grant's; one with no GPUs of its own sees them all.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Within {

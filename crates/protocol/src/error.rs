@@ -34,7 +34,8 @@ pub enum Code {
     KeyReused,
     /// Too many requests are waiting.
     Busy,
-    /// The user has as much of something as one user may. Trying again does not help until some of it has gone.
+    /// The user has as much of something as one user may. Trying again does not help until some of
+    /// it has gone.
     OverLimit,
     /// The request is sound, but not in the present state.
     Conflict,

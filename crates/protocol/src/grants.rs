@@ -1,4 +1,5 @@
-//! What a job manager says and hears. Times are seconds, and instants are seconds since the Unix epoch.
+//! What a job manager says and hears. Times are seconds, and instants are seconds since the Unix
+//! epoch.
 
 use std::collections::BTreeMap;
 
@@ -20,8 +21,8 @@ pub struct Opening {
     pub priority: Option<i32>,
     /// Whether its tasks may be stopped for fairness. The default is its group's.
     pub preemptible: Option<bool>,
-    /// The job fails, and loses its grants, if its manager makes no call for this long. The default is the
-    /// policy's `lease`.
+    /// The job fails, and loses its grants, if its manager makes no call for this long. The default
+    /// is the policy's `lease`.
     #[schema(minimum = 1)]
     pub lease: Option<f64>,
     /// Where its tasks run. The default is `/`.
@@ -30,7 +31,8 @@ pub struct Opening {
     pub environment: Vec<OsText>,
     pub umask: Option<u32>,
     pub output: Output,
-    /// The caller's `WEIR_TASK_TOKEN`, if it runs as a task. The job then ends when the caller's does.
+    /// The caller's `WEIR_TASK_TOKEN`, if it runs as a task. The job then ends when the caller's
+    /// does.
     pub task_token: Option<String>,
 }
 
@@ -144,7 +146,8 @@ pub struct Recall {
     pub request: String,
     pub grants: Vec<u64>,
     pub deadline: f64,
-    /// Their tasks have had SIGTERM, and get SIGKILL at the deadline. Only a preemptible job sees this.
+    /// Their tasks have had SIGTERM, and get SIGKILL at the deadline. Only a preemptible job sees
+    /// this.
     pub forced: bool,
 }
 
@@ -177,7 +180,8 @@ pub struct Ended {
 pub struct EventQuery {
     /// How many events the caller has had. The default is none.
     pub cursor: Option<u64>,
-    /// How long to wait if there are no more. It is cut to a minute, and to half the lease. The default is 0.
+    /// How long to wait if there are no more. It is cut to a minute, and to half the lease. The
+    /// default is 0.
     #[param(minimum = 0)]
     pub wait: Option<f64>,
 }
@@ -236,12 +240,14 @@ pub struct StopTasks {
 pub struct Return {
     #[schema(max_items = 10_000)]
     pub grants: Vec<u64>,
-    /// Leave the request's count as it is, so that others come in their place. That of a recalled grant always is.
+    /// Leave the request's count as it is, so that others come in their place. That of a recalled
+    /// grant always is.
     #[serde(default)]
     pub again: bool,
 }
 
-/// Trades recalled grants for as many others of the same request, which are recalled in their place.
+/// Trades recalled grants for as many others of the same request, which are recalled in their
+/// place.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct RecallAnswer {
@@ -258,7 +264,8 @@ pub struct Closing {
     pub failure: Option<String>,
 }
 
-/// Lets a job's own processes talk across machines: both ends present this certificate, and trust no other.
+/// Lets a job's own processes talk across machines: both ends present this certificate, and trust
+/// no other.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct Identity {
     /// The certificate and its key, in PEM. Weir keeps no copy.

@@ -6,20 +6,9 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use utoipa::{IntoParams, ToSchema};
 
 use crate::text::OsText;
-use crate::{Array, Gate, Reason, Resources, Run, Whereabouts, Within, flat};
+use crate::{Array, Gate, Output, Reason, Resources, Run, Whereabouts, Within, flat};
 
 pub type JobId = u64;
-
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum Output {
-    /// Kept by Weir, for `weir logs`.
-    #[default]
-    Kept,
-    None,
-    /// Written to the file that the pattern names.
-    File(OsText),
-}
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 // `remote` makes the derived code inherent functions, which the traits below call.
@@ -53,19 +42,21 @@ pub struct Submission {
     pub park: bool,
     /// A client follows the job and feeds it input. The job is cancelled if that client goes away.
     pub attached: bool,
-    /// Its task opens jobs of its own. It starts only when that leaves room for their tasks, and has credentials
-    /// for those jobs alone in `WEIR_TOKEN`.
+    /// Its task opens jobs of its own. It starts only when that leaves room for their tasks, and
+    /// has credentials for those jobs alone in `WEIR_TOKEN`.
     pub job_manager: bool,
     /// Only these nodes.
     pub nodes: Vec<String>,
-    /// Each task of the gang has a node of its own, and the others are stopped when task 0 ends. The job ends as that
-    /// did, and only that is given input.
+    /// Each task of the gang has a node of its own, and the others are stopped when task 0 ends.
+    /// The job ends as that did, and only that is given input.
     pub led: bool,
-    /// Leave as many ids unused after the job's own as it has tasks, less one, for a client to name them by.
+    /// Leave as many ids unused after the job's own as it has tasks, less one, for a client to name
+    /// them by.
     pub number_tasks: bool,
     pub gate: Option<Gate>,
     pub within: Option<Within>,
-    /// For clients' own use. Every user sees the tags, and only the owner and administrators the memo.
+    /// For clients' own use. Every user sees the tags, and only the owner and administrators the
+    /// memo.
     pub tags: BTreeMap<String, String>,
     pub memo: String,
     /// If it is evicted, it is cancelled instead of being queued again.
@@ -110,22 +101,14 @@ impl flat::HasRun for Submission {
     }
 }
 
-/// What a job's command starts, where that command is only a wrapper. The job is shown with these in place of its own.
+/// What a job's command starts, where that command is only a wrapper. The job is shown with these
+/// in place of its own.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Wrapped {
     pub command: Vec<OsText>,
     pub folder: OsText,
     pub output: Output,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
-#[serde(deny_unknown_fields)]
-pub struct TerminalSize {
-    #[schema(maximum = 65_535)]
-    pub rows: u16,
-    #[schema(maximum = 65_535)]
-    pub columns: u16,
 }
 
 /// What tasks that have ended used.
@@ -200,7 +183,8 @@ pub struct Job {
     pub group: String,
     pub user: String,
     pub state: State,
-    /// That of the first task to fail, and 0 only if the job succeeded. A signal gives 128 plus its number.
+    /// That of the first task to fail, and 0 only if the job succeeded. A signal gives 128 plus its
+    /// number.
     pub exit_code: Option<i32>,
     pub reason: Option<Reason>,
     pub tasks: TaskCounts,

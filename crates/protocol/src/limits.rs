@@ -48,7 +48,8 @@ pub const MAX_ITEMS_IN_A_BODY: usize = 2_000_000;
 pub const MAX_BODIES_OF_A_USER_BYTES: usize = MAX_BODY_BYTES;
 pub const MAX_BODIES_BYTES: usize = 2 * MAX_BODY_BYTES;
 pub const MAX_HEAD_BYTES: usize = 64 << 10;
-/// How long a connection may take over a request's head, or sit idle. A body gets a second more for each MiB.
+/// How long a connection may take over a request's head, or sit idle. A body gets a second more for
+/// each MiB.
 pub const SLOWEST_HEAD: Duration = Duration::from_secs(20);
 pub const MAX_CONNECTIONS_OF_A_USER: usize = 4_096;
 /// Connections over the network that have shown no credentials yet, from one address and from all.
@@ -67,7 +68,8 @@ pub const MAX_BATCH: usize = 10_000;
 pub const MAX_TASKS_IN_A_GRANT: usize = 256;
 pub const KEYS_KEPT_SECONDS: u64 = 86_400;
 
-/// How much of a disk is left free. On a small disk that is a tenth, as `min_free_disk` could be all of it.
+/// How much of a disk is left free. On a small disk that is a tenth, as `min_free_disk` could be
+/// all of it.
 pub fn disk_floor(min_free_disk: u64, disk_size: u64) -> u64 {
     min_free_disk.min(disk_size / 10)
 }

@@ -1,5 +1,5 @@
-//! Output as frames: a kind byte, a four-byte length, and the bytes. One sequence has both streams, in the
-//! order read. Nodes store it, and the API sends it, in this form.
+//! Output as frames: a kind byte, a four-byte length, and the bytes. One sequence has both streams,
+//! in the order read. Nodes store it, and the API sends it, in this form.
 
 use crate::Cursor;
 
@@ -7,7 +7,8 @@ pub const HEADER_BYTES: usize = 5;
 pub const MAX_FRAME_BYTES: usize = 64 << 10;
 pub const CUT_NOTICE: &str = "the rest of this output was not kept, as it is past `max_output` or \
     `max_output_per_user`, or the node's disk is nearly full; use --output for more";
-/// The response header that has the cursor for the next page, as a query string. The last page has none.
+/// The response header that has the cursor for the next page, as a query string. The last page has
+/// none.
 pub const NEXT_HEADER: &str = "weir-next";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

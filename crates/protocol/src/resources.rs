@@ -45,7 +45,8 @@ impl Resources {
         entries
     }
 
-    /// Reading a set checks no names, so that whatever was once stored can be read back. This is for the way in.
+    /// Reading a set checks no names, so that whatever was once stored can be read back. This is
+    /// for the way in.
     pub fn check_names(&self) -> Result<(), Error> {
         self.0
             .keys()
@@ -111,7 +112,8 @@ impl TryFrom<BTreeMap<String, Amount>> for Resources {
                     units::amount_from_number(&name, (number as f64).next_up())?
                 }
                 Amount::Number(number) => units::amount_from_number(&name, number)?,
-                // A near miss such as `memory = "4G"` is better refused for its name than for its amount.
+                // A near miss such as `memory = "4G"` is better refused for its name than for its
+                // amount.
                 Amount::Text(text) => units::parse_amount(&name, &text).map_err(|bad_amount| {
                     units::resource_name(&name).err().unwrap_or(bad_amount)
                 })?,

@@ -1,12 +1,12 @@
 //! The soft resource limits (`ulimit -S`) that a task inherits from whoever submitted it.
 //!
-//! As in Slurm, they travel in the job's environment. They are then stored once for all the jobs that share it, and
-//! the supervisor takes the entry out again before the task starts.
+//! As in Slurm, they travel in the job's environment. They are then stored once for all the jobs
+//! that share it, and the supervisor takes the entry out again before the task starts.
 
 use nix::libc::RLIM_INFINITY;
 use nix::sys::resource::{Resource, getrlimit};
 
-use crate::text::OsText;
+use crate::os_text::OsText;
 
 pub const VARIABLE: &str = "WEIR_SOFT_LIMITS";
 const UNLIMITED: &str = "unlimited";
@@ -37,8 +37,8 @@ impl SoftLimits {
         Self(NAMES.iter().filter_map(soft_limit).collect())
     }
 
-    /// Reads the variable's value, such as `nofile=1024,core=unlimited`. A part that is not understood is passed
-    /// over, because a later release may know more limits.
+    /// Reads the variable's value, such as `nofile=1024,core=unlimited`. A part that is not
+    /// understood is passed over, because a later release may know more limits.
     pub fn parse(value: &str) -> Self {
         let limit = |part: &str| {
             let (name, amount) = part.split_once('=')?;

@@ -1,92 +1,15 @@
 //! Users' text: how it is read, named and shown.
 
 use std::borrow::Cow;
-use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io::Read;
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::Path;
 
-use serde::{Deserialize, Serialize, Serializer};
-use utoipa::openapi::{ArrayBuilder, Object, OneOfBuilder, RefOr, Schema, Type};
-use utoipa::{PartialSchema, ToSchema};
-
 use crate::limits::{MAX_GROUP_DEPTH, MAX_NAME_BYTES};
+pub use crate::os_text::OsText;
+use crate::size::show_size;
 use crate::soft_limits::{self, SoftLimits};
-use crate::{Code, Error, units};
-
-/// An argument, path or variable. It travels as a string, or as a list of bytes if it is not UTF-8.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
-#[serde(from = "bytes::Bytes")]
-pub struct OsText(pub Vec<u8>);
-
-impl OsText {
-    pub fn as_os_str(&self) -> &OsStr {
-        OsStr::from_bytes(&self.0)
-    }
-
-    /// The name in a `NAME=value` entry.
-    pub fn variable(&self) -> &[u8] {
-        self.0
-            .split(|&byte| byte == b'=')
-            .next()
-            .unwrap_or_default()
-    }
-
-    pub fn lossy(&self) -> Cow<'_, str> {
-        String::from_utf8_lossy(&self.0)
-    }
-}
-
-impl PartialSchema for OsText {
-    fn schema() -> RefOr<Schema> {
-        let byte = Object::builder()
-            .schema_type(Type::Integer)
-            .minimum(Some(0))
-            .maximum(Some(255));
-        let either = OneOfBuilder::new()
-            .item(String::schema())
-            .item(ArrayBuilder::new().items(byte));
-        either
-            .description(Some("Text, or a list of bytes if it is not UTF-8."))
-            .into()
-    }
-}
-
-impl ToSchema for OsText {}
-
-impl From<bytes::Bytes> for OsText {
-    fn from(bytes: bytes::Bytes) -> Self {
-        Self(bytes.into())
-    }
-}
-
-impl From<OsString> for OsText {
-    fn from(text: OsString) -> Self {
-        Self(text.into_vec())
-    }
-}
-
-impl From<&str> for OsText {
-    fn from(text: &str) -> Self {
-        Self(text.into())
-    }
-}
-
-impl From<String> for OsText {
-    fn from(text: String) -> Self {
-        Self(text.into())
-    }
-}
-
-impl Serialize for OsText {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        match str::from_utf8(&self.0) {
-            Ok(text) => serializer.serialize_str(text),
-            Err(_) => serializer.serialize_bytes(&self.0),
-        }
-    }
-}
+use crate::{Code, Error};
 
 /// This process's variables, as `NAME=value` entries, and the entry that carries its soft limits.
 pub fn own_environment() -> Vec<OsText> {
@@ -202,7 +125,7 @@ pub fn read(source: impl Read, path: &Path, max_bytes: usize) -> Result<String, 
         let message = format!(
             "{} is larger than {}",
             path.display(),
-            units::show_size(max_bytes as u64)
+            show_size(max_bytes as u64)
         );
         return Err(Error::new(
             Code::TooLarge,

@@ -6,6 +6,7 @@ use jiff::{Span, SpanRelativeTo};
 
 use crate::Error;
 use crate::limits::{MAX_AMOUNT, MAX_DURATION_SECONDS};
+pub use crate::size::show_size;
 
 /// Microseconds, as a span or since the Unix epoch.
 pub type Micros = u64;
@@ -21,7 +22,8 @@ pub fn now() -> Micros {
     jiff::Timestamp::now().as_microsecond().max(0) as Micros
 }
 
-/// Time since the machine started, with any that it spent asleep. Setting the clock does not move it.
+/// Time since the machine started, with any that it spent asleep. Setting the clock does not move
+/// it.
 pub fn uptime() -> Micros {
     let time = nix::time::ClockId::CLOCK_BOOTTIME
         .now()
@@ -38,14 +40,16 @@ pub fn scale(resource: &str) -> u64 {
     if resource == MEM { 1 } else { 1000 }
 }
 
-/// Names ignore case. Near misses of the built-in ones are refused, or they would silently name another.
+/// Names ignore case. Near misses of the built-in ones are refused, or they would silently name
+/// another.
 pub fn resource_name(name: &str) -> Result<String, Error> {
     let lower = name.to_lowercase();
     let meant = match lower.as_str() {
         "cpus" | "cores" => CPU,
         "gpus" => GPU,
         "memory" | "ram" => MEM,
-        // It is the lower case that is kept, and that of a letter such as İ is longer and not all letters.
+        // It is the lower case that is kept, and that of a letter such as İ is longer and not all
+        // letters.
         _ if !lower.is_empty()
             && lower
                 .chars()
@@ -111,14 +115,6 @@ pub fn parse_amount(resource: &str, text: &str) -> Result<u64, Error> {
         Some(bytes) => Ok(bytes),
         None => Err(refuse("use a size, such as 512M or 4G")),
     }
-}
-
-pub fn show_size(bytes: u64) -> String {
-    bytesize::ByteSize(bytes)
-        .display()
-        .iec_short()
-        .to_string()
-        .replace(".0", "")
 }
 
 /// The bare amount: "2.5", or "4G" for memory.

@@ -159,7 +159,8 @@ pub fn show_hours(hours: f64) -> String {
     }
 }
 
-/// A spreadsheet takes a cell that begins with one of these for a formula, also where it splits at `;`.
+/// A spreadsheet takes a cell that begins with one of these for a formula, also where it splits at
+/// `;`.
 fn as_text(cell: &str) -> String {
     let guard = |part: &str| {
         let is_formula = part
@@ -174,7 +175,8 @@ fn as_text(cell: &str) -> String {
     printable(cell).split_inclusive(';').map(guard).collect()
 }
 
-/// Hours and seconds, with no total. It has a byte-order mark only if it needs one to open as UTF-8.
+/// Hours and seconds, with no total. It has a byte-order mark only if it needs one to open as
+/// UTF-8.
 pub fn csv(by: By, rows: &[UsageRow]) -> Vec<u8> {
     let labels = if by == By::Job {
         "job,name,user,group"
@@ -228,8 +230,8 @@ pub fn csv(by: By, rows: &[UsageRow]) -> Vec<u8> {
     }
 }
 
-/// An edge of a period as people type it, in this machine's zone unless it names another. A day or a month that ends
-/// a period is counted whole.
+/// An edge of a period as people type it, in this machine's zone unless it names another. A day or
+/// a month that ends a period is counted whole.
 pub fn parse_edge(text: &str, is_end: bool) -> Result<u64, Error> {
     let (text, now, zone) = (
         text.trim().to_lowercase().replace('/', "-"),

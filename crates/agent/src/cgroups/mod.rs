@@ -1,5 +1,6 @@
-//! The tasks' cgroups, on v2 or v1. Below a base that is the node's to manage (`placement`), each user has a
-//! cgroup that bounds all of that user's processes, and in it each supervisor has one for its task:
+//! The tasks' cgroups, on v2 or v1. Below a base that is the node's to manage (`placement`), each
+//! user has a cgroup that bounds all of that user's processes, and in it each supervisor has one
+//! for its task:
 //!
 //! ```text
 //! weir-agent.service/
@@ -8,6 +9,7 @@
 //!         weir-5f3a9c/
 //! ```
 
+mod limits;
 mod placement;
 pub mod sweep;
 
@@ -17,15 +19,20 @@ use std::path::{Path, PathBuf};
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
+use procfs::sys::kernel;
 use serde::{Deserialize, Serialize};
 
-pub use self::placement::own_folder;
-use crate::detect;
+pub use self::limits::own_memory_limit;
+use self::placement::own_folder;
 
 const TASK_PREFIX: &str = "weir-";
 const USER_PREFIX: &str = "weir-user-";
-/// A user's cgroup goes with that user's last task, which may end just as the next is being given a place in it.
+/// A user's cgroup goes with that user's last task, which may end just as the next is being given a
+/// place in it.
 const CREATE_TRIES: usize = 5;
+/// One process id in this many is left for the system, the supervisors and an administrator's
+/// login.
+const RESERVED_PROCESS_IDS_ONE_IN: u64 = 8;
 
 /// The cgroups that one node manages.
 #[derive(Debug)]
@@ -36,10 +43,11 @@ pub struct Cgroups {
 }
 
 impl Cgroups {
-    /// `node_folder` tells this node from others on the machine.
-    pub fn prepare(node_folder: &Path) -> Self {
-        let base = placement::prepare(node_folder);
-        let process_ids = detect::process_ids(&base);
+    /// `node_folder` tells this node from others on the machine. `can_spawn_into_v2` asks whether
+    /// the kernel can start a process in a v2 cgroup.
+    pub fn prepare(node_folder: &Path, can_spawn_into_v2: fn() -> bool) -> Self {
+        let base = placement::prepare(node_folder, can_spawn_into_v2);
+        let process_ids = count_process_ids(&base);
         Self {
             base,
             process_ids,
@@ -57,7 +65,8 @@ impl Cgroups {
         self.process_ids
     }
 
-    /// The parent of a user's tasks. The last release's manager names no user, and its tasks go in the base.
+    /// The parent of a user's tasks. The last release's manager names no user, and its tasks go in
+    /// the base.
     pub fn of_user(&self, user: Option<&str>) -> Cgroup {
         let (Some(user), Some(base), Some(process_ids)) = (user, &self.base.pids, self.process_ids)
         else {
@@ -78,6 +87,34 @@ impl Cgroups {
         parent.user = Some(UserCgroup { folder, processes });
         parent
     }
+}
+
+/// How many processes and threads the tasks below `base` can have in all.
+fn count_process_ids(base: &Cgroup) -> Option<u64> {
+    let limits = [
+        kernel::pid_max().ok().map(|limit| limit as u64),
+        kernel::threads_max().ok().map(u64::from),
+        enclosing(&base.pids, "pids").and_then(|folder| limits::process_limit(&folder)),
+    ];
+    let limit = limits.into_iter().flatten().min()?;
+    Some(limit - limit / RESERVED_PROCESS_IDS_ONE_IN)
+}
+
+/// The cgroup whose limits tasks are under. Where the node can make none, they stay in the agent's.
+fn enclosing(base: &Option<PathBuf>, controller: &str) -> Option<PathBuf> {
+    base.clone()
+        .or_else(|| own_folder(Some(controller)))
+        .or_else(|| own_folder(None))
+}
+
+/// The limits of a grant's cgroup.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Limits {
+    /// Thousandths of a CPU, or 0 for no limit.
+    pub cpu: u64,
+    /// Bytes, or 0 for no limit.
+    pub memory: u64,
+    pub processes: u32,
 }
 
 /// The cgroup of all of one user's tasks.
@@ -111,6 +148,11 @@ impl Cgroup {
             .filter(|(_, folder)| folder.is_some())
             .map(|(name, _)| name.into())
             .collect()
+    }
+
+    /// The limit on memory that binds all the tasks below this cgroup together.
+    pub fn memory_ceiling(&self) -> Option<u64> {
+        limits::memory_limit(&enclosing(&self.memory, "memory")?)
     }
 
     pub fn child(&self, slot: u64) -> Self {
@@ -157,7 +199,8 @@ impl Cgroup {
             }
         }
         created?;
-        // Whoever made the user's cgroup may not have come this far yet, so every task's supervisor sets it up.
+        // Whoever made the user's cgroup may not have come this far yet, so every task's supervisor
+        // sets it up.
         if self.is_v2 {
             placement::enable_controllers(&user.folder);
         }

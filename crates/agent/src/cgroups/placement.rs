@@ -3,10 +3,11 @@
 //! On v1 that is the agent's own. On v2 two rules apply (<https://systemd.io/CGROUP_DELEGATION>):
 //!
 //! - A cgroup has one writer. Under systemd, only a unit with `Delegate=yes` is ours to manage.
-//! - A cgroup that hands controllers down has no processes. So the agent moves into a leaf, and while tasks run,
-//!   the next agent cannot be started in the unit's own cgroup.
+//! - A cgroup that hands controllers down has no processes. So the agent moves into a leaf, and
+//!   while tasks run, the next agent cannot be started in the unit's own cgroup.
 //!
-//! Where the agent's unit is not delegated, or could not be restarted, the tasks get a scope of their own.
+//! Where the agent's unit is not delegated, or could not be restarted, the tasks get a scope of
+//! their own.
 
 use std::fs;
 use std::io;
@@ -15,9 +16,9 @@ use std::path::{Path, PathBuf};
 use nix::unistd::{AccessFlags, access, geteuid};
 use procfs::process::Process;
 
+use super::limits::{cpu_percent, memory_limit, process_limit};
 use super::{Cgroup, ancestors, is_task_cgroup, own_processes};
 use crate::systemd::{self, ServiceManager};
-use crate::{detect, supervisor};
 
 const CONTROLLERS: [&str; 3] = ["memory", "cpu", "pids"];
 /// The leaf for the processes that are not tasks. `DelegateSubgroup=` in the unit names it too.
@@ -26,8 +27,8 @@ const LEAF: &str = "agent";
 const MOVE_TRIES: usize = 10;
 
 /// The result has no controllers where none can be used.
-pub fn prepare(node_folder: &Path) -> Cgroup {
-    prepare_v2(node_folder).unwrap_or_else(|| {
+pub fn prepare(node_folder: &Path, can_spawn_into_v2: fn() -> bool) -> Cgroup {
+    prepare_v2(node_folder, can_spawn_into_v2).unwrap_or_else(|| {
         let [memory, cpu, pids] = CONTROLLERS
             .map(|name| own_folder(Some(name)).filter(|folder| can_have_children(folder)));
         Cgroup {
@@ -84,17 +85,15 @@ pub fn enable_controllers(folder: &Path) {
     }
 }
 
-fn prepare_v2(node_folder: &Path) -> Option<Cgroup> {
+fn prepare_v2(node_folder: &Path, can_spawn_into_v2: fn() -> bool) -> Option<Cgroup> {
     let own = own_folder(None)?;
     let root = ancestors(&own).last()?;
     let has_controllers = CONTROLLERS
         .iter()
         .any(|name| lists(root, "cgroup.controllers", name));
-    // A cluster that runs as another's task stays within that task's cgroup, and leaves it as it is.
-    if !has_controllers
-        || ancestors(&own).any(is_task_cgroup)
-        || !supervisor::can_spawn_into_cgroups()
-    {
+    // A cluster that runs as another's task stays within that task's cgroup, and leaves it as it
+    // is.
+    if !has_controllers || ancestors(&own).any(is_task_cgroup) || !can_spawn_into_v2() {
         return None;
     }
     let unit = ancestors(&own).find(|folder| systemd::unit_name(folder).is_some());
@@ -132,7 +131,8 @@ fn prepare_v2(node_folder: &Path) -> Option<Cgroup> {
     })
 }
 
-/// Only the root has no type, and only the root may have both processes and controllers to hand down.
+/// Only the root has no type, and only the root may have both processes and controllers to hand
+/// down.
 fn is_inner(folder: &Path) -> bool {
     !folder.join("cgroup.type").exists() || own_processes(folder).is_empty()
 }
@@ -142,9 +142,11 @@ fn move_into_leaf(base: &Path, pid: i32) -> io::Result<()> {
     fs::write(base.join(LEAF).join("cgroup.procs"), pid.to_string())
 }
 
-/// Empties a cgroup of the agent, and of whatever else is there, such as supervisors of the last release.
+/// Empties a cgroup of the agent, and of whatever else is there, such as supervisors of the last
+/// release.
 fn move_to_leaf(base: &Path) -> io::Result<()> {
-    // systemd keeps `.control` for commands that end, and the unit in deploy/ starts the agent there.
+    // systemd keeps `.control` for commands that end, and the unit in deploy/ starts the agent
+    // there.
     if own_folder(None) == Some(base.join(".control")) {
         move_into_leaf(base, std::process::id() as i32)?;
     }
@@ -153,7 +155,8 @@ fn move_to_leaf(base: &Path) -> io::Result<()> {
         if is_inner(base) {
             return Ok(());
         }
-        // A process that has ended since it was listed cannot be moved, and is gone at the next try.
+        // A process that has ended since it was listed cannot be moved, and is gone at the next
+        // try.
         moved = own_processes(base)
             .into_iter()
             .map(|pid| move_into_leaf(base, pid))
@@ -194,8 +197,8 @@ fn place_under_systemd(own: &Path, unit: &Path, node_folder: &Path) -> Option<Pa
         .ok()
 }
 
-/// A delegated scope for this node's tasks, with the limits that bind the agent. It lasts while the agent or any
-/// task does.
+/// A delegated scope for this node's tasks, with the limits that bind the agent. It lasts while the
+/// agent or any task does.
 fn open_scope(
     manager: ServiceManager,
     own: &Path,
@@ -206,15 +209,11 @@ fn open_scope(
     let name = format!("weir-tasks-{node:.12}.scope");
     let or_infinity =
         |limit: Option<u64>| limit.map_or("infinity".into(), |limit| limit.to_string());
+    let quota = cpu_percent(own).map(|percent| format!("{percent}%"));
     let limits = [
-        format!("MemoryMax={}", or_infinity(detect::memory_limit(own))),
-        format!("TasksMax={}", or_infinity(detect::process_limit(own))),
-        format!(
-            "CPUQuota={}",
-            detect::cpu_percent(own)
-                .map(|quota| format!("{quota}%"))
-                .unwrap_or_default()
-        ),
+        format!("MemoryMax={}", or_infinity(memory_limit(own))),
+        format!("TasksMax={}", or_infinity(process_limit(own))),
+        format!("CPUQuota={}", quota.unwrap_or_default()),
     ];
     // A scope ends with its last process, so one is kept there for the times when no task runs.
     let root = ancestors(own).last().unwrap_or(own);

@@ -1,7 +1,8 @@
-//! Removes the cgroups that no supervisor will come back for, as when one was killed and its home deleted.
+//! Removes the cgroups that no supervisor will come back for, as when one was killed and its home
+//! deleted.
 //!
-//! Other clusters may have cgroups beside ours, and those are empty between tasks. So a cgroup is removed only if it
-//! has no process, and no supervisor has it open.
+//! Other clusters may have cgroups beside ours, and those are empty between tasks. So a cgroup is
+//! removed only if it has no process, and no supervisor has it open.
 
 use std::collections::HashSet;
 use std::fs::{self, File};
@@ -9,14 +10,13 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use procfs::process::{FDTarget, all_processes};
-
 use super::{
     Cgroup, USER_PREFIX, ancestors, children, family_processes, is_task_cgroup, remove_family,
 };
-use crate::supervisor;
+use crate::supervisor_processes;
 
-/// A supervisor opens its cgroup straight after making it, so one that is unused for this long is abandoned.
+/// A supervisor opens its cgroup straight after making it, so one that is unused for this long is
+/// abandoned.
 const SECOND_LOOK_AFTER: Duration = Duration::from_millis(200);
 
 /// The file by which tasks enter a cgroup: on v2 its folder, and on v1 its `tasks`.
@@ -89,25 +89,11 @@ fn keep_unused(folders: &mut Vec<PathBuf>, is_v2: bool) {
     }
 }
 
-/// The last release's supervisors take no lock. The lock is still needed, for those in other pid namespaces.
+/// The last release's supervisors take no lock. The lock is still needed, for those in other pid
+/// namespaces.
 fn files_of_supervisors() -> HashSet<PathBuf> {
-    let processes = all_processes().into_iter().flatten().flatten();
-    let supervisors = processes.filter(|process| {
-        process
-            .stat()
-            .is_ok_and(|stat| stat.comm == supervisor::NAME)
-    });
-    let files = supervisors
-        .filter_map(|process| process.fd().ok())
-        .flatten()
-        .flatten();
-    files
-        .filter_map(|file| {
-            if let FDTarget::Path(path) = file.target {
-                Some(path)
-            } else {
-                None
-            }
-        })
+    let supervisors = supervisor_processes::all();
+    supervisors
+        .flat_map(|process| supervisor_processes::open_paths(&process))
         .collect()
 }

@@ -1,4 +1,5 @@
-//! Attached tasks' output that is not on the disk. The agent holds each task's latest part until its reader has it.
+//! Attached tasks' output that is not on the disk. The agent holds each task's latest part until
+//! its reader has it.
 
 use std::collections::HashMap;
 use std::sync::{Mutex, MutexGuard};
@@ -10,7 +11,8 @@ use weir_protocol::agent::LogId;
 use super::whole_frames;
 use crate::link::Unkept;
 
-/// A part is at most about 2 MiB, so this is room for a large node's worth of tasks that end at once.
+/// A part is at most about 2 MiB, so this is room for a large node's worth of tasks that end at
+/// once.
 const MAX_BYTES: usize = 256 << 20;
 /// A smaller part counts as this much, which bounds their number too.
 const LEAST_BYTES: usize = 64 << 10;

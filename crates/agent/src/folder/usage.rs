@@ -1,7 +1,8 @@
 //! How much output each user has on the node.
 //!
-//! Each user has a counter, a small file that supervisors add to as they write. The files of output are the truth, and
-//! the agent counts those again after it has deleted some, and now and then, in case a supervisor died with a sum untold.
+//! Each user has a counter, a small file that supervisors add to as they write. The files of output
+//! are the truth, and the agent counts those again after it has deleted some, and now and then, in
+//! case a supervisor died with a sum untold.
 
 use std::collections::HashMap;
 use std::fs::{self, File, TryLockError};
@@ -14,11 +15,13 @@ use std::time::{Duration, Instant};
 
 use nix::sys::statvfs::statvfs;
 
-/// In a job's folder, it has its user's key. Output from release 0.1.0 has none, and counts for nobody.
+/// In a job's folder, it has its user's key. Output from release 0.1.0 has none, and counts for
+/// nobody.
 pub const OWNER_FILE: &str = "owner";
 /// File systems hand out space in blocks, and mostly of this size.
 const BLOCK_BYTES: u64 = 4 << 10;
-/// A counter is locked for microseconds, unless its holder has been stopped. So these tries wait 50 ms in all.
+/// A counter is locked for microseconds, unless its holder has been stopped. So these tries wait 50
+/// ms in all.
 const LOCK_TRIES: u32 = 50;
 const LOCK_PAUSE: Duration = Duration::from_millis(1);
 
@@ -181,7 +184,8 @@ pub fn heaviest(logs: &Path) -> Amount {
         .fold(Amount::default(), larger)
 }
 
-/// Corrects the counters by the files. What is written meanwhile may be counted twice, until the next time.
+/// Corrects the counters by the files. What is written meanwhile may be counted twice, until the
+/// next time.
 pub fn recount(logs: &Path) {
     // Two counts at once would each make the same correction.
     static LAST_BEGUN: Mutex<Option<Instant>> = Mutex::new(None);

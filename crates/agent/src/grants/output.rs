@@ -1,4 +1,5 @@
-//! The manager's requests about the output that this node keeps. Files are read and deleted off the agent's thread.
+//! The manager's requests about the output that this node keeps. Files are read and deleted off the
+//! agent's thread.
 
 use std::time::Duration;
 
@@ -14,7 +15,8 @@ use crate::slot::Event;
 const JOBS_IN_AN_OFFER: usize = 10_000;
 
 impl Grants<'_> {
-    /// Asks the manager which output can go. The node never decides that, so a wrong clock here deletes nothing.
+    /// Asks the manager which output can go. The node never decides that, so a wrong clock here
+    /// deletes nothing.
     pub fn offer_old_output(&mut self, age: Duration) {
         let logs = self.agent.folder.logs();
         let events = self.events.clone();

@@ -8,9 +8,9 @@ use tokio::time::{Instant, timeout_at};
 use weir_protocol::agent::GrantState;
 
 use super::{Grant, Grants, STUCK_AFTER};
+use crate::Agent;
 use crate::journal::Replay;
 use crate::slot::{Connection, Event, Slot, SlotId};
-use crate::{Agent, link};
 
 impl<'a> Grants<'a> {
     /// Finds every supervisor, dead or alive, and what it knows.
@@ -34,13 +34,16 @@ impl<'a> Grants<'a> {
                 this.retire(id);
                 continue;
             };
+            if let Some(slot) = this.slots.get_mut(&id) {
+                slot.version = binding.version;
+            }
             let grant = Grant {
                 slot: id,
                 gpus: binding.gpus,
                 borrows_from: binding.host.filter(|_| binding.has_own_gpus),
                 open: state.running.into_iter().collect(),
                 released: false,
-                is_outdated: binding.version < link::VERSION,
+                refuses_launches: false,
             };
             this.grants.insert(state.grant, grant);
             states.push(GrantState { is_stuck, ..state });
@@ -62,8 +65,8 @@ impl<'a> Grants<'a> {
             Err(_) => true,
         };
         if is_stuck && !self.has_running_task(id)? {
-            // It has nothing to lose. It must not just be left, as it may hold an order from the last connection,
-            // and would start that task whenever it woke.
+            // It has nothing to lose. It must not just be left, as it may hold an order from the
+            // last connection, and would start that task whenever it woke.
             tracing::warn!("an idle supervisor does not answer, and is killed");
             spawn_blocking(move || Slot::kill(id)).await?;
             return Ok(false);

@@ -1,7 +1,7 @@
 //! Decides whether more of a user's output may go on the node's disk (R10).
 //!
-//! Each supervisor decides for itself, from the disk's free space and the users' counters. So the bounds hold however
-//! fast a task writes, and while the agent is away.
+//! Each supervisor decides for itself, from the disk's free space and the users' counters. So the
+//! bounds hold however fast a task writes, and while the agent is away.
 
 use std::cell::OnceCell;
 use std::fmt;
@@ -15,10 +15,11 @@ use weir_protocol::units::show_size;
 use crate::folder::usage::{Amount, Counter, Disk, heaviest, key_of};
 use crate::link::Binding;
 
-/// A verdict stands for this long, so that neither many small writes nor many refused ones cost a look each.
+/// A verdict stands for this long, so that neither many small writes nor many refused ones cost a
+/// look each.
 const REVIEW_EVERY: Duration = Duration::from_secs(1);
-/// Between looks, a supervisor may write this part of the tightest bound. A node has a few hundred supervisors at
-/// most, so together they pass a bound by a small part of it.
+/// Between looks, a supervisor may write this part of the tightest bound. A node has a few hundred
+/// supervisors at most, so together they pass a bound by a small part of it.
 const UNCHECKED_PART: i64 = 2048;
 /// The inodes to leave free: a little more than a large Python environment takes.
 const MIN_FREE_INODES: u64 = 100_000;
@@ -68,7 +69,8 @@ pub struct Allowance {
     counter: OnceCell<Counter>,
     /// What has been written, but not yet added to the counter.
     uncounted: Amount,
-    /// How much more may be written without another look, or why nothing may, and when that was decided.
+    /// How much more may be written without another look, or why nothing may, and when that was
+    /// decided.
     verdict: Option<(Result<Amount, Shortage>, Instant)>,
 }
 
@@ -187,8 +189,9 @@ impl Drop for Allowance {
     }
 }
 
-/// Whether a user who has `used` is cut short, when only `left` of the `floor` is free. At the floor, only the user who
-/// has most is. As the free space shrinks, so does the amount at which a user is cut, down to nothing at the reserve.
+/// Whether a user who has `used` is cut short, when only `left` of the `floor` is free. At the
+/// floor, only the user who has most is. As the free space shrinks, so does the amount at which a
+/// user is cut, down to nothing at the reserve.
 fn is_cut(left: i64, floor: i64, used: i64, heaviest: i64) -> bool {
     let reserve = floor / RESERVED_PART;
     if left <= reserve {

@@ -1,8 +1,8 @@
-//! Keeps a task's output. The little that a short task prints stays in memory and goes with its exit, which
-//! saves making a file.
+//! Keeps a task's output. The little that a short task prints stays in memory and goes with its
+//! exit, which saves making a file.
 //!
-//! Output that may not or cannot go on the disk never stops the task. It is dropped, with a notice in its place. An
-//! attached task's reader gets it even so, from memory.
+//! Output that may not or cannot go on the disk never stops the task. It is dropped, with a notice
+//! in its place. An attached task's reader gets it even so, from memory.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -25,7 +25,8 @@ use crate::link::Unkept;
 const MAX_INLINE_BYTES: usize = 1 << 10;
 /// How far an attached task may write ahead of its reader before it blocks, as it would on a pipe.
 const WINDOW_BYTES: u64 = 8 << 20;
-/// The same for output that is only in memory. As much again is held behind the reader, in case there is a second.
+/// The same for output that is only in memory. As much again is held behind the reader, in case
+/// there is a second.
 const MEMORY_WINDOW_BYTES: u64 = 1 << 20;
 const PAST_MAX_OUTPUT: &str =
     "the rest of this output is past `max_output`, and was not kept; use --output for more";
@@ -63,7 +64,8 @@ pub struct Capture {
     /// How far the reader of an attached task has got.
     read_to: Option<u64>,
     overflow: Option<Overflow>,
-    /// How much more of the task's output `max_output` allows. It is `None` once some has been past that.
+    /// How much more of the task's output `max_output` allows. It is `None` once some has been past
+    /// that.
     room: Option<u64>,
     /// The last output was dropped for lack of space, so a notice has been given or is owed.
     is_dropping: bool,
@@ -156,7 +158,8 @@ impl Capture {
         }
     }
 
-    /// The output from `offset` on, if that is only in memory. With no offset, it is all that is there.
+    /// The output from `offset` on, if that is only in memory. With no offset, it is all that is
+    /// there.
     pub fn unkept(&self, offset: Option<u64>) -> Option<Unkept> {
         let overflow = self.overflow.as_ref()?;
         let offset = offset.unwrap_or(overflow.start);

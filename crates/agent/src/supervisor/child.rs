@@ -1,10 +1,11 @@
 //! What a new process does before it becomes a task's program.
 //!
-//! Every step that touches a user's files is taken here and not in the supervisor. The process has the user's real ids
-//! by then, so an NFS server that squashes root judges it as it will judge the task. And if a file system hangs, it hangs
-//! a process that can be killed.
+//! Every step that touches a user's files is taken here and not in the supervisor. The process has
+//! the user's real ids by then, so an NFS server that squashes root judges it as it will judge the
+//! task. And if a file system hangs, it hangs a process that can be killed.
 //!
-//! The process borrows the supervisor's memory, so the code that it runs must not allocate, take a lock or panic.
+//! The process borrows the supervisor's memory, so the code that it runs must not allocate, take a
+//! lock or panic.
 
 #![expect(
     unsafe_code,
@@ -26,11 +27,9 @@ use nix::sys::signal::{SigSet, Signal};
 use nix::sys::stat::{Mode, stat, umask};
 use nix::unistd::{AccessFlags, Gid, Pid, Uid, access, chdir, mkdir, setpgid, setsid};
 
-use super::environment::{RuntimeFolder, TemporaryFolder};
+use super::environment::{RuntimeFolder, START_FAILURE_FD, TemporaryFolder};
 use super::progress::{Progress, Stage};
 
-/// Where one of Weir's wrappers finds the pipe for the cause of a failed start: just after its three streams.
-pub const START_FAILURE_FD: RawFd = 3;
 const SHELL: &CStr = c"/bin/sh";
 
 /// What all the tasks of a program start with.
@@ -61,7 +60,8 @@ pub struct Process {
     pub start_failure_pipe: Option<OwnedFd>,
     /// It is killed if the supervisor is, as nobody would then hold it to the lease.
     pub dies_with_supervisor: bool,
-    /// The folder of a v2 cgroup, or the `tasks` file of each v1 one. They stay open until the start is cancelled.
+    /// The folder of a v2 cgroup, or the `tasks` file of each v1 one. They stay open until the
+    /// start is cancelled.
     pub cgroup_v2: Option<RawFd>,
     pub cgroups_v1: Vec<RawFd>,
 }
@@ -78,7 +78,8 @@ pub struct Child<'a> {
     ids: Option<(Uid, Gid)>,
     null: RawFd,
     progress: &'a Progress,
-    /// The first item is for the shell, in case the program turns out to be a script with no `#!` line.
+    /// The first item is for the shell, in case the program turns out to be a script with no `#!`
+    /// line.
     arguments: Vec<*const c_char>,
     /// It has spare capacity for the variables that the child adds.
     environment: Vec<*const c_char>,
@@ -94,7 +95,8 @@ impl<'a> Child<'a> {
         let mut arguments = vec![SHELL.as_ptr()];
         arguments.extend(process.arguments.iter().map(|argument| argument.as_ptr()));
         arguments.push(std::ptr::null());
-        // The child adds up to two variables for TMPDIR, one for XDG_RUNTIME_DIR, and the null at the end.
+        // The child adds up to two variables for TMPDIR, one for XDG_RUNTIME_DIR, and the null at
+        // the end.
         let mut environment = Vec::with_capacity(process.environment.len() + 4);
         environment.extend(process.environment.iter().map(|entry| entry.as_ptr()));
         Self {
@@ -111,7 +113,8 @@ impl<'a> Child<'a> {
     pub fn run(&mut self) -> ! {
         let Err(cause) = self.become_program();
         self.progress.fail(cause);
-        // SAFETY: it ends this process without running the exit handlers, which are the supervisor's.
+        // SAFETY: it ends this process without running the exit handlers, which are the
+        // supervisor's.
         unsafe { libc::_exit(127) }
     }
 
@@ -164,9 +167,9 @@ impl<'a> Child<'a> {
             duplicate(pipe.as_raw_fd(), START_FAILURE_FD)?;
             first_closed += 1;
         }
-        // If this process hangs, it must not hold the supervisor's sockets open. Before Linux 5.9 the call fails, and
-        // `execve` closes them.
-        // SAFETY: nothing in this process uses those descriptors again.
+        // If this process hangs, it must not hold the supervisor's sockets open. Before Linux 5.9
+        // the call fails, and `execve` closes them. SAFETY: nothing in this process uses those
+        // descriptors again.
         unsafe { libc::syscall(libc::SYS_close_range, first_closed, u32::MAX, 0) };
 
         if !process.setting.has_terminal {
@@ -182,11 +185,13 @@ impl<'a> Child<'a> {
         if let Some((uid, gid)) = self.ids {
             let uid = uid.as_raw();
             let gid = gid.as_raw();
-            // SAFETY: both take plain numbers. The C library's own functions would act on the supervisor's threads.
+            // SAFETY: both take plain numbers. The C library's own functions would act on the
+            // supervisor's threads.
             Errno::result(unsafe { libc::syscall(libc::SYS_setresgid, gid, gid, gid) })?;
             // SAFETY: as above.
             Errno::result(unsafe { libc::syscall(libc::SYS_setresuid, uid, uid, uid) })?;
-            // Whatever `fs.suid_dumpable` says, the user must not reach the supervisor's memory by way of /proc.
+            // Whatever `fs.suid_dumpable` says, the user must not reach the supervisor's memory by
+            // way of /proc.
             prctl::set_dumpable(false)?;
         }
         // A change of ids clears this setting, so it comes after them.
@@ -238,7 +243,8 @@ impl<'a> Child<'a> {
                     continue;
                 }
                 Err(Errno::EACCES) if candidates.len() > 1 => continue,
-                // The program may well be in this folder, so a later one of the same name must not run in its place.
+                // The program may well be in this folder, so a later one of the same name must not
+                // run in its place.
                 Err(other) => return other,
             }
             self.progress.set_found(Some(place));
@@ -264,7 +270,8 @@ impl<'a> Child<'a> {
     fn execute(&mut self, path: &CStr) -> Errno {
         self.progress.enter(Stage::Execute);
         let environment = self.environment.as_ptr();
-        // SAFETY: both lists end in null, and point to strings that the process's description keeps alive.
+        // SAFETY: both lists end in null, and point to strings that the process's description keeps
+        // alive.
         unsafe { libc::execve(path.as_ptr(), self.arguments[1..].as_ptr(), environment) };
         if Errno::last() == Errno::ENOEXEC {
             // As in a shell, a file with no `#!` line is a shell script.
@@ -278,7 +285,8 @@ impl<'a> Child<'a> {
 }
 
 fn redirect_output(output: &OutputFile) -> Result<(), Errno> {
-    // Without O_NONBLOCK, a FIFO that has no reader would keep the task from starting, and nothing would say why.
+    // Without O_NONBLOCK, a FIFO that has no reader would keep the task from starting, and nothing
+    // would say why.
     let mut flags =
         OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_NONBLOCK | OFlag::O_NOCTTY | OFlag::O_CLOEXEC;
     flags.set(OFlag::O_TRUNC, output.is_emptied);
@@ -316,7 +324,8 @@ fn make_usable(folder: &TemporaryFolder) -> bool {
 }
 
 fn duplicate(from: RawFd, to: RawFd) -> Result<(), Errno> {
-    // SAFETY: this process has its own table of descriptors, so it closes nothing of the supervisor's.
+    // SAFETY: this process has its own table of descriptors, so it closes nothing of the
+    // supervisor's.
     Errno::result(unsafe { libc::dup2(from, to) }).map(drop)
 }
 

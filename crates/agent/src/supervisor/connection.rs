@@ -1,4 +1,5 @@
-//! The supervisor's end of its socket to the agent. It never blocks, so limits apply even if the agent has stopped.
+//! The supervisor's end of its socket to the agent. It never blocks, so limits apply even if the
+//! agent has stopped.
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::AsFd;

@@ -1,7 +1,9 @@
-//! A task's variables: the submitter's, less those that describe a job that the submitter was in, and Weir's own.
+//! A task's variables: the submitter's, less those that describe a job that the submitter was in,
+//! and Weir's own.
 
 use std::collections::HashSet;
 use std::ffi::{CStr, CString, OsStr};
+use std::os::fd::RawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::Arc;
@@ -13,9 +15,11 @@ use weir_protocol::agent::{
 use weir_protocol::soft_limits::{self, SoftLimits};
 use weir_protocol::text::{OsText, printable};
 
-use super::child::START_FAILURE_FD;
 use crate::link::Binding;
 
+/// Where one of Weir's wrappers finds the pipe for the cause of a failed start: just after its
+/// three streams.
+pub const START_FAILURE_FD: RawFd = 3;
 /// The program of Weir's own wrappers, which run Slurm's jobs and steps.
 const WRAPPER: &[u8] = b"/proc/self/exe";
 const DEFAULT_PATH: &[u8] = b"/usr/local/bin:/usr/bin:/bin";
@@ -33,7 +37,8 @@ const TASK_VARIABLES: [&str; 8] = [
 ];
 /// The rank of a gang's task, for torch.distributed, torchrun and Lightning.
 const RANK_VARIABLES: [&str; 3] = ["RANK", "PET_NODE_RANK", "NODE_RANK"];
-/// What else gives a process its place in a distributed program, as Weir, torchrun and MPI's launchers set it.
+/// What else gives a process its place in a distributed program, as Weir, torchrun and MPI's
+/// launchers set it.
 const MEMBER_VARIABLES: [&str; 14] = [
     "WORLD_SIZE",
     "LOCAL_RANK",
@@ -57,7 +62,8 @@ const MEMBER_PREFIXES: [&str; 5] = [
     "PMIX_RANK",
     "PMIX_NAMESPACE",
 ];
-/// A node sets those that its own GPUs' runtime reads. The others would name GPUs of the submitter's node.
+/// A node sets those that its own GPUs' runtime reads. The others would name GPUs of the
+/// submitter's node.
 const GPU_VARIABLES: [&str; 3] = [
     "ROCR_VISIBLE_DEVICES",
     "HIP_VISIBLE_DEVICES",
@@ -121,7 +127,8 @@ impl TemporaryFolder {
     }
 }
 
-/// An `XDG_RUNTIME_DIR`. It exists only where its user is logged in, and programs do without it if it is unset.
+/// An `XDG_RUNTIME_DIR`. It exists only where its user is logged in, and programs do without it if
+/// it is unset.
 pub struct RuntimeFolder {
     pub entry: CString,
     pub inside: CString,
@@ -166,7 +173,8 @@ impl Variables {
     }
 }
 
-/// Which of the submitter's variables describe a job that the submitter was in, and not the new one.
+/// Which of the submitter's variables describe a job that the submitter was in, and not the new
+/// one.
 struct Leftovers {
     rank: bool,
     gpus: bool,
@@ -174,7 +182,8 @@ struct Leftovers {
 }
 
 impl Leftovers {
-    /// It goes by the marks that jobs and launchers leave, so a `RANK` that a user has set by hand is none of them.
+    /// It goes by the marks that jobs and launchers leave, so a `RANK` that a user has set by hand
+    /// is none of them.
     fn find(entries: &[&[u8]], is_wrapper: bool, is_step: bool) -> Self {
         let has = |name: &str| entries.iter().any(|entry| value_of(entry, name).is_some());
         let in_job = has("WEIR_JOB");
@@ -218,8 +227,8 @@ impl Leftovers {
     }
 }
 
-/// torch.distributed reads the plain names, and torchrun its options from those with `PET_`. To both, each
-/// task is a machine of its own, as it sees only its own GPUs.
+/// torch.distributed reads the plain names, and torchrun its options from those with `PET_`. To
+/// both, each task is a machine of its own, as it sees only its own GPUs.
 fn gang_variables(gang: &Gang, gpus: usize) -> Vec<(&'static str, String)> {
     let named = [
         (

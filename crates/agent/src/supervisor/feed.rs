@@ -58,8 +58,8 @@ impl Feed {
             .map(AsFd::as_fd)
     }
 
-    /// Writes what the pipe will take. Returns the call once its chunk is through; a task that has closed
-    /// its input leaves the call unanswered until it ends, so that no more is read for it.
+    /// Writes what the pipe will take. Returns the call once its chunk is through; a task that has
+    /// closed its input leaves the call unanswered until it ends, so that no more is read for it.
     pub fn write(&mut self) -> Option<CallId> {
         while !self.pending.is_empty() {
             match self.pipe.as_mut()?.write(&self.pending) {

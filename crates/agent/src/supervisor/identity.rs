@@ -10,8 +10,9 @@ use weir_client::users::group_ids;
 
 use super::spawn::set_thread_groups;
 
-/// A grant may run short tasks for days. They share one answer from the directory for this long, so that they do not
-/// flood it, and a change to the user's groups still applies at once as people see it.
+/// A grant may run short tasks for days. They share one answer from the directory for this long, so
+/// that they do not flood it, and a change to the user's groups still applies at once as people see
+/// it.
 const FRESH_FOR: Duration = Duration::from_secs(1);
 
 /// The ids that a task takes on, or `None` if the supervisor's own are right.
@@ -50,7 +51,8 @@ impl Identity {
         }
     }
 
-    /// Gives the calling thread the user's groups, and returns the ids. It waits for the directory, however long.
+    /// Gives the calling thread the user's groups, and returns the ids. It waits for the directory,
+    /// however long.
     pub fn assume(&self) -> Result<Ids, NoIdentity> {
         match &self.only_user {
             Some(own) if *own == self.name => return Ok(None),

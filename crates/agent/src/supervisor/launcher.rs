@@ -41,7 +41,8 @@ static NODE_LIMITS: LazyLock<Vec<(Resource, u64, u64)>> = LazyLock::new(|| {
     soft_limits::NAMES.iter().filter_map(read).collect()
 });
 
-/// The last search for a program. The next task with the same name and PATH goes straight to where that one ended.
+/// The last search for a program. The next task with the same name and PATH goes straight to where
+/// that one ended.
 struct Search {
     name: CString,
     path: Vec<u8>,
@@ -148,7 +149,8 @@ impl Launcher {
             feed = Some(Feed::new(terminal.try_clone()?, true));
             streams[0] = streams[1].clone();
         } else if program.attached && spec.attempt == 1 {
-            // A task that has been given input is not run again, so a later attempt has none to miss.
+            // A task that has been given input is not run again, so a later attempt has none to
+            // miss.
             let (own_end, task_end) = Feed::pipe()?;
             feed = Some(own_end);
             streams[0] = Some(Arc::new(task_end));
@@ -159,7 +161,8 @@ impl Launcher {
         enclosure.set_killed_whole(wrapper.is_none())?;
         let (cgroup_v2, cgroups_v1) = enclosure.open()?;
 
-        // Nothing may fail from here on, as `last_search` must describe the search that the starter last made.
+        // Nothing may fail from here on, as `last_search` must describe the search that the starter
+        // last made.
         let path = variables.search_path();
         let repeated = self
             .last_search
@@ -267,12 +270,14 @@ impl Search {
     }
 }
 
-/// The submitter's soft limits, as far as the node's hard ones allow, where they differ from the node's.
+/// The submitter's soft limits, as far as the node's hard ones allow, where they differ from the
+/// node's.
 fn limits_to_set(submitted: &SoftLimits) -> Vec<(Resource, u64, u64)> {
     let mut limits = Vec::new();
     for &(resource, soft, hard) in NODE_LIMITS.iter() {
-        // RDMA needs to lock much memory, and administrators lift the limit on nodes for that. The few megabytes of
-        // a login shell would undo it, which is why Slurm's FAQ advises against passing this limit on.
+        // RDMA needs to lock much memory, and administrators lift the limit on nodes for that. The
+        // few megabytes of a login shell would undo it, which is why Slurm's FAQ advises against
+        // passing this limit on.
         if resource == Resource::RLIMIT_MEMLOCK && soft == RLIM_INFINITY {
             continue;
         }

@@ -1,4 +1,5 @@
-//! A grant's cgroup. It is kept from task to task, and from grant to grant, as making one costs more than a task.
+//! A grant's cgroup. It is kept from task to task, and from grant to grant, as making one costs
+//! more than a task.
 
 use std::fs::File;
 use std::io::{self, ErrorKind};
@@ -7,23 +8,13 @@ use std::path::PathBuf;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
-use serde::{Deserialize, Serialize};
-
-use crate::cgroups::{Cgroup, read_number, sum_counters, sweep};
+use crate::cgroups::{Cgroup, Limits, read_number, sum_counters, sweep};
 
 const PERIOD_MICROS: u64 = 100_000;
 /// The most that Linux takes for `pids.max`.
 const MOST_PROCESSES: u32 = 1 << 22;
 /// Less than this changes nothing about which task is furthest over its part of a node.
 const LEFTOVER_BYTES: u64 = 16 << 20;
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Limits {
-    /// Thousandths and bytes. 0 is no limit.
-    pub cpu: u64,
-    pub memory: u64,
-    pub processes: u32,
-}
 
 pub struct Enclosure {
     cgroup: Cgroup,
@@ -75,8 +66,9 @@ impl Enclosure {
             .map(|()| this)
     }
 
-    /// What an earlier grant left in a tmpfs still counts as the cgroup's memory, and would be held against the next. So a
-    /// grant with a limit needs a fresh one, as does any grant once much has been left.
+    /// What an earlier grant left in a tmpfs still counts as the cgroup's memory, and would be held
+    /// against the next. So a grant with a limit needs a fresh one, as does any grant once much has
+    /// been left.
     pub fn suits(&self, cgroup: &Cgroup, limits: Limits) -> bool {
         self.cgroup == *cgroup
             && self.limits == limits
@@ -84,8 +76,8 @@ impl Enclosure {
             && self.memory_in_use() < LEFTOVER_BYTES
     }
 
-    /// Says whether v2 is to kill all of the task at once for memory. Otherwise, and on v1, the supervisor ends the
-    /// rest when it next looks.
+    /// Says whether v2 is to kill all of the task at once for memory. Otherwise, and on v1, the
+    /// supervisor ends the rest when it next looks.
     pub fn set_killed_whole(&self, is_killed_whole: bool) -> io::Result<()> {
         if self.cgroup.is_v2 && self.is_killed_whole.load(Relaxed) != is_killed_whole {
             if_there(write(
@@ -178,8 +170,8 @@ impl Enclosure {
         self.oom_kills.swap(kills, Relaxed) < kills
     }
 
-    /// Whether its user's tasks have most of the processes that they may have on this node. Some may have ended since a
-    /// `fork` failed, and the node must not be blamed for that.
+    /// Whether its user's tasks have most of the processes that they may have on this node. Some
+    /// may have ended since a `fork` failed, and the node must not be blamed for that.
     pub fn user_is_short_of_processes(&self) -> bool {
         let Some(user) = &self.cgroup.user else {
             return false;

@@ -1,4 +1,5 @@
-//! The file that keeps one attempt's output on the node. It is made at the first write, and only ever has whole frames.
+//! The file that keeps one attempt's output on the node. It is made at the first write, and only
+//! ever has whole frames.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
@@ -46,7 +47,8 @@ impl LogFile {
         })
     }
 
-    /// Adds a short notice to a file that has output, whatever its user's allowance. Says whether it could.
+    /// Adds a short notice to a file that has output, whatever its user's allowance. Says whether
+    /// it could.
     pub fn append_notice(&mut self, frames: &[u8]) -> bool {
         let growth = self.growth(frames);
         if self.length == 0 || self.write(frames).is_err() {

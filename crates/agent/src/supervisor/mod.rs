@@ -1,10 +1,10 @@
 //! The supervisor: a small process that runs one grant's tasks, one after another.
 //!
-//! Being small, it spawns quickly, and with one for each grant, tasks are spawned on all cores. Being their
-//! parent, it learns how they end whether or not the agent is there.
+//! Being small, it spawns quickly, and with one for each grant, tasks are spawned on all cores.
+//! Being their parent, it learns how they end whether or not the agent is there.
 //!
-//! Its loop never touches a user's files or asks the directory, as either may hang. `starter.rs` and `child.rs` do that,
-//! and `threads.rs` keeps the loop going if they take long.
+//! Its loop never touches a user's files or asks the directory, as either may hang. `starter.rs`
+//! and `child.rs` do that, and `threads.rs` keeps the loop going if they take long.
 
 mod allowance;
 mod capture;
@@ -45,7 +45,6 @@ use weir_protocol::units::now;
 use self::connection::Connection;
 use self::launcher::{Launcher, USUAL_UMASK};
 use self::limits::Enclosure;
-pub use self::limits::Limits;
 use self::progress::Progress;
 pub use self::spawn::can_spawn_into_cgroups;
 use self::start::Failure;
@@ -56,9 +55,8 @@ use crate::lease::Lease;
 use crate::link::{Binding, Command};
 use crate::oom_score::OomScore;
 use crate::process_tree::ProcessId;
+pub use crate::supervisor_processes::NAME;
 
-/// The program name under which the `weir` binary acts as a supervisor.
-pub const NAME: &str = "weir-supervisor";
 /// How long an exit may wait to be reported with others, while there are tasks in hand.
 const REPORT_DELAY: Duration = Duration::from_millis(10);
 
@@ -93,7 +91,8 @@ pub fn run() -> io::Result<Infallible> {
     nix::unistd::setsid()?;
     prctl::set_child_subreaper(true)?;
     prctl::set_name(c"weir-supervisor")?;
-    // Only SIGKILL ends a supervisor before its task, so `pkill weir` and the like lose no exit code.
+    // Only SIGKILL ends a supervisor before its task, so `pkill weir` and the like lose no exit
+    // code.
     SigSet::all().thread_block()?;
     nix::sys::stat::umask(USUAL_UMASK);
     let flags = SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK;
@@ -128,7 +127,8 @@ pub fn run() -> io::Result<Infallible> {
 impl Supervisor {
     /// Returns the next task's request for a process, or `None` when the supervisor is done.
     fn run_until_a_start(&mut self) -> io::Result<Option<StartRequest>> {
-        // Input may be waiting for the start that has just been made, so the first turn waits for nothing.
+        // Input may be waiting for the start that has just been made, so the first turn waits for
+        // nothing.
         let mut ready = Ready::default();
         loop {
             self.turn(ready)?;
@@ -259,7 +259,8 @@ impl Supervisor {
     }
 
     fn bind(&mut self, binding: Box<Binding>) {
-        // The agent has raised its own limit. A task whose submitter gave no limits gets the usual one.
+        // The agent has raised its own limit. A task whose submitter gave no limits gets the usual
+        // one.
         let limited = getrlimit(Resource::RLIMIT_NOFILE)
             .and_then(|(_, most)| setrlimit(Resource::RLIMIT_NOFILE, binding.open_files, most));
         if let Err(cause) = limited {

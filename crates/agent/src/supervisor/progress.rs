@@ -1,4 +1,5 @@
-//! How far a task's start has got. The new process writes it to shared memory, so telling costs no system call.
+//! How far a task's start has got. The new process writes it to shared memory, so telling costs no
+//! system call.
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU8, AtomicUsize};
@@ -32,7 +33,8 @@ const STAGES: [Stage; 8] = [
     Stage::Execute,
 ];
 
-/// A supervisor has one, for its current task. All zeroes are a valid value, and 0 in a field stands for none.
+/// A supervisor has one, for its current task. All zeroes are a valid value, and 0 in a field
+/// stands for none.
 pub struct Progress {
     pid: AtomicI32,
     stage: AtomicU8,
@@ -43,7 +45,8 @@ pub struct Progress {
 }
 
 impl Progress {
-    /// Prepares for the next start, which tries the candidate `found` first. The last start's process must have gone.
+    /// Prepares for the next start, which tries the candidate `found` first. The last start's
+    /// process must have gone.
     pub fn reset(&self, found: Option<usize>) {
         self.pid.store(0, SeqCst);
         self.enter(Stage::LookUpUser);
@@ -91,7 +94,8 @@ impl Progress {
         self.found.load(SeqCst).checked_sub(1)
     }
 
-    /// A process that is made after this exits at once. One that was made before it can be found and signalled.
+    /// A process that is made after this exits at once. One that was made before it can be found
+    /// and signalled.
     pub fn cancel(&self) {
         self.is_cancelled.store(true, SeqCst);
     }

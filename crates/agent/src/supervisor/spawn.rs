@@ -1,5 +1,6 @@
-//! Starts a process in a cgroup and as a user. `posix_spawn` can do neither, and `fork` is slower, so this does as
-//! `posix_spawn` does inside: the child borrows our memory, and the calling thread stands still until it has gone.
+//! Starts a process in a cgroup and as a user. `posix_spawn` can do neither, and `fork` is slower,
+//! so this does as `posix_spawn` does inside: the child borrows our memory, and the calling thread
+//! stands still until it has gone.
 
 #![expect(unsafe_code, reason = "no library offers this")]
 
@@ -38,7 +39,8 @@ impl Spawner {
         let is_traceable = std::fs::read("/proc/sys/fs/suid_dumpable")
             .is_ok_and(|setting| setting.starts_with(b"1"));
         let access = libc::PROT_READ | libc::PROT_WRITE;
-        // The mapping is shared, so that a child which has a copy of our memory can write to it too.
+        // The mapping is shared, so that a child which has a copy of our memory can write to it
+        // too.
         let flags = libc::MAP_SHARED | libc::MAP_ANONYMOUS;
         // SAFETY: it asks for a new mapping, at no particular address.
         let page = unsafe { libc::mmap(null_mut(), size_of::<Progress>(), access, flags, -1, 0) };
@@ -54,14 +56,16 @@ impl Spawner {
         })
     }
 
-    /// Returns once the child has become its program or has ended, which on a hung file system may be never.
+    /// Returns once the child has become its program or has ended, which on a hung file system may
+    /// be never.
     pub fn spawn(&mut self, process: &Process, ids: Option<(Uid, Gid)>) -> Result<(), Errno> {
         let mut child = Child::new(process, ids, self.null.as_raw_fd(), self.progress);
         let flags = libc::CLONE_VFORK | libc::CLONE_PARENT_SETTID;
         let pid_address = self.progress.pid_address();
         let result = match process.cgroup_v2 {
-            // Moving into a v2 cgroup stalls for milliseconds. Starting in one takes `clone3`, which cannot be given
-            // a function and a stack, so this child gets a copy of our memory.
+            // Moving into a v2 cgroup stalls for milliseconds. Starting in one takes `clone3`,
+            // which cannot be given a function and a stack, so this child gets a copy of our
+            // memory.
             Some(cgroup) => {
                 let flags = flags as u64 | CLONE_INTO_CGROUP;
                 let signal = libc::SIGCHLD as u64;
@@ -78,7 +82,8 @@ impl Spawner {
                     0,
                     cgroup as u64,
                 ];
-                // SAFETY: the array is laid out as `struct clone_args`, and the child never returns here.
+                // SAFETY: the array is laid out as `struct clone_args`, and the child never returns
+                // here.
                 match unsafe {
                     libc::syscall(libc::SYS_clone3, &arguments, size_of_val(&arguments))
                 } {
@@ -89,7 +94,8 @@ impl Spawner {
             None => {
                 let stack = self.stack.as_mut_ptr_range().end.cast();
                 let flags = flags | self.sharing | libc::SIGCHLD;
-                // SAFETY: the stack and `child` outlive their use, as CLONE_VFORK stops this thread until then.
+                // SAFETY: the stack and `child` outlive their use, as CLONE_VFORK stops this thread
+                // until then.
                 unsafe {
                     libc::clone(
                         run_child,
@@ -110,10 +116,11 @@ extern "C" fn run_child(child: *mut c_void) -> c_int {
     unsafe { &mut *child.cast::<Child>() }.run()
 }
 
-/// A task would inherit a signal that whoever started the agent ignored. The C library's `signal` will not touch the
-/// two signals that it keeps for itself, so this asks the kernel.
+/// A task would inherit a signal that whoever started the agent ignored. The C library's `signal`
+/// will not touch the two signals that it keeps for itself, so this asks the kernel.
 fn restore_default_signal_actions() {
-    // The kernel's `struct sigaction` is no larger than this, and means the default action when it is all zeroes.
+    // The kernel's `struct sigaction` is no larger than this, and means the default action when it
+    // is all zeroes.
     let default_action = [0u64; 4];
     for signal in 1..=libc::SIGRTMAX() {
         // SAFETY: the default action runs none of our code.
@@ -137,7 +144,8 @@ pub fn set_thread_groups(groups: &[Gid]) -> Result<(), Errno> {
         .map(drop)
 }
 
-/// It takes Linux 5.7, and some containers forbid it. Given a bad file, a kernel that has it says just that.
+/// It takes Linux 5.7, and some containers forbid it. Given a bad file, a kernel that has it says
+/// just that.
 pub fn can_spawn_into_cgroups() -> bool {
     let arguments = [
         CLONE_INTO_CGROUP,
@@ -152,7 +160,8 @@ pub fn can_spawn_into_cgroups() -> bool {
         0,
         i32::MAX as u64,
     ];
-    // SAFETY: the array is laid out as `struct clone_args`, and no file has that number, so no child is made.
+    // SAFETY: the array is laid out as `struct clone_args`, and no file has that number, so no
+    // child is made.
     let result = unsafe { libc::syscall(libc::SYS_clone3, &arguments, size_of_val(&arguments)) };
     Errno::result(result) == Err(Errno::EBADF)
 }

@@ -1,4 +1,5 @@
-//! A task's start, from the request until its program runs, and the wording of what went wrong with it.
+//! A task's start, from the request until its program runs, and the wording of what went wrong with
+//! it.
 
 use std::ffi::CString;
 use std::io::{self, ErrorKind, PipeReader, Read};
@@ -16,7 +17,8 @@ use super::limits::Enclosure;
 use super::progress::{Progress, Stage};
 use super::starter::{Completion, NoProcess};
 
-/// The exit codes that a shell gives for a program that it cannot run, and for one that it cannot find.
+/// The exit codes that a shell gives for a program that it cannot run, and for one that it cannot
+/// find.
 pub const CANNOT_RUN: i32 = 126;
 const NOT_FOUND: i32 = 127;
 /// A wrapper's cause is a line or two. More than this is dropped, as the manager stores it.

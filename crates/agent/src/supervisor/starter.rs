@@ -1,5 +1,5 @@
-//! Makes a task's process. That takes looking up its user, and waiting for the process to become its program, and either
-//! may hang for ever. `threads.rs` keeps the supervisor going meanwhile.
+//! Makes a task's process. That takes looking up its user, and waiting for the process to become
+//! its program, and either may hang for ever. `threads.rs` keeps the supervisor going meanwhile.
 
 use std::io;
 use std::os::unix::fs::fchown;
@@ -57,7 +57,8 @@ impl Starter {
         self.spawner.progress.enter(Stage::Prepare);
         if let Some((uid, _)) = ids {
             for stream in process.streams.iter().flatten() {
-                // Only a pipe's owner can open it again, as /dev/stdout. The task can do without that.
+                // Only a pipe's owner can open it again, as /dev/stdout. The task can do without
+                // that.
                 let _ = fchown(stream, Some(uid.as_raw()), None);
             }
         }

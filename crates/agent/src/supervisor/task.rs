@@ -25,17 +25,22 @@ use crate::process_tree::{descendants, signal_descendants};
 const SLOW_AFTER: Duration = Duration::from_millis(50);
 /// A process may fork between the scan and the kill, so the kill is repeated until none is left.
 const KILL_EVERY: Duration = Duration::from_millis(50);
-/// Time for what a task leaves behind to end by itself, as `tee` or `gzip` at the end of a pipe will.
+/// Time for what a task leaves behind to end by itself, as `tee` or `gzip` at the end of a pipe
+/// will.
 const LINGER: Duration = Duration::from_secs(2);
-/// A start is given up after this long. An NFS server that has restarted opens no file for 90 s, which is no fault.
+/// A start is given up after this long. An NFS server that has restarted opens no file for 90 s,
+/// which is no fault.
 const START_LIMIT: Duration = Duration::from_secs(120);
-/// A sound start takes milliseconds. One that is pending after this long is taken to hang, so if the task is then
-/// stopped it gets no grace period, and if it meets its time limit the node is blamed.
+/// A sound start takes milliseconds. One that is pending after this long is taken to hang, so if
+/// the task is then stopped it gets no grace period, and if it meets its time limit the node is
+/// blamed.
 const HANGS_AFTER: Duration = Duration::from_secs(1);
-/// A process in uninterruptible sleep outlives SIGKILL, though it never runs its program again. A task that holds
-/// little is taken to have ended once all its processes have been like that for this long.
+/// A process in uninterruptible sleep outlives SIGKILL, though it never runs its program again. A
+/// task that holds little is taken to have ended once all its processes have been like that for
+/// this long.
 const UNKILLABLE_AFTER: Duration = Duration::from_secs(3);
-/// The same for a task with GPUs or much memory, which can take long to free. It is Slurm's `UnkillableStepTimeout`.
+/// The same for a task with GPUs or much memory, which can take long to free. It is Slurm's
+/// `UnkillableStepTimeout`.
 const LARGE_UNKILLABLE_AFTER: Duration = Duration::from_secs(60);
 /// The next task can do without less memory than this.
 const MUCH_MEMORY: u64 = 1 << 30;
@@ -53,7 +58,8 @@ pub struct Task {
     started_at: Micros,
     started: Instant,
     start: Start,
-    /// Until its program has begun, it may yet go to another node. So it takes no input and stores no output.
+    /// Until its program has begun, it may yet go to another node. So it takes no input and stores
+    /// no output.
     has_begun: bool,
     /// When its process is killed, if its start is still pending.
     give_up_at: Option<Instant>,
@@ -66,7 +72,8 @@ pub struct Task {
     /// Set if it may run again, and so must not outlive the node's lease.
     lease: Option<Arc<Lease>>,
     capture: Option<Capture>,
-    /// Its output is left in the pipes until it ends or proves slow, which saves waking up for a line.
+    /// Its output is left in the pipes until it ends or proves slow, which saves waking up for a
+    /// line.
     expects_little_output: bool,
     feed: Option<Feed>,
     /// Calls that wait for output past an offset.
@@ -369,7 +376,8 @@ impl Task {
 
     pub fn stop(&mut self, signal: Signal, grace: Option<Micros>) {
         self.stopped |= self.outcome.is_none();
-        // A process that is still starting takes no signal but SIGKILL, and may not even have been made yet.
+        // A process that is still starting takes no signal but SIGKILL, and may not even have been
+        // made yet.
         self.start.progress.cancel();
         self.give_up_at = self
             .give_up_at
@@ -398,7 +406,8 @@ impl Task {
                         self.outcome.get_or_insert(reaped.outcome);
                     }
                 }
-                // What the task leaves behind goes with it, as its room is about to be someone else's.
+                // What the task leaves behind goes with it, as its room is about to be someone
+                // else's.
                 Ok(None) if self.outcome.is_some() && self.kill_at.is_none() => {
                     let (now, grace) = (Instant::now(), Duration::from_micros(self.grace));
                     self.sweep_at = Some(now + LINGER.min(grace / 2));
@@ -559,7 +568,8 @@ fn answer_input(call: CallId, is_taken: bool) -> FromAgent {
     }
 }
 
-/// Whether a process is in uninterruptible sleep, or has ended and waits for a parent or a thread that is.
+/// Whether a process is in uninterruptible sleep, or has ended and waits for a parent or a thread
+/// that is.
 fn is_stuck(pid: Pid) -> bool {
     let stat = procfs::process::Process::new(pid.as_raw()).and_then(|process| process.stat());
     stat.is_ok_and(|stat| matches!(stat.state, 'D' | 'Z'))

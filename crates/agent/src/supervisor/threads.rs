@@ -1,8 +1,9 @@
 //! The supervisor's two threads, of which one leads and the other stands by.
 //!
-//! The leader runs the supervisor's loop, and lets go of the supervisor only to start a task. If that takes long, as on a
-//! hung mount, the other thread takes the lead, so limits and orders still apply. Handing every start to another thread
-//! would be simpler, but costs two switches between threads for each task.
+//! The leader runs the supervisor's loop, and lets go of the supervisor only to start a task. If
+//! that takes long, as on a hung mount, the other thread takes the lead, so limits and orders still
+//! apply. Handing every start to another thread would be simpler, but costs two switches between
+//! threads for each task.
 
 use std::convert::Infallible;
 use std::io;

@@ -2,8 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::silence::SILENT;
-use crate::remote::{broke_off, in_doubt};
+use crate::failure::{broke_off, in_doubt, is_silence};
 use weir_protocol::{Code, Error};
 
 /// Longer than a restart of the manager, or a failover, takes.
@@ -12,17 +11,20 @@ const LONGEST_OUTAGE: Duration = Duration::from_secs(60);
 const SPEAK_AFTER: Duration = Duration::from_secs(2);
 /// Short, so that a command goes on as soon as the manager is back.
 const PAUSE: Duration = Duration::from_millis(100);
-/// After a refusal as `busy`. Thousands of commands may be trying, and must leave room for their user's other commands.
+/// After a refusal as `busy`. Thousands of commands may be trying, and must leave room for their
+/// user's other commands.
 const PAUSE_MILLISECONDS_WHEN_BUSY: std::ops::Range<u64> = 200..1500;
 
-/// How long a request is repeated while there is no manager to reach. Other failures get a minute in either case.
+/// How long a request is repeated while there is no manager to reach. Other failures get a minute
+/// in either case.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Patience {
     Minute,
     UntilManagerIsBack,
 }
 
-/// Tries for as long as a restart of the cluster may take. `on_delay` hears of an outage that has lasted a while.
+/// Tries for as long as a restart of the cluster may take. `on_delay` hears of an outage that has
+/// lasted a while.
 pub async fn patiently<T>(
     request: impl AsyncFnMut() -> Result<T, Error>,
     on_delay: impl Fn(&Error),
@@ -47,7 +49,7 @@ pub async fn with_patience<T>(
             }
             result => return result,
         };
-        let is_silent = error.message.starts_with(SILENT);
+        let is_silent = is_silence(&error);
         // A request that stayed open for a while had reached the cluster, so this is a new outage.
         if broke_off(&error) && !is_silent && began.elapsed() > Duration::from_secs(1) {
             outage = None;

@@ -1,7 +1,8 @@
-//! Notices a cluster that takes a request and never answers, as one does that is stopped by SIGSTOP.
+//! Notices a cluster that takes a request and never answers, as one does that is stopped by
+//! SIGSTOP.
 //!
-//! A slow answer proves nothing, since some requests wait for days. So the client asks for `/healthz` on a second
-//! connection, which a daemon that runs answers at once.
+//! A slow answer proves nothing, since some requests wait for days. So the client asks for
+//! `/healthz` on a second connection, which a daemon that runs answers at once.
 
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -14,20 +15,19 @@ use hyper::{Request, StatusCode};
 use hyper_util::rt::TokioIo;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{Connector, lost};
+use super::Connector;
+use crate::failure::{SILENT, lost};
 use crate::serving::{RequestKind, last_segment};
 use weir_protocol::{Code, Error};
 
-/// How the message about a silent cluster begins.
-pub(crate) const SILENT: &str = "the cluster does not answer";
 /// A brief request that takes this long is suspect.
 const PROBE_BRIEF_AFTER: Duration = Duration::from_secs(3);
 /// Thousands of requests may be waiting, so each of them probes rarely.
 const PROBE_WAITING_AFTER: Duration = Duration::from_secs(20);
 /// A probe that has had no answer for this long is looked into, and then again this often.
 const SLOWEST_PROBE: Duration = Duration::from_secs(2);
-/// An agent takes a few seconds to find that it cannot reach a manager, and then says better why. So a silence of
-/// unknown cause is reported only after this long.
+/// An agent takes a few seconds to find that it cannot reach a manager, and then says better why.
+/// So a silence of unknown cause is reported only after this long.
 const REPORT_AFTER: Duration = Duration::from_secs(6);
 /// A daemon that is only overloaded gets this long.
 const GIVE_UP_AFTER: Duration = Duration::from_secs(25);
@@ -38,7 +38,8 @@ static REPORT: OnceLock<fn(&Error)> = OnceLock::new();
 /// A command may have several requests open, and should speak once.
 static IS_REPORTED: AtomicBool = AtomicBool::new(false);
 
-/// Names what tells this process's user that the cluster has fallen silent, while a request waits on.
+/// Names what tells this process's user that the cluster has fallen silent, while a request waits
+/// on.
 pub fn report_silence_with(report: fn(&Error)) {
     REPORT.get_or_init(|| report);
 }
@@ -62,7 +63,8 @@ impl Watch {
             } else {
                 PROBE_WAITING_AFTER
             },
-            // The other requests belong to a job that runs on meanwhile, and that would be cancelled if they left.
+            // The other requests belong to a job that runs on meanwhile, and that would be
+            // cancelled if they left.
             may_give_up: is_brief || last_segment(path) == "wait",
             pid,
         }

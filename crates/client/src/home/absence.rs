@@ -6,16 +6,18 @@ use std::path::Path;
 use super::{Daemon, Home};
 use weir_protocol::{Code, Error};
 
-/// Tells other users that this machine belongs to a cluster, also while its daemon is away. The systemd units make it,
-/// and so does a manager or agent in root's usual home, until `weir down`.
+/// Tells other users that this machine belongs to a cluster, also while its daemon is away. The
+/// systemd units make it, and so does a manager or agent in root's usual home, until `weir down`.
 pub const MEMBER_MARK: &str = "/run/weir";
-/// The same for root's usual home, where it outlasts a reboot. It links to the daemon's options in that home.
+/// The same for root's usual home, where it outlasts a reboot. It links to the daemon's options in
+/// that home.
 pub const MEMBER_LINK: &str = "/var/lib/weir-daemon";
 
 /// The daemon by which this machine belongs to a cluster, if it does.
 fn machines_daemon() -> Option<&'static str> {
     if let Ok(options) = std::fs::read_link(MEMBER_LINK) {
-        // Users may be unable to look into root's home, so only a home that is known to have gone does not count.
+        // Users may be unable to look into root's home, so only a home that is known to have gone
+        // does not count.
         let has_gone = options
             .metadata()
             .is_err_and(|cause| cause.kind() == ErrorKind::NotFound);

@@ -1,8 +1,8 @@
 //! Which machine uses a home.
 //!
-//! A home may be on NFS, where a socket reaches only the machine that made it, a pid means nothing elsewhere, and a
-//! lock may bind only one machine. SQLite's write-ahead log is not safe from two machines either. So a machine writes
-//! its name in the home, and others keep out.
+//! A home may be on NFS, where a socket reaches only the machine that made it, a pid means nothing
+//! elsewhere, and a lock may bind only one machine. SQLite's write-ahead log is not safe from two
+//! machines either. So a machine writes its name in the home, and others keep out.
 
 use std::path::Path;
 
@@ -41,7 +41,8 @@ pub fn host_name() -> String {
         .into()
 }
 
-/// It tells apart machines of one name, such as `localhost`. machine-id(5) asks that the id itself be kept private.
+/// It tells apart machines of one name, such as `localhost`. machine-id(5) asks that the id itself
+/// be kept private.
 fn short_machine_id() -> String {
     digest(std::fs::read("/etc/machine-id").unwrap_or_default())[..8].into()
 }
@@ -53,7 +54,8 @@ fn boot_and_namespace() -> String {
     format!("{} {}", boot.trim(), namespace.display())
 }
 
-/// The name of this machine's own folder in a home that belongs to another. The Python package makes the same.
+/// The name of this machine's own folder in a home that belongs to another. The Python package
+/// makes the same.
 pub fn folder_name() -> String {
     format!("{}-{}", host_name().replace('/', "_"), short_machine_id())
 }
@@ -88,7 +90,8 @@ impl Machine {
             || (self.host == host_name() && self.id == short_machine_id())
     }
 
-    /// On a local disk, another name is only this machine's old one, or that of a container that has gone.
+    /// On a local disk, another name is only this machine's old one, or that of a container that
+    /// has gone.
     pub fn shares(&self, home: &Path) -> bool {
         self.has_home_on_network || is_on_network(home)
     }

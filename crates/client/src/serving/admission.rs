@@ -1,10 +1,12 @@
-//! Bounds each user's connections, so that none can take all the files that this process may open (R10).
+//! Bounds each user's connections, so that none can take all the files that this process may open
+//! (R10).
 //!
-//! One user may have three quarters of them. Several users together could still take the rest, so once files run
-//! short, each user gets only a few more connections, and the last files are kept for administrators.
+//! One user may have three quarters of them. Several users together could still take the rest, so
+//! once files run short, each user gets only a few more connections, and the last files are kept
+//! for administrators.
 //!
-//! Some of a user's connections can never be used for waiting. A user whose waits are refused can therefore still
-//! list and cancel the jobs that they wait for.
+//! Some of a user's connections can never be used for waiting. A user whose waits are refused can
+//! therefore still list and cancel the jobs that they wait for.
 
 use std::collections::BTreeMap;
 use std::os::fd::RawFd;
@@ -16,8 +18,8 @@ use nix::sys::resource::{Resource, getrlimit};
 use weir_protocol::limits::{MAX_CONNECTIONS_OF_A_USER, MAX_STREAMS};
 use weir_protocol::{Code, Error};
 
-/// What a user may have while files are short: this many open requests, and as many other connections. It is
-/// enough for some `weir run`s and a listing.
+/// What a user may have while files are short: this many open requests, and as many other
+/// connections. It is enough for some `weir run`s and a listing.
 const FEW: usize = 32;
 /// The fewest of a user's connections that are kept from waits, however low the limit on files is.
 const FEWEST_SPARE_CONNECTIONS: usize = 8;
@@ -58,7 +60,8 @@ pub enum RequestKind {
     Brief,
     /// It waits for jobs or events.
     Wait,
-    /// It carries a job's output or input. Runs that have started need these, so waits cannot take them all.
+    /// It carries a job's output or input. Runs that have started need these, so waits cannot take
+    /// them all.
     Transfer,
 }
 
@@ -120,8 +123,8 @@ pub struct Admission {
 }
 
 impl Admission {
-    /// Linux gives a new socket the lowest free number, so `socket` tells how many files are open for any purpose,
-    /// such as for nodes and supervisors.
+    /// Linux gives a new socket the lowest free number, so `socket` tells how many files are open
+    /// for any purpose, such as for nodes and supervisors.
     pub fn new(
         user: String,
         is_admin: bool,
@@ -189,7 +192,8 @@ impl Admission {
     }
 }
 
-/// The mark is a little above what one user may have, so that one user alone meets their own bound first.
+/// The mark is a little above what one user may have, so that one user alone meets their own bound
+/// first.
 fn is_short(files_in_use: usize, limit: usize) -> bool {
     files_in_use >= limit / 16 * 13
 }

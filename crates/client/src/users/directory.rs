@@ -1,8 +1,8 @@
 //! Looks up callers for a daemon, where the directory (NSS, and LDAP behind it) may fail or hang.
 //!
-//! A failure is never taken for an answer: the last good answer stands in for a while, and without one the request
-//! is refused. Each look-up has a thread of its own, and a user has one look-up at a time, so one that hangs holds up
-//! neither the runtime nor any other user.
+//! A failure is never taken for an answer: the last good answer stands in for a while, and without
+//! one the request is refused. Each look-up has a thread of its own, and a user has one look-up at
+//! a time, so one that hangs holds up neither the runtime nor any other user.
 
 use std::collections::BTreeMap;
 use std::ffi::CString;
@@ -14,18 +14,19 @@ use nix::errno::Errno;
 use nix::unistd::{Gid, Group, Uid, User, getgrouplist};
 use tokio::sync::watch;
 
+use crate::failure::LOOK_UP_FAILED;
 use weir_protocol::{Code, Error};
 
-/// How the message of every failed look-up begins.
-pub(crate) const LOOK_UP_FAILED: &str = "cannot look up";
-/// How long a request waits for the directory. LDAP clients commonly take a few seconds to try another server.
+/// How long a request waits for the directory. LDAP clients commonly take a few seconds to try
+/// another server.
 const PATIENCE: Duration = Duration::from_secs(8);
 /// How long it waits if an earlier answer can stand in.
 const PATIENCE_WITH_EARLIER_ANSWER: Duration = Duration::from_secs(1);
-/// An earlier answer stands in for this long: enough for most outages, yet a removed user does not stay for days.
+/// An earlier answer stands in for this long: enough for most outages, yet a removed user does not
+/// stay for days.
 const STANDS_IN_FOR: Duration = Duration::from_secs(3600);
-/// Some NSS modules report an outage as "not found". So a user stays in a group that has vanished altogether for
-/// this long, before the group is taken to have been deleted.
+/// Some NSS modules report an outage as "not found". So a user stays in a group that has vanished
+/// altogether for this long, before the group is taken to have been deleted.
 const VANISHED_GROUP_KEPT_FOR: Duration = Duration::from_secs(900);
 
 /// What an NSS module leaves in `errno` when it cannot reach its server, or cannot do its work.
@@ -121,7 +122,8 @@ fn read_groups(name: &str, earlier: Option<Vec<Membership>>) -> Result<Vec<Membe
             });
         }
     }
-    // An outage may just leave groups out. The user has really left a group only if the directory still knows it.
+    // An outage may just leave groups out. The user has really left a group only if the directory
+    // still knows it.
     for old in earlier {
         let is_listed = memberships.iter().any(|new| new.gid == old.gid);
         if is_listed || read_group_name(old.gid)?.is_some() {
@@ -141,14 +143,16 @@ fn read_groups(name: &str, earlier: Option<Vec<Membership>>) -> Result<Vec<Membe
 /// The ids of a user's groups. It blocks for as long as the directory takes.
 pub fn group_ids(user: &User) -> Result<Vec<Gid>, Errno> {
     let name = CString::new(user.name.as_str()).map_err(|_| Errno::EINVAL)?;
-    // glibc's `getgrouplist` never fails. It returns the groups that it did find, and leaves the module's `errno`.
+    // glibc's `getgrouplist` never fails. It returns the groups that it did find, and leaves the
+    // module's `errno`.
     Errno::clear();
     let ids = getgrouplist(&name, user.gid)?;
     let left_behind = Errno::last();
     if OUTAGE_ERRORS.contains(&left_behind) {
         return Err(left_behind);
     }
-    // Some modules leave ENOENT in an outage, as does every machine without nscd. But then the user has gone too.
+    // Some modules leave ENOENT in an outage, as does every machine without nscd. But then the user
+    // has gone too.
     User::from_name(&user.name)?.ok_or(Errno::ENOENT)?;
     Ok(ids)
 }
@@ -158,8 +162,9 @@ fn read_group_name(gid: Gid) -> Result<Option<String>, String> {
     Errno::clear();
     match Group::from_gid(gid) {
         Ok(group) => Ok(group.map(|group| group.name)),
-        // getgrgid_r(3) lists the first as a way to say "not found". The second means a group with more members than
-        // the library will read. Neither passes, so neither may lock the user out.
+        // getgrgid_r(3) lists the first as a way to say "not found". The second means a group with
+        // more members than the library will read. Neither passes, so neither may lock the user
+        // out.
         Err(Errno::ENOENT | Errno::ERANGE) => Ok(None),
         Err(cause) => Err(cause.desc().into()),
     }
