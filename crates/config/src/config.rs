@@ -1,17 +1,18 @@
-//! Turns a file into checked settings.
+//! The cluster's configuration: the scheduler's rules, who is in which group, and the limits.
 
 use std::collections::BTreeMap;
+use std::num::NonZeroU32;
 use std::path::Path;
 
-use weir_core::{Amounts, GroupRules, Policy, Rules, RulesFault, SECOND, UNIT_WEIGHT, parent_name};
-use weir_protocol::limits::MAX_GROUPS;
+use weir_core::{Rules, SECOND, parent_name};
+use weir_protocol::Error;
 use weir_protocol::units::{MEM, Micros};
-use weir_protocol::{Code, Error, text};
 
-use crate::document::{Document, amount, amounts, duration, positive_duration, positive_size};
+use crate::document::Document;
+use crate::rules::rules;
 use crate::source::Source;
+use crate::values::{amount, duration, positive_duration, positive_size};
 
-const MAX_WEIGHT: f64 = 1e12;
 const DAY: Micros = 86_400 * SECOND;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -19,6 +20,7 @@ pub struct Config {
     pub rules: Rules,
     /// The groups that list members, in the file's order, each with its users and `@` Unix groups.
     members: Vec<(String, Vec<String>)>,
+    /// How long a task has between SIGTERM and SIGKILL.
     pub grace: Micros,
     pub default_mem: u64,
     /// How long a job outlives its job manager, or across a restart the `weir run` that follows it.
@@ -28,24 +30,26 @@ pub struct Config {
     /// How long after a job's end its output, and then its record, are kept.
     pub keep_output: Micros,
     pub keep_history: Micros,
-    /// For each attempt at a task.
+    /// The most output that is kept of each attempt at a task.
     pub max_output: u64,
-    /// For each user on each node.
+    /// The most output that is kept for each user on each node.
     pub max_output_per_user: u64,
     /// What one user's jobs may take up in the store.
     pub max_stored_per_user: u64,
-    /// On the manager and on each node.
+    /// How much of the disk is left free, on the manager and on each node.
     pub min_free_disk: u64,
-    /// Those that have not ended, with steps.
+    /// The most jobs that a user may have which have not ended, counting steps.
     pub max_jobs_per_user: u32,
-    /// For each user.
+    /// The most tiny tasks that each user may run on one node.
     pub max_tasks_on_a_node: u32,
     pub max_processes: u32,
-    /// Users and `@` Unix groups.
+    /// The users and `@` Unix groups who are administrators.
     admins: Vec<String>,
+    /// The groups that say whether their jobs are preemptible by default.
     preemptible: BTreeMap<String, bool>,
 }
 
+/// `docs/configuration.md` and `docs/limits.md` explain these defaults.
 impl Default for Config {
     fn default() -> Self {
         Self {
@@ -79,12 +83,11 @@ impl Config {
         Self::check(&source, &document)
     }
 
-    /// Whether the group's jobs are preemptible unless they say otherwise. A group is as its parent is.
+    /// Whether the group's jobs are preemptible unless they say otherwise. A group that does not
+    /// say inherits this from its parent.
     pub fn is_preemptible(&self, group: &str) -> bool {
-        let mut lineage = std::iter::successors(Some(group), |name| parent_name(name));
-        lineage
-            .find_map(|name| self.preemptible.get(name).copied())
-            .unwrap_or(false)
+        let stated = lineage(group).find_map(|name| self.preemptible.get(name));
+        stated.copied().unwrap_or(false)
     }
 
     /// The first group in the file that lists a user, or else a group of their own.
@@ -92,7 +95,7 @@ impl Config {
         self.group_of_member(user, |_| false)
     }
 
-    /// The same, for a user who may be listed by way of a Unix group.
+    /// Like [`Self::group_of`], for a user who may be listed by way of a Unix group.
     pub fn group_of_member(&self, user: &str, is_in_unix_group: impl Fn(&str) -> bool) -> String {
         let listed = self
             .members
@@ -101,15 +104,16 @@ impl Config {
         listed.map_or(user, |(group, _)| group).into()
     }
 
-    /// A group with no members has its parent's. At the top it has none, unless it is the user's own (R9).
+    /// Whether a user is a member of a group. A group that lists no members has its parent's. At
+    /// the top it has none, unless it is the user's own (R9).
     pub fn is_member(
         &self,
         group: &str,
         user: &str,
         is_in_unix_group: impl Fn(&str) -> bool,
     ) -> bool {
-        let mut lineage = std::iter::successors(Some(group), |name| parent_name(name));
-        match lineage.find_map(|name| self.members.iter().find(|(listed, _)| listed == name)) {
+        let members_of = |name| self.members.iter().find(|(listed, _)| listed == name);
+        match lineage(group).find_map(members_of) {
             Some((_, members)) => lists(members, user, is_in_unix_group),
             None => {
                 group.split('/').next() == Some(user)
@@ -134,164 +138,58 @@ impl Config {
     }
 
     pub(crate) fn check(source: &Source, document: &Document) -> Result<Self, Error> {
-        let (defaults, table) = (Self::default(), &document.policy);
-        let usual = &defaults.rules.policy;
-        let policy = Policy {
-            half_life: source
-                .check_if_set(&table.half_life, positive_duration)?
-                .unwrap_or(usual.half_life),
-            reclaim_after: source
-                .check_if_set(&table.reclaim_after, duration)?
-                .unwrap_or(usual.reclaim_after),
-            loan: source
-                .check_if_set(&table.loan, duration)?
-                .unwrap_or(usual.loan),
-            turn_after: source
-                .check_if_set(&table.turn_after, duration)?
-                .unwrap_or(usual.turn_after),
-            guard_shares: table.guard_shares,
-            use_scales_weight: table.use_scales_weight,
-            without: None,
-            max_running_per_user: table.max_running_per_user,
-        };
-        let mut listed: Vec<_> = document.groups.iter().collect();
-        listed.sort_by_key(|(name, _)| name.span().start);
-        let members = listed
-            .iter()
-            .filter_map(|(name, group)| Some((name.get_ref().clone(), group.members.clone()?)));
+        let defaults = Self::default();
+        let table = &document.policy;
+        let mut groups: Vec<_> = document.groups.iter().collect();
+        groups.sort_by_key(|(name, _)| name.span().start);
+        let mut members = Vec::new();
+        let mut preemptible = BTreeMap::new();
+        for (name, group) in groups {
+            if let Some(listed) = &group.members {
+                members.push((name.get_ref().clone(), listed.clone()));
+            }
+            if let Some(is_preemptible) = group.preemptible {
+                preemptible.insert(name.get_ref().clone(), is_preemptible);
+            }
+        }
+        let span = |value| source.check_if_set(value, duration);
+        let positive_span = |value| source.check_if_set(value, positive_duration);
         let size = |value| source.check_if_set(value, |value| amount(MEM, value));
         let positive_size = |value| source.check_if_set(value, positive_size);
+        let count_or = |value: Option<NonZeroU32>, default| value.map_or(default, NonZeroU32::get);
         Ok(Self {
-            rules: rules(source, document, policy)?,
-            members: members.collect(),
-            lease: source
-                .check_if_set(&table.lease, positive_duration)?
-                .unwrap_or(defaults.lease),
-            idle_after: source
-                .check_if_set(&table.idle_after, positive_duration)?
-                .unwrap_or(defaults.idle_after),
-            keep_output: source
-                .check_if_set(&table.keep_output, positive_duration)?
-                .unwrap_or(defaults.keep_output),
-            keep_history: source
-                .check_if_set(&table.keep_history, positive_duration)?
-                .unwrap_or(defaults.keep_history),
+            rules: rules(source, document)?,
+            members,
+            preemptible,
+            admins: table.admins.clone(),
+            lease: positive_span(&table.lease)?.unwrap_or(defaults.lease),
+            idle_after: positive_span(&table.idle_after)?.unwrap_or(defaults.idle_after),
+            keep_output: positive_span(&table.keep_output)?.unwrap_or(defaults.keep_output),
+            keep_history: positive_span(&table.keep_history)?.unwrap_or(defaults.keep_history),
             max_output: size(&table.max_output)?.unwrap_or(defaults.max_output),
             max_output_per_user: positive_size(&table.max_output_per_user)?
                 .unwrap_or(defaults.max_output_per_user),
             max_stored_per_user: positive_size(&table.max_stored_per_user)?
                 .unwrap_or(defaults.max_stored_per_user),
             min_free_disk: size(&table.min_free_disk)?.unwrap_or(defaults.min_free_disk),
-            max_jobs_per_user: table
-                .max_jobs_per_user
-                .map_or(defaults.max_jobs_per_user, Into::into),
-            max_tasks_on_a_node: table
-                .max_tasks_on_a_node
-                .map_or(defaults.max_tasks_on_a_node, Into::into),
-            max_processes: table
-                .max_processes
-                .map_or(defaults.max_processes, Into::into),
-            admins: table.admins.clone(),
-            preemptible: listed
-                .iter()
-                .filter_map(|(name, group)| Some((name.get_ref().clone(), group.preemptible?)))
-                .collect(),
-            grace: source
-                .check_if_set(&table.grace, duration)?
-                .unwrap_or(defaults.grace),
-            default_mem: size(&table.default_mem)?.unwrap_or(0),
+            max_jobs_per_user: count_or(table.max_jobs_per_user, defaults.max_jobs_per_user),
+            max_tasks_on_a_node: count_or(table.max_tasks_on_a_node, defaults.max_tasks_on_a_node),
+            max_processes: count_or(table.max_processes, defaults.max_processes),
+            grace: span(&table.grace)?.unwrap_or(defaults.grace),
+            default_mem: size(&table.default_mem)?.unwrap_or(defaults.default_mem),
         })
     }
 }
 
+/// A group's name, and then those of its ancestors.
+fn lineage(group: &str) -> impl Iterator<Item = &str> {
+    std::iter::successors(Some(group), |name| parent_name(name))
+}
+
+/// Whether a list of users and `@` Unix groups takes in a user.
 fn lists(members: &[String], user: &str, is_in_unix_group: impl Fn(&str) -> bool) -> bool {
-    members.iter().any(|member| {
-        member
-            .strip_prefix('@')
-            .map_or(member == user, &is_in_unix_group)
+    members.iter().any(|member| match member.strip_prefix('@') {
+        Some(unix_group) => is_in_unix_group(unix_group),
+        None => member == user,
     })
-}
-
-/// A capacity and demands, for `weir quota`.
-#[derive(Clone, Debug)]
-pub struct QuotaFile {
-    pub rules: Rules,
-    pub capacity: Amounts,
-    pub demands: BTreeMap<String, Amounts>,
-}
-
-impl QuotaFile {
-    pub fn load(path: &Path) -> Result<Self, Error> {
-        let source = Source::read(path)?;
-        let document: Document = source.parse()?;
-        document.refuse_scenario_keys(&source)?;
-        let rules = Config::check(&source, &document)?.rules;
-        let Some(capacity) = &document.capacity else {
-            let message = format!("{} has no capacity to share", path.display());
-            return Err(Error::invalid(
-                message,
-                "add a [capacity] table, such as `cpu = 100`",
-            ));
-        };
-        let mut demands = BTreeMap::new();
-        for (name, group) in &document.groups {
-            if let Some(demand) = &group.demand {
-                demands.insert(name.get_ref().clone(), amounts(&source, demand.get_ref())?);
-            }
-        }
-        Ok(Self {
-            rules,
-            capacity: amounts(&source, capacity.get_ref())?,
-            demands,
-        })
-    }
-}
-
-pub fn weight(&weight: &f64) -> Result<u64, Error> {
-    if weight != 0.0 && !(1e-6..=MAX_WEIGHT).contains(&weight) {
-        let hint = format!("use 0, or a number from 0.000001 to {MAX_WEIGHT}");
-        return Err(Error::invalid(format!("{weight} is not a weight"), hint));
-    }
-    Ok((weight * UNIT_WEIGHT as f64).round() as u64)
-}
-
-fn rules(source: &Source, document: &Document, policy: Policy) -> Result<Rules, Error> {
-    let mut groups = BTreeMap::new();
-    for (name, table) in &document.groups {
-        source.check(name, |name| text::check_group_name(name))?;
-        if groups.len() == MAX_GROUPS {
-            let message = format!("there are {} groups", document.groups.len());
-            return Err(source.point(
-                name.span(),
-                Error::new(Code::TooLarge, message, format!("keep to {MAX_GROUPS}")),
-            ));
-        }
-        let group = GroupRules {
-            weight: source
-                .check_if_set(&table.weight, weight)?
-                .unwrap_or(UNIT_WEIGHT),
-            min: amounts(source, &table.min)?,
-            max: amounts(source, &table.max)?,
-            max_running: table.max_running,
-            max_running_per_user: table.max_running_per_user,
-        };
-        groups.insert(name.get_ref().clone(), group);
-    }
-    Rules::new(policy, groups).map_err(|fault| point_at(source, document, &fault))
-}
-
-fn point_at(source: &Source, document: &Document, fault: &RulesFault) -> Error {
-    let (RulesFault::MinAboveMax {
-        group, resource, ..
-    }
-    | RulesFault::MinBelowChildren {
-        group, resource, ..
-    }) = fault;
-    let table = &document.groups[group.as_str()];
-    let mut bounds = table.min.iter().chain(&table.max);
-    let stated = bounds.find(|(name, _)| name.get_ref().to_lowercase() == *resource);
-    source.point(
-        stated.expect("a fault is about a stated bound").1.span(),
-        crate::words::rules_fault(fault),
-    )
 }

@@ -1,20 +1,16 @@
-//! The keys that a file may have, and the values that they take.
+//! The keys that a file may have. One type serves for configurations, quota files and scenarios,
+//! and each of those refuses the keys that are meant for the others.
 
 use std::collections::BTreeMap;
+use std::num::NonZeroU32;
 use std::ops::Range;
 
 use serde::Deserialize;
-use toml::{Spanned, Value};
-use weir_core::Amounts;
-use weir_protocol::Error;
-use weir_protocol::units::{self, Micros};
+use toml::Spanned;
+use weir_protocol::{Error, Labels};
 
-use crate::scenario::{JobTable, NodeTable};
 use crate::source::Source;
-
-/// A number, or text with a unit.
-pub type Quantity = Spanned<Value>;
-pub type AmountTable = BTreeMap<Spanned<String>, Quantity>;
+use crate::values::{AmountTable, Quantity};
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -43,9 +39,9 @@ pub struct PolicyTable {
     pub max_output_per_user: Option<Quantity>,
     pub max_stored_per_user: Option<Quantity>,
     pub min_free_disk: Option<Quantity>,
-    pub max_jobs_per_user: Option<std::num::NonZeroU32>,
-    pub max_tasks_on_a_node: Option<std::num::NonZeroU32>,
-    pub max_processes: Option<std::num::NonZeroU32>,
+    pub max_jobs_per_user: Option<NonZeroU32>,
+    pub max_tasks_on_a_node: Option<NonZeroU32>,
+    pub max_processes: Option<NonZeroU32>,
     pub admins: Vec<String>,
     pub turn_after: Option<Quantity>,
     pub guard_shares: bool,
@@ -64,6 +60,43 @@ pub struct GroupTable {
     pub max_running: Option<u64>,
     pub max_running_per_user: Option<u64>,
     pub demand: Option<Spanned<AmountTable>>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct NodeTable {
+    pub name: Option<String>,
+    pub count: Option<Spanned<u64>>,
+    pub resources: AmountTable,
+    #[serde(default)]
+    pub labels: Labels,
+    pub down_at: Option<Quantity>,
+    pub up_at: Option<Quantity>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct JobTable {
+    pub name: Option<String>,
+    pub group: Option<Spanned<String>>,
+    pub user: Option<String>,
+    pub at: Option<Quantity>,
+    pub tasks: Option<Spanned<u64>>,
+    #[serde(default)]
+    pub gang: bool,
+    pub resources: Spanned<AmountTable>,
+    #[serde(default)]
+    pub labels: Labels,
+    pub runs: Quantity,
+    pub time_limit: Option<Quantity>,
+    #[serde(default)]
+    pub priority: i32,
+    pub preemptible: Option<bool>,
+    #[serde(default)]
+    pub park: bool,
+    pub stops_in: Option<Quantity>,
+    pub repeat: Option<Spanned<u64>>,
+    pub every: Option<Quantity>,
 }
 
 impl Document {
@@ -101,63 +134,6 @@ fn refuse(
     let Some((key, span)) = found else {
         return Ok(());
     };
-    Err(source.point(
-        span,
-        Error::invalid(format!("`{key}` is for `{command}`"), hint),
-    ))
-}
-
-pub fn amount(resource: &str, value: &Value) -> Result<u64, Error> {
-    units::parse_amount(
-        resource,
-        &value
-            .as_str()
-            .map_or_else(|| value.to_string(), String::from),
-    )
-}
-
-/// A bare number is seconds.
-pub fn duration(value: &Value) -> Result<Micros, Error> {
-    match *value {
-        Value::Integer(seconds) => units::duration_from_seconds(seconds as f64),
-        Value::Float(seconds) => units::duration_from_seconds(seconds),
-        Value::String(ref text) => units::parse_duration(text),
-        ref other => units::parse_duration(&other.to_string()),
-    }
-}
-
-pub fn positive_duration(value: &Value) -> Result<Micros, Error> {
-    match duration(value)? {
-        0 => Err(Error::invalid(
-            "this duration cannot be zero",
-            "use one such as \"1h\"",
-        )),
-        micros => Ok(micros),
-    }
-}
-
-pub fn positive_size(value: &Value) -> Result<u64, Error> {
-    match amount(units::MEM, value)? {
-        0 => Err(Error::invalid(
-            "this size cannot be zero",
-            "use one such as \"10G\"",
-        )),
-        bytes => Ok(bytes),
-    }
-}
-
-pub fn amounts(source: &Source, table: &AmountTable) -> Result<Amounts, Error> {
-    let mut amounts = Amounts::new();
-    for (key, value) in table {
-        let name = source.check(key, |name| units::resource_name(name))?;
-        let amount = source.check(value, |value| amount(&name, value))?;
-        if amounts.insert(name.clone(), amount).is_some() {
-            let error = Error::invalid(
-                format!("`{name}` is given twice"),
-                "resource names ignore case, so keep one",
-            );
-            return Err(source.point(key.span(), error));
-        }
-    }
-    Ok(amounts)
+    let error = Error::invalid(format!("`{key}` is for `{command}`"), hint);
+    Err(source.point(span, error))
 }

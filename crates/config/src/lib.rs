@@ -1,11 +1,16 @@
-//! Weir's TOML vocabulary, which the configuration, `weir quota` and scenarios share, and the words for what core
-//! decides.
+//! Weir's TOML vocabulary, which the configuration, `weir quota` and scenarios share, and the
+//! wording of what the scheduler decides.
 
 mod config;
 mod document;
+mod quota_file;
+mod rules;
 mod scenario;
 mod source;
+mod values;
 pub mod words;
 
-pub use config::{Config, QuotaFile, weight};
+pub use config::Config;
+pub use quota_file::QuotaFile;
 pub use scenario::{Scenario, ScenarioJob, ScenarioNode, load_for_replay};
+pub use values::weight;

@@ -3,56 +3,21 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use serde::Deserialize;
 use toml::Spanned;
 use weir_core::{Amounts, Ask, SECOND};
 use weir_protocol::limits::{MAX_DURATION_SECONDS, MAX_TASKS};
 use weir_protocol::units::Micros;
 use weir_protocol::{Code, Error, Labels, text};
 
-use crate::Config;
-use crate::document::{AmountTable, Document, Quantity, amounts, duration, positive_duration};
+use crate::config::Config;
+use crate::document::{Document, JobTable, NodeTable};
 use crate::source::Source;
+use crate::values::{amounts, duration, positive_duration};
 
+/// One `count` or `repeat` can stand for any number of nodes or jobs, and the simulator keeps each
+/// in memory, so their totals are bounded.
 const MAX_NODES: u64 = 1_000_000;
 const MAX_JOBS: u64 = 10_000_000;
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct NodeTable {
-    name: Option<String>,
-    count: Option<Spanned<u64>>,
-    resources: AmountTable,
-    #[serde(default)]
-    labels: Labels,
-    down_at: Option<Quantity>,
-    up_at: Option<Quantity>,
-}
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct JobTable {
-    name: Option<String>,
-    group: Option<Spanned<String>>,
-    user: Option<String>,
-    at: Option<Quantity>,
-    tasks: Option<Spanned<u64>>,
-    #[serde(default)]
-    gang: bool,
-    resources: Spanned<AmountTable>,
-    #[serde(default)]
-    labels: Labels,
-    runs: Quantity,
-    time_limit: Option<Quantity>,
-    #[serde(default)]
-    priority: i32,
-    preemptible: Option<bool>,
-    #[serde(default)]
-    park: bool,
-    stops_in: Option<Quantity>,
-    repeat: Option<Spanned<u64>>,
-    every: Option<Quantity>,
-}
 
 #[derive(Clone, Debug)]
 pub struct ScenarioNode {
@@ -66,7 +31,7 @@ pub struct ScenarioNode {
 #[derive(Clone, Debug)]
 pub struct ScenarioJob {
     pub name: String,
-    /// Its `submitted_at` is that of the first of the repeats.
+    /// `submitted_at` is that of the first of the repeats.
     pub ask: Ask,
     pub tasks: u32,
     pub runs: Micros,
@@ -105,10 +70,10 @@ impl Scenario {
         }
         let nodes = all_nodes(source, &document)?;
         let mut jobs = Vec::new();
-        let mut room = MAX_JOBS;
+        let mut jobs_left = MAX_JOBS;
         for (number, table) in (1..).zip(&document.jobs) {
-            let job = job(source, table.get_ref(), number, &config, room)?;
-            room = room.saturating_sub(job.repeat);
+            let job = job(source, table.get_ref(), number, &config, jobs_left)?;
+            jobs_left = jobs_left.saturating_sub(job.repeat);
             jobs.push(job);
         }
         Ok(Self {
@@ -141,12 +106,11 @@ fn all_nodes(source: &Source, document: &Document) -> Result<Vec<ScenarioNode>, 
     let mut names = BTreeSet::new();
     for table in &document.nodes {
         for node in nodes(source, table.get_ref(), MAX_NODES - all.len() as u64)? {
-            if !names.insert(node.name.clone()) {
+            let is_new = names.insert(node.name.clone());
+            if !is_new {
                 let message = format!("two nodes are named `{}`", node.name);
-                return Err(source.point(
-                    table.span(),
-                    Error::invalid(message, "give these another name"),
-                ));
+                let error = Error::invalid(message, "give these another name");
+                return Err(source.point(table.span(), error));
             }
             all.push(node);
         }
@@ -154,6 +118,7 @@ fn all_nodes(source: &Source, document: &Document) -> Result<Vec<ScenarioNode>, 
     Ok(all)
 }
 
+/// Checks that a count of some things, if it is set, is from 1 to `most`.
 fn count(
     source: &Source,
     value: &Option<Spanned<u64>>,
@@ -174,7 +139,7 @@ fn count(
     })
 }
 
-fn nodes(source: &Source, table: &NodeTable, room: u64) -> Result<Vec<ScenarioNode>, Error> {
+fn nodes(source: &Source, table: &NodeTable, most: u64) -> Result<Vec<ScenarioNode>, Error> {
     let node = ScenarioNode {
         name: table.name.clone().unwrap_or_else(|| "n".into()),
         resources: amounts(source, &table.resources)?,
@@ -182,15 +147,14 @@ fn nodes(source: &Source, table: &NodeTable, room: u64) -> Result<Vec<ScenarioNo
         down_at: source.check_if_set(&table.down_at, duration)?,
         up_at: source.check_if_set(&table.up_at, duration)?,
     };
-    Ok(match count(source, &table.count, "nodes", room)? {
-        None => vec![node],
-        Some(count) => (1..=count)
-            .map(|n| ScenarioNode {
-                name: format!("{}{n}", node.name),
-                ..node.clone()
-            })
-            .collect(),
-    })
+    let Some(count) = count(source, &table.count, "nodes", most)? else {
+        return Ok(vec![node]);
+    };
+    let numbered = |number| ScenarioNode {
+        name: format!("{}{number}", node.name),
+        ..node.clone()
+    };
+    Ok((1..=count).map(numbered).collect())
 }
 
 fn job(
@@ -198,7 +162,7 @@ fn job(
     table: &JobTable,
     number: usize,
     config: &Config,
-    room: u64,
+    most_repeats: u64,
 ) -> Result<ScenarioJob, Error> {
     let group = source.check_if_set(&table.group, |name| {
         text::check_group_name(name).map(|()| name.clone())
@@ -216,7 +180,7 @@ fn job(
         );
         return Err(source.point(table.resources.span(), error));
     }
-    let repeat = count(source, &table.repeat, "jobs", room)?.unwrap_or(1);
+    let repeat = count(source, &table.repeat, "jobs", most_repeats)?.unwrap_or(1);
     let every = source.check_if_set(&table.every, |every| match duration(every)? {
         _ if table.repeat.is_none() => Err(Error::invalid(
             "`every` has no `repeat`",

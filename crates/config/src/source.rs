@@ -16,10 +16,8 @@ pub struct Source {
 
 impl Source {
     pub fn read(path: &Path) -> Result<Self, Error> {
-        Ok(Self::new(
-            path.display().to_string(),
-            text::read_file(path, MAX_CONFIG_BYTES)?,
-        ))
+        let text = text::read_file(path, MAX_CONFIG_BYTES)?;
+        Ok(Self::new(path.display().to_string(), text))
     }
 
     pub fn new(name: String, text: String) -> Self {
@@ -28,37 +26,16 @@ impl Source {
 
     pub fn parse<T: DeserializeOwned>(&self) -> Result<T, Error> {
         toml::from_str(&self.text).map_err(|error| {
-            let hint = match error.message().strip_prefix("unknown field ") {
-                Some(rest) => {
-                    let mut names = rest.split('`').skip(1).step_by(2);
-                    let meant = text::nearest(names.next().unwrap_or_default(), names);
-                    meant.map_or("remove it, or use one of those".into(), |name| {
-                        format!("did you mean `{name}`?")
-                    })
-                }
-                None if error.message().contains("quote") => {
-                    "put quotes around text, and around amounts with units".into()
-                }
-                None => {
-                    "correct that line; the file must be TOML, with plain spaces and line endings"
-                        .into()
-                }
-            };
             let message = error.message().replacen("unknown field", "unknown key", 1);
-            self.point(
-                error.span().unwrap_or_default(),
-                Error::invalid(message, hint),
-            )
+            let span = error.span().unwrap_or_default();
+            self.point(span, Error::invalid(message, hint_for(error.message())))
         })
     }
 
     /// Adds the file, the line number and the line itself to an error.
     pub fn point(&self, span: Range<usize>, error: Error) -> Error {
-        let line = self.text.as_bytes()[..span.start]
-            .iter()
-            .filter(|&&byte| byte == b'\n')
-            .count()
-            + 1;
+        let before = &self.text.as_bytes()[..span.start];
+        let line = 1 + before.iter().filter(|&&byte| byte == b'\n').count();
         let title = format!("{}, line {line}: {}", self.name, error.message);
         let snippet = Snippet::source(&self.text)
             .path(&self.name)
@@ -88,5 +65,22 @@ impl Source {
             .as_ref()
             .map(|value| self.check(value, check))
             .transpose()
+    }
+}
+
+/// The remedy for an error of the TOML parser, which gives its cause only as words.
+fn hint_for(message: &str) -> String {
+    if let Some(rest) = message.strip_prefix("unknown field ") {
+        // The message quotes the unknown key first, and then the known ones.
+        let mut keys = rest.split('`').skip(1).step_by(2);
+        let unknown = keys.next().unwrap_or_default();
+        match text::nearest(unknown, keys) {
+            Some(meant) => format!("did you mean `{meant}`?"),
+            None => "remove it, or use one of those".into(),
+        }
+    } else if message.contains("quote") {
+        "put quotes around text, and around amounts with units".into()
+    } else {
+        "correct that line; the file must be TOML, with plain spaces and line endings".into()
     }
 }

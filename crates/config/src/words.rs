@@ -1,4 +1,4 @@
-//! Core's verdicts as users read them.
+//! The scheduler's verdicts as users read them.
 
 use weir_core::{
     Amounts, GroupRules, GroupStatus, MAX_RESOURCE_NAMES, Refusal, Rules, RulesFault, UNIT_WEIGHT,
@@ -9,6 +9,7 @@ use weir_protocol::text::count;
 use weir_protocol::units::{GPU, MEM, show_amount, show_resource};
 use weir_protocol::{Code, Error, Group, Reason, ReasonCode, Resources};
 
+/// The option of `weir submit` that asks for an amount.
 fn option(resource: &str, amount: u64) -> String {
     let amount = show_amount(resource, amount);
     match resource {
@@ -59,10 +60,8 @@ pub fn refusal(refusal: &Refusal) -> Error {
             asked,
             largest,
         } => {
-            let (needs, has) = (
-                show_resource(resource, *asked),
-                show_resource(resource, *largest),
-            );
+            let needs = show_resource(resource, *asked);
+            let has = show_resource(resource, *largest);
             let message = format!("each task needs {needs}, but the largest node has {has}");
             cannot_fit(
                 message,
@@ -82,10 +81,8 @@ pub fn refusal(refusal: &Refusal) -> Error {
             asked,
             max,
         } => {
-            let (needs, has) = (
-                show_resource(resource, *asked),
-                show_resource(resource, *max),
-            );
+            let needs = show_resource(resource, *asked);
+            let has = show_resource(resource, *max);
             let message =
                 format!("the job needs {needs} at once, but group `{group}` has a max of {has}");
             cannot_fit(
@@ -147,7 +144,8 @@ pub fn rules_fault(fault: &RulesFault) -> Error {
             min,
             max,
         } => {
-            let (min, max) = (show_resource(resource, *min), show_resource(resource, *max));
+            let min = show_resource(resource, *min);
+            let max = show_resource(resource, *max);
             let message = format!("`{group}` has a min of {min}, which is above its max of {max}");
             Error::invalid(
                 message,
@@ -160,10 +158,8 @@ pub fn rules_fault(fault: &RulesFault) -> Error {
             min,
             children,
         } => {
-            let (min, children) = (
-                show_resource(resource, *min),
-                show_resource(resource, *children),
-            );
+            let min = show_resource(resource, *min);
+            let children = show_resource(resource, *children);
             let message = format!(
                 "`{group}` has a min of {min}, but the groups below it are guaranteed {children}"
             );
@@ -188,13 +184,11 @@ pub fn wait(wait: &Wait) -> Reason {
             allocated,
             max,
         } => {
-            let (held, max) = (
-                show_amount(resource, *allocated),
-                show_resource(resource, *max),
-            );
+            let allocated = show_amount(resource, *allocated);
+            let max = show_resource(resource, *max);
             Reason::new(
                 ReasonCode::GroupMax,
-                format!("group `{group}` holds {held} of its max of {max}"),
+                format!("group `{group}` holds {allocated} of its max of {max}"),
             )
         }
         Wait::NoRoom { short_of } if short_of.is_empty() => Reason::new(
@@ -245,15 +239,12 @@ pub fn wait(wait: &Wait) -> Reason {
     }
 }
 
-/// Every group shows every resource that the cluster has, so that readers need not treat zero as a case.
+/// Every group shows every resource that the cluster has, so that readers need not treat zero as a
+/// case.
 pub fn groups(statuses: Vec<GroupStatus>, rules: &Rules, capacity: &Amounts) -> Vec<Group> {
-    let mut zeros: Amounts = capacity.keys().map(|name| (name.clone(), 0)).collect();
-    zeros.extend(
-        statuses
-            .iter()
-            .flat_map(|status| status.demand.keys())
-            .map(|name| (name.clone(), 0)),
-    );
+    let in_demand = statuses.iter().flat_map(|status| status.demand.keys());
+    let names = capacity.keys().chain(in_demand);
+    let zeros: Amounts = names.map(|name| (name.clone(), 0)).collect();
     let complete = |amounts: Amounts| Resources(zeros.clone().into_iter().chain(amounts).collect());
     let group = |status: GroupStatus| {
         let GroupRules {
