@@ -6,14 +6,16 @@ use rustc_hash::FxHashMap;
 use weir_config::ScenarioNode;
 use weir_core::{Ask, GrantId, Labels, NodeId, RequestId, Time};
 
-/// An amount of each resource, for each node in turn.
+/// An amount of each resource on the first node, then on the second, and so on.
 type Room = Vec<u64>;
 
+/// What one task needs, and the nodes that have its labels.
 struct Shape {
     need: Vec<u64>,
     nodes: Vec<usize>,
 }
 
+/// An entry of the queue: some tasks of one request.
 #[derive(Clone, Copy)]
 struct Waiting {
     request: RequestId,
@@ -22,6 +24,7 @@ struct Waiting {
     size: u64,
     most_on_a_node: usize,
     tasks: u64,
+    /// `Time::MAX` stands for no time limit.
     limit: Time,
 }
 
@@ -48,23 +51,23 @@ impl<'a> Baseline<'a> {
             .collect();
         names.sort_unstable();
         names.dedup();
-        let (shapes, shape_ids, queue, running, ends) = Default::default();
+
         let free = vec![0; nodes.len() * names.len()];
         Self {
             backfills,
             nodes,
             names,
             free,
-            shapes,
-            shape_ids,
-            queue,
-            running,
-            ends,
+            shapes: Vec::new(),
+            shape_ids: FxHashMap::default(),
+            queue: VecDeque::new(),
+            running: BTreeMap::new(),
+            ends: FxHashMap::default(),
             next_grant: 0,
         }
     }
 
-    /// The node must have no tasks.
+    /// Brings a node up or down. The node must have no tasks.
     pub fn set_node(&mut self, node: NodeId, up: bool) {
         let resources = &self.nodes[node as usize].resources;
         for (place, &name) in self.names.iter().enumerate() {
@@ -93,25 +96,16 @@ impl<'a> Baseline<'a> {
             });
             self.shapes.len() - 1
         });
-        let (size, limit) = (
-            ask.gang.map_or(1, u64::from),
-            ask.time_limit.unwrap_or(Time::MAX),
-        );
-        let most_on_a_node = if ask.apart { 1 } else { usize::MAX };
-        let place = self
-            .queue
-            .partition_point(|waiting| waiting.request <= request);
-        self.queue.insert(
-            place,
-            Waiting {
-                request,
-                shape,
-                size,
-                most_on_a_node,
-                tasks,
-                limit,
-            },
-        );
+        let waiting = Waiting {
+            request,
+            shape,
+            size: ask.gang.map_or(1, u64::from),
+            most_on_a_node: if ask.apart { 1 } else { usize::MAX },
+            tasks,
+            limit: ask.time_limit.unwrap_or(Time::MAX),
+        };
+        let index = self.queue.partition_point(|other| other.request <= request);
+        self.queue.insert(index, waiting);
     }
 
     pub fn release(&mut self, grant: GrantId) {
@@ -142,40 +136,42 @@ impl<'a> Baseline<'a> {
 
     /// A later job may start if it ends before the first can start, or leaves it enough room then.
     fn backfill(&mut self, now: Time, started: &mut Vec<(GrantId, RequestId, NodeId)>) {
+        // Whether one task of each shape fits, as far as that has been asked since the last start.
         let mut fits: Vec<Option<bool>> = vec![None; self.shapes.len()];
         let mut reservation = None;
-        let mut place = 1;
-        while let Some(&waiting) = self.queue.get(place) {
+        let mut index = 1;
+        while let Some(&waiting) = self.queue.get(index) {
             let one = Waiting { size: 1, ..waiting };
-            if !*fits[waiting.shape].get_or_insert_with(|| self.place(&one, &self.free).is_some()) {
-                place += 1;
+            let one_fits =
+                *fits[waiting.shape].get_or_insert_with(|| self.place(&one, &self.free).is_some());
+            if !one_fits {
+                index += 1;
                 continue;
             }
-            let (shadow, spare) = reservation.get_or_insert_with(|| self.reserve());
-            let ends_first =
-                now.saturating_add(waiting.limit) <= *shadow && waiting.limit != Time::MAX;
-            let Some(nodes) = self.place_within(
-                &waiting,
-                &self.free,
-                if ends_first { &self.free } else { spare },
-            ) else {
-                place += 1;
+            let (first_starts_at, surplus) = reservation.get_or_insert_with(|| self.reserve());
+            let has_limit = waiting.limit != Time::MAX;
+            let ends_first = has_limit && now.saturating_add(waiting.limit) <= *first_starts_at;
+            let allowed = if ends_first { &self.free } else { &*surplus };
+            let Some(nodes) = self.place_within(&waiting, &self.free, allowed) else {
+                index += 1;
                 continue;
             };
-            nodes
-                .iter()
-                .filter(|_| !ends_first)
-                .for_each(|&node| shift(spare, node, &self.shapes[waiting.shape].need, -1));
+            if !ends_first {
+                for &node in &nodes {
+                    shift(surplus, node, &self.shapes[waiting.shape].need, -1);
+                }
+            }
             fits.fill(None);
-            if self.start(place, now, &nodes, started) {
-                self.queue.remove(place);
+            if self.start(index, now, &nodes, started) {
+                self.queue.remove(index);
             }
         }
     }
 
     /// When the first job can start by the time limits, and what will be free beside it then.
     fn reserve(&self) -> (Time, Room) {
-        let (first, mut room) = (self.queue[0], self.free.clone());
+        let first = self.queue[0];
+        let mut room = self.free.clone();
         let mut running = self.running.iter().peekable();
         while let Some((&(ends, _), &(node, shape))) = running.next() {
             shift(&mut room, node, &self.shapes[shape].need, 1);
@@ -183,14 +179,14 @@ impl<'a> Baseline<'a> {
                 continue;
             }
             if let Some(nodes) = self.place(&first, &room) {
-                nodes
-                    .iter()
-                    .for_each(|&node| shift(&mut room, node, &self.shapes[first.shape].need, -1));
+                for node in nodes {
+                    shift(&mut room, node, &self.shapes[first.shape].need, -1);
+                }
                 // With no limits to go by, no job can be said to end first.
                 return (if ends == Time::MAX { 0 } else { ends }, room);
             }
         }
-        // It waits for a node that is down, so nothing here can delay it.
+        // The first job waits for a node that is down, so nothing here can delay it.
         (Time::MAX, room)
     }
 
@@ -213,19 +209,19 @@ impl<'a> Baseline<'a> {
         let slots = nodes
             .iter()
             .flat_map(|&node| std::iter::repeat_n(node, count(node).min(waiting.most_on_a_node)));
-        Some(slots.take(waiting.size as usize).collect::<Vec<_>>())
-            .filter(|nodes| nodes.len() as u64 == waiting.size)
+        let nodes: Vec<_> = slots.take(waiting.size as usize).collect();
+        (nodes.len() as u64 == waiting.size).then_some(nodes)
     }
 
-    /// Says whether that was the last of the entry's tasks.
+    /// Starts tasks of the queue's entry at `index`, and says whether they were its last.
     fn start(
         &mut self,
-        place: usize,
+        index: usize,
         now: Time,
         nodes: &[usize],
         started: &mut Vec<(GrantId, RequestId, NodeId)>,
     ) -> bool {
-        let waiting = &mut self.queue[place];
+        let waiting = &mut self.queue[index];
         for &node in nodes {
             let ends = now.saturating_add(waiting.limit);
             shift(&mut self.free, node, &self.shapes[waiting.shape].need, -1);
@@ -240,6 +236,7 @@ impl<'a> Baseline<'a> {
     }
 }
 
+/// Adds one task's resources to a node's room (1), or takes them away (-1).
 fn shift(room: &mut Room, node: usize, need: &[u64], sign: i64) {
     for (free, &amount) in room[node * need.len()..].iter_mut().zip(need) {
         *free = free.strict_add_signed(amount as i64 * sign);

@@ -1,4 +1,5 @@
-//! Measures the room that idles while waiting work would fit it. Gangs are left out, as they may need more than fits.
+//! Measures the room that idles while waiting work would fit it. Gangs are left out, as they may
+//! need more than fits.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -10,16 +11,19 @@ use crate::summary::Integral;
 /// An amount of each resource that the nodes have, the rarest first.
 type Vector = Vec<u64>;
 
+/// What a task needs, and the labels of the nodes that it may use.
+type Shape<'a> = (Vector, &'a Labels);
+
 pub struct IdleRoom<'a> {
     nodes: &'a [ScenarioNode],
     names: Vec<&'a String>,
     free: Vec<Vector>,
     /// How many tasks wait of each shape, the smallest first.
-    waiting: BTreeMap<(Vector, &'a Labels), u64>,
+    waiting: BTreeMap<Shape<'a>, u64>,
     /// Shapes that have begun to wait since the last measure.
-    new_shapes: Vec<(Vector, &'a Labels)>,
+    new_shapes: Vec<Shape<'a>>,
     /// Every node on which some waiting shape fits, and perhaps others. A measure reads only these.
-    hopeful: BTreeSet<usize>,
+    candidates: BTreeSet<usize>,
     pub total: Integral,
 }
 
@@ -32,15 +36,14 @@ impl<'a> IdleRoom<'a> {
         let mut names: Vec<_> = names.into_iter().collect();
         names.sort_by_key(|name| ["cpu", "mem"].iter().position(|ordinary| ordinary == name));
         let free = vec![vec![0; names.len()]; nodes.len()];
-        let (waiting, new_shapes, hopeful, total) = Default::default();
         Self {
             nodes,
             names,
             free,
-            waiting,
-            new_shapes,
-            hopeful,
-            total,
+            waiting: BTreeMap::new(),
+            new_shapes: Vec::new(),
+            candidates: BTreeSet::new(),
+            total: Integral::default(),
         }
     }
 
@@ -51,7 +54,7 @@ impl<'a> IdleRoom<'a> {
             .collect()
     }
 
-    /// The node must have no tasks.
+    /// Brings a node up or down. The node must have no tasks.
     pub fn set_node(&mut self, node: NodeId, up: bool) {
         let offered = if up {
             &self.nodes[node as usize].resources
@@ -59,7 +62,7 @@ impl<'a> IdleRoom<'a> {
             &Amounts::new()
         };
         self.free[node as usize] = self.vector(offered);
-        self.hopeful.insert(node as usize);
+        self.candidates.insert(node as usize);
     }
 
     /// A task has left a node (1), or has started on it (-1).
@@ -68,7 +71,7 @@ impl<'a> IdleRoom<'a> {
             let amount = ask.resources.get(name).copied().unwrap_or(0);
             *free = free.strict_add_signed(amount as i64 * sign);
         }
-        self.hopeful.insert(node as usize);
+        self.candidates.insert(node as usize);
     }
 
     /// Tasks have begun to wait, or with a negative count have started.
@@ -80,13 +83,15 @@ impl<'a> IdleRoom<'a> {
         let before = self.waiting.remove(&shape).unwrap_or(0);
         let after = before.strict_add_signed(tasks);
         if after > 0 {
-            self.new_shapes.extend((before == 0).then(|| shape.clone()));
+            if before == 0 {
+                self.new_shapes.push(shape.clone());
+            }
             self.waiting.insert(shape, after);
         }
     }
 
     /// How many tasks of a shape would fit in some room on a node.
-    fn count_in(&self, node: usize, room: &Vector, (need, labels): &(Vector, &Labels)) -> u64 {
+    fn count_in(&self, node: usize, room: &Vector, (need, labels): &Shape) -> u64 {
         let count = room
             .iter()
             .zip(need)
@@ -101,48 +106,49 @@ impl<'a> IdleRoom<'a> {
         if count > 0 && has_labels() { count } else { 0 }
     }
 
-    /// Counts a span of time in which nothing has changed. The waiting tasks go to the first nodes that they fit.
-    pub fn measure(&mut self, span: Time) {
-        for shape in std::mem::take(&mut self.new_shapes) {
-            let is_waiting = self.waiting.contains_key(&shape);
-            for node in (0..self.nodes.len()).take_while(|_| is_waiting) {
-                if self.count_in(node, &self.free[node], &shape) > 0 {
-                    self.hopeful.insert(node);
-                }
+    /// Leaves in `candidates` just the nodes on which some waiting shape fits.
+    fn update_candidates(&mut self) {
+        let mut candidates = std::mem::take(&mut self.candidates);
+        let new_shapes = std::mem::take(&mut self.new_shapes);
+        let fits = |shape, node: usize| self.count_in(node, &self.free[node], shape) > 0;
+        for shape in &new_shapes {
+            if self.waiting.contains_key(shape) {
+                candidates.extend((0..self.nodes.len()).filter(|&node| fits(shape, node)));
             }
         }
-        let mut hopeful = std::mem::take(&mut self.hopeful);
-        hopeful.retain(|&node| {
-            self.waiting
-                .keys()
-                .any(|shape| self.count_in(node, &self.free[node], shape) > 0)
-        });
+        candidates.retain(|&node| self.waiting.keys().any(|shape| fits(shape, node)));
+        self.candidates = candidates;
+    }
+
+    /// Counts a span of time in which nothing has changed. The waiting tasks go to the first nodes
+    /// that they fit.
+    pub fn measure(&mut self, span: Time) {
+        self.update_candidates();
+        if self.candidates.is_empty() {
+            return;
+        }
         let mut left: Vec<_> = self
             .waiting
             .iter()
-            .filter(|_| !hopeful.is_empty())
-            .map(|(it, &n)| (it, n))
+            .map(|(shape, &tasks)| (shape, tasks))
             .collect();
         let mut filled = vec![0; self.names.len()];
-        for &node in &hopeful {
+        for &node in &self.candidates {
             let mut room = self.free[node].clone();
             for (shape, tasks) in &mut left {
                 let count = self.count_in(node, &room, shape).min(*tasks);
                 *tasks -= count;
-                for (place, need) in shape.0.iter().enumerate() {
-                    room[place] -= count * need;
-                    filled[place] += count * need;
+                let (need, _) = shape;
+                for (resource, amount) in need.iter().enumerate() {
+                    room[resource] -= count * amount;
+                    filled[resource] += count * amount;
                 }
             }
         }
-        for (name, amount) in self
-            .names
-            .iter()
-            .zip(filled)
-            .filter(|&(_, amount)| amount > 0)
-        {
-            self.total.add_one(name, amount, span);
+        for (name, amount) in self.names.iter().zip(filled) {
+            if amount > 0 {
+                self.total.add_one(name, amount, span);
+            }
         }
-        self.hopeful = hopeful;
     }
 }

@@ -16,21 +16,23 @@ struct Work<'a> {
 }
 
 impl<'a> Unfinished<'a> {
-    /// Says whether its group's unfinished work, with the job, fits an equal split of the capacity between the groups
-    /// that have any.
+    /// Adds a job, and says whether it is in share: whether its group's unfinished work, with the
+    /// job, fits an equal split of the capacity between the groups that have any.
     pub fn add(&mut self, ask: &'a Ask, tasks: u32, capacity: &Amounts) -> bool {
         self.groups.entry(&ask.group).or_default().jobs += 1;
         let groups = self.groups.len() as u128;
         let work = self
             .groups
             .get_mut(ask.group.as_str())
-            .expect("it has just been entered");
+            .expect("the group has just been entered");
         let mut fits = true;
         for (name, &each) in &ask.resources {
             let amount = work.amounts.entry(name).or_default();
             *amount += u128::from(each) * u128::from(tasks);
-            fits &=
-                amount.saturating_mul(groups) <= capacity.get(name).copied().unwrap_or(0).into();
+            let capacity = capacity.get(name).copied().unwrap_or(0);
+            if amount.saturating_mul(groups) > capacity.into() {
+                fits = false;
+            }
         }
         fits
     }

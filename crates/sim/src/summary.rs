@@ -3,19 +3,19 @@
 use std::collections::BTreeMap;
 
 use serde::Serialize;
-use weir_core::{Amounts, Time};
+use weir_core::{Amounts, SECOND, Time};
 use weir_protocol::units::{CPU, scale, seconds};
 
 /// Slowdown takes a shorter job to be this long, or a moment's wait would weigh like a day's.
 const SHORTEST_RUN_SECONDS: f64 = 10.0;
 
-/// How a job fared. A task's wait is the time to the start that it finished from, or to the end of the run if
-/// it had no such start.
+/// How a job fared. A task's wait is the time to the start that it finished from, or to the end of
+/// the run if it had no such start.
 #[derive(Clone, Copy, Debug)]
 pub struct JobResult {
-    /// Its place in the workload.
+    /// The job's index in the workload.
     pub job: usize,
-    /// Of its tasks, in seconds.
+    /// The mean and the longest wait of the job's tasks, in seconds.
     pub mean_wait: f64,
     pub max_wait: f64,
     pub slowdown: f64,
@@ -43,18 +43,21 @@ pub struct Summary {
     pub skipped: u64,
     pub skipped_by_cause: BTreeMap<String, u64>,
     pub cpu_seconds: f64,
-    /// Of the CPUs, or if no job asks for any, of the busiest resource. From 0 to 1.
+    /// The part of the CPUs that was used, from 0 to 1. If no job asks for any, it is the part of
+    /// the busiest resource.
     pub utilisation: f64,
     pub utilisation_by_resource: BTreeMap<String, f64>,
     pub mean_wait: f64,
     pub max_wait: f64,
     pub mean_slowdown: f64,
-    /// The wait for their first start, of the jobs that were within an equal share of the cluster when they came.
+    /// The jobs that were within an equal share of the cluster when they came, and how long they
+    /// waited for their first start.
     pub in_share_jobs: u64,
     pub in_share_wait_p95: f64,
     pub in_share_wait_p99: f64,
-    /// The part of the cluster that was free while waiting tasks would have fitted it, until the last arrival. Of the
-    /// GPUs if any job uses one, and otherwise of the resource that `utilisation` has.
+    /// The part of the cluster that was free while waiting tasks would have fitted it, until the
+    /// last arrival. This is a part of the GPUs if any job uses one, and otherwise of the resource
+    /// that `utilisation` has.
     pub idle_while_work_fits: f64,
     pub idle_while_work_fits_by_resource: BTreeMap<String, f64>,
     pub evictions: u64,
@@ -68,31 +71,30 @@ pub struct Integral(BTreeMap<String, u128>);
 
 impl Integral {
     pub fn add(&mut self, amounts: &Amounts, span: Time) {
-        amounts
-            .iter()
-            .for_each(|(name, &amount)| self.add_one(name, amount, span));
+        for (name, &amount) in amounts {
+            self.add_one(name, amount, span);
+        }
     }
 
     pub fn add_one(&mut self, name: &str, amount: u64, span: Time) {
         let area = u128::from(amount) * u128::from(span);
         match self.0.get_mut(name) {
             Some(sum) => *sum = sum.saturating_add(area),
-            None => drop(self.0.insert(name.into(), area)),
+            None => {
+                self.0.insert(name.into(), area);
+            }
         }
     }
 
     pub fn cpu_seconds(&self) -> f64 {
-        self.0
-            .get(CPU)
-            .map_or(0.0, |&sum| (sum / u128::from(scale(CPU))) as f64 / 1e6)
+        let sum = self.0.get(CPU).copied().unwrap_or(0);
+        (sum / u128::from(scale(CPU))) as f64 / SECOND as f64
     }
 
     pub fn fractions_of(&self, whole: &Self) -> BTreeMap<String, f64> {
         let fraction = |(name, &sum): (&String, &u128)| {
-            Some((
-                name.clone(),
-                sum as f64 / *whole.0.get(name).filter(|&&all| all > 0)? as f64,
-            ))
+            let &all = whole.0.get(name).filter(|&&all| all > 0)?;
+            Some((name.clone(), sum as f64 / all as f64))
         };
         self.0.iter().filter_map(fraction).collect()
     }

@@ -38,8 +38,39 @@ pub struct Workload {
     pub skipped: BTreeMap<String, u64>,
 }
 
+impl Job {
+    /// How long each task runs, as its time limit may cut it short.
+    pub(crate) fn run_time(&self) -> Time {
+        self.runs.min(self.time_limit.unwrap_or(Time::MAX))
+    }
+
+    pub(crate) fn is_gang(&self) -> bool {
+        self.profile.ask.gang.is_some()
+    }
+
+    /// All that a policy may know of the job.
+    pub(crate) fn ask(&self) -> Ask {
+        Ask {
+            time_limit: self.time_limit,
+            submitted_at: self.at,
+            ..self.profile.ask.clone()
+        }
+    }
+}
+
 impl Workload {
-    /// Of all the nodes, up or down.
+    pub(crate) fn first_arrival(&self) -> Time {
+        self.jobs.first().map_or(0, |job| job.at)
+    }
+
+    /// The end of the time in which idle room is measured, as afterwards the cluster only empties.
+    /// If all jobs arrive at once, the whole run is measured.
+    pub(crate) fn end_of_arrivals(&self) -> Time {
+        let last = self.jobs.last().map(|job| job.at);
+        let last = last.filter(|&last| last > self.first_arrival());
+        self.until.or(last).unwrap_or(Time::MAX)
+    }
+    /// What all the nodes offer together, up or down.
     pub fn capacity(&self) -> Amounts {
         let mut capacity = Amounts::new();
         for (name, &amount) in self.nodes.iter().flat_map(|node| &node.resources) {
@@ -51,21 +82,12 @@ impl Workload {
 }
 
 impl From<Scenario> for Workload {
-    fn from(
-        Scenario {
-            config,
-            until,
-            nodes,
-            jobs: listed,
-        }: Scenario,
-    ) -> Self {
+    fn from(scenario: Scenario) -> Self {
         let mut jobs = Vec::new();
-        for job in listed {
-            let (name, first_at, time_limit) = (
-                Arc::<str>::from(job.name),
-                job.ask.submitted_at,
-                job.ask.time_limit,
-            );
+        for job in scenario.jobs {
+            let name = Arc::<str>::from(job.name);
+            let first_at = job.ask.submitted_at;
+            let time_limit = job.ask.time_limit;
             let ask = Ask {
                 submitted_at: 0,
                 time_limit: None,
@@ -88,10 +110,10 @@ impl From<Scenario> for Workload {
         }
         jobs.sort_by_key(|job| job.at);
         Self {
-            config,
-            nodes,
+            config: scenario.config,
+            nodes: scenario.nodes,
             jobs,
-            until,
+            until: scenario.until,
             skipped: BTreeMap::new(),
         }
     }

@@ -34,14 +34,12 @@ fn play(mut rig: Rig, role: Role, sizes: &[u64]) -> Outcome {
         rig.tick();
         assert!(rig.now < 10_000 * SECOND, "deadlock, with {outcome:?}");
         let started: Vec<_> = queued
-            .extract_if(.., |&job, _| rig.held([job]) == [1])
+            .extract_if(.., |&job, _| rig.allocated([job]) == [1])
             .collect();
         outcome.most_managers = outcome.most_managers.max(running.len() + started.len());
         for (job, size) in started {
-            let (from, request) = (
-                rig.grants_of(job)[0],
-                rig.open(ask("a", size, Role::Lasting)).unwrap(),
-            );
+            let from = rig.grants_of(job)[0];
+            let request = rig.open(ask("a", size, Role::Lasting)).unwrap();
             if rig
                 .step(Input::Manage {
                     request,
@@ -64,7 +62,7 @@ fn play(mut rig: Rig, role: Role, sizes: &[u64]) -> Outcome {
                     rig.give_back(grant);
                 }
             }
-            if rig.wants[&request] == 0 && rig.held([request]) == [0] {
+            if rig.wants[&request] == 0 && rig.allocated([request]) == [0] {
                 rig.step(Input::Close(request)).unwrap();
                 rig.give_back(manager);
                 running.remove(&request);
@@ -158,7 +156,7 @@ fn room_held_for_a_large_job_does_not_keep_out_the_workers_that_it_waits_for() {
         .unwrap();
         rig.want(request, 2);
         rig.tick();
-        assert_eq!(rig.held([request]), [2]);
+        assert_eq!(rig.allocated([request]), [2]);
     }
 }
 

@@ -24,7 +24,7 @@ fn a_rival_that_is_a_little_short_costs_few_renewals() {
     rig.tick();
     rig.want(a, 1000);
     rig.want(b, 1000);
-    assert_eq!(rig.held([a, b]), [52, 48]);
+    assert_eq!(rig.allocated([a, b]), [52, 48]);
 
     let all = rig.grants.keys().copied().collect();
     let refused = effects_of(&mut rig, Input::Renew(all));
@@ -38,10 +38,8 @@ fn a_rival_that_is_a_little_short_costs_few_renewals() {
 
 #[test]
 fn nothing_that_fits_is_skipped_among_hundreds_of_shapes_of_six_resources() {
-    let (mut rig, mut random) = (
-        Rig::new(&[], &Rules::default()),
-        fastrand::Rng::with_seed(1),
-    );
+    let mut rig = Rig::new(&[], &Rules::default());
+    let mut random = fastrand::Rng::with_seed(1);
     let names = ["cpu", "mem", "gpu", "disk", "licence", "port"];
     for id in 0..40 {
         let capacity = names.map(|name| (name.into(), 16_000)).into();

@@ -5,5 +5,5 @@ mod quota_model;
 mod random_workloads;
 mod recall;
 mod rig;
-mod sites;
+mod selectors;
 mod world;

@@ -81,10 +81,8 @@ fn children<'a>(
 /// A group's min is what it adds to its children's, and its max is what it adds to that, so all are
 /// valid.
 fn claim(groups: &BTreeMap<String, Group>, name: &str) -> Claim {
-    let (group, below) = (
-        &groups[name],
-        children(groups, Some(name)).map(|child| claim(groups, child)),
-    );
+    let group = &groups[name];
+    let below = children(groups, Some(name)).map(|child| claim(groups, child));
     let add = |a: u64, b: u64| (a + b).min(MAX_AMOUNT);
     let (min, demand) = below.fold((group.min, group.demand), |(min, demand), c| {
         (add(min, c.min), add(demand, c.demand))

@@ -60,7 +60,7 @@ impl Checker {
         self.world.now = end;
     }
 
-    fn holds_room(&mut self) -> bool {
+    fn has_reservation(&mut self) -> bool {
         let waiting: Vec<_> = self
             .world
             .jobs
@@ -74,13 +74,11 @@ impl Checker {
     }
 
     fn tick(&mut self) {
-        let held_before = self.holds_room();
+        let had_reservation = self.has_reservation();
         self.world.step(Input::Tick);
-        let (effects, seed, now) = (
-            std::mem::take(&mut self.world.effects.list),
-            self.seed,
-            self.world.now,
-        );
+        let effects = std::mem::take(&mut self.world.effects.list);
+        let seed = self.seed;
+        let now = self.world.now;
         let mut granted = BTreeMap::<RequestId, u64>::new();
         let was_quiet = self.world.tasks.values().all(|task| !task.evicted);
         for &effect in &effects {
@@ -116,7 +114,8 @@ impl Checker {
                         !task.evicted && self.world.jobs[&request].ask.preemptible,
                         "seed {seed}"
                     );
-                    (task.evicted, task.ends) = (true, task.ends.min(now + self.grace));
+                    task.evicted = true;
+                    task.ends = task.ends.min(now + self.grace);
                     self.owed.insert(claimant, now + self.grace);
                     self.evictions += 1;
                 }
@@ -136,7 +135,7 @@ impl Checker {
             self.owed.values().all(|&by| by >= now),
             "seed {seed}: victims died for nothing"
         );
-        if was_quiet && !held_before && !self.holds_room() {
+        if was_quiet && !had_reservation && !self.has_reservation() {
             self.check_no_victim_could_be_spared(&effects);
         }
         assert_eq!(self.world.scheduler.audit(), Ok(()), "seed {seed}");
@@ -146,9 +145,11 @@ impl Checker {
     }
 
     fn check_grant(&self, grant: GrantId) {
-        let (world, seed) = (&self.world, self.seed);
+        let world = &self.world;
+        let seed = self.seed;
         let task = &world.tasks[&grant];
-        let (ask, node) = (world.ask_of(task), &world.nodes[task.node as usize]);
+        let ask = world.ask_of(task);
+        let node = &world.nodes[task.node as usize];
         assert!(
             node.up && (ask.labels.is_empty() || ask.labels == node.labels),
             "seed {seed}"
@@ -184,7 +185,7 @@ impl Checker {
         }
     }
 
-    /// Where a tick made one claim and no hold or `max` was in play, room alone explains the
+    /// Where a tick made one claim and no reservation or `max` was in play, room alone explains the
     /// victims.
     fn check_no_victim_could_be_spared(&mut self, effects: &[Effect]) {
         let world = &self.world;
@@ -210,13 +211,13 @@ impl Checker {
             .any(|(group, rules)| is_in(&job.ask.group, group) && !rules.max.is_empty());
         // An overdue job, or one that was about to be passed, may have reserved room for a part of
         // the tick.
-        let may_have_held = world.now >= world.rules.policy.turn_after.min(3600 * SECOND)
+        let may_have_reserved = world.now >= world.rules.policy.turn_after.min(3600 * SECOND)
             || world
                 .jobs
                 .values()
                 .any(|job| job.waiting > 0 && world.fits(&job.ask, |_, _| true));
         if has_max
-            || may_have_held
+            || may_have_reserved
             || victims.iter().any(|victim| victim.1 != victims[0].1)
             || (job.ask.gang.is_none() && job.waiting > 1)
         {
@@ -246,7 +247,8 @@ impl Checker {
             .filter(|(_, job)| job.waiting > 0 && self.world.fits(&job.ask, |_, _| true));
         for request in fitting.map(|(&request, _)| request).collect::<Vec<_>>() {
             let wait = self.world.scheduler.explain(request).wait;
-            let (world, ask) = (&self.world, &self.world.jobs[&request].ask);
+            let world = &self.world;
+            let ask = &self.world.jobs[&request].ask;
             let groups = world.rules.groups();
             let mut own = groups
                 .iter()
@@ -280,7 +282,7 @@ impl Checker {
                             .is_none_or(|limit| limit > world.rules.policy.loan)
                 }
                 Wait::ReservedFor(other) => *other != request && world.jobs[other].waiting > 0,
-                Wait::Reserved { .. } => is_reclaiming || self.others_hold_room(request),
+                Wait::Reserved { .. } => is_reclaiming || self.others_have_reservations(request),
                 Wait::Reclaiming | Wait::NoRoom { .. } => is_reclaiming,
                 Wait::NodesDown | Wait::Next | Wait::Managers | Wait::AtTinyTaskLimit => false,
             };
@@ -292,7 +294,7 @@ impl Checker {
         }
     }
 
-    fn others_hold_room(&mut self, request: RequestId) -> bool {
+    fn others_have_reservations(&mut self, request: RequestId) -> bool {
         let others = self
             .world
             .jobs
@@ -332,7 +334,8 @@ impl Checker {
 
 #[test]
 fn the_invariants_hold_through_arrivals_exits_reloads_and_outages() {
-    let (mut evictions, mut checked) = (0, 0);
+    let mut evictions = 0;
+    let mut checked = 0;
     for seed in seeds() {
         let mut checker = Checker::new(seed);
         for _ in 0..60 {
@@ -353,10 +356,8 @@ fn the_invariants_hold_through_arrivals_exits_reloads_and_outages() {
                 "seed {seed}: {request} starves: {wait:?}"
             );
         }
-        (evictions, checked) = (
-            evictions + checker.evictions,
-            checked + checker.minimal_evictions_checked,
-        );
+        evictions += checker.evictions;
+        checked += checker.minimal_evictions_checked;
     }
     assert!(
         evictions > 1000 && checked > 20,

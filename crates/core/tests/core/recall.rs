@@ -14,16 +14,21 @@ fn no_more_is_recalled_than_is_wanted_however_long_it_takes_to_come_back() {
     let mut rig = Rig::new(&[8], &Rules::default());
     let a = rig.submit(lasting("a", 1), 100);
     let b = rig.submit(ask("b", 1, Role::Task), 2);
-    (0..1000).for_each(|_| rig.tick());
+    for _ in 0..1000 {
+        rig.tick();
+    }
     assert_eq!(rig.recalled.len(), 2);
-    assert_eq!((rig.obey_recalls(), rig.held([a, b])), (2, [6, 2]));
+    assert_eq!((rig.obey_recalls(), rig.allocated([a, b])), (2, [6, 2]));
 }
 
 #[test]
 fn three_groups_reach_equal_shares_with_the_fewest_recalls() {
     let mut rig = Rig::new(&[4, 4, 4], &Rules::default());
     let requests = ["a", "b", "c"].map(|group| rig.submit(lasting(group, 1), 100));
-    assert_eq!((rig.obey_recalls(), rig.held(requests)), (8, [4, 4, 4]));
+    assert_eq!(
+        (rig.obey_recalls(), rig.allocated(requests)),
+        (8, [4, 4, 4])
+    );
 }
 
 #[test]
@@ -40,7 +45,7 @@ fn users_of_one_group_share_and_one_users_jobs_go_by_priority() {
         100,
     );
     assert_eq!(
-        (rig.obey_recalls(), rig.held([ana, later, ben])),
+        (rig.obey_recalls(), rig.allocated([ana, later, ben])),
         (3, [3, 0, 3])
     );
     let urgent = rig.submit(
@@ -51,7 +56,7 @@ fn users_of_one_group_share_and_one_users_jobs_go_by_priority() {
         2,
     );
     assert_eq!(
-        (rig.obey_recalls(), rig.held([ana, urgent, ben])),
+        (rig.obey_recalls(), rig.allocated([ana, urgent, ben])),
         (2, [1, 2, 3])
     );
 }
@@ -61,17 +66,18 @@ fn a_larger_task_gets_its_room_on_one_node() {
     let mut rig = Rig::new(&[4, 4], &Rules::default());
     let a = rig.submit(lasting("a", 1), 100);
     let b = rig.submit(ask("b", 3, Role::Task), 1);
-    assert_eq!((rig.obey_recalls(), rig.held([a, b])), (3, [5, 1]));
+    assert_eq!((rig.obey_recalls(), rig.allocated([a, b])), (3, [5, 1]));
 }
 
 #[test]
-fn what_cannot_be_split_takes_turns_but_not_often() {
+fn what_cannot_be_split_changes_hands_but_not_often() {
     let mut rig = Rig::new(&[1], &Rules::default());
     let requests = ["a", "b"].map(|group| rig.submit(lasting(group, 1), 100));
-    let (mut recalls, mut time_of_b) = (0, 0);
+    let mut recalls = 0;
+    let mut time_of_b = 0;
     for _ in 0..6000 {
         recalls += rig.obey_recalls();
-        time_of_b += rig.held(requests)[1];
+        time_of_b += rig.allocated(requests)[1];
     }
     assert!(
         (10..=20).contains(&recalls) && (2700..3300).contains(&time_of_b),
@@ -91,7 +97,9 @@ fn a_job_larger_than_its_quota_is_not_starved_by_grants_that_never_end() {
             },
             gang.unwrap_or(1).into(),
         );
-        (0..400).for_each(|_| _ = rig.obey_recalls());
+        for _ in 0..400 {
+            rig.obey_recalls();
+        }
         assert_eq!(rig.wants[&large], 0);
     }
 }
@@ -109,10 +117,10 @@ fn subgroups_share_their_parents_max_and_a_lowered_max_recalls_only_the_excess()
     };
     let mut rig = Rig::new(&[16], &capped(8));
     let requests = ["p/x", "p/y"].map(|group| rig.submit(lasting(group, 1), 100));
-    assert_eq!((rig.obey_recalls(), rig.held(requests)), (4, [4, 4]));
+    assert_eq!((rig.obey_recalls(), rig.allocated(requests)), (4, [4, 4]));
     rig.step(Input::Configure(capped(6))).unwrap();
     rig.obey_recalls();
-    assert_eq!(rig.held(requests), [3, 3]);
+    assert_eq!(rig.allocated(requests), [3, 3]);
 }
 
 #[test]
@@ -127,7 +135,7 @@ fn a_new_guarantee_gets_back_what_was_firm() {
         },
     )])))
     .unwrap();
-    assert_eq!((rig.obey_recalls(), rig.held([a])), (3, [5]));
+    assert_eq!((rig.obey_recalls(), rig.allocated([a])), (3, [5]));
 }
 
 #[test]
@@ -173,9 +181,9 @@ fn random_demands_settle_within_a_grant_of_their_quotas() {
             "seed {seed}"
         );
         for group in rig.scheduler.groups() {
-            let [held, quota] = [&group.allocated, &group.quota]
+            let [allocated, quota] = [&group.allocated, &group.quota]
                 .map(|amounts| amounts.get("cpu").copied().unwrap_or(0));
-            assert!(held.abs_diff(quota) < 2000, "seed {seed}: {group:?}");
+            assert!(allocated.abs_diff(quota) < 2000, "seed {seed}: {group:?}");
         }
     }
 }
@@ -187,10 +195,8 @@ fn recalls_stop_whatever_the_sizes() {
         let nodes: Vec<_> = (0..rng.usize(1..4)).map(|_| rng.u64(4..12)).collect();
         let mut rig = Rig::new(&nodes, &crate::world::random_rules(&mut rng));
         for _ in 0..8 {
-            let (group, user) = (
-                rng.choice(crate::world::GROUPS).unwrap(),
-                rng.choice(["ana", "ben"]).unwrap(),
-            );
+            let group = rng.choice(crate::world::GROUPS).unwrap();
+            let user = rng.choice(["ana", "ben"]).unwrap();
             let ask = Ask {
                 user: user.into(),
                 priority: rng.i32(0..2),
@@ -202,8 +208,9 @@ fn recalls_stop_whatever_the_sizes() {
 
             rig.obey_recalls();
         }
-        // What is left is taking turns, which no grant does more than once a second.
-        let (since, recalls) = (rig.now, (0..100).map(|_| rig.obey_recalls()).sum::<usize>());
+        // What is left is changing hands, which no grant does more than once a second.
+        let since = rig.now;
+        let recalls = (0..100).map(|_| rig.obey_recalls()).sum::<usize>();
         let most = ((rig.now - since) / SECOND + 2) * nodes.iter().sum::<u64>();
         assert!(recalls as u64 <= most, "seed {seed}: {recalls}");
     }
@@ -264,7 +271,7 @@ fn a_gang_recalls_only_the_grants_on_the_nodes_that_it_gets() {
                     let recalled = obey_recalls_slowly(&mut rig, ticks_apart) as u64;
                     let case = format!("{nodes} {holder_size} {task_size} {ticks_apart} {apart}");
                     assert_eq!(recalled, 2 * task_size / holder_size, "{case}");
-                    assert_eq!(rig.held([gang]), [2], "{case}");
+                    assert_eq!(rig.allocated([gang]), [2], "{case}");
                 }
             }
         }
@@ -276,7 +283,7 @@ fn a_large_task_recalls_only_the_grants_on_the_node_that_it_gets() {
     let mut rig = full_of_lasting_grants(&[4, 4, 4], 1);
     let large = rig.submit(ask("b", 4, Role::Task), 1);
     assert_eq!(obey_recalls_slowly(&mut rig, 1), 4);
-    assert_eq!(rig.held([large]), [1]);
+    assert_eq!(rig.allocated([large]), [1]);
 }
 
 #[test]

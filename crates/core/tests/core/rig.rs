@@ -42,14 +42,13 @@ pub fn rules(groups: &[(&str, GroupRules)]) -> Rules {
 
 impl Rig {
     pub fn new(nodes: &[u64], rules: &Rules) -> Self {
-        let (grants, recalled, wants, effects) = Default::default();
         let mut rig = Self {
             now: SECOND,
             scheduler: Scheduler::new(rules, 1),
-            grants,
-            recalled,
-            wants,
-            effects,
+            grants: BTreeMap::new(),
+            recalled: Vec::new(),
+            wants: BTreeMap::new(),
+            effects: Effects::default(),
             opened: 0,
         };
         for (id, &size) in (0..).zip(nodes) {
@@ -148,7 +147,7 @@ impl Rig {
             .collect()
     }
 
-    pub fn held<const N: usize>(&self, requests: [RequestId; N]) -> [usize; N] {
+    pub fn allocated<const N: usize>(&self, requests: [RequestId; N]) -> [usize; N] {
         requests.map(|request| self.grants_of(request).len())
     }
 

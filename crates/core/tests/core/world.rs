@@ -1,4 +1,4 @@
-//! A random cluster and its job managers, with books of their own to check the scheduler against.
+//! A random cluster and its job managers, with records of their own to check the scheduler against.
 
 use std::collections::BTreeMap;
 
@@ -86,13 +86,11 @@ impl World {
     pub fn new(seed: u64) -> Self {
         let mut rng = Rng::with_seed(seed);
         let rules = random_rules(&mut rng);
-        let (scheduler, effects, nodes, jobs, tasks) = (
-            Scheduler::new(&rules, 0),
-            Effects::default(),
-            Vec::new(),
-            BTreeMap::new(),
-            BTreeMap::new(),
-        );
+        let scheduler = Scheduler::new(&rules, 0);
+        let effects = Effects::default();
+        let nodes = Vec::new();
+        let jobs = BTreeMap::new();
+        let tasks = BTreeMap::new();
         let mut world = Self {
             rng,
             now: 0,
@@ -142,7 +140,8 @@ impl World {
         } else {
             rng.u64(1..200) * SECOND
         };
-        let (tasks, cpus) = (rng.u64(1..6), rng.choice([1, 1, 1, 2, 3, 6]).unwrap());
+        let tasks = rng.u64(1..6);
+        let cpus = rng.choice([1, 1, 1, 2, 3, 6]).unwrap();
         let ask = Ask {
             group: rng.choice(GROUPS).unwrap().into(),
             user: rng.choice(["ana", "ben"]).unwrap().into(),

@@ -1,5 +1,5 @@
-//! A row of charts over time, one for each policy, on the same scales. The drawing stretches to its box and the
-//! labels are HTML, so they keep their size on any screen.
+//! A row of charts over time, one for each policy, on the same scales. The drawing stretches to its
+//! box and the labels are HTML, so they keep their size on any screen.
 
 use std::fmt::Write;
 
@@ -10,10 +10,12 @@ use weir_protocol::units::{MEM, scale, seconds, show_amount};
 use super::recorder::{Level, Run};
 use super::words;
 
-/// The drawing's own units.
+/// The drawing's size in its own units, which are fine enough for points to be whole numbers.
 const WIDTH: f64 = 1000.0;
 const HEIGHT: f64 = 200.0;
+/// The time axis has at most this many steps, so that its labels do not run together.
 const MAX_TICKS: f64 = 5.0;
+/// Each unit in seconds, its symbol, and the round numbers of it that a step may be.
 const TIME_UNITS: [(f64, &str, &[f64]); 5] = [
     (1.0, "s", &[1.0, 2.0, 5.0, 10.0, 15.0, 30.0]),
     (60.0, "m", &[1.0, 2.0, 5.0, 10.0, 15.0, 30.0]),
@@ -33,7 +35,7 @@ const TIME_UNITS: [(f64, &str, &[f64]); 5] = [
 pub struct Charts<'a> {
     runs: &'a [Run],
     pub column_width: Time,
-    /// Of the longest run, in seconds.
+    /// The duration of the longest run, in seconds.
     duration: f64,
 }
 
@@ -51,12 +53,12 @@ impl<'a> Charts<'a> {
         }
     }
 
-    pub fn held_against_quota(&self, subject: usize, group: &str, resource: &str) -> Markup {
+    pub fn allocated_against_quota(&self, subject: usize, group: &str, resource: &str) -> Markup {
         let series = self.series(subject);
         let highest = series
             .iter()
             .flatten()
-            .map(|level| level.held.max(level.bound))
+            .map(|level| level.allocated.max(level.bound))
             .fold(0.0, f64::max);
         let top = round_up(highest, resource);
         let what = format!(
@@ -86,7 +88,7 @@ impl<'a> Charts<'a> {
         html! {
             .charts {
                 @for (run, levels) in self.runs.iter().zip(series) {
-                    @let held = self.steps(levels.iter().map(|level| level.held / top), run);
+                    @let allocated = self.steps(levels.iter().map(|level| level.allocated / top), run);
                     @let bound = self.steps(levels.iter().map(|level| level.bound / top), run);
                     figure class=(run.policy) {
                         figcaption { (words::policy(run.policy)) }
@@ -97,7 +99,7 @@ impl<'a> Charts<'a> {
                                 "M0 0H" (WIDTH) "M0 " (HEIGHT / 2.0) "H" (WIDTH)
                                 @for (at, _) in &ticks { "M" ((at * WIDTH).round()) " 0V" (HEIGHT) }
                             } {}
-                            path.held d={ "M0 " (HEIGHT) "L" (held) "V" (HEIGHT) "z" } {}
+                            path.held d={ "M0 " (HEIGHT) "L" (allocated) "V" (HEIGHT) "z" } {}
                             path.bound d={ "M" (bound) } {}
                         }
                         .x aria-hidden="true" {
@@ -118,7 +120,8 @@ impl<'a> Charts<'a> {
         let mut last = ys.next().unwrap_or(HEIGHT);
         let mut path = format!("0 {last}");
         for (column, y) in (1..).zip(ys) {
-            if std::mem::replace(&mut last, y) != y {
+            if y != last {
+                last = y;
                 let _ = write!(path, "H{}V{y}", x(seconds(column * self.column_width)));
             }
         }
@@ -136,14 +139,12 @@ impl<'a> Charts<'a> {
             return Vec::new();
         };
         let tick = |n: f64| {
-            (
-                n * count * unit / self.duration,
-                if n == 0.0 {
-                    "0".into()
-                } else {
-                    format!("{}{name}", n * count)
-                },
-            )
+            let label = if n == 0.0 {
+                "0".into()
+            } else {
+                format!("{}{name}", n * count)
+            };
+            (n * count * unit / self.duration, label)
         };
         // A label at the very end would stick out.
         (0..)

@@ -17,16 +17,14 @@ pub fn table(runs: &[Run], resources: &[String]) -> Markup {
     };
     let each = |of: &dyn Fn(&Run) -> f64| runs.iter().map(of).collect::<Vec<_>>();
     let count = |count: f64| number(count as u64);
-    let (evictions, unfinished) = (
-        each(&|run| run.summary.evictions as f64),
-        each(&|run| run.summary.unfinished as f64),
-    );
+    let evictions = each(&|run| run.summary.evictions as f64);
+    let unfinished = each(&|run| run.summary.unfinished as f64);
     html! {
         table.figures {
             thead { tr {
                 td {}
                 @for run in runs {
-                    th scope="col" class=(run.policy) { (words::policy(run.policy)) small { (gloss(run.policy)) } }
+                    th scope="col" class=(run.policy) { (words::policy(run.policy)) small { (description(run.policy)) } }
                 }
             } }
             tbody {
@@ -50,7 +48,7 @@ pub fn table(runs: &[Run], resources: &[String]) -> Markup {
     }
 }
 
-fn gloss(policy: Policy) -> &'static str {
+fn description(policy: Policy) -> &'static str {
     match policy {
         Policy::Weir => "fair shares",
         Policy::Easy => "queue with backfill",
@@ -76,18 +74,11 @@ fn sorted_waits(run: &Run) -> Vec<f64> {
     waits
 }
 
-/// Marks the lowest, unless all read the same.
+/// A row in which the lowest value is marked, unless all read the same.
 fn ranked(name: &str, values: &[f64], show: fn(f64) -> String) -> Markup {
     let lowest = show(values.iter().copied().fold(f64::MAX, f64::min));
-    row(
-        name,
-        values,
-        show,
-        values
-            .iter()
-            .any(|&value| show(value) != lowest)
-            .then_some(&lowest),
-    )
+    let differ = values.iter().any(|&value| show(value) != lowest);
+    row(name, values, show, differ.then_some(&lowest))
 }
 
 fn row(name: &str, values: &[f64], show: fn(f64) -> String, best: Option<&String>) -> Markup {

@@ -11,9 +11,12 @@ use super::words::{self, counted, number, span};
 use super::{headline, waits};
 use crate::Workload;
 
-/// `runs` must have at least one, all recorded on this workload. `notes` say what was assumed in reading it.
+/// The whole page. There must be at least one run, and all must have been recorded on this
+/// workload. `notes` say what was assumed in reading it.
 pub fn page(title: &str, workload: &Workload, notes: &[String], runs: &[Run]) -> String {
-    let (subjects, summary, title) = (Subjects::of(workload), &runs[0].summary, printable(title));
+    let subjects = Subjects::of(workload);
+    let summary = &runs[0].summary;
+    let title = printable(title);
     let page = html! {
         (DOCTYPE)
         html lang="en" {
@@ -65,11 +68,9 @@ pub fn page(title: &str, workload: &Workload, notes: &[String], runs: &[Run]) ->
 }
 
 fn details(workload: &Workload, subjects: &Subjects, runs: &[Run]) -> Markup {
-    let (charts, groups, capacity) = (
-        Charts::new(runs),
-        subjects.charted_groups(),
-        workload.capacity(),
-    );
+    let charts = Charts::new(runs);
+    let groups = subjects.charted_groups();
+    let capacity = workload.capacity();
     let column = span(seconds(charts.column_width));
     html! {
         section {
@@ -90,7 +91,7 @@ fn details(workload: &Workload, subjects: &Subjects, runs: &[Run]) -> Markup {
                         (format!(" · {:.0}% of the work asked for", group.share_of_work * 100.0))
                     }
                 }
-                (charts.held_against_quota(subject, &name, &group.resource))
+                (charts.allocated_against_quota(subject, &name, &group.resource))
             }
         }
         section {

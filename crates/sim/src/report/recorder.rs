@@ -1,24 +1,27 @@
-//! Samples a run into a bounded number of columns, so that a year of jobs gives no larger a page than a day.
+//! Samples a run into a bounded number of columns, so that a year of jobs gives no larger a page
+//! than a day.
 
 use weir_core::{Amounts, Scheduler, Time};
 
 use super::subjects::Subjects;
 use crate::{JobResult, Policy, Simulation, Summary, Workload};
 
-/// Enough for the workload if nothing waited. When a run outgrows the most, its columns are merged in pairs.
+/// How many columns the workload would fill if nothing waited.
 const PLANNED_COLUMNS: u64 = 100;
+/// When a run outgrows this many columns, they are merged in pairs.
 const MAX_COLUMNS: usize = 160;
 /// A prime, so that jobs with a round period do not fall in step with the samples.
 const SAMPLES_PER_COLUMN: u64 = 53;
 
-/// What is held, and what that is drawn against: a group's quota, or what the nodes offer.
+/// What is allocated, and what that is drawn against: a group's quota, or what the nodes offer.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Level {
-    pub held: f64,
+    pub allocated: f64,
     pub bound: f64,
 }
 
-/// The sums of the samples in one column: for each charted group, and then for each charted resource.
+/// The sums of the samples in one column: for each charted group, and then for each charted
+/// resource.
 #[derive(Clone)]
 struct Column {
     sums: Vec<Level>,
@@ -46,11 +49,8 @@ pub struct Run {
 
 impl<'a> Recorder<'a> {
     pub fn new(workload: &'a Workload) -> Self {
-        let origin = workload.jobs.first().map_or(0, |job| job.at);
-        let ends = workload
-            .jobs
-            .iter()
-            .map(|job| job.at + job.runs.min(job.time_limit.unwrap_or(Time::MAX)));
+        let origin = workload.first_arrival();
+        let ends = workload.jobs.iter().map(|job| job.at + job.run_time());
         let end = ends
             .max()
             .unwrap_or(0)
@@ -69,7 +69,7 @@ impl<'a> Recorder<'a> {
         }
     }
 
-    /// Call after each instant. Takes the samples that fall before the next one.
+    /// Takes the samples that fall before the next instant. Call this after each instant.
     pub fn observe(&mut self, simulation: &mut Simulation) {
         let is_cut_short = simulation.jobs_done() < self.workload.jobs.len();
         let Some(until) = simulation
@@ -82,7 +82,8 @@ impl<'a> Recorder<'a> {
         while self.origin + self.taken * self.step + self.step / 2 < until {
             if self.taken == MAX_COLUMNS as u64 * SAMPLES_PER_COLUMN {
                 self.columns = self.columns.chunks(2).map(merge).collect();
-                (self.step, self.taken) = (self.step * 2, self.taken / 2);
+                self.step *= 2;
+                self.taken /= 2;
                 continue;
             }
             let sums = levels
@@ -101,7 +102,8 @@ impl<'a> Recorder<'a> {
     }
 
     fn levels(&self, scheduler: &mut Scheduler) -> Vec<Level> {
-        let (statuses, capacity) = (scheduler.groups(), scheduler.capacity());
+        let statuses = scheduler.groups();
+        let capacity = scheduler.capacity();
         let amount = |amounts: &Amounts, resource: &str| {
             amounts.get(resource).map_or(0.0, |&amount| amount as f64)
         };
@@ -110,7 +112,7 @@ impl<'a> Recorder<'a> {
                 .iter()
                 .find(|status| status.name == group.name)
                 .map_or(Level::default(), |status| Level {
-                    held: amount(&status.allocated, &group.resource),
+                    allocated: amount(&status.allocated, &group.resource),
                     bound: amount(&status.quota, &group.resource),
                 })
         });
@@ -121,7 +123,7 @@ impl<'a> Recorder<'a> {
             .charted_resources()
             .iter()
             .map(|resource| Level {
-                held: outermost
+                allocated: outermost
                     .clone()
                     .map(|status| amount(&status.allocated, resource))
                     .sum(),
@@ -145,9 +147,9 @@ impl Run {
     /// The means over columns of `width`, which must be a multiple of the run's own.
     pub(super) fn series(&self, subject: usize, width: Time) -> Vec<Level> {
         let mean = |Column { sums, samples }| {
-            let Level { held, bound } = sums[subject];
+            let Level { allocated, bound } = sums[subject];
             Level {
-                held: held / samples as f64,
+                allocated: allocated / samples as f64,
                 bound: bound / samples as f64,
             }
         };
@@ -163,7 +165,7 @@ impl Column {
     fn add(&mut self, other: &Self) {
         self.samples += other.samples;
         for (sum, level) in self.sums.iter_mut().zip(&other.sums) {
-            sum.held += level.held;
+            sum.allocated += level.allocated;
             sum.bound += level.bound;
         }
     }
@@ -171,6 +173,8 @@ impl Column {
 
 fn merge(columns: &[Column]) -> Column {
     let mut merged = columns[0].clone();
-    columns[1..].iter().for_each(|column| merged.add(column));
+    for column in &columns[1..] {
+        merged.add(column);
+    }
     merged
 }

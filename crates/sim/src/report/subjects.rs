@@ -4,21 +4,22 @@ use std::collections::BTreeMap;
 
 use crate::Workload;
 
+/// Each charted group or resource takes a row of the page, so only the main ones are.
 const GROUPS_CHARTED: usize = 6;
 const RESOURCES_CHARTED: usize = 4;
 
 pub struct Group {
     pub name: String,
-    /// The one that it asks for the largest part of.
+    /// The resource that the group asks for the largest part of.
     pub resource: String,
-    /// Its part of all the work that is asked of that resource.
+    /// The group's part of all the work that is asked of that resource.
     pub share_of_work: f64,
 }
 
 pub struct Subjects {
-    /// Those with jobs, the heaviest first.
+    /// The groups that have jobs, the heaviest first.
     pub groups: Vec<Group>,
-    /// The scarcest first.
+    /// The resources that jobs ask for, the scarcest first.
     pub resources: Vec<String>,
 }
 
@@ -35,11 +36,8 @@ impl Subjects {
                 };
                 let work =
                     amount as f64 / whole as f64 * f64::from(job.tasks) * job.runs.max(1) as f64;
-                *by_group
-                    .entry(&job.profile.ask.group)
-                    .or_default()
-                    .entry(resource)
-                    .or_default() += work;
+                let of_group = by_group.entry(&job.profile.ask.group).or_default();
+                *of_group.entry(resource).or_default() += work;
                 *by_resource.entry(resource).or_default() += work;
             }
         }

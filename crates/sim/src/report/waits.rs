@@ -11,6 +11,7 @@ use super::subjects::Subjects;
 use super::words::{self, counted, span};
 use crate::{Job, Workload};
 
+/// These keep each table short enough to read. The groups that are not listed share a row.
 const GROUPS_LISTED: usize = 12;
 const MAX_SIZE_CLASSES: usize = 9;
 
@@ -43,8 +44,8 @@ pub fn by_group(workload: &Workload, subjects: &Subjects, runs: &[Run]) -> Marku
     table("Group", workload, runs, place, label)
 }
 
-/// A job's size is what it needs at once, in classes that end at powers of two, or of four and so on if those
-/// would be too many.
+/// A job's size is what it needs at once, in classes that end at powers of two, or of four and so
+/// on if those would be too many.
 pub fn by_size(workload: &Workload, resource: &str, runs: &[Run]) -> Markup {
     let size = |job: &Job| {
         let ask = &job.profile.ask;
@@ -82,7 +83,8 @@ pub fn by_size(workload: &Workload, resource: &str, runs: &[Run]) -> Markup {
         .map(|result| &workload.jobs[result.job])
     {
         let (least, most) = ranges.entry(class(job)).or_insert((u64::MAX, 0));
-        (*least, *most) = (size(job).min(*least), size(job).max(*most));
+        *least = size(job).min(*least);
+        *most = size(job).max(*most);
     }
     let label = |class| match ranges[&class] {
         (0, _) => "none".into(),
@@ -109,16 +111,15 @@ fn table<Key: Ord + Copy>(
             let row = rows
                 .entry(key(&workload.jobs[result.job]))
                 .or_insert_with(|| vec![Waits::default(); runs.len()]);
-            let Waits { jobs, sum, longest } = row[column];
-            row[column] = Waits {
-                jobs: jobs + 1,
-                sum: sum + result.mean_wait,
-                longest: longest.max(result.max_wait),
-            };
+            let waits = &mut row[column];
+            waits.jobs += 1;
+            waits.sum += result.mean_wait;
+            waits.longest = waits.longest.max(result.max_wait);
         }
     }
     let mean = |waits: &Waits| waits.sum / waits.jobs.max(1) as f64;
-    // The root keeps short waits in sight beside a policy that waits a hundred times as long.
+    // The square root keeps short waits in sight beside a policy that waits a hundred times as
+    // long.
     let highest = rows
         .values()
         .flatten()

@@ -7,7 +7,7 @@ use weir_protocol::units::{CPU, GPU, MEM, show_duration, show_resource};
 
 use crate::{Policy, Workload};
 
-/// "28,481".
+/// A number with its thousands marked, such as "28,481".
 pub fn number(number: u64) -> String {
     match number {
         0..1000 => number.to_string(),
@@ -23,7 +23,7 @@ pub fn span(seconds: f64) -> String {
     }
 }
 
-/// "64 CPUs and 16 GPUs in 2 nodes".
+/// The cluster in a few words, such as "64 CPUs and 16 GPUs in 2 nodes".
 pub fn machine(workload: &Workload) -> String {
     let amounts: Vec<_> = workload
         .capacity()
@@ -41,11 +41,8 @@ pub fn machine(workload: &Workload) -> String {
 }
 
 pub fn counted(how_many: u64, noun: &str) -> String {
-    format!(
-        "{} {noun}{}",
-        number(how_many),
-        if how_many == 1 { "" } else { "s" }
-    )
+    let plural = if how_many == 1 { "" } else { "s" };
+    format!("{} {noun}{plural}", number(how_many))
 }
 
 pub fn policy(policy: Policy) -> &'static str {
@@ -67,9 +64,6 @@ pub fn resource(name: &str) -> &str {
 
 /// SWF numbers its users and groups, and a bare number would read as a figure.
 pub fn group(name: &str) -> String {
-    format!(
-        "{}{}",
-        if name.parse::<u64>().is_ok() { "#" } else { "" },
-        printable(name)
-    )
+    let sign = if name.parse::<u64>().is_ok() { "#" } else { "" };
+    format!("{sign}{}", printable(name))
 }

@@ -9,19 +9,21 @@ use weir_config::ScenarioNode;
 use weir_core::{Amounts, Ask, SECOND, Time};
 use weir_protocol::limits::{MAX_DURATION_SECONDS, MAX_GROUPS};
 use weir_protocol::units::{
-    CPU, GPU, MEM, amount_from_number, duration_from_seconds, show_resource,
+    CPU, GPU, MEM, amount_from_number, duration_from_seconds, scale, show_resource,
 };
 use weir_protocol::{Code, Error, text};
 
-use super::tres::{Described, Tres};
+use super::tres::{NodeInventory, Tres};
 use super::{GroupBy, Options};
 use crate::{Job, Profile, Workload};
 
+/// Every job is kept in memory, so their number is bounded.
 const MAX_JOBS: usize = 10_000_000;
 /// Keeps the clock from overflowing even if the jobs run one at a time.
 const MAX_TOTAL_RUN_YEARS: u64 = 100_000;
 /// Seconds that are read as dates, from 1973 on, and not as offsets from the start of the log.
 pub const UNIX_TIMES: Range<f64> = 1e8..1e11;
+/// The user or group of a row that names none.
 const UNKNOWN: &str = "unknown";
 
 /// Times are in seconds, and a name that is not known is empty.
@@ -39,18 +41,31 @@ pub struct Row<'a> {
     pub partition: &'a str,
 }
 
+impl Row<'_> {
+    /// What the whole job had of each resource.
+    pub fn amounts(&self) -> [(&'static str, f64); 3] {
+        [
+            (CPU, self.cpus),
+            (GPU, self.tres.gpus),
+            (MEM, self.tres.memory_bytes),
+        ]
+    }
+}
+
 #[derive(Default)]
 pub struct Jobs {
+    /// The machine's size, as an SWF log's header states it.
     pub max_procs: Option<f64>,
     pub max_nodes: Option<f64>,
     options: Options,
-    /// Set for a replay on nodes.
-    described: Option<Described>,
+    /// What the nodes have, for a replay on nodes.
+    inventory: Option<NodeInventory>,
     /// The resources that some row has had.
     asked_for: BTreeSet<&'static str>,
     list: Vec<Job>,
     skipped: BTreeMap<&'static str, u64>,
-    /// By user, group and resources, joined in `key` so that a lookup allocates nothing.
+    /// The profiles by user, group and resources. Those are joined in `key`, so that a lookup
+    /// allocates nothing.
     profiles: FxHashMap<Vec<u8>, Arc<Profile>>,
     key: Vec<u8>,
     groups: FxHashSet<String>,
@@ -61,10 +76,10 @@ pub struct Jobs {
 
 impl Jobs {
     pub fn new(options: Options) -> Self {
-        let described = (!options.nodes.is_empty()).then(|| Described::new(&options.nodes));
+        let inventory = (!options.nodes.is_empty()).then(|| NodeInventory::new(&options.nodes));
         Self {
             options,
-            described,
+            inventory,
             ..Self::default()
         }
     }
@@ -84,10 +99,8 @@ impl Jobs {
     }
 
     fn add_runnable(&mut self, row: &Row, submitted: f64) -> Result<(), Error> {
-        let (runs, cpus) = (
-            duration_from_seconds(row.runs)?,
-            amount_from_number(CPU, row.cpus)?,
-        );
+        let runs = duration_from_seconds(row.runs)?;
+        let cpus = amount_from_number(CPU, row.cpus)?;
         self.total_run += runs;
         if self.list.len() == MAX_JOBS
             || self.total_run > MAX_TOTAL_RUN_YEARS * 365 * 86_400 * SECOND
@@ -102,19 +115,17 @@ impl Jobs {
             ));
         }
         // Some logs write "no limit" as the largest number that they can.
-        let asked = duration_from_seconds(
-            row.time_asked
-                .unwrap_or(0.0)
-                .clamp(0.0, MAX_DURATION_SECONDS as f64),
-        )?;
+        let asked = row.time_asked.unwrap_or(0.0);
+        let asked = duration_from_seconds(asked.clamp(0.0, MAX_DURATION_SECONDS as f64))?;
         let profile = self.profile(row, cpus)?;
         if profile.ask.resources.is_empty() {
             self.skip("uses nothing that the nodes list");
             return Ok(());
         }
-        // The published results for pools take a job with no limit to have asked for just its run time.
+        // The published results for pools take a job with no limit to have asked for just its run
+        // time.
         let has_limit =
-            self.described.is_none() || (1..MAX_DURATION_SECONDS * SECOND).contains(&asked);
+            self.inventory.is_none() || (1..MAX_DURATION_SECONDS * SECOND).contains(&asked);
         let job = Job {
             name: row.id.into(),
             at: instant(submitted)?,
@@ -126,9 +137,10 @@ impl Jobs {
         };
         self.list.push(job);
         let is_sized = self.options.cpus.is_some() || self.max_procs.or(self.max_nodes).is_some();
-        if let Some(started) = row.started.filter(|_| !is_sized).map(instant).transpose()? {
-            self.changes
-                .extend([(started, cpus as i64), (started + runs, -(cpus as i64))]);
+        if !is_sized && let Some(started) = row.started {
+            let started = instant(started)?;
+            self.changes.push((started, cpus as i64));
+            self.changes.push((started + runs, -(cpus as i64)));
         }
         Ok(())
     }
@@ -149,9 +161,9 @@ impl Jobs {
             self.key.extend_from_slice(part);
         }
         let on_nodes = self
-            .described
+            .inventory
             .as_ref()
-            .map(|described| described.ask(row))
+            .map(|inventory| inventory.ask(row))
             .transpose()?;
         if let Some(Ask {
             resources,
@@ -162,28 +174,24 @@ impl Jobs {
         {
             self.key
                 .extend(format!("{resources:?}{labels:?}{gang:?}").bytes());
-            let amounts = [
-                (CPU, row.cpus),
-                (GPU, row.tres.gpus),
-                (MEM, row.tres.memory_bytes),
-            ];
-            self.asked_for.extend(
-                amounts
-                    .iter()
-                    .filter(|&&(_, amount)| amount > 0.0)
-                    .map(|&(name, _)| name),
-            );
+            for (name, amount) in row.amounts() {
+                if amount > 0.0 {
+                    self.asked_for.insert(name);
+                }
+            }
         }
         if let Some(profile) = self.profiles.get(&self.key) {
             return Ok(profile.clone());
         }
-        let (config, user) = (&self.options.config, name(row.user)?);
+        let config = &self.options.config;
+        let user = name(row.user)?;
         let group = match self.options.group_by {
             GroupBy::User => config.group_of(user),
             GroupBy::Group => name(group)?.into(),
         };
         text::check_group_name(&group)?;
-        if self.groups.insert(group.clone()) && self.groups.len() > MAX_GROUPS {
+        self.groups.insert(group.clone());
+        if self.groups.len() > MAX_GROUPS {
             let hint = "replay a shorter period, or gather users with --group-by group or --config";
             return Err(Error::new(
                 Code::TooLarge,
@@ -217,40 +225,21 @@ impl Jobs {
                 "check that the log covers the period you meant",
             ));
         }
-        let nodes = match &self.described {
-            Some(described) => {
-                self.note_what_is_left_out(described, notes);
+        let nodes = match &self.inventory {
+            Some(inventory) => {
+                self.note_what_is_left_out(inventory, notes);
                 std::mem::take(&mut self.options.nodes)
             }
             None => vec![self.make_pool(notes)?],
         };
+        self.note_odd_groups(notes);
         let mut jobs = self.list;
         jobs.sort_by_key(|job| job.at);
         let first = jobs.first().map_or(0, |job| job.at);
         if UNIX_TIMES.contains(&((first / SECOND) as f64)) {
-            jobs.iter_mut().for_each(|job| job.at -= first);
-        }
-        if self.groups.len() == 1 && self.groups.contains(UNKNOWN) {
-            notes.push(format!(
-                "no row says whose it is, so all jobs are in the group `{UNKNOWN}`"
-            ));
-        }
-        let is_used = |name: &str| {
-            self.groups
-                .iter()
-                .any(|it| it == name || it.starts_with(&format!("{name}/")))
-        };
-        if let Some(name) = self
-            .options
-            .config
-            .rules
-            .groups()
-            .keys()
-            .find(|name| !is_used(name))
-        {
-            notes.push(format!(
-                "no job is in the group `{name}`; give it `members`, or use --group-by group"
-            ));
+            for job in &mut jobs {
+                job.at -= first;
+            }
         }
         let skipped = self.skipped.into_iter().filter(|&(_, count)| count > 0);
         Ok(Workload {
@@ -264,15 +253,35 @@ impl Jobs {
         })
     }
 
-    fn note_what_is_left_out(&self, described: &Described, notes: &mut Vec<String>) {
+    fn note_odd_groups(&self, notes: &mut Vec<String>) {
+        if self.groups.len() == 1 && self.groups.contains(UNKNOWN) {
+            notes.push(format!(
+                "no row says whose it is, so all jobs are in the group `{UNKNOWN}`"
+            ));
+        }
+        let is_used = |name: &str| {
+            let prefix = format!("{name}/");
+            self.groups
+                .iter()
+                .any(|group| group == name || group.starts_with(&prefix))
+        };
+        let mut configured = self.options.config.rules.groups().keys();
+        if let Some(name) = configured.find(|name| !is_used(name)) {
+            notes.push(format!(
+                "no job is in the group `{name}`; give it `members`, or use --group-by group"
+            ));
+        }
+    }
+
+    fn note_what_is_left_out(&self, inventory: &NodeInventory, notes: &mut Vec<String>) {
         for name in self
             .asked_for
             .iter()
-            .filter(|&&name| !described.resources.contains(name))
+            .filter(|&&name| !inventory.resources.contains(name))
         {
             notes.push(format!("no node lists `{name}`, so the jobs ask for none"));
         }
-        if described.resources.contains(GPU) && !self.asked_for.contains(GPU) {
+        if inventory.resources.contains(GPU) && !self.asked_for.contains(GPU) {
             notes.push(
                 "no row has GPUs; Slurm records them only if AccountingStorageTRES has gres/gpu"
                     .into(),
@@ -280,7 +289,8 @@ impl Jobs {
         }
     }
 
-    /// Also drops the jobs that are larger than the pool.
+    /// Makes the one node on which a log runs if none is described, and drops the jobs that are
+    /// larger.
     fn make_pool(&mut self, notes: &mut Vec<String>) -> Result<ScenarioNode, Error> {
         let cpus = self.machine_size(notes)?;
         let before = self.list.len();
@@ -306,17 +316,19 @@ impl Jobs {
         }
         // Within an instant, ends sort before starts.
         self.changes.sort_unstable();
-        let in_use = self.changes.iter().scan(0, |sum: &mut i64, &(_, change)| {
-            *sum = sum.saturating_add(change);
-            Some(*sum)
-        });
-        let peak = in_use.max().unwrap_or(0) as u64;
+        let mut in_use: i64 = 0;
+        let mut peak = 0;
+        for &(_, change) in &self.changes {
+            in_use = in_use.saturating_add(change);
+            peak = peak.max(in_use);
+        }
+        let peak = peak as u64;
         let largest = self
             .profiles
             .values()
             .map(|profile| cpus_of(profile))
             .max()
-            .unwrap_or(1000);
+            .unwrap_or(scale(CPU));
         let (cpus, source) = if peak >= largest {
             (peak, "the most in use at once")
         } else {
@@ -347,7 +359,7 @@ fn instant(seconds: f64) -> Result<Time, Error> {
 }
 
 fn name(name: &str) -> Result<&str, Error> {
-    // Two such names could come out alike.
+    // Bytes that are not UTF-8 have been replaced, so two different names could come out alike.
     if name.contains(char::REPLACEMENT_CHARACTER) {
         return Err(Error::invalid(
             format!("the name `{name}` is not UTF-8 text"),

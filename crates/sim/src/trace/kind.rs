@@ -1,4 +1,5 @@
-//! Tells the kinds of file apart by their first lines. The name counts only where those say nothing.
+//! Tells the kinds of file apart by their first lines. The name counts only where those say
+//! nothing.
 
 use std::path::Path;
 
@@ -7,6 +8,8 @@ use weir_protocol::Error;
 use super::sacct_columns::{DUMP_HINT, header_separator};
 use super::text::lines;
 
+/// A log may have a title above it. A file that has shown no kind after this many lines is taken to
+/// be none.
 const MAX_TITLE_LINES: usize = 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -16,33 +19,30 @@ pub enum Kind {
     Sacct,
 }
 
-/// Also returns how many lines come before the one that tells.
+/// A file's kind, and how many lines come before the one that shows it.
 pub fn of(path: &Path, head: &str) -> Result<(Kind, usize), Error> {
     let name = path.display().to_string();
-    let mut telling = lines(head)
+    let mut meaningful = lines(head)
         .enumerate()
         .filter(|(_, line)| !is_blank(line) && !is_comment(line))
         .peekable();
-    let Some(&(first, _)) = telling.peek() else {
+    let Some(&(first, _)) = meaningful.peek() else {
         return Err(Error::invalid(
             format!("{name} is empty"),
             "give a scenario, an SWF log or a sacct dump",
         ));
     };
     let is_text = |(_, line): &(usize, &str)| !line.contains('\0');
-    let mut candidates = telling.take(MAX_TITLE_LINES + 1).take_while(is_text);
+    let mut candidates = meaningful.take(MAX_TITLE_LINES + 1).take_while(is_text);
     let found = candidates.find_map(|(above, line)| Some((of_line(line.trim())?, above)));
-    match (
-        found,
-        name.to_lowercase()
-            .trim_end_matches(".gz")
-            .rsplit('.')
-            .next(),
-    ) {
-        (Some(found), _) => Ok(found),
-        (None, Some("toml")) => Ok((Kind::Scenario, 0)),
-        (None, Some("swf")) => Ok((Kind::Swf, 0)),
-        (None, _) => Err(Error::invalid(
+    if let Some(found) = found {
+        return Ok(found);
+    }
+    let lowercase = name.to_lowercase();
+    match lowercase.trim_end_matches(".gz").rsplit('.').next() {
+        Some("toml") => Ok((Kind::Scenario, 0)),
+        Some("swf") => Ok((Kind::Swf, 0)),
+        _ => Err(Error::invalid(
             format!(
                 "{name}, line {}: this is not a scenario, an SWF log or a sacct dump",
                 first + 1
@@ -62,7 +62,8 @@ pub fn is_blank(line: &str) -> bool {
         .all(|c| c.is_whitespace() || "|;,\"\u{1a}".contains(c))
 }
 
-/// Whatever could be a row counts as one, however damaged, or it would pass for a title and be lost.
+/// The kind of file that a line shows. Whatever could be a row counts as one, however damaged, or
+/// it would pass for a title and be lost.
 fn of_line(line: &str) -> Option<Kind> {
     let numbers = line
         .split([' ', '\t', ',', ';'])
@@ -85,11 +86,11 @@ fn of_line(line: &str) -> Option<Kind> {
 
 fn is_toml(line: &str) -> bool {
     let is_key = |key: &str| {
-        key.contains(['"', '\'']) && key.starts_with("groups.")
-            || !key.is_empty()
-                && key
-                    .chars()
-                    .all(|c| c.is_alphanumeric() || "_-.".contains(c))
+        let is_quoted_group = key.starts_with("groups.") && key.contains(['"', '\'']);
+        let is_bare = key
+            .chars()
+            .all(|c| c.is_alphanumeric() || "_-.".contains(c));
+        is_quoted_group || (is_bare && !key.is_empty())
     };
     let code = line.split('#').next().unwrap_or_default().trim();
     match code.strip_prefix('[') {

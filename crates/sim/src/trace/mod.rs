@@ -1,4 +1,5 @@
-//! Reads what is to be simulated: a workload log, as SWF or as `sacct` prints it, or else a scenario.
+//! Reads what is to be simulated: a workload log, as SWF or as `sacct` prints it, or else a
+//! scenario.
 
 mod jobs;
 mod kind;
@@ -17,7 +18,10 @@ use weir_protocol::Error;
 use self::jobs::Jobs;
 use self::kind::Kind;
 use self::text::Text;
-use crate::Workload;
+use crate::workload::Workload;
+
+const GPUS_LEFT_OUT: &str =
+    "the jobs' GPUs are left out; describe your [[nodes]] in --config to replay them";
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum GroupBy {
@@ -30,11 +34,11 @@ pub enum GroupBy {
 /// What a log leaves open.
 #[derive(Debug, Default)]
 pub struct Options {
-    /// In thousandths.
+    /// The size of the pool, in thousandths of a CPU.
     pub cpus: Option<u64>,
     pub group_by: GroupBy,
     pub config: Config,
-    /// With none, the log runs on one pool of CPUs.
+    /// The nodes to replay on. With none, the log runs on one pool of CPUs.
     pub nodes: Vec<ScenarioNode>,
 }
 
@@ -47,27 +51,28 @@ pub enum Contents {
 pub struct Trace {
     text: Text,
     is_swf: bool,
-    /// The lines above its header or its first row.
+    /// How many lines come above the header or the first row.
     title_lines: usize,
 }
 
-/// Reads the file once only, so it may be a pipe.
+/// Finds out what a file has in it. The file is read only once, so it may be a pipe.
 pub fn open(path: &Path) -> Result<Contents, Error> {
     let text = Text::open(path)?;
-    Ok(match kind::of(path, &text.head())? {
-        (Kind::Scenario, _) => Contents::Scenario(
-            Scenario::parse(&path.display().to_string(), &text.into_scenario()?)?.into(),
-        ),
-        (kind, title_lines) => Contents::Trace(Trace {
-            text,
-            is_swf: kind == Kind::Swf,
-            title_lines,
-        }),
-    })
+    let (kind, title_lines) = kind::of(path, &text.head())?;
+    if kind == Kind::Scenario {
+        let scenario = Scenario::parse(&text.name(), &text.into_scenario()?)?;
+        return Ok(Contents::Scenario(scenario.into()));
+    }
+    Ok(Contents::Trace(Trace {
+        text,
+        is_swf: kind == Kind::Swf,
+        title_lines,
+    }))
 }
 
 impl Trace {
-    /// Also returns what had to be assumed, for the user to be told.
+    /// Reads the rows into a workload. This also returns what had to be assumed, for the user to be
+    /// told.
     pub fn read(self, options: Options) -> Result<(Workload, Vec<String>), Error> {
         let name = self.text.name();
         if !options.nodes.is_empty() && self.is_swf {
@@ -80,25 +85,24 @@ impl Trace {
         }
         let mut sacct = sacct::Reader::new(options.group_by, !options.nodes.is_empty());
         let mut may_miss_gpus = options.nodes.is_empty();
-        let (mut jobs, mut notes) = (Jobs::new(options), Vec::new());
-        self.text.for_each_line(|number, line| match line {
-            _ if kind::is_blank(line) => Ok(()),
-            _ if kind::is_comment(line) && !sacct.could_be_row(line) => Ok(()),
-            _ if number <= self.title_lines => {
+        let mut jobs = Jobs::new(options);
+        let mut notes = Vec::new();
+        self.text.for_each_line(|number, line| {
+            if kind::is_blank(line) || (kind::is_comment(line) && !sacct.could_be_row(line)) {
+                return Ok(());
+            }
+            if number <= self.title_lines {
                 notes.push(format!("line {number} is taken for a title, and ignored"));
-                Ok(())
+                return Ok(());
             }
-            _ if self.is_swf => swf::read_line(line, &mut jobs),
-            _ => {
-                if may_miss_gpus && line.contains("gres/gpu") {
-                    may_miss_gpus = false;
-                    notes.push(
-                        "the jobs' GPUs are left out; describe your [[nodes]] in --config to replay them"
-                            .into(),
-                    );
-                }
-                sacct.read_line(line, &mut jobs)
+            if self.is_swf {
+                return swf::read_line(line, &mut jobs);
             }
+            if may_miss_gpus && line.contains("gres/gpu") {
+                may_miss_gpus = false;
+                notes.push(GPUS_LEFT_OUT.into());
+            }
+            sacct.read_line(line, &mut jobs)
         })?;
         let workload = jobs.into_workload(&mut notes).map_err(|error| Error {
             message: format!("{name}: {}", error.message),
@@ -108,7 +112,7 @@ impl Trace {
     }
 }
 
-/// For a cell that does not hold what it should.
+/// The error for a cell that does not contain what it should.
 fn bad_value(column: &str, value: &str, expected: &str, hint: &str) -> Error {
     let value = weir_protocol::text::shorten(value, 40);
     Error::invalid(

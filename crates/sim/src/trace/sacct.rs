@@ -25,7 +25,8 @@ impl Reader {
         }
     }
 
-    /// A job's name may come first, and start as a comment does.
+    /// Whether a line has all the columns. A job's name may come first, and start as a comment
+    /// does.
     pub fn could_be_row(&self, line: &str) -> bool {
         self.columns
             .as_ref()
@@ -78,6 +79,7 @@ impl Reader {
 
 fn read_row(line: &str, columns: &Columns, jobs: &mut Jobs) -> Result<(), Error> {
     let cells = columns.split(line);
+    // Any cells beyond the columns come from bars in free text.
     let row = match cells.len().checked_sub(columns.count) {
         Some(0) => row(columns, |place| &cells[place])?,
         Some(bars) if columns.separator == '|' && !columns.free_text.is_empty() => {
@@ -102,7 +104,8 @@ fn read_row(line: &str, columns: &Columns, jobs: &mut Jobs) -> Result<(), Error>
     Ok(())
 }
 
-/// Tries each column of free text as the one with the bars, and takes the row if it can be read in one way only.
+/// Tries each column of free text as the one with the bars, and takes the row if it can be read in
+/// one way only.
 fn row_with_bars<'a>(
     columns: &Columns,
     cells: &'a [Cow<str>],
@@ -124,7 +127,7 @@ fn row_with_bars<'a>(
     }
 }
 
-/// A step is no row, as its job's own row covers it.
+/// Reads a row's cells. Returns `None` for a step, which its job's own row covers.
 fn row<'a>(
     columns: &Columns,
     cell_at: impl Fn(usize) -> &'a str,

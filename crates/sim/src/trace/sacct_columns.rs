@@ -1,4 +1,5 @@
-//! Where a sacct dump keeps what: from its header row, or else in the order that Open XDMoD asks for.
+//! Where a sacct dump keeps what: from its header row, or else in the order that Open XDMoD asks
+//! for.
 
 use std::borrow::Cow;
 
@@ -6,13 +7,16 @@ use weir_protocol::Error;
 
 use super::GroupBy;
 
+/// How to make a dump that has all that is needed.
 pub const DUMP_HINT: &str = "use `sacct --allusers --parsable2 --starttime DATE \
     --format JobID,User,Account,Submit,Start,Elapsed,NCPUS,Timelimit,AllocTRES`";
 
-pub const XDMOD_HEADER: &str = "JobID|JobIDRaw|Cluster|Partition|QOS|Account|Group|GID|User|UID|Submit|Eligible|\
-    Start|End|Elapsed|ExitCode|State|NNodes|NCPUS|ReqCPUS|ReqMem|ReqTRES|AllocTRES|Timelimit|NodeList|JobName";
+/// The columns that are assumed of a dump with no header.
+pub const XDMOD_HEADER: &str = "JobID|JobIDRaw|Cluster|Partition|QOS|Account|Group|GID|User|UID|\
+    Submit|Eligible|Start|End|Elapsed|ExitCode|State|NNodes|NCPUS|ReqCPUS|ReqMem|ReqTRES|AllocTRES|\
+    Timelimit|NodeList|JobName";
 
-/// sacct does not escape a bar in these.
+/// sacct does not escape a bar in these columns.
 const FREE_TEXT: [&str; 8] = [
     "jobname",
     "comment",
@@ -23,7 +27,8 @@ const FREE_TEXT: [&str; 8] = [
     "workdir",
     "extra",
 ];
-const TELLING: [&str; 9] = [
+/// A line that has two of these names is taken for a header.
+const HEADER_NAMES: [&str; 9] = [
     "jobid",
     "jobidraw",
     "jobname",
@@ -40,9 +45,10 @@ pub type Column = (usize, &'static str);
 
 pub struct Columns {
     pub separator: char,
-    /// sacct quotes nothing, so there a quote is text. A spreadsheet that saves the dump again does.
+    /// sacct quotes nothing, so there a quote is text. A spreadsheet that saves the dump again
+    /// does.
     is_quoted: bool,
-    /// With the empty one after the last bar of `--parsable`.
+    /// How many columns there are, counting the empty one after the last bar of `--parsable`.
     pub count: usize,
     pub free_text: Vec<usize>,
     pub id: Column,
@@ -69,12 +75,12 @@ pub fn header_separator(line: &str) -> Option<char> {
             .map(plain_name)
             .filter(|name| !name.is_empty())
             .collect();
-        let telling = names
+        let known = names
             .iter()
-            .filter(|name| TELLING.contains(&name.as_str()))
+            .filter(|name| HEADER_NAMES.contains(&name.as_str()))
             .count();
         // A title may quote the command, with its list of columns.
-        telling >= 2 && !line.contains("sacct ") && (separator != ' ' || !line.starts_with(';'))
+        known >= 2 && !line.contains("sacct ") && (separator != ' ' || !line.starts_with(';'))
     })
 }
 
@@ -110,11 +116,10 @@ impl Columns {
             let message = format!("the header has no {} column", choices.join(" or "));
             find(choices).ok_or_else(|| Error::invalid(message, DUMP_HINT))
         };
-        need(if group_by == GroupBy::User {
-            &["User", "UID"]
-        } else {
-            &["Account", "Group"]
-        })?;
+        match group_by {
+            GroupBy::User => need(&["User", "UID"])?,
+            GroupBy::Group => need(&["Account", "Group"])?,
+        };
         if reads_resources {
             need(&["AllocTRES", "ReqTRES"])?;
         }

@@ -10,6 +10,7 @@ use super::jobs::UNIX_TIMES;
 /// A column's name, and the text in it.
 type Cell<'a> = (&'static str, &'a str);
 
+/// What sacct prints in place of a time or a span.
 const NO_VALUE: [&str; 6] = [
     "",
     "Unknown",
@@ -18,7 +19,8 @@ const NO_VALUE: [&str; 6] = [
     "UNLIMITED",
     "Partition_Limit",
 ];
-/// Beside ISO 8601. None of them leaves it open which number is the month.
+/// The formats that are read besides ISO 8601. None of them leaves it open which number is the
+/// month.
 const DATE_FORMATS: [&str; 7] = [
     "%Y/%m/%d %H:%M:%S",
     "%Y/%m/%dT%H:%M:%S",
@@ -33,7 +35,7 @@ fn has_no_value(text: &str) -> bool {
     NO_VALUE.iter().any(|word| word.eq_ignore_ascii_case(text))
 }
 
-/// `7`, `7_2`, `7_[3-9%2]`, `7+1` or `7.batch`.
+/// Checks an id, such as `7`, `7_2`, `7_[3-9%2]`, `7+1` or `7.batch`.
 pub fn job_id((column, text): Cell<'_>) -> Result<&str, Error> {
     let rest = text.trim_start_matches(|c: char| c.is_ascii_digit());
     if rest.len() == text.len() || !(rest.is_empty() || rest.starts_with(['_', '+', '.'])) {
@@ -57,7 +59,8 @@ pub fn cpus((column, text): Cell) -> Result<f64, Error> {
     count.ok_or_else(|| bad_value(column, text, "a count of CPUs", hint))
 }
 
-/// A spreadsheet may have added `.0`. More zeros than that could be thousands.
+/// Reads a whole number, to which a spreadsheet may have added `.0`. More zeros than that could be
+/// thousands.
 fn whole(text: &str) -> Option<f64> {
     text.strip_suffix(".0")
         .unwrap_or(text)
@@ -86,19 +89,24 @@ pub fn span((column, text): Cell) -> Result<Option<f64>, Error> {
 
 /// `D-HH:MM:SS`, `HH:MM:SS` or `MM:SS`.
 fn clock_span(text: &str) -> Option<f64> {
-    let (days, clock) = text
-        .split_once('-')
-        .map_or((None, text), |(days, clock)| (Some(days), clock));
+    let (days, clock) = match text.split_once('-') {
+        Some((days, clock)) => (Some(days), clock),
+        None => (None, text),
+    };
     let mut parts = clock.rsplit(':');
-    let (seconds, minutes, hours) = (parts.next()?, parts.next()?, parts.next());
-    let seconds = seconds
-        .parse::<f64>()
-        .ok()
-        .filter(|seconds| (0.0..60.0).contains(seconds))?;
+    let seconds: f64 = parts.next()?.parse().ok()?;
+    let minutes = parts.next()?;
+    let hours = parts.next();
+    if parts.next().is_some() || (days.is_some() && hours.is_none()) {
+        return None;
+    }
     let count = |part: Option<&str>| part.unwrap_or("0").parse::<u32>().ok().map(f64::from);
-    let minutes = count(Some(minutes)).filter(|&minutes| minutes < 60.0 || hours.is_none())?;
-    let is_sound = parts.next().is_none() && (days.is_none() || hours.is_some());
-    is_sound.then_some(((count(days)? * 24.0 + count(hours)?) * 60.0 + minutes) * 60.0 + seconds)
+    let minutes = count(Some(minutes))?;
+    if !(0.0..60.0).contains(&seconds) || (minutes >= 60.0 && hours.is_some()) {
+        return None;
+    }
+    let hours = count(days)? * 24.0 + count(hours)?;
+    Some((hours * 60.0 + minutes) * 60.0 + seconds)
 }
 
 /// A time without a zone is taken as it reads, since a dump does not say where it was made.

@@ -5,7 +5,18 @@ use weir_protocol::Error;
 use super::bad_value;
 use super::jobs::{Jobs, Row};
 
+/// How many fields the format has. Any further ones are some log's own.
 const FIELDS: usize = 18;
+// The fields that are read, counted from 1 as the format counts them.
+const JOB_NUMBER: usize = 1;
+const SUBMIT_TIME: usize = 2;
+const WAIT_TIME: usize = 3;
+const RUN_TIME: usize = 4;
+const ALLOCATED_CPUS: usize = 5;
+const REQUESTED_CPUS: usize = 8;
+const REQUESTED_TIME: usize = 9;
+const USER: usize = 12;
+const GROUP: usize = 13;
 /// The user, group, program, queue and partition, which some logs give as names.
 const NAMES: std::ops::RangeInclusive<usize> = 12..=16;
 
@@ -36,14 +47,17 @@ fn read_header(comment: &str, jobs: &mut Jobs) -> Result<(), Error> {
                 "write it in digits alone, or remove the line",
             )
         })?;
-        *stated = (size > 0).then_some(size as f64).or(*stated);
+        if size > 0 {
+            *stated = Some(size as f64);
+        }
     }
     Ok(())
 }
 
 fn row(line: &str) -> Result<Row<'_>, Error> {
-    // From 1, as the format counts them. Any further fields are some log's own.
-    let (mut words, mut numbers, mut count) = ([""; FIELDS + 1], [0.0; FIELDS + 1], 0);
+    let mut words = [""; FIELDS + 1];
+    let mut numbers = [0.0; FIELDS + 1];
+    let mut count = 0;
     for word in line.split_ascii_whitespace().take(FIELDS) {
         count += 1;
         words[count] = word;
@@ -70,25 +84,25 @@ fn row(line: &str) -> Result<Row<'_>, Error> {
         }
     };
     Ok(Row {
-        id: words[1],
-        submitted: known(2),
-        started: known(2)
-            .zip(known(3))
+        id: words[JOB_NUMBER],
+        submitted: known(SUBMIT_TIME),
+        started: known(SUBMIT_TIME)
+            .zip(known(WAIT_TIME))
             .map(|(submitted, wait)| submitted + wait),
-        runs: numbers[4],
-        cpus: if numbers[5] > 0.0 {
-            numbers[5]
+        runs: numbers[RUN_TIME],
+        cpus: if numbers[ALLOCATED_CPUS] > 0.0 {
+            numbers[ALLOCATED_CPUS]
         } else {
-            numbers[8]
+            numbers[REQUESTED_CPUS]
         },
-        time_asked: known(9),
-        user: name(12),
-        group: name(13),
+        time_asked: known(REQUESTED_TIME),
+        user: name(USER),
+        group: name(GROUP),
         ..Row::default()
     })
 }
 
-/// Nearly all are whole, and those parse faster.
+/// Reads a number. Nearly all are whole, and those parse faster.
 fn number(word: &str) -> Option<f64> {
     let whole = word.parse::<i64>().map(|whole| whole as f64);
     whole

@@ -11,11 +11,14 @@ use weir_protocol::limits::MAX_CONFIG_BYTES;
 use weir_protocol::units::show_size;
 use weir_protocol::{Code, Error};
 
+/// A small gzip file can expand almost without end, so reading stops at these bounds.
 const MAX_BYTES: u64 = 4 << 30;
 const MAX_LINES: usize = 100_000_000;
+/// A line is read whole, so this bounds the memory that a file with no line ends takes.
 const MAX_LINE_BYTES: u64 = 1 << 20;
 /// The kind of a file must show within this much of it.
 const HEAD_BYTES: u64 = 1 << 20;
+/// Every gzip file begins with these bytes.
 const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
 
 pub struct Text {
@@ -61,7 +64,8 @@ impl Text {
     }
 
     pub fn into_scenario(self) -> Result<String, Error> {
-        let (name, limit) = (self.name(), MAX_CONFIG_BYTES as u64);
+        let name = self.name();
+        let limit = MAX_CONFIG_BYTES as u64;
         let bytes = read_up_to(Cursor::new(self.head).chain(self.rest), limit + 1)
             .map_err(|cause| unreadable(&self.path, cause))?;
         if bytes.len() as u64 > limit {
@@ -73,9 +77,8 @@ impl Text {
             ));
         }
         String::from_utf8(bytes).map_err(|error| {
-            let line = error.as_bytes()[..error.utf8_error().valid_up_to()]
-                .split(|&b| b == b'\n')
-                .count();
+            let valid = &error.as_bytes()[..error.utf8_error().valid_up_to()];
+            let line = valid.split(|&byte| byte == b'\n').count();
             Error::invalid(
                 format!("{name}, line {line}: this is not UTF-8 text"),
                 "save the file as UTF-8",
@@ -83,8 +86,9 @@ impl Text {
         })
     }
 
-    /// Adds the file and the line to any error. Bytes that are not UTF-8 are replaced, since old logs have
-    /// them in comments and job names, where they do no harm.
+    /// Calls `read` with each line and its number, and adds the file and the line to any error.
+    /// Bytes that are not UTF-8 are replaced, since old logs have them in comments and job names,
+    /// where they do no harm.
     pub fn for_each_line(
         self,
         mut read: impl FnMut(usize, &str) -> Result<(), Error>,
@@ -95,7 +99,9 @@ impl Text {
             ..error
         };
         let mut reader = BufReader::with_capacity(1 << 16, Cursor::new(self.head).chain(self.rest));
-        let (mut bytes, mut number, mut total) = (Vec::new(), 0, 0);
+        let mut bytes = Vec::new();
+        let mut number = 0;
+        let mut total = 0;
         loop {
             bytes.clear();
             let length = (&mut reader)

@@ -1,12 +1,12 @@
-//! Slurm's trackable resources (TRES), as in `cpu=8,mem=62.50G,node=2,gres/gpu=4,gres/gpu:a100=4`, and what they ask of
-//! the nodes that a configuration describes.
+//! Slurm's trackable resources (TRES), as in `cpu=8,mem=62.50G,node=2,gres/gpu=4,gres/gpu:a100=4`,
+//! and what they ask of the nodes that a configuration describes.
 
 use std::collections::BTreeSet;
 
 use weir_config::ScenarioNode;
 use weir_core::{Amounts, Ask, Labels};
 use weir_protocol::Error;
-use weir_protocol::units::{CPU, GPU, MEM, amount_from_number, scale};
+use weir_protocol::units::{amount_from_number, scale};
 
 use super::bad_value;
 use super::jobs::Row;
@@ -15,13 +15,13 @@ use super::jobs::Row;
 const GPU_TYPE_LABEL: &str = "gpu";
 const PARTITION_LABEL: &str = "partition";
 
-/// A whole job's.
+/// The resources of a whole job.
 #[derive(Debug, Default, PartialEq)]
 pub struct Tres<'a> {
     pub nodes: Option<f64>,
     pub memory_bytes: f64,
     pub gpus: f64,
-    /// If all its GPUs are of one.
+    /// The type of the job's GPUs, if all are of one.
     pub gpu_type: Option<&'a str>,
 }
 
@@ -39,9 +39,10 @@ impl<'a> Tres<'a> {
             .filter(|item| !item.is_empty())
         {
             let (name, value) = item.split_once('=').ok_or_else(bad)?;
-            let (kind, gpu_type) = name
-                .split_once(':')
-                .map_or((name, None), |(kind, it)| (kind, Some(it)));
+            let (kind, gpu_type) = match name.split_once(':') {
+                Some((kind, gpu_type)) => (kind, Some(gpu_type)),
+                None => (name, None),
+            };
             match (kind.to_ascii_lowercase().as_str(), gpu_type) {
                 ("node", _) => tres.nodes = Some(number(value, 1.0).ok_or_else(bad)?),
                 ("mem", _) => {
@@ -62,7 +63,8 @@ impl<'a> Tres<'a> {
     }
 }
 
-/// sacct shortens large numbers with powers of 1,024. A bare one counts in `unit`.
+/// Reads a number that sacct may have shortened with a power of 1,024. A bare number counts in
+/// `unit`.
 pub fn number(text: &str, unit: f64) -> Option<f64> {
     let digits = text.trim_end_matches(|c: char| c.is_ascii_alphabetic());
     let suffix = text[digits.len()..].to_ascii_uppercase();
@@ -82,12 +84,12 @@ pub fn number(text: &str, unit: f64) -> Option<f64> {
 }
 
 /// What the nodes have. A job asks only for what some node lists, as the others were not described.
-pub struct Described {
+pub struct NodeInventory {
     pub resources: BTreeSet<String>,
     labels: BTreeSet<(String, String)>,
 }
 
-impl Described {
+impl NodeInventory {
     pub fn new(nodes: &[ScenarioNode]) -> Self {
         Self {
             resources: nodes
@@ -98,7 +100,8 @@ impl Described {
         }
     }
 
-    /// A job of several nodes is a gang with a task on each, and an equal part of the resources in each task.
+    /// A job of several nodes is a gang with a task on each, and an equal part of the resources in
+    /// each task.
     pub fn ask(&self, row: &Row) -> Result<Ask, Error> {
         let nodes = row
             .tres
@@ -107,11 +110,7 @@ impl Described {
             .clamp(1.0, f64::from(u32::MAX))
             .round();
         let mut resources = Amounts::new();
-        for (name, total) in [
-            (CPU, row.cpus),
-            (GPU, row.tres.gpus),
-            (MEM, row.tres.memory_bytes),
-        ] {
+        for (name, total) in row.amounts() {
             let each = (total / nodes).ceil();
             if each > 0.0 && self.resources.contains(name) {
                 let amount = if scale(name) == 1 {
@@ -133,6 +132,7 @@ impl Described {
             .into_iter()
             .filter(|label| self.labels.contains(label))
             .collect();
+        // A node that is in several partitions has a label for each.
         let one_of_several = (format!("{PARTITION_LABEL}.{}", row.partition), "yes".into());
         if !labels.contains_key(PARTITION_LABEL) && self.labels.contains(&one_of_several) {
             labels.extend([one_of_several]);

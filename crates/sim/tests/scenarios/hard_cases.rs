@@ -1,4 +1,5 @@
-//! Faults that users have reported against other schedulers, with the outcome that the rules call for.
+//! Faults that users have reported against other schedulers, with the outcome that the rules call
+//! for.
 
 use weir_core::{Reclaim, Wait};
 use weir_sim::EventKind;
@@ -13,7 +14,10 @@ fn case_01_two_groups_do_not_evict_each_other_for_ever() {
     );
     assert_eq!(run.until(5000).evictions(), [("A", 10.0); 3]);
     assert_eq!(
-        (run.quota("cpu", ["A", "B"]), run.held("cpu", ["A", "B"])),
+        (
+            run.quota("cpu", ["A", "B"]),
+            run.allocated("cpu", ["A", "B"])
+        ),
         ([7.0, 7.0], [8.0, 6.0])
     );
 }
@@ -164,7 +168,7 @@ fn case_08_reclaim_goes_past_the_guarantee_to_the_fair_share() {
          jobs = [{ group = 'A', tasks = 16, resources.gpu = 1 }, { group = 'B', at = 60, tasks = 16, resources.gpu = 1 }]",
     );
     assert_eq!(run.until(5000).evictions(), [("A", 60.0); 8]);
-    assert_eq!(run.held("gpu", ["A", "B"]), [8.0, 8.0]);
+    assert_eq!(run.allocated("gpu", ["A", "B"]), [8.0, 8.0]);
 }
 
 #[test]
@@ -177,8 +181,8 @@ fn case_09_fair_share_reaches_running_jobs() {
             { group = 'B', at = 3600, runs = 600, resources.gpu = 1 },
          ]",
     );
-    assert_eq!(run.until(3599).held("gpu", ["A"]), [8.0]);
-    assert_eq!(run.until(4290).held("gpu", ["A"]), [8.0]);
+    assert_eq!(run.until(3599).allocated("gpu", ["A"]), [8.0]);
+    assert_eq!(run.until(4290).allocated("gpu", ["A"]), [8.0]);
     assert_eq!(
         (run.starts("B"), run.evictions()),
         (vec![3690.0], vec![("A", 3690.0)])
@@ -209,7 +213,7 @@ fn case_10_jobs_run_although_every_quota_is_smaller_than_one() {
 }
 
 #[test]
-fn case_11_an_impossible_job_holds_no_room_and_is_no_demand() {
+fn case_11_an_impossible_job_reserves_no_room_and_is_no_demand() {
     let scenario = |park: bool, later_node: &str| {
         format!(
             "nodes = [{{ count = 2, resources.cpu = 8 }}, {later_node}]
@@ -223,7 +227,10 @@ fn case_11_an_impossible_job_holds_no_room_and_is_no_demand() {
     };
     let mut run = play(&scenario(false, ""));
     assert_eq!(
-        (run.until(1).demand("cpu", ["A"]), run.held("cpu", ["B"])),
+        (
+            run.until(1).demand("cpu", ["A"]),
+            run.allocated("cpu", ["B"])
+        ),
         ([0.0], [16.0])
     );
     let reasons: Vec<_> = run
@@ -246,7 +253,10 @@ fn case_11_an_impossible_job_holds_no_room_and_is_no_demand() {
         "{ name = 'big', up_at = 50, resources.cpu = 16 }",
     ));
     assert_eq!(
-        (run.until(49).demand("cpu", ["A"]), run.held("cpu", ["B"])),
+        (
+            run.until(49).demand("cpu", ["A"]),
+            run.allocated("cpu", ["B"])
+        ),
         ([0.0], [16.0])
     );
     assert_eq!(run.until(50).demand("cpu", ["A"]), [43.0]);
@@ -315,7 +325,7 @@ fn case_16_extreme_weights_with_caps() {
     assert_eq!(
         (
             run.until(0).quota("cpu", ["H", "L"]),
-            run.held("cpu", ["H", "L"])
+            run.allocated("cpu", ["H", "L"])
         ),
         ([40.0, 160.0], [40.0, 160.0])
     );
@@ -332,9 +342,9 @@ fn case_17_zero_weights_share_idle_room_and_give_it_up() {
             { group = 'C', at = 10, tasks = 4, resources.cpu = 1 },
          ]",
     );
-    assert_eq!(run.until(9).held("cpu", ["A", "B"]), [3.0, 3.0]);
+    assert_eq!(run.until(9).allocated("cpu", ["A", "B"]), [3.0, 3.0]);
     assert_eq!(
-        run.until(5000).held("cpu", ["A", "B", "C"]),
+        run.until(5000).allocated("cpu", ["A", "B", "C"]),
         [1.0, 1.0, 4.0]
     );
 }
@@ -355,7 +365,7 @@ fn case_18_a_quota_does_not_fall_below_a_guarantee_that_fits() {
     assert_eq!(
         (
             run.until(0).quota("gpu", ["A", "B"]),
-            run.held("gpu", ["A", "B"])
+            run.allocated("gpu", ["A", "B"])
         ),
         ([4.0, 8.0], [4.0, 8.0])
     );
@@ -366,7 +376,7 @@ fn case_18_a_quota_does_not_fall_below_a_guarantee_that_fits() {
     assert_eq!(
         (
             run.until(99).quota("gpu", ["A", "B"]),
-            run.held("gpu", ["A", "B"])
+            run.allocated("gpu", ["A", "B"])
         ),
         ([4.0, 2.0], [4.0, 2.0])
     );
@@ -380,7 +390,10 @@ fn case_19_dead_machines_are_not_capacity() {
         "nodes = [{{ count = 2, resources.gpu = 4 }}, {{ name = 'dead', count = 2, down_at = 0, resources.gpu = 4 }}]\n{jobs}"
     ));
     assert_eq!(
-        (run.until(5000).evictions(), run.held("gpu", ["A", "B"])),
+        (
+            run.until(5000).evictions(),
+            run.allocated("gpu", ["A", "B"])
+        ),
         (vec![("A", 10.0); 4], [4.0, 4.0])
     );
 

@@ -3,7 +3,7 @@
 use weir_core::Wait;
 
 use crate::play::{Play, play};
-use crate::rules::firm;
+use crate::rules::not_preemptible;
 
 const HOUR: f64 = 3600.0;
 const DAY: u64 = 86_400;
@@ -19,7 +19,7 @@ fn pauses(run: &Play, job: &str) -> Vec<f64> {
 
 #[test]
 fn the_worked_example_of_the_manual() {
-    let mut run = firm(
+    let mut run = not_preemptible(
         "nodes = [{ count = 2, resources.gpu = 8 }]
          jobs = [
             { group = 'speech', repeat = 200, every = '1h', runs = '15h', resources.gpu = 1 },
@@ -42,7 +42,7 @@ fn the_worked_example_of_the_manual() {
 fn gangs_that_cannot_start_idle_the_cluster_once() {
     // The notebook has no limit, or one that is far off.
     for terms in ["", "time_limit = '50d'"] {
-        let mut run = firm(&format!(
+        let mut run = not_preemptible(&format!(
             "nodes = [{{ count = 4, resources.gpu = 8 }}]
              jobs = [
                 {{ group = 'a', runs = '50d', resources.gpu = 1, {terms} }},
@@ -66,7 +66,7 @@ fn gangs_that_cannot_start_idle_the_cluster_once() {
 #[test]
 fn a_large_job_outwaits_tasks_that_run_for_longer_than_its_first_reservation_lasts() {
     for terms in ["", "time_limit = '7d'"] {
-        let mut run = firm(&format!(
+        let mut run = not_preemptible(&format!(
             "nodes = [{{ count = 2, resources.gpu = 4 }}]
              jobs = [
                 {{ group = 'a', repeat = 200, every = '21h', runs = '7d', resources.gpu = 1, {terms} }},
@@ -81,7 +81,7 @@ fn a_large_job_outwaits_tasks_that_run_for_longer_than_its_first_reservation_las
 fn reservations_cover_one_node_in_eight_however_many_jobs_wait() {
     for (nodes, reserved) in [(4, 1), (24, 3)] {
         let large = (0..12).map(|n| format!("{{ group = 'g{n}', at = '3h', resources.gpu = 8 }},"));
-        let mut run = firm(&format!(
+        let mut run = not_preemptible(&format!(
             "nodes = [{{ count = {nodes}, resources.gpu = 8 }}]
              jobs = [
                 {{ group = 'long', repeat = {nodes}, every = 2, runs = '30d', resources.gpu = 1 }},
@@ -91,7 +91,7 @@ fn reservations_cover_one_node_in_eight_however_many_jobs_wait() {
             large.collect::<String>()
         ));
         assert_eq!(
-            run.until(2 * DAY).held("gpu", ["small"]),
+            run.until(2 * DAY).allocated("gpu", ["small"]),
             [f64::from(7 * (nodes - reserved))]
         );
     }
@@ -108,7 +108,7 @@ fn a_group_reserves_for_a_second_job_only_within_its_quota() {
     let small = (0..30).map(|n| {
         format!("{{ group = 'small/{n}', at = 100, tasks = 300, runs = '5h', resources.gpu = 1 }},")
     });
-    let mut run = firm(&format!(
+    let mut run = not_preemptible(&format!(
         "groups.small.weight = 20
          nodes = [{{ count = 24, resources = {{ gpu = 8, cpu = 8 }} }}]
          jobs = [
@@ -118,7 +118,7 @@ fn a_group_reserves_for_a_second_job_only_within_its_quota() {
         large.collect::<String>(),
         small.collect::<String>()
     ));
-    assert_eq!(run.until(2 * DAY).held("gpu", ["small"]), [7.0 * 23.0]);
+    assert_eq!(run.until(2 * DAY).allocated("gpu", ["small"]), [7.0 * 23.0]);
 }
 
 #[test]
@@ -127,7 +127,7 @@ fn among_short_tasks_with_no_limits_a_large_job_need_not_be_overdue() {
         "resources.cpu = 4",
         "resources.cpu = 1, tasks = 16, gang = true",
     ] {
-        let mut run = firm(&format!(
+        let mut run = not_preemptible(&format!(
             "nodes = [{{ count = 2, resources.cpu = 8 }}]
              jobs = [
                 {{ group = 'a', repeat = 4000, every = 2, runs = 61, resources.cpu = 1 }},
@@ -144,7 +144,7 @@ fn old_backlogs_of_large_jobs_leave_others_their_share() {
     for who in ["group = '#'", "group = 'lab', user = '#'"] {
         let [a, b, small] =
             ["a", "b", "small"].map(|name| format!("{}, name = '{name}'", who.replace('#', name)));
-        let mut run = firm(&format!(
+        let mut run = not_preemptible(&format!(
             "policy.turn_after = '1h'
              nodes = [{{ resources.gpu = 8 }}]
              jobs = [
@@ -160,7 +160,7 @@ fn old_backlogs_of_large_jobs_leave_others_their_share() {
 
 #[test]
 fn age_does_not_outrank_a_users_own_priority() {
-    let mut run = firm(
+    let mut run = not_preemptible(
         "policy.turn_after = '1h'
          nodes = [{ resources.gpu = 4 }]
          jobs = [
@@ -200,7 +200,7 @@ fn a_wide_gang_is_not_starved_by_the_reservations_of_narrow_jobs() {
             "{{ group = 'g{n}', at = '{n}h', repeat = 200, every = '7h', runs = '3h', resources.gpu = 8 }},"
         )
     });
-    let mut run = firm(&format!(
+    let mut run = not_preemptible(&format!(
         "policy.turn_after = '6h'
          nodes = [{{ count = 16, resources.gpu = 8 }}]
          jobs = [
@@ -214,7 +214,7 @@ fn a_wide_gang_is_not_starved_by_the_reservations_of_narrow_jobs() {
 
 #[test]
 fn the_first_job_that_would_pass_an_overdue_one_does_not() {
-    let mut run = firm(
+    let mut run = not_preemptible(
         "nodes = [{ resources.gpu = 8 }]
          jobs = [
             { group = 'a', runs = '30h', time_limit = '30h', resources.gpu = 4 },
@@ -228,7 +228,7 @@ fn the_first_job_that_would_pass_an_overdue_one_does_not() {
 #[test]
 fn where_jobs_run_for_days_a_large_one_waits_for_turn_after_and_one_drain() {
     for (tasks, turn_after) in [(1, 12), (1, 24), (1, 72), (2, 24), (4, 24)] {
-        let mut run = firm(&format!(
+        let mut run = not_preemptible(&format!(
             "policy.turn_after = '{turn_after}h'
              nodes = [{{ count = 4, resources.gpu = 8 }}]
              jobs = [

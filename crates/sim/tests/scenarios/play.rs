@@ -10,8 +10,8 @@ pub struct Play {
     pub events: Vec<Event<'static>>,
 }
 
-/// Unless the text says otherwise, jobs are named after their group, are preemptible and run for 10,000 s,
-/// and `reclaim_after` and `grace` are 0.
+/// Unless the text says otherwise, jobs are named after their group, are preemptible and run for
+/// 10,000 s, and `reclaim_after` and `grace` are 0.
 pub fn play(text: &str) -> Play {
     let fill = |table: &mut Value, defaults: &str| {
         for (key, value) in defaults.parse::<Table>().unwrap() {
@@ -99,7 +99,7 @@ impl Play {
         names.map(|name| of(self.group(name)).unwrap_or(0) as f64 / 1000.0)
     }
 
-    pub fn held<const N: usize>(&mut self, resource: &str, groups: [&str; N]) -> [f64; N] {
+    pub fn allocated<const N: usize>(&mut self, resource: &str, groups: [&str; N]) -> [f64; N] {
         self.each(groups, |group| group.allocated.get(resource).copied())
     }
 

@@ -3,13 +3,13 @@ use weir_core::{SECOND, Wait};
 use crate::play::play;
 
 /// Jobs that are not preemptible, as most are.
-pub fn firm(text: &str) -> crate::play::Play {
+pub fn not_preemptible(text: &str) -> crate::play::Play {
     play(&text.replace("{ group", "{ preemptible = false, group"))
 }
 
 #[test]
 fn users_share_their_group_equally_and_a_parents_own_jobs_are_one_more_child() {
-    let mut run = firm(
+    let mut run = not_preemptible(
         "nodes = [{ resources.cpu = 24 }]
          jobs = [
             { group = 'lab/x', name = 'ana', user = 'ana', tasks = 99, priority = 9, resources.cpu = 1 },
@@ -28,7 +28,7 @@ fn users_share_their_group_equally_and_a_parents_own_jobs_are_one_more_child() {
 fn a_cpu_that_is_left_over_takes_turns() {
     let jobs = ["A", "B", "C"]
         .map(|group| format!("{{ group = '{group}', tasks = 999, runs = 10, resources.cpu = 1 }}"));
-    let mut run = firm(&format!(
+    let mut run = not_preemptible(&format!(
         "nodes = [{{ resources.cpu = 4 }}]\njobs = [{}]",
         jobs.join(",")
     ));
@@ -40,7 +40,7 @@ fn a_cpu_that_is_left_over_takes_turns() {
 
 #[test]
 fn an_old_backlog_does_not_take_one_gpu_from_a_newcomer() {
-    let mut run = firm(
+    let mut run = not_preemptible(
         "nodes = [{ resources.gpu = 1 }]
          jobs = [
             { group = 'A', repeat = 2000, runs = '1h', time_limit = '1h', resources.gpu = 1 },
@@ -59,7 +59,7 @@ fn an_old_backlog_does_not_take_one_gpu_from_a_newcomer() {
 #[test]
 fn a_backlog_of_large_jobs_and_a_stream_of_small_ones_both_go_on() {
     for limits in ["", "time_limit = 100"] {
-        let mut run = firm(&format!(
+        let mut run = not_preemptible(&format!(
             "policy.turn_after = 120
              nodes = [{{ count = 2, resources.gpu = 4 }}]
              jobs = [
@@ -77,8 +77,8 @@ fn a_backlog_of_large_jobs_and_a_stream_of_small_ones_both_go_on() {
 }
 
 #[test]
-fn only_what_cannot_delay_the_holder_uses_held_room() {
-    let mut run = firm(
+fn only_what_cannot_delay_a_reservation_uses_its_room() {
+    let mut run = not_preemptible(
         "nodes = [{ resources = { cpu = 10, gpu = 1 } }]
          jobs = [
             { group = 'A', name = 'first', runs = 100, time_limit = 100, resources.cpu = 6 },
@@ -145,7 +145,7 @@ fn a_guarantee_is_lent_only_to_work_that_can_be_got_back() {
             started == 5
         );
     }
-    let mut run = firm(
+    let mut run = not_preemptible(
         "groups = { owner = { weight = 0, min.gpu = 3 } }
          nodes = [{ resources = { cpu = 64, gpu = 8 } }]
          jobs = [
@@ -158,7 +158,7 @@ fn a_guarantee_is_lent_only_to_work_that_can_be_got_back() {
 
 #[test]
 fn guarding_shares_keeps_each_groups_busy_share_within_reach() {
-    let mut run = firm(
+    let mut run = not_preemptible(
         "policy.guard_shares = true
          groups = { A.weight = 2, B = {}, C = {} }
          nodes = [{ resources.gpu = 8 }]
@@ -187,16 +187,20 @@ fn past_use_can_scale_a_weight() {
         )
     };
     assert_eq!(
-        firm(&scenario(false)).until(21_000).held("cpu", ["A", "B"]),
+        not_preemptible(&scenario(false))
+            .until(21_000)
+            .allocated("cpu", ["A", "B"]),
         [50.0, 50.0]
     );
-    let [a, b] = firm(&scenario(true)).until(21_000).held("cpu", ["A", "B"]);
+    let [a, b] = not_preemptible(&scenario(true))
+        .until(21_000)
+        .allocated("cpu", ["A", "B"]);
     assert!(a + b == 100.0 && (20.0..=30.0).contains(&a), "{a} and {b}");
 }
 
 #[test]
 fn task_limits_bind_groups_and_users_and_cap_their_demand() {
-    let mut run = firm(
+    let mut run = not_preemptible(
         "policy.max_running_per_user = 3
          groups = { lab.max_running = 5, free.max_running_per_user = 4 }
          nodes = [{ resources.cpu = 32 }]
@@ -210,7 +214,10 @@ fn task_limits_bind_groups_and_users_and_cap_their_demand() {
     );
     let groups = ["lab", "solo", "free"];
     assert_eq!(
-        (run.until(0).held("cpu", groups), run.demand("cpu", groups)),
+        (
+            run.until(0).allocated("cpu", groups),
+            run.demand("cpu", groups)
+        ),
         ([5.0, 3.0, 4.0], [5.0, 3.0, 4.0])
     );
     assert!(
@@ -264,7 +271,7 @@ fn a_large_victim_pays_for_several_small_claimants() {
 
 #[test]
 fn tasks_go_only_to_nodes_with_their_labels_and_plain_work_spares_gpu_nodes() {
-    let mut run = firm(
+    let mut run = not_preemptible(
         "nodes = [
             { name = 'gpu', count = 50, resources = { cpu = 2, gpu = 1 } },
             { name = 'fast', resources = { cpu = 2, gpu = 1 }, labels.kind = 'a100' },
@@ -290,7 +297,7 @@ fn tasks_go_only_to_nodes_with_their_labels_and_plain_work_spares_gpu_nodes() {
 
 #[test]
 fn short_time_limits_win_no_more_than_a_share_beside_held_room() {
-    let mut run = firm(
+    let mut run = not_preemptible(
         "nodes = [{ resources = { cpu = 21, gpu = 1 } }]
          jobs = [
             { group = 'G', tasks = 2, runs = 9000, time_limit = 9000, resources = { cpu = 1, gpu = 1 } },
@@ -298,7 +305,7 @@ fn short_time_limits_win_no_more_than_a_share_beside_held_room() {
             { group = 'B', at = 1, tasks = 9999, runs = 100, time_limit = 1000, resources.cpu = 1 },
          ]",
     );
-    assert_eq!(run.until(2005).held("cpu", ["A", "B"]), [10.0, 10.0]);
+    assert_eq!(run.until(2005).allocated("cpu", ["A", "B"]), [10.0, 10.0]);
 }
 
 #[test]
@@ -313,7 +320,7 @@ fn a_users_short_jobs_pass_their_long_ones_but_none_passes_a_job_with_no_limit()
     let jobs = (1..).zip(limits).map(|(n, limit)| {
         format!("{{ group = 'A', name = '{n}', runs = 1, resources.cpu = 1, {limit} }}")
     });
-    let mut run = firm(&format!(
+    let mut run = not_preemptible(&format!(
         "nodes = [{{ resources.cpu = 1 }}]\njobs = [{}]",
         jobs.collect::<Vec<_>>().join(",")
     ));
