@@ -1,17 +1,42 @@
-//! How a command ends when it does not go on.
+//! The messages and the exit code with which a command ends early, in Slurm's style.
 
 use std::io::{self, Write};
 
 use weir_console::failure::Failure;
 use weir_protocol::text::printable;
 
+/// Slurm's commands exit with -1 when they cannot read their options.
+pub const BAD_OPTION: u8 = 255;
+
 #[derive(Debug)]
 pub struct Fault {
-    /// `{}` at the start of a line stands for the command's name.
-    lines: Vec<String>,
+    lines: Vec<Message>,
     code: u8,
-    /// The code is one that the user has asked for.
+    /// Whether the user has chosen the code, by a variable such as `SLURM_EXIT_ERROR`.
     is_code_chosen: bool,
+}
+
+#[derive(Debug)]
+enum Message {
+    /// Printed after the command's name, as in `sbatch: error: ...`.
+    Named(String),
+    Plain(String),
+}
+
+/// Prints `command: message` on standard error.
+pub fn log_info(command: &str, message: &str) {
+    print_to_stderr(&format!("{command}: {message}"));
+}
+
+/// Prints `command: error: message` on standard error, for an error that does not end the command.
+pub fn log_error(command: &str, message: &str) {
+    print_to_stderr(&format!("{command}: error: {message}"));
+}
+
+fn print_to_stderr(line: &str) {
+    let line = format!("{}{}", printable(line), weir_console::terminal::line_end());
+    // If standard error is closed, there is nowhere left to complain.
+    let _ = io::stderr().write_all(line.as_bytes());
 }
 
 impl Fault {
@@ -20,9 +45,15 @@ impl Fault {
     }
 
     pub fn fatal(message: &str) -> Self {
-        Self::plain(format!("{{}}: fatal: {message}"))
+        Self::info(format!("fatal: {message}"))
     }
 
+    /// A message with the command's name, but no level.
+    pub fn info(message: impl Into<String>) -> Self {
+        Self::silent(1).and_info(message)
+    }
+
+    /// A message without the command's name.
     pub fn plain(line: impl Into<String>) -> Self {
         Self::silent(1).and_plain(line)
     }
@@ -35,7 +66,7 @@ impl Fault {
         }
     }
 
-    /// For what would change what runs, or what is shown, and that Weir does not do.
+    /// Refuses something that Weir does not do, and that would change what runs or what is shown.
     pub fn unsupported(what: &str) -> Self {
         Self::error(format!(
             "{what} is not supported by Weir; see its docs/slurm.md"
@@ -43,15 +74,20 @@ impl Fault {
     }
 
     pub fn invalid(option: &str) -> Self {
-        Self::error(format!("Invalid --{option} specification")).with_code(255)
+        Self::error(format!("Invalid --{option} specification")).with_code(BAD_OPTION)
     }
 
     pub fn and_error(self, message: impl AsRef<str>) -> Self {
-        self.and_plain(format!("{{}}: error: {}", message.as_ref()))
+        self.and_info(format!("error: {}", message.as_ref()))
+    }
+
+    pub fn and_info(mut self, message: impl Into<String>) -> Self {
+        self.lines.push(Message::Named(message.into()));
+        self
     }
 
     pub fn and_plain(mut self, line: impl Into<String>) -> Self {
-        self.lines.push(line.into());
+        self.lines.push(Message::Plain(line.into()));
         self
     }
 
@@ -59,7 +95,8 @@ impl Fault {
         Self { code, ..self }
     }
 
-    /// As a script may have asked, so as to tell the command's errors from its program's.
+    /// Takes the exit code from an environment variable, which a script sets so as to tell the
+    /// command's errors from its program's.
     pub fn with_code_from(self, variable: &str) -> Self {
         match crate::node::variable(variable) {
             Some(code @ 1..) if self.code != 0 && !self.is_code_chosen => Self {
@@ -71,23 +108,22 @@ impl Fault {
         }
     }
 
-    /// What it says, without the command's name.
+    /// The messages on one line, without the command's name.
     pub fn cause(&self) -> String {
-        let lines = self
-            .lines
-            .iter()
-            .map(|line| line.trim_start_matches("{}: error: "));
+        let lines = self.lines.iter().map(|line| match line {
+            Message::Named(text) => text.strip_prefix("error: ").unwrap_or(text),
+            Message::Plain(text) => text,
+        });
         lines.collect::<Vec<_>>().join("; ")
     }
 
-    pub fn report(self, name: &str) -> u8 {
-        for line in self.lines {
-            let line = line
-                .strip_prefix("{}")
-                .map_or(line.clone(), |rest| format!("{name}{rest}"));
-            let _ = io::stderr().write_all(
-                format!("{}{}", printable(&line), weir_console::terminal::line_end()).as_bytes(),
-            );
+    /// Prints the messages on standard error, and returns the exit code.
+    pub fn report(self, command: &str) -> u8 {
+        for line in &self.lines {
+            match line {
+                Message::Named(text) => log_info(command, text),
+                Message::Plain(text) => print_to_stderr(text),
+            }
         }
         self.code
     }
@@ -108,7 +144,7 @@ impl From<Failure> for Fault {
     }
 }
 
-/// For errors in writing our own output.
+/// An I/O error here is one in writing the command's own output.
 impl From<io::Error> for Fault {
     fn from(cause: io::Error) -> Self {
         Failure::from(cause).into()

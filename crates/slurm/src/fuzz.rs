@@ -1,4 +1,5 @@
-//! Properties of the parsers, and a run of each on mutated input. Both are seeded. `WEIR_FUZZ_ROUNDS` makes the run longer.
+//! Properties of the parsers, and a run of each on mutated input. Both are seeded.
+//! `WEIR_FUZZ_ROUNDS` makes the run longer.
 
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
@@ -16,10 +17,16 @@ use crate::values::gpu_binding::GpuBinding;
 use crate::values::{self, hosts, ids, patterns, time};
 
 proptest! {
-    #![proptest_config(Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
+    #![proptest_config(Config {
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..Config::default()
+    })]
 
     #[test]
-    fn a_compressed_host_list_expands_to_the_same_hosts_in_order(names in prop::collection::vec("(n|gpu-|r1n)(0{0,2}[0-9]{1,2})?", 0..30)) {
+    fn a_compressed_host_list_expands_to_the_same_hosts_in_order(
+        names in prop::collection::vec("(n|gpu-|r1n)(0{0,2}[0-9]{1,2})?", 0..30),
+    ) {
         prop_assert_eq!(hosts::expand(&hosts::compress(&names)), Some(names));
     }
 
@@ -37,8 +44,13 @@ proptest! {
     }
 
     #[test]
-    fn each_task_of_an_array_has_an_id_of_its_own(first in 0..100u32, count in 1..60u32, step in 1..9u32) {
-        let array: weir_protocol::Array = format!("{first}-{}:{step}", first + (count - 1) * step).parse().unwrap();
+    fn each_task_of_an_array_has_an_id_of_its_own(
+        first in 0..100u32,
+        count in 1..60u32,
+        step in 1..9u32,
+    ) {
+        let last = first + (count - 1) * step;
+        let array: weir_protocol::Array = format!("{first}-{last}:{step}").parse().unwrap();
         let mut raw: Vec<_> = array.indices().map(|index| ids::raw(7, &array, index)).collect();
         for (&raw, index) in raw.iter().zip(array.indices()).filter(|&(&raw, _)| raw != 7) {
             prop_assert_eq!(ids::index_with(raw, 7, &array), Some(index));
@@ -50,91 +62,105 @@ proptest! {
     #[test]
     fn any_text_survives_as_the_value_of_a_directive(name in "[^\n\r\0]{0,40}") {
         let escaped: String = name.chars().flat_map(|c| ['\\', c]).collect();
-        let given = directives::read(format!("#!/bin/sh\n#SBATCH -J '{escaped}' # -J no\ntrue\n#SBATCH -J late").as_bytes(), false).unwrap();
+        let script = format!("#!/bin/sh\n#SBATCH -J '{escaped}' # -J no\ntrue\n#SBATCH -J late");
+        let given = directives::read(script.as_bytes(), false).unwrap();
         prop_assert_eq!(given.get("job-name"), Some(name.as_str()));
     }
 
     #[test]
     fn every_spelling_of_an_option_means_the_same(value in "[^\0]{1,10}") {
-        let joined = [vec![format!("-HJ{value}")], vec!["--ho".into(), format!("--job={value}")]];
-        for words in joined.into_iter().chain([vec!["--hold".into(), "--job-name".into(), value.clone()], vec!["-HJ".into(), value.clone()]]) {
+        let spellings = [
+            vec![format!("-HJ{value}")],
+            vec!["--ho".into(), format!("--job={value}")],
+            vec!["--hold".into(), "--job-name".into(), value.clone()],
+            vec!["-HJ".into(), value.clone()],
+        ];
+        for words in spellings {
             let given = SBATCH.parse(words.into_iter().map(Into::into).collect()).unwrap();
-            prop_assert_eq!(given.options, [Setting::new("hold", ""), Setting::new("job-name", &value)]);
+            let expected = [Setting::new("hold", ""), Setting::new("job-name", &value)];
+            prop_assert_eq!(given.options, expected);
         }
     }
 
     #[test]
-    fn a_job_has_room_for_the_tasks_on_each_node(tasks in 1..200u32, nodes in 1..20u32, cpus in 1..5u32, per_node in prop::option::of(1..16u32)) {
-        let words = format!("-n{tasks} -N{nodes} -c{cpus} {}", per_node.map_or(String::new(), |each| format!("--ntasks-per-node={each}")));
-        let size = Size::read(&SBATCH.parse(words.split_whitespace().map(Into::into).collect()).unwrap()).unwrap();
-        let (count, mut plan) = (size.node_count(0, &[]), Plan::default());
-        size.fill_in(&mut plan, count, &mut size.on_each(count, &Default::default()), &[]);
+    fn a_job_has_room_for_the_tasks_on_each_node(
+        tasks in 1..200u32,
+        nodes in 1..20u32,
+        cpus in 1..5u32,
+        per_node in prop::option::of(1..16u32),
+    ) {
+        let mut words = vec![format!("-n{tasks}"), format!("-N{nodes}"), format!("-c{cpus}")];
+        words.extend(per_node.map(|each| format!("--ntasks-per-node={each}")));
+        let given = SBATCH.parse(words.into_iter().map(Into::into).collect()).unwrap();
+        let size = Size::read(&given).unwrap();
+        let count = size.node_count(0, &[]);
+        let mut resources = size.on_each(count, &Default::default());
+        let mut plan = Plan::default();
+        size.fill_in(&mut plan, count, &mut resources, &[]);
         prop_assert_eq!(plan.tasks.iter().sum::<u32>(), tasks);
-        prop_assert!(plan.tasks.iter().all(|&each| each > 0 && each * cpus <= plan.cpus_on_node));
+        let has_room = |&each: &u32| each > 0 && each * cpus <= plan.cpus_on_node;
+        prop_assert!(plan.tasks.iter().all(has_room));
         prop_assert_eq!(spread(tasks, count, per_node), plan.tasks);
     }
 }
 
-const SEEDS: &str = "1-02:03:04 90:00 UNLIMITED 1536M 262144K n[01-03,7]x[1-2],y 41_[7-8%2].batch slurm-%A_%4a-%x.%%out gpu:a100:2 B:USR2@30
-    map_gpu:0*2,1 verbose,mask_gpu:0x3,c single:2 afterok:1:2_3,singleton after:4?afterany:5 (a|b)&c now+1hour 2027-01-02T03:04:05 01/02/27-11:30pm noon ALL,A='b,c' %.18i|%9P name:.10x,state
-    -N2-4|-n8|--mem-per-cpu=1G|--gpus=3|--ntasks-per-gpu=2|--gpus-per-task=1|-c4294967295 #!/bin/sh\\n#SBATCH|-J|'a'|--time=5
-    NodeName=n[1-2]|Sockets=2|Gres=gpu:t:1 PartitionName=p|Nodes=ALL Account|-|'a':GrpTRES=cpu=1,mem=2G:Fairshare=3 User|-|'u':DefaultAccount='b'";
+/// Valid input for each parser, to be mutated. In a command line or a file, `|` stands for a space.
+const SEEDS: &str = "1-02:03:04 90:00 UNLIMITED 1536M 262144K n[01-03,7]x[1-2],y 41_[7-8%2].batch
+    slurm-%A_%4a-%x.%%out gpu:a100:2 B:USR2@30 map_gpu:0*2,1 verbose,mask_gpu:0x3,c single:2
+    afterok:1:2_3,singleton after:4?afterany:5 (a|b)&c now+1hour 2027-01-02T03:04:05
+    01/02/27-11:30pm noon ALL,A='b,c' %.18i|%9P name:.10x,state
+    -N2-4|-n8|--mem-per-cpu=1G|--gpus=3|--ntasks-per-gpu=2|--gpus-per-task=1|-c4294967295
+    #!/bin/sh\\n#SBATCH|-J|'a'|--time=5
+    NodeName=n[1-2]|Sockets=2|Gres=gpu:t:1 PartitionName=p|Nodes=ALL
+    Account|-|'a':GrpTRES=cpu=1,mem=2G:Fairshare=3 User|-|'u':DefaultAccount='b'";
 
 fn read_in_every_way(text: &str) {
-    let _ = (
-        time::limit(text),
-        time::instant(text, true),
-        values::mebibytes(text),
-        values::signal(text),
-        values::gres(text),
-    );
-    let _ = (
-        hosts::expand(text).map(|names| hosts::compress(&names)),
-        ids::parse(text),
-        dependency::parse(text),
-        Test::constraint(text),
-    );
-    let _ = (
-        patterns::expand(&text.into(), patterns::Values::default()),
-        patterns::has_any(&text.into(), "t"),
-        request::warning(text),
-        export::environment(&Given {
-            options: vec![Setting::new("export", text)],
-            operands: Vec::new(),
-        }),
-        GpuBinding::parse(text).map(|binding| binding.places(5, 4)),
-    );
-    let _ = (
-        Layout::short(text, FIELDS).is_ok(),
-        Layout::long(text, FIELDS).is_ok(),
-    );
+    let _ = time::limit(text);
+    let _ = time::instant(text, true);
+    let _ = values::mebibytes(text);
+    let _ = values::signal(text);
+    let _ = values::gres(text);
+    let _ = hosts::expand(text).map(|names| hosts::compress(&names));
+    let _ = ids::parse(text);
+    let _ = dependency::parse(text);
+    let _ = Test::constraint(text);
+    let _ = patterns::expand(&text.into(), patterns::Values::default());
+    let _ = patterns::has_any(&text.into(), "t");
+    let _ = request::warning(text);
+    let _ = export::environment(&Given {
+        options: vec![Setting::new("export", text)],
+        operands: Vec::new(),
+    });
+    let _ = GpuBinding::parse(text).map(|binding| binding.gpus_of_task(5, 4));
+    let _ = Layout::short(text, FIELDS);
+    let _ = Layout::long(text, FIELDS);
+
     let line = text.replace('|', " ").replace("\\n", "\n");
-    let (mut cluster, mut accounts) = (Cluster::default(), Accounts::default());
-    let _ = (cluster.take(&line), accounts.take(&line));
+    let mut cluster = Cluster::default();
+    let mut accounts = Accounts::default();
+    let _ = cluster.read_line(&line);
+    let _ = accounts.read_line(&line);
     let made = cluster.to_toml() + &accounts.to_toml();
     assert!(made.parse::<toml::Table>().is_ok(), "{text:?} gives {made}");
-    // These print, and end the command.
-    if !line.contains('V')
-        && !["--h", "--u", "--v"]
-            .iter()
-            .any(|start| line.contains(start))
+
+    // --version, --help and --usage print, and end the command.
+    if ["V", "--h", "--u", "--v"]
+        .iter()
+        .any(|start| line.contains(start))
     {
-        let _ = directives::read(line.as_bytes(), false);
-        if let Ok(size) = SRUN
-            .parse(line.split(' ').map(Into::into).collect())
-            .and_then(|given| Size::read(&given))
-        {
-            size.on_each(size.node_count(0, &[]), &Default::default());
-        }
+        return;
+    }
+    let _ = directives::read(line.as_bytes(), false);
+    let parsed = SRUN.parse(line.split(' ').map(Into::into).collect());
+    if let Ok(size) = parsed.and_then(|given| Size::read(&given)) {
+        size.on_each(size.node_count(0, &[]), &Default::default());
     }
 }
 
 #[test]
 fn no_input_makes_a_parser_panic() {
-    let (seeds, mut random): (Vec<_>, _) = (
-        SEEDS.split_ascii_whitespace().collect(),
-        fastrand::Rng::with_seed(1),
-    );
+    let seeds: Vec<_> = SEEDS.split_ascii_whitespace().collect();
+    let mut random = fastrand::Rng::with_seed(1);
     let odd: Vec<_> = "0199999999999[]()%_-:,.=@+'\"\\#|&? é😀\u{1b}"
         .chars()
         .collect();

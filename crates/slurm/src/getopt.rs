@@ -1,48 +1,70 @@
-//! Options as `getopt_long` reads them, with its abbreviations and its wording, which scripts have come to rely on.
+//! Options as `getopt_long` reads them, with its abbreviations and its wording, which scripts have
+//! come to rely on.
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 
-use crate::fault::Fault;
+use crate::fault::{BAD_OPTION, Fault};
 use crate::report::say;
 
-/// A command's options, as words such as `t/time=`, `H/hold` and `exclusive?`: a letter if it has one, the name, and
-/// `=` for a value or `?` for one that may be joined on.
+/// A command's options, as words such as `t/time=`, `H/hold` and `exclusive?`: a letter if it has
+/// one, the name, and `=` for a value or `?` for one that may be joined on.
 #[derive(Clone, Copy)]
 pub struct Syntax {
     pub command: &'static str,
     pub used: &'static [&'static str],
-    /// These change nothing that Weir does.
+    /// Options that are accepted, and change nothing that Weir does.
     pub ignored: &'static [&'static str],
+    /// Options that stop the command, because Weir cannot do what they ask.
     pub refused: &'static [&'static str],
-    /// What follows the first operand belongs to that.
+    /// Whether the first operand is a program, to which all later arguments belong.
     pub stops_at_operand: bool,
 }
 
+/// One option of a [`Syntax`], as in `getopt_long`'s `struct option`.
 #[derive(Clone, Copy)]
 struct Known {
     letter: Option<char>,
     name: &'static str,
-    value: Option<char>,
+    argument: Argument,
 }
 
-fn known(lists: &'static [&'static str]) -> impl Iterator<Item = Known> + Clone {
+#[derive(Clone, Copy, PartialEq)]
+enum Argument {
+    None,
+    Required,
+    /// The argument counts only if it is joined to the option, as in `--nice=5`.
+    Optional,
+}
+
+impl Known {
+    /// Reads a word such as `t/time=`.
+    fn parse(word: &'static str) -> Self {
+        let (letter, name) = match word.split_once('/') {
+            Some((letter, name)) => (letter.chars().next(), name),
+            None => (None, word),
+        };
+        let argument = match name.chars().last() {
+            Some('=') => Argument::Required,
+            Some('?') => Argument::Optional,
+            _ => Argument::None,
+        };
+        Self {
+            letter,
+            name: name.trim_end_matches(['=', '?']),
+            argument,
+        }
+    }
+}
+
+fn specs(lists: &'static [&'static str]) -> impl Iterator<Item = Known> + Clone {
     lists
         .iter()
         .flat_map(|list| list.split_ascii_whitespace())
-        .map(|word| {
-            let (letter, name) = word
-                .split_once('/')
-                .map_or((None, word), |(letter, name)| (letter.chars().next(), name));
-            Known {
-                letter,
-                name: name.trim_end_matches(['=', '?']),
-                value: name.chars().last().filter(|last| "=?".contains(*last)),
-            }
-        })
+        .map(Known::parse)
 }
 
-/// One use of an option, by its full name. One with no value has an empty one.
+/// One use of an option, by its full name. An option with no argument has an empty value.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Setting {
     pub name: &'static str,
@@ -63,7 +85,7 @@ impl Setting {
     }
 }
 
-/// Options in the order given.
+/// The options of a command line, a script or the environment, in the order given.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Given {
     pub options: Vec<Setting>,
@@ -71,7 +93,7 @@ pub struct Given {
 }
 
 impl Given {
-    /// The last of these that was given, which overrides the others.
+    /// The name and value of the last of these options that was given, which overrides the others.
     pub fn last_of(&self, names: &[&str]) -> Option<(&'static str, &str)> {
         let last = self
             .options
@@ -109,72 +131,90 @@ impl Given {
             .collect()
     }
 
-    pub fn words(&self) -> Vec<String> {
+    pub fn operand_texts(&self) -> Vec<String> {
         self.operands
             .iter()
             .map(|operand| operand.to_string_lossy().into())
             .collect()
     }
 
-    /// `later` overrides this.
-    pub fn then(mut self, later: Self) -> Self {
+    /// Adds options that take precedence over these. The operands become those of `later`.
+    pub fn overridden_by(mut self, later: Self) -> Self {
         self.options.extend(later.options);
-        Self {
-            operands: later.operands,
-            ..self
-        }
+        self.operands = later.operands;
+        self
     }
 }
 
 impl Syntax {
     fn all(&self) -> impl Iterator<Item = Known> + Clone {
-        known(self.used)
-            .chain(known(self.ignored))
-            .chain(known(self.refused))
-            .chain(known(&["V/version help usage"]))
+        specs(self.used)
+            .chain(specs(self.ignored))
+            .chain(specs(self.refused))
+            .chain(specs(&["V/version help usage"]))
     }
 
     pub fn parse(&self, arguments: Vec<OsString>) -> Result<Given, Fault> {
-        let (mut given, mut arguments) = (Given::default(), arguments.into_iter());
+        let mut given = Given::default();
+        let mut arguments = arguments.into_iter();
         while let Some(argument) = arguments.next() {
-            let text = argument.to_string_lossy().into_owned();
-            if text == "--" {
-                break;
-            } else if !text.starts_with('-') || text == "-" {
-                given.operands.push(argument);
-                if self.stops_at_operand {
-                    break;
+            match argument.as_bytes() {
+                b"--" => break,
+                [b'-', b'-', word @ ..] => {
+                    let setting = self.parse_long(word, &mut arguments)?;
+                    given.options.push(setting);
                 }
-                continue;
-            }
-            if let Some(long) = argument.as_bytes().strip_prefix(b"--") {
-                given.options.push(self.long(long, &mut arguments)?);
-                continue;
-            }
-            // Every known letter is one byte, so up to the value a place in the text is the same in the bytes.
-            for (at, letter) in text.char_indices().skip(1) {
-                let option = self.all().find(|option| option.letter == Some(letter));
-                let Known { name, value, .. } =
-                    option.ok_or_else(|| self.misuse(format!("invalid option -- '{letter}'")))?;
-                let rest = OsStr::from_bytes(&argument.as_bytes()[at + 1..]);
-                let bytes = match value {
-                    None => OsString::new(),
-                    Some('=') if rest.is_empty() => arguments.next().ok_or_else(|| {
-                        self.misuse(format!("option requires an argument -- '{letter}'"))
-                    })?,
-                    Some(_) => rest.into(),
-                };
-                given.options.push(Setting::new(name, bytes));
-                if value.is_some() {
-                    break;
+                [b'-', _, ..] => {
+                    let settings = self.parse_short(&argument, &mut arguments)?;
+                    given.options.extend(settings);
+                }
+                _ => {
+                    given.operands.push(argument);
+                    if self.stops_at_operand {
+                        break;
+                    }
                 }
             }
         }
         given.operands.extend(arguments);
-        self.check(&given).map(|()| given)
+        self.check(&given)?;
+        Ok(given)
     }
 
-    fn long(
+    /// Reads a word of short options, such as `-HJname`.
+    fn parse_short(
+        &self,
+        word: &OsStr,
+        later: &mut impl Iterator<Item = OsString>,
+    ) -> Result<Vec<Setting>, Fault> {
+        let mut settings = Vec::new();
+        // Every known letter is one byte, so up to the value an offset in the text is the same in
+        // the bytes.
+        for (at, letter) in word.to_string_lossy().char_indices().skip(1) {
+            let Some(option) = self.all().find(|option| option.letter == Some(letter)) else {
+                return Err(self.usage_error(format!("invalid option -- '{letter}'")));
+            };
+            if option.argument == Argument::None {
+                settings.push(Setting::new(option.name, ""));
+                continue;
+            }
+            let joined = OsStr::from_bytes(&word.as_bytes()[at + 1..]);
+            let value = if joined.is_empty() && option.argument == Argument::Required {
+                let missing =
+                    || self.usage_error(format!("option requires an argument -- '{letter}'"));
+                later.next().ok_or_else(missing)?
+            } else {
+                joined.into()
+            };
+            settings.push(Setting::new(option.name, value));
+            break;
+        }
+        Ok(settings)
+    }
+
+    /// Reads `name` or `name=value`. The name may be shortened to any prefix that only one option
+    /// has.
+    fn parse_long(
         &self,
         word: &[u8],
         later: &mut impl Iterator<Item = OsString>,
@@ -190,90 +230,97 @@ impl Syntax {
             .filter(|option| option.name.starts_with(start))
             .collect();
         matches.sort_by_key(|option| option.name);
-        let Known { name, value, .. } = match matches[..] {
-            [] => return Err(self.misuse(format!("unrecognized option '--{text}'"))),
+        let Known { name, argument, .. } = match matches[..] {
+            [] => return Err(self.usage_error(format!("unrecognized option '--{text}'"))),
             [first, ..] if first.name == start || matches.len() == 1 => first,
             _ => {
                 let names: String = matches
                     .iter()
                     .map(|option| format!(" '--{}'", option.name))
                     .collect();
-                return Err(self.misuse(format!(
+                return Err(self.usage_error(format!(
                     "option '--{text}' is ambiguous; possibilities:{names}"
                 )));
             }
         };
-        match (value, joined) {
-            (None, Some(_)) => {
-                Err(self.misuse(format!("option '--{name}' doesn't allow an argument")))
+        match (argument, joined) {
+            (Argument::None, Some(_)) => {
+                Err(self.usage_error(format!("option '--{name}' doesn't allow an argument")))
             }
-            (Some('='), None) => match later.next() {
+            (Argument::Required, None) => match later.next() {
                 Some(bytes) => Ok(Setting::new(name, bytes)),
-                None => Err(self.misuse(format!("option '--{name}' requires an argument"))),
+                None => Err(self.usage_error(format!("option '--{name}' requires an argument"))),
             },
             _ => Ok(Setting::new(name, joined.unwrap_or_default())),
         }
     }
 
-    fn misuse(&self, cause: String) -> Fault {
-        let fault = Fault::plain(format!("{{}}: {cause}"));
-        match self.command {
-            "sacct" => fault,
-            command => fault
-                .and_plain(format!("Try \"{command} --help\" for more information"))
-                .with_code(if self.stops_at_operand { 255 } else { 1 }),
+    fn usage_error(&self, cause: String) -> Fault {
+        let fault = Fault::info(cause);
+        let command = self.command;
+        if command == "sacct" {
+            return fault;
         }
+        // The commands that stop at an operand are sbatch, salloc and srun.
+        let code = if self.stops_at_operand { BAD_OPTION } else { 1 };
+        fault
+            .and_plain(format!("Try \"{command} --help\" for more information"))
+            .with_code(code)
     }
 
+    /// Ends the command if it was asked for its version or its help, or has a refused option.
     fn check(&self, given: &Given) -> Result<(), Fault> {
         if given.has("version") {
             say(&format!("slurm {}", crate::VERSION))?;
             return Err(Fault::silent(0));
-        } else if given.has("help") || given.has("usage") {
-            say(&format!(
-                "Weir's {} takes these of Slurm's options:",
-                self.command
-            ))?;
-            for Known {
-                letter,
-                name,
-                value,
-            } in known(self.used)
-            {
-                let value =
-                    value.map_or("", |value| if value == '=' { "=VALUE" } else { "[=VALUE]" });
-                say(&format!(
-                    "  {:4}--{name}{value}",
-                    letter.map_or(String::new(), |letter| format!("-{letter},"))
-                ))?;
-            }
+        }
+        if given.has("help") || given.has("usage") {
+            self.print_help()?;
             return Err(Fault::silent(0));
         }
-        known(self.refused)
-            .find(|option| given.has(option.name))
-            .map_or(Ok(()), |option| {
-                Err(Fault::unsupported(&format!("--{}", option.name)))
-            })
+        match specs(self.refused).find(|option| given.has(option.name)) {
+            Some(option) => Err(Fault::unsupported(&format!("--{}", option.name))),
+            None => Ok(()),
+        }
     }
 
-    /// The options that variables set. `variables` has words such as `TIMELIMIT:time`.
+    fn print_help(&self) -> std::io::Result<()> {
+        let command = self.command;
+        say(&format!("Weir's {command} takes these of Slurm's options:"))?;
+        for option in specs(self.used) {
+            let short = option
+                .letter
+                .map_or(String::new(), |letter| format!("-{letter},"));
+            let value = match option.argument {
+                Argument::None => "",
+                Argument::Required => "=VALUE",
+                Argument::Optional => "[=VALUE]",
+            };
+            say(&format!("  {short:4}--{}{value}", option.name))?;
+        }
+        Ok(())
+    }
+
+    /// Reads the options that environment variables set. `variables` has words such as
+    /// `TIMELIMIT:time`, which pair a variable's name after `prefix` with an option.
     pub fn environment(&self, prefix: &str, variables: &str) -> Result<Given, Fault> {
         let mut given = Given::default();
-        for (variable, name) in variables
+        let pairs = variables
             .split_ascii_whitespace()
-            .filter_map(|word| word.split_once(':'))
-        {
+            .filter_map(|word| word.split_once(':'));
+        for (variable, name) in pairs {
             let value =
                 std::env::var_os(format!("{prefix}{variable}")).filter(|value| !value.is_empty());
             let option = self.all().find(|option| option.name == name);
             let (Some(value), Some(option)) = (value, option) else {
                 continue;
             };
-            let is_off = option.value != Some('=') && (value == "0" || value == "no");
+            let is_off = option.argument != Argument::Required && (value == "0" || value == "no");
             if !is_off {
                 given.options.push(Setting::new(option.name, value));
             }
         }
-        self.check(&given).map(|()| given)
+        self.check(&given)?;
+        Ok(given)
     }
 }

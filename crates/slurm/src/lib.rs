@@ -1,9 +1,12 @@
-//! Slurm's commands, as clients of the public API. They follow Slurm 22.05; `docs/slurm.md` says what differs.
+//! Slurm's commands, as clients of the public API. They follow Slurm 22.05; `docs/slurm.md` says
+//! what differs.
 //!
-//! A batch job is a job whose command is [`node::batch`], an array is an array, and an allocation of several nodes
-//! is a led gang. A step is a job within that one for each of its nodes, whose command is [`node::step`].
+//! A batch job is a job whose command is [`node::batch`], an array is an array, and an allocation
+//! of several nodes is a led gang. A step is a job within that one for each of its nodes, whose
+//! command is [`node::step`].
 
 mod commands;
+mod control;
 mod fault;
 #[cfg(test)]
 mod fuzz;
@@ -26,47 +29,47 @@ use crate::fault::Fault;
 pub use crate::import::import;
 pub use crate::shown::{LogFile, log_files, show_as_submitted};
 
+/// The commands that `weir slurm install` links to this program.
 const NAMES: [&str; 10] = [
     "sbatch", "srun", "salloc", "squeue", "scancel", "sacct", "sinfo", "scontrol", "sshare",
     "sacctmgr",
 ];
-/// The release whose formats these are. Clients choose their options by it.
+/// The release of Slurm whose formats these commands follow. Clients choose their options by it.
 const VERSION: &str = "22.05.8";
+/// Slurm's `ClusterName`. A Weir cluster has no name of its own.
 const CLUSTER: &str = "weir";
 
-/// Runs the command that this program was called as, if that is one of Slurm's or a part of a Slurm job.
+/// Runs the command that this program was called as, if that is one of Slurm's or the wrapper of a
+/// Slurm job, and returns its exit code.
 pub fn run_by_name() -> Option<u8> {
     let mut arguments = std::env::args_os();
     let called = arguments.next()?;
-    let (name, arguments) = (
-        Path::new(&called).file_name()?.to_str()?,
-        arguments.collect::<Vec<_>>(),
-    );
-    let (name, outcome) = match arguments
-        .first()
-        .and_then(|first| first.to_str())
-        .filter(|_| called == node::PROGRAM)
+    let name = Path::new(&called).file_name()?.to_str()?;
+    let arguments: Vec<_> = arguments.collect();
+    if called == node::PROGRAM
+        && let Some(outcome) = node::run_wrapper(&arguments)
     {
-        Some(node::batch::WORD) => ("slurmstepd", node::batch::run(&arguments[1..])),
-        Some(node::step::WORD) => ("slurmstepd", node::step::run(&arguments[1..])),
-        _ => (
-            name,
-            NAMES.contains(&name).then(|| {
-                weir_console::block_on(run(name, arguments))
-                    .unwrap_or_else(|error| Err(error.into()))
-            })?,
-        ),
-    };
+        return Some(outcome.unwrap_or_else(|fault| fault.report("slurmstepd")));
+    }
+    if !NAMES.contains(&name) {
+        return None;
+    }
+    let outcome =
+        weir_console::block_on(run(name, arguments)).unwrap_or_else(|error| Err(error.into()));
     Some(outcome.unwrap_or_else(|fault| fault.report(name)))
 }
 
 async fn run(name: &str, arguments: Vec<OsString>) -> Result<u8, Fault> {
     let client = connect()?;
-    let usual_code = |fault: Fault| fault.with_code_from("SLURM_EXIT_ERROR");
+    let with_users_code = |fault: Fault| fault.with_code_from("SLURM_EXIT_ERROR");
     match name {
-        "sbatch" => sbatch::run(client, arguments).await.map_err(usual_code),
-        "srun" => srun::run(client, arguments).await.map_err(usual_code),
-        "salloc" => salloc::run(client, arguments).await.map_err(usual_code),
+        "sbatch" => sbatch::run(client, arguments)
+            .await
+            .map_err(with_users_code),
+        "srun" => srun::run(client, arguments).await.map_err(with_users_code),
+        "salloc" => salloc::run(client, arguments)
+            .await
+            .map_err(with_users_code),
         "squeue" => squeue::run(client, arguments).await,
         "scancel" => scancel::run(client, arguments).await,
         "sacct" => sacct::run(client, arguments).await,
@@ -77,7 +80,8 @@ async fn run(name: &str, arguments: Vec<OsString>) -> Result<u8, Fault> {
     }
 }
 
-/// A task has its submitter's `WEIR_HOME`, which on another node may lead nowhere.
+/// Makes a client. Inside a task, `WEIR_HOME` is only a hint: it is the submitter's, and on another
+/// node may lead nowhere.
 fn connect() -> Result<Client, Error> {
     let home = Home::from_env()?;
     Ok(Client::new(Home {
@@ -86,7 +90,8 @@ fn connect() -> Result<Client, Error> {
     }))
 }
 
-/// Links each name in a folder to this program. Another program of that name is left alone.
+/// Links each command's name in a folder to this program. Another program of that name is left
+/// alone.
 pub fn install(folder: &Path) -> Result<(), Error> {
     let program =
         std::env::current_exe().map_err(|cause| Error::system("find this program", cause))?;
@@ -107,14 +112,12 @@ pub fn install(folder: &Path) -> Result<(), Error> {
             "choose another folder, and put it earlier in PATH",
         ));
     }
-    links.iter().try_for_each(|link| {
-        let cleared = if is_ours(link) {
-            std::fs::remove_file(link)
-        } else {
-            Ok(())
-        };
-        cleared
-            .and_then(|()| std::os::unix::fs::symlink(&program, link))
-            .map_err(|cause| Error::file("create", link, cause))
-    })
+    for link in &links {
+        let cannot_create = |cause| Error::file("create", link, cause);
+        if is_ours(link) {
+            std::fs::remove_file(link).map_err(cannot_create)?;
+        }
+        std::os::unix::fs::symlink(&program, link).map_err(cannot_create)?;
+    }
+    Ok(())
 }

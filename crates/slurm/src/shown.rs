@@ -22,7 +22,8 @@ pub struct LogFile {
     pub start_failure: Option<String>,
 }
 
-/// Gives a job of sbatch's its script, its folder and the name of its output file. Says whether it is one.
+/// Replaces the wrapper's command, folder and output with those of the batch script. Returns false,
+/// and changes nothing, for a job that did not come from sbatch.
 pub fn show_as_submitted(job: &mut Job) -> bool {
     let Some(plan) = Plan::stored_in(job).filter(|plan| plan.is_batch) else {
         return false;
@@ -34,14 +35,14 @@ pub fn show_as_submitted(job: &mut Job) -> bool {
         .is_some_and(|program| program.lossy() == PROGRAM)
     {
         let script = plan.script.as_deref().unwrap_or("sbatch");
-        job.command
-            .splice(..job.command.len().min(2), [script.into()]);
+        let wrapper_words = job.command.len().min(2);
+        job.command.splice(..wrapper_words, [script.into()]);
         job.folder = plan.folder.clone();
     }
     let pattern = plan.output_pattern(job.array.is_some());
     // Each task of an array has a file of its own, and a job does not say which node it is on.
-    let names_one_file =
-        !patterns::has_any(&pattern, if job.array.is_some() { "NajJ" } else { "N" });
+    let varying = if job.array.is_some() { "NajJ" } else { "N" };
+    let names_one_file = !patterns::has_any(&pattern, varying);
     let path = if names_one_file {
         let values = Values {
             job: job.id,
@@ -58,7 +59,8 @@ pub fn show_as_submitted(job: &mut Job) -> bool {
     true
 }
 
-/// The files of the tasks that have started, or of one, each once. `None` for a job whose output Weir keeps.
+/// Lists the log files of the tasks that have started, or of one task, each file once. Returns
+/// `None` for a job whose output Weir keeps.
 pub async fn log_files(
     client: &mut Client,
     job: &Job,
@@ -97,7 +99,8 @@ pub async fn log_files(
         Part::Task(index) => task.is_none_or(|task| task == index),
         _ => !row.nodes.is_empty(),
     });
-    // An attempt that could not start on its node has no file, which matters only if no other followed.
+    // An attempt that could not start on its node has no file, which matters only if no other
+    // followed.
     let failed_starts: HashMap<_, _> = attempts
         .iter()
         .filter_map(|attempt| {
@@ -111,27 +114,25 @@ pub async fn log_files(
     let mut files = Vec::new();
     let mut seen = HashSet::new();
     for (at, row) in rows.iter().enumerate() {
-        let index = if let Part::Task(index) = row.part {
-            index
-        } else {
-            0
-        };
+        let index = row.part.index().unwrap_or(0);
         let start_failure = failed_starts
             .get(&(index, row.attempt))
             .map(|&cause| cause.to_owned());
-        if start_failure.is_some() && rows.get(at + 1).is_some_and(|next| next.id(0) == row.id(0)) {
+        let was_retried = || rows.get(at + 1).is_some_and(|next| next.id(0) == row.id(0));
+        if start_failure.is_some() && was_retried() {
             continue;
         }
         for (_, pattern) in wanted.clone() {
             let path = job_fields::file(row, pattern);
-            if path.as_os_str() != "/dev/null" && seen.insert(path.clone()) {
-                let node = row.nodes.first().cloned().unwrap_or_default();
-                files.push(LogFile {
-                    path,
-                    node,
-                    start_failure: start_failure.clone(),
-                });
+            if path.as_os_str() == "/dev/null" || seen.contains(&path) {
+                continue;
             }
+            seen.insert(path.clone());
+            files.push(LogFile {
+                path,
+                node: row.nodes.first().cloned().unwrap_or_default(),
+                start_failure: start_failure.clone(),
+            });
         }
     }
     Ok(Some(files))

@@ -1,10 +1,11 @@
-//! sshare and sacctmgr. An account is a group, and they show the caller as the user of those that the caller may use.
+//! sshare and sacctmgr. An account is a Weir group. The only user that they show is the caller,
+//! under each account that the caller may use.
 
 use std::ffi::OsString;
 
 use weir_client::Client;
+use weir_protocol::Error;
 use weir_protocol::units::CPU;
-use weir_protocol::{Cluster, Error, Group};
 
 use crate::fault::Fault;
 use crate::getopt::Syntax;
@@ -27,12 +28,14 @@ const SACCTMGR: Syntax = Syntax {
     stops_at_operand: false,
 };
 
+/// A row for an account, or for a user in an account.
 #[derive(Clone)]
 struct Association {
     group: String,
     weight: f64,
-    /// Its CPUs as parts of the cluster.
+    /// The group's quota of CPUs, as a part of the cluster.
     quota: f64,
+    /// The CPUs that the group holds, as a part of the cluster.
     held: f64,
     user: Option<String>,
     is_admin: bool,
@@ -57,33 +60,34 @@ impl Association {
         })
     }
 
+    /// Slurm's classic fair-share factor: 1 with no use, and 0.5 at exactly the quota.
+    fn fair_share(&self) -> Text<'_> {
+        let factor = if self.held == 0.0 {
+            1.0
+        } else {
+            (-self.held / self.quota).exp2()
+        };
+        format!("{factor:.6}").into()
+    }
+
     fn user(&self) -> Text<'_> {
         self.user.as_deref().unwrap_or_default().into()
     }
 }
 
-static SHARE_COLUMNS: &[Column<Association>] = &[
+/// sshare shows all but the last of these unless `--format` chooses.
+static SSHARE_COLUMNS: &[Column<Association>] = &[
     column("Account", -20, Association::account),
     column("User", 10, Association::user),
     column("RawShares", 10, Association::shares),
     column("NormShares", 11, |row| format!("{:.6}", row.quota).into()),
     column("RawUsage", 11, |_| "".into()),
     column("EffectvUsage", 13, |row| format!("{:.6}", row.held).into()),
-    column("FairShare", 10, |row| {
-        format!(
-            "{:.6}",
-            if row.held == 0.0 {
-                1.0
-            } else {
-                (-row.held / row.quota).exp2()
-            }
-        )
-        .into()
-    }),
+    column("FairShare", 10, Association::fair_share),
     column("Cluster", 10, |_| crate::CLUSTER.into()),
 ];
 
-static COLUMNS: &[Column<Association>] = &[
+static SACCTMGR_COLUMNS: &[Column<Association>] = &[
     column("Account", 10, Association::account),
     column("Admin", 9, |row| {
         if row.is_admin {
@@ -110,57 +114,44 @@ static COLUMNS: &[Column<Association>] = &[
 ];
 
 async fn associations(client: &mut Client) -> Result<Vec<Association>, Error> {
-    let (
-        groups,
-        Cluster {
-            user,
-            is_admin,
-            capacity,
-            ..
-        },
-    ) = (client.groups().await?, client.cluster().await?);
-    let whole = capacity.get(CPU).max(1) as f64;
+    let groups = client.groups().await?;
+    let cluster = client.cluster().await?;
+    let all_cpus = cluster.capacity.get(CPU).max(1) as f64;
     let mut rows = Vec::new();
-    for Group {
-        name,
-        weight,
-        quota,
-        held,
-        may_submit,
-        ..
-    } in groups
-    {
-        let (quota, held) = (quota.get(CPU) as f64 / whole, held.get(CPU) as f64 / whole);
+    for group in groups {
         let row = Association {
-            group: name,
-            weight,
-            quota,
-            held,
+            group: group.name,
+            weight: group.weight,
+            quota: group.quota.get(CPU) as f64 / all_cpus,
+            held: group.held.get(CPU) as f64 / all_cpus,
             user: None,
-            is_admin,
+            is_admin: cluster.is_admin,
             is_indented: false,
         };
-        let own = (may_submit == Some(true)).then(|| Association {
-            user: Some(user.clone()),
-            ..row.clone()
-        });
-        rows.extend([row].into_iter().chain(own));
+        rows.push(row.clone());
+        if group.may_submit == Some(true) {
+            rows.push(Association {
+                user: Some(cluster.user.clone()),
+                ..row
+            });
+        }
     }
     // A user's own group is there only once they have used it.
     if rows.iter().all(|row| row.user.is_none()) {
         rows.push(Association {
-            group: user.clone(),
+            group: cluster.user.clone(),
             weight: 1.0,
             quota: 0.0,
             held: 0.0,
-            user: Some(user),
-            is_admin,
+            user: Some(cluster.user),
+            is_admin: cluster.is_admin,
             is_indented: false,
         });
     }
     Ok(rows)
 }
 
+/// Keeps the rows of these accounts and users. An empty list means all.
 fn keep(rows: &mut Vec<Association>, accounts: &[&str], users: &[&str]) {
     rows.retain(|row| {
         accounts.is_empty() || accounts.iter().any(|name| is_account(&row.group, name))
@@ -179,82 +170,99 @@ pub async fn sshare(mut client: Client, arguments: Vec<OsString>) -> Result<u8, 
     let names = if given.has("format") {
         given.list("format")
     } else {
-        SHARE_COLUMNS[..7]
-            .iter()
-            .map(|column| column.name)
-            .collect()
+        let defaults = &SSHARE_COLUMNS[..SSHARE_COLUMNS.len() - 1];
+        defaults.iter().map(|column| column.name).collect()
     };
-    let (columns, mut rows) = (
-        Columns::choose(&names, SHARE_COLUMNS)?,
-        associations(&mut client).await?,
-    );
+    let columns = Columns::choose(&names, SSHARE_COLUMNS)?;
+    let mut rows = associations(&mut client).await?;
     keep(&mut rows, &given.list("accounts"), &given.list("users"));
-    rows.retain(|row| !given.has("Users") || row.user.is_some());
-    rows.iter_mut()
-        .for_each(|row| row.is_indented = !given.has("Users"));
-    Ok(columns.print(&rows, &given).map(|()| 0)?)
+    if given.has("Users") {
+        rows.retain(|row| row.user.is_some());
+    } else {
+        for row in &mut rows {
+            row.is_indented = true;
+        }
+    }
+    columns.print(&rows, &given)?;
+    Ok(0)
 }
 
 pub async fn sacctmgr(mut client: Client, arguments: Vec<OsString>) -> Result<u8, Fault> {
     let given = SACCTMGR.parse(arguments)?;
-    let words = given.words();
-    let is =
-        |word: &str, keyword: &str| keyword.starts_with(&word.to_lowercase()) && !word.is_empty();
+    let words = given.operand_texts();
+
     let [verb, entity, rest @ ..] = &words[..] else {
         return Err(Fault::error(
             "Say what to show, as in `sacctmgr show account`",
         ));
     };
-    if !is(verb, "list") && !is(verb, "show") {
+    if !abbreviates(verb, "list") && !abbreviates(verb, "show") {
         return Err(Fault::error(format!(
-            "sacctmgr {verb}: Weir's sacctmgr only reads; edit the groups in its configuration, and run `weir reload`"
+            "sacctmgr {verb}: Weir's sacctmgr only reads; edit the groups in its configuration, \
+             and run `weir reload`"
         )));
     }
-    let values = |keys: &[&str]| -> Vec<&str> {
-        let pairs = rest.iter().filter_map(|word| {
-            word.split_once('=')
-                .or((!word.starts_with("with") && word != "where").then_some(("names", word)))
-        });
-        pairs
-            .filter(|(key, _)| keys.iter().any(|known| is(key, known)))
-            .flat_map(|(_, list)| list.split(','))
-            .collect()
-    };
+    let values = |keys: &[&str]| values_of(rest, keys);
     let with_associations = given.has("associations")
         || rest
             .iter()
             .any(|word| word.eq_ignore_ascii_case("withassoc"));
     let mut rows = associations(&mut client).await?;
-    let usual = if is(entity, "accounts") {
+    let default_format = if abbreviates(entity, "accounts") {
         keep(&mut rows, &values(&["names", "accounts"]), &[]);
         rows.retain(|row| with_associations || row.user.is_none());
         "Account,Descr,Org"
-    } else if is(entity, "associations") {
+    } else if abbreviates(entity, "associations") {
         keep(&mut rows, &values(&["accounts"]), &values(&["users"]));
         "Cluster,Account,User,Partition,Share,QOS"
-    } else if is(entity, "users") {
+    } else if abbreviates(entity, "users") {
         keep(
             &mut rows,
             &values(&["accounts"]),
             &values(&["names", "users"]),
         );
         rows.retain(|row| row.user.is_some());
-        rows.truncate(if with_associations { usize::MAX } else { 1 });
         if with_associations {
             "User,Admin,Cluster,Account,Share"
         } else {
+            rows.truncate(1);
             "User,Admin"
         }
-    } else if is(entity, "clusters") || is(entity, "qos") {
+    } else if abbreviates(entity, "clusters") || abbreviates(entity, "qos") {
         rows.truncate(1);
-        if is(entity, "qos") { "Name" } else { "Cluster" }
+        if abbreviates(entity, "qos") {
+            "Name"
+        } else {
+            "Cluster"
+        }
     } else {
         return Err(Fault::unsupported(&format!("sacctmgr show {entity}")));
     };
-    let names = Some(values(&["format"]))
-        .filter(|names| !names.is_empty())
-        .unwrap_or(usual.split(',').collect());
-    Ok(Columns::choose(&names, COLUMNS)?
-        .print(&rows, &given)
-        .map(|()| 0)?)
+    let mut names = values(&["format"]);
+    if names.is_empty() {
+        names = default_format.split(',').collect();
+    }
+    Columns::choose(&names, SACCTMGR_COLUMNS)?.print(&rows, &given)?;
+    Ok(0)
+}
+
+fn abbreviates(word: &str, keyword: &str) -> bool {
+    !word.is_empty() && keyword.starts_with(&word.to_lowercase())
+}
+
+/// The values that words such as `account=a,b` give to any of these keys. A bare word is a value of
+/// `names`, unless it is one of sacctmgr's own.
+fn values_of<'a>(words: &'a [String], keys: &[&str]) -> Vec<&'a str> {
+    let mut values = Vec::new();
+    for word in words {
+        let (key, list) = match word.split_once('=') {
+            Some(pair) => pair,
+            None if word.starts_with("with") || word == "where" => continue,
+            None => ("names", word.as_str()),
+        };
+        if keys.iter().any(|known| abbreviates(key, known)) {
+            values.extend(list.split(','));
+        }
+    }
+    values
 }

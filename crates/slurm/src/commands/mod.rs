@@ -1,4 +1,4 @@
-//! One file for each command.
+//! One file for each command, except that sshare and sacctmgr share `accounts`.
 
 pub mod accounts;
 pub mod sacct;

@@ -1,234 +1,298 @@
-use std::collections::BTreeMap;
+//! sacct: lists jobs and their steps, with those that have ended.
+
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
 
 use weir_client::Client;
-use weir_protocol::{Array, Job, JobFilter, JobId};
+use weir_protocol::{Array, Error, Job, JobFilter, JobId};
 
 use crate::fault::Fault;
 use crate::getopt::{Given, Syntax};
 use crate::report::account_fields::{COLUMNS, Line, UNITS};
 use crate::report::columns::Columns;
 use crate::report::filter::Filter;
-use crate::report::records::{self, Part, Row};
+use crate::report::records::{self, Row};
 use crate::report::say;
 use crate::values::{ids, time};
 
 const SYNTAX: Syntax = Syntax {
     command: "sacct",
-    used: &["A/accounts= X/allocations a/allusers b/brief delimiter= D/duplicates E/endtime= o/format= fields= e/helpformat j/jobs= l/long
-        name= N/nodelist= noconvert n/noheader p/parsable P/parsable2 r/partition= S/starttime= s/state= u/uid= units= user="],
+    used: &[
+        "A/accounts= X/allocations a/allusers b/brief delimiter= D/duplicates E/endtime=
+        o/format= fields= e/helpformat j/jobs= l/long name= N/nodelist= noconvert n/noheader
+        p/parsable P/parsable2 r/partition= S/starttime= s/state= u/uid= units= user=",
+    ],
     ignored: &["L/allclusters M/clusters= cluster= federation local v/verbose"],
-    refused: &["x/associations= B/batch-script c/completion C/constraints= env-vars f/file= F/flags= g/gid= group= json I/ncpus= i/nnodes= q/qos=
-        R/reason= K/timelimit-max= k/timelimit-min= T/truncate W/wckeys= yaml"],
+    refused: &[
+        "x/associations= B/batch-script c/completion C/constraints= env-vars f/file= F/flags=
+        g/gid= group= json I/ncpus= i/nnodes= q/qos= R/reason= K/timelimit-max= k/timelimit-min=
+        T/truncate W/wckeys= yaml",
+    ],
     stops_at_operand: false,
 };
-const USUAL: &str = "JobID,JobName,Partition,Account,AllocCPUS,State,ExitCode";
-const LONG: &str = "JobID,JobIDRaw,JobName,Partition,MaxRSS,NTasks,AllocCPUS,Elapsed,State,ExitCode,ReqMem,ReqTRES,AllocTRES";
+/// Slurm's columns, by default and with `--brief`.
+const DEFAULT_FORMAT: &str = "JobID,JobName,Partition,Account,AllocCPUS,State,ExitCode";
+const BRIEF_FORMAT: &str = "JobID,State,ExitCode";
+/// The columns of `--long`.
+const LONG_FORMAT: &str = "JobID,JobIDRaw,JobName,Partition,MaxRSS,NTasks,AllocCPUS,Elapsed,State,\
+                           ExitCode,ReqMem,ReqTRES,AllocTRES";
+/// Nodes' clocks may differ from the manager's by about this many seconds.
+const CLOCK_SKEW: f64 = 0.5;
+
+/// A job to show, with the jobs that stand for its steps.
+struct Listed {
+    job: Job,
+    steps: Vec<Job>,
+    /// The tasks of an array, and the step, that `--jobs` names.
+    only_tasks: Option<Array>,
+    only_step: Option<String>,
+}
 
 pub async fn run(mut client: Client, arguments: Vec<OsString>) -> Result<u8, Fault> {
     let given = SYNTAX.parse(arguments)?;
     if given.has("helpformat") {
-        return Ok(COLUMNS
-            .iter()
-            .try_for_each(|column| say(column.name))
-            .map(|()| 0)?);
-    } else if let Some(word) = given.words().first() {
+        for column in COLUMNS {
+            say(column.name)?;
+        }
+        return Ok(0);
+    }
+    if let Some(word) = given.operand_texts().first() {
         return Err(Fault::error(format!("Unknown arguments: {word}")));
     }
-    let usual = std::env::var("SACCT_FORMAT").unwrap_or(USUAL.into());
-    let mut names = [given.list("format"), given.list("fields")].concat();
-    let preset = given
-        .has("brief")
-        .then_some("JobID,State,ExitCode")
-        .or(given.has("long").then_some(LONG));
-    names.splice(
-        ..0,
-        preset
-            .or(names.is_empty().then_some(&usual))
-            .into_iter()
-            .flat_map(|list| list.split(',')),
-    );
-    if names.iter().any(|name| name.eq_ignore_ascii_case("all")) {
-        names = COLUMNS.iter().map(|column| column.name).collect();
-    }
-    let columns = Columns::choose(&names, COLUMNS)?;
-    let unit = given
-        .get("units")
-        .or(given.has("noconvert").then_some("M"))
-        .map(|unit| {
-            UNITS
-                .find(&unit.to_uppercase())
-                .filter(|_| unit.len() == 1)
-                .ok_or_else(|| Fault::invalid("units"))
-        });
-    let unit = unit.transpose()?;
-    let (mut filter, with_steps) = (
-        Filter::read(&mut client, &given).await?,
-        !given.has("allocations"),
-    );
-    let instant = |name| {
-        given
-            .get(name)
-            .map(|text| {
-                time::instant(text, false).ok_or_else(|| {
-                    Fault::plain(format!("Invalid time specification (pos=0): {text}"))
-                })
-            })
-            .transpose()
-    };
-    let (mut since, until) = (instant("starttime")?, instant("endtime")?);
+    let columns = columns(&given)?;
+    let unit = unit(&given)?;
+    let mut filter = Filter::read(&mut client, &given).await?;
+    let mut since = instant(&given, "starttime")?;
+    let until = instant(&given, "endtime")?;
+    let with_steps = !given.has("allocations");
+    let with_duplicates = given.has("duplicates");
 
-    let mut jobs = named_jobs(&mut client, &given).await?;
-    let mut steps = BTreeMap::<JobId, Vec<Job>>::new();
-    if given.has("jobs") {
-        for (job, ..) in jobs.iter().filter(|_| with_steps) {
-            steps.insert(
-                job.id,
-                client
-                    .jobs(&JobFilter {
-                        within: Some(job.id),
-                        ..JobFilter::default()
-                    })
-                    .await?,
-            );
-        }
+    let jobs = if given.has("jobs") {
+        named_jobs(&mut client, &given, with_steps).await?
     } else {
+        // As in Slurm, the default is today's jobs: a user's own, or for an administrator all.
         if filter.users.is_empty() && !given.has("allusers") {
             let cluster = client.cluster().await?;
-            filter
-                .users
-                .extend((!cluster.is_admin).then_some(cluster.user));
-        }
-        since = since.or(time::instant("today", false));
-        let wanted = JobFilter {
-            since,
-            within: (!with_steps).then_some(0),
-            ..filter.for_cluster()
-        };
-        for job in client.jobs(&wanted).await?.into_iter().rev() {
-            match job.within {
-                Some(within) => steps.entry(within.job).or_default().push(job),
-                None => jobs.push((job, None, None)),
+            if !cluster.is_admin {
+                filter.users.push(cluster.user);
             }
         }
-    }
+        since = since.or(time::instant("today", false));
+        recent_jobs(&mut client, &filter, since, with_steps).await?
+    };
 
-    let (needs_nodes, mut lines) = (
-        filter.names_nodes() || columns.has_any(&["NodeList"]),
-        Vec::new(),
-    );
-    for (job, tasks, only_step) in jobs {
+    let is_in_period = |row: &Row| {
+        let ended_before = row
+            .ended
+            .zip(since)
+            .is_some_and(|(ended, since)| ended < since);
+        let submitted_after = until.is_some_and(|until| row.job().submitted_at > until);
+        !ended_before && !submitted_after
+    };
+    let needs_nodes = filter.names_nodes() || columns.has("NodeList");
+    let mut lines = Vec::new();
+    for listed in jobs {
+        let job = listed.job;
         let needs_attempts =
-            needs_nodes || job.array.is_some() || given.has("duplicates") || given.has("jobs");
+            needs_nodes || job.array.is_some() || with_duplicates || given.has("jobs");
         let attempts = if needs_attempts && job.started_at.is_some() {
             records::attempts(&mut client, job.id).await?
         } else {
             Vec::new()
         };
-        let (own_steps, mut rows) = (
-            steps.get(&job.id).map_or(&[][..], Vec::as_slice),
-            Vec::new(),
-        );
-        records::rows(job.into(), &attempts, given.has("duplicates"), &mut rows);
-        if tasks.is_some() {
-            rows = records::each_task(rows, tasks.as_ref());
+        let mut rows = Vec::new();
+        records::rows(job.into(), &attempts, with_duplicates, &mut rows);
+        if listed.only_tasks.is_some() {
+            rows = records::each_task(rows, listed.only_tasks.as_ref());
         }
-        let is_in_time = |row: &Row| {
-            row.ended
-                .zip(since)
-                .is_none_or(|(ended, since)| ended >= since)
-                && until.is_none_or(|until| row.job().submitted_at <= until)
-        };
-        for mut row in rows
-            .into_iter()
-            .filter(|row| filter.admits(row) && is_in_time(row))
-        {
-            let mut parts: Vec<_> = (with_steps && row.plan().is_batch && row.started.is_some())
-                .then(|| Line::script(&row))
-                .into_iter()
-                .collect();
-            for (number, jobs) in steps_of(&row, own_steps) {
-                let mut nodes = Vec::new();
-                for job in jobs.iter().filter(|_| needs_nodes) {
-                    nodes.extend(
-                        records::attempts(&mut client, job.id)
-                            .await?
-                            .pop()
-                            .map(|attempt| attempt.node),
-                    );
-                }
-                let line = Line::step(
-                    &row,
-                    number,
-                    &jobs,
-                    if needs_nodes {
-                        nodes
-                    } else {
-                        (0..jobs.len()).map(|node| node.to_string()).collect()
-                    },
-                );
+        rows.retain(|row| filter.admits(row) && is_in_period(row));
+        for mut row in rows {
+            let mut step_lines = Vec::new();
+            if with_steps && row.plan().is_batch && row.started.is_some() {
+                step_lines.push(Line::script(&row));
+            }
+            for (number, step_jobs) in steps_of(&row, &listed.steps) {
+                let nodes = nodes_of_step(&mut client, &step_jobs, needs_nodes).await?;
+                let line = Line::step(&row, number, &step_jobs, nodes);
                 row.usage.add(line.row.usage);
-                parts.push(line);
+                step_lines.push(line);
+            }
+            if let Some(id) = &listed.only_step {
+                step_lines.retain(|line| line.step.as_ref().is_some_and(|step| step.id == *id));
             }
             lines.push(Line {
                 row,
                 step: None,
-                unit,
+                unit: None,
             });
-            lines.extend(parts.into_iter().filter(|part| {
-                only_step.is_none() || part.step.as_ref().map(|step| &step.id) == only_step.as_ref()
-            }));
+            lines.extend(step_lines);
         }
     }
-    lines.iter_mut().for_each(|line| line.unit = unit);
-    Ok(columns.print(&lines, &given).map(|()| 0)?)
+    for line in &mut lines {
+        line.unit = unit;
+    }
+    columns.print(&lines, &given)?;
+    Ok(0)
 }
 
-/// In the order of their ids, each with the tasks and the step that were asked for, if not all.
+/// The columns of `--brief` or `--long`, followed by those of `--format`.
+fn columns(given: &Given) -> Result<Columns<Line>, Fault> {
+    let default = std::env::var("SACCT_FORMAT").unwrap_or(DEFAULT_FORMAT.into());
+    let chosen = [given.list("format"), given.list("fields")].concat();
+    let mut names = Vec::new();
+    if given.has("brief") {
+        names.extend(BRIEF_FORMAT.split(','));
+    } else if given.has("long") {
+        names.extend(LONG_FORMAT.split(','));
+    } else if chosen.is_empty() {
+        names.extend(default.split(','));
+    }
+    names.extend(chosen);
+    if names.iter().any(|name| name.eq_ignore_ascii_case("all")) {
+        names = COLUMNS.iter().map(|column| column.name).collect();
+    }
+    Columns::choose(&names, COLUMNS)
+}
+
+/// The unit that `--units` or `--noconvert` chooses for sizes, as an index into [`UNITS`].
+fn unit(given: &Given) -> Result<Option<usize>, Fault> {
+    let letter = match given.get("units") {
+        Some(letter) => letter,
+        None if given.has("noconvert") => "M",
+        None => return Ok(None),
+    };
+    match UNITS.find(&letter.to_uppercase()) {
+        Some(index) if letter.len() == 1 => Ok(Some(index)),
+        _ => Err(Fault::invalid("units")),
+    }
+}
+
+fn instant(given: &Given, option: &str) -> Result<Option<f64>, Fault> {
+    let Some(text) = given.get(option) else {
+        return Ok(None);
+    };
+    match time::instant(text, false) {
+        Some(instant) => Ok(Some(instant)),
+        None => Err(Fault::plain(format!(
+            "Invalid time specification (pos=0): {text}"
+        ))),
+    }
+}
+
+/// The jobs of `--jobs`, in the order of their ids.
 async fn named_jobs(
     client: &mut Client,
     given: &Given,
-) -> Result<Vec<(Job, Option<Array>, Option<String>)>, Fault> {
-    let (mut jobs, mut seen) = (Vec::new(), std::collections::BTreeSet::new());
-    let words = given.all("jobs").into_iter().flat_map(ids::split);
-    for word in words.filter(|&word| seen.insert(word)) {
+    with_steps: bool,
+) -> Result<Vec<Listed>, Fault> {
+    let mut jobs = Vec::new();
+    let mut seen = BTreeSet::new();
+    for word in given.all("jobs").into_iter().flat_map(ids::split) {
+        if !seen.insert(word) {
+            continue;
+        }
         let id = ids::parse(word)
             .ok_or_else(|| Fault::fatal(&format!("Bad job/step specified: {word}")))?;
-        jobs.extend(
-            records::pick(client, &id)
-                .await?
-                .map(|(job, tasks)| (job, tasks, id.step)),
-        );
+        if let Some((job, only_tasks)) = records::pick(client, &id).await? {
+            jobs.push(Listed {
+                job,
+                steps: Vec::new(),
+                only_tasks,
+                only_step: id.step,
+            });
+        }
     }
-    jobs.sort_by_key(|(job, ..)| job.id);
+    jobs.sort_by_key(|listed| listed.job.id);
+    if with_steps {
+        for listed in &mut jobs {
+            let filter = JobFilter {
+                within: Some(listed.job.id),
+                ..JobFilter::default()
+            };
+            listed.steps = client.jobs(&filter).await?;
+        }
+    }
     Ok(jobs)
+}
+
+/// The jobs that had not ended before `since`, oldest first.
+async fn recent_jobs(
+    client: &mut Client,
+    filter: &Filter,
+    since: Option<f64>,
+    with_steps: bool,
+) -> Result<Vec<Listed>, Error> {
+    let mut wanted = JobFilter {
+        since,
+        ..filter.for_cluster()
+    };
+    if with_steps {
+        wanted.within = None;
+    }
+    let mut jobs = Vec::new();
+    let mut steps = BTreeMap::<JobId, Vec<Job>>::new();
+    for job in client.jobs(&wanted).await?.into_iter().rev() {
+        match job.within {
+            Some(within) => steps.entry(within.job).or_default().push(job),
+            None => jobs.push(job),
+        }
+    }
+    let mut listed = Vec::with_capacity(jobs.len());
+    for job in jobs {
+        let steps = steps.remove(&job.id).unwrap_or_default();
+        listed.push(Listed {
+            job,
+            steps,
+            only_tasks: None,
+            only_step: None,
+        });
+    }
+    Ok(listed)
+}
+
+/// Finding a node's name takes a request, so unless names are needed, numbers stand in for them and
+/// only keep the count right.
+async fn nodes_of_step(
+    client: &mut Client,
+    jobs: &[&Job],
+    needs_names: bool,
+) -> Result<Vec<String>, Error> {
+    if !needs_names {
+        return Ok((0..jobs.len()).map(|number| number.to_string()).collect());
+    }
+    let mut nodes = Vec::new();
+    for job in jobs {
+        if let Some(last) = records::attempts(client, job.id).await?.pop() {
+            nodes.push(last.node);
+        }
+    }
+    Ok(nodes)
 }
 
 /// The steps that started during one run, by their numbers.
 fn steps_of<'a>(row: &Row, steps: &'a [Job]) -> BTreeMap<u32, Vec<&'a Job>> {
     let mut numbered = BTreeMap::<_, Vec<_>>::new();
-    for (job, within) in steps
-        .iter()
-        .filter_map(|job| Some((job, job.within?)))
-        .filter(|(job, _)| job.started_at.is_some())
-    {
-        let is_own = !matches!(row.part, Part::Task(index) if within.task != Some(index));
-        // Nodes' clocks may differ a little from the manager's.
-        let is_during = row
+    for job in steps.iter().filter(|job| job.started_at.is_some()) {
+        let Some(within) = job.within else {
+            continue;
+        };
+        let is_own = row
+            .part
+            .index()
+            .is_none_or(|index| within.task == Some(index));
+        let is_after_start = row
             .started
-            .is_some_and(|started| row.attempt == 1 || job.submitted_at + 0.5 >= started)
-            && row
-                .ended
-                .is_none_or(|ended| job.submitted_at <= ended + 0.5);
-        if is_own && is_during {
-            numbered
-                .entry(within.step.unwrap_or(0))
-                .or_default()
-                .push(job);
+            .is_some_and(|started| row.attempt == 1 || job.submitted_at + CLOCK_SKEW >= started);
+        let is_before_end = row
+            .ended
+            .is_none_or(|ended| job.submitted_at <= ended + CLOCK_SKEW);
+        if is_own && is_after_start && is_before_end {
+            let number = within.step.unwrap_or(0);
+            numbered.entry(number).or_default().push(job);
         }
     }
-    numbered
-        .values_mut()
-        .for_each(|jobs| jobs.sort_by_key(|job| job.id));
+    for jobs in numbered.values_mut() {
+        jobs.sort_by_key(|job| job.id);
+    }
     numbered
 }

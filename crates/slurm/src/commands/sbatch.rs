@@ -1,3 +1,5 @@
+//! sbatch: submits a batch script.
+
 use std::ffi::OsString;
 use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
@@ -16,19 +18,20 @@ use crate::job::{directives, variables};
 use crate::report::records::{self, Entry};
 use crate::report::say;
 
-/// It travels in the job's environment.
+/// A script travels in the job's environment, whose size is limited.
 const MAX_SCRIPT_BYTES: u64 = 768 << 10;
 /// How many characters of `--wrap` are stored again for `weir job` to show.
 const LONGEST_SHOWN_COMMAND: usize = 1000;
 
 pub async fn run(mut client: Client, arguments: Vec<OsString>) -> Result<u8, Fault> {
-    let line = one_memory(SBATCH.parse(arguments)?)?;
-    let outside = variables::options_of_a_job(&SBATCH, "SBATCH_")?.then(line);
-    let (script, name) = script(&outside)?;
-    let given = match outside.has("wrap") {
-        true => outside,
-        false => one_memory(directives::read(&script, outside.has("ignore-pbs"))?)?.then(outside),
-    };
+    let from_line = one_memory(SBATCH.parse(arguments)?)?;
+    let from_environment = variables::options_of_a_job(&SBATCH, "SBATCH_")?;
+    let mut given = from_environment.overridden_by(from_line);
+    let (script, name) = read_script(&given)?;
+    if !given.has("wrap") {
+        let from_script = one_memory(directives::read(&script, given.has("ignore-pbs"))?)?;
+        given = from_script.overridden_by(given);
+    }
     let given = with_tasks_for_sockets(given, false)?;
 
     let path = given
@@ -38,31 +41,28 @@ pub async fn run(mut client: Client, arguments: Vec<OsString>) -> Result<u8, Fau
     let shown = shown_command(&given, path.as_deref());
     let mut request = Request::new(&mut client, &given, &name, shown, true).await?;
     request.plan.script = path.map(|path| path.to_string_lossy().into());
-    request
-        .job
-        .run
-        .command
-        .extend(given.operands.iter().skip(1).cloned().map(Into::into));
+    let script_arguments = given.operands.iter().skip(1).cloned().map(Into::into);
+    request.job.run.command.extend(script_arguments);
     let id = request.submit(&mut client, Some(&script)).await?;
-    let cluster = given
-        .last_of(&["clusters", "cluster"])
-        .map(|_| crate::CLUSTER);
-    match given.has("parsable") {
-        true => say(&format!(
-            "{id}{}",
-            cluster.map_or(String::new(), |name| format!(";{name}"))
-        ))?,
-        false if given.has("quiet") => {}
-        false => say(&format!(
-            "Submitted batch job {id}{}",
-            cluster.map_or(String::new(), |name| format!(" on cluster {name}"))
-        ))?,
-    }
+    print_id(id, &given)?;
     if given.has("wait") {
         wait(&mut client, id).await
     } else {
         Ok(0)
     }
+}
+
+fn print_id(id: JobId, given: &Given) -> io::Result<()> {
+    let cluster = crate::CLUSTER;
+    let names_cluster = given.has("clusters") || given.has("cluster");
+    let line = match (given.has("parsable"), names_cluster) {
+        (true, true) => format!("{id};{cluster}"),
+        (true, false) => id.to_string(),
+        (false, _) if given.has("quiet") => return Ok(()),
+        (false, true) => format!("Submitted batch job {id} on cluster {cluster}"),
+        (false, false) => format!("Submitted batch job {id}"),
+    };
+    say(&line)
 }
 
 /// What `weir job` shows as the command.
@@ -88,8 +88,8 @@ fn shown_command(given: &Given, script: Option<&Path>) -> Vec<OsText> {
     }
 }
 
-/// With the name that the job has by default.
-fn script(given: &Given) -> Result<(Vec<u8>, String), Fault> {
+/// Returns the script, and the name that its job has by default.
+fn read_script(given: &Given) -> Result<(Vec<u8>, String), Fault> {
     let read = |source: &mut dyn Read, name: &str| {
         let mut script = Vec::new();
         match source.take(MAX_SCRIPT_BYTES + 1).read_to_end(&mut script) {
@@ -121,26 +121,20 @@ fn script(given: &Given) -> Result<(Vec<u8>, String), Fault> {
     }
 }
 
-/// The highest code of its tasks, where any other failure counts as 1.
+/// For `--wait`: the highest exit code of the job's tasks, where any other failure counts as 1.
 async fn wait(client: &mut Client, id: JobId) -> Result<u8, Fault> {
     let wanted = WaitFor {
         jobs: Selection::of(vec![id]),
         timeout: None,
         show: false,
     };
-    let Some(job) = patiently(async || client.wait(&wanted).await)
-        .await?
-        .examples
-        .pop()
-    else {
+    let mut waited = patiently(async || client.wait(&wanted).await).await?;
+    // The answer has examples only of jobs that did not succeed.
+    let Some(job) = waited.examples.pop() else {
         return Ok(0);
     };
+    let attempts = records::attempts(client, id).await?;
     let mut rows = Vec::new();
-    records::rows(
-        Entry::from(job),
-        &records::attempts(client, id).await?,
-        false,
-        &mut rows,
-    );
-    Ok(rows.iter().map(|row| row.ending.0 as u8).fold(1, u8::max))
+    records::rows(Entry::from(job), &attempts, false, &mut rows);
+    Ok(rows.iter().map(|row| row.exit.code as u8).fold(1, u8::max))
 }

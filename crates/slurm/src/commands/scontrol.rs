@@ -1,12 +1,16 @@
+//! scontrol: shows jobs, nodes and partitions, holds and requeues jobs, and drains nodes.
+
+use std::collections::HashMap;
 use std::ffi::OsString;
 
 use nix::sys::signal::{SigSet, Signal};
 use weir_client::Client;
 use weir_protocol::admin::{NodeAction, NodeChange};
 use weir_protocol::limits::MAX_TASKS;
-use weir_protocol::{Action, Change, Code, Selection, State, TaskAction, TaskChange};
+use weir_protocol::{Action, Array, Code, Job, State, TaskAction};
 
 use super::{sinfo, squeue};
+use crate::control::{change_jobs, change_tasks};
 use crate::fault::Fault;
 use crate::getopt::Syntax;
 use crate::job::plan::Plan;
@@ -24,166 +28,189 @@ const SYNTAX: Syntax = Syntax {
     refused: &["u/uid="],
     stops_at_operand: false,
 };
-const NOT_DONE: &str =
-    "abort checkpoint completing create delete listpids notify pidinfo reboot reconfigure requeuehold resume
-    setdebug shutdown suspend takeover token top wait_job write";
+/// Slurm's scontrol has these commands too, so they are refused as unsupported and not as invalid.
+const UNSUPPORTED: &str =
+    "abort checkpoint completing create delete listpids notify pidinfo reboot reconfigure
+     requeuehold resume setdebug shutdown suspend takeover token top wait_job write";
 
-/// Whether a word is a keyword, or at least this much of it.
-fn is(word: &str, keyword: &str, least: usize) -> bool {
+/// The lines that describe one job, node or partition.
+type Listing = Vec<String>;
+
+/// Whether a word is the keyword, or a prefix of it with at least `least` letters.
+fn abbreviates(word: &str, keyword: &str, least: usize) -> bool {
     word.len() >= least && keyword.starts_with(&word.to_lowercase())
 }
 
 pub async fn run(mut client: Client, arguments: Vec<OsString>) -> Result<u8, Fault> {
     let given = SYNTAX.parse(arguments)?;
-    let words = given.words();
+    let words = given.operand_texts();
     let Some((verb, rest)) = words.split_first() else {
         return Err(Fault::unsupported("scontrol with no command"));
     };
-    match verb {
-        _ if is(verb, "show", 3) => show(&mut client, rest, given.has("oneliner")).await?,
-        _ if is(verb, "hold", 4) || is(verb, "uhold", 5) => {
-            change(&mut client, rest, Some(Action::Hold)).await?
-        }
-        _ if is(verb, "release", 3) => change(&mut client, rest, Some(Action::Release)).await?,
-        _ if is(verb, "requeue", 3) => change(&mut client, rest, None).await?,
-        _ if is(verb, "update", 1) => update(&mut client, rest).await?,
-        _ if is(verb, "version", 4) => say(&format!("slurm {}", crate::VERSION))?,
-        _ if is(verb, "ping", 3) => {
-            let (cluster, own) = (
-                client.cluster().await,
-                nix::unistd::gethostname().unwrap_or_default(),
-            );
-            let host = cluster
-                .iter()
-                .flat_map(|cluster| &cluster.addresses)
-                .next()
-                .map_or(own.to_string_lossy(), Into::into);
-            say(&format!(
-                "Slurmctld(primary) at {host} is {}",
-                if cluster.is_ok() { "UP" } else { "DOWN" }
-            ))?;
-            cluster.as_ref().map_err(|_| Fault::silent(1))?;
-        }
-        _ if NOT_DONE
-            .split_ascii_whitespace()
-            .any(|known| is(verb, known, 3)) =>
-        {
-            return Err(Fault::unsupported(&format!("scontrol {verb}")));
-        }
-        _ => return Err(Fault::plain(format!("invalid keyword: {verb}"))),
+    let is = |keyword, least| abbreviates(verb, keyword, least);
+    if is("show", 3) {
+        show(&mut client, rest, given.has("oneliner")).await?;
+    } else if is("hold", 4) || is("uhold", 5) {
+        change(&mut client, rest, Some(Action::Hold)).await?;
+    } else if is("release", 3) {
+        change(&mut client, rest, Some(Action::Release)).await?;
+    } else if is("requeue", 3) {
+        change(&mut client, rest, None).await?;
+    } else if is("update", 1) {
+        update(&mut client, rest).await?;
+    } else if is("version", 4) {
+        say(&format!("slurm {}", crate::VERSION))?;
+    } else if is("ping", 3) {
+        ping(&mut client).await?;
+    } else if UNSUPPORTED
+        .split_ascii_whitespace()
+        .any(|known| is(known, 3))
+    {
+        return Err(Fault::unsupported(&format!("scontrol {verb}")));
+    } else {
+        return Err(Fault::plain(format!("invalid keyword: {verb}")));
     }
     Ok(0)
 }
 
+async fn ping(client: &mut Client) -> Result<(), Fault> {
+    let cluster = client.cluster().await.ok();
+    let own_name = nix::unistd::gethostname().unwrap_or_default();
+    let address = cluster
+        .as_ref()
+        .and_then(|cluster| cluster.addresses.first());
+    let host = address.map_or(own_name.to_string_lossy(), Into::into);
+    if cluster.is_none() {
+        say(&format!("Slurmctld(primary) at {host} is DOWN"))?;
+        return Err(Fault::silent(1));
+    }
+    say(&format!("Slurmctld(primary) at {host} is UP"))?;
+    Ok(())
+}
+
+/// `words` are an entity and perhaps which one, as in `job 7` or `job=7`.
 async fn show(client: &mut Client, words: &[String], on_one_line: bool) -> Result<(), Fault> {
-    let first = words
-        .first()
-        .ok_or_else(|| Fault::plain("too few arguments for keyword:show"))?;
-    let (entity, which) = first.split_once('=').map_or(
-        (first.as_str(), words.get(1).map(String::as_str)),
-        |(entity, which)| (entity, Some(which)),
-    );
-    let expand = |list: &str| {
-        hosts::expand(list).ok_or_else(|| Fault::error(format!("Invalid hostlist: {list}")))
+    let Some(first) = words.first() else {
+        return Err(Fault::plain("too few arguments for keyword:show"));
     };
-    let listings: Vec<_> = if is(entity, "jobs", 1) || is(entity, "jobid", 1) {
-        let named = which
-            .map(|word| {
-                ids::parse(word)
-                    .ok_or_else(|| Fault::plain("slurm_load_jobs error: Invalid job id specified"))
-            })
-            .transpose()?;
-        let mut rows = squeue::fetch(
-            client,
-            named.as_slice(),
-            &Filter::default(),
-            false,
-            true,
-            true,
-        )
-        .await?;
-        records::estimate_starts(client, &mut rows).await?;
-        if rows.is_empty() {
-            say("No jobs in the system")?;
-        }
-        rows.iter().map(listings::job).collect()
-    } else if is(entity, "nodes", 1) || is(entity, "nodename", 1) {
-        let (nodes, named) = (
-            sinfo::nodes(client).await?,
-            expand(which.unwrap_or_default())?,
-        );
-        if let Some(name) = named
-            .iter()
-            .find(|&name| nodes.iter().all(|node| node.name != *name))
-        {
-            return say(&format!("Node {name} not found"))
-                .map_err(Fault::from)
-                .and(Err(Fault::silent(1)));
-        }
-        let mut partitions = std::collections::HashMap::<_, Vec<_>>::new();
-        for (name, members) in sites::partitions(&nodes) {
-            members
-                .into_iter()
-                .for_each(|node| partitions.entry(&node.name).or_default().push(name));
-        }
-        let shown = nodes
-            .iter()
-            .filter(|node| named.is_empty() || named.contains(&node.name));
-        shown
-            .map(|node| listings::node(node, partitions.get(&node.name).map_or(&[], Vec::as_slice)))
-            .collect()
-    } else if is(entity, "partitions", 1) || is(entity, "partitionname", 1) {
-        let nodes = sinfo::nodes(client).await?;
-        let shown: Vec<_> = sites::partitions(&nodes)
-            .into_iter()
-            .filter(|&(name, _)| which.is_none_or(|which| which == name))
-            .collect();
-        if shown.is_empty() {
-            return say(&format!(
-                "Partition {} not found",
-                which.unwrap_or_default()
-            ))
-            .map_err(Fault::from)
-            .and(Err(Fault::silent(1)));
-        }
-        shown
-            .iter()
-            .map(|(name, members)| listings::partition(name, members))
-            .collect()
-    } else if is(entity, "hostnames", 5) {
+    let (entity, joined) = crate::values::split_optional(first, '=');
+    let which = joined.or(words.get(1).map(String::as_str));
+    let is = |keyword, least| abbreviates(entity, keyword, least);
+    if is("jobs", 1) || is("jobid", 1) {
+        print_listings(job_listings(client, which).await?, on_one_line)?;
+    } else if is("nodes", 1) || is("nodename", 1) {
+        print_listings(node_listings(client, which).await?, on_one_line)?;
+    } else if is("partitions", 1) || is("partitionname", 1) {
+        print_listings(partition_listings(client, which).await?, on_one_line)?;
+    } else if is("hostnames", 5) {
         let list = which
             .map(String::from)
             .or(variable("SLURM_JOB_NODELIST"))
             .or(variable("SLURM_NODELIST"));
         let list = list.ok_or_else(|| Fault::error("host list is empty").with_code(0))?;
-        return Ok(expand(&list)?.iter().try_for_each(|host| say(host))?);
-    } else if is(entity, "hostlistsorted", 5) {
-        let mut names = expand(which.ok_or_else(|| Fault::error("host list is empty"))?)?;
-        if entity.len() > "hostlist".len() {
-            names.sort_by(|a, b| hosts::split(a).cmp(&hosts::split(b)));
+        for host in expand(&list)? {
+            say(&host)?;
         }
-        return Ok(say(&hosts::compress(&names))?);
-    } else if is(entity, "config", 2) {
+    } else if is("hostlistsorted", 5) {
+        let list = which.ok_or_else(|| Fault::error("host list is empty"))?;
+        let mut names = expand(list)?;
+        if entity.len() > "hostlist".len() {
+            names.sort_by(|a, b| hosts::compare(a, b));
+        }
+        say(&hosts::compress(&names))?;
+    } else if is("config", 2) {
+        // The answer is not needed, but the command must fail if no cluster runs.
         client.cluster().await?;
-        return Ok(config().iter().try_for_each(|line| say(line))?);
-    } else if is(entity, "reservations", 1) {
-        return Ok(say("No reservations in the system")?);
+        for line in config() {
+            say(&line)?;
+        }
+    } else if is("reservations", 1) {
+        say("No reservations in the system")?;
     } else {
         return Err(Fault::plain(format!(
             "invalid entity:{entity} for keyword:show "
         )));
+    }
+    Ok(())
+}
+
+fn expand(list: &str) -> Result<Vec<String>, Fault> {
+    hosts::expand(list).ok_or_else(|| Fault::error(format!("Invalid hostlist: {list}")))
+}
+
+async fn job_listings(client: &mut Client, which: Option<&str>) -> Result<Vec<Listing>, Fault> {
+    let mut named = Vec::new();
+    if let Some(word) = which {
+        named.push(ids::parse(word).ok_or_else(squeue::invalid_job_id)?);
+    }
+    let query = squeue::Query {
+        named: &named,
+        filter: &Filter::default(),
+        is_brief: false,
+        needs_nodes: true,
+        must_exist: true,
     };
-    for lines in listings {
-        match on_one_line {
-            true => say(&lines.join(" "))?,
-            false => lines
-                .iter()
-                .enumerate()
-                .try_for_each(|(at, line)| {
-                    say(&format!("{}{line}", if at == 0 { "" } else { "   " }))
-                })
-                .and(say(""))?,
+    let mut rows = query.fetch(client).await?;
+    records::estimate_starts(client, &mut rows).await?;
+    if rows.is_empty() {
+        say("No jobs in the system")?;
+    }
+    Ok(rows.iter().map(listings::job).collect())
+}
+
+async fn node_listings(client: &mut Client, which: Option<&str>) -> Result<Vec<Listing>, Fault> {
+    let nodes = sinfo::nodes(client).await?;
+    let named = expand(which.unwrap_or_default())?;
+    for name in &named {
+        if nodes.iter().all(|node| node.name != *name) {
+            say(&format!("Node {name} not found"))?;
+            return Err(Fault::silent(1));
         }
+    }
+    let mut partitions = HashMap::<_, Vec<_>>::new();
+    for (partition, members) in sites::partitions(&nodes) {
+        for node in members {
+            partitions.entry(&node.name).or_default().push(partition);
+        }
+    }
+    let shown = nodes
+        .iter()
+        .filter(|node| named.is_empty() || named.contains(&node.name));
+    Ok(shown
+        .map(|node| listings::node(node, partitions.get(&node.name).map_or(&[], Vec::as_slice)))
+        .collect())
+}
+
+async fn partition_listings(
+    client: &mut Client,
+    which: Option<&str>,
+) -> Result<Vec<Listing>, Fault> {
+    let nodes = sinfo::nodes(client).await?;
+    let mut shown = sites::partitions(&nodes);
+    if let Some(which) = which {
+        shown.retain(|&(name, _)| name == which);
+        if shown.is_empty() {
+            say(&format!("Partition {which} not found"))?;
+            return Err(Fault::silent(1));
+        }
+    }
+    Ok(shown
+        .iter()
+        .map(|(name, members)| listings::partition(name, members))
+        .collect())
+}
+
+fn print_listings(listings: Vec<Listing>, on_one_line: bool) -> std::io::Result<()> {
+    for lines in listings {
+        if on_one_line {
+            say(&lines.join(" "))?;
+            continue;
+        }
+        for (number, line) in lines.iter().enumerate() {
+            let indent = if number == 0 { "" } else { "   " };
+            say(&format!("{indent}{line}"))?;
+        }
+        say("")?;
     }
     Ok(())
 }
@@ -208,79 +235,76 @@ fn config() -> Vec<String> {
         .collect()
 }
 
-/// With no action, it requeues.
+/// Holds or releases jobs, or with no action requeues them. A job that cannot be changed does not
+/// stop the rest.
 async fn change(
     client: &mut Client,
     words: &[String],
     action: Option<Action>,
 ) -> Result<(), Fault> {
-    // A job that requeues itself is stopped with us in it, and must hear that we succeeded.
+    // A job that requeues itself is stopped with this command in it, and must hear that the command
+    // succeeded.
     let _ = SigSet::from(Signal::SIGTERM).thread_block();
-    let (words, mut failure) = (words.join(","), None::<Fault>);
-    for word in ids::split(&words).map(|word| word.split_once('=').map_or(word, |(_, id)| id)) {
+    let words = words.join(",");
+    let mut failure = None::<Fault>;
+    for word in ids::split(&words) {
+        // An id may be written as `JobId=7`.
+        let word = word.split_once('=').map_or(word, |(_, id)| id);
         let found = match ids::parse(word) {
             Some(id) => records::pick(client, &id).await?,
             None => None,
         };
-        let cause = match (found, action) {
-            (None, _) => "Invalid job id specified",
-            (Some((job, _)), _) if job.state.has_ended() => "Job has already finished",
+        let refusal = match (found, action) {
+            (None, _) => Some("Invalid job id specified"),
+            (Some((job, _)), _) if job.state.has_ended() => Some("Job has already finished"),
             (Some((_, Some(_))), Some(_)) => {
                 return Err(Fault::unsupported("Holding or releasing part of an array"));
             }
-            (Some((job, None)), Some(action)) => {
-                match client
-                    .change(&Change {
-                        jobs: Selection::of(vec![job.id]),
-                        action,
-                    })
-                    .await
-                {
-                    Ok(_) => continue,
-                    Err(error) if error.code == Code::Forbidden => "Access/permission denied",
-                    Err(error) => return Err(error.into()),
-                }
-            }
-            (Some((job, _)), None) if Plan::of(&job).no_requeue => {
-                "Requested operation is presently disabled"
-            }
-            (Some((job, _)), None) if job.state == State::Waiting => "Job is pending execution",
-            (Some((job, tasks)), None) => {
-                // Inside the last task of an array, the array's id is that task's own.
-                let own = variable::<String>("SLURM_ARRAY_TASK_ID").filter(|_| {
-                    variable::<String>("SLURM_JOB_ID").as_deref() == Some(word)
-                        && job.array.is_some()
-                });
-                let tasks = tasks.or(own.and_then(|index| index.parse().ok()));
-                match client
-                    .change_tasks(
-                        job.id,
-                        &TaskChange {
-                            tasks,
-                            action: TaskAction::Requeue,
-                        },
-                    )
-                    .await?
-                    .changed
-                {
-                    0 => "Job is pending execution",
-                    _ => continue,
-                }
-            }
+            (Some((job, None)), Some(action)) => match change_jobs(client, &[job.id], action).await
+            {
+                Ok(()) => None,
+                Err(error) if error.code == Code::Forbidden => Some("Access/permission denied"),
+                Err(error) => return Err(error.into()),
+            },
+            (Some((job, tasks)), None) => requeue(client, &job, tasks, word).await?,
         };
-        let fault = failure
-            .unwrap_or(Fault::silent(1))
-            .and_plain(format!("{cause} for job {word}"));
-        failure = Some(if action.is_some() {
-            fault.and_plain(format!("slurm_suspend error: {cause}"))
-        } else {
-            fault
-        });
+        let Some(cause) = refusal else {
+            continue;
+        };
+        let mut fault = failure.unwrap_or(Fault::silent(1));
+        fault = fault.and_plain(format!("{cause} for job {word}"));
+        if action.is_some() {
+            fault = fault.and_plain(format!("slurm_suspend error: {cause}"));
+        }
+        failure = Some(fault);
     }
     failure.map_or(Ok(()), Err)
 }
 
-/// Only `NodeName=LIST State=DRAIN|RESUME Reason=TEXT`.
+/// Requeues the job that `word` names, or returns Slurm's words for why it cannot be.
+async fn requeue(
+    client: &mut Client,
+    job: &Job,
+    mut tasks: Option<Array>,
+    word: &str,
+) -> Result<Option<&'static str>, Fault> {
+    let pending = "Job is pending execution";
+    if Plan::of(job).no_requeue {
+        return Ok(Some("Requested operation is presently disabled"));
+    }
+    if job.state == State::Waiting {
+        return Ok(Some(pending));
+    }
+    // Inside the last task of an array, the array's id is that task's own.
+    let is_own_id = variable::<String>("SLURM_JOB_ID").as_deref() == Some(word);
+    if tasks.is_none() && is_own_id && job.array.is_some() {
+        tasks = variable("SLURM_ARRAY_TASK_ID");
+    }
+    let changed = change_tasks(client, job.id, tasks, TaskAction::Requeue).await?;
+    Ok((changed == 0).then_some(pending))
+}
+
+/// The only update is `NodeName=LIST State=DRAIN|RESUME Reason=TEXT`.
 async fn update(client: &mut Client, words: &[String]) -> Result<(), Fault> {
     let pairs: Vec<_> = words
         .iter()
@@ -289,7 +313,7 @@ async fn update(client: &mut Client, words: &[String]) -> Result<(), Fault> {
     let value = |key| {
         pairs
             .iter()
-            .find(|(name, _)| is(name, key, 3))
+            .find(|(name, _)| abbreviates(name, key, 3))
             .map(|&(_, value)| value)
     };
     let action = match value("state").map(str::to_lowercase).as_deref() {
@@ -300,24 +324,22 @@ async fn update(client: &mut Client, words: &[String]) -> Result<(), Fault> {
     let is_known = pairs.iter().all(|(name, _)| {
         ["nodename", "state", "reason"]
             .iter()
-            .any(|key| is(name, key, 3))
+            .any(|key| abbreviates(name, key, 3))
     });
-    let Some((nodes, action)) = value("nodename")
-        .and_then(hosts::expand)
-        .zip(action)
-        .filter(|_| is_known)
-    else {
+    let nodes = value("nodename").and_then(hosts::expand);
+    let (Some(nodes), Some(action), true) = (nodes, action, is_known) else {
         return Err(Fault::unsupported(&format!(
             "scontrol update {}",
             words.join(" ")
         )));
     };
-    Ok(client
+    let reason = value("reason").map(String::from);
+    client
         .change_nodes(&NodeChange {
             nodes,
             action,
-            reason: value("reason").map(String::from),
+            reason,
         })
-        .await
-        .map(drop)?)
+        .await?;
+    Ok(())
 }

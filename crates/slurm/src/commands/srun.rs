@@ -1,34 +1,41 @@
+//! srun: runs a step in the job that it is in, or else in a job of its own.
+
 use std::ffi::OsString;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use futures_util::stream::{self, FuturesUnordered, StreamExt};
+use futures_util::stream::{self, FuturesUnordered, Stream, StreamExt};
 use nix::sys::signal::Signal;
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::task::JoinHandle;
 use weir_client::Client;
 use weir_console::attach::{Start, attach};
 use weir_console::input::forward_input;
 use weir_console::output::{Destination, copy_output};
 use weir_console::{patiently, terminal};
-use weir_protocol::{
-    Action, Change, Code, Job, JobId, OutputQuery, Selection, State, TaskAction, TaskChange,
-};
+use weir_protocol::{Action, Code, Job, JobId, OutputQuery, State, TaskAction};
 
-use super::salloc::{Held, patience, program_name};
-use crate::fault::Fault;
+use crate::control::{change_jobs, change_tasks};
+use crate::fault::{Fault, log_error};
 use crate::getopt::Given;
 use crate::job::allocation::Allocation;
-use crate::job::options::{SRUN, one_memory, with_tasks_for_sockets};
+use crate::job::interactive::InteractiveJob;
+use crate::job::options::{
+    SRUN, immediate_timeout, one_memory, program_name, with_tasks_for_sockets,
+};
 use crate::job::plan::Plan;
 use crate::job::request::submit;
-use crate::job::step::Step;
+use crate::job::step::{Step, refuse};
 use crate::job::variables;
+use crate::node::step::Orders;
+use crate::node::watch::SIGNAL_EXIT_BASE;
 use crate::node::{self, variable};
 use crate::report::records;
 use crate::values::{ids, patterns};
 
 /// A second Ctrl-C this soon after the first kills the step.
-const INSISTENCE: Duration = Duration::from_secs(2);
+const SECOND_INTERRUPT_WITHIN: Duration = Duration::from_secs(2);
+/// srun acts on these for its step, in place of dying of them.
 const CAUGHT: [Signal; 6] = [
     Signal::SIGINT,
     Signal::SIGTERM,
@@ -39,7 +46,8 @@ const CAUGHT: [Signal; 6] = [
 ];
 
 pub async fn run(mut client: Client, arguments: Vec<OsString>) -> Result<u8, Fault> {
-    let given = variables::options_of_srun()?.then(one_memory(SRUN.parse(arguments)?)?);
+    let from_environment = variables::options_of_srun()?;
+    let given = from_environment.overridden_by(one_memory(SRUN.parse(arguments)?)?);
     let Some(program) = given.operands.first() else {
         return Err(Fault::fatal("No command given to execute."));
     };
@@ -50,36 +58,27 @@ pub async fn run(mut client: Client, arguments: Vec<OsString>) -> Result<u8, Fau
         return Err(Fault::unsupported("A heterogeneous job"));
     }
     if let Some(mut allocation) = own_allocation(&mut client, &given).await? {
-        allocation.attempt = variable::<u32>("SLURM_RESTART_COUNT")
-            .unwrap_or(0)
-            .saturating_add(1);
-        return run_step(
-            &mut client,
-            Step::new(allocation, &given, false)?,
-            &given,
-            patience(&given),
-        )
-        .await;
+        let restarts = variable::<u32>("SLURM_RESTART_COUNT").unwrap_or(0);
+        allocation.attempt = restarts.saturating_add(1);
+        let step = Step::new(allocation, &given, false)?;
+        return run_step(&mut client, step, &given, immediate_timeout(&given)).await;
     }
+
     let name = program_name(program);
-    let given = with_tasks_for_sockets(variables::options_of_sruns_job()?.then(given), true)?;
-    let held = Held::new(&mut client, &given, &name, "srun").await?;
-    let outcome = async {
-        run_step(
-            &mut client,
-            Step::new(held.allocation.clone(), &given, true)?,
-            &given,
-            None,
-        )
-        .await
-    }
-    .await;
-    held.give_back(&mut client, *outcome.as_ref().unwrap_or(&1))
-        .await;
+    let given = variables::options_of_sruns_job()?.overridden_by(given);
+    let given = with_tasks_for_sockets(given, true)?;
+    let job = InteractiveJob::allocate(&mut client, &given, &name, "srun").await?;
+    let outcome = match Step::new(job.allocation.clone(), &given, true) {
+        Ok(step) => run_step(&mut client, step, &given, None).await,
+        Err(fault) => Err(fault),
+    };
+    let code = *outcome.as_ref().unwrap_or(&1);
+    job.relinquish(&mut client, code).await;
     outcome
 }
 
-/// The one that is named, or that we run in. Weir's own variables tell if a client has removed Slurm's.
+/// The allocation that `--jobid` names, or that srun runs in. Weir's own variables tell which, if a
+/// client has removed Slurm's.
 async fn own_allocation(client: &mut Client, given: &Given) -> Result<Option<Allocation>, Fault> {
     let named = given
         .get("jobid")
@@ -109,138 +108,79 @@ async fn own_allocation(client: &mut Client, given: &Given) -> Result<Option<All
     } else {
         "Invalid job id specified"
     };
-    found
-        .and_then(|(job, own)| Allocation::of(job, own.or(index)))
-        .map(Some)
-        .ok_or_else(|| {
-            Fault::error(format!(
-                "Unable to confirm allocation for job {id}: {cause}"
-            ))
-            .and_plain(format!(
-                "{{}}: Check SLURM_JOB_ID environment variable. Expired or invalid job {id}"
-            ))
-        })
+    match found.and_then(|(job, own_index)| Allocation::of(job, own_index.or(index))) {
+        Some(allocation) => Ok(Some(allocation)),
+        None => {
+            let problem = format!("Unable to confirm allocation for job {id}: {cause}");
+            let hint =
+                format!("Check SLURM_JOB_ID environment variable. Expired or invalid job {id}");
+            Err(Fault::error(problem).and_info(hint))
+        }
+    }
 }
 
-/// With `patience`, it gives up a step that has no room by then.
+/// The jobs that run a step, one for each of its nodes.
+#[derive(Default)]
+struct StepJobs {
+    ids: Vec<JobId>,
+    starts: Vec<Start>,
+    /// Each copies a job's output, and finishes with the result of [`follow`].
+    followers: FuturesUnordered<JoinHandle<Result<Option<u8>, Fault>>>,
+}
+
+/// Runs a step to its end, and returns the highest exit code of its tasks. With `immediate`, a step
+/// that has no room by then is given up.
 async fn run_step(
     client: &mut Client,
     step: Step,
     given: &Given,
-    patience: Option<Duration>,
+    immediate: Option<Duration>,
 ) -> Result<u8, Fault> {
-    let (orders, has_terminal) = (&step.orders, given.has("pty"));
-    let shared = [&orders.files.output, &orders.files.error]
-        .into_iter()
-        .flatten()
-        .filter(|pattern| !patterns::has_any(pattern, "tnNsJ"));
-    for pattern in shared.filter(|_| orders.tasks.len() > 1 && !orders.files.append) {
-        // The nodes may have a folder that this machine lacks.
-        let _ = node::open_output(
-            &Path::new(orders.folder.as_os_str()).join(patterns::expand(
-                pattern,
-                orders.allocation.pattern_values(),
-            )),
-            true,
-        );
-    }
-    let catch = |number: Signal| {
-        signal(SignalKind::from_raw(number as i32)).map(|caught| {
-            stream::unfold(caught, move |mut caught| async move {
-                caught.recv().await.map(|()| (number, caught))
-            })
-            .boxed()
-        })
-    };
-    let mut signals = stream::select_all(
-        CAUGHT
-            .into_iter()
-            .map(catch)
-            .collect::<Result<Vec<_>, _>>()?,
-    );
-
-    let mut ids = Vec::new();
-    let mut starts = Vec::new();
-    let mut number = None;
-    let mut parts = FuturesUnordered::new();
-    for node_number in 0..orders.tasks.len() {
-        let mut job = step.submission(node_number, number, ids.last().copied(), given)?;
-        job.run.terminal = (has_terminal && node_number == 0).then(terminal::size);
-        let submitted = submit(client, &job).await.map_err(|error| {
-            let cause = if error.code == Code::CannotFit {
-                "Invalid generic resource (gres) specification".into()
-            } else {
-                error.to_string()
-            };
-            Fault::error(format!(
-                "Unable to create step for job {}: {cause}",
-                orders.allocation.raw_id()
-            ))
-        })?;
-        let start = Start::default();
-        number = submitted.step;
-        ids.push(submitted.id);
-        starts.push(start.clone());
-        parts.push(tokio::task::spawn_local(follow(
-            client.take_connection(),
-            submitted.id,
-            start,
-        )));
-    }
-    // With no reader among its tasks, a node must not hold up the input of the rest.
-    let firsts = orders.tasks.iter().scan(0, |next, count| {
-        Some(std::mem::replace(next, *next + count)..*next)
-    });
-    let readers = ids.iter().zip(firsts).filter(|(_, ranks)| {
-        orders
-            .only_reader
-            .is_none_or(|reader| ranks.contains(&reader))
-    });
-    let input = forward_input(
-        client.clone(),
-        readers.map(|(&id, _)| id).collect(),
-        orders.files.input.is_some(),
-        has_terminal,
-    );
-    let first_start = starts[0].clone();
-    tokio::task::spawn_local(async move {
-        if first_start.reached().await {
-            input.await;
-        }
-    });
-    let all_started = futures_util::future::join_all(starts.iter().map(Start::reached));
+    let orders = &step.orders;
+    truncate_shared_files(orders);
+    let mut signals = catch_signals()?;
+    let mut jobs = submit_step(client, &step, given).await?;
+    start_forwarding_input(client, orders, &jobs, given.has("pty"));
+    let all_started = futures_util::future::join_all(jobs.starts.iter().map(Start::reached));
     let mut too_late = std::pin::pin!(async {
-        match patience {
-            Some(patience) if tokio::time::timeout(patience, all_started).await.is_err() => {}
+        match immediate {
+            Some(timeout) if tokio::time::timeout(timeout, all_started).await.is_err() => {}
             _ => std::future::pending().await,
         }
     });
 
-    let (mut highest, mut interrupted_at) = (0, None::<Instant>);
-    let mut kill_at = None;
+    let mut highest_code = 0;
     let mut was_cancelled = false;
+    let mut interrupted_at = None::<Instant>;
+    let mut kill_at = None;
     let outcome = loop {
         let action = tokio::select! {
-            part = parts.next() => match part.map(|part| part.expect("it does not panic")) {
-                None if highest == 0 && was_cancelled => break Ok(128 + Signal::SIGTERM as u8),
-                None => break Ok(highest),
-                Some(Ok(None)) => {
-                    was_cancelled = true;
+            followed = jobs.followers.next() => {
+                let Some(followed) = followed else {
+                    let terminated = SIGNAL_EXIT_BASE + Signal::SIGTERM as i32;
+                    let is_terminated = highest_code == 0 && was_cancelled;
+                    break Ok(if is_terminated { terminated as u8 } else { highest_code });
+                };
+                let code = match followed.expect("a follower does not panic") {
+                    Ok(Some(code)) => code,
+                    Ok(None) => {
+                        was_cancelled = true;
+                        continue;
+                    }
+                    Err(fault) => break Err(fault),
+                };
+                highest_code = highest_code.max(code);
+                if kill_at.is_none() && let Some(seconds) = orders.wait_seconds {
+                    kill_at = Some(Instant::now() + Duration::from_secs(seconds.into()));
+                }
+                if code == 0 || !orders.stops_at_failure {
                     continue;
                 }
-                Some(Err(fault)) => break Err(fault),
-                Some(Ok(Some(code))) => {
-                    highest = highest.max(code);
-                    let wait = orders.wait_seconds.map(|seconds| Duration::from_secs(seconds.into()));
-                    kill_at = kill_at.or(wait.map(|wait| Instant::now() + wait));
-                    if code == 0 || !orders.stops_at_failure { continue }
-                    Action::Cancel
-                }
-            },
+                Action::Cancel
+            }
             () = &mut too_late => {
-                client.change(&Change { jobs: Selection::of(ids.clone()), action: Action::Kill }).await?;
-                let job = orders.allocation.raw_id();
-                let busy = Fault::error(format!("Unable to create step for job {job}: Requested nodes are busy"));
+                change_jobs(client, &jobs.ids, Action::Kill).await?;
+                let busy = refuse(&orders.allocation, "Requested nodes are busy");
                 break Err(busy.with_code_from("SLURM_EXIT_IMMEDIATE"));
             }
             () = sleep_until(kill_at) => {
@@ -248,30 +188,28 @@ async fn run_step(
                 Action::Kill
             }
             Some(caught) = signals.next() => match caught {
-                Signal::SIGINT if interrupted_at.replace(Instant::now()).is_some_and(|at| at.elapsed() < INSISTENCE) => Action::Kill,
                 Signal::SIGINT => {
-                    if given.has("quit-on-interrupt") {
-                        kill_at = Some(Instant::now() + INSISTENCE);
+                    let previous = interrupted_at.replace(Instant::now());
+                    if previous.is_some_and(|at| at.elapsed() < SECOND_INTERRUPT_WITHIN) {
+                        Action::Kill
+                    } else {
+                        if given.has("quit-on-interrupt") {
+                            kill_at = Some(Instant::now() + SECOND_INTERRUPT_WITHIN);
+                        }
+                        Action::Interrupt
                     }
-                    Action::Interrupt
                 }
                 Signal::SIGUSR1 | Signal::SIGUSR2 => {
-                    for &id in &ids {
-                        client.change_tasks(id, &TaskChange { tasks: None, action: TaskAction::Signal(caught as u8) }).await?;
+                    for &id in &jobs.ids {
+                        change_tasks(client, id, None, TaskAction::Signal(caught as u8)).await?;
                     }
                     continue;
                 }
                 _ => Action::Cancel,
             },
         };
-        // If the cluster cannot be told, it stops the step once we have gone.
-        if let Err(error) = client
-            .change(&Change {
-                jobs: Selection::of(ids.clone()),
-                action,
-            })
-            .await
-        {
+        // If the manager cannot be told, it stops the step once srun has gone.
+        if let Err(error) = change_jobs(client, &jobs.ids, action).await {
             break Err(error.into());
         }
     };
@@ -279,7 +217,91 @@ async fn run_step(
     outcome
 }
 
-/// With no instant, it never returns.
+/// Empties each output file that several nodes will append to, as none of them could safely do so.
+fn truncate_shared_files(orders: &Orders) {
+    if orders.tasks.len() <= 1 || orders.files.append {
+        return;
+    }
+    for pattern in [&orders.files.output, &orders.files.error]
+        .into_iter()
+        .flatten()
+    {
+        if patterns::has_any(pattern, "tnNsJ") {
+            continue;
+        }
+        let name = patterns::expand(pattern, orders.allocation.pattern_values());
+        let path = Path::new(orders.folder.as_os_str()).join(name);
+        // The nodes may have a folder that this machine lacks.
+        let _ = node::open_output(&path, true);
+    }
+}
+
+fn catch_signals() -> std::io::Result<impl Stream<Item = Signal> + Unpin> {
+    let mut streams = Vec::new();
+    for caught in CAUGHT {
+        let mut listener = signal(SignalKind::from_raw(caught as i32))?;
+        let arrivals = stream::poll_fn(move |context| listener.poll_recv(context));
+        streams.push(arrivals.map(move |()| caught));
+    }
+    Ok(stream::select_all(streams))
+}
+
+/// Submits the step's job for each node, and starts following each.
+async fn submit_step(client: &mut Client, step: &Step, given: &Given) -> Result<StepJobs, Fault> {
+    let allocation = &step.orders.allocation;
+    let mut jobs = StepJobs::default();
+    let mut step_number = None;
+    for node_number in 0..step.orders.tasks.len() {
+        let previous = jobs.ids.last().copied();
+        let mut job = step.submission(node_number, step_number, previous, given)?;
+        if given.has("pty") && node_number == 0 {
+            job.run.terminal = Some(terminal::size());
+        }
+        let submitted = submit(client, &job)
+            .await
+            .map_err(|error| match error.code {
+                Code::CannotFit => {
+                    refuse(allocation, "Invalid generic resource (gres) specification")
+                }
+                _ => refuse(allocation, &error.to_string()),
+            })?;
+        step_number = submitted.step;
+        let start = Start::default();
+        let follower = follow(client.take_connection(), submitted.id, start.clone());
+        jobs.ids.push(submitted.id);
+        jobs.starts.push(start);
+        jobs.followers.push(tokio::task::spawn_local(follower));
+    }
+    Ok(jobs)
+}
+
+/// Forwards srun's input, from when the first node has started.
+fn start_forwarding_input(client: &Client, orders: &Orders, jobs: &StepJobs, has_terminal: bool) {
+    // A node with no reader among its tasks must not hold up the input of the rest.
+    let mut readers = Vec::new();
+    let mut first_rank = 0;
+    for (&id, &count) in jobs.ids.iter().zip(&orders.tasks) {
+        let ranks = first_rank..first_rank + count;
+        if orders.only_reader.is_none_or(|rank| ranks.contains(&rank)) {
+            readers.push(id);
+        }
+        first_rank = ranks.end;
+    }
+    let input = forward_input(
+        client.clone(),
+        readers,
+        orders.files.input.is_some(),
+        has_terminal,
+    );
+    let first_start = jobs.starts[0].clone();
+    tokio::task::spawn_local(async move {
+        if first_start.reached().await {
+            input.await;
+        }
+    });
+}
+
+/// With no instant, this never returns.
 async fn sleep_until(instant: Option<Instant>) {
     match instant {
         Some(instant) => tokio::time::sleep_until(instant.into()).await,
@@ -287,15 +309,14 @@ async fn sleep_until(instant: Option<Instant>) {
     }
 }
 
-/// Copies one node's output, and gives its code. A part that was cancelled has none, unless its tasks then failed.
+/// Copies the output of the step's job on one node, and returns its exit code. A job that was
+/// cancelled has none, unless its tasks then failed.
 async fn follow(mut client: Client, id: JobId, start: Start) -> Result<Option<u8>, Fault> {
-    let (mut reader, wanted) = (
-        client.clone(),
-        OutputQuery {
-            task: None,
-            follow: true,
-        },
-    );
+    let mut reader = client.clone();
+    let wanted = OutputQuery {
+        task: None,
+        follow: true,
+    };
     let end = async { Ok(attach(&mut client, id, &start).await?) };
     let output = async {
         if start.reached().await {
@@ -305,12 +326,13 @@ async fn follow(mut client: Client, id: JobId, start: Start) -> Result<Option<u8
         }
     };
     let (job, ()) = tokio::try_join!(end, output)?;
-    // The step's own wrapper has told of its tasks' codes and signals, but not of what the cluster did.
-    if let Some(reason) = job
-        .reason
-        .filter(|reason| job.state == State::Failed && !reason.is_the_commands_own())
+    // The step's own wrapper has told of its tasks' codes and signals, but not of what the cluster
+    // did.
+    if job.state == State::Failed
+        && let Some(reason) = job.reason
+        && !reason.is_the_commands_own()
     {
-        Fault::error(reason.message).report("srun");
+        log_error("srun", &reason.message);
     }
     Ok(match job.exit_code {
         Some(code) => Some(code as u8),

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use super::{comment, quoted};
 use crate::values;
 
-/// These say nothing of sharing.
-const BESIDE_THE_POINT: [&str; 7] = [
+/// These settings say nothing of sharing, so their loss is not worth a comment.
+const IRRELEVANT: [&str; 7] = [
     "adminlevel",
     "coordinator",
     "defaultaccount",
@@ -16,33 +16,43 @@ const BESIDE_THE_POINT: [&str; 7] = [
     "qos",
 ];
 
+/// Slurm writes `Fairshare=parent` as the largest 31-bit number.
+const USE_PARENT: u32 = i32::MAX as u32;
+
+/// The `Key=Value` pairs of a line, with the keys in lower case.
+type Settings = Vec<(String, String)>;
+
 #[derive(Default)]
 struct Account {
+    /// The name of its group, such as `physics/optics`.
     path: String,
+    /// The group's settings, as TOML.
     lines: Vec<String>,
     members: Vec<String>,
+    /// The settings that Weir has no counterpart for.
     lost: Vec<String>,
 }
 
 #[derive(Default)]
 pub struct Accounts {
     list: Vec<Account>,
-    places: BTreeMap<String, usize>,
-    /// What the lines that follow are in. `None` is the root.
+    index_by_name: BTreeMap<String, usize>,
+    /// The account that the lines that follow are in, as an index into `list`. `None` is the root.
     parent: Option<usize>,
     /// Each user's default account.
     defaults: BTreeMap<String, String>,
 }
 
 impl Accounts {
-    /// Its kind, and the rest.
+    /// Splits a line of a dump into its kind and the rest. Returns `None` for any other line.
     pub fn entry(line: &str) -> Option<(String, &str)> {
         let (kind, rest) = line.split_once('-')?;
-        Some((kind.trim().to_lowercase(), rest.trim()))
-            .filter(|(kind, _)| ["cluster", "parent", "account", "user"].contains(&kind.as_str()))
+        let kind = kind.trim().to_lowercase();
+        let is_known = ["cluster", "parent", "account", "user"].contains(&kind.as_str());
+        is_known.then_some((kind, rest.trim()))
     }
 
-    pub fn take(&mut self, line: &str) -> Result<(), String> {
+    pub fn read_line(&mut self, line: &str) -> Result<(), String> {
         let (kind, rest) = Self::entry(line).ok_or("this is not a line of a dump")?;
         let mut is_quoted = false;
         let is_between = |c| {
@@ -59,67 +69,59 @@ impl Accounts {
         match kind.as_str() {
             "parent" if name == "root" => self.parent = None,
             "parent" => {
-                self.parent = Some(
-                    *self
-                        .places
-                        .get(&name)
-                        .ok_or(format!("no earlier line has the account `{name}`"))?,
-                )
+                let Some(&index) = self.index_by_name.get(&name) else {
+                    return Err(format!("no earlier line has the account `{name}`"));
+                };
+                self.parent = Some(index);
             }
             "account" => self.add_account(name, settings)?,
-            "user" => {
-                self.defaults.extend(
-                    settings
-                        .iter()
-                        .find(|(key, _)| key == "defaultaccount")
-                        .map(|(_, account)| (name.clone(), account.clone())),
-                );
-                let Some(account) = self.parent.map(|parent| &mut self.list[parent]) else {
-                    return Ok(());
-                };
-                let is_lost = |(key, value): &&(String, String)| {
-                    !(BESIDE_THE_POINT.contains(&key.as_str())
-                        || (key == "fairshare" && value == "1"))
-                };
-                account.lost.extend(
-                    settings
-                        .iter()
-                        .filter(is_lost)
-                        .map(|(key, value)| format!("{key}={value} of {name}")),
-                );
-                if !account.members.contains(&name) {
-                    account.members.push(name);
-                }
-            }
+            "user" => self.add_user(name, settings),
             _ => {}
         }
         Ok(())
     }
 
-    fn add_account(&mut self, name: String, settings: Vec<(String, String)>) -> Result<(), String> {
+    fn add_user(&mut self, name: String, settings: Settings) {
+        if let Some((_, account)) = settings.iter().find(|(key, _)| key == "defaultaccount") {
+            self.defaults.insert(name.clone(), account.clone());
+        }
+        let Some(parent) = self.parent else {
+            return;
+        };
+        let account = &mut self.list[parent];
+        for (key, value) in settings {
+            let is_default_share = key == "fairshare" && value == "1";
+            if !IRRELEVANT.contains(&key.as_str()) && !is_default_share {
+                account.lost.push(format!("{key}={value} of {name}"));
+            }
+        }
+        if !account.members.contains(&name) {
+            account.members.push(name);
+        }
+    }
+
+    fn add_account(&mut self, name: String, settings: Settings) -> Result<(), String> {
         let path = self.parent.map_or(name.clone(), |parent| {
             format!("{}/{name}", self.list[parent].path)
         });
         weir_protocol::text::check_group_name(&path).map_err(|error| error.message)?;
-        if name.contains('/') || self.places.insert(name.clone(), self.list.len()).is_some() {
+        if name.contains('/') || self.index_by_name.contains_key(&name) {
             return Err(format!("the account `{name}` is there twice, or has a `/`"));
         }
+        self.index_by_name.insert(name, self.list.len());
         let mut account = Account {
             path,
             ..Account::default()
         };
-        for (key, value) in settings
-            .into_iter()
-            .filter(|(key, _)| !BESIDE_THE_POINT.contains(&key.as_str()))
-        {
-            // Slurm writes `parent` as the largest 31-bit number.
-            match (
-                key.as_str(),
-                value
-                    .parse::<u32>()
-                    .ok()
-                    .filter(|&number| number < i32::MAX as u32),
-            ) {
+        for (key, value) in settings {
+            if IRRELEVANT.contains(&key.as_str()) {
+                continue;
+            }
+            let number = value
+                .parse::<u32>()
+                .ok()
+                .filter(|&number| number < USE_PARENT);
+            match (key.as_str(), number) {
                 ("fairshare" | "share", Some(shares)) => {
                     account.lines.push(format!("weight = {shares}"))
                 }
@@ -128,18 +130,16 @@ impl Accounts {
                     account.lines.push(format!("max_running_per_user = {jobs}"))
                 }
                 ("grptres", _) => {
-                    let (kept, lost): (Vec<_>, Vec<_>) =
-                        value.split(',').partition(|item| bound(item).is_some());
-                    account.lines.push(format!(
-                        "max = {{ {} }}",
-                        kept.into_iter()
-                            .filter_map(bound)
-                            .collect::<Vec<_>>()
-                            .join(", ")
-                    ));
+                    let mut limits = Vec::new();
+                    for item in value.split(',') {
+                        match tres_limit(item) {
+                            Some(limit) => limits.push(limit),
+                            None => account.lost.push(format!("grptres {item}")),
+                        }
+                    }
                     account
-                        .lost
-                        .extend(lost.into_iter().map(|item| format!("grptres {item}")));
+                        .lines
+                        .push(format!("max = {{ {} }}", limits.join(", ")));
                 }
                 _ => account.lost.push(format!("{key}={value}")),
             }
@@ -149,41 +149,33 @@ impl Accounts {
     }
 
     pub fn to_toml(&self) -> String {
-        let (mut text, mut firsts) = (String::new(), BTreeMap::new());
-        for Account {
-            path,
-            lines,
-            members,
-            lost,
-        } in &self.list
-        {
-            members
+        let mut text = String::new();
+        let mut first_groups = BTreeMap::new();
+        for account in &self.list {
+            text += &format!("\n[groups.{}]\n", quoted(&account.path));
+            for line in &account.lines {
+                text += &format!("{line}\n");
+            }
+            let members: Vec<_> = account
+                .members
                 .iter()
-                .for_each(|member| _ = firsts.entry(member).or_insert(path));
-            let members: Vec<_> = members.iter().map(|member| quoted(member)).collect();
-            text += &format!(
-                "\n[groups.{}]\n{}members = [{}]\n",
-                quoted(path),
-                lines
-                    .iter()
-                    .map(|line| line.clone() + "\n")
-                    .collect::<String>(),
-                members.join(", ")
-            );
-            text += &if lost.is_empty() {
-                String::new()
-            } else {
-                comment(&format!("Not carried over: {}", lost.join(", ")))
-            };
+                .map(|member| quoted(member))
+                .collect();
+            text += &format!("members = [{}]\n", members.join(", "));
+            if !account.lost.is_empty() {
+                text += &comment(&format!("Not carried over: {}", account.lost.join(", ")));
+            }
+            for member in &account.members {
+                first_groups.entry(member).or_insert(&account.path);
+            }
         }
-        for (user, path) in firsts {
-            if let Some(default) = self
-                .defaults
-                .get(user)
-                .filter(|&default| default != crate::report::records::account(path))
+        for (user, path) in first_groups {
+            if let Some(default) = self.defaults.get(user)
+                && default != crate::report::records::account(path)
             {
                 text += &comment(&format!(
-                    "With no --account, {user} now gets {path}, the first group that lists them, and not {default}."
+                    "With no --account, {user} now gets {path}, the first group that lists them, \
+                     and not {default}."
                 ));
             }
         }
@@ -191,8 +183,8 @@ impl Accounts {
     }
 }
 
-/// `cpu=64`, `mem=512G` or `gres/gpu=8`, as TOML.
-fn bound(item: &str) -> Option<String> {
+/// Turns `cpu=64`, `mem=512G` or `gres/gpu=8` into TOML.
+fn tres_limit(item: &str) -> Option<String> {
     match item.split_once('=')? {
         ("mem", size) => Some(format!("mem = \"{}M\"", values::mebibytes(size)?)),
         (name @ ("cpu" | "gres/gpu"), count) => Some(format!(

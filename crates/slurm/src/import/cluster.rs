@@ -1,16 +1,18 @@
-//! slurm.conf. A node says itself what it offers, so nodes and partitions become options of `weir agent`.
+//! slurm.conf. A node says itself what it offers, so nodes and partitions become options of
+//! `weir agent`.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ffi::OsString;
 
 use super::{comment, quoted};
 use crate::job::directives::words;
 use crate::job::sites::{DEFAULT_PARTITION, PARTITION_LABEL, YES};
 use crate::values::{self, hosts, time};
 
+/// The `Key=Value` pairs of a line, with the keys in lower case.
 type Settings = BTreeMap<String, String>;
 
-/// Of a partition. Weir's have no limits, and no bounds on who may use them.
+/// The settings of a partition that are lost. Weir's partitions have no limits, and no bounds on
+/// who may use them.
 const NOT_CARRIED: [&str; 9] = [
     "allowaccounts",
     "allowgroups",
@@ -25,167 +27,188 @@ const NOT_CARRIED: [&str; 9] = [
 
 #[derive(Default)]
 pub struct Cluster {
+    /// The settings of the cluster as a whole.
     settings: Settings,
-    /// What `NodeName=DEFAULT` and `PartitionName=DEFAULT` have set.
-    defaults: [Settings; 2],
+    /// What `NodeName=DEFAULT` has set.
+    node_defaults: Settings,
+    /// What `PartitionName=DEFAULT` has set.
+    partition_defaults: Settings,
     nodes: Vec<(String, Settings)>,
-    /// Each with its nodes, or `None` for all.
-    partitions: Vec<(String, Option<BTreeSet<String>>, Settings)>,
-    sets: BTreeMap<String, Vec<String>>,
+    partitions: Vec<Partition>,
+    /// The members of each `NodeSet`.
+    node_sets: BTreeMap<String, Vec<String>>,
+}
+
+struct Partition {
+    name: String,
+    /// `None` is `Nodes=ALL`.
+    members: Option<BTreeSet<String>>,
+    settings: Settings,
 }
 
 impl Cluster {
-    pub fn take(&mut self, line: &str) -> Result<(), String> {
-        let joined = line.split('=').map(str::trim).collect::<Vec<_>>().join("=");
-        let pair = |word: &OsString| {
-            let word = word.to_string_lossy();
-            word.split_once('=')
-                .map(|(key, value)| (key.to_lowercase(), value.to_owned()))
-                .ok_or(format!("`{word}` is not Key=Value"))
-        };
-        let pairs = words(joined.as_bytes())
-            .ok_or("a quote is not closed")?
-            .iter()
-            .map(pair)
-            .collect::<Result<Vec<_>, _>>()?;
-        let expand =
-            |list: &str| hosts::expand(list).ok_or(format!("`{list}` is not a list of hosts"));
+    pub fn read_line(&mut self, line: &str) -> Result<(), String> {
+        let pairs = pairs(line)?;
         let Some(((kind, name), rest)) = pairs.split_first() else {
             return Ok(());
         };
-        let mut settings = self.defaults[usize::from(kind == "partitionname")].clone();
+        let defaults = if kind == "partitionname" {
+            &mut self.partition_defaults
+        } else {
+            &mut self.node_defaults
+        };
+        let mut settings = defaults.clone();
         settings.extend(rest.iter().cloned());
         match kind.as_str() {
             "nodename" | "partitionname" if name.eq_ignore_ascii_case("default") => {
-                self.defaults[usize::from(kind == "partitionname")] = settings
+                *defaults = settings
             }
             "nodename" => {
-                offers(&settings)?;
-                self.nodes.extend(
-                    expand(name)?
-                        .into_iter()
-                        .map(|node| (node, settings.clone())),
-                );
+                // The options are made later, but an error must be reported with this line.
+                agent_options(&settings)?;
+                for node in expand(name)? {
+                    self.nodes.push((node, settings.clone()));
+                }
             }
-            "nodeset" => {
-                let has_feature = |own: &Settings| {
-                    settings
-                        .get("feature")
-                        .is_some_and(|wanted| features(own).any(|feature| feature == wanted))
-                };
-                let featured = self
-                    .nodes
-                    .iter()
-                    .filter(|(_, own)| has_feature(own))
-                    .map(|(node, _)| node.clone());
-                self.sets.insert(
-                    name.clone(),
-                    expand(settings.get("nodes").map_or("", String::as_str))?
-                        .into_iter()
-                        .chain(featured)
-                        .collect(),
-                );
-            }
-            "partitionname" => {
-                let list = settings.get("nodes").map_or("", String::as_str);
-                let members = expand(list)?
-                    .into_iter()
-                    .flat_map(|item| self.sets.get(&item).cloned().unwrap_or(vec![item]))
-                    .collect();
-                self.partitions.push((
-                    name.clone(),
-                    (!list.eq_ignore_ascii_case("all")).then_some(members),
-                    settings,
-                ));
-            }
+            "nodeset" => self.add_node_set(name, &settings)?,
+            "partitionname" => self.add_partition(name, settings)?,
             _ => self.settings.extend(pairs),
         }
         Ok(())
     }
 
-    pub fn to_toml(&self) -> String {
-        let mut text = String::new();
-        let mut alike = Vec::<(Vec<&String>, String)>::new();
-        for (node, settings) in &self.nodes {
-            let within = self.partitions.iter().filter(|(_, members, _)| {
-                members
-                    .as_ref()
-                    .is_none_or(|members| members.contains(node))
-            });
-            let labels = within.flat_map(|(name, ..)| {
-                ["--label".into(), format!("{PARTITION_LABEL}.{name}={YES}")]
-            });
-            let options: Vec<_> = offers(settings)
-                .unwrap_or_default()
-                .into_iter()
-                .chain(labels)
-                .collect();
-            let options = shlex::try_join(options.iter().map(String::as_str)).unwrap_or_default();
-            match alike.iter_mut().find(|(_, own)| *own == options) {
-                Some((nodes, _)) => nodes.push(node),
-                None => alike.push((vec![node], options)),
+    fn add_node_set(&mut self, name: &str, settings: &Settings) -> Result<(), String> {
+        let mut members = expand(settings.get("nodes").map_or("", String::as_str))?;
+        if let Some(wanted) = settings.get("feature") {
+            for (node, own) in &self.nodes {
+                if features(own).any(|feature| feature == wanted) {
+                    members.push(node.clone());
+                }
             }
         }
-        for (nodes, options) in alike {
-            text += &(comment(&format!("On {}:", hosts::compress(&nodes)))
-                + &comment(&format!("  weir agent --join TOKEN {options}")));
+        self.node_sets.insert(name.into(), members);
+        Ok(())
+    }
+
+    fn add_partition(&mut self, name: &str, settings: Settings) -> Result<(), String> {
+        let list = settings.get("nodes").map_or("", String::as_str);
+        let mut members = BTreeSet::new();
+        for item in expand(list)? {
+            if let Some(set) = self.node_sets.get(&item) {
+                members.extend(set.iter().cloned());
+            } else {
+                members.insert(item);
+            }
         }
-        for (name, _, settings) in &self.partitions {
-            if name != DEFAULT_PARTITION
-                && settings
-                    .get("default")
-                    .is_some_and(|value| value.eq_ignore_ascii_case(YES))
-            {
+        let has_all_nodes = list.eq_ignore_ascii_case("all");
+        self.partitions.push(Partition {
+            name: name.into(),
+            members: (!has_all_nodes).then_some(members),
+            settings,
+        });
+        Ok(())
+    }
+
+    pub fn to_toml(&self) -> String {
+        [
+            self.agent_comments(),
+            self.partition_comments(),
+            self.policy(),
+        ]
+        .concat()
+    }
+
+    /// Gives the `weir agent` line for each set of nodes that are alike.
+    fn agent_comments(&self) -> String {
+        let mut alike = Vec::<(Vec<&String>, String)>::new();
+        for (node, settings) in &self.nodes {
+            let mut words = agent_options(settings).unwrap_or_default();
+            for Partition { name, members, .. } in &self.partitions {
+                if members
+                    .as_ref()
+                    .is_none_or(|members| members.contains(node))
+                {
+                    words.extend(["--label".into(), format!("{PARTITION_LABEL}.{name}={YES}")]);
+                }
+            }
+            let line = shlex::try_join(words.iter().map(String::as_str)).unwrap_or_default();
+            match alike.iter_mut().find(|(_, own)| *own == line) {
+                Some((nodes, _)) => nodes.push(node),
+                None => alike.push((vec![node], line)),
+            }
+        }
+        let mut text = String::new();
+        for (nodes, line) in alike {
+            text += &comment(&format!("On {}:", hosts::compress(&nodes)));
+            text += &comment(&format!("  weir agent --join TOKEN {line}"));
+        }
+        text
+    }
+
+    /// Says what is lost of each partition.
+    fn partition_comments(&self) -> String {
+        let mut text = String::new();
+        for Partition { name, settings, .. } in &self.partitions {
+            let is_default = settings
+                .get("default")
+                .is_some_and(|value| value.eq_ignore_ascii_case(YES));
+            if is_default && name != DEFAULT_PARTITION {
                 text += &comment(&format!(
-                    "A job that names no partition may use any node. To keep `{name}` as the default, set SBATCH_PARTITION, SALLOC_PARTITION and SLURM_PARTITION to it."
+                    "A job that names no partition may use any node. To keep `{name}` as the \
+                     default, set SBATCH_PARTITION, SALLOC_PARTITION and SLURM_PARTITION to it."
                 ));
             }
             let lost: Vec<_> = NOT_CARRIED
                 .iter()
                 .filter_map(|&key| Some(format!("{key}={}", settings.get(key)?)))
                 .collect();
-            text += &if lost.is_empty() {
-                String::new()
-            } else {
-                comment(&format!(
-                    "Not carried over, of partition {name}: {}",
-                    lost.join(" ")
-                ))
-            };
+            if !lost.is_empty() {
+                let lost = lost.join(" ");
+                text += &comment(&format!("Not carried over, of partition {name}: {lost}"));
+            }
         }
+        text
+    }
+
+    /// The `[policy]` table, unless it would be empty.
+    fn policy(&self) -> String {
         let setting = |key: &str| self.settings.get(key).map(String::as_str);
-        let policy = [
-            (
-                "grace",
-                setting("killwait")
-                    .and_then(|seconds| seconds.parse::<u16>().ok())
-                    .map(|seconds| format!("{seconds}s")),
-            ),
-            (
-                "half_life",
-                setting("prioritydecayhalflife")
-                    .and_then(time::limit)
-                    .filter(|&seconds| seconds > 0)
-                    .map(|seconds| format!("{}m", seconds / 60)),
-            ),
-            (
-                "default_mem",
-                setting("defmempernode")
-                    .or(setting("defmempercpu"))
-                    .and_then(values::mebibytes)
-                    .map(|size| format!("{size}M")),
-            ),
-        ];
-        let policy: String = policy
-            .into_iter()
-            .filter_map(|(key, value)| Some(format!("{key} = {}\n", quoted(&value?))))
-            .collect();
-        if policy.is_empty() {
-            text
+        let mut lines = String::new();
+        let mut add = |key: &str, value: String| lines += &format!("{key} = {}\n", quoted(&value));
+        if let Some(seconds) = setting("killwait").and_then(|text| text.parse::<u16>().ok()) {
+            add("grace", format!("{seconds}s"));
+        }
+        if let Some(seconds @ 1..) = setting("prioritydecayhalflife").and_then(time::limit) {
+            add("half_life", format!("{}m", seconds / time::MINUTE));
+        }
+        let memory = setting("defmempernode").or(setting("defmempercpu"));
+        if let Some(size) = memory.and_then(values::mebibytes) {
+            add("default_mem", format!("{size}M"));
+        }
+        if lines.is_empty() {
+            lines
         } else {
-            format!("{text}\n[policy]\n{policy}")
+            format!("\n[policy]\n{lines}")
         }
     }
+}
+
+/// Splits a line into its `Key=Value` pairs, which may have spaces around the `=`.
+fn pairs(line: &str) -> Result<Vec<(String, String)>, String> {
+    let tight = line.split('=').map(str::trim).collect::<Vec<_>>().join("=");
+    let mut pairs = Vec::new();
+    for word in words(tight.as_bytes()).ok_or("a quote is not closed")? {
+        let word = word.to_string_lossy();
+        let Some((key, value)) = word.split_once('=') else {
+            return Err(format!("`{word}` is not Key=Value"));
+        };
+        pairs.push((key.to_lowercase(), value.to_owned()));
+    }
+    Ok(pairs)
+}
+
+fn expand(list: &str) -> Result<Vec<String>, String> {
+    hosts::expand(list).ok_or(format!("`{list}` is not a list of hosts"))
 }
 
 fn features(settings: &Settings) -> impl Iterator<Item = &str> {
@@ -197,62 +220,69 @@ fn features(settings: &Settings) -> impl Iterator<Item = &str> {
         .filter(|feature| !feature.is_empty())
 }
 
-fn offers(settings: &Settings) -> Result<Vec<String>, String> {
-    let number = |key: &str| {
-        settings
-            .get(key)
-            .map(|text| {
-                text.parse::<u32>()
-                    .map(u64::from)
-                    .map_err(|_| format!("`{text}` is not a number, for {key}"))
-            })
-            .transpose()
+fn number(settings: &Settings, key: &str) -> Result<Option<u64>, String> {
+    let Some(text) = settings.get(key) else {
+        return Ok(None);
     };
-    let factors = [
+    match text.parse::<u32>() {
+        Ok(number) => Ok(Some(number.into())),
+        Err(_) => Err(format!("`{text}` is not a number, for {key}")),
+    }
+}
+
+/// A node's CPUs, which are given outright or as the product of its topology.
+fn cpus(settings: &Settings) -> Result<Option<u64>, String> {
+    let mut factors = Vec::new();
+    for key in [
         "boards",
         "sockets",
         "socketsperboard",
         "corespersocket",
         "threadspercore",
-    ]
-    .map(number)
-    .into_iter()
-    .collect::<Result<Vec<_>, _>>()?;
-    let cpus = number("cpus")?
-        .or(number("procs")?)
-        .or(factors.into_iter().flatten().reduce(u64::saturating_mul));
-    let mut options: Vec<_> = cpus
-        .map(|count| ("--cpus", count.to_string()))
-        .into_iter()
-        .collect();
-    options.extend(number("realmemory")?.map(|size| ("--mem", format!("{size}M"))));
-    let mut amounts = BTreeMap::<_, u64>::new();
-    for item in settings
-        .get("gres")
-        .into_iter()
-        .flat_map(|list| list.split(','))
-        .filter(|item| !item.is_empty())
-    {
-        let gres = values::gres(item).ok_or(format!(
-            "`{item}` is not a generic resource that Weir can count"
-        ))?;
-        options.extend(
-            gres.kind
-                .map(|kind| ("--label", format!("{}={kind}", gres.name)))
-                .filter(|_| !amounts.contains_key(&gres.name)),
-        );
+    ] {
+        factors.extend(number(settings, key)?);
+    }
+    let product = factors.into_iter().reduce(u64::saturating_mul);
+    let cpus = number(settings, "cpus")?;
+    let procs = number(settings, "procs")?;
+    Ok(cpus.or(procs).or(product))
+}
+
+/// The options with which `weir agent` offers what a node's line in slurm.conf does.
+fn agent_options(settings: &Settings) -> Result<Vec<String>, String> {
+    let mut words = Vec::new();
+    let mut add = |option: &str, value: String| words.extend([option.into(), value]);
+    if let Some(count) = cpus(settings)? {
+        add("--cpus", count.to_string());
+    }
+    if let Some(size) = number(settings, "realmemory")? {
+        add("--mem", format!("{size}M"));
+    }
+    let mut amounts = BTreeMap::<String, u64>::new();
+    let list = settings.get("gres").map_or("", String::as_str);
+    for item in list.split(',').filter(|item| !item.is_empty()) {
+        let Some(gres) = values::gres(item) else {
+            return Err(format!(
+                "`{item}` is not a generic resource that Weir can count"
+            ));
+        };
+        // A label has one value, so only the first type of a resource is kept.
+        if let Some(type_name) = gres.kind
+            && !amounts.contains_key(&gres.name)
+        {
+            add("--label", format!("{}={type_name}", gres.name));
+        }
         *amounts.entry(gres.name).or_default() += u64::from(gres.count);
     }
-    options.extend(amounts.into_iter().map(|(name, count)| {
+    for (name, count) in amounts {
         if name == "gpu" {
-            ("--gpus", count.to_string())
+            add("--gpus", count.to_string());
         } else {
-            ("--resource", format!("{name}={count}"))
+            add("--resource", format!("{name}={count}"));
         }
-    }));
-    options.extend(features(settings).map(|feature| ("--label", format!("{feature}={YES}"))));
-    Ok(options
-        .into_iter()
-        .flat_map(|(option, value)| [option.into(), value])
-        .collect())
+    }
+    for feature in features(settings) {
+        add("--label", format!("{feature}={YES}"));
+    }
+    Ok(words)
 }

@@ -12,26 +12,28 @@ use weir_protocol::text::{printable, read_file};
 pub use self::accounts::Accounts;
 pub use self::cluster::Cluster;
 
+/// Includes that nest more deeply are outcome to be a loop.
 const DEEPEST_INCLUDE: usize = 8;
 
-/// Each file is a slurm.conf or a dump of sacctmgr.
+/// Makes Weir's configuration, as TOML. Each file is a slurm.conf or a dump of sacctmgr.
 pub fn import(files: &[PathBuf]) -> Result<String, Error> {
-    let (mut cluster, mut accounts) = (Cluster::default(), Accounts::default());
+    let mut cluster = Cluster::default();
+    let mut accounts = Accounts::default();
     for path in files {
         let mut lines = Vec::new();
         read_lines(path, DEEPEST_INCLUDE, &mut lines)?;
         let is_dump = lines
             .iter()
             .any(|(_, line)| Accounts::entry(line).is_some());
-        for (place, line) in &lines {
-            let taken = if is_dump {
-                accounts.take(line)
+        for (location, line) in &lines {
+            let outcome = if is_dump {
+                accounts.read_line(line)
             } else {
-                cluster.take(line)
+                cluster.read_line(line)
             };
-            taken.map_err(|cause| {
+            outcome.map_err(|cause| {
                 Error::invalid(
-                    format!("{place}: {cause}"),
+                    format!("{location}: {cause}"),
                     "give a slurm.conf, or the file from `sacctmgr dump`",
                 )
             })?;
@@ -46,48 +48,40 @@ pub fn import(files: &[PathBuf]) -> Result<String, Error> {
     Ok([cluster.to_toml(), accounts.to_toml()].concat())
 }
 
-/// Each with its file and number. Comments go, continued lines are joined, and included files are read.
+/// Adds a file's lines to `lines`, each after its location. Comments are dropped, continued lines
+/// are joined, and included files are read.
 fn read_lines(path: &Path, depth: usize, lines: &mut Vec<(String, String)>) -> Result<(), Error> {
-    let mut begun = String::new();
-    for (number, line) in (1..).zip(
-        read_file(path, MAX_CONFIG_BYTES)?
-            .replace("\r\n", "\n")
-            .split(['\n', '\r']),
-    ) {
-        let line = if Accounts::entry(line).is_some() {
-            line
-        } else {
-            line.split('#').next().unwrap_or_default()
-        }
-        .trim();
-        begun += line.strip_suffix('\\').unwrap_or(line);
-        if line.ends_with('\\') || begun.is_empty() {
+    let text = read_file(path, MAX_CONFIG_BYTES)?.replace("\r\n", "\n");
+    let mut joined = String::new();
+    for (number, line) in (1..).zip(text.split(['\n', '\r'])) {
+        // In a line of a dump, `#` may be part of a description.
+        let line = match line.split_once('#') {
+            Some((before, _comment)) if Accounts::entry(line).is_none() => before.trim(),
+            _ => line.trim(),
+        };
+        joined += line.strip_suffix('\\').unwrap_or(line);
+        if line.ends_with('\\') || joined.is_empty() {
             continue;
         }
-        let (place, line) = (
-            format!("{}, line {number}", path.display()),
-            std::mem::take(&mut begun),
-        );
-        match line
-            .split_once(char::is_whitespace)
-            .filter(|(word, _)| word.eq_ignore_ascii_case("include"))
-        {
-            Some(_) if depth == 0 => {
-                return Err(Error::invalid(
-                    format!("{place}: files include each other"),
-                    "remove the loop",
-                ));
+        let location = format!("{}, line {number}", path.display());
+        let line = std::mem::take(&mut joined);
+        match line.split_once(char::is_whitespace) {
+            Some((word, name)) if word.eq_ignore_ascii_case("include") => {
+                if depth == 0 {
+                    let message = format!("{location}: files include each other");
+                    return Err(Error::invalid(message, "remove the loop"));
+                }
+                let included = path.with_file_name("").join(name.trim());
+                read_lines(&included, depth - 1, lines)?;
             }
-            Some((_, name)) => {
-                read_lines(&path.with_file_name("").join(name.trim()), depth - 1, lines)?
-            }
-            None => lines.push((place, line)),
+            _ => lines.push((location, line)),
         }
     }
     Ok(())
 }
 
-/// JSON's strings are TOML's too, and unlike its longer forms they serve as keys.
+/// Quotes text for TOML. JSON's strings are TOML's too, and unlike TOML's multi-line forms they
+/// serve as keys.
 fn quoted(text: &str) -> String {
     serde_json::Value::from(printable(text).as_ref()).to_string()
 }

@@ -10,8 +10,12 @@ use super::plan::{PARTITION_TAG, Plan};
 use super::sites::DEFAULT_PARTITION;
 use crate::report::records::account;
 use crate::values::patterns::Values;
-use crate::values::{hosts, ids, show_counts};
+use crate::values::{MILLIS_PER_UNIT, hosts, ids, show_counts};
 
+/// Every task of an array works out the array's step, so only this many indices are compared.
+const INDICES_COMPARED: usize = 1000;
+
+/// The wrappers on nodes of other releases read this as JSON, so its fields keep their names.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Allocation {
     pub id: JobId,
@@ -20,18 +24,19 @@ pub struct Allocation {
     pub group: String,
     pub partition: Option<String>,
     pub array: Option<Array>,
-    /// Its index in the array.
+    /// The index of this task of the array.
     pub index: u32,
-    /// Counts from 1 the times that its script has begun.
+    /// How many times the script has begun, counting this time.
     pub attempt: u32,
-    /// Only srun knows and needs it.
+    /// Only srun knows and needs the count of GPUs.
     #[serde(skip)]
     pub gpus_on_node: u32,
     pub nodes: Vec<String>,
     pub plan: Plan,
 }
 
-/// With no value, it is to be unset: a job may be submitted from inside another.
+/// Changes to an environment. A variable with no value is to be unset, since a job may be submitted
+/// from inside another.
 pub type Variables = Vec<(&'static str, Option<OsString>)>;
 
 pub fn set(value: impl ToString) -> Option<OsString> {
@@ -39,7 +44,7 @@ pub fn set(value: impl ToString) -> Option<OsString> {
 }
 
 impl Allocation {
-    /// `None` unless it runs. The job must come with its whereabouts.
+    /// Returns `None` unless the job runs. The job must come with its whereabouts.
     pub fn of(job: Job, index: Option<u32>) -> Option<Self> {
         let plan = Plan::of(&job);
         let index = job
@@ -55,7 +60,7 @@ impl Allocation {
         Some(Self {
             attempt: 1,
             nodes: running.into_iter().map(|placed| placed.node).collect(),
-            gpus_on_node: (job.resources.get(GPU) / 1000) as u32,
+            gpus_on_node: (job.resources.get(GPU) / MILLIS_PER_UNIT) as u32,
             partition: job.tags.get(PARTITION_TAG).cloned(),
             index: index.unwrap_or(0),
             id: job.id,
@@ -73,41 +78,31 @@ impl Allocation {
             .map_or(self.id, |array| ids::raw(self.id, array, self.index))
     }
 
-    /// Whether a step of this job is of this run of the script, as each task of an array has steps of its own.
-    pub fn hosts(&self, step: Within) -> bool {
+    /// Whether a step of this job belongs to this run of the script, as each task of an array has
+    /// steps of its own.
+    pub fn has_step(&self, step: Within) -> bool {
         self.array.is_none() || step.task == Some(self.index)
     }
 
     pub fn pattern_values(&self) -> Values<'_> {
-        let (index, node) = (self.array.as_ref().map(|_| self.index), &self.nodes[0]);
         Values {
             job: self.raw_id(),
             array_job: self.id,
-            index,
-            node,
+            index: self.array.as_ref().map(|_| self.index),
+            node: &self.nodes[0],
             user: &self.user,
             name: &self.name,
             ..Values::default()
         }
     }
 
+    /// The `SLURM_*` variables that describe the allocation.
     pub fn variables(&self) -> Variables {
-        let (plan, array, nodes) = (
-            &self.plan,
-            self.array.as_ref(),
-            hosts::compress(&self.nodes),
-        );
-        let stride = |array: &Array| {
-            let mut gaps = array
-                .indices()
-                .zip(array.indices().skip(1))
-                .map(|(a, b)| b.abs_diff(a))
-                .take(1000);
-            gaps.next()
-                .filter(|&first| gaps.all(|gap| gap == first))
-                .unwrap_or(1)
-        };
-        // With no count of tasks, Slurm says how many there is room for, which is what mpirun goes by.
+        let plan = &self.plan;
+        let array = self.array.as_ref();
+        let nodes = hosts::compress(&self.nodes);
+        // With no count of tasks, Slurm says how many there is room for, which is what mpirun goes
+        // by.
         let room = plan.cpus_on_node / plan.cpus_per_task.unwrap_or(1).max(1);
         let tasks = if plan.ntasks.is_some() {
             plan.tasks.clone()
@@ -170,10 +165,24 @@ impl Allocation {
             ),
             (
                 "SLURM_ARRAY_TASK_STEP",
-                array.and_then(|array| set(stride(array))),
+                array.and_then(|array| set(array_step(array))),
             ),
             ("SLURM_STEP_ID", None),
             ("SLURM_STEPID", None),
         ]
+    }
+}
+
+/// The distance between an array's indices, or 1 if they are not evenly spaced.
+fn array_step(array: &Array) -> u32 {
+    let neighbours = array.indices().zip(array.indices().skip(1));
+    let mut gaps = neighbours
+        .map(|(a, b)| b.abs_diff(a))
+        .take(INDICES_COMPARED);
+    let first = gaps.next().unwrap_or(1);
+    if gaps.all(|gap| gap == first) {
+        first
+    } else {
+        1
     }
 }

@@ -1,4 +1,5 @@
-//! `--export` and `--propagate`: which of the submitter's variables and limits a script or a step gets.
+//! `--export` and `--propagate`: which of the submitter's variables and limits a script or a step
+//! gets.
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
@@ -12,13 +13,14 @@ use crate::fault::Fault;
 use crate::getopt::Given;
 use crate::report::look_up_user;
 
-/// What a login would set.
-const LOGIN: [&str; 5] = ["HOME", "USER", "LOGNAME", "SHELL", "LANG"];
-/// What leads Weir's commands to the cluster.
-const CLUSTER: [&str; 3] = ["HOME", "WEIR_HOME", "XDG_STATE_HOME"];
+/// A login would set these, so a job gets them whatever `--export` says.
+const LOGIN_VARIABLES: [&str; 5] = ["HOME", "USER", "LOGNAME", "SHELL", "LANG"];
+/// These lead Weir's commands to the cluster, so srun in a job needs them.
+const CLUSTER_VARIABLES: [&str; 3] = ["HOME", "WEIR_HOME", "XDG_STATE_HOME"];
+/// The `PATH` of a job that does not get its submitter's.
 pub const USUAL_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
-/// The list's items. A comma within quotes is part of a value.
+/// The items of `--export`. A comma within quotes is part of a value.
 fn items(given: &Given) -> Vec<&[u8]> {
     let mut quote = None;
     let is_between = |&byte: &u8| {
@@ -29,12 +31,8 @@ fn items(given: &Given) -> Vec<&[u8]> {
         }
         byte == b',' && quote.is_none()
     };
-    given
-        .bytes("export")
-        .unwrap_or("ALL".as_ref())
-        .as_bytes()
-        .split(is_between)
-        .collect()
+    let list = given.bytes("export").unwrap_or("ALL".as_ref());
+    list.as_bytes().split(is_between).collect()
 }
 
 /// Whether all of the submitter's variables are passed on.
@@ -48,21 +46,24 @@ fn is_one_of(entry: &OsText, names: &[&str]) -> bool {
     names.iter().any(|name| entry.variable() == name.as_bytes())
 }
 
+/// The environment of a script or a step, as `NAME=value` entries.
 pub fn environment(given: &Given) -> Result<Vec<OsText>, Fault> {
     let items = items(given);
     let mut entries = own_environment();
     if !is_all(given) {
         entries.retain(|entry| {
             entry.variable().starts_with(b"SLURM_")
-                || is_one_of(entry, &LOGIN)
-                || is_one_of(entry, &CLUSTER)
+                || is_one_of(entry, &LOGIN_VARIABLES)
+                || is_one_of(entry, &CLUSTER_VARIABLES)
                 || items.contains(&entry.variable())
         });
         add_missing_login_variables(&mut entries)?;
         if !items.contains(&"PATH".as_bytes()) {
-            let mut search = own_folder().map_or(OsString::new(), |own| {
-                [own.as_os_str(), ":".as_ref()].into_iter().collect()
-            });
+            let mut search = OsString::new();
+            if let Some(folder) = own_folder() {
+                search.push(folder);
+                search.push(":");
+            }
             search.push(USUAL_PATH);
             set(&mut entries, "PATH", search);
         }
@@ -86,10 +87,10 @@ pub fn environment(given: &Given) -> Result<Vec<OsText>, Fault> {
     Ok(entries)
 }
 
-/// For the process that only holds the nodes of salloc or srun.
+/// The environment of the wrapper that only holds the nodes of salloc or srun.
 pub fn for_holder() -> Vec<OsText> {
     let mut entries = own_environment();
-    entries.retain(|entry| is_one_of(entry, &CLUSTER));
+    entries.retain(|entry| is_one_of(entry, &CLUSTER_VARIABLES));
     entries
 }
 
@@ -113,7 +114,7 @@ fn add_missing_login_variables(entries: &mut Vec<OsText>) -> Result<(), Fault> {
     Ok(())
 }
 
-/// A limit that is left out is the node's own.
+/// The soft limits that `--propagate` names. For a limit that is left out, the node's own applies.
 fn propagated_limits(given: &Given) -> Result<SoftLimits, Fault> {
     let mut limits = SoftLimits::own();
     let list = given.get("propagate").unwrap_or_default();
@@ -142,14 +143,13 @@ pub fn unset(entries: &mut Vec<OsText>, name: impl AsRef<OsStr>) {
 
 pub fn set(entries: &mut Vec<OsText>, name: impl AsRef<OsStr>, value: impl AsRef<OsStr>) {
     unset(entries, &name);
-    entries.push(
-        [name.as_ref(), value.as_ref()]
-            .join("=".as_ref() as &OsStr)
-            .into(),
-    );
+    let mut entry = name.as_ref().to_owned();
+    entry.push("=");
+    entry.push(value);
+    entries.push(entry.into());
 }
 
-/// Where this command was found, so that the job finds srun beside it.
+/// The folder in which this command was found, so that the job finds srun beside it.
 fn own_folder() -> Option<PathBuf> {
     let called = std::env::args_os().next()?;
     let search = std::env::var_os("PATH").unwrap_or_default();

@@ -1,10 +1,13 @@
-//! From the options of sbatch, salloc and srun to a submission, and what a job then knows of itself.
+//! From the options of sbatch, salloc and srun to a submission, and what a job then knows of
+//! itself.
 
 pub mod allocation;
 pub mod dependency;
 pub mod directives;
 pub mod export;
+pub mod interactive;
 pub mod options;
+mod placement;
 pub mod plan;
 pub mod request;
 pub mod sites;

@@ -1,25 +1,41 @@
 //! The options of sbatch, salloc and srun.
 
-use crate::fault::Fault;
+use std::collections::HashSet;
+use std::ffi::OsString;
+use std::path::Path;
+use std::time::Duration;
+
+use weir_protocol::text::read_file;
+
+use crate::fault::{BAD_OPTION, Fault};
 use crate::getopt::{Given, Setting, Syntax};
 
-const USED: &str = "A/account= b/begin= D/chdir= M/clusters= cluster= comment= C/constraint= cpus-per-gpu= c/cpus-per-task=
-    d/dependency= m/distribution= x/exclude= exclusive? G/gpus= gpus-per-node= gpus-per-task= gres= H/hold J/job-name= mem= mem-per-cpu=
-    mem-per-gpu= mincpus= nice? w/nodelist= N/nodes= n/ntasks= ntasks-per-gpu= ntasks-per-node= tasks-per-node= O/overcommit
-    p/partition= Q/quiet signal= t/time= cores-per-socket= B/extra-node-info= gpu-bind= k/no-kill? sockets-per-node= spread-job
-    threads-per-core=";
-const IGNORED: &str = "acctg-freq= contiguous delay-boot= gpu-freq= gres-flags= hint= mail-type= mail-user= mcs-label= mem-bind=
-    ntasks-per-core= ntasks-per-socket= s/oversubscribe prefer= profile= q/qos= switches= time-min= use-min-nodes v/verbose
-    wait-all-nodes= wckey=";
-const REFUSED: &str = "bb= bbf= cluster-constraint= container= S/core-spec= cpu-freq= deadline= gid= gpus-per-socket= L/licenses=
-    network= F/nodefile= power= priority= reboot reservation= test-only thread-spec= tmp= uid=";
+/// Bounds a count of tasks, CPUs or nodes, so that sums and products of counts fit their types.
+const MAX_COUNT: u32 = 1 << 24;
+/// A file of host names that is larger is taken for a mistake, and not read into memory.
+const MAX_HOST_FILE_BYTES: usize = 1 << 20;
+
+// All three commands have the options of these lists. `Syntax` explains the notation.
+const USED: &str = "A/account= b/begin= D/chdir= M/clusters= cluster= comment= C/constraint=
+    cpus-per-gpu= c/cpus-per-task= d/dependency= m/distribution= x/exclude= exclusive? G/gpus=
+    gpus-per-node= gpus-per-task= gres= H/hold J/job-name= mem= mem-per-cpu= mem-per-gpu= mincpus=
+    nice? w/nodelist= N/nodes= n/ntasks= ntasks-per-gpu= ntasks-per-node= tasks-per-node=
+    O/overcommit p/partition= Q/quiet signal= t/time= cores-per-socket= B/extra-node-info= gpu-bind=
+    k/no-kill? sockets-per-node= spread-job threads-per-core=";
+const IGNORED: &str = "acctg-freq= contiguous delay-boot= gpu-freq= gres-flags= hint= mail-type=
+    mail-user= mcs-label= mem-bind= ntasks-per-core= ntasks-per-socket= s/oversubscribe prefer=
+    profile= q/qos= switches= time-min= use-min-nodes v/verbose wait-all-nodes= wckey=";
+const REFUSED: &str =
+    "bb= bbf= cluster-constraint= container= S/core-spec= cpu-freq= deadline= gid=
+    gpus-per-socket= L/licenses= network= F/nodefile= power= priority= reboot reservation= test-only
+    thread-spec= tmp= uid=";
 
 pub const SBATCH: Syntax = Syntax {
     command: "sbatch",
     used: &[
         USED,
-        "a/array= e/error= export= get-user-env? ignore-pbs i/input= kill-on-invalid-dep= no-requeue open-mode= o/output= parsable
-        propagate? requeue W/wait wrap=",
+        "a/array= e/error= export= get-user-env? ignore-pbs i/input= kill-on-invalid-dep= no-requeue
+         open-mode= o/output= parsable propagate? requeue W/wait wrap=",
     ],
     ignored: &[IGNORED, "cpu-bind="],
     refused: &[REFUSED, "batch= export-file="],
@@ -38,23 +54,28 @@ pub const SRUN: Syntax = Syntax {
     command: "srun",
     used: &[
         USED,
-        "e/error= export= I/immediate? i/input= jobid= K/kill-on-bad-exit? l/label mpi= open-mode= o/output= overlap pty
-        exact E/preserve-env propagate? quit-on-interrupt u/unbuffered whole W/wait=",
+        "e/error= export= I/immediate? i/input= jobid= K/kill-on-bad-exit? l/label mpi= open-mode=
+         o/output= overlap pty exact E/preserve-env propagate? quit-on-interrupt u/unbuffered whole
+         W/wait=",
     ],
     ignored: &[
         IGNORED,
-        "accel-bind= cpu-bind= cpu_bind= X/disable-status external-launcher get-user-env? msg-timeout= slurmd-debug= T/threads=",
+        "accel-bind= cpu-bind= cpu_bind= X/disable-status external-launcher get-user-env?
+         msg-timeout= slurmd-debug= T/threads=",
     ],
     refused: &[
         REFUSED,
-        "bcast? compress? epilog= het-group= multi-prog Z/no-allocate prolog= r/relative= resv-ports? task-epilog= task-prolog= x11?",
+        "bcast? compress? epilog= het-group= multi-prog Z/no-allocate prolog= r/relative=
+         resv-ports? task-epilog= task-prolog= x11?",
     ],
     stops_at_operand: true,
 };
 
+/// The three ways to ask for memory, which exclude each other.
 pub const MEMORY: [&str; 3] = ["mem", "mem-per-cpu", "mem-per-gpu"];
 
-/// One source may override another's way of asking for memory, but may not have two itself.
+/// Refuses two ways of asking for memory in one source of options. A later source, such as the
+/// command line, may still override an earlier one's way.
 pub fn one_memory(given: Given) -> Result<Given, Fault> {
     match MEMORY.iter().filter(|name| given.has(name)).count() {
         0 | 1 => Ok(given),
@@ -64,32 +85,32 @@ pub fn one_memory(given: Given) -> Result<Given, Fault> {
     }
 }
 
-/// With a fixed number of nodes and no count of tasks, Slurm runs a task for each socket, core and thread that was asked
-/// for. srun does so only if all three were.
+/// With a fixed number of nodes and no count of tasks, Slurm runs a task for each socket, core and
+/// thread that was asked for. srun does so only if all three were.
 pub fn with_tasks_for_sockets(mut given: Given, needs_all_three: bool) -> Result<Given, Fault> {
-    let is_counted = [
+    let task_counts = [
         "ntasks",
         "ntasks-per-node",
         "tasks-per-node",
         "ntasks-per-gpu",
         "gpus-per-task",
-    ]
-    .map(|name| given.has(name));
-    let nodes = node_count(&given)?.filter(|(least, most)| least == most);
-    let Some((nodes, _)) = nodes.filter(|_| !is_counted.contains(&true)) else {
-        return Ok(given);
+    ];
+    let has_task_count = task_counts.iter().any(|name| given.has(name));
+    let nodes = match node_count(&given)? {
+        Some((least, most)) if least == most && !has_task_count => least,
+        _ => return Ok(given),
     };
 
     let mut joined = given.get("extra-node-info").unwrap_or_default().split(':');
     let mut factors = Vec::new();
     for name in ["sockets-per-node", "cores-per-socket", "threads-per-core"] {
         // A part may be `*`, which asks for nothing, or a range, of which the least counts.
-        let text = given.get(name).or(joined.next()).unwrap_or_default();
-        factors.extend(
-            text.split('-')
-                .next()
-                .and_then(|least| least.parse::<u32>().ok()),
-        );
+        let joined_part = joined.next();
+        let text = given.get(name).or(joined_part).unwrap_or_default();
+        let (least, _) = crate::values::split_optional(text, '-');
+        if let Ok(factor) = least.parse::<u32>() {
+            factors.push(factor);
+        }
     }
     if factors.len() == 3 || (!factors.is_empty() && !needs_all_three) {
         let tasks = factors.into_iter().fold(nodes, u32::saturating_mul);
@@ -100,43 +121,56 @@ pub fn with_tasks_for_sockets(mut given: Given, needs_all_three: bool) -> Result
     Ok(given)
 }
 
-const MOST: u32 = 1 << 24;
-
+/// Reads the last of these options as a positive count.
 pub fn count(given: &Given, names: &[&str]) -> Result<Option<u32>, Fault> {
-    let read = |(name, text): (&str, &str)| {
-        let count = text.parse().ok().filter(|count| (1..=MOST).contains(count));
-        count.ok_or_else(|| Fault::error(format!("Invalid numeric value \"{text}\" for --{name}.")))
+    let Some((name, text)) = given.last_of(names) else {
+        return Ok(None);
     };
-    given.last_of(names).map(read).transpose()
+    match text.parse() {
+        Ok(count @ 1..=MAX_COUNT) => Ok(Some(count)),
+        _ => Err(Fault::error(format!(
+            "Invalid numeric value \"{text}\" for --{name}."
+        ))),
+    }
 }
 
-/// The least and the most, from `2` or `2-4`.
+/// Reads `--nodes`, which is `2` or `2-4`, as the least and the most.
 pub fn node_count(given: &Given) -> Result<Option<(u32, u32)>, Fault> {
-    let read = |text: &str| {
-        let (least, most) = text.split_once('-').unwrap_or((text, text));
-        let range = least
-            .parse()
-            .ok()
-            .zip(most.parse().ok())
-            .filter(|&(least, most)| 0 < least && least <= most && most <= MOST);
-        range.ok_or_else(|| {
-            Fault::error(format!("\"{text}\" is not a valid node count")).with_code(255)
-        })
+    let Some(text) = given.get("nodes") else {
+        return Ok(None);
     };
-    given.get("nodes").map(read).transpose()
+    let (least, most) = text.split_once('-').unwrap_or((text, text));
+    match (least.parse(), most.parse()) {
+        (Ok(least @ 1..), Ok(most @ ..=MAX_COUNT)) if least <= most => Ok(Some((least, most))),
+        _ => {
+            Err(Fault::error(format!("\"{text}\" is not a valid node count")).with_code(BAD_OPTION))
+        }
+    }
 }
 
+/// Reads an option that is a hostlist, or the path of a file that has one. Each host comes once.
 pub fn hosts(given: &Given, name: &str) -> Result<Vec<String>, Fault> {
-    let text = match given.get(name).unwrap_or_default() {
-        path if path.contains('/') => {
-            weir_protocol::text::read_file(given.bytes(name).unwrap_or_default().as_ref(), 1 << 20)?
-        }
-        list => list.into(),
+    let value = given.get(name).unwrap_or_default();
+    let list = if value.contains('/') {
+        let path = given.bytes(name).unwrap_or_default();
+        read_file(path.as_ref(), MAX_HOST_FILE_BYTES)?
+    } else {
+        value.into()
     };
-    let (mut hosts, mut seen) = (
-        crate::values::hosts::expand(&text).ok_or_else(|| Fault::invalid(name))?,
-        std::collections::HashSet::new(),
-    );
+    let mut hosts = crate::values::hosts::expand(&list).ok_or_else(|| Fault::invalid(name))?;
+    let mut seen = HashSet::new();
     hosts.retain(|host| seen.insert(host.clone()));
     Ok(hosts)
+}
+
+/// How long `--immediate` waits for room. As in Slurm, that is one second unless it says.
+pub fn immediate_timeout(given: &Given) -> Option<Duration> {
+    let seconds: u32 = given.get("immediate")?.parse().unwrap_or(1);
+    Some(Duration::from_secs(seconds.into()))
+}
+
+/// The default name of a job or a step that runs this program.
+pub fn program_name(program: &OsString) -> String {
+    let name = Path::new(program).file_name().unwrap_or_default();
+    name.to_string_lossy().into()
 }

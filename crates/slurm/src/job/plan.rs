@@ -1,25 +1,31 @@
-//! What a job was asked for in Slurm's terms. It is kept as the job's memo and is read by nodes of other releases, so a
-//! new field needs a default, and no field may change its form.
+//! What a job asked for, in Slurm's terms. These details are kept as the job's memo and are read by
+//! nodes of other releases, so a new field needs a default, and no field may change its name or its
+//! form.
 
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 use weir_protocol::Job;
 use weir_protocol::text::OsText;
+use weir_protocol::units::{CPU, MEM};
 
 use crate::values::patterns::{self, Values};
+use crate::values::{MIB, MILLIS_PER_UNIT};
 
+/// The partition is a tag and not part of the memo, since every user may see a job's tags.
 pub const PARTITION_TAG: &str = "partition";
 
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }
 
-/// A signal that comes some seconds before the time limit, or when the job is preempted.
+/// `--signal`: a signal that comes some seconds before the time limit, or when the job is
+/// preempted.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Warning {
     pub signal: u8,
     pub seconds: u64,
+    /// `B:`, which sends the signal to the batch script and not to the steps.
     pub is_for_script: bool,
 }
 
@@ -37,10 +43,10 @@ pub struct Files {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Plan {
     pub is_batch: bool,
-    /// For each node, how many tasks.
+    /// How many tasks each node has.
     pub tasks: Vec<u32>,
     pub cpus_on_node: u32,
-    /// These are set only if they were asked for. Memory is in MiB.
+    /// This field and the next five are set only if they were asked for. Memory is in MiB.
     pub ntasks: Option<u32>,
     pub ntasks_per_node: Option<u32>,
     pub cpus_per_task: Option<u32>,
@@ -55,36 +61,38 @@ pub struct Plan {
     pub submit_folder: OsText,
     pub submit_host: String,
     pub files: Files,
-    /// These are only shown.
+    /// This field and the rest are only shown, by squeue, sacct and scontrol.
     pub script: Option<String>,
     pub comment: Option<String>,
     pub dependency: Option<String>,
     pub constraint: Option<String>,
+    /// The hostlist of `--nodelist`.
     pub required: String,
+    /// The hostlist of `--exclude`.
     pub excluded: String,
 }
 
 impl Plan {
-    /// `None` for a job that came another way, or is another user's.
+    /// Returns `None` for a job that did not come from Slurm's commands, or is another user's.
     pub fn stored_in(job: &Job) -> Option<Self> {
         serde_json::from_str(&job.memo)
             .ok()
             .filter(|plan: &Self| !plan.tasks.is_empty())
     }
 
-    /// A job with no stored plan has what can be told without one.
+    /// The job's stored details, or else as much as the job itself tells.
     pub fn of(job: &Job) -> Self {
         Self::stored_in(job).unwrap_or_else(|| Self {
             tasks: vec![1; job.gang.unwrap_or(1) as usize],
-            cpus_on_node: job.resources.get(weir_protocol::units::CPU).div_ceil(1000) as u32,
-            mem_per_node: Some(job.resources.get(weir_protocol::units::MEM) >> 20)
-                .filter(|&size| size > 0),
+            cpus_on_node: job.resources.get(CPU).div_ceil(MILLIS_PER_UNIT) as u32,
+            mem_per_node: Some(job.resources.get(MEM) / MIB).filter(|&size| size > 0),
             folder: job.folder.clone(),
             ..Self::default()
         })
     }
 
-    /// What Slurm would need of a node, as it may spread a job's tasks thinner.
+    /// Slurm's `MinCPUsNode`. It may be less than Weir takes, as Slurm may spread a job's tasks
+    /// thinner.
     pub fn least_cpus(&self) -> u32 {
         match (self.ntasks, self.ntasks_per_node) {
             (Some(_), None) => self.cpus_per_task.unwrap_or(1),
@@ -106,15 +114,18 @@ impl Plan {
     }
 }
 
-/// As evenly as they go, or with `per_node`, filling each in turn while leaving the rest one each.
+/// Says how many tasks each node gets. They are spread evenly, or with `per_node` they fill each
+/// node in turn, while leaving one task for each later node.
 pub fn spread(tasks: u32, nodes: u32, per_node: Option<u32>) -> Vec<u32> {
+    let mut counts = Vec::new();
     let mut left = tasks;
-    let share = |later: u32| {
-        let count = per_node.map_or(left.div_ceil(later + 1), |most| {
-            most.min(left.saturating_sub(later))
-        });
+    for later_nodes in (0..nodes).rev() {
+        let count = match per_node {
+            Some(most) => most.min(left.saturating_sub(later_nodes)),
+            None => left.div_ceil(later_nodes + 1),
+        };
+        counts.push(count);
         left -= count;
-        count
-    };
-    (0..nodes).rev().map(share).collect()
+    }
+    counts
 }

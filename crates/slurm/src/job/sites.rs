@@ -4,35 +4,37 @@ use std::collections::BTreeSet;
 
 use weir_protocol::{Labels, Node};
 
-/// It has every node, unless some say that they are in it.
+/// The default partition has every node, unless some nodes are labelled as being in it.
 pub const DEFAULT_PARTITION: &str = "main";
+/// A node is in a partition by `partition=gpu`, or by `partition.gpu=yes`, which lets it be in
+/// several.
 pub const PARTITION_LABEL: &str = "partition";
-/// The value of a label whose key says it all.
+/// The value of a label whose key alone names a feature or a partition, as in `avx=yes`.
 pub const YES: &str = "yes";
+/// Bounds the recursion of the parser of `--constraint`, so that no input overflows the stack.
 const MAX_DEPTH: usize = 16;
 
-/// A label is `partition=gpu`, or for a node that is in several, `partition.gpu=yes`.
 fn partition_in<'a>((key, value): (&'a String, &'a String)) -> Option<&'a str> {
-    key.strip_prefix(PARTITION_LABEL).and_then(|rest| {
-        if rest.is_empty() {
-            Some(value.as_str())
-        } else {
-            rest.strip_prefix('.')
-        }
-    })
+    match key.strip_prefix(PARTITION_LABEL)? {
+        "" => Some(value),
+        rest => rest.strip_prefix('.'),
+    }
 }
 
-fn feature_in<'a>(label: (&'a String, &'a String)) -> Option<&'a str> {
-    partition_in(label)
-        .is_none()
-        .then_some(if label.1 == YES { label.0 } else { label.1 })
+/// Every label that is not a partition is a feature: `a100` for `gpu=a100`, and `avx` for
+/// `avx=yes`.
+fn feature_in<'a>((key, value): (&'a String, &'a String)) -> Option<&'a str> {
+    if partition_in((key, value)).is_some() {
+        return None;
+    }
+    Some(if value == YES { key } else { value })
 }
 
 pub fn features(node: &Node) -> Vec<&str> {
     node.labels.iter().filter_map(feature_in).collect()
 }
 
-/// Each with its nodes, the default first.
+/// Lists each partition with its nodes, the default partition first.
 pub fn partitions(nodes: &[Node]) -> Vec<(&str, Vec<&Node>)> {
     let named: BTreeSet<_> = nodes
         .iter()
@@ -55,7 +57,7 @@ pub fn partitions(nodes: &[Node]) -> Vec<(&str, Vec<&Node>)> {
         .collect()
 }
 
-/// What a node must be.
+/// What a job asks of a node's labels.
 #[derive(Debug)]
 pub enum Test<'a> {
     Partition(&'a str),
@@ -65,35 +67,37 @@ pub enum Test<'a> {
 }
 
 impl<'a> Test<'a> {
-    /// Features with `&`, `|` and parentheses.
+    /// Reads `--constraint`: features with `&`, `|` and parentheses.
     pub fn constraint(text: &'a str) -> Option<Self> {
         Self::nested(text, MAX_DEPTH)
     }
 
     fn nested(text: &'a str, depth: usize) -> Option<Self> {
-        let (text, depth) = (text.trim(), depth.checked_sub(1)?);
-        for (signs, join) in [("|", Self::Any as fn(_) -> _), ("&,", Self::All)] {
-            let mut open = 0;
-            let is_between = |c: char| {
-                open += i32::from("([".contains(c)) - i32::from(")]".contains(c));
-                open == 0 && signs.contains(c)
-            };
-            if let parts @ [_, _, ..] = &text.split(is_between).collect::<Vec<_>>()[..] {
-                return parts
-                    .iter()
-                    .map(|part| Self::nested(part, depth))
-                    .collect::<Option<_>>()
-                    .map(join);
-            }
+        let text = text.trim();
+        let depth = depth.checked_sub(1)?;
+        let parse_all = |parts: Vec<&'a str>| -> Option<Vec<Self>> {
+            parts
+                .into_iter()
+                .map(|part| Self::nested(part, depth))
+                .collect()
+        };
+        // `|` binds less tightly than `&`, so the text is split there first.
+        let alternatives = split_outside_brackets(text, "|");
+        if alternatives.len() > 1 {
+            return parse_all(alternatives).map(Self::Any);
         }
-        match text
+        let requirements = split_outside_brackets(text, "&,");
+        if requirements.len() > 1 {
+            return parse_all(requirements).map(Self::All);
+        }
+        if let Some(inner) = text
             .strip_prefix('(')
             .and_then(|text| text.strip_suffix(')'))
         {
-            Some(inner) => Self::nested(inner, depth),
-            None => (!text.is_empty() && !text.contains(['(', ')', '[', ']', '*']))
-                .then_some(Self::Feature(text)),
+            return Self::nested(inner, depth);
         }
+        let is_feature = !text.is_empty() && !text.contains(['(', ')', '[', ']', '*']);
+        is_feature.then_some(Self::Feature(text))
     }
 
     fn is_met_by(&self, label: (&String, &String)) -> bool {
@@ -109,37 +113,54 @@ impl<'a> Test<'a> {
 
     pub fn holds(&self, node: &Node) -> bool {
         match self {
-            Self::All(tests) => tests.iter().all(|test| test.holds(node)),
-            Self::Any(tests) => tests.iter().any(|test| test.holds(node)),
+            Self::All(parts) => parts.iter().all(|part| part.holds(node)),
+            Self::Any(parts) => parts.iter().any(|part| part.holds(node)),
             _ => node.labels.iter().any(|label| self.is_met_by(label)),
         }
     }
 
-    /// The labels that say the same on these nodes, if any do. They also hold for nodes that join later.
+    /// The labels that select the same of these nodes, if any do. Unlike a list of names, labels
+    /// also select nodes that join later.
     pub fn as_labels(&self, nodes: &[Node]) -> Option<Labels> {
         match self {
-            Self::All(tests) => tests.iter().try_fold(Labels::new(), |mut all, test| {
-                test.as_labels(nodes)?
-                    .into_iter()
-                    .all(|(key, value)| {
-                        all.insert(key, value.clone())
-                            .is_none_or(|other| other == value)
-                    })
-                    .then_some(all)
-            }),
-            Self::Any(tests) => tests.first().filter(|_| tests.len() == 1)?.as_labels(nodes),
-            _ => {
-                let met: BTreeSet<_> = nodes
-                    .iter()
-                    .flat_map(|node| &node.labels)
-                    .filter(|&label| self.is_met_by(label))
-                    .collect();
-                (met.len() == 1).then(|| {
-                    met.into_iter()
-                        .map(|(key, value)| (key.clone(), value.clone()))
-                        .collect()
-                })
+            Self::All(parts) => {
+                let mut all = Labels::new();
+                for part in parts {
+                    for (key, value) in part.as_labels(nodes)? {
+                        if all.get(&key).is_some_and(|other| *other != value) {
+                            return None;
+                        }
+                        all.insert(key, value);
+                    }
+                }
+                Some(all)
+            }
+            Self::Any(parts) => match &parts[..] {
+                [only] => only.as_labels(nodes),
+                _ => None,
+            },
+            Self::Partition(_) | Self::Feature(_) => {
+                let labels = nodes.iter().flat_map(|node| &node.labels);
+                let mut met = labels.filter(|&label| self.is_met_by(label));
+                let (key, value) = met.next()?;
+                if met.any(|other| other != (key, value)) {
+                    return None;
+                }
+                Some(Labels::from([(key.clone(), value.clone())]))
             }
         }
     }
+}
+
+fn split_outside_brackets<'a>(text: &'a str, separators: &str) -> Vec<&'a str> {
+    let mut depth = 0;
+    let is_separator = |c: char| {
+        match c {
+            '(' | '[' => depth += 1,
+            ')' | ']' => depth -= 1,
+            _ => {}
+        }
+        depth == 0 && separators.contains(c)
+    };
+    text.split(is_separator).collect()
 }

@@ -1,5 +1,5 @@
-//! How many nodes a job has, and what on each. Slurm packs tasks wherever they fit; here every node of a job has the
-//! same, so the fewest nodes are taken that some kind of node allows.
+//! How many nodes a job has, and what on each. Slurm packs tasks wherever they fit; here every node
+//! of a job has the same, so the fewest nodes are taken that some kind of node allows.
 
 use weir_protocol::limits::MAX_GANG;
 use weir_protocol::units::{CPU, GPU, MEM};
@@ -10,22 +10,25 @@ use super::plan::{Plan, spread};
 use crate::fault::Fault;
 use crate::getopt::Given;
 use crate::values::gpu_binding::GpuBinding;
-use crate::values::{self, Gres};
+use crate::values::{self, Gres, MIB, MILLIS_PER_UNIT};
 
+/// The options that say how large a job is, each under its own name.
 pub struct Size {
+    /// The least and the most.
     nodes: Option<(u32, u32)>,
     ntasks: Option<u32>,
-    per_node: Option<u32>,
+    ntasks_per_node: Option<u32>,
     cpus_per_task: Option<u32>,
     cpus_per_gpu: Option<u32>,
-    least_cpus: u32,
-    /// The option that asks for it, and MiB.
+    mincpus: u32,
+    /// The name of the option that asks for memory, and its value in MiB.
     memory: Option<(&'static str, u64)>,
-    /// For each node, for each task, and in all.
-    pub gres: Vec<Gres>,
+    /// For each node.
+    gres: Vec<Gres>,
     gpus_per_task: Option<Gres>,
+    /// For the whole job.
     gpus: Option<Gres>,
-    overcommits: bool,
+    overcommit: bool,
 }
 
 pub fn bad_gres() -> Fault {
@@ -40,7 +43,8 @@ pub fn gpu_option(given: &Given, name: &str) -> Result<Option<Gres>, Fault> {
         .transpose()
 }
 
-/// What each node must have. A resource that is named twice counts once, and `--gres` overrides `--gpus-per-node`.
+/// The generic resources that each node must have. One that is named twice counts once, and
+/// `--gres` overrides `--gpus-per-node`.
 pub fn gres_on_node(given: &Given) -> Result<Vec<Gres>, Fault> {
     let list = given
         .get("gres")
@@ -63,7 +67,8 @@ pub fn gres_on_node(given: &Given) -> Result<Vec<Gres>, Fault> {
 
 /// Refuses a `--distribution` that would put ranks on other nodes than `block` does.
 pub fn check_distribution(given: &Given) -> Result<(), Fault> {
-    // Its first part says which rank goes to which node. The rest is about sockets and cores.
+    // The first part of the value says which rank goes to which node. The rest is about sockets and
+    // cores.
     match given.get("distribution") {
         Some(text) if !matches!(text.split([':', ',']).next(), Some("block" | "*")) => {
             Err(Fault::unsupported(&format!("--distribution={text}")))
@@ -84,44 +89,56 @@ impl Size {
         let mut size = Self {
             nodes: node_count(given)?,
             ntasks: count(given, &["ntasks"])?,
-            per_node: count(given, &["ntasks-per-node", "tasks-per-node"])?,
+            ntasks_per_node: count(given, &["ntasks-per-node", "tasks-per-node"])?,
             cpus_per_task: count(given, &["cpus-per-task"])?,
             cpus_per_gpu: count(given, &["cpus-per-gpu"])?,
-            least_cpus: count(given, &["mincpus"])?.unwrap_or(1),
+            mincpus: count(given, &["mincpus"])?.unwrap_or(1),
             memory: memory.transpose()?,
             gres: gres_on_node(given)?,
             gpus_per_task: gpu_option(given, "gpus-per-task")?,
             gpus: gpu_option(given, "gpus")?,
-            overcommits: given.has("overcommit"),
+            overcommit: given.has("overcommit"),
         };
-        if let Some(per_gpu) = count(given, &["ntasks-per-gpu"])? {
-            match (
-                size.ntasks,
-                size.gpus_on_node(1, 1).min(u32::MAX.into()) as u32,
-            ) {
-                (Some(tasks), 0) => {
-                    size.gpus = Some(Gres {
-                        name: GPU.into(),
-                        kind: None,
-                        count: tasks.div_ceil(per_gpu),
-                    })
-                }
-                (None, gpus @ 1..) if size.gpus.is_some() => {
-                    size.ntasks = Some(gpus.saturating_mul(per_gpu))
-                }
-                (None, gpus @ 1..) => size.per_node = Some(gpus.saturating_mul(per_gpu)),
-                _ => {}
-            }
-        } else if let (None, None, Some(all), Some(each @ Gres { count: 1.., .. })) =
-            (size.ntasks, size.per_node, &size.gpus, &size.gpus_per_task)
-        {
-            size.ntasks = Some((all.count / each.count).max(1));
+        match count(given, &["ntasks-per-gpu"])? {
+            Some(tasks_per_gpu) => size.apply_tasks_per_gpu(tasks_per_gpu),
+            None => size.count_tasks_by_gpus(),
         }
         Ok(size)
     }
 
-    /// The types of GPU that it names.
-    pub fn kinds(&self) -> impl Iterator<Item = &str> {
+    /// `--ntasks-per-gpu` gives the GPUs of a job that counts tasks, or the tasks of one that
+    /// counts GPUs.
+    fn apply_tasks_per_gpu(&mut self, tasks_per_gpu: u32) {
+        let gpus = u32::try_from(self.gpus_on_node(1, 1)).unwrap_or(u32::MAX);
+        let implied_tasks = gpus.saturating_mul(tasks_per_gpu);
+        match (self.ntasks, gpus) {
+            (Some(tasks), 0) => {
+                self.gpus = Some(Gres {
+                    name: GPU.into(),
+                    kind: None,
+                    count: tasks.div_ceil(tasks_per_gpu),
+                });
+            }
+            (None, 1..) if self.gpus.is_some() => self.ntasks = Some(implied_tasks),
+            (None, 1..) => self.ntasks_per_node = Some(implied_tasks),
+            _ => {}
+        }
+    }
+
+    /// `--gpus` with `--gpus-per-task` gives the tasks of a job that does not count them.
+    fn count_tasks_by_gpus(&mut self) {
+        if self.ntasks.is_some() || self.ntasks_per_node.is_some() {
+            return;
+        }
+        if let (Some(all), Some(each)) = (&self.gpus, &self.gpus_per_task)
+            && each.count > 0
+        {
+            self.ntasks = Some((all.count / each.count).max(1));
+        }
+    }
+
+    /// The types of generic resource that the job names, such as `a100`.
+    pub fn gres_types(&self) -> impl Iterator<Item = &str> {
         self.gres
             .iter()
             .chain(&self.gpus_per_task)
@@ -129,47 +146,45 @@ impl Size {
             .filter_map(|gres| gres.kind.as_deref())
     }
 
+    /// Whether the job's size can be told only by looking at the cluster's nodes.
     pub fn depends_on_nodes(&self) -> bool {
         let (least, most) = self.node_range(0);
-        least < most || self.memory == Some(("mem", 0))
+        least < most || self.wants_all_memory()
     }
 
-    /// More nodes than tasks would have nothing to run.
+    /// `--mem=0` asks for all of a node's memory.
+    fn wants_all_memory(&self) -> bool {
+        self.memory == Some(("mem", 0))
+    }
+
+    /// The counts of tasks and nodes, if the job asks for more nodes than it has tasks to run on
+    /// them.
     pub fn surplus_nodes(&self) -> Option<(u32, u32)> {
-        self.ntasks
-            .zip(self.nodes)
-            .filter(|&(tasks, (least, _))| tasks < least)
-            .map(|(tasks, (least, _))| (tasks, least))
+        let tasks = self.ntasks?;
+        let (nodes, _) = self.nodes?;
+        (tasks < nodes).then_some((tasks, nodes))
     }
 
+    /// The least and the most nodes that the job may have. `named` is how many `--nodelist` has.
     fn node_range(&self, named: u32) -> (u32, u32) {
-        let needed = self
-            .ntasks
-            .zip(self.per_node)
-            .map_or(1, |(tasks, each)| tasks.div_ceil(each));
-        let most_useful = self
-            .ntasks
-            .or(self.gpus.as_ref().map(|gpus| gpus.count))
-            .unwrap_or(1);
-        let (least, most) = self.nodes.unwrap_or(if named > 0 {
-            (named, named)
-        } else {
-            (
-                1,
-                if self.per_node.is_some() {
-                    1
-                } else {
-                    most_useful
-                },
-            )
-        });
-        let least = least.max(needed).min(self.ntasks.unwrap_or(u32::MAX));
-        (
-            least,
-            most.min(self.ntasks.unwrap_or(u32::MAX))
-                .min(MAX_GANG)
-                .max(least),
-        )
+        let (least, most) = match self.nodes {
+            Some(range) => range,
+            None if named > 0 => (named, named),
+            None if self.ntasks_per_node.is_some() => (1, 1),
+            None => {
+                let gpus = self.gpus.as_ref().map(|gpus| gpus.count);
+                (1, self.ntasks.or(gpus).unwrap_or(1))
+            }
+        };
+        let needed = match (self.ntasks, self.ntasks_per_node) {
+            (Some(tasks), Some(each)) => tasks.div_ceil(each),
+            _ => 1,
+        };
+        // More nodes than tasks would have nothing to run.
+        let useful = self.ntasks.unwrap_or(u32::MAX);
+        let least = least.max(needed).min(useful);
+        let most = most.min(useful).min(MAX_GANG).max(least);
+        (least, most)
     }
 
     fn gpus_on_node(&self, tasks: u32, nodes: u32) -> u64 {
@@ -183,92 +198,100 @@ impl Size {
             .gpus_per_task
             .as_ref()
             .map_or(0, |each| u64::from(each.count) * u64::from(tasks));
-        u64::max(for_node, for_tasks).max(
-            self.gpus
-                .as_ref()
-                .map_or(0, |all| all.count.div_ceil(nodes).into()),
-        )
+        let share_of_all = self
+            .gpus
+            .as_ref()
+            .map_or(0, |all| all.count.div_ceil(nodes));
+        u64::max(for_node, for_tasks).max(share_of_all.into())
     }
 
     fn tasks(&self, nodes: u32) -> u32 {
         self.ntasks
-            .unwrap_or(self.per_node.unwrap_or(1).saturating_mul(nodes))
+            .unwrap_or(self.ntasks_per_node.unwrap_or(1).saturating_mul(nodes))
     }
 
-    /// What each of this many nodes must have. It is no less than `whole`, which is for a job that takes a node to itself.
+    /// What each of this many nodes must have. The result is no less than `whole`, which is what an
+    /// exclusive job takes.
     pub fn on_each(&self, nodes: u32, whole: &Resources) -> Resources {
-        let tasks = self.per_node.unwrap_or(self.tasks(nodes).div_ceil(nodes));
-        let gpus = self.gpus_on_node(tasks, nodes).max(whole.get(GPU) / 1000);
-        let for_tasks = u64::from(if self.overcommits { 1 } else { tasks })
-            * u64::from(self.cpus_per_task.unwrap_or(1));
-        let cpus = for_tasks
-            .max(gpus.saturating_mul(self.cpus_per_gpu.unwrap_or(0).into()))
-            .max(self.least_cpus.into())
-            .max(whole.get(CPU) / 1000);
-        let memory = self.memory.map(|(name, size)| {
-            size.saturating_mul(if name == "mem" {
-                1
-            } else if name == "mem-per-cpu" {
-                cpus
-            } else {
-                gpus
-            })
-        });
-        let others = self
-            .gres
-            .iter()
-            .map(|gres| (gres.name.clone(), u64::from(gres.count)));
-        let mut amounts: weir_protocol::Resources = Resources(
-            others
-                .chain([(CPU.into(), cpus), (GPU.into(), gpus)])
-                .map(|(name, count)| (name, count.saturating_mul(1000)))
-                .collect(),
-        );
-        amounts
-            .0
-            .extend(memory.map(|size| (MEM.into(), size.saturating_mul(1 << 20))));
-        amounts.0.extend(whole.0.clone());
-        amounts.0.retain(|_, amount| *amount > 0);
-        amounts
+        let tasks = self
+            .ntasks_per_node
+            .unwrap_or(self.tasks(nodes).div_ceil(nodes));
+        let gpus = self
+            .gpus_on_node(tasks, nodes)
+            .max(whole.get(GPU) / MILLIS_PER_UNIT);
+        let tasks_with_own_cpus = if self.overcommit { 1 } else { tasks };
+        let cpus_for_tasks =
+            u64::from(tasks_with_own_cpus) * u64::from(self.cpus_per_task.unwrap_or(1));
+        let cpus_for_gpus = gpus.saturating_mul(self.cpus_per_gpu.unwrap_or(0).into());
+        let cpus = cpus_for_tasks
+            .max(cpus_for_gpus)
+            .max(self.mincpus.into())
+            .max(whole.get(CPU) / MILLIS_PER_UNIT);
+
+        let mut amounts = Resources::default().0;
+        for gres in &self.gres {
+            amounts.insert(gres.name.clone(), u64::from(gres.count) * MILLIS_PER_UNIT);
+        }
+        amounts.insert(CPU.into(), cpus.saturating_mul(MILLIS_PER_UNIT));
+        amounts.insert(GPU.into(), gpus.saturating_mul(MILLIS_PER_UNIT));
+        if let Some((option, size)) = self.memory {
+            let times = match option {
+                "mem" => 1,
+                "mem-per-cpu" => cpus,
+                _ => gpus,
+            };
+            amounts.insert(MEM.into(), size.saturating_mul(times).saturating_mul(MIB));
+        }
+        amounts.extend(whole.0.clone());
+        amounts.retain(|_, amount| *amount > 0);
+        Resources(amounts)
     }
 
-    /// `named` is how many nodes were asked for by name.
+    /// The fewest nodes with which the job fits some kind of node. `named` is how many `--nodelist`
+    /// has.
     pub fn node_count(&self, named: u32, kinds: &[&Node]) -> u32 {
         let (least, most) = self.node_range(named);
-        let fits = |&nodes: &u32| {
-            kinds
-                .iter()
-                .any(|kind| fits(&self.on_each(nodes, &Resources::default()), kind))
+        let is_enough = |&nodes: &u32| {
+            let need = self.on_each(nodes, &Resources::default());
+            kinds.iter().any(|kind| fits(&need, kind))
         };
-        (least..=most).find(fits).unwrap_or(least)
+        (least..=most).find(is_enough).unwrap_or(least)
     }
 
-    /// For `--spread-job`: as many as it may have, of the `available` nodes.
+    /// For `--spread-job`: as many of the `available` nodes as the job may have.
     pub fn widest_node_count(&self, named: u32, available: u32) -> u32 {
         let (least, most) = self.node_range(named);
         available.clamp(least, most)
     }
 
-    /// `--mem=0` asks for all that the smallest of the nodes has.
+    /// Records the job's size in its details. With `--mem=0`, this also adds to `each` all the
+    /// memory of the smallest node that fits.
     pub fn fill_in(&self, plan: &mut Plan, nodes: u32, each: &mut Resources, kinds: &[&Node]) {
-        if self.memory == Some(("mem", 0)) {
+        if self.wants_all_memory() {
             let smallest = kinds
                 .iter()
                 .filter(|kind| fits(each, kind))
                 .map(|kind| kind.resources.get(MEM))
                 .min();
-            each.0.extend(smallest.map(|size| (MEM.into(), size)));
+            if let Some(size) = smallest {
+                each.0.insert(MEM.into(), size);
+            }
         }
         let asked = |option| {
             self.memory
                 .filter(|&(name, _)| name == option)
                 .map(|(_, size)| size)
         };
-        plan.tasks = spread(self.tasks(nodes), nodes, self.per_node);
-        plan.cpus_on_node = (each.get(CPU) / 1000).min(u32::MAX.into()) as u32;
-        plan.ntasks = self.ntasks.or(self.per_node).map(|_| self.tasks(nodes));
-        (plan.ntasks_per_node, plan.cpus_per_task) = (self.per_node, self.cpus_per_task);
-        (plan.mem_per_node, plan.mem_per_cpu) = (asked("mem"), asked("mem-per-cpu"));
+        plan.tasks = spread(self.tasks(nodes), nodes, self.ntasks_per_node);
+        plan.cpus_on_node = (each.get(CPU) / MILLIS_PER_UNIT).min(u32::MAX.into()) as u32;
+        plan.ntasks = self
+            .ntasks
+            .or(self.ntasks_per_node)
+            .map(|_| self.tasks(nodes));
+        plan.ntasks_per_node = self.ntasks_per_node;
+        plan.cpus_per_task = self.cpus_per_task;
+        plan.mem_per_node = asked("mem");
+        plan.mem_per_cpu = asked("mem-per-cpu");
         plan.gpus_per_task = self.gpus_per_task.as_ref().map(|each| each.count);
     }
 }

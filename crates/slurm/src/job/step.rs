@@ -1,5 +1,6 @@
 //! Which of an allocation's nodes a step uses, and what on each.
 
+use weir_protocol::agent::STEP_VARIABLE;
 use weir_protocol::text::OsText;
 use weir_protocol::units::{CPU, GPU};
 use weir_protocol::{
@@ -7,41 +8,47 @@ use weir_protocol::{
 };
 
 use super::allocation::Allocation;
-use super::options::{count, hosts, node_count};
-use super::plan::{Files, spread};
+use super::options::{count, hosts, node_count, program_name};
+use super::plan::spread;
 use super::size::check_distribution;
 use super::step_gpus::{StepGpus, asked_on_node};
 use super::{export, request, variables};
-use crate::commands::salloc::program_name;
+use crate::values::MILLIS_PER_UNIT;
+
 use crate::fault::Fault;
 use crate::getopt::Given;
 use crate::node::step::{self, Orders};
 use crate::node::{ORDERS, PROGRAM};
 use crate::values::gpu_binding::GpuBinding;
 
+/// Slurm has two names for this option.
 const TASKS_PER_NODE: [&str; 2] = ["ntasks-per-node", "tasks-per-node"];
 
 pub struct Step {
     pub orders: Orders,
-    /// For each of its nodes, which of the allocation's that is. `None` is whichever has room.
-    places: Vec<Option<u32>>,
+    /// For each of the step's nodes, its index among the allocation's. `None` is whichever has
+    /// room.
+    node_indices: Vec<Option<u32>>,
     environment: Vec<OsText>,
     gpus: StepGpus,
+    /// Whether the step runs beside others, and so reserves none of the job's CPUs and GPUs.
     overlaps: bool,
 }
 
 /// Where a step's tasks run.
 struct Layout {
-    /// Indices into the allocation's nodes, and the tasks on each.
-    places: Vec<usize>,
+    /// The step's nodes, as indices into the allocation's.
+    node_indices: Vec<usize>,
+    /// How many tasks each of them has.
     tasks: Vec<u32>,
-    /// It has one node, and any of the job's will do.
+    /// The step has one node, and any of the job's will do.
     is_anywhere: bool,
-    /// The count of tasks is the job's own, and so has room whatever CPUs they have.
+    /// The count of tasks is the job's own, so the tasks have room whatever CPUs they have.
     is_jobs_own: bool,
 }
 
-fn refuse(allocation: &Allocation, cause: &str) -> Fault {
+/// Slurm's words for refusing a step.
+pub fn refuse(allocation: &Allocation, cause: &str) -> Fault {
     Fault::error(format!(
         "Unable to create step for job {}: {cause}",
         allocation.raw_id()
@@ -53,18 +60,19 @@ impl Layout {
         let plan = &allocation.plan;
         let required = hosts(size, "nodelist")?;
         let excluded = hosts(size, "exclude")?;
-        let mut places: Vec<_> = (0..allocation.nodes.len())
-            .filter(|&place| !excluded.contains(&allocation.nodes[place]))
+        let mut node_indices: Vec<_> = (0..allocation.nodes.len())
+            .filter(|&index| !excluded.contains(&allocation.nodes[index]))
             .collect();
-        places.sort_by_key(|&place| !required.contains(&allocation.nodes[place]));
-        if places.is_empty() || required.iter().any(|name| !allocation.nodes.contains(name)) {
+        node_indices.sort_by_key(|&index| !required.contains(&allocation.nodes[index]));
+        if node_indices.is_empty() || required.iter().any(|name| !allocation.nodes.contains(name)) {
             return Err(refuse(
                 allocation,
                 "Requested node configuration is not available",
             ));
         }
 
-        // A step has all of the job's nodes unless it counts fewer. Naming some only says that they are among its own.
+        // A step has all of the job's nodes unless it counts fewer. Naming some only says that they
+        // are among its own.
         let ntasks = count(size, &["ntasks"])?;
         let per_node = count(size, &TASKS_PER_NODE)?;
         let by_tasks = ntasks
@@ -72,37 +80,40 @@ impl Layout {
             .map(|(tasks, each)| tasks.div_ceil(each));
         let asked = node_count(size)?.map(|(least, _)| least).or(by_tasks);
         let nodes = asked
-            .unwrap_or(places.len() as u32)
+            .unwrap_or(node_indices.len() as u32)
             .min(ntasks.unwrap_or(u32::MAX));
-        if nodes as usize > places.len() {
+        if nodes as usize > node_indices.len() {
             return Err(Fault::error(format!(
                 "Only allocated {} nodes asked for {nodes}",
-                places.len()
+                node_indices.len()
             )));
         }
         let is_anywhere = nodes == 1
-            && places.len() == allocation.nodes.len()
-            && places.len() > 1
+            && node_indices.len() == allocation.nodes.len()
+            && node_indices.len() > 1
             && required.is_empty();
-        places.truncate(nodes as usize);
-        places.sort_unstable();
+        node_indices.truncate(nodes as usize);
+        node_indices.sort_unstable();
 
-        let has_all_nodes = places.len() == allocation.nodes.len();
-        let by_gpus = count(size, &["ntasks-per-gpu"])?.zip(asked_on_node(size, nodes)?);
-        let per_node =
-            per_node.or(by_gpus.map(|(sharers, gpus)| sharers.saturating_mul(gpus).max(1)));
+        let has_all_nodes = node_indices.len() == allocation.nodes.len();
+        let tasks_per_gpu = count(size, &["ntasks-per-gpu"])?;
+        let gpus = asked_on_node(size, nodes)?;
+        let by_gpus = tasks_per_gpu
+            .zip(gpus)
+            .map(|(each, gpus)| each.saturating_mul(gpus).max(1));
+        let per_node = per_node.or(by_gpus);
         let total = ntasks.or(per_node.map(|each| each.saturating_mul(nodes)));
         let tasks = match (total, plan.ntasks, own_cpus) {
             (Some(tasks), ..) => spread(tasks, nodes, per_node),
             (None, Some(_), _) if has_all_nodes => plan.tasks.clone(),
             // As in Slurm, fewer nodes do not mean fewer tasks.
             (None, Some(tasks), _) => spread(tasks, nodes, None),
-            (None, None, Some(cpus)) => vec![(plan.cpus_on_node / cpus).max(1); places.len()],
-            (None, None, None) => vec![1; places.len()],
+            (None, None, Some(cpus)) => vec![(plan.cpus_on_node / cpus).max(1); node_indices.len()],
+            (None, None, None) => vec![1; node_indices.len()],
         };
         let is_jobs_own = total.is_none() && has_all_nodes && own_cpus.is_none();
         Ok(Self {
-            places,
+            node_indices,
             tasks,
             is_anywhere,
             is_jobs_own,
@@ -120,10 +131,11 @@ fn with_changed_counts(allocation: &Allocation, given: &Given) -> Result<Given, 
     if given.last_of(&TASKS_PER_NODE).is_some() {
         counts.options.retain(|setting| setting.name != "ntasks");
     }
-    Ok(counts.then(given.clone()))
+    Ok(counts.overridden_by(given.clone()))
 }
 
-/// In place of a file, `--input`, `--output` and `--error` take `all`, or the one task whose stream is srun's.
+/// In place of a file, `--input`, `--output` and `--error` take `all`, or the one task whose stream
+/// is srun's. This removes either from the pattern, and returns that task.
 fn take_only_task(pattern: &mut Option<OsText>, tasks: u32) -> Option<u32> {
     let word = pattern.as_ref()?.lossy();
     let task = word.parse().ok().filter(|&task| task < tasks);
@@ -134,7 +146,7 @@ fn take_only_task(pattern: &mut Option<OsText>, tasks: u32) -> Option<u32> {
 }
 
 impl Step {
-    /// `is_whole` says that the allocation was made for it, by the same options.
+    /// `is_whole` says that the allocation was made for this step, by the same options.
     pub fn new(allocation: Allocation, given: &Given, is_whole: bool) -> Result<Self, Fault> {
         let plan = &allocation.plan;
         let size = if is_whole {
@@ -152,18 +164,19 @@ impl Step {
         }
         let own_cpus = count(given, &["cpus-per-task"])?;
         let Layout {
-            places,
+            node_indices,
             tasks,
             is_anywhere,
             is_jobs_own,
         } = Layout::new(&allocation, &size, own_cpus)?;
-        let most = tasks.iter().copied().max().unwrap_or(1);
+        let most_tasks = tasks.iter().copied().max().unwrap_or(1);
         // With one node, or one task on each, every distribution is the same.
-        if tasks.len() > 1 && most > 1 {
+        if tasks.len() > 1 && most_tasks > 1 {
             check_distribution(given)?;
         }
 
-        let fits = |each: &u32| u64::from(*each) * u64::from(most) <= plan.cpus_on_node.into();
+        let fits =
+            |each: &u32| u64::from(*each) * u64::from(most_tasks) <= plan.cpus_on_node.into();
         let cpus_per_task = own_cpus.or(plan.cpus_per_task.filter(fits));
         if !fits(&cpus_per_task.unwrap_or(1)) && !given.has("overcommit") && !is_jobs_own {
             return Err(refuse(
@@ -173,7 +186,7 @@ impl Step {
         }
         let gpus = StepGpus::new(&allocation, given, &tasks, is_whole)?;
         if gpus
-            .for_tasks(most)
+            .for_tasks(most_tasks)
             .is_some_and(|gpus| gpus > allocation.gpus_on_node)
         {
             return Err(refuse(
@@ -188,21 +201,28 @@ impl Step {
         }
         let total = tasks.iter().sum();
         let mut files = request::files(given)?;
-        let only_reader =
-            take_only_task(&mut files.input, u32::MAX).or(given.has("pty").then_some(0));
+        let named_reader = take_only_task(&mut files.input, u32::MAX);
+        let only_reader = named_reader.or(given.has("pty").then_some(0));
+        if only_reader.is_some() {
+            files.input = None;
+        }
         let only_output = take_only_task(&mut files.output, total);
         let only_error = if files.error.is_some() {
             take_only_task(&mut files.error, total)
         } else {
             only_output
         };
-        let named_nodes = places
-            .iter()
-            .filter(|_| !is_anywhere)
-            .map(|&place| allocation.nodes[place].clone());
+        let mut named_nodes = Vec::new();
+        if !is_anywhere {
+            named_nodes.extend(
+                node_indices
+                    .iter()
+                    .map(|&index| allocation.nodes[index].clone()),
+            );
+        }
         let is_exact = own_cpus.is_some() || given.has("exact") || given.has("exclusive");
         let orders = Orders {
-            nodes: named_nodes.collect(),
+            nodes: named_nodes,
             tasks,
             node_number: 0,
             cpus_per_task,
@@ -210,10 +230,7 @@ impl Step {
                 .per_task
                 .filter(|&each| gpus.binding == Some(GpuBinding::PerTask(each))),
             folder: request::folder(given.bytes("chdir"))?,
-            files: Files {
-                input: files.input.filter(|_| only_reader.is_none()),
-                ..files
-            },
+            files,
             only_reader,
             labels: given.has("label"),
             stops_at_failure: given
@@ -236,22 +253,23 @@ impl Step {
         };
         let overlaps = given.has("overlap")
             || given.has("overcommit")
-            || std::env::var_os(weir_protocol::agent::STEP_VARIABLE).is_some();
-        let places = places
+            || std::env::var_os(STEP_VARIABLE).is_some();
+        let node_indices = node_indices
             .into_iter()
-            .map(|place| (!is_anywhere).then_some(place as u32))
+            .map(|index| (!is_anywhere).then_some(index as u32))
             .collect();
         Ok(Self {
             orders,
-            places,
+            node_indices,
             environment,
             gpus,
             overlaps,
         })
     }
 
-    /// The job for one of its nodes. The first is given the step's number. Each starts after the `previous`, as two
-    /// steps that each took a node that the other needs might wait for ever.
+    /// The job that runs the step on one of its nodes. The manager gives the first of them the
+    /// step's number. Each starts after the `previous`, as two steps that each took a node that the
+    /// other needs might wait for ever.
     pub fn submission(
         &self,
         node_number: usize,
@@ -271,17 +289,25 @@ impl Step {
         export::set(
             &mut environment,
             ORDERS,
-            serde_json::to_string(&orders).expect("it is plain text"),
+            serde_json::to_string(&orders).expect("the launch is plain data"),
         );
         let cpus = if given.has("whole") {
             allocation.plan.cpus_on_node
         } else {
             orders.cpus_of_tasks()
         };
-        let taken = [(CPU, cpus), (GPU, gpus.unwrap_or(0))]
-            .into_iter()
-            .filter(|_| !self.overlaps)
-            .map(|(name, count)| (name.to_owned(), u64::from(count) * 1000));
+        let mut resources = Resources::default();
+        if !self.overlaps {
+            for (name, count) in [(CPU, cpus), (GPU, gpus.unwrap_or(0))] {
+                resources
+                    .0
+                    .insert(name.into(), u64::from(count) * MILLIS_PER_UNIT);
+            }
+        }
+        let host_task = match allocation.array {
+            Some(_) => Some(allocation.index),
+            None => self.node_indices[node_number],
+        };
         let program: Vec<OsText> = given.operands.iter().cloned().map(Into::into).collect();
         Ok(Submission {
             run: Run {
@@ -305,14 +331,11 @@ impl Step {
                 .get("job-name")
                 .map(String::from)
                 .or(given.operands.first().map(program_name)),
-            resources: Resources(taken.collect()),
+            resources,
             attached: true,
             within: Some(Within {
                 job: allocation.id,
-                task: allocation
-                    .array
-                    .as_ref()
-                    .map_or(self.places[node_number], |_| Some(allocation.index)),
+                task: host_task,
                 step: number,
             }),
             gate: previous.filter(|_| !self.overlaps).map(|job| Gate {
@@ -323,6 +346,7 @@ impl Step {
                 }],
                 ..Gate::default()
             }),
+            // sacct reads the count of tasks from the memo.
             memo: tasks.to_string(),
             ..Submission::default()
         })

@@ -17,7 +17,7 @@ pub struct StepGpus {
     pub binding: Option<GpuBinding>,
 }
 
-/// What options ask for on each of this many nodes.
+/// How many GPUs the options ask for on each of this many nodes.
 pub fn asked_on_node(given: &Given, nodes: u32) -> Result<Option<u32>, Fault> {
     if given
         .get("gres")
@@ -29,11 +29,17 @@ pub fn asked_on_node(given: &Given, nodes: u32) -> Result<Option<u32>, Fault> {
         .into_iter()
         .find(|gres| gres.name == GPU)
         .map(|gres| gres.count);
-    Ok(listed.or(gpu_option(given, "gpus")?.map(|all| all.count.div_ceil(nodes))))
+    let share_of_all = gpu_option(given, "gpus")?.map(|all| all.count.div_ceil(nodes));
+    Ok(listed.or(share_of_all))
+}
+
+fn asked_per_task(given: &Given) -> Result<Option<u32>, Fault> {
+    Ok(gpu_option(given, "gpus-per-task")?.map(|each| each.count))
 }
 
 impl StepGpus {
-    /// `tasks` has the count for each of the step's nodes. `is_whole` says that the same options made the allocation.
+    /// `tasks` has the count for each of the step's nodes. `is_whole` says that the same options
+    /// made the allocation.
     pub fn new(
         allocation: &Allocation,
         given: &Given,
@@ -43,8 +49,7 @@ impl StepGpus {
         let nodes = tasks.len() as u32;
         let most_tasks = tasks.iter().copied().max().unwrap_or(1);
         let inherited = variables::inherited_gpu_options()?;
-        let each =
-            |given| Ok::<_, Fault>(gpu_option(given, "gpus-per-task")?.map(|each| each.count));
+
         let own_tasks_per_gpu = count(given, &["ntasks-per-gpu"])?;
 
         let mut on_node = if is_whole {
@@ -52,11 +57,12 @@ impl StepGpus {
         } else {
             asked_on_node(given, nodes)?
         };
-        let mut per_task = each(given)?;
+        let mut per_task = asked_per_task(given)?;
         if on_node.is_none() && per_task.is_none() && !is_whole {
-            // A variable that only repeats what the whole job has leaves its steps free to share that.
+            // A variable that only repeats what the whole job has leaves its steps free to share
+            // that.
             let fits = |each: &u32| each.saturating_mul(most_tasks) <= allocation.gpus_on_node;
-            per_task = each(&inherited)?
+            per_task = asked_per_task(&inherited)?
                 .or(allocation.plan.gpus_per_task)
                 .filter(fits);
             on_node = match own_tasks_per_gpu {
@@ -78,7 +84,7 @@ impl StepGpus {
         })
     }
 
-    /// On a node with this many of its tasks.
+    /// How many GPUs the step has on a node with this many of its tasks.
     pub fn for_tasks(&self, tasks: u32) -> Option<u32> {
         self.on_node
             .max(self.per_task.map(|each| each.saturating_mul(tasks)))

@@ -1,5 +1,6 @@
-//! The variables that stand for options: those that sbatch, salloc and srun read, and those in which a job repeats its
-//! options for its script and its steps. Those that describe the allocation are in [`super::allocation`].
+//! The variables that stand for options: those that sbatch, salloc and srun read, and those in
+//! which a job repeats its options for its script and its steps. Those that describe the allocation
+//! are in [`super::allocation`].
 
 use weir_protocol::agent::STEP_VARIABLE;
 use weir_protocol::text::OsText;
@@ -11,29 +12,34 @@ use crate::fault::Fault;
 use crate::getopt::{Given, Syntax};
 use crate::values;
 
-/// Words such as `TIMELIMIT:time`, each of which follows `SBATCH_`, `SALLOC_` or, for srun, `SLURM_`.
-const OF_A_NEW_JOB: &str = "ACCOUNT:account ARRAY_INX:array BATCH:batch BURST_BUFFER:bb CLUSTERS:clusters
-    CONSTRAINT:constraint CONTAINER:container CORE_SPEC:core-spec CPUS_PER_GPU:cpus-per-gpu DISTRIBUTION:distribution
-    EXCLUSIVE:exclusive GPUS:gpus GPUS_PER_NODE:gpus-per-node GPUS_PER_TASK:gpus-per-task GRES:gres IMMEDIATE:immediate
-    JOB_NAME:job-name MEM_PER_CPU:mem-per-cpu MEM_PER_GPU:mem-per-gpu MEM_PER_NODE:mem NETWORK:network NO_KILL:no-kill
-    PARTITION:partition POWER:power QOS:qos RESERVATION:reservation SIGNAL:signal SPREAD_JOB:spread-job
-    THREAD_SPEC:thread-spec THREADS_PER_CORE:threads-per-core";
+/// The variables that stand for a new job's options. In a word such as `TIMELIMIT:time`, the
+/// variable's name follows `SBATCH_`, `SALLOC_` or, for srun, `SLURM_`.
+const OF_A_NEW_JOB: &str = "ACCOUNT:account ARRAY_INX:array BATCH:batch BURST_BUFFER:bb
+    CLUSTERS:clusters CONSTRAINT:constraint CONTAINER:container CORE_SPEC:core-spec
+    CPUS_PER_GPU:cpus-per-gpu DISTRIBUTION:distribution EXCLUSIVE:exclusive GPUS:gpus
+    GPUS_PER_NODE:gpus-per-node GPUS_PER_TASK:gpus-per-task GRES:gres IMMEDIATE:immediate
+    JOB_NAME:job-name MEM_PER_CPU:mem-per-cpu MEM_PER_GPU:mem-per-gpu MEM_PER_NODE:mem
+    NETWORK:network NO_KILL:no-kill PARTITION:partition POWER:power QOS:qos RESERVATION:reservation
+    SIGNAL:signal SPREAD_JOB:spread-job THREAD_SPEC:thread-spec THREADS_PER_CORE:threads-per-core";
 /// srun reads these inside a job too.
 const OF_ANY_COMMAND: &str =
     "GPU_BIND:gpu-bind OPEN_MODE:open-mode OVERCOMMIT:overcommit TIMELIMIT:time";
+/// srun lacks these, or has other names for them.
 const OF_SBATCH_AND_SALLOC: &str =
     "ERROR:error EXPORT:export GET_USER_ENV:get-user-env IGNORE_PBS:ignore-pbs INPUT:input
     KILL_CMD:kill-command NO_REQUEUE:no-requeue OUTPUT:output REQUEUE:requeue WAIT:wait";
+/// Only srun reads these, after `SLURM_`.
 const OF_A_STEP: &str =
     "BCAST:bcast CPU_FREQ_REQ:cpu-freq DISTRIBUTION:distribution EPILOG:epilog EXACT:exact
-    KILL_BAD_EXIT:kill-on-bad-exit LABELIO:label MPI_TYPE:mpi OVERLAP:overlap PROLOG:prolog REMOTE_CWD:chdir
-    RESV_PORTS:resv-ports STDERRMODE:error STDINMODE:input STDOUTMODE:output TASK_EPILOG:task-epilog
-    TASK_PROLOG:task-prolog UNBUFFEREDIO:unbuffered WAIT:wait WORKING_DIR:chdir";
-/// Of two names for one option, the later wins.
+     KILL_BAD_EXIT:kill-on-bad-exit LABELIO:label MPI_TYPE:mpi OVERLAP:overlap PROLOG:prolog
+     REMOTE_CWD:chdir RESV_PORTS:resv-ports STDERRMODE:error STDINMODE:input STDOUTMODE:output
+     TASK_EPILOG:task-epilog TASK_PROLOG:task-prolog UNBUFFEREDIO:unbuffered WAIT:wait
+     WORKING_DIR:chdir";
+/// The counts of nodes and tasks. Of two names for one option, the later wins.
 const OF_TASK_COUNTS: &str =
     "NNODES:nodes JOB_NUM_NODES:nodes NPROCS:ntasks NTASKS:ntasks NTASKS_PER_NODE:ntasks-per-node";
 
-/// Each is set to the value of its option, if that was given.
+/// A job sets each of these variables to the value of its option, if that was given.
 const REPEATED: [(&str, &str); 12] = [
     ("SLURM_CPUS_PER_GPU", "cpus-per-gpu"),
     ("SLURM_DISTRIBUTION", "distribution"),
@@ -67,22 +73,22 @@ const OF_A_PROCESS: [&str; 14] = [
     "SLURM_TASK_PID",
 ];
 
-/// For sbatch and salloc.
+/// The options that the environment gives to sbatch or salloc.
 pub fn options_of_a_job(syntax: &Syntax, prefix: &str) -> Result<Given, Fault> {
     let own = syntax.environment(
         prefix,
         &[OF_A_NEW_JOB, OF_ANY_COMMAND, OF_SBATCH_AND_SALLOC].join(" "),
     )?;
-    Ok(syntax
-        .environment("SLURM_", "CLUSTERS:clusters")?
-        .then(one_memory(own)?))
+    let shared = syntax.environment("SLURM_", "CLUSTERS:clusters")?;
+    Ok(shared.overridden_by(one_memory(own)?))
 }
 
-/// For srun, wherever it runs.
+/// The options that the environment gives to srun, inside a job or outside.
 pub fn options_of_srun() -> Result<Given, Fault> {
     let mut inherited = SRUN.environment("SLURM_", "EXPORT_ENV:export")?;
     if export::is_all(&inherited) {
-        // The values that it lists are in the environment already, and the script may have changed them since.
+        // The values that `--export` lists are in the environment already, and the script may have
+        // changed them since.
         inherited = Given::default();
     }
     let shared = SRUN.environment("SLURM_", &[OF_ANY_COMMAND, OF_A_STEP].join(" "))?;
@@ -90,10 +96,10 @@ pub fn options_of_srun() -> Result<Given, Fault> {
         "SRUN_",
         "CONTAINER:container CPUS_PER_TASK:cpus-per-task EXPORT_ENV:export",
     )?;
-    Ok(inherited.then(shared).then(own))
+    Ok(inherited.overridden_by(shared).overridden_by(own))
 }
 
-/// For an srun that makes a job of its own.
+/// The further options that the environment gives to an srun that makes a job of its own.
 pub fn options_of_sruns_job() -> Result<Given, Fault> {
     let more = "DEPENDENCY:dependency NTASKS_PER_GPU:ntasks-per-gpu";
     SRUN.environment("SLURM_", &[OF_A_NEW_JOB, OF_TASK_COUNTS, more].join(" "))
@@ -148,7 +154,8 @@ pub fn of_a_new_job(given: &Given) -> Variables {
             given.get("overcommit").and_then(|_| set(1)),
         ),
     ]);
-    // Inside a job, one that is set repeats that job's option. Outside, the user has set it for the steps.
+    // Inside a job, a variable that is set repeats that job's option, and must go. Outside, the
+    // user has set it for the steps.
     let is_inside_a_job = ["SLURM_JOB_ID", "WEIR_JOB"]
         .iter()
         .any(|name| std::env::var_os(name).is_some());
@@ -166,6 +173,7 @@ pub fn apply(entries: &mut Vec<OsText>, variables: Variables) {
     }
 }
 
+/// The environment with which a batch script is submitted.
 pub fn for_script(given: &Given) -> Result<Vec<OsText>, Fault> {
     let mut entries = export::environment(given)?;
     apply(&mut entries, of_a_new_job(given));

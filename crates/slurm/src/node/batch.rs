@@ -1,4 +1,5 @@
-//! The command of a Slurm job. On the first node it runs the script; on the others it holds the room for steps.
+//! The wrapper of a Slurm job. On the first node it runs the script; on the others it holds the
+//! room for steps.
 
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
@@ -27,15 +28,21 @@ use crate::job::plan::{Files, PARTITION_TAG, Plan};
 use crate::report::records;
 use crate::values::time;
 
+/// The first argument of `weir` when it is this wrapper. Stored jobs have it, so it cannot change.
 pub const WORD: &str = "slurm-job";
 /// The exit code that Slurm records for a script whose interpreter cannot be run.
 const BAD_INTERPRETER: u8 = 2;
-/// The supervisor's clock started a moment before ours, so its time limit comes a little earlier.
+/// The supervisor's clock started a moment before the wrapper's, so its time limit comes a little
+/// earlier.
 const CLOCK_MARGIN: Duration = Duration::from_secs(1);
 
+/// A script is split over several variables, each with room left for its name.
+const SCRIPT_PART_BYTES: usize = MAX_ARGUMENT_BYTES - 64;
+
+/// What the submitting command tells the wrapper, as JSON.
 #[derive(Serialize, Deserialize)]
-struct Orders {
-    /// Without what only the node knows.
+struct BatchLaunch {
+    /// The allocation, without what only the node knows.
     allocation: Allocation,
     time_limit: Option<f64>,
 }
@@ -44,46 +51,40 @@ fn script_variable(number: usize) -> String {
     format!("{ORDERS}_{number}")
 }
 
+/// Puts what the wrapper needs, with the script, into the job's environment.
 pub fn prepare(job: &mut Submission, plan: &Plan, script: Option<&[u8]>) {
-    let (name, partition) = (
-        job.name.clone().unwrap_or_default(),
-        job.tags.get(PARTITION_TAG).cloned(),
-    );
     let allocation = Allocation {
-        name,
-        partition,
+        name: job.name.clone().unwrap_or_default(),
+        partition: job.tags.get(PARTITION_TAG).cloned(),
         array: job.array.clone(),
         plan: plan.clone(),
         ..Allocation::default()
     };
-    let orders = serde_json::to_string(&Orders {
+    let launch = BatchLaunch {
         allocation,
         time_limit: job.run.time_limit,
-    })
-    .expect("it is plain text");
+    };
+    let json = serde_json::to_string(&launch).expect("the launch is plain data");
     job.environment
         .retain(|entry| !entry.variable().starts_with(ORDERS.as_bytes()));
-    job.environment.push(format!("{ORDERS}={orders}").into());
-    let parts = script
-        .unwrap_or_default()
-        .chunks(MAX_ARGUMENT_BYTES - 64)
-        .enumerate();
-    job.environment.extend(
-        parts.map(|(number, part)| {
-            OsText([script_variable(number).as_bytes(), b"=", part].concat())
-        }),
-    );
+    job.environment.push(format!("{ORDERS}={json}").into());
+    let parts = script.unwrap_or_default().chunks(SCRIPT_PART_BYTES);
+    for (number, part) in parts.enumerate() {
+        let entry = [script_variable(number).as_bytes(), b"=", part].concat();
+        job.environment.push(OsText(entry));
+    }
 }
 
 pub fn run(arguments: &[OsString]) -> Result<u8, Fault> {
     let report = StartReport::take();
     let began = Instant::now();
-    let Orders {
+    let BatchLaunch {
         mut allocation,
         time_limit,
-    } = super::orders()?;
+    } = super::read_launch()?;
     allocation.index = variable("WEIR_TASK").unwrap_or(0);
     if allocation.array.is_none() && allocation.index > 0 {
+        // The other nodes of a gang only hold room, until the first node's task ends the job.
         drop(report);
         loop {
             std::thread::park();
@@ -126,11 +127,8 @@ fn hold(allocation: Allocation, deadline: Option<Instant>) -> Result<u8, Fault> 
             signal_hook::low_level::emulate_default_handler(Signal::SIGTERM as i32)
         });
     }
-    Ok(io::stdin()
-        .lines()
-        .next()
-        .and_then(|line| line.ok()?.parse().ok())
-        .unwrap_or(1))
+    let line = io::stdin().lines().next().and_then(Result::ok);
+    Ok(line.and_then(|line| line.parse().ok()).unwrap_or(1))
 }
 
 /// The job's error file, for Slurm's own lines.
@@ -140,7 +138,7 @@ struct Log {
 }
 
 impl Log {
-    fn complain(&mut self, message: &str) {
+    fn error(&mut self, message: &str) {
         let line = format!("slurmstepd-{}: error: {}\n", self.node, printable(message));
         // The job goes on, or ends for its own cause, whether or not there is room for this.
         let _ = self.file.write_all(line.as_bytes());
@@ -156,16 +154,17 @@ struct Script {
 }
 
 impl Script {
-    /// Any of this may hang on a mount or on the directory server, so signals are caught only at its end.
+    /// Starts the script. Any of this may hang on a mount or on the directory server, so signals
+    /// are caught only at the end.
     fn start(allocation: &mut Allocation, arguments: &[OsString]) -> Result<Self, Fault> {
         let cannot_start = |fault: Fault| fault.with_code(CANNOT_START);
         allocation.user =
             weir_client::users::own_name().map_err(|error| cannot_start(error.into()))?;
         allocation.attempt = 1 + earlier_runs(allocation);
         let (streams, mut log) = enter_and_open(allocation).map_err(cannot_start)?;
-        super::tmpdir_complaints()
-            .iter()
-            .for_each(|message| log.complain(message));
+        for message in super::tmpdir_complaints() {
+            log.error(&message);
+        }
 
         let parts = (0..).map_while(|number| std::env::var_os(script_variable(number)));
         let text: Vec<_> = parts.flat_map(OsString::into_vec).collect();
@@ -181,15 +180,16 @@ impl Script {
         if allocation.plan.login_environment
             && let Err(cause) = login::add_to(&mut command)
         {
-            log.complain(&format!(
-                "Unable to get user's local environment, running only with passed environment: {cause}"
+            log.error(&format!(
+                "Unable to get user's local environment, running only with passed environment: \
+                 {cause}"
             ));
         }
         let node = &allocation.nodes[0];
         let granted = gpus::granted();
         let variables = [
             allocation.variables(),
-            super::place(node, 0, 0..1, 0),
+            super::task_variables(node, 0, 0..1, 0),
             gpus::describe("SLURM_JOB_GPUS", &granted, granted.len()),
             vec![("HOSTNAME", set(node)), ("ENVIRONMENT", set("BATCH"))],
         ];
@@ -208,7 +208,7 @@ impl Script {
             Err(cause) => {
                 let program = command.get_program().display();
                 let message = format!("execve(): bad interpreter({program}): {}", describe(&cause));
-                log.complain(&message);
+                log.error(&message);
                 Err(
                     Fault::error(format!("{message}; check the script's #! line"))
                         .with_code(BAD_INTERPRETER),
@@ -217,6 +217,7 @@ impl Script {
         }
     }
 
+    /// Waits for the script, and writes in its log why it was stopped, if it was.
     fn wait(self, allocation: &Allocation, deadline: Option<Instant>) -> u8 {
         let Self {
             child,
@@ -234,8 +235,8 @@ impl Script {
                 return None;
             }
             is_stopping = true;
-            if let Some(news) = oom_kills.news(&step) {
-                log.complain(&news);
+            if let Some(message) = oom_kills.message(&step) {
+                log.error(&message);
                 return Some(Signal::SIGKILL);
             }
             let is_late =
@@ -248,24 +249,25 @@ impl Script {
                 ("", None)
             };
             let at = time::show(Some(time::now()), "");
-            log.complain(&format!(
+            log.error(&format!(
                 "*** JOB {} ON {} CANCELLED AT {at}{cause} ***",
                 allocation.raw_id(),
                 log.node
             ));
             signal
         });
-        if let Some(news) = oom_kills.news(&step) {
-            log.complain(&news);
+        if let Some(message) = oom_kills.message(&step) {
+            log.error(&message);
         }
-        // Ending by a signal would skip this.
+        // `end_like` may end this process by a signal, which would leave the copy on disk.
         drop(copy);
         end_like(statuses[0])
     }
 }
 
-/// When a script cannot start on the first of several nodes, the job's next try may count as a new attempt, since the
-/// other nodes had begun. That is no restart to the script.
+/// How many times the script has run before. When a script cannot start on the first of several
+/// nodes, the job's next try may count as a new attempt, since the other nodes had begun. That is
+/// no restart to the script.
 fn earlier_runs(allocation: &Allocation) -> u32 {
     let earlier = variable::<u32>("WEIR_ATTEMPT")
         .unwrap_or(1)
@@ -286,8 +288,8 @@ fn earlier_runs(allocation: &Allocation) -> u32 {
         .count() as u32
 }
 
-/// Goes to the job's folder, and opens the script's three streams. Where Slurm would run a script in /tmp for want of
-/// its folder, this fails, so that another node is tried.
+/// Goes to the job's folder, and opens the script's three streams. Where Slurm would run a script
+/// in /tmp for want of its folder, this fails, so that another node is tried.
 fn enter_and_open(allocation: &Allocation) -> Result<([Stdio; 3], Log), Fault> {
     let plan = &allocation.plan;
     let entered = std::env::set_current_dir(plan.folder.as_os_str()).map_err(|cause| {
@@ -310,24 +312,26 @@ fn enter_and_open(allocation: &Allocation) -> Result<([Stdio; 3], Log), Fault> {
         // A file is most often missing because its folder is.
         Err(fault) => return Err(entered.err().unwrap_or(fault)),
     };
-    let error = error.expect("it has a pattern");
+    let error = error.expect("a script always has an output pattern");
     let mut log = Log {
         file: error.try_clone()?,
         node: allocation.nodes[0].clone(),
     };
-    entered.inspect_err(|fault| log.complain(&fault.cause()))?;
+    entered.inspect_err(|fault| log.error(&fault.cause()))?;
     let input = input.map_or(Stdio::null(), Stdio::from);
     Ok((
         [
             input,
-            output.expect("it has a pattern").into(),
+            output
+                .expect("a script always has an output pattern")
+                .into(),
             error.into(),
         ],
         log,
     ))
 }
 
-/// The first line, read as the kernel would: a program, and at most one argument.
+/// Reads the `#!` line as the kernel would: a program, and at most one argument.
 fn interpreter(script: &[u8]) -> Command {
     let line = script
         .split(|&byte| byte == b'\n')

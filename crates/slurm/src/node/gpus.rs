@@ -3,11 +3,12 @@
 use super::variable;
 use crate::job::allocation::{Variables, set};
 
+// The variables by which NVIDIA's runtime, and AMD's two layers, choose GPUs.
 const CUDA: &str = "CUDA_VISIBLE_DEVICES";
 const HIP: &str = "HIP_VISIBLE_DEVICES";
 const ROCR: &str = "ROCR_VISIBLE_DEVICES";
 
-/// On AMD the GPUs are named in ROCr's variable, and the others have places in the list that it leaves.
+/// On AMD the GPUs are named in ROCr's variable, and the other two hold indices into that list.
 fn is_amd() -> bool {
     std::env::var_os(ROCR).is_some()
 }
@@ -21,7 +22,8 @@ pub fn granted() -> Vec<String> {
         .collect()
 }
 
-/// `list_name` gets the names, and neither variable is set if there are none.
+/// Slurm's variables for GPUs. `list_name` gets the names, and neither variable is set if there are
+/// none.
 pub fn describe(list_name: &'static str, seen: &[String], on_node: usize) -> Variables {
     vec![
         (list_name, set(seen.join(",")).filter(|_| !seen.is_empty())),
@@ -29,18 +31,18 @@ pub fn describe(list_name: &'static str, seen: &[String], on_node: usize) -> Var
     ]
 }
 
-/// Hides all others from a task.
+/// The variables that hide all other GPUs from a task.
 pub fn show_only(seen: &[String]) -> Variables {
     if !is_amd() {
         return vec![(CUDA, set(seen.join(",")))];
     }
-    let places = (0..seen.len())
-        .map(|place| place.to_string())
+    let indices = (0..seen.len())
+        .map(|index| index.to_string())
         .collect::<Vec<_>>()
         .join(",");
     vec![
         (ROCR, set(seen.join(","))),
-        (CUDA, set(&places)),
-        (HIP, set(&places)),
+        (CUDA, set(&indices)),
+        (HIP, set(&indices)),
     ]
 }

@@ -1,5 +1,6 @@
-//! The variables that a login on this node would set. As in Slurm, a script gets them with `--get-user-env`, and when
-//! `--export` holds back its submitter's: that is how it still finds `module`.
+//! The variables that a login on this node would set. As in Slurm, a script gets them with
+//! `--get-user-env`, and when `--export` holds back its submitter's: that is how it still finds
+//! `module`.
 
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
@@ -14,17 +15,19 @@ use rustix::fs::{MemfdFlags, memfd_create};
 
 use crate::job::export::USUAL_PATH;
 
-/// A profile that sets up conda from NFS takes seconds. One that takes longer than this is waiting for something.
-const PATIENCE: Duration = Duration::from_secs(30);
-const LOOK_EVERY: Duration = Duration::from_millis(10);
-/// It parts whatever a profile prints from the variables.
+/// A profile that sets up conda from NFS takes seconds. One that takes longer than this is waiting
+/// for something.
+const LOGIN_TIMEOUT: Duration = Duration::from_secs(30);
+/// The standard library cannot wait for a child with a timeout, so the shell is polled.
+const POLL_INTERVAL: Duration = Duration::from_millis(10);
+/// The shell prints this line between whatever its profile prints and the variables.
 const MARK: &str = "WEIR_LOGIN_VARIABLES";
-/// Linux would start no program with more.
+/// Linux would start no program with a larger environment.
 const MOST_BYTES: u64 = 2 << 20;
-/// These describe the shell that was asked.
+/// These variables describe the login shell itself, and not the user's environment.
 const OF_THE_SHELL: [&str; 4] = ["_", "OLDPWD", "PWD", "SHLVL"];
 
-/// Adds to the command those that the job does not set itself.
+/// Adds to the command the login's variables that the job does not set itself.
 pub fn add_to(command: &mut Command) -> io::Result<()> {
     let output = ask_login_shell()?;
     let mark = format!("{MARK}\n");
@@ -38,16 +41,20 @@ pub fn add_to(command: &mut Command) -> io::Result<()> {
         };
         let name = OsStr::from_bytes(&entry[..at]);
         let value = OsStr::from_bytes(&entry[at + 1..]);
-        match std::env::var_os(name) {
-            None if !OF_THE_SHELL.iter().any(|own| name == *own) => _ = command.env(name, value),
-            Some(own) if name == "PATH" => _ = command.env(name, merged_path(&own, value)),
-            _ => {}
+        let own = std::env::var_os(name);
+        if own.is_none() && !OF_THE_SHELL.iter().any(|skipped| name == *skipped) {
+            command.env(name, value);
+        } else if name == "PATH"
+            && let Some(own) = own
+        {
+            command.env(name, merged_path(&own, value));
         }
     }
     Ok(())
 }
 
-/// The login's folders go before the usual ones that sbatch puts in for a PATH that is not exported.
+/// The login's folders go before the usual ones that sbatch puts in for a PATH that is not
+/// exported.
 fn merged_path(own: &OsStr, login: &OsStr) -> OsString {
     let Some(first) = own.as_bytes().strip_suffix(USUAL_PATH.as_bytes()) else {
         return own.into();
@@ -84,13 +91,13 @@ fn ask_login_shell() -> io::Result<Vec<u8>> {
         .spawn()?;
     let began = Instant::now();
     while child.try_wait()?.is_none() {
-        if began.elapsed() > PATIENCE {
+        if began.elapsed() > LOGIN_TIMEOUT {
             child.kill()?;
             return Err(io::Error::other(format!(
-                "the login shell did not end within {PATIENCE:?}"
+                "the login shell did not end within {LOGIN_TIMEOUT:?}"
             )));
         }
-        std::thread::sleep(LOOK_EVERY);
+        std::thread::sleep(POLL_INTERVAL);
     }
     let mut bytes = Vec::new();
     output.rewind()?;

@@ -1,4 +1,5 @@
-//! What runs on a job's nodes, between Weir's supervisor and the user's program.
+//! The wrappers that run on a job's nodes, between Weir's supervisor and the user's program. They
+//! do the work of Slurm's slurmstepd, and their messages carry its name.
 
 pub mod batch;
 mod gpus;
@@ -11,6 +12,7 @@ mod task_output;
 mod warning;
 pub mod watch;
 
+use std::ffi::OsString;
 use std::fs::File;
 use std::io;
 use std::path::Path;
@@ -29,27 +31,41 @@ use crate::job::allocation::{Variables, set};
 use crate::job::plan::Files;
 use crate::values::patterns::{self, Values};
 
-/// The supervisor that starts it is this program too, wherever the node has it.
+/// The program of a wrapper. The supervisor that starts it is `weir` too, wherever the node has
+/// that installed.
 pub const PROGRAM: &str = "/proc/self/exe";
-/// What it is to do comes in variables that start so, which other users cannot read, as they could its arguments.
+/// A wrapper is told what to launch in variables whose names start with this. Other users cannot
+/// read those, as they could its arguments.
 pub const ORDERS: &str = "WEIR_SLURM";
-/// A job runs on while its manager is away, so a wrapper goes on without an answer that takes longer.
-const MANAGER_PATIENCE: Duration = Duration::from_secs(5);
+/// A job runs on while its manager is away, so a wrapper goes on without an answer that takes
+/// longer.
+const MANAGER_TIMEOUT: Duration = Duration::from_secs(5);
 
-fn orders<T: DeserializeOwned>() -> Result<T, Fault> {
+/// Runs the wrapper that the first argument names, if it names one.
+pub fn run_wrapper(arguments: &[OsString]) -> Option<Result<u8, Fault>> {
+    let (subcommand, rest) = arguments.split_first()?;
+    match subcommand.to_str()? {
+        batch::WORD => Some(batch::run(rest)),
+        step::WORD => Some(step::run(rest)),
+        _ => None,
+    }
+}
+
+fn read_launch<T: DeserializeOwned>() -> Result<T, Fault> {
     serde_json::from_str(&variable::<String>(ORDERS).unwrap_or_default())
         .map_err(|cause| Fault::error(format!("cannot read {ORDERS}: {cause}")))
 }
 
+/// The value of an environment variable, if it is set and can be parsed.
 pub fn variable<T: FromStr>(name: &str) -> Option<T> {
     std::env::var(name).ok()?.parse().ok()
 }
 
-/// `None` if the manager does not answer soon.
+/// Returns `None` if the manager does not answer soon, or answers with an error.
 fn ask_manager<T>(question: impl AsyncFnOnce(&mut Client) -> Result<T, Error>) -> Option<T> {
     let answer = weir_console::block_on(async {
         let mut client = crate::connect().ok()?;
-        tokio::time::timeout(MANAGER_PATIENCE, question(&mut client))
+        tokio::time::timeout(MANAGER_TIMEOUT, question(&mut client))
             .await
             .ok()?
             .ok()
@@ -58,19 +74,19 @@ fn ask_manager<T>(question: impl AsyncFnOnce(&mut Client) -> Result<T, Error>) -
 }
 
 /// The variables that say where a process is.
-fn place(node: &str, node_number: u32, ranks: std::ops::Range<u32>, rank: u32) -> Variables {
+fn task_variables(
+    node: &str,
+    node_number: u32,
+    ranks: std::ops::Range<u32>,
+    rank: u32,
+) -> Variables {
+    let all_ranks: Vec<_> = ranks.clone().map(|rank| rank.to_string()).collect();
     vec![
         ("SLURMD_NODENAME", set(node)),
         ("SLURM_NODEID", set(node_number)),
         ("SLURM_PROCID", set(rank)),
         ("SLURM_LOCALID", set(rank - ranks.start)),
-        (
-            "SLURM_GTIDS",
-            set(ranks
-                .map(|rank| rank.to_string())
-                .collect::<Vec<_>>()
-                .join(",")),
-        ),
+        ("SLURM_GTIDS", set(all_ranks.join(","))),
         ("SLURM_TASK_PID", set(std::process::id())),
         ("TMPDIR", std::env::var_os("TMPDIR").or(set("/tmp"))),
         ("PWD", std::env::current_dir().ok().map(Into::into)),
@@ -90,11 +106,12 @@ fn tmpdir_complaints() -> Vec<String> {
     ]
 }
 
+/// Sets and unsets variables for the user's program, and hides those that were for the wrapper.
 pub fn apply(command: &mut Command, variables: Variables) {
-    for (name, _) in std::env::vars_os()
-        .filter(|(name, _)| name.as_encoded_bytes().starts_with(ORDERS.as_bytes()))
-    {
-        command.env_remove(name);
+    for (name, _) in std::env::vars_os() {
+        if name.as_encoded_bytes().starts_with(ORDERS.as_bytes()) {
+            command.env_remove(name);
+        }
     }
     for (name, value) in variables {
         match value {
@@ -104,7 +121,7 @@ pub fn apply(command: &mut Command, variables: Variables) {
     }
 }
 
-/// As `strerror` has it.
+/// An error in the words of `strerror`, which are the ones that Slurm prints.
 pub fn describe(cause: &io::Error) -> String {
     cause.raw_os_error().map_or(cause.to_string(), |number| {
         nix::errno::Errno::from_raw(number).desc().into()
@@ -112,20 +129,20 @@ pub fn describe(cause: &io::Error) -> String {
 }
 
 /// Several processes may write to one file, so it is always appended to.
-pub fn open_output(path: &Path, is_emptied: bool) -> io::Result<File> {
+pub fn open_output(path: &Path, truncates: bool) -> io::Result<File> {
     let file = File::options().create(true).append(true).open(path)?;
-    if is_emptied && file.metadata()?.is_file() {
+    if truncates && file.metadata()?.is_file() {
         file.set_len(0)?;
     }
     Ok(file)
 }
 
-/// Input, output and error, each if it has a file. Relative paths start in `folder`.
+/// Opens input, output and error, each if it has a file. Relative paths start in `folder`.
 fn open_files(
     files: &Files,
     folder: &OsText,
     values: Values,
-    is_emptied: impl Fn(&OsText) -> bool,
+    truncates: impl Fn(&OsText) -> bool,
 ) -> Result<[Option<File>; 3], Fault> {
     let open = |stream: &str, pattern: Option<&OsText>| {
         let Some(pattern) = pattern else {
@@ -135,7 +152,7 @@ fn open_files(
         let (opened, remedy) = match stream {
             "stdin" => (File::open(&path), "check --input"),
             _ => (
-                open_output(&path, !files.append && is_emptied(pattern)),
+                open_output(&path, !files.append && truncates(pattern)),
                 "see that its folder is there and can be written to",
             ),
         };

@@ -1,12 +1,13 @@
-//! Notices that the kernel has killed a process of the job for memory, so that the job's log can say so.
+//! Notices that the kernel has killed a process of the job for memory, so that the job's log can
+//! say so.
 
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use procfs::process::Process;
+use procfs::process::{MountInfo, Process};
 
 pub struct OomKills {
-    /// The file in which the task's cgroup counts them. A node that makes no cgroups has none.
+    /// The file in which the task's cgroup counts the kills. A node that makes no cgroups has none.
     file: Option<PathBuf>,
     /// A cgroup is used for one task after another, so the count need not start at 0.
     seen: u64,
@@ -21,8 +22,9 @@ impl OomKills {
         }
     }
 
-    /// Slurm's words for the kills since the last call, if there were any. `step` is as in `7.batch`.
-    pub fn news(&mut self, step: &str) -> Option<String> {
+    /// Slurm's words for the kills since the last call, if there were any. `step` is as in
+    /// `7.batch`.
+    pub fn message(&mut self, step: &str) -> Option<String> {
         let count = count_in(self.file.as_ref()?)?;
         let new = count.checked_sub(self.seen).filter(|&new| new > 0)?;
         self.seen = count;
@@ -58,14 +60,14 @@ fn counting_file() -> Option<PathBuf> {
         return None;
     }
     let (path, is_v2) = cgroup;
-    let mount = own
-        .mountinfo()
-        .ok()?
-        .into_iter()
-        .find(|mount| match is_v2 {
-            true => mount.fs_type == "cgroup2",
-            false => mount.fs_type == "cgroup" && mount.super_options.contains_key("memory"),
-        })?;
+    let has_memory = |mount: &MountInfo| {
+        if is_v2 {
+            mount.fs_type == "cgroup2"
+        } else {
+            mount.fs_type == "cgroup" && mount.super_options.contains_key("memory")
+        }
+    };
+    let mount = own.mountinfo().ok()?.into_iter().find(has_memory)?;
     let folder = mount
         .mount_point
         .join(Path::new(&path).strip_prefix(&mount.root).ok()?);

@@ -1,5 +1,5 @@
-//! The copy of a batch script that a node runs. Scripts submit or run themselves again by `realpath "$0"`, so it is a
-//! real file where that can be had.
+//! The copy of a batch script that a node runs. Scripts submit or run themselves again by
+//! `realpath "$0"`, so it is a real file where that can be had.
 
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, Write};
@@ -11,16 +11,19 @@ use std::time::Duration;
 use nix::unistd::{getuid, mkdtemp};
 use rustix::fs::{MemfdFlags, memfd_create};
 
+/// Slurm gives its copy this name.
 const NAME: &str = "slurm_script";
+/// A script may hold secrets, so only its user may read the copy.
 const OWNER_ONLY: u32 = 0o700;
 /// A folder that is younger may belong to a job that has made it and has yet to lock it.
 const ABANDONED_AFTER: Duration = Duration::from_secs(60);
 
 pub struct ScriptFile {
     pub path: PathBuf,
-    /// The job's own folder, which goes with it.
+    /// The job's own folder, which is removed with the copy.
     folder: Option<PathBuf>,
-    /// The folder, locked to show that it is in use, or else the copy in memory. systemd-tmpfiles honours such a lock too.
+    /// The folder, locked to show that it is in use, or else the copy in memory. systemd-tmpfiles
+    /// honours such a lock too.
     _open: File,
 }
 
@@ -71,8 +74,9 @@ impl Drop for ScriptFile {
     }
 }
 
-/// It is not in TMPDIR, which may be on NFS, and which scripts empty. Anyone could have made a folder of this name, so
-/// it is used only if it is the user's alone.
+/// The folder for all of a user's copies. It is not in TMPDIR, which may be on NFS, and which
+/// scripts empty. Anyone could have made a folder of this name, so it is used only if it is the
+/// user's alone.
 fn users_folder() -> io::Result<PathBuf> {
     let folder = PathBuf::from(format!("/tmp/weir-scripts-{}", getuid()));
     let _ = DirBuilder::new().mode(OWNER_ONLY).create(&folder);
@@ -84,7 +88,7 @@ fn users_folder() -> io::Result<PathBuf> {
     }
 }
 
-/// A job that is killed cannot remove its own folder.
+/// Removes the folders that killed jobs have left, which nobody has locked.
 fn remove_abandoned(parent: &Path) {
     for entry in fs::read_dir(parent).into_iter().flatten().flatten() {
         let age = entry
@@ -92,9 +96,11 @@ fn remove_abandoned(parent: &Path) {
             .ok()
             .filter(|found| found.is_dir())
             .and_then(|found| found.modified().ok()?.elapsed().ok());
-        if age.is_some_and(|age| age > ABANDONED_AFTER)
-            && File::open(entry.path()).is_ok_and(|folder| folder.try_lock().is_ok())
-        {
+        if age.is_none_or(|age| age <= ABANDONED_AFTER) {
+            continue;
+        }
+        let is_unlocked = File::open(entry.path()).is_ok_and(|folder| folder.try_lock().is_ok());
+        if is_unlocked {
             let _ = fs::remove_dir_all(entry.path());
         }
     }

@@ -1,5 +1,5 @@
-//! Tells the supervisor whether the user's program has started. Until a wrapper has said, its task counts as starting,
-//! and the supervisor kills it if that takes too long, as on a hung mount.
+//! Tells the supervisor whether the user's program has started. Until a wrapper has said, its task
+//! counts as starting, and the supervisor kills it if that takes too long, as on a hung mount.
 
 use std::fs::File;
 use std::io::Write;
@@ -12,12 +12,13 @@ use weir_protocol::text::shorten;
 use super::variable;
 use crate::fault::Fault;
 
-/// As a shell gives for a program that it cannot run, and as the supervisor does for its own failures to start one.
+/// The exit code that a shell gives for a program that it cannot run, and the supervisor for its
+/// own failures to start one.
 pub const CANNOT_START: u8 = 126;
 /// The supervisor reads 4 KiB, and a character may take four bytes.
 const LONGEST_CAUSE: usize = 1000;
 
-/// Dropping it says that the program has started.
+/// The pipe to the supervisor. Dropping it unwritten says that the program has started.
 pub struct StartReport(Option<File>);
 
 impl StartReport {
@@ -25,17 +26,20 @@ impl StartReport {
     pub fn take() -> Self {
         let number = variable::<RawFd>(START_FAILURE_VARIABLE)
             .filter(|&number| number > nix::libc::STDERR_FILENO);
-        // SAFETY: the supervisor opened the descriptor for this process, in which nothing else owns it.
+        // SAFETY: the supervisor opened the descriptor for this process, in which nothing else owns
+        // it.
         #[allow(unsafe_code)]
         let pipe = number.map(|number| unsafe { File::from_raw_fd(number) });
         if let Some(pipe) = &pipe {
-            // This fails only for a descriptor that is not open, which no child could inherit either.
+            // This fails only for a descriptor that is not open, which no child could inherit
+            // either.
             let _ = fcntl(pipe, FcntlArg::F_SETFD(FdFlag::FD_CLOEXEC));
         }
         Self(pipe)
     }
 
-    /// The manager then tries the task on other nodes, and gives this cause if it starts on none.
+    /// Reports that the program cannot start. The manager then tries the task on other nodes, and
+    /// gives this cause if it starts on none.
     pub fn fail(self, fault: &Fault) {
         if let Some(mut pipe) = self.0 {
             // If the supervisor has gone, there is nobody to tell.

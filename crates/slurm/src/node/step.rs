@@ -1,4 +1,4 @@
-//! The command of a step on one node. It starts that node's tasks, and says how they ended.
+//! The wrapper of a step on one node. It starts that node's tasks, and says how they ended.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -15,47 +15,54 @@ use nix::sys::signal::Signal;
 use serde::{Deserialize, Serialize};
 use weir_protocol::agent::STEP_VARIABLE;
 use weir_protocol::text::OsText;
-use weir_protocol::{Action, Change, Selection, Within};
+use weir_protocol::{Action, Within};
 
 use super::out_of_memory::OomKills;
 use super::start::StartReport;
 use super::task_output::Copiers;
 use super::watch::{Event, Watch, code_of, end_like};
 use super::{ask_manager, describe, gpus, variable};
-use crate::commands::scancel::unended_steps;
-use crate::fault::Fault;
+use crate::control::{change_jobs, unended_steps};
+use crate::fault::{Fault, log_error};
 use crate::job::allocation::{Allocation, Variables, set};
 use crate::job::plan::Files;
 use crate::values::gpu_binding::GpuBinding;
 use crate::values::patterns::{self, Values};
 use crate::values::{hosts, show_counts, show_ranges};
 
+/// The first argument of `weir` when it is this wrapper. Stored jobs have it, so it cannot change.
 pub const WORD: &str = "slurm-step";
+/// The capacity of a pipe on Linux, so that one read takes all that is waiting.
+const INPUT_BUFFER_BYTES: usize = 64 << 10;
 
-/// The srun that writes these may be of another release than the node, so a new field needs a default.
+/// What srun tells the wrapper, as JSON. That srun may be of another release than the node, so a
+/// new field needs a default, and no field may change its name.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Orders {
     pub allocation: Allocation,
-    /// The step's nodes, unless it has one that the manager chooses, and the tasks on each.
+    /// The step's nodes. The list is empty if the step has one node that the manager chooses.
     pub nodes: Vec<String>,
+    /// How many tasks each node has.
     pub tasks: Vec<u32>,
-    /// Which of them this is.
+    /// Which of the step's nodes this is.
     pub node_number: u32,
     pub cpus_per_task: Option<u32>,
-    /// The same as `gpu_binding`, where a release that lacks that can say it.
+    /// The same as `gpu_binding`, as far as it can be said to a release that lacks that field.
     pub gpus_per_task: Option<u32>,
     pub folder: OsText,
     pub files: Files,
     /// The only task that gets srun's input.
     pub only_reader: Option<u32>,
+    /// `--label`.
     pub labels: bool,
+    /// `--kill-on-bad-exit`.
     pub stops_at_failure: bool,
     #[serde(default)]
     pub name: Option<String>,
-    /// It is told only of the CPUs that its tasks have.
+    /// `--exact`: the step is told only of the CPUs that its tasks have.
     #[serde(default)]
     pub is_exact: bool,
-    /// How many of the job's GPUs it has on this node, if not all.
+    /// How many of the job's GPUs the step has on this node, if not all.
     #[serde(default)]
     pub gpus: Option<u32>,
     #[serde(default)]
@@ -67,22 +74,23 @@ pub struct Orders {
     pub only_error: Option<u32>,
     #[serde(default)]
     pub is_unbuffered: bool,
-    /// Its tasks are told the job's counts of tasks and nodes in place of its own.
+    /// `--preserve-env`: the tasks are told the job's counts of tasks and nodes in place of the
+    /// step's.
     #[serde(default)]
     pub keeps_jobs_counts: bool,
-    /// It is killed this long after its first task ends.
+    /// `--wait`: the step is killed this long after its first task ends.
     #[serde(default)]
     pub wait_seconds: Option<u32>,
 }
 
 impl Orders {
-    /// Of the tasks on this node.
+    /// The ranks of the tasks on this node.
     fn ranks(&self) -> Range<u32> {
         let first = self.tasks[..self.node_number as usize].iter().sum();
         first..first + self.tasks[self.node_number as usize]
     }
 
-    /// On this node.
+    /// The CPUs that the tasks on this node take together.
     pub fn cpus_of_tasks(&self) -> u32 {
         let wanted =
             self.tasks[self.node_number as usize].saturating_mul(self.cpus_per_task.unwrap_or(1));
@@ -124,7 +132,7 @@ impl Orders {
 }
 
 /// The step on this node.
-struct Part {
+struct LocalStep {
     orders: Orders,
     node: String,
     step: u32,
@@ -132,23 +140,23 @@ struct Part {
 
 pub fn run(arguments: &[OsString]) -> Result<u8, Fault> {
     let report = StartReport::take();
-    let part = Part {
-        orders: super::orders()?,
+    let local = LocalStep {
+        orders: super::read_launch()?,
         node: variable("WEIR_NODE").unwrap_or_default(),
         step: variable(STEP_VARIABLE).unwrap_or(0),
     };
     // A step has no other node to try, so it does as in Slurm.
-    if let Err(cause) = std::env::set_current_dir(part.orders.folder.as_os_str()) {
-        let folder = part.orders.folder.lossy();
-        part.complain(&format!(
+    if let Err(cause) = std::env::set_current_dir(local.orders.folder.as_os_str()) {
+        let folder = local.orders.folder.lossy();
+        local.log_error(&format!(
             "couldn't chdir to `{folder}': {}: going to /tmp instead",
             describe(&cause)
         ));
         let _ = std::env::set_current_dir("/tmp");
     }
-    super::tmpdir_complaints()
-        .iter()
-        .for_each(|message| part.complain(message));
+    for message in super::tmpdir_complaints() {
+        local.log_error(&message);
+    }
 
     let mut oom_kills = OomKills::watch();
     let mut watch = Watch::new()?;
@@ -156,23 +164,19 @@ pub fn run(arguments: &[OsString]) -> Result<u8, Fault> {
     let mut started_ranks = Vec::new();
     let mut children = Vec::new();
     let mut endings = Vec::new();
-    for rank in part.orders.ranks() {
-        let mut command = part.command(arguments, rank, &mut copiers)?;
+    for rank in local.orders.ranks() {
+        let mut command = local.command(arguments, rank, &mut copiers)?;
         match command.spawn() {
             Ok(child) => {
                 started_ranks.push(rank);
                 children.push(child);
             }
             Err(cause) => {
-                part.complain(&format!(
-                    "execve(): {}: {}",
-                    command.get_program().display(),
-                    describe(&cause)
-                ));
-                endings.push((
-                    rank,
-                    ExitStatus::from_raw(cause.raw_os_error().unwrap_or(1) << 8),
-                ));
+                let program = command.get_program().display();
+                local.log_error(&format!("execve(): {program}: {}", describe(&cause)));
+                // As in Slurm, the exit code is the errno. A wait status has it in its second byte.
+                let errno = cause.raw_os_error().unwrap_or(1);
+                endings.push((rank, ExitStatus::from_raw(errno << 8)));
             }
         }
     }
@@ -185,14 +189,14 @@ pub fn run(arguments: &[OsString]) -> Result<u8, Fault> {
         std::thread::spawn(|| share_input(readers));
     }
 
-    let id = format!("{}.{}", part.orders.allocation.raw_id(), part.step);
-    let statuses = part.wait(&mut watch, &mut children, || oom_kills.news(&id));
+    let id = format!("{}.{}", local.orders.allocation.raw_id(), local.step);
+    let statuses = local.wait(&mut watch, &mut children, || oom_kills.message(&id));
     endings.extend(started_ranks.into_iter().zip(statuses));
     copiers.finish();
-    if let Some(news) = oom_kills.news(&id) {
-        part.complain(&news);
+    if let Some(message) = oom_kills.message(&id) {
+        local.log_error(&message);
     }
-    report_failures(&part.node, endings.iter().copied());
+    report_failures(&local.node, endings.iter().copied());
     let worst = endings
         .into_iter()
         .map(|(_, status)| status)
@@ -200,9 +204,9 @@ pub fn run(arguments: &[OsString]) -> Result<u8, Fault> {
     Ok(end_like(worst.unwrap_or_default()))
 }
 
-impl Part {
-    fn complain(&self, message: &str) {
-        Fault::error(message).report(&format!("slurmstepd-{}", self.node));
+impl LocalStep {
+    fn log_error(&self, message: &str) {
+        log_error(&format!("slurmstepd-{}", self.node), message);
     }
 
     fn command(
@@ -220,14 +224,15 @@ impl Part {
             node,
             ..orders.allocation.pattern_values()
         };
-        // srun has emptied a file that several nodes share.
-        let is_emptied = |pattern: &OsText| {
-            patterns::has_any(pattern, "t")
-                || (rank == ranks.start
-                    && (orders.tasks.len() == 1 || patterns::has_any(pattern, "nN")))
+        // A task truncates a file of its own, and a node's first task one of the node's. srun has
+        // truncated a file that several nodes share.
+        let truncates = |pattern: &OsText| {
+            let is_for_one_task = patterns::has_any(pattern, "t");
+            let is_for_one_node = orders.tasks.len() == 1 || patterns::has_any(pattern, "nN");
+            is_for_one_task || (is_for_one_node && rank == ranks.start)
         };
         let [input, output, error] =
-            super::open_files(&orders.files, &orders.folder, values, is_emptied)?;
+            super::open_files(&orders.files, &orders.folder, values, truncates)?;
         let mut command = Command::new(locate(arguments.first().cloned().unwrap_or_default()));
         command.args(arguments.iter().skip(1)).stdin(match input {
             Some(file) => file.into(),
@@ -237,9 +242,8 @@ impl Part {
         });
 
         let last_rank = orders.tasks.iter().sum::<u32>() - 1;
-        let label = orders
-            .labels
-            .then(|| format!("{rank:0$}: ", last_rank.to_string().len()));
+        let width = last_rank.to_string().len();
+        let label = orders.labels.then(|| format!("{rank:width$}: "));
         let mut stream =
             |file: Option<File>, own: BorrowedFd, only: Option<u32>, is_terminal: bool| {
                 let to = match file {
@@ -264,7 +268,7 @@ impl Part {
 
         let variables = [
             orders.allocation.variables(),
-            super::place(node, orders.node_number, ranks.clone(), rank),
+            super::task_variables(node, orders.node_number, ranks.clone(), rank),
             orders.variables(node, *step),
             self.gpu_variables(rank - ranks.start),
         ];
@@ -272,7 +276,7 @@ impl Part {
         Ok(command)
     }
 
-    /// For the task with this number on the node.
+    /// The GPU variables of the task with this number on the node.
     fn gpu_variables(&self, task: u32) -> Variables {
         let orders = &self.orders;
         // A step that overlaps others is granted all of the job's, however few it asks for.
@@ -286,15 +290,15 @@ impl Part {
         let binding = binding
             .filter(|_| orders.ranks().len() > 1)
             .unwrap_or(GpuBinding::All);
-        let places = binding.places(task, own.len() as u32);
-        let mut seen: Vec<_> = places
+        let indices = binding.gpus_of_task(task, own.len() as u32);
+        let mut seen: Vec<_> = indices
             .into_iter()
-            .map(|place| own[place as usize].clone())
+            .map(|index| own[index as usize].clone())
             .collect();
         if seen.is_empty() && !own.is_empty() {
-            self.complain(&format!(
-                "Bind request does not specify any devices within the allocation for task {task}. \
-                 Binding to the first device in the allocation instead."
+            self.log_error(&format!(
+                "Bind request does not specify any devices within the allocation for task \
+                 {task}. Binding to the first device in the allocation instead."
             ));
             seen.push(own[0].clone());
         }
@@ -305,19 +309,21 @@ impl Part {
         .concat()
     }
 
-    /// srun hears only of a node whose tasks have all ended, so this acts on the end of one that leaves others here.
+    /// Waits for this node's tasks. srun hears only of a node whose tasks have all ended, so the
+    /// wrapper applies `--kill-on-bad-exit` and `--wait` when one task ends and others still run.
     fn wait(
         &self,
         watch: &mut Watch,
         children: &mut [std::process::Child],
-        mut oom_news: impl FnMut() -> Option<String>,
+        mut oom_message: impl FnMut() -> Option<String>,
     ) -> Vec<ExitStatus> {
         let mut is_stopping = false;
         let mut wait_seconds = self.orders.wait_seconds;
         watch.wait(children, |event| match event {
             Event::Stopping => {
                 is_stopping = true;
-                self.complain(&oom_news()?);
+                let message = oom_message()?;
+                self.log_error(&message);
                 Some(Signal::SIGKILL)
             }
             Event::OneEnded(_) if is_stopping => None,
@@ -345,15 +351,10 @@ impl Part {
 
 /// Stops a step on all of its nodes. Says whether the manager could be told.
 fn stop_everywhere(allocation: &Allocation, step: u32, action: Action) -> bool {
-    let is_meant = |within: Within| allocation.hosts(within) && within.step == Some(step);
+    let is_chosen = |within: Within| allocation.has_step(within) && within.step == Some(step);
     let told = ask_manager(async |client| {
-        let ids = unended_steps(client, allocation.id, is_meant).await?;
-        client
-            .change(&Change {
-                jobs: Selection::of(ids),
-                action,
-            })
-            .await
+        let ids = unended_steps(client, allocation.id, is_chosen).await?;
+        change_jobs(client, &ids, action).await
     });
     told.is_some()
 }
@@ -372,42 +373,43 @@ fn locate(program: OsString) -> OsString {
     }
 }
 
+/// Copies the step's input to every task that still reads it.
 fn share_input(mut readers: Vec<ChildStdin>) {
-    let mut buffer = vec![0; 64 << 10];
+    let mut buffer = vec![0; INPUT_BUFFER_BYTES];
     while let Ok(length @ 1..) = io::stdin().read(&mut buffer) {
         readers.retain_mut(|reader| reader.write_all(&buffer[..length]).is_ok());
     }
 }
 
+/// Prints srun's line for each way in which tasks failed, such as `n1: tasks 0-3: Killed`.
 fn report_failures(node: &str, statuses: impl Iterator<Item = (u32, ExitStatus)>) {
     let mut failures = BTreeMap::<_, Vec<u64>>::new();
     for (rank, status) in statuses.filter(|(_, status)| !status.success()) {
-        let how = match status.signal() {
-            None => format!("Exited with exit code {}", code_of(status)),
-            Some(signal) => {
-                let words = [
-                    (1, "Hangup"),
-                    (2, "Interrupt"),
-                    (6, "Aborted"),
-                    (9, "Killed"),
-                    (11, "Segmentation fault"),
-                    (15, "Terminated"),
-                ];
-                words
-                    .into_iter()
-                    .find(|&(number, _)| number == signal)
-                    .map_or(format!("Signal {signal}"), |(_, word)| word.into())
-            }
-        };
-        failures.entry(how).or_default().push(rank.into());
+        failures
+            .entry(describe_failure(status))
+            .or_default()
+            .push(rank.into());
     }
     for (how, mut ranks) in failures {
         ranks.sort_unstable();
-        let plural = if ranks.len() == 1 { "" } else { "s" };
-        Fault::error(format!(
-            "{node}: task{plural} {}: {how}",
-            show_ranges(ranks, 0, usize::MAX)
-        ))
-        .report("srun");
+        let noun = if ranks.len() == 1 { "task" } else { "tasks" };
+        let ranks = show_ranges(ranks, 0, usize::MAX);
+        log_error("srun", &format!("{node}: {noun} {ranks}: {how}"));
+    }
+}
+
+/// Common signals have the words of `strsignal`.
+fn describe_failure(status: ExitStatus) -> String {
+    let Some(number) = status.signal() else {
+        return format!("Exited with exit code {}", code_of(status));
+    };
+    match Signal::try_from(number) {
+        Ok(Signal::SIGHUP) => "Hangup".into(),
+        Ok(Signal::SIGINT) => "Interrupt".into(),
+        Ok(Signal::SIGABRT) => "Aborted".into(),
+        Ok(Signal::SIGKILL) => "Killed".into(),
+        Ok(Signal::SIGSEGV) => "Segmentation fault".into(),
+        Ok(Signal::SIGTERM) => "Terminated".into(),
+        _ => format!("Signal {number}"),
     }
 }

@@ -1,4 +1,5 @@
-//! The output of a step's task where it cannot go straight to its file: with `--label`, or with `--unbuffered`.
+//! The output of a step's task where it cannot go straight to its file: with `--label`, or with
+//! `--unbuffered`.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Write};
@@ -13,11 +14,13 @@ use nix::sys::termios::{SetArg, cfmakeraw, tcgetattr, tcsetattr};
 
 /// A longer line is broken, so that a task that prints no newline does not fill the memory.
 const LONGEST_LINE: u64 = 1 << 20;
-/// Linux's default `pipe-max-size`. Whatever comes after that much is not from the tasks that have ended.
+/// Linux's default `pipe-max-size`. Whatever comes after that much is not from the tasks that have
+/// ended.
 const LARGEST_PIPE: usize = 1 << 20;
 /// How soon a copier that has nothing to read notices that the tasks have ended.
-const LOOK_EVERY_MILLIS: u8 = 200;
+const POLL_MILLIS: u8 = 200;
 
+/// The threads that copy the tasks' output, one for each stream.
 #[derive(Default)]
 pub struct Copiers {
     threads: Vec<JoinHandle<()>>,
@@ -25,8 +28,8 @@ pub struct Copiers {
 }
 
 impl Copiers {
-    /// A stream for a task, which ends up in `to`. A program that writes to a terminal does not buffer whole blocks,
-    /// which is how Slurm's `--unbuffered` works.
+    /// A stream for a task, which ends up in `to`. A program that writes to a terminal does not
+    /// buffer whole blocks, which is how Slurm's `--unbuffered` works.
     pub fn stream(
         &mut self,
         mut to: File,
@@ -55,7 +58,7 @@ impl Copiers {
         Ok(writer.into())
     }
 
-    /// To be called once the tasks have ended.
+    /// Waits for the rest of the output. The tasks must have ended.
     pub fn finish(self) {
         self.tasks_have_ended.store(true, Ordering::Relaxed);
         for thread in self.threads {
@@ -64,7 +67,7 @@ impl Copiers {
     }
 }
 
-/// The end to read and the end to write. It changes no byte.
+/// Opens a terminal that changes no byte, and returns the end to read and the end to write.
 fn raw_terminal() -> io::Result<(OwnedFd, OwnedFd)> {
     let ends = nix::pty::openpty(None, None)?;
     let mut modes = tcgetattr(&ends.slave)?;
@@ -74,7 +77,8 @@ fn raw_terminal() -> io::Result<(OwnedFd, OwnedFd)> {
     Ok((ends.master.try_clone()?, ends.slave.try_clone()?))
 }
 
-/// With a label, one whole line behind it, and otherwise whatever has come. A terminal ends with an error.
+/// With a label, returns one whole line behind that label, and otherwise whatever has come. An
+/// error counts as the end, since that is how a terminal ends.
 fn next_part(source: &mut BufReader<TaskOutput>, label: Option<&str>) -> Option<Vec<u8>> {
     let waiting = source
         .fill_buf()
@@ -93,11 +97,12 @@ fn next_part(source: &mut BufReader<TaskOutput>, label: Option<&str>) -> Option<
     Some(line)
 }
 
-/// Once the tasks have ended, it ends with what they wrote, though a process that they left may hold it open.
+/// A task's stream. Once the tasks have ended, the stream ends with what they wrote, though a
+/// process that they left may hold it open.
 struct TaskOutput {
     from: File,
     have_ended: Arc<AtomicBool>,
-    /// How much more is read once they have.
+    /// How many more bytes are read once the tasks have ended.
     left: usize,
 }
 
@@ -105,11 +110,9 @@ impl Read for TaskOutput {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         loop {
             let have_ended = self.have_ended.load(Ordering::Relaxed);
-            let patience = if have_ended { 0 } else { LOOK_EVERY_MILLIS };
-            match poll(
-                &mut [PollFd::new(self.from.as_fd(), PollFlags::POLLIN)],
-                patience,
-            ) {
+            let timeout = if have_ended { 0 } else { POLL_MILLIS };
+            let mut watched = [PollFd::new(self.from.as_fd(), PollFlags::POLLIN)];
+            match poll(&mut watched, timeout) {
                 Ok(1) if self.left > 0 => {
                     let length = self.from.read(buffer)?;
                     if have_ended {

@@ -1,4 +1,5 @@
-//! `--signal`: the warning that a job gets before its time limit, or when it is preempted. It is sent once.
+//! `--signal`: the warning that a job gets before its time limit, or when it is preempted. It is
+//! sent once.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -7,10 +8,10 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use weir_client::Client;
-use weir_protocol::{Error, ReasonCode, TaskAction};
+use weir_protocol::{Error, ReasonCode};
 
 use super::ask_manager;
-use crate::commands::scancel::signal_steps;
+use crate::control::signal_steps;
 use crate::job::allocation::Allocation;
 use crate::report::records;
 
@@ -31,7 +32,8 @@ impl Warner {
         }
     }
 
-    /// A job of salloc or srun has no `script`, and its steps are warned.
+    /// Starts a thread that sends the warning ahead of the deadline. A job of salloc or srun has no
+    /// `script`, and its steps are warned.
     pub fn warn_before(&self, deadline: Option<Instant>, script: Option<Pid>) {
         let Some((warning, deadline)) = self.allocation.plan.warning.zip(deadline) else {
             return;
@@ -41,10 +43,10 @@ impl Warner {
             let wait = deadline
                 .saturating_duration_since(Instant::now() + Duration::from_secs(warning.seconds));
             std::thread::sleep(wait.max(EARLIEST));
-            let for_script = warner.warn(|action| {
+            let for_script = warner.warn(|signal| {
                 let _ = weir_console::block_on(async {
                     let mut client = crate::connect()?;
-                    weir_console::patiently(async || warner.signal_steps(&mut client, action).await)
+                    weir_console::patiently(async || warner.signal_steps(&mut client, signal).await)
                         .await
                 });
             });
@@ -54,12 +56,17 @@ impl Warner {
         });
     }
 
-    /// For a job that is being stopped, and so cannot wait long for the manager. Gives the signal for the script, if any.
+    /// Warns a job that is being stopped, and so cannot wait long for the manager. Returns the
+    /// signal for the script, if any.
     pub fn warn_now(&self) -> Option<Signal> {
-        self.warn(|action| _ = ask_manager(async |client| self.signal_steps(client, action).await))
+        self.warn(|signal| {
+            ask_manager(async |client| self.signal_steps(client, signal).await);
+        })
     }
 
-    fn warn(&self, tell_steps: impl FnOnce(TaskAction)) -> Option<Signal> {
+    /// Warns the steps, or returns the signal if it is for the script. Only the first call does
+    /// either.
+    fn warn(&self, tell_steps: impl FnOnce(u8)) -> Option<Signal> {
         let plan = &self.allocation.plan;
         let warning = plan.warning?;
         if self.is_sent.swap(true, Ordering::Relaxed) {
@@ -68,16 +75,16 @@ impl Warner {
         if warning.is_for_script && plan.is_batch {
             return Signal::try_from(i32::from(warning.signal)).ok();
         }
-        tell_steps(TaskAction::Signal(warning.signal));
+        tell_steps(warning.signal);
         None
     }
 
-    async fn signal_steps(&self, client: &mut Client, action: TaskAction) -> Result<(), Error> {
+    async fn signal_steps(&self, client: &mut Client, signal: u8) -> Result<(), Error> {
         signal_steps(
             client,
             self.allocation.id,
-            |within| self.allocation.hosts(within),
-            action,
+            |within| self.allocation.has_step(within),
+            signal,
         )
         .await
     }
@@ -85,17 +92,17 @@ impl Warner {
 
 /// Whether the SIGTERM that has just come is to make room for another job. Only the manager knows.
 pub fn is_preempted(allocation: &Allocation) -> bool {
-    // The answer lists every task of an array, which is too much for each of them to fetch for a line in its log.
+    // The answer lists every task of an array, which is too much for each of them to fetch for a
+    // line in its log.
     if allocation.array.is_some() && allocation.plan.warning.is_none() {
         return false;
     }
     let answer = ask_manager(async |client| {
         let job = client.job(allocation.id).await?;
-        if !job.preemptible
-            || job
-                .reason
-                .is_some_and(|reason| reason.code == ReasonCode::Cancelled)
-        {
+        let is_cancelled = job
+            .reason
+            .is_some_and(|reason| reason.code == ReasonCode::Cancelled);
+        if !job.preemptible || is_cancelled {
             return Ok(false);
         }
         let found = records::find(client, allocation.id, true).await?;

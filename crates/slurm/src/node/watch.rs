@@ -12,6 +12,9 @@ use signal_hook::iterator::exfiltrator::WithRawSiginfo;
 
 use crate::fault::Fault;
 
+/// A shell gives this plus the signal's number as the exit code of a program that a signal killed.
+pub const SIGNAL_EXIT_BASE: i32 = 128;
+
 pub enum Event {
     /// The supervisor has sent SIGTERM to every process of the task.
     Stopping,
@@ -19,7 +22,8 @@ pub enum Event {
     OneEnded(ExitStatus),
 }
 
-/// Catches the signals that would end us before our children. They go to those as well, so ours need no passing on.
+/// Catches the signals that would end the wrapper before its children. The children get those too,
+/// so the wrapper need not pass them on.
 pub struct Watch(SignalsInfo<WithRawSiginfo>);
 
 impl Watch {
@@ -32,7 +36,8 @@ impl Watch {
             .map_err(|cause| Fault::error(format!("cannot catch signals: {cause}")))
     }
 
-    /// Waits for them all. A signal that was for us alone is meant for them, as is one that `react` gives.
+    /// Waits for all the children. A signal that was queued for the wrapper alone is meant for
+    /// them, as is one that `react` returns.
     pub fn wait(
         &mut self,
         children: &mut [Child],
@@ -49,46 +54,43 @@ impl Watch {
                 }
             }
             let mut ended = Vec::new();
-            for (child, status) in children
-                .iter_mut()
-                .zip(&mut statuses)
-                .filter(|(_, status)| status.is_none())
-            {
-                *status = child.try_wait().ok().flatten();
-                ended.extend(*status);
+            for (child, status) in children.iter_mut().zip(&mut statuses) {
+                if status.is_none()
+                    && let Ok(Some(exit)) = child.try_wait()
+                {
+                    *status = Some(exit);
+                    ended.push(exit);
+                }
             }
             if statuses.contains(&None) {
-                signals.extend(
-                    ended
-                        .into_iter()
-                        .filter_map(|status| react(Event::OneEnded(status))),
-                );
+                for status in ended {
+                    signals.extend(react(Event::OneEnded(status)));
+                }
             }
-            for (child, _) in children
-                .iter()
-                .zip(&statuses)
-                .filter(|(_, status)| status.is_none())
-            {
+            for (child, status) in children.iter().zip(&statuses) {
+                if status.is_some() {
+                    continue;
+                }
                 for &signal in &signals {
-                    // It may have ended since.
+                    // The child may have ended since.
                     let _ = kill(Pid::from_raw(child.id() as i32), signal);
                 }
             }
         }
-        if self
-            .0
-            .pending()
-            .any(|info| info.si_signo == libc::SIGTERM && info.si_code != libc::SI_QUEUE)
-        {
+        // The children may have died of a SIGTERM that the wrapper has yet to read.
+        let mut pending = self.0.pending();
+        if pending.any(|info| info.si_signo == libc::SIGTERM && info.si_code != libc::SI_QUEUE) {
             react(Event::Stopping);
         }
         statuses.into_iter().flatten().collect()
     }
 }
 
-/// As a shell would give it.
+/// The exit code, as a shell would give it.
 pub fn code_of(status: ExitStatus) -> u8 {
-    status.code().unwrap_or(128 + status.signal().unwrap_or(0)) as u8
+    status
+        .code()
+        .unwrap_or(SIGNAL_EXIT_BASE + status.signal().unwrap_or(0)) as u8
 }
 
 /// Ends as a child did, so that the job's record is the child's.

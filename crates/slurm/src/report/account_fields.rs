@@ -5,18 +5,20 @@ use weir_protocol::{Job, Usage};
 
 use super::columns::{Column, column};
 use super::records::{Row, account};
-use super::states::{Status, ending};
+use super::states::{ExitCode, Status};
 use super::{Text, job_fields, text, uid_of, unix_group_of};
-use crate::values::{show_mebibytes, time};
+use crate::values::{MILLIS_PER_UNIT, show_mebibytes, show_size, time};
 
+/// Like Slurm's, sacct cuts short a long list of an array's indices.
 const LONGEST_INDICES: usize = 57;
+/// The letters of `--units`, each 1024 times the one before.
 pub const UNITS: &str = "KMGTP";
 
 /// The row of a job, or with `step` a row that has been made to stand for a part of it.
 pub struct Line {
     pub row: Row,
     pub step: Option<Step>,
-    /// For sizes, as a place in [`UNITS`].
+    /// The unit that was chosen for sizes, as an index into [`UNITS`].
     pub unit: Option<usize>,
 }
 
@@ -28,12 +30,13 @@ pub struct Step {
 }
 
 impl Line {
+    /// The line of the `batch` step, which is the script.
     pub fn script(row: &Row) -> Self {
         let status = match row.status {
             Status::Timeout | Status::Requeued | Status::Preempted | Status::NodeFail => {
                 Status::Cancelled
             }
-            Status::Failed if row.ending.1 > 0 => Status::Cancelled,
+            Status::Failed if row.exit.signal > 0 => Status::Cancelled,
             status => status,
         };
         let step = Step {
@@ -65,13 +68,13 @@ impl Line {
                 )
             })
             .expect("a step has a node");
-        let (ending, mut usage) = (
-            ending(worst.exit_code, worst.reason.as_ref()),
-            Usage::default(),
-        );
-        parts.iter().for_each(|part| usage.add(part.usage));
+        let exit = ExitCode::of(worst.exit_code, worst.reason.as_ref());
+        let mut usage = Usage::default();
+        for part in parts {
+            usage.add(part.usage);
+        }
         let status = match Status::of(worst.state, worst.reason.as_ref()) {
-            Status::Failed if ending.1 > 0 => Status::Cancelled,
+            Status::Failed if exit.signal > 0 => Status::Cancelled,
             status => status,
         };
         let started = parts
@@ -89,7 +92,7 @@ impl Line {
             .sum::<u64>();
         let cpus = parts
             .iter()
-            .map(|part| part.resources.get(CPU) / 1000)
+            .map(|part| part.resources.get(CPU) / MILLIS_PER_UNIT)
             .sum::<u64>()
             .max(tasks);
         let step = Step {
@@ -104,7 +107,7 @@ impl Line {
                 nodes,
                 started,
                 ended,
-                ending,
+                exit,
                 usage,
                 ..row.clone()
             },
@@ -119,6 +122,7 @@ impl Line {
             .map_or(id.clone(), |step| format!("{id}.{}", step.id).into())
     }
 
+    /// For a column that is blank in the lines of steps.
     fn of_job<'a>(&'a self, value: impl FnOnce(&'a Row) -> Text<'a>) -> Text<'a> {
         if self.step.is_some() {
             "".into()
@@ -132,13 +136,14 @@ impl Line {
     }
 
     fn state(&self) -> Text<'_> {
-        let (row, brief) = (&self.row, self.row.brief());
+        let row = &self.row;
+        let brief = row.brief();
         let canceller = brief
             .reason
             .as_ref()
             .and_then(|reason| reason.cancelled_by.as_deref());
         match row.status {
-            // One that stops only to run again has not been cancelled.
+            // A job that stops only to run again has not been cancelled.
             Status::Completing if canceller.is_none() => Status::Running.name().into(),
             Status::Cancelled | Status::Completing => {
                 match uid_of(canceller.unwrap_or(&brief.user)).filter(|_| self.step.is_none()) {
@@ -153,11 +158,7 @@ impl Line {
     fn in_unit(&self, kibibytes: u64) -> Option<String> {
         let unit = self.unit.filter(|_| kibibytes > 0)?;
         let size = kibibytes as f64 / 1024f64.powi(unit as i32);
-        Some(format!(
-            "{size:.*}{}",
-            if size.fract() == 0.0 { 0 } else { 2 },
-            &UNITS[unit..=unit]
-        ))
+        Some(show_size(size, &UNITS[unit..=unit]))
     }
 
     fn memory(&self) -> String {
@@ -182,7 +183,7 @@ impl Line {
         tres.join(",").into()
     }
 
-    fn peak(&self) -> Text<'_> {
+    fn max_rss(&self) -> Text<'_> {
         if self.step.is_some() && self.row.ended.is_some() {
             let size = self.row.usage.peak_memory >> 10;
             self.in_unit(size).unwrap_or(format!("{size}K")).into()
@@ -191,9 +192,39 @@ impl Line {
         }
     }
 
+    fn alloc_cpus(&self) -> Text<'_> {
+        let never_ran = self.row.started.is_none() && self.row.status.has_ended();
+        text(if never_ran { 0 } else { self.cpus() })
+    }
+
+    fn exit_code(&self) -> Text<'_> {
+        match self.step {
+            Some(_) => text(self.row.exit),
+            None => text(self.row.exit_code()),
+        }
+    }
+
+    fn start(&self) -> Text<'_> {
+        let otherwise = if self.row.status.has_ended() {
+            "None"
+        } else {
+            "Unknown"
+        };
+        time::show(self.row.started, otherwise).into()
+    }
+
+    fn submit(&self) -> Text<'_> {
+        let at = match self.step {
+            Some(_) => self.row.started,
+            None => Some(self.row.job().submitted_at),
+        };
+        time::show(at, "Unknown").into()
+    }
+
+    /// Slurm shows milliseconds only below an hour.
     fn cpu_time(&self) -> Text<'_> {
         match self.row.usage.cpu_seconds {
-            seconds if seconds > 0.0 && seconds < 3600.0 => {
+            seconds if seconds > 0.0 && seconds < time::HOUR as f64 => {
                 format!("{:02}:{:06.3}", seconds as u64 / 60, seconds % 60.0).into()
             }
             seconds => time::span(seconds as u64).into(),
@@ -201,20 +232,13 @@ impl Line {
     }
 }
 
-/// Of those that start alike, the first is what a shortened name means.
+/// sacct's columns, with Slurm's widths. Of those that start alike, the first is what a shortened
+/// name means.
 pub static COLUMNS: &[Column<Line>] = &[
     column("Account", 10, |line| {
         account(&line.row.brief().group).into()
     }),
-    column("AllocCPUS", 10, |line| {
-        text(
-            if line.row.started.is_some() || !line.row.status.has_ended() {
-                line.cpus()
-            } else {
-                0
-            },
-        )
-    }),
+    column("AllocCPUS", 10, Line::alloc_cpus),
     column("AllocNodes", 10, |line| {
         text(line.row.started.map_or(0, |_| line.row.node_count()))
     }),
@@ -243,14 +267,7 @@ pub static COLUMNS: &[Column<Line>] = &[
     column("End", 19, |line| {
         time::show(line.row.ended, "Unknown").into()
     }),
-    column("ExitCode", 8, |line| {
-        line.step
-            .as_ref()
-            .map_or(line.row.exit_code(), |_| {
-                format!("{}:{}", line.row.ending.0, line.row.ending.1)
-            })
-            .into()
-    }),
+    column("ExitCode", 8, Line::exit_code),
     column("GID", 6, |line| {
         line.of_job(|row| text(unix_group_of(&row.brief().user).1))
     }),
@@ -269,7 +286,7 @@ pub static COLUMNS: &[Column<Line>] = &[
             .map_or(&line.row.brief().name, |step| &step.name)
             .into()
     }),
-    column("MaxRSS", 10, Line::peak),
+    column("MaxRSS", 10, Line::max_rss),
     column("NCPUS", 10, |line| text(line.cpus())),
     column("NNodes", 8, |line| text(line.row.node_count())),
     column("NodeList", 15, |line| {
@@ -311,27 +328,9 @@ pub static COLUMNS: &[Column<Line>] = &[
             time::span((until - row.job().submitted_at) as u64).into()
         })
     }),
-    column("Start", 19, |line| {
-        time::show(
-            line.row.started,
-            if line.row.status.has_ended() {
-                "None"
-            } else {
-                "Unknown"
-            },
-        )
-        .into()
-    }),
+    column("Start", 19, Line::start),
     column("State", 10, Line::state),
-    column("Submit", 19, |line| {
-        time::show(
-            line.step
-                .as_ref()
-                .map_or(Some(line.row.job().submitted_at), |_| line.row.started),
-            "Unknown",
-        )
-        .into()
-    }),
+    column("Submit", 19, Line::submit),
     column("Suspended", 10, |_| time::span(0).into()),
     column("Timelimit", 10, |line| {
         line.of_job(|row| job_fields::limit(row, time::span, 0))
@@ -349,7 +348,8 @@ pub static COLUMNS: &[Column<Line>] = &[
     column("WorkDir", 20, |line| {
         line.of_job(|row| row.plan().folder.lossy())
     }),
-    // Weir does not measure these. Nor does Slurm unless it is set to, and it too leaves them blank.
+    // Weir does not measure these. Nor does Slurm unless it is set to, and it too leaves them
+    // blank.
     column("AveCPU", 10, |_| "".into()),
     column("AveRSS", 10, |_| "".into()),
     column("AveVMSize", 10, |_| "".into()),

@@ -8,11 +8,12 @@ use super::Text;
 use crate::fault::Fault;
 use crate::getopt::Given;
 
+/// Bounds the width that a user may ask for, and so the memory that a line takes.
 const WIDEST: i32 = 4096;
 
 pub struct Column<R> {
     pub name: &'static str,
-    /// Negative to pad on the right.
+    /// As in printf, a negative width aligns the text to the left.
     width: i32,
     value: fn(&R) -> Text<'_>,
 }
@@ -21,95 +22,79 @@ pub const fn column<R>(name: &'static str, width: i32, value: fn(&R) -> Text<'_>
     Column { name, width, value }
 }
 
+/// The columns that were chosen, each with its width.
 pub struct Columns<R: 'static>(Vec<(&'static Column<R>, i32)>);
 
 impl<R> Columns<R> {
-    /// A name may be shortened, and then means the first that starts so.
-    pub fn choose(names: &[&str], all: &'static [Column<R>]) -> Result<Self, Fault> {
-        let choose = |word: &&str| {
-            let (name, width) = word.split_once('%').map_or((*word, None), |(name, width)| {
-                (name, width.parse::<i32>().ok())
-            });
-            let (name, plain) = (name.to_lowercase(), |column: &Column<R>| {
-                column.name.to_lowercase().replace(' ', "")
-            });
-            let column = all
-                .iter()
-                .find(|column| plain(column) == name)
-                .or_else(|| all.iter().find(|column| plain(column).starts_with(&name)));
-            let column = column
-                .ok_or_else(|| Fault::error(format!("Invalid field requested: \"{word}\"")))?;
-            Ok((
-                column,
-                width
-                    .filter(|&width| width != 0)
-                    .unwrap_or(column.width)
-                    .clamp(-WIDEST, WIDEST),
-            ))
-        };
-        names.iter().map(choose).collect::<Result<_, _>>().map(Self)
+    /// Reads words such as `State%20`. A name may be shortened, and then means the first column
+    /// that starts with it.
+    pub fn choose(words: &[&str], all: &'static [Column<R>]) -> Result<Self, Fault> {
+        let key = |column: &Column<R>| column.name.to_lowercase().replace(' ', "");
+        let mut chosen = Vec::new();
+        for word in words {
+            let (name, width) = crate::values::split_optional(word, '%');
+            let name = name.to_lowercase();
+            let exact = all.iter().find(|column| key(column) == name);
+            let found = exact.or_else(|| all.iter().find(|column| key(column).starts_with(&name)));
+            let Some(column) = found else {
+                return Err(Fault::error(format!("Invalid field requested: \"{word}\"")));
+            };
+            let width = match width.and_then(|width| width.parse::<i32>().ok()) {
+                None | Some(0) => column.width,
+                Some(width) => width.clamp(-WIDEST, WIDEST),
+            };
+            chosen.push((column, width));
+        }
+        Ok(Self(chosen))
     }
 
-    pub fn has_any(&self, names: &[&str]) -> bool {
-        self.0
-            .iter()
-            .any(|(column, _)| names.contains(&column.name))
+    pub fn has(&self, name: &str) -> bool {
+        self.0.iter().any(|(column, _)| column.name == name)
     }
 
     pub fn print(&self, rows: &[R], given: &Given) -> io::Result<()> {
         let mut out = BufWriter::new(io::stdout().lock());
-        let (style, separator) = (
-            given
-                .last_of(&["parsable", "parsable2"])
-                .map(|(name, _)| name),
-            given.get("delimiter").unwrap_or("|"),
-        );
-        let mut line = |cells: Vec<Text>, mark: &str| {
+        let parsable = given.last_of(&["parsable", "parsable2"]);
+        let separator = given.get("delimiter").unwrap_or("|");
+        let mut print_line = |cells: Vec<Text>, cut_mark: &str| {
             let cells = cells.iter().map(|cell| printable(cell));
-            let fit = |(cell, &(_, width)): (Text, &(_, i32))| match width.unsigned_abs() as usize {
-                size if cell.chars().count() > size => {
-                    format!("{cell:.0$}{mark} ", size - mark.len())
-                }
-                size if width < 0 => format!("{cell:<size$} "),
-                size => format!("{cell:>size$} "),
+            let Some((style, _)) = parsable else {
+                let fitted = cells
+                    .zip(&self.0)
+                    .map(|(cell, &(_, width))| fit(&cell, width, cut_mark));
+                return writeln!(out, "{}", fitted.collect::<String>());
             };
-            match style {
-                None => writeln!(out, "{}", cells.zip(&self.0).map(fit).collect::<String>()),
-                Some(style) => writeln!(
-                    out,
-                    "{}{}",
-                    cells.collect::<Vec<_>>().join(separator),
-                    if style == "parsable" { separator } else { "" }
-                ),
-            }
+            let end = if style == "parsable" { separator } else { "" };
+            writeln!(out, "{}{end}", cells.collect::<Vec<_>>().join(separator))
         };
         if !given.has("noheader") {
-            line(
-                self.0
+            let names = self.0.iter().map(|(column, _)| column.name.into());
+            print_line(names.collect(), "")?;
+            if parsable.is_none() {
+                let rules = self
+                    .0
                     .iter()
-                    .map(|(column, _)| column.name.into())
-                    .collect(),
-                "",
-            )?;
-            if style.is_none() {
-                line(
-                    self.0
-                        .iter()
-                        .map(|(_, width)| "-".repeat(width.unsigned_abs() as usize).into())
-                        .collect(),
-                    "",
-                )?;
+                    .map(|(_, width)| "-".repeat(width.unsigned_abs() as usize).into());
+                print_line(rules.collect(), "")?;
             }
         }
-        rows.iter().try_for_each(|row| {
-            line(
-                self.0
-                    .iter()
-                    .map(|(column, _)| (column.value)(row))
-                    .collect(),
-                "+",
-            )
-        })?;
+        for row in rows {
+            let cells = self.0.iter().map(|(column, _)| (column.value)(row));
+            print_line(cells.collect(), "+")?;
+        }
         out.flush()
+    }
+}
+
+/// Pads a cell to a width, or cuts it and ends it with `cut_mark`. A space follows.
+fn fit(cell: &str, width: i32, cut_mark: &str) -> String {
+    let size = width.unsigned_abs() as usize;
+    if cell.chars().count() > size {
+        let kept = size - cut_mark.len();
+        format!("{cell:.kept$}{cut_mark} ")
+    } else if width < 0 {
+        format!("{cell:<size$} ")
+    } else {
+        format!("{cell:>size$} ")
     }
 }

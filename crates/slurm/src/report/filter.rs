@@ -9,6 +9,7 @@ use crate::fault::Fault;
 use crate::getopt::Given;
 use crate::values::hosts;
 
+/// An empty list admits every job.
 #[derive(Default, PartialEq)]
 pub struct Filter {
     pub users: Vec<String>,
@@ -53,15 +54,15 @@ impl Filter {
         !self.nodes.is_empty()
     }
 
-    /// The part of it that the cluster can apply.
+    /// The part of the filter that the manager can apply.
     pub fn for_cluster(&self) -> JobFilter {
-        let user = self
-            .users
-            .first()
-            .filter(|_| self.users.len() == 1)
-            .cloned();
+        let user = match &self.users[..] {
+            [only] => Some(only.clone()),
+            _ => None,
+        };
         JobFilter {
             user,
+            // No job has the id 0, which asks for the jobs that are not steps.
             within: Some(0),
             whereabouts: Some(true),
             ..JobFilter::default()
@@ -69,12 +70,10 @@ impl Filter {
     }
 
     pub fn admits(&self, row: &Row) -> bool {
-        let (brief, any) = (
-            row.brief(),
-            |words: &[String], test: &dyn Fn(&str) -> bool| {
-                words.is_empty() || words.iter().any(|word| test(word))
-            },
-        );
+        let brief = row.brief();
+        let any = |words: &[String], matches: &dyn Fn(&str) -> bool| {
+            words.is_empty() || words.iter().any(|word| matches(word))
+        };
         (self.states.is_empty() || self.states.contains(&row.status.name()))
             && any(&self.users, &|user| user == brief.user)
             && any(&self.accounts, &|account| is_account(&brief.group, account))

@@ -6,14 +6,17 @@ use weir_protocol::text::OsText;
 use weir_protocol::units::{CPU, GPU, MEM};
 
 use super::layout::{Field, field};
-use super::records::{Part, Row, account};
+use super::records::{Row, account};
 use super::states::Status;
 use super::{Text, or_null, text, uid_of, unix_group_of};
 use crate::values::patterns::Values;
-use crate::values::{show_mebibytes, time};
+use crate::values::{MIB, MILLIS_PER_UNIT, show_mebibytes, time};
 
+/// Like Slurm's, squeue cuts short a long list of an array's indices.
 const LONGEST_INDICES: usize = 28;
-/// The fields that a brief is enough for.
+/// Weir's priority is signed, and Slurm's is not, so 0 is shown as the middle of Slurm's range.
+const MIDDLE_PRIORITY: i64 = 1 << 31;
+/// The letters of the fields that a job's brief is enough for.
 pub const BRIEF: &str = "aDFijKMPrRtTuU";
 
 pub static FIELDS: &[Field<Row>] = &[
@@ -65,13 +68,8 @@ pub static FIELDS: &[Field<Row>] = &[
         limit(row, time::short_span, row.elapsed())
     }),
     field('m', "MinMemory", "MIN_MEMORY", |row| {
-        show_mebibytes(
-            row.plan()
-                .mem_per_cpu
-                .or(row.plan().mem_per_node)
-                .unwrap_or(0),
-        )
-        .into()
+        let size = row.plan().mem_per_cpu.or(row.plan().mem_per_node);
+        show_mebibytes(size.unwrap_or(0)).into()
     }),
     field('M', "TimeUsed", "TIME", |row| {
         time::short_span(row.elapsed()).into()
@@ -129,7 +127,8 @@ pub static FIELDS: &[Field<Row>] = &[
         text(row.plan().cpus_per_task.unwrap_or(1))
     }),
     field(' ', "exit_code", "EXIT_CODE", |row| {
-        text(row.ending.0 << 8 | row.ending.1)
+        // This is a wait status, with the exit code in its second byte.
+        text(row.exit.code << 8 | row.exit.signal)
     }),
     field(' ', "Gres", "TRES_PER_NODE", |row| {
         gres(row).map_or("N/A".into(), Text::from)
@@ -150,13 +149,14 @@ pub static FIELDS: &[Field<Row>] = &[
     }),
 ];
 
+/// Shows what is left of the time limit after `spent` seconds.
 pub fn limit(row: &Row, show: fn(u64) -> String, spent: u64) -> Text<'_> {
     row.job().time_limit.map_or("UNLIMITED".into(), |limit| {
         show((limit as u64).saturating_sub(spent)).into()
     })
 }
 
-/// Or when it is due to.
+/// When the job started, or else when it is due to.
 pub fn start(row: &Row) -> Option<f64> {
     let not_before = row
         .job()
@@ -172,12 +172,12 @@ pub fn end(row: &Row) -> Option<f64> {
         .or_else(|| Some(start(row)? + row.job().time_limit?))
 }
 
-/// Weir has no one order of all jobs, so this orders only a user's own.
+/// Weir has no one order of all jobs, so this priority orders only a user's own.
 pub fn priority(row: &Row) -> u64 {
     if row.job().held {
         0
     } else {
-        (i64::from(row.job().priority) + (1 << 31)).max(1) as u64
+        (i64::from(row.job().priority) + MIDDLE_PRIORITY).max(1) as u64
     }
 }
 
@@ -196,32 +196,31 @@ pub fn gres(row: &Row) -> Option<String> {
         .0
         .iter()
         .filter(|(name, _)| ![CPU, MEM].contains(&name.as_str()));
-    Some(
-        others
-            .map(|(name, amount)| format!("gres:{name}:{}", amount / 1000))
-            .collect::<Vec<_>>()
-            .join(","),
-    )
-    .filter(|list| !list.is_empty())
+    let items: Vec<_> = others
+        .map(|(name, amount)| format!("gres:{name}:{}", amount / MILLIS_PER_UNIT))
+        .collect();
+    (!items.is_empty()).then(|| items.join(","))
 }
 
 pub fn mebibytes(row: &Row) -> u64 {
-    (row.job().resources.get(MEM) >> 20) * row.plan().tasks.len() as u64
+    (row.job().resources.get(MEM) / MIB) * row.plan().tasks.len() as u64
 }
 
+/// The job's trackable resources over all of its nodes, such as `cpu=4`.
 pub fn tres(row: &Row) -> Vec<String> {
-    let gpus = row.job().resources.get(GPU) / 1000 * row.plan().tasks.len() as u64;
-    let memory = (mebibytes(row) > 0).then(|| format!("mem={}", show_mebibytes(mebibytes(row))));
-    let counted = [
-        format!("node={}", row.node_count()),
-        format!("billing={}", row.cpus()),
-    ];
-    [format!("cpu={}", row.cpus())]
-        .into_iter()
-        .chain(memory)
-        .chain(counted)
-        .chain((gpus > 0).then(|| format!("gres/gpu={gpus}")))
-        .collect()
+    let mut items = vec![format!("cpu={}", row.cpus())];
+    let memory = mebibytes(row);
+    if memory > 0 {
+        items.push(format!("mem={}", show_mebibytes(memory)));
+    }
+    items.push(format!("node={}", row.node_count()));
+    items.push(format!("billing={}", row.cpus()));
+    let gpus_on_node = row.job().resources.get(GPU) / MILLIS_PER_UNIT;
+    let gpus = gpus_on_node * row.plan().tasks.len() as u64;
+    if gpus > 0 {
+        items.push(format!("gres/gpu={gpus}"));
+    }
+    items
 }
 
 pub fn folder(row: &Row) -> Text<'_> {
@@ -248,12 +247,9 @@ pub fn path<'a>(row: &'a Row, pattern: Option<&OsText>) -> Text<'a> {
 
 /// The file of a script's stream, which with no pattern of its own is that of the output.
 pub fn file(row: &Row, pattern: Option<&OsText>) -> PathBuf {
-    let (plan, brief) = (row.plan(), row.brief());
-    let index = if let Part::Task(index) = row.part {
-        Some(index)
-    } else {
-        None
-    };
+    let plan = row.plan();
+    let brief = row.brief();
+    let index = row.part.index();
     let node = row.nodes.first().map_or("", String::as_str);
     let values = Values {
         job: row.raw_id(),

@@ -6,11 +6,17 @@ use weir_protocol::text::printable;
 
 use super::Text;
 use crate::fault::Fault;
+use crate::values::split_digits;
 
+/// Bounds the width that a user may ask for, so that padding can be cut from one array of spaces.
 const WIDEST: usize = 4096;
+/// The capacity of a pipe on Linux, so that a long listing takes few writes.
+const OUTPUT_BUFFER_BYTES: usize = 1 << 16;
+/// Slurm's width for a field of `--Format` that gives none.
+const DEFAULT_WIDTH: &str = "20";
 
 pub struct Field<R> {
-    /// A space if it has none.
+    /// The letter for `--format`, or a space if the field has only a name, for `--Format`.
     pub letter: char,
     pub name: &'static str,
     pub title: &'static str,
@@ -33,9 +39,9 @@ pub const fn field<R>(
 
 pub struct Cell<R: 'static> {
     pub field: &'static Field<R>,
-    /// 0 for as wide as it is.
+    /// With a width of 0, a value is neither padded nor cut.
     pub width: usize,
-    is_right: bool,
+    aligns_right: bool,
     suffix: String,
 }
 
@@ -44,21 +50,38 @@ pub struct Layout<R: 'static> {
     pub cells: Vec<Cell<R>>,
 }
 
-/// `.18` and what follows it.
+impl<R> Cell<R> {
+    /// Writes a value, cut or padded to the width, and then the suffix.
+    fn write(&self, value: &str, out: &mut impl Write) -> io::Result<()> {
+        static SPACES: [u8; WIDEST] = [b' '; WIDEST];
+        let mut value = value;
+        if self.width > 0
+            && value.len() > self.width
+            && let Some((end, _)) = value.char_indices().nth(self.width)
+        {
+            value = &value[..end];
+        }
+        let padding = &SPACES[..self.width.saturating_sub(value.chars().count())];
+        if self.aligns_right {
+            out.write_all(padding)?;
+            out.write_all(value.as_bytes())?;
+        } else {
+            out.write_all(value.as_bytes())?;
+            out.write_all(padding)?;
+        }
+        out.write_all(self.suffix.as_bytes())
+    }
+}
+
+/// Reads a size such as `.18`. Returns the width, whether a dot aligns to the right, and the rest.
 fn size(text: &str) -> (usize, bool, &str) {
-    let digits = text.strip_prefix('.').unwrap_or(text);
-    let rest = digits.trim_start_matches(|c: char| c.is_ascii_digit());
-    (
-        digits[..digits.len() - rest.len()]
-            .parse()
-            .unwrap_or(0)
-            .min(WIDEST),
-        text.starts_with('.'),
-        rest,
-    )
+    let (digits, rest) = split_digits(text.strip_prefix('.').unwrap_or(text));
+    let width = digits.parse().unwrap_or(0).min(WIDEST);
+    (width, text.starts_with('.'), rest)
 }
 
 impl<R> Layout<R> {
+    /// Reads the value of `--format`, such as `%.8i %j`.
     pub fn short(format: &str, fields: &'static [Field<R>]) -> Result<Self, Fault> {
         if format == "%all" {
             let all = fields
@@ -70,7 +93,7 @@ impl<R> Layout<R> {
         let mut parts = format.split('%');
         let prefix = parts.next().unwrap_or_default().into();
         let cell = |part: &str| {
-            let (width, is_right, rest) = size(part.trim_start_matches('-'));
+            let (width, aligns_right, rest) = size(part.trim_start_matches('-'));
             let field = fields
                 .iter()
                 .find(|field| field.letter != ' ' && rest.starts_with(field.letter));
@@ -83,7 +106,7 @@ impl<R> Layout<R> {
             Ok(Cell {
                 field,
                 width,
-                is_right,
+                aligns_right,
                 suffix: rest[1..].into(),
             })
         };
@@ -96,17 +119,18 @@ impl<R> Layout<R> {
         })
     }
 
+    /// Reads the value of `--Format`, such as `jobid,name:.20`.
     pub fn long(format: &str, fields: &'static [Field<R>]) -> Result<Self, Fault> {
         let cell = |part: &str| {
-            let (name, rest) = part.split_once(':').unwrap_or((part, "20"));
-            let (width, is_right, suffix) = size(rest);
+            let (name, rest) = part.split_once(':').unwrap_or((part, DEFAULT_WIDTH));
+            let (width, aligns_right, suffix) = size(rest);
             let field = fields
                 .iter()
                 .find(|field| field.name.eq_ignore_ascii_case(name.trim()));
             Ok(Cell {
                 field: field.ok_or_else(|| Fault::unsupported(&format!("The field {name}")))?,
                 width,
-                is_right,
+                aligns_right,
                 suffix: suffix.into(),
             })
         };
@@ -122,61 +146,43 @@ impl<R> Layout<R> {
 
     /// Makes a column as wide as its widest value, if that is more.
     pub fn widen(&mut self, letter: char, rows: &[R]) {
-        for cell in self
-            .cells
-            .iter_mut()
-            .filter(|cell| cell.field.letter == letter && cell.width > 0)
-        {
-            cell.width = rows
-                .iter()
-                .map(|row| (cell.field.value)(row).chars().count())
-                .fold(cell.width, usize::max);
+        for cell in &mut self.cells {
+            if cell.field.letter == letter && cell.width > 0 {
+                let widths = rows
+                    .iter()
+                    .map(|row| (cell.field.value)(row).chars().count());
+                cell.width = widths.fold(cell.width, usize::max);
+            }
         }
     }
 
     pub fn print(&self, rows: &[R], has_header: bool) -> io::Result<()> {
-        let (mut out, spaces) = (
-            BufWriter::with_capacity(1 << 16, io::stdout().lock()),
-            [b' '; WIDEST],
-        );
-        for row in has_header
-            .then_some(None)
-            .into_iter()
-            .chain(rows.iter().map(Some))
-        {
-            out.write_all(self.prefix.as_bytes())?;
-            for Cell {
-                field,
-                width,
-                is_right,
-                suffix,
-            } in &self.cells
-            {
-                let value = row.map_or(field.title.into(), field.value);
-                let value = printable(&value);
-                let end = (*width > 0 && value.len() > *width)
-                    .then(|| value.char_indices().nth(*width))
-                    .flatten();
-                let value = &value[..end.map_or(value.len(), |(end, _)| end)];
-                let padding = &spaces[..width.saturating_sub(value.chars().count())];
-                let parts = if *is_right {
-                    [padding, value.as_bytes()]
-                } else {
-                    [value.as_bytes(), padding]
-                };
-                parts
-                    .into_iter()
-                    .chain([suffix.as_bytes()])
-                    .try_for_each(|part| out.write_all(part))?;
-            }
-            out.write_all(b"\n")?;
+        let mut out = BufWriter::with_capacity(OUTPUT_BUFFER_BYTES, io::stdout().lock());
+        if has_header {
+            self.write_line(&mut out, |field| field.title.into())?;
+        }
+        for row in rows {
+            self.write_line(&mut out, |field| (field.value)(row))?;
         }
         out.flush()
     }
+
+    fn write_line<'a>(
+        &self,
+        out: &mut impl Write,
+        value_of: impl Fn(&Field<R>) -> Text<'a>,
+    ) -> io::Result<()> {
+        out.write_all(self.prefix.as_bytes())?;
+        for cell in &self.cells {
+            cell.write(&printable(&value_of(cell.field)), out)?;
+        }
+        out.write_all(b"\n")
+    }
 }
 
-/// By letters, such as `P,-t`. Numbers sort as numbers.
+/// Sorts by the letters of fields, such as `P,-t`. Numbers sort as numbers.
 pub fn sort<R>(rows: &mut [R], keys: &str, fields: &[Field<R>]) -> Result<(), Fault> {
+    // The sort is stable, so the first key wins by going last.
     for key in keys.split(',').filter(|key| !key.is_empty()).rev() {
         let letter = key.trim_start_matches(['+', '-', '#']);
         let field = fields
@@ -189,19 +195,18 @@ pub fn sort<R>(rows: &mut [R], keys: &str, fields: &[Field<R>]) -> Result<(), Fa
                 .split(['_', ':', '-'])
                 .map_while(|part| part.parse::<u64>().ok())
                 .collect();
-            (
-                if field.letter == 'i' {
-                    0
-                } else {
-                    numbers.len()
-                },
-                numbers,
-                value.into_owned(),
-            )
+            // A time with more parts is longer, but an id with more parts is not later.
+            let parts = if field.letter == 'i' {
+                0
+            } else {
+                numbers.len()
+            };
+            (parts, numbers, value.into_owned())
         };
-        match key.starts_with('-') {
-            true => rows.sort_by_cached_key(|row| std::cmp::Reverse(order(row))),
-            false => rows.sort_by_cached_key(order),
+        if key.starts_with('-') {
+            rows.sort_by_cached_key(|row| std::cmp::Reverse(order(row)));
+        } else {
+            rows.sort_by_cached_key(order);
         }
     }
     Ok(())

@@ -8,10 +8,11 @@ use super::node_fields::{self, busy_cpus, cpus, feature_list, state};
 use super::records::{Part, Row, account};
 use super::{or_null, uid_of, unix_group_of};
 use crate::job::sites::DEFAULT_PARTITION;
-use crate::values::{hosts, show_mebibytes, time};
+use crate::values::{MIB, hosts, show_mebibytes, time};
 
 pub fn job(row: &Row) -> Vec<String> {
-    let (job, plan) = (row.job(), row.plan());
+    let job = row.job();
+    let plan = row.plan();
     let array = match row.part {
         Part::Whole => String::new(),
         _ => format!(
@@ -20,12 +21,12 @@ pub fn job(row: &Row) -> Vec<String> {
             row.indices(usize::MAX)
         ),
     };
-    let ((group, gid), at) = (unix_group_of(&job.user), |at| time::show(at, "Unknown"));
-    let memory = plan
-        .mem_per_cpu
-        .map_or(("Node", plan.mem_per_node.unwrap_or(0)), |size| {
-            ("CPU", size)
-        });
+    let (group, gid) = unix_group_of(&job.user);
+    let at = |at| time::show(at, "Unknown");
+    let (memory_per, memory) = match plan.mem_per_cpu {
+        Some(size) => ("CPU", size),
+        None => ("Node", plan.mem_per_node.unwrap_or(0)),
+    };
     let mut lines = vec![
         format!("JobId={}{array} JobName={}", row.raw_id(), job.name),
         format!(
@@ -79,7 +80,9 @@ pub fn job(row: &Row) -> Vec<String> {
         ),
         format!("NodeList={}", row.node_list()),
     ];
-    lines.extend(row.nodes.first().map(|node| format!("BatchHost={node}")));
+    if let Some(node) = row.nodes.first() {
+        lines.push(format!("BatchHost={node}"));
+    }
     lines.extend([
         format!(
             "NumNodes={} NumCPUs={} NumTasks={} CPUs/Task={} ReqB:S:C:T=0:0:*:*",
@@ -92,8 +95,8 @@ pub fn job(row: &Row) -> Vec<String> {
         format!(
             "MinCPUsNode={} MinMemory{}={} MinTmpDiskNode=0",
             plan.least_cpus(),
-            memory.0,
-            show_mebibytes(memory.1)
+            memory_per,
+            show_mebibytes(memory)
         ),
         format!(
             "Features={} DelayBoot=00:00:00",
@@ -102,11 +105,9 @@ pub fn job(row: &Row) -> Vec<String> {
         format!("Command={}", or_null(plan.script.as_deref())),
         format!("WorkDir={}", job_fields::folder(row)),
     ]);
-    lines.extend(
-        plan.comment
-            .as_ref()
-            .map(|comment| format!("Comment={comment} ")),
-    );
+    if let Some(comment) = &plan.comment {
+        lines.push(format!("Comment={comment} "));
+    }
     if plan.is_batch {
         lines.extend([
             format!("StdErr={}", path(row, plan.files.error.as_ref())),
@@ -114,12 +115,15 @@ pub fn job(row: &Row) -> Vec<String> {
             format!("StdOut={}", path(row, None)),
         ]);
     }
-    lines.extend(job_fields::gres(row).map(|gres| format!("TresPerNode={gres}")));
+    if let Some(gres) = job_fields::gres(row) {
+        lines.push(format!("TresPerNode={gres}"));
+    }
     lines
 }
 
 pub fn node(node: &Node, partitions: &[&str]) -> Vec<String> {
-    let [memory, taken] = [&node.resources, &node.held].map(|amounts| amounts.get(MEM) >> 20);
+    let memory = node.resources.get(MEM) / MIB;
+    let taken = node.held.get(MEM) / MIB;
     let mut lines = vec![
         format!("NodeName={} CoresPerSocket=1 ", node.name),
         format!(
@@ -142,7 +146,7 @@ pub fn node(node: &Node, partitions: &[&str]) -> Vec<String> {
         ),
         format!(
             "State={} ThreadsPerCore=1 TmpDisk=0 Weight=1 Owner=N/A MCS_label=N/A",
-            state(node)[2]
+            state(node).scontrol
         ),
         format!("Partitions={} ", partitions.join(",")),
         format!(
@@ -159,17 +163,15 @@ pub fn node(node: &Node, partitions: &[&str]) -> Vec<String> {
             }
         ),
     ];
-    lines.extend(
-        node.reason
-            .as_ref()
-            .map(|reason| format!("Reason={reason}")),
-    );
+    if let Some(reason) = &node.reason {
+        lines.push(format!("Reason={reason}"));
+    }
     lines
 }
 
 pub fn partition(name: &str, nodes: &[&Node]) -> Vec<String> {
     let all_cpus: u64 = nodes.iter().map(|node| cpus(node)).sum();
-    let memory = show_mebibytes(nodes.iter().map(|node| node.resources.get(MEM) >> 20).sum());
+    let memory = show_mebibytes(nodes.iter().map(|node| node.resources.get(MEM) / MIB).sum());
     vec![
         format!("PartitionName={name}"),
         "AllowGroups=ALL AllowAccounts=ALL AllowQos=ALL".into(),

@@ -20,6 +20,7 @@ use crate::fault::Fault;
 
 pub type Text<'a> = Cow<'a, str>;
 
+/// Prints a line on standard output, without the control characters that a job's name may have.
 pub fn say(line: &str) -> io::Result<()> {
     writeln!(io::stdout(), "{}", printable(line))
 }
@@ -28,6 +29,7 @@ pub fn text<'a>(value: impl ToString) -> Text<'a> {
     value.to_string().into()
 }
 
+/// Slurm prints `(null)` for a text that is not set.
 pub fn or_null(value: Option<&str>) -> Text<'_> {
     value
         .filter(|value| !value.is_empty())
@@ -52,7 +54,8 @@ pub fn unix_group_of(user: &str) -> (String, String) {
     })
 }
 
-/// A name for a name or a number. A user whom the directory does not have goes by their number.
+/// The name of a user who is given by name or by number. A user whom the directory does not have
+/// goes by their number.
 pub fn user_named(word: &str) -> Result<String, Fault> {
     let Ok(uid) = word.parse() else {
         return Ok(word.into());
@@ -60,7 +63,7 @@ pub fn user_named(word: &str) -> Result<String, Fault> {
     Ok(look_up_user(Uid::from_raw(uid))?.map_or(word.into(), |user| user.name))
 }
 
-/// A directory that fails has not said that there is no such user.
+/// Returns `None` only if there is no such user. A directory that fails has not said that.
 pub fn look_up_user(uid: Uid) -> Result<Option<User>, Fault> {
     match User::from_uid(uid) {
         Ok(user) => Ok(user),
@@ -73,7 +76,8 @@ pub fn look_up_user(uid: Uid) -> Result<Option<User>, Fault> {
     }
 }
 
-/// Who the cluster takes us for, which after `weir login` need not be who this machine does.
+/// The user that the cluster takes the caller for, which after `weir login` need not be the local
+/// one.
 pub async fn me(client: &mut weir_client::Client) -> Result<String, weir_protocol::Error> {
     Ok(client.cluster().await?.user)
 }

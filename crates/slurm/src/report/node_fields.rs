@@ -8,7 +8,7 @@ use weir_protocol::{Node, NodeState};
 use super::layout::{Field, field};
 use super::{Text, text};
 use crate::job::sites::{DEFAULT_PARTITION, features};
-use crate::values::hosts;
+use crate::values::{MIB, MILLIS_PER_UNIT, hosts};
 
 /// Nodes of one partition that are alike in what is shown.
 pub struct Nodes {
@@ -16,12 +16,19 @@ pub struct Nodes {
     pub nodes: Vec<Rc<Node>>,
 }
 
-/// The fields that sum over a row's nodes. Nodes that differ in any other have rows of their own.
+/// The letters of the fields that sum over a row's nodes. Nodes that differ in any other field have
+/// rows of their own.
 pub const SUMS: &str = "ACDFN";
 
-/// As sinfo has it, short and long, and as scontrol does.
-pub fn state(node: &Node) -> [&'static str; 3] {
-    match node.state {
+/// A node's state as sinfo shows it, in two lengths, and as scontrol does.
+pub struct StateNames {
+    pub compact: &'static str,
+    pub long: &'static str,
+    pub scontrol: &'static str,
+}
+
+pub fn state(node: &Node) -> StateNames {
+    let [compact, long, scontrol] = match node.state {
         NodeState::Down => ["down*", "down*", "DOWN+NOT_RESPONDING"],
         NodeState::Draining => ["drng", "draining", "MIXED+DRAIN"],
         NodeState::Drained | NodeState::SetAside => ["drain", "drained", "IDLE+DRAIN"],
@@ -30,15 +37,20 @@ pub fn state(node: &Node) -> [&'static str; 3] {
             ["alloc", "allocated", "ALLOCATED"]
         }
         NodeState::Up => ["mix", "mixed", "MIXED"],
+    };
+    StateNames {
+        compact,
+        long,
+        scontrol,
     }
 }
 
 pub fn cpus(node: &Node) -> u64 {
-    node.resources.get(CPU) / 1000
+    node.resources.get(CPU) / MILLIS_PER_UNIT
 }
 
 pub fn busy_cpus(node: &Node) -> u64 {
-    node.held.get(CPU).div_ceil(1000).min(cpus(node))
+    node.held.get(CPU).div_ceil(MILLIS_PER_UNIT).min(cpus(node))
 }
 
 fn list<'a>(items: Vec<impl std::borrow::Borrow<str>>) -> Text<'a> {
@@ -67,7 +79,7 @@ pub fn gres<'a>(node: &Node, amounts: &weir_protocol::Resources) -> Text<'a> {
         .filter(|(name, _)| ![CPU, MEM].contains(&name.as_str()));
     list(
         others
-            .map(|(name, amount)| format!("{name}{}:{}", kind(name), amount / 1000))
+            .map(|(name, amount)| format!("{name}{}:{}", kind(name), amount / MILLIS_PER_UNIT))
             .collect(),
     )
 }
@@ -81,19 +93,44 @@ impl Nodes {
         hosts::compress(&self.nodes.iter().map(|node| &node.name).collect::<Vec<_>>())
     }
 
-    /// Allocated, idle, other and all, given how many each node has and has allocated.
-    fn tally(&self, of: impl Fn(&Node) -> (u64, u64)) -> [u64; 4] {
-        self.nodes
-            .iter()
-            .fold([0; 4], |[busy, idle, other, all], node| {
-                let (has, taken) = of(node);
-                let (free, barred) = if node.state == NodeState::Up {
-                    (has - taken, 0)
-                } else {
-                    (0, has - taken)
-                };
-                [busy + taken, idle + free, other + barred, all + has]
-            })
+    /// Slurm's `A/I/O/T`: allocated, idle, other and total. `counts` gives how many a node has, and
+    /// how many of those are allocated.
+    fn tally(&self, counts: impl Fn(&Node) -> (u64, u64)) -> [u64; 4] {
+        let mut allocated = 0;
+        let mut idle = 0;
+        let mut other = 0;
+        for node in &self.nodes {
+            let (total, taken) = counts(node);
+            allocated += taken;
+            if node.state == NodeState::Up {
+                idle += total - taken;
+            } else {
+                other += total - taken;
+            }
+        }
+        [allocated, idle, other, allocated + idle + other]
+    }
+
+    fn free_memory(&self) -> Text<'_> {
+        let node = self.first();
+        text(node.resources.get(MEM).saturating_sub(node.held.get(MEM)) / MIB)
+    }
+
+    fn reason(&self) -> Text<'_> {
+        match &self.first().reason {
+            Some(reason) => reason.into(),
+            None if self.first().state == NodeState::Down => "Not responding".into(),
+            None => "none".into(),
+        }
+    }
+
+    /// A star marks the default partition.
+    fn marked_partition(&self) -> Text<'_> {
+        if self.partition == DEFAULT_PARTITION {
+            format!("{}*", self.partition).into()
+        } else {
+            self.partition.as_str().into()
+        }
     }
 
     fn node_tally(&self) -> [String; 4] {
@@ -122,26 +159,8 @@ pub static FIELDS: &[Field<Nodes>] = &[
     }),
     field('d', "Disk", "TMP_DISK", |_| "0".into()),
     field('D', "Nodes", "NODES", |row| text(row.nodes.len())),
-    field('e', "FreeMem", "FREE_MEM", |row| {
-        text(
-            row.first()
-                .resources
-                .get(MEM)
-                .saturating_sub(row.first().held.get(MEM))
-                >> 20,
-        )
-    }),
-    field('E', "Reason", "REASON", |row| {
-        row.first()
-            .reason
-            .as_deref()
-            .unwrap_or(if row.first().state == NodeState::Down {
-                "Not responding"
-            } else {
-                "none"
-            })
-            .into()
-    }),
+    field('e', "FreeMem", "FREE_MEM", Nodes::free_memory),
+    field('E', "Reason", "REASON", Nodes::reason),
     field('f', "Features", "AVAIL_FEATURES", |row| {
         feature_list(row.first())
     }),
@@ -158,7 +177,7 @@ pub static FIELDS: &[Field<Nodes>] = &[
     field('l', "Time", "TIMELIMIT", |_| "infinite".into()),
     field('L', "DefaultTime", "DEFAULTTIME", |_| "n/a".into()),
     field('m', "Memory", "MEMORY", |row| {
-        text(row.first().resources.get(MEM) >> 20)
+        text(row.first().resources.get(MEM) / MIB)
     }),
     field('n', "NodeHost", "HOSTNAMES", |row| {
         row.first().name.as_str().into()
@@ -169,28 +188,17 @@ pub static FIELDS: &[Field<Nodes>] = &[
     }),
     field('O', "CPUsLoad", "CPU_LOAD", |_| "N/A".into()),
     field('p', "PriorityTier", "PRIO_TIER", |_| "1".into()),
-    field('P', "Partition", "PARTITION", |row| {
-        format!(
-            "{}{}",
-            row.partition,
-            if row.partition == DEFAULT_PARTITION {
-                "*"
-            } else {
-                ""
-            }
-        )
-        .into()
-    }),
+    field('P', "Partition", "PARTITION", Nodes::marked_partition),
     field('r', "Root", "ROOT", |_| "no".into()),
     field('R', "PartitionName", "PARTITION", |row| {
         row.partition.as_str().into()
     }),
     field('s', "Size", "JOB_SIZE", |_| "1-infinite".into()),
     field('t', "StateCompact", "STATE", |row| {
-        state(row.first())[0].into()
+        state(row.first()).compact.into()
     }),
     field('T', "StateLong", "STATE", |row| {
-        state(row.first())[1].into()
+        state(row.first()).long.into()
     }),
     field('u', "User", "USER", |_| "Unknown".into()),
     field('v', "Version", "VERSION", |_| crate::VERSION.into()),
@@ -203,7 +211,7 @@ pub static FIELDS: &[Field<Nodes>] = &[
     }),
     field('Z', "Threads", "THREADS", |_| "1".into()),
     field(' ', "AllocMem", "ALLOCMEM", |row| {
-        text(row.first().held.get(MEM) >> 20)
+        text(row.first().held.get(MEM) / MIB)
     }),
     field(' ', "GresUsed", "GRES_USED", |row| {
         gres(row.first(), &row.first().held)

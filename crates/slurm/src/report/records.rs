@@ -1,5 +1,5 @@
-//! Jobs as Slurm lists them: a row for each job, for each task of an array that has started, and for all of those that
-//! have not.
+//! Jobs as Slurm lists them: a row for each job, for each task of an array that has started, and
+//! for all of those that have not.
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
@@ -9,19 +9,21 @@ use weir_protocol::{
     Array, Brief, Cursor, Error, Job, JobFilter, JobId, ReasonCode, State, Task, Usage,
 };
 
-use super::states::{Status, ending};
+use super::states::{ExitCode, Status};
 use super::{Text, text};
 use crate::job::plan::{PARTITION_TAG, Plan};
 use crate::job::sites::DEFAULT_PARTITION;
 use crate::values::ids::{self, Id};
 use crate::values::{hosts, show_ranges, time};
 
-/// How long squeue and scontrol know of a job that has ended.
+/// How many seconds squeue and scontrol know of a job that has ended: Slurm's default `MinJobAge`.
 pub const MIN_JOB_AGE: f64 = 300.0;
-/// Each estimate is a request that the scheduler works for, and those far down a queue would be worth little.
+/// Each estimate is a request that the scheduler works for, and those far down a queue would be
+/// worth little.
 const MOST_ESTIMATES: usize = 100;
 
-/// Slurm's accounts nest too, but have flat names.
+/// The account of a group, which is the last part of its name. Slurm's accounts nest too, but have
+/// flat names.
 pub fn account(group: &str) -> &str {
     group.rsplit('/').next().unwrap_or(group)
 }
@@ -30,7 +32,8 @@ pub fn is_account(group: &str, name: &str) -> bool {
     group == name || account(group).eq_ignore_ascii_case(name)
 }
 
-/// The job with an id, or the array that has a task with it and that task's index.
+/// Finds the job with an id, or the array that has a task with that id, and then also the task's
+/// index. With `locate`, the job comes with its whereabouts.
 pub async fn find(
     client: &mut Client,
     id: JobId,
@@ -42,35 +45,35 @@ pub async fn find(
         whereabouts: Some(locate),
         ..JobFilter::default()
     };
-    Ok(client
-        .jobs(&filter)
-        .await?
-        .pop()
-        .filter(|job| job.within.is_none())
-        .and_then(|job| {
-            let index = job
-                .array
-                .as_ref()
-                .filter(|_| job.numbered)
-                .and_then(|array| ids::index_with(id, job.id, array));
-            (job.id == id || index.is_some()).then_some((job, index))
-        }))
+    let Some(job) = client.jobs(&filter).await?.pop() else {
+        return Ok(None);
+    };
+    if job.within.is_some() {
+        return Ok(None);
+    }
+    let index = match &job.array {
+        Some(array) if job.numbered => ids::index_with(id, job.id, array),
+        _ => None,
+    };
+    let is_match = job.id == id || index.is_some();
+    Ok(is_match.then_some((job, index)))
 }
 
-/// The same, with the tasks that the id picks, if not all.
+/// Finds the job that an id such as `41_[7-8]` names, with the tasks that it names, if not all.
 pub async fn pick(client: &mut Client, id: &Id) -> Result<Option<(Job, Option<Array>)>, Error> {
     let Some((job, index)) = find(client, id.job, true).await? else {
         return Ok(None);
     };
-    let tasks = index
-        .map(|index| index.to_string().parse())
-        .transpose()?
-        .or(id.tasks.clone());
+    let tasks = match index {
+        Some(index) => Some(index.to_string().parse()?),
+        None => id.tasks.clone(),
+    };
     Ok((tasks.is_none() || job.array.is_some()).then_some((job, tasks)))
 }
 
 pub async fn attempts(client: &mut Client, id: JobId) -> Result<Vec<Task>, Error> {
-    let (mut tasks, mut next) = (Vec::new(), Some(Cursor::default()));
+    let mut tasks = Vec::new();
+    let mut next = Some(Cursor::default());
     while let Some(cursor) = next {
         let page = client.tasks(id, cursor).await?;
         tasks.extend(page.tasks);
@@ -100,15 +103,17 @@ pub fn start_failure(attempt: &Task) -> Option<&str> {
         .map(|reason| reason.message.as_str())
 }
 
+/// What the manager has said of a job. All of the job's rows share it.
 pub struct Entry {
     pub brief: Brief,
-    /// Only if more is to be shown than the brief has.
+    /// The whole job, which is fetched only if more is to be shown than the brief has.
     pub full: Option<Box<(Job, Plan)>>,
 }
 
 impl From<Job> for Entry {
     fn from(mut job: Job) -> Self {
-        let (whereabouts, plan) = (job.whereabouts.take(), Plan::of(&job));
+        let whereabouts = job.whereabouts.take();
+        let plan = Plan::of(&job);
         Self {
             brief: Brief {
                 whereabouts,
@@ -119,11 +124,24 @@ impl From<Job> for Entry {
     }
 }
 
+/// Which part of a job a row stands for.
 #[derive(Clone)]
 pub enum Part {
+    /// A job that is not an array.
     Whole,
+    /// One task of an array, by its index.
     Task(u32),
+    /// The tasks of an array that have not started.
     Tasks(Array),
+}
+
+impl Part {
+    pub fn index(&self) -> Option<u32> {
+        match *self {
+            Self::Task(index) => Some(index),
+            Self::Whole | Self::Tasks(_) => None,
+        }
+    }
 }
 
 #[derive(Clone)]
@@ -135,172 +153,161 @@ pub struct Row {
     pub nodes: Vec<String>,
     pub attempt: u32,
     pub started: Option<f64>,
-    /// When one that waits for room is likely to start, if [`estimate_starts`] was asked and could tell.
+    /// When a job that waits for room is likely to start, if [`estimate_starts`] was asked and
+    /// could tell.
     pub expected_start: Option<f64>,
     pub ended: Option<f64>,
     /// The script's exit code and signal.
-    pub ending: (i32, i32),
+    pub exit: ExitCode,
     pub usage: Usage,
 }
 
-/// With no `attempts`, an array has no rows for tasks that have ended, and a job that has ended no nodes. With
-/// `earlier`, each run that was followed by another has a row too.
-pub fn rows(entry: Entry, attempts: &[Task], earlier: bool, rows: &mut Vec<Row>) {
-    let entry = Rc::new(entry);
-    let (brief, job) = (&entry.brief, entry.full.as_ref().map(|full| &full.0));
-    let (status, reason) = (
-        Status::of(brief.state, brief.reason.as_ref()),
-        brief.reason.as_ref(),
-    );
-    let has_started = job.map_or(
-        status != Status::Pending && (status != Status::Cancelled || brief.done > 0),
-        |job| job.started_at.is_some(),
-    );
-    let whole = Row {
-        entry: entry.clone(),
-        part: Part::Whole,
-        status,
-        reason: status.reason(reason),
-        nodes: Vec::new(),
-        attempt: 1,
-        started: (has_started && status != Status::Pending).then_some(brief.since),
-        expected_start: None,
-        ended: brief.ended_at,
-        ending: ending(job.and_then(|job| job.exit_code), reason),
-        usage: job.map(|job| job.usage).unwrap_or_default(),
-    };
+/// A run is an attempt at a task of an array, or at all of any other job. The key is the task's
+/// index, or 0, and the attempt.
+type Runs = BTreeMap<(u32, u32), Row>;
+
+/// Adds a job's rows to `rows`. With no `attempts`, an array has no rows for tasks that have ended,
+/// and a job that has ended has no nodes. With `with_earlier_runs`, each run that was followed by
+/// another has a row too.
+pub fn rows(entry: Entry, attempts: &[Task], with_earlier_runs: bool, rows: &mut Vec<Row>) {
+    let whole = Row::of_whole_job(entry);
+    let brief = whole.brief();
     if attempts.is_empty() && brief.whereabouts.is_none() && brief.array.is_none() {
-        return rows.push(whole);
+        rows.push(whole);
+        return;
+    }
+    let is_array = brief.array.is_some();
+    let runs = runs(&whole, attempts);
+    let never_run = cancelled_before_running(&whole, &runs);
+    let waiting = brief
+        .whereabouts
+        .as_ref()
+        .and_then(|whereabouts| whereabouts.waiting.as_ref());
+    let will_run_again = |task| {
+        if is_array {
+            waiting.is_some_and(|waiting| waiting.position_of(task).is_some())
+        } else {
+            whole.status == Status::Pending
+        }
+    };
+
+    let mut has_last_run = false;
+    let mut runs = runs.into_iter().peekable();
+    while let Some(((task, _), mut run)) = runs.next() {
+        let has_later_run = runs.peek().is_some_and(|&((next, _), _)| next == task);
+        let is_last = !has_later_run && !will_run_again(task);
+        has_last_run |= is_last;
+        // The job has the last word: a gang may have failed through another task than its first.
+        if is_last && !is_array && run.status.has_ended() {
+            run.status = whole.status;
+            run.reason = whole.reason;
+            run.ended = whole.ended;
+        }
+        if is_last || with_earlier_runs {
+            rows.push(run);
+        }
     }
 
-    // A run is an attempt at a task of an array, or at all of a gang.
+    if !is_array {
+        if !has_last_run {
+            rows.push(whole);
+        }
+    } else if let Some(tasks) = waiting {
+        rows.push(Row {
+            part: Part::Tasks(tasks.clone()),
+            status: Status::Pending,
+            reason: Status::Pending.reason(brief.reason.as_ref()),
+            ended: None,
+            ..whole.without_run()
+        });
+    } else if let Some(tasks) = never_run {
+        rows.push(Row {
+            part: Part::Tasks(tasks),
+            ..whole.without_run()
+        });
+    }
+}
+
+/// Makes a row for each run that has ended or is running, with all of its nodes.
+fn runs(whole: &Row, attempts: &[Task]) -> Runs {
+    let brief = whole.brief();
+    let is_array = brief.array.is_some();
     let part = |task| {
-        if brief.array.is_some() {
+        if is_array {
             Part::Task(task)
         } else {
             Part::Whole
         }
     };
-    let run_of = |task, attempt| (if brief.array.is_some() { task } else { 0 }, attempt);
-    let mut runs = BTreeMap::new();
+    let key = |task, attempt| (if is_array { task } else { 0 }, attempt);
+
+    let mut runs = Runs::new();
     for task in attempts.iter().filter(|task| task.state != State::Running) {
-        let (status, reason) = (
-            Status::of(task.state, task.reason.as_ref()),
-            task.reason.as_ref(),
-        );
+        let reason = task.reason.as_ref();
+        let status = Status::of(task.state, reason);
+        let new_row = || Row {
+            part: part(task.task),
+            status,
+            reason: status.reason(reason),
+            attempt: task.attempt,
+            started: Some(task.started_at),
+            ended: task.ended_at,
+            exit: ExitCode::of(task.exit_code, reason),
+            usage: task.usage.unwrap_or_default(),
+            ..whole.clone()
+        };
         let run = runs
-            .entry(run_of(task.task, task.attempt))
-            .or_insert_with(|| Row {
-                part: part(task.task),
-                status,
-                reason: status.reason(reason),
-                attempt: task.attempt,
-                started: Some(task.started_at),
-                ended: task.ended_at,
-                ending: ending(task.exit_code, reason),
-                usage: task.usage.unwrap_or_default(),
-                ..whole.clone()
-            });
+            .entry(key(task.task, task.attempt))
+            .or_insert_with(new_row);
         run.nodes.push(task.node.clone());
     }
+
     let mut running: Vec<_> = brief
         .whereabouts
         .iter()
         .flat_map(|whereabouts| &whereabouts.running)
         .collect();
     running.sort_by_key(|placed| placed.task);
-    running
-        .iter()
-        .for_each(|placed| _ = runs.remove(&run_of(placed.task, placed.attempt)));
-    let unended = Row {
-        reason: "None",
-        started: None,
-        ended: None,
-        ending: (0, 0),
-        usage: Usage::default(),
-        ..whole.clone()
-    };
+    // A run has not ended while any of its tasks is running.
+    for placed in &running {
+        runs.remove(&key(placed.task, placed.attempt));
+    }
     for placed in running {
-        let (status, started) = (
-            if placed.stopping {
+        let new_row = || Row {
+            part: part(placed.task),
+            status: if placed.stopping {
                 Status::Completing
             } else {
                 Status::Running
             },
-            Some(placed.started_at),
-        );
-        let run = runs.entry(run_of(placed.task, placed.attempt));
-        run.or_insert_with(|| Row {
-            part: part(placed.task),
-            status,
+            reason: "None",
             attempt: placed.attempt,
-            started,
-            ..unended.clone()
-        })
-        .nodes
-        .push(placed.node.clone());
-    }
-
-    let waiting = brief
-        .whereabouts
-        .as_ref()
-        .and_then(|whereabouts| whereabouts.waiting.as_ref());
-    let is_last = |&(task, attempt): &(u32, u32)| {
-        let waits = if brief.array.is_some() {
-            waiting.is_some_and(|waiting| waiting.position_of(task).is_some())
-        } else {
-            status == Status::Pending
+            started: Some(placed.started_at),
+            ended: None,
+            ..whole.without_run()
         };
-        !waits
-            && runs
-                .range((task, attempt + 1)..=(task, u32::MAX))
-                .next()
-                .is_none()
-    };
-    let last: Vec<_> = runs.keys().map(is_last).collect();
-    let has_last = last.contains(&true);
-    let never_run = brief.array.as_ref().filter(|_| {
-        status == Status::Cancelled && reason.is_some_and(|reason| reason.cancelled_by.is_some())
-    });
-    let never_run = never_run.and_then(|array| {
-        let after = runs
-            .keys()
-            .filter_map(|&(task, _)| array.position_of(task))
-            .max()
-            .map_or(0, |position| position + 1);
-        array.at(std::iter::once(after..array.count()))
-    });
-    for (mut run, is_last) in runs
-        .into_values()
-        .zip(last)
-        .filter(|&(_, is_last)| is_last || earlier)
-    {
-        // The job has the last word: a gang may have failed through another task than its first.
-        if is_last && brief.array.is_none() && run.status.has_ended() {
-            (run.status, run.reason, run.ended) = (status, whole.reason, whole.ended);
-        }
-        rows.push(run);
+        let run = runs
+            .entry(key(placed.task, placed.attempt))
+            .or_insert_with(new_row);
+        run.nodes.push(placed.node.clone());
     }
-    match (waiting.filter(|_| brief.array.is_some()), never_run) {
-        (Some(tasks), _) => rows.push(Row {
-            part: Part::Tasks(tasks.clone()),
-            status: Status::Pending,
-            reason: Status::Pending.reason(reason),
-            ..unended
-        }),
-        (None, Some(tasks)) => rows.push(Row {
-            part: Part::Tasks(tasks),
-            started: None,
-            ending: (0, 0),
-            usage: Usage::default(),
-            ..whole
-        }),
-        (None, None) if brief.array.is_none() && !has_last => rows.push(whole),
-        (None, None) => {}
-    }
+    runs
 }
 
-/// Keeps of some rows only these tasks, or with `None` all, and gives each that waits a row of its own.
+/// The tasks of an array that a user cancelled, from after the last that ran.
+fn cancelled_before_running(whole: &Row, runs: &Runs) -> Option<Array> {
+    let brief = whole.brief();
+    let array = brief.array.as_ref()?;
+    if whole.status != Status::Cancelled || brief.reason.as_ref()?.cancelled_by.is_none() {
+        return None;
+    }
+    let positions = runs.keys().filter_map(|&(task, _)| array.position_of(task));
+    let first = positions.max().map_or(0, |last| last + 1);
+    array.at(std::iter::once(first..array.count()))
+}
+
+/// Keeps only the rows of the `chosen` tasks, or with `None` of all, and gives each task that waits
+/// a row of its own.
 pub fn each_task(rows: Vec<Row>, chosen: Option<&Array>) -> Vec<Row> {
     let is_chosen = |index| chosen.is_none_or(|chosen| chosen.position_of(index).is_some());
     let single = |row: Row| match &row.part {
@@ -319,6 +326,40 @@ pub fn each_task(rows: Vec<Row>, chosen: Option<&Array>) -> Vec<Row> {
 }
 
 impl Row {
+    fn of_whole_job(entry: Entry) -> Self {
+        let brief = &entry.brief;
+        let job = entry.full.as_ref().map(|full| &full.0);
+        let reason = brief.reason.as_ref();
+        let status = Status::of(brief.state, reason);
+        let has_started = match job {
+            Some(job) => job.started_at.is_some(),
+            None => status != Status::Cancelled || brief.done > 0,
+        };
+        Self {
+            part: Part::Whole,
+            status,
+            reason: status.reason(reason),
+            nodes: Vec::new(),
+            attempt: 1,
+            started: (has_started && status != Status::Pending).then_some(brief.since),
+            expected_start: None,
+            ended: brief.ended_at,
+            exit: ExitCode::of(job.and_then(|job| job.exit_code), reason),
+            usage: job.map(|job| job.usage).unwrap_or_default(),
+            entry: Rc::new(entry),
+        }
+    }
+
+    /// A copy with no start, exit code or usage.
+    fn without_run(&self) -> Self {
+        Self {
+            started: None,
+            exit: ExitCode::default(),
+            usage: Usage::default(),
+            ..self.clone()
+        }
+    }
+
     pub fn brief(&self) -> &Brief {
         &self.entry.brief
     }
@@ -338,7 +379,8 @@ impl Row {
         &self.full().1
     }
 
-    /// The list of indices is cut short past `longest`.
+    /// The id as Slurm shows it: `41`, `41_5` or `41_[7-8]`. A list of indices is cut short past
+    /// `longest`.
     pub fn id(&self, longest: usize) -> Text<'_> {
         match self.part {
             Part::Whole => text(self.brief().id),
@@ -353,11 +395,10 @@ impl Row {
             Part::Task(index) => text(index),
             Part::Tasks(tasks) => {
                 let ranges = show_ranges(tasks.indices().map(u64::from), 0, longest);
-                (ranges
-                    + &tasks
-                        .limit
-                        .map_or(String::new(), |limit| format!("%{limit}")))
-                    .into()
+                match tasks.limit {
+                    Some(limit) => format!("{ranges}%{limit}").into(),
+                    None => ranges.into(),
+                }
             }
         }
     }
@@ -407,13 +448,11 @@ impl Row {
         })
     }
 
-    /// A job that was stopped has no code of its own, though its script has.
-    pub fn exit_code(&self) -> String {
-        let (code, signal) = if matches!(self.status, Status::Failed | Status::OutOfMemory) {
-            self.ending
-        } else {
-            (0, 0)
-        };
-        format!("{code}:{signal}")
+    /// The job's own exit code. A job that was stopped has none, though its script has.
+    pub fn exit_code(&self) -> ExitCode {
+        match self.status {
+            Status::Failed | Status::OutOfMemory => self.exit,
+            _ => ExitCode::default(),
+        }
     }
 }

@@ -1,12 +1,17 @@
 //! Slurm's words for Weir's states and reasons.
 
+use nix::libc::SIGTERM;
 use weir_protocol::{Reason, ReasonCode, State};
 
 use crate::node::start::CANNOT_START;
+use crate::node::watch::SIGNAL_EXIT_BASE;
 
 /// Slurm records a script that could not be started as killed by this signal.
 const LAUNCH_FAILURE_SIGNAL: i32 = 53;
+/// Slurm records a job that ran out of memory as killed by this signal.
+const OUT_OF_MEMORY_SIGNAL: i32 = 125;
 
+/// A job's state in Slurm's terms. The states after `Completing` are those of a job that has ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Status {
     Pending,
@@ -22,7 +27,8 @@ pub enum Status {
     Requeued,
 }
 
-/// Those of [`Status`] come first, in its order. Weir has none of the rest, but they may be asked for.
+/// Each state's code and name. Those of [`Status`] come first, in its order. Weir has none of the
+/// rest, but `--states` may name them.
 const NAMES: [(&str, &str); 24] = [
     ("PD", "PENDING"),
     ("R", "RUNNING"),
@@ -84,6 +90,7 @@ impl Status {
         NAMES[self as usize].1
     }
 
+    /// Slurm's reason for a job in this state.
     pub fn reason(self, reason: Option<&Reason>) -> &'static str {
         match (self, code(reason)) {
             (Self::Pending, ReasonCode::Held) => "JobHeldUser",
@@ -126,32 +133,50 @@ pub fn named<'a>(words: &[&'a str]) -> Result<Vec<&'static str>, &'a str> {
             .iter()
             .any(|known| known.eq_ignore_ascii_case(word))
     };
-    match words
-        .iter()
-        .find(|word| !NAMES.iter().any(|names| is_named(word, names)))
-    {
-        Some(unknown) => Err(unknown),
-        None => Ok(NAMES
-            .iter()
-            .filter(|names| words.iter().any(|word| is_named(word, names)))
-            .map(|names| names.1)
-            .collect()),
+    for word in words {
+        if !NAMES.iter().any(|names| is_named(word, names)) {
+            return Err(word);
+        }
     }
+    let chosen = NAMES
+        .iter()
+        .filter(|names| words.iter().any(|word| is_named(word, names)));
+    Ok(chosen.map(|&(_, name)| name).collect())
 }
 
-/// An exit code, and a signal.
-pub fn ending(exit_code: Option<i32>, reason: Option<&Reason>) -> (i32, i32) {
-    match (code(reason), exit_code.unwrap_or(0)) {
-        (ReasonCode::OutOfMemory, _) => (0, 125),
-        (
+/// Slurm's `ExitCode`, which it shows as `code:signal`.
+#[derive(Clone, Copy, Default)]
+pub struct ExitCode {
+    pub code: i32,
+    pub signal: i32,
+}
+
+impl ExitCode {
+    pub fn of(exit_code: Option<i32>, reason: Option<&Reason>) -> Self {
+        let exit_code = exit_code.unwrap_or(0);
+        let signal = match code(reason) {
+            ReasonCode::OutOfMemory => OUT_OF_MEMORY_SIGNAL,
             ReasonCode::TimeLimit
             | ReasonCode::Requeued
             | ReasonCode::Evicted
-            | ReasonCode::Preempted,
-            _,
-        ) => (0, 15),
-        (ReasonCode::Fault, code) if code == i32::from(CANNOT_START) => (0, LAUNCH_FAILURE_SIGNAL),
-        (ReasonCode::Signal | ReasonCode::Cancelled, code @ 129..) => (0, code - 128),
-        (_, code) => (code, 0),
+            | ReasonCode::Preempted => SIGTERM,
+            ReasonCode::Fault if exit_code == i32::from(CANNOT_START) => LAUNCH_FAILURE_SIGNAL,
+            ReasonCode::Signal | ReasonCode::Cancelled if exit_code > SIGNAL_EXIT_BASE => {
+                exit_code - SIGNAL_EXIT_BASE
+            }
+            _ => {
+                return Self {
+                    code: exit_code,
+                    signal: 0,
+                };
+            }
+        };
+        Self { code: 0, signal }
+    }
+}
+
+impl std::fmt::Display for ExitCode {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(formatter, "{}:{}", self.code, self.signal)
     }
 }

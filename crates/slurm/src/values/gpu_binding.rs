@@ -2,20 +2,22 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::fault::Fault;
+use crate::fault::{BAD_OPTION, Fault};
 use crate::getopt::Given;
 
-/// A GPU is named by its place among the step's, as it is in a Slurm that confines jobs to their devices.
+/// A GPU is named by its index among the step's, as it is in a Slurm that confines jobs to their
+/// devices.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum GpuBinding {
     /// Weir binds no task to cores, so every GPU is also the `closest`.
     All,
-    /// Each task has this many of its own.
+    /// Each task has this many GPUs of its own.
     PerTask(u32),
-    /// This many tasks in a row share one.
+    /// This many consecutive tasks share one GPU.
     Single(u32),
-    /// Each set of GPUs is for a number of tasks in a row. The list starts again when it runs out.
+    /// `map_gpu` and `mask_gpu`: each set of GPUs is for a number of consecutive tasks. The list
+    /// starts again when it runs out.
     Listed(Vec<(Vec<u32>, u32)>),
 }
 
@@ -24,57 +26,64 @@ impl GpuBinding {
         let Some(text) = given.get("gpu-bind") else {
             return Ok(None);
         };
-        let invalid =
-            || Fault::error(format!("Invalid --gpu-bind argument: gpu:{text}")).with_code(255);
+        let invalid = || {
+            Fault::error(format!("Invalid --gpu-bind argument: gpu:{text}")).with_code(BAD_OPTION)
+        };
         Self::parse(text).map(Some).ok_or_else(invalid)
     }
 
     pub fn parse(text: &str) -> Option<Self> {
-        let positive = |text: &str| text.parse().ok().filter(|&count: &u32| count > 0);
-        let listed = |list: &str, gpus: fn(&str) -> Option<Vec<u32>>| {
-            let item = |item: &str| {
-                let (set, tasks) = item.split_once('*').unwrap_or((item, "1"));
-                Some((gpus(set)?, positive(tasks)?))
-            };
-            list.split(',')
-                .map(item)
-                .collect::<Option<_>>()
-                .map(Self::Listed)
-        };
         let text = text.strip_prefix("verbose,").unwrap_or(text);
         match text.split_once(':') {
-            None => ["none", "closest"].contains(&text).then_some(Self::All),
+            None if text == "none" || text == "closest" => Some(Self::All),
             Some(("per_task", count)) => positive(count).map(Self::PerTask),
             Some(("single", count)) => positive(count).map(Self::Single),
-            Some(("map_gpu", list)) => listed(list, |place| Some(vec![place.parse().ok()?])),
-            Some(("mask_gpu", list)) => listed(list, |mask| {
-                let mask = u64::from_str_radix(mask.trim_start_matches("0x"), 16).ok()?;
-                Some(
-                    (0..u64::BITS)
-                        .filter(|place| mask >> place & 1 == 1)
-                        .collect(),
-                )
-            }),
-            Some(_) => None,
+            Some(("map_gpu", list)) => Self::parse_list(list, gpu_at_index),
+            Some(("mask_gpu", list)) => Self::parse_list(list, gpus_in_mask),
+            _ => None,
         }
     }
 
-    /// The places for the task with this number on its node. It is empty if none of the `gpus` is meant.
-    pub fn places(&self, task: u32, gpus: u32) -> Vec<u32> {
-        let is_meant = |&place: &u32| match self {
+    /// Reads a list such as `0*2,1`, where `*2` repeats an item for two tasks.
+    fn parse_list(list: &str, parse_gpus: fn(&str) -> Option<Vec<u32>>) -> Option<Self> {
+        let mut sets = Vec::new();
+        for item in list.split(',') {
+            let (gpus, tasks) = item.split_once('*').unwrap_or((item, "1"));
+            sets.push((parse_gpus(gpus)?, positive(tasks)?));
+        }
+        Some(Self::Listed(sets))
+    }
+
+    /// The indices of the GPUs that a task sees, given its number on the node and how many GPUs the
+    /// step has there. The result is empty if the binding names none of them.
+    pub fn gpus_of_task(&self, task: u32, gpu_count: u32) -> Vec<u32> {
+        let is_bound = |&gpu: &u32| match self {
             Self::All => true,
-            Self::PerTask(each) => place.checked_div(*each) == Some(task),
-            Self::Single(tasks) => task.checked_div(*tasks).map(|turn| turn % gpus) == Some(place),
+            Self::PerTask(each) => gpu.checked_div(*each) == Some(task),
+            Self::Single(tasks) => task
+                .checked_div(*tasks)
+                .is_some_and(|block| block % gpu_count == gpu),
             Self::Listed(sets) => {
-                let in_turn = sets
+                let by_task = sets
                     .iter()
                     .flat_map(|(set, tasks)| std::iter::repeat_n(set, *tasks as usize));
-                in_turn
-                    .cycle()
-                    .nth(task as usize)
-                    .is_some_and(|set| set.contains(&place))
+                let own = by_task.cycle().nth(task as usize);
+                own.is_some_and(|set| set.contains(&gpu))
             }
         };
-        (0..gpus).filter(is_meant).collect()
+        (0..gpu_count).filter(is_bound).collect()
     }
+}
+
+fn positive(text: &str) -> Option<u32> {
+    text.parse().ok().filter(|&count| count > 0)
+}
+
+fn gpu_at_index(text: &str) -> Option<Vec<u32>> {
+    Some(vec![text.parse().ok()?])
+}
+
+fn gpus_in_mask(text: &str) -> Option<Vec<u32>> {
+    let mask = u64::from_str_radix(text.trim_start_matches("0x"), 16).ok()?;
+    Some((0..u64::BITS).filter(|bit| mask >> bit & 1 == 1).collect())
 }

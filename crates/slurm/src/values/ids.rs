@@ -2,43 +2,50 @@
 
 use weir_protocol::{Array, JobId};
 
+use super::split_optional;
+
+/// Far above any real id, and low enough that adding to an id cannot overflow.
+const ID_LIMIT: JobId = 1 << 48;
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Id {
     pub job: JobId,
+    /// The indices of an array's tasks, unless all are meant.
     pub tasks: Option<Array>,
+    /// A step's number, `batch` or `extern`.
     pub step: Option<String>,
 }
 
 pub fn parse(text: &str) -> Option<Id> {
-    let (text, step) = text
-        .split_once('.')
-        .map_or((text, None), |(text, step)| (text, Some(step.to_owned())));
-    step.as_ref()
-        .is_none_or(|step| {
-            step.parse::<u32>().is_ok() || ["batch", "extern"].contains(&step.as_str())
-        })
-        .then_some(())?;
-    let (job, tasks) = text
-        .split_once('_')
-        .map_or((text, None), |(job, tasks)| (job, Some(tasks)));
-    let tasks = tasks
-        .filter(|&tasks| tasks != "*")
-        .map(|tasks| tasks.trim_start_matches('[').trim_end_matches(']').parse());
+    let (text, step) = split_optional(text, '.');
+    let is_step = |step: &str| step.parse::<u32>().is_ok() || step == "batch" || step == "extern";
+    if !step.is_none_or(is_step) {
+        return None;
+    }
+    let (job, tasks) = split_optional(text, '_');
+    let tasks = match tasks {
+        None | Some("*") => None,
+        Some(tasks) => {
+            let indices = tasks.trim_start_matches('[').trim_end_matches(']');
+            Some(indices.parse().ok()?)
+        }
+    };
     Some(Id {
-        job: job.parse().ok().filter(|job| (1..1 << 48).contains(job))?,
-        tasks: tasks.transpose().ok()?,
-        step,
+        job: job.parse().ok().filter(|job| (1..ID_LIMIT).contains(job))?,
+        tasks,
+        step: step.map(String::from),
     })
 }
 
-/// The id that a task of an array has to itself. As in Slurm, the last keeps the array's.
+/// Slurm's `JobIDRaw`: the id that a task of an array has to itself. As in Slurm, the last task
+/// keeps the array's id.
 pub fn raw(job: JobId, array: &Array, index: u32) -> JobId {
     job + array
         .position_of(index)
         .map_or(0, |position| u64::from((position + 1) % array.count()))
 }
 
-/// The index of the task that has an id after the array's own.
+/// The inverse of [`raw`], for the ids after the array's own.
 pub fn index_with(raw: JobId, job: JobId, array: &Array) -> Option<u32> {
     let position = raw
         .checked_sub(job + 1)
@@ -46,7 +53,7 @@ pub fn index_with(raw: JobId, job: JobId, array: &Array) -> Option<u32> {
     Some(array.index_at(position as u32))
 }
 
-/// The words of a list, which may have commas inside brackets.
+/// Splits a list at commas and spaces, except at those inside brackets.
 pub fn split(list: &str) -> impl Iterator<Item = &str> {
     let mut is_inside = false;
     let is_between = move |c: char| {

@@ -7,10 +7,14 @@ use std::path::PathBuf;
 use weir_protocol::JobId;
 use weir_protocol::text::OsText;
 
-/// What Slurm has for the index of a job that is not an array.
+use super::split_digits;
+
+/// Slurm's `NO_VAL`, which it shows as the index of a job that is not an array.
 pub const NO_INDEX: u32 = u32::MAX - 1;
+/// Slurm pads a number in a file name to no more digits than this.
 const MOST_DIGITS: usize = 10;
 
+/// What the placeholders of a pattern stand for.
 #[derive(Clone, Copy, Default)]
 pub struct Values<'a> {
     pub job: JobId,
@@ -25,17 +29,13 @@ pub struct Values<'a> {
     pub name: &'a str,
 }
 
-/// Whether it has one of these placeholders.
+/// Whether a pattern has a placeholder with one of these letters.
 pub fn has_any(pattern: &OsText, letters: &str) -> bool {
-    pattern
-        .lossy()
-        .replace("%%", "")
-        .split('%')
-        .skip(1)
-        .any(|rest| {
-            rest.trim_start_matches(|c: char| c.is_ascii_digit())
-                .starts_with(|c| letters.contains(c))
-        })
+    let text = pattern.lossy().replace("%%", "");
+    text.split('%').skip(1).any(|after_percent| {
+        let (_width, placeholder) = split_digits(after_percent);
+        placeholder.starts_with(|c| letters.contains(c))
+    })
 }
 
 pub fn expand(pattern: &OsText, values: Values) -> PathBuf {
@@ -54,20 +54,19 @@ pub fn expand(pattern: &OsText, values: Values) -> PathBuf {
 }
 
 fn expand_text(pattern: &str, values: Values) -> String {
-    let (mut path, mut rest) = (String::new(), pattern);
+    let mut path = String::new();
+    let mut rest = pattern;
     while let Some((before, after)) = rest.split_once('%') {
-        let placeholder = after.trim_start_matches(|c: char| c.is_ascii_digit());
-        let width = after[..after.len() - placeholder.len()]
-            .parse()
-            .unwrap_or(0)
-            .min(MOST_DIGITS);
+        let (width, placeholder) = split_digits(after);
+        let width = width.parse().unwrap_or(0).min(MOST_DIGITS);
         let padded = |number: u64| format!("{number:0width$}");
         let value = match placeholder.chars().next() {
             Some('%') => "%".into(),
             Some('j') => padded(values.job),
-            Some('J') => {
-                padded(values.job) + &values.step.map_or(String::new(), |step| format!(".{step}"))
-            }
+            Some('J') => match values.step {
+                Some(step) => format!("{}.{step}", padded(values.job)),
+                None => padded(values.job),
+            },
             Some('A') => padded(values.array_job),
             Some('a') => padded(values.index.unwrap_or(NO_INDEX).into()),
             Some('s') => values

@@ -8,22 +8,37 @@ use jiff::tz::TimeZone;
 use weir_protocol::limits::MAX_DURATION_SECONDS;
 use weir_protocol::units;
 
+// Lengths of time, in seconds.
+pub const MINUTE: u64 = 60;
+pub const HOUR: u64 = 60 * MINUTE;
+const DAY: u64 = 24 * HOUR;
+const WEEK: u64 = 7 * DAY;
+
+/// The format of the line that squeue and sinfo print above a long listing.
+pub const HEADER_FORMAT: &str = "%a %b %d %H:%M:%S %Y";
+/// Slurm's format for an instant, unless `SLURM_TIME_FORMAT` gives another.
+const DEFAULT_FORMAT: &str = "%Y-%m-%dT%H:%M:%S";
+
+/// The local time zone, which is looked up only once.
 static ZONE: LazyLock<TimeZone> = LazyLock::new(TimeZone::system);
 
+/// Reads digits only, where `parse` would also take a sign.
 fn number(text: &str) -> Option<u64> {
-    text.bytes()
-        .all(|byte| byte.is_ascii_digit())
-        .then(|| text.parse::<u32>().ok().map(u64::from))?
+    if !text.bytes().all(|byte| byte.is_ascii_digit()) {
+        return None;
+    }
+    text.parse::<u32>().ok().map(u64::from)
 }
 
-/// A time limit in seconds, rounded up to a minute. 0 is no limit.
+/// Reads a time limit as seconds, rounded up to a minute. 0 is no limit.
 pub fn limit(text: &str) -> Option<u64> {
     if ["-1", "infinite", "unlimited"].contains(&text.to_ascii_lowercase().as_str()) {
         return Some(0);
     }
-    let (days, clock) = text
-        .split_once('-')
-        .map_or((None, text), |(days, clock)| (Some(days), clock));
+    let (days, clock) = match text.split_once('-') {
+        Some((days, clock)) => (Some(number(days)?), clock),
+        None => (None, text),
+    };
     let parts = clock.split(':').map(number).collect::<Option<Vec<_>>>()?;
     let (hours, minutes, seconds) = match (days, &parts[..]) {
         (None, &[minutes]) => (0, minutes, 0),
@@ -33,37 +48,36 @@ pub fn limit(text: &str) -> Option<u64> {
         (_, &[hours, minutes, seconds]) => (hours, minutes, seconds),
         _ => return None,
     };
-    let total = ((days.map_or(Some(0), number)? * 24 + hours) * 60 + minutes) * 60 + seconds;
-    Some(total.next_multiple_of(60)).filter(|&total| total <= MAX_DURATION_SECONDS)
+    let total = days.unwrap_or(0) * DAY + hours * HOUR + minutes * MINUTE + seconds;
+    let rounded = total.next_multiple_of(MINUTE);
+    (rounded <= MAX_DURATION_SECONDS).then_some(rounded)
 }
 
-/// As squeue has it: `5:00`, `1:30:00` or `1-02:00:00`.
-pub fn short_span(seconds: u64) -> String {
-    match seconds {
-        ..3600 => format!("{}:{:02}", seconds / 60, seconds % 60),
-        3600..86_400 => format!(
-            "{}:{:02}:{:02}",
-            seconds / 3600,
-            seconds / 60 % 60,
-            seconds % 60
-        ),
-        _ => span(seconds),
+/// Splits a length of time into days, hours, minutes and seconds.
+fn split_span(total: u64) -> [u64; 4] {
+    [
+        total / DAY,
+        total % DAY / HOUR,
+        total % HOUR / MINUTE,
+        total % MINUTE,
+    ]
+}
+
+/// Shows a length of time as squeue does: `5:00`, `1:30:00` or `1-02:00:00`.
+pub fn short_span(total: u64) -> String {
+    match split_span(total) {
+        [0, 0, minutes, seconds] => format!("{minutes}:{seconds:02}"),
+        [0, hours, minutes, seconds] => format!("{hours}:{minutes:02}:{seconds:02}"),
+        _ => span(total),
     }
 }
 
-/// As sacct and scontrol have it: `00:05:00` or `1-02:00:00`.
-pub fn span(seconds: u64) -> String {
-    let days = if seconds < 86_400 {
-        String::new()
-    } else {
-        format!("{}-", seconds / 86_400)
-    };
-    format!(
-        "{days}{:02}:{:02}:{:02}",
-        seconds / 3600 % 24,
-        seconds / 60 % 60,
-        seconds % 60
-    )
+/// Shows a length of time as sacct and scontrol do: `00:05:00` or `1-02:00:00`.
+pub fn span(total: u64) -> String {
+    match split_span(total) {
+        [0, hours, minutes, seconds] => format!("{hours:02}:{minutes:02}:{seconds:02}"),
+        [days, hours, minutes, seconds] => format!("{days}-{hours:02}:{minutes:02}:{seconds:02}"),
+    }
 }
 
 pub fn now() -> f64 {
@@ -78,91 +92,92 @@ pub fn formatted(at: f64, format: &str) -> String {
         .to_string()
 }
 
-/// By `SLURM_TIME_FORMAT`, if that is a format of strftime.
+/// Shows an instant, or `otherwise` if there is none.
 pub fn show(at: Option<f64>, otherwise: &str) -> String {
-    static CHOSEN: LazyLock<Option<String>> = LazyLock::new(|| {
-        let is_sound = |format: &String| {
-            format.contains('%')
-                && jiff::fmt::strtime::format(
-                    format,
-                    &Timestamp::UNIX_EPOCH.to_zoned_datetime(ZONE.clone()),
-                )
-                .is_ok()
-        };
-        std::env::var("SLURM_TIME_FORMAT").ok().filter(is_sound)
-    });
-    at.map_or(otherwise.into(), |at| {
-        formatted(at, CHOSEN.as_deref().unwrap_or("%Y-%m-%dT%H:%M:%S"))
-    })
+    static CHOSEN: LazyLock<Option<String>> = LazyLock::new(chosen_format);
+    match at {
+        Some(at) => formatted(at, CHOSEN.as_deref().unwrap_or(DEFAULT_FORMAT)),
+        None => otherwise.into(),
+    }
 }
 
-/// Seconds since the epoch. With `is_ahead`, a time of day that has passed is tomorrow's.
+/// `SLURM_TIME_FORMAT`, if that is a format of strftime.
+fn chosen_format() -> Option<String> {
+    let format = std::env::var("SLURM_TIME_FORMAT").ok()?;
+    let sample = Timestamp::UNIX_EPOCH.to_zoned_datetime(ZONE.clone());
+    let is_valid = format.contains('%') && jiff::fmt::strtime::format(&format, &sample).is_ok();
+    is_valid.then_some(format)
+}
+
+/// Reads an instant as seconds since the epoch. With `is_ahead`, a time of day that has passed is
+/// tomorrow's.
 pub fn instant(text: &str, is_ahead: bool) -> Option<f64> {
     let text = text.trim().to_ascii_lowercase();
-    if let Some(offset) = text.strip_prefix("now") {
-        return Some(
-            now()
-                + if offset.is_empty() {
-                    0.0
-                } else {
-                    relative(offset)?
-                },
-        );
+    match text.strip_prefix("now") {
+        Some("") => return Some(now()),
+        Some(offset) => return Some(now() + relative(offset)?),
+        None => {}
     }
     let today = Timestamp::now().to_zoned_datetime(ZONE.clone()).date();
-    let at = |date: Date, time: Time| {
-        Some(
-            date.to_datetime(time)
-                .to_zoned_datetime(ZONE.clone())
-                .ok()?
-                .timestamp()
-                .as_second() as f64,
-        )
-    };
     if let Some(time) = time_of_day(&text) {
-        return at(today, time)
-            .filter(|&at| !is_ahead || at > now())
-            .or_else(|| at(today.tomorrow().ok()?, time));
+        return match local_instant(today, time) {
+            Some(at) if !is_ahead || at > now() => Some(at),
+            _ => local_instant(today.tomorrow().ok()?, time),
+        };
     }
     let (date, time) = match text.as_str() {
-        "today" => (today, None),
-        "tomorrow" => (today.tomorrow().ok()?, None),
-        _ => {
-            let is_iso = text
-                .split_once('-')
-                .is_some_and(|(year, _)| year.len() == 4 && !year.contains(['/', '.']));
-            let (date, time) = text
-                .split_once(if is_iso { ['t', ' '] } else { ['-', ' '] })
-                .map_or((text.as_str(), None), |(date, time)| (date, Some(time)));
-            (
-                if is_iso {
-                    date.parse().ok()?
-                } else {
-                    month_first(date, today)?
-                },
-                time,
-            )
-        }
+        "today" => (today, Time::midnight()),
+        "tomorrow" => (today.tomorrow().ok()?, Time::midnight()),
+        _ => date_and_time(&text, today)?,
     };
-    at(date, time.map_or(Some(Time::midnight()), time_of_day)?)
+    local_instant(date, time)
 }
 
-/// `+90`, `+1hour` or `-2days`.
+fn local_instant(date: Date, time: Time) -> Option<f64> {
+    let zoned = date
+        .to_datetime(time)
+        .to_zoned_datetime(ZONE.clone())
+        .ok()?;
+    Some(zoned.timestamp().as_second() as f64)
+}
+
+/// Reads `2027-01-02t03:04` or `01/02/27-03:04`. With no time, the date means its midnight.
+fn date_and_time(text: &str, today: Date) -> Option<(Date, Time)> {
+    let is_iso = text
+        .split_once('-')
+        .is_some_and(|(year, _)| year.len() == 4 && !year.contains(['/', '.']));
+    let separators = if is_iso { ['t', ' '] } else { ['-', ' '] };
+    let (date, time) = match text.split_once(separators) {
+        Some((date, time)) => (date, time_of_day(time)?),
+        None => (text, Time::midnight()),
+    };
+    let date = if is_iso {
+        date.parse().ok()?
+    } else {
+        month_first(date, today)?
+    };
+    Some((date, time))
+}
+
+/// Reads `+90`, `+1hour` or `-2days` as seconds.
 fn relative(text: &str) -> Option<f64> {
-    let (count, unit) = text.split_at(text.find(|c: char| c.is_alphabetic()).unwrap_or(text.len()));
+    if !text.starts_with(['+', '-']) {
+        return None;
+    }
+    let (count, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    let count: i32 = count.trim().parse().ok()?;
     let units = [
         ("seconds", 1),
-        ("minutes", 60),
-        ("hours", 3600),
-        ("days", 86_400),
-        ("weeks", 604_800),
+        ("minutes", MINUTE),
+        ("hours", HOUR),
+        ("days", DAY),
+        ("weeks", WEEK),
     ];
     let (_, length) = units.into_iter().find(|(name, _)| name.starts_with(unit))?;
-    count
-        .starts_with(['+', '-'])
-        .then(|| Some(f64::from(count.trim().parse::<i32>().ok()?) * f64::from(length)))?
+    Some(f64::from(count) * length as f64)
 }
 
+/// Reads `HH:MM[:SS]` with an optional `am` or `pm`, or one of Slurm's names for an hour.
 fn time_of_day(text: &str) -> Option<Time> {
     let named = [
         ("midnight", 0),
@@ -182,22 +197,26 @@ fn time_of_day(text: &str) -> Option<Time> {
     let (&[hour, minute] | &[hour, minute, _]) = &parts[..] else {
         return None;
     };
-    let hour = if text.ends_with('m') {
-        hour % 12 + if text.ends_with("pm") { 12 } else { 0 }
+    let hour = if text.ends_with("pm") {
+        hour % 12 + 12
+    } else if text.ends_with("am") {
+        hour % 12
     } else {
         hour
     };
     Time::new(hour, minute, parts.get(2).copied().unwrap_or(0), 0).ok()
 }
 
-/// `MM/DD[/YY]`, `MM.DD[.YY]` or `MMDD[YY]`.
+/// Reads `MM/DD[/YY]`, `MM.DD[.YY]` or `MMDD[YY]`.
 fn month_first(text: &str, today: Date) -> Option<Date> {
-    let parts: Vec<_> = match text.contains(['/', '.']) {
-        true => text.split(['/', '.']).map(number).collect::<Option<_>>()?,
-        false => (0..text.len())
+    let parts: Vec<_> = if text.contains(['/', '.']) {
+        text.split(['/', '.']).map(number).collect::<Option<_>>()?
+    } else {
+        let pair_at = |at| number(text.get(at..at + 2)?);
+        (0..text.len())
             .step_by(2)
-            .map(|at| number(text.get(at..at + 2)?))
-            .collect::<Option<_>>()?,
+            .map(pair_at)
+            .collect::<Option<_>>()?
     };
     let (&[month, day] | &[month, day, _]) = &parts[..] else {
         return None;

@@ -1,0 +1,221 @@
+//! Chooses how many nodes a job has, which nodes it may use, and what it takes on each.
+
+use weir_client::Client;
+use weir_protocol::limits::MAX_GANG;
+use weir_protocol::units::{CPU, GPU, MEM};
+use weir_protocol::{Node, Resources};
+
+use super::options;
+use super::plan::PARTITION_TAG;
+use super::request::{NOT_AVAILABLE, Request};
+use super::sites::{DEFAULT_PARTITION, Test};
+use super::size::{Size, fits};
+use crate::fault::{Fault, log_info};
+use crate::getopt::Given;
+use crate::values::hosts;
+
+impl Request {
+    /// Fills in the job's nodes and resources. The manager is asked about its nodes only if the
+    /// answer depends on them, and for all of them only if one node of each kind will not do.
+    pub(super) async fn place(&mut self, client: &mut Client, given: &Given) -> Result<(), Fault> {
+        let size = Size::read(given)?;
+        let partitions = given.get("partition").filter(|list| !list.is_empty());
+        let required = options::hosts(given, "nodelist")?;
+        let excluded = options::hosts(given, "exclude")?;
+        let names_nodes = !required.is_empty() || !excluded.is_empty();
+        // An array runs on one node, however it is spread.
+        let spreads = given.has("spread-job") && self.job.array.is_none();
+        let needs_all_nodes = names_nodes || spreads || given.has("exclusive");
+        let needs_kinds = needs_all_nodes
+            || size.depends_on_nodes()
+            || partitions.is_some()
+            || self.plan.constraint.is_some()
+            || size.gres_types().next().is_some();
+
+        // 1. Find the nodes that the job may use.
+        let kinds = if needs_kinds {
+            client.kinds_of_node().await?
+        } else {
+            Vec::new()
+        };
+        let selector = self.selector(&size, given, partitions, &kinds)?;
+        let mut all = if needs_all_nodes {
+            client.nodes().await?
+        } else {
+            Vec::new()
+        };
+        let is_known = |name: &String| all.iter().any(|node| node.name == *name);
+        if !required.iter().chain(&excluded).all(is_known) {
+            return Err(self.refuse("Invalid node name specified"));
+        }
+        let is_allowed = |node: &&Node| {
+            selector.holds(node)
+                && !excluded.contains(&node.name)
+                && (required.is_empty() || required.contains(&node.name))
+        };
+        let candidates = if needs_all_nodes { &all } else { &kinds };
+        let usable: Vec<_> = candidates.iter().filter(is_allowed).collect();
+
+        // 2. Choose how many of them it has.
+        let count = if spreads {
+            size.widest_node_count(required.len() as u32, usable.len() as u32)
+        } else {
+            size.node_count(required.len() as u32, &usable)
+        };
+        self.check_node_count(count, required.len(), given)?;
+        if let Some((tasks, nodes)) = size.surplus_nodes() {
+            let command = if self.plan.is_batch { "sbatch" } else { "srun" };
+            let warning = format!(
+                "Warning: can't run {tasks} processes on {nodes} nodes, setting nnodes to {tasks}"
+            );
+            log_info(command, &warning);
+        }
+
+        // 3. Work out what it takes on each.
+        let need = size.on_each(count, &Resources::default());
+        let exclusive = given
+            .has("exclusive")
+            .then(|| whole_node(&need, count, &usable));
+        let is_right_size = |node: &Node| {
+            exclusive
+                .as_ref()
+                .is_none_or(|whole| all_but_memory(node) == *whole)
+        };
+        // On a node of another size, an exclusive job would leave room for others.
+        let has_other_sizes = usable
+            .iter()
+            .any(|node| fits(&need, node) && !is_right_size(node));
+        let mut taken = exclusive.clone().unwrap_or_default();
+        if matches!(given.get("exclusive"), Some("user" | "mcs")) {
+            // Such a job only keeps others off the node, for which the CPUs are enough.
+            taken.0.retain(|name, _| name == CPU);
+        }
+        self.job.resources = size.on_each(count, &taken);
+        size.fill_in(&mut self.plan, count, &mut self.job.resources, &usable);
+        self.job.gang = (count > 1).then_some(count);
+        self.job.led = count > 1;
+        self.plan.required = hosts::compress(&required);
+        self.plan.excluded = hosts::compress(&excluded);
+        if let Some(list) = partitions
+            && list != DEFAULT_PARTITION
+        {
+            self.job.tags.insert(PARTITION_TAG.into(), list.into());
+        }
+
+        // 4. Tell the manager which nodes will do: by labels if they can say it, or else by name.
+        if !names_nodes
+            && !has_other_sizes
+            && let Some(labels) = selector.as_labels(&kinds)
+        {
+            self.job.labels = labels;
+            return Ok(());
+        }
+        if !needs_all_nodes {
+            all = client.nodes().await?;
+        }
+        // Nodes that are too small stay in the list, so that the manager says what is lacking.
+        let chosen = all
+            .iter()
+            .filter(is_allowed)
+            .filter(|node| !has_other_sizes || is_right_size(node));
+        self.job.nodes = chosen.map(|node| node.name.clone()).collect();
+        if self.job.nodes.is_empty() {
+            return Err(self.refuse(NOT_AVAILABLE));
+        }
+        Ok(())
+    }
+
+    /// What the job's types of GPU, `--constraint` and `--partition` ask of a node. Each of them is
+    /// refused if no kind of node meets it.
+    fn selector<'a>(
+        &self,
+        size: &'a Size,
+        given: &'a Given,
+        partitions: Option<&'a str>,
+        kinds: &[Node],
+    ) -> Result<Test<'a>, Fault> {
+        let exists = |selector: &Test| kinds.iter().any(|kind| selector.holds(kind));
+        let mut selectors: Vec<_> = size.gres_types().map(Test::Feature).collect();
+        if !selectors.iter().all(exists) {
+            return Err(self.refuse(NOT_AVAILABLE));
+        }
+        if let Some(text) = given.get("constraint").filter(|text| !text.is_empty()) {
+            if text.contains(['[', '*']) {
+                return Err(Fault::unsupported("A count or brackets in --constraint"));
+            }
+            let Some(constraint) = Test::constraint(text).filter(exists) else {
+                return Err(self.refuse("Invalid feature specification"));
+            };
+            selectors.push(constraint);
+        }
+        if let Some(list) = partitions {
+            let mut choices = Vec::new();
+            for name in list.split(',') {
+                let partition = Test::Partition(name);
+                if exists(&partition) {
+                    choices.push(partition);
+                } else if name == DEFAULT_PARTITION {
+                    // No node is labelled with the default partition, so it has them all.
+                    choices.push(Test::All(Vec::new()));
+                } else {
+                    return Err(Fault::error(format!("invalid partition specified: {name}"))
+                        .and_error(self.refusal("Invalid partition name specified")));
+                }
+            }
+            selectors.push(Test::Any(choices));
+        }
+        Ok(Test::All(selectors))
+    }
+
+    /// `named` is how many nodes `--nodelist` has.
+    fn check_node_count(&self, count: u32, named: usize, given: &Given) -> Result<(), Fault> {
+        if named > 0 && named < count as usize {
+            return Err(Fault::unsupported(
+                "A --nodelist with fewer nodes than the job has",
+            ));
+        }
+        if count > MAX_GANG {
+            return Err(self.refuse("Node count specification invalid"));
+        }
+        if count > 1 && given.get("no-kill").is_some_and(|value| value != "off") {
+            return Err(Fault::unsupported("--no-kill with more than one node"));
+        }
+        if count > 1 && self.job.array.is_some() {
+            return Err(Fault::unsupported("--array with more than one node"));
+        }
+        Ok(())
+    }
+}
+
+/// What an `--exclusive` job takes of each node: everything but the memory. Every node of a job has
+/// the same, so this is the smallest size of node of which there are enough.
+fn whole_node(need: &Resources, count: u32, usable: &[&Node]) -> Resources {
+    let mut fitting: Vec<_> = usable.iter().filter(|node| fits(need, node)).collect();
+    // A node that has a reason is down or withholds GPUs, and a job should not be tied to those
+    // few.
+    let healthy = fitting.iter().filter(|node| node.reason.is_none()).count();
+    if healthy >= count as usize {
+        fitting.retain(|node| node.reason.is_none());
+    }
+    let mut sizes = Vec::<(Resources, u32)>::new();
+    for node in fitting {
+        let whole = all_but_memory(node);
+        match sizes.iter_mut().find(|(size, _)| *size == whole) {
+            Some((_, nodes)) => *nodes += 1,
+            None => sizes.push((whole, 1)),
+        }
+    }
+    let smallest = sizes.into_iter().min_by_key(|(size, nodes)| {
+        let are_too_few = *nodes < count;
+        (are_too_few, size.get(GPU), size.get(CPU))
+    });
+    smallest.map(|(size, _)| size).unwrap_or_default()
+}
+
+fn all_but_memory(node: &Node) -> Resources {
+    let mut resources = node.resources.clone();
+    resources
+        .0
+        .retain(|name, amount| name != MEM && *amount > 0);
+    resources
+}
