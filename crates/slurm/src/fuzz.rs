@@ -4,15 +4,15 @@
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
-use crate::getopt::{Given, Setting};
+use crate::getopt::{Options, Setting};
 use crate::import::{Accounts, Cluster};
+use crate::job::details::{JobDetails, distribute_tasks};
+use crate::job::labels::Selector;
 use crate::job::options::{SBATCH, SRUN};
-use crate::job::plan::{Plan, spread};
-use crate::job::sites::Test;
-use crate::job::size::Size;
+use crate::job::size::JobSize;
 use crate::job::{dependency, directives, export, request};
+use crate::report::format::Format;
 use crate::report::job_fields::FIELDS;
-use crate::report::layout::Layout;
 use crate::values::gpu_binding::GpuBinding;
 use crate::values::{self, hosts, ids, patterns, time};
 
@@ -63,8 +63,8 @@ proptest! {
     fn any_text_survives_as_the_value_of_a_directive(name in "[^\n\r\0]{0,40}") {
         let escaped: String = name.chars().flat_map(|c| ['\\', c]).collect();
         let script = format!("#!/bin/sh\n#SBATCH -J '{escaped}' # -J no\ntrue\n#SBATCH -J late");
-        let given = directives::read(script.as_bytes(), false).unwrap();
-        prop_assert_eq!(given.get("job-name"), Some(name.as_str()));
+        let options = directives::read(script.as_bytes(), false).unwrap();
+        prop_assert_eq!(options.get("job-name"), Some(name.as_str()));
     }
 
     #[test]
@@ -76,9 +76,9 @@ proptest! {
             vec!["-HJ".into(), value.clone()],
         ];
         for words in spellings {
-            let given = SBATCH.parse(words.into_iter().map(Into::into).collect()).unwrap();
+            let options = SBATCH.parse(words.into_iter().map(Into::into).collect()).unwrap();
             let expected = [Setting::new("hold", ""), Setting::new("job-name", &value)];
-            prop_assert_eq!(given.options, expected);
+            prop_assert_eq!(options.settings, expected);
         }
     }
 
@@ -91,16 +91,16 @@ proptest! {
     ) {
         let mut words = vec![format!("-n{tasks}"), format!("-N{nodes}"), format!("-c{cpus}")];
         words.extend(per_node.map(|each| format!("--ntasks-per-node={each}")));
-        let given = SBATCH.parse(words.into_iter().map(Into::into).collect()).unwrap();
-        let size = Size::read(&given).unwrap();
+        let options = SBATCH.parse(words.into_iter().map(Into::into).collect()).unwrap();
+        let size = JobSize::read(&options).unwrap();
         let count = size.node_count(0, &[]);
         let mut resources = size.on_each(count, &Default::default());
-        let mut plan = Plan::default();
-        size.fill_in(&mut plan, count, &mut resources, &[]);
-        prop_assert_eq!(plan.tasks.iter().sum::<u32>(), tasks);
-        let has_room = |&each: &u32| each > 0 && each * cpus <= plan.cpus_on_node;
-        prop_assert!(plan.tasks.iter().all(has_room));
-        prop_assert_eq!(spread(tasks, count, per_node), plan.tasks);
+        let mut details = JobDetails::default();
+        size.fill_in(&mut details, count, &mut resources, &[]);
+        prop_assert_eq!(details.tasks.iter().sum::<u32>(), tasks);
+        let has_room = |&each: &u32| each > 0 && each * cpus <= details.cpus_on_node;
+        prop_assert!(details.tasks.iter().all(has_room));
+        prop_assert_eq!(distribute_tasks(tasks, count, per_node), details.tasks);
     }
 }
 
@@ -123,17 +123,17 @@ fn read_in_every_way(text: &str) {
     let _ = hosts::expand(text).map(|names| hosts::compress(&names));
     let _ = ids::parse(text);
     let _ = dependency::parse(text);
-    let _ = Test::constraint(text);
-    let _ = patterns::expand(&text.into(), patterns::Values::default());
+    let _ = Selector::constraint(text);
+    let _ = patterns::expand(&text.into(), patterns::Placeholders::default());
     let _ = patterns::has_any(&text.into(), "t");
     let _ = request::warning(text);
-    let _ = export::environment(&Given {
-        options: vec![Setting::new("export", text)],
+    let _ = export::environment(&Options {
+        settings: vec![Setting::new("export", text)],
         operands: Vec::new(),
     });
     let _ = GpuBinding::parse(text).map(|binding| binding.gpus_of_task(5, 4));
-    let _ = Layout::short(text, FIELDS);
-    let _ = Layout::long(text, FIELDS);
+    let _ = Format::from_letters(text, FIELDS);
+    let _ = Format::from_names(text, FIELDS);
 
     let line = text.replace('|', " ").replace("\\n", "\n");
     let mut cluster = Cluster::default();
@@ -152,7 +152,7 @@ fn read_in_every_way(text: &str) {
     }
     let _ = directives::read(line.as_bytes(), false);
     let parsed = SRUN.parse(line.split(' ').map(Into::into).collect());
-    if let Ok(size) = parsed.and_then(|given| Size::read(&given)) {
+    if let Ok(size) = parsed.and_then(|options| JobSize::read(&options)) {
         size.on_each(size.node_count(0, &[]), &Default::default());
     }
 }
@@ -164,7 +164,7 @@ fn no_input_makes_a_parser_panic() {
     let odd: Vec<_> = "0199999999999[]()%_-:,.=@+'\"\\#|&? é😀\u{1b}"
         .chars()
         .collect();
-    for _ in 0..crate::node::variable("WEIR_FUZZ_ROUNDS").unwrap_or(10_000) {
+    for _ in 0..crate::node::env_var("WEIR_FUZZ_ROUNDS").unwrap_or(10_000) {
         let mut text: Vec<_> = seeds[random.usize(..seeds.len())].chars().collect();
         for _ in 0..random.usize(..5) {
             let at = random.usize(..=text.len());

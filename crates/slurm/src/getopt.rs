@@ -4,8 +4,8 @@
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 
-use crate::fault::{BAD_OPTION, Fault};
-use crate::report::say;
+use crate::error::{BAD_OPTION, SlurmError};
+use crate::report::print_line;
 
 /// A command's options, as words such as `t/time=`, `H/hold` and `exclusive?`: a letter if it has
 /// one, the name, and `=` for a value or `?` for one that may be joined on.
@@ -23,7 +23,7 @@ pub struct Syntax {
 
 /// One option of a [`Syntax`], as in `getopt_long`'s `struct option`.
 #[derive(Clone, Copy)]
-struct Known {
+struct OptionSpec {
     letter: Option<char>,
     name: &'static str,
     argument: Argument,
@@ -37,7 +37,7 @@ enum Argument {
     Optional,
 }
 
-impl Known {
+impl OptionSpec {
     /// Reads a word such as `t/time=`.
     fn parse(word: &'static str) -> Self {
         let (letter, name) = match word.split_once('/') {
@@ -57,11 +57,11 @@ impl Known {
     }
 }
 
-fn specs(lists: &'static [&'static str]) -> impl Iterator<Item = Known> + Clone {
+fn specs(lists: &'static [&'static str]) -> impl Iterator<Item = OptionSpec> + Clone {
     lists
         .iter()
         .flat_map(|list| list.split_ascii_whitespace())
-        .map(Known::parse)
+        .map(OptionSpec::parse)
 }
 
 /// One use of an option, by its full name. An option with no argument has an empty value.
@@ -87,29 +87,29 @@ impl Setting {
 
 /// The options of a command line, a script or the environment, in the order given.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Given {
-    pub options: Vec<Setting>,
+pub struct Options {
+    pub settings: Vec<Setting>,
     pub operands: Vec<OsString>,
 }
 
-impl Given {
+impl Options {
     /// The name and value of the last of these options that was given, which overrides the others.
     pub fn last_of(&self, names: &[&str]) -> Option<(&'static str, &str)> {
         let last = self
-            .options
+            .settings
             .iter()
             .rfind(|setting| names.contains(&setting.name))?;
         Some((last.name, &last.text))
     }
 
     pub fn bytes(&self, name: &str) -> Option<&OsStr> {
-        let last = self.options.iter().rfind(|setting| setting.name == name)?;
+        let last = self.settings.iter().rfind(|setting| setting.name == name)?;
         Some(&last.bytes)
     }
 
     /// The value of every use of an option.
     pub fn all<'a>(&'a self, name: &str) -> Vec<&'a str> {
-        let uses = self.options.iter().filter(|setting| setting.name == name);
+        let uses = self.settings.iter().filter(|setting| setting.name == name);
         uses.map(|setting| setting.text.as_str()).collect()
     }
 
@@ -140,45 +140,45 @@ impl Given {
 
     /// Adds options that take precedence over these. The operands become those of `later`.
     pub fn overridden_by(mut self, later: Self) -> Self {
-        self.options.extend(later.options);
+        self.settings.extend(later.settings);
         self.operands = later.operands;
         self
     }
 }
 
 impl Syntax {
-    fn all(&self) -> impl Iterator<Item = Known> + Clone {
+    fn all(&self) -> impl Iterator<Item = OptionSpec> + Clone {
         specs(self.used)
             .chain(specs(self.ignored))
             .chain(specs(self.refused))
             .chain(specs(&["V/version help usage"]))
     }
 
-    pub fn parse(&self, arguments: Vec<OsString>) -> Result<Given, Fault> {
-        let mut given = Given::default();
+    pub fn parse(&self, arguments: Vec<OsString>) -> Result<Options, SlurmError> {
+        let mut options = Options::default();
         let mut arguments = arguments.into_iter();
         while let Some(argument) = arguments.next() {
             match argument.as_bytes() {
                 b"--" => break,
                 [b'-', b'-', word @ ..] => {
                     let setting = self.parse_long(word, &mut arguments)?;
-                    given.options.push(setting);
+                    options.settings.push(setting);
                 }
                 [b'-', _, ..] => {
                     let settings = self.parse_short(&argument, &mut arguments)?;
-                    given.options.extend(settings);
+                    options.settings.extend(settings);
                 }
                 _ => {
-                    given.operands.push(argument);
+                    options.operands.push(argument);
                     if self.stops_at_operand {
                         break;
                     }
                 }
             }
         }
-        given.operands.extend(arguments);
-        self.check(&given)?;
-        Ok(given)
+        options.operands.extend(arguments);
+        self.check(&options)?;
+        Ok(options)
     }
 
     /// Reads a word of short options, such as `-HJname`.
@@ -186,7 +186,7 @@ impl Syntax {
         &self,
         word: &OsStr,
         later: &mut impl Iterator<Item = OsString>,
-    ) -> Result<Vec<Setting>, Fault> {
+    ) -> Result<Vec<Setting>, SlurmError> {
         let mut settings = Vec::new();
         // Every known letter is one byte, so up to the value an offset in the text is the same in
         // the bytes.
@@ -218,7 +218,7 @@ impl Syntax {
         &self,
         word: &[u8],
         later: &mut impl Iterator<Item = OsString>,
-    ) -> Result<Setting, Fault> {
+    ) -> Result<Setting, SlurmError> {
         let text = String::from_utf8_lossy(word);
         let start = text.split('=').next().unwrap_or_default();
         let joined = word
@@ -230,7 +230,7 @@ impl Syntax {
             .filter(|option| option.name.starts_with(start))
             .collect();
         matches.sort_by_key(|option| option.name);
-        let Known { name, argument, .. } = match matches[..] {
+        let OptionSpec { name, argument, .. } = match matches[..] {
             [] => return Err(self.usage_error(format!("unrecognized option '--{text}'"))),
             [first, ..] if first.name == start || matches.len() == 1 => first,
             _ => {
@@ -255,38 +255,38 @@ impl Syntax {
         }
     }
 
-    fn usage_error(&self, cause: String) -> Fault {
-        let fault = Fault::info(cause);
+    fn usage_error(&self, cause: String) -> SlurmError {
+        let error = SlurmError::info(cause);
         let command = self.command;
         if command == "sacct" {
-            return fault;
+            return error;
         }
         // The commands that stop at an operand are sbatch, salloc and srun.
         let code = if self.stops_at_operand { BAD_OPTION } else { 1 };
-        fault
+        error
             .and_plain(format!("Try \"{command} --help\" for more information"))
             .with_code(code)
     }
 
     /// Ends the command if it was asked for its version or its help, or has a refused option.
-    fn check(&self, given: &Given) -> Result<(), Fault> {
-        if given.has("version") {
-            say(&format!("slurm {}", crate::VERSION))?;
-            return Err(Fault::silent(0));
+    fn check(&self, options: &Options) -> Result<(), SlurmError> {
+        if options.has("version") {
+            print_line(&format!("slurm {}", crate::VERSION))?;
+            return Err(SlurmError::silent(0));
         }
-        if given.has("help") || given.has("usage") {
+        if options.has("help") || options.has("usage") {
             self.print_help()?;
-            return Err(Fault::silent(0));
+            return Err(SlurmError::silent(0));
         }
-        match specs(self.refused).find(|option| given.has(option.name)) {
-            Some(option) => Err(Fault::unsupported(&format!("--{}", option.name))),
+        match specs(self.refused).find(|option| options.has(option.name)) {
+            Some(option) => Err(SlurmError::unsupported(&format!("--{}", option.name))),
             None => Ok(()),
         }
     }
 
     fn print_help(&self) -> std::io::Result<()> {
         let command = self.command;
-        say(&format!("Weir's {command} takes these of Slurm's options:"))?;
+        print_line(&format!("Weir's {command} takes these of Slurm's options:"))?;
         for option in specs(self.used) {
             let short = option
                 .letter
@@ -296,15 +296,15 @@ impl Syntax {
                 Argument::Required => "=VALUE",
                 Argument::Optional => "[=VALUE]",
             };
-            say(&format!("  {short:4}--{}{value}", option.name))?;
+            print_line(&format!("  {short:4}--{}{value}", option.name))?;
         }
         Ok(())
     }
 
     /// Reads the options that environment variables set. `variables` has words such as
     /// `TIMELIMIT:time`, which pair a variable's name after `prefix` with an option.
-    pub fn environment(&self, prefix: &str, variables: &str) -> Result<Given, Fault> {
-        let mut given = Given::default();
+    pub fn environment(&self, prefix: &str, variables: &str) -> Result<Options, SlurmError> {
+        let mut options = Options::default();
         let pairs = variables
             .split_ascii_whitespace()
             .filter_map(|word| word.split_once(':'));
@@ -317,10 +317,10 @@ impl Syntax {
             };
             let is_off = option.argument != Argument::Required && (value == "0" || value == "no");
             if !is_off {
-                given.options.push(Setting::new(option.name, value));
+                options.settings.push(Setting::new(option.name, value));
             }
         }
-        self.check(&given)?;
-        Ok(given)
+        self.check(&options)?;
+        Ok(options)
     }
 }

@@ -5,9 +5,10 @@
 //! of several nodes is a led gang. A step is a job within that one for each of its nodes, whose
 //! command is [`node::step`].
 
+mod as_submitted;
 mod commands;
 mod control;
-mod fault;
+mod error;
 #[cfg(test)]
 mod fuzz;
 mod getopt;
@@ -15,7 +16,6 @@ mod import;
 mod job;
 mod node;
 mod report;
-mod shown;
 mod values;
 
 use std::ffi::OsString;
@@ -24,10 +24,10 @@ use std::path::Path;
 use weir_client::{Client, Home};
 use weir_protocol::{Code, Error};
 
+pub use crate::as_submitted::{LogFile, log_files, show_as_submitted};
 use crate::commands::*;
-use crate::fault::Fault;
+use crate::error::SlurmError;
 pub use crate::import::import;
-pub use crate::shown::{LogFile, log_files, show_as_submitted};
 
 /// The commands that `weir slurm install` links to this program.
 const NAMES: [&str; 10] = [
@@ -49,19 +49,19 @@ pub fn run_by_name() -> Option<u8> {
     if called == node::PROGRAM
         && let Some(outcome) = node::run_wrapper(&arguments)
     {
-        return Some(outcome.unwrap_or_else(|fault| fault.report("slurmstepd")));
+        return Some(outcome.unwrap_or_else(|error| error.report("slurmstepd")));
     }
     if !NAMES.contains(&name) {
         return None;
     }
     let outcome =
         weir_console::block_on(run(name, arguments)).unwrap_or_else(|error| Err(error.into()));
-    Some(outcome.unwrap_or_else(|fault| fault.report(name)))
+    Some(outcome.unwrap_or_else(|error| error.report(name)))
 }
 
-async fn run(name: &str, arguments: Vec<OsString>) -> Result<u8, Fault> {
+async fn run(name: &str, arguments: Vec<OsString>) -> Result<u8, SlurmError> {
     let client = connect()?;
-    let with_users_code = |fault: Fault| fault.with_code_from("SLURM_EXIT_ERROR");
+    let with_users_code = |error: SlurmError| error.with_code_from("SLURM_EXIT_ERROR");
     match name {
         "sbatch" => sbatch::run(client, arguments)
             .await

@@ -7,7 +7,7 @@ use weir_client::Client;
 use weir_protocol::Error;
 use weir_protocol::units::CPU;
 
-use crate::fault::Fault;
+use crate::error::SlurmError;
 use crate::getopt::Syntax;
 use crate::report::columns::{Column, Columns, column};
 use crate::report::records::{account, is_account};
@@ -152,7 +152,7 @@ async fn associations(client: &mut Client) -> Result<Vec<Association>, Error> {
 }
 
 /// Keeps the rows of these accounts and users. An empty list means all.
-fn keep(rows: &mut Vec<Association>, accounts: &[&str], users: &[&str]) {
+fn keep_rows(rows: &mut Vec<Association>, accounts: &[&str], users: &[&str]) {
     rows.retain(|row| {
         accounts.is_empty() || accounts.iter().any(|name| is_account(&row.group, name))
     });
@@ -165,58 +165,58 @@ fn keep(rows: &mut Vec<Association>, accounts: &[&str], users: &[&str]) {
     });
 }
 
-pub async fn sshare(mut client: Client, arguments: Vec<OsString>) -> Result<u8, Fault> {
-    let given = SSHARE.parse(arguments)?;
-    let names = if given.has("format") {
-        given.list("format")
+pub async fn sshare(mut client: Client, arguments: Vec<OsString>) -> Result<u8, SlurmError> {
+    let options = SSHARE.parse(arguments)?;
+    let names = if options.has("format") {
+        options.list("format")
     } else {
         let defaults = &SSHARE_COLUMNS[..SSHARE_COLUMNS.len() - 1];
         defaults.iter().map(|column| column.name).collect()
     };
     let columns = Columns::choose(&names, SSHARE_COLUMNS)?;
     let mut rows = associations(&mut client).await?;
-    keep(&mut rows, &given.list("accounts"), &given.list("users"));
-    if given.has("Users") {
+    keep_rows(&mut rows, &options.list("accounts"), &options.list("users"));
+    if options.has("Users") {
         rows.retain(|row| row.user.is_some());
     } else {
         for row in &mut rows {
             row.is_indented = true;
         }
     }
-    columns.print(&rows, &given)?;
+    columns.print(&rows, &options)?;
     Ok(0)
 }
 
-pub async fn sacctmgr(mut client: Client, arguments: Vec<OsString>) -> Result<u8, Fault> {
-    let given = SACCTMGR.parse(arguments)?;
-    let words = given.operand_texts();
+pub async fn sacctmgr(mut client: Client, arguments: Vec<OsString>) -> Result<u8, SlurmError> {
+    let options = SACCTMGR.parse(arguments)?;
+    let words = options.operand_texts();
 
     let [verb, entity, rest @ ..] = &words[..] else {
-        return Err(Fault::error(
+        return Err(SlurmError::error(
             "Say what to show, as in `sacctmgr show account`",
         ));
     };
     if !abbreviates(verb, "list") && !abbreviates(verb, "show") {
-        return Err(Fault::error(format!(
+        return Err(SlurmError::error(format!(
             "sacctmgr {verb}: Weir's sacctmgr only reads; edit the groups in its configuration, \
              and run `weir reload`"
         )));
     }
     let values = |keys: &[&str]| values_of(rest, keys);
-    let with_associations = given.has("associations")
+    let with_associations = options.has("associations")
         || rest
             .iter()
             .any(|word| word.eq_ignore_ascii_case("withassoc"));
     let mut rows = associations(&mut client).await?;
     let default_format = if abbreviates(entity, "accounts") {
-        keep(&mut rows, &values(&["names", "accounts"]), &[]);
+        keep_rows(&mut rows, &values(&["names", "accounts"]), &[]);
         rows.retain(|row| with_associations || row.user.is_none());
         "Account,Descr,Org"
     } else if abbreviates(entity, "associations") {
-        keep(&mut rows, &values(&["accounts"]), &values(&["users"]));
+        keep_rows(&mut rows, &values(&["accounts"]), &values(&["users"]));
         "Cluster,Account,User,Partition,Share,QOS"
     } else if abbreviates(entity, "users") {
-        keep(
+        keep_rows(
             &mut rows,
             &values(&["accounts"]),
             &values(&["names", "users"]),
@@ -236,13 +236,13 @@ pub async fn sacctmgr(mut client: Client, arguments: Vec<OsString>) -> Result<u8
             "Cluster"
         }
     } else {
-        return Err(Fault::unsupported(&format!("sacctmgr show {entity}")));
+        return Err(SlurmError::unsupported(&format!("sacctmgr show {entity}")));
     };
     let mut names = values(&["format"]);
     if names.is_empty() {
         names = default_format.split(',').collect();
     }
-    Columns::choose(&names, SACCTMGR_COLUMNS)?.print(&rows, &given)?;
+    Columns::choose(&names, SACCTMGR_COLUMNS)?.print(&rows, &options)?;
     Ok(0)
 }
 

@@ -6,13 +6,13 @@ use std::ffi::OsString;
 use weir_client::Client;
 use weir_protocol::{Array, Error, Job, JobFilter, JobId};
 
-use crate::fault::Fault;
-use crate::getopt::{Given, Syntax};
-use crate::report::account_fields::{COLUMNS, Line, UNITS};
+use crate::error::SlurmError;
+use crate::getopt::{Options, Syntax};
 use crate::report::columns::Columns;
 use crate::report::filter::Filter;
+use crate::report::print_line;
 use crate::report::records::{self, Row};
-use crate::report::say;
+use crate::report::sacct_fields::{COLUMNS, Line, UNITS};
 use crate::values::{ids, time};
 
 const SYNTAX: Syntax = Syntax {
@@ -48,30 +48,30 @@ struct Listed {
     only_step: Option<String>,
 }
 
-pub async fn run(mut client: Client, arguments: Vec<OsString>) -> Result<u8, Fault> {
-    let given = SYNTAX.parse(arguments)?;
-    if given.has("helpformat") {
+pub async fn run(mut client: Client, arguments: Vec<OsString>) -> Result<u8, SlurmError> {
+    let options = SYNTAX.parse(arguments)?;
+    if options.has("helpformat") {
         for column in COLUMNS {
-            say(column.name)?;
+            print_line(column.name)?;
         }
         return Ok(0);
     }
-    if let Some(word) = given.operand_texts().first() {
-        return Err(Fault::error(format!("Unknown arguments: {word}")));
+    if let Some(word) = options.operand_texts().first() {
+        return Err(SlurmError::error(format!("Unknown arguments: {word}")));
     }
-    let columns = columns(&given)?;
-    let unit = unit(&given)?;
-    let mut filter = Filter::read(&mut client, &given).await?;
-    let mut since = instant(&given, "starttime")?;
-    let until = instant(&given, "endtime")?;
-    let with_steps = !given.has("allocations");
-    let with_duplicates = given.has("duplicates");
+    let columns = columns(&options)?;
+    let unit = unit(&options)?;
+    let mut filter = Filter::read(&mut client, &options).await?;
+    let mut since = instant(&options, "starttime")?;
+    let until = instant(&options, "endtime")?;
+    let with_steps = !options.has("allocations");
+    let with_duplicates = options.has("duplicates");
 
-    let jobs = if given.has("jobs") {
-        named_jobs(&mut client, &given, with_steps).await?
+    let jobs = if options.has("jobs") {
+        named_jobs(&mut client, &options, with_steps).await?
     } else {
         // As in Slurm, the default is today's jobs: a user's own, or for an administrator all.
-        if filter.users.is_empty() && !given.has("allusers") {
+        if filter.users.is_empty() && !options.has("allusers") {
             let cluster = client.cluster().await?;
             if !cluster.is_admin {
                 filter.users.push(cluster.user);
@@ -94,7 +94,7 @@ pub async fn run(mut client: Client, arguments: Vec<OsString>) -> Result<u8, Fau
     for listed in jobs {
         let job = listed.job;
         let needs_attempts =
-            needs_nodes || job.array.is_some() || with_duplicates || given.has("jobs");
+            needs_nodes || job.array.is_some() || with_duplicates || options.has("jobs");
         let attempts = if needs_attempts && job.started_at.is_some() {
             records::attempts(&mut client, job.id).await?
         } else {
@@ -103,12 +103,12 @@ pub async fn run(mut client: Client, arguments: Vec<OsString>) -> Result<u8, Fau
         let mut rows = Vec::new();
         records::rows(job.into(), &attempts, with_duplicates, &mut rows);
         if listed.only_tasks.is_some() {
-            rows = records::each_task(rows, listed.only_tasks.as_ref());
+            rows = records::split_into_tasks(rows, listed.only_tasks.as_ref());
         }
         rows.retain(|row| filter.admits(row) && is_in_period(row));
         for mut row in rows {
             let mut step_lines = Vec::new();
-            if with_steps && row.plan().is_batch && row.started.is_some() {
+            if with_steps && row.details().is_batch && row.started.is_some() {
                 step_lines.push(Line::script(&row));
             }
             for (number, step_jobs) in steps_of(&row, &listed.steps) {
@@ -131,18 +131,18 @@ pub async fn run(mut client: Client, arguments: Vec<OsString>) -> Result<u8, Fau
     for line in &mut lines {
         line.unit = unit;
     }
-    columns.print(&lines, &given)?;
+    columns.print(&lines, &options)?;
     Ok(0)
 }
 
 /// The columns of `--brief` or `--long`, followed by those of `--format`.
-fn columns(given: &Given) -> Result<Columns<Line>, Fault> {
+fn columns(options: &Options) -> Result<Columns<Line>, SlurmError> {
     let default = std::env::var("SACCT_FORMAT").unwrap_or(DEFAULT_FORMAT.into());
-    let chosen = [given.list("format"), given.list("fields")].concat();
+    let chosen = [options.list("format"), options.list("fields")].concat();
     let mut names = Vec::new();
-    if given.has("brief") {
+    if options.has("brief") {
         names.extend(BRIEF_FORMAT.split(','));
-    } else if given.has("long") {
+    } else if options.has("long") {
         names.extend(LONG_FORMAT.split(','));
     } else if chosen.is_empty() {
         names.extend(default.split(','));
@@ -155,25 +155,25 @@ fn columns(given: &Given) -> Result<Columns<Line>, Fault> {
 }
 
 /// The unit that `--units` or `--noconvert` chooses for sizes, as an index into [`UNITS`].
-fn unit(given: &Given) -> Result<Option<usize>, Fault> {
-    let letter = match given.get("units") {
+fn unit(options: &Options) -> Result<Option<usize>, SlurmError> {
+    let letter = match options.get("units") {
         Some(letter) => letter,
-        None if given.has("noconvert") => "M",
+        None if options.has("noconvert") => "M",
         None => return Ok(None),
     };
     match UNITS.find(&letter.to_uppercase()) {
         Some(index) if letter.len() == 1 => Ok(Some(index)),
-        _ => Err(Fault::invalid("units")),
+        _ => Err(SlurmError::invalid("units")),
     }
 }
 
-fn instant(given: &Given, option: &str) -> Result<Option<f64>, Fault> {
-    let Some(text) = given.get(option) else {
+fn instant(options: &Options, option: &str) -> Result<Option<f64>, SlurmError> {
+    let Some(text) = options.get(option) else {
         return Ok(None);
     };
     match time::instant(text, false) {
         Some(instant) => Ok(Some(instant)),
-        None => Err(Fault::plain(format!(
+        None => Err(SlurmError::plain(format!(
             "Invalid time specification (pos=0): {text}"
         ))),
     }
@@ -182,18 +182,18 @@ fn instant(given: &Given, option: &str) -> Result<Option<f64>, Fault> {
 /// The jobs of `--jobs`, in the order of their ids.
 async fn named_jobs(
     client: &mut Client,
-    given: &Given,
+    options: &Options,
     with_steps: bool,
-) -> Result<Vec<Listed>, Fault> {
+) -> Result<Vec<Listed>, SlurmError> {
     let mut jobs = Vec::new();
     let mut seen = BTreeSet::new();
-    for word in given.all("jobs").into_iter().flat_map(ids::split) {
+    for word in options.all("jobs").into_iter().flat_map(ids::split) {
         if !seen.insert(word) {
             continue;
         }
         let id = ids::parse(word)
-            .ok_or_else(|| Fault::fatal(&format!("Bad job/step specified: {word}")))?;
-        if let Some((job, only_tasks)) = records::pick(client, &id).await? {
+            .ok_or_else(|| SlurmError::fatal(&format!("Bad job/step specified: {word}")))?;
+        if let Some((job, only_tasks)) = records::find_tasks(client, &id).await? {
             jobs.push(Listed {
                 job,
                 steps: Vec::new(),

@@ -8,33 +8,33 @@ use nix::unistd::Pid;
 use tokio::signal::unix::{SignalKind, signal};
 use weir_client::Client;
 
-use crate::fault::{Fault, log_info};
-use crate::getopt::Given;
+use crate::error::{SlurmError, log_info};
+use crate::getopt::Options;
 use crate::job::interactive::InteractiveJob;
-use crate::job::options::{SALLOC, one_memory, program_name, with_tasks_for_sockets};
+use crate::job::options::{SALLOC, check_one_memory_option, program_name, with_tasks_for_sockets};
 use crate::job::variables;
-use crate::node::{self, watch::code_of};
+use crate::node::{self, watcher::exit_code_of};
 use crate::values;
 
-pub async fn run(mut client: Client, arguments: Vec<OsString>) -> Result<u8, Fault> {
+pub async fn run(mut client: Client, arguments: Vec<OsString>) -> Result<u8, SlurmError> {
     let from_environment = variables::options_of_a_job(&SALLOC, "SALLOC_")?;
-    let from_line = one_memory(SALLOC.parse(arguments)?)?;
-    let given = with_tasks_for_sockets(from_environment.overridden_by(from_line), false)?;
-    let signal_at_revocation = kill_signal(&given)?;
-    let name = given
+    let from_line = check_one_memory_option(SALLOC.parse(arguments)?)?;
+    let options = with_tasks_for_sockets(from_environment.overridden_by(from_line), false)?;
+    let signal_at_revocation = kill_signal(&options)?;
+    let name = options
         .operands
         .first()
         .map_or("interactive".into(), program_name);
-    let mut job = InteractiveJob::allocate(&mut client, &given, &name, "salloc").await?;
+    let mut job = InteractiveJob::allocate(&mut client, &options, &name, "salloc").await?;
     let id = job.allocation.id;
     let announce = |verb: &str| {
-        if !given.has("quiet") {
+        if !options.has("quiet") {
             log_info("salloc", &format!("{verb} job allocation {id}"));
         }
     };
     announce("Granted");
 
-    let program = given
+    let program = options
         .operands
         .first()
         .cloned()
@@ -42,25 +42,29 @@ pub async fn run(mut client: Client, arguments: Vec<OsString>) -> Result<u8, Fau
         .unwrap_or("/bin/sh".into());
     let mut command = std::process::Command::new(&program);
     command
-        .args(given.operands.iter().skip(1))
-        .current_dir(job.allocation.plan.folder.as_os_str());
+        .args(options.operands.iter().skip(1))
+        .current_dir(job.allocation.details.folder.as_os_str());
     node::apply(
         &mut command,
-        [variables::of_a_new_job(&given), job.allocation.variables()].concat(),
+        [
+            variables::of_a_new_job(&options),
+            job.allocation.variables(),
+        ]
+        .concat(),
     );
     // Ctrl-C is for the command, so salloc catches it and does nothing.
     let _interrupts = [SignalKind::interrupt(), SignalKind::quit()].map(signal);
     let code = match tokio::process::Command::from(command).spawn() {
-        Err(_) => Fault::error(format!("Unable to find command \"{}\"", program.display()))
+        Err(_) => SlurmError::error(format!("Unable to find command \"{}\"", program.display()))
             .report("salloc"),
         Ok(mut child) => tokio::select! {
-            status = child.wait() => code_of(status?),
+            status = child.wait() => exit_code_of(status?),
             _ = &mut job.end => {
                 log_info("salloc", &format!("Job allocation {id} has been revoked."));
                 if let Some((pid, signal)) = child.id().zip(signal_at_revocation) {
                     let _ = kill(Pid::from_raw(pid as i32), signal);
                 }
-                return Ok(code_of(child.wait().await?));
+                return Ok(exit_code_of(child.wait().await?));
             }
         },
     };
@@ -71,13 +75,13 @@ pub async fn run(mut client: Client, arguments: Vec<OsString>) -> Result<u8, Fau
 
 /// What `--kill-command` sends. Without that option, a command runs on when its allocation has
 /// gone.
-fn kill_signal(given: &Given) -> Result<Option<Signal>, Fault> {
-    match given.get("kill-command") {
+fn kill_signal(options: &Options) -> Result<Option<Signal>, SlurmError> {
+    match options.get("kill-command") {
         None => Ok(None),
         Some("") if io::stdin().is_terminal() => Ok(Some(Signal::SIGHUP)),
         Some("") => Ok(Some(Signal::SIGTERM)),
         Some(name) => {
-            let number = values::signal(name).ok_or_else(|| Fault::invalid("kill-command"))?;
+            let number = values::signal(name).ok_or_else(|| SlurmError::invalid("kill-command"))?;
             Ok(Signal::try_from(i32::from(number)).ok())
         }
     }

@@ -10,64 +10,65 @@ use weir_console::patiently;
 use weir_protocol::text::{OsText, shorten};
 use weir_protocol::{JobId, Selection, WaitFor};
 
-use crate::fault::Fault;
-use crate::getopt::Given;
-use crate::job::options::{SBATCH, one_memory, with_tasks_for_sockets};
+use crate::error::SlurmError;
+use crate::getopt::Options;
+use crate::job::options::{SBATCH, check_one_memory_option, with_tasks_for_sockets};
 use crate::job::request::Request;
 use crate::job::{directives, variables};
-use crate::report::records::{self, Entry};
-use crate::report::say;
+use crate::report::print_line;
+use crate::report::records::{self, JobRecord};
 
 /// A script travels in the job's environment, whose size is limited.
 const MAX_SCRIPT_BYTES: u64 = 768 << 10;
 /// How many characters of `--wrap` are stored again for `weir job` to show.
 const LONGEST_SHOWN_COMMAND: usize = 1000;
 
-pub async fn run(mut client: Client, arguments: Vec<OsString>) -> Result<u8, Fault> {
-    let from_line = one_memory(SBATCH.parse(arguments)?)?;
+pub async fn run(mut client: Client, arguments: Vec<OsString>) -> Result<u8, SlurmError> {
+    let from_line = check_one_memory_option(SBATCH.parse(arguments)?)?;
     let from_environment = variables::options_of_a_job(&SBATCH, "SBATCH_")?;
-    let mut given = from_environment.overridden_by(from_line);
-    let (script, name) = read_script(&given)?;
-    if !given.has("wrap") {
-        let from_script = one_memory(directives::read(&script, given.has("ignore-pbs"))?)?;
-        given = from_script.overridden_by(given);
+    let mut options = from_environment.overridden_by(from_line);
+    let (script, name) = read_script(&options)?;
+    if !options.has("wrap") {
+        let from_script =
+            check_one_memory_option(directives::read(&script, options.has("ignore-pbs"))?)?;
+        options = from_script.overridden_by(options);
     }
-    let given = with_tasks_for_sockets(given, false)?;
+    let options = with_tasks_for_sockets(options, false)?;
 
-    let path = given
+    let path = options
         .operands
         .first()
         .and_then(|path| std::path::absolute(path).ok());
-    let shown = shown_command(&given, path.as_deref());
-    let mut request = Request::new(&mut client, &given, &name, shown, true).await?;
-    request.plan.script = path.map(|path| path.to_string_lossy().into());
-    let script_arguments = given.operands.iter().skip(1).cloned().map(Into::into);
+    let shown = shown_command(&options, path.as_deref());
+    let mut request = Request::new(&mut client, &options, &name, shown, true).await?;
+    request.details.script = path.map(|path| path.to_string_lossy().into());
+    let script_arguments = options.operands.iter().skip(1).cloned().map(Into::into);
     request.job.run.command.extend(script_arguments);
     let id = request.submit(&mut client, Some(&script)).await?;
-    print_id(id, &given)?;
-    if given.has("wait") {
+    print_id(id, &options)?;
+    if options.has("wait") {
         wait(&mut client, id).await
     } else {
         Ok(0)
     }
 }
 
-fn print_id(id: JobId, given: &Given) -> io::Result<()> {
+fn print_id(id: JobId, options: &Options) -> io::Result<()> {
     let cluster = crate::CLUSTER;
-    let names_cluster = given.has("clusters") || given.has("cluster");
-    let line = match (given.has("parsable"), names_cluster) {
+    let names_cluster = options.has("clusters") || options.has("cluster");
+    let line = match (options.has("parsable"), names_cluster) {
         (true, true) => format!("{id};{cluster}"),
         (true, false) => id.to_string(),
-        (false, _) if given.has("quiet") => return Ok(()),
+        (false, _) if options.has("quiet") => return Ok(()),
         (false, true) => format!("Submitted batch job {id} on cluster {cluster}"),
         (false, false) => format!("Submitted batch job {id}"),
     };
-    say(&line)
+    print_line(&line)
 }
 
 /// What `weir job` shows as the command.
-fn shown_command(given: &Given, script: Option<&Path>) -> Vec<OsText> {
-    match (given.get("wrap"), script) {
+fn shown_command(options: &Options, script: Option<&Path>) -> Vec<OsText> {
+    match (options.get("wrap"), script) {
         (Some(line), _) => {
             vec![
                 "sh".into(),
@@ -76,7 +77,7 @@ fn shown_command(given: &Given, script: Option<&Path>) -> Vec<OsText> {
             ]
         }
         (None, Some(script)) => {
-            let arguments = given.operands.iter().skip(1).cloned();
+            let arguments = options.operands.iter().skip(1).cloned();
             [script.as_os_str().to_owned()]
                 .into_iter()
                 .chain(arguments)
@@ -89,20 +90,23 @@ fn shown_command(given: &Given, script: Option<&Path>) -> Vec<OsText> {
 }
 
 /// Returns the script, and the name that its job has by default.
-fn read_script(given: &Given) -> Result<(Vec<u8>, String), Fault> {
+fn read_script(options: &Options) -> Result<(Vec<u8>, String), SlurmError> {
     let read = |source: &mut dyn Read, name: &str| {
         let mut script = Vec::new();
         match source.take(MAX_SCRIPT_BYTES + 1).read_to_end(&mut script) {
-            Ok(length) if length as u64 > MAX_SCRIPT_BYTES => Err(Fault::error(format!(
+            Ok(length) if length as u64 > MAX_SCRIPT_BYTES => Err(SlurmError::error(format!(
                 "The script is larger than {} KiB; move its data to a file",
                 MAX_SCRIPT_BYTES >> 10
             ))),
             Ok(_) => Ok((script, name.to_owned())),
-            Err(cause) => Err(Fault::error(format!("Unable to read {name}: {cause}"))),
+            Err(cause) => Err(SlurmError::error(format!("Unable to read {name}: {cause}"))),
         }
     };
-    match (given.bytes("wrap"), given.operands.first().map(Path::new)) {
-        (Some(_), Some(_)) => Err(Fault::error(
+    match (
+        options.bytes("wrap"),
+        options.operands.first().map(Path::new),
+    ) {
+        (Some(_), Some(_)) => Err(SlurmError::error(
             "Script arguments not permitted with --wrap option",
         )),
         (Some(command), None) => Ok((
@@ -111,8 +115,9 @@ fn read_script(given: &Given) -> Result<(Vec<u8>, String), Fault> {
         )),
         (None, None) => read(&mut io::stdin(), "sbatch"),
         (None, Some(path)) => {
-            let mut file = std::fs::File::open(path)
-                .map_err(|_| Fault::error(format!("Unable to open file {}", path.display())))?;
+            let mut file = std::fs::File::open(path).map_err(|_| {
+                SlurmError::error(format!("Unable to open file {}", path.display()))
+            })?;
             read(
                 &mut file,
                 &path.file_name().unwrap_or_default().to_string_lossy(),
@@ -122,7 +127,7 @@ fn read_script(given: &Given) -> Result<(Vec<u8>, String), Fault> {
 }
 
 /// For `--wait`: the highest exit code of the job's tasks, where any other failure counts as 1.
-async fn wait(client: &mut Client, id: JobId) -> Result<u8, Fault> {
+async fn wait(client: &mut Client, id: JobId) -> Result<u8, SlurmError> {
     let wanted = WaitFor {
         jobs: Selection::of(vec![id]),
         timeout: None,
@@ -135,6 +140,6 @@ async fn wait(client: &mut Client, id: JobId) -> Result<u8, Fault> {
     };
     let attempts = records::attempts(client, id).await?;
     let mut rows = Vec::new();
-    records::rows(Entry::from(job), &attempts, false, &mut rows);
+    records::rows(JobRecord::from(job), &attempts, false, &mut rows);
     Ok(rows.iter().map(|row| row.exit.code as u8).fold(1, u8::max))
 }

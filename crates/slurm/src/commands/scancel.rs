@@ -8,11 +8,11 @@ use weir_protocol::limits::MAX_IDS;
 use weir_protocol::{Action, Array, Brief, Error, JobFilter, JobId, TaskAction, Within};
 
 use crate::control::{change_jobs, change_tasks, signal_steps};
-use crate::fault::{Fault, log_error};
-use crate::getopt::{Given, Syntax};
+use crate::error::{SlurmError, log_error};
+use crate::getopt::{Options, Syntax};
 use crate::report::filter::Filter;
-use crate::report::records::{self, Entry};
-use crate::report::states::Status;
+use crate::report::records::{self, JobRecord};
+use crate::report::states::JobState;
 use crate::values::{self, ids, show_ranges};
 
 const SYNTAX: Syntax = Syntax {
@@ -35,18 +35,19 @@ struct Target {
     step: Option<String>,
 }
 
-pub async fn run(mut client: Client, arguments: Vec<OsString>) -> Result<u8, Fault> {
-    let given = SYNTAX.parse(arguments)?;
-    let signal = read_signal(&given)?;
-    let filter = Filter::read(&mut client, &given).await?;
-    let words = given.operand_texts().join(",");
+pub async fn run(mut client: Client, arguments: Vec<OsString>) -> Result<u8, SlurmError> {
+    let options = SYNTAX.parse(arguments)?;
+    let signal = read_signal(&options)?;
+    let filter = Filter::read(&mut client, &options).await?;
+    let words = options.operand_texts().join(",");
     let mut named = Vec::new();
     for word in ids::split(&words) {
-        let id = ids::parse(word).ok_or_else(|| Fault::error(format!("Invalid job id {word}")))?;
+        let id =
+            ids::parse(word).ok_or_else(|| SlurmError::error(format!("Invalid job id {word}")))?;
         named.push((word, id));
     }
     if named.is_empty() && filter.is_empty() {
-        return Err(Fault::error("No job identification provided"));
+        return Err(SlurmError::error("No job identification provided"));
     }
 
     let mut code = 0;
@@ -62,7 +63,7 @@ pub async fn run(mut client: Client, arguments: Vec<OsString>) -> Result<u8, Fau
         targets = filtered_jobs(&mut client, &filter).await?;
     }
     for (word, id) in named {
-        match records::pick(&mut client, &id).await? {
+        match records::find_tasks(&mut client, &id).await? {
             Some((job, tasks)) if !job.state.has_ended() => {
                 if let Some(target) = narrow(job.into(), tasks, &filter) {
                     targets.push(Target {
@@ -71,7 +72,9 @@ pub async fn run(mut client: Client, arguments: Vec<OsString>) -> Result<u8, Fau
                     });
                 }
             }
-            _ if signal.is_some() && !given.has("quiet") => fail(word, "Invalid job id specified"),
+            _ if signal.is_some() && !options.has("quiet") => {
+                fail(word, "Invalid job id specified")
+            }
             _ => {}
         }
     }
@@ -91,20 +94,20 @@ pub async fn run(mut client: Client, arguments: Vec<OsString>) -> Result<u8, Fau
         change_jobs(&mut client, ids, action).await?;
     }
     for target in rest {
-        if let Err(error) = change(&mut client, &target, signal, &given).await {
+        if let Err(error) = change(&mut client, &target, signal, &options).await {
             fail(&target.job.to_string(), &error.to_string());
         }
     }
     Ok(code)
 }
 
-fn read_signal(given: &Given) -> Result<Option<u8>, Fault> {
-    let Some(name) = given.get("signal") else {
+fn read_signal(options: &Options) -> Result<Option<u8>, SlurmError> {
+    let Some(name) = options.get("signal") else {
         return Ok(None);
     };
     match values::signal(name) {
         Some(signal) => Ok(Some(signal)),
-        None => Err(Fault::plain(format!("Unknown job signal: {name}"))),
+        None => Err(SlurmError::plain(format!("Unknown job signal: {name}"))),
     }
 }
 
@@ -137,12 +140,12 @@ fn narrow(brief: Brief, tasks: Option<Array>, filter: &Filter) -> Option<Target>
         return Some(target(tasks));
     }
     let mut rows = Vec::new();
-    records::rows(Entry { brief, full: None }, &[], false, &mut rows);
+    records::rows(JobRecord { brief, full: None }, &[], false, &mut rows);
     if tasks.is_none() && !rows.is_empty() && rows.iter().all(|row| filter.admits(row)) {
         return Some(target(None));
     }
-    rows.retain(|row| filter.admits(row) && row.status != Status::Completing);
-    let rows = records::each_task(rows, tasks.as_ref());
+    rows.retain(|row| filter.admits(row) && row.status != JobState::Completing);
+    let rows = records::split_into_tasks(rows, tasks.as_ref());
     let indices = rows.iter().filter_map(|row| row.part.index());
     let passing = show_ranges(indices.map(u64::from), 0, usize::MAX)
         .parse()
@@ -156,7 +159,7 @@ async fn change(
     client: &mut Client,
     target: &Target,
     signal: Option<u8>,
-    given: &Given,
+    options: &Options,
 ) -> Result<(), Error> {
     let Target { job, tasks, step } = target;
     let step_number = step.as_ref().and_then(|step| step.parse().ok());
@@ -172,12 +175,12 @@ async fn change(
         return signal_steps(client, *job, is_chosen, signal.unwrap_or(SIGKILL)).await;
     }
     // A step with no number is `batch` or `extern`.
-    let to_script = given.has("batch") || step.is_some();
+    let to_script = options.has("batch") || step.is_some();
     let action = match signal {
         None if to_script && tasks.is_none() => TaskAction::Signal(Signal::SIGTERM as u8),
         None => TaskAction::Cancel,
         Some(SIGKILL) if step.is_none() => TaskAction::Kill,
-        Some(signal) if given.has("full") => {
+        Some(signal) if options.has("full") => {
             signal_steps(client, *job, is_chosen, signal).await?;
             TaskAction::Signal(signal)
         }

@@ -11,14 +11,14 @@ use weir_protocol::{Action, Array, Code, Job, State, TaskAction};
 
 use super::{sinfo, squeue};
 use crate::control::{change_jobs, change_tasks};
-use crate::fault::Fault;
+use crate::error::SlurmError;
 use crate::getopt::Syntax;
-use crate::job::plan::Plan;
-use crate::job::sites;
-use crate::node::variable;
+use crate::job::details::JobDetails;
+use crate::job::labels;
+use crate::node::env_var;
 use crate::report::filter::Filter;
 use crate::report::records::{self, MIN_JOB_AGE};
-use crate::report::{listings, say};
+use crate::report::{listings, print_line};
 use crate::values::{hosts, ids, time};
 
 const SYNTAX: Syntax = Syntax {
@@ -41,15 +41,15 @@ fn abbreviates(word: &str, keyword: &str, least: usize) -> bool {
     word.len() >= least && keyword.starts_with(&word.to_lowercase())
 }
 
-pub async fn run(mut client: Client, arguments: Vec<OsString>) -> Result<u8, Fault> {
-    let given = SYNTAX.parse(arguments)?;
-    let words = given.operand_texts();
+pub async fn run(mut client: Client, arguments: Vec<OsString>) -> Result<u8, SlurmError> {
+    let options = SYNTAX.parse(arguments)?;
+    let words = options.operand_texts();
     let Some((verb, rest)) = words.split_first() else {
-        return Err(Fault::unsupported("scontrol with no command"));
+        return Err(SlurmError::unsupported("scontrol with no command"));
     };
     let is = |keyword, least| abbreviates(verb, keyword, least);
     if is("show", 3) {
-        show(&mut client, rest, given.has("oneliner")).await?;
+        show(&mut client, rest, options.has("oneliner")).await?;
     } else if is("hold", 4) || is("uhold", 5) {
         change(&mut client, rest, Some(Action::Hold)).await?;
     } else if is("release", 3) {
@@ -59,21 +59,21 @@ pub async fn run(mut client: Client, arguments: Vec<OsString>) -> Result<u8, Fau
     } else if is("update", 1) {
         update(&mut client, rest).await?;
     } else if is("version", 4) {
-        say(&format!("slurm {}", crate::VERSION))?;
+        print_line(&format!("slurm {}", crate::VERSION))?;
     } else if is("ping", 3) {
         ping(&mut client).await?;
     } else if UNSUPPORTED
         .split_ascii_whitespace()
         .any(|known| is(known, 3))
     {
-        return Err(Fault::unsupported(&format!("scontrol {verb}")));
+        return Err(SlurmError::unsupported(&format!("scontrol {verb}")));
     } else {
-        return Err(Fault::plain(format!("invalid keyword: {verb}")));
+        return Err(SlurmError::plain(format!("invalid keyword: {verb}")));
     }
     Ok(0)
 }
 
-async fn ping(client: &mut Client) -> Result<(), Fault> {
+async fn ping(client: &mut Client) -> Result<(), SlurmError> {
     let cluster = client.cluster().await.ok();
     let own_name = nix::unistd::gethostname().unwrap_or_default();
     let address = cluster
@@ -81,17 +81,17 @@ async fn ping(client: &mut Client) -> Result<(), Fault> {
         .and_then(|cluster| cluster.addresses.first());
     let host = address.map_or(own_name.to_string_lossy(), Into::into);
     if cluster.is_none() {
-        say(&format!("Slurmctld(primary) at {host} is DOWN"))?;
-        return Err(Fault::silent(1));
+        print_line(&format!("Slurmctld(primary) at {host} is DOWN"))?;
+        return Err(SlurmError::silent(1));
     }
-    say(&format!("Slurmctld(primary) at {host} is UP"))?;
+    print_line(&format!("Slurmctld(primary) at {host} is UP"))?;
     Ok(())
 }
 
 /// `words` are an entity and perhaps which one, as in `job 7` or `job=7`.
-async fn show(client: &mut Client, words: &[String], on_one_line: bool) -> Result<(), Fault> {
+async fn show(client: &mut Client, words: &[String], on_one_line: bool) -> Result<(), SlurmError> {
     let Some(first) = words.first() else {
-        return Err(Fault::plain("too few arguments for keyword:show"));
+        return Err(SlurmError::plain("too few arguments for keyword:show"));
     };
     let (entity, joined) = crate::values::split_optional(first, '=');
     let which = joined.or(words.get(1).map(String::as_str));
@@ -105,40 +105,43 @@ async fn show(client: &mut Client, words: &[String], on_one_line: bool) -> Resul
     } else if is("hostnames", 5) {
         let list = which
             .map(String::from)
-            .or(variable("SLURM_JOB_NODELIST"))
-            .or(variable("SLURM_NODELIST"));
-        let list = list.ok_or_else(|| Fault::error("host list is empty").with_code(0))?;
+            .or(env_var("SLURM_JOB_NODELIST"))
+            .or(env_var("SLURM_NODELIST"));
+        let list = list.ok_or_else(|| SlurmError::error("host list is empty").with_code(0))?;
         for host in expand(&list)? {
-            say(&host)?;
+            print_line(&host)?;
         }
     } else if is("hostlistsorted", 5) {
-        let list = which.ok_or_else(|| Fault::error("host list is empty"))?;
+        let list = which.ok_or_else(|| SlurmError::error("host list is empty"))?;
         let mut names = expand(list)?;
         if entity.len() > "hostlist".len() {
             names.sort_by(|a, b| hosts::compare(a, b));
         }
-        say(&hosts::compress(&names))?;
+        print_line(&hosts::compress(&names))?;
     } else if is("config", 2) {
         // The answer is not needed, but the command must fail if no cluster runs.
         client.cluster().await?;
         for line in config() {
-            say(&line)?;
+            print_line(&line)?;
         }
     } else if is("reservations", 1) {
-        say("No reservations in the system")?;
+        print_line("No reservations in the system")?;
     } else {
-        return Err(Fault::plain(format!(
+        return Err(SlurmError::plain(format!(
             "invalid entity:{entity} for keyword:show "
         )));
     }
     Ok(())
 }
 
-fn expand(list: &str) -> Result<Vec<String>, Fault> {
-    hosts::expand(list).ok_or_else(|| Fault::error(format!("Invalid hostlist: {list}")))
+fn expand(list: &str) -> Result<Vec<String>, SlurmError> {
+    hosts::expand(list).ok_or_else(|| SlurmError::error(format!("Invalid hostlist: {list}")))
 }
 
-async fn job_listings(client: &mut Client, which: Option<&str>) -> Result<Vec<Listing>, Fault> {
+async fn job_listings(
+    client: &mut Client,
+    which: Option<&str>,
+) -> Result<Vec<Listing>, SlurmError> {
     let mut named = Vec::new();
     if let Some(word) = which {
         named.push(ids::parse(word).ok_or_else(squeue::invalid_job_id)?);
@@ -153,22 +156,25 @@ async fn job_listings(client: &mut Client, which: Option<&str>) -> Result<Vec<Li
     let mut rows = query.fetch(client).await?;
     records::estimate_starts(client, &mut rows).await?;
     if rows.is_empty() {
-        say("No jobs in the system")?;
+        print_line("No jobs in the system")?;
     }
     Ok(rows.iter().map(listings::job).collect())
 }
 
-async fn node_listings(client: &mut Client, which: Option<&str>) -> Result<Vec<Listing>, Fault> {
+async fn node_listings(
+    client: &mut Client,
+    which: Option<&str>,
+) -> Result<Vec<Listing>, SlurmError> {
     let nodes = sinfo::nodes(client).await?;
     let named = expand(which.unwrap_or_default())?;
     for name in &named {
         if nodes.iter().all(|node| node.name != *name) {
-            say(&format!("Node {name} not found"))?;
-            return Err(Fault::silent(1));
+            print_line(&format!("Node {name} not found"))?;
+            return Err(SlurmError::silent(1));
         }
     }
     let mut partitions = HashMap::<_, Vec<_>>::new();
-    for (partition, members) in sites::partitions(&nodes) {
+    for (partition, members) in labels::partitions(&nodes) {
         for node in members {
             partitions.entry(&node.name).or_default().push(partition);
         }
@@ -184,14 +190,14 @@ async fn node_listings(client: &mut Client, which: Option<&str>) -> Result<Vec<L
 async fn partition_listings(
     client: &mut Client,
     which: Option<&str>,
-) -> Result<Vec<Listing>, Fault> {
+) -> Result<Vec<Listing>, SlurmError> {
     let nodes = sinfo::nodes(client).await?;
-    let mut shown = sites::partitions(&nodes);
+    let mut shown = labels::partitions(&nodes);
     if let Some(which) = which {
         shown.retain(|&(name, _)| name == which);
         if shown.is_empty() {
-            say(&format!("Partition {which} not found"))?;
-            return Err(Fault::silent(1));
+            print_line(&format!("Partition {which} not found"))?;
+            return Err(SlurmError::silent(1));
         }
     }
     Ok(shown
@@ -203,14 +209,14 @@ async fn partition_listings(
 fn print_listings(listings: Vec<Listing>, on_one_line: bool) -> std::io::Result<()> {
     for lines in listings {
         if on_one_line {
-            say(&lines.join(" "))?;
+            print_line(&lines.join(" "))?;
             continue;
         }
         for (number, line) in lines.iter().enumerate() {
             let indent = if number == 0 { "" } else { "   " };
-            say(&format!("{indent}{line}"))?;
+            print_line(&format!("{indent}{line}"))?;
         }
-        say("")?;
+        print_line("")?;
     }
     Ok(())
 }
@@ -241,24 +247,26 @@ async fn change(
     client: &mut Client,
     words: &[String],
     action: Option<Action>,
-) -> Result<(), Fault> {
+) -> Result<(), SlurmError> {
     // A job that requeues itself is stopped with this command in it, and must hear that the command
     // succeeded.
     let _ = SigSet::from(Signal::SIGTERM).thread_block();
     let words = words.join(",");
-    let mut failure = None::<Fault>;
+    let mut failure = None::<SlurmError>;
     for word in ids::split(&words) {
         // An id may be written as `JobId=7`.
         let word = word.split_once('=').map_or(word, |(_, id)| id);
         let found = match ids::parse(word) {
-            Some(id) => records::pick(client, &id).await?,
+            Some(id) => records::find_tasks(client, &id).await?,
             None => None,
         };
         let refusal = match (found, action) {
             (None, _) => Some("Invalid job id specified"),
             (Some((job, _)), _) if job.state.has_ended() => Some("Job has already finished"),
             (Some((_, Some(_))), Some(_)) => {
-                return Err(Fault::unsupported("Holding or releasing part of an array"));
+                return Err(SlurmError::unsupported(
+                    "Holding or releasing part of an array",
+                ));
             }
             (Some((job, None)), Some(action)) => match change_jobs(client, &[job.id], action).await
             {
@@ -271,12 +279,12 @@ async fn change(
         let Some(cause) = refusal else {
             continue;
         };
-        let mut fault = failure.unwrap_or(Fault::silent(1));
-        fault = fault.and_plain(format!("{cause} for job {word}"));
+        let mut error = failure.unwrap_or(SlurmError::silent(1));
+        error = error.and_plain(format!("{cause} for job {word}"));
         if action.is_some() {
-            fault = fault.and_plain(format!("slurm_suspend error: {cause}"));
+            error = error.and_plain(format!("slurm_suspend error: {cause}"));
         }
-        failure = Some(fault);
+        failure = Some(error);
     }
     failure.map_or(Ok(()), Err)
 }
@@ -287,25 +295,25 @@ async fn requeue(
     job: &Job,
     mut tasks: Option<Array>,
     word: &str,
-) -> Result<Option<&'static str>, Fault> {
+) -> Result<Option<&'static str>, SlurmError> {
     let pending = "Job is pending execution";
-    if Plan::of(job).no_requeue {
+    if JobDetails::of(job).no_requeue {
         return Ok(Some("Requested operation is presently disabled"));
     }
     if job.state == State::Waiting {
         return Ok(Some(pending));
     }
     // Inside the last task of an array, the array's id is that task's own.
-    let is_own_id = variable::<String>("SLURM_JOB_ID").as_deref() == Some(word);
+    let is_own_id = env_var::<String>("SLURM_JOB_ID").as_deref() == Some(word);
     if tasks.is_none() && is_own_id && job.array.is_some() {
-        tasks = variable("SLURM_ARRAY_TASK_ID");
+        tasks = env_var("SLURM_ARRAY_TASK_ID");
     }
     let changed = change_tasks(client, job.id, tasks, TaskAction::Requeue).await?;
     Ok((changed == 0).then_some(pending))
 }
 
 /// The only update is `NodeName=LIST State=DRAIN|RESUME Reason=TEXT`.
-async fn update(client: &mut Client, words: &[String]) -> Result<(), Fault> {
+async fn update(client: &mut Client, words: &[String]) -> Result<(), SlurmError> {
     let pairs: Vec<_> = words
         .iter()
         .map(|word| word.split_once('=').unwrap_or((word, "")))
@@ -328,7 +336,7 @@ async fn update(client: &mut Client, words: &[String]) -> Result<(), Fault> {
     });
     let nodes = value("nodename").and_then(hosts::expand);
     let (Some(nodes), Some(action), true) = (nodes, action, is_known) else {
-        return Err(Fault::unsupported(&format!(
+        return Err(SlurmError::unsupported(&format!(
             "scontrol update {}",
             words.join(" ")
         )));

@@ -7,12 +7,12 @@ use std::rc::Rc;
 use weir_client::Client;
 use weir_protocol::{Error, Node, NodeState};
 
-use crate::fault::Fault;
-use crate::getopt::{Given, Syntax};
-use crate::job::sites;
-use crate::report::layout::{self, Layout};
-use crate::report::node_fields::{FIELDS, Nodes, SUMS, state};
-use crate::report::say;
+use crate::error::SlurmError;
+use crate::getopt::{Options, Syntax};
+use crate::job::labels;
+use crate::report::format::{self, Format};
+use crate::report::node_fields::{FIELDS, NodeGroup, SUMMED_FIELDS, state};
+use crate::report::print_line;
 use crate::values::{hosts, time};
 
 const SYNTAX: Syntax = Syntax {
@@ -33,19 +33,19 @@ pub async fn nodes(client: &mut Client) -> Result<Vec<Node>, Error> {
     Ok(nodes)
 }
 
-pub async fn run(mut client: Client, arguments: Vec<OsString>) -> Result<u8, Fault> {
+pub async fn run(mut client: Client, arguments: Vec<OsString>) -> Result<u8, SlurmError> {
     let from_environment =
         SYNTAX.environment("SINFO_", "FORMAT:format PARTITION:partition SORT:sort")?;
-    let given = from_environment.overridden_by(SYNTAX.parse(arguments)?);
-    let users_format = given.last_of(&["format", "Format"]);
-    let mut layout = match users_format {
-        Some(("format", format)) => Layout::short(format, FIELDS)?,
-        Some((_, format)) => Layout::long(format, FIELDS)?,
-        None => Layout::short(default_format(&given), FIELDS)?,
+    let options = from_environment.overridden_by(SYNTAX.parse(arguments)?);
+    let users_format = options.last_of(&["format", "Format"]);
+    let mut format = match users_format {
+        Some(("format", text)) => Format::from_letters(text, FIELDS)?,
+        Some((_, text)) => Format::from_names(text, FIELDS)?,
+        None => Format::from_letters(default_format(&options), FIELDS)?,
     };
-    let named = hosts::expand(given.get("nodes").unwrap_or_default())
-        .ok_or_else(|| Fault::invalid("nodes"))?;
-    let states = given.list("states");
+    let named = hosts::expand(options.get("nodes").unwrap_or_default())
+        .ok_or_else(|| SlurmError::invalid("nodes"))?;
+    let states = options.list("states");
     let is_shown = |node: &Node| {
         let hidden_by = if node.state == NodeState::Down {
             "responding"
@@ -54,41 +54,41 @@ pub async fn run(mut client: Client, arguments: Vec<OsString>) -> Result<u8, Fau
         };
         (named.is_empty() || named.contains(&node.name))
             && (states.is_empty() || states.iter().any(|word| is_in_state(node, word)))
-            && (!given.has("list-reasons") || node.state != NodeState::Up)
-            && !given.has(hidden_by)
+            && (!options.has("list-reasons") || node.state != NodeState::Up)
+            && !options.has(hidden_by)
     };
 
     let nodes = nodes(&mut client).await?;
-    let mut partitions = sites::partitions(&nodes);
-    let named_partitions = given.list("partition");
+    let mut partitions = labels::partitions(&nodes);
+    let named_partitions = options.list("partition");
     partitions.retain(|(name, _)| named_partitions.is_empty() || named_partitions.contains(name));
     for (_, members) in &mut partitions {
         members.retain(|node| is_shown(node));
     }
-    let mut rows = group_into_rows(partitions, &layout, given.has("Node"));
-    layout::sort(&mut rows, given.get("sort").unwrap_or_default(), FIELDS)?;
+    let mut rows = group_into_rows(partitions, &format, options.has("Node"));
+    format::sort(&mut rows, options.get("sort").unwrap_or_default(), FIELDS)?;
     if users_format.is_none() {
-        layout.widen('P', &rows);
-        layout.widen('N', &rows);
+        format.widen('P', &rows);
+        format.widen('N', &rows);
     }
-    let has_header = !given.has("noheader");
-    if has_header && given.has("long") {
-        say(&time::formatted(time::now(), time::HEADER_FORMAT))?;
+    let has_header = !options.has("noheader");
+    if has_header && options.has("long") {
+        print_line(&time::formatted(time::now(), time::HEADER_FORMAT))?;
     }
-    layout.print(&rows, has_header)?;
+    format.print(&rows, has_header)?;
     Ok(0)
 }
 
-fn default_format(given: &Given) -> &'static str {
-    if given.has("summarize") {
+fn default_format(options: &Options) -> &'static str {
+    if options.has("summarize") {
         "%9P %.5a %.10l %.16F %N"
-    } else if given.has("Node") && given.has("long") {
+    } else if options.has("Node") && options.has("long") {
         "%9N %.6D %.9P %.11T %4c %.8z %.6m %.8d %.6w %.8f %20E"
-    } else if given.has("Node") {
+    } else if options.has("Node") {
         "%9N %.6D %.9P %6t"
-    } else if given.has("list-reasons") {
+    } else if options.has("list-reasons") {
         "%20E %9u %19H %N"
-    } else if given.has("long") {
+    } else if options.has("long") {
         "%9P %.5a %.10l %.10s %.4r %.8h %.10g %.6D %.11T %N"
     } else {
         "%9P %.5a %.10l %.6D %.6t %N"
@@ -109,21 +109,21 @@ fn is_in_state(node: &Node, word: &str) -> bool {
 /// each node has a row for each of its partitions.
 fn group_into_rows(
     partitions: Vec<(&str, Vec<&Node>)>,
-    layout: &Layout<Nodes>,
+    format: &Format<NodeGroup>,
     by_node: bool,
-) -> Vec<Nodes> {
-    let mut rows = Vec::<Nodes>::new();
+) -> Vec<NodeGroup> {
+    let mut rows = Vec::<NodeGroup>::new();
     let mut row_by_key = HashMap::<Vec<String>, usize>::new();
     for (partition, members) in partitions {
         for node in members {
-            let row = Nodes {
+            let row = NodeGroup {
                 partition: partition.into(),
                 nodes: vec![Rc::new(node.clone())],
             };
-            let compared = layout
+            let compared = format
                 .cells
                 .iter()
-                .filter(|cell| !SUMS.contains(cell.field.letter));
+                .filter(|cell| !SUMMED_FIELDS.contains(cell.field.letter));
             let mut key: Vec<_> = compared
                 .map(|cell| (cell.field.value)(&row).into_owned())
                 .collect();

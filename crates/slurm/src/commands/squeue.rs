@@ -6,15 +6,15 @@ use std::time::Duration;
 
 use weir_client::Client;
 
-use crate::fault::Fault;
-use crate::getopt::{Given, Syntax};
+use crate::error::SlurmError;
+use crate::getopt::{Options, Syntax};
 use crate::report::filter::Filter;
-use crate::report::job_fields::{BRIEF, FIELDS};
-use crate::report::layout::{self, Layout};
-use crate::report::records::{self, Entry, MIN_JOB_AGE, Row};
-use crate::report::say;
-use crate::report::states::Status;
-use crate::values::ids::{self, Id};
+use crate::report::format::{self, Format};
+use crate::report::job_fields::{BRIEF_FIELDS, FIELDS};
+use crate::report::print_line;
+use crate::report::records::{self, JobRecord, MIN_JOB_AGE, Row};
+use crate::report::states::JobState;
+use crate::values::ids::{self, JobStepId};
 use crate::values::time;
 
 const SYNTAX: Syntax = Syntax {
@@ -24,7 +24,8 @@ const SYNTAX: Syntax = Syntax {
          h/noheader p/partition= S/sort= start t/states= u/user= users=",
     ],
     ignored: &[
-        "a/all array-unique M/clusters= cluster= federation hide local noconvert only-job-state P/priority sibling v/verbose",
+        "a/all array-unique M/clusters= cluster= federation hide local noconvert
+         only-job-state P/priority sibling v/verbose",
     ],
     refused: &["json L/licenses= q/qos= R/reservation= s/steps? yaml"],
     stops_at_operand: false,
@@ -39,31 +40,35 @@ const START_FORMAT: &str = "%.18i %.9P %.8j %.8u %.2t %.19S %.6D %20Y %R";
 /// The letters of the fields that show a job's nodes.
 const NODE_FIELDS: &str = "BNR";
 /// The states that squeue lists unless `--states` names others.
-const UNENDED: [Status; 3] = [Status::Pending, Status::Running, Status::Completing];
+const UNENDED: [JobState; 3] = [JobState::Pending, JobState::Running, JobState::Completing];
 
-pub async fn run(mut client: Client, arguments: Vec<OsString>) -> Result<u8, Fault> {
+pub async fn run(mut client: Client, arguments: Vec<OsString>) -> Result<u8, SlurmError> {
     let mut from_environment = SYNTAX.environment("SQUEUE_", VARIABLES)?;
     let from_line = SYNTAX.parse(arguments)?;
     // A list on the command line replaces the environment's, and does not add to it.
     from_environment
-        .options
+        .settings
         .retain(|setting| !from_line.has(setting.name));
-    let given = from_environment.overridden_by(from_line);
-    let layout = choose_format(&given)?;
-    let mut filter = Filter::read(&mut client, &given).await?;
+    let options = from_environment.overridden_by(from_line);
+    let format = choose_format(&options)?;
+    let mut filter = Filter::read(&mut client, &options).await?;
     if filter.states.is_empty() {
-        filter.states = if given.has("start") {
-            vec![Status::Pending.name()]
+        filter.states = if options.has("start") {
+            vec![JobState::Pending.name()]
         } else {
-            UNENDED.map(Status::name).into()
+            UNENDED.map(JobState::name).into()
         };
     }
-    let words = [given.all("jobs").join(","), given.operand_texts().join(",")].join(",");
-    let letters = || layout.cells.iter().map(|cell| cell.field.letter);
+    let words = [
+        options.all("jobs").join(","),
+        options.operand_texts().join(","),
+    ]
+    .join(",");
+    let letters = || format.cells.iter().map(|cell| cell.field.letter);
     let query = Query {
         named: &distinct_ids(&words)?,
         filter: &filter,
-        is_brief: !given.has("sort") && letters().all(|letter| BRIEF.contains(letter)),
+        is_brief: !options.has("sort") && letters().all(|letter| BRIEF_FIELDS.contains(letter)),
         needs_nodes: filter.names_nodes() || letters().any(|letter| NODE_FIELDS.contains(letter)),
         // As in Slurm, only a lone id must exist. Some clients name one twice to avoid the error.
         must_exist: ids::split(&words).count() == 1,
@@ -77,41 +82,41 @@ pub async fn run(mut client: Client, arguments: Vec<OsString>) -> Result<u8, Fau
         if letters().any(|letter| letter == 'S') {
             records::estimate_starts(&mut client, &mut rows).await?;
         }
-        if given.has("array") {
-            rows = records::each_task(rows, None);
+        if options.has("array") {
+            rows = records::split_into_tasks(rows, None);
         }
-        order(&mut rows, &given)?;
-        if !given.has("noheader") && (given.has("iterate") || given.has("long")) {
-            say(&time::formatted(time::now(), time::HEADER_FORMAT))?;
+        order(&mut rows, &options)?;
+        if !options.has("noheader") && (options.has("iterate") || options.has("long")) {
+            print_line(&time::formatted(time::now(), time::HEADER_FORMAT))?;
         }
-        layout.print(&rows, !given.has("noheader"))?;
-        let Some(seconds) = crate::job::options::count(&given, &["iterate"])? else {
+        format.print(&rows, !options.has("noheader"))?;
+        let Some(seconds) = crate::job::options::count(&options, &["iterate"])? else {
             // Freeing many rows takes longer than printing them.
             std::mem::forget(rows);
             return Ok(0);
         };
-        say("")?;
+        print_line("")?;
         tokio::time::sleep(Duration::from_secs(seconds.into())).await;
     }
 }
 
-fn choose_format(given: &Given) -> Result<Layout<Row>, Fault> {
-    let users_format = given.last_of(&["format", "Format"]);
-    match users_format.or(given.last_of(&["long", "start"])) {
-        Some(("format", format)) => Layout::short(format, FIELDS),
-        Some(("Format", format)) => Layout::long(format, FIELDS),
-        Some(("long", _)) => Layout::short(LONG_FORMAT, FIELDS),
-        Some(_) => Layout::short(START_FORMAT, FIELDS),
-        None => Layout::short(DEFAULT_FORMAT, FIELDS),
+fn choose_format(options: &Options) -> Result<Format<Row>, SlurmError> {
+    let users_format = options.last_of(&["format", "Format"]);
+    match users_format.or(options.last_of(&["long", "start"])) {
+        Some(("format", text)) => Format::from_letters(text, FIELDS),
+        Some(("Format", text)) => Format::from_names(text, FIELDS),
+        Some(("long", _)) => Format::from_letters(LONG_FORMAT, FIELDS),
+        Some(_) => Format::from_letters(START_FORMAT, FIELDS),
+        None => Format::from_letters(DEFAULT_FORMAT, FIELDS),
     }
 }
 
-fn distinct_ids(words: &str) -> Result<Vec<Id>, Fault> {
+fn distinct_ids(words: &str) -> Result<Vec<JobStepId>, SlurmError> {
     let mut named = Vec::new();
     let mut seen = BTreeSet::new();
     for word in ids::split(words) {
         if seen.insert(word) {
-            let invalid = || Fault::error(format!("Invalid job id: {word}"));
+            let invalid = || SlurmError::error(format!("Invalid job id: {word}"));
             named.push(ids::parse(word).ok_or_else(invalid)?);
         }
     }
@@ -119,19 +124,19 @@ fn distinct_ids(words: &str) -> Result<Vec<Id>, Fault> {
 }
 
 /// Sorts by `--sort`, and among equals by partition and state.
-fn order(rows: &mut [Row], given: &Given) -> Result<(), Fault> {
+fn order(rows: &mut [Row], options: &Options) -> Result<(), SlurmError> {
     rows.sort_by(|a, b| (a.partition(), a.status.short()).cmp(&(b.partition(), b.status.short())));
-    layout::sort(rows, given.get("sort").unwrap_or_default(), FIELDS)
+    format::sort(rows, options.get("sort").unwrap_or_default(), FIELDS)
 }
 
-pub fn invalid_job_id() -> Fault {
-    Fault::plain("slurm_load_jobs error: Invalid job id specified")
+pub fn invalid_job_id() -> SlurmError {
+    SlurmError::plain("slurm_load_jobs error: Invalid job id specified")
 }
 
 /// Which jobs to fetch, and how much of each.
 pub struct Query<'a> {
     /// With no ids, the jobs are all that the filter may admit.
-    pub named: &'a [Id],
+    pub named: &'a [JobStepId],
     pub filter: &'a Filter,
     /// Whether a job's brief, which is much cheaper to fetch, has all that is shown.
     pub is_brief: bool,
@@ -142,17 +147,17 @@ pub struct Query<'a> {
 
 impl Query<'_> {
     /// Returns the rows, oldest first.
-    pub async fn fetch(&self, client: &mut Client) -> Result<Vec<Row>, Fault> {
+    pub async fn fetch(&self, client: &mut Client) -> Result<Vec<Row>, SlurmError> {
         let states = &self.filter.states;
-        let unended = UNENDED.map(Status::name);
+        let unended = UNENDED.map(JobState::name);
         let with_ended = states.is_empty() || states.iter().any(|state| !unended.contains(state));
         let since = time::now() - MIN_JOB_AGE;
         // Each job comes with the tasks of it that were named, if not all.
-        let mut entries = Vec::new();
+        let mut found = Vec::new();
         for id in self.named {
-            match records::pick(client, id).await? {
+            match records::find_tasks(client, id).await? {
                 Some((job, tasks)) if job.ended_at.is_none_or(|at| at >= since) => {
-                    entries.push((Entry::from(job), tasks));
+                    found.push((JobRecord::from(job), tasks));
                 }
                 _ if self.must_exist => return Err(invalid_job_id()),
                 _ => {}
@@ -165,19 +170,19 @@ impl Query<'_> {
             } else {
                 wanted.ended = Some(false);
             }
-            entries = if self.is_brief {
-                let to_entry = |brief| (Entry { brief, full: None }, None);
-                client.briefs(&wanted, to_entry).await?
+            found = if self.is_brief {
+                let to_record = |brief| (JobRecord { brief, full: None }, None);
+                client.briefs(&wanted, to_record).await?
             } else {
                 let jobs = client.jobs(&wanted).await?;
                 jobs.into_iter().map(|job| (job.into(), None)).collect()
             };
-            entries.reverse();
+            found.reverse();
         }
 
-        let mut rows = Vec::with_capacity(entries.len());
-        for (entry, tasks) in entries {
-            let brief = &entry.brief;
+        let mut rows = Vec::with_capacity(found.len());
+        for (record, tasks) in found {
+            let brief = &record.brief;
             let needs_ended_runs =
                 brief.array.is_some() || (self.needs_nodes && brief.state.has_ended());
             let attempts = if with_ended && needs_ended_runs {
@@ -186,9 +191,9 @@ impl Query<'_> {
                 Vec::new()
             };
             let first = rows.len();
-            records::rows(entry, &attempts, false, &mut rows);
+            records::rows(record, &attempts, false, &mut rows);
             if tasks.is_some() {
-                let chosen = records::each_task(rows.split_off(first), tasks.as_ref());
+                let chosen = records::split_into_tasks(rows.split_off(first), tasks.as_ref());
                 rows.extend(chosen);
             }
         }

@@ -16,20 +16,20 @@ use weir_console::{patiently, terminal};
 use weir_protocol::{Action, Code, Job, JobId, OutputQuery, State, TaskAction};
 
 use crate::control::{change_jobs, change_tasks};
-use crate::fault::{Fault, log_error};
-use crate::getopt::Given;
+use crate::error::{SlurmError, log_error};
+use crate::getopt::Options;
 use crate::job::allocation::Allocation;
+use crate::job::details::JobDetails;
 use crate::job::interactive::InteractiveJob;
 use crate::job::options::{
-    SRUN, immediate_timeout, one_memory, program_name, with_tasks_for_sockets,
+    SRUN, check_one_memory_option, immediate_timeout, program_name, with_tasks_for_sockets,
 };
-use crate::job::plan::Plan;
 use crate::job::request::submit;
 use crate::job::step::{Step, refuse};
 use crate::job::variables;
-use crate::node::step::Orders;
-use crate::node::watch::SIGNAL_EXIT_BASE;
-use crate::node::{self, variable};
+use crate::node::step::StepLaunch;
+use crate::node::watcher::SIGNAL_EXIT_BASE;
+use crate::node::{self, env_var};
 use crate::report::records;
 use crate::values::{ids, patterns};
 
@@ -45,32 +45,32 @@ const CAUGHT: [Signal; 6] = [
     Signal::SIGUSR2,
 ];
 
-pub async fn run(mut client: Client, arguments: Vec<OsString>) -> Result<u8, Fault> {
+pub async fn run(mut client: Client, arguments: Vec<OsString>) -> Result<u8, SlurmError> {
     let from_environment = variables::options_of_srun()?;
-    let given = from_environment.overridden_by(one_memory(SRUN.parse(arguments)?)?);
-    let Some(program) = given.operands.first() else {
-        return Err(Fault::fatal("No command given to execute."));
+    let options = from_environment.overridden_by(check_one_memory_option(SRUN.parse(arguments)?)?);
+    let Some(program) = options.operands.first() else {
+        return Err(SlurmError::fatal("No command given to execute."));
     };
-    if let Some(kind) = given.get("mpi").filter(|&kind| kind != "none") {
-        return Err(Fault::unsupported(&format!("--mpi={kind}")));
+    if let Some(kind) = options.get("mpi").filter(|&kind| kind != "none") {
+        return Err(SlurmError::unsupported(&format!("--mpi={kind}")));
     }
-    if given.operands.iter().any(|operand| operand == ":") {
-        return Err(Fault::unsupported("A heterogeneous job"));
+    if options.operands.iter().any(|operand| operand == ":") {
+        return Err(SlurmError::unsupported("A heterogeneous job"));
     }
-    if let Some(mut allocation) = own_allocation(&mut client, &given).await? {
-        let restarts = variable::<u32>("SLURM_RESTART_COUNT").unwrap_or(0);
+    if let Some(mut allocation) = own_allocation(&mut client, &options).await? {
+        let restarts = env_var::<u32>("SLURM_RESTART_COUNT").unwrap_or(0);
         allocation.attempt = restarts.saturating_add(1);
-        let step = Step::new(allocation, &given, false)?;
-        return run_step(&mut client, step, &given, immediate_timeout(&given)).await;
+        let step = Step::new(allocation, &options, false)?;
+        return run_step(&mut client, step, &options, immediate_timeout(&options)).await;
     }
 
     let name = program_name(program);
-    let given = variables::options_of_sruns_job()?.overridden_by(given);
-    let given = with_tasks_for_sockets(given, true)?;
-    let job = InteractiveJob::allocate(&mut client, &given, &name, "srun").await?;
-    let outcome = match Step::new(job.allocation.clone(), &given, true) {
-        Ok(step) => run_step(&mut client, step, &given, None).await,
-        Err(fault) => Err(fault),
+    let options = variables::options_of_sruns_job()?.overridden_by(options);
+    let options = with_tasks_for_sockets(options, true)?;
+    let job = InteractiveJob::allocate(&mut client, &options, &name, "srun").await?;
+    let outcome = match Step::new(job.allocation.clone(), &options, true) {
+        Ok(step) => run_step(&mut client, step, &options, None).await,
+        Err(error) => Err(error),
     };
     let code = *outcome.as_ref().unwrap_or(&1);
     job.relinquish(&mut client, code).await;
@@ -79,17 +79,20 @@ pub async fn run(mut client: Client, arguments: Vec<OsString>) -> Result<u8, Fau
 
 /// The allocation that `--jobid` names, or that srun runs in. Weir's own variables tell which, if a
 /// client has removed Slurm's.
-async fn own_allocation(client: &mut Client, given: &Given) -> Result<Option<Allocation>, Fault> {
-    let named = given
+async fn own_allocation(
+    client: &mut Client,
+    options: &Options,
+) -> Result<Option<Allocation>, SlurmError> {
+    let named = options
         .get("jobid")
         .map(String::from)
-        .or(variable("SLURM_JOB_ID"))
-        .or(variable("SLURM_JOBID"))
+        .or(env_var("SLURM_JOB_ID"))
+        .or(env_var("SLURM_JOBID"))
         .filter(|id| !id.is_empty());
-    let (id, index) = match (&named, variable("WEIR_JOB")) {
+    let (id, index) = match (&named, env_var("WEIR_JOB")) {
         (Some(text), _) => {
-            let id =
-                ids::parse(text).ok_or_else(|| Fault::error(format!("Invalid job id {text}")))?;
+            let id = ids::parse(text)
+                .ok_or_else(|| SlurmError::error(format!("Invalid job id {text}")))?;
             (id.job, id.tasks.map(|tasks| tasks.index_at(0)))
         }
         (None, Some(id)) => match patiently(async || client.job(id).await).await? {
@@ -97,7 +100,7 @@ async fn own_allocation(client: &mut Client, given: &Given) -> Result<Option<All
                 within: Some(within),
                 ..
             } => (within.job, within.task),
-            job if Plan::stored_in(&job).is_some() => (id, variable("WEIR_TASK")),
+            job if JobDetails::stored_in(&job).is_some() => (id, env_var("WEIR_TASK")),
             _ => return Ok(None),
         },
         (None, None) => return Ok(None),
@@ -114,7 +117,7 @@ async fn own_allocation(client: &mut Client, given: &Given) -> Result<Option<All
             let problem = format!("Unable to confirm allocation for job {id}: {cause}");
             let hint =
                 format!("Check SLURM_JOB_ID environment variable. Expired or invalid job {id}");
-            Err(Fault::error(problem).and_info(hint))
+            Err(SlurmError::error(problem).and_info(hint))
         }
     }
 }
@@ -125,7 +128,7 @@ struct StepJobs {
     ids: Vec<JobId>,
     starts: Vec<Start>,
     /// Each copies a job's output, and finishes with the result of [`follow`].
-    followers: FuturesUnordered<JoinHandle<Result<Option<u8>, Fault>>>,
+    followers: FuturesUnordered<JoinHandle<Result<Option<u8>, SlurmError>>>,
 }
 
 /// Runs a step to its end, and returns the highest exit code of its tasks. With `immediate`, a step
@@ -133,14 +136,14 @@ struct StepJobs {
 async fn run_step(
     client: &mut Client,
     step: Step,
-    given: &Given,
+    options: &Options,
     immediate: Option<Duration>,
-) -> Result<u8, Fault> {
-    let orders = &step.orders;
-    truncate_shared_files(orders);
+) -> Result<u8, SlurmError> {
+    let launch = &step.launch;
+    truncate_shared_files(launch);
     let mut signals = catch_signals()?;
-    let mut jobs = submit_step(client, &step, given).await?;
-    start_forwarding_input(client, orders, &jobs, given.has("pty"));
+    let mut jobs = submit_step(client, &step, options).await?;
+    start_forwarding_input(client, launch, &jobs, options.has("pty"));
     let all_started = futures_util::future::join_all(jobs.starts.iter().map(Start::reached));
     let mut too_late = std::pin::pin!(async {
         match immediate {
@@ -167,20 +170,20 @@ async fn run_step(
                         was_cancelled = true;
                         continue;
                     }
-                    Err(fault) => break Err(fault),
+                    Err(error) => break Err(error),
                 };
                 highest_code = highest_code.max(code);
-                if kill_at.is_none() && let Some(seconds) = orders.wait_seconds {
+                if kill_at.is_none() && let Some(seconds) = launch.wait_seconds {
                     kill_at = Some(Instant::now() + Duration::from_secs(seconds.into()));
                 }
-                if code == 0 || !orders.stops_at_failure {
+                if code == 0 || !launch.stops_at_failure {
                     continue;
                 }
                 Action::Cancel
             }
             () = &mut too_late => {
                 change_jobs(client, &jobs.ids, Action::Kill).await?;
-                let busy = refuse(&orders.allocation, "Requested nodes are busy");
+                let busy = refuse(&launch.allocation, "Requested nodes are busy");
                 break Err(busy.with_code_from("SLURM_EXIT_IMMEDIATE"));
             }
             () = sleep_until(kill_at) => {
@@ -193,7 +196,7 @@ async fn run_step(
                     if previous.is_some_and(|at| at.elapsed() < SECOND_INTERRUPT_WITHIN) {
                         Action::Kill
                     } else {
-                        if given.has("quit-on-interrupt") {
+                        if options.has("quit-on-interrupt") {
                             kill_at = Some(Instant::now() + SECOND_INTERRUPT_WITHIN);
                         }
                         Action::Interrupt
@@ -218,19 +221,19 @@ async fn run_step(
 }
 
 /// Empties each output file that several nodes will append to, as none of them could safely do so.
-fn truncate_shared_files(orders: &Orders) {
-    if orders.tasks.len() <= 1 || orders.files.append {
+fn truncate_shared_files(launch: &StepLaunch) {
+    if launch.tasks.len() <= 1 || launch.files.append {
         return;
     }
-    for pattern in [&orders.files.output, &orders.files.error]
+    for pattern in [&launch.files.output, &launch.files.error]
         .into_iter()
         .flatten()
     {
         if patterns::has_any(pattern, "tnNsJ") {
             continue;
         }
-        let name = patterns::expand(pattern, orders.allocation.pattern_values());
-        let path = Path::new(orders.folder.as_os_str()).join(name);
+        let name = patterns::expand(pattern, launch.allocation.placeholders());
+        let path = Path::new(launch.folder.as_os_str()).join(name);
         // The nodes may have a folder that this machine lacks.
         let _ = node::open_output(&path, true);
     }
@@ -247,14 +250,18 @@ fn catch_signals() -> std::io::Result<impl Stream<Item = Signal> + Unpin> {
 }
 
 /// Submits the step's job for each node, and starts following each.
-async fn submit_step(client: &mut Client, step: &Step, given: &Given) -> Result<StepJobs, Fault> {
-    let allocation = &step.orders.allocation;
+async fn submit_step(
+    client: &mut Client,
+    step: &Step,
+    options: &Options,
+) -> Result<StepJobs, SlurmError> {
+    let allocation = &step.launch.allocation;
     let mut jobs = StepJobs::default();
     let mut step_number = None;
-    for node_number in 0..step.orders.tasks.len() {
+    for node_number in 0..step.launch.tasks.len() {
         let previous = jobs.ids.last().copied();
-        let mut job = step.submission(node_number, step_number, previous, given)?;
-        if given.has("pty") && node_number == 0 {
+        let mut job = step.submission(node_number, step_number, previous, options)?;
+        if options.has("pty") && node_number == 0 {
             job.run.terminal = Some(terminal::size());
         }
         let submitted = submit(client, &job)
@@ -276,13 +283,18 @@ async fn submit_step(client: &mut Client, step: &Step, given: &Given) -> Result<
 }
 
 /// Forwards srun's input, from when the first node has started.
-fn start_forwarding_input(client: &Client, orders: &Orders, jobs: &StepJobs, has_terminal: bool) {
+fn start_forwarding_input(
+    client: &Client,
+    launch: &StepLaunch,
+    jobs: &StepJobs,
+    has_terminal: bool,
+) {
     // A node with no reader among its tasks must not hold up the input of the rest.
     let mut readers = Vec::new();
     let mut first_rank = 0;
-    for (&id, &count) in jobs.ids.iter().zip(&orders.tasks) {
+    for (&id, &count) in jobs.ids.iter().zip(&launch.tasks) {
         let ranks = first_rank..first_rank + count;
-        if orders.only_reader.is_none_or(|rank| ranks.contains(&rank)) {
+        if launch.only_reader.is_none_or(|rank| ranks.contains(&rank)) {
             readers.push(id);
         }
         first_rank = ranks.end;
@@ -290,7 +302,7 @@ fn start_forwarding_input(client: &Client, orders: &Orders, jobs: &StepJobs, has
     let input = forward_input(
         client.clone(),
         readers,
-        orders.files.input.is_some(),
+        launch.files.input.is_some(),
         has_terminal,
     );
     let first_start = jobs.starts[0].clone();
@@ -311,7 +323,7 @@ async fn sleep_until(instant: Option<Instant>) {
 
 /// Copies the output of the step's job on one node, and returns its exit code. A job that was
 /// cancelled has none, unless its tasks then failed.
-async fn follow(mut client: Client, id: JobId, start: Start) -> Result<Option<u8>, Fault> {
+async fn follow(mut client: Client, id: JobId, start: Start) -> Result<Option<u8>, SlurmError> {
     let mut reader = client.clone();
     let wanted = OutputQuery {
         task: None,

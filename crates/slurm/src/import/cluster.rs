@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::{comment, quoted};
 use crate::job::directives::words;
-use crate::job::sites::{DEFAULT_PARTITION, PARTITION_LABEL, YES};
+use crate::job::labels::{DEFAULT_PARTITION, PARTITION_LABEL, YES};
 use crate::values::{self, hosts, time};
 
 /// The `Key=Value` pairs of a line, with the keys in lower case.
@@ -267,7 +267,7 @@ fn agent_options(settings: &Settings) -> Result<Vec<String>, String> {
             ));
         };
         // A label has one value, so only the first type of a resource is kept.
-        if let Some(type_name) = gres.kind
+        if let Some(type_name) = gres.type_name
             && !amounts.contains_key(&gres.name)
         {
             add("--label", format!("{}={type_name}", gres.name));

@@ -13,7 +13,7 @@ pub use self::accounts::Accounts;
 pub use self::cluster::Cluster;
 
 /// Includes that nest more deeply are outcome to be a loop.
-const DEEPEST_INCLUDE: usize = 8;
+const MAX_INCLUDE_DEPTH: usize = 8;
 
 /// Makes Weir's configuration, as TOML. Each file is a slurm.conf or a dump of sacctmgr.
 pub fn import(files: &[PathBuf]) -> Result<String, Error> {
@@ -21,7 +21,7 @@ pub fn import(files: &[PathBuf]) -> Result<String, Error> {
     let mut accounts = Accounts::default();
     for path in files {
         let mut lines = Vec::new();
-        read_lines(path, DEEPEST_INCLUDE, &mut lines)?;
+        read_lines(path, MAX_INCLUDE_DEPTH, &mut lines)?;
         let is_dump = lines
             .iter()
             .any(|(_, line)| Accounts::entry(line).is_some());

@@ -6,10 +6,10 @@ use serde::{Deserialize, Serialize};
 use weir_protocol::units::GPU;
 use weir_protocol::{Array, Job, JobId, Within};
 
-use super::plan::{PARTITION_TAG, Plan};
-use super::sites::DEFAULT_PARTITION;
+use super::details::{JobDetails, PARTITION_TAG};
+use super::labels::DEFAULT_PARTITION;
 use crate::report::records::account;
-use crate::values::patterns::Values;
+use crate::values::patterns::Placeholders;
 use crate::values::{MILLIS_PER_UNIT, hosts, ids, show_counts};
 
 /// Every task of an array works out the array's step, so only this many indices are compared.
@@ -32,21 +32,22 @@ pub struct Allocation {
     #[serde(skip)]
     pub gpus_on_node: u32,
     pub nodes: Vec<String>,
-    pub plan: Plan,
+    #[serde(rename = "plan")]
+    pub details: JobDetails,
 }
 
 /// Changes to an environment. A variable with no value is to be unset, since a job may be submitted
 /// from inside another.
 pub type Variables = Vec<(&'static str, Option<OsString>)>;
 
-pub fn set(value: impl ToString) -> Option<OsString> {
+pub fn set_to(value: impl ToString) -> Option<OsString> {
     Some(value.to_string().into())
 }
 
 impl Allocation {
     /// Returns `None` unless the job runs. The job must come with its whereabouts.
     pub fn of(job: Job, index: Option<u32>) -> Option<Self> {
-        let plan = Plan::of(&job);
+        let details = JobDetails::of(&job);
         let index = job
             .array
             .as_ref()
@@ -54,7 +55,7 @@ impl Allocation {
         let mut running = job.whereabouts?.running;
         running.retain(|placed| index.is_none_or(|index| placed.task == index));
         running.sort_by_key(|placed| placed.task);
-        if running.len() != plan.tasks.len() {
+        if running.len() != details.tasks.len() {
             return None;
         }
         Some(Self {
@@ -68,7 +69,7 @@ impl Allocation {
             user: job.user,
             group: job.group,
             array: job.array,
-            plan,
+            details,
         })
     }
 
@@ -84,88 +85,102 @@ impl Allocation {
         self.array.is_none() || step.task == Some(self.index)
     }
 
-    pub fn pattern_values(&self) -> Values<'_> {
-        Values {
+    pub fn placeholders(&self) -> Placeholders<'_> {
+        Placeholders {
             job: self.raw_id(),
             array_job: self.id,
             index: self.array.as_ref().map(|_| self.index),
             node: &self.nodes[0],
             user: &self.user,
             name: &self.name,
-            ..Values::default()
+            ..Placeholders::default()
         }
     }
 
     /// The `SLURM_*` variables that describe the allocation.
     pub fn variables(&self) -> Variables {
-        let plan = &self.plan;
+        let details = &self.details;
         let array = self.array.as_ref();
         let nodes = hosts::compress(&self.nodes);
         // With no count of tasks, Slurm says how many there is room for, which is what mpirun goes
         // by.
-        let room = plan.cpus_on_node / plan.cpus_per_task.unwrap_or(1).max(1);
-        let tasks = if plan.ntasks.is_some() {
-            plan.tasks.clone()
+        let room = details.cpus_on_node / details.cpus_per_task.unwrap_or(1).max(1);
+        let tasks = if details.ntasks.is_some() {
+            details.tasks.clone()
         } else {
-            vec![room.max(1); plan.tasks.len()]
+            vec![room.max(1); details.tasks.len()]
         };
         vec![
-            ("SLURM_JOB_ID", set(self.raw_id())),
-            ("SLURM_JOBID", set(self.raw_id())),
-            ("SLURM_JOB_NAME", set(&self.name)),
-            ("SLURM_JOB_ACCOUNT", set(account(&self.group))),
+            ("SLURM_JOB_ID", set_to(self.raw_id())),
+            ("SLURM_JOBID", set_to(self.raw_id())),
+            ("SLURM_JOB_NAME", set_to(&self.name)),
+            ("SLURM_JOB_ACCOUNT", set_to(account(&self.group))),
             (
                 "SLURM_JOB_PARTITION",
-                set(self.partition.as_deref().unwrap_or(DEFAULT_PARTITION)),
+                set_to(self.partition.as_deref().unwrap_or(DEFAULT_PARTITION)),
             ),
-            ("SLURM_JOB_QOS", set("normal")),
-            ("SLURM_JOB_USER", set(&self.user)),
-            ("SLURM_JOB_UID", set(nix::unistd::getuid())),
-            ("SLURM_JOB_GID", set(nix::unistd::getgid())),
-            ("SLURM_JOB_NODELIST", set(&nodes)),
-            ("SLURM_NODELIST", set(&nodes)),
-            ("SLURM_JOB_NUM_NODES", set(self.nodes.len())),
-            ("SLURM_NNODES", set(self.nodes.len())),
-            ("SLURM_CPUS_ON_NODE", set(plan.cpus_on_node)),
+            ("SLURM_JOB_QOS", set_to("normal")),
+            ("SLURM_JOB_USER", set_to(&self.user)),
+            ("SLURM_JOB_UID", set_to(nix::unistd::getuid())),
+            ("SLURM_JOB_GID", set_to(nix::unistd::getgid())),
+            ("SLURM_JOB_NODELIST", set_to(&nodes)),
+            ("SLURM_NODELIST", set_to(&nodes)),
+            ("SLURM_JOB_NUM_NODES", set_to(self.nodes.len())),
+            ("SLURM_NNODES", set_to(self.nodes.len())),
+            ("SLURM_CPUS_ON_NODE", set_to(details.cpus_on_node)),
             (
                 "SLURM_JOB_CPUS_PER_NODE",
-                set(show_counts(&vec![plan.cpus_on_node; self.nodes.len()])),
+                set_to(show_counts(&vec![details.cpus_on_node; self.nodes.len()])),
             ),
-            ("SLURM_TASKS_PER_NODE", set(show_counts(&tasks))),
+            ("SLURM_TASKS_PER_NODE", set_to(show_counts(&tasks))),
             (
                 "SLURM_SUBMIT_DIR",
-                Some(plan.submit_folder.as_os_str().into()),
+                Some(details.submit_folder.as_os_str().into()),
             ),
-            ("SLURM_SUBMIT_HOST", set(&plan.submit_host)),
-            ("SLURM_CLUSTER_NAME", set(crate::CLUSTER)),
-            ("SLURM_NTASKS", plan.ntasks.and_then(set)),
-            ("SLURM_NPROCS", plan.ntasks.and_then(set)),
-            ("SLURM_NTASKS_PER_NODE", plan.ntasks_per_node.and_then(set)),
-            ("SLURM_CPUS_PER_TASK", plan.cpus_per_task.and_then(set)),
-            ("SLURM_GPUS_PER_TASK", plan.gpus_per_task.and_then(set)),
-            ("SLURM_MEM_PER_NODE", plan.mem_per_node.and_then(set)),
-            ("SLURM_MEM_PER_CPU", plan.mem_per_cpu.and_then(set)),
+            ("SLURM_SUBMIT_HOST", set_to(&details.submit_host)),
+            ("SLURM_CLUSTER_NAME", set_to(crate::CLUSTER)),
+            ("SLURM_NTASKS", details.ntasks.and_then(set_to)),
+            ("SLURM_NPROCS", details.ntasks.and_then(set_to)),
+            (
+                "SLURM_NTASKS_PER_NODE",
+                details.ntasks_per_node.and_then(set_to),
+            ),
+            (
+                "SLURM_CPUS_PER_TASK",
+                details.cpus_per_task.and_then(set_to),
+            ),
+            (
+                "SLURM_GPUS_PER_TASK",
+                details.gpus_per_task.and_then(set_to),
+            ),
+            ("SLURM_MEM_PER_NODE", details.mem_per_node.and_then(set_to)),
+            ("SLURM_MEM_PER_CPU", details.mem_per_cpu.and_then(set_to)),
             (
                 "SLURM_RESTART_COUNT",
-                (self.attempt > 1).then(|| self.attempt - 1).and_then(set),
+                (self.attempt > 1)
+                    .then(|| self.attempt - 1)
+                    .and_then(set_to),
             ),
-            ("SLURM_ARRAY_JOB_ID", array.and_then(|_| set(self.id))),
-            ("SLURM_ARRAY_TASK_ID", array.and_then(|_| set(self.index))),
+            ("SLURM_ARRAY_JOB_ID", array.and_then(|_| set_to(self.id))),
+            (
+                "SLURM_ARRAY_TASK_ID",
+                array.and_then(|_| set_to(self.index)),
+            ),
             (
                 "SLURM_ARRAY_TASK_COUNT",
-                array.and_then(|array| set(array.count())),
+                array.and_then(|array| set_to(array.count())),
             ),
             (
                 "SLURM_ARRAY_TASK_MIN",
-                array.and_then(|array| set(array.bounds().0)),
+                array.and_then(|array| set_to(array.bounds().0)),
             ),
             (
                 "SLURM_ARRAY_TASK_MAX",
-                array.and_then(|array| set(array.bounds().1)),
+                array.and_then(|array| set_to(array.bounds().1)),
             ),
             (
                 "SLURM_ARRAY_TASK_STEP",
-                array.and_then(|array| set(array_step(array))),
+                array.and_then(|array| set_to(array_step(array))),
             ),
             ("SLURM_STEP_ID", None),
             ("SLURM_STEPID", None),

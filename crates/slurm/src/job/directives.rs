@@ -4,35 +4,35 @@ use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 
 use super::options::SBATCH;
-use crate::fault::{BAD_OPTION, Fault};
-use crate::getopt::Given;
+use crate::error::{BAD_OPTION, SlurmError};
+use crate::getopt::Options;
 
 /// Checks the script as Slurm does, and in Slurm's words.
-fn check_script(script: &[u8]) -> Result<(), Fault> {
+fn check_script(script: &[u8]) -> Result<(), SlurmError> {
     if script.trim_ascii().is_empty() {
-        return Err(Fault::error("Batch script is empty!"));
+        return Err(SlurmError::error("Batch script is empty!"));
     }
     if script.starts_with("\u{feff}".as_bytes()) {
-        return Err(Fault::error(
+        return Err(SlurmError::error(
             "Batch script starts with a byte-order mark; save it without one.",
         ));
     }
     if !script.starts_with(b"#!") {
         return Err(
-            Fault::error("This does not look like a batch script.  The first")
+            SlurmError::error("This does not look like a batch script.  The first")
                 .and_error("line must start with #! followed by the path to an interpreter.")
                 .and_error("For instance: #!/bin/sh"),
         );
     }
     if script.contains(&0) {
         return Err(
-            Fault::error("The Slurm controller does not allow scripts that")
+            SlurmError::error("The Slurm controller does not allow scripts that")
                 .and_error("contain a NULL character '\\0'."),
         );
     }
     if script.windows(2).any(|pair| pair == b"\r\n") {
         return Err(
-            Fault::error("Batch script contains DOS line breaks (\\r\\n)")
+            SlurmError::error("Batch script contains DOS line breaks (\\r\\n)")
                 .and_error("instead of expected UNIX line breaks (\\n)."),
         );
     }
@@ -40,7 +40,7 @@ fn check_script(script: &[u8]) -> Result<(), Fault> {
 }
 
 /// Checks a script, and reads the options in its `#SBATCH` lines.
-pub fn read(script: &[u8], ignore_pbs: bool) -> Result<Given, Fault> {
+pub fn read(script: &[u8], ignore_pbs: bool) -> Result<Options, SlurmError> {
     check_script(script)?;
     let is_comment_or_blank =
         |line: &&[u8]| line.trim_ascii().first().is_none_or(|&first| first == b'#');
@@ -50,25 +50,25 @@ pub fn read(script: &[u8], ignore_pbs: bool) -> Result<Given, Fault> {
         if let Some(directive) = line.strip_prefix(b"#SBATCH") {
             let Some(words) = words(directive) else {
                 let line = String::from_utf8_lossy(line);
-                return Err(Fault::fatal(&format!(
+                return Err(SlurmError::fatal(&format!(
                     "Unmatched quote in the line: {line}"
                 )));
             };
             arguments.extend(words);
         } else if !ignore_pbs && (line.starts_with(b"#PBS ") || line.starts_with(b"#BSUB ")) {
-            return Err(Fault::unsupported(
+            return Err(SlurmError::unsupported(
                 "A #PBS or #BSUB line, without --ignore-pbs,",
             ));
         }
     }
-    let given = SBATCH.parse(arguments)?;
-    match given.operand_texts().first().map(String::as_str) {
-        Some("hetjob" | "packjob") => Err(Fault::unsupported("A heterogeneous job")),
-        Some(word) => Err(
-            Fault::error(format!("Invalid directive found in batch script: {word}"))
-                .with_code(BAD_OPTION),
-        ),
-        None => Ok(given),
+    let options = SBATCH.parse(arguments)?;
+    match options.operand_texts().first().map(String::as_str) {
+        Some("hetjob" | "packjob") => Err(SlurmError::unsupported("A heterogeneous job")),
+        Some(word) => Err(SlurmError::error(format!(
+            "Invalid directive found in batch script: {word}"
+        ))
+        .with_code(BAD_OPTION)),
+        None => Ok(options),
     }
 }
 

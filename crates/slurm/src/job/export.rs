@@ -9,8 +9,8 @@ use nix::unistd::Uid;
 use weir_protocol::soft_limits::{self, SoftLimits};
 use weir_protocol::text::{OsText, own_environment};
 
-use crate::fault::Fault;
-use crate::getopt::Given;
+use crate::error::SlurmError;
+use crate::getopt::Options;
 use crate::report::look_up_user;
 
 /// A login would set these, so a job gets them whatever `--export` says.
@@ -18,10 +18,10 @@ const LOGIN_VARIABLES: [&str; 5] = ["HOME", "USER", "LOGNAME", "SHELL", "LANG"];
 /// These lead Weir's commands to the cluster, so srun in a job needs them.
 const CLUSTER_VARIABLES: [&str; 3] = ["HOME", "WEIR_HOME", "XDG_STATE_HOME"];
 /// The `PATH` of a job that does not get its submitter's.
-pub const USUAL_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+pub const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 /// The items of `--export`. A comma within quotes is part of a value.
-fn items(given: &Given) -> Vec<&[u8]> {
+fn items(options: &Options) -> Vec<&[u8]> {
     let mut quote = None;
     let is_between = |&byte: &u8| {
         if quote == Some(byte) {
@@ -31,13 +31,13 @@ fn items(given: &Given) -> Vec<&[u8]> {
         }
         byte == b',' && quote.is_none()
     };
-    let list = given.bytes("export").unwrap_or("ALL".as_ref());
+    let list = options.bytes("export").unwrap_or("ALL".as_ref());
     list.as_bytes().split(is_between).collect()
 }
 
 /// Whether all of the submitter's variables are passed on.
-pub fn is_all(given: &Given) -> bool {
-    items(given)
+pub fn is_all(options: &Options) -> bool {
+    items(options)
         .iter()
         .any(|item| item.eq_ignore_ascii_case(b"all"))
 }
@@ -47,10 +47,10 @@ fn is_one_of(entry: &OsText, names: &[&str]) -> bool {
 }
 
 /// The environment of a script or a step, as `NAME=value` entries.
-pub fn environment(given: &Given) -> Result<Vec<OsText>, Fault> {
-    let items = items(given);
+pub fn environment(options: &Options) -> Result<Vec<OsText>, SlurmError> {
+    let items = items(options);
     let mut entries = own_environment();
-    if !is_all(given) {
+    if !is_all(options) {
         entries.retain(|entry| {
             entry.variable().starts_with(b"SLURM_")
                 || is_one_of(entry, &LOGIN_VARIABLES)
@@ -64,7 +64,7 @@ pub fn environment(given: &Given) -> Result<Vec<OsText>, Fault> {
                 search.push(folder);
                 search.push(":");
             }
-            search.push(USUAL_PATH);
+            search.push(DEFAULT_PATH);
             set(&mut entries, "PATH", search);
         }
     }
@@ -83,18 +83,18 @@ pub fn environment(given: &Given) -> Result<Vec<OsText>, Fault> {
         );
     }
     unset(&mut entries, soft_limits::VARIABLE);
-    entries.push(propagated_limits(given)?.entry());
+    entries.push(propagated_limits(options)?.entry());
     Ok(entries)
 }
 
 /// The environment of the wrapper that only holds the nodes of salloc or srun.
-pub fn for_holder() -> Vec<OsText> {
+pub fn for_interactive_job() -> Vec<OsText> {
     let mut entries = own_environment();
     entries.retain(|entry| is_one_of(entry, &CLUSTER_VARIABLES));
     entries
 }
 
-fn add_missing_login_variables(entries: &mut Vec<OsText>) -> Result<(), Fault> {
+fn add_missing_login_variables(entries: &mut Vec<OsText>) -> Result<(), SlurmError> {
     let mut missing = vec!["HOME", "USER", "LOGNAME", "SHELL"];
     missing.retain(|name| !entries.iter().any(|entry| is_one_of(entry, &[name])));
     if missing.is_empty() {
@@ -115,9 +115,9 @@ fn add_missing_login_variables(entries: &mut Vec<OsText>) -> Result<(), Fault> {
 }
 
 /// The soft limits that `--propagate` names. For a limit that is left out, the node's own applies.
-fn propagated_limits(given: &Given) -> Result<SoftLimits, Fault> {
+fn propagated_limits(options: &Options) -> Result<SoftLimits, SlurmError> {
     let mut limits = SoftLimits::own();
-    let list = given.get("propagate").unwrap_or_default();
+    let list = options.get("propagate").unwrap_or_default();
     let mut wanted = Vec::new();
     for word in list.split(',') {
         let known = soft_limits::NAMES
@@ -128,7 +128,7 @@ fn propagated_limits(given: &Given) -> Result<SoftLimits, Fault> {
             ("NONE", _) => {}
             (_, Some(&(_, resource))) => wanted.push(resource),
             (_, None) => {
-                return Err(Fault::error(format!("Bad rlimit name: {word}"))
+                return Err(SlurmError::error(format!("Bad rlimit name: {word}"))
                     .and_error(format!("--propagate={list} is not valid.")));
             }
         }

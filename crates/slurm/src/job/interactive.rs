@@ -15,8 +15,8 @@ use super::allocation::Allocation;
 use super::options::immediate_timeout;
 use super::request::Request;
 use crate::control::change_jobs;
-use crate::fault::{Fault, log_info};
-use crate::getopt::Given;
+use crate::error::{SlurmError, log_info};
+use crate::getopt::Options;
 use crate::report::records;
 
 /// A user would not notice a shorter wait, so the command does not say that the job is queued.
@@ -32,13 +32,13 @@ impl InteractiveJob {
     /// Submits the job, and waits until it runs. `command` is salloc or srun, for the messages.
     pub async fn allocate(
         client: &mut Client,
-        given: &Given,
+        options: &Options,
         name: &str,
         command: &str,
-    ) -> Result<Self, Fault> {
+    ) -> Result<Self, SlurmError> {
         let mut interrupt = signal(SignalKind::interrupt())?;
-        let program = given.operands.iter().cloned().map(Into::into).collect();
-        let request = Request::new(client, given, name, program, false).await?;
+        let program = options.operands.iter().cloned().map(Into::into).collect();
+        let request = Request::new(client, options, name, program, false).await?;
         let id = request.submit(client, None).await?;
         let start = Start::default();
         let mut end = tokio::task::spawn_local({
@@ -48,7 +48,7 @@ impl InteractiveJob {
         });
 
         let announce = |news: &str| {
-            if !given.has("quiet") {
+            if !options.has("quiet") {
                 log_info(command, &format!("job {id} {news}"));
             }
         };
@@ -65,24 +65,24 @@ impl InteractiveJob {
             is_running
         };
         let timed_out = async {
-            match immediate_timeout(given) {
+            match immediate_timeout(options) {
                 Some(timeout) => tokio::time::sleep(timeout).await,
                 None => std::future::pending().await,
             }
         };
-        let revoked = || Fault::info(format!("Job allocation {id} has been revoked"));
+        let revoked = || SlurmError::info(format!("Job allocation {id} has been revoked"));
         let outcome = tokio::select! {
             is_granted = granted => if is_granted { Ok(()) } else { Err(revoked()) },
             _ = &mut end => Err(revoked()),
             _ = interrupt.recv() => Err(revoked()),
             () = timed_out => {
-                let busy = Fault::error("Unable to allocate resources: Requested nodes are busy");
-                Err(busy.with_code_from("SLURM_EXIT_IMMEDIATE"))
+                let message = "Unable to allocate resources: Requested nodes are busy";
+                Err(SlurmError::error(message).with_code_from("SLURM_EXIT_IMMEDIATE"))
             }
         };
-        if let Err(fault) = outcome {
+        if let Err(error) = outcome {
             change_jobs(client, &[id], Action::Cancel).await?;
-            return Err(fault);
+            return Err(error);
         }
         let (job, index) = records::find(client, id, true).await?.ok_or_else(revoked)?;
         let allocation = Allocation::of(job, index).ok_or_else(revoked)?;

@@ -3,14 +3,14 @@
 
 pub mod allocation;
 pub mod dependency;
+pub mod details;
 pub mod directives;
 pub mod export;
 pub mod interactive;
+pub mod labels;
 pub mod options;
 mod placement;
-pub mod plan;
 pub mod request;
-pub mod sites;
 pub mod size;
 pub mod step;
 pub mod step_gpus;

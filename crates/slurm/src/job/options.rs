@@ -7,10 +7,10 @@ use std::time::Duration;
 
 use weir_protocol::text::read_file;
 
-use crate::fault::{BAD_OPTION, Fault};
-use crate::getopt::{Given, Setting, Syntax};
+use crate::error::{BAD_OPTION, SlurmError};
+use crate::getopt::{Options, Setting, Syntax};
 
-/// Bounds a count of tasks, CPUs or nodes, so that sums and products of counts fit their types.
+/// No cluster has this many tasks, CPUs or nodes, so a larger count is refused as a mistake.
 const MAX_COUNT: u32 = 1 << 24;
 /// A file of host names that is larger is taken for a mistake, and not read into memory.
 const MAX_HOST_FILE_BYTES: usize = 1 << 20;
@@ -76,10 +76,10 @@ pub const MEMORY: [&str; 3] = ["mem", "mem-per-cpu", "mem-per-gpu"];
 
 /// Refuses two ways of asking for memory in one source of options. A later source, such as the
 /// command line, may still override an earlier one's way.
-pub fn one_memory(given: Given) -> Result<Given, Fault> {
-    match MEMORY.iter().filter(|name| given.has(name)).count() {
-        0 | 1 => Ok(given),
-        _ => Err(Fault::fatal(
+pub fn check_one_memory_option(options: Options) -> Result<Options, SlurmError> {
+    match MEMORY.iter().filter(|name| options.has(name)).count() {
+        0 | 1 => Ok(options),
+        _ => Err(SlurmError::fatal(
             "--mem, --mem-per-cpu, and --mem-per-gpu are mutually exclusive.",
         )),
     }
@@ -87,7 +87,10 @@ pub fn one_memory(given: Given) -> Result<Given, Fault> {
 
 /// With a fixed number of nodes and no count of tasks, Slurm runs a task for each socket, core and
 /// thread that was asked for. srun does so only if all three were.
-pub fn with_tasks_for_sockets(mut given: Given, needs_all_three: bool) -> Result<Given, Fault> {
+pub fn with_tasks_for_sockets(
+    mut options: Options,
+    needs_all_three: bool,
+) -> Result<Options, SlurmError> {
     let task_counts = [
         "ntasks",
         "ntasks-per-node",
@@ -95,18 +98,21 @@ pub fn with_tasks_for_sockets(mut given: Given, needs_all_three: bool) -> Result
         "ntasks-per-gpu",
         "gpus-per-task",
     ];
-    let has_task_count = task_counts.iter().any(|name| given.has(name));
-    let nodes = match node_count(&given)? {
+    let has_task_count = task_counts.iter().any(|name| options.has(name));
+    let nodes = match node_count(&options)? {
         Some((least, most)) if least == most && !has_task_count => least,
-        _ => return Ok(given),
+        _ => return Ok(options),
     };
 
-    let mut joined = given.get("extra-node-info").unwrap_or_default().split(':');
+    let mut joined = options
+        .get("extra-node-info")
+        .unwrap_or_default()
+        .split(':');
     let mut factors = Vec::new();
     for name in ["sockets-per-node", "cores-per-socket", "threads-per-core"] {
         // A part may be `*`, which asks for nothing, or a range, of which the least counts.
         let joined_part = joined.next();
-        let text = given.get(name).or(joined_part).unwrap_or_default();
+        let text = options.get(name).or(joined_part).unwrap_or_default();
         let (least, _) = crate::values::split_optional(text, '-');
         if let Ok(factor) = least.parse::<u32>() {
             factors.push(factor);
@@ -114,58 +120,59 @@ pub fn with_tasks_for_sockets(mut given: Given, needs_all_three: bool) -> Result
     }
     if factors.len() == 3 || (!factors.is_empty() && !needs_all_three) {
         let tasks = factors.into_iter().fold(nodes, u32::saturating_mul);
-        given
-            .options
+        options
+            .settings
             .push(Setting::new("ntasks", tasks.to_string()));
     }
-    Ok(given)
+    Ok(options)
 }
 
 /// Reads the last of these options as a positive count.
-pub fn count(given: &Given, names: &[&str]) -> Result<Option<u32>, Fault> {
-    let Some((name, text)) = given.last_of(names) else {
+pub fn count(options: &Options, names: &[&str]) -> Result<Option<u32>, SlurmError> {
+    let Some((name, text)) = options.last_of(names) else {
         return Ok(None);
     };
     match text.parse() {
         Ok(count @ 1..=MAX_COUNT) => Ok(Some(count)),
-        _ => Err(Fault::error(format!(
+        _ => Err(SlurmError::error(format!(
             "Invalid numeric value \"{text}\" for --{name}."
         ))),
     }
 }
 
 /// Reads `--nodes`, which is `2` or `2-4`, as the least and the most.
-pub fn node_count(given: &Given) -> Result<Option<(u32, u32)>, Fault> {
-    let Some(text) = given.get("nodes") else {
+pub fn node_count(options: &Options) -> Result<Option<(u32, u32)>, SlurmError> {
+    let Some(text) = options.get("nodes") else {
         return Ok(None);
     };
     let (least, most) = text.split_once('-').unwrap_or((text, text));
     match (least.parse(), most.parse()) {
         (Ok(least @ 1..), Ok(most @ ..=MAX_COUNT)) if least <= most => Ok(Some((least, most))),
-        _ => {
-            Err(Fault::error(format!("\"{text}\" is not a valid node count")).with_code(BAD_OPTION))
-        }
+        _ => Err(
+            SlurmError::error(format!("\"{text}\" is not a valid node count"))
+                .with_code(BAD_OPTION),
+        ),
     }
 }
 
 /// Reads an option that is a hostlist, or the path of a file that has one. Each host comes once.
-pub fn hosts(given: &Given, name: &str) -> Result<Vec<String>, Fault> {
-    let value = given.get(name).unwrap_or_default();
+pub fn hosts(options: &Options, name: &str) -> Result<Vec<String>, SlurmError> {
+    let value = options.get(name).unwrap_or_default();
     let list = if value.contains('/') {
-        let path = given.bytes(name).unwrap_or_default();
+        let path = options.bytes(name).unwrap_or_default();
         read_file(path.as_ref(), MAX_HOST_FILE_BYTES)?
     } else {
         value.into()
     };
-    let mut hosts = crate::values::hosts::expand(&list).ok_or_else(|| Fault::invalid(name))?;
+    let mut hosts = crate::values::hosts::expand(&list).ok_or_else(|| SlurmError::invalid(name))?;
     let mut seen = HashSet::new();
     hosts.retain(|host| seen.insert(host.clone()));
     Ok(hosts)
 }
 
 /// How long `--immediate` waits for room. As in Slurm, that is one second unless it says.
-pub fn immediate_timeout(given: &Given) -> Option<Duration> {
-    let seconds: u32 = given.get("immediate")?.parse().unwrap_or(1);
+pub fn immediate_timeout(options: &Options) -> Option<Duration> {
+    let seconds: u32 = options.get("immediate")?.parse().unwrap_or(1);
     Some(Duration::from_secs(seconds.into()))
 }
 

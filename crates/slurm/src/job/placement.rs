@@ -5,31 +5,35 @@ use weir_protocol::limits::MAX_GANG;
 use weir_protocol::units::{CPU, GPU, MEM};
 use weir_protocol::{Node, Resources};
 
+use super::details::PARTITION_TAG;
+use super::labels::{DEFAULT_PARTITION, Selector};
 use super::options;
-use super::plan::PARTITION_TAG;
 use super::request::{NOT_AVAILABLE, Request};
-use super::sites::{DEFAULT_PARTITION, Test};
-use super::size::{Size, fits};
-use crate::fault::{Fault, log_info};
-use crate::getopt::Given;
+use super::size::{JobSize, fits};
+use crate::error::{SlurmError, log_info};
+use crate::getopt::Options;
 use crate::values::hosts;
 
 impl Request {
     /// Fills in the job's nodes and resources. The manager is asked about its nodes only if the
     /// answer depends on them, and for all of them only if one node of each kind will not do.
-    pub(super) async fn place(&mut self, client: &mut Client, given: &Given) -> Result<(), Fault> {
-        let size = Size::read(given)?;
-        let partitions = given.get("partition").filter(|list| !list.is_empty());
-        let required = options::hosts(given, "nodelist")?;
-        let excluded = options::hosts(given, "exclude")?;
+    pub(super) async fn place(
+        &mut self,
+        client: &mut Client,
+        options: &Options,
+    ) -> Result<(), SlurmError> {
+        let size = JobSize::read(options)?;
+        let partitions = options.get("partition").filter(|list| !list.is_empty());
+        let required = options::hosts(options, "nodelist")?;
+        let excluded = options::hosts(options, "exclude")?;
         let names_nodes = !required.is_empty() || !excluded.is_empty();
         // An array runs on one node, however it is spread.
-        let spreads = given.has("spread-job") && self.job.array.is_none();
-        let needs_all_nodes = names_nodes || spreads || given.has("exclusive");
+        let spreads = options.has("spread-job") && self.job.array.is_none();
+        let needs_all_nodes = names_nodes || spreads || options.has("exclusive");
         let needs_kinds = needs_all_nodes
             || size.depends_on_nodes()
             || partitions.is_some()
-            || self.plan.constraint.is_some()
+            || self.details.constraint.is_some()
             || size.gres_types().next().is_some();
 
         // 1. Find the nodes that the job may use.
@@ -38,7 +42,7 @@ impl Request {
         } else {
             Vec::new()
         };
-        let selector = self.selector(&size, given, partitions, &kinds)?;
+        let selector = self.selector(&size, options, partitions, &kinds)?;
         let mut all = if needs_all_nodes {
             client.nodes().await?
         } else {
@@ -49,7 +53,7 @@ impl Request {
             return Err(self.refuse("Invalid node name specified"));
         }
         let is_allowed = |node: &&Node| {
-            selector.holds(node)
+            selector.matches(node)
                 && !excluded.contains(&node.name)
                 && (required.is_empty() || required.contains(&node.name))
         };
@@ -62,9 +66,13 @@ impl Request {
         } else {
             size.node_count(required.len() as u32, &usable)
         };
-        self.check_node_count(count, required.len(), given)?;
+        self.check_node_count(count, required.len(), options)?;
         if let Some((tasks, nodes)) = size.surplus_nodes() {
-            let command = if self.plan.is_batch { "sbatch" } else { "srun" };
+            let command = if self.details.is_batch {
+                "sbatch"
+            } else {
+                "srun"
+            };
             let warning = format!(
                 "Warning: can't run {tasks} processes on {nodes} nodes, setting nnodes to {tasks}"
             );
@@ -73,7 +81,7 @@ impl Request {
 
         // 3. Work out what it takes on each.
         let need = size.on_each(count, &Resources::default());
-        let exclusive = given
+        let exclusive = options
             .has("exclusive")
             .then(|| whole_node(&need, count, &usable));
         let is_right_size = |node: &Node| {
@@ -86,16 +94,16 @@ impl Request {
             .iter()
             .any(|node| fits(&need, node) && !is_right_size(node));
         let mut taken = exclusive.clone().unwrap_or_default();
-        if matches!(given.get("exclusive"), Some("user" | "mcs")) {
+        if matches!(options.get("exclusive"), Some("user" | "mcs")) {
             // Such a job only keeps others off the node, for which the CPUs are enough.
             taken.0.retain(|name, _| name == CPU);
         }
         self.job.resources = size.on_each(count, &taken);
-        size.fill_in(&mut self.plan, count, &mut self.job.resources, &usable);
+        size.fill_in(&mut self.details, count, &mut self.job.resources, &usable);
         self.job.gang = (count > 1).then_some(count);
         self.job.led = count > 1;
-        self.plan.required = hosts::compress(&required);
-        self.plan.excluded = hosts::compress(&excluded);
+        self.details.required = hosts::compress(&required);
+        self.details.excluded = hosts::compress(&excluded);
         if let Some(list) = partitions
             && list != DEFAULT_PARTITION
         {
@@ -129,21 +137,23 @@ impl Request {
     /// refused if no kind of node meets it.
     fn selector<'a>(
         &self,
-        size: &'a Size,
-        given: &'a Given,
+        size: &'a JobSize,
+        options: &'a Options,
         partitions: Option<&'a str>,
         kinds: &[Node],
-    ) -> Result<Test<'a>, Fault> {
-        let exists = |selector: &Test| kinds.iter().any(|kind| selector.holds(kind));
-        let mut selectors: Vec<_> = size.gres_types().map(Test::Feature).collect();
+    ) -> Result<Selector<'a>, SlurmError> {
+        let exists = |selector: &Selector| kinds.iter().any(|kind| selector.matches(kind));
+        let mut selectors: Vec<_> = size.gres_types().map(Selector::Feature).collect();
         if !selectors.iter().all(exists) {
             return Err(self.refuse(NOT_AVAILABLE));
         }
-        if let Some(text) = given.get("constraint").filter(|text| !text.is_empty()) {
+        if let Some(text) = options.get("constraint").filter(|text| !text.is_empty()) {
             if text.contains(['[', '*']) {
-                return Err(Fault::unsupported("A count or brackets in --constraint"));
+                return Err(SlurmError::unsupported(
+                    "A count or brackets in --constraint",
+                ));
             }
-            let Some(constraint) = Test::constraint(text).filter(exists) else {
+            let Some(constraint) = Selector::constraint(text).filter(exists) else {
                 return Err(self.refuse("Invalid feature specification"));
             };
             selectors.push(constraint);
@@ -151,37 +161,44 @@ impl Request {
         if let Some(list) = partitions {
             let mut choices = Vec::new();
             for name in list.split(',') {
-                let partition = Test::Partition(name);
+                let partition = Selector::Partition(name);
                 if exists(&partition) {
                     choices.push(partition);
                 } else if name == DEFAULT_PARTITION {
                     // No node is labelled with the default partition, so it has them all.
-                    choices.push(Test::All(Vec::new()));
+                    choices.push(Selector::All(Vec::new()));
                 } else {
-                    return Err(Fault::error(format!("invalid partition specified: {name}"))
-                        .and_error(self.refusal("Invalid partition name specified")));
+                    return Err(
+                        SlurmError::error(format!("invalid partition specified: {name}"))
+                            .and_error(self.refusal("Invalid partition name specified")),
+                    );
                 }
             }
-            selectors.push(Test::Any(choices));
+            selectors.push(Selector::Any(choices));
         }
-        Ok(Test::All(selectors))
+        Ok(Selector::All(selectors))
     }
 
     /// `named` is how many nodes `--nodelist` has.
-    fn check_node_count(&self, count: u32, named: usize, given: &Given) -> Result<(), Fault> {
+    fn check_node_count(
+        &self,
+        count: u32,
+        named: usize,
+        options: &Options,
+    ) -> Result<(), SlurmError> {
         if named > 0 && named < count as usize {
-            return Err(Fault::unsupported(
+            return Err(SlurmError::unsupported(
                 "A --nodelist with fewer nodes than the job has",
             ));
         }
         if count > MAX_GANG {
             return Err(self.refuse("Node count specification invalid"));
         }
-        if count > 1 && given.get("no-kill").is_some_and(|value| value != "off") {
-            return Err(Fault::unsupported("--no-kill with more than one node"));
+        if count > 1 && options.get("no-kill").is_some_and(|value| value != "off") {
+            return Err(SlurmError::unsupported("--no-kill with more than one node"));
         }
         if count > 1 && self.job.array.is_some() {
-            return Err(Fault::unsupported("--array with more than one node"));
+            return Err(SlurmError::unsupported("--array with more than one node"));
         }
         Ok(())
     }

@@ -10,19 +10,19 @@ use weir_protocol::text::OsText;
 use weir_protocol::units::{CPU, MEM};
 use weir_protocol::{Code, Error, Gate, JobId, Output, Run, Submission, Submitted, Wrapped};
 
-use super::plan::{Files, Plan, Warning};
+use super::details::{IoFiles, JobDetails, WarnSignal};
 
-use super::size::bad_gres;
+use super::size::invalid_gres;
 use super::{dependency, export, variables};
-use crate::fault::Fault;
-use crate::getopt::Given;
+use crate::error::SlurmError;
+use crate::getopt::Options;
 use crate::node::{self, batch};
 use crate::report::records;
 use crate::values::{self, time};
 
 pub struct Request {
     pub job: Submission,
-    pub plan: Plan,
+    pub details: JobDetails,
 }
 
 /// Slurm's words for a request that no node can meet.
@@ -33,8 +33,8 @@ const DEFAULT_WARNING_SECONDS: u16 = 60;
 const DEFAULT_NICE: i32 = 100;
 
 /// Puts a cause behind the words with which Slurm refuses a job.
-fn refusal(plan: &Plan, cause: &str) -> String {
-    if plan.is_batch {
+fn refusal(details: &JobDetails, cause: &str) -> String {
+    if details.is_batch {
         format!("Batch job submission failed: {cause}")
     } else {
         format!("Unable to allocate resources: {cause}")
@@ -42,18 +42,21 @@ fn refusal(plan: &Plan, cause: &str) -> String {
 }
 
 /// Reads `--input`, `--output`, `--error` and `--open-mode`.
-pub fn files(given: &Given) -> Result<Files, Fault> {
-    let append = match given.get("open-mode").and_then(|mode| mode.chars().next()) {
+pub fn files(options: &Options) -> Result<IoFiles, SlurmError> {
+    let append = match options
+        .get("open-mode")
+        .and_then(|mode| mode.chars().next())
+    {
         None | Some('t' | 'T') => false,
         Some('a' | 'A') => true,
-        Some(_) => return Err(Fault::invalid("open-mode")),
+        Some(_) => return Err(SlurmError::invalid("open-mode")),
     };
-    let pattern = |name| match given.bytes(name)? {
+    let pattern = |name| match options.bytes(name)? {
         pattern if pattern.is_empty() => None,
         pattern if pattern.eq_ignore_ascii_case("none") => Some("/dev/null".into()),
         pattern => Some(pattern.to_owned().into()),
     };
-    Ok(Files {
+    Ok(IoFiles {
         input: pattern("input"),
         output: pattern("output"),
         error: pattern("error"),
@@ -62,7 +65,7 @@ pub fn files(given: &Given) -> Result<Files, Fault> {
 }
 
 /// Reads the value of `--signal`: `[B:]SIGNAL[@SECONDS]`.
-pub fn warning(text: &str) -> Option<Warning> {
+pub fn warning(text: &str) -> Option<WarnSignal> {
     let (flags, text) = text.split_once(':').unwrap_or(("", text));
     if !flags.chars().all(|flag| "BRbr".contains(flag)) {
         return None;
@@ -71,7 +74,7 @@ pub fn warning(text: &str) -> Option<Warning> {
         Some((signal, seconds)) => (signal, seconds.parse().ok()?),
         None => (text, DEFAULT_WARNING_SECONDS),
     };
-    Some(Warning {
+    Some(WarnSignal {
         signal: values::signal(signal)?,
         seconds: seconds.into(),
         is_for_script: flags.contains(['B', 'b']),
@@ -79,19 +82,19 @@ pub fn warning(text: &str) -> Option<Warning> {
 }
 
 /// Reads `--time` as seconds.
-pub fn time_limit(given: &Given) -> Result<Option<f64>, Fault> {
-    let Some(text) = given.get("time") else {
+pub fn time_limit(options: &Options) -> Result<Option<f64>, SlurmError> {
+    let Some(text) = options.get("time") else {
         return Ok(None);
     };
-    let seconds = time::limit(text).ok_or_else(|| Fault::invalid("time"))?;
+    let seconds = time::limit(text).ok_or_else(|| SlurmError::invalid("time"))?;
     Ok((seconds > 0).then_some(seconds as f64))
 }
 
 /// The folder that `--chdir` names, or else the working folder.
-pub fn folder(chdir: Option<&OsStr>) -> Result<OsText, Fault> {
+pub fn folder(chdir: Option<&OsStr>) -> Result<OsText, SlurmError> {
     let named = chdir.filter(|folder| !folder.is_empty());
     let absolute = std::path::absolute(named.unwrap_or(".".as_ref()))
-        .map_err(|cause| Fault::error(format!("getcwd failed: {cause}")))?;
+        .map_err(|cause| SlurmError::error(format!("getcwd failed: {cause}")))?;
     // Going through the components drops a slash at the end.
     let folder: PathBuf = absolute.components().collect();
     Ok(folder.into_os_string().into())
@@ -103,73 +106,76 @@ pub fn own_umask() -> Option<u32> {
     let mask = umask(Mode::empty());
     umask(mask);
     let chosen =
-        node::variable::<String>("SLURM_UMASK").and_then(|text| u32::from_str_radix(&text, 8).ok());
+        node::env_var::<String>("SLURM_UMASK").and_then(|text| u32::from_str_radix(&text, 8).ok());
     Some(chosen.unwrap_or(mask.bits()) & 0o777)
 }
 
 /// The value of an option, unless it is missing or empty.
-fn nonempty(given: &Given, name: &str) -> Option<String> {
-    given
+fn nonempty(options: &Options, name: &str) -> Option<String> {
+    options
         .get(name)
         .filter(|text| !text.is_empty())
         .map(String::from)
 }
 
 /// Reads the details that do not depend on the cluster's nodes.
-fn read_details(given: &Given, is_batch: bool) -> Result<Plan, Fault> {
-    let warning = match given.get("signal") {
-        Some(text) => Some(warning(text).ok_or_else(|| Fault::invalid("signal"))?),
+fn read_details(options: &Options, is_batch: bool) -> Result<JobDetails, SlurmError> {
+    let warning = match options.get("signal") {
+        Some(text) => Some(warning(text).ok_or_else(|| SlurmError::invalid("signal"))?),
         None => None,
     };
-    let requeue = given.last_of(&["requeue", "no-requeue"]);
+    let requeue = options.last_of(&["requeue", "no-requeue"]);
     let host = nix::unistd::gethostname().unwrap_or_default();
-    Ok(Plan {
+    Ok(JobDetails {
         is_batch,
         warning,
         no_requeue: !is_batch || matches!(requeue, Some(("no-requeue", _))),
-        folder: folder(given.bytes("chdir"))?,
-        login_environment: is_batch && (given.has("get-user-env") || !export::is_all(given)),
+        folder: folder(options.bytes("chdir"))?,
+        login_environment: is_batch && (options.has("get-user-env") || !export::is_all(options)),
         submit_folder: folder(None)?,
         submit_host: host.to_string_lossy().into(),
         files: if is_batch {
-            files(given)?
+            files(options)?
         } else {
-            Files::default()
+            IoFiles::default()
         },
-        comment: nonempty(given, "comment"),
-        dependency: nonempty(given, "dependency"),
-        constraint: nonempty(given, "constraint"),
-        ..Plan::default()
+        comment: nonempty(options, "comment"),
+        dependency: nonempty(options, "dependency"),
+        constraint: nonempty(options, "constraint"),
+        ..JobDetails::default()
     })
 }
 
 /// Reads `--array`, in which a limit of `%0` is no limit.
-fn array(given: &Given, plan: &Plan) -> Result<Option<weir_protocol::Array>, Fault> {
-    let Some(text) = given.get("array") else {
+fn array(
+    options: &Options,
+    details: &JobDetails,
+) -> Result<Option<weir_protocol::Array>, SlurmError> {
+    let Some(text) = options.get("array") else {
         return Ok(None);
     };
     match text.trim_matches(['[', ']']).trim_end_matches("%0").parse() {
         Ok(array) => Ok(Some(array)),
-        Err(_) => Err(Fault::error(refusal(
-            plan,
+        Err(_) => Err(SlurmError::error(refusal(
+            details,
             "Invalid job array specification",
         ))),
     }
 }
 
 /// Reads `--nice` as Weir's priority, in which higher goes first.
-fn priority(given: &Given) -> Result<i32, Fault> {
-    let nice = match given.get("nice") {
+fn priority(options: &Options) -> Result<i32, SlurmError> {
+    let nice = match options.get("nice") {
         None => 0,
         Some("") => DEFAULT_NICE,
-        Some(text) => text.parse().map_err(|_| Fault::invalid("nice"))?,
+        Some(text) => text.parse().map_err(|_| SlurmError::invalid("nice"))?,
     };
     Ok(nice.saturating_neg())
 }
 
 /// Refuses a `--clusters` that leaves out this cluster.
-fn check_clusters(given: &Given) -> Result<(), Fault> {
-    let Some((_, names)) = given.last_of(&["clusters", "cluster"]) else {
+fn check_clusters(options: &Options) -> Result<(), SlurmError> {
+    let Some((_, names)) = options.last_of(&["clusters", "cluster"]) else {
         return Ok(());
     };
     if names
@@ -178,7 +184,7 @@ fn check_clusters(given: &Given) -> Result<(), Fault> {
     {
         return Ok(());
     }
-    Err(Fault::error(format!(
+    Err(SlurmError::error(format!(
         "No cluster '{names}' known by database."
     )))
 }
@@ -187,71 +193,73 @@ impl Request {
     /// `name` is the job's unless an option names it. `command` is what `weir job` is to show.
     pub async fn new(
         client: &mut Client,
-        given: &Given,
+        options: &Options,
         name: &str,
         command: Vec<OsText>,
         is_batch: bool,
-    ) -> Result<Self, Fault> {
-        let plan = read_details(given, is_batch)?;
+    ) -> Result<Self, SlurmError> {
+        let details = read_details(options, is_batch)?;
         let job = Submission {
             run: Run {
-                command: vec![node::PROGRAM.into(), batch::WORD.into()],
+                command: vec![node::PROGRAM.into(), batch::SUBCOMMAND.into()],
                 // The wrapper enters the job's real folder, so that it can report a failure in
                 // Slurm's words.
                 folder: "/".into(),
                 umask: own_umask(),
-                time_limit: time_limit(given)?,
+                time_limit: time_limit(options)?,
                 ..Run::default()
             },
             environment: if is_batch {
-                variables::for_script(given)?
+                variables::for_script(options)?
             } else {
-                export::for_holder()
+                export::for_interactive_job()
             },
-            name: Some(nonempty(given, "job-name").unwrap_or(name.into())),
-            number_tasks: given.has("array"),
-            array: array(given, &plan)?,
-            priority: priority(given)?,
-            no_requeue: plan.no_requeue,
-            hold: given.has("hold"),
+            name: Some(nonempty(options, "job-name").unwrap_or(name.into())),
+            number_tasks: options.has("array"),
+            array: array(options, &details)?,
+            priority: priority(options)?,
+            no_requeue: details.no_requeue,
+            hold: options.has("hold"),
             attached: !is_batch,
             wraps: Some(Wrapped {
                 command,
-                folder: plan.folder.clone(),
-                output: Self::shown_output(&plan, given),
+                folder: details.folder.clone(),
+                output: Self::shown_output(&details, options),
             }),
             ..Submission::default()
         };
-        check_clusters(given)?;
-        let mut request = Self { job, plan };
-        request.place(client, given).await?;
-        request.choose_account(client, given.get("account")).await?;
-        request.job.gate = Some(request.gate(client, given).await?);
+        check_clusters(options)?;
+        let mut request = Self { job, details };
+        request.place(client, options).await?;
+        request
+            .choose_account(client, options.get("account"))
+            .await?;
+        request.job.gate = Some(request.gate(client, options).await?);
         Ok(request)
     }
 
-    fn shown_output(plan: &Plan, given: &Given) -> Output {
-        if !plan.is_batch {
+    fn shown_output(details: &JobDetails, options: &Options) -> Output {
+        if !details.is_batch {
             return Output::None;
         }
-        let pattern = plan.output_pattern(given.has("array"));
-        let path = PathBuf::from(plan.folder.as_os_str()).join(pattern.as_os_str());
+        let pattern = details.output_pattern(options.has("array"));
+        let path = PathBuf::from(details.folder.as_os_str()).join(pattern.as_os_str());
         Output::File(path.into_os_string().into())
     }
 
     pub(super) fn refusal(&self, cause: &str) -> String {
-        refusal(&self.plan, cause)
+        refusal(&self.details, cause)
     }
 
-    pub(super) fn refuse(&self, cause: &str) -> Fault {
-        Fault::error(self.refusal(cause))
+    pub(super) fn refuse(&self, cause: &str) -> SlurmError {
+        SlurmError::error(self.refusal(cause))
     }
 
     async fn choose_account(
         &mut self,
         client: &mut Client,
         account: Option<&str>,
-    ) -> Result<(), Fault> {
+    ) -> Result<(), SlurmError> {
         let Some(account) = account.filter(|account| !account.is_empty()) else {
             return Ok(());
         };
@@ -277,10 +285,10 @@ impl Request {
     }
 
     /// Reads `--dependency`, `--begin` and `--kill-on-invalid-dep`.
-    async fn gate(&self, client: &mut Client, given: &Given) -> Result<Gate, Fault> {
-        let text = given.get("dependency").unwrap_or_default();
+    async fn gate(&self, client: &mut Client, options: &Options) -> Result<Gate, SlurmError> {
+        let text = options.get("dependency").unwrap_or_default();
         if text.contains('+') {
-            return Err(Fault::unsupported("A delay in --dependency"));
+            return Err(SlurmError::unsupported("A delay in --dependency"));
         }
         let mut gate =
             dependency::parse(text).ok_or_else(|| self.refuse("Job dependency problem"))?;
@@ -290,11 +298,11 @@ impl Request {
             condition.job = job.id;
             condition.task = task.or(condition.task);
         }
-        if let Some(text) = given.get("begin") {
-            let begin = time::instant(text, true).ok_or_else(|| Fault::invalid("begin"))?;
+        if let Some(text) = options.get("begin") {
+            let begin = time::instant(text, true).ok_or_else(|| SlurmError::invalid("begin"))?;
             gate.not_before = Some(begin);
         }
-        gate.give_up = given.get("kill-on-invalid-dep") == Some("yes");
+        gate.give_up = options.get("kill-on-invalid-dep") == Some("yes");
         Ok(gate)
     }
 
@@ -304,9 +312,9 @@ impl Request {
         mut self,
         client: &mut Client,
         script: Option<&[u8]>,
-    ) -> Result<JobId, Fault> {
-        self.job.memo = serde_json::to_string(&self.plan).expect("the details are plain data");
-        batch::prepare(&mut self.job, &self.plan, script);
+    ) -> Result<JobId, SlurmError> {
+        self.job.memo = serde_json::to_string(&self.details).expect("the details are plain data");
+        batch::prepare(&mut self.job, &self.details, script);
         let mut submitted = submit(client, &self.job).await;
         if let Err(error) = &submitted
             && error.code == Code::CannotFit
@@ -323,19 +331,19 @@ impl Request {
 
     /// Slurm queues a script that wants more CPUs or nodes than there are. Any other job that fits
     /// no node is refused, in Slurm's words for what is lacking.
-    async fn check_may_wait(&self, client: &mut Client, error: &Error) -> Result<(), Fault> {
+    async fn check_may_wait(&self, client: &mut Client, error: &Error) -> Result<(), SlurmError> {
         let kinds = client.kinds_of_node().await?;
         let most = |name: &str| kinds.iter().map(|kind| kind.resources.get(name)).max();
         let is_lacking = |&(name, &amount): &(&String, &u64)| {
             name != CPU && most(name).is_some_and(|most| amount > most)
         };
         let cause = match self.job.resources.0.iter().find(is_lacking) {
-            None if self.plan.is_batch => return Ok(()),
+            None if self.details.is_batch => return Ok(()),
             Some((name, _)) if name == MEM => "Memory specification can not be satisfied".into(),
-            Some((name, _)) if most(name) == Some(0) => return Err(bad_gres()),
+            Some((name, _)) if most(name) == Some(0) => return Err(invalid_gres()),
             _ => error.to_string(),
         };
-        Err(Fault::error(cause).and_error(self.refusal(NOT_AVAILABLE)))
+        Err(SlurmError::error(cause).and_error(self.refusal(NOT_AVAILABLE)))
     }
 }
 

@@ -5,15 +5,15 @@ use weir_protocol::limits::MAX_GANG;
 use weir_protocol::units::{CPU, GPU, MEM};
 use weir_protocol::{Node, Resources};
 
+use super::details::{JobDetails, distribute_tasks};
 use super::options::{MEMORY, count, node_count};
-use super::plan::{Plan, spread};
-use crate::fault::Fault;
-use crate::getopt::Given;
+use crate::error::SlurmError;
+use crate::getopt::Options;
 use crate::values::gpu_binding::GpuBinding;
 use crate::values::{self, Gres, MIB, MILLIS_PER_UNIT};
 
 /// The options that say how large a job is, each under its own name.
-pub struct Size {
+pub struct JobSize {
     /// The least and the most.
     nodes: Option<(u32, u32)>,
     ntasks: Option<u32>,
@@ -31,34 +31,34 @@ pub struct Size {
     overcommit: bool,
 }
 
-pub fn bad_gres() -> Fault {
-    Fault::error("Invalid generic resource (gres) specification")
+pub fn invalid_gres() -> SlurmError {
+    SlurmError::error("Invalid generic resource (gres) specification")
 }
 
 /// The value of `--gpus`, `--gpus-per-node` or `--gpus-per-task`.
-pub fn gpu_option(given: &Given, name: &str) -> Result<Option<Gres>, Fault> {
-    given
+pub fn gpu_option(options: &Options, name: &str) -> Result<Option<Gres>, SlurmError> {
+    options
         .get(name)
-        .map(|text| values::gres(&format!("gpu:{text}")).ok_or_else(bad_gres))
+        .map(|text| values::gres(&format!("gpu:{text}")).ok_or_else(invalid_gres))
         .transpose()
 }
 
 /// The generic resources that each node must have. One that is named twice counts once, and
 /// `--gres` overrides `--gpus-per-node`.
-pub fn gres_on_node(given: &Given) -> Result<Vec<Gres>, Fault> {
-    let list = given
+pub fn gres_on_node(options: &Options) -> Result<Vec<Gres>, SlurmError> {
+    let list = options
         .get("gres")
         .filter(|list| !list.eq_ignore_ascii_case("none"))
         .unwrap_or_default();
     let mut all = Vec::<Gres>::new();
     for item in list.split(',').filter(|item| !item.is_empty()) {
-        let gres = values::gres(item).ok_or_else(bad_gres)?;
-        all.retain(|earlier| earlier.name != gres.name || earlier.kind != gres.kind);
+        let gres = values::gres(item).ok_or_else(invalid_gres)?;
+        all.retain(|earlier| earlier.name != gres.name || earlier.type_name != gres.type_name);
         all.push(gres);
     }
-    if let Some(per_node) = gpu_option(given, "gpus-per-node")? {
+    if let Some(per_node) = gpu_option(options, "gpus-per-node")? {
         match all.iter_mut().find(|gres| gres.name == GPU) {
-            Some(listed) => listed.kind = listed.kind.take().or(per_node.kind),
+            Some(listed) => listed.type_name = listed.type_name.take().or(per_node.type_name),
             None => all.push(per_node),
         }
     }
@@ -66,40 +66,40 @@ pub fn gres_on_node(given: &Given) -> Result<Vec<Gres>, Fault> {
 }
 
 /// Refuses a `--distribution` that would put ranks on other nodes than `block` does.
-pub fn check_distribution(given: &Given) -> Result<(), Fault> {
+pub fn check_distribution(options: &Options) -> Result<(), SlurmError> {
     // The first part of the value says which rank goes to which node. The rest is about sockets and
     // cores.
-    match given.get("distribution") {
+    match options.get("distribution") {
         Some(text) if !matches!(text.split([':', ',']).next(), Some("block" | "*")) => {
-            Err(Fault::unsupported(&format!("--distribution={text}")))
+            Err(SlurmError::unsupported(&format!("--distribution={text}")))
         }
         _ => Ok(()),
     }
 }
 
-impl Size {
-    pub fn read(given: &Given) -> Result<Self, Fault> {
-        check_distribution(given)?;
-        GpuBinding::read(given)?;
-        let memory = given.last_of(&MEMORY).map(|(name, text)| {
+impl JobSize {
+    pub fn read(options: &Options) -> Result<Self, SlurmError> {
+        check_distribution(options)?;
+        GpuBinding::read(options)?;
+        let memory = options.last_of(&MEMORY).map(|(name, text)| {
             values::mebibytes(text)
                 .map(|size| (name, size))
-                .ok_or_else(|| Fault::invalid(name))
+                .ok_or_else(|| SlurmError::invalid(name))
         });
         let mut size = Self {
-            nodes: node_count(given)?,
-            ntasks: count(given, &["ntasks"])?,
-            ntasks_per_node: count(given, &["ntasks-per-node", "tasks-per-node"])?,
-            cpus_per_task: count(given, &["cpus-per-task"])?,
-            cpus_per_gpu: count(given, &["cpus-per-gpu"])?,
-            mincpus: count(given, &["mincpus"])?.unwrap_or(1),
+            nodes: node_count(options)?,
+            ntasks: count(options, &["ntasks"])?,
+            ntasks_per_node: count(options, &["ntasks-per-node", "tasks-per-node"])?,
+            cpus_per_task: count(options, &["cpus-per-task"])?,
+            cpus_per_gpu: count(options, &["cpus-per-gpu"])?,
+            mincpus: count(options, &["mincpus"])?.unwrap_or(1),
             memory: memory.transpose()?,
-            gres: gres_on_node(given)?,
-            gpus_per_task: gpu_option(given, "gpus-per-task")?,
-            gpus: gpu_option(given, "gpus")?,
-            overcommit: given.has("overcommit"),
+            gres: gres_on_node(options)?,
+            gpus_per_task: gpu_option(options, "gpus-per-task")?,
+            gpus: gpu_option(options, "gpus")?,
+            overcommit: options.has("overcommit"),
         };
-        match count(given, &["ntasks-per-gpu"])? {
+        match count(options, &["ntasks-per-gpu"])? {
             Some(tasks_per_gpu) => size.apply_tasks_per_gpu(tasks_per_gpu),
             None => size.count_tasks_by_gpus(),
         }
@@ -115,7 +115,7 @@ impl Size {
             (Some(tasks), 0) => {
                 self.gpus = Some(Gres {
                     name: GPU.into(),
-                    kind: None,
+                    type_name: None,
                     count: tasks.div_ceil(tasks_per_gpu),
                 });
             }
@@ -143,7 +143,7 @@ impl Size {
             .iter()
             .chain(&self.gpus_per_task)
             .chain(&self.gpus)
-            .filter_map(|gres| gres.kind.as_deref())
+            .filter_map(|gres| gres.type_name.as_deref())
     }
 
     /// Whether the job's size can be told only by looking at the cluster's nodes.
@@ -266,7 +266,13 @@ impl Size {
 
     /// Records the job's size in its details. With `--mem=0`, this also adds to `each` all the
     /// memory of the smallest node that fits.
-    pub fn fill_in(&self, plan: &mut Plan, nodes: u32, each: &mut Resources, kinds: &[&Node]) {
+    pub fn fill_in(
+        &self,
+        details: &mut JobDetails,
+        nodes: u32,
+        each: &mut Resources,
+        kinds: &[&Node],
+    ) {
         if self.wants_all_memory() {
             let smallest = kinds
                 .iter()
@@ -282,17 +288,17 @@ impl Size {
                 .filter(|&(name, _)| name == option)
                 .map(|(_, size)| size)
         };
-        plan.tasks = spread(self.tasks(nodes), nodes, self.ntasks_per_node);
-        plan.cpus_on_node = (each.get(CPU) / MILLIS_PER_UNIT).min(u32::MAX.into()) as u32;
-        plan.ntasks = self
+        details.tasks = distribute_tasks(self.tasks(nodes), nodes, self.ntasks_per_node);
+        details.cpus_on_node = (each.get(CPU) / MILLIS_PER_UNIT).min(u32::MAX.into()) as u32;
+        details.ntasks = self
             .ntasks
             .or(self.ntasks_per_node)
             .map(|_| self.tasks(nodes));
-        plan.ntasks_per_node = self.ntasks_per_node;
-        plan.cpus_per_task = self.cpus_per_task;
-        plan.mem_per_node = asked("mem");
-        plan.mem_per_cpu = asked("mem-per-cpu");
-        plan.gpus_per_task = self.gpus_per_task.as_ref().map(|each| each.count);
+        details.ntasks_per_node = self.ntasks_per_node;
+        details.cpus_per_task = self.cpus_per_task;
+        details.mem_per_node = asked("mem");
+        details.mem_per_cpu = asked("mem-per-cpu");
+        details.gpus_per_task = self.gpus_per_task.as_ref().map(|each| each.count);
     }
 }
 

@@ -8,24 +8,24 @@ use weir_protocol::{
 };
 
 use super::allocation::Allocation;
+use super::details::distribute_tasks;
 use super::options::{count, hosts, node_count, program_name};
-use super::plan::spread;
 use super::size::check_distribution;
 use super::step_gpus::{StepGpus, asked_on_node};
 use super::{export, request, variables};
 use crate::values::MILLIS_PER_UNIT;
 
-use crate::fault::Fault;
-use crate::getopt::Given;
-use crate::node::step::{self, Orders};
-use crate::node::{ORDERS, PROGRAM};
+use crate::error::SlurmError;
+use crate::getopt::Options;
+use crate::node::step::{self, StepLaunch};
+use crate::node::{LAUNCH_VARIABLE, PROGRAM};
 use crate::values::gpu_binding::GpuBinding;
 
 /// Slurm has two names for this option.
 const TASKS_PER_NODE: [&str; 2] = ["ntasks-per-node", "tasks-per-node"];
 
 pub struct Step {
-    pub orders: Orders,
+    pub launch: StepLaunch,
     /// For each of the step's nodes, its index among the allocation's. `None` is whichever has
     /// room.
     node_indices: Vec<Option<u32>>,
@@ -36,7 +36,7 @@ pub struct Step {
 }
 
 /// Where a step's tasks run.
-struct Layout {
+struct StepLayout {
     /// The step's nodes, as indices into the allocation's.
     node_indices: Vec<usize>,
     /// How many tasks each of them has.
@@ -48,16 +48,20 @@ struct Layout {
 }
 
 /// Slurm's words for refusing a step.
-pub fn refuse(allocation: &Allocation, cause: &str) -> Fault {
-    Fault::error(format!(
+pub fn refuse(allocation: &Allocation, cause: &str) -> SlurmError {
+    SlurmError::error(format!(
         "Unable to create step for job {}: {cause}",
         allocation.raw_id()
     ))
 }
 
-impl Layout {
-    fn new(allocation: &Allocation, size: &Given, own_cpus: Option<u32>) -> Result<Self, Fault> {
-        let plan = &allocation.plan;
+impl StepLayout {
+    fn new(
+        allocation: &Allocation,
+        size: &Options,
+        own_cpus: Option<u32>,
+    ) -> Result<Self, SlurmError> {
+        let details = &allocation.details;
         let required = hosts(size, "nodelist")?;
         let excluded = hosts(size, "exclude")?;
         let mut node_indices: Vec<_> = (0..allocation.nodes.len())
@@ -83,7 +87,7 @@ impl Layout {
             .unwrap_or(node_indices.len() as u32)
             .min(ntasks.unwrap_or(u32::MAX));
         if nodes as usize > node_indices.len() {
-            return Err(Fault::error(format!(
+            return Err(SlurmError::error(format!(
                 "Only allocated {} nodes asked for {nodes}",
                 node_indices.len()
             )));
@@ -103,12 +107,14 @@ impl Layout {
             .map(|(each, gpus)| each.saturating_mul(gpus).max(1));
         let per_node = per_node.or(by_gpus);
         let total = ntasks.or(per_node.map(|each| each.saturating_mul(nodes)));
-        let tasks = match (total, plan.ntasks, own_cpus) {
-            (Some(tasks), ..) => spread(tasks, nodes, per_node),
-            (None, Some(_), _) if has_all_nodes => plan.tasks.clone(),
+        let tasks = match (total, details.ntasks, own_cpus) {
+            (Some(tasks), ..) => distribute_tasks(tasks, nodes, per_node),
+            (None, Some(_), _) if has_all_nodes => details.tasks.clone(),
             // As in Slurm, fewer nodes do not mean fewer tasks.
-            (None, Some(tasks), _) => spread(tasks, nodes, None),
-            (None, None, Some(cpus)) => vec![(plan.cpus_on_node / cpus).max(1); node_indices.len()],
+            (None, Some(tasks), _) => distribute_tasks(tasks, nodes, None),
+            (None, None, Some(cpus)) => {
+                vec![(details.cpus_on_node / cpus).max(1); node_indices.len()]
+            }
             (None, None, None) => vec![1; node_indices.len()],
         };
         let is_jobs_own = total.is_none() && has_all_nodes && own_cpus.is_none();
@@ -122,16 +128,16 @@ impl Layout {
 }
 
 /// The job's variables are defaults for what the command line leaves open.
-fn with_changed_counts(allocation: &Allocation, given: &Given) -> Result<Given, Fault> {
-    let mut counts = if given.has("jobid") {
-        Given::default()
+fn with_changed_counts(allocation: &Allocation, options: &Options) -> Result<Options, SlurmError> {
+    let mut counts = if options.has("jobid") {
+        Options::default()
     } else {
         variables::changed_counts(allocation)?
     };
-    if given.last_of(&TASKS_PER_NODE).is_some() {
-        counts.options.retain(|setting| setting.name != "ntasks");
+    if options.last_of(&TASKS_PER_NODE).is_some() {
+        counts.settings.retain(|setting| setting.name != "ntasks");
     }
-    Ok(counts.overridden_by(given.clone()))
+    Ok(counts.overridden_by(options.clone()))
 }
 
 /// In place of a file, `--input`, `--output` and `--error` take `all`, or the one task whose stream
@@ -146,45 +152,49 @@ fn take_only_task(pattern: &mut Option<OsText>, tasks: u32) -> Option<u32> {
 }
 
 impl Step {
-    /// `is_whole` says that the allocation was made for this step, by the same options.
-    pub fn new(allocation: Allocation, given: &Given, is_whole: bool) -> Result<Self, Fault> {
-        let plan = &allocation.plan;
-        let size = if is_whole {
-            Given::default()
+    /// `made_the_job` says that the allocation was made for this step, by the same options.
+    pub fn new(
+        allocation: Allocation,
+        options: &Options,
+        made_the_job: bool,
+    ) -> Result<Self, SlurmError> {
+        let details = &allocation.details;
+        let size = if made_the_job {
+            Options::default()
         } else {
-            with_changed_counts(&allocation, given)?
+            with_changed_counts(&allocation, options)?
         };
         let is_new_constraint = size
             .get("constraint")
-            .is_some_and(|own| plan.constraint.as_deref() != Some(own));
+            .is_some_and(|own| details.constraint.as_deref() != Some(own));
         if is_new_constraint && allocation.nodes.len() > 1 {
-            return Err(Fault::unsupported(
+            return Err(SlurmError::unsupported(
                 "A step's own --constraint, in a job of several nodes,",
             ));
         }
-        let own_cpus = count(given, &["cpus-per-task"])?;
-        let Layout {
+        let own_cpus = count(options, &["cpus-per-task"])?;
+        let StepLayout {
             node_indices,
             tasks,
             is_anywhere,
             is_jobs_own,
-        } = Layout::new(&allocation, &size, own_cpus)?;
+        } = StepLayout::new(&allocation, &size, own_cpus)?;
         let most_tasks = tasks.iter().copied().max().unwrap_or(1);
         // With one node, or one task on each, every distribution is the same.
         if tasks.len() > 1 && most_tasks > 1 {
-            check_distribution(given)?;
+            check_distribution(options)?;
         }
 
         let fits =
-            |each: &u32| u64::from(*each) * u64::from(most_tasks) <= plan.cpus_on_node.into();
-        let cpus_per_task = own_cpus.or(plan.cpus_per_task.filter(fits));
-        if !fits(&cpus_per_task.unwrap_or(1)) && !given.has("overcommit") && !is_jobs_own {
+            |each: &u32| u64::from(*each) * u64::from(most_tasks) <= details.cpus_on_node.into();
+        let cpus_per_task = own_cpus.or(details.cpus_per_task.filter(fits));
+        if !fits(&cpus_per_task.unwrap_or(1)) && !options.has("overcommit") && !is_jobs_own {
             return Err(refuse(
                 &allocation,
                 "More processors requested than permitted",
             ));
         }
-        let gpus = StepGpus::new(&allocation, given, &tasks, is_whole)?;
+        let gpus = StepGpus::new(&allocation, options, &tasks, made_the_job)?;
         if gpus
             .for_tasks(most_tasks)
             .is_some_and(|gpus| gpus > allocation.gpus_on_node)
@@ -195,14 +205,17 @@ impl Step {
             ));
         }
 
-        let mut environment = export::environment(given)?;
-        if is_whole {
-            variables::apply(&mut environment, variables::of_a_new_job(&Given::default()));
+        let mut environment = export::environment(options)?;
+        if made_the_job {
+            variables::apply(
+                &mut environment,
+                variables::of_a_new_job(&Options::default()),
+            );
         }
         let total = tasks.iter().sum();
-        let mut files = request::files(given)?;
+        let mut files = request::files(options)?;
         let named_reader = take_only_task(&mut files.input, u32::MAX);
-        let only_reader = named_reader.or(given.has("pty").then_some(0));
+        let only_reader = named_reader.or(options.has("pty").then_some(0));
         if only_reader.is_some() {
             files.input = None;
         }
@@ -220,8 +233,8 @@ impl Step {
                     .map(|&index| allocation.nodes[index].clone()),
             );
         }
-        let is_exact = own_cpus.is_some() || given.has("exact") || given.has("exclusive");
-        let orders = Orders {
+        let is_exact = own_cpus.is_some() || options.has("exact") || options.has("exclusive");
+        let launch = StepLaunch {
             nodes: named_nodes,
             tasks,
             node_number: 0,
@@ -229,37 +242,37 @@ impl Step {
             gpus_per_task: gpus
                 .per_task
                 .filter(|&each| gpus.binding == Some(GpuBinding::PerTask(each))),
-            folder: request::folder(given.bytes("chdir"))?,
+            folder: request::folder(options.bytes("chdir"))?,
             files,
             only_reader,
-            labels: given.has("label"),
-            stops_at_failure: given
+            labels: options.has("label"),
+            stops_at_failure: options
                 .get("kill-on-bad-exit")
                 .is_some_and(|value| value != "0"),
-            name: given.get("job-name").map(String::from),
-            is_exact: is_exact && !is_whole && !given.has("whole"),
+            name: options.get("job-name").map(String::from),
+            is_exact: is_exact && !made_the_job && !options.has("whole"),
             gpus: None,
             gpu_binding: gpus.binding.clone(),
             only_output,
             only_error,
-            is_unbuffered: given.has("unbuffered") && !given.has("pty"),
-            keeps_jobs_counts: given.has("preserve-env"),
-            wait_seconds: if given.get("wait") == Some("0") {
+            is_unbuffered: options.has("unbuffered") && !options.has("pty"),
+            keeps_jobs_counts: options.has("preserve-env"),
+            wait_seconds: if options.get("wait") == Some("0") {
                 None
             } else {
-                count(given, &["wait"])?
+                count(options, &["wait"])?
             },
             allocation,
         };
-        let overlaps = given.has("overlap")
-            || given.has("overcommit")
+        let overlaps = options.has("overlap")
+            || options.has("overcommit")
             || std::env::var_os(STEP_VARIABLE).is_some();
         let node_indices = node_indices
             .into_iter()
             .map(|index| (!is_anywhere).then_some(index as u32))
             .collect();
         Ok(Self {
-            orders,
+            launch,
             node_indices,
             environment,
             gpus,
@@ -275,26 +288,26 @@ impl Step {
         node_number: usize,
         number: Option<u32>,
         previous: Option<JobId>,
-        given: &Given,
-    ) -> Result<Submission, Fault> {
-        let allocation = &self.orders.allocation;
-        let tasks = self.orders.tasks[node_number];
+        options: &Options,
+    ) -> Result<Submission, SlurmError> {
+        let allocation = &self.launch.allocation;
+        let tasks = self.launch.tasks[node_number];
         let gpus = self.gpus.for_tasks(tasks);
-        let orders = Orders {
+        let launch = StepLaunch {
             node_number: node_number as u32,
             gpus,
-            ..self.orders.clone()
+            ..self.launch.clone()
         };
         let mut environment = self.environment.clone();
         export::set(
             &mut environment,
-            ORDERS,
-            serde_json::to_string(&orders).expect("the launch is plain data"),
+            LAUNCH_VARIABLE,
+            serde_json::to_string(&launch).expect("the launch is plain data"),
         );
-        let cpus = if given.has("whole") {
-            allocation.plan.cpus_on_node
+        let cpus = if options.has("whole") {
+            allocation.details.cpus_on_node
         } else {
-            orders.cpus_of_tasks()
+            launch.cpus_of_tasks()
         };
         let mut resources = Resources::default();
         if !self.overlaps {
@@ -308,29 +321,29 @@ impl Step {
             Some(_) => Some(allocation.index),
             None => self.node_indices[node_number],
         };
-        let program: Vec<OsText> = given.operands.iter().cloned().map(Into::into).collect();
+        let program: Vec<OsText> = options.operands.iter().cloned().map(Into::into).collect();
         Ok(Submission {
             run: Run {
-                command: [PROGRAM.into(), step::WORD.into()]
+                command: [PROGRAM.into(), step::SUBCOMMAND.into()]
                     .into_iter()
                     .chain(program.clone())
                     .collect(),
                 folder: "/".into(),
                 umask: request::own_umask(),
-                time_limit: request::time_limit(given)?,
+                time_limit: request::time_limit(options)?,
                 one_stream: weir_console::output::streams_are_one(),
                 ..Run::default()
             },
             wraps: Some(Wrapped {
                 command: program,
-                folder: orders.folder,
+                folder: launch.folder,
                 output: Output::Kept,
             }),
             environment,
-            name: given
+            name: options
                 .get("job-name")
                 .map(String::from)
-                .or(given.operands.first().map(program_name)),
+                .or(options.operands.first().map(program_name)),
             resources,
             attached: true,
             within: Some(Within {

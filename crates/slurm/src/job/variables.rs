@@ -5,11 +5,11 @@
 use weir_protocol::agent::STEP_VARIABLE;
 use weir_protocol::text::OsText;
 
-use super::allocation::{Allocation, Variables, set};
+use super::allocation::{Allocation, Variables, set_to};
 use super::export;
-use super::options::{SRUN, one_memory};
-use crate::fault::Fault;
-use crate::getopt::{Given, Syntax};
+use super::options::{SRUN, check_one_memory_option};
+use crate::error::SlurmError;
+use crate::getopt::{Options, Syntax};
 use crate::values;
 
 /// The variables that stand for a new job's options. In a word such as `TIMELIMIT:time`, the
@@ -74,22 +74,22 @@ const OF_A_PROCESS: [&str; 14] = [
 ];
 
 /// The options that the environment gives to sbatch or salloc.
-pub fn options_of_a_job(syntax: &Syntax, prefix: &str) -> Result<Given, Fault> {
+pub fn options_of_a_job(syntax: &Syntax, prefix: &str) -> Result<Options, SlurmError> {
     let own = syntax.environment(
         prefix,
         &[OF_A_NEW_JOB, OF_ANY_COMMAND, OF_SBATCH_AND_SALLOC].join(" "),
     )?;
     let shared = syntax.environment("SLURM_", "CLUSTERS:clusters")?;
-    Ok(shared.overridden_by(one_memory(own)?))
+    Ok(shared.overridden_by(check_one_memory_option(own)?))
 }
 
 /// The options that the environment gives to srun, inside a job or outside.
-pub fn options_of_srun() -> Result<Given, Fault> {
+pub fn options_of_srun() -> Result<Options, SlurmError> {
     let mut inherited = SRUN.environment("SLURM_", "EXPORT_ENV:export")?;
     if export::is_all(&inherited) {
         // The values that `--export` lists are in the environment already, and the script may have
         // changed them since.
-        inherited = Given::default();
+        inherited = Options::default();
     }
     let shared = SRUN.environment("SLURM_", &[OF_ANY_COMMAND, OF_A_STEP].join(" "))?;
     let own = SRUN.environment(
@@ -100,30 +100,30 @@ pub fn options_of_srun() -> Result<Given, Fault> {
 }
 
 /// The further options that the environment gives to an srun that makes a job of its own.
-pub fn options_of_sruns_job() -> Result<Given, Fault> {
+pub fn options_of_sruns_job() -> Result<Options, SlurmError> {
     let more = "DEPENDENCY:dependency NTASKS_PER_GPU:ntasks-per-gpu";
     SRUN.environment("SLURM_", &[OF_A_NEW_JOB, OF_TASK_COUNTS, more].join(" "))
 }
 
 /// For an srun inside a job: the counts of nodes and tasks that its script has changed.
-pub fn changed_counts(allocation: &Allocation) -> Result<Given, Fault> {
-    let mut given = SRUN.environment("SLURM_", OF_TASK_COUNTS)?;
-    let plan = &allocation.plan;
+pub fn changed_counts(allocation: &Allocation) -> Result<Options, SlurmError> {
+    let mut options = SRUN.environment("SLURM_", OF_TASK_COUNTS)?;
+    let details = &allocation.details;
     let job_counts = [
         ("nodes", Some(allocation.nodes.len() as u32)),
-        ("ntasks", plan.ntasks),
-        ("ntasks-per-node", plan.ntasks_per_node),
+        ("ntasks", details.ntasks),
+        ("ntasks-per-node", details.ntasks_per_node),
     ];
     for (name, count) in job_counts {
-        if given.get(name) == count.map(|count| count.to_string()).as_deref() {
-            given.options.retain(|setting| setting.name != name);
+        if options.get(name) == count.map(|count| count.to_string()).as_deref() {
+            options.settings.retain(|setting| setting.name != name);
         }
     }
-    Ok(given)
+    Ok(options)
 }
 
 /// For an srun inside a job: what the variables say of GPUs, which holds unless its own options do.
-pub fn inherited_gpu_options() -> Result<Given, Fault> {
+pub fn inherited_gpu_options() -> Result<Options, SlurmError> {
     let variables =
         "GPUS:gpus GPUS_PER_NODE:gpus-per-node GPUS_PER_TASK:gpus-per-task GRES:gres STEP_GRES:gres
         NTASKS_PER_GPU:ntasks-per-gpu";
@@ -131,27 +131,29 @@ pub fn inherited_gpu_options() -> Result<Given, Fault> {
 }
 
 /// What a new job sets and unsets in its submitter's environment.
-pub fn of_a_new_job(given: &Given) -> Variables {
+pub fn of_a_new_job(options: &Options) -> Variables {
     let mut variables: Variables = REPEATED
         .iter()
-        .map(|&(name, option)| (name, given.bytes(option).map(Into::into)))
+        .map(|&(name, option)| (name, options.bytes(option).map(Into::into)))
         .collect();
-    let open_mode = given.get("open-mode").and_then(|mode| mode.chars().next());
+    let open_mode = options
+        .get("open-mode")
+        .and_then(|mode| mode.chars().next());
     variables.extend([
         (
             "SLURM_MEM_PER_GPU",
-            given
+            options
                 .get("mem-per-gpu")
                 .and_then(values::mebibytes)
-                .and_then(set),
+                .and_then(set_to),
         ),
         (
             "SLURM_OPEN_MODE",
-            open_mode.and_then(|first| set(first.to_ascii_lowercase())),
+            open_mode.and_then(|first| set_to(first.to_ascii_lowercase())),
         ),
         (
             "SLURM_OVERCOMMIT",
-            given.get("overcommit").and_then(|_| set(1)),
+            options.get("overcommit").and_then(|_| set_to(1)),
         ),
     ]);
     // Inside a job, a variable that is set repeats that job's option, and must go. Outside, the
@@ -174,8 +176,8 @@ pub fn apply(entries: &mut Vec<OsText>, variables: Variables) {
 }
 
 /// The environment with which a batch script is submitted.
-pub fn for_script(given: &Given) -> Result<Vec<OsText>, Fault> {
-    let mut entries = export::environment(given)?;
-    apply(&mut entries, of_a_new_job(given));
+pub fn for_script(options: &Options) -> Result<Vec<OsText>, SlurmError> {
+    let mut entries = export::environment(options)?;
+    apply(&mut entries, of_a_new_job(options));
     Ok(entries)
 }

@@ -20,16 +20,16 @@ use super::out_of_memory::OomKills;
 use super::script_file::ScriptFile;
 use super::start::{CANNOT_START, StartReport};
 use super::warning::{Warner, is_preempted};
-use super::watch::{Event, Watch, end_like};
-use super::{ORDERS, ask_manager, describe, gpus, login, variable};
-use crate::fault::Fault;
-use crate::job::allocation::{Allocation, set};
-use crate::job::plan::{Files, PARTITION_TAG, Plan};
+use super::watcher::{ChildWatcher, Event, exit_like};
+use super::{LAUNCH_VARIABLE, ask_manager, describe, env_var, gpus, login};
+use crate::error::SlurmError;
+use crate::job::allocation::{Allocation, set_to};
+use crate::job::details::{IoFiles, JobDetails, PARTITION_TAG};
 use crate::report::records;
 use crate::values::time;
 
 /// The first argument of `weir` when it is this wrapper. Stored jobs have it, so it cannot change.
-pub const WORD: &str = "slurm-job";
+pub const SUBCOMMAND: &str = "slurm-job";
 /// The exit code that Slurm records for a script whose interpreter cannot be run.
 const BAD_INTERPRETER: u8 = 2;
 /// The supervisor's clock started a moment before the wrapper's, so its time limit comes a little
@@ -48,16 +48,16 @@ struct BatchLaunch {
 }
 
 fn script_variable(number: usize) -> String {
-    format!("{ORDERS}_{number}")
+    format!("{LAUNCH_VARIABLE}_{number}")
 }
 
 /// Puts what the wrapper needs, with the script, into the job's environment.
-pub fn prepare(job: &mut Submission, plan: &Plan, script: Option<&[u8]>) {
+pub fn prepare(job: &mut Submission, details: &JobDetails, script: Option<&[u8]>) {
     let allocation = Allocation {
         name: job.name.clone().unwrap_or_default(),
         partition: job.tags.get(PARTITION_TAG).cloned(),
         array: job.array.clone(),
-        plan: plan.clone(),
+        details: details.clone(),
         ..Allocation::default()
     };
     let launch = BatchLaunch {
@@ -66,8 +66,9 @@ pub fn prepare(job: &mut Submission, plan: &Plan, script: Option<&[u8]>) {
     };
     let json = serde_json::to_string(&launch).expect("the launch is plain data");
     job.environment
-        .retain(|entry| !entry.variable().starts_with(ORDERS.as_bytes()));
-    job.environment.push(format!("{ORDERS}={json}").into());
+        .retain(|entry| !entry.variable().starts_with(LAUNCH_VARIABLE.as_bytes()));
+    job.environment
+        .push(format!("{LAUNCH_VARIABLE}={json}").into());
     let parts = script.unwrap_or_default().chunks(SCRIPT_PART_BYTES);
     for (number, part) in parts.enumerate() {
         let entry = [script_variable(number).as_bytes(), b"=", part].concat();
@@ -75,14 +76,14 @@ pub fn prepare(job: &mut Submission, plan: &Plan, script: Option<&[u8]>) {
     }
 }
 
-pub fn run(arguments: &[OsString]) -> Result<u8, Fault> {
+pub fn run(arguments: &[OsString]) -> Result<u8, SlurmError> {
     let report = StartReport::take();
     let began = Instant::now();
     let BatchLaunch {
         mut allocation,
         time_limit,
     } = super::read_launch()?;
-    allocation.index = variable("WEIR_TASK").unwrap_or(0);
+    allocation.index = env_var("WEIR_TASK").unwrap_or(0);
     if allocation.array.is_none() && allocation.index > 0 {
         // The other nodes of a gang only hold room, until the first node's task ends the job.
         drop(report);
@@ -90,14 +91,14 @@ pub fn run(arguments: &[OsString]) -> Result<u8, Fault> {
             std::thread::park();
         }
     }
-    let nodes = variable::<String>("WEIR_NODES")
-        .or(variable("WEIR_NODE"))
+    let nodes = env_var::<String>("WEIR_NODES")
+        .or(env_var("WEIR_NODE"))
         .unwrap_or_default();
     allocation.nodes = nodes.split(',').map(String::from).collect();
-    allocation.id = variable("WEIR_JOB").unwrap_or(0);
-    allocation.group = variable(GROUP_VARIABLE).unwrap_or_default();
+    allocation.id = env_var("WEIR_JOB").unwrap_or(0);
+    allocation.group = env_var(GROUP_VARIABLE).unwrap_or_default();
     let deadline = time_limit.map(|seconds| began + Duration::from_secs_f64(seconds));
-    if !allocation.plan.is_batch {
+    if !allocation.details.is_batch {
         drop(report);
         return hold(allocation, deadline);
     }
@@ -106,16 +107,16 @@ pub fn run(arguments: &[OsString]) -> Result<u8, Fault> {
             drop(report);
             Ok(script.wait(&allocation, deadline))
         }
-        Err(fault) => {
-            report.fail(&fault);
-            Err(fault)
+        Err(error) => {
+            report.fail(&error);
+            Err(error)
         }
     }
 }
 
 /// Holds the first node for salloc or srun, until that sends the code to end with.
-fn hold(allocation: Allocation, deadline: Option<Instant>) -> Result<u8, Fault> {
-    if allocation.plan.warning.is_some() {
+fn hold(allocation: Allocation, deadline: Option<Instant>) -> Result<u8, SlurmError> {
+    if allocation.details.warning.is_some() {
         let warner = Warner::new(&allocation);
         warner.warn_before(deadline, None);
         let mut terminations = signal_hook::iterator::Signals::new([Signal::SIGTERM as i32])?;
@@ -149,20 +150,20 @@ struct Script {
     child: Child,
     copy: ScriptFile,
     log: Log,
-    watch: Watch,
+    watcher: ChildWatcher,
     oom_kills: OomKills,
 }
 
 impl Script {
     /// Starts the script. Any of this may hang on a mount or on the directory server, so signals
     /// are caught only at the end.
-    fn start(allocation: &mut Allocation, arguments: &[OsString]) -> Result<Self, Fault> {
-        let cannot_start = |fault: Fault| fault.with_code(CANNOT_START);
+    fn start(allocation: &mut Allocation, arguments: &[OsString]) -> Result<Self, SlurmError> {
+        let cannot_start = |error: SlurmError| error.with_code(CANNOT_START);
         allocation.user =
             weir_client::users::own_name().map_err(|error| cannot_start(error.into()))?;
         allocation.attempt = 1 + earlier_runs(allocation);
         let (streams, mut log) = enter_and_open(allocation).map_err(cannot_start)?;
-        for message in super::tmpdir_complaints() {
+        for message in super::tmpdir_errors() {
             log.error(&message);
         }
 
@@ -177,7 +178,7 @@ impl Script {
             .stdin(input)
             .stdout(output)
             .stderr(error);
-        if allocation.plan.login_environment
+        if allocation.details.login_environment
             && let Err(cause) = login::add_to(&mut command)
         {
             log.error(&format!(
@@ -191,18 +192,18 @@ impl Script {
             allocation.variables(),
             super::task_variables(node, 0, 0..1, 0),
             gpus::describe("SLURM_JOB_GPUS", &granted, granted.len()),
-            vec![("HOSTNAME", set(node)), ("ENVIRONMENT", set("BATCH"))],
+            vec![("HOSTNAME", set_to(node)), ("ENVIRONMENT", set_to("BATCH"))],
         ];
         super::apply(&mut command, variables.concat());
 
         let oom_kills = OomKills::watch();
-        let watch = Watch::new().map_err(cannot_start)?;
+        let watcher = ChildWatcher::new().map_err(cannot_start)?;
         match command.spawn() {
             Ok(child) => Ok(Self {
                 child,
                 copy,
                 log,
-                watch,
+                watcher,
                 oom_kills,
             }),
             Err(cause) => {
@@ -210,7 +211,7 @@ impl Script {
                 let message = format!("execve(): bad interpreter({program}): {}", describe(&cause));
                 log.error(&message);
                 Err(
-                    Fault::error(format!("{message}; check the script's #! line"))
+                    SlurmError::error(format!("{message}; check the script's #! line"))
                         .with_code(BAD_INTERPRETER),
                 )
             }
@@ -223,14 +224,14 @@ impl Script {
             child,
             copy,
             mut log,
-            mut watch,
+            mut watcher,
             mut oom_kills,
         } = self;
         let warner = Warner::new(allocation);
         warner.warn_before(deadline, Some(Pid::from_raw(child.id() as i32)));
         let step = format!("{}.batch", allocation.raw_id());
         let mut is_stopping = false;
-        let statuses = watch.wait(&mut [child], |event| {
+        let statuses = watcher.wait(&mut [child], |event| {
             if is_stopping || !matches!(event, Event::Stopping) {
                 return None;
             }
@@ -259,9 +260,9 @@ impl Script {
         if let Some(message) = oom_kills.message(&step) {
             log.error(&message);
         }
-        // `end_like` may end this process by a signal, which would leave the copy on disk.
+        // `exit_like` may end this process by a signal, which would leave the copy on disk.
         drop(copy);
-        end_like(statuses[0])
+        exit_like(statuses[0])
     }
 }
 
@@ -269,7 +270,7 @@ impl Script {
 /// nodes, the job's next try may count as a new attempt, since the other nodes had begun. That is
 /// no restart to the script.
 fn earlier_runs(allocation: &Allocation) -> u32 {
-    let earlier = variable::<u32>("WEIR_ATTEMPT")
+    let earlier = env_var::<u32>("WEIR_ATTEMPT")
         .unwrap_or(1)
         .saturating_sub(1);
     if earlier == 0 || allocation.nodes.len() == 1 {
@@ -290,34 +291,34 @@ fn earlier_runs(allocation: &Allocation) -> u32 {
 
 /// Goes to the job's folder, and opens the script's three streams. Where Slurm would run a script
 /// in /tmp for want of its folder, this fails, so that another node is tried.
-fn enter_and_open(allocation: &Allocation) -> Result<([Stdio; 3], Log), Fault> {
-    let plan = &allocation.plan;
-    let entered = std::env::set_current_dir(plan.folder.as_os_str()).map_err(|cause| {
+fn enter_and_open(allocation: &Allocation) -> Result<([Stdio; 3], Log), SlurmError> {
+    let details = &allocation.details;
+    let entered = std::env::set_current_dir(details.folder.as_os_str()).map_err(|cause| {
         let remedy = "create it, or name another with --chdir";
-        Fault::error(format!(
+        SlurmError::error(format!(
             "couldn't chdir to `{}': {}; {remedy}",
-            plan.folder.lossy(),
+            details.folder.lossy(),
             describe(&cause)
         ))
     });
-    let files = Files {
-        output: Some(plan.output_pattern(allocation.array.is_some())),
-        ..plan.files.clone()
+    let files = IoFiles {
+        output: Some(details.output_pattern(allocation.array.is_some())),
+        ..details.files.clone()
     };
-    let opened = super::open_files(&files, &plan.folder, allocation.pattern_values(), |_| {
+    let opened = super::open_files(&files, &details.folder, allocation.placeholders(), |_| {
         allocation.attempt == 1
     });
     let [input, output, error] = match opened {
         Ok(opened) => opened,
         // A file is most often missing because its folder is.
-        Err(fault) => return Err(entered.err().unwrap_or(fault)),
+        Err(error) => return Err(entered.err().unwrap_or(error)),
     };
     let error = error.expect("a script always has an output pattern");
     let mut log = Log {
         file: error.try_clone()?,
         node: allocation.nodes[0].clone(),
     };
-    entered.inspect_err(|fault| log.error(&fault.cause()))?;
+    entered.inspect_err(|error| log.error(&error.cause()))?;
     let input = input.map_or(Stdio::null(), Stdio::from);
     Ok((
         [

@@ -1,7 +1,7 @@
 //! The variables that say which GPUs a script or a task sees.
 
-use super::variable;
-use crate::job::allocation::{Variables, set};
+use super::env_var;
+use crate::job::allocation::{Variables, set_to};
 
 // The variables by which NVIDIA's runtime, and AMD's two layers, choose GPUs.
 const CUDA: &str = "CUDA_VISIBLE_DEVICES";
@@ -15,7 +15,7 @@ fn is_amd() -> bool {
 
 /// The GPUs that the supervisor has given to this wrapper.
 pub fn granted() -> Vec<String> {
-    let list = variable::<String>(if is_amd() { ROCR } else { CUDA }).unwrap_or_default();
+    let list = env_var::<String>(if is_amd() { ROCR } else { CUDA }).unwrap_or_default();
     list.split(',')
         .filter(|name| !name.is_empty())
         .map(String::from)
@@ -26,23 +26,29 @@ pub fn granted() -> Vec<String> {
 /// none.
 pub fn describe(list_name: &'static str, seen: &[String], on_node: usize) -> Variables {
     vec![
-        (list_name, set(seen.join(",")).filter(|_| !seen.is_empty())),
-        ("SLURM_GPUS_ON_NODE", set(on_node).filter(|_| on_node > 0)),
+        (
+            list_name,
+            set_to(seen.join(",")).filter(|_| !seen.is_empty()),
+        ),
+        (
+            "SLURM_GPUS_ON_NODE",
+            set_to(on_node).filter(|_| on_node > 0),
+        ),
     ]
 }
 
 /// The variables that hide all other GPUs from a task.
 pub fn show_only(seen: &[String]) -> Variables {
     if !is_amd() {
-        return vec![(CUDA, set(seen.join(",")))];
+        return vec![(CUDA, set_to(seen.join(",")))];
     }
     let indices = (0..seen.len())
         .map(|index| index.to_string())
         .collect::<Vec<_>>()
         .join(",");
     vec![
-        (ROCR, set(seen.join(","))),
-        (CUDA, set(&indices)),
-        (HIP, set(&indices)),
+        (ROCR, set_to(seen.join(","))),
+        (CUDA, set_to(&indices)),
+        (HIP, set_to(&indices)),
     ]
 }

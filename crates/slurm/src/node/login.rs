@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use rustix::fs::{MemfdFlags, memfd_create};
 
-use crate::job::export::USUAL_PATH;
+use crate::job::export::DEFAULT_PATH;
 
 /// A profile that sets up conda from NFS takes seconds. One that takes longer than this is waiting
 /// for something.
@@ -23,7 +23,7 @@ const POLL_INTERVAL: Duration = Duration::from_millis(10);
 /// The shell prints this line between whatever its profile prints and the variables.
 const MARK: &str = "WEIR_LOGIN_VARIABLES";
 /// Linux would start no program with a larger environment.
-const MOST_BYTES: u64 = 2 << 20;
+const MAX_OUTPUT_BYTES: u64 = 2 << 20;
 /// These variables describe the login shell itself, and not the user's environment.
 const OF_THE_SHELL: [&str; 4] = ["_", "OLDPWD", "PWD", "SHLVL"];
 
@@ -56,14 +56,14 @@ pub fn add_to(command: &mut Command) -> io::Result<()> {
 /// The login's folders go before the usual ones that sbatch puts in for a PATH that is not
 /// exported.
 fn merged_path(own: &OsStr, login: &OsStr) -> OsString {
-    let Some(first) = own.as_bytes().strip_suffix(USUAL_PATH.as_bytes()) else {
+    let Some(first) = own.as_bytes().strip_suffix(DEFAULT_PATH.as_bytes()) else {
         return own.into();
     };
     [
         OsStr::from_bytes(first),
         login,
         ":".as_ref(),
-        USUAL_PATH.as_ref(),
+        DEFAULT_PATH.as_ref(),
     ]
     .into_iter()
     .collect()
@@ -84,7 +84,7 @@ fn ask_login_shell() -> io::Result<Vec<u8>> {
         .args(["-c", &format!("echo {MARK}; /usr/bin/env -0")])
         .env_clear()
         .envs(identity)
-        .env("PATH", USUAL_PATH)
+        .env("PATH", DEFAULT_PATH)
         .stdin(Stdio::null())
         .stdout(output.try_clone()?)
         .stderr(Stdio::null())
@@ -101,6 +101,6 @@ fn ask_login_shell() -> io::Result<Vec<u8>> {
     }
     let mut bytes = Vec::new();
     output.rewind()?;
-    output.take(MOST_BYTES).read_to_end(&mut bytes)?;
+    output.take(MAX_OUTPUT_BYTES).read_to_end(&mut bytes)?;
     Ok(bytes)
 }

@@ -10,7 +10,7 @@ pub mod start;
 pub mod step;
 mod task_output;
 mod warning;
-pub mod watch;
+pub mod watcher;
 
 use std::ffi::OsString;
 use std::fs::File;
@@ -26,38 +26,38 @@ use weir_protocol::Error;
 use weir_protocol::agent::{BAD_TMPDIR_VARIABLE, START_FAILURE_VARIABLE};
 use weir_protocol::text::OsText;
 
-use crate::fault::Fault;
-use crate::job::allocation::{Variables, set};
-use crate::job::plan::Files;
-use crate::values::patterns::{self, Values};
+use crate::error::SlurmError;
+use crate::job::allocation::{Variables, set_to};
+use crate::job::details::IoFiles;
+use crate::values::patterns::{self, Placeholders};
 
 /// The program of a wrapper. The supervisor that starts it is `weir` too, wherever the node has
 /// that installed.
 pub const PROGRAM: &str = "/proc/self/exe";
 /// A wrapper is told what to launch in variables whose names start with this. Other users cannot
 /// read those, as they could its arguments.
-pub const ORDERS: &str = "WEIR_SLURM";
+pub const LAUNCH_VARIABLE: &str = "WEIR_SLURM";
 /// A job runs on while its manager is away, so a wrapper goes on without an answer that takes
 /// longer.
 const MANAGER_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Runs the wrapper that the first argument names, if it names one.
-pub fn run_wrapper(arguments: &[OsString]) -> Option<Result<u8, Fault>> {
+pub fn run_wrapper(arguments: &[OsString]) -> Option<Result<u8, SlurmError>> {
     let (subcommand, rest) = arguments.split_first()?;
     match subcommand.to_str()? {
-        batch::WORD => Some(batch::run(rest)),
-        step::WORD => Some(step::run(rest)),
+        batch::SUBCOMMAND => Some(batch::run(rest)),
+        step::SUBCOMMAND => Some(step::run(rest)),
         _ => None,
     }
 }
 
-fn read_launch<T: DeserializeOwned>() -> Result<T, Fault> {
-    serde_json::from_str(&variable::<String>(ORDERS).unwrap_or_default())
-        .map_err(|cause| Fault::error(format!("cannot read {ORDERS}: {cause}")))
+fn read_launch<T: DeserializeOwned>() -> Result<T, SlurmError> {
+    serde_json::from_str(&env_var::<String>(LAUNCH_VARIABLE).unwrap_or_default())
+        .map_err(|cause| SlurmError::error(format!("cannot read {LAUNCH_VARIABLE}: {cause}")))
 }
 
 /// The value of an environment variable, if it is set and can be parsed.
-pub fn variable<T: FromStr>(name: &str) -> Option<T> {
+pub fn env_var<T: FromStr>(name: &str) -> Option<T> {
     std::env::var(name).ok()?.parse().ok()
 }
 
@@ -82,13 +82,13 @@ fn task_variables(
 ) -> Variables {
     let all_ranks: Vec<_> = ranks.clone().map(|rank| rank.to_string()).collect();
     vec![
-        ("SLURMD_NODENAME", set(node)),
-        ("SLURM_NODEID", set(node_number)),
-        ("SLURM_PROCID", set(rank)),
-        ("SLURM_LOCALID", set(rank - ranks.start)),
-        ("SLURM_GTIDS", set(all_ranks.join(","))),
-        ("SLURM_TASK_PID", set(std::process::id())),
-        ("TMPDIR", std::env::var_os("TMPDIR").or(set("/tmp"))),
+        ("SLURMD_NODENAME", set_to(node)),
+        ("SLURM_NODEID", set_to(node_number)),
+        ("SLURM_PROCID", set_to(rank)),
+        ("SLURM_LOCALID", set_to(rank - ranks.start)),
+        ("SLURM_GTIDS", set_to(all_ranks.join(","))),
+        ("SLURM_TASK_PID", set_to(std::process::id())),
+        ("TMPDIR", std::env::var_os("TMPDIR").or(set_to("/tmp"))),
         ("PWD", std::env::current_dir().ok().map(Into::into)),
         (START_FAILURE_VARIABLE, None),
         (BAD_TMPDIR_VARIABLE, None),
@@ -96,7 +96,7 @@ fn task_variables(
 }
 
 /// Slurm's lines for a TMPDIR that the supervisor has had to replace.
-fn tmpdir_complaints() -> Vec<String> {
+fn tmpdir_errors() -> Vec<String> {
     let Some(bad) = std::env::var_os(BAD_TMPDIR_VARIABLE) else {
         return Vec::new();
     };
@@ -109,7 +109,10 @@ fn tmpdir_complaints() -> Vec<String> {
 /// Sets and unsets variables for the user's program, and hides those that were for the wrapper.
 pub fn apply(command: &mut Command, variables: Variables) {
     for (name, _) in std::env::vars_os() {
-        if name.as_encoded_bytes().starts_with(ORDERS.as_bytes()) {
+        if name
+            .as_encoded_bytes()
+            .starts_with(LAUNCH_VARIABLE.as_bytes())
+        {
             command.env_remove(name);
         }
     }
@@ -139,11 +142,11 @@ pub fn open_output(path: &Path, truncates: bool) -> io::Result<File> {
 
 /// Opens input, output and error, each if it has a file. Relative paths start in `folder`.
 fn open_files(
-    files: &Files,
+    files: &IoFiles,
     folder: &OsText,
-    values: Values,
+    values: Placeholders,
     truncates: impl Fn(&OsText) -> bool,
-) -> Result<[Option<File>; 3], Fault> {
+) -> Result<[Option<File>; 3], SlurmError> {
     let open = |stream: &str, pattern: Option<&OsText>| {
         let Some(pattern) = pattern else {
             return Ok(None);
@@ -157,7 +160,7 @@ fn open_files(
             ),
         };
         opened.map(Some).map_err(|cause| {
-            Fault::error(format!(
+            SlurmError::error(format!(
                 "Could not open {stream} file {}: {}; {remedy}",
                 path.display(),
                 describe(&cause)

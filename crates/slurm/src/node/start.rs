@@ -9,8 +9,8 @@ use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use weir_protocol::agent::START_FAILURE_VARIABLE;
 use weir_protocol::text::shorten;
 
-use super::variable;
-use crate::fault::Fault;
+use super::env_var;
+use crate::error::SlurmError;
 
 /// The exit code that a shell gives for a program that it cannot run, and the supervisor for its
 /// own failures to start one.
@@ -24,7 +24,7 @@ pub struct StartReport(Option<File>);
 impl StartReport {
     /// A wrapper calls this once, before it opens any file.
     pub fn take() -> Self {
-        let number = variable::<RawFd>(START_FAILURE_VARIABLE)
+        let number = env_var::<RawFd>(START_FAILURE_VARIABLE)
             .filter(|&number| number > nix::libc::STDERR_FILENO);
         // SAFETY: the supervisor opened the descriptor for this process, in which nothing else owns
         // it.
@@ -40,10 +40,10 @@ impl StartReport {
 
     /// Reports that the program cannot start. The manager then tries the task on other nodes, and
     /// gives this cause if it starts on none.
-    pub fn fail(self, fault: &Fault) {
+    pub fn fail(self, error: &SlurmError) {
         if let Some(mut pipe) = self.0 {
             // If the supervisor has gone, there is nobody to tell.
-            let _ = pipe.write_all(shorten(&fault.cause(), LONGEST_CAUSE).as_bytes());
+            let _ = pipe.write_all(shorten(&error.cause(), LONGEST_CAUSE).as_bytes());
         }
     }
 }

@@ -20,25 +20,25 @@ use weir_protocol::{Action, Within};
 use super::out_of_memory::OomKills;
 use super::start::StartReport;
 use super::task_output::Copiers;
-use super::watch::{Event, Watch, code_of, end_like};
-use super::{ask_manager, describe, gpus, variable};
+use super::watcher::{ChildWatcher, Event, exit_code_of, exit_like};
+use super::{ask_manager, describe, env_var, gpus};
 use crate::control::{change_jobs, unended_steps};
-use crate::fault::{Fault, log_error};
-use crate::job::allocation::{Allocation, Variables, set};
-use crate::job::plan::Files;
+use crate::error::{SlurmError, log_error};
+use crate::job::allocation::{Allocation, Variables, set_to};
+use crate::job::details::IoFiles;
 use crate::values::gpu_binding::GpuBinding;
-use crate::values::patterns::{self, Values};
+use crate::values::patterns::{self, Placeholders};
 use crate::values::{hosts, show_counts, show_ranges};
 
 /// The first argument of `weir` when it is this wrapper. Stored jobs have it, so it cannot change.
-pub const WORD: &str = "slurm-step";
+pub const SUBCOMMAND: &str = "slurm-step";
 /// The capacity of a pipe on Linux, so that one read takes all that is waiting.
 const INPUT_BUFFER_BYTES: usize = 64 << 10;
 
 /// What srun tells the wrapper, as JSON. That srun may be of another release than the node, so a
 /// new field needs a default, and no field may change its name.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Orders {
+pub struct StepLaunch {
     pub allocation: Allocation,
     /// The step's nodes. The list is empty if the step has one node that the manager chooses.
     pub nodes: Vec<String>,
@@ -50,7 +50,7 @@ pub struct Orders {
     /// The same as `gpu_binding`, as far as it can be said to a release that lacks that field.
     pub gpus_per_task: Option<u32>,
     pub folder: OsText,
-    pub files: Files,
+    pub files: IoFiles,
     /// The only task that gets srun's input.
     pub only_reader: Option<u32>,
     /// `--label`.
@@ -83,7 +83,7 @@ pub struct Orders {
     pub wait_seconds: Option<u32>,
 }
 
-impl Orders {
+impl StepLaunch {
     /// The ranks of the tasks on this node.
     fn ranks(&self) -> Range<u32> {
         let first = self.tasks[..self.node_number as usize].iter().sum();
@@ -94,7 +94,7 @@ impl Orders {
     pub fn cpus_of_tasks(&self) -> u32 {
         let wanted =
             self.tasks[self.node_number as usize].saturating_mul(self.cpus_per_task.unwrap_or(1));
-        wanted.min(self.allocation.plan.cpus_on_node)
+        wanted.min(self.allocation.details.cpus_on_node)
     }
 
     fn variables(&self, node: &str, step: u32) -> Variables {
@@ -105,27 +105,30 @@ impl Orders {
             hosts::compress(&self.nodes)
         };
         let mut variables = vec![
-            ("SLURM_STEP_ID", set(step)),
-            ("SLURM_STEPID", set(step)),
-            ("SLURM_STEP_NODELIST", set(nodes)),
-            ("SLURM_STEP_NUM_NODES", set(self.tasks.len())),
-            ("SLURM_STEP_NUM_TASKS", set(total)),
-            ("SLURM_STEP_TASKS_PER_NODE", set(show_counts(&self.tasks))),
-            ("SLURM_CPUS_PER_TASK", self.cpus_per_task.and_then(set)),
+            ("SLURM_STEP_ID", set_to(step)),
+            ("SLURM_STEPID", set_to(step)),
+            ("SLURM_STEP_NODELIST", set_to(nodes)),
+            ("SLURM_STEP_NUM_NODES", set_to(self.tasks.len())),
+            ("SLURM_STEP_NUM_TASKS", set_to(total)),
+            (
+                "SLURM_STEP_TASKS_PER_NODE",
+                set_to(show_counts(&self.tasks)),
+            ),
+            ("SLURM_CPUS_PER_TASK", self.cpus_per_task.and_then(set_to)),
         ];
         if !self.keeps_jobs_counts {
             variables.extend([
-                ("SLURM_NNODES", set(self.tasks.len())),
-                ("SLURM_NTASKS", set(total)),
-                ("SLURM_NPROCS", set(total)),
-                ("SLURM_TASKS_PER_NODE", set(show_counts(&self.tasks))),
+                ("SLURM_NNODES", set_to(self.tasks.len())),
+                ("SLURM_NTASKS", set_to(total)),
+                ("SLURM_NPROCS", set_to(total)),
+                ("SLURM_TASKS_PER_NODE", set_to(show_counts(&self.tasks))),
             ]);
         }
         if self.is_exact {
-            variables.push(("SLURM_CPUS_ON_NODE", set(self.cpus_of_tasks())));
+            variables.push(("SLURM_CPUS_ON_NODE", set_to(self.cpus_of_tasks())));
         }
         if let Some(name) = &self.name {
-            variables.push(("SLURM_JOB_NAME", set(name)));
+            variables.push(("SLURM_JOB_NAME", set_to(name)));
         }
         variables
     }
@@ -133,38 +136,38 @@ impl Orders {
 
 /// The step on this node.
 struct LocalStep {
-    orders: Orders,
+    launch: StepLaunch,
     node: String,
     step: u32,
 }
 
-pub fn run(arguments: &[OsString]) -> Result<u8, Fault> {
+pub fn run(arguments: &[OsString]) -> Result<u8, SlurmError> {
     let report = StartReport::take();
     let local = LocalStep {
-        orders: super::read_launch()?,
-        node: variable("WEIR_NODE").unwrap_or_default(),
-        step: variable(STEP_VARIABLE).unwrap_or(0),
+        launch: super::read_launch()?,
+        node: env_var("WEIR_NODE").unwrap_or_default(),
+        step: env_var(STEP_VARIABLE).unwrap_or(0),
     };
     // A step has no other node to try, so it does as in Slurm.
-    if let Err(cause) = std::env::set_current_dir(local.orders.folder.as_os_str()) {
-        let folder = local.orders.folder.lossy();
+    if let Err(cause) = std::env::set_current_dir(local.launch.folder.as_os_str()) {
+        let folder = local.launch.folder.lossy();
         local.log_error(&format!(
             "couldn't chdir to `{folder}': {}: going to /tmp instead",
             describe(&cause)
         ));
         let _ = std::env::set_current_dir("/tmp");
     }
-    for message in super::tmpdir_complaints() {
+    for message in super::tmpdir_errors() {
         local.log_error(&message);
     }
 
     let mut oom_kills = OomKills::watch();
-    let mut watch = Watch::new()?;
+    let mut watcher = ChildWatcher::new()?;
     let mut copiers = Copiers::default();
     let mut started_ranks = Vec::new();
     let mut children = Vec::new();
     let mut endings = Vec::new();
-    for rank in local.orders.ranks() {
+    for rank in local.launch.ranks() {
         let mut command = local.command(arguments, rank, &mut copiers)?;
         match command.spawn() {
             Ok(child) => {
@@ -189,8 +192,8 @@ pub fn run(arguments: &[OsString]) -> Result<u8, Fault> {
         std::thread::spawn(|| share_input(readers));
     }
 
-    let id = format!("{}.{}", local.orders.allocation.raw_id(), local.step);
-    let statuses = local.wait(&mut watch, &mut children, || oom_kills.message(&id));
+    let id = format!("{}.{}", local.launch.allocation.raw_id(), local.step);
+    let statuses = local.wait(&mut watcher, &mut children, || oom_kills.message(&id));
     endings.extend(started_ranks.into_iter().zip(statuses));
     copiers.finish();
     if let Some(message) = oom_kills.message(&id) {
@@ -200,8 +203,8 @@ pub fn run(arguments: &[OsString]) -> Result<u8, Fault> {
     let worst = endings
         .into_iter()
         .map(|(_, status)| status)
-        .max_by_key(|&status| code_of(status));
-    Ok(end_like(worst.unwrap_or_default()))
+        .max_by_key(|&status| exit_code_of(status));
+    Ok(exit_like(worst.unwrap_or_default()))
 }
 
 impl LocalStep {
@@ -214,36 +217,36 @@ impl LocalStep {
         arguments: &[OsString],
         rank: u32,
         copiers: &mut Copiers,
-    ) -> Result<Command, Fault> {
-        let Self { orders, node, step } = self;
-        let ranks = orders.ranks();
-        let values = Values {
+    ) -> Result<Command, SlurmError> {
+        let Self { launch, node, step } = self;
+        let ranks = launch.ranks();
+        let values = Placeholders {
             step: Some(*step),
             rank,
-            node_number: orders.node_number,
+            node_number: launch.node_number,
             node,
-            ..orders.allocation.pattern_values()
+            ..launch.allocation.placeholders()
         };
         // A task truncates a file of its own, and a node's first task one of the node's. srun has
         // truncated a file that several nodes share.
         let truncates = |pattern: &OsText| {
             let is_for_one_task = patterns::has_any(pattern, "t");
-            let is_for_one_node = orders.tasks.len() == 1 || patterns::has_any(pattern, "nN");
+            let is_for_one_node = launch.tasks.len() == 1 || patterns::has_any(pattern, "nN");
             is_for_one_task || (is_for_one_node && rank == ranks.start)
         };
         let [input, output, error] =
-            super::open_files(&orders.files, &orders.folder, values, truncates)?;
+            super::open_files(&launch.files, &launch.folder, values, truncates)?;
         let mut command = Command::new(locate(arguments.first().cloned().unwrap_or_default()));
         command.args(arguments.iter().skip(1)).stdin(match input {
             Some(file) => file.into(),
-            None if orders.only_reader.is_some_and(|reader| reader != rank) => Stdio::null(),
-            None if orders.only_reader.is_some() || ranks.len() == 1 => Stdio::inherit(),
+            None if launch.only_reader.is_some_and(|reader| reader != rank) => Stdio::null(),
+            None if launch.only_reader.is_some() || ranks.len() == 1 => Stdio::inherit(),
             None => Stdio::piped(),
         });
 
-        let last_rank = orders.tasks.iter().sum::<u32>() - 1;
+        let last_rank = launch.tasks.iter().sum::<u32>() - 1;
         let width = last_rank.to_string().len();
-        let label = orders.labels.then(|| format!("{rank:width$}: "));
+        let label = launch.labels.then(|| format!("{rank:width$}: "));
         let mut stream =
             |file: Option<File>, own: BorrowedFd, only: Option<u32>, is_terminal: bool| {
                 let to = match file {
@@ -256,20 +259,20 @@ impl LocalStep {
         command.stdout(stream(
             output,
             io::stdout().as_fd(),
-            orders.only_output,
-            orders.is_unbuffered,
+            launch.only_output,
+            launch.is_unbuffered,
         )?);
         command.stderr(stream(
             error,
             io::stderr().as_fd(),
-            orders.only_error,
+            launch.only_error,
             false,
         )?);
 
         let variables = [
-            orders.allocation.variables(),
-            super::task_variables(node, orders.node_number, ranks.clone(), rank),
-            orders.variables(node, *step),
+            launch.allocation.variables(),
+            super::task_variables(node, launch.node_number, ranks.clone(), rank),
+            launch.variables(node, *step),
             self.gpu_variables(rank - ranks.start),
         ];
         super::apply(&mut command, variables.concat());
@@ -278,17 +281,17 @@ impl LocalStep {
 
     /// The GPU variables of the task with this number on the node.
     fn gpu_variables(&self, task: u32) -> Variables {
-        let orders = &self.orders;
+        let launch = &self.launch;
         // A step that overlaps others is granted all of the job's, however few it asks for.
         let mut own = gpus::granted();
-        own.truncate(orders.gpus.map_or(usize::MAX, |count| count as usize));
-        let binding = orders
+        own.truncate(launch.gpus.map_or(usize::MAX, |count| count as usize));
+        let binding = launch
             .gpu_binding
             .clone()
-            .or(orders.gpus_per_task.map(GpuBinding::PerTask));
+            .or(launch.gpus_per_task.map(GpuBinding::PerTask));
         // Slurm does not bind a lone task.
         let binding = binding
-            .filter(|_| orders.ranks().len() > 1)
+            .filter(|_| launch.ranks().len() > 1)
             .unwrap_or(GpuBinding::All);
         let indices = binding.gpus_of_task(task, own.len() as u32);
         let mut seen: Vec<_> = indices
@@ -313,13 +316,13 @@ impl LocalStep {
     /// wrapper applies `--kill-on-bad-exit` and `--wait` when one task ends and others still run.
     fn wait(
         &self,
-        watch: &mut Watch,
+        watcher: &mut ChildWatcher,
         children: &mut [std::process::Child],
         mut oom_message: impl FnMut() -> Option<String>,
     ) -> Vec<ExitStatus> {
         let mut is_stopping = false;
-        let mut wait_seconds = self.orders.wait_seconds;
-        watch.wait(children, |event| match event {
+        let mut wait_seconds = self.launch.wait_seconds;
+        watcher.wait(children, |event| match event {
             Event::Stopping => {
                 is_stopping = true;
                 let message = oom_message()?;
@@ -327,15 +330,15 @@ impl LocalStep {
                 Some(Signal::SIGKILL)
             }
             Event::OneEnded(_) if is_stopping => None,
-            Event::OneEnded(status) if self.orders.stops_at_failure && !status.success() => {
+            Event::OneEnded(status) if self.launch.stops_at_failure && !status.success() => {
                 is_stopping = true;
                 // The supervisors send SIGTERM, and SIGKILL after the grace period.
-                let is_told = stop_everywhere(&self.orders.allocation, self.step, Action::Cancel);
+                let is_told = stop_everywhere(&self.launch.allocation, self.step, Action::Cancel);
                 (!is_told).then_some(Signal::SIGTERM)
             }
             Event::OneEnded(_) => {
                 let wait = Duration::from_secs(wait_seconds.take()?.into());
-                let allocation = self.orders.allocation.clone();
+                let allocation = self.launch.allocation.clone();
                 let step = self.step;
                 std::thread::spawn(move || {
                     std::thread::sleep(wait);
@@ -401,7 +404,7 @@ fn report_failures(node: &str, statuses: impl Iterator<Item = (u32, ExitStatus)>
 /// Common signals have the words of `strsignal`.
 fn describe_failure(status: ExitStatus) -> String {
     let Some(number) = status.signal() else {
-        return format!("Exited with exit code {}", code_of(status));
+        return format!("Exited with exit code {}", exit_code_of(status));
     };
     match Signal::try_from(number) {
         Ok(Signal::SIGHUP) => "Hangup".into(),

@@ -16,7 +16,7 @@ use crate::job::allocation::Allocation;
 use crate::report::records;
 
 /// A warning that is due at once still leaves the script time to set a trap for it.
-const EARLIEST: Duration = Duration::from_secs(5);
+const MIN_DELAY: Duration = Duration::from_secs(5);
 
 #[derive(Clone)]
 pub struct Warner {
@@ -35,14 +35,14 @@ impl Warner {
     /// Starts a thread that sends the warning ahead of the deadline. A job of salloc or srun has no
     /// `script`, and its steps are warned.
     pub fn warn_before(&self, deadline: Option<Instant>, script: Option<Pid>) {
-        let Some((warning, deadline)) = self.allocation.plan.warning.zip(deadline) else {
+        let Some((warning, deadline)) = self.allocation.details.warning.zip(deadline) else {
             return;
         };
         let warner = self.clone();
         std::thread::spawn(move || {
             let wait = deadline
                 .saturating_duration_since(Instant::now() + Duration::from_secs(warning.seconds));
-            std::thread::sleep(wait.max(EARLIEST));
+            std::thread::sleep(wait.max(MIN_DELAY));
             let for_script = warner.warn(|signal| {
                 let _ = weir_console::block_on(async {
                     let mut client = crate::connect()?;
@@ -67,12 +67,12 @@ impl Warner {
     /// Warns the steps, or returns the signal if it is for the script. Only the first call does
     /// either.
     fn warn(&self, tell_steps: impl FnOnce(u8)) -> Option<Signal> {
-        let plan = &self.allocation.plan;
-        let warning = plan.warning?;
+        let details = &self.allocation.details;
+        let warning = details.warning?;
         if self.is_sent.swap(true, Ordering::Relaxed) {
             return None;
         }
-        if warning.is_for_script && plan.is_batch {
+        if warning.is_for_script && details.is_batch {
             return Signal::try_from(i32::from(warning.signal)).ok();
         }
         tell_steps(warning.signal);
@@ -94,7 +94,7 @@ impl Warner {
 pub fn is_preempted(allocation: &Allocation) -> bool {
     // The answer lists every task of an array, which is too much for each of them to fetch for a
     // line in its log.
-    if allocation.array.is_some() && allocation.plan.warning.is_none() {
+    if allocation.array.is_some() && allocation.details.warning.is_none() {
         return false;
     }
     let answer = ask_manager(async |client| {

@@ -5,11 +5,11 @@ use std::io::{self, BufWriter, Write};
 use weir_protocol::text::printable;
 
 use super::Text;
-use crate::fault::Fault;
-use crate::getopt::Given;
+use crate::error::SlurmError;
+use crate::getopt::Options;
 
 /// Bounds the width that a user may ask for, and so the memory that a line takes.
-const WIDEST: i32 = 4096;
+const MAX_WIDTH: i32 = 4096;
 
 pub struct Column<R> {
     pub name: &'static str,
@@ -28,7 +28,7 @@ pub struct Columns<R: 'static>(Vec<(&'static Column<R>, i32)>);
 impl<R> Columns<R> {
     /// Reads words such as `State%20`. A name may be shortened, and then means the first column
     /// that starts with it.
-    pub fn choose(words: &[&str], all: &'static [Column<R>]) -> Result<Self, Fault> {
+    pub fn choose(words: &[&str], all: &'static [Column<R>]) -> Result<Self, SlurmError> {
         let key = |column: &Column<R>| column.name.to_lowercase().replace(' ', "");
         let mut chosen = Vec::new();
         for word in words {
@@ -37,11 +37,13 @@ impl<R> Columns<R> {
             let exact = all.iter().find(|column| key(column) == name);
             let found = exact.or_else(|| all.iter().find(|column| key(column).starts_with(&name)));
             let Some(column) = found else {
-                return Err(Fault::error(format!("Invalid field requested: \"{word}\"")));
+                return Err(SlurmError::error(format!(
+                    "Invalid field requested: \"{word}\""
+                )));
             };
             let width = match width.and_then(|width| width.parse::<i32>().ok()) {
                 None | Some(0) => column.width,
-                Some(width) => width.clamp(-WIDEST, WIDEST),
+                Some(width) => width.clamp(-MAX_WIDTH, MAX_WIDTH),
             };
             chosen.push((column, width));
         }
@@ -52,10 +54,10 @@ impl<R> Columns<R> {
         self.0.iter().any(|(column, _)| column.name == name)
     }
 
-    pub fn print(&self, rows: &[R], given: &Given) -> io::Result<()> {
+    pub fn print(&self, rows: &[R], options: &Options) -> io::Result<()> {
         let mut out = BufWriter::new(io::stdout().lock());
-        let parsable = given.last_of(&["parsable", "parsable2"]);
-        let separator = given.get("delimiter").unwrap_or("|");
+        let parsable = options.last_of(&["parsable", "parsable2"]);
+        let separator = options.get("delimiter").unwrap_or("|");
         let mut print_line = |cells: Vec<Text>, cut_mark: &str| {
             let cells = cells.iter().map(|cell| printable(cell));
             let Some((style, _)) = parsable else {
@@ -67,7 +69,7 @@ impl<R> Columns<R> {
             let end = if style == "parsable" { separator } else { "" };
             writeln!(out, "{}{end}", cells.collect::<Vec<_>>().join(separator))
         };
-        if !given.has("noheader") {
+        if !options.has("noheader") {
             let names = self.0.iter().map(|(column, _)| column.name.into());
             print_line(names.collect(), "")?;
             if parsable.is_none() {

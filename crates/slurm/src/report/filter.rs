@@ -5,8 +5,8 @@ use weir_protocol::JobFilter;
 
 use super::records::{Row, is_account};
 use super::{me, states, user_named};
-use crate::fault::Fault;
-use crate::getopt::Given;
+use crate::error::SlurmError;
+use crate::getopt::Options;
 use crate::values::hosts;
 
 /// An empty list admits every job.
@@ -21,28 +21,29 @@ pub struct Filter {
 }
 
 impl Filter {
-    pub async fn read(client: &mut Client, given: &Given) -> Result<Self, Fault> {
+    pub async fn read(client: &mut Client, options: &Options) -> Result<Self, SlurmError> {
         let list = |names: &[&str]| {
             names
                 .iter()
-                .flat_map(|name| given.list(name))
+                .flat_map(|name| options.list(name))
                 .collect::<Vec<_>>()
         };
         let owned = |names: &[&str]| list(names).into_iter().map(String::from).collect();
         let named = list(&["user", "users", "uid"]).into_iter().map(user_named);
         let mut users = named.collect::<Result<Vec<_>, _>>()?;
-        if given.has("me") {
+        if options.has("me") {
             users.push(me(client).await?);
         }
         Ok(Self {
             users,
-            states: states::named(&list(&["state", "states"]))
-                .map_err(|word| Fault::error(format!("Invalid job state specified: {word}")))?,
+            states: states::named(&list(&["state", "states"])).map_err(|word| {
+                SlurmError::error(format!("Invalid job state specified: {word}"))
+            })?,
             accounts: owned(&["account", "accounts"]),
             names: owned(&["name", "jobname"]),
             partitions: owned(&["partition", "partitions"]),
-            nodes: hosts::expand(given.get("nodelist").unwrap_or_default())
-                .ok_or_else(|| Fault::invalid("nodelist"))?,
+            nodes: hosts::expand(options.get("nodelist").unwrap_or_default())
+                .ok_or_else(|| SlurmError::invalid("nodelist"))?,
         })
     }
 

@@ -5,11 +5,11 @@ use std::path::PathBuf;
 use weir_protocol::text::OsText;
 use weir_protocol::units::{CPU, GPU, MEM};
 
-use super::layout::{Field, field};
+use super::format::{Field, field};
 use super::records::{Row, account};
-use super::states::Status;
+use super::states::JobState;
 use super::{Text, or_null, text, uid_of, unix_group_of};
-use crate::values::patterns::Values;
+use crate::values::patterns::Placeholders;
 use crate::values::{MIB, MILLIS_PER_UNIT, show_mebibytes, time};
 
 /// Like Slurm's, squeue cuts short a long list of an array's indices.
@@ -17,7 +17,7 @@ const LONGEST_INDICES: usize = 28;
 /// Weir's priority is signed, and Slurm's is not, so 0 is shown as the middle of Slurm's range.
 const MIDDLE_PRIORITY: i64 = 1 << 31;
 /// The letters of the fields that a job's brief is enough for.
-pub const BRIEF: &str = "aDFijKMPrRtTuU";
+pub const BRIEF_FIELDS: &str = "aDFijKMPrRtTuU";
 
 pub static FIELDS: &[Field<Row>] = &[
     field('a', "Account", "ACCOUNT", |row| {
@@ -31,7 +31,7 @@ pub static FIELDS: &[Field<Row>] = &[
         row.nodes.first().map_or("n/a", String::as_str).into()
     }),
     field('c', "MinCpus", "MIN_CPUS", |row| {
-        text(row.plan().least_cpus())
+        text(row.details().least_cpus())
     }),
     field('C', "NumCPUs", "CPUS", |row| text(row.cpus())),
     field('d', "MinTmpDisk", "MIN_TMP_DISK", |_| "0".into()),
@@ -41,7 +41,7 @@ pub static FIELDS: &[Field<Row>] = &[
     }),
     field('E', "Dependency", "DEPENDENCY", dependency),
     field('f', "Feature", "FEATURES", |row| {
-        or_null(row.plan().constraint.as_deref())
+        or_null(row.details().constraint.as_deref())
     }),
     field('F', "ArrayJobID", "ARRAY_JOB_ID", |row| {
         text(row.brief().id)
@@ -56,7 +56,7 @@ pub static FIELDS: &[Field<Row>] = &[
     field('i', "JobArrayID", "JOBID", |row| row.id(LONGEST_INDICES)),
     field('j', "Name", "NAME", |row| row.brief().name.as_str().into()),
     field('k', "Comment", "COMMENT", |row| {
-        or_null(row.plan().comment.as_deref())
+        or_null(row.details().comment.as_deref())
     }),
     field('K', "ArrayTaskID", "ARRAY_TASK_ID", |row| {
         row.indices(LONGEST_INDICES)
@@ -68,18 +68,18 @@ pub static FIELDS: &[Field<Row>] = &[
         limit(row, time::short_span, row.elapsed())
     }),
     field('m', "MinMemory", "MIN_MEMORY", |row| {
-        let size = row.plan().mem_per_cpu.or(row.plan().mem_per_node);
+        let size = row.details().mem_per_cpu.or(row.details().mem_per_node);
         show_mebibytes(size.unwrap_or(0)).into()
     }),
     field('M', "TimeUsed", "TIME", |row| {
         time::short_span(row.elapsed()).into()
     }),
     field('n', "ReqNodes", "REQ_NODES", |row| {
-        row.plan().required.as_str().into()
+        row.details().required.as_str().into()
     }),
     field('N', "NodeList", "NODELIST", |row| row.node_list().into()),
     field('o', "Command", "COMMAND", |row| {
-        or_null(row.plan().script.as_deref())
+        or_null(row.details().script.as_deref())
     }),
     field('p', "Priority", "PRIORITY", |row| {
         format!("{:.14}", priority(row) as f64 / f64::from(u32::MAX)).into()
@@ -90,7 +90,7 @@ pub static FIELDS: &[Field<Row>] = &[
     field('r', "Reason", "REASON", |row| row.reason.into()),
     field('R', "ReasonList", "NODELIST(REASON)", |row| {
         match (row.status, row.reason) {
-            (Status::Pending, _)
+            (JobState::Pending, _)
             | (_, "NonZeroExitCode" | "JobLaunchFailure" | "TimeLimit" | "OutOfMemory") => {
                 ["(", row.reason, ")"].concat().into()
             }
@@ -115,7 +115,7 @@ pub static FIELDS: &[Field<Row>] = &[
     field('w', "WCKey", "WCKEY", |_| or_null(None)),
     field('W', "Licenses", "LICENSES", |_| or_null(None)),
     field('x', "ExcNodes", "EXC_NODES", |row| {
-        row.plan().excluded.as_str().into()
+        row.details().excluded.as_str().into()
     }),
     field('y', "Nice", "NICE", |row| {
         text(-i64::from(row.job().priority))
@@ -124,7 +124,7 @@ pub static FIELDS: &[Field<Row>] = &[
     field('Z', "WorkDir", "WORK_DIR", folder),
     field(' ', "Cluster", "CLUSTER", |_| crate::CLUSTER.into()),
     field(' ', "cpus-per-task", "CPUS_PER_TASK", |row| {
-        text(row.plan().cpus_per_task.unwrap_or(1))
+        text(row.details().cpus_per_task.unwrap_or(1))
     }),
     field(' ', "exit_code", "EXIT_CODE", |row| {
         // This is a wait status, with the exit code in its second byte.
@@ -134,13 +134,13 @@ pub static FIELDS: &[Field<Row>] = &[
         gres(row).map_or("N/A".into(), Text::from)
     }),
     field(' ', "NumTasks", "TASKS", |row| {
-        text(row.plan().tasks.iter().sum::<u32>())
+        text(row.details().tasks.iter().sum::<u32>())
     }),
     field(' ', "RestartCnt", "RESTART_COUNT", |row| {
         text(row.attempt - 1)
     }),
     field(' ', "STDERR", "STDERR", |row| {
-        path(row, row.plan().files.error.as_ref())
+        path(row, row.details().files.error.as_ref())
     }),
     field(' ', "STDIN", "STDIN", input),
     field(' ', "STDOUT", "STDOUT", |row| path(row, None)),
@@ -182,7 +182,7 @@ pub fn priority(row: &Row) -> u64 {
 }
 
 pub fn dependency(row: &Row) -> Text<'_> {
-    match (&row.plan().dependency, row.reason) {
+    match (&row.details().dependency, row.reason) {
         (Some(text), "Dependency") => format!("{text}(unfulfilled)").into(),
         (Some(text), "DependencyNeverSatisfied") => format!("{text}(failed)").into(),
         _ => or_null(None),
@@ -203,7 +203,7 @@ pub fn gres(row: &Row) -> Option<String> {
 }
 
 pub fn mebibytes(row: &Row) -> u64 {
-    (row.job().resources.get(MEM) / MIB) * row.plan().tasks.len() as u64
+    (row.job().resources.get(MEM) / MIB) * row.details().tasks.len() as u64
 }
 
 /// The job's trackable resources over all of its nodes, such as `cpu=4`.
@@ -216,7 +216,7 @@ pub fn tres(row: &Row) -> Vec<String> {
     items.push(format!("node={}", row.node_count()));
     items.push(format!("billing={}", row.cpus()));
     let gpus_on_node = row.job().resources.get(GPU) / MILLIS_PER_UNIT;
-    let gpus = gpus_on_node * row.plan().tasks.len() as u64;
+    let gpus = gpus_on_node * row.details().tasks.len() as u64;
     if gpus > 0 {
         items.push(format!("gres/gpu={gpus}"));
     }
@@ -224,13 +224,13 @@ pub fn tres(row: &Row) -> Vec<String> {
 }
 
 pub fn folder(row: &Row) -> Text<'_> {
-    Some(row.plan().folder.lossy())
+    Some(row.details().folder.lossy())
         .filter(|folder| !folder.is_empty())
         .unwrap_or(or_null(None))
 }
 
 pub fn input(row: &Row) -> Text<'_> {
-    row.plan()
+    row.details()
         .files
         .input
         .as_ref()
@@ -238,7 +238,7 @@ pub fn input(row: &Row) -> Text<'_> {
 }
 
 pub fn path<'a>(row: &'a Row, pattern: Option<&OsText>) -> Text<'a> {
-    if row.plan().is_batch {
+    if row.details().is_batch {
         text(file(row, pattern).display())
     } else {
         or_null(None)
@@ -247,21 +247,21 @@ pub fn path<'a>(row: &'a Row, pattern: Option<&OsText>) -> Text<'a> {
 
 /// The file of a script's stream, which with no pattern of its own is that of the output.
 pub fn file(row: &Row, pattern: Option<&OsText>) -> PathBuf {
-    let plan = row.plan();
+    let details = row.details();
     let brief = row.brief();
     let index = row.part.index();
     let node = row.nodes.first().map_or("", String::as_str);
-    let values = Values {
+    let values = Placeholders {
         job: row.raw_id(),
         array_job: brief.id,
         index,
         node,
         user: &brief.user,
         name: &brief.name,
-        ..Values::default()
+        ..Placeholders::default()
     };
-    plan.path_of(
-        pattern.unwrap_or(&plan.output_pattern(brief.array.is_some())),
+    details.path_of(
+        pattern.unwrap_or(&details.output_pattern(brief.array.is_some())),
         values,
     )
 }

@@ -5,16 +5,16 @@ use weir_protocol::units::MEM;
 
 use super::job_fields::{self, dependency, limit, path, priority, tres};
 use super::node_fields::{self, busy_cpus, cpus, feature_list, state};
-use super::records::{Part, Row, account};
+use super::records::{ArrayPart, Row, account};
 use super::{or_null, uid_of, unix_group_of};
-use crate::job::sites::DEFAULT_PARTITION;
+use crate::job::labels::DEFAULT_PARTITION;
 use crate::values::{MIB, hosts, show_mebibytes, time};
 
 pub fn job(row: &Row) -> Vec<String> {
     let job = row.job();
-    let plan = row.plan();
+    let details = row.details();
     let array = match row.part {
-        Part::Whole => String::new(),
+        ArrayPart::Whole => String::new(),
         _ => format!(
             " ArrayJobId={} ArrayTaskId={}",
             job.id,
@@ -23,9 +23,9 @@ pub fn job(row: &Row) -> Vec<String> {
     };
     let (group, gid) = unix_group_of(&job.user);
     let at = |at| time::show(at, "Unknown");
-    let (memory_per, memory) = match plan.mem_per_cpu {
+    let (memory_per, memory) = match details.mem_per_cpu {
         Some(size) => ("CPU", size),
-        None => ("Node", plan.mem_per_node.unwrap_or(0)),
+        None => ("Node", details.mem_per_node.unwrap_or(0)),
     };
     let mut lines = vec![
         format!("JobId={}{array} JobName={}", row.raw_id(), job.name),
@@ -48,9 +48,9 @@ pub fn job(row: &Row) -> Vec<String> {
         ),
         format!(
             "Requeue={} Restarts={} BatchFlag={} Reboot=0 ExitCode={}",
-            u8::from(!plan.no_requeue),
+            u8::from(!details.no_requeue),
             row.attempt - 1,
-            u8::from(plan.is_batch),
+            u8::from(details.is_batch),
             row.exit_code()
         ),
         format!(
@@ -71,12 +71,12 @@ pub fn job(row: &Row) -> Vec<String> {
         format!(
             "Partition={} AllocNode:Sid={}:0",
             row.partition(),
-            plan.submit_host
+            details.submit_host
         ),
         format!(
             "ReqNodeList={} ExcNodeList={}",
-            or_null(Some(&plan.required)),
-            or_null(Some(&plan.excluded))
+            or_null(Some(&details.required)),
+            or_null(Some(&details.excluded))
         ),
         format!("NodeList={}", row.node_list()),
     ];
@@ -88,29 +88,29 @@ pub fn job(row: &Row) -> Vec<String> {
             "NumNodes={} NumCPUs={} NumTasks={} CPUs/Task={} ReqB:S:C:T=0:0:*:*",
             row.node_count(),
             row.cpus(),
-            plan.tasks.iter().sum::<u32>(),
-            plan.cpus_per_task.unwrap_or(1)
+            details.tasks.iter().sum::<u32>(),
+            details.cpus_per_task.unwrap_or(1)
         ),
         format!("TRES={}", tres(row).join(",")),
         format!(
             "MinCPUsNode={} MinMemory{}={} MinTmpDiskNode=0",
-            plan.least_cpus(),
+            details.least_cpus(),
             memory_per,
             show_mebibytes(memory)
         ),
         format!(
             "Features={} DelayBoot=00:00:00",
-            or_null(plan.constraint.as_deref())
+            or_null(details.constraint.as_deref())
         ),
-        format!("Command={}", or_null(plan.script.as_deref())),
+        format!("Command={}", or_null(details.script.as_deref())),
         format!("WorkDir={}", job_fields::folder(row)),
     ]);
-    if let Some(comment) = &plan.comment {
+    if let Some(comment) = &details.comment {
         lines.push(format!("Comment={comment} "));
     }
-    if plan.is_batch {
+    if details.is_batch {
         lines.extend([
-            format!("StdErr={}", path(row, plan.files.error.as_ref())),
+            format!("StdErr={}", path(row, details.files.error.as_ref())),
             format!("StdIn={}", job_fields::input(row)),
             format!("StdOut={}", path(row, None)),
         ]);

@@ -1,13 +1,13 @@
 //! What the commands that report have in common.
 
-pub mod account_fields;
 pub mod columns;
 pub mod filter;
+pub mod format;
 pub mod job_fields;
-pub mod layout;
 pub mod listings;
 pub mod node_fields;
 pub mod records;
+pub mod sacct_fields;
 pub mod states;
 
 use std::borrow::Cow;
@@ -16,12 +16,12 @@ use std::io::{self, Write};
 use nix::unistd::{Uid, User};
 use weir_protocol::text::printable;
 
-use crate::fault::Fault;
+use crate::error::SlurmError;
 
 pub type Text<'a> = Cow<'a, str>;
 
 /// Prints a line on standard output, without the control characters that a job's name may have.
-pub fn say(line: &str) -> io::Result<()> {
+pub fn print_line(line: &str) -> io::Result<()> {
     writeln!(io::stdout(), "{}", printable(line))
 }
 
@@ -56,7 +56,7 @@ pub fn unix_group_of(user: &str) -> (String, String) {
 
 /// The name of a user who is given by name or by number. A user whom the directory does not have
 /// goes by their number.
-pub fn user_named(word: &str) -> Result<String, Fault> {
+pub fn user_named(word: &str) -> Result<String, SlurmError> {
     let Ok(uid) = word.parse() else {
         return Ok(word.into());
     };
@@ -64,12 +64,12 @@ pub fn user_named(word: &str) -> Result<String, Fault> {
 }
 
 /// Returns `None` only if there is no such user. A directory that fails has not said that.
-pub fn look_up_user(uid: Uid) -> Result<Option<User>, Fault> {
+pub fn look_up_user(uid: Uid) -> Result<Option<User>, SlurmError> {
     match User::from_uid(uid) {
         Ok(user) => Ok(user),
         // A container may have no list of users at all.
         Err(nix::errno::Errno::ENOENT) => Ok(None),
-        Err(cause) => Err(Fault::error(format!(
+        Err(cause) => Err(SlurmError::error(format!(
             "cannot look up user {uid}: {}; check the directory server",
             cause.desc()
         ))),

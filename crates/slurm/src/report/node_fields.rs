@@ -5,20 +5,20 @@ use std::rc::Rc;
 use weir_protocol::units::{CPU, GPU, MEM};
 use weir_protocol::{Node, NodeState};
 
-use super::layout::{Field, field};
+use super::format::{Field, field};
 use super::{Text, text};
-use crate::job::sites::{DEFAULT_PARTITION, features};
+use crate::job::labels::{DEFAULT_PARTITION, features};
 use crate::values::{MIB, MILLIS_PER_UNIT, hosts};
 
 /// Nodes of one partition that are alike in what is shown.
-pub struct Nodes {
+pub struct NodeGroup {
     pub partition: String,
     pub nodes: Vec<Rc<Node>>,
 }
 
 /// The letters of the fields that sum over a row's nodes. Nodes that differ in any other field have
 /// rows of their own.
-pub const SUMS: &str = "ACDFN";
+pub const SUMMED_FIELDS: &str = "ACDFN";
 
 /// A node's state as sinfo shows it, in two lengths, and as scontrol does.
 pub struct StateNames {
@@ -84,7 +84,7 @@ pub fn gres<'a>(node: &Node, amounts: &weir_protocol::Resources) -> Text<'a> {
     )
 }
 
-impl Nodes {
+impl NodeGroup {
     fn first(&self) -> &Node {
         &self.nodes[0]
     }
@@ -139,7 +139,7 @@ impl Nodes {
     }
 }
 
-pub static FIELDS: &[Field<Nodes>] = &[
+pub static FIELDS: &[Field<NodeGroup>] = &[
     field('a', "Available", "AVAIL", |_| "up".into()),
     field('A', "NodeAI", "NODES(A/I)", |row| {
         row.node_tally()[..2].join("/").into()
@@ -159,8 +159,8 @@ pub static FIELDS: &[Field<Nodes>] = &[
     }),
     field('d', "Disk", "TMP_DISK", |_| "0".into()),
     field('D', "Nodes", "NODES", |row| text(row.nodes.len())),
-    field('e', "FreeMem", "FREE_MEM", Nodes::free_memory),
-    field('E', "Reason", "REASON", Nodes::reason),
+    field('e', "FreeMem", "FREE_MEM", NodeGroup::free_memory),
+    field('E', "Reason", "REASON", NodeGroup::reason),
     field('f', "Features", "AVAIL_FEATURES", |row| {
         feature_list(row.first())
     }),
@@ -188,7 +188,7 @@ pub static FIELDS: &[Field<Nodes>] = &[
     }),
     field('O', "CPUsLoad", "CPU_LOAD", |_| "N/A".into()),
     field('p', "PriorityTier", "PRIO_TIER", |_| "1".into()),
-    field('P', "Partition", "PARTITION", Nodes::marked_partition),
+    field('P', "Partition", "PARTITION", NodeGroup::marked_partition),
     field('r', "Root", "ROOT", |_| "no".into()),
     field('R', "PartitionName", "PARTITION", |row| {
         row.partition.as_str().into()

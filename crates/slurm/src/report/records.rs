@@ -9,18 +9,18 @@ use weir_protocol::{
     Array, Brief, Cursor, Error, Job, JobFilter, JobId, ReasonCode, State, Task, Usage,
 };
 
-use super::states::{ExitCode, Status};
+use super::states::{ExitCode, JobState};
 use super::{Text, text};
-use crate::job::plan::{PARTITION_TAG, Plan};
-use crate::job::sites::DEFAULT_PARTITION;
-use crate::values::ids::{self, Id};
+use crate::job::details::{JobDetails, PARTITION_TAG};
+use crate::job::labels::DEFAULT_PARTITION;
+use crate::values::ids::{self, JobStepId};
 use crate::values::{hosts, show_ranges, time};
 
 /// How many seconds squeue and scontrol know of a job that has ended: Slurm's default `MinJobAge`.
 pub const MIN_JOB_AGE: f64 = 300.0;
 /// Each estimate is a request that the scheduler works for, and those far down a queue would be
 /// worth little.
-const MOST_ESTIMATES: usize = 100;
+const MAX_ESTIMATES: usize = 100;
 
 /// The account of a group, which is the last part of its name. Slurm's accounts nest too, but have
 /// flat names.
@@ -60,7 +60,10 @@ pub async fn find(
 }
 
 /// Finds the job that an id such as `41_[7-8]` names, with the tasks that it names, if not all.
-pub async fn pick(client: &mut Client, id: &Id) -> Result<Option<(Job, Option<Array>)>, Error> {
+pub async fn find_tasks(
+    client: &mut Client,
+    id: &JobStepId,
+) -> Result<Option<(Job, Option<Array>)>, Error> {
     let Some((job, index)) = find(client, id.job, true).await? else {
         return Ok(None);
     };
@@ -87,7 +90,7 @@ pub async fn estimate_starts(client: &mut Client, rows: &mut [Row]) -> Result<()
     let waiting = rows
         .iter_mut()
         .filter(|row| matches!(row.reason, "Resources" | "Priority"));
-    for row in waiting.take(MOST_ESTIMATES) {
+    for row in waiting.take(MAX_ESTIMATES) {
         let why = client.why(row.brief().id).await?;
         row.expected_start = why.starts_by.or(why.room_by);
     }
@@ -104,29 +107,29 @@ pub fn start_failure(attempt: &Task) -> Option<&str> {
 }
 
 /// What the manager has said of a job. All of the job's rows share it.
-pub struct Entry {
+pub struct JobRecord {
     pub brief: Brief,
     /// The whole job, which is fetched only if more is to be shown than the brief has.
-    pub full: Option<Box<(Job, Plan)>>,
+    pub full: Option<Box<(Job, JobDetails)>>,
 }
 
-impl From<Job> for Entry {
+impl From<Job> for JobRecord {
     fn from(mut job: Job) -> Self {
         let whereabouts = job.whereabouts.take();
-        let plan = Plan::of(&job);
+        let details = JobDetails::of(&job);
         Self {
             brief: Brief {
                 whereabouts,
                 ..job.clone().into()
             },
-            full: Some((job, plan).into()),
+            full: Some((job, details).into()),
         }
     }
 }
 
 /// Which part of a job a row stands for.
 #[derive(Clone)]
-pub enum Part {
+pub enum ArrayPart {
     /// A job that is not an array.
     Whole,
     /// One task of an array, by its index.
@@ -135,7 +138,7 @@ pub enum Part {
     Tasks(Array),
 }
 
-impl Part {
+impl ArrayPart {
     pub fn index(&self) -> Option<u32> {
         match *self {
             Self::Task(index) => Some(index),
@@ -146,9 +149,9 @@ impl Part {
 
 #[derive(Clone)]
 pub struct Row {
-    pub entry: Rc<Entry>,
-    pub part: Part,
-    pub status: Status,
+    pub record: Rc<JobRecord>,
+    pub part: ArrayPart,
+    pub status: JobState,
     pub reason: &'static str,
     pub nodes: Vec<String>,
     pub attempt: u32,
@@ -169,8 +172,8 @@ type Runs = BTreeMap<(u32, u32), Row>;
 /// Adds a job's rows to `rows`. With no `attempts`, an array has no rows for tasks that have ended,
 /// and a job that has ended has no nodes. With `with_earlier_runs`, each run that was followed by
 /// another has a row too.
-pub fn rows(entry: Entry, attempts: &[Task], with_earlier_runs: bool, rows: &mut Vec<Row>) {
-    let whole = Row::of_whole_job(entry);
+pub fn rows(record: JobRecord, attempts: &[Task], with_earlier_runs: bool, rows: &mut Vec<Row>) {
+    let whole = Row::of_whole_job(record);
     let brief = whole.brief();
     if attempts.is_empty() && brief.whereabouts.is_none() && brief.array.is_none() {
         rows.push(whole);
@@ -187,7 +190,7 @@ pub fn rows(entry: Entry, attempts: &[Task], with_earlier_runs: bool, rows: &mut
         if is_array {
             waiting.is_some_and(|waiting| waiting.position_of(task).is_some())
         } else {
-            whole.status == Status::Pending
+            whole.status == JobState::Pending
         }
     };
 
@@ -214,15 +217,15 @@ pub fn rows(entry: Entry, attempts: &[Task], with_earlier_runs: bool, rows: &mut
         }
     } else if let Some(tasks) = waiting {
         rows.push(Row {
-            part: Part::Tasks(tasks.clone()),
-            status: Status::Pending,
-            reason: Status::Pending.reason(brief.reason.as_ref()),
+            part: ArrayPart::Tasks(tasks.clone()),
+            status: JobState::Pending,
+            reason: JobState::Pending.reason(brief.reason.as_ref()),
             ended: None,
             ..whole.without_run()
         });
     } else if let Some(tasks) = never_run {
         rows.push(Row {
-            part: Part::Tasks(tasks),
+            part: ArrayPart::Tasks(tasks),
             ..whole.without_run()
         });
     }
@@ -234,9 +237,9 @@ fn runs(whole: &Row, attempts: &[Task]) -> Runs {
     let is_array = brief.array.is_some();
     let part = |task| {
         if is_array {
-            Part::Task(task)
+            ArrayPart::Task(task)
         } else {
-            Part::Whole
+            ArrayPart::Whole
         }
     };
     let key = |task, attempt| (if is_array { task } else { 0 }, attempt);
@@ -244,7 +247,7 @@ fn runs(whole: &Row, attempts: &[Task]) -> Runs {
     let mut runs = Runs::new();
     for task in attempts.iter().filter(|task| task.state != State::Running) {
         let reason = task.reason.as_ref();
-        let status = Status::of(task.state, reason);
+        let status = JobState::of(task.state, reason);
         let new_row = || Row {
             part: part(task.task),
             status,
@@ -276,9 +279,9 @@ fn runs(whole: &Row, attempts: &[Task]) -> Runs {
         let new_row = || Row {
             part: part(placed.task),
             status: if placed.stopping {
-                Status::Completing
+                JobState::Completing
             } else {
-                Status::Running
+                JobState::Running
             },
             reason: "None",
             attempt: placed.attempt,
@@ -298,7 +301,7 @@ fn runs(whole: &Row, attempts: &[Task]) -> Runs {
 fn cancelled_before_running(whole: &Row, runs: &Runs) -> Option<Array> {
     let brief = whole.brief();
     let array = brief.array.as_ref()?;
-    if whole.status != Status::Cancelled || brief.reason.as_ref()?.cancelled_by.is_none() {
+    if whole.status != JobState::Cancelled || brief.reason.as_ref()?.cancelled_by.is_none() {
         return None;
     }
     let positions = runs.keys().filter_map(|&(task, _)| array.position_of(task));
@@ -308,45 +311,45 @@ fn cancelled_before_running(whole: &Row, runs: &Runs) -> Option<Array> {
 
 /// Keeps only the rows of the `chosen` tasks, or with `None` of all, and gives each task that waits
 /// a row of its own.
-pub fn each_task(rows: Vec<Row>, chosen: Option<&Array>) -> Vec<Row> {
+pub fn split_into_tasks(rows: Vec<Row>, chosen: Option<&Array>) -> Vec<Row> {
     let is_chosen = |index| chosen.is_none_or(|chosen| chosen.position_of(index).is_some());
     let single = |row: Row| match &row.part {
-        Part::Tasks(tasks) => tasks
+        ArrayPart::Tasks(tasks) => tasks
             .indices()
             .filter(|&index| is_chosen(index))
             .map(|index| Row {
-                part: Part::Task(index),
+                part: ArrayPart::Task(index),
                 ..row.clone()
             })
             .collect(),
-        Part::Task(index) if !is_chosen(*index) => Vec::new(),
+        ArrayPart::Task(index) if !is_chosen(*index) => Vec::new(),
         _ => vec![row],
     };
     rows.into_iter().flat_map(single).collect()
 }
 
 impl Row {
-    fn of_whole_job(entry: Entry) -> Self {
-        let brief = &entry.brief;
-        let job = entry.full.as_ref().map(|full| &full.0);
+    fn of_whole_job(record: JobRecord) -> Self {
+        let brief = &record.brief;
+        let job = record.full.as_ref().map(|full| &full.0);
         let reason = brief.reason.as_ref();
-        let status = Status::of(brief.state, reason);
+        let status = JobState::of(brief.state, reason);
         let has_started = match job {
             Some(job) => job.started_at.is_some(),
-            None => status != Status::Cancelled || brief.done > 0,
+            None => status != JobState::Cancelled || brief.done > 0,
         };
         Self {
-            part: Part::Whole,
+            part: ArrayPart::Whole,
             status,
             reason: status.reason(reason),
             nodes: Vec::new(),
             attempt: 1,
-            started: (has_started && status != Status::Pending).then_some(brief.since),
+            started: (has_started && status != JobState::Pending).then_some(brief.since),
             expected_start: None,
             ended: brief.ended_at,
             exit: ExitCode::of(job.and_then(|job| job.exit_code), reason),
             usage: job.map(|job| job.usage).unwrap_or_default(),
-            entry: Rc::new(entry),
+            record: Rc::new(record),
         }
     }
 
@@ -361,11 +364,11 @@ impl Row {
     }
 
     pub fn brief(&self) -> &Brief {
-        &self.entry.brief
+        &self.record.brief
     }
 
-    fn full(&self) -> &(Job, Plan) {
-        self.entry
+    fn full(&self) -> &(Job, JobDetails) {
+        self.record
             .full
             .as_ref()
             .expect("whole jobs are fetched for the fields that need them")
@@ -375,7 +378,7 @@ impl Row {
         &self.full().0
     }
 
-    pub fn plan(&self) -> &Plan {
+    pub fn details(&self) -> &JobDetails {
         &self.full().1
     }
 
@@ -383,17 +386,19 @@ impl Row {
     /// `longest`.
     pub fn id(&self, longest: usize) -> Text<'_> {
         match self.part {
-            Part::Whole => text(self.brief().id),
-            Part::Task(index) => format!("{}_{index}", self.brief().id).into(),
-            Part::Tasks(_) => format!("{}_[{}]", self.brief().id, self.indices(longest)).into(),
+            ArrayPart::Whole => text(self.brief().id),
+            ArrayPart::Task(index) => format!("{}_{index}", self.brief().id).into(),
+            ArrayPart::Tasks(_) => {
+                format!("{}_[{}]", self.brief().id, self.indices(longest)).into()
+            }
         }
     }
 
     pub fn indices(&self, longest: usize) -> Text<'_> {
         match &self.part {
-            Part::Whole => "N/A".into(),
-            Part::Task(index) => text(index),
-            Part::Tasks(tasks) => {
+            ArrayPart::Whole => "N/A".into(),
+            ArrayPart::Task(index) => text(index),
+            ArrayPart::Tasks(tasks) => {
                 let ranges = show_ranges(tasks.indices().map(u64::from), 0, longest);
                 match tasks.limit {
                     Some(limit) => format!("{ranges}%{limit}").into(),
@@ -405,8 +410,8 @@ impl Row {
 
     pub fn raw_id(&self) -> JobId {
         match (&self.part, &self.brief().array) {
-            (&Part::Task(index), Some(array))
-                if self.status != Status::Pending && self.job().numbered =>
+            (&ArrayPart::Task(index), Some(array))
+                if self.status != JobState::Pending && self.job().numbered =>
             {
                 ids::raw(self.brief().id, array, index)
             }
@@ -439,7 +444,7 @@ impl Row {
     }
 
     pub fn cpus(&self) -> u64 {
-        u64::from(self.plan().cpus_on_node) * self.plan().tasks.len() as u64
+        u64::from(self.details().cpus_on_node) * self.details().tasks.len() as u64
     }
 
     pub fn elapsed(&self) -> u64 {
@@ -451,7 +456,7 @@ impl Row {
     /// The job's own exit code. A job that was stopped has none, though its script has.
     pub fn exit_code(&self) -> ExitCode {
         match self.status {
-            Status::Failed | Status::OutOfMemory => self.exit,
+            JobState::Failed | JobState::OutOfMemory => self.exit,
             _ => ExitCode::default(),
         }
     }

@@ -4,7 +4,7 @@ use nix::libc::SIGTERM;
 use weir_protocol::{Reason, ReasonCode, State};
 
 use crate::node::start::CANNOT_START;
-use crate::node::watch::SIGNAL_EXIT_BASE;
+use crate::node::watcher::SIGNAL_EXIT_BASE;
 
 /// Slurm records a script that could not be started as killed by this signal.
 const LAUNCH_FAILURE_SIGNAL: i32 = 53;
@@ -13,7 +13,7 @@ const OUT_OF_MEMORY_SIGNAL: i32 = 125;
 
 /// A job's state in Slurm's terms. The states after `Completing` are those of a job that has ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Status {
+pub enum JobState {
     Pending,
     Running,
     Completing,
@@ -27,7 +27,7 @@ pub enum Status {
     Requeued,
 }
 
-/// Each state's code and name. Those of [`Status`] come first, in its order. Weir has none of the
+/// Each state's code and name. Those of [`JobState`] come first, in its order. Weir has none of the
 /// rest, but `--states` may name them.
 const NAMES: [(&str, &str); 24] = [
     ("PD", "PENDING"),
@@ -61,7 +61,7 @@ fn code(reason: Option<&Reason>) -> ReasonCode {
     reason.map_or(ReasonCode::Unknown, |reason| reason.code)
 }
 
-impl Status {
+impl JobState {
     pub fn of(state: State, reason: Option<&Reason>) -> Self {
         match (state, code(reason)) {
             (State::Waiting, _) => Self::Pending,

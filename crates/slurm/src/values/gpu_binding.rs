@@ -2,8 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::fault::{BAD_OPTION, Fault};
-use crate::getopt::Given;
+use crate::error::{BAD_OPTION, SlurmError};
+use crate::getopt::Options;
 
 /// A GPU is named by its index among the step's, as it is in a Slurm that confines jobs to their
 /// devices.
@@ -22,12 +22,13 @@ pub enum GpuBinding {
 }
 
 impl GpuBinding {
-    pub fn read(given: &Given) -> Result<Option<Self>, Fault> {
-        let Some(text) = given.get("gpu-bind") else {
+    pub fn read(options: &Options) -> Result<Option<Self>, SlurmError> {
+        let Some(text) = options.get("gpu-bind") else {
             return Ok(None);
         };
         let invalid = || {
-            Fault::error(format!("Invalid --gpu-bind argument: gpu:{text}")).with_code(BAD_OPTION)
+            SlurmError::error(format!("Invalid --gpu-bind argument: gpu:{text}"))
+                .with_code(BAD_OPTION)
         };
         Self::parse(text).map(Some).ok_or_else(invalid)
     }

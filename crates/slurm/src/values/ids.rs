@@ -8,7 +8,7 @@ use super::split_optional;
 const ID_LIMIT: JobId = 1 << 48;
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Id {
+pub struct JobStepId {
     pub job: JobId,
     /// The indices of an array's tasks, unless all are meant.
     pub tasks: Option<Array>,
@@ -16,7 +16,7 @@ pub struct Id {
     pub step: Option<String>,
 }
 
-pub fn parse(text: &str) -> Option<Id> {
+pub fn parse(text: &str) -> Option<JobStepId> {
     let (text, step) = split_optional(text, '.');
     let is_step = |step: &str| step.parse::<u32>().is_ok() || step == "batch" || step == "extern";
     if !step.is_none_or(is_step) {
@@ -30,7 +30,7 @@ pub fn parse(text: &str) -> Option<Id> {
             Some(indices.parse().ok()?)
         }
     };
-    Some(Id {
+    Some(JobStepId {
         job: job.parse().ok().filter(|job| (1..ID_LIMIT).contains(job))?,
         tasks,
         step: step.map(String::from),

@@ -84,7 +84,7 @@ pub fn signal(text: &str) -> Option<u8> {
 pub struct Gres {
     pub name: String,
     /// Slurm's type, such as `a100`.
-    pub kind: Option<String>,
+    pub type_name: Option<String>,
     pub count: u32,
 }
 
@@ -99,17 +99,17 @@ pub fn gres(text: &str) -> Option<Gres> {
         Some(digits) => digits.parse().ok()?,
         None => 1,
     };
-    let (name, kind) = match parts[..] {
+    let (name, type_name) = match parts[..] {
         [name] => (name, None),
-        [name, kind] => (name, Some(kind)),
+        [name, type_name] => (name, Some(type_name)),
         _ => return None,
     };
-    if name.is_empty() || kind == Some("") {
+    if name.is_empty() || type_name == Some("") {
         return None;
     }
     Some(Gres {
         name: name.into(),
-        kind: kind.map(String::from),
+        type_name: type_name.map(String::from),
         count,
     })
 }

@@ -12,11 +12,11 @@ use super::split_digits;
 /// Slurm's `NO_VAL`, which it shows as the index of a job that is not an array.
 pub const NO_INDEX: u32 = u32::MAX - 1;
 /// Slurm pads a number in a file name to no more digits than this.
-const MOST_DIGITS: usize = 10;
+const MAX_DIGITS: usize = 10;
 
 /// What the placeholders of a pattern stand for.
 #[derive(Clone, Copy, Default)]
-pub struct Values<'a> {
+pub struct Placeholders<'a> {
     pub job: JobId,
     pub array_job: JobId,
     pub index: Option<u32>,
@@ -38,7 +38,7 @@ pub fn has_any(pattern: &OsText, letters: &str) -> bool {
     })
 }
 
-pub fn expand(pattern: &OsText, values: Values) -> PathBuf {
+pub fn expand(pattern: &OsText, values: Placeholders) -> PathBuf {
     let mut path = Vec::new();
     if pattern.0.contains(&b'\\') {
         // A backslash turns the placeholders off.
@@ -53,12 +53,12 @@ pub fn expand(pattern: &OsText, values: Values) -> PathBuf {
     OsString::from_vec(path).into()
 }
 
-fn expand_text(pattern: &str, values: Values) -> String {
+fn expand_text(pattern: &str, values: Placeholders) -> String {
     let mut path = String::new();
     let mut rest = pattern;
     while let Some((before, after)) = rest.split_once('%') {
         let (width, placeholder) = split_digits(after);
-        let width = width.parse().unwrap_or(0).min(MOST_DIGITS);
+        let width = width.parse().unwrap_or(0).min(MAX_DIGITS);
         let padded = |number: u64| format!("{number:0width$}");
         let value = match placeholder.chars().next() {
             Some('%') => "%".into(),

@@ -5,7 +5,7 @@ use weir_protocol::{Job, Usage};
 
 use super::columns::{Column, column};
 use super::records::{Row, account};
-use super::states::{ExitCode, Status};
+use super::states::{ExitCode, JobState};
 use super::{Text, job_fields, text, uid_of, unix_group_of};
 use crate::values::{MILLIS_PER_UNIT, show_mebibytes, show_size, time};
 
@@ -33,16 +33,16 @@ impl Line {
     /// The line of the `batch` step, which is the script.
     pub fn script(row: &Row) -> Self {
         let status = match row.status {
-            Status::Timeout | Status::Requeued | Status::Preempted | Status::NodeFail => {
-                Status::Cancelled
+            JobState::Timeout | JobState::Requeued | JobState::Preempted | JobState::NodeFail => {
+                JobState::Cancelled
             }
-            Status::Failed if row.exit.signal > 0 => Status::Cancelled,
+            JobState::Failed if row.exit.signal > 0 => JobState::Cancelled,
             status => status,
         };
         let step = Step {
             id: "batch".into(),
             name: "batch".into(),
-            cpus: row.plan().cpus_on_node.into(),
+            cpus: row.details().cpus_on_node.into(),
             tasks: 1,
         };
         Self {
@@ -73,8 +73,8 @@ impl Line {
         for part in parts {
             usage.add(part.usage);
         }
-        let status = match Status::of(worst.state, worst.reason.as_ref()) {
-            Status::Failed if exit.signal > 0 => Status::Cancelled,
+        let status = match JobState::of(worst.state, worst.reason.as_ref()) {
+            JobState::Failed if exit.signal > 0 => JobState::Cancelled,
             status => status,
         };
         let started = parts
@@ -144,11 +144,11 @@ impl Line {
             .and_then(|reason| reason.cancelled_by.as_deref());
         match row.status {
             // A job that stops only to run again has not been cancelled.
-            Status::Completing if canceller.is_none() => Status::Running.name().into(),
-            Status::Cancelled | Status::Completing => {
+            JobState::Completing if canceller.is_none() => JobState::Running.name().into(),
+            JobState::Cancelled | JobState::Completing => {
                 match uid_of(canceller.unwrap_or(&brief.user)).filter(|_| self.step.is_none()) {
                     Some(uid) => format!("CANCELLED by {uid}").into(),
-                    None => Status::Cancelled.name().into(),
+                    None => JobState::Cancelled.name().into(),
                 }
             }
             status => status.name().into(),
@@ -247,10 +247,16 @@ pub static COLUMNS: &[Column<Line>] = &[
     }),
     column("Cluster", 10, |_| crate::CLUSTER.into()),
     column("Comment", 14, |line| {
-        line.of_job(|row| row.plan().comment.as_deref().unwrap_or_default().into())
+        line.of_job(|row| row.details().comment.as_deref().unwrap_or_default().into())
     }),
     column("Constraints", 19, |line| {
-        line.of_job(|row| row.plan().constraint.as_deref().unwrap_or_default().into())
+        line.of_job(|row| {
+            row.details()
+                .constraint
+                .as_deref()
+                .unwrap_or_default()
+                .into()
+        })
     }),
     column("CPUTime", 10, |line| {
         time::span(line.row.elapsed() * line.cpus()).into()
@@ -310,7 +316,7 @@ pub static COLUMNS: &[Column<Line>] = &[
     column("QOS", 10, |line| line.of_job(|_| "normal".into())),
     column("Reason", 22, |line| {
         line.of_job(|row| {
-            if row.status == Status::Pending {
+            if row.status == JobState::Pending {
                 row.reason
             } else {
                 "None"
@@ -346,7 +352,7 @@ pub static COLUMNS: &[Column<Line>] = &[
         line.of_job(|row| row.brief().user.as_str().into())
     }),
     column("WorkDir", 20, |line| {
-        line.of_job(|row| row.plan().folder.lossy())
+        line.of_job(|row| row.details().folder.lossy())
     }),
     // Weir does not measure these. Nor does Slurm unless it is set to, and it too leaves them
     // blank.

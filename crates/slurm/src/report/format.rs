@@ -5,11 +5,11 @@ use std::io::{self, BufWriter, Write};
 use weir_protocol::text::printable;
 
 use super::Text;
-use crate::fault::Fault;
+use crate::error::SlurmError;
 use crate::values::split_digits;
 
 /// Bounds the width that a user may ask for, so that padding can be cut from one array of spaces.
-const WIDEST: usize = 4096;
+const MAX_WIDTH: usize = 4096;
 /// The capacity of a pipe on Linux, so that a long listing takes few writes.
 const OUTPUT_BUFFER_BYTES: usize = 1 << 16;
 /// Slurm's width for a field of `--Format` that gives none.
@@ -45,7 +45,7 @@ pub struct Cell<R: 'static> {
     suffix: String,
 }
 
-pub struct Layout<R: 'static> {
+pub struct Format<R: 'static> {
     prefix: String,
     pub cells: Vec<Cell<R>>,
 }
@@ -53,7 +53,7 @@ pub struct Layout<R: 'static> {
 impl<R> Cell<R> {
     /// Writes a value, cut or padded to the width, and then the suffix.
     fn write(&self, value: &str, out: &mut impl Write) -> io::Result<()> {
-        static SPACES: [u8; WIDEST] = [b' '; WIDEST];
+        static SPACES: [u8; MAX_WIDTH] = [b' '; MAX_WIDTH];
         let mut value = value;
         if self.width > 0
             && value.len() > self.width
@@ -76,19 +76,19 @@ impl<R> Cell<R> {
 /// Reads a size such as `.18`. Returns the width, whether a dot aligns to the right, and the rest.
 fn size(text: &str) -> (usize, bool, &str) {
     let (digits, rest) = split_digits(text.strip_prefix('.').unwrap_or(text));
-    let width = digits.parse().unwrap_or(0).min(WIDEST);
+    let width = digits.parse().unwrap_or(0).min(MAX_WIDTH);
     (width, text.starts_with('.'), rest)
 }
 
-impl<R> Layout<R> {
+impl<R> Format<R> {
     /// Reads the value of `--format`, such as `%.8i %j`.
-    pub fn short(format: &str, fields: &'static [Field<R>]) -> Result<Self, Fault> {
+    pub fn from_letters(format: &str, fields: &'static [Field<R>]) -> Result<Self, SlurmError> {
         if format == "%all" {
             let all = fields
                 .iter()
                 .filter(|field| field.letter != ' ')
                 .map(|field| format!("%{}", field.letter));
-            return Self::short(&all.collect::<Vec<_>>().join("|"), fields);
+            return Self::from_letters(&all.collect::<Vec<_>>().join("|"), fields);
         }
         let mut parts = format.split('%');
         let prefix = parts.next().unwrap_or_default().into();
@@ -98,7 +98,7 @@ impl<R> Layout<R> {
                 .iter()
                 .find(|field| field.letter != ' ' && rest.starts_with(field.letter));
             let field = field.ok_or_else(|| {
-                Fault::unsupported(&format!(
+                SlurmError::unsupported(&format!(
                     "The format %{}",
                     rest.chars().next().unwrap_or(' ')
                 ))
@@ -115,12 +115,12 @@ impl<R> Layout<R> {
             cells: parts
                 .filter(|part| !part.is_empty())
                 .map(cell)
-                .collect::<Result<_, Fault>>()?,
+                .collect::<Result<_, SlurmError>>()?,
         })
     }
 
     /// Reads the value of `--Format`, such as `jobid,name:.20`.
-    pub fn long(format: &str, fields: &'static [Field<R>]) -> Result<Self, Fault> {
+    pub fn from_names(format: &str, fields: &'static [Field<R>]) -> Result<Self, SlurmError> {
         let cell = |part: &str| {
             let (name, rest) = part.split_once(':').unwrap_or((part, DEFAULT_WIDTH));
             let (width, aligns_right, suffix) = size(rest);
@@ -128,7 +128,8 @@ impl<R> Layout<R> {
                 .iter()
                 .find(|field| field.name.eq_ignore_ascii_case(name.trim()));
             Ok(Cell {
-                field: field.ok_or_else(|| Fault::unsupported(&format!("The field {name}")))?,
+                field: field
+                    .ok_or_else(|| SlurmError::unsupported(&format!("The field {name}")))?,
                 width,
                 aligns_right,
                 suffix: suffix.into(),
@@ -140,7 +141,7 @@ impl<R> Layout<R> {
                 .split(',')
                 .filter(|part| !part.is_empty())
                 .map(cell)
-                .collect::<Result<_, Fault>>()?,
+                .collect::<Result<_, SlurmError>>()?,
         })
     }
 
@@ -181,14 +182,14 @@ impl<R> Layout<R> {
 }
 
 /// Sorts by the letters of fields, such as `P,-t`. Numbers sort as numbers.
-pub fn sort<R>(rows: &mut [R], keys: &str, fields: &[Field<R>]) -> Result<(), Fault> {
+pub fn sort<R>(rows: &mut [R], keys: &str, fields: &[Field<R>]) -> Result<(), SlurmError> {
     // The sort is stable, so the first key wins by going last.
     for key in keys.split(',').filter(|key| !key.is_empty()).rev() {
         let letter = key.trim_start_matches(['+', '-', '#']);
         let field = fields
             .iter()
             .find(|field| letter.len() == 1 && letter.starts_with(field.letter));
-        let field = field.ok_or_else(|| Fault::unsupported(&format!("Sorting by {key}")))?;
+        let field = field.ok_or_else(|| SlurmError::unsupported(&format!("Sorting by {key}")))?;
         let order = |row: &R| {
             let value = (field.value)(row);
             let numbers: Vec<_> = value

@@ -9,7 +9,7 @@ use weir_protocol::text::printable;
 pub const BAD_OPTION: u8 = 255;
 
 #[derive(Debug)]
-pub struct Fault {
+pub struct SlurmError {
     lines: Vec<Message>,
     code: u8,
     /// Whether the user has chosen the code, by a variable such as `SLURM_EXIT_ERROR`.
@@ -39,7 +39,7 @@ fn print_to_stderr(line: &str) {
     let _ = io::stderr().write_all(line.as_bytes());
 }
 
-impl Fault {
+impl SlurmError {
     pub fn error(message: impl AsRef<str>) -> Self {
         Self::silent(1).and_error(message)
     }
@@ -98,7 +98,7 @@ impl Fault {
     /// Takes the exit code from an environment variable, which a script sets so as to tell the
     /// command's errors from its program's.
     pub fn with_code_from(self, variable: &str) -> Self {
-        match crate::node::variable(variable) {
+        match crate::node::env_var(variable) {
             Some(code @ 1..) if self.code != 0 && !self.is_code_chosen => Self {
                 code,
                 is_code_chosen: true,
@@ -129,13 +129,13 @@ impl Fault {
     }
 }
 
-impl From<weir_protocol::Error> for Fault {
+impl From<weir_protocol::Error> for SlurmError {
     fn from(error: weir_protocol::Error) -> Self {
         Self::error(error.to_string())
     }
 }
 
-impl From<Failure> for Fault {
+impl From<Failure> for SlurmError {
     fn from(failure: Failure) -> Self {
         match failure {
             Failure::Error(error) => error.into(),
@@ -145,7 +145,7 @@ impl From<Failure> for Fault {
 }
 
 /// An I/O error here is one in writing the command's own output.
-impl From<io::Error> for Fault {
+impl From<io::Error> for SlurmError {
     fn from(cause: io::Error) -> Self {
         Failure::from(cause).into()
     }

@@ -10,7 +10,7 @@ use nix::unistd::Pid;
 use signal_hook::iterator::SignalsInfo;
 use signal_hook::iterator::exfiltrator::WithRawSiginfo;
 
-use crate::fault::Fault;
+use crate::error::SlurmError;
 
 /// A shell gives this plus the signal's number as the exit code of a program that a signal killed.
 pub const SIGNAL_EXIT_BASE: i32 = 128;
@@ -24,16 +24,16 @@ pub enum Event {
 
 /// Catches the signals that would end the wrapper before its children. The children get those too,
 /// so the wrapper need not pass them on.
-pub struct Watch(SignalsInfo<WithRawSiginfo>);
+pub struct ChildWatcher(SignalsInfo<WithRawSiginfo>);
 
-impl Watch {
-    pub fn new() -> Result<Self, Fault> {
+impl ChildWatcher {
+    pub fn new() -> Result<Self, SlurmError> {
         let caught = Signal::iterator()
             .map(|signal| signal as i32)
             .filter(|number| !signal_hook::consts::FORBIDDEN.contains(number));
         SignalsInfo::new(caught)
             .map(Self)
-            .map_err(|cause| Fault::error(format!("cannot catch signals: {cause}")))
+            .map_err(|cause| SlurmError::error(format!("cannot catch signals: {cause}")))
     }
 
     /// Waits for all the children. A signal that was queued for the wrapper alone is meant for
@@ -87,18 +87,18 @@ impl Watch {
 }
 
 /// The exit code, as a shell would give it.
-pub fn code_of(status: ExitStatus) -> u8 {
+pub fn exit_code_of(status: ExitStatus) -> u8 {
     status
         .code()
         .unwrap_or(SIGNAL_EXIT_BASE + status.signal().unwrap_or(0)) as u8
 }
 
 /// Ends as a child did, so that the job's record is the child's.
-pub fn end_like(status: ExitStatus) -> u8 {
+pub fn exit_like(status: ExitStatus) -> u8 {
     if let Some(signal) = status.signal() {
         // The child's core is the one to keep.
         let _ = setrlimit(Resource::RLIMIT_CORE, 0, 0);
         let _ = signal_hook::low_level::emulate_default_handler(signal);
     }
-    code_of(status)
+    exit_code_of(status)
 }

@@ -9,7 +9,7 @@ use weir_protocol::Job;
 use weir_protocol::text::OsText;
 use weir_protocol::units::{CPU, MEM};
 
-use crate::values::patterns::{self, Values};
+use crate::values::patterns::{self, Placeholders};
 use crate::values::{MIB, MILLIS_PER_UNIT};
 
 /// The partition is a tag and not part of the memo, since every user may see a job's tags.
@@ -22,7 +22,7 @@ fn is_default<T: Default + PartialEq>(value: &T) -> bool {
 /// `--signal`: a signal that comes some seconds before the time limit, or when the job is
 /// preempted.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Warning {
+pub struct WarnSignal {
     pub signal: u8,
     pub seconds: u64,
     /// `B:`, which sends the signal to the batch script and not to the steps.
@@ -32,7 +32,7 @@ pub struct Warning {
 /// Where a script's or a step's streams go, as patterns.
 #[serde_with::apply(_ => #[serde(default, skip_serializing_if = "is_default")])]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Files {
+pub struct IoFiles {
     pub input: Option<OsText>,
     pub output: Option<OsText>,
     pub error: Option<OsText>,
@@ -41,7 +41,7 @@ pub struct Files {
 
 #[serde_with::apply(_ => #[serde(default, skip_serializing_if = "is_default")])]
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Plan {
+pub struct JobDetails {
     pub is_batch: bool,
     /// How many tasks each node has.
     pub tasks: Vec<u32>,
@@ -53,14 +53,14 @@ pub struct Plan {
     pub gpus_per_task: Option<u32>,
     pub mem_per_node: Option<u64>,
     pub mem_per_cpu: Option<u64>,
-    pub warning: Option<Warning>,
+    pub warning: Option<WarnSignal>,
     pub no_requeue: bool,
     /// The script also gets the variables that a login on its node would set.
     pub login_environment: bool,
     pub folder: OsText,
     pub submit_folder: OsText,
     pub submit_host: String,
-    pub files: Files,
+    pub files: IoFiles,
     /// This field and the rest are only shown, by squeue, sacct and scontrol.
     pub script: Option<String>,
     pub comment: Option<String>,
@@ -72,12 +72,12 @@ pub struct Plan {
     pub excluded: String,
 }
 
-impl Plan {
+impl JobDetails {
     /// Returns `None` for a job that did not come from Slurm's commands, or is another user's.
     pub fn stored_in(job: &Job) -> Option<Self> {
         serde_json::from_str(&job.memo)
             .ok()
-            .filter(|plan: &Self| !plan.tasks.is_empty())
+            .filter(|details: &Self| !details.tasks.is_empty())
     }
 
     /// The job's stored details, or else as much as the job itself tells.
@@ -109,14 +109,14 @@ impl Plan {
         self.files.output.clone().unwrap_or(usual.into())
     }
 
-    pub fn path_of(&self, pattern: &OsText, values: Values) -> PathBuf {
+    pub fn path_of(&self, pattern: &OsText, values: Placeholders) -> PathBuf {
         Path::new(self.folder.as_os_str()).join(patterns::expand(pattern, values))
     }
 }
 
 /// Says how many tasks each node gets. They are spread evenly, or with `per_node` they fill each
 /// node in turn, while leaving one task for each later node.
-pub fn spread(tasks: u32, nodes: u32, per_node: Option<u32>) -> Vec<u32> {
+pub fn distribute_tasks(tasks: u32, nodes: u32, per_node: Option<u32>) -> Vec<u32> {
     let mut counts = Vec::new();
     let mut left = tasks;
     for later_nodes in (0..nodes).rev() {

@@ -8,11 +8,11 @@ use weir_protocol::output::Kind;
 use weir_protocol::text::OsText;
 use weir_protocol::{Error, Job, Output};
 
-use crate::job::plan::Plan;
+use crate::job::details::JobDetails;
 use crate::node::PROGRAM;
 use crate::report::job_fields;
-use crate::report::records::{self, Entry, Part};
-use crate::values::patterns::{self, Values};
+use crate::report::records::{self, ArrayPart, JobRecord};
+use crate::values::patterns::{self, Placeholders};
 
 /// A file that a batch script writes to.
 pub struct LogFile {
@@ -25,7 +25,7 @@ pub struct LogFile {
 /// Replaces the wrapper's command, folder and output with those of the batch script. Returns false,
 /// and changes nothing, for a job that did not come from sbatch.
 pub fn show_as_submitted(job: &mut Job) -> bool {
-    let Some(plan) = Plan::stored_in(job).filter(|plan| plan.is_batch) else {
+    let Some(details) = JobDetails::stored_in(job).filter(|details| details.is_batch) else {
         return false;
     };
     // An older sbatch did not say what its wrapper runs, and an older manager does not keep that.
@@ -34,26 +34,26 @@ pub fn show_as_submitted(job: &mut Job) -> bool {
         .first()
         .is_some_and(|program| program.lossy() == PROGRAM)
     {
-        let script = plan.script.as_deref().unwrap_or("sbatch");
+        let script = details.script.as_deref().unwrap_or("sbatch");
         let wrapper_words = job.command.len().min(2);
         job.command.splice(..wrapper_words, [script.into()]);
-        job.folder = plan.folder.clone();
+        job.folder = details.folder.clone();
     }
-    let pattern = plan.output_pattern(job.array.is_some());
+    let pattern = details.output_pattern(job.array.is_some());
     // Each task of an array has a file of its own, and a job does not say which node it is on.
     let varying = if job.array.is_some() { "NajJ" } else { "N" };
     let names_one_file = !patterns::has_any(&pattern, varying);
     let path = if names_one_file {
-        let values = Values {
+        let values = Placeholders {
             job: job.id,
             array_job: job.id,
             user: &job.user,
             name: &job.name,
-            ..Values::default()
+            ..Placeholders::default()
         };
-        plan.path_of(&pattern, values)
+        details.path_of(&pattern, values)
     } else {
-        PathBuf::from(plan.folder.as_os_str()).join(pattern.as_os_str())
+        PathBuf::from(details.folder.as_os_str()).join(pattern.as_os_str())
     };
     job.output = Output::File(OsText::from(path.into_os_string()));
     true
@@ -67,10 +67,10 @@ pub async fn log_files(
     task: Option<u32>,
     only: Option<Kind>,
 ) -> Result<Option<Vec<LogFile>>, Error> {
-    let Some(plan) = Plan::stored_in(job).filter(|plan| plan.is_batch) else {
+    let Some(details) = JobDetails::stored_in(job).filter(|details| details.is_batch) else {
         return Ok(None);
     };
-    if plan
+    if details
         .files
         .output
         .as_ref()
@@ -81,7 +81,7 @@ pub async fn log_files(
     }
     let streams = [
         (Kind::Stdout, None),
-        (Kind::Stderr, plan.files.error.as_ref()),
+        (Kind::Stderr, details.files.error.as_ref()),
     ];
     let wanted = streams
         .into_iter()
@@ -94,9 +94,9 @@ pub async fn log_files(
     // Of a job's nodes, only the first runs the script.
     attempts.retain(|attempt| job.gang.is_none() || attempt.task == 0);
     let mut rows = Vec::new();
-    records::rows(Entry::from(located), &attempts, true, &mut rows);
+    records::rows(JobRecord::from(located), &attempts, true, &mut rows);
     rows.retain(|row| match row.part {
-        Part::Task(index) => task.is_none_or(|task| task == index),
+        ArrayPart::Task(index) => task.is_none_or(|task| task == index),
         _ => !row.nodes.is_empty(),
     });
     // An attempt that could not start on its node has no file, which matters only if no other

@@ -43,7 +43,7 @@ pub fn partitions(nodes: &[Node]) -> Vec<(&str, Vec<&Node>)> {
     let members = |name| {
         nodes
             .iter()
-            .filter(|node| !named.contains(name) || Test::Partition(name).holds(node))
+            .filter(|node| !named.contains(name) || Selector::Partition(name).matches(node))
             .collect()
     };
     let others = named
@@ -59,14 +59,14 @@ pub fn partitions(nodes: &[Node]) -> Vec<(&str, Vec<&Node>)> {
 
 /// What a job asks of a node's labels.
 #[derive(Debug)]
-pub enum Test<'a> {
+pub enum Selector<'a> {
     Partition(&'a str),
     Feature(&'a str),
     All(Vec<Self>),
     Any(Vec<Self>),
 }
 
-impl<'a> Test<'a> {
+impl<'a> Selector<'a> {
     /// Reads `--constraint`: features with `&`, `|` and parentheses.
     pub fn constraint(text: &'a str) -> Option<Self> {
         Self::nested(text, MAX_DEPTH)
@@ -111,10 +111,10 @@ impl<'a> Test<'a> {
         }
     }
 
-    pub fn holds(&self, node: &Node) -> bool {
+    pub fn matches(&self, node: &Node) -> bool {
         match self {
-            Self::All(parts) => parts.iter().all(|part| part.holds(node)),
-            Self::Any(parts) => parts.iter().any(|part| part.holds(node)),
+            Self::All(parts) => parts.iter().all(|part| part.matches(node)),
+            Self::Any(parts) => parts.iter().any(|part| part.matches(node)),
             _ => node.labels.iter().any(|label| self.is_met_by(label)),
         }
     }
