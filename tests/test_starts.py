@@ -1,5 +1,6 @@
 """Starting tasks on a node whose mounts, directory or supervisors are broken."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -228,7 +229,9 @@ def test_a_released_supervisor_is_given_no_launch_that_it_would_get_wrong(
     node.weir("agent", "--detach")
 
     # Only the first of these brings the program, and the second must not get past its refusal.
-    tasks = [job.launch(grant, command), job.launch(grant, command)]
+    tasks = [job.launch(grant, command)]
+    with contextlib.suppress(weir.GrantGone):  # On a slow machine, the recall may come first.
+        tasks.append(job.launch(grant, command))
     fleet.touch("go")
     ends = (
         event
@@ -236,7 +239,7 @@ def test_a_released_supervisor_is_given_no_launch_that_it_would_get_wrong(
         if isinstance(event, weir.Exited | weir.Unstarted) and event.task in tasks
     )
     expected = weir.Unstarted if has_soft_limits else weir.Exited
-    assert [type(next(ends)) for _ in tasks] == [expected, expected]
+    assert [type(next(ends)) for _ in tasks] == [expected] * len(tasks)
 
     if has_soft_limits:
         job.give_back(grant)

@@ -8,19 +8,14 @@ use crate::cgroups::Cgroup;
 
 /// Adds the CPUs and memory that were not declared. `base` is the parent of the tasks' cgroups.
 pub fn complete(mut resources: Resources, base: &Cgroup) -> Resources {
-    resources
-        .0
-        .entry(CPU.into())
-        .or_insert_with(|| cpus() * 1000);
-    resources
-        .0
-        .entry(MEM.into())
-        .or_insert_with(|| memory(base));
-    resources.0.retain(|_, amount| *amount > 0);
+    let amounts = &mut resources.0;
+    amounts.entry(CPU.into()).or_insert_with(|| cpus() * 1000);
+    amounts.entry(MEM.into()).or_insert_with(|| memory(base));
+    amounts.retain(|_, amount| *amount > 0);
     resources
 }
 
-/// Within this process's affinity, and the quotas of its cgroup and those above.
+/// The CPUs within this process's affinity, and within the quotas of its cgroup and those above.
 fn cpus() -> u64 {
     std::thread::available_parallelism().map_or(1, |count| count.get() as u64)
 }

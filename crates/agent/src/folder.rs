@@ -23,6 +23,9 @@ use crate::journal::draft_path;
 const READ_BYTES: u64 = 1 << 20;
 /// Supervisors write a line only when something is wrong, so this holds thousands of faults.
 const MAX_SUPERVISOR_LOG_BYTES: u64 = 1 << 20;
+/// The probe of the node's folder fills a block, so that it fails on a full disk.
+const PROBE_BYTES: usize = 4096;
+/// The standard error of all the node's supervisors.
 const SUPERVISOR_LOG: &str = "supervisors.log";
 
 #[derive(Debug)]
@@ -56,17 +59,14 @@ impl Folder {
     pub fn incarnation(&self) -> io::Result<String> {
         let folder = self.remember("id", format!("{:016x}", fastrand::u64(..)))?;
         // A copy of the folder has another inode, and a copy of the machine another id.
-        let (inode, machine) = (
-            self.slots.metadata()?.ino(),
-            fs::read("/sys/class/dmi/id/product_uuid").unwrap_or_default(),
-        );
-        Ok(format!(
-            "{folder}.{inode}.{:.8}/{}",
-            weir_client::digest(machine),
-            procfs::sys::kernel::random::boot_id().map_err(io::Error::other)?
-        ))
+        let inode = self.slots.metadata()?.ino();
+        let machine = fs::read("/sys/class/dmi/id/product_uuid").unwrap_or_default();
+        let machine = weir_client::digest(machine);
+        let boot = procfs::sys::kernel::random::boot_id().map_err(io::Error::other)?;
+        Ok(format!("{folder}.{inode}.{machine:.8}/{boot}"))
     }
 
+    /// The value in a file, which is written first if there is none.
     fn remember(&self, file: &str, first_value: String) -> io::Result<String> {
         let path = self.path.join(file);
         match fs::read_to_string(&path) {
@@ -78,17 +78,16 @@ impl Folder {
 
     /// Whether tasks' journals and output can be written.
     pub fn check(&self) -> Result<(), String> {
-        [self.logs(), self.path.join("slots")]
-            .into_iter()
-            .try_for_each(|folder| {
-                let probe = folder.join("probe");
-                let written =
-                    fs::create_dir_all(&folder).and_then(|()| fs::write(&probe, [0; 4096]));
-                let removed = fs::remove_file(probe);
-                written
-                    .and(removed)
-                    .map_err(|cause| format!("cannot write in {}: {cause}", folder.display()))
-            })
+        for folder in [self.logs(), self.path.join("slots")] {
+            let probe = folder.join("probe");
+            let written =
+                fs::create_dir_all(&folder).and_then(|()| fs::write(&probe, [0; PROBE_BYTES]));
+            let removed = fs::remove_file(probe);
+            if let Err(cause) = written.and(removed) {
+                return Err(format!("cannot write in {}: {cause}", folder.display()));
+            }
+        }
+        Ok(())
     }
 
     pub fn logs(&self) -> PathBuf {
@@ -151,23 +150,18 @@ pub fn read_log(path: &Path, offset: u64) -> io::Result<Bytes> {
         Err(cause) if cause.kind() == ErrorKind::NotFound => return Ok(Bytes::new()),
         file => file?,
     };
-    let mut bytes = Vec::with_capacity(
-        file.metadata()?
-            .len()
-            .saturating_sub(offset)
-            .min(READ_BYTES) as usize,
-    );
+    let remaining = file.metadata()?.len().saturating_sub(offset);
+    let mut bytes = Vec::with_capacity(remaining.min(READ_BYTES) as usize);
     file.seek(SeekFrom::Start(offset))?;
     file.take(READ_BYTES).read_to_end(&mut bytes)?;
     Ok(whole_frames(bytes.into()))
 }
 
 fn whole_frames(mut bytes: Bytes) -> Bytes {
-    bytes.truncate(
-        frames(&bytes)
-            .map(|(_, frame)| HEADER_BYTES + frame.len())
-            .sum(),
-    );
+    let length = frames(&bytes)
+        .map(|(_, frame)| HEADER_BYTES + frame.len())
+        .sum();
+    bytes.truncate(length);
     bytes
 }
 

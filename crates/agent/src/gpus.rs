@@ -9,20 +9,23 @@ use nvml_wrapper::error::NvmlError;
 use weir_protocol::limits::MAX_GPUS_ON_A_NODE;
 use weir_protocol::{Code, Error};
 
+/// The variable by which NVIDIA's runtime is shown some of the GPUs.
 const CUDA: &str = "CUDA_VISIBLE_DEVICES";
+/// The variable by which AMD's runtime is shown some of the GPUs.
 const ROCR: &str = "ROCR_VISIBLE_DEVICES";
+/// Where AMD's driver lists its GPUs, and the processes that use them.
 const KFD: &str = "/sys/class/kfd/kfd";
 
 #[derive(Debug)]
 pub struct Gpu {
-    /// What its runtime knows it by: a UUID if it has one, as numbers shift when a GPU fails.
+    /// What the runtime knows the GPU by: a UUID if it has one, as numbers shift when a GPU fails.
     pub name: String,
     pub is_in_use: bool,
 }
 
 #[derive(Debug)]
 enum Driver {
-    /// They are only numbers, as for a trial.
+    /// The GPUs are only declared numbers, as for a trial.
     None,
     Nvidia(Box<Nvml>),
     Amd,
@@ -31,7 +34,7 @@ enum Driver {
 #[derive(Debug)]
 pub struct Gpus {
     driver: Driver,
-    /// Those that are the node's to hand out.
+    /// The GPUs that are the node's to hand out.
     names: Vec<String>,
 }
 
@@ -55,16 +58,16 @@ impl Gpus {
             .list()
             .map_err(|cause| Error::system("list the GPUs", cause))?;
         let mut names: Vec<_> = all.into_iter().map(|gpu| gpu.name).collect();
-        if let Some(chosen) = visible(if matches!(driver, Driver::Amd) {
+        let variable = if matches!(driver, Driver::Amd) {
             ROCR
         } else {
             CUDA
-        }) {
-            let find = |word: &String| {
-                word.parse().map_or_else(
-                    |_| names.iter().find(|name| name.starts_with(word)),
-                    |at: usize| names.get(at),
-                )
+        };
+        if let Some(chosen) = visible(variable) {
+            // Each entry is an index, or the beginning of a UUID.
+            let find = |entry: &String| match entry.parse::<usize>() {
+                Ok(index) => names.get(index),
+                Err(_) => names.iter().find(|name| name.starts_with(entry)),
             };
             names = chosen.iter().map_while(find).cloned().collect();
         }
@@ -99,24 +102,18 @@ impl Gpus {
         !self.names.is_empty()
     }
 
-    /// Those that are still there.
+    /// The node's GPUs that are still there.
     pub fn survey(&self) -> Result<Vec<Gpu>, String> {
         if matches!(self.driver, Driver::None) {
-            return Ok(self
-                .names
-                .iter()
-                .map(|name| Gpu {
-                    name: name.clone(),
-                    is_in_use: false,
-                })
-                .collect());
+            let unused = |name: &String| Gpu {
+                name: name.clone(),
+                is_in_use: false,
+            };
+            return Ok(self.names.iter().map(unused).collect());
         }
-        Ok(self
-            .driver
-            .list()?
-            .into_iter()
-            .filter(|gpu| self.names.contains(&gpu.name))
-            .collect())
+        let mut gpus = self.driver.list()?;
+        gpus.retain(|gpu| self.names.contains(&gpu.name));
+        Ok(gpus)
     }
 
     /// The variables that show a task these GPUs and no others. An empty list shows none.
@@ -124,20 +121,21 @@ impl Gpus {
         if !matches!(self.driver, Driver::Amd) {
             return vec![(CUDA.into(), gpus.join(","))];
         }
-        // HIP reads the other two, as places in the list that ROCr leaves it.
-        let places = (0..gpus.len())
-            .map(|place| place.to_string())
+        // HIP reads the other two variables, as indices into the list that ROCr leaves it.
+        let indices = (0..gpus.len())
+            .map(|index| index.to_string())
             .collect::<Vec<_>>()
             .join(",");
         vec![
             (ROCR.into(), gpus.join(",")),
-            (CUDA.into(), places.clone()),
-            ("HIP_VISIBLE_DEVICES".into(), places),
+            (CUDA.into(), indices.clone()),
+            ("HIP_VISIBLE_DEVICES".into(), indices),
         ]
     }
 }
 
-/// Whoever starts the agent may have been given only some of the machine's GPUs.
+/// The GPUs that a variable lists. Whoever starts the agent may have been given only some of the
+/// machine's.
 fn visible(variable: &str) -> Option<Vec<String>> {
     let list = std::env::var(variable).ok()?;
     // A runtime reads no further than an index that cannot be, such as -1.
@@ -224,13 +222,13 @@ fn list_amd(kfd: &Path) -> Vec<Gpu> {
         .iter()
         .zip(&ids)
         .enumerate()
-        .map(|(place, ((gpu, _), id))| {
+        .map(|(index, ((gpu, _), id))| {
             // The partitions of one card may share an id.
             let id = id.filter(|_| ids.iter().filter(|&other| other == id).count() == 1);
             let is_in_use = entries("proc")
                 .any(|process| number(&process.join(format!("vram_{gpu}"))).is_some());
             Gpu {
-                name: id.map_or(place.to_string(), |id| format!("GPU-{id:016x}")),
+                name: id.map_or(index.to_string(), |id| format!("GPU-{id:016x}")),
                 is_in_use,
             }
         });

@@ -1,5 +1,6 @@
 //! The node's grants: which supervisor and which GPUs each has.
 
+mod binding;
 mod output;
 mod ports;
 mod recovery;
@@ -12,20 +13,18 @@ use std::time::Duration;
 use nix::sys::signal::Signal;
 use tokio::sync::mpsc;
 use tokio::task::{JoinSet, spawn_blocking};
+use weir_protocol::NodeGrant;
 use weir_protocol::agent::{
     CallId, Condition, FromAgent, GrantId, GrantState, Launch, Order, Program, TaskSpec, Terms,
     ToAgent, decode, encode,
 };
-use weir_protocol::supervisor::VERSION;
-use weir_protocol::units::{CPU, GPU, MEM};
-use weir_protocol::{NodeGrant, Resources};
+use weir_protocol::units::{GPU, scale};
 
 use crate::Agent;
-use crate::cgroups::Limits;
 use crate::gpus::Gpu;
 use crate::health::Health;
 use crate::journal::Replay;
-use crate::link::{Binding, Command};
+use crate::link::Command;
 use crate::process_tree::kill_orphans;
 use crate::slot::{Event, Slot, SlotId};
 
@@ -39,7 +38,7 @@ const STUCK_AFTER: Duration = Duration::from_secs(3);
 struct Grant {
     slot: SlotId,
     gpus: Vec<String>,
-    /// The grant that it is inside, if it has some of that one's GPUs to itself.
+    /// The host of a step that has some of the host's GPUs to itself.
     borrows_from: Option<GrantId>,
     /// Launches that have been neither finished nor handed back.
     open: BTreeSet<u32>,
@@ -66,12 +65,12 @@ fn is_granted(grants: &HashMap<GrantId, Grant>, gpu: &Gpu) -> bool {
 pub struct Grants<'a> {
     agent: &'a Agent,
     grants: HashMap<GrantId, Grant>,
-    /// The supervisors that live.
+    /// The supervisors that are alive.
     slots: HashMap<SlotId, Slot>,
     idle: Vec<SlotId>,
-    /// Those that have refused a task, and are not used again.
-    spoilt: BTreeSet<SlotId>,
-    /// As last surveyed, with `is_in_use` only for those that no grant has.
+    /// The supervisors that have refused a task, and are not given another grant.
+    unusable: BTreeSet<SlotId>,
+    /// The result of the last survey. `is_in_use` is set only for GPUs that no grant has.
     gpus: Result<Vec<Gpu>, String>,
     health: Health,
     /// The last program that came in pieces, and the pieces of the next.
@@ -90,7 +89,7 @@ impl<'a> Grants<'a> {
             grants: HashMap::new(),
             slots: HashMap::new(),
             idle: Vec::new(),
-            spoilt: BTreeSet::new(),
+            unusable: BTreeSet::new(),
             gpus: Ok(Vec::new()),
             health: Health::default(),
             sent_program: None,
@@ -110,7 +109,8 @@ impl<'a> Grants<'a> {
         };
         if !self.slots.contains_key(&id) && replay.state.running.is_some() {
             if replay.binding.incarnation == self.agent.incarnation {
-                let (supervisor, cgroup) = (replay.supervisor, replay.binding.cgroup.clone());
+                let supervisor = replay.supervisor;
+                let cgroup = replay.binding.cgroup.clone();
                 spawn_blocking(move || kill_orphans(supervisor, &cgroup)).await?;
             }
             replay.lose_running_task();
@@ -118,7 +118,7 @@ impl<'a> Grants<'a> {
         Ok(Some(replay))
     }
 
-    /// Also fails the tasks whose GPUs have gone.
+    /// Asks the driver for the GPUs, and fails the tasks whose GPUs have gone.
     pub async fn survey_gpus(&mut self) {
         let gpus = self.agent.gpus.clone();
         if !gpus.has_any() {
@@ -151,15 +151,15 @@ impl<'a> Grants<'a> {
         let (withheld, offered): (Vec<_>, Vec<_>) =
             self.gpus.iter().flatten().partition(|gpu| gpu.is_in_use);
         let mut resources = self.agent.resources.clone();
-        resources
-            .0
-            .extend((!offered.is_empty()).then(|| (GPU.into(), offered.len() as u64 * 1000)));
-        let fault = self
-            .gpus
-            .as_ref()
-            .err()
-            .cloned()
-            .or_else(|| self.health.fault(&self.agent.folder));
+        if !offered.is_empty() {
+            resources
+                .0
+                .insert(GPU.into(), offered.len() as u64 * scale(GPU));
+        }
+        let fault = match &self.gpus {
+            Err(cause) => Some(cause.clone()),
+            Ok(_) => self.health.fault(&self.agent.folder),
+        };
         Condition {
             resources,
             withheld_gpus: withheld.len() as u64,
@@ -169,7 +169,9 @@ impl<'a> Grants<'a> {
         }
     }
 
-    pub async fn obey(&mut self, message: ToAgent) {
+    /// Acts on a message from the manager, other than those about the connection itself.
+    pub async fn handle_message(&mut self, message: ToAgent) {
+        // Background tasks that have finished stay in the set until they are joined.
         while self.tasks.try_join_next().is_some() {}
         match message {
             ToAgent::Grant {
@@ -188,7 +190,7 @@ impl<'a> Grants<'a> {
                     tracing::error!(grant, error = %cause, "a grant cannot be taken");
                 }
             }
-            ToAgent::Order { grant, order } => self.pass_on(grant, order),
+            ToAgent::Order { grant, order } => self.forward(grant, order),
             ToAgent::Release { grant } => self.release(grant),
             ToAgent::Read { call, log, offset } => self.read(call, log, offset),
             ToAgent::List { call } => self.list(call),
@@ -209,40 +211,25 @@ impl<'a> Grants<'a> {
     }
 
     /// Notes what an event means for the grants, and adds what the manager must hear to `reports`.
-    pub async fn hear(&mut self, event: Event, reports: &mut Vec<FromAgent>) -> io::Result<()> {
+    pub async fn handle_event(
+        &mut self,
+        event: Event,
+        reports: &mut Vec<FromAgent>,
+    ) -> io::Result<()> {
         match event {
             Event::Reports(mut batch) => {
                 for report in &batch {
-                    match report {
-                        FromAgent::Exit { grant, exit } => self.close(*grant, &[exit.launch]),
-                        FromAgent::Unstarted {
-                            grant,
-                            launches,
-                            refused,
-                        } => {
-                            self.spoilt.extend(
-                                self.grants
-                                    .get(grant)
-                                    .filter(|_| *refused)
-                                    .map(|grant| grant.slot),
-                            );
-                            self.close(*grant, launches);
-                        }
-                        FromAgent::Condition(condition) => condition
-                            .fault
-                            .iter()
-                            .for_each(|cause| self.health.note_failure(cause.clone())),
-                        _ => {}
-                    }
+                    self.note_report(report);
                 }
+                // A supervisor's condition is for the agent, which reports the node's.
                 batch.retain(|report| !matches!(report, FromAgent::Condition(_)));
                 reports.extend(batch);
             }
-            Event::Woke(slot) => reports.extend(self.take_stock(slot).await?),
+            Event::Woke(slot) => reports.extend(self.reconcile(slot).await?),
             Event::Died(slot) => {
                 self.slots.remove(&slot);
                 self.idle.retain(|&idle| idle != slot);
-                let report = self.take_stock(slot).await?;
+                let report = self.reconcile(slot).await?;
                 if report.is_none() {
                     self.retire(slot);
                 }
@@ -252,8 +239,29 @@ impl<'a> Grants<'a> {
         Ok(())
     }
 
-    /// Goes by the journal of a supervisor that has died or was stuck, if it has a grant.
-    async fn take_stock(&mut self, slot: SlotId) -> io::Result<Option<FromAgent>> {
+    fn note_report(&mut self, report: &FromAgent) {
+        match report {
+            FromAgent::Exit { grant, exit } => self.close(*grant, &[exit.launch]),
+            FromAgent::Unstarted {
+                grant,
+                launches,
+                refused,
+            } => {
+                if *refused && let Some(grant) = self.grants.get(grant) {
+                    self.unusable.insert(grant.slot);
+                }
+                self.close(*grant, launches);
+            }
+            FromAgent::Condition(Condition {
+                fault: Some(cause), ..
+            }) => self.health.note_failure(cause.clone()),
+            _ => {}
+        }
+    }
+
+    /// Brings a grant into line with the journal of its supervisor, which has died or was stuck.
+    /// Returns the report for the manager, or `None` if the supervisor had no grant.
+    async fn reconcile(&mut self, slot: SlotId) -> io::Result<Option<FromAgent>> {
         let Some((&id, grant)) = self.grants.iter().find(|(_, grant)| grant.slot == slot) else {
             return Ok(None);
         };
@@ -266,162 +274,15 @@ impl<'a> Grants<'a> {
             .filter(|state| state.grant == id);
         let state = state.unwrap_or(GrantState::untouched(id));
         ended.retain(|&launch| Some(launch) != state.running);
-        self.grants
-            .entry(id)
-            .and_modify(|grant| grant.open.extend(state.running));
+        if let Some(grant) = self.grants.get_mut(&id) {
+            grant.open.extend(state.running);
+        }
         self.close(id, &ended);
         Ok(Some(FromAgent::Broken(state)))
     }
 
-    fn accept(
-        &mut self,
-        id: GrantId,
-        resources: &Resources,
-        token: String,
-        host: Option<GrantId>,
-        user: Option<String>,
-    ) -> io::Result<()> {
-        // An idle supervisor exits when the agent goes. The manager repeats a grant once it has its
-        // exits.
-        if self
-            .grants
-            .get(&id)
-            .is_some_and(|grant| !self.slots.contains_key(&grant.slot))
-        {
-            self.release(id);
-        }
-        let wanted = (resources.get(GPU) / 1000) as usize;
-        let (parent, reserves_memory, gpus) = match host {
-            Some(host) => self
-                .part_of(host, wanted)
-                .map(|(host, gpus)| (host.cgroup, host.reserves_memory, gpus))?,
-            None => {
-                let free = self
-                    .gpus
-                    .iter()
-                    .flatten()
-                    .filter(|gpu| !gpu.is_in_use && !is_granted(&self.grants, gpu));
-                (
-                    self.agent.cgroups.of_user(user.as_deref()),
-                    resources.get(MEM) > 0,
-                    free.take(wanted).map(|gpu| gpu.name.clone()).collect(),
-                )
-            }
-        };
-        if self.grants.contains_key(&id) {
-            return Ok(());
-        } else if gpus.len() < wanted {
-            return Err(io::Error::other("its GPUs are still in use"));
-        } else if let Some(fault) = self.health.fault(&self.agent.folder) {
-            return Err(io::Error::other(fault));
-        }
-        let slot = self.idle.pop().map_or_else(|| self.start_slot(), Ok);
-        let slot = slot.inspect_err(|cause| {
-            self.health
-                .note_failure(format!("cannot start a supervisor: {cause}"))
-        })?;
-        self.slots[&slot].wake();
-        self.slots[&slot].send(Command::Bind(Box::new(Binding {
-            version: VERSION,
-            grant: id,
-            host,
-            has_own_gpus: wanted > 0,
-            gpus: gpus.clone(),
-            token,
-            gpu_variables: self.agent.gpus.variables(&gpus),
-            cgroup: parent.child(slot),
-            limits: Limits {
-                cpu: if host.is_some() {
-                    0
-                } else {
-                    resources.get(CPU)
-                },
-                memory: resources.get(MEM),
-                processes: self.terms.max_processes,
-            },
-            reserves_memory,
-            max_output: self.terms.max_output,
-            max_output_per_user: self.terms.max_output_per_user,
-            min_free_disk: self.terms.min_free_disk,
-            journal: self.agent.folder.journal(slot).into_os_string().into(),
-            only_user: self.agent.only_user.clone(),
-            lease: self.agent.folder.lease().into_os_string().into(),
-            node: self.agent.name.clone(),
-            incarnation: self.agent.incarnation.clone(),
-            logs: self.agent.folder.logs().into_os_string().into(),
-            open_files: self.agent.open_files,
-        })));
-        self.grants.insert(
-            id,
-            Grant {
-                slot,
-                gpus,
-                borrows_from: host.filter(|_| wanted > 0),
-                open: BTreeSet::new(),
-                released: false,
-                refuses_launches: false,
-            },
-        );
-        Ok(())
-    }
-
-    /// A grant's cgroup is there once its journal has a start. It is late only if the grant is a
-    /// moment old.
-    async fn await_start(&self, id: GrantId) {
-        let Some(journal) = self
-            .grants
-            .get(&id)
-            .map(|grant| self.agent.folder.journal(grant.slot))
-        else {
-            return;
-        };
-        let has_started = |replay: Replay| replay.state.grant == id && replay.started > 0;
-        let deadline = tokio::time::Instant::now() + STUCK_AFTER;
-        while tokio::time::Instant::now() < deadline
-            && !Replay::read(&journal)
-                .ok()
-                .flatten()
-                .is_some_and(has_started)
-        {
-            tokio::time::sleep(Duration::from_millis(1)).await;
-        }
-    }
-
-    /// What a grant was bound to, and some of its GPUs that no other inside it has, or if none are
-    /// wanted, all.
-    fn part_of(&self, id: GrantId, wanted: usize) -> io::Result<(Binding, Vec<String>)> {
-        let host = self
-            .grants
-            .get(&id)
-            .filter(|host| !host.open.is_empty())
-            .ok_or_else(|| io::Error::other("its host has ended"))?;
-        let is_lent = |gpu: &&String| {
-            wanted > 0
-                && self
-                    .grants
-                    .values()
-                    .any(|other| other.borrows_from == Some(id) && other.gpus.contains(gpu))
-        };
-        let gpus = host
-            .gpus
-            .iter()
-            .filter(|gpu| !is_lent(gpu))
-            .take(if wanted > 0 { wanted } else { usize::MAX });
-        let bound = Replay::read(&self.agent.folder.journal(host.slot))?
-            .ok_or_else(|| io::Error::other("its host is stuck"))?;
-        Ok((*bound.binding, gpus.cloned().collect()))
-    }
-
-    fn start_slot(&mut self) -> io::Result<SlotId> {
-        let id = fastrand::u64(..);
-        let slot = Slot::start(&self.agent.folder, id, self.events.clone(), &mut self.tasks);
-        self.slots
-            .insert(id, slot.inspect_err(|_| self.agent.folder.remove_slot(id))?);
-        Ok(id)
-    }
-
     /// Gives an order to the grant's supervisor, or else refuses it.
-    fn pass_on(&mut self, id: GrantId, order: Order) {
+    fn forward(&mut self, id: GrantId, order: Order) {
         let grant = self.grants.get_mut(&id).filter(|grant| !grant.released);
         let Some(grant) = grant else {
             return self.refuse(id, order);
@@ -470,7 +331,7 @@ impl<'a> Grants<'a> {
             first_open,
         };
         match self.sent_program {
-            Some(_) => self.pass_on(id, order),
+            Some(_) => self.forward(id, order),
             None => self.refuse(id, order),
         }
     }
@@ -486,15 +347,15 @@ impl<'a> Grants<'a> {
         }
     }
 
-    /// Says whether any grant is left.
-    pub fn release_all(&mut self) -> bool {
-        self.grants
-            .keys()
-            .copied()
-            .collect::<Vec<_>>()
-            .into_iter()
-            .for_each(|id| self.release(id));
-        !self.grants.is_empty()
+    pub fn is_empty(&self) -> bool {
+        self.grants.is_empty()
+    }
+
+    pub fn release_all(&mut self) {
+        let ids: Vec<_> = self.grants.keys().copied().collect();
+        for id in ids {
+            self.release(id);
+        }
     }
 
     fn list(&mut self, call: CallId) {
@@ -516,33 +377,35 @@ impl<'a> Grants<'a> {
 
     fn report_later(&mut self, report: impl Future<Output = FromAgent> + Send + 'static) {
         let events = self.events.clone();
-        self.tasks
-            .spawn(async move { drop(events.send(Event::Reports(vec![report.await])).await) });
+        self.tasks.spawn(async move {
+            let report = report.await;
+            // If the connection has ended, the manager no longer waits for the report.
+            let _ = events.send(Event::Reports(vec![report])).await;
+        });
     }
 
     /// Whatever still runs in a released grant is killed, and its GPUs stay taken until it has
     /// gone.
     fn release(&mut self, id: GrantId) {
-        if self
+        let has_tasks = self
             .grants
             .get(&id)
-            .is_some_and(|grant| !grant.open.is_empty())
-        {
-            self.pass_on(
-                id,
-                Order::Stop {
-                    signal: Signal::SIGKILL as i32,
-                    grace: Some(0),
-                    only: None,
-                },
-            );
+            .is_some_and(|grant| !grant.open.is_empty());
+        if has_tasks {
+            let kill = Order::Stop {
+                signal: Signal::SIGKILL as i32,
+                grace: Some(0),
+                only: None,
+            };
+            self.forward(id, kill);
         }
-        self.grants
-            .entry(id)
-            .and_modify(|grant| grant.released = true);
+        if let Some(grant) = self.grants.get_mut(&id) {
+            grant.released = true;
+        }
         self.close(id, &[]);
     }
 
+    /// Notes that these launches are over, and forgets a released grant once it has no others.
     fn close(&mut self, id: GrantId, launches: &[u32]) {
         let Some(grant) = self.grants.get_mut(&id) else {
             return;
@@ -559,26 +422,26 @@ impl<'a> Grants<'a> {
 
     /// Keeps a supervisor that has no grant for the next one, or lets it go.
     fn retire(&mut self, id: SlotId) {
-        let is_kept = !self.spoilt.remove(&id) && self.idle.len() < MAX_IDLE_SLOTS;
-        if let Some(slot) = self
-            .slots
-            .get(&id)
-            .filter(|slot| is_kept && slot.is_reusable())
+        let is_unusable = self.unusable.remove(&id);
+        if let Some(slot) = self.slots.get(&id)
+            && slot.is_reusable()
+            && !is_unusable
+            && self.idle.len() < MAX_IDLE_SLOTS
         {
             slot.send(Command::Release);
             self.idle.push(id);
-        } else {
-            // One that lives removes its own cgroup as it exits.
-            if self.slots.remove(&id).is_none() {
-                let bound = Replay::read(&self.agent.folder.journal(id)).ok().flatten();
-                let _ = bound
-                    .map_or_else(
-                        || self.agent.cgroups.base().child(id),
-                        |replay| replay.binding.cgroup,
-                    )
-                    .remove();
-            }
-            self.agent.folder.remove_slot(id);
+            return;
         }
+        // A supervisor that is alive removes its own cgroup as it exits.
+        let was_alive = self.slots.remove(&id).is_some();
+        if !was_alive {
+            let cgroup = match Replay::read(&self.agent.folder.journal(id)) {
+                Ok(Some(replay)) => replay.binding.cgroup,
+                _ => self.agent.cgroups.base().child(id),
+            };
+            // A cgroup that cannot be removed now is left to the sweep.
+            let _ = cgroup.remove();
+        }
+        self.agent.folder.remove_slot(id);
     }
 }

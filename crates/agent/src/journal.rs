@@ -30,7 +30,7 @@ pub struct Journal {
     file: File,
     /// After a write that failed, perhaps half done, nothing more could be read back.
     torn: bool,
-    /// How much has been added since it was last emptied or rewritten.
+    /// How much has been added since the journal was last emptied or rewritten.
     growth: usize,
     /// Entries that wait to share a write with the next.
     deferred: Vec<u8>,
@@ -152,7 +152,8 @@ impl Replay {
         for entry in entries {
             match entry {
                 Entry::Started(launch, at) => {
-                    (replay.state.running, replay.started) = (Some(launch), at)
+                    replay.state.running = Some(launch);
+                    replay.started = at;
                 }
                 Entry::Ended(exit) => {
                     replay.state.running = None;

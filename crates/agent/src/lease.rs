@@ -23,7 +23,8 @@ impl Lease {
             .map(Self)
     }
 
-    /// Both are uptimes. It writes in place, so that a full disk does not end the lease.
+    /// Both times are uptimes. The file is written in place, so that a full disk does not end the
+    /// lease.
     pub fn renew(&self, ends: Micros, kill_by: Micros) -> io::Result<()> {
         self.0.write_all_at(
             [ends.to_le_bytes(), kill_by.to_le_bytes()].as_flattened(),
@@ -31,10 +32,10 @@ impl Lease {
         )
     }
 
-    /// How long until it ends, and until the tasks that it covers must be dead.
+    /// How long until the lease ends, and until the tasks that it covers must be dead.
     pub fn left(&self) -> (Micros, Micros) {
         let mut bytes = [[0; 8]; 2];
-        // One that cannot be read has ended.
+        // A lease that cannot be read has ended.
         let _ = self.0.read_exact_at(bytes.as_flattened_mut(), 0);
         bytes
             .map(|at| Micros::from_le_bytes(at).saturating_sub(uptime()))

@@ -1,7 +1,7 @@
 //! The agent holds a node's grants and runs tasks in them.
 //!
-//! It keeps no state of its own. Each grant has a supervisor, a small process that starts the
-//! tasks, outlives the agent and keeps a journal. On every connection the agent reads those
+//! The agent keeps no state of its own. Each grant has a supervisor, a small process that starts
+//! the tasks, outlives the agent and keeps a journal. On every connection the agent reads those
 //! journals and tells the manager.
 
 mod cgroups;
@@ -46,6 +46,11 @@ pub use crate::shutdown::stop_tasks_at_shutdown;
 
 /// Abandoned cgroups cost only a little of the kernel's memory, so there is no hurry.
 const SWEEP_EVERY: Duration = Duration::from_secs(600);
+/// The pause is random, so that the nodes of a large cluster do not all come back at once.
+const DIAL_PAUSE_MILLISECONDS: std::ops::Range<u64> = 200..1000;
+/// With failover, dialling has its own jitter and every moment counts, so the pause is cut by this
+/// factor.
+const FAILOVER_SPEED_UP: u32 = 5;
 
 /// What stays the same from one connection to the next.
 #[derive(Debug)]
@@ -53,16 +58,17 @@ pub struct Agent {
     folder: Folder,
     name: String,
     incarnation: String,
-    /// Without the GPUs, which come and go.
+    /// What the node offers besides its GPUs, which come and go.
     resources: Resources,
     gpus: Arc<Gpus>,
     cgroups: Cgroups,
     _memory_guard: MemoryGuard,
     lease: Lease,
-    /// Our own user, unless that is root.
+    /// The only user whose tasks can run here: the agent's own, unless that is root.
     only_user: Option<String>,
     labels: Labels,
-    /// The limit that tasks get. The agent raises its own, as it has a socket for each grant.
+    /// The limit on open files that tasks get. The agent raises its own, as it has a socket for
+    /// each grant.
     open_files: u64,
 }
 
@@ -70,8 +76,9 @@ impl Agent {
     /// The node offers what it detects, except where `declared` says otherwise.
     pub fn new(folder: &Path, mut declared: Resources, labels: Labels) -> Result<Self, Error> {
         process_tree::check_kernel()?;
-        let count = declared.whole_gpus()?;
-        let gpus = Gpus::detect(declared.0.remove(GPU).map(|_| count))?.into();
+        let gpu_count = declared.whole_gpus()?;
+        let declares_gpus = declared.0.remove(GPU).is_some();
+        let gpus = Arc::new(Gpus::detect(declares_gpus.then_some(gpu_count))?);
         oom_score::protect_daemon();
         let cgroups = Cgroups::prepare(folder, supervisor::can_spawn_into_cgroups);
         cgroups::sweep::remove_abandoned(cgroups.base());
@@ -84,8 +91,10 @@ impl Agent {
         let prepare = || {
             let memory_guard = MemoryGuard::start(folder, cgroups.base(), &resources)?;
             let folder = Folder::open(folder)?;
-            let (open_files, lease) = (raise_open_files()?, Lease::open(&folder.lease())?);
-            let (name, incarnation) = (folder.node_name()?, folder.incarnation()?);
+            let open_files = raise_open_files()?;
+            let lease = Lease::open(&folder.lease())?;
+            let name = folder.node_name()?;
+            let incarnation = folder.incarnation()?;
             Ok(Self {
                 folder,
                 name,
@@ -109,8 +118,8 @@ impl Agent {
             .map_err(|cause| Error::system("stop the tasks", cause))
     }
 
-    /// Serves the manager, dialling again whenever the connection breaks. Returns only if it is
-    /// refused.
+    /// Serves the manager, dialling again whenever the connection breaks. Returns only if the
+    /// manager refuses the node.
     pub async fn run(
         &self,
         manager: &Connector,
@@ -131,53 +140,74 @@ impl Agent {
     }
 
     async fn serve(&self, manager: &Connector, on_welcome: impl Fn()) -> Result<Infallible, Error> {
-        let (mut last_cause, mut broken) = (None, None);
+        let mut outage = Outage::default();
         loop {
-            let dial = async {
-                loop {
-                    if let Some(cause) = broken.take() {
-                        // An outage is told once, and not at every try.
-                        if last_cause.as_ref() != Some(&cause) {
-                            tracing::warn!(error = %last_cause.insert(cause), "lost the manager");
-                        }
-                        // With failover, dialling has its own jitter, and every moment counts.
-                        let is_urgent =
-                            matches!(manager, Connector::Remote(route) if route.remote().failover);
-                        tokio::time::sleep(pause_before_dialling() / if is_urgent { 5 } else { 1 })
-                            .await;
-                    }
-                    match session::dial(manager).await {
-                        Err(session::End::Broken(cause)) => broken = Some(cause),
-                        dialled => break dialled,
-                    }
-                }
-            };
             let dialled = tokio::select! {
-                dialled = dial => dialled,
+                dialled = outage.dial_until_answered(manager) => dialled,
                 never = session::watch_supervisors(self) => match never {},
             };
-            let Err(end) = async { session::run(self, dialled?, &on_welcome).await }.await;
+            let Err(end) = match dialled {
+                Ok(dialled) => session::run(self, dialled, &on_welcome).await,
+                Err(end) => Err(end),
+            };
             match end {
-                session::End::Refused(error) if error.code == Code::NodeRemoved => {
-                    return self.kill_tasks().await.and(Err(error));
+                session::End::Refused(error) => {
+                    if error.code == Code::NodeRemoved {
+                        self.kill_tasks().await?;
+                    }
+                    return Err(error);
                 }
-                session::End::Refused(error) => return Err(error),
-                session::End::Broken(cause) => broken = Some(cause),
+                session::End::Broken(cause) => outage.cause = Some(cause),
             }
         }
     }
 }
 
-/// Jitter keeps a large cluster from coming back all at once.
+/// Why the agent has no connection to the manager.
+#[derive(Default)]
+struct Outage {
+    /// Why the last connection, or the last try at one, failed.
+    cause: Option<String>,
+    /// A cause is logged once, and not at every try.
+    last_logged: Option<String>,
+}
+
+impl Outage {
+    /// Dials until a manager takes the connection or refuses it.
+    async fn dial_until_answered(
+        &mut self,
+        manager: &Connector,
+    ) -> Result<session::Dialled, session::End> {
+        loop {
+            if let Some(cause) = self.cause.take() {
+                if self.last_logged.as_ref() != Some(&cause) {
+                    tracing::warn!(error = %cause, "lost the manager");
+                    self.last_logged = Some(cause);
+                }
+                let mut pause = pause_before_dialling();
+                if matches!(manager, Connector::Remote(route) if route.remote().failover) {
+                    pause /= FAILOVER_SPEED_UP;
+                }
+                tokio::time::sleep(pause).await;
+            }
+            match session::dial(manager).await {
+                Err(session::End::Broken(cause)) => self.cause = Some(cause),
+                dialled => return dialled,
+            }
+        }
+    }
+}
+
+/// How long a node waits before it dials the manager again.
 pub fn pause_before_dialling() -> Duration {
-    Duration::from_millis(fastrand::u64(200..1000))
+    Duration::from_millis(fastrand::u64(DIAL_PAUSE_MILLISECONDS))
 }
 
 /// Lets this process open as many files as it may, and returns the limit that it had.
 pub fn raise_open_files() -> std::io::Result<u64> {
-    let (usual, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
-    setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
-    Ok(usual)
+    let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, hard, hard)?;
+    Ok(soft)
 }
 
 /// Records the name under which the node with this folder has joined a cluster.
@@ -186,17 +216,18 @@ pub fn set_name(folder: &Path, name: &str) -> Result<(), Error> {
 }
 
 /// Closes the files that this process inherited, so that it and its children do not hold its
-/// starter's pipes and locks open. It must be called before anything opens a file.
+/// starter's pipes and locks open. Call this before anything opens a file.
 pub fn close_inherited_files() -> std::io::Result<()> {
     let entries = std::fs::read_dir("/proc/self/fd")?;
     let files: Vec<i32> = entries
         .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
         .collect();
-    // One of them was the listing's own, and is closed already.
-    files
-        .into_iter()
-        .filter(|&file| file > 2)
-        .for_each(|file| _ = nix::unistd::close(file));
+    for file in files {
+        if file > nix::libc::STDERR_FILENO {
+            // One of the files was the listing's own, and is closed already.
+            let _ = nix::unistd::close(file);
+        }
+    }
     Ok(())
 }
 
@@ -216,12 +247,11 @@ pub async fn is_accepted(credentials: Remote) -> Result<bool, Error> {
 
 /// Whether the node with this folder has no supervisor alive.
 pub fn is_at_rest(folder: &Path) -> bool {
-    let is_alive = |folder: &Folder, slot| {
-        std::os::unix::net::UnixStream::connect(folder.socket(slot)).is_ok()
+    let Ok(folder) = Folder::open(folder) else {
+        return false;
     };
-    Folder::open(folder).is_ok_and(|folder| {
-        folder
-            .slots()
-            .is_ok_and(|slots| !slots.into_iter().any(|slot| is_alive(&folder, slot)))
-    })
+    let is_alive = |slot| std::os::unix::net::UnixStream::connect(folder.socket(slot)).is_ok();
+    folder
+        .slots()
+        .is_ok_and(|slots| !slots.into_iter().any(is_alive))
 }

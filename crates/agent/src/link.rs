@@ -1,6 +1,9 @@
-//! What the agent tells a supervisor. The supervisor answers in the manager's protocol, with
-//! batches of `FromAgent`; its first batch on a connection is empty, and says that its journal is
-//! up to date. Between batches it may send `Unkept` output.
+//! The messages between an agent and a supervisor. [`weir_protocol::supervisor`] has their
+//! versions.
+//!
+//! The agent sends batches of [`Command`]. The supervisor answers in the manager's protocol, with
+//! batches of `FromAgent`. Its first batch on a connection is empty, and says that its journal is
+//! up to date. Between batches it may send [`Unkept`] output.
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
@@ -20,16 +23,18 @@ pub struct Binding {
     #[serde(default = "first_version")]
     pub version: Version,
     pub grant: GrantId,
+    /// For a step, the grant that it runs inside.
     #[serde(default)]
     pub host: Option<GrantId>,
     pub token: String,
     pub gpus: Vec<String>,
+    /// A step with no GPUs of its own sees all of its host's.
     #[serde(default)]
     pub has_own_gpus: bool,
     pub gpu_variables: Vec<(String, String)>,
     pub cgroup: Cgroup,
     pub limits: Limits,
-    /// For a step, whether its host does.
+    /// Whether the grant reserves memory, or for a step, whether its host does.
     #[serde(default)]
     pub reserves_memory: bool,
     pub max_output: u64,

@@ -1,9 +1,9 @@
 //! Sees to it that when memory runs out, the task that is furthest over its part goes (R10).
 //!
-//! A task that books memory is held to that by its cgroup. The others share the rest, each with a
-//! part in proportion to its CPUs. Left to itself the kernel would kill the largest process, though
-//! a task of many small ones may be the cause. So while memory is short, a thread here keeps the
-//! tasks' `oom_score_adj` in the order of their excess.
+//! A task that reserves memory is held to that by its cgroup. The others share the rest, each with
+//! a part in proportion to its CPUs. Left to itself the kernel would kill the largest process,
+//! though a task of many small ones may be the cause. So while memory is short, a thread here keeps
+//! the tasks' `oom_score_adj` in the order of their excess.
 //!
 //! The killing is left to the kernel, which alone knows when nothing more can be reclaimed. The
 //! task's supervisor then ends what is left of it.
@@ -25,15 +25,17 @@ use crate::folder::Folder;
 use crate::journal::Entry;
 use crate::oom_score;
 
-/// About how many bytes one CPU can fill in a second. It says how soon free memory could be gone.
+/// About how many bytes one CPU can fill in a second, which says how soon free memory could be
+/// gone.
 const FILL_RATE: f64 = 4e9;
 /// Memory counts as short when less than one part in this many is free, or what is free could go
 /// within `SOON`.
 const SHORT_AT_ONE_IN: u64 = 8;
+/// Several of the shortest pauses, so that the tasks are ranked before memory is gone.
 const SOON: Duration = Duration::from_millis(100);
 /// A task that overtakes another within this time of the end may be missed.
 const SHORTEST_PAUSE: Duration = Duration::from_millis(10);
-/// A limit can be lowered at any time, so even plenty of free memory is looked at this often.
+/// A limit can be lowered at any time, so even plenty of free memory is checked this often.
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 /// The thread rests this many times as long as it has worked, so that many tasks do not make it
 /// take a whole CPU.
@@ -50,7 +52,7 @@ impl MemoryGuard {
     pub fn start(folder: &Path, base: &Cgroup, offered: &Resources) -> io::Result<Self> {
         let (stop, stopped) = mpsc::channel();
         if let Some(memory) = &base.memory {
-            let mut watch = Watch {
+            let mut monitor = Monitor {
                 folder: Folder::open(folder)?,
                 enclosing: ancestors(memory).map(PathBuf::from).collect(),
                 is_v2: base.is_v2,
@@ -61,7 +63,7 @@ impl MemoryGuard {
                 adjusted: HashMap::new(),
             };
             let work = move || {
-                while stopped.recv_timeout(watch.look()) == Err(RecvTimeoutError::Timeout) {}
+                while stopped.recv_timeout(monitor.sample()) == Err(RecvTimeoutError::Timeout) {}
             };
             std::thread::Builder::new()
                 .name("memory-guard".into())
@@ -71,7 +73,7 @@ impl MemoryGuard {
     }
 }
 
-struct Watch {
+struct Monitor {
     folder: Folder,
     /// The cgroups whose limits the tasks are under together.
     enclosing: Vec<PathBuf>,
@@ -79,6 +81,7 @@ struct Watch {
     offered_cpu: u64,
     offered_memory: u64,
     fill_rate: f64,
+    /// The lowest adjustment that a task may be given.
     lowest: i32,
     /// For each grant, its last adjustment and the processes that were given it.
     adjusted: HashMap<u64, (i32, HashSet<i32>)>,
@@ -91,16 +94,16 @@ struct Pool {
     free: u64,
 }
 
-/// A task that books no memory.
+/// The memory of a task that reserves none.
 #[derive(Clone, Copy)]
-struct Share {
+struct TaskMemory {
     part: u64,
     used: u64,
 }
 
-impl Watch {
-    /// Returns how long to wait for the next look.
-    fn look(&mut self) -> Duration {
+impl Monitor {
+    /// Ranks the tasks if memory is short, and returns how long to wait for the next sample.
+    fn sample(&mut self) -> Duration {
         let began = cpu_time();
         let Some(pool) = self.fullest_pool() else {
             return LONGEST_PAUSE;
@@ -113,19 +116,20 @@ impl Watch {
         pause.max(cpu_time().saturating_sub(began) * REST_PER_WORK)
     }
 
-    /// The one that will run out first. Cached files count as free.
+    /// The pool that will run out first. Cached files count as free.
     fn fullest_pool(&self) -> Option<Pool> {
         let memory = Meminfo::current().ok()?;
         let machine = Pool {
             size: memory.mem_total,
             free: memory.mem_available.unwrap_or(memory.mem_free),
         };
-        let (usage_file, cache_counters) = match self.is_v2 {
-            true => ("memory.current", ["active_file", "inactive_file"]),
-            false => (
+        let (usage_file, cache_counters) = if self.is_v2 {
+            ("memory.current", ["active_file", "inactive_file"])
+        } else {
+            (
                 "memory.usage_in_bytes",
                 ["total_active_file", "total_inactive_file"],
-            ),
+            )
         };
         let limited = self.enclosing.iter().filter_map(|folder| {
             let size = own_memory_limit(folder).filter(|&size| size < machine.size)?;
@@ -149,13 +153,13 @@ impl Watch {
                 _ => None,
             }
         });
-        let (booked, unbooked): (Vec<_>, Vec<_>) =
+        let (reserved, unreserved): (Vec<_>, Vec<_>) =
             bindings.partition(|binding| binding.limits.memory > 0);
-        let booked: u64 = booked.iter().map(|binding| binding.limits.memory).sum();
-        let shared = self.offered_memory.min(pool.size).saturating_sub(booked);
-        let shares: Vec<_> = unbooked
+        let reserved: u64 = reserved.iter().map(|binding| binding.limits.memory).sum();
+        let shared = self.offered_memory.min(pool.size).saturating_sub(reserved);
+        let tasks: Vec<_> = unreserved
             .iter()
-            .map(|binding| Share {
+            .map(|binding| TaskMemory {
                 part: (shared as f64 * binding.limits.cpu as f64 / self.offered_cpu.max(1) as f64)
                     as u64,
                 used: binding.cgroup.memory_in_use(),
@@ -163,7 +167,7 @@ impl Watch {
             .collect();
 
         let mut earlier = std::mem::take(&mut self.adjusted);
-        for (binding, adjustment) in unbooked.iter().zip(adjustments(&shares, pool.size)) {
+        for (binding, adjustment) in unreserved.iter().zip(adjustments(&tasks, pool.size)) {
             let adjustment = adjustment.max(self.lowest);
             let unchanged = earlier
                 .remove(&binding.grant)
@@ -171,7 +175,7 @@ impl Watch {
             let done = unchanged.map(|(_, done)| done).unwrap_or_default();
             let processes: HashSet<_> = binding.cgroup.processes().into_iter().collect();
             for pid in processes.difference(&done) {
-                // It may have ended since.
+                // The process may have ended since.
                 let _ = fs::write(format!("/proc/{pid}/oom_score_adj"), adjustment.to_string());
             }
             self.adjusted.insert(binding.grant, (adjustment, processes));
@@ -179,8 +183,8 @@ impl Watch {
     }
 }
 
-/// Work is measured by this, as time spent waiting for a CPU must not lengthen the rest when the
-/// node is busiest.
+/// The thread's work is measured in CPU time, as waiting for a CPU must not lengthen its rest when
+/// the node is busiest.
 fn cpu_time() -> Duration {
     ClockId::CLOCK_THREAD_CPUTIME_ID
         .now()
@@ -193,20 +197,20 @@ fn cpu_time() -> Duration {
 ///
 /// Each other task is credited with its part, or with what it uses if that is more. The kernel's
 /// score of a process that grows from there passes the others' as it happens, so it need not wait
-/// for the next look.
-fn adjustments(shares: &[Share], pool_size: u64) -> Vec<i32> {
-    let excess = |share: &Share| share.used.saturating_sub(share.part);
-    let greatest = shares
+/// for the next sample.
+fn adjustments(tasks: &[TaskMemory], pool_size: u64) -> Vec<i32> {
+    let excess = |task: &TaskMemory| task.used.saturating_sub(task.part);
+    let greatest = tasks
         .iter()
         .map(excess)
         .max()
         .filter(|&greatest| greatest > 0);
-    let adjustment = |share: &Share| {
-        if Some(excess(share)) == greatest {
+    let adjustment = |task: &TaskMemory| {
+        if Some(excess(task)) == greatest {
             return oom_score::HIGHEST;
         }
-        let credit = share.part.max(share.used) as f64 / pool_size as f64;
-        oom_score::UNBOOKED - (1000.0 * credit) as i32
+        let credit = task.part.max(task.used) as f64 / pool_size as f64;
+        oom_score::UNRESERVED - (1000.0 * credit) as i32
     };
-    shares.iter().map(adjustment).collect()
+    tasks.iter().map(adjustment).collect()
 }

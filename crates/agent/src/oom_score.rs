@@ -9,13 +9,16 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicI32, Ordering};
 
+/// Where this process's adjustment is read and set.
 const OWN_FILE: &str = "/proc/self/oom_score_adj";
-/// As systemd gives D-Bus. At -1000, even a daemon that was itself the cause could not be killed.
+/// The adjustment that systemd gives D-Bus. At -1000, even a daemon that was itself the cause could
+/// not be killed.
 const DAEMON: i32 = -900;
 /// Tasks stay this far above the daemon, also where it has no right to lower itself.
 const ABOVE_DAEMON: i32 = 50;
-/// For a task that books no memory. It leaves room for `HIGHEST` to stand out.
-pub const UNBOOKED: i32 = 900;
+/// The adjustment of a task that reserves no memory, which leaves room for `HIGHEST` to stand out.
+pub const UNRESERVED: i32 = 900;
+/// The most that the kernel takes.
 pub const HIGHEST: i32 = 1000;
 
 /// Makes this process, and the supervisors that it starts, the last that the kernel kills. Only
@@ -33,7 +36,7 @@ pub fn own() -> io::Result<i32> {
         .map_err(io::Error::other)
 }
 
-/// The lowest that a task gets, which is what one that books its memory has.
+/// The lowest adjustment that a task gets, which is that of one that reserves its memory.
 pub fn lowest_for_tasks(daemon: i32) -> i32 {
     (daemon.max(0) + ABOVE_DAEMON).min(HIGHEST)
 }
@@ -58,12 +61,12 @@ impl OomScore {
     /// Takes on a task's adjustment, so that the next child inherits it. That costs far less than
     /// having each child open its own file in /proc. Between quick tasks it is kept, as the
     /// supervisor then spends its time on starts anyway.
-    pub fn take_on_a_tasks(&self, books_memory: bool) {
+    pub fn set_for_next_task(&self, reserves_memory: bool) {
         let lowest = lowest_for_tasks(self.own);
-        self.set(if books_memory {
+        self.set(if reserves_memory {
             lowest
         } else {
-            UNBOOKED.max(lowest)
+            UNRESERVED.max(lowest)
         });
     }
 
@@ -72,8 +75,9 @@ impl OomScore {
     }
 
     fn set(&self, adjustment: i32) {
-        if self.current.swap(adjustment, Ordering::SeqCst) != adjustment {
-            // Some sandboxes forbid it, which is no reason to run nothing.
+        let previous = self.current.swap(adjustment, Ordering::SeqCst);
+        if previous != adjustment {
+            // Some sandboxes forbid this write, which is no reason to run nothing.
             let _ = self.file.write_at(adjustment.to_string().as_bytes(), 0);
         }
     }

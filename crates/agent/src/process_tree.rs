@@ -12,10 +12,12 @@ use serde::{Deserialize, Serialize};
 use crate::cgroups::Cgroup;
 
 /// A process that is still there so long after SIGKILL is stuck in the kernel, as on a hung mount.
-/// It will never run again, and may never go.
+/// Such a process will never run again, and may never go.
 const UNKILLABLE_AFTER: Duration = Duration::from_secs(5);
+/// A kill is repeated this often, as a process may fork between the scan and the signal.
+const KILL_EVERY: Duration = Duration::from_millis(10);
 
-/// Pids are reused, but not with the same start time.
+/// Names one process for good: pids are reused, but not with the same start time.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct ProcessId {
     pid: i32,
@@ -43,12 +45,12 @@ fn processes() -> Vec<Stat> {
 }
 
 /// The processes that `is_root` picks, and their descendants, parents first.
-fn families(all: &[Stat], is_root: impl Fn(&Stat) -> bool) -> Vec<&Stat> {
+fn with_descendants(all: &[Stat], is_root: impl Fn(&Stat) -> bool) -> Vec<&Stat> {
     let (mut found, others): (Vec<_>, Vec<_>) = all.iter().partition(|stat| is_root(stat));
     let mut children = HashMap::<i32, Vec<&Stat>>::new();
-    others
-        .into_iter()
-        .for_each(|stat| children.entry(stat.ppid).or_default().push(stat));
+    for stat in others {
+        children.entry(stat.ppid).or_default().push(stat);
+    }
     let mut next = 0;
     while let Some(parent) = found.get(next) {
         found.extend(children.remove(&parent.pid).unwrap_or_default());
@@ -78,10 +80,11 @@ pub fn descendants() -> Vec<Pid> {
     found.into_iter().map(Pid::from_raw).collect()
 }
 
-/// All are found before any is signalled, as the children of one that dies move elsewhere.
+/// All the processes are found before any is signalled, as the children of one that dies move
+/// elsewhere.
 pub fn signal_descendants(signal: Signal) {
     for pid in descendants() {
-        // It may have ended since, or be stopped and so unable to act on the signal.
+        // The process may have ended since, or be stopped and so unable to act on the signal.
         let _ = kill(pid, signal).and_then(|()| kill(pid, Signal::SIGCONT));
     }
 }
@@ -104,13 +107,18 @@ pub fn check_kernel() -> Result<(), weir_protocol::Error> {
 /// Kills what a dead supervisor left behind: all in its cgroup, the rest of its session, and their
 /// descendants.
 pub fn kill_orphans(supervisor: ProcessId, cgroup: &Cgroup) {
+    let deadline = Instant::now() + UNKILLABLE_AFTER;
+    kill_cgroup(cgroup, deadline);
+    kill_session(supervisor, deadline);
+}
+
+fn kill_cgroup(cgroup: &Cgroup, deadline: Instant) {
     // A cgroup may cease to list a dying process while it still has its files and devices.
     let is_dying = |process: &Process| {
         process
             .stat()
             .is_ok_and(|stat| stat.state != 'Z' || stat.num_threads > 1)
     };
-    let began = Instant::now();
     let mut dying = Vec::new();
     loop {
         dying.retain(is_dying);
@@ -122,11 +130,14 @@ pub fn kill_orphans(supervisor: ProcessId, cgroup: &Cgroup) {
         );
         dying.sort_by_key(Process::pid);
         dying.dedup_by_key(|process| process.pid());
-        if dying.is_empty() || began.elapsed() > UNKILLABLE_AFTER {
-            break;
+        if dying.is_empty() || Instant::now() > deadline {
+            return;
         }
-        std::thread::sleep(Duration::from_millis(10));
+        std::thread::sleep(KILL_EVERY);
     }
+}
+
+fn kill_session(supervisor: ProcessId, deadline: Instant) {
     loop {
         let all = processes();
         // A pid is not reused while a session bears its number, so if it has been, nothing was
@@ -137,14 +148,16 @@ pub fn kill_orphans(supervisor: ProcessId, cgroup: &Cgroup) {
         {
             return;
         }
-        let left = families(&all, |stat| stat.session == supervisor.pid);
-        let alive = left.iter().filter(|stat| stat.state != 'Z');
-        let signalled = alive
-            .filter(|stat| kill(Pid::from_raw(stat.pid), Signal::SIGKILL).is_ok())
-            .count();
-        if signalled == 0 || began.elapsed() > UNKILLABLE_AFTER {
+        let left = with_descendants(&all, |stat| stat.session == supervisor.pid);
+        let mut has_signalled = false;
+        for stat in left.iter().filter(|stat| stat.state != 'Z') {
+            if kill(Pid::from_raw(stat.pid), Signal::SIGKILL).is_ok() {
+                has_signalled = true;
+            }
+        }
+        if !has_signalled || Instant::now() > deadline {
             return;
         }
-        std::thread::sleep(Duration::from_millis(10));
+        std::thread::sleep(KILL_EVERY);
     }
 }

@@ -1,5 +1,5 @@
-//! Lets this machine's users reach the manager with no set-up. The kernel says who each is, and the
-//! node vouches for it.
+//! Lets this machine's users reach the manager with no set-up. The kernel says who each user is,
+//! and the node vouches for that.
 
 use std::collections::HashMap;
 use std::convert::Infallible;
@@ -71,7 +71,7 @@ struct Relay {
     admission: Mutex<Admission>,
     user: OnceCell<Vouched>,
     /// Each client has a connection of its own, so the manager sees it hang up.
-    onward: Mutex<Option<(SendRequest<Incoming>, Reached)>>,
+    upstream: Mutex<Option<(SendRequest<Incoming>, Reached)>>,
 }
 
 pub async fn serve(listener: UnixListener, manager: Arc<Route>) {
@@ -86,7 +86,7 @@ pub async fn serve(listener: UnixListener, manager: Arc<Route>) {
             uid,
             admission: admission.into(),
             user: OnceCell::new(),
-            onward: Mutex::default(),
+            upstream: Mutex::default(),
         };
         serve_user(stream, relay.into())
     })
@@ -97,12 +97,11 @@ async fn serve_user(stream: UnixStream, relay: Arc<Relay>) {
     let service = hyper::service::service_fn(move |request| {
         let relay = relay.clone();
         async move {
-            Ok::<_, Infallible>(
-                relay
-                    .pass_on(request)
-                    .await
-                    .map_or_else(failure, |answer| answer.map(Either::Left)),
-            )
+            let response = match relay.forward(request).await {
+                Ok(response) => response.map(Either::Left),
+                Err(error) => error_response(error),
+            };
+            Ok::<_, Infallible>(response)
         }
     });
     serve_connection(stream, service).await;
@@ -134,13 +133,13 @@ impl Relay {
         self.user.get_or_try_init(look_up).await.cloned()
     }
 
-    async fn pass_on(&self, mut request: Request<Incoming>) -> Result<Response<AnswerBody>, Error> {
+    async fn forward(&self, mut request: Request<Incoming>) -> Result<Response<AnswerBody>, Error> {
         self.admission
             .lock()
             .await
             .begin_request(RequestKind::of(request.uri().path()))?;
         let user = self.vouch(&request).await?.to_header();
-        // These replace any that the client sent.
+        // These headers replace any that the client sent.
         for (name, value) in [
             (NODE_HEADER, &self.dialler.manager.remote().secret),
             (USER_HEADER, &user),
@@ -149,35 +148,35 @@ impl Relay {
                 .headers_mut()
                 .insert(name, HeaderValue::from_str(value).map_err(broken)?);
         }
-        let mut onward = self.onward.lock().await;
-        let (mut connection, reached) = match onward
-            .take()
-            .filter(|(connection, _)| !connection.is_closed())
-        {
-            Some(connection) => connection,
-            None => {
-                let (stream, reached) = self.dialler.connect(self.uid).await?;
-                let (connection, driver) = http1::handshake(TokioIo::new(stream))
-                    .await
-                    .map_err(broken)?;
-                tokio::spawn(driver);
-                (connection, reached)
-            }
+        let mut upstream = self.upstream.lock().await;
+        let open = upstream.take().filter(|(sender, _)| !sender.is_closed());
+        let (mut sender, reached) = match open {
+            Some(open) => open,
+            None => self.connect().await?,
         };
-        connection.ready().await.map_err(broken)?;
-        let answer = Reached::unless_replaced(Some(&reached), connection.send_request(request))
+        sender.ready().await.map_err(broken)?;
+        let answer = Reached::unless_replaced(Some(&reached), sender.send_request(request))
             .await?
             .map_err(broken)?;
-        *onward = Some((connection, reached.clone()));
+        *upstream = Some((sender, reached.clone()));
         Ok(answer.map(|body| AnswerBody {
             body,
             replaced: Box::pin(async move { reached.replaced().await }),
         }))
     }
+
+    async fn connect(&self) -> Result<(SendRequest<Incoming>, Reached), Error> {
+        let (stream, reached) = self.dialler.connect(self.uid).await?;
+        let (sender, driver) = http1::handshake(TokioIo::new(stream))
+            .await
+            .map_err(broken)?;
+        tokio::spawn(driver);
+        Ok((sender, reached))
+    }
 }
 
-/// The body of the manager's answer, which may come long after its head. It breaks off if that
-/// manager stops leading.
+/// The body of the manager's answer, which may come long after its head. The body breaks off if
+/// that manager stops leading.
 struct AnswerBody {
     body: Incoming,
     replaced: Pin<Box<dyn Future<Output = Error> + Send>>,
@@ -218,7 +217,7 @@ fn broken(cause: impl std::fmt::Display) -> Error {
     )
 }
 
-fn failure(error: Error) -> Response<Either<AnswerBody, Full<Bytes>>> {
+fn error_response(error: Error) -> Response<Either<AnswerBody, Full<Bytes>>> {
     let mut answer = Response::new(Either::Right(
         serde_json::to_vec(&error).unwrap_or_default().into(),
     ));

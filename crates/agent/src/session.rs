@@ -18,10 +18,15 @@ use weir_protocol::{Code, Error};
 use crate::Agent;
 use crate::grants::Grants;
 
+/// Supervisors wait once this many events are unread, which bounds the agent's memory.
 const EVENT_QUEUE: usize = 64;
+/// Time for supervisors whose tasks have ended to sync their journals and exit, once the agent has
+/// hung up.
 const WATCH_PAUSE: Duration = Duration::from_millis(50);
+/// Old output is offered for deletion at least this often, however long `keep_output` is.
 const LONGEST_SWEEP_PAUSE: Duration = Duration::from_secs(3600);
 
+/// Why a connection to the manager has ended, or could not be made.
 pub enum End {
     /// Dialling again would not help.
     Refused(Error),
@@ -34,6 +39,7 @@ impl<E: StdError> From<E> for End {
     }
 }
 
+/// Tells a refusal that will pass from one that is final.
 fn refusal(error: Error) -> End {
     match error.code {
         Code::Unavailable | Code::Busy | Code::System => End::Broken(error.to_string()),
@@ -49,14 +55,11 @@ pub async fn dial(manager: &Connector) -> Result<Dialled, End> {
         .max_message_size(Some(MAX_MESSAGE_BYTES))
         .max_frame_size(Some(MAX_MESSAGE_BYTES));
     let (stream, reached) = manager.connect().await?;
-    let secret = reached
-        .as_ref()
-        .map(|reached| reached.route.remote().secret);
-    let request = ClientRequestBuilder::new(format!("ws://weir{PATH}").parse()?)
+    let mut request = ClientRequestBuilder::new(format!("ws://weir{PATH}").parse()?)
         .with_header(VERSION_HEADER, VERSION.to_string());
-    let request = secret.into_iter().fold(request, |request, secret| {
-        request.with_header(NODE_HEADER, secret)
-    });
+    if let Some(reached) = &reached {
+        request = request.with_header(NODE_HEADER, reached.route.remote().secret);
+    }
     let upgrade = Reached::unless_replaced(
         reached.as_ref(),
         client_async_with_config(request, stream, Some(config)),
@@ -64,12 +67,11 @@ pub async fn dial(manager: &Connector) -> Result<Dialled, End> {
     match timeout(LONGEST_SILENCE, upgrade).await?? {
         Ok((socket, _)) => Ok((socket, reached)),
         Err(tungstenite::Error::Http(answer)) => {
-            reached
-                .iter()
-                .for_each(|reached| reached.route.learn_from(answer.headers()));
-            Err(refusal(serde_json::from_slice(
-                answer.body().as_deref().unwrap_or_default(),
-            )?))
+            if let Some(reached) = &reached {
+                reached.route.learn_from(answer.headers());
+            }
+            let body = answer.body().as_deref().unwrap_or_default();
+            Err(refusal(serde_json::from_slice(body)?))
         }
         Err(cause) => Err(cause.into()),
     }
@@ -79,11 +81,15 @@ pub async fn dial(manager: &Connector) -> Result<Dialled, End> {
 pub async fn kill_tasks(agent: &Agent) -> std::io::Result<()> {
     let (sender, mut events) = mpsc::channel(EVENT_QUEUE);
     let (mut grants, _) = Grants::recover(agent, sender).await?;
-    while grants.release_all() {
+    loop {
+        grants.release_all();
+        if grants.is_empty() {
+            break;
+        }
         let Ok(Some(event)) = timeout(LONGEST_SILENCE, events.recv()).await else {
             break;
         };
-        grants.hear(event, &mut Vec::new()).await?;
+        grants.handle_event(event, &mut Vec::new()).await?;
     }
     Ok(())
 }
@@ -96,12 +102,11 @@ pub async fn watch_supervisors(agent: &Agent) -> std::convert::Infallible {
         if let Ok(_connected) = Grants::recover(agent, sender).await {
             events.recv().await;
         }
-        // Those whose tasks have ended now sync their journals and exit.
         tokio::time::sleep(WATCH_PAUSE).await;
     }
 }
 
-/// Calls `on_welcome` once the manager has taken the node in.
+/// Serves one connection until it ends. Calls `on_welcome` once the manager has taken the node in.
 pub async fn run(
     agent: &Agent,
     (mut socket, reached): Dialled,
@@ -110,96 +115,162 @@ pub async fn run(
     let (sender, mut events) = mpsc::channel(EVENT_QUEUE);
     let (mut grants, states) = Grants::recover(agent, sender).await?;
     grants.survey_ports().await;
-    let (mut told, mut answered) = (grants.condition(), uptime());
-    let mut reports = vec![FromAgent::Hello(Box::new(Hello {
+    let mut reported_condition = grants.condition();
+    let mut reports = vec![hello(agent, reported_condition.clone(), states)];
+    let mut session = Session::new(agent, grants, reached);
+    let mut heartbeat = std::pin::pin!(sleep_until(session.heard_at + session.longest_silence));
+    let mut batch = Vec::new();
+    loop {
+        if !reports.is_empty() {
+            for part in encode_in_parts(&reports) {
+                timeout(session.longest_silence, socket.send(Message::binary(part))).await??;
+            }
+            reports.clear();
+        }
+        tokio::select! {
+            message = socket.next() => {
+                let message = message.ok_or(End::Broken("it hung up".into()))??;
+                let Message::Binary(bytes) = message else { continue };
+                session.heard_at = Instant::now();
+                for message in decode::<Vec<ToAgent>>(&bytes)? {
+                    if let ToAgent::Welcome(terms) = message {
+                        session.accept_terms(terms.map_err(refusal)?)?;
+                        heartbeat.as_mut().reset(session.heard_at);
+                        on_welcome();
+                    } else {
+                        session.handle_message(message).await?;
+                    }
+                }
+            }
+            _ = events.recv_many(&mut batch, EVENT_QUEUE) => {
+                for event in batch.drain(..) {
+                    session.grants.handle_event(event, &mut reports).await?;
+                }
+            }
+            () = &mut heartbeat => {
+                if session.heard_at.elapsed() >= session.longest_silence {
+                    return Err(End::Broken("it has gone silent".into()));
+                }
+                heartbeat.as_mut().reset(session.next_heartbeat());
+                reports.push(FromAgent::Ping(uptime()));
+                session.survey().await;
+                session.sweep_output();
+            }
+        }
+        // A new condition goes first, so that the tasks that come back with it are not sent here
+        // again.
+        let condition = session.grants.condition();
+        if condition != reported_condition {
+            reported_condition = condition.clone();
+            reports.insert(0, FromAgent::Condition(condition));
+        }
+    }
+}
+
+fn hello(agent: &Agent, condition: Condition, grants: Vec<GrantState>) -> FromAgent {
+    FromAgent::Hello(Box::new(Hello {
         version: env!("CARGO_PKG_VERSION").into(),
         name: agent.name.clone(),
         incarnation: agent.incarnation.clone(),
         labels: agent.labels.clone(),
         only_user: agent.only_user.clone(),
         enforced: agent.cgroups.base().enforced(),
-        condition: told.clone(),
-        grants: states,
+        condition,
+        grants,
         takes_program_pieces: true,
-    }))];
-    let renew = |from: Micros, terms: Terms| {
-        agent
-            .lease
-            .renew(from + terms.lease, from + terms.lease + terms.grace)
-    };
-    let (mut batch, mut heard_at, mut swept_at) = (Vec::new(), Instant::now(), None::<Instant>);
-    let mut silence = Terms {
-        failover: reached
-            .as_ref()
-            .is_some_and(|reached| reached.route.remote().failover),
-        ..Terms::default()
+    }))
+}
+
+struct Session<'a> {
+    agent: &'a Agent,
+    grants: Grants<'a>,
+    reached: Option<Reached>,
+    /// The uptime at which the node sent the last message that the manager has answered.
+    lease_start: Micros,
+    heard_at: Instant,
+    longest_silence: Duration,
+    swept_at: Option<Instant>,
+}
+
+impl<'a> Session<'a> {
+    fn new(agent: &'a Agent, grants: Grants<'a>, reached: Option<Reached>) -> Self {
+        let terms_until_welcome = Terms {
+            failover: reached
+                .as_ref()
+                .is_some_and(|reached| reached.route.remote().failover),
+            ..Terms::default()
+        };
+        Self {
+            agent,
+            grants,
+            reached,
+            lease_start: uptime(),
+            heard_at: Instant::now(),
+            longest_silence: terms_until_welcome.silence(),
+            swept_at: None,
+        }
     }
-    .silence();
-    let mut beat = std::pin::pin!(sleep_until(heard_at + silence));
-    loop {
-        if !reports.is_empty() {
-            for part in encode_in_parts(&reports) {
-                timeout(silence, socket.send(Message::binary(part))).await??;
-            }
-            reports.clear();
-        }
-        tokio::select! {
-            message = socket.next() => {
-                let Message::Binary(bytes) = message.ok_or(End::Broken("it hung up".into()))?? else { continue };
-                heard_at = Instant::now();
-                for message in decode::<Vec<ToAgent>>(&bytes)? {
-                    match message {
-                        ToAgent::Welcome(terms) => {
-                            let terms = terms.map_err(refusal)?;
-                            if reached.as_ref().is_some_and(|reached| !reached.accept_term(terms.term, terms.failover)) {
-                                return Err(End::Broken("a later manager has taken over from this one".into()));
-                            }
-                            (grants.terms, silence) = (terms, terms.silence());
-                            renew(answered, grants.terms)?;
-                            beat.as_mut().reset(heard_at);
-                            on_welcome();
-                        }
-                        ToAgent::Managers(all) => reached.iter().for_each(|reached| reached.route.learn(all.clone())),
-                        ToAgent::Reprieve(terms) => renew(answered, terms)?,
-                        ToAgent::Pong(sent_at) => {
-                            answered = sent_at;
-                            renew(answered, grants.terms)?;
-                        }
-                        message => grants.obey(message).await,
-                    }
-                }
-            }
-            _ = events.recv_many(&mut batch, EVENT_QUEUE) => {
-                for event in batch.drain(..) {
-                    grants.hear(event, &mut reports).await?;
-                }
-            }
-            () = &mut beat => {
-                if heard_at.elapsed() >= silence {
-                    return Err(End::Broken("it has gone silent".into()));
-                }
-                beat.as_mut().reset((Instant::now() + grants.terms.heartbeat()).min(heard_at + silence));
-                reports.push(FromAgent::Ping(uptime()));
-                // A slow driver is not the manager's silence.
-                let began = Instant::now();
-                grants.survey_gpus().await;
-                grants.survey_ports().await;
-                agent.folder.unkept.expire();
-                heard_at += began.elapsed();
-                let keep = Duration::from_micros(grants.terms.keep_output);
-                if swept_at.is_none_or(|at| at.elapsed() >= (keep / 2).min(LONGEST_SWEEP_PAUSE)) {
-                    // The first offer has every job, as some may have been purged while the node
-                    // was away.
-                    grants.offer_old_output(if swept_at.is_none() { Duration::ZERO } else { keep });
-                    swept_at = Some(Instant::now());
-                }
+
+    fn accept_terms(&mut self, terms: Terms) -> Result<(), End> {
+        if let Some(reached) = &self.reached {
+            let is_current = reached.accept_term(terms.term, terms.failover);
+            if !is_current {
+                return Err(End::Broken(
+                    "a later manager has taken over from this one".into(),
+                ));
             }
         }
-        // It goes first, so that the tasks that come back with it are not sent here again.
-        let condition = grants.condition();
-        if condition != told {
-            told = condition.clone();
-            reports.insert(0, FromAgent::Condition(condition));
+        self.grants.terms = terms;
+        self.longest_silence = terms.silence();
+        Ok(self.renew_lease(terms)?)
+    }
+
+    async fn handle_message(&mut self, message: ToAgent) -> std::io::Result<()> {
+        match message {
+            ToAgent::Managers(addresses) => {
+                if let Some(reached) = &self.reached {
+                    reached.route.learn(addresses);
+                }
+            }
+            ToAgent::Reprieve(terms) => self.renew_lease(terms)?,
+            ToAgent::Pong(sent_at) => {
+                self.lease_start = sent_at;
+                self.renew_lease(self.grants.terms)?;
+            }
+            message => self.grants.handle_message(message).await,
         }
+        Ok(())
+    }
+
+    fn renew_lease(&self, terms: Terms) -> std::io::Result<()> {
+        let ends = self.lease_start + terms.lease;
+        self.agent.lease.renew(ends, ends + terms.grace)
+    }
+
+    fn next_heartbeat(&self) -> Instant {
+        let usual = Instant::now() + self.grants.terms.heartbeat();
+        usual.min(self.heard_at + self.longest_silence)
+    }
+
+    async fn survey(&mut self) {
+        let began = Instant::now();
+        self.grants.survey_gpus().await;
+        self.grants.survey_ports().await;
+        self.agent.folder.unkept.expire();
+        // The time that a slow driver takes must not count as the manager's silence.
+        self.heard_at += began.elapsed();
+    }
+
+    /// Now and then, asks the manager which output can be deleted.
+    fn sweep_output(&mut self) {
+        let keep = Duration::from_micros(self.grants.terms.keep_output);
+        let least_age = match self.swept_at {
+            // The first offer has every job, as some may have been purged while the node was away.
+            None => Duration::ZERO,
+            Some(at) if at.elapsed() >= (keep / 2).min(LONGEST_SWEEP_PAUSE) => keep,
+            Some(_) => return,
+        };
+        self.grants.offer_old_output(least_age);
+        self.swept_at = Some(Instant::now());
     }
 }

@@ -20,10 +20,12 @@ use crate::link::Command;
 use crate::slot::{Slot, SlotId};
 use crate::systemd;
 
-/// Both are within the 90 s that systemd gives a unit to stop.
+/// Time for a task to save a checkpoint, within the 90 s that systemd gives a unit to stop.
 const GRACE: Duration = Duration::from_secs(60);
+/// The grace period and time for the kill that ends it, still within those 90 s.
 const LONGEST_WAIT: Duration = Duration::from_secs(70);
-const LOOK_EVERY: Duration = Duration::from_millis(50);
+/// The journal is read this often, so that a task which ends quickly does not delay the shutdown.
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 /// Does nothing unless the machine is going down. The agent of this folder must have ceased to run.
 pub async fn stop_tasks_at_shutdown(folder: &Path) -> io::Result<()> {
@@ -60,7 +62,7 @@ async fn stop_task(folder: &Folder, slot: SlotId) -> io::Result<()> {
         while Replay::read(&folder.journal(slot))?
             .is_some_and(|replay| replay.state.running.is_some())
         {
-            tokio::time::sleep(LOOK_EVERY).await;
+            tokio::time::sleep(POLL_INTERVAL).await;
         }
         io::Result::Ok(())
     };

@@ -1,4 +1,5 @@
-//! The agent's end of one supervisor.
+//! The agent's end of one supervisor. A slot is a supervisor's number, with the socket and the
+//! journal that are named by it.
 
 use std::fs::File;
 use std::io;
@@ -25,15 +26,16 @@ pub type Connection = Framed<UnixStream, tokio_util::codec::LengthDelimitedCodec
 
 pub enum Event {
     Reports(Vec<FromAgent>),
+    /// A supervisor that was stuck has answered.
     Woke(SlotId),
     Died(SlotId),
 }
 
-/// Dropping it hangs up, and a supervisor with no task then exits.
+/// Dropping a slot hangs up, and a supervisor with no task then exits.
 pub struct Slot {
     /// The manager bounds this queue: it sends a grant only a few tasks ahead.
     commands: mpsc::UnboundedSender<Command>,
-    /// It is known if the supervisor was started during this connection to the manager.
+    /// The pid is known only if the supervisor was started during this connection to the manager.
     pid: Option<Pid>,
     /// An adopted supervisor counts as the oldest, until its journal has been read.
     pub version: Version,
@@ -74,8 +76,8 @@ impl Slot {
         })
     }
 
-    /// Dials a supervisor from an earlier connection, if it still lives. It greets once it has let
-    /// go of that.
+    /// Dials a supervisor from an earlier connection, if it is still alive. The supervisor greets
+    /// once it has let go of that connection.
     pub async fn dial(folder: &Folder, id: SlotId) -> io::Result<Option<Connection>> {
         match UnixStream::connect(folder.socket(id)).await {
             Err(cause)
@@ -90,12 +92,12 @@ impl Slot {
         }
     }
 
-    /// Says whether it did, and did not exit instead.
+    /// Waits for the supervisor's greeting. Returns `false` if the supervisor exits instead.
     pub async fn greeting(connection: &mut Connection) -> bool {
         matches!(connection.next().await, Some(Ok(_)))
     }
 
-    /// Kills a supervisor that does not answer. It is known by the journal that it has open.
+    /// Kills a supervisor that does not answer, finding it by the journal that it has open.
     pub fn kill(id: SlotId) {
         let journal = format!("slots/{id}");
         for process in supervisor_processes::all() {
@@ -107,7 +109,8 @@ impl Slot {
         }
     }
 
-    /// With `is_stuck`, its greeting is yet to come.
+    /// Passes commands to a supervisor, and its reports to `events`. With `is_stuck`, its greeting
+    /// is yet to come.
     pub fn serve(
         folder: &Folder,
         id: SlotId,
@@ -121,7 +124,7 @@ impl Slot {
         let write = async move {
             let mut batch = Vec::new();
             while queue.recv_many(&mut batch, usize::MAX).await > 0 {
-                // If it has died, the reader says so.
+                // If the supervisor has died, the reader says so.
                 for part in encode_in_parts(&batch) {
                     let _ = sink.send(Bytes::from(part)).await;
                 }
@@ -130,8 +133,11 @@ impl Slot {
         };
         let unkept = folder.unkept.clone();
         let read = async move {
-            if is_stuck && matches!(stream.next().await, Some(Ok(_))) {
-                let _ = events.send(Event::Woke(id)).await;
+            if is_stuck {
+                let greeting = stream.next().await;
+                if matches!(greeting, Some(Ok(_))) {
+                    let _ = events.send(Event::Woke(id)).await;
+                }
             }
             while let Some(Ok(frame)) = stream.next().await {
                 if let Ok(reports) = decode(&frame) {
@@ -163,10 +169,10 @@ impl Slot {
         self.pid.is_some()
     }
 
-    /// Continues it, in case someone has stopped it while it was idle.
+    /// Continues the supervisor, in case someone has stopped it while it was idle.
     pub fn wake(&self) {
         if let Some(pid) = self.pid {
-            // If it has died, the reader says so.
+            // If the supervisor has died, the reader says so.
             let _ = kill(pid, Signal::SIGCONT);
         }
     }

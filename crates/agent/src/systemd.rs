@@ -7,7 +7,9 @@ use std::process::{Command, Stdio};
 
 use nix::unistd::geteuid;
 
+/// The drop-in is under /run, so that it lasts only until the next boot.
 const LOGIND_DROP_IN: &str = "/run/systemd/logind.conf.d/50-weir.conf";
+/// The drop-in's text, which tells an administrator who finds it why it is there.
 const LOGIND_SETTINGS: &str = "\
 # Written by Weir's agent. A user's tasks go on after a logout, and need their shared memory.
 [Login]
@@ -46,12 +48,12 @@ fn output_of(command: &mut Command) -> io::Result<String> {
 #[derive(Clone, Copy, PartialEq)]
 pub enum ServiceManager {
     System,
-    /// That of this process's user.
+    /// The service manager of this process's user.
     User,
 }
 
 impl ServiceManager {
-    /// The one that has the unit with this cgroup. `None` if that is another user's.
+    /// The service manager that has the unit with this cgroup, or `None` if that is another user's.
     pub fn of(unit: &Path) -> Option<Self> {
         let mut above = unit.ancestors().skip(1).filter_map(unit_name);
         match above.find(|name| name.starts_with("user@")) {
@@ -134,17 +136,17 @@ pub fn start_keeper(wrapper: Option<Command>) -> io::Result<i32> {
         .spawn()?;
     let mut input = keeper.stdin.take().expect("it is piped");
     let mut output = keeper.stdout.take().expect("it is piped");
-    if input
+    // The keeper echoes its input, which shows that it runs.
+    let echoed = input
         .write_all(b"\n")
-        .and_then(|()| output.read_exact(&mut [0]))
-        .is_err()
-    {
+        .and_then(|()| output.read_exact(&mut [0]));
+    if echoed.is_err() {
         return Err(io::Error::other(format!(
             "{command:?} ended with {}",
             keeper.wait()?
         )));
     }
-    // The keeper ends when this is closed, which is left to the end of this process.
+    // The keeper ends when its input is closed, which is left to the end of this process.
     std::mem::forget(input);
     Ok(keeper.id() as i32)
 }

@@ -18,6 +18,7 @@ use weir_protocol::admin::*;
 use weir_protocol::output::{NEXT_HEADER, Page};
 use weir_protocol::*;
 
+/// A long list comes in pages of this size, so that one can be read while the next is on its way.
 const JOBS_IN_A_PAGE: usize = 1_000;
 
 /// Checking the whole as text is quicker than checking each string in it.
@@ -25,6 +26,7 @@ fn read<T: DeserializeOwned>(body: &[u8]) -> Result<T, Error> {
     serde_json::from_str(str::from_utf8(body).map_err(garbled)?).map_err(garbled)
 }
 
+/// Where the next page begins, as the response's head says.
 fn next_in<T: DeserializeOwned>(response: &Response<impl Sized>) -> Result<Option<T>, Error> {
     let next = response
         .headers()
@@ -54,7 +56,7 @@ pub struct WaitQuery {
     pub began_ago: Option<f64>,
 }
 
-/// It presents `WEIR_TOKEN` if that is set. A clone has a connection of its own.
+/// A client presents `WEIR_TOKEN` if that is set. A clone has a connection of its own.
 #[derive(Debug)]
 pub struct Client(Connection);
 
@@ -80,12 +82,8 @@ impl Client {
     }
 
     pub(crate) async fn get<T: DeserializeOwned>(&mut self, path: &str) -> Result<T, Error> {
-        read(
-            self.0
-                .send(Method::GET, path, None, Bytes::new())
-                .await?
-                .body(),
-        )
+        let response = self.0.send(Method::GET, path, None, Bytes::new()).await?;
+        read(response.body())
     }
 
     pub(crate) async fn write<T: DeserializeOwned>(
@@ -96,7 +94,8 @@ impl Client {
         body: &impl Serialize,
     ) -> Result<T, Error> {
         let body = serde_json::to_vec(body).expect("wire types always encode");
-        read(self.0.send(method, path, key, body.into()).await?.body())
+        let response = self.0.send(method, path, key, body.into()).await?;
+        read(response.body())
     }
 
     pub(crate) async fn post<T: DeserializeOwned>(
@@ -136,16 +135,16 @@ impl Client {
         self.post("/v1/dashboard/links", wanted).await
     }
 
-    /// In OpenMetrics text.
+    /// The metrics, in OpenMetrics text.
     pub async fn metrics(&mut self) -> Result<Bytes, Error> {
-        Ok(self
+        let response = self
             .0
             .send(Method::GET, "/metrics", None, Bytes::new())
-            .await?
-            .into_body())
+            .await?;
+        Ok(response.into_body())
     }
 
-    /// One of each kind.
+    /// One node of each kind.
     pub async fn kinds_of_node(&mut self) -> Result<Vec<Node>, Error> {
         self.get("/v1/nodes?one_of_each=true").await
     }
@@ -154,7 +153,7 @@ impl Client {
         self.post("/v1/nodes/change", change).await
     }
 
-    /// For a client with a join token. It is safe to repeat.
+    /// Joins a machine to the cluster, for a client with a join token. The call is safe to repeat.
     pub async fn join(&mut self, join: &Join) -> Result<Joined, Error> {
         self.post("/v1/nodes/join", join).await
     }
@@ -175,7 +174,7 @@ impl Client {
         .await
     }
 
-    /// One page, oldest first.
+    /// One page of the audit log, oldest first.
     pub async fn audit(&mut self, wanted: &AuditQuery) -> Result<Vec<AuditEntry>, Error> {
         self.get(&format!("/v1/cluster/audit?{}", query(wanted)))
             .await
@@ -195,10 +194,9 @@ impl Client {
             .wait_for(async { body.frame().await.transpose() })
             .await?
         {
-            frame
-                .data_ref()
-                .into_iter()
-                .try_for_each(|bytes| write(bytes))?;
+            if let Some(bytes) = frame.data_ref() {
+                write(bytes)?;
+            }
         }
         Ok(())
     }
@@ -251,12 +249,13 @@ impl Client {
         submitted
     }
 
-    /// Newest first, and with no `limit` all of them.
+    /// The jobs that match, newest first. With no `limit`, returns all of them.
     pub async fn jobs(&mut self, filter: &JobFilter) -> Result<Vec<Job>, Error> {
         self.pages("/v1/jobs", filter.clone(), |job| job).await
     }
 
-    /// The same with less of each. `view` is applied to one page while the next is on its way.
+    /// Lists jobs as [`Self::jobs`] does, with less of each. `view` is applied to one page while
+    /// the next is on its way.
     pub async fn briefs<T: Send + 'static>(
         &mut self,
         filter: &JobFilter,
@@ -271,7 +270,8 @@ impl Client {
         mut filter: JobFilter,
         view: fn(J) -> T,
     ) -> Result<Vec<T>, Error> {
-        let (is_limited, mut pages) = (filter.limit.is_some(), Vec::new());
+        let is_limited = filter.limit.is_some();
+        let mut pages = Vec::new();
         filter.limit.get_or_insert(JOBS_IN_A_PAGE);
         let convert = move |body: &[u8]| {
             Ok::<Vec<T>, Error>(read::<Vec<J>>(body)?.into_iter().map(view).collect())
@@ -339,7 +339,8 @@ impl Client {
         self.post("/v1/jobs/wait", wait).await
     }
 
-    /// The same for a user who will be shown the failures, and so need not be shown them again.
+    /// Waits on behalf of a user who will be shown the failures, and so need not be shown them
+    /// again.
     pub async fn wait_and_report(
         &mut self,
         wait: &WaitFor,
@@ -358,8 +359,8 @@ impl Client {
             .await
     }
 
-    /// The same, and calls `on_start` once the job has started, unless it has also ended by then.
-    /// An older manager cannot say when that is, so with one it is called at once.
+    /// Attaches, and calls `on_start` once the job has started, unless it has also ended by then.
+    /// An older manager cannot say when that is, so with one, `on_start` is called at once.
     pub async fn attach_from_start(
         &mut self,
         id: JobId,
@@ -369,12 +370,10 @@ impl Client {
             on_start();
             return self.attach(id).await;
         }
-        let path = format!(
-            "/v1/jobs/{id}/attach?{}",
-            query(&AttachQuery {
-                announce_start: true
-            })
-        );
+        let wanted = AttachQuery {
+            announce_start: true,
+        };
+        let path = format!("/v1/jobs/{id}/attach?{}", query(&wanted));
         let (response, pending) = self
             .0
             .begin(Method::POST, &path, None, Bytes::new())
@@ -407,14 +406,8 @@ impl Client {
         place: &InputQuery,
         bytes: Bytes,
     ) -> Result<(), Error> {
-        self.0
-            .send(
-                Method::POST,
-                &format!("/v1/jobs/{id}/input?{}", query(place)),
-                None,
-                bytes,
-            )
-            .await
-            .map(drop)
+        let path = format!("/v1/jobs/{id}/input?{}", query(place));
+        self.0.send(Method::POST, &path, None, bytes).await?;
+        Ok(())
     }
 }

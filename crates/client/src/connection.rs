@@ -21,7 +21,7 @@ use tokio::net::UnixStream;
 
 use self::patience::pause_when_busy;
 pub use self::patience::{Patience, patiently, with_patience};
-use self::silence::Watch;
+use self::silence::Watchdog;
 pub use self::silence::report_silence_with;
 use crate::failure::{garbled, lost};
 use crate::serving::RequestKind;
@@ -30,6 +30,7 @@ use weir_protocol::agent::TOKEN_VARIABLE;
 use weir_protocol::limits::SLOWEST_HEAD;
 use weir_protocol::{Code, Error};
 
+/// Carries a request's [`Key`].
 pub const KEY_HEADER: &str = "idempotency-key";
 /// Every answer of a manager says here which additions to the API it has. The first release sent no
 /// such header.
@@ -54,8 +55,8 @@ impl Connector {
         Self::Remote(Route::new(remote, None))
     }
 
-    /// Across the network, it also says whom it reached. There the kernel cannot say who we are,
-    /// and a secret must.
+    /// Opens a connection. Across the network it also returns which manager it reached, as there
+    /// the kernel cannot say who the caller is, and that route's secret must.
     pub async fn connect(&self) -> Result<(Box<dyn Stream>, Option<Reached>), Error> {
         self.dial()
             .await
@@ -66,7 +67,7 @@ impl Connector {
         let route = match self {
             Self::Remote(route) => route.clone(),
             Self::Home(home) => match find(home).await? {
-                Ok(stream) => {
+                Found::Socket(stream) => {
                     let pid = stream.peer_cred().ok().and_then(|peer| peer.pid());
                     return Ok(Dialled {
                         stream: Box::new(stream),
@@ -74,7 +75,7 @@ impl Connector {
                         pid,
                     });
                 }
-                Err(remote) => Route::new(remote, Some(home.login())),
+                Found::Login(remote) => Route::new(remote, Some(home.login())),
             },
         };
         let (stream, reached) = route.connect().await?;
@@ -93,7 +94,13 @@ struct Dialled {
     pid: Option<i32>,
 }
 
-async fn find(home: &Home) -> Result<Result<UnixStream, Remote>, Error> {
+/// The way to a home's cluster.
+enum Found {
+    Socket(UnixStream),
+    Login(Remote),
+}
+
+async fn find(home: &Home) -> Result<Found, Error> {
     // Other users may pass through a home, but not list it.
     let folder = File::options()
         .read(true)
@@ -109,24 +116,24 @@ async fn find(home: &Home) -> Result<Result<UnixStream, Remote>, Error> {
     };
     for socket in &sockets {
         if let Some(stream) = checked(UnixStream::connect(socket).await, home)? {
-            return Ok(Ok(stream));
+            return Ok(Found::Socket(stream));
         }
     }
     // This machine's folder in a shared home need not exist for the login to count.
     let login = home.login();
     let may_have_login = !sockets.is_empty() || login.exists();
     if may_have_login && let Some(remote) = Remote::load(&login)? {
-        return Ok(Err(remote));
+        return Ok(Found::Login(remote));
     }
     if !home.chosen
         && let Some(stream) = checked(UnixStream::connect(MACHINE_SOCKET).await, home)?
     {
-        return Ok(Ok(stream));
+        return Ok(Found::Socket(stream));
     }
     Err(home.explain_absence())
 }
 
-/// `None` if nothing listens there.
+/// Checks who listens on a socket. Returns `None` if nothing does.
 fn checked(connected: io::Result<UnixStream>, home: &Home) -> Result<Option<UnixStream>, Error> {
     let stream = match connected {
         Ok(stream) => stream,
@@ -158,20 +165,20 @@ fn checked(connected: io::Result<UnixStream>, home: &Home) -> Result<Option<Unix
 #[derive(Debug)]
 pub struct Connection {
     connector: Connector,
-    open: Option<Open>,
-    /// Of the manager that answered last.
+    open: Option<OpenConnection>,
+    /// The revision of the manager that answered last.
     pub revision: u32,
 }
 
 #[derive(Debug)]
-struct Open {
+struct OpenConnection {
     sender: SendRequest<Full<Bytes>>,
     reached: Option<Reached>,
     pid: Option<i32>,
     last_used: Instant,
 }
 
-impl Open {
+impl OpenConnection {
     async fn new(connector: &Connector) -> Result<Self, Error> {
         let Dialled {
             stream,
@@ -188,7 +195,8 @@ impl Open {
         })
     }
 
-    /// The manager hangs up on an idle one, and must not be doing so just as we send.
+    /// The manager hangs up on an idle connection, and must not be doing so just as a request is
+    /// sent.
     fn is_usable(&self) -> bool {
         !self.sender.is_closed() && self.last_used.elapsed() < SLOWEST_HEAD / 2
     }
@@ -196,19 +204,19 @@ impl Open {
 
 /// Waits for the parts of one answer, unless its manager falls silent or stops leading.
 #[derive(Debug)]
-pub struct Pending {
+pub struct PendingResponse {
     connector: Connector,
     reached: Option<Reached>,
-    watch: Watch,
+    watchdog: Watchdog,
 }
 
-impl Pending {
+impl PendingResponse {
     pub async fn wait_for<T>(
         &self,
         part: impl Future<Output = hyper::Result<T>>,
     ) -> Result<T, Error> {
         let part = Reached::unless_replaced(self.reached.as_ref(), part);
-        self.watch
+        self.watchdog
             .unless_silent(&self.connector, part)
             .await??
             .map_err(lost)
@@ -228,7 +236,7 @@ impl Connection {
         }
     }
 
-    /// One to the same cluster, which is opened when it is first used.
+    /// Another connection to the same cluster, which is opened when it is first used.
     pub fn another(&self) -> Self {
         Self {
             connector: self.connector.clone(),
@@ -256,7 +264,7 @@ impl Connection {
         path: &str,
         key: Option<&Key>,
         body: Bytes,
-    ) -> Result<(Response<Incoming>, Pending), Error> {
+    ) -> Result<(Response<Incoming>, PendingResponse), Error> {
         let mut tries_left = if RequestKind::of(path) == RequestKind::Brief {
             TRIES_WHEN_BUSY
         } else {
@@ -274,33 +282,38 @@ impl Connection {
         }
     }
 
+    /// The token to present: for a home that of the environment, and otherwise that of the route.
+    fn token(&self, reached: Option<&Reached>) -> Option<String> {
+        if matches!(self.connector, Connector::Home(_))
+            && let Ok(token) = std::env::var(TOKEN_VARIABLE)
+            && !token.is_empty()
+        {
+            return Some(token);
+        }
+        Some(reached?.route.remote().secret)
+    }
+
     async fn begin_once(
         &mut self,
         method: Method,
         path: &str,
         key: Option<&Key>,
         body: Bytes,
-    ) -> Result<(Response<Incoming>, Pending), Error> {
+    ) -> Result<(Response<Incoming>, PendingResponse), Error> {
         let mut open = match self.open.take() {
             Some(open) if open.is_usable() => open,
-            _ => Open::new(&self.connector).await?,
+            _ => OpenConnection::new(&self.connector).await?,
         };
         let reached = open.reached.clone();
-        let given = std::env::var(TOKEN_VARIABLE)
-            .ok()
-            .filter(|token| !token.is_empty() && matches!(self.connector, Connector::Home(_)));
-        let token = given
-            .or_else(|| Some(reached.as_ref()?.route.remote().secret))
-            .map(|token| ("authorization", format!("Bearer {token}")));
         let mut request = Request::builder()
             .method(method)
             .uri(path)
             .header("host", "weir");
-        for (name, value) in token
-            .into_iter()
-            .chain(key.map(|key| (KEY_HEADER, key.0.clone())))
-        {
-            request = request.header(name, value);
+        if let Some(token) = self.token(reached.as_ref()) {
+            request = request.header("authorization", format!("Bearer {token}"));
+        }
+        if let Some(key) = key {
+            request = request.header(KEY_HEADER, &key.0);
         }
         let request = request.body(Full::new(body)).map_err(|cause| {
             Error::invalid(
@@ -308,10 +321,10 @@ impl Connection {
                 format!("check {TOKEN_VARIABLE} and the key"),
             )
         })?;
-        let pending = Pending {
+        let pending = PendingResponse {
             connector: self.connector.clone(),
             reached,
-            watch: Watch::new(path, open.pid),
+            watchdog: Watchdog::new(path, open.pid),
         };
         pending.wait_for(open.sender.ready()).await?;
         let response = pending.wait_for(open.sender.send_request(request)).await?;
@@ -319,13 +332,13 @@ impl Connection {
             reached.route.learn_from(response.headers());
         }
         let status = response.status();
-        // These two may come from an agent on the way, which does not know the manager's revision.
-        if ![
-            StatusCode::TOO_MANY_REQUESTS,
-            StatusCode::SERVICE_UNAVAILABLE,
-        ]
-        .contains(&status)
-        {
+        // These two statuses may come from an agent on the way, which does not know the manager's
+        // revision.
+        let may_be_from_relay = matches!(
+            status,
+            StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE
+        );
+        if !may_be_from_relay {
             let revision = response.headers().get(REVISION_HEADER);
             self.revision = revision
                 .and_then(|number| number.to_str().ok()?.parse().ok())

@@ -21,7 +21,8 @@ pub const MACHINE_SOCKET: &str = "\0weir/machine";
 /// others.
 const OTHER_MACHINES: &str = "machines";
 
-/// A home has room for one of each. A cluster of one machine counts as a manager.
+/// A kind of daemon. A home has room for one of each, and a cluster of one machine counts as a
+/// manager.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Daemon {
     Manager,
@@ -31,15 +32,16 @@ pub enum Daemon {
 impl Daemon {
     const ALL: [Self; 2] = [Self::Manager, Self::Agent];
 
-    /// Its file in the home with this ending.
+    /// The daemon's file in the home with this ending.
     pub fn file(self, home: &Home, ending: &str) -> PathBuf {
-        home.file(&format!(
-            "{}.{ending}",
-            if self == Self::Agent { "agent" } else { "weir" }
-        ))
+        let stem = match self {
+            Self::Manager => "weir",
+            Self::Agent => "agent",
+        };
+        home.file(&format!("{stem}.{ending}"))
     }
 
-    /// Names its [`Machine`] while it runs, and after a crash.
+    /// The file that names the daemon's [`Machine`] while it runs, and after a crash.
     pub fn claim(self, home: &Home) -> PathBuf {
         self.file(home, "machine")
     }
@@ -81,14 +83,16 @@ impl Elsewhere {
 #[derive(Clone, Debug)]
 pub struct Home {
     pub path: PathBuf,
-    /// `WEIR_HOME` names it, so no other cluster will do.
+    /// `WEIR_HOME` names this home, so no other cluster will do.
     pub chosen: bool,
 }
 
 impl Home {
+    /// The file on which a manager listens.
     pub const SOCKET: &str = "weir.sock";
+    /// The file on which an agent listens, to relay requests to its manager.
     pub const AGENT_SOCKET: &str = "agent.sock";
-    /// Names the [`Machine`] that the usual home belongs to.
+    /// The file that names the [`Machine`] that the usual home belongs to.
     pub const OWNER: &str = "machine";
 
     pub fn from_env() -> Result<Self, Error> {
@@ -111,11 +115,11 @@ impl Home {
                     "set WEIR_HOME to a folder",
                 )
             })?;
-        Ok(Self {
+        let usual = Self {
             path: state.join("weir"),
             chosen: false,
-        }
-        .of_this_machine())
+        };
+        Ok(usual.of_this_machine())
     }
 
     /// The usual home is often on NFS. The first machine to use it keeps it, and each other gets a
@@ -156,6 +160,7 @@ impl Home {
         })
     }
 
+    /// The daemon of this kind that has the home from another machine, if there is one.
     pub fn elsewhere(&self, daemon: Daemon) -> Option<Elsewhere> {
         let found = |host, evidence| Elsewhere {
             host,
@@ -215,12 +220,14 @@ pub fn write_private(path: &Path, contents: &[u8]) -> Result<(), Error> {
             .create_new(true)
             .mode(0o600)
             .open(&draft)?;
-        file.write_all(contents).and_then(|()| file.sync_all())?;
+        file.write_all(contents)?;
+        file.sync_all()?;
         std::fs::rename(&draft, path)?;
         path.parent()
             .map_or(io::Result::Ok(()), |folder| File::open(folder)?.sync_all())
     };
-    // So a cluster still starts when its disk is full.
+    // A file that is right already is left alone, so that a cluster still starts when its disk is
+    // full.
     if std::fs::read(path).is_ok_and(|old| old == contents) {
         return Ok(());
     }

@@ -15,6 +15,9 @@ use weir_protocol::grants::*;
 use weir_protocol::limits::MAX_EVENT_WAIT_SECONDS;
 use weir_protocol::{Code, Error};
 
+/// The lease is renewed this many times in its length, so that one renewal may fail.
+const RENEWALS_PER_LEASE: f64 = 3.0;
+
 /// Every call rides out a restart of the cluster, and takes effect once. The lease is renewed until
 /// this is dropped, so a job that is not closed ends when its lease does.
 #[derive(Debug)]
@@ -77,8 +80,9 @@ impl JobManager {
             };
             let path = format!("/v1/jobs/{}/events?{}", self.job.id, query(&wanted));
             let page: Events = patiently(async || self.client.get(&path).await, |_| ()).await?;
-            (self.unread, self.cursor, self.has_ended) =
-                (page.events.into(), page.cursor, page.ended);
+            self.unread = page.events.into();
+            self.cursor = page.cursor;
+            self.has_ended = page.ended;
         }
         Ok(self.unread.pop_front())
     }
@@ -89,7 +93,9 @@ impl JobManager {
 
     /// Goes on from a cursor, such as that of [`Self::holdings`].
     pub fn seek(&mut self, cursor: u64) {
-        (self.unread, self.cursor, self.has_ended) = (VecDeque::new(), cursor, false);
+        self.unread = VecDeque::new();
+        self.cursor = cursor;
+        self.has_ended = false;
     }
 
     /// Launches all of the tasks or none, and returns their numbers.
@@ -133,7 +139,7 @@ async fn write<T: DeserializeOwned>(
 
 async fn keep_renewing(mut client: Client, job: Opened) {
     loop {
-        tokio::time::sleep(Duration::from_secs_f64(job.lease / 3.0)).await;
+        tokio::time::sleep(Duration::from_secs_f64(job.lease / RENEWALS_PER_LEASE)).await;
         let renewed = client
             .post::<Done>(&format!("/v1/jobs/{}/renew", job.id), &Done {})
             .await;

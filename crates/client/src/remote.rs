@@ -1,5 +1,5 @@
-//! A cluster across the network: where it is, how to know it, and the secret that lets us in. As
-//! one word, this is what users see as a token.
+//! A cluster across the network: where it is, how to know it, and the secret that lets a client in.
+//! As one word, this is what users see as a token.
 
 use std::io::ErrorKind;
 use std::path::Path;
@@ -27,15 +27,24 @@ use weir_protocol::{Code, Error};
 
 /// Asking for this name gets the certificate that the manager made for itself.
 pub const BUILT_IN_NAME: &str = "weir-manager.invalid";
+/// Begins every token, and names the version of its format.
 const PREFIX: &str = "weir1.";
+/// Shorter than a client waits before it reports a silent cluster, so that a relay can say why
+/// first.
 const DIAL_TIMEOUT: Duration = Duration::from_secs(4);
+/// The pause between dials is random, so that clients which were refused together do not come back
+/// together.
+const REDIAL_PAUSE_MILLISECONDS: std::ops::Range<u64> = 150..450;
 /// How long an address has to itself before the next is tried as well.
 const HEAD_START: Duration = Duration::from_millis(250);
 /// A standby breaks off a handshake that asks for this protocol, so the first to finish is the
 /// leader's.
 const LEADER_PROTOCOL: &[u8] = b"weir-leader";
+/// A field of a token that cannot be an address, and says that the cluster has failover.
 const FAILOVER_MARK: &str = "+";
+/// With failover the head start is shorter, as any of the addresses may be the leader's.
 const FAILOVER_HEAD_START: Duration = Duration::from_millis(50);
+/// With failover an address is dialled for this long, as its manager may be about to take over.
 const LONGEST_TAKEOVER: Duration = Duration::from_secs(6);
 
 #[expect(
@@ -48,7 +57,7 @@ pub fn tls_provider() -> Arc<CryptoProvider> {
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Remote {
-    /// Each is a host and a port.
+    /// Each address is a host and a port.
     pub addresses: Vec<String>,
     pub name: String,
     /// The digest of the manager's certificate, or of one that vouches for it.
@@ -60,7 +69,7 @@ pub struct Remote {
     /// The addresses are those of several managers, of which one leads.
     #[serde(default)]
     pub failover: bool,
-    /// Of the latest leader that a node has served.
+    /// The term of the latest leader that a node has served.
     #[serde(default)]
     pub term: u64,
 }
@@ -78,50 +87,49 @@ impl Remote {
             .chain(&self.addresses)
             .map(String::as_str)
             .chain(self.failover.then_some(FAILOVER_MARK));
-        // The last space shows that it is whole.
-        format!(
-            "{PREFIX}{}",
-            BASE64_URL_SAFE_NO_PAD
-                .encode(fields.map(|field| format!("{field} ")).collect::<String>())
-        )
+        // The last space shows that the token is whole.
+        let text: String = fields.map(|field| format!("{field} ")).collect();
+        format!("{PREFIX}{}", BASE64_URL_SAFE_NO_PAD.encode(text))
     }
 
-    /// A terminal or a mail may have wrapped it.
+    /// Reads a token, which a terminal or a mail may have wrapped.
     pub fn from_token(token: &str) -> Result<Self, Error> {
-        let read = || {
-            let token: String = token
-                .trim_start_matches('\u{feff}')
-                .split_whitespace()
-                .collect();
-            let text = String::from_utf8(
-                BASE64_URL_SAFE_NO_PAD
-                    .decode(token.strip_prefix(PREFIX)?)
-                    .ok()?,
+        Self::decode_token(token).ok_or_else(|| {
+            Error::invalid(
+                "this is not a whole token",
+                format!("copy all of it, from `{PREFIX}` on"),
             )
-            .ok()?;
-            let mut fields = text.strip_suffix(' ')?.split(' ').map(String::from);
-            let (secret, pin, name) = (fields.next()?, fields.next()?, fields.next()?);
-            let (marks, addresses): (Vec<_>, _) = fields.partition(|field| field == FAILOVER_MARK);
-            Some(Self {
-                secret,
-                pin,
-                name,
-                addresses,
-                failover: !marks.is_empty(),
-                ..Self::default()
-            })
-        };
-        read()
-            .filter(|remote| !remote.addresses.is_empty())
-            .ok_or_else(|| {
-                Error::invalid(
-                    "this is not a whole token",
-                    format!("copy all of it, from `{PREFIX}` on"),
-                )
-            })
+        })
     }
 
-    /// `None` if there is no such file.
+    fn decode_token(token: &str) -> Option<Self> {
+        let token: String = token
+            .trim_start_matches('\u{feff}')
+            .split_whitespace()
+            .collect();
+        let bytes = BASE64_URL_SAFE_NO_PAD
+            .decode(token.strip_prefix(PREFIX)?)
+            .ok()?;
+        let text = String::from_utf8(bytes).ok()?;
+        let mut fields = text.strip_suffix(' ')?.split(' ').map(String::from);
+        let secret = fields.next()?;
+        let pin = fields.next()?;
+        let name = fields.next()?;
+        let (marks, addresses): (Vec<_>, _) = fields.partition(|field| field == FAILOVER_MARK);
+        if addresses.is_empty() {
+            return None;
+        }
+        Some(Self {
+            secret,
+            pin,
+            name,
+            addresses,
+            failover: !marks.is_empty(),
+            ..Self::default()
+        })
+    }
+
+    /// Returns `None` if there is no such file.
     pub fn load(path: &Path) -> Result<Option<Self>, Error> {
         match std::fs::read(path) {
             Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(None),
@@ -135,46 +143,46 @@ impl Remote {
         crate::write_private(path, &serde_json::to_vec(self).expect("it is plain text"))
     }
 
-    /// With the address that answered.
+    /// Connects to the manager, and also returns the address that answered.
     pub(crate) async fn connect(&self) -> Result<(TlsStream<TcpStream>, String), Error> {
-        self.race()
-            .await
-            .map(|(place, stream, _)| (stream, self.addresses[place].clone()))
+        let (index, stream, _) = self.race().await?;
+        Ok((stream, self.addresses[index].clone()))
     }
 
     /// Finds the manager, puts the address that answered first, and notes the certificate.
     pub async fn meet(&mut self) -> Result<(), Error> {
-        let (place, _, certificate) = self.race().await?;
-        self.addresses[..=place].rotate_right(1);
+        let (index, _, certificate) = self.race().await?;
+        self.addresses[..=index].rotate_right(1);
         self.certificate = BASE64_STANDARD.encode(certificate);
         Ok(())
     }
 
+    /// Dials every address, each a little after the one before. Returns the index of the first to
+    /// answer, with its stream and its certificate.
     async fn race(&self) -> Result<(usize, TlsStream<TcpStream>, Vec<u8>), Error> {
         use futures_util::stream::{FuturesUnordered, StreamExt};
-        let attempts = self
+        let head_start = if self.failover {
+            FAILOVER_HEAD_START
+        } else {
+            HEAD_START
+        };
+        let mut attempts: FuturesUnordered<_> = self
             .addresses
             .iter()
             .enumerate()
-            .map(async |(place, address)| {
-                if place > 0 {
-                    tokio::time::sleep(
-                        if self.failover {
-                            FAILOVER_HEAD_START
-                        } else {
-                            HEAD_START
-                        } * place as u32,
-                    )
-                    .await;
+            .map(async |(index, address)| {
+                if index > 0 {
+                    tokio::time::sleep(head_start * index as u32).await;
                 }
-                (place, address, self.keep_dialling(address).await)
-            });
-        let (mut attempts, mut causes, mut impostor) =
-            (attempts.collect::<FuturesUnordered<_>>(), Vec::new(), None);
+                (index, address, self.keep_dialling(address).await)
+            })
+            .collect();
+        let mut causes = Vec::new();
+        let mut impostor = None;
         let mut has_standby = false;
-        while let Some((place, address, dialled)) = attempts.next().await {
+        while let Some((index, address, dialled)) = attempts.next().await {
             match dialled {
-                Ok((stream, certificate)) => return Ok((place, stream, certificate)),
+                Ok((stream, certificate)) => return Ok((index, stream, certificate)),
                 Err(cause) => match cause.get_ref().and_then(|inner| inner.downcast_ref()) {
                     Some(rustls::Error::InvalidCertificate(fault)) => {
                         impostor = Some(format!("{address} ({fault})"))
@@ -204,21 +212,20 @@ impl Remote {
         })
     }
 
-    /// With failover, for as long as a takeover may last. Otherwise only while the manager hangs up
-    /// on the handshake, as it does when too many connections come from one address at once.
+    /// Dials one address again and again. With failover that goes on for as long as a takeover may
+    /// last. Otherwise it goes on only while the manager hangs up on the handshake, as it does when
+    /// too many connections come from one address at once.
     async fn keep_dialling(
         &self,
         address: &str,
     ) -> std::io::Result<(TlsStream<TcpStream>, Vec<u8>)> {
-        let (deadline, mut refusal) = (
-            Instant::now()
-                + if self.failover {
-                    LONGEST_TAKEOVER
-                } else {
-                    DIAL_TIMEOUT
-                },
-            None,
-        );
+        let limit = if self.failover {
+            LONGEST_TAKEOVER
+        } else {
+            DIAL_TIMEOUT
+        };
+        let deadline = Instant::now() + limit;
+        let mut refusal = None;
         loop {
             match timeout_at(deadline, self.dial(address)).await {
                 Ok(Err(cause))
@@ -235,7 +242,8 @@ impl Remote {
                     return Err(refusal.unwrap_or(silence));
                 }
             }
-            tokio::time::sleep(Duration::from_millis(fastrand::u64(150..450))).await;
+            let pause = fastrand::u64(REDIAL_PAUSE_MILLISECONDS);
+            tokio::time::sleep(Duration::from_millis(pause)).await;
         }
     }
 
@@ -255,9 +263,9 @@ impl Remote {
             .dangerous()
             .with_custom_certificate_verifier(verifier.clone())
             .with_no_client_auth();
-        config
-            .alpn_protocols
-            .extend(self.failover.then(|| LEADER_PROTOCOL.into()));
+        if self.failover {
+            config.alpn_protocols.push(LEADER_PROTOCOL.into());
+        }
         let name = ServerName::try_from(self.name.clone()).map_err(std::io::Error::other)?;
         let stream = TcpStream::connect(address).await?;
         stream.set_nodelay(true)?;

@@ -14,16 +14,20 @@ use weir_protocol::Error;
 /// With failover, every answer lists the managers' addresses here, the leader's first, with commas
 /// between.
 pub const MANAGERS_HEADER: &str = "weir-managers";
+/// Earlier addresses are kept and all are dialled, so their number needs a bound.
 const MOST_ADDRESSES: usize = 32;
+/// A waiting request checks this often that its manager leads, so that it follows a takeover within
+/// seconds.
 const PROBE_EVERY: Duration = Duration::from_millis(1500);
-const PROBE_PATIENCE: Duration = Duration::from_secs(2);
+/// A frozen manager never finishes a handshake, so after this long it is taken not to lead.
+const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
 /// A node may relay thousands of waiting requests. They share a probe's result for this long.
 const PROBE_SHARED_FOR: Duration = Duration::from_millis(300);
 
 #[derive(Debug)]
 pub struct Route {
     remote: Mutex<Remote>,
-    /// Where what it learns is kept.
+    /// The file in which changes to `remote` are kept.
     file: Option<PathBuf>,
     /// When each address was last probed, and whether its manager led.
     probes: tokio::sync::Mutex<HashMap<String, (Instant, bool)>>,
@@ -67,7 +71,7 @@ impl Route {
         {
             return leads;
         }
-        let dialled = tokio::time::timeout(PROBE_PATIENCE, self.remote().dial(address)).await;
+        let dialled = tokio::time::timeout(PROBE_TIMEOUT, self.remote().dial(address)).await;
         let leads = matches!(dialled, Ok(Ok(_)));
         probes.insert(address.into(), (Instant::now(), leads));
         leads
@@ -77,15 +81,17 @@ impl Route {
         let mut remote = self.remote.lock().expect("no holder panics");
         let old = remote.clone();
         change(&mut remote);
-        // If it cannot be kept, it is learnt again. A file that has gone was logged out of.
-        let _ = self
-            .file
-            .as_ref()
-            .filter(|file| *remote != old && file.exists())
-            .map(|file| remote.save(file));
+        // A file that has gone was logged out of, and must not come back.
+        if let Some(file) = &self.file
+            && *remote != old
+            && file.exists()
+        {
+            // What cannot be kept is learnt again.
+            let _ = remote.save(file);
+        }
     }
 
-    /// Earlier addresses stay, as their managers may only be away.
+    /// Puts these addresses first. Earlier ones stay, as their managers may only be away.
     pub fn learn(&self, mut addresses: Vec<String>) {
         self.change(|remote| {
             remote
@@ -93,7 +99,8 @@ impl Route {
                 .retain(|address| !addresses.contains(address));
             addresses.append(&mut remote.addresses);
             addresses.truncate(MOST_ADDRESSES);
-            (remote.addresses, remote.failover) = (addresses, true);
+            remote.addresses = addresses;
+            remote.failover = true;
         });
     }
 
@@ -109,14 +116,20 @@ impl Route {
 }
 
 impl Reached {
-    /// Says whether a node may serve this manager. It may not once it has served a later one.
+    /// Returns whether a node may serve this manager, which it may not once it has served a later
+    /// one.
     pub fn accept_term(&self, term: u64, failover: bool) -> bool {
         let is_current = term >= self.route.remote().term;
-        self.route.change(|remote| match is_current {
-            true => (remote.term, remote.failover) = (term, failover),
-            false => remote
-                .addresses
-                .sort_by_key(|address| *address == self.address),
+        self.route.change(|remote| {
+            if is_current {
+                remote.term = term;
+                remote.failover = failover;
+            } else {
+                // The deposed manager's address goes last.
+                remote
+                    .addresses
+                    .sort_by_key(|address| *address == self.address);
+            }
         });
         is_current
     }
@@ -125,8 +138,11 @@ impl Reached {
     pub async fn replaced(&self) -> Error {
         loop {
             tokio::time::sleep(PROBE_EVERY).await;
-            if self.route.remote().failover && !Box::pin(self.route.is_leading(&self.address)).await
-            {
+            if !self.route.remote().failover {
+                continue;
+            }
+            let is_leading = Box::pin(self.route.is_leading(&self.address)).await;
+            if !is_leading {
                 return lost(format!("the manager at {} no longer leads", self.address));
             }
         }

@@ -31,49 +31,70 @@ const PAUSE_AFTER_FAILED_ACCEPT: Duration = Duration::from_millis(100);
 /// What goes wrong at a listener does so many times a second, which must not flood the log.
 const LOG_INTERVAL: Duration = Duration::from_secs(60);
 /// A client hears a refusal only if it has sent its request first. This many refused connections
-/// are given this long for that, and the rest are closed at once, as each holds a file.
+/// are given time for that, and the rest are closed at once, as each holds a file.
 const REFUSALS_AT_ONCE: usize = 16;
+/// A client sends its request straight after connecting, so it need not be given long.
 const WAIT_FOR_REFUSED_REQUEST: Duration = Duration::from_millis(500);
 
 /// Counts what each caller has in use, so that none can take all there is.
 pub struct Tally<K> {
-    each: usize,
-    all: usize,
-    counts: Mutex<(HashMap<K, usize>, usize)>,
+    max_each: usize,
+    max_total: usize,
+    counts: Mutex<Counts<K>>,
 }
 
-/// Gives its part back when it is dropped.
-pub struct Share<K: Eq + Hash>(Arc<Tally<K>>, K, usize);
+struct Counts<K> {
+    by_key: HashMap<K, usize>,
+    total: usize,
+}
+
+/// An amount that was taken from a [`Tally`], and is given back when this is dropped.
+pub struct Share<K: Eq + Hash> {
+    tally: Arc<Tally<K>>,
+    key: K,
+    amount: usize,
+}
 
 impl<K: Clone + Eq + Hash> Tally<K> {
-    pub fn new(each: usize, all: usize) -> Arc<Self> {
+    pub fn new(max_each: usize, max_total: usize) -> Arc<Self> {
+        let counts = Counts {
+            by_key: HashMap::new(),
+            total: 0,
+        };
         Arc::new(Self {
-            each,
-            all,
-            counts: Mutex::default(),
+            max_each,
+            max_total,
+            counts: Mutex::new(counts),
         })
     }
 
+    /// Returns `None` if the amount would put its caller, or all together, over the bound.
     pub fn take(self: &Arc<Self>, key: K, amount: usize) -> Option<Share<K>> {
-        let (counts, total) = &mut *self.counts.lock().expect("no holder panics");
-        if counts.get(&key).unwrap_or(&0) + amount > self.each || *total + amount > self.all {
+        let mut counts = self.counts.lock().expect("no holder panics");
+        let in_use = counts.by_key.get(&key).copied().unwrap_or(0);
+        if in_use + amount > self.max_each || counts.total + amount > self.max_total {
             return None;
         }
-        *counts.entry(key.clone()).or_default() += amount;
-        *total += amount;
-        Some(Share(self.clone(), key, amount))
+        counts.by_key.insert(key.clone(), in_use + amount);
+        counts.total += amount;
+        Some(Share {
+            tally: self.clone(),
+            key,
+            amount,
+        })
     }
 }
 
 impl<K: Eq + Hash> Drop for Share<K> {
     fn drop(&mut self) {
-        let (counts, total) = &mut *self.0.counts.lock().expect("no holder panics");
-        *total -= self.2;
-        if counts
-            .get_mut(&self.1)
-            .is_some_and(|count| std::mem::replace(count, *count - self.2) == self.2)
-        {
-            counts.remove(&self.1);
+        let mut counts = self.tally.counts.lock().expect("no holder panics");
+        counts.total -= self.amount;
+        let Some(in_use) = counts.by_key.get_mut(&self.key) else {
+            return;
+        };
+        *in_use -= self.amount;
+        if *in_use == 0 {
+            counts.by_key.remove(&self.key);
         }
     }
 }
@@ -121,14 +142,19 @@ pub async fn accept_users<F: Future<Output = ()> + Send + 'static>(
         // The user's name is not looked up here, as that could hang.
         let is_admin = uid.is_root() || uid == Uid::effective();
         match Admission::new(format!("uid {uid}"), is_admin, stream.as_raw_fd(), service) {
-            Ok(admission) => drop(tokio::spawn(serve(stream, uid, admission))),
+            Ok(admission) => {
+                tokio::spawn(serve(stream, uid, admission));
+            }
             Err(error) => match refusals.take((), 1) {
-                Some(share) => drop(tokio::spawn(async move {
-                    let _share = share;
-                    let _ = tokio::time::timeout(WAIT_FOR_REFUSED_REQUEST, stream.readable()).await;
-                    turn_away(stream, &error).await;
-                })),
-                None => turn_away(stream, &error).await,
+                Some(share) => {
+                    tokio::spawn(async move {
+                        let _share = share;
+                        let _ =
+                            tokio::time::timeout(WAIT_FOR_REFUSED_REQUEST, stream.readable()).await;
+                        refuse(stream, &error).await;
+                    });
+                }
+                None => refuse(stream, &error).await,
             },
         }
     }
@@ -167,10 +193,8 @@ pub async fn accept_strangers<S: Send, H, F>(
         if stream.set_nodelay(true).is_err() {
             continue;
         }
-        let (handshake, serve) = (
-            tokio::time::timeout(SLOWEST_HEAD, shake_hands(stream)),
-            serve.clone(),
-        );
+        let handshake = tokio::time::timeout(SLOWEST_HEAD, shake_hands(stream));
+        let serve = serve.clone();
         tokio::spawn(async move {
             if let Ok(Ok(stream)) = handshake.await {
                 serve(stream, address, share).await;
@@ -179,14 +203,13 @@ pub async fn accept_strangers<S: Send, H, F>(
     }
 }
 
-async fn turn_away(mut stream: UnixStream, error: &Error) {
+async fn refuse(mut stream: UnixStream, error: &Error) {
     let body = serde_json::to_string(error).expect("it is plain text");
     let head =
         "HTTP/1.1 429 Too Many Requests\r\nconnection: close\r\ncontent-type: application/json";
-    // A new socket always has room for this.
-    let _ = stream
-        .write_all(format!("{head}\r\ncontent-length: {}\r\n\r\n{body}", body.len()).as_bytes())
-        .await;
+    let response = format!("{head}\r\ncontent-length: {}\r\n\r\n{body}", body.len());
+    // A new socket always has room for the response, so this does not wait.
+    let _ = stream.write_all(response.as_bytes()).await;
 }
 
 /// Answers requests until the client hangs up, or is too slow with the next.

@@ -12,8 +12,9 @@ use serde::{Deserialize, Serialize};
 pub use self::directory::{group_ids, look_up_groups, look_up_name};
 use weir_protocol::Error;
 
-/// On a request that an agent passes on: its node's secret, and the user that it vouches for.
+/// Carries the node's secret, on a request that an agent makes or passes on.
 pub const NODE_HEADER: &str = "weir-node";
+/// Carries the user that the node vouches for, on a request that an agent passes on.
 pub const USER_HEADER: &str = "weir-user";
 /// The name of uid 0 is never looked up, so that an administrator can act while the directory is
 /// down.
@@ -62,12 +63,13 @@ pub fn own_name() -> Result<String, Error> {
     Ok(NAME.get_or_init(|| name).clone())
 }
 
-/// For showing a user. It gives the number if the look-up fails, so it must not decide who a caller
-/// is.
+/// A user's name for showing. This gives the number if the look-up fails, so it must not decide who
+/// a caller is.
 pub fn name_of(uid: Uid) -> String {
-    let name = match uid == Uid::effective() {
-        true => own_name().ok(),
-        false => User::from_uid(uid).ok().flatten().map(|user| user.name),
+    let name = if uid == Uid::effective() {
+        own_name().ok()
+    } else {
+        User::from_uid(uid).ok().flatten().map(|user| user.name)
     };
     name.unwrap_or_else(|| uid.to_string())
 }

@@ -12,25 +12,30 @@ use crate::text::OsText;
 use crate::units::Micros;
 use crate::{Error, JobId, Labels, Resources, Run, TerminalSize, Usage, flat};
 
+/// Where the manager takes agents' WebSockets.
 pub const PATH: &str = "/v1/agent";
-/// Raised only when added fields will not do. It goes in a header, which every version can read.
+/// The version is raised only when added fields will not do.
 pub const VERSION: u32 = 1;
+/// The version goes in a header, which every version can read.
 pub const VERSION_HEADER: &str = "weir-protocol";
+/// Gives a task the group of its job.
 pub const GROUP_VARIABLE: &str = "WEIR_GROUP";
+/// Gives a step its number.
 pub const STEP_VARIABLE: &str = "WEIR_STEP";
-/// Every task has its grant's token in the first. A job manager also has it in the second, as its
-/// credentials.
+/// Gives every task its grant's token.
 pub const TASK_TOKEN_VARIABLE: &str = "WEIR_TASK_TOKEN";
+/// Holds a client's credentials. A job manager has its grant's token here too.
 pub const TOKEN_VARIABLE: &str = "WEIR_TOKEN";
 /// Names a descriptor on which one of Weir's own wrappers writes why it cannot start the user's
 /// program.
 pub const START_FAILURE_VARIABLE: &str = "WEIR_START_FAILURE_FD";
 /// Tells a wrapper which `TMPDIR` could not be used, so that it can warn the user.
 pub const BAD_TMPDIR_VARIABLE: &str = "WEIR_BAD_TMPDIR";
-/// Where gangs meet. Linux hands out higher ports to outgoing connections.
+/// The ports at which gangs meet. Linux hands out higher ports to outgoing connections.
 pub const GANG_PORTS: std::ops::Range<u16> = 20_000..32_000;
+/// A batch is split between its messages, so this need only hold the largest single message.
 pub const MAX_MESSAGE_BYTES: usize = 256 << 20;
-/// Each connection keeps a buffer as large as the largest part that it has sent.
+/// Parts are small, as each connection keeps a buffer as large as the largest that it has sent.
 const PART_BYTES: usize = 64 << 10;
 /// WebSocket libraries default to 128 KiB, which is over a gigabyte for 10,000 agents.
 pub const READ_BUFFER_BYTES: usize = 8 << 10;
@@ -48,10 +53,12 @@ pub fn encode(message: &impl Serialize) -> Vec<u8> {
 /// The messages as lists of some tens of kilobytes each, so that however many there are, none is
 /// refused as too long.
 pub fn encode_in_parts<T: Serialize>(messages: &[T]) -> impl Iterator<Item = Vec<u8>> {
+    // MessagePack's `array 32`, which four bytes of count follow. Those are filled in last.
     const LIST_WITH_LONG_COUNT: u8 = 0xdd;
     let mut messages = messages.iter().peekable();
     std::iter::from_fn(move || {
-        let (mut part, mut count) = (vec![LIST_WITH_LONG_COUNT, 0, 0, 0, 0], 0u32);
+        let mut part = vec![LIST_WITH_LONG_COUNT, 0, 0, 0, 0];
+        let mut count = 0u32;
         while let Some(message) = messages.next_if(|_| part.len() < PART_BYTES) {
             rmp_serde::encode::write_named(&mut part, message)
                 .expect("protocol types always encode");
@@ -85,7 +92,7 @@ pub struct Program {
     pub many_tasks: bool,
     pub gang: Option<Gang>,
     pub grace: Micros,
-    /// A client feeds its input and reads its output as it comes.
+    /// A client feeds the task's input, and reads its output as it comes.
     pub attached: bool,
     pub is_job_manager: bool,
 }
@@ -121,11 +128,11 @@ impl flat::HasRun for Program {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Gang {
     pub size: u32,
-    /// Each once, in the order of the ranks.
+    /// Each node once, in the order of the ranks.
     pub nodes: Vec<String>,
     pub address: String,
     pub port: u16,
-    /// Its first task starts whatever runs on the others, so they are not told where to meet.
+    /// The first task starts whatever runs on the others, so they are not told where to meet.
     #[serde(default)]
     pub is_led: bool,
 }
@@ -135,7 +142,7 @@ pub struct TaskSpec {
     pub launch: Launch,
     pub index: u32,
     pub attempt: u32,
-    /// It may be run again, so it must be stopped when the node's lease ends (R8).
+    /// The task may be run again, so it must be stopped when the node's lease ends (R8).
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub fenced: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -149,7 +156,7 @@ pub struct TaskSpec {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct OwnCommand {
     pub command: Vec<OsText>,
-    /// On top of the program's.
+    /// Variables on top of the program's.
     pub environment: Vec<OsText>,
     pub time_limit: Option<Micros>,
 }
@@ -161,7 +168,7 @@ pub struct LogId {
     pub attempt: u32,
 }
 
-/// What is to happen inside a grant.
+/// What is to happen inside a grant. [`crate::supervisor`] says which supervisors understand each.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Order {
     /// Runs tasks one after another, behind any already there. The first launch brings the program.
@@ -205,7 +212,7 @@ pub enum Order {
 }
 
 impl Order {
-    /// The reports for an order that no grant was there to take.
+    /// The report for an order that no supervisor takes, if the manager waits for one.
     pub fn refusal(self, grant: GrantId) -> Option<FromAgent> {
         match self {
             Self::Launch { tasks, .. } => {
@@ -234,13 +241,13 @@ pub struct Terms {
     pub keep_output: Micros,
     pub max_output: u64,
     pub max_processes: u32,
-    /// How many bytes of one user's output a node keeps. There is no bound if it is 0.
+    /// How many bytes of one user's output a node keeps, or 0 for no bound.
     #[serde(default)]
     pub max_output_per_user: u64,
     /// How much of its disk a node leaves free: see [`crate::limits::disk_floor`].
     #[serde(default)]
     pub min_free_disk: u64,
-    /// It is higher for each manager that takes over.
+    /// The leader's term, which is higher for each manager that takes over.
     #[serde(default)]
     pub term: u64,
     #[serde(default)]
@@ -257,14 +264,19 @@ impl Terms {
         }
     }
 
+    /// The time between pings. Several fit in a lease and in the longest silence, so that one late
+    /// answer ends neither.
     pub fn heartbeat(&self) -> Duration {
-        Duration::from_micros(self.lease / 5)
-            .clamp(Duration::from_millis(50), self.silence() * 3 / 10)
+        let longest = self.silence() * 3 / 10;
+        Duration::from_micros(self.lease / 5).clamp(SHORTEST_HEARTBEAT, longest)
     }
 }
 
+/// A very short lease must not make a node flood the manager with pings.
+const SHORTEST_HEARTBEAT: Duration = Duration::from_millis(50);
 /// Either side hangs up after hearing nothing for this long.
 pub const LONGEST_SILENCE: Duration = Duration::from_secs(10);
+/// With failover a node gives up sooner, as another manager may have taken over.
 pub const FAILOVER_SILENCE: Duration = Duration::from_millis(2500);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -284,10 +296,10 @@ pub enum ToAgent {
         resources: Resources,
         /// Proves to the manager that a caller runs in this grant.
         token: String,
-        /// The grant that it lies inside, and whose limits and GPUs it shares.
+        /// The grant that this one lies inside, and whose limits and GPUs it shares.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         host: Option<GrantId>,
-        /// Whose grant it is. A node bounds each user's processes.
+        /// The grant's owner. A node bounds each user's processes.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         user: Option<String>,
     },
@@ -300,8 +312,8 @@ pub enum ToAgent {
         order: Order,
     },
     /// The pieces in order make an encoded `Program`, which the agent keeps until the next is
-    /// whole. So a large one crosses to a node once, and not for each grant. It is sent only if
-    /// `Hello::takes_program_pieces`.
+    /// whole. So a large one crosses to a node once, and not for each grant. Pieces are sent only
+    /// if `Hello::takes_program_pieces`.
     ProgramPiece {
         bytes: Bytes,
         is_last: bool,
@@ -330,43 +342,43 @@ pub enum Outcome {
     Signalled(i32),
     TimedOut,
     OutOfMemory,
-    /// Its node was out of touch for longer than its lease.
+    /// The task's node was out of touch for longer than its lease.
     CutOff,
-    /// It was stopped to make room for another job (R6). Only the manager knows this.
+    /// The task was stopped to make room for another job (R6). Only the manager knows this.
     Evicted,
-    /// It was stopped for its owner, to run again. Only the manager knows this too.
+    /// The task was stopped for its owner, to run again. Only the manager knows this too.
     Requeued,
-    /// Its pod was deleted.
+    /// The task's pod was deleted.
     Deleted,
-    /// It could not be started, or its GPU has gone.
+    /// The task could not be started, or its GPU has gone.
     Fault {
         code: i32,
         cause: String,
     },
-    /// Its node or its supervisor died, so how it ended is not known.
+    /// The task's node or supervisor died, so how the task ended is not known.
     Lost,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum KeptOutput {
-    /// So short that the manager stores it, and no file is made.
+    /// Output so short that the manager stores it, and no file is made.
     Inline(Bytes),
-    /// On the node, with this many bytes.
+    /// The output is on the node, and has this many bytes.
     File(u64),
 }
 
-/// Sent only when every process of the task has gone.
+/// How a task ended. An exit is sent only when every process of the task has gone.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Exit {
     pub launch: Launch,
     pub started: Micros,
     pub ended: Micros,
     pub outcome: Outcome,
-    /// It was told to stop before it ended, so even an exit code of 0 may not mean that its work is
-    /// done.
+    /// The task was told to stop before it ended, so even an exit code of 0 may not mean that its
+    /// work is done.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub stopped: bool,
-    /// Its program never began, for a cause that may be this node's alone, such as a folder that is
+    /// The program never began, for a cause that may be this node's alone, such as a folder that is
     /// not mounted.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub unfit_node: bool,
@@ -413,8 +425,8 @@ pub struct GrantState {
     pub grant: GrantId,
     pub exits: Vec<Exit>,
     pub running: Option<Launch>,
-    /// Its supervisor does not answer, as when a file system hangs, so nothing is certain until it
-    /// is `Broken`.
+    /// The supervisor does not answer, as when a file system hangs, so nothing is certain until the
+    /// grant is reported as `Broken`.
     #[serde(default)]
     pub is_stuck: bool,
 }
@@ -434,7 +446,7 @@ impl GrantState {
 pub struct Hello {
     pub version: String,
     pub name: String,
-    /// The machine, a slash, and its boot. It changes when the node may have forgotten what it
+    /// The machine, a slash, and its boot. This changes when the node may have forgotten what it
     /// started.
     pub incarnation: String,
     pub labels: Labels,
@@ -450,14 +462,14 @@ pub struct Hello {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Condition {
     pub resources: Resources,
-    /// GPUs that it has besides, but that processes outside Weir are using.
+    /// GPUs that the node has besides, but that processes outside Weir are using.
     pub withheld_gpus: u64,
-    /// Why it cannot start tasks.
+    /// Why the node cannot start tasks.
     pub fault: Option<String>,
-    /// How many processes and threads its tasks can have in all, if it knows.
+    /// How many processes and threads the node's tasks can have in all, if that is known.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub process_ids: Option<u64>,
-    /// Those of [`GANG_PORTS`] that some program on it has bound.
+    /// Those of [`GANG_PORTS`] that some program on the node has bound.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub ports_in_use: Vec<u16>,
 }
@@ -465,7 +477,7 @@ pub struct Condition {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum FromAgent {
     Hello(Box<Hello>),
-    /// With the node's uptime.
+    /// Asks for a `Pong`, and gives the node's uptime.
     Ping(Micros),
     Condition(Condition),
     /// Jobs that have output here, for the manager to say which of them can be forgotten.

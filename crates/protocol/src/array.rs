@@ -11,12 +11,15 @@ use crate::limits::MAX_TASKS;
 use crate::text::shorten;
 use crate::{Code, Error};
 
+/// An error quotes only this much of a specification, which may be very long.
+const QUOTED_CHARS: usize = 60;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 struct Range {
     first: u32,
     step: u32,
     count: u32,
-    /// How many tasks come before it.
+    /// How many tasks come before this range.
     position: u32,
 }
 
@@ -105,14 +108,14 @@ impl Array {
     }
 
     pub fn index_at(&self, position: u32) -> u32 {
-        let range = &self.ranges[self
+        let begun = self
             .ranges
-            .partition_point(|range| range.position <= position)
-            - 1];
+            .partition_point(|range| range.position <= position);
+        let range = &self.ranges[begun - 1];
         range.index(position - range.position)
     }
 
-    /// The part of it at these positions, unless that is none.
+    /// The part of the array at these positions, or `None` if that is empty.
     pub fn at(&self, positions: impl IntoIterator<Item = std::ops::Range<u32>>) -> Option<Self> {
         let mut part = Self::empty(self.limit);
         for wanted in positions {
@@ -123,10 +126,8 @@ impl Array {
                 .iter()
                 .take_while(|range| range.position < wanted.end)
             {
-                let (start, end) = (
-                    wanted.start.max(range.position),
-                    wanted.end.min(range.position + range.count),
-                );
+                let start = wanted.start.max(range.position);
+                let end = wanted.end.min(range.position + range.count);
                 let first = range.index(start - range.position);
                 if start < end {
                     part.push(first, range.step, end - start);
@@ -142,8 +143,8 @@ impl Array {
             .flat_map(|range| (0..range.count).map(|offset| range.index(offset)))
     }
 
-    /// This is a binary search. Ranges that interleave, as in `1-9:2,2-8:2`, are then tried in
-    /// turn.
+    /// Finds an index by binary search. Ranges that interleave, as in `1-9:2,2-8:2`, are then tried
+    /// in turn.
     pub fn position_of(&self, index: u32) -> Option<u32> {
         if self.is_ascending {
             let found = self.ranges.partition_point(|range| range.last() < index);
@@ -174,6 +175,7 @@ impl Array {
         sorted.into()
     }
 
+    /// The lowest index and the highest.
     pub fn bounds(&self) -> (u32, u32) {
         self.ranges
             .iter()
@@ -207,7 +209,7 @@ impl Array {
 }
 
 fn not_an_array(text: &str, cause: String) -> Error {
-    let message = format!("`{}` is not an array: {cause}", shorten(text, 60));
+    let message = format!("`{}` is not an array: {cause}", shorten(text, QUOTED_CHARS));
     Error::invalid(
         message,
         "write ranges and lists, such as 1-100, 0-90:10 or 1,5,9, and %4 to run 4 at once",
@@ -247,7 +249,9 @@ impl Array {
         for part in list.split(',') {
             let (span, step) = part.split_once(':').unwrap_or((part, "1"));
             let (first, last) = span.split_once('-').unwrap_or((span, span));
-            let (first, last, step) = (number(first, 0)?, number(last, 0)?, number(step, 1)?);
+            let first = number(first, 0)?;
+            let last = number(last, 0)?;
+            let step = number(step, 1)?;
             let width = last
                 .checked_sub(first)
                 .ok_or_else(|| refuse(format!("{first}-{last} runs backwards")))?;
@@ -255,7 +259,7 @@ impl Array {
             if u64::from(array.count()) + count > MAX_TASKS {
                 let message = format!(
                     "the array `{}` has more than {MAX_TASKS} tasks",
-                    shorten(text, 60)
+                    shorten(text, QUOTED_CHARS)
                 );
                 return Err(Error::new(
                     Code::TooLarge,
@@ -272,20 +276,18 @@ impl Array {
 impl fmt::Display for Array {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         for range in &self.ranges {
-            write!(
-                formatter,
-                "{}{}",
-                if range.position == 0 { "" } else { "," },
-                range.first
-            )?;
+            let separator = if range.position == 0 { "" } else { "," };
+            write!(formatter, "{separator}{}", range.first)?;
             match (range.count, range.step) {
                 (1, _) => {}
                 (_, 1) => write!(formatter, "-{}", range.last())?,
                 (_, step) => write!(formatter, "-{}:{step}", range.last())?,
             }
         }
-        self.limit
-            .map_or(Ok(()), |limit| write!(formatter, "%{limit}"))
+        if let Some(limit) = self.limit {
+            write!(formatter, "%{limit}")?;
+        }
+        Ok(())
     }
 }
 

@@ -17,7 +17,7 @@ pub fn elapsed(from: f64, until: Option<f64>) -> String {
     show_seconds(until.unwrap_or_else(|| units::seconds(units::now())) - from)
 }
 
-/// As it would be typed.
+/// A command as it would be typed.
 fn command(arguments: &[OsText]) -> String {
     let quote = |argument: &OsText| {
         shlex::try_quote(&argument.lossy())
@@ -61,7 +61,7 @@ pub fn tasks(counts: &TaskCounts) -> String {
     present.collect::<Vec<_>>().join(", ")
 }
 
-/// Those that it has, each with its name.
+/// The job's details, each with its name. Those that the job lacks are left out.
 pub fn facts(job: Job) -> impl Iterator<Item = (&'static str, String)> {
     let some = |text: String| Some(text).filter(|text| !text.is_empty() && text != "0");
     let output = match &job.output {
@@ -72,26 +72,23 @@ pub fn facts(job: Job) -> impl Iterator<Item = (&'static str, String)> {
         Output::None => "none".into(),
         Output::File(pattern) => pattern.lossy().into(),
     };
+    let has_many_tasks = job.tasks.total > u64::from(!job.opened);
+    let managed_by = match job.parent {
+        Some(id) => format!("job {id}"),
+        None => "an outside job manager".into(),
+    };
+    let after: Vec<_> = job.after.iter().map(JobId::to_string).collect();
     [
         ("job", Some(format!("{} ({})", job.id, job.name))),
         ("state", Some(job.state.name().into())),
         ("reason", job.reason.map(|reason| reason.message)),
         ("exit code", job.exit_code.map(|code| code.to_string())),
-        (
-            "tasks",
-            (job.tasks.total > u64::from(!job.opened)).then(|| tasks(&job.tasks)),
-        ),
+        ("tasks", has_many_tasks.then(|| tasks(&job.tasks))),
         ("gang", job.gang.map(|size| size.to_string())),
         ("array", job.array.map(String::from)),
         ("group", Some(job.group)),
         ("user", Some(job.user)),
-        (
-            "managed by",
-            job.opened.then(|| {
-                job.parent
-                    .map_or("an outside job manager".into(), |id| format!("job {id}"))
-            }),
-        ),
+        ("managed by", job.opened.then_some(managed_by)),
         ("command", some(command(&job.command))),
         ("folder", some(job.folder.lossy().into())),
         (
@@ -100,16 +97,7 @@ pub fn facts(job: Job) -> impl Iterator<Item = (&'static str, String)> {
         ),
         ("labels", some(show_labels(&job.labels))),
         ("time limit", job.time_limit.map(show_seconds)),
-        (
-            "after",
-            some(
-                job.after
-                    .iter()
-                    .map(JobId::to_string)
-                    .collect::<Vec<_>>()
-                    .join(", "),
-            ),
-        ),
+        ("after", some(after.join(", "))),
         ("priority", some(job.priority.to_string())),
         ("retries", some(job.retries.to_string())),
         ("preemptible", job.preemptible.then(|| "yes".into())),

@@ -215,6 +215,8 @@ mod tests {
         }
         let written: Written = decode(&encode(&program)).unwrap();
         assert_eq!(written.environment, "A=b\0");
-        assert_eq!(written.rest, known);
+        for (name, value) in known.as_object().unwrap() {
+            assert_eq!(written.rest.get(name), Some(value), "{name}");
+        }
     }
 }

@@ -261,41 +261,22 @@ pub struct Brief {
 
 impl From<Job> for Brief {
     fn from(job: Job) -> Self {
-        let Job {
-            id,
-            name,
-            group,
-            user,
-            state,
-            reason,
-            tasks,
-            ended_at,
-            array,
-            gang,
-            tags,
-            whereabouts,
-            ..
-        } = job;
-        let (done, since) = (
-            tasks.succeeded + tasks.failed,
-            job.started_at.unwrap_or(job.submitted_at),
-        );
         Brief {
-            id,
-            name,
-            group,
-            user,
-            state,
-            reason,
-            tasks: tasks.total,
-            running: tasks.running,
-            done,
-            since,
-            ended_at,
-            array,
-            gang,
-            tags,
-            whereabouts,
+            id: job.id,
+            name: job.name,
+            group: job.group,
+            user: job.user,
+            state: job.state,
+            reason: job.reason,
+            tasks: job.tasks.total,
+            running: job.tasks.running,
+            done: job.tasks.succeeded + job.tasks.failed,
+            since: job.started_at.unwrap_or(job.submitted_at),
+            ended_at: job.ended_at,
+            array: job.array,
+            gang: job.gang,
+            tags: job.tags,
+            whereabouts: job.whereabouts,
         }
     }
 }

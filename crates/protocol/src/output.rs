@@ -3,8 +3,11 @@
 
 use crate::Cursor;
 
+/// The kind and the length.
 pub const HEADER_BYTES: usize = 5;
+/// What a Linux pipe holds by default, so that one read makes one frame.
 pub const MAX_FRAME_BYTES: usize = 64 << 10;
+/// Stands in for output whose file is shorter than the task's exit says.
 pub const CUT_NOTICE: &str = "the rest of this output was not kept, as it is past `max_output` or \
     `max_output_per_user`, or the node's disk is nearly full; use --output for more";
 /// The response header that has the cursor for the next page, as a query string. The last page has

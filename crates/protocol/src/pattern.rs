@@ -16,7 +16,8 @@ pub struct PatternValues<'a> {
 
 /// The path that a pattern names, and whether each task has its own.
 pub fn expand_pattern(pattern: &OsText, values: &PatternValues) -> Result<(OsText, bool), Error> {
-    let (mut path, mut names_task) = (Vec::new(), false);
+    let mut path = Vec::new();
+    let mut names_task = false;
     let mut bytes = pattern.0.iter().copied();
     while let Some(byte) = bytes.next() {
         if byte != b'%' {

@@ -32,7 +32,7 @@ impl Reason {
         }
     }
 
-    /// The exit code says it all, and Weir had no part in it.
+    /// Whether the exit code says it all, and Weir had no part in how the job ended.
     pub fn is_the_commands_own(&self) -> bool {
         matches!(self.code, ReasonCode::Exit | ReasonCode::Signal)
     }

@@ -45,8 +45,8 @@ impl Resources {
         entries
     }
 
-    /// Reading a set checks no names, so that whatever was once stored can be read back. This is
-    /// for the way in.
+    /// Checks the names of a set that is coming in. Reading a set checks none, so that whatever was
+    /// once stored can be read back.
     pub fn check_names(&self) -> Result<(), Error> {
         self.0
             .keys()
@@ -108,6 +108,8 @@ impl TryFrom<BTreeMap<String, Amount>> for Resources {
             let scale = units::scale(&name);
             let amount = match amount {
                 Amount::Whole(number) if number <= MAX_AMOUNT / scale => number * scale,
+                // The amount is too large. As a float it might round down into range, so it is
+                // nudged up to be refused.
                 Amount::Whole(number) => {
                     units::amount_from_number(&name, (number as f64).next_up())?
                 }
@@ -152,10 +154,9 @@ impl fmt::Display for Resources {
         let parts: Vec<_> = present
             .map(|(name, amount)| units::show_resource(name, amount))
             .collect();
-        formatter.write_str(&if parts.is_empty() {
-            "nothing".into()
-        } else {
-            parts.join(", ")
-        })
+        if parts.is_empty() {
+            return formatter.write_str("nothing");
+        }
+        formatter.write_str(&parts.join(", "))
     }
 }

@@ -8,7 +8,9 @@ use nix::sys::resource::{Resource, getrlimit};
 
 use crate::os_text::OsText;
 
+/// The entry of a job's environment that carries the limits.
 pub const VARIABLE: &str = "WEIR_SOFT_LIMITS";
+/// The word that `ulimit` and `prlimit` have for no limit.
 const UNLIMITED: &str = "unlimited";
 
 /// The limits that Slurm propagates, by the names that `prlimit` has for them.

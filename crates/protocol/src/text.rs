@@ -20,24 +20,24 @@ pub fn own_environment() -> Vec<OsText> {
 
 /// Escapes whatever a terminal would act on.
 pub fn printable(text: &str) -> Cow<'_, str> {
-    let acts =
+    let is_active =
         |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-    if text
+    // Unlike `all`, a fold has no early exit, and so can check many bytes at a time.
+    let is_plain_ascii = text
         .bytes()
-        .fold(true, |all, byte| all & matches!(byte, b' '..=b'~'))
-        || !text.contains(acts)
-    {
+        .fold(true, |all, byte| all & matches!(byte, b' '..=b'~'));
+    if is_plain_ascii || !text.contains(is_active) {
         return text.into();
     }
-    text.chars()
-        .map(|c| {
-            if acts(c) {
-                c.escape_default().to_string()
-            } else {
-                c.to_string()
-            }
-        })
-        .collect()
+    let mut escaped = String::with_capacity(text.len());
+    for c in text.chars() {
+        if is_active(c) {
+            escaped.extend(c.escape_default());
+        } else {
+            escaped.push(c);
+        }
+    }
+    escaped.into()
 }
 
 /// The start of a text that may be long.
@@ -110,18 +110,18 @@ pub fn check_group_name(name: &str) -> Result<(), Error> {
 
 /// Reads a text file in UTF-8, or in the encoding that its byte-order mark names.
 pub fn read_file(path: &Path, max_bytes: usize) -> Result<String, Error> {
-    read(
-        File::open(path).map_err(|cause| Error::file("read", path, cause))?,
-        path,
-        max_bytes,
-    )
+    let file = File::open(path).map_err(|cause| Error::file("read", path, cause))?;
+    read(file, path, max_bytes)
 }
 
-/// The same for any source. `path` names it in errors.
+/// Reads text from any source, as [`read_file`] does. `path` names the source in errors.
 pub fn read(source: impl Read, path: &Path, max_bytes: usize) -> Result<String, Error> {
     let mut bytes = Vec::new();
-    let read = source.take(max_bytes as u64 + 1).read_to_end(&mut bytes);
-    if read.map_err(|cause| Error::file("read", path, cause))? > max_bytes {
+    let length = source
+        .take(max_bytes as u64 + 1)
+        .read_to_end(&mut bytes)
+        .map_err(|cause| Error::file("read", path, cause))?;
+    if length > max_bytes {
         let message = format!(
             "{} is larger than {}",
             path.display(),

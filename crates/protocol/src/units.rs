@@ -11,6 +11,7 @@ pub use crate::size::show_size;
 /// Microseconds, as a span or since the Unix epoch.
 pub type Micros = u64;
 
+// The names of the built-in resources.
 pub const CPU: &str = "cpu";
 pub const MEM: &str = "mem";
 pub const GPU: &str = "gpu";
@@ -48,14 +49,15 @@ pub fn resource_name(name: &str) -> Result<String, Error> {
         "cpus" | "cores" => CPU,
         "gpus" => GPU,
         "memory" | "ram" => MEM,
-        // It is the lower case that is kept, and that of a letter such as İ is longer and not all
-        // letters.
+        // The lower case is checked, as it is what is kept. That of a letter such as İ is longer,
+        // and not all letters.
         _ if !lower.is_empty()
             && lower
                 .chars()
                 .all(|c| c.is_alphanumeric() || "_-./:".contains(c)) =>
         {
-            return crate::text::check_length("resource name", &lower).map(|()| lower);
+            crate::text::check_length("resource name", &lower)?;
+            return Ok(lower);
         }
         _ => {
             let hint = "use letters, digits and `_-./:`, such as `licence`";
@@ -132,10 +134,8 @@ pub fn show_amount(resource: &str, amount: u64) -> String {
 
 /// The amount with its name: "2 CPUs", "4G of memory".
 pub fn show_resource(resource: &str, amount: u64) -> String {
-    let (number, plural) = (
-        show_amount(resource, amount),
-        if amount == 1000 { "" } else { "s" },
-    );
+    let number = show_amount(resource, amount);
+    let plural = if amount == 1000 { "" } else { "s" };
     match resource {
         CPU | GPU => format!("{number} {}{plural}", resource.to_uppercase()),
         MEM => format!("{number} of memory"),
@@ -195,7 +195,7 @@ pub fn show_seconds(seconds: f64) -> String {
     show_duration(Duration::from_secs_f64(seconds.max(0.0)))
 }
 
-/// In this machine's zone.
+/// A date and time in this machine's zone.
 pub fn show_instant(seconds: f64) -> String {
     let timestamp = jiff::Timestamp::from_second(seconds as i64).unwrap_or_default();
     timestamp

@@ -10,6 +10,7 @@ use crate::Error;
 use crate::text::{printable, shorten};
 use crate::units::{self, parse_duration, show_seconds};
 
+// Usage is counted in seconds and bytes, and shown in hours and GiB.
 const HOUR: f64 = 3600.0;
 const GIB: f64 = (1u64 << 30) as f64;
 
@@ -122,7 +123,7 @@ impl UsageRow {
         "Longest",
     ];
 
-    /// As people read them, under [`Self::HEADINGS`].
+    /// The row's figures as people read them, under [`Self::HEADINGS`].
     pub fn cells(&self) -> [String; 11] {
         let or_dash = |text: Option<String>| text.unwrap_or("-".into());
         let [cpu, gpu, mem] = self.seconds.hours().map(show_hours);
@@ -148,19 +149,19 @@ impl UsageRow {
     }
 }
 
+/// Hours to three significant figures, with at most four decimals.
 pub fn show_hours(hours: f64) -> String {
     match hours {
         0.0 => "0".into(),
         ..0.0001 => "<0.0001".into(),
-        _ => format!(
-            "{hours:.*}",
-            (2.0 - hours.log10().floor()).clamp(0.0, 4.0) as usize
-        ),
+        _ => {
+            let decimals = (2.0 - hours.log10().floor()).clamp(0.0, 4.0) as usize;
+            format!("{hours:.decimals$}")
+        }
     }
 }
 
-/// A spreadsheet takes a cell that begins with one of these for a formula, also where it splits at
-/// `;`.
+/// Keeps a spreadsheet from taking a cell for a formula, also where it splits cells at `;`.
 fn as_text(cell: &str) -> String {
     let guard = |part: &str| {
         let is_formula = part
@@ -175,8 +176,8 @@ fn as_text(cell: &str) -> String {
     printable(cell).split_inclusive(';').map(guard).collect()
 }
 
-/// Hours and seconds, with no total. It has a byte-order mark only if it needs one to open as
-/// UTF-8.
+/// The rows in hours and seconds, with no total. The file has a byte-order mark only if it needs
+/// one to open as UTF-8.
 pub fn csv(by: By, rows: &[UsageRow]) -> Vec<u8> {
     let labels = if by == By::Job {
         "job,name,user,group"
@@ -233,35 +234,25 @@ pub fn csv(by: By, rows: &[UsageRow]) -> Vec<u8> {
 /// An edge of a period as people type it, in this machine's zone unless it names another. A day or
 /// a month that ends a period is counted whole.
 pub fn parse_edge(text: &str, is_end: bool) -> Result<u64, Error> {
-    let (text, now, zone) = (
-        text.trim().to_lowercase().replace('/', "-"),
-        units::now(),
-        TimeZone::system(),
-    );
+    let text = text.trim().to_lowercase().replace('/', "-");
+    let now = units::now();
+    let zone = TimeZone::system();
     let today = Timestamp::now().to_zoned_datetime(zone.clone()).date();
     let local = |time: DateTime| {
-        Some(
-            time.to_zoned_datetime(zone.clone())
-                .ok()?
-                .timestamp()
-                .as_second(),
-        )
+        let zoned = time.to_zoned_datetime(zone.clone()).ok()?;
+        Some(zoned.timestamp().as_second())
     };
     let whole = |first: Date, length: jiff::Span| {
-        local(
-            if is_end {
-                first.checked_add(length).ok()?
-            } else {
-                first
-            }
-            .into(),
-        )
+        let edge = if is_end {
+            first.checked_add(length).ok()?
+        } else {
+            first
+        };
+        local(edge.into())
     };
     let ago = || {
-        Some(
-            (now.saturating_sub(parse_duration(text.trim_end_matches("ago")).ok()?) / 1_000_000)
-                as i64,
-        )
+        let span = parse_duration(text.trim_end_matches("ago")).ok()?;
+        Some((now.saturating_sub(span) / 1_000_000) as i64)
     };
     let numbers: Option<Vec<i16>> = text
         .split(['-', '.'])

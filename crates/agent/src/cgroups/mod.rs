@@ -25,6 +25,7 @@ use serde::{Deserialize, Serialize};
 pub use self::limits::own_memory_limit;
 use self::placement::own_folder;
 
+/// The names of Weir's cgroups begin with these two prefixes, by which a sweep knows them.
 const TASK_PREFIX: &str = "weir-";
 const USER_PREFIX: &str = "weir-user-";
 /// A user's cgroup goes with that user's last task, which may end just as the next is being given a
@@ -55,7 +56,7 @@ impl Cgroups {
         }
     }
 
-    /// The parent of all the others. It has no controllers where none can be used.
+    /// The parent of all the other cgroups. Its controllers are those that the node can use.
     pub fn base(&self) -> &Cgroup {
         &self.base
     }
@@ -179,13 +180,11 @@ impl Cgroup {
 
     pub fn create(&self) -> io::Result<()> {
         for folder in self.folders() {
-            match self
-                .user
-                .as_ref()
-                .filter(|user| folder.parent() == Some(&user.folder))
-            {
-                Some(user) => self.create_in(user, folder)?,
-                None => fs::create_dir(folder)?,
+            match &self.user {
+                Some(user) if folder.parent() == Some(&user.folder) => {
+                    self.create_in(user, folder)?
+                }
+                _ => fs::create_dir(folder)?,
             }
         }
         Ok(())
@@ -207,39 +206,40 @@ impl Cgroup {
         fs::write(user.folder.join("pids.max"), user.processes.to_string())
     }
 
-    /// It must have no processes. The user's cgroup goes too, unless it has other tasks.
+    /// Removes the cgroup, which must have no processes. The user's cgroup goes too, unless it has
+    /// other tasks.
     pub fn remove(&self) -> io::Result<()> {
-        let removed = self
-            .folders()
-            .into_iter()
-            .map(|folder| remove_family(folder))
-            .fold(Ok(()), Result::and);
+        let removed = try_each(self.folders(), |folder| remove_subtree(folder));
         if let Some(user) = &self.user {
             let _ = fs::remove_dir(&user.folder);
         }
         removed
     }
 
-    /// Its processes, with those of any cgroups below it.
+    /// The cgroup's processes, with those of any cgroups below it.
     pub fn processes(&self) -> Vec<i32> {
         self.folders()
             .first()
-            .map(|folder| family_processes(folder))
+            .map(|folder| subtree_processes(folder))
             .unwrap_or_default()
     }
 
-    /// Kills its processes, which can then start no more, and returns their pids.
+    /// Kills the cgroup's processes, which can then start no more, and returns their pids.
     pub fn kill(&self) -> Vec<i32> {
         if let Some(folder) = &self.pids {
-            // Without it, killing again and again still gets there.
+            // If forking cannot be blocked, killing again and again still gets there.
             let _ = fs::write(folder.join("pids.max"), "0");
         }
-        let mut pids = self.processes();
-        pids.retain(|&pid| kill(Pid::from_raw(pid), Signal::SIGKILL).is_ok());
-        pids
+        let mut killed = Vec::new();
+        for pid in self.processes() {
+            if kill(Pid::from_raw(pid), Signal::SIGKILL).is_ok() {
+                killed.push(pid);
+            }
+        }
+        killed
     }
 
-    /// Its memory without the files that it has cached, which the kernel can take back.
+    /// The memory in use, without cached files, which the kernel can take back.
     pub fn memory_in_use(&self) -> u64 {
         let names = if self.is_v2 {
             ["anon", "shmem"]
@@ -252,7 +252,7 @@ impl Cgroup {
     }
 }
 
-/// A file that holds one number. `None` if it is missing, or says `max`.
+/// Reads a file that holds one number. Returns `None` if the file is missing, or says `max`.
 pub fn read_number(folder: &Path, file: &str) -> Option<u64> {
     fs::read_to_string(folder.join(file))
         .ok()?
@@ -285,23 +285,30 @@ fn children(folder: &Path) -> Vec<PathBuf> {
 }
 
 /// A cgroup, after any that a task has made below it, as a container runtime does.
-fn family(folder: &Path) -> Vec<PathBuf> {
+fn subtree(folder: &Path) -> Vec<PathBuf> {
     children(folder)
         .iter()
-        .flat_map(|child| family(child))
+        .flat_map(|child| subtree(child))
         .chain([folder.into()])
         .collect()
 }
 
-fn remove_family(folder: &Path) -> io::Result<()> {
+/// Acts on every item even after a failure, and returns the first error.
+fn try_each<T>(items: Vec<T>, action: impl Fn(T) -> io::Result<()>) -> io::Result<()> {
+    let mut result = Ok(());
+    for item in items {
+        let outcome = action(item);
+        result = result.and(outcome);
+    }
+    result
+}
+
+fn remove_subtree(folder: &Path) -> io::Result<()> {
     let remove = |folder| match fs::remove_dir(folder) {
         Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(()),
         removed => removed,
     };
-    family(folder)
-        .into_iter()
-        .map(remove)
-        .fold(Ok(()), Result::and)
+    try_each(subtree(folder), remove)
 }
 
 fn own_processes(folder: &Path) -> Vec<i32> {
@@ -314,8 +321,8 @@ fn own_processes(folder: &Path) -> Vec<i32> {
         .collect()
 }
 
-fn family_processes(folder: &Path) -> Vec<i32> {
-    family(folder)
+fn subtree_processes(folder: &Path) -> Vec<i32> {
+    subtree(folder)
         .iter()
         .flat_map(|folder| own_processes(folder))
         .collect()

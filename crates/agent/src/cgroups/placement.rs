@@ -20,6 +20,7 @@ use super::limits::{cpu_percent, memory_limit, process_limit};
 use super::{Cgroup, ancestors, is_task_cgroup, own_processes};
 use crate::systemd::{self, ServiceManager};
 
+/// The controllers by which tasks are limited.
 const CONTROLLERS: [&str; 3] = ["memory", "cpu", "pids"];
 /// The leaf for the processes that are not tasks. `DelegateSubgroup=` in the unit names it too.
 const LEAF: &str = "agent";
@@ -79,7 +80,8 @@ fn lists(folder: &Path, file: &str, controller: &str) -> bool {
 }
 
 pub fn enable_controllers(folder: &Path) {
-    // One at a time, as each fails if the kernel or the parent lacks it.
+    // The controllers are enabled one at a time, as each fails if the kernel or the parent lacks
+    // it.
     for name in CONTROLLERS {
         let _ = fs::write(folder.join("cgroup.subtree_control"), format!("+{name}"));
     }
@@ -107,11 +109,11 @@ fn prepare_v2(node_folder: &Path, can_spawn_into_v2: fn() -> bool) -> Option<Cgr
         };
         // No service manager has handed the controllers down to here.
         let above: Vec<_> = ancestors(base).skip(1).collect();
-        above
-            .into_iter()
-            .rev()
-            .filter(|folder| is_inner(folder))
-            .for_each(enable_controllers);
+        for folder in above.into_iter().rev() {
+            if may_delegate(folder) {
+                enable_controllers(folder);
+            }
+        }
         base.to_owned()
     };
     access(&base.join("cgroup.subtree_control"), AccessFlags::W_OK).ok()?;
@@ -131,9 +133,9 @@ fn prepare_v2(node_folder: &Path, can_spawn_into_v2: fn() -> bool) -> Option<Cgr
     })
 }
 
-/// Only the root has no type, and only the root may have both processes and controllers to hand
-/// down.
-fn is_inner(folder: &Path) -> bool {
+/// Whether a cgroup may hand controllers down. The root may, which alone has no type, and so may
+/// one with no processes.
+fn may_delegate(folder: &Path) -> bool {
     !folder.join("cgroup.type").exists() || own_processes(folder).is_empty()
 }
 
@@ -152,15 +154,12 @@ fn move_to_leaf(base: &Path) -> io::Result<()> {
     }
     let mut moved = Ok(());
     for _ in 0..MOVE_TRIES {
-        if is_inner(base) {
+        if may_delegate(base) {
             return Ok(());
         }
         // A process that has ended since it was listed cannot be moved, and is gone at the next
         // try.
-        moved = own_processes(base)
-            .into_iter()
-            .map(|pid| move_into_leaf(base, pid))
-            .fold(Ok(()), Result::and);
+        moved = super::try_each(own_processes(base), |pid| move_into_leaf(base, pid));
     }
     moved
 }
@@ -189,16 +188,17 @@ fn place_under_systemd(own: &Path, unit: &Path, node_folder: &Path) -> Option<Pa
     } else {
         return is_delegated.then(|| unit.to_owned());
     };
-    let scope = open_scope(manager, own, name, node_folder);
-    scope
-        .inspect_err(
-            |cause| tracing::warn!(error = %cause, "cannot make a scope, so tasks have no limits"),
-        )
-        .ok()
+    match open_scope(manager, own, name, node_folder) {
+        Ok(scope) => Some(scope),
+        Err(cause) => {
+            tracing::warn!(error = %cause, "cannot make a scope, so tasks have no limits");
+            None
+        }
+    }
 }
 
-/// A delegated scope for this node's tasks, with the limits that bind the agent. It lasts while the
-/// agent or any task does.
+/// A delegated scope for this node's tasks, with the limits that bind the agent. The scope lasts
+/// while the agent or any task does.
 fn open_scope(
     manager: ServiceManager,
     own: &Path,
@@ -221,10 +221,9 @@ fn open_scope(
     if let Some(existing) = existing.strip_prefix('/').map(|inside| root.join(inside)) {
         let keeper = systemd::start_keeper(None)?;
         // If this fails, the last task has just ended, and the scope with it.
-        if move_into_leaf(&existing, keeper)
-            .and_then(|()| manager.set_properties(&name, &limits))
-            .is_ok()
-        {
+        let joined =
+            move_into_leaf(&existing, keeper).and_then(|()| manager.set_properties(&name, &limits));
+        if joined.is_ok() {
             return Ok(existing);
         }
     }

@@ -11,16 +11,16 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::{
-    Cgroup, USER_PREFIX, ancestors, children, family_processes, is_task_cgroup, remove_family,
+    Cgroup, USER_PREFIX, ancestors, children, is_task_cgroup, remove_subtree, subtree_processes,
 };
 use crate::supervisor_processes;
 
 /// A supervisor opens its cgroup straight after making it, so one that is unused for this long is
 /// abandoned.
-const SECOND_LOOK_AFTER: Duration = Duration::from_millis(200);
+const RECHECK_AFTER: Duration = Duration::from_millis(200);
 
 /// The file by which tasks enter a cgroup: on v2 its folder, and on v1 its `tasks`.
-fn entrance(folder: &Path, is_v2: bool) -> PathBuf {
+fn entry_file(folder: &Path, is_v2: bool) -> PathBuf {
     if is_v2 {
         folder.into()
     } else {
@@ -33,7 +33,7 @@ pub fn hold(folder: &Path, is_v2: bool) -> io::Result<File> {
     let file = File::options()
         .read(is_v2)
         .write(!is_v2)
-        .open(entrance(folder, is_v2))?;
+        .open(entry_file(folder, is_v2))?;
     // This fails only if another holds the lock, and a sweep then leaves the cgroup alone too.
     let _ = file.try_lock_shared();
     Ok(file)
@@ -49,10 +49,8 @@ pub fn remove_abandoned(base: &Cgroup) {
         .flat_map(|folder| ancestors(folder))
     {
         for child in children(parent) {
-            if child
-                .file_name()
-                .is_some_and(|name| name.as_encoded_bytes().starts_with(USER_PREFIX.as_bytes()))
-            {
+            let name = child.file_name().unwrap_or_default();
+            if name.as_encoded_bytes().starts_with(USER_PREFIX.as_bytes()) {
                 tasks.extend(children(&child));
                 users.push(child);
             } else {
@@ -63,12 +61,12 @@ pub fn remove_abandoned(base: &Cgroup) {
     tasks.retain(|folder| is_task_cgroup(folder));
     keep_unused(&mut tasks, base.is_v2);
     if !tasks.is_empty() {
-        std::thread::sleep(SECOND_LOOK_AFTER);
+        std::thread::sleep(RECHECK_AFTER);
         keep_unused(&mut tasks, base.is_v2);
     }
-    // The kernel refuses to remove one that is another user's, or has come into use.
+    // The kernel refuses to remove a cgroup that is another user's, or has come into use.
     for folder in tasks {
-        let _ = remove_family(&folder);
+        let _ = remove_subtree(&folder);
     }
     for folder in users {
         let _ = fs::remove_dir(folder);
@@ -76,16 +74,13 @@ pub fn remove_abandoned(base: &Cgroup) {
 }
 
 fn keep_unused(folders: &mut Vec<PathBuf>, is_v2: bool) {
-    let is_unlocked =
-        |folder| File::open(entrance(folder, is_v2)).is_ok_and(|file| file.try_lock().is_ok());
-    *folders = folders
-        .iter()
-        .filter(|folder| is_unlocked(folder) && family_processes(folder).is_empty())
-        .cloned()
-        .collect();
+    let is_unlocked = |folder: &Path| {
+        File::open(entry_file(folder, is_v2)).is_ok_and(|file| file.try_lock().is_ok())
+    };
+    folders.retain(|folder| is_unlocked(folder) && subtree_processes(folder).is_empty());
     if !folders.is_empty() {
         let open = files_of_supervisors();
-        folders.retain(|folder| !open.contains(&entrance(folder, is_v2)));
+        folders.retain(|folder| !open.contains(&entry_file(folder, is_v2)));
     }
 }
 

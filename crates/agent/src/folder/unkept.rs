@@ -43,23 +43,14 @@ impl UnkeptOutput {
     }
 
     /// Replaces the task's last part. If memory is short, those that would expire first make way.
-    pub fn insert(
-        &self,
-        Unkept {
-            log,
-            offset,
-            frames,
-        }: Unkept,
-    ) {
+    pub fn insert(&self, output: Unkept) {
+        let part = Part {
+            offset: output.offset,
+            frames: output.frames,
+            expires: Instant::now() + KEPT_UNREAD,
+        };
         let mut parts = self.parts();
-        parts.insert(
-            log,
-            Part {
-                offset,
-                frames,
-                expires: Instant::now() + KEPT_UNREAD,
-            },
-        );
+        parts.insert(output.log, part);
         let mut bytes: usize = parts.values().map(Part::cost).sum();
         while bytes > MAX_BYTES {
             let Some((&first, part)) = parts.iter().min_by_key(|(_, part)| part.expires) else {

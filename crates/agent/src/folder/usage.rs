@@ -15,14 +15,15 @@ use std::time::{Duration, Instant};
 
 use nix::sys::statvfs::statvfs;
 
-/// In a job's folder, it has its user's key. Output from release 0.1.0 has none, and counts for
-/// nobody.
+/// The file in a job's folder that has its user's key. Output from release 0.1.0 has none, and
+/// counts for nobody.
 pub const OWNER_FILE: &str = "owner";
 /// File systems hand out space in blocks, and mostly of this size.
 const BLOCK_BYTES: u64 = 4 << 10;
 /// A counter is locked for microseconds, unless its holder has been stopped. So these tries wait 50
 /// ms in all.
 const LOCK_TRIES: u32 = 50;
+/// The pause between those tries.
 const LOCK_PAUSE: Duration = Duration::from_millis(1);
 
 /// Space and inodes. A change to a counter may be negative.
@@ -155,10 +156,8 @@ impl Counter {
     }
 
     fn write(&self, total: Amount) -> io::Result<Amount> {
-        self.0.write_all_at(
-            [total.bytes.to_le_bytes(), total.files.to_le_bytes()].as_flattened(),
-            0,
-        )?;
+        let fields = [total.bytes.to_le_bytes(), total.files.to_le_bytes()];
+        self.0.write_all_at(fields.as_flattened(), 0)?;
         Ok(total)
     }
 }

@@ -1,4 +1,4 @@
-//! Which of the ports where gangs meet are taken on this node.
+//! Finds which of the ports where gangs meet are taken on this node.
 
 use procfs::net::{TcpState, tcp, tcp6};
 use weir_protocol::agent::GANG_PORTS;

@@ -52,7 +52,7 @@ impl<'a> Grants<'a> {
         Ok((this, states))
     }
 
-    /// Serves a supervisor, unless it has exited or is killed here. Says whether it is stuck.
+    /// Serves a supervisor, unless it has exited or is killed here. Returns whether it is stuck.
     async fn adopt(
         &mut self,
         id: SlotId,
@@ -65,8 +65,8 @@ impl<'a> Grants<'a> {
             Err(_) => true,
         };
         if is_stuck && !self.has_running_task(id)? {
-            // It has nothing to lose. It must not just be left, as it may hold an order from the
-            // last connection, and would start that task whenever it woke.
+            // The supervisor has nothing to lose. Leaving it would not do, as it may hold an order
+            // from the last connection, and would start that task whenever it woke.
             tracing::warn!("an idle supervisor does not answer, and is killed");
             spawn_blocking(move || Slot::kill(id)).await?;
             return Ok(false);

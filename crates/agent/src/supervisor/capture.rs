@@ -1,8 +1,8 @@
 //! Keeps a task's output. The little that a short task prints stays in memory and goes with its
 //! exit, which saves making a file.
 //!
-//! Output that may not or cannot go on the disk never stops the task. It is dropped, with a notice
-//! in its place. An attached task's reader gets it even so, from memory.
+//! Output that may not or cannot go on the disk never stops the task. Such output is dropped, with
+//! a notice in its place. An attached task's reader gets it even so, from memory.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -17,24 +17,26 @@ use weir_protocol::TerminalSize;
 use weir_protocol::agent::KeptOutput;
 use weir_protocol::output::{Kind, MAX_FRAME_BYTES, push_frame};
 
-use super::allowance::Shortage;
+use super::budget::Shortage;
 use super::log_file::LogFile;
 use crate::link::Unkept;
 
-/// The manager stores this much with an exit. It is about ten lines.
+/// The manager stores this much with an exit, which is about ten lines.
 const MAX_INLINE_BYTES: usize = 1 << 10;
 /// How far an attached task may write ahead of its reader before it blocks, as it would on a pipe.
 const WINDOW_BYTES: u64 = 8 << 20;
-/// The same for output that is only in memory. As much again is held behind the reader, in case
+/// The window for output that is only in memory. As much again is held behind the reader, in case
 /// there is a second.
 const MEMORY_WINDOW_BYTES: u64 = 1 << 20;
+/// The notice that ends the output of a task that has passed `max_output`.
 const PAST_MAX_OUTPUT: &str =
     "the rest of this output is past `max_output`, and was not kept; use --output for more";
 
 struct Pipe {
     kind: Kind,
     reader: File,
-    /// It stays open here, so that a task's exit wakes the supervisor once and not three times.
+    /// The task's end stays open here, so that a task's exit wakes the supervisor once and not
+    /// three times.
     writer: Arc<OwnedFd>,
 }
 
@@ -64,7 +66,7 @@ pub struct Capture {
     /// How far the reader of an attached task has got.
     read_to: Option<u64>,
     overflow: Option<Overflow>,
-    /// How much more of the task's output `max_output` allows. It is `None` once some has been past
+    /// How much more of the task's output `max_output` allows, or `None` once some has been past
     /// that.
     room: Option<u64>,
     /// The last output was dropped for lack of space, so a notice has been given or is owed.
@@ -120,7 +122,7 @@ impl Capture {
         ]
     }
 
-    /// Our end of the task's terminal, if it has one.
+    /// The supervisor's end of the task's terminal, if it has one.
     pub fn terminal(&self) -> Option<&File> {
         self.is_terminal.then(|| &self.pipes[0].reader)
     }
@@ -132,8 +134,10 @@ impl Capture {
             ws_xpixel: 0,
             ws_ypixel: 0,
         };
-        // The task may have hung the terminal up.
-        let _ = self.terminal().map(|terminal| tcsetwinsize(terminal, size));
+        if let Some(terminal) = self.terminal() {
+            // The task may have hung the terminal up.
+            let _ = tcsetwinsize(terminal, size);
+        }
     }
 
     /// The offset up to which a reader can be given output.
@@ -158,8 +162,8 @@ impl Capture {
         }
     }
 
-    /// The output from `offset` on, if that is only in memory. With no offset, it is all that is
-    /// there.
+    /// The output from `offset` on, if that is only in memory. With no offset, returns all that is
+    /// in memory.
     pub fn unkept(&self, offset: Option<u64>) -> Option<Unkept> {
         let overflow = self.overflow.as_ref()?;
         let offset = offset.unwrap_or(overflow.start);
@@ -190,14 +194,16 @@ impl Capture {
             .map(|pipe| pipe.reader.as_fd())
     }
 
-    /// Reads each pipe once, and says whether there may be more.
+    /// Reads each pipe once, and returns whether there may be more.
     pub fn read(&mut self) -> bool {
         let mut buffer = [0; MAX_FRAME_BYTES];
         let mut more = false;
-        for place in 0..self.pipes.len() {
-            let length = self.pipes[place].reader.read(&mut buffer).unwrap_or(0);
-            self.accept(self.pipes[place].kind, &buffer[..length]);
-            more |= length == buffer.len() || (self.is_terminal && length > 0);
+        for index in 0..self.pipes.len() {
+            let length = self.pipes[index].reader.read(&mut buffer).unwrap_or(0);
+            self.accept(self.pipes[index].kind, &buffer[..length]);
+            if length == buffer.len() || (self.is_terminal && length > 0) {
+                more = true;
+            }
         }
         more
     }

@@ -30,12 +30,13 @@ use nix::unistd::{AccessFlags, Gid, Pid, Uid, access, chdir, mkdir, setpgid, set
 use super::environment::{RuntimeFolder, START_FAILURE_FD, TemporaryFolder};
 use super::progress::{Progress, Stage};
 
+/// Runs a script that has no `#!` line, as it does for execvp(3).
 const SHELL: &CStr = c"/bin/sh";
 
 /// What all the tasks of a program start with.
-pub struct Setting {
+pub struct CommonSetup {
     pub folder: CString,
-    /// It is `None` if the supervisor's own is right.
+    /// `None` if the supervisor's own umask is right.
     pub umask: Option<Mode>,
     /// The soft and the hard limit of each resource whose soft limit differs from the supervisor's.
     pub limits: Vec<(Resource, u64, u64)>,
@@ -45,12 +46,13 @@ pub struct Setting {
 }
 
 /// What one task starts with.
-pub struct Process {
-    pub setting: Arc<Setting>,
-    /// The files that may be its program, in the order of PATH.
+pub struct ProcessSpec {
+    pub setup: Arc<CommonSetup>,
+    /// The files that may be the program, in the order of PATH.
     pub candidates: Arc<[CString]>,
     pub arguments: Vec<CString>,
-    /// It lacks the variables of the two folders below, which depend on what the process finds.
+    /// The variables of the two folders below are not among these, as they depend on what the
+    /// process finds.
     pub environment: Vec<Arc<CStr>>,
     pub temporary_folder: Option<Arc<TemporaryFolder>>,
     pub runtime_folder: Option<Arc<RuntimeFolder>>,
@@ -58,7 +60,7 @@ pub struct Process {
     pub streams: [Option<Arc<OwnedFd>>; 3],
     pub output_file: Option<OutputFile>,
     pub start_failure_pipe: Option<OwnedFd>,
-    /// It is killed if the supervisor is, as nobody would then hold it to the lease.
+    /// The process is killed if the supervisor is, as nobody would then hold it to the lease.
     pub dies_with_supervisor: bool,
     /// The folder of a v2 cgroup, or the `tasks` file of each v1 one. They stay open until the
     /// start is cancelled.
@@ -74,20 +76,20 @@ pub struct OutputFile {
 
 /// A process's instructions, with the lists that `execve` takes.
 pub struct Child<'a> {
-    process: &'a Process,
+    process: &'a ProcessSpec,
     ids: Option<(Uid, Gid)>,
     null: RawFd,
     progress: &'a Progress,
     /// The first item is for the shell, in case the program turns out to be a script with no `#!`
     /// line.
     arguments: Vec<*const c_char>,
-    /// It has spare capacity for the variables that the child adds.
+    /// This list has spare capacity for the variables that the child adds.
     environment: Vec<*const c_char>,
 }
 
 impl<'a> Child<'a> {
     pub fn new(
-        process: &'a Process,
+        process: &'a ProcessSpec,
         ids: Option<(Uid, Gid)>,
         null: RawFd,
         progress: &'a Progress,
@@ -113,7 +115,7 @@ impl<'a> Child<'a> {
     pub fn run(&mut self) -> ! {
         let Err(cause) = self.become_program();
         self.progress.fail(cause);
-        // SAFETY: it ends this process without running the exit handlers, which are the
+        // SAFETY: the call ends this process without running the exit handlers, which are the
         // supervisor's.
         unsafe { libc::_exit(127) }
     }
@@ -126,12 +128,12 @@ impl<'a> Child<'a> {
         }
         self.leave_supervisor()?;
         self.become_user()?;
-        if let Some(mask) = process.setting.umask {
+        if let Some(mask) = process.setup.umask {
             umask(mask);
         }
 
         self.progress.enter(Stage::Folder);
-        chdir(process.setting.folder.as_c_str())?;
+        chdir(process.setup.folder.as_c_str())?;
         if let Some(file) = &process.output_file {
             self.progress.enter(Stage::Output);
             redirect_output(file)?;
@@ -141,7 +143,7 @@ impl<'a> Child<'a> {
 
         // The limits come last, as a low one could keep this process from opening the output file.
         self.progress.enter(Stage::Prepare);
-        for &(resource, soft, hard) in &process.setting.limits {
+        for &(resource, soft, hard) in &process.setup.limits {
             setrlimit(resource, soft, hard)?;
         }
         SigSet::empty().thread_set_mask()?;
@@ -155,12 +157,10 @@ impl<'a> Child<'a> {
             write(tasks_file, b"0")?;
         }
         for (number, stream) in (0..).zip(&process.streams) {
-            duplicate(
-                stream
-                    .as_ref()
-                    .map_or(self.null, |stream| stream.as_raw_fd()),
-                number,
-            )?;
+            let source = stream
+                .as_ref()
+                .map_or(self.null, |stream| stream.as_raw_fd());
+            duplicate(source, number)?;
         }
         let mut first_closed = START_FAILURE_FD;
         if let Some(pipe) = &process.start_failure_pipe {
@@ -172,7 +172,7 @@ impl<'a> Child<'a> {
         // descriptors again.
         unsafe { libc::syscall(libc::SYS_close_range, first_closed, u32::MAX, 0) };
 
-        if !process.setting.has_terminal {
+        if !process.setup.has_terminal {
             return setpgid(Pid::from_raw(0), Pid::from_raw(0));
         }
         setsid()?;
@@ -229,12 +229,12 @@ impl<'a> Child<'a> {
         if let Some(path) = self
             .progress
             .found()
-            .and_then(|place| candidates.get(place))
+            .and_then(|index| candidates.get(index))
         {
             self.execute(path);
         }
         let mut cause = Errno::ENOENT;
-        for (place, path) in candidates.iter().enumerate() {
+        for (index, path) in candidates.iter().enumerate() {
             self.progress.set_found(None);
             self.progress.enter(Stage::Search);
             match stat(path.as_c_str()) {
@@ -247,7 +247,7 @@ impl<'a> Child<'a> {
                 // run in its place.
                 Err(other) => return other,
             }
-            self.progress.set_found(Some(place));
+            self.progress.set_found(Some(index));
             cause = self.execute(path);
             self.progress.set_found(None);
             if cause != Errno::EACCES {
@@ -266,7 +266,7 @@ impl<'a> Child<'a> {
         cause
     }
 
-    /// Returns only if it fails.
+    /// Returns only if the program cannot be run.
     fn execute(&mut self, path: &CStr) -> Errno {
         self.progress.enter(Stage::Execute);
         let environment = self.environment.as_ptr();
@@ -309,15 +309,16 @@ fn make_usable(folder: &TemporaryFolder) -> bool {
     if is_usable(&folder.inside) {
         return true;
     }
-    for (place, path) in folder.lineage.iter().enumerate() {
-        // The folders above it are made as by `mkdir -p`, as they may lead to other users' too.
-        let is_last = place + 1 == folder.lineage.len();
+    for (index, path) in folder.ancestry.iter().enumerate() {
+        // The folders above the last are made as by `mkdir -p`, as they may lead to other users'
+        // too.
+        let is_last = index + 1 == folder.ancestry.len();
         let mode = if is_last {
             Mode::S_IRWXU
         } else {
             Mode::S_IRWXU | Mode::S_IRWXG | Mode::S_IRWXO
         };
-        // Most of them are there already, and the check below shows whether the last one is.
+        // Most of the folders are there already, and the check below shows whether the last one is.
         let _ = mkdir(path.as_c_str(), mode);
     }
     is_usable(&folder.inside)

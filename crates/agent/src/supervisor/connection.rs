@@ -1,5 +1,5 @@
-//! The supervisor's end of its socket to the agent. It never blocks, so limits apply even if the
-//! agent has stopped.
+//! The supervisor's end of its socket to the agent. The socket never blocks, so limits apply even
+//! if the agent has stopped.
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::AsFd;
@@ -13,11 +13,15 @@ use weir_protocol::agent::{decode, encode};
 
 use crate::link::{Command, codec};
 
+/// One read takes a usual batch of launches, and the loop goes round between the parts of a larger.
+const READ_BYTES: usize = 16 << 10;
+
 pub struct Connection {
     stream: UnixStream,
     codec: LengthDelimitedCodec,
     received: BytesMut,
-    /// It cannot grow far, as all that a supervisor sends is about orders that the agent has given.
+    /// This buffer cannot grow far, as all that a supervisor sends is about orders that the agent
+    /// has given.
     unsent: BytesMut,
 }
 
@@ -41,7 +45,7 @@ impl Connection {
     /// Sends what it can of what is unsent, and reads once.
     pub fn exchange(&mut self) -> io::Result<Vec<Command>> {
         self.flush()?;
-        let mut buffer = [0; 16 << 10];
+        let mut buffer = [0; READ_BYTES];
         match self.stream.read(&mut buffer) {
             Ok(0) => return Err(ErrorKind::UnexpectedEof.into()),
             Ok(length) => self.received.extend_from_slice(&buffer[..length]),

@@ -22,6 +22,7 @@ use crate::link::Binding;
 pub const START_FAILURE_FD: RawFd = 3;
 /// The program of Weir's own wrappers, which run Slurm's jobs and steps.
 const WRAPPER: &[u8] = b"/proc/self/exe";
+/// Where a program is looked for if the task has no `PATH`.
 const DEFAULT_PATH: &[u8] = b"/usr/local/bin:/usr/bin:/bin";
 
 /// Only Weir sets these, and a task that has no value for one must not see its submitter's.
@@ -55,6 +56,7 @@ const MEMBER_VARIABLES: [&str; 14] = [
     "ROLE_WORLD_SIZE",
     "ROLE_NAME",
 ];
+/// The beginnings of the names of further such variables.
 const MEMBER_PREFIXES: [&str; 5] = [
     "TORCHELASTIC_",
     "OMPI_COMM_WORLD_",
@@ -97,10 +99,10 @@ fn is_one_of(names: &[impl AsRef<str>], name: &[u8]) -> bool {
 /// A `TMPDIR`, with all that a new process needs to make it or to do without it.
 pub struct TemporaryFolder {
     pub entry: CString,
-    /// Its path with `/.` added, which only a folder has.
+    /// The path with `/.` added, which only a folder has.
     pub inside: CString,
-    /// The folders above it, outermost first, and then itself.
-    pub lineage: Vec<CString>,
+    /// The folders above it, outermost first, and then the folder itself.
+    pub ancestry: Vec<CString>,
     pub warning: Vec<u8>,
     pub entry_for_wrapper: CString,
 }
@@ -108,16 +110,16 @@ pub struct TemporaryFolder {
 impl TemporaryFolder {
     fn new(path: &[u8], node: &str) -> Self {
         let ancestors = Path::new(OsStr::from_bytes(path)).ancestors();
-        let mut lineage: Vec<_> = ancestors
+        let mut ancestry: Vec<_> = ancestors
             .map(|folder| c_string(folder.as_os_str().as_bytes()))
             .collect();
-        lineage.reverse();
+        ancestry.reverse();
         let text = String::from_utf8_lossy(path);
         let shown = printable(&text);
         Self {
             entry: c_string([b"TMPDIR=", path].concat()),
             inside: c_string([path, b"/."].concat()),
-            lineage,
+            ancestry,
             warning: format!(
                 "weir: cannot make or write to TMPDIR {shown} on {node}, so it is set to /tmp\n"
             )
@@ -127,8 +129,8 @@ impl TemporaryFolder {
     }
 }
 
-/// An `XDG_RUNTIME_DIR`. It exists only where its user is logged in, and programs do without it if
-/// it is unset.
+/// An `XDG_RUNTIME_DIR`. The folder exists only where its user is logged in, and programs do
+/// without it if it is unset.
 pub struct RuntimeFolder {
     pub entry: CString,
     pub inside: CString,
@@ -145,7 +147,7 @@ pub struct Variables {
 impl Variables {
     fn add(&mut self, entry: &[u8], node: &str) {
         if let Some(path) = value_of(entry, "TMPDIR") {
-            // An empty one stands for /tmp.
+            // An empty value stands for /tmp.
             self.temporary_folder =
                 (!path.is_empty()).then(|| Arc::new(TemporaryFolder::new(path, node)));
         } else if let Some(path) = value_of(entry, "XDG_RUNTIME_DIR") {
@@ -182,8 +184,8 @@ struct Leftovers {
 }
 
 impl Leftovers {
-    /// It goes by the marks that jobs and launchers leave, so a `RANK` that a user has set by hand
-    /// is none of them.
+    /// Goes by the marks that jobs and launchers leave, so a `RANK` that a user has set by hand is
+    /// not a leftover.
     fn find(entries: &[&[u8]], is_wrapper: bool, is_step: bool) -> Self {
         let has = |name: &str| entries.iter().any(|entry| value_of(entry, name).is_some());
         let in_job = has("WEIR_JOB");
@@ -276,17 +278,12 @@ impl Environment {
                 .iter()
                 .map(|(name, value)| (name.as_str(), value.clone())),
         );
-        added.extend(
-            program
-                .is_job_manager
-                .then(|| (TOKEN_VARIABLE, binding.token.clone())),
-        );
-        added.extend(
-            program
-                .gang
-                .iter()
-                .flat_map(|gang| gang_variables(gang, binding.gpus.len())),
-        );
+        if program.is_job_manager {
+            added.push((TOKEN_VARIABLE, binding.token.clone()));
+        }
+        if let Some(gang) = &program.gang {
+            added.extend(gang_variables(gang, binding.gpus.len()));
+        }
 
         let has_ranks = program.gang.as_ref().is_some_and(|gang| !gang.is_led);
         let mut reserved: Vec<String> = added.iter().map(|&(name, _)| name.into()).collect();

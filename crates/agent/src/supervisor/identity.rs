@@ -51,8 +51,8 @@ impl Identity {
         }
     }
 
-    /// Gives the calling thread the user's groups, and returns the ids. It waits for the directory,
-    /// however long.
+    /// Gives the calling thread the user's groups, and returns the ids. This waits for the
+    /// directory, however long that takes.
     pub fn assume(&self) -> Result<Ids, NoIdentity> {
         match &self.only_user {
             Some(own) if *own == self.name => return Ok(None),

@@ -15,13 +15,13 @@ use weir_protocol::soft_limits::{self, SoftLimits};
 use weir_protocol::text::OsText;
 use weir_protocol::{LINE_PLACEHOLDER, Output, PatternValues, expand_pattern};
 
-use super::allowance::Allowance;
+use super::budget::OutputBudget;
 use super::capture::Capture;
-use super::child::{OutputFile, Process, Setting};
+use super::child::{CommonSetup, OutputFile, ProcessSpec};
 use super::environment::{Environment, c_string, is_wrapper};
-use super::feed::Feed;
+use super::grant_cgroup::GrantCgroup;
 use super::identity::Identity;
-use super::limits::Enclosure;
+use super::input_writer::InputWriter;
 use super::log_file::LogFile;
 use super::progress::Progress;
 use super::start::{CANNOT_RUN, Context, Failure, Start, WrapperPipe};
@@ -52,11 +52,11 @@ struct Search {
 pub struct Launcher {
     context: Arc<Context>,
     identity: Arc<Identity>,
-    setting: Arc<Setting>,
+    setup: Arc<CommonSetup>,
     environment: Environment,
     logs: PathBuf,
     max_output: u64,
-    allowance: Arc<Mutex<Allowance>>,
+    budget: Arc<Mutex<OutputBudget>>,
     last_search: Option<Search>,
     /// The task before ended quickly and printed little, so the next most likely will too.
     pub expects_little_output: bool,
@@ -66,14 +66,14 @@ pub struct Launcher {
 pub struct Launched {
     pub start: Start,
     pub capture: Option<Capture>,
-    pub feed: Option<Feed>,
+    pub input_writer: Option<InputWriter>,
     pub expects_little_output: bool,
 }
 
 impl Launcher {
     pub fn new(program: Arc<Program>, binding: &Binding) -> Self {
         let environment = Environment::new(&program, binding);
-        let setting = Setting {
+        let setup = CommonSetup {
             folder: c_string(&*program.run.folder.0),
             umask: program
                 .run
@@ -91,11 +91,11 @@ impl Launcher {
         );
         Self {
             identity: Arc::new(identity),
-            setting: Arc::new(setting),
+            setup: Arc::new(setup),
             environment,
             logs: binding.logs.as_os_str().into(),
             max_output: binding.max_output,
-            allowance: Arc::new(Mutex::new(Allowance::new(&program.user, binding))),
+            budget: Arc::new(Mutex::new(OutputBudget::new(&program.user, binding))),
             last_search: None,
             expects_little_output: false,
             context: Arc::new(Context {
@@ -111,7 +111,7 @@ impl Launcher {
         &mut self,
         spec: &TaskSpec,
         progress: &'static Progress,
-        enclosure: &Arc<Enclosure>,
+        grant_cgroup: &Arc<GrantCgroup>,
     ) -> Result<(Launched, StartRequest), Failure> {
         let context = self.context.clone();
         let program = &context.program;
@@ -144,22 +144,26 @@ impl Launcher {
             });
             streams[1] = Some(stdout);
         }
-        let mut feed = None;
+        let mut input_writer = None;
         if let Some(terminal) = capture.as_ref().and_then(Capture::terminal) {
-            feed = Some(Feed::new(terminal.try_clone()?, true));
+            input_writer = Some(InputWriter::new(terminal.try_clone()?, true));
             streams[0] = streams[1].clone();
         } else if program.attached && spec.attempt == 1 {
             // A task that has been given input is not run again, so a later attempt has none to
             // miss.
-            let (own_end, task_end) = Feed::pipe()?;
-            feed = Some(own_end);
+            let (own_end, task_end) = InputWriter::pipe()?;
+            input_writer = Some(own_end);
             streams[0] = Some(Arc::new(task_end));
         }
-        let (wrapper, start_failure_pipe) =
-            is_wrapper(command).then(wrapper_pipe).transpose()?.unzip();
+        let (wrapper, start_failure_pipe) = if is_wrapper(command) {
+            let (own_end, wrappers_end) = wrapper_pipe()?;
+            (Some(own_end), Some(wrappers_end))
+        } else {
+            (None, None)
+        };
         // A wrapper must outlive the kill, to write in the job's own log that memory ran out.
-        enclosure.set_killed_whole(wrapper.is_none())?;
-        let (cgroup_v2, cgroups_v1) = enclosure.open()?;
+        grant_cgroup.set_oom_group(wrapper.is_none())?;
+        let (cgroup_v2, cgroups_v1) = grant_cgroup.open()?;
 
         // Nothing may fail from here on, as `last_search` must describe the search that the starter
         // last made.
@@ -175,8 +179,8 @@ impl Launcher {
             .insert(repeated.unwrap_or_else(|| Search::new(&program_name, path)));
 
         let output_path = output_file.as_ref().map(|file| file.path.clone());
-        let process = Process {
-            setting: self.setting.clone(),
+        let process = ProcessSpec {
+            setup: self.setup.clone(),
             candidates: search.candidates.clone(),
             arguments,
             environment: variables.entries,
@@ -201,12 +205,12 @@ impl Launcher {
             wrapper,
             program_name,
             output_path,
-            enclosure: enclosure.clone(),
+            grant_cgroup: grant_cgroup.clone(),
         };
         let launched = Launched {
             start,
             capture,
-            feed,
+            input_writer,
             expects_little_output: self.expects_little_output,
         };
         Ok((launched, request))
@@ -219,7 +223,7 @@ impl Launcher {
             index: spec.index,
             attempt: spec.attempt,
         };
-        let file = LogFile::new(&self.logs, id, self.allowance.clone());
+        let file = LogFile::new(&self.logs, id, self.budget.clone());
         Capture::new(
             file,
             program.attached,

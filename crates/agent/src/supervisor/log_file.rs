@@ -1,5 +1,5 @@
-//! The file that keeps one attempt's output on the node. It is made at the first write, and only
-//! ever has whole frames.
+//! The file that keeps one attempt's output on the node. The file is made at the first write, and
+//! only ever has whole frames.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use weir_protocol::agent::LogId;
 
-use super::allowance::{Allowance, Shortage};
+use super::budget::{OutputBudget, Shortage};
 use crate::folder::log_path;
 use crate::folder::usage::{Amount, OWNER_FILE};
 
@@ -18,17 +18,17 @@ pub struct LogFile {
     path: PathBuf,
     file: Option<File>,
     length: u64,
-    allowance: Arc<Mutex<Allowance>>,
+    budget: Arc<Mutex<OutputBudget>>,
 }
 
 impl LogFile {
-    pub fn new(logs: &Path, id: LogId, allowance: Arc<Mutex<Allowance>>) -> Self {
+    pub fn new(logs: &Path, id: LogId, budget: Arc<Mutex<OutputBudget>>) -> Self {
         Self {
             id,
             path: log_path(logs, id),
             file: None,
             length: 0,
-            allowance,
+            budget,
         }
     }
 
@@ -39,27 +39,30 @@ impl LogFile {
     /// Writes all the frames, or none of them.
     pub fn append(&mut self, frames: &[u8]) -> Result<(), Shortage> {
         let wanted = self.growth(frames);
-        self.allowance().take(wanted)?;
+        self.budget().take(wanted)?;
         self.write(frames).map_err(|cause| {
             let shortage = Shortage::from(cause);
-            self.allowance().give_back(wanted, shortage.clone());
+            self.budget().give_back(wanted, shortage.clone());
             shortage
         })
     }
 
-    /// Adds a short notice to a file that has output, whatever its user's allowance. Says whether
+    /// Adds a short notice to a file that has output, whatever its user's budget. Returns whether
     /// it could.
     pub fn append_notice(&mut self, frames: &[u8]) -> bool {
         let growth = self.growth(frames);
-        if self.length == 0 || self.write(frames).is_err() {
+        if self.length == 0 {
             return false;
         }
-        self.allowance().count(growth);
+        if self.write(frames).is_err() {
+            return false;
+        }
+        self.budget().count(growth);
         true
     }
 
-    fn allowance(&self) -> MutexGuard<'_, Allowance> {
-        self.allowance.lock().expect("a panic ends the supervisor")
+    fn budget(&self) -> MutexGuard<'_, OutputBudget> {
+        self.budget.lock().expect("a panic ends the supervisor")
     }
 
     fn growth(&self, frames: &[u8]) -> Amount {
@@ -93,10 +96,10 @@ impl LogFile {
         }
         let folder = self.path.parent().expect("a job's files are in a folder");
         fs::create_dir_all(folder)?;
-        let mut allowance = self.allowance();
-        fs::write(folder.join(OWNER_FILE), allowance.key())?;
+        let mut budget = self.budget();
+        fs::write(folder.join(OWNER_FILE), budget.key())?;
         // The folder and the owner's file take a block each.
-        allowance.count(Amount::of_file(1) + Amount::of_file(1));
+        budget.count(Amount::of_file(1) + Amount::of_file(1));
         File::create(&self.path)
     }
 }

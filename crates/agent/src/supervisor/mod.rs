@@ -3,18 +3,18 @@
 //! Being small, it spawns quickly, and with one for each grant, tasks are spawned on all cores.
 //! Being their parent, it learns how they end whether or not the agent is there.
 //!
-//! Its loop never touches a user's files or asks the directory, as either may hang. `starter.rs`
-//! and `child.rs` do that, and `threads.rs` keeps the loop going if they take long.
+//! The supervisor's loop never touches a user's files or asks the directory, as either may hang.
+//! `starter.rs` and `child.rs` do that, and `threads.rs` keeps the loop going if they take long.
 
-mod allowance;
+mod budget;
 mod capture;
 mod child;
 mod connection;
 mod environment;
-mod feed;
+mod grant_cgroup;
 mod identity;
+mod input_writer;
 mod launcher;
-mod limits;
 mod log_file;
 mod progress;
 mod spawn;
@@ -43,8 +43,8 @@ use weir_protocol::agent::{
 use weir_protocol::units::now;
 
 use self::connection::Connection;
+use self::grant_cgroup::GrantCgroup;
 use self::launcher::{Launcher, USUAL_UMASK};
-use self::limits::Enclosure;
 use self::progress::Progress;
 pub use self::spawn::can_spawn_into_cgroups;
 use self::start::Failure;
@@ -57,8 +57,10 @@ use crate::oom_score::OomScore;
 use crate::process_tree::ProcessId;
 pub use crate::supervisor_processes::NAME;
 
-/// How long an exit may wait to be reported with others, while there are tasks in hand.
+/// How long an exit may wait to be reported with others, while more tasks are queued.
 const REPORT_DELAY: Duration = Duration::from_millis(10);
+/// Why a supervisor has no cgroup between grants.
+const NO_GRANT: &str = "it has no grant";
 
 struct Supervisor {
     own_id: ProcessId,
@@ -68,24 +70,25 @@ struct Supervisor {
     agent: Option<Connection>,
     progress: &'static Progress,
     oom_score: Arc<OomScore>,
-    /// The current task's, until a thread takes it to make the process.
+    /// The current task's request, until a thread takes it to make the process.
     start_request: Option<StartRequest>,
     /// A task has left behind something that hangs, so no other can run here.
-    is_spent: bool,
+    is_unusable: bool,
     binding: Option<Box<Binding>>,
-    /// Or why there is none.
-    enclosure: Result<Arc<Enclosure>, String>,
+    /// The grant's cgroup, or why there is none.
+    grant_cgroup: Result<Arc<GrantCgroup>, String>,
     lease: Option<Arc<Lease>>,
     launcher: Option<Launcher>,
     task: Option<Task>,
     queue: VecDeque<TaskSpec>,
-    /// Exits are reported at once when no more than this many tasks are in hand.
+    /// Exits are reported at once when no more than this many tasks are queued, so that the manager
+    /// sends more in time.
     low_water: usize,
     outbox: Outbox,
     report_by: Option<Instant>,
 }
 
-/// Returns only if it cannot begin.
+/// Runs this process as a supervisor. Returns only if that cannot begin.
 pub fn run() -> io::Result<Infallible> {
     crate::close_inherited_files()?;
     nix::unistd::setsid()?;
@@ -107,9 +110,9 @@ pub fn run() -> io::Result<Infallible> {
         progress: starter.progress(),
         oom_score,
         start_request: None,
-        is_spent: false,
+        is_unusable: false,
         binding: None,
-        enclosure: Err("it has no grant".into()),
+        grant_cgroup: Err(NO_GRANT.into()),
         lease: None,
         launcher: None,
         task: None,
@@ -118,7 +121,8 @@ pub fn run() -> io::Result<Infallible> {
         outbox: Outbox::default(),
         report_by: None,
     };
-    // Or the journal would stay on the disk after it has been replaced by a shorter one.
+    // Standard output would otherwise keep the journal on the disk after a shorter one has replaced
+    // it.
     nix::unistd::dup2_stdout(File::open("/dev/null")?)?;
     supervisor.accept()?;
     threads::serve(supervisor, starter)
@@ -127,11 +131,11 @@ pub fn run() -> io::Result<Infallible> {
 impl Supervisor {
     /// Returns the next task's request for a process, or `None` when the supervisor is done.
     fn run_until_a_start(&mut self) -> io::Result<Option<StartRequest>> {
-        // Input may be waiting for the start that has just been made, so the first turn waits for
+        // Input may be waiting for the start that has just been made, so the first round waits for
         // nothing.
         let mut ready = Ready::default();
         loop {
-            self.turn(ready)?;
+            self.run_once(ready)?;
             self.write_exits();
             if let Some(request) = self.start_request.take() {
                 return Ok(Some(request));
@@ -151,12 +155,11 @@ impl Supervisor {
         Ok(None)
     }
 
-    fn turn(&mut self, ready: Ready) -> io::Result<()> {
+    /// One round of the loop: acts on what is ready, reports, and begins the next task.
+    fn run_once(&mut self, ready: Ready) -> io::Result<()> {
+        let child_ended = ready.children && self.child_signals.read_signal()?.is_some();
         if let Some(task) = &mut self.task {
-            let child_ended = ready.children && self.child_signals.read_signal()?.is_some();
-            task.attend(ready.pipes, child_ended, &mut self.outbox);
-        } else if ready.children {
-            self.child_signals.read_signal()?;
+            task.advance(ready.pipes, child_ended, &mut self.outbox);
         }
         let mut urgent = self
             .outbox
@@ -168,24 +171,32 @@ impl Supervisor {
         }
         if ready.agent {
             let before = self.outbox.reports.len();
-            match self.agent.as_mut().map(Connection::exchange) {
-                Some(Ok(commands)) => commands.into_iter().for_each(|command| self.obey(command)),
-                _ => self.hang_up(),
+            self.exchange_with_agent();
+            if self.outbox.reports.len() > before {
+                urgent = true;
             }
-            urgent |= self.outbox.reports.len() > before;
         }
         if ready.listener {
             self.accept()?;
         }
         // Tasks sent ahead must not wait behind a long one while other grants could run them (R4).
-        if self.task.as_ref().is_some_and(Task::is_slow)
-            && self.queue.front().is_some_and(|next| next.own.is_none())
-        {
+        let is_task_slow = self.task.as_ref().is_some_and(Task::is_slow);
+        let is_next_batch = self.queue.front().is_some_and(|next| next.own.is_none());
+        if is_task_slow && is_next_batch {
             self.hand_back(false);
         }
         self.report(urgent || self.queue.len() <= self.low_water);
         self.start_next();
         Ok(())
+    }
+
+    fn exchange_with_agent(&mut self) {
+        let Some(Ok(commands)) = self.agent.as_mut().map(Connection::exchange) else {
+            return self.hang_up();
+        };
+        for command in commands {
+            self.handle_command(command);
+        }
     }
 
     fn wait(&self) -> io::Result<Ready> {
@@ -197,13 +208,8 @@ impl Supervisor {
         fds.extend(self.agent.as_ref().map(Connection::interest));
         let first_pipe = fds.len();
         fds.extend(self.task.iter().flat_map(Task::pipes));
-        let deadline = self
-            .task
-            .as_ref()
-            .and_then(Task::deadline)
-            .into_iter()
-            .chain(self.report_by)
-            .min();
+        let task_deadline = self.task.as_ref().and_then(Task::deadline);
+        let deadline = [task_deadline, self.report_by].into_iter().flatten().min();
         let timeout =
             deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()).into());
         ppoll(&mut fds, timeout, None)?;
@@ -221,7 +227,9 @@ impl Supervisor {
         self.hang_up();
         let mut agent = Connection::new(self.listener.accept()?.0)?;
         let greeting: &[FromAgent] = &[];
-        self.agent = agent.send(&greeting).ok().map(|()| agent);
+        if agent.send(&greeting).is_ok() {
+            self.agent = Some(agent);
+        }
         Ok(())
     }
 
@@ -230,61 +238,65 @@ impl Supervisor {
         self.agent = None;
         self.queue.clear();
         self.outbox = Outbox::default();
-        self.task.iter_mut().for_each(Task::forget_calls);
+        if let Some(task) = &mut self.task {
+            task.forget_calls();
+        }
     }
 
-    fn obey(&mut self, command: Command) {
+    fn handle_command(&mut self, command: Command) {
         match command {
             Command::Bind(binding) => self.bind(binding),
-            Command::Release => {
-                self.journal.clear();
-                // It is inside another grant's, which must be able to go.
-                if self
-                    .binding
-                    .as_ref()
-                    .is_some_and(|binding| binding.host.is_some())
-                {
-                    self.enclosure = Err("it has no grant".into());
-                }
-                (self.binding, self.launcher) = (None, None);
-            }
-            Command::Order(order) => self.carry_out(order),
+            Command::Release => self.unbind(),
+            Command::Order(order) => self.handle_order(order),
             Command::Fail(cause) => {
-                self.task
-                    .iter_mut()
-                    .for_each(|task| task.fail(cause.clone()));
+                if let Some(task) = &mut self.task {
+                    task.fail(cause);
+                }
                 self.hand_back(false);
             }
         }
+    }
+
+    fn unbind(&mut self) {
+        self.journal.clear();
+        // A step's cgroup is inside its host's, which could not be removed if this one stayed.
+        let is_step = self
+            .binding
+            .as_ref()
+            .is_some_and(|binding| binding.host.is_some());
+        if is_step {
+            self.grant_cgroup = Err(NO_GRANT.into());
+        }
+        self.binding = None;
+        self.launcher = None;
     }
 
     fn bind(&mut self, binding: Box<Binding>) {
         // The agent has raised its own limit. A task whose submitter gave no limits gets the usual
         // one.
         let limited = getrlimit(Resource::RLIMIT_NOFILE)
-            .and_then(|(_, most)| setrlimit(Resource::RLIMIT_NOFILE, binding.open_files, most));
+            .and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, binding.open_files, hard));
         if let Err(cause) = limited {
             eprintln!(
                 "grant {}: cannot set the tasks' limits: {cause}",
                 binding.grant
             );
         }
-        if !self
-            .enclosure
+        let is_reusable = self
+            .grant_cgroup
             .as_ref()
-            .is_ok_and(|enclosure| enclosure.suits(&binding.cgroup, binding.limits))
-        {
-            // The old one goes first, as the new one has its name.
-            self.enclosure = Err(String::new());
-            self.enclosure = Enclosure::new(binding.cgroup.clone(), binding.limits)
+            .is_ok_and(|cgroup| cgroup.can_be_reused_for(&binding.cgroup, binding.limits));
+        if !is_reusable {
+            // The old cgroup is dropped first, as the new one has the same name.
+            self.grant_cgroup = Err(String::new());
+            self.grant_cgroup = GrantCgroup::new(binding.cgroup.clone(), binding.limits)
                 .map(Arc::new)
                 .map_err(|cause| format!("cannot make a cgroup: {cause}"));
         }
-        self.lease = self.lease.take().or_else(|| {
-            Lease::open(binding.lease.as_os_str().as_ref())
-                .ok()
-                .map(Arc::new)
-        });
+        if self.lease.is_none() {
+            let lease = Lease::open(binding.lease.as_os_str().as_ref());
+            self.lease = lease.ok().map(Arc::new);
+        }
         // A failure shows when the first start cannot be written.
         let _ = self
             .journal
@@ -292,7 +304,7 @@ impl Supervisor {
         self.binding = Some(binding);
     }
 
-    fn carry_out(&mut self, order: Order) {
+    fn handle_order(&mut self, order: Order) {
         let Some(binding) = &self.binding else { return };
         match (order, &mut self.task) {
             (
@@ -336,9 +348,11 @@ impl Supervisor {
             ) => {
                 let is_meant = |launch| only.is_none_or(|only| only == launch);
                 let signal = Signal::try_from(signal).unwrap_or(Signal::SIGTERM);
-                task.iter_mut()
-                    .filter(|task| is_meant(task.launch))
-                    .for_each(|task| task.stop(signal, grace));
+                if let Some(task) = task
+                    && is_meant(task.launch)
+                {
+                    task.stop(signal, grace);
+                }
                 self.hand_back_some(is_meant, false);
             }
             (
@@ -375,7 +389,7 @@ impl Supervisor {
             let Some(spec) = self.queue.front() else {
                 return;
             };
-            if self.is_spent {
+            if self.is_unusable {
                 self.hand_back(true);
                 return self.report(true);
             }
@@ -386,8 +400,8 @@ impl Supervisor {
                 Some((0, _)) => return self.refuse("its lease has run out".into()),
                 _ => {}
             }
-            let enclosure = match self.enclosure.clone() {
-                Ok(enclosure) => enclosure,
+            let grant_cgroup = match self.grant_cgroup.clone() {
+                Ok(grant_cgroup) => grant_cgroup,
                 Err(cause) => return self.refuse(cause),
             };
             let launch = spec.launch;
@@ -396,7 +410,7 @@ impl Supervisor {
                 return self.refuse(format!("cannot write a journal: {cause}"));
             }
             let spec = self.queue.pop_front().expect("it was at the front");
-            match launcher.launch(&spec, self.progress, &enclosure) {
+            match launcher.launch(&spec, self.progress, &grant_cgroup) {
                 Ok((launched, request)) => {
                     self.start_request = Some(request);
                     let has_gpus = !binding.gpus.is_empty();
@@ -415,8 +429,9 @@ impl Supervisor {
     fn finish(&mut self, task: Task) {
         let launch = task.launch;
         if task.is_abandoned() {
-            self.is_spent = true;
-            // This goes before the exit, so that the manager does not send the grant another task.
+            self.is_unusable = true;
+            // The refusal goes before the exit, so that the manager does not send the grant another
+            // task.
             let launches = self.queue.drain(..).map(|spec| spec.launch).collect();
             self.report_unstarted(launches, true);
         }
@@ -458,12 +473,10 @@ impl Supervisor {
 
     fn record(&mut self, exit: Exit) {
         self.journal.defer(&Entry::Ended(exit.clone()));
-        self.outbox
-            .reports
-            .extend(self.binding.as_ref().map(|binding| FromAgent::Exit {
-                grant: binding.grant,
-                exit,
-            }));
+        if let Some(binding) = &self.binding {
+            let grant = binding.grant;
+            self.outbox.reports.push(FromAgent::Exit { grant, exit });
+        }
     }
 
     fn write_exits(&mut self) {
@@ -472,6 +485,7 @@ impl Supervisor {
         }
     }
 
+    /// Gives the queued tasks back unstarted. With `refused`, the grant will take no others.
     fn hand_back(&mut self, refused: bool) {
         self.hand_back_some(|_| true, refused);
     }
@@ -502,8 +516,11 @@ impl Supervisor {
     fn report(&mut self, at_once: bool) {
         if !self.outbox.reports.is_empty() {
             let now = Instant::now();
-            if !at_once && now < *self.report_by.get_or_insert(now + REPORT_DELAY) {
-                return;
+            if !at_once {
+                let report_by = *self.report_by.get_or_insert(now + REPORT_DELAY);
+                if now < report_by {
+                    return;
+                }
             }
             if self.send_outbox().is_err() {
                 self.hang_up();
@@ -526,6 +543,7 @@ impl Supervisor {
     }
 }
 
+/// Which of the supervisor's descriptors `ppoll` found ready.
 #[derive(Default)]
 struct Ready {
     children: bool,

@@ -1,5 +1,5 @@
-//! How far a task's start has got. The new process writes it to shared memory, so telling costs no
-//! system call.
+//! How far a task's start has got. The new process writes that to shared memory, so telling costs
+//! no system call.
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU8, AtomicUsize};
@@ -22,6 +22,7 @@ pub enum Stage {
     Execute,
 }
 
+/// Every stage, for reading one back from its number.
 const STAGES: [Stage; 8] = [
     Stage::LookUpUser,
     Stage::Prepare,
@@ -33,13 +34,13 @@ const STAGES: [Stage; 8] = [
     Stage::Execute,
 ];
 
-/// A supervisor has one, for its current task. All zeroes are a valid value, and 0 in a field
+/// The progress of a supervisor's current task. All zeroes are a valid value, and 0 in a field
 /// stands for none.
 pub struct Progress {
     pid: AtomicI32,
     stage: AtomicU8,
     errno: AtomicI32,
-    /// The place of the program among its candidates, counted from 1.
+    /// The index of the program among its candidates, counted from 1.
     found: AtomicUsize,
     is_cancelled: AtomicBool,
 }
@@ -86,8 +87,8 @@ impl Progress {
         (errno != 0).then(|| Errno::from_raw(errno))
     }
 
-    pub fn set_found(&self, place: Option<usize>) {
-        self.found.store(place.map_or(0, |place| place + 1), SeqCst);
+    pub fn set_found(&self, index: Option<usize>) {
+        self.found.store(index.map_or(0, |index| index + 1), SeqCst);
     }
 
     pub fn found(&self) -> Option<usize> {

@@ -16,14 +16,32 @@ use nix::libc;
 use nix::unistd::{Gid, Pid, Uid};
 use weir_protocol::agent::Outcome;
 
-use super::child::{Child, Process};
+use super::child::{Child, ProcessSpec};
 use super::progress::Progress;
 
 /// The child calls a few short functions, and has no large values.
 const STACK_BYTES: usize = 64 << 10;
+/// The flag of clone3(2), which is too wide for the `c_int` that other flags have.
 const CLONE_INTO_CGROUP: u64 = 1 << 33;
 
-/// The process that has one must have no signal handlers.
+/// The kernel's `struct clone_args`, as of Linux 5.7.
+#[derive(Default)]
+#[repr(C, align(8))]
+struct CloneArgs {
+    flags: u64,
+    pidfd: u64,
+    child_tid: u64,
+    parent_tid: u64,
+    exit_signal: u64,
+    stack: u64,
+    stack_size: u64,
+    tls: u64,
+    set_tid: u64,
+    set_tid_size: u64,
+    cgroup: u64,
+}
+
+/// A process that has a spawner must have no signal handlers.
 pub struct Spawner {
     stack: Vec<u128>,
     /// `CLONE_VM`, unless this machine lets users trace a process that has just ceased to be root.
@@ -33,7 +51,7 @@ pub struct Spawner {
 }
 
 impl Spawner {
-    /// It must be called before the process starts a thread.
+    /// Call this before the process starts a thread.
     pub fn new() -> io::Result<Self> {
         restore_default_signal_actions();
         let is_traceable = std::fs::read("/proc/sys/fs/suid_dumpable")
@@ -42,7 +60,7 @@ impl Spawner {
         // The mapping is shared, so that a child which has a copy of our memory can write to it
         // too.
         let flags = libc::MAP_SHARED | libc::MAP_ANONYMOUS;
-        // SAFETY: it asks for a new mapping, at no particular address.
+        // SAFETY: the call asks for a new mapping, at no particular address.
         let page = unsafe { libc::mmap(null_mut(), size_of::<Progress>(), access, flags, -1, 0) };
         if page == libc::MAP_FAILED {
             return Err(io::Error::last_os_error());
@@ -58,7 +76,7 @@ impl Spawner {
 
     /// Returns once the child has become its program or has ended, which on a hung file system may
     /// be never.
-    pub fn spawn(&mut self, process: &Process, ids: Option<(Uid, Gid)>) -> Result<(), Errno> {
+    pub fn spawn(&mut self, process: &ProcessSpec, ids: Option<(Uid, Gid)>) -> Result<(), Errno> {
         let mut child = Child::new(process, ids, self.null.as_raw_fd(), self.progress);
         let flags = libc::CLONE_VFORK | libc::CLONE_PARENT_SETTID;
         let pid_address = self.progress.pid_address();
@@ -67,23 +85,14 @@ impl Spawner {
             // which cannot be given a function and a stack, so this child gets a copy of our
             // memory.
             Some(cgroup) => {
-                let flags = flags as u64 | CLONE_INTO_CGROUP;
-                let signal = libc::SIGCHLD as u64;
-                let arguments = [
-                    flags,
-                    0,
-                    0,
-                    pid_address as u64,
-                    signal,
-                    0,
-                    0,
-                    0,
-                    0,
-                    0,
-                    cgroup as u64,
-                ];
-                // SAFETY: the array is laid out as `struct clone_args`, and the child never returns
-                // here.
+                let arguments = CloneArgs {
+                    flags: flags as u64 | CLONE_INTO_CGROUP,
+                    parent_tid: pid_address as u64,
+                    exit_signal: libc::SIGCHLD as u64,
+                    cgroup: cgroup as u64,
+                    ..CloneArgs::default()
+                };
+                // SAFETY: the arguments have the kernel's layout, and the child never returns here.
                 match unsafe {
                     libc::syscall(libc::SYS_clone3, &arguments, size_of_val(&arguments))
                 } {
@@ -112,7 +121,7 @@ impl Spawner {
 }
 
 extern "C" fn run_child(child: *mut c_void) -> c_int {
-    // SAFETY: it points to a live `Child`, which nothing else uses meanwhile.
+    // SAFETY: the pointer is to a live `Child`, which nothing else uses meanwhile.
     unsafe { &mut *child.cast::<Child>() }.run()
 }
 
@@ -144,24 +153,16 @@ pub fn set_thread_groups(groups: &[Gid]) -> Result<(), Errno> {
         .map(drop)
 }
 
-/// It takes Linux 5.7, and some containers forbid it. Given a bad file, a kernel that has it says
-/// just that.
+/// Whether a process can be started in a v2 cgroup. That takes Linux 5.7, and some containers
+/// forbid it. A kernel that allows it answers a bad descriptor with `EBADF`.
 pub fn can_spawn_into_cgroups() -> bool {
-    let arguments = [
-        CLONE_INTO_CGROUP,
-        0,
-        0,
-        0,
-        0,
-        0,
-        0,
-        0,
-        0,
-        0,
-        i32::MAX as u64,
-    ];
-    // SAFETY: the array is laid out as `struct clone_args`, and no file has that number, so no
-    // child is made.
+    let arguments = CloneArgs {
+        flags: CLONE_INTO_CGROUP,
+        cgroup: i32::MAX as u64,
+        ..CloneArgs::default()
+    };
+    // SAFETY: the arguments have the kernel's layout, and no file has that number, so no child is
+    // made.
     let result = unsafe { libc::syscall(libc::SYS_clone3, &arguments, size_of_val(&arguments)) };
     Errno::result(result) == Err(Errno::EBADF)
 }
@@ -190,20 +191,23 @@ pub struct Reaped {
 
 /// The next child that has ended, if any has. An error means that there are no children.
 pub fn reap() -> Result<Option<Reaped>, Errno> {
-    // SAFETY: both are plain numbers, for the kernel to fill in.
-    let (mut status, mut usage) = (0, unsafe { std::mem::zeroed::<libc::rusage>() });
-    // SAFETY: as above.
+    let mut status = 0;
+    // SAFETY: the struct has only plain numbers, so all zeroes are a valid value.
+    let mut usage = unsafe { std::mem::zeroed::<libc::rusage>() };
+    // SAFETY: both pointers are to live values, for the kernel to fill in.
     let pid = Errno::result(unsafe {
         libc::wait4(-1, &mut status, libc::WNOHANG | libc::__WALL, &mut usage)
     })?;
     let span = |time: libc::timeval| Duration::new(time.tv_sec as u64, time.tv_usec as u32 * 1000);
     Ok((pid > 0).then(|| Reaped {
         pid: Pid::from_raw(pid),
-        outcome: match libc::WIFEXITED(status) {
-            true => Outcome::Exited(libc::WEXITSTATUS(status)),
-            false => Outcome::Signalled(libc::WTERMSIG(status)),
+        outcome: if libc::WIFEXITED(status) {
+            Outcome::Exited(libc::WEXITSTATUS(status))
+        } else {
+            Outcome::Signalled(libc::WTERMSIG(status))
         },
         cpu: span(usage.ru_utime) + span(usage.ru_stime),
+        // The kernel counts this in KiB.
         peak_memory: usage.ru_maxrss as u64 * 1024,
     }))
 }

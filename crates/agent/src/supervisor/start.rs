@@ -12,18 +12,20 @@ use weir_protocol::agent::{Outcome, Program};
 use weir_protocol::text::shorten;
 use weir_protocol::units::show_duration;
 
+use super::grant_cgroup::GrantCgroup;
 use super::identity::NoIdentity;
-use super::limits::Enclosure;
 use super::progress::{Progress, Stage};
 use super::starter::{Completion, NoProcess};
 
-/// The exit codes that a shell gives for a program that it cannot run, and for one that it cannot
-/// find.
+/// The exit code that a shell gives for a program that it cannot run.
 pub const CANNOT_RUN: i32 = 126;
+/// The exit code that a shell gives for a program that it cannot find.
 const NOT_FOUND: i32 = 127;
+/// A shell gives this plus the signal's number for a program that a signal killed.
+const SIGNAL_EXIT_BASE: i32 = 128;
 /// A wrapper's cause is a line or two. More than this is dropped, as the manager stores it.
 const MAX_CAUSE_BYTES: usize = 4 << 10;
-/// A name or a path is cut to this in a message.
+/// A program's name is cut to this in a message, as an argument may be far too long to show.
 const MAX_NAME_CHARS: usize = 200;
 
 /// Why a task's program never began.
@@ -33,11 +35,12 @@ pub enum Failure {
     Node(String),
     /// This task cannot start here, though it may on another node. The cause names the node.
     UnfitNode { code: i32, cause: String },
-    /// The same, because a directory or file server has failed. It is worth trying again later.
+    /// This task cannot start here, because a directory or file server has failed. It is worth
+    /// trying again later.
     Outage(String),
     /// This task would fail in the same way on any node.
     Task { code: i32, cause: String },
-    /// It was stopped first.
+    /// The task was stopped first.
     Cancelled,
 }
 
@@ -56,7 +59,7 @@ pub struct Context {
 
 /// The pipe on which one of Weir's own wrappers says why it cannot start the user's program.
 pub struct WrapperPipe {
-    /// It is `None` once the wrapper has closed its end.
+    /// `None` once the wrapper has closed its end.
     reader: Option<PipeReader>,
     cause: Vec<u8>,
 }
@@ -93,7 +96,7 @@ pub struct Start {
     pub wrapper: Option<WrapperPipe>,
     pub program_name: CString,
     pub output_path: Option<CString>,
-    pub enclosure: Arc<Enclosure>,
+    pub grant_cgroup: Arc<GrantCgroup>,
 }
 
 impl Start {
@@ -114,7 +117,7 @@ impl Start {
             && !has_cause
     }
 
-    /// Whether it has failed with no process made, so that there is none to wait for.
+    /// Whether the start has failed with no process made, so that there is none to wait for.
     pub fn made_no_process(&self) -> bool {
         self.completion.get().is_some_and(Result::is_err)
     }
@@ -160,7 +163,7 @@ impl Start {
             .filter(|wrapper| !wrapper.cause.is_empty())?;
         let code = match outcome {
             Some(&Outcome::Exited(code @ 1..)) => code,
-            Some(&Outcome::Signalled(signal)) => 128 + signal,
+            Some(&Outcome::Signalled(signal)) => SIGNAL_EXIT_BASE + signal,
             _ => CANNOT_RUN,
         };
         let cause = String::from_utf8_lossy(&wrapper.cause);
@@ -197,13 +200,8 @@ impl Start {
             Stage::Prepare => "start a process".into(),
             Stage::Folder => format!("enter the folder {}", program.run.folder.lossy()),
             Stage::Output => {
-                format!(
-                    "write the output to {}",
-                    self.output_path
-                        .as_deref()
-                        .unwrap_or_default()
-                        .to_string_lossy()
-                )
+                let path = self.output_path.as_deref().unwrap_or_default();
+                format!("write the output to {}", path.to_string_lossy())
             }
             Stage::TemporaryFolders => "reach the folder of TMPDIR or XDG_RUNTIME_DIR".into(),
             Stage::Search | Stage::OnlyInFolder | Stage::Execute => {
@@ -215,6 +213,7 @@ impl Start {
         }
     }
 
+    /// Words an error at a stage, and decides whether the task or the node is at fault.
     fn explain(&self, stage: Stage, errno: Errno) -> Failure {
         let say = |cause: &str, remedy: &str| {
             format!(
@@ -234,10 +233,10 @@ impl Start {
         let has_space = self.program_name.as_bytes().contains(&b' ');
         match (stage, errno) {
             (Stage::Prepare, Errno::ECANCELED) => Failure::Cancelled,
-            (_, Errno::ENOMEM) if self.enclosure.memory_limit() > 0 || self.context.is_step => {
+            (_, Errno::ENOMEM) if self.grant_cgroup.memory_limit() > 0 || self.context.is_step => {
                 own_fault("it is out of memory", "raise --mem")
             }
-            (Stage::Prepare, Errno::EAGAIN) if self.enclosure.user_is_short_of_processes() => {
+            (Stage::Prepare, Errno::EAGAIN) if self.grant_cgroup.user_is_short_of_processes() => {
                 unfit(
                     CANNOT_RUN,
                     "its user's tasks have all the processes that one user may have there",

@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock};
 
 use nix::errno::Errno;
 
-use super::child::Process;
+use super::child::ProcessSpec;
 use super::identity::{Identity, NoIdentity};
 use super::progress::{Progress, Stage};
 use super::spawn::Spawner;
@@ -19,12 +19,13 @@ pub enum NoProcess {
     System(Errno),
 }
 
-/// It is set once a start is over. `Ok` means that the process has become its program or has ended.
+/// The result of a start, which is set once the start is over. `Ok` means that the process has
+/// become its program or has ended.
 pub type Completion = Arc<OnceLock<Result<(), NoProcess>>>;
 
 pub struct StartRequest {
     pub identity: Arc<Identity>,
-    pub process: Process,
+    pub process: ProcessSpec,
     pub completion: Completion,
 }
 
@@ -46,13 +47,18 @@ impl Starter {
         self.spawner.progress
     }
 
-    /// Sets the request's completion, and says whether a process was made.
+    /// Sets the request's completion, and returns whether a process was made.
     pub fn start(&mut self, request: StartRequest) -> bool {
         let result = self.make_process(&request.identity, &request.process);
-        request.completion.get_or_init(|| result).is_ok()
+        let completion = request.completion.get_or_init(|| result);
+        completion.is_ok()
     }
 
-    fn make_process(&mut self, identity: &Identity, process: &Process) -> Result<(), NoProcess> {
+    fn make_process(
+        &mut self,
+        identity: &Identity,
+        process: &ProcessSpec,
+    ) -> Result<(), NoProcess> {
         let ids = identity.assume().map_err(NoProcess::User)?;
         self.spawner.progress.enter(Stage::Prepare);
         if let Some((uid, _)) = ids {
@@ -63,7 +69,7 @@ impl Starter {
             }
         }
         self.oom_score
-            .take_on_a_tasks(process.setting.reserves_memory);
+            .set_for_next_task(process.setup.reserves_memory);
         self.spawner.spawn(process, ids).map_err(NoProcess::System)
     }
 }

@@ -7,13 +7,13 @@ use bytes::Bytes;
 use nix::poll::{PollFd, PollFlags};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use weir_protocol::agent::{CallId, Exit, FromAgent, Launch, Outcome, TaskSpec};
+use weir_protocol::agent::{CallId, Exit, FromAgent, KeptOutput, Launch, Outcome, TaskSpec};
 use weir_protocol::output::MAX_FRAME_BYTES;
 use weir_protocol::units::Micros;
 use weir_protocol::{TerminalSize, Usage};
 
 use super::capture::Capture;
-use super::feed::Feed;
+use super::input_writer::InputWriter;
 use super::launcher::Launched;
 use super::spawn::{queue_signal, reap};
 use super::start::{CANNOT_RUN, Failure, Start};
@@ -39,57 +39,63 @@ const HANGS_AFTER: Duration = Duration::from_secs(1);
 /// task that holds little is taken to have ended once all its processes have been like that for
 /// this long.
 const UNKILLABLE_AFTER: Duration = Duration::from_secs(3);
-/// The same for a task with GPUs or much memory, which can take long to free. It is Slurm's
-/// `UnkillableStepTimeout`.
+/// A task with GPUs or much memory can take long to free them, so it gets as long as Slurm's
+/// `UnkillableStepTimeout` gives.
 const LARGE_UNKILLABLE_AFTER: Duration = Duration::from_secs(60);
 /// The next task can do without less memory than this.
 const MUCH_MEMORY: u64 = 1 << 30;
 /// Time for one of our wrappers to write to the job's own output that it ran out of memory.
 const WRAPPER_GRACE: Micros = 1_000_000;
+/// Readers that have gone leave their calls behind, so past this many the oldest is answered.
 const MAX_WATCHERS: usize = 64;
-const LOOK_EVERY: Duration = Duration::from_secs(2);
-/// `EX_IOERR`, and the code that `timeout` gives.
+/// A sample reads the cgroup's files, so a long task's are taken no more often than this.
+const SAMPLE_EVERY: Duration = Duration::from_secs(2);
+/// `EX_IOERR` of sysexits(3).
 const EXIT_NODE_FAULT: i32 = 74;
+/// The code that timeout(1) gives.
 const EXIT_TIMED_OUT: i32 = 124;
 
 pub struct Task {
     pub launch: Launch,
-    /// By the clock that users read, and by one that is never set.
+    /// The start by the clock that users read.
     started_at: Micros,
+    /// The start by a clock that is never set.
     started: Instant,
     start: Start,
-    /// Until its program has begun, it may yet go to another node. So it takes no input and stores
-    /// no output.
+    /// Until its program has begun, a task may yet go to another node, so it takes no input and
+    /// stores no output.
     has_begun: bool,
-    /// When its process is killed, if its start is still pending.
+    /// When the process is killed, if its start is still pending.
     give_up_at: Option<Instant>,
-    /// Its process was killed before it became the program.
+    /// The process was killed before it became the program.
     was_given_up: bool,
-    /// Why its start was given up, unless that was only because the task was stopped.
+    /// Why the start was given up, unless that was only because the task was stopped.
     hang: Option<Failure>,
     grace: Micros,
     has_gpus: bool,
-    /// Set if it may run again, and so must not outlive the node's lease.
+    /// Set if the task may run again, and so must not outlive the node's lease.
     lease: Option<Arc<Lease>>,
     capture: Option<Capture>,
-    /// Its output is left in the pipes until it ends or proves slow, which saves waking up for a
-    /// line.
+    /// The output is left in the pipes until the task ends or proves slow, which saves waking up
+    /// for a line.
     expects_little_output: bool,
-    feed: Option<Feed>,
+    input_writer: Option<InputWriter>,
     /// Calls that wait for output past an offset.
     watchers: Vec<(CallId, u64)>,
     is_slow: bool,
-    /// When its memory and the lease are next looked at.
-    look_at: Instant,
+    /// When the task's memory and the lease are next sampled.
+    sample_at: Instant,
     limit_at: Option<Instant>,
     kill_at: Option<Instant>,
     first_killed: Option<Instant>,
     /// When what the task left behind is told to stop.
     sweep_at: Option<Instant>,
+    /// The manager's order to stop came before the task ended.
     stopped: bool,
-    /// How its first process ended, and what Weir has to say in place of that.
+    /// How the first process ended.
     outcome: Option<Outcome>,
-    verdict: Option<Outcome>,
+    /// Why the node ended the task, which is reported in place of `outcome`.
+    imposed_outcome: Option<Outcome>,
     usage: Usage,
     gone: bool,
     is_abandoned: bool,
@@ -113,7 +119,7 @@ impl Task {
         let Launched {
             start,
             capture,
-            feed,
+            input_writer,
             expects_little_output,
         } = launched;
         let program = &start.context.program;
@@ -136,17 +142,17 @@ impl Task {
             lease,
             capture,
             expects_little_output,
-            feed,
+            input_writer,
             watchers: Vec::new(),
             is_slow: false,
-            look_at: now + SLOW_AFTER,
+            sample_at: now + SLOW_AFTER,
             limit_at: limit.map(|limit| now + Duration::from_micros(limit)),
             kill_at: None,
             first_killed: None,
             sweep_at: None,
             stopped: false,
             outcome: None,
-            verdict: None,
+            imposed_outcome: None,
             usage: Usage::default(),
             gone: false,
             is_abandoned: false,
@@ -157,24 +163,25 @@ impl Task {
         self.is_slow
     }
 
-    /// Its process has been made, and it is not one of a quick succession.
+    /// Whether the task's process has been made, and the task is not one of a quick succession.
     pub fn has_settled(&self) -> bool {
         self.is_slow && self.start.completion.get().is_some()
     }
 
-    /// Every one of its processes has ended, or it has been abandoned.
+    /// Whether every process of the task has ended, or the task has been abandoned.
     pub fn is_gone(&self) -> bool {
         self.gone
     }
 
-    /// It has left a process that cannot be killed, or a look-up that does not return.
+    /// Whether the task has left a process that cannot be killed, or a look-up that does not
+    /// return.
     pub fn is_abandoned(&self) -> bool {
         self.is_abandoned
     }
 
     pub fn deadline(&self) -> Option<Instant> {
         let deadlines = [
-            Some(self.look_at),
+            Some(self.sample_at),
             self.limit_at,
             self.sweep_at,
             self.kill_at,
@@ -192,16 +199,16 @@ impl Task {
             .filter(|capture| self.has_begun || capture.unwritten_bytes() < MAX_FRAME_BYTES);
         let readers = capture.flat_map(Capture::wanted).chain(self.start.pipe());
         let writer = self
-            .feed
+            .input_writer
             .as_ref()
             .filter(|_| self.has_begun)
-            .and_then(Feed::wanted);
+            .and_then(InputWriter::wanted);
         let readable = readers.map(|fd| PollFd::new(fd, PollFlags::POLLIN));
         readable.chain(writer.map(|fd| PollFd::new(fd, PollFlags::POLLOUT)))
     }
 
     /// Does whatever is due.
-    pub fn attend(&mut self, pipes_ready: bool, child_ended: bool, outbox: &mut Outbox) {
+    pub fn advance(&mut self, pipes_ready: bool, child_ended: bool, outbox: &mut Outbox) {
         if child_ended {
             self.reap();
         }
@@ -216,28 +223,27 @@ impl Task {
         if !had_begun {
             self.watch_start(now);
         }
-        if self.look_at <= now {
-            self.look(now);
+        if self.sample_at <= now {
+            self.sample(now);
         }
-        if self.limit_at.take_if(|at| *at <= now).is_some() {
+        if self.limit_at.is_some_and(|at| at <= now) {
+            self.limit_at = None;
             self.end_as(Outcome::TimedOut, self.grace);
         }
-        if self.sweep_at.take_if(|at| *at <= now).is_some() {
+        if self.sweep_at.is_some_and(|at| at <= now) {
+            self.sweep_at = None;
             signal_descendants(Signal::SIGTERM);
         }
         if self.kill_at.is_some_and(|at| at <= now) {
             self.kill(now);
         }
-        if pipes_ready {
-            self.capture.as_mut().map(Capture::read);
+        if pipes_ready && let Some(capture) = &mut self.capture {
+            capture.read();
         }
-        if self.has_begun && (pipes_ready || !had_begun) {
-            outbox.reports.extend(
-                self.feed
-                    .as_mut()
-                    .and_then(Feed::write)
-                    .map(FromAgent::done),
-            );
+        let may_take_input = self.has_begun && (pipes_ready || !had_begun);
+        if may_take_input && let Some(input_writer) = &mut self.input_writer {
+            let answered = input_writer.write();
+            outbox.reports.extend(answered.map(FromAgent::done));
         }
         self.store_output(outbox);
     }
@@ -257,7 +263,7 @@ impl Task {
         if !is_out_of_time && self.give_up_at.is_none_or(|at| now < at) {
             return;
         }
-        if !self.stopped && self.verdict.is_none() {
+        if !self.stopped && self.imposed_outcome.is_none() {
             let code = if is_out_of_time {
                 EXIT_TIMED_OUT
             } else {
@@ -276,7 +282,7 @@ impl Task {
     }
 
     fn kill(&mut self, now: Instant) {
-        self.start.enclosure.kill();
+        self.start.grant_cgroup.kill();
         signal_descendants(Signal::SIGKILL);
         self.kill_at = Some(now + KILL_EVERY);
         let waited = now - *self.first_killed.get_or_insert(now);
@@ -288,7 +294,7 @@ impl Task {
             true
         } else {
             !self.has_gpus
-                && self.start.enclosure.memory_in_use() < MUCH_MEMORY
+                && self.start.grant_cgroup.memory_in_use() < MUCH_MEMORY
                 && descendants().into_iter().all(is_stuck)
         };
         if self.is_abandoned {
@@ -302,42 +308,44 @@ impl Task {
         }
     }
 
-    /// Often at first, so that a short task's memory is seen too.
-    fn look(&mut self, now: Instant) {
+    /// Checks the task's memory and the lease. That is done often at first, so that a short task's
+    /// memory is seen too.
+    fn sample(&mut self, now: Instant) {
         self.is_slow = true;
-        self.look_at = now + ((now - self.started) / 2).min(LOOK_EVERY);
+        self.sample_at = now + ((now - self.started) / 2).min(SAMPLE_EVERY);
         self.usage.peak_memory = self
             .usage
             .peak_memory
-            .max(self.start.enclosure.memory_in_use());
-        // What is left of it could otherwise pass off part of its work for all.
-        if self.start.enclosure.ran_out_of_memory() {
-            self.end_as(
-                Outcome::OutOfMemory,
-                if self.start.wrapper.is_some() {
-                    WRAPPER_GRACE
-                } else {
-                    0
-                },
-            );
+            .max(self.start.grant_cgroup.memory_in_use());
+        // What is left of the task could otherwise pass off part of its work for all of it.
+        if self.start.grant_cgroup.ran_out_of_memory() {
+            let is_wrapper = self.start.wrapper.is_some();
+            let grace = if is_wrapper { WRAPPER_GRACE } else { 0 };
+            self.end_as(Outcome::OutOfMemory, grace);
         }
         match self.lease.as_ref().map(|lease| lease.left()) {
             Some((0, to_kill)) => {
                 self.lease = None;
                 self.end_as(Outcome::CutOff, to_kill);
             }
-            Some((left, _)) => self.look_at = self.look_at.min(now + Duration::from_micros(left)),
+            Some((left, _)) => {
+                self.sample_at = self.sample_at.min(now + Duration::from_micros(left))
+            }
             None => {}
         }
     }
 
-    /// Stops it for a cause of the node's own. If it has finished its work already, that stands.
-    fn end_as(&mut self, verdict: Outcome, grace: Micros) {
+    /// Stops the task for a cause of the node's own. If its first process has ended already, that
+    /// outcome stands, unless the cause is a lack of memory or a fault.
+    fn end_as(&mut self, imposed_outcome: Outcome, grace: Micros) {
         // `stopped` tells the manager that its own order ended the task, and this is not one.
         let stopped = self.stopped;
-        if self.outcome.is_none() || matches!(verdict, Outcome::OutOfMemory | Outcome::Fault { .. })
-        {
-            self.verdict.get_or_insert(verdict);
+        let voids_work = matches!(
+            imposed_outcome,
+            Outcome::OutOfMemory | Outcome::Fault { .. }
+        );
+        if self.outcome.is_none() || voids_work {
+            self.imposed_outcome.get_or_insert(imposed_outcome);
         }
         self.stop(Signal::SIGTERM, Some(grace));
         self.stopped = stopped;
@@ -354,28 +362,31 @@ impl Task {
     }
 
     pub fn resize(&self, size: TerminalSize) {
-        self.capture.iter().for_each(|capture| capture.resize(size));
+        if let Some(capture) = &self.capture {
+            capture.resize(size);
+        }
     }
 
     pub fn signal(&self, number: i32, first_only: bool) {
         let Ok(signal) = Signal::try_from(number) else {
             return;
         };
-        match first_only {
-            true => {
-                if let Some(pid) = self.start.progress.pid().filter(|_| self.outcome.is_none()) {
-                    queue_signal(pid, signal);
-                }
+        if !first_only {
+            for pid in descendants() {
+                // The process may have ended since.
+                let _ = kill(pid, signal);
             }
-            // It may have ended since.
-            false => descendants()
-                .into_iter()
-                .for_each(|pid| _ = kill(pid, signal)),
+        } else if self.outcome.is_none()
+            && let Some(pid) = self.start.progress.pid()
+        {
+            queue_signal(pid, signal);
         }
     }
 
     pub fn stop(&mut self, signal: Signal, grace: Option<Micros>) {
-        self.stopped |= self.outcome.is_none();
+        if self.outcome.is_none() {
+            self.stopped = true;
+        }
         // A process that is still starting takes no signal but SIGKILL, and may not even have been
         // made yet.
         self.start.progress.cancel();
@@ -409,7 +420,8 @@ impl Task {
                 // What the task leaves behind goes with it, as its room is about to be someone
                 // else's.
                 Ok(None) if self.outcome.is_some() && self.kill_at.is_none() => {
-                    let (now, grace) = (Instant::now(), Duration::from_micros(self.grace));
+                    let now = Instant::now();
+                    let grace = Duration::from_micros(self.grace);
                     self.sweep_at = Some(now + LINGER.min(grace / 2));
                     self.kill_at = Some(now + grace);
                     self.limit_at = None;
@@ -425,21 +437,23 @@ impl Task {
         }
     }
 
+    /// Answers `call` once the output past `offset` can be read. Without `wait`, it is answered
+    /// even if there is none.
     pub fn flush(&mut self, call: CallId, offset: u64, wait: bool, outbox: &mut Outbox) {
-        self.capture
-            .iter_mut()
-            .for_each(|capture| capture.note_read(offset));
+        if let Some(capture) = &mut self.capture {
+            capture.note_read(offset);
+        }
         if self.watchers.len() == MAX_WATCHERS {
-            outbox
-                .reports
-                .push(FromAgent::done(self.watchers.remove(0).0));
+            let (oldest, _) = self.watchers.remove(0);
+            outbox.reports.push(FromAgent::done(oldest));
         }
         self.watchers.push((call, offset));
         self.store_output(outbox);
-        let unanswered = self.watchers.pop_if(|last| !wait && last.0 == call);
-        outbox
-            .reports
-            .extend(unanswered.map(|_| FromAgent::done(call)));
+        let is_unanswered = self.watchers.last().is_some_and(|&(last, _)| last == call);
+        if is_unanswered && !wait {
+            self.watchers.pop();
+            outbox.reports.push(FromAgent::done(call));
+        }
     }
 
     pub fn input(
@@ -450,23 +464,26 @@ impl Task {
         end: bool,
         outbox: &mut Outbox,
     ) {
-        let Some(feed) = &mut self.feed else {
+        let Some(input_writer) = &mut self.input_writer else {
             return outbox.reports.push(FromAgent::done(call));
         };
-        feed.accept(offset, bytes, end);
-        let repeated = feed.call.replace(call);
-        outbox
-            .reports
-            .extend(repeated.map(|call| answer_input(call, self.has_begun)));
+        input_writer.accept(offset, bytes, end);
+        if let Some(earlier) = input_writer.call.replace(call) {
+            outbox.reports.push(answer_input(earlier, self.has_begun));
+        }
         if self.has_begun {
-            outbox.reports.extend(feed.write().map(FromAgent::done));
+            outbox
+                .reports
+                .extend(input_writer.write().map(FromAgent::done));
         }
     }
 
     /// Calls belong to a connection, and end with it.
     pub fn forget_calls(&mut self) {
         self.watchers.clear();
-        self.feed.iter_mut().for_each(|feed| feed.call = None);
+        if let Some(input_writer) = &mut self.input_writer {
+            input_writer.call = None;
+        }
     }
 
     fn store_output(&mut self, outbox: &mut Outbox) {
@@ -484,7 +501,32 @@ impl Task {
         }
     }
 
-    /// Returns how it ended, or else why the node can start no task.
+    /// Reads and stores what is left in the pipes.
+    fn drain_output(&mut self, outbox: &mut Outbox) -> Option<KeptOutput> {
+        let mut capture = self.capture.take()?;
+        while capture.read() {
+            capture.store(false);
+        }
+        capture.store(false);
+        outbox.unkept.extend(capture.unkept(None));
+        self.usage.output_cut = capture.is_cut;
+        capture.into_kept()
+    }
+
+    fn answer_open_calls(&mut self, is_input_taken: bool, outbox: &mut Outbox) {
+        for (call, _) in self.watchers.drain(..) {
+            outbox.reports.push(FromAgent::done(call));
+        }
+        if let Some(call) = self
+            .input_writer
+            .take()
+            .and_then(|input_writer| input_writer.call)
+        {
+            outbox.reports.push(answer_input(call, is_input_taken));
+        }
+    }
+
+    /// Returns how the task ended, or else why the node can start no task.
     pub fn finish(mut self, outbox: &mut Outbox) -> Result<Exit, String> {
         let ended = self.started_at + self.started.elapsed().as_micros() as Micros;
         let failure = self
@@ -494,33 +536,20 @@ impl Task {
         let is_outage = matches!(failure, Some(Failure::Outage(_)));
         let is_unfit = is_outage || matches!(failure, Some(Failure::UnfitNode { .. }));
         let may_go_elsewhere = is_unfit || matches!(failure, Some(Failure::Node(_)));
-        let capture = self.capture.take().filter(|_| !may_go_elsewhere);
-        let output = capture.and_then(|mut capture| {
-            while capture.read() {
-                capture.store(false);
-            }
-            capture.store(false);
-            outbox.unkept.extend(capture.unkept(None));
-            self.usage.output_cut = capture.is_cut;
-            capture.into_kept()
-        });
-        outbox.reports.extend(
-            self.watchers
-                .drain(..)
-                .map(|(call, _)| FromAgent::done(call)),
-        );
-        let input_call = self.feed.take().and_then(|feed| feed.call);
-        outbox
-            .reports
-            .extend(input_call.map(|call| answer_input(call, !may_go_elsewhere)));
+        let output = if may_go_elsewhere {
+            None
+        } else {
+            self.drain_output(outbox)
+        };
+        self.answer_open_calls(!may_go_elsewhere, outbox);
 
         let may_have_run_out = self.is_slow
             || self.outcome != Some(Outcome::Exited(0))
-            || self.start.enclosure.memory_limit() > 0;
-        if may_have_run_out && self.start.enclosure.ran_out_of_memory() {
-            self.verdict.get_or_insert(Outcome::OutOfMemory);
+            || self.start.grant_cgroup.memory_limit() > 0;
+        if may_have_run_out && self.start.grant_cgroup.ran_out_of_memory() {
+            self.imposed_outcome.get_or_insert(Outcome::OutOfMemory);
         }
-        let unfit_node = self.verdict.is_none() && is_unfit;
+        let unfit_node = self.imposed_outcome.is_none() && is_unfit;
         let own_outcome = match failure {
             Some(Failure::Node(cause)) => return Err(cause),
             Some(Failure::UnfitNode { code, cause } | Failure::Task { code, cause }) => {
@@ -533,8 +562,8 @@ impl Task {
             Some(Failure::Cancelled) => Outcome::Signalled(Signal::SIGTERM as i32),
             None => self.outcome.unwrap_or(Outcome::Lost),
         };
-        let outcome = self.verdict.unwrap_or(own_outcome);
-        if let limit @ 1.. = self.start.enclosure.memory_limit() {
+        let outcome = self.imposed_outcome.unwrap_or(own_outcome);
+        if let limit @ 1.. = self.start.grant_cgroup.memory_limit() {
             // A process's own figure counts libraries that others have paid for.
             let ran_out = outcome == Outcome::OutOfMemory;
             self.usage.peak_memory = if ran_out {
@@ -559,12 +588,12 @@ impl Task {
 
 /// Input that is refused is offered again, to whichever node has the task by then.
 fn answer_input(call: CallId, is_taken: bool) -> FromAgent {
-    match is_taken {
-        true => FromAgent::done(call),
-        false => FromAgent::Answer {
-            call,
-            result: Err("the task has not begun".into()),
-        },
+    if is_taken {
+        return FromAgent::done(call);
+    }
+    FromAgent::Answer {
+        call,
+        result: Err("the task has not begun".into()),
     }
 }
 

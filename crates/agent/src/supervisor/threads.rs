@@ -20,13 +20,14 @@ use super::starter::Starter;
 /// A sound start takes well under this, and nobody notices that an order has waited so long.
 const TAKE_OVER_AFTER: Duration = Duration::from_millis(50);
 
-/// The thread that has this leads. The supervisor is taken out at the end, so that it can clean up.
+/// The thread that has this lock leads. The supervisor is taken out at the end, so that it can
+/// clean up.
 type Lead<'a> = MutexGuard<'a, Option<Supervisor>>;
 
 struct Shared {
     supervisor: Mutex<Option<Supervisor>>,
     starter: Mutex<Starter>,
-    /// The leader sets it anew for each start, and the other thread sleeps on it.
+    /// The leader sets this timer anew for each start, and the other thread sleeps on it.
     alarm: TimerFd,
 }
 
@@ -38,12 +39,12 @@ pub fn serve(supervisor: Supervisor, starter: Starter) -> io::Result<Infallible>
         alarm: TimerFd::new(ClockId::CLOCK_MONOTONIC, TimerFlags::TFD_CLOEXEC)?,
     });
     let for_second_thread = shared.clone();
-    std::thread::Builder::new().spawn(move || for_second_thread.take_turns(None))?;
-    shared.take_turns(shared.supervisor.try_lock().ok())
+    std::thread::Builder::new().spawn(move || for_second_thread.lead_or_stand_by(None))?;
+    shared.lead_or_stand_by(shared.supervisor.try_lock().ok())
 }
 
 impl Shared {
-    fn take_turns<'a>(&'a self, mut lead: Option<Lead<'a>>) -> ! {
+    fn lead_or_stand_by<'a>(&'a self, mut lead: Option<Lead<'a>>) -> ! {
         loop {
             lead = match lead {
                 Some(lead) => self.lead_through_one_start(lead),

@@ -9,11 +9,14 @@ use weir_protocol::{Code, Error};
 const LONGEST_OUTAGE: Duration = Duration::from_secs(60);
 /// A shorter outage is not worth a word.
 const SPEAK_AFTER: Duration = Duration::from_secs(2);
-/// Short, so that a command goes on as soon as the manager is back.
+/// The pause between tries is short, so that a command goes on as soon as the manager is back.
 const PAUSE: Duration = Duration::from_millis(100);
-/// After a refusal as `busy`. Thousands of commands may be trying, and must leave room for their
-/// user's other commands.
+/// The pause after a refusal as `busy`. Thousands of commands may be trying, and must leave room
+/// for their user's other commands.
 const PAUSE_MILLISECONDS_WHEN_BUSY: std::ops::Range<u64> = 200..1500;
+/// A request that stayed open for this long had reached the cluster, so its failure begins a new
+/// outage.
+const NEW_OUTAGE_AFTER: Duration = Duration::from_secs(1);
 
 /// How long a request is repeated while there is no manager to reach. Other failures get a minute
 /// in either case.
@@ -50,19 +53,20 @@ pub async fn with_patience<T>(
             result => return result,
         };
         let is_silent = is_silence(&error);
-        // A request that stayed open for a while had reached the cluster, so this is a new outage.
-        if broke_off(&error) && !is_silent && began.elapsed() > Duration::from_secs(1) {
-            outage = None;
+        let may_have_arrived = broke_off(&error);
+        if may_have_arrived {
+            is_in_doubt = true;
+            if !is_silent && began.elapsed() > NEW_OUTAGE_AFTER {
+                outage = None;
+            }
         }
-        is_in_doubt |= broke_off(&error);
-        let outage = outage.get_or_insert_with(|| {
-            Outage::new(if broke_off(&error) {
-                Instant::now()
-            } else {
-                began
-            })
-        });
-        let is_manager_away = error.code != Code::Busy && (is_silent || !broke_off(&error));
+        let since = if may_have_arrived {
+            Instant::now()
+        } else {
+            began
+        };
+        let outage = outage.get_or_insert_with(|| Outage::new(since));
+        let is_manager_away = error.code != Code::Busy && (is_silent || !may_have_arrived);
         if is_manager_away && patience == Patience::UntilManagerIsBack {
             outage.give_up_at = Instant::now() + LONGEST_OUTAGE;
         }
@@ -82,7 +86,7 @@ pub async fn with_patience<T>(
 }
 
 struct Outage {
-    /// `None` once it has been spoken of.
+    /// When the user is told of the outage, or `None` once that has been done.
     speak_at: Option<Instant>,
     give_up_at: Instant,
 }
@@ -97,8 +101,6 @@ impl Outage {
 }
 
 pub async fn pause_when_busy() {
-    tokio::time::sleep(Duration::from_millis(fastrand::u64(
-        PAUSE_MILLISECONDS_WHEN_BUSY,
-    )))
-    .await;
+    let pause = fastrand::u64(PAUSE_MILLISECONDS_WHEN_BUSY);
+    tokio::time::sleep(Duration::from_millis(pause)).await;
 }

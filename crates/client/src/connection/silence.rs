@@ -31,29 +31,29 @@ const SLOWEST_PROBE: Duration = Duration::from_secs(2);
 const REPORT_AFTER: Duration = Duration::from_secs(6);
 /// A daemon that is only overloaded gets this long.
 const GIVE_UP_AFTER: Duration = Duration::from_secs(25);
-/// One whose process is known to be stopped gets this long.
+/// A daemon whose process is known to be stopped gets this long.
 const GIVE_UP_ON_STOPPED_AFTER: Duration = Duration::from_secs(6);
 
 static REPORT: OnceLock<fn(&Error)> = OnceLock::new();
 /// A command may have several requests open, and should speak once.
 static IS_REPORTED: AtomicBool = AtomicBool::new(false);
 
-/// Names what tells this process's user that the cluster has fallen silent, while a request waits
-/// on.
+/// Sets the function that tells this process's user that the cluster has fallen silent, while a
+/// request waits on.
 pub fn report_silence_with(report: fn(&Error)) {
     REPORT.get_or_init(|| report);
 }
 
-/// What is needed to watch over one request.
+/// Watches one request for a cluster that has fallen silent.
 #[derive(Debug)]
-pub struct Watch {
+pub struct Watchdog {
     probe_after: Duration,
     may_give_up: bool,
     /// The process at the other end, if that is on this machine.
     pid: Option<i32>,
 }
 
-impl Watch {
+impl Watchdog {
     pub fn new(path: &str, pid: Option<i32>) -> Self {
         let kind = RequestKind::of(path);
         let is_brief = kind == RequestKind::Brief;

@@ -9,8 +9,8 @@ use weir_protocol::{Code, Error};
 /// Tells other users that this machine belongs to a cluster, also while its daemon is away. The
 /// systemd units make it, and so does a manager or agent in root's usual home, until `weir down`.
 pub const MEMBER_MARK: &str = "/run/weir";
-/// The same for root's usual home, where it outlasts a reboot. It links to the daemon's options in
-/// that home.
+/// A mark for root's usual home that outlasts a reboot. The mark is a link to the daemon's options
+/// in that home.
 pub const MEMBER_LINK: &str = "/var/lib/weir-daemon";
 
 /// The daemon by which this machine belongs to a cluster, if it does.

@@ -41,13 +41,13 @@ pub fn host_name() -> String {
         .into()
 }
 
-/// It tells apart machines of one name, such as `localhost`. machine-id(5) asks that the id itself
-/// be kept private.
+/// Tells apart machines of one name, such as `localhost`. machine-id(5) asks that the id itself be
+/// kept private.
 fn short_machine_id() -> String {
     digest(std::fs::read("/etc/machine-id").unwrap_or_default())[..8].into()
 }
 
-/// It stays the same if the machine is renamed while it runs.
+/// Names this machine in a way that stays the same if it is renamed while it runs.
 fn boot_and_namespace() -> String {
     let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
     let namespace = std::fs::read_link("/proc/self/ns/uts").unwrap_or_default();
@@ -80,7 +80,7 @@ impl Machine {
         }
     }
 
-    /// `None` if the file is missing, or cannot be understood.
+    /// Returns `None` if the file is missing, or cannot be understood.
     pub fn load(path: &Path) -> Option<Self> {
         serde_json::from_slice(&std::fs::read(path).ok()?).ok()
     }

@@ -19,7 +19,7 @@ use weir_protocol::limits::{MAX_CONNECTIONS_OF_A_USER, MAX_STREAMS};
 use weir_protocol::{Code, Error};
 
 /// What a user may have while files are short: this many open requests, and as many other
-/// connections. It is enough for some `weir run`s and a listing.
+/// connections. That is enough for some `weir run`s and a listing.
 const FEW: usize = 32;
 /// The fewest of a user's connections that are kept from waits, however low the limit on files is.
 const FEWEST_SPARE_CONNECTIONS: usize = 8;
@@ -48,7 +48,7 @@ fn counts() -> MutexGuard<'static, Counts> {
     COUNTS.lock().expect("no holder panics")
 }
 
-/// It is read each time, as `prlimit` can change it.
+/// The limit is read each time, as `prlimit` can change it.
 pub fn open_files_limit() -> usize {
     getrlimit(Resource::RLIMIT_NOFILE).map_or(usize::MAX, |(soft, _)| soft as usize)
 }
@@ -56,12 +56,12 @@ pub fn open_files_limit() -> usize {
 /// How long a request may stay open.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RequestKind {
-    /// It is answered as soon as possible.
+    /// The request is answered as soon as possible.
     Brief,
-    /// It waits for jobs or events.
+    /// The request waits for jobs or events.
     Wait,
-    /// It carries a job's output or input. Runs that have started need these, so waits cannot take
-    /// them all.
+    /// The request carries a job's output or input. Runs that have started need these, so waits
+    /// cannot take them all.
     Transfer,
 }
 
@@ -105,11 +105,12 @@ impl Service {
         let connections = self.max_connections(limit);
         let waits = connections * MAX_STREAMS / MAX_CONNECTIONS_OF_A_USER;
         let spare = (connections - waits).max(FEWEST_SPARE_CONNECTIONS);
-        connections.saturating_sub(if kind == RequestKind::Wait {
+        let kept_free = if kind == RequestKind::Wait {
             spare
         } else {
             spare / 2
-        })
+        };
+        connections.saturating_sub(kept_free)
     }
 }
 
@@ -241,7 +242,9 @@ impl Drop for Admission {
             .get_mut(&self.user)
             .expect("this connection is counted");
         usage.connections -= 1;
-        usage.open_requests -= usize::from(self.has_open_request);
+        if self.has_open_request {
+            usage.open_requests -= 1;
+        }
         if usage.connections == 0 {
             counts.by_user.remove(&self.user);
         }

@@ -19,12 +19,12 @@ use weir_protocol::{Code, Error};
 
 /// How long a request waits for the directory. LDAP clients commonly take a few seconds to try
 /// another server.
-const PATIENCE: Duration = Duration::from_secs(8);
-/// How long it waits if an earlier answer can stand in.
-const PATIENCE_WITH_EARLIER_ANSWER: Duration = Duration::from_secs(1);
+const TIMEOUT: Duration = Duration::from_secs(8);
+/// How long a request waits if an earlier answer can stand in.
+const TIMEOUT_IF_CACHED: Duration = Duration::from_secs(1);
 /// An earlier answer stands in for this long: enough for most outages, yet a removed user does not
 /// stay for days.
-const STANDS_IN_FOR: Duration = Duration::from_secs(3600);
+const CACHED_FOR: Duration = Duration::from_secs(3600);
 /// Some NSS modules report an outage as "not found". So a user stays in a group that has vanished
 /// altogether for this long, before the group is taken to have been deleted.
 const VANISHED_GROUP_KEPT_FOR: Duration = Duration::from_secs(900);
@@ -47,7 +47,7 @@ const OUTAGE_ERRORS: [Errno; 11] = [
 static NAMES: Lookups<u32, Option<String>> = Lookups::new();
 static GROUPS: Lookups<String, Vec<Membership>> = Lookups::new();
 
-/// The number, for a user who has never had a name.
+/// A user's name, or the number for a user who has never had a name.
 pub async fn look_up_name(uid: Uid) -> Result<String, Error> {
     if uid.is_root() {
         return Ok(super::ROOT.into());
@@ -62,7 +62,7 @@ pub async fn look_up_name(uid: Uid) -> Result<String, Error> {
     Ok(name.unwrap_or_else(|| uid.to_string()))
 }
 
-/// A user who has no account on this machine is in no group.
+/// The names of a user's groups. A user who has no account on this machine is in none.
 pub async fn look_up_groups(name: &str) -> Result<Vec<String>, Error> {
     let memberships = GROUPS
         .get(name.into(), |name, earlier| read_groups(name, earlier))
@@ -85,6 +85,7 @@ pub(super) fn failure(what: String, cause: impl Display) -> Error {
     )
 }
 
+/// The cause when a known user is not found, which is how some NSS modules report an outage.
 const VANISHED: &str = "the directory no longer knows this user";
 
 fn read_name(uid: &u32, earlier: Option<Option<String>>) -> Result<Option<String>, String> {
@@ -140,7 +141,7 @@ fn read_groups(name: &str, earlier: Option<Vec<Membership>>) -> Result<Vec<Membe
     Ok(memberships)
 }
 
-/// The ids of a user's groups. It blocks for as long as the directory takes.
+/// The ids of a user's groups. This blocks for as long as the directory takes.
 pub fn group_ids(user: &User) -> Result<Vec<Gid>, Errno> {
     let name = CString::new(user.name.as_str()).map_err(|_| Errno::EINVAL)?;
     // glibc's `getgrouplist` never fails. It returns the groups that it did find, and leaves the
@@ -173,6 +174,7 @@ fn read_group_name(gid: Gid) -> Result<Option<String>, String> {
 /// Asks the directory, given the last good answer.
 type Read<K, V> = fn(&K, Option<V>) -> Result<V, String>;
 
+/// The look-ups of one kind, by user: the last good answer, and the look-up that is running.
 struct Lookups<K, V>(Mutex<BTreeMap<K, Entry<V>>>);
 
 struct Entry<V> {
@@ -202,16 +204,16 @@ impl<K: Clone + Display + Ord + Send + Sync, V: Clone + Send + Sync> Lookups<K, 
     }
 
     async fn get(&'static self, key: K, read: Read<K, V>) -> Result<V, String> {
-        let stand_in = self.with_entry(&key, |entry| entry.last_good.clone());
-        let stand_in = stand_in
-            .filter(|(_, at)| at.elapsed() < STANDS_IN_FOR)
+        let cached = self.with_entry(&key, |entry| entry.last_good.clone());
+        let cached = cached
+            .filter(|(_, at)| at.elapsed() < CACHED_FOR)
             .map(|(answer, _)| answer);
-        let patience = if stand_in.is_some() {
-            PATIENCE_WITH_EARLIER_ANSWER
+        let timeout = if cached.is_some() {
+            TIMEOUT_IF_CACHED
         } else {
-            PATIENCE
+            TIMEOUT
         };
-        let result = self.wait_for(&key, read, patience).await;
+        let result = self.wait_for(&key, read, timeout).await;
         let was_failing = self.with_entry(&key, |entry| {
             std::mem::replace(&mut entry.is_failing, result.is_err())
         });
@@ -220,18 +222,18 @@ impl<K: Clone + Display + Ord + Send + Sync, V: Clone + Send + Sync> Lookups<K, 
         {
             tracing::warn!(user = %key, cause, "the user directory has failed");
         }
-        result.or_else(|cause| stand_in.ok_or(cause))
+        result.or_else(|cause| cached.ok_or(cause))
     }
 
     async fn wait_for(
         &'static self,
         key: &K,
         read: Read<K, V>,
-        patience: Duration,
+        timeout: Duration,
     ) -> Result<V, String> {
         let mut running = self.with_entry(key, |entry| self.join_or_start(key, entry, read))?;
         let finished = running.result.wait_for(Option::is_some);
-        match tokio::time::timeout_at(running.began + patience, finished).await {
+        match tokio::time::timeout_at(running.began + timeout, finished).await {
             Ok(Ok(result)) => result.clone().expect("it was waited for"),
             _ => Err("the directory does not answer".into()),
         }
@@ -263,12 +265,11 @@ impl<K: Clone + Display + Ord + Send + Sync, V: Clone + Send + Sync> Lookups<K, 
             .name("directory".into())
             .spawn(look_up)
             .map_err(|cause| cause.to_string())?;
-        Ok(entry
-            .running
-            .insert(Running {
-                began: tokio::time::Instant::now(),
-                result,
-            })
-            .clone())
+        let running = Running {
+            began: tokio::time::Instant::now(),
+            result,
+        };
+        entry.running = Some(running.clone());
+        Ok(running)
     }
 }

@@ -8,18 +8,20 @@ use bytes::{Buf, Bytes};
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use weir_protocol::agent::CallId;
 
-pub struct Feed {
+pub struct InputWriter {
     pipe: Option<File>,
     is_terminal: bool,
     /// How many bytes have been accepted, so that a chunk sent twice is written once.
     accepted: u64,
     pending: Bytes,
+    /// The pending chunk is the last.
     ends: bool,
+    /// The call that is answered once the pending chunk has been written.
     pub call: Option<CallId>,
 }
 
-impl Feed {
-    /// With the task's end.
+impl InputWriter {
+    /// Makes a pipe, and returns the supervisor's end and the task's.
     pub fn pipe() -> io::Result<(Self, OwnedFd)> {
         let (reader, writer) = io::pipe()?;
         fcntl(&writer, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
@@ -43,7 +45,8 @@ impl Feed {
     pub fn accept(&mut self, offset: u64, bytes: Bytes, end: bool) {
         if offset == self.accepted && self.pending.is_empty() {
             self.accepted += bytes.len() as u64;
-            (self.pending, self.ends) = (bytes, end);
+            self.pending = bytes;
+            self.ends = end;
             // A terminal's input ends with Ctrl-D: once to finish a line, and once on an empty one.
             if end && self.is_terminal {
                 self.pending = [&self.pending[..], b"\x04\x04"].concat().into();
@@ -51,6 +54,7 @@ impl Feed {
         }
     }
 
+    /// The pipe, if there is something to write to it.
     pub fn wanted(&self) -> Option<BorrowedFd<'_>> {
         self.pipe
             .as_ref()
@@ -68,7 +72,9 @@ impl Feed {
                 Err(_) => self.pipe = None,
             }
         }
-        self.pipe.take_if(|_| self.ends);
+        if self.ends {
+            self.pipe = None;
+        }
         self.call.take()
     }
 }

@@ -16,16 +16,17 @@ use crate::folder::usage::{Amount, Counter, Disk, heaviest, key_of};
 use crate::link::Binding;
 
 /// A verdict stands for this long, so that neither many small writes nor many refused ones cost a
-/// look each.
+/// review each.
 const REVIEW_EVERY: Duration = Duration::from_secs(1);
-/// Between looks, a supervisor may write this part of the tightest bound. A node has a few hundred
-/// supervisors at most, so together they pass a bound by a small part of it.
+/// Between reviews, a supervisor may write the tightest bound divided by this. A node has a few
+/// hundred supervisors at most, so together they pass a bound by a small part of it.
 const UNCHECKED_PART: i64 = 2048;
 /// The inodes to leave free: a little more than a large Python environment takes.
 const MIN_FREE_INODES: u64 = 100_000;
-/// No output at all goes into this part of the floor, which is left for the journals.
+/// No output at all goes into the last quarter of the floor, which is left for the journals.
 const RESERVED_PART: i64 = 4;
-/// A user who has less than this part of the floor did not fill the disk, even if nobody has more.
+/// A user who has less than the floor divided by this did not fill the disk, even if nobody has
+/// more.
 const LIGHT_PART: i64 = 8;
 
 /// Why output is not kept.
@@ -59,22 +60,22 @@ impl fmt::Display for Shortage {
     }
 }
 
-pub struct Allowance {
+pub struct OutputBudget {
     user: String,
     logs: PathBuf,
-    /// Either is 0 for no bound.
+    /// For each of these two, 0 is no bound.
     max_bytes: u64,
     min_free_disk: u64,
-    /// It is opened at the first write, as most short tasks make none.
+    /// The counter is opened at the first write, as most short tasks make none.
     counter: OnceCell<Counter>,
     /// What has been written, but not yet added to the counter.
     uncounted: Amount,
-    /// How much more may be written without another look, or why nothing may, and when that was
+    /// How much more may be written without another review, or why nothing may, and when that was
     /// decided.
     verdict: Option<(Result<Amount, Shortage>, Instant)>,
 }
 
-impl Allowance {
+impl OutputBudget {
     pub fn new(user: &str, binding: &Binding) -> Self {
         Self {
             user: user.into(),
@@ -94,7 +95,13 @@ impl Allowance {
 
     /// Asks for room, and counts it as taken if it is given.
     pub fn take(&mut self, wanted: Amount) -> Result<(), Shortage> {
-        self.verdict.take_if(|(_, at)| at.elapsed() >= REVIEW_EVERY);
+        if self
+            .verdict
+            .as_ref()
+            .is_some_and(|(_, at)| at.elapsed() >= REVIEW_EVERY)
+        {
+            self.verdict = None;
+        }
         match &mut self.verdict {
             Some((Err(shortage), _)) => return Err(shortage.clone()),
             Some((Ok(unchecked), _)) if wanted.fits_in(*unchecked) => {
@@ -121,7 +128,7 @@ impl Allowance {
         self.verdict = Some((Err(shortage), Instant::now()));
     }
 
-    /// Returns how much more than `wanted` may be written before the next look.
+    /// Returns how much more than `wanted` may be written before the next review.
     fn review(&mut self, wanted: Amount) -> Result<Amount, Shortage> {
         let used = self.update_counter()? + wanted;
         let mut tightest = Amount {
@@ -180,7 +187,7 @@ impl Allowance {
     }
 }
 
-impl Drop for Allowance {
+impl Drop for OutputBudget {
     fn drop(&mut self) {
         if let Some(counter) = self.counter.get() {
             // What cannot be added now is found by the agent's next count.
