@@ -1,0 +1,109 @@
+//! Asking the scheduler for room, and for why there is none.
+
+use weir_config::words;
+use weir_core::{Ask, Explanation, Input, NodeId, Role, Wait};
+use weir_protocol::agent::GrantId;
+use weir_protocol::{Error, Reason, Resources};
+use weir_records::{JobSpec, RequestKey};
+
+use super::Broker;
+
+impl Broker {
+    /// What the scheduler is asked for on behalf of a job that has only one request.
+    pub fn ask_of(&self, spec: &JobSpec) -> Ask {
+        Ask {
+            group: spec.group.clone(),
+            user: spec.user.clone(),
+            resources: spec.resources.0.clone(),
+            labels: spec.labels.clone(),
+            priority: spec.priority,
+            nodes: self.ids_of(&spec.nodes),
+            apart: spec.kind.has_leader(),
+            gang: spec.kind.is_gang().then(|| spec.task_count()),
+            time_limit: spec.run.time_limit_micros(),
+            preemptible: spec.preemptible,
+            submitted_at: spec.submitted_at,
+            role: if spec.job_manager {
+                Role::Manager
+            } else {
+                Role::Task
+            },
+            ..Ask::default()
+        }
+    }
+
+    pub fn ids_of(&self, names: &[String]) -> Vec<NodeId> {
+        names
+            .iter()
+            .filter_map(|name| self.node_ever_named(name))
+            .collect()
+    }
+
+    /// Opens a request, for no grants yet. With `park`, it is taken even if it could never be met.
+    pub fn open(&mut self, key: RequestKey, mut ask: Ask, park: bool) -> Result<(), Error> {
+        let park = park || self.would_fit_withheld_gpus(&ask);
+        ask.owner = self.owners.get(&ask.user).cloned();
+        self.try_step(Input::Open {
+            request: key.into(),
+            ask,
+            park,
+        })
+    }
+
+    /// Says that the task in a grant waits for the request. Without `force`, a deadlock is refused.
+    pub fn manage(&mut self, key: RequestKey, from: GrantId, force: bool) -> Result<(), Error> {
+        self.try_step(Input::Manage {
+            request: key.into(),
+            from,
+            force,
+        })
+    }
+
+    /// Has the grant put in `ended_managers` when the task that runs in it ends.
+    pub fn watch_manager(&mut self, id: GrantId) {
+        match self.grants.get(&id) {
+            Some(grant) if !grant.record.tasks.is_empty() => {
+                self.managers.insert(id);
+            }
+            _ => self.ended_managers.push(id),
+        }
+    }
+
+    /// Sets how many grants a request wants beyond those that it has.
+    pub fn want(&mut self, key: RequestKey, count: u64) {
+        self.step(Input::Want {
+            request: key.into(),
+            count,
+        });
+    }
+
+    pub fn close(&mut self, key: RequestKey) {
+        self.step(Input::Close(key.into()));
+    }
+
+    /// What keeps the request waiting. Another request is named by its job.
+    pub fn wait_of(&mut self, key: RequestKey) -> Wait {
+        match self.scheduler.why(key.into()) {
+            Wait::ReservedFor(request) => Wait::ReservedFor(RequestKey::from(request).job),
+            wait => wait,
+        }
+    }
+
+    pub fn why(&mut self, key: RequestKey) -> Reason {
+        words::wait(&self.wait_of(key))
+    }
+
+    /// The holders of the room are named by their jobs.
+    pub fn explain(&mut self, key: RequestKey) -> Explanation {
+        let mut explanation = self.scheduler.explain(key.into());
+        for holder in &mut explanation.holders {
+            holder.request = RequestKey::from(holder.request).job;
+        }
+        explanation
+    }
+
+    /// What each of the request's grants has.
+    pub fn resources_asked(&self, key: RequestKey) -> Resources {
+        Resources(self.scheduler.resources(key.into()))
+    }
+}

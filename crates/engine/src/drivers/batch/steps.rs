@@ -1,0 +1,335 @@
+//! Steps: jobs of one task that run beside a task of another job, their host, inside its grant.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use weir_core::{Amounts, NodeId};
+use weir_protocol::agent::GrantId;
+use weir_protocol::{Action, Code, Error, JobId, Reason, ReasonCode, Resources, Within};
+use weir_records::{JobSpec, RequestKey, StepPlacement, TaskId};
+
+use crate::engine::Engine;
+use crate::jobs::{Driver, Job};
+
+pub struct Step {
+    within: Within,
+    resources: Resources,
+    /// Its host stops when the node's lease ends, so it must too.
+    pub(super) is_fenced: bool,
+}
+
+/// A host job, and the index of the task in it if a step names one.
+type Host = (JobId, Option<u32>);
+
+#[derive(Default)]
+pub struct Steps {
+    unfinished: BTreeSet<(Host, JobId)>,
+    /// The steps that wait only for room, in a line for each host and size. If the first of a line
+    /// cannot start then none can, so one step's end wakes only the first of each.
+    lines: BTreeMap<(Host, Amounts), BTreeSet<JobId>>,
+    /// By node and user. Steps that ask for nothing fit in any grant, and yet each has a supervisor,
+    /// so steps have a limit of their own (R10).
+    slots: BTreeMap<(NodeId, Box<str>), Slots>,
+}
+
+#[derive(Default)]
+struct Slots {
+    taken: u64,
+    /// The first steps of the lines that have found them all taken.
+    waiting: BTreeSet<JobId>,
+}
+
+impl Step {
+    pub fn new(within: Within, spec: &JobSpec) -> Self {
+        Self {
+            within,
+            resources: spec.resources.clone(),
+            is_fenced: false,
+        }
+    }
+
+    fn host(&self) -> Host {
+        (self.within.job, self.within.task)
+    }
+
+    fn line(&self) -> (Host, Amounts) {
+        (self.host(), self.resources.0.clone())
+    }
+}
+
+impl Steps {
+    /// Returns the step that has thereby become the first of the line.
+    fn leave_line(&mut self, id: JobId, step: &Step) -> Option<JobId> {
+        let key = step.line();
+        let line = self.lines.get_mut(&key)?;
+        let was_first = line.first() == Some(&id);
+        line.remove(&id);
+        let first = line.first().copied();
+        if first.is_none() {
+            self.lines.remove(&key);
+        }
+        first.filter(|_| was_first)
+    }
+
+    fn firsts_of_lines(&self, host: Host) -> impl Iterator<Item = JobId> {
+        let lines = self.lines.range((host, Amounts::new())..);
+        let lines = lines.take_while(move |((other, _), _)| *other == host);
+        lines.filter_map(|(_, line)| line.first().copied())
+    }
+}
+
+impl Job {
+    fn step(&self) -> &Step {
+        match &self.driver {
+            Driver::Step(step) => step,
+            _ => panic!("the job is not a step"),
+        }
+    }
+
+    fn set_step_fenced(&mut self, is_fenced: bool) {
+        if let Driver::Step(step) = &mut self.driver {
+            step.is_fenced = is_fenced;
+        }
+    }
+
+    pub(super) fn why_step_waits(&self) -> Option<Reason> {
+        let Driver::Step(step) = &self.driver else {
+            return None;
+        };
+        let host = step.within.job;
+        let message = format!(
+            "other steps have the room that it needs in job {host}, or its user's `max_tasks_on_a_node`"
+        );
+        Some(Reason::new(ReasonCode::Step, message))
+    }
+}
+
+fn fits(need: &Resources, room: &Resources) -> bool {
+    need.0
+        .iter()
+        .all(|(name, &amount)| amount <= room.get(name))
+}
+
+impl Engine {
+    /// The launched tasks that a step may run beside, with their grants.
+    fn hosts(&self, within: Within) -> Vec<(GrantId, TaskId)> {
+        let Some(job) = self
+            .jobs
+            .get(within.job)
+            .filter(|job| job.is_queued_by_user())
+        else {
+            return Vec::new();
+        };
+        let named = within.task.map(|index| job.position_of(index));
+        let is_meant = |task: &TaskId| match named {
+            Some(position) => position == Some(task.position),
+            None => job.is_gang() || job.total == 1,
+        };
+        let mut hosts = Vec::new();
+        for &grant in &job.grants {
+            let tasks = self.broker.grant(grant).tasks().filter(is_meant);
+            hosts.extend(tasks.map(|task| (grant, task)));
+        }
+        hosts
+    }
+
+    /// Refuses a step that could never run. Returns the grant that counts its host's steps.
+    pub(crate) fn check_step(&self, spec: &JobSpec, within: Within) -> Result<GrantId, Error> {
+        let id = within.job;
+        let Some(&(grant, _)) = self.hosts(within).first() else {
+            let message = format!("job {id} has no such running task for a step to run beside");
+            return Err(Error::new(
+                Code::JobEnded,
+                message,
+                format!("see `weir job {id} --tasks`"),
+            ));
+        };
+        let host = &self.jobs[id];
+        if *host.user != spec.user {
+            let message = format!("job {id} belongs to user {}", host.user);
+            return Err(Error::new(Code::Forbidden, message, "use one of your own"));
+        }
+        let whole = self.broker.resources_in(grant);
+        if !fits(&spec.resources, &whole) {
+            let message = format!(
+                "the step needs {}, but each task of job {id} has {whole}",
+                spec.resources
+            );
+            return Err(Error::new(Code::CannotFit, message, "ask for less"));
+        }
+        // A gang's tasks share one count.
+        Ok(host
+            .grants
+            .first()
+            .copied()
+            .filter(|_| host.is_gang())
+            .unwrap_or(grant))
+    }
+
+    pub(crate) fn add_step(&mut self, id: JobId) {
+        self.batch
+            .steps
+            .unfinished
+            .insert((self.jobs[id].step().host(), id));
+    }
+
+    pub(crate) fn forget_step(&mut self, id: JobId, step: &Step) {
+        self.batch.steps.unfinished.remove(&(step.host(), id));
+        self.jobs
+            .to_review
+            .extend(self.batch.steps.leave_line(id, step));
+    }
+
+    pub(crate) fn restore_step_grant(&mut self, grant: GrantId) {
+        let record = &self.broker.grant(grant).record;
+        let job = &mut self.jobs[record.request.job];
+        job.set_step_fenced(!record.fenced.is_empty());
+        self.batch
+            .steps
+            .slots
+            .entry((record.node, job.user.clone()))
+            .or_default()
+            .taken += 1;
+    }
+
+    /// For a job that has ended.
+    pub(crate) fn review_steps_within(&mut self, host: JobId) {
+        let steps = self
+            .batch
+            .steps
+            .unfinished
+            .range(((host, None), 0)..((host + 1, None), 0));
+        self.jobs.to_review.extend(steps.map(|&(_, step)| step));
+    }
+
+    /// The steps that may run beside a task name it, or name no task.
+    fn hosts_that_mean(&self, job: JobId, task: TaskId) -> [Host; 2] {
+        [
+            (job, None),
+            (job, Some(self.jobs[job].index_at(task.position))),
+        ]
+    }
+
+    /// For a task that has left its grant.
+    pub(super) fn review_steps_beside(&mut self, job: JobId, task: TaskId) {
+        if self.batch.steps.unfinished.is_empty() {
+            return;
+        }
+        for host in self.hosts_that_mean(job, task) {
+            let steps = self
+                .batch
+                .steps
+                .unfinished
+                .range((host, 0)..=(host, JobId::MAX));
+            self.jobs.to_review.extend(steps.map(|&(_, step)| step));
+        }
+    }
+
+    /// Wakes the steps that could use the room and the slot of a step's grant that is about to go.
+    pub(super) fn free_step_room(&mut self, grant: GrantId) {
+        let record = &self.broker.grant(grant).record;
+        let placement = record.step.as_ref().expect("the grant is a step's");
+        let host_job = self.broker.grant(placement.host).job();
+        for host in self.hosts_that_mean(host_job, placement.beside) {
+            self.jobs
+                .to_review
+                .extend(self.batch.steps.firsts_of_lines(host));
+        }
+        let key = (record.node, self.jobs[record.request.job].user.clone());
+        let slots = self
+            .batch
+            .steps
+            .slots
+            .get_mut(&key)
+            .expect("the step took a slot");
+        slots.taken -= 1;
+        self.jobs
+            .to_review
+            .extend(std::mem::take(&mut slots.waiting));
+        if slots.taken == 0 {
+            self.batch.steps.slots.remove(&key);
+        }
+    }
+
+    /// Starts a step that has room, and stops one whose host has gone.
+    pub(super) fn review_step(&mut self, id: JobId) {
+        let job = &self.jobs[id];
+        let has_host = match job.grants.first() {
+            Some(&grant) => {
+                let placement = self
+                    .broker
+                    .grant(grant)
+                    .record
+                    .step
+                    .as_ref()
+                    .expect("the grant is a step's");
+                self.broker
+                    .grant(placement.host)
+                    .tasks()
+                    .any(|task| task == placement.beside)
+            }
+            None => {
+                let hosts = self.hosts(job.step().within);
+                self.try_to_start_step(id, &hosts);
+                !hosts.is_empty()
+            }
+        };
+        if !has_host && self.jobs[id].progress.stop.is_none() {
+            let reason = Reason::new(
+                ReasonCode::Cancelled,
+                "the task that it ran beside has ended",
+            );
+            self.stop_job(id, Action::Cancel, reason);
+        }
+    }
+
+    fn try_to_start_step(&mut self, id: JobId, hosts: &[(GrantId, TaskId)]) {
+        let job = &self.jobs[id];
+        if job.ready() == 0 {
+            return self.take_step_out_of_line(id);
+        }
+        let line = self.batch.steps.lines.entry(job.step().line()).or_default();
+        line.insert(id);
+        if line.first() != Some(&id) {
+            return;
+        }
+        for &(host, beside) in hosts {
+            let node = self.broker.grant(host).record.node;
+            let slots = self.batch.steps.slots.get_mut(&(node, job.user.clone()));
+            if let Some(slots) =
+                slots.filter(|slots| slots.taken >= self.broker.task_limit_on(node))
+            {
+                slots.waiting.insert(id);
+            } else if fits(&job.step().resources, &self.broker.room_left_in(host)) {
+                return self.start_step(id, host, beside);
+            }
+        }
+    }
+
+    fn start_step(&mut self, id: JobId, host: GrantId, beside: TaskId) {
+        self.take_step_out_of_line(id);
+        let node = self.broker.grant(host).record.node;
+        let is_fenced = self.jobs[self.broker.grant(host).job()].is_fenced(beside);
+        let job = &mut self.jobs[id];
+        job.set_step_fenced(is_fenced);
+        self.batch
+            .steps
+            .slots
+            .entry((node, job.user.clone()))
+            .or_default()
+            .taken += 1;
+        let resources = job.step().resources.clone();
+        self.broker.grant_inside(
+            RequestKey::sole(id),
+            StepPlacement {
+                host,
+                beside,
+                resources,
+            },
+        );
+    }
+
+    fn take_step_out_of_line(&mut self, id: JobId) {
+        let new_first = self.batch.steps.leave_line(id, self.jobs[id].step());
+        self.jobs.to_review.extend(new_first);
+    }
+}

@@ -1,0 +1,100 @@
+//! The cluster as a whole.
+
+use weir_config::words;
+use weir_core::{GroupStatus, UserQuota};
+use weir_protocol::{Error, Group, NodeState, Resources};
+use weir_records::Storage;
+
+use crate::engine::{Command, Engine};
+
+impl Engine {
+    /// A group that has left the configuration is shown until its work is done.
+    pub(super) fn group_views(&mut self) -> Vec<Group> {
+        let mut statuses = self.broker.groups();
+        statuses.retain(|group| self.has_group(&group.name) || !group.demand.is_empty());
+        words::groups(statuses, &self.config().rules, &self.broker.capacity().0)
+    }
+}
+
+pub struct Groups;
+
+impl Command for Groups {
+    type Reply = Vec<Group>;
+
+    fn apply(self, engine: &mut Engine, _: &dyn Storage) -> Result<Vec<Group>, Error> {
+        Ok(engine.group_views())
+    }
+}
+
+/// What the nodes that are up offer.
+pub struct Capacity;
+
+impl Command for Capacity {
+    type Reply = Resources;
+
+    fn apply(self, engine: &mut Engine, _: &dyn Storage) -> Result<Resources, Error> {
+        Ok(engine.broker.capacity())
+    }
+}
+
+pub struct IsStopping;
+
+impl Command for IsStopping {
+    type Reply = bool;
+
+    fn apply(self, engine: &mut Engine, _: &dyn Storage) -> Result<bool, Error> {
+        Ok(engine.broker.closing)
+    }
+}
+
+/// The scheduler's own figures, for the accounts.
+pub struct GroupShares;
+
+pub struct Shares {
+    pub groups: Vec<GroupStatus>,
+    pub users: Vec<UserQuota>,
+}
+
+impl Command for GroupShares {
+    type Reply = Shares;
+
+    fn apply(self, engine: &mut Engine, _: &dyn Storage) -> Result<Shares, Error> {
+        Ok(Shares {
+            groups: engine.broker.groups(),
+            users: engine.broker.user_quotas(),
+        })
+    }
+}
+
+pub struct TakeCensus;
+
+/// The cluster at a glance.
+pub struct Census {
+    pub groups: Vec<Group>,
+    pub capacity: Resources,
+    pub nodes: Vec<(NodeState, u64)>,
+    pub jobs: u64,
+    pub running_tasks: u64,
+    pub waiting_tasks: u64,
+}
+
+impl Command for TakeCensus {
+    type Reply = Census;
+
+    fn apply(self, engine: &mut Engine, _: &dyn Storage) -> Result<Census, Error> {
+        let mut unfinished_tasks: u64 = 0;
+        let mut running_tasks = 0;
+        for (_, job) in engine.jobs.iter() {
+            unfinished_tasks += u64::from(job.unfinished_tasks());
+            running_tasks += u64::from(job.running_tasks());
+        }
+        Ok(Census {
+            groups: engine.group_views(),
+            capacity: engine.broker.capacity(),
+            nodes: engine.broker.count_nodes(),
+            jobs: engine.jobs.count(),
+            running_tasks,
+            waiting_tasks: unfinished_tasks.saturating_sub(running_tasks),
+        })
+    }
+}

@@ -1,0 +1,60 @@
+//! Whose a token is.
+
+use weir_protocol::admin::{Token, TokenKind};
+use weir_protocol::agent::GrantId;
+use weir_protocol::{Error, JobId};
+use weir_records::Storage;
+
+use crate::engine::{Command, Engine};
+
+/// Fails unless the token with this digest is of this kind, and is valid.
+pub struct CheckToken {
+    pub digest: String,
+    pub kind: TokenKind,
+}
+
+impl Command for CheckToken {
+    type Reply = Token;
+
+    fn apply(self, engine: &mut Engine, _: &dyn Storage) -> Result<Token, Error> {
+        engine
+            .tokens
+            .check(&self.digest, self.kind, engine.broker.now.wall)
+    }
+}
+
+/// Oldest first.
+pub struct ValidTokens;
+
+impl Command for ValidTokens {
+    type Reply = Vec<Token>;
+
+    fn apply(self, engine: &mut Engine, _: &dyn Storage) -> Result<Vec<Token>, Error> {
+        Ok(engine.tokens.valid(engine.broker.now.wall))
+    }
+}
+
+/// Finds the task that has this token, if the token is of this cluster and its grant has not gone.
+pub struct FindTask(pub String);
+
+pub struct TaskCaller {
+    pub job: JobId,
+    pub grant: GrantId,
+    pub user: String,
+}
+
+impl Command for FindTask {
+    type Reply = Option<TaskCaller>;
+
+    fn apply(self, engine: &mut Engine, _: &dyn Storage) -> Result<Self::Reply, Error> {
+        let Some(grant) = engine.broker.grant_with_token(&self.0) else {
+            return Ok(None);
+        };
+        let job = engine.broker.grant(grant).job();
+        Ok(Some(TaskCaller {
+            job,
+            grant,
+            user: engine.jobs[job].user.to_string(),
+        }))
+    }
+}

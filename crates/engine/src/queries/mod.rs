@@ -1,0 +1,17 @@
+//! What only the engine knows. A query is executed as a command is, and changes nothing that matters:
+//! it needs the engine mutably only because the scheduler brings its sums up to date when asked.
+
+mod cluster;
+mod credentials;
+mod jobs;
+mod nodes;
+mod tasks;
+
+pub use cluster::{Capacity, Census, GroupShares, Groups, IsStopping, Shares, TakeCensus};
+pub use credentials::{CheckToken, FindTask, TaskCaller, ValidTokens};
+pub use jobs::{
+    CountUnfinished, Diagnose, Diagnosis, JobStatus, JobsNamedByDependencies, LastRefusal,
+    RoomSought, StatusOfJobs, Survey, SurveyJobs,
+};
+pub use nodes::{FindNode, IsNodeRemoved, JobsOfGrants, NodeCard, NodePage, Nodes, SearchNodes};
+pub use tasks::{HoldingsOf, LiveTasks, LiveTasksOf, Running, RunningSpans};
