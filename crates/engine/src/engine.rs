@@ -68,7 +68,7 @@ pub struct Engine {
 
 impl Engine {
     pub fn begin_turn(&mut self, now: Now, storage: &dyn Storage) {
-        self.broker.now = now;
+        self.broker.set_time(now);
         self.begin_checking_dependencies(storage);
     }
 

@@ -1,23 +1,22 @@
-//! The engine's clock. It starts at the time of day and is never set, so stepping the machine's clock ends no lease.
+//! The manager's clocks.
 
 use std::sync::LazyLock;
 
+use weir_engine::Now;
 use weir_protocol::units::{self, Micros, uptime};
 
+/// The time of day and the machine's uptime, when the steady clock was first read.
 static START: LazyLock<(Micros, Micros)> = LazyLock::new(|| (units::now(), uptime()));
 
-pub fn now() -> Micros {
-    let (time, then) = *START;
-    time + (uptime() - then)
+/// See [`Now::steady`].
+pub fn steady() -> Micros {
+    let (time_of_day, uptime_then) = *START;
+    time_of_day + (uptime() - uptime_then)
 }
 
-/// An instant as users' clocks now have it.
-pub fn on_the_wall(at: Micros) -> Micros {
-    // Whole seconds, so that the same instant reads the same twice.
-    let step = ((units::now() as f64 - now() as f64) / 1e6).round() as i64;
-    at.saturating_add_signed(step * 1_000_000)
-}
-
-pub fn seconds(at: Micros) -> f64 {
-    units::seconds(on_the_wall(at))
+pub fn now() -> Now {
+    Now {
+        steady: steady(),
+        wall: units::now(),
+    }
 }

@@ -1,34 +1,28 @@
-//! The manager. One thread, the engine, owns the scheduler and the store; the HTTP API runs beside it.
+//! The manager. One thread, in `engine_thread/`, owns the engine and the store. The HTTP API runs
+//! beside it.
 
-mod backlog;
-mod batch;
-mod broker;
 mod clock;
-mod cluster;
-mod engine;
+mod engine_thread;
 pub mod failover;
 mod groups;
 mod http;
 mod intake;
-mod jobs;
 mod links;
-mod live;
-mod meter;
 mod metrics;
 mod network;
-mod outcome;
-mod outside;
-pub mod pods;
-mod replies;
-mod storage_limits;
-mod store;
-mod tokens;
+mod panics;
+mod readers;
 
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, RwLock};
 use std::time::Duration;
+use weir_engine::commands::{ChangePods, Configure};
+pub use weir_engine::pods;
+use weir_engine::queries::{Capacity, Nodes};
+use weir_engine::{Engine, Mode};
+pub use weir_store::restore;
 
 use nix::unistd::Uid;
 use tokio::net::{TcpListener, UnixListener};
@@ -37,7 +31,7 @@ use weir_client::users;
 use weir_config::Config;
 use weir_protocol::{Code, Error};
 
-use crate::engine::Engine;
+use crate::engine_thread::{EngineThread, Outlets, Worker};
 use crate::groups::Account;
 pub use crate::http::openapi;
 use crate::http::{Allowances, Encodings, Logins};
@@ -46,8 +40,10 @@ pub use crate::metrics::CONTENT_TYPE as METRICS_TYPE;
 use crate::metrics::Counts;
 use crate::network::Network;
 pub use crate::network::{Reach, new_identity, server_config};
-pub use crate::store::restore;
-use crate::store::{Readers, Store};
+pub use crate::panics::abort_on_panics_outside_requests;
+use crate::panics::blocking;
+use crate::readers::Readers;
+use weir_store::Store;
 
 /// The file in a cluster's home that is its configuration, unless another is named.
 const DEFAULT_CONFIG: &str = "weir.toml";
@@ -78,10 +74,11 @@ pub struct Manager {
     home: PathBuf,
     named_config: Option<PathBuf>,
     config: RwLock<Arc<Config>>,
+    reloading: tokio::sync::Mutex<()>,
     /// Whoever started the cluster.
     founder: (Uid, String),
     network: Option<Arc<Network>>,
-    engine: Engine,
+    engine: EngineThread,
     readers: Readers,
     links: Arc<Links>,
     encodings: Encodings,
@@ -103,7 +100,7 @@ impl Manager {
     /// Opens the store in `home`, which the caller has locked, and takes up where the last run left off.
     pub fn start(home: &Path, settings: Settings) -> Result<Arc<Self>, Error> {
         let config = Arc::new(load_config(home, settings.config.as_deref())?);
-        let store = Store::open(&home.join(store::FILE))?;
+        let store = Store::open(&home.join(weir_store::FILE))?;
         if store.standing()?.journal.is_some() {
             let message = format!(
                 "the store in {} follows a journal on etcd, and may be behind it",
@@ -134,29 +131,32 @@ impl Manager {
         } else {
             Phase::Ready
         });
-        let (links, counts) = (Arc::new(Links::default()), Counts::default());
+        let links = Arc::new(Links::default());
+        let counts = Counts::default();
         let has_pods = settings.orders.is_some();
-        store.claim_for(has_pods)?;
-        let stopped_at = store.last_reading()?.at;
-        if has_pods {
-            store.commit(&pods::close_books(&store, stopped_at)?)?;
-        }
-        let mut cluster = cluster::Cluster::restore(&store, config.clone(), links.clone())?;
-        cluster.pods = settings
-            .orders
-            .map(|orders| pods::Pods::new(orders, stopped_at));
+        let engine = restore_engine(&store, config.clone(), has_pods)?;
+        let outlets = Outlets {
+            links: links.clone(),
+            kubernetes: settings.orders,
+            counts: counts.clone(),
+        };
+        let stopping_phase = phase.clone();
+        let on_stop = move |result| {
+            stopping_phase.send_replace(Phase::Stopped(result));
+        };
         let manager = Arc::new(Self {
             has_pods,
-            engine: Engine::start(store, cluster, phase.clone(), counts.clone())?,
+            engine: EngineThread::start(Worker::new(engine, store, outlets)?, on_stop)?,
             counts,
             logins: Logins::default(),
             home: home.into(),
             named_config: settings.config,
             config: config.into(),
+            reloading: Default::default(),
             founder: (Uid::effective(), users::name_of(Uid::effective())),
-            readers: Readers::new(home.join(store::FILE)),
+            readers: Readers::new(home.join(weir_store::FILE)),
             managers,
-            heard_from_a_node: clock::now().into(),
+            heard_from_a_node: clock::steady().into(),
             copies: Arc::default(),
             encodings: Encodings::default(),
             has_more_to_prune: Notify::new(),
@@ -190,35 +190,21 @@ impl Manager {
 
     async fn keep_books(self: Arc<Self>) {
         loop {
-            if !self.write_up_books(false).await {
+            if self.engine.post_accounts(false).await != Ok(true) {
                 tokio::time::sleep(POSTING_PAUSE).await;
             }
         }
     }
 
-    /// Says whether there is more to post. It commits apart, so that on a full disk it fails alone.
-    async fn write_up_books(&self, is_last: bool) -> bool {
-        let write = move |cluster: &mut cluster::Cluster, store: &Store| {
-            store
-                .commit(&cluster.meter.take_records(cluster.broker.now, is_last))
-                .and_then(|()| store.post())
-        };
-        self.engine.call(write).await == Ok(true)
-    }
-
     /// Stores what would otherwise be lost by stopping now.
     pub async fn finish(&self) {
-        self.write_up_books(true).await;
+        let _ = self.engine.post_accounts(true).await;
     }
 
     async fn keep_pruning(self: Arc<Self>) {
         loop {
             let config = self.config();
-            match self
-                .engine
-                .call(|cluster, store| prune(store, cluster.config()))
-                .await
-            {
+            match self.engine.prune().await {
                 // The engine has other calls to answer.
                 Ok(true) => tokio::time::sleep(Duration::from_millis(20)).await,
                 Ok(false) | Err(_) => {
@@ -279,15 +265,10 @@ impl Manager {
                 format!("{} (the old configuration stays in force)", error.hint),
             )
         })?);
-        let manager = self.clone();
-        self.engine
-            .call(move |cluster, _| {
-                *manager.config.write().expect("no holder panics") = config.clone();
-                cluster.configure(config);
-                cluster.audit(&by, "reloaded the configuration".into());
-                Ok(())
-            })
-            .await
+        // Two reloads at once must leave the engine and the handlers with the same configuration.
+        let _reloading = self.reloading.lock().await;
+        *self.config.write().expect("no holder panics") = config.clone();
+        self.engine.execute(Configure { by, config }).await
     }
 
     pub async fn status(&self) -> Result<weir_protocol::Cluster, Error> {
@@ -321,11 +302,18 @@ impl Manager {
             home: self.home.display().to_string(),
             config: config_path(&self.home, self.named_config.as_deref())
                 .map(|path| path.display().to_string()),
-            capacity: self
-                .engine
-                .call(|cluster, _| Ok(cluster.broker.capacity()))
-                .await?,
+            capacity: self.engine.execute(Capacity).await?,
         })
+    }
+
+    pub async fn node_names(&self) -> Result<Vec<String>, Error> {
+        let nodes = self.engine.execute(Nodes { one_of_each: false }).await?;
+        Ok(nodes.into_iter().map(|node| node.name).collect())
+    }
+
+    /// See [`ChangePods`].
+    pub async fn change_pods(&self, changes: Vec<pods::Change>) -> Result<(), Error> {
+        self.engine.execute(ChangePods(changes)).await
     }
 
     fn config(&self) -> Arc<Config> {
@@ -333,11 +321,38 @@ impl Manager {
     }
 }
 
+fn restore_engine(store: &Store, config: Arc<Config>, has_pods: bool) -> Result<Engine, Error> {
+    store.claim_for(has_pods)?;
+    let mut mode = Mode::Agents;
+    if has_pods {
+        let stopped_at = store.last_reading()?.at;
+        store.commit(&pods::end_unfinished_jobs(
+            store,
+            stopped_at,
+            clock::now().wall,
+        )?)?;
+        mode = Mode::Kubernetes { stopped_at };
+    }
+    let own_user = Some(Uid::effective())
+        .filter(|uid| !uid.is_root())
+        .map(users::name_of);
+    Engine::restore(
+        weir_engine::Settings {
+            config,
+            mode,
+            own_user,
+        },
+        clock::now(),
+        store,
+    )
+}
+
 /// Says whether there may be more to drop.
 fn prune(store: &Store, config: &Config) -> Result<bool, Error> {
     store.prune(
         config.keep_output.min(config.keep_history),
         config.keep_history,
+        clock::steady(),
     )
 }
 
@@ -349,29 +364,4 @@ fn config_path(home: &Path, named: Option<&Path>) -> Option<PathBuf> {
 
 pub fn load_config(home: &Path, named: Option<&Path>) -> Result<Config, Error> {
     config_path(home, named).map_or(Ok(Config::default()), |path| Config::load(&path))
-}
-
-/// Runs slow work where it holds up neither the engine nor other requests.
-async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T, Error> + Send + 'static,
-) -> Result<T, Error> {
-    tokio::task::spawn_blocking(work)
-        .await
-        .unwrap_or_else(|_| Err(stopping()))
-}
-
-fn stopping() -> Error {
-    Error::new(
-        Code::Unavailable,
-        "the cluster is stopping",
-        "try again once it is up",
-    )
-}
-
-fn unknown_job(id: weir_protocol::JobId) -> Error {
-    Error::new(
-        Code::NotFound,
-        format!("there is no job {id}"),
-        "see `weir jobs` for the ids; old jobs go after `keep_history`, or when they are purged",
-    )
 }

@@ -1,4 +1,5 @@
-//! The connections to the agents, shared by the engine and by the requests that relay input and output.
+//! The connections to the agents, shared by the engine's thread and by the requests that relay input
+//! and output.
 
 use std::sync::{Mutex, MutexGuard};
 
@@ -6,13 +7,12 @@ use bytes::Bytes;
 use rustc_hash::FxHashMap;
 use tokio::sync::{mpsc, oneshot};
 use weir_core::NodeId;
+use weir_engine::{LinkChange, LinkId};
 use weir_protocol::agent::{CallId, ToAgent};
 
 /// An agent that is this many batches behind is cut off, and must dial again and catch up.
 const MAX_UNSENT_BATCHES: usize = 4096;
 
-/// Tells one connection of a node from the next.
-pub type LinkId = u64;
 type Answer = Result<Bytes, String>;
 
 struct Link {
@@ -23,7 +23,10 @@ struct Link {
 
 #[derive(Default)]
 struct Table {
-    links: FxHashMap<NodeId, Link>,
+    /// The connections that the engine has yet to take or refuse.
+    offered: FxHashMap<LinkId, Link>,
+    of_nodes: FxHashMap<NodeId, Link>,
+    /// Links and calls are numbered together.
     last_id: u64,
 }
 
@@ -35,14 +38,14 @@ impl Links {
         self.0.lock().expect("no holder panics")
     }
 
-    /// Replaces any earlier connection of the node.
-    pub fn open(&self, node: NodeId) -> (LinkId, mpsc::Receiver<Vec<ToAgent>>) {
+    /// Numbers a new connection. The receiver gives what is to be sent on it.
+    pub fn offer(&self) -> (LinkId, mpsc::Receiver<Vec<ToAgent>>) {
         let (batches, receiver) = mpsc::channel(MAX_UNSENT_BATCHES);
         let mut table = self.table();
         table.last_id += 1;
         let id = table.last_id;
-        table.links.insert(
-            node,
+        table.offered.insert(
+            id,
             Link {
                 id,
                 batches,
@@ -52,61 +55,77 @@ impl Links {
         (id, receiver)
     }
 
-    pub fn close(&self, node: NodeId) {
-        self.table().links.remove(&node);
+    /// For a connection that the engine did not take.
+    pub fn withdraw(&self, link: LinkId) {
+        self.table().offered.remove(&link);
+    }
+
+    pub fn change(&self, change: LinkChange) {
+        let mut table = self.table();
+        match change {
+            LinkChange::Attach(node, link) => {
+                let link = table
+                    .offered
+                    .remove(&link)
+                    .expect("a link is offered until the engine replies");
+                table.of_nodes.insert(node, link);
+            }
+            LinkChange::Close(node) => {
+                table.of_nodes.remove(&node);
+            }
+        }
     }
 
     pub fn close_all(&self) {
-        self.table().links.clear();
+        self.table().of_nodes.clear();
     }
 
     /// What does not arrive is made good when the two sides next compare their grants.
     pub fn send(&self, node: NodeId, batch: Vec<ToAgent>) {
         let mut table = self.table();
-        if table
-            .links
-            .get(&node)
-            .is_some_and(|link| link.batches.try_send(batch).is_err())
-        {
-            table.links.remove(&node);
+        let Some(link) = table.of_nodes.get(&node) else {
+            return;
+        };
+        if link.batches.try_send(batch).is_err() {
+            table.of_nodes.remove(&node);
         }
     }
 
     pub fn send_to_all(&self, message: impl Fn() -> ToAgent) {
-        let nodes: Vec<_> = self.table().links.keys().copied().collect();
-        nodes
-            .into_iter()
-            .for_each(|node| self.send(node, vec![message()]));
+        let nodes: Vec<_> = self.table().of_nodes.keys().copied().collect();
+        for node in nodes {
+            self.send(node, vec![message()]);
+        }
     }
 
     /// Asks an agent a question.
     pub async fn call(&self, node: NodeId, question: impl FnOnce(CallId) -> ToAgent) -> Answer {
-        let (sender, answer) = oneshot::channel();
-        let call = {
-            let table = &mut *self.table();
-            table.last_id += 1;
-            if let Some(link) = table.links.get_mut(&node) {
-                link.calls.retain(|_, asker| !asker.is_closed());
-                link.calls.insert(table.last_id, sender);
-            } else {
-                drop(sender);
-            }
-            table.last_id
-        };
+        let (asker, answer) = oneshot::channel();
+        let call = self.register(node, asker);
         self.send(node, vec![question(call)]);
         answer
             .await
             .unwrap_or_else(|_| Err("it is not connected".into()))
     }
 
+    /// If the node is not connected the asker is dropped, which tells it so.
+    fn register(&self, node: NodeId, asker: oneshot::Sender<Answer>) -> CallId {
+        let mut table = self.table();
+        table.last_id += 1;
+        let call = table.last_id;
+        if let Some(link) = table.of_nodes.get_mut(&node) {
+            link.calls.retain(|_, asker| !asker.is_closed());
+            link.calls.insert(call, asker);
+        }
+        call
+    }
+
     pub fn answer(&self, node: NodeId, link: LinkId, call: CallId, answer: Answer) {
         let mut table = self.table();
-        let asker = table
-            .links
-            .get_mut(&node)
-            .filter(|own| own.id == link)
-            .and_then(|own| own.calls.remove(&call));
-        // The asker may have gone.
-        let _ = asker.map(|asker| asker.send(answer));
+        let link = table.of_nodes.get_mut(&node).filter(|own| own.id == link);
+        if let Some(asker) = link.and_then(|link| link.calls.remove(&call)) {
+            // The asker may have gone.
+            let _ = asker.send(answer);
+        }
     }
 }

@@ -1,6 +1,7 @@
 //! Metrics for Prometheus. None is labelled by job or by node, so their number stays small.
 
 use std::time::Duration;
+use weir_engine::queries::{Census, TakeCensus};
 
 use prometheus_client::encoding::text::encode;
 use prometheus_client::metrics::counter::Counter;
@@ -9,10 +10,9 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::{Registry, Unit};
 use weir_protocol::units::scale;
-use weir_protocol::{Group, NodeState, Resources};
+use weir_protocol::{Group, Resources};
 
-use crate::cluster::Cluster;
-use crate::store::Record;
+use weir_records::Record;
 
 pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
@@ -64,11 +64,11 @@ impl Counts {
         }
         for record in records {
             match record {
-                Record::Submitted(job, facts, _) => {
+                Record::Submitted(job, spec, _) => {
                     tracing::debug!(
                         job,
-                        user = facts.user,
-                        group = facts.group,
+                        user = spec.user,
+                        group = spec.group,
                         "a job was submitted"
                     );
                     self.submitted.inc();
@@ -92,40 +92,6 @@ impl Counts {
     }
 }
 
-/// The cluster at a glance.
-pub struct Census {
-    pub groups: Vec<Group>,
-    pub capacity: Resources,
-    pub nodes: Vec<(NodeState, u64)>,
-    pub jobs: u64,
-    pub running_tasks: u64,
-    pub waiting_tasks: u64,
-}
-
-impl Cluster {
-    pub fn census(&mut self) -> Census {
-        let (mut jobs, mut unfinished, mut running_tasks) = (0, 0, 0);
-        for job in self
-            .batch
-            .outlines()
-            .chain(self.other_ids().filter_map(|id| self.outline(id)))
-        {
-            jobs += 1;
-            unfinished += job.unfinished_tasks;
-            running_tasks += job.running_tasks;
-        }
-        let (capacity, nodes) = (self.broker.capacity(), self.broker.count_nodes());
-        Census {
-            groups: self.groups(),
-            capacity,
-            nodes,
-            jobs,
-            running_tasks,
-            waiting_tasks: unfinished.saturating_sub(running_tasks),
-        }
-    }
-}
-
 fn amounts(resources: &Resources, group: Option<&Group>) -> Vec<(Labels, f64)> {
     let sample = |(name, &amount): (&String, &u64)| {
         (
@@ -143,11 +109,9 @@ fn amounts(resources: &Resources, group: Option<&Group>) -> Vec<(Labels, f64)> {
 impl crate::Manager {
     /// In OpenMetrics text.
     pub async fn metrics(&self) -> Result<String, weir_protocol::Error> {
-        let (counts, census) = (
-            self.counts.clone(),
-            self.engine.call(|cluster, _| Ok(cluster.census())).await?,
-        );
-        crate::blocking(move || Ok(render(counts, &census))).await
+        let counts = self.counts.clone();
+        let census = self.engine.execute(TakeCensus).await?;
+        crate::panics::blocking(move || Ok(render(counts, &census))).await
     }
 }
 

@@ -13,7 +13,7 @@ use tokio_rustls::TlsAcceptor;
 use weir_client::{BUILT_IN_NAME, Remote, digest, tls_provider};
 use weir_protocol::Error;
 
-use crate::store::Store;
+use weir_store::Store;
 
 /// How the manager is reached over the network.
 #[derive(Clone, Debug)]

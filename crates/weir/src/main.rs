@@ -39,6 +39,7 @@ fn parse_arguments() -> Arguments {
 }
 
 fn main() -> ExitCode {
+    weir_manager::abort_on_panics_outside_requests();
     let result = if std::env::args_os()
         .next()
         .is_some_and(|name| name == supervisor::NAME)

@@ -170,6 +170,11 @@ impl Broker {
         self.try_step(input).expect("this input cannot be refused");
     }
 
+    pub fn set_time(&mut self, now: Now) {
+        self.now = now;
+        self.scheduler.advance_clock(now.steady);
+    }
+
     pub fn configure(&mut self, rules: Rules) {
         self.step(Input::Configure(rules));
     }
@@ -217,10 +222,6 @@ impl Broker {
 
     pub fn next_event(&mut self) -> Option<(GrantId, GrantEvent)> {
         self.events.pop_front()
-    }
-
-    pub fn has_events(&self) -> bool {
-        !self.events.is_empty()
     }
 
     fn send(&mut self, node: NodeId, message: ToAgent) {

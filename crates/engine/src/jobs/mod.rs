@@ -15,5 +15,4 @@ mod task_changes;
 pub use attachments::Attachments;
 pub use dependencies::Dependencies;
 pub use job::{Driver, Job};
-pub use program::Loaded;
 pub use table::JobTable;

@@ -1,11 +1,10 @@
 //! The key that a cluster's managers share, and etcd never sees.
 
+use ring::hmac;
 use std::path::Path;
 
-use hmac::{Hmac, Mac};
 use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
 use ring::rand::{SystemRandom, generate};
-use sha2::Sha256;
 use weir_client::{new_secret, write_private};
 use weir_protocol::{Code, Error, text};
 
@@ -48,8 +47,7 @@ impl Key {
 
     /// Refuses to replace one that has a store, which could then never catch up.
     pub fn save(&self, home: &Path) -> Result<(), Error> {
-        if home.join(crate::store::FILE).exists()
-            && Self::load(home)?.is_some_and(|old| old != *self)
+        if home.join(weir_store::FILE).exists() && Self::load(home)?.is_some_and(|old| old != *self)
         {
             let message = format!(
                 "{} is the home of another cluster's manager",
@@ -65,14 +63,9 @@ impl Key {
     }
 
     fn derive(&self, purpose: &str, salt: &[u8]) -> [u8; 32] {
-        let mac = Hmac::<Sha256>::new_from_slice(self.0.as_bytes())
-            .expect("HMAC takes a key of any length");
-        mac.chain_update(purpose)
-            .chain_update([0])
-            .chain_update(salt)
-            .finalize()
-            .into_bytes()
-            .into()
+        let key = hmac::Key::new(hmac::HMAC_SHA256, self.0.as_bytes());
+        let tag = hmac::sign(&key, &[purpose.as_bytes(), &[0], salt].concat());
+        tag.as_ref().try_into().expect("a SHA-256 has 32 bytes")
     }
 
     /// A secret that says nothing of the key.

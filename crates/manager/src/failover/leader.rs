@@ -6,6 +6,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
+use weir_engine::commands::TrustManagers;
 
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
@@ -19,8 +20,8 @@ use super::history::{HOW_TO_COMPACT, Oldest, Quota};
 use super::lease::Lease;
 use super::shelf::{LeaseId, PATIENCE, Shelf};
 use super::{Peer, RELAY_SECRET, SNAPSHOT_SECRET};
-use crate::store::{self, Journal};
 use crate::{Manager, clock};
+use weir_store::Journal;
 
 const TIME_TO_OPEN_A_SNAPSHOT: Duration = Duration::from_secs(3);
 /// How soon a compaction is noticed. It takes one read while there has been none.
@@ -155,15 +156,12 @@ pub async fn admit_standbys(manager: &Manager, shelf: &Shelf) {
             },
         )
     });
-    manager
-        .engine
-        .tell(|cluster| cluster.tokens.of_managers = tokens.into())
-        .await;
+    manager.engine.tell(TrustManagers(tokens.into())).await;
 }
 
 async fn trim(shelf: Arc<Shelf>, home: &Path, lease: LeaseId, before: u64) -> Result<(), Error> {
     // Commits are not synced here while etcd has them.
-    let log = home.join(format!("{}-wal", store::FILE));
+    let log = home.join(format!("{}-wal", weir_store::FILE));
     let synced = async { tokio::fs::File::open(&log).await?.sync_data().await };
     synced
         .await
@@ -210,7 +208,7 @@ pub async fn watch(peer: &Peer, manager: &Manager, reign: &Reign) -> bool {
                     .send_to_all(|| ToAgent::Managers(addresses.clone()));
             }
             let silence = Duration::from_micros(
-                clock::now().saturating_sub(manager.heard_from_a_node.load(Relaxed)),
+                clock::steady().saturating_sub(manager.heard_from_a_node.load(Relaxed)),
             );
             let is_cut_off = silence > FAILOVER_SILENCE && !manager.engine.is_backed_up();
             let stored = reign.stored.load(Relaxed);

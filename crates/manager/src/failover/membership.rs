@@ -8,7 +8,7 @@ use super::etcd::{Access, Etcd};
 use super::key::{self, Key};
 use super::shelf::{PATIENCE, Shelf, View};
 use super::standby::catch_up;
-use crate::store::{self, Store};
+use weir_store::Store;
 
 pub fn etcd_is_behind() -> Error {
     let hint = "if etcd has lost its data, run `weir etcd leave --force` on the last leader, and start afresh from there under a new --etcd-prefix";
@@ -52,7 +52,7 @@ async fn look(shelf: &Shelf, access: &Access, from: Option<u64>) -> Result<View,
 
 /// Makes the home a member, unless it is one. The first founds the cluster, with whatever its store has.
 pub async fn enter(home: &Path, access: &Access) -> Result<Shelf, Error> {
-    let (given, path) = (Key::load(home)?, home.join(store::FILE));
+    let (given, path) = (Key::load(home)?, home.join(weir_store::FILE));
     let mut shelf = Shelf {
         etcd: Etcd::new(access)?,
         key: given.clone().unwrap_or_else(Key::fresh),
@@ -121,7 +121,7 @@ pub async fn enter(home: &Path, access: &Access) -> Result<Shelf, Error> {
 }
 
 fn free(home: &Path) -> Result<(), Error> {
-    Store::open(&home.join(store::FILE))?.set_journal(None)?;
+    Store::open(&home.join(weir_store::FILE))?.set_journal(None)?;
     forget_key(home)
 }
 
@@ -133,7 +133,7 @@ fn forget_key(home: &Path) -> Result<(), Error> {
 /// Makes a stopped manager's store the cluster's only one. Without `access` the store may be behind, and so is
 /// treated as a backup. Returns how many jobs are held for that reason.
 pub async fn leave(home: &Path, access: Option<&Access>) -> Result<u64, Error> {
-    let path = home.join(store::FILE);
+    let path = home.join(weir_store::FILE);
     let Some(key) = Key::load(home)?.filter(|_| path.exists()) else {
         return Err(Error::new(
             Code::Conflict,
@@ -175,5 +175,5 @@ pub async fn leave(home: &Path, access: Option<&Access>) -> Result<u64, Error> {
     }
     // It says how far job ids had got before failover, and not since.
     let _ = std::fs::remove_file(path.with_extension("mark"));
-    store::restore(home, &path).and_then(|held| forget_key(home).map(|()| held))
+    weir_store::restore(home, &path).and_then(|held| forget_key(home).map(|()| held))
 }

@@ -15,7 +15,7 @@ use super::lease::{self, Lease};
 use super::shelf::{LeaseId, Member, PATIENCE, Shelf, View};
 use super::{News, Peer, SNAPSHOT_SECRET, membership};
 use crate::network::Network;
-use crate::store::{self, Store};
+use weir_store::Store;
 
 const LOOK_EVERY: Duration = Duration::from_millis(150);
 const PRUNE_EVERY: Duration = Duration::from_secs(60);
@@ -58,7 +58,7 @@ pub fn catch_up(shelf: &Shelf, store: &Store, view: &mut View) -> Result<Option<
 
 impl<'a> Standby<'a> {
     pub fn new(peer: &'a Peer, hold_back: Duration) -> Result<Self, Error> {
-        let path = Some(peer.home.join(store::FILE)).filter(|path| path.exists());
+        let path = Some(peer.home.join(weir_store::FILE)).filter(|path| path.exists());
         let (store, now) = (
             path.map(|path| Store::open(&path)).transpose()?,
             Instant::now(),
@@ -307,13 +307,13 @@ impl<'a> Standby<'a> {
             .backup(|bytes| draft.write_all(bytes).map_err(cannot))
             .await?;
         self.store = None;
-        let path = home.join(store::FILE);
+        let path = home.join(weir_store::FILE);
         block_in_place(|| {
             let put_in_place = || {
                 draft.as_file().sync_all()?;
                 // The old store's log would be taken for the new one's.
                 ["-wal", "-shm"].iter().for_each(|ending| {
-                    _ = std::fs::remove_file(home.join(format!("{}{ending}", store::FILE)))
+                    _ = std::fs::remove_file(home.join(format!("{}{ending}", weir_store::FILE)))
                 });
                 draft.persist(&path)?;
                 std::fs::File::open(Path::new(home))?.sync_all()

@@ -2,6 +2,9 @@
 
 use std::net::IpAddr;
 use std::sync::{Arc, Mutex};
+use weir_engine::TASK_TOKEN_PREFIX;
+use weir_engine::commands::{Actor, not_yours};
+use weir_engine::queries::{CheckToken, FindTask};
 
 use axum::Extension;
 use axum::extract::{FromRequestParts, MatchedPath, RawPathParams, Request, State};
@@ -20,9 +23,9 @@ use weir_protocol::{Code, Error, JobId, Reason, ReasonCode, Selection};
 
 use super::listen::{Origin, Peer};
 use super::{App, Failure};
+use crate::Manager;
 use crate::groups::Account;
-use crate::store::Facts;
-use crate::{Manager, tokens};
+use weir_records::JobSpec;
 
 pub const JOIN_PATH: &str = "/v1/nodes/join";
 
@@ -90,14 +93,21 @@ pub struct Machine {
 }
 
 impl Caller {
-    pub fn may_read(&self, facts: &Facts) -> bool {
-        self.account.is_admin || facts.user == self.account.name
+    pub fn actor(&self) -> Actor {
+        Actor {
+            user: self.account.name.clone(),
+            is_admin: self.account.is_admin,
+        }
+    }
+
+    pub fn may_read(&self, spec: &JobSpec) -> bool {
+        self.account.is_admin || spec.user == self.account.name
     }
 
     /// Some reasons quote the command, its paths or its job manager.
-    pub fn censor(&self, facts: &Facts, reason: Option<Reason>) -> Option<Reason> {
+    pub fn censor(&self, spec: &JobSpec, reason: Option<Reason>) -> Option<Reason> {
         reason.map(|reason| match reason.code {
-            ReasonCode::Fault | ReasonCode::JobManager if !self.may_read(facts) => {
+            ReasonCode::Fault | ReasonCode::JobManager if !self.may_read(spec) => {
                 Reason::new(reason.code, "its owner can see why")
             }
             _ => reason,
@@ -116,13 +126,13 @@ impl Caller {
         {
             return Ok(());
         }
-        let facts = manager.readers.job(id).await.map(|(_, facts, _)| facts);
+        let spec = manager.readers.job(id).await.map(|(_, spec, _)| spec);
         if let Some((own, _)) = self.task {
-            return (id == own || facts.is_ok_and(|facts| facts.parent == Some(own)))
+            return (id == own || spec.is_ok_and(|spec| spec.kind.parent() == Some(own)))
                 .then_some(())
                 .ok_or_else(|| beyond(own));
         }
-        let owner = facts?.user;
+        let owner = spec?.user;
         (owner == self.account.name)
             .then_some(())
             .ok_or_else(|| not_yours(id, &owner))
@@ -163,14 +173,6 @@ pub fn beyond(own: JobId) -> Error {
         Code::Forbidden,
         message,
         "do this from outside the job manager",
-    )
-}
-
-pub fn not_yours(id: JobId, owner: &str) -> Error {
-    Error::new(
-        Code::Forbidden,
-        format!("job {id} belongs to user {owner}"),
-        "ask them, or an administrator",
     )
 }
 
@@ -272,15 +274,14 @@ async fn check_token(
     kind: TokenKind,
 ) -> Result<(String, Token), Error> {
     let digest = digest(secret);
-    manager
+    let token = manager
         .engine
-        .call(move |cluster, _| {
-            cluster
-                .tokens
-                .check(&digest, kind)
-                .map(|token| (digest, token))
+        .execute(CheckToken {
+            digest: digest.clone(),
+            kind,
         })
-        .await
+        .await?;
+    Ok((digest, token))
 }
 
 fn no_credentials() -> Error {
@@ -325,7 +326,7 @@ async fn identify_machine(
 async fn identify(manager: &Arc<Manager>, peer: &Peer, parts: &Parts) -> Result<Caller, Error> {
     let mut token = None;
     let (name, unix_groups) = match (bearer(parts), parts.headers.get(NODE_HEADER), peer.origin) {
-        (Some(token), ..) if token.starts_with(tokens::PREFIX) => {
+        (Some(token), ..) if token.starts_with(TASK_TOKEN_PREFIX) => {
             let (task, name) = identify_task(manager, token).await?;
             let mut caller = Proof {
                 name,
@@ -427,10 +428,7 @@ impl Proof {
     /// The same user at a later time, if their token is still good.
     pub async fn renew(self, manager: &Manager, peer: &Peer) -> Result<Caller, Error> {
         if let Some((kind, digest)) = self.token.clone() {
-            manager
-                .engine
-                .call(move |cluster, _| cluster.tokens.check(&digest, kind))
-                .await?;
+            manager.engine.execute(CheckToken { digest, kind }).await?;
         }
         self.caller(manager, peer, false).await
     }
@@ -440,21 +438,17 @@ async fn identify_task(
     manager: &Manager,
     token: String,
 ) -> Result<((JobId, GrantId), String), Error> {
-    let found = manager.engine.call(move |cluster, _| {
-        Ok(cluster
-            .broker
-            .task_with(&token)
-            .and_then(|task| Some((task, cluster.outline(task.0)?.user.to_owned()))))
-    });
-    found.await?.ok_or_else(|| {
-        let hint =
-            format!("a token lasts as long as its task; outside that, unset {TOKEN_VARIABLE}");
-        Error::new(
-            Code::Unauthorized,
-            "the token is not that of a task that runs in this cluster",
-            hint,
-        )
-    })
+    let task = manager.engine.execute(FindTask(token)).await?;
+    task.map(|task| ((task.job, task.grant), task.user))
+        .ok_or_else(|| {
+            let hint =
+                format!("a token lasts as long as its task; outside that, unset {TOKEN_VARIABLE}");
+            Error::new(
+                Code::Unauthorized,
+                "the token is not that of a task that runs in this cluster",
+                hint,
+            )
+        })
 }
 
 async fn authorize(

@@ -8,9 +8,11 @@ use axum::{Extension, Json};
 use futures_util::StreamExt;
 use tokio_util::io::ReaderStream;
 use weir_client::{digest, new_secret};
+use weir_engine::commands::{Audit, ChangeNodes, Enroll, IssueToken, RevokeToken};
+use weir_engine::queries::ValidTokens;
 use weir_protocol::admin::*;
 use weir_protocol::limits::MAX_NAMED_NODES;
-use weir_protocol::text::{check_length, shorten};
+use weir_protocol::text::check_length;
 use weir_protocol::units::{self, duration_from_seconds, seconds};
 use weir_protocol::{Code, Error, Node};
 
@@ -51,66 +53,14 @@ fn check_user(name: &Option<String>) -> Result<(), Error> {
 pub async fn change_nodes(
     State(manager): App,
     Extension(caller): Who,
-    Input(
-        NodeChange {
-            nodes,
-            action,
-            reason,
-        },
-        key,
-    ): Input<NodeChange>,
+    Input(change, key): Input<NodeChange>,
 ) -> Answer<Vec<Node>> {
-    check_count(nodes.len(), "nodes", MAX_NAMED_NODES)?;
-    reason
-        .iter()
-        .try_for_each(|reason| check_length("reason", reason))?;
-    write_once(&manager, key, move |cluster, _| {
-        let user = &caller.account.name;
-        let ids = nodes
-            .iter()
-            .map(|name| cluster.broker.node_named(name))
-            .collect::<Result<Vec<_>, _>>()?;
-        ids.iter()
-            .filter(|_| action == NodeAction::Remove)
-            .try_for_each(|&id| cluster.broker.check_removable(id))?;
-        for (&id, name) in ids.iter().zip(&nodes) {
-            let verb = match action {
-                NodeAction::Drain => {
-                    cluster.broker.drain(
-                        id,
-                        Some(reason.clone().unwrap_or(format!("drained by {user}"))),
-                    );
-                    "drained"
-                }
-                NodeAction::Resume => {
-                    cluster.broker.drain(id, None);
-                    "resumed"
-                }
-                NodeAction::Remove => {
-                    cluster.broker.remove_node(id);
-                    cluster.tokens.expire_that_of(name);
-                    "removed"
-                }
-            };
-            cluster.audit(
-                user,
-                format!(
-                    "{verb} node {name}{}",
-                    reason
-                        .as_ref()
-                        .map_or(String::new(), |why| format!(": {why}"))
-                ),
-            );
-        }
-        let named: std::collections::HashSet<_> = nodes.into_iter().collect();
-        Ok(cluster
-            .broker
-            .nodes(false)
-            .into_iter()
-            .filter(|node| named.contains(&node.name))
-            .collect())
-    })
-    .await
+    check_count(change.nodes.len(), "nodes", MAX_NAMED_NODES)?;
+    if let Some(reason) = &change.reason {
+        check_length("reason", reason)?;
+    }
+    let by = caller.account.name.clone();
+    write_once(&manager, key, ChangeNodes { by, change }).await
 }
 
 /// Exchange a join token for a node's own credentials
@@ -141,44 +91,15 @@ pub async fn join(
         )
         .into());
     }
-    write_once(&manager, None, move |cluster, _| {
-        let name = match cluster.tokens.find(&join.digest) {
-            Some(Token {
-                node: Some(name), ..
-            }) => return Ok(Joined { name: name.clone() }),
-            Some(_) => {
-                return Err(Error::new(
-                    Code::Conflict,
-                    "that secret is in use",
-                    "make a new one",
-                ));
-            }
-            None => cluster.broker.reserve_name(&join.name, join.may_rename)?,
-        };
-        let from = machine
-            .address
-            .map_or(String::new(), |address| format!(" from {address}"));
-        cluster.audit(
-            &invitation.issued_by,
-            format!("let node {name} join{from}, by token {}", invitation.id),
-        );
-        let (user, issued_at) = (
-            invitation.user.clone().or(join.only_user),
-            seconds(units::now()),
-        );
-        cluster.tokens.insert(
-            join.digest,
-            Token {
-                kind: TokenKind::Node,
-                user,
-                node: Some(name.clone()),
-                issued_at,
-                expires_at: None,
-                ..invitation
-            },
-        );
-        Ok(Joined { name })
-    })
+    write_once(
+        &manager,
+        None,
+        Enroll {
+            join,
+            invitation,
+            address: machine.address,
+        },
+    )
     .await
 }
 
@@ -188,12 +109,7 @@ pub async fn join(
     responses((status = OK, description = "Done", body = Vec<Token>)),
 )]
 pub async fn tokens(State(manager): App) -> Answer<Vec<Token>> {
-    Ok(Json(
-        manager
-            .engine
-            .call(|cluster, _| Ok(cluster.tokens.list()))
-            .await?,
-    ))
+    Ok(Json(manager.engine.execute(ValidTokens).await?))
 }
 
 /// Issue a token
@@ -249,11 +165,7 @@ pub async fn issue(
         issued_at: seconds(now),
         expires_at: Some(seconds(now + valid_for)),
     };
-    let about = manager.engine.call(move |cluster, _| {
-        let token = cluster.tokens.insert(digest, token);
-        cluster.audit(&token.issued_by, format!("issued {}", describe(&token)));
-        Ok(token)
-    });
+    let about = manager.engine.execute(IssueToken { digest, token });
     let (mut remote, managers) = (network.remote(secret), manager.managers.borrow().concat());
     if !managers.is_empty() {
         (remote.addresses, remote.failover) = (managers, true);
@@ -262,15 +174,6 @@ pub async fn issue(
         about: about.await?,
         token: remote.to_token(),
     }))
-}
-
-fn describe(token: &Token) -> String {
-    let holder = token
-        .node
-        .as_ref()
-        .or(token.user.as_ref())
-        .map_or(String::new(), |name| format!(" for {name}"));
-    format!("{} token {}{holder}", token.kind.name(), token.id)
 }
 
 /// Revoke a token
@@ -288,32 +191,8 @@ pub async fn revoke(
     Checked(Path(id)): Checked<Path<String>>,
     Input(_, key): Input<weir_protocol::grants::Done>,
 ) -> Answer<Token> {
-    write_once(&manager, key, move |cluster, _| {
-        let token = cluster
-            .tokens
-            .revoke(|token| token.id == id && (token.node.is_none() || token.expires_at.is_none()))
-            .pop()
-            .ok_or_else(|| {
-                Error::new(
-                    Code::NotFound,
-                    format!("there is no token {}", shorten(&id, 16)),
-                    "see `weir token list` for the ids",
-                )
-            })?;
-        if let Some(node) = token
-            .node
-            .as_ref()
-            .and_then(|name| cluster.broker.node_ever_named(name))
-        {
-            cluster.broker.revoke(node);
-        }
-        cluster.audit(
-            &caller.account.name,
-            format!("revoked {}", describe(&token)),
-        );
-        Ok(token)
-    })
-    .await
+    let by = caller.account.name.clone();
+    write_once(&manager, key, RevokeToken { by, id }).await
 }
 
 /// List administrators' actions, oldest first
@@ -349,7 +228,10 @@ pub async fn backup(
     manager.readers.copy_to(draft.path().into()).await?;
     manager
         .engine
-        .tell(move |cluster| cluster.audit(&caller.account.name, "took a backup".into()))
+        .tell(Audit {
+            by: caller.account.name.clone(),
+            actions: vec!["took a backup".into()],
+        })
         .await;
     let file = draft.into_file();
     let headers = [

@@ -3,6 +3,8 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
+use weir_engine::commands::{Connect, Disconnect, Report};
+use weir_engine::node_terms;
 
 use axum::Extension;
 use axum::extract::State;
@@ -11,7 +13,6 @@ use axum::http::HeaderMap;
 use axum::response::Response;
 use futures_util::{SinkExt, Stream, StreamExt};
 use weir_core::NodeId;
-use weir_protocol::admin::TokenKind;
 use weir_protocol::agent::*;
 use weir_protocol::{Code, Error};
 
@@ -19,8 +20,6 @@ use super::access::Machine;
 use super::extract::Checked;
 use super::program_pieces::PieceSender;
 use super::{App, Failure};
-use crate::broker::Joined;
-use crate::cluster::Cluster;
 use crate::{Manager, Phase, clock};
 
 pub async fn connect(
@@ -70,24 +69,6 @@ async fn receive(
     }
 }
 
-/// A node is who its token says, whatever it calls itself.
-fn join(
-    cluster: &mut Cluster,
-    mut hello: Hello,
-    machine: Machine,
-    host: String,
-) -> Result<(String, Joined), Error> {
-    if let Some((digest, _)) = machine.token {
-        // It may have been revoked since the connection was made.
-        let token = cluster.tokens.check(&digest, TokenKind::Node)?;
-        (hello.name, hello.only_user) = (
-            token.node.unwrap_or_default(),
-            token.user.or(hello.only_user),
-        );
-    }
-    Ok((hello.name.clone(), cluster.broker.join(hello, host)?))
-}
-
 async fn serve(manager: Arc<Manager>, machine: Machine, mut socket: WebSocket) {
     let Some(FromAgent::Hello(hello)) =
         receive(&mut socket).await.and_then(|mut batch| batch.pop())
@@ -95,21 +76,21 @@ async fn serve(manager: Arc<Manager>, machine: Machine, mut socket: WebSocket) {
         return;
     };
     let mut piece_sender = PieceSender::new(&manager.encodings, hello.takes_program_pieces);
-    let (is_own, host) = (
-        machine.token.is_none(),
-        manager.hosts_of(machine.address).remove(0),
-    );
+    let is_own = machine.token.is_none();
+    let (link, mut batches) = manager.links.offer();
+    let connect = Connect {
+        hello: *hello,
+        host: manager.hosts_of(machine.address).remove(0),
+        link,
+        token: machine.token.map(|(digest, _)| digest),
+    };
     // While the engine is behind, the node must not take our silence for our end.
     let beat = if manager.managers.borrow().is_empty() {
         Duration::MAX
     } else {
         FAILOVER_SILENCE / 2
     };
-    let mut joining = Box::pin(
-        manager
-            .engine
-            .call(|cluster, _| Ok(join(cluster, *hello, machine, host))),
-    );
+    let mut joining = Box::pin(manager.engine.execute(connect));
     let joined = loop {
         match tokio::time::timeout(beat, &mut joining).await {
             Ok(joined) => break joined,
@@ -121,22 +102,28 @@ async fn serve(manager: Arc<Manager>, machine: Machine, mut socket: WebSocket) {
         }
     };
     drop(joining);
-    // Also if the store could not be written, so that clients are told that.
-    manager.phase.send_if_modified(|phase| {
-        let is_ready = is_own && *phase == Phase::Starting && !matches!(joined, Ok(Err(_)));
-        is_ready.then(|| *phase = Phase::Ready).is_some()
-    });
-    // Going back to the store has started every fence afresh, so the lease may start afresh too.
-    if joined
+    manager.links.withdraw(link);
+    let has_store_failed = joined
         .as_ref()
-        .is_err_and(|error| error.code == Code::System)
-    {
-        let terms = crate::cluster::terms(&manager.config(), Terms::default());
+        .is_err_and(|error| error.code == Code::System);
+    // The manager is ready even if its store cannot be written, so that clients are told that.
+    if is_own && (joined.is_ok() || has_store_failed) {
+        manager.phase.send_if_modified(|phase| {
+            let was_starting = *phase == Phase::Starting;
+            if was_starting {
+                *phase = Phase::Ready;
+            }
+            was_starting
+        });
+    }
+    // Going back to the store has started every fence afresh, so the lease may start afresh too.
+    if has_store_failed {
+        let terms = node_terms(&manager.config(), Terms::default());
         let _ = socket
             .send(Message::binary(encode(&[ToAgent::Reprieve(terms)])))
             .await;
     }
-    let (name, (node, link, mut batches)) = match joined.flatten() {
+    let (node, name) = match joined {
         Ok(joined) => joined,
         Err(refusal) => {
             return drop(
@@ -155,9 +142,9 @@ async fn serve(manager: Arc<Manager>, machine: Machine, mut socket: WebSocket) {
     }
     manager
         .heard_from_a_node
-        .store(clock::now(), Ordering::Relaxed);
+        .store(clock::steady(), Ordering::Relaxed);
     let (mut sink, mut stream) = socket.split();
-    let last_heard = AtomicU64::new(clock::now());
+    let last_heard = AtomicU64::new(clock::steady());
     let write = async {
         while let Some(batch) = tokio::time::timeout(beat, batches.recv())
             .await
@@ -177,7 +164,7 @@ async fn serve(manager: Arc<Manager>, machine: Machine, mut socket: WebSocket) {
     };
     let read = async {
         while let Some(reports) = receive(&mut stream).await {
-            let now = clock::now();
+            let now = clock::steady();
             [&last_heard, &manager.heard_from_a_node]
                 .iter()
                 .for_each(|heard| heard.store(now, Ordering::Relaxed));
@@ -200,8 +187,10 @@ async fn serve(manager: Arc<Manager>, machine: Machine, mut socket: WebSocket) {
             if !for_engine.is_empty() {
                 manager
                     .engine
-                    .report(for_engine.len(), move |cluster| {
-                        cluster.broker.hear(node, link, for_engine)
+                    .report(Report {
+                        node,
+                        link,
+                        reports: for_engine,
                     })
                     .await;
             }
@@ -215,7 +204,11 @@ async fn serve(manager: Arc<Manager>, machine: Machine, mut socket: WebSocket) {
     let last_heard = last_heard.into_inner();
     manager
         .engine
-        .tell(move |cluster| cluster.broker.leave(node, link, last_heard))
+        .tell(Disconnect {
+            node,
+            link,
+            last_heard,
+        })
         .await;
 }
 

@@ -1,6 +1,7 @@
 //! A job's attempts in order: the finished ones from the store, and the running ones from the engine.
 
 use std::collections::BTreeMap;
+use weir_engine::queries::{LiveTasks, Running};
 
 use axum::extract::{Path, Query, State};
 use axum::{Extension, Json};
@@ -11,9 +12,9 @@ use super::access::Who;
 use super::extract::Checked;
 use super::{Answer, App};
 use crate::Manager;
-use crate::live::{Live, Running};
-use crate::outcome::{exit_code, reason};
-use crate::store::{Attempt, TaskId};
+use crate::engine_thread::JobWatch;
+use weir_engine::outcome::{exit_code, reason};
+use weir_records::{Attempt, TaskId};
 
 const PAGE: usize = 2000;
 
@@ -26,7 +27,9 @@ pub struct Listing {
     pub entries: BTreeMap<TaskId, Entry>,
     /// Where the next page starts, if there is one.
     pub next: Option<TaskId>,
-    pub live: Option<Live>,
+    /// These two are set unless the job has ended.
+    pub live: Option<LiveTasks>,
+    pub watch: Option<JobWatch>,
 }
 
 pub fn cursor_at(task: TaskId) -> Cursor {
@@ -50,10 +53,11 @@ pub async fn listing(
         attempt: from.attempt,
     };
     // The engine first: an attempt that ends in between is then seen twice, which is harmless, and not never.
-    let live = manager
+    let (live, watch) = manager
         .engine
-        .call(move |cluster, _| Ok(cluster.live(job, from.position, last)))
-        .await?;
+        .live_tasks(job, from.position..=last)
+        .await?
+        .unzip();
     let last = live
         .as_ref()
         .and_then(|live| live.frontier)
@@ -80,6 +84,7 @@ pub async fn listing(
         entries,
         next,
         live,
+        watch,
     })
 }
 
@@ -95,10 +100,10 @@ pub async fn list(
     Checked(Path(id)): Checked<Path<JobId>>,
     Checked(Query(from)): Checked<Query<Cursor>>,
 ) -> Answer<TaskPage> {
-    let (_, facts, _) = manager.readers.job(id).await?;
+    let (_, spec, _) = manager.readers.job(id).await?;
     let listing = listing(&manager, id, from, u32::MAX, false).await?;
     let view = |(id, entry): (TaskId, Entry)| {
-        let (task, attempt) = (facts.index_at(id.position), id.attempt);
+        let (task, attempt) = (spec.index_at(id.position), id.attempt);
         match entry {
             Entry::Running(Running {
                 node_name: node,
@@ -130,7 +135,7 @@ pub async fn list(
                 node,
             ) => {
                 let (exit_code, reason) =
-                    (exit_code(&outcome), caller.censor(&facts, reason(&outcome)));
+                    (exit_code(&outcome), caller.censor(&spec, reason(&outcome)));
                 Task {
                     task,
                     attempt,

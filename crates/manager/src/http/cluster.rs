@@ -2,6 +2,8 @@
 
 use axum::{Extension, Json};
 use std::time::Duration;
+use weir_engine::commands::StopCluster;
+use weir_engine::queries::{CountUnfinished, FindNode, Groups, JobsOfGrants, Nodes};
 
 use axum::extract::{Path, Query, State};
 use tokio::time::Instant;
@@ -14,7 +16,8 @@ use super::access::Who;
 use super::extract::{Checked, Input};
 use super::wait::until_ended;
 use super::{Answer, App};
-use crate::{Phase, stopping};
+use crate::Phase;
+use crate::panics::to_completion;
 
 /// Show the cluster
 #[utoipa::path(
@@ -43,20 +46,14 @@ pub async fn reload(State(manager): App, Extension(caller): Who) -> Answer<Clust
     responses((status = OK, description = "Done", body = Vec<Group>)),
 )]
 pub async fn groups(State(manager): App, Extension(caller): Who) -> Answer<Vec<Group>> {
-    let (mut groups, config) = (
-        manager
-            .engine
-            .call(|cluster, _| Ok(cluster.groups()))
-            .await?,
-        manager.config(),
-    );
+    let (mut groups, config) = (manager.engine.execute(Groups).await?, manager.config());
     let mark = move || {
         groups.iter_mut().for_each(|group| {
             group.may_submit = Some(caller.account.may_use(&group.name, &config))
         });
         Ok(groups)
     };
-    Ok(Json(crate::blocking(mark).await?))
+    Ok(Json(crate::panics::blocking(mark).await?))
 }
 
 /// List the nodes
@@ -72,7 +69,9 @@ pub async fn nodes(
     Ok(Json(
         manager
             .engine
-            .call(move |cluster, _| Ok(cluster.broker.nodes(wanted.one_of_each)))
+            .execute(Nodes {
+                one_of_each: wanted.one_of_each,
+            })
             .await?,
     ))
 }
@@ -88,10 +87,7 @@ pub async fn node_grants(
     Checked(Path(name)): Checked<Path<String>>,
 ) -> Answer<Vec<NodeGrant>> {
     let unreachable = format!("node {name} cannot list its grants");
-    let node = manager
-        .engine
-        .call(move |cluster, _| cluster.broker.node_named(&name))
-        .await?;
+    let node = manager.engine.execute(FindNode(name)).await?;
     let answer = manager
         .links
         .call(node, |call| ToAgent::List { call })
@@ -104,16 +100,12 @@ pub async fn node_grants(
             "see `weir nodes`",
         )
     })?;
-    let named = manager.engine.call(|cluster, _| {
-        grants.iter_mut().for_each(|grant| {
-            grant.job = cluster
-                .broker
-                .find_grant(grant.id)
-                .map(|ours| ours.row.part.job)
-        });
-        Ok(grants)
-    });
-    Ok(Json(named.await?))
+    let ids = grants.iter().map(|grant| grant.id).collect();
+    let jobs = manager.engine.execute(JobsOfGrants(ids)).await?;
+    for (grant, job) in grants.iter_mut().zip(jobs) {
+        grant.job = job;
+    }
+    Ok(Json(grants))
 }
 
 /// Stop the cluster
@@ -127,31 +119,27 @@ pub async fn stop(
     Extension(caller): Who,
     Input(stop, _): Input<Stop>,
 ) -> Answer<Stopped> {
-    // A task of its own, so that a client that gives up does not leave the cluster half closed.
-    let closing = tokio::spawn(async move {
-        let close = manager.engine.call(move |cluster, _| {
-            let ids = cluster.close(stop.cancel)?;
-            cluster.audit(&caller.account.name, "stopped the cluster".into());
-            Ok(ids)
-        });
-        let ids = close.await?;
+    let closing = async move {
+        let by = caller.account.name.clone();
+        let ids = manager
+            .engine
+            .execute(StopCluster {
+                by,
+                cancel: stop.cancel,
+            })
+            .await?;
         // Tasks on a node that is away end when it is back, after the next start.
         let deadline =
             Instant::now() + Duration::from_micros(manager.config().grace) + LONGEST_SILENCE;
         let cancelled_jobs = ids.len() as u64;
         let ended = until_ended(&manager, Selection::of(ids), "", Some(deadline)).await;
-        let stopping = ended.as_ref().map_or(0, |left| left.unfinished_jobs);
-        let queued_jobs = manager
-            .engine
-            .call(move |cluster, _| {
-                Ok((cluster.unfinished_ids().count() as u64).saturating_sub(stopping))
-            })
-            .await;
+        let unfinished = manager.engine.execute(CountUnfinished).await;
         manager.phase.send_replace(Phase::Stopped(Ok(())));
-        ended.and(Ok::<_, Error>(Stopped {
+        let still_stopping = ended?.unfinished_jobs;
+        Ok(Stopped {
             cancelled_jobs,
-            queued_jobs: queued_jobs?,
-        }))
-    });
-    Ok(Json(closing.await.map_err(|_| stopping())??))
+            queued_jobs: unfinished?.saturating_sub(still_stopping),
+        })
+    };
+    Ok(Json(to_completion(closing).await?))
 }

@@ -1,6 +1,7 @@
 //! A job manager's events, read by a cursor that survives reconnects and restarts.
 
 use std::time::Duration;
+use weir_engine::commands::{EventLog, ReadEventLog};
 
 use axum::Json;
 use axum::extract::{Path, Query, State};
@@ -10,7 +11,6 @@ use weir_protocol::limits::{MAX_EVENT_STREAMS, MAX_EVENT_WAIT_SECONDS};
 use weir_protocol::{Code, Error, JobId};
 
 use super::extract::Checked;
-use super::outside::ended_job;
 use super::{Answer, App};
 
 /// Read a job's events
@@ -38,15 +38,13 @@ pub async fn read(
         Instant::now(),
         Duration::from_secs_f64(wait.min(MAX_EVENT_WAIT_SECONDS)),
     );
-    let mut turn = None;
+    let mut stream = None;
     loop {
-        let survey = manager.engine.call(move |cluster, store| {
-            match cluster.outside.event_log(id, cluster.broker.now) {
-                Some(log) => Ok((log.length, Some(log))),
-                None => Ok((ended_job(cluster, store, id)?.dialogue.events, None)),
-            }
-        });
-        let (length, log) = survey.await?;
+        let if_open = move |log: &EventLog| log.lease.map(|_| id);
+        let (EventLog { length, lease }, watch) = manager
+            .engine
+            .execute_and_watch(ReadEventLog(id), if_open)
+            .await?;
         if cursor > length {
             let message =
                 format!("the cursor is {cursor}, but job {id} has had only {length} events");
@@ -57,8 +55,8 @@ pub async fn read(
             )
             .into());
         }
-        let has_ended = log.is_none();
-        let Some(mut log) = log.filter(|_| cursor == length) else {
+        let has_ended = lease.is_none();
+        let Some((lease, mut watch)) = lease.zip(watch).filter(|_| cursor == length) else {
             let events = manager.readers.events(id, cursor).await?;
             let cursor = cursor + events.len() as u64;
             return Ok(Json(Events {
@@ -67,20 +65,18 @@ pub async fn read(
                 ended: has_ended && cursor == length,
             }));
         };
-        if turn.is_none() && !wait.is_zero() {
-            let message = || {
-                format!(
-                    "{MAX_EVENT_STREAMS} requests are already waiting for the events of job {id}"
-                )
-            };
-            let permit = log.streams.try_acquire_owned();
-            turn = Some(
-                permit.map_err(|_| Error::new(Code::Busy, message(), "read them in one place"))?,
+        if stream.is_none() && !wait.is_zero() {
+            stream = Some(
+                manager
+                    .allowances
+                    .event_streams
+                    .take(id, 1)
+                    .ok_or_else(|| too_many_streams(id))?,
             );
         }
         // Only calls renew the lease, so the next must come in time.
-        let deadline = began + wait.min(Duration::from_micros(log.lease / 2));
-        if timeout_at(deadline, log.changes.changed()).await.is_err() {
+        let deadline = began + wait.min(Duration::from_micros(lease / 2));
+        if timeout_at(deadline, watch.changed()).await.is_err() {
             return Ok(Json(Events {
                 events: Vec::new(),
                 cursor,
@@ -88,4 +84,10 @@ pub async fn read(
             }));
         }
     }
+}
+
+fn too_many_streams(id: JobId) -> Error {
+    let message =
+        format!("{MAX_EVENT_STREAMS} requests are already waiting for the events of job {id}");
+    Error::new(Code::Busy, message, "read them in one place")
 }

@@ -1,15 +1,16 @@
 //! Reads the parts of a request, within the limits, and with errors in the form of every other.
 
+use ring::digest;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
+use weir_engine::{Command, IdempotencyKey, Once};
 
 use axum::body::{Body, Bytes, HttpBody};
 use axum::extract::{FromRequest, FromRequestParts, Request};
 use axum::http::request::Parts;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use sha2::{Digest, Sha256};
 use tokio::time::{Instant, timeout_at};
 use weir_client::KEY_HEADER;
 use weir_protocol::limits::*;
@@ -19,9 +20,6 @@ use weir_protocol::{Code, Error};
 
 use super::access::Caller;
 use super::{Answer, Failure};
-use crate::cluster::Cluster;
-use crate::replies::Key;
-use crate::store::Store;
 use crate::{Manager, blocking};
 
 /// A larger body is parsed where it holds up no other request.
@@ -132,7 +130,7 @@ fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T, Error> {
 }
 
 /// A JSON body, and the idempotency key that came with it.
-pub struct Input<T, const LIMIT: usize = MAX_SMALL_BODY_BYTES>(pub T, pub Option<Key>);
+pub struct Input<T, const LIMIT: usize = MAX_SMALL_BODY_BYTES>(pub T, pub Option<IdempotencyKey>);
 
 impl<T: DeserializeOwned + Send + 'static, const LIMIT: usize> FromRequest<Arc<Manager>>
     for Input<T, LIMIT>
@@ -148,17 +146,11 @@ impl<T: DeserializeOwned + Send + 'static, const LIMIT: usize> FromRequest<Arc<M
         );
         let is_small = body.len() <= PARSED_IN_PLACE_BYTES;
         let read = move || {
-            let digest = || {
-                Sha256::new_with_prefix(format!("{} {}\n", parts.method, parts.uri.path()))
-                    .chain_update(&body)
-            };
-            Ok(Self(
-                parse(&body)?,
-                key.map(|text| Key {
-                    text,
-                    digest: digest().finalize().into(),
-                }),
-            ))
+            let key = key.map(|text| IdempotencyKey {
+                text,
+                digest: digest_of(&parts, &body),
+            });
+            Ok(Self(parse(&body)?, key))
         };
         Ok(if is_small {
             read()
@@ -191,18 +183,29 @@ pub fn key_in(parts: &Parts) -> Result<Option<String>, Error> {
     }))
 }
 
-/// Makes a change in the engine, unless its key shows that it has been made.
-pub async fn write_once<T: Serialize + DeserializeOwned + Send + 'static>(
+/// Tells a repeat of a request from another request with the same key.
+fn digest_of(parts: &Parts, body: &[u8]) -> [u8; 32] {
+    let mut context = digest::Context::new(&digest::SHA256);
+    context.update(format!("{} {}\n", parts.method, parts.uri.path()).as_bytes());
+    context.update(body);
+    context
+        .finish()
+        .as_ref()
+        .try_into()
+        .expect("a SHA-256 has 32 bytes")
+}
+
+/// Executes a command, unless its key shows that it has been executed.
+pub async fn write_once<C>(
     manager: &Manager,
-    key: Option<Key>,
-    write: impl FnOnce(&mut Cluster, &Store) -> Result<T, Error> + Send + 'static,
-) -> Answer<T> {
-    Ok(axum::Json(
-        manager
-            .engine
-            .call(|cluster, store| cluster.once(key, store, write))
-            .await?,
-    ))
+    key: Option<IdempotencyKey>,
+    command: C,
+) -> Answer<C::Reply>
+where
+    C: Command<Reply: Serialize + DeserializeOwned + Send> + Send + 'static,
+{
+    let reply = manager.engine.execute(Once { key, command }).await?;
+    Ok(axum::Json(reply))
 }
 
 /// One of axum's extractors.

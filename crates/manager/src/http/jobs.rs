@@ -1,6 +1,11 @@
 //! Submitting, listing and changing jobs.
 
 use std::sync::Arc;
+use weir_engine::commands::{AbandonLines, CheckSubmission, StoreLines, Submit};
+use weir_engine::queries::{LastRefusal, StatusOfJobs};
+use weir_engine::{IdempotencyKey, NewJob, Once};
+use weir_protocol::Run;
+use weir_records::{Hold, ListId};
 
 use axum::body::Body;
 use axum::extract::{Path, Query, State};
@@ -20,11 +25,9 @@ use weir_protocol::{
 use super::access::{Caller, Who};
 use super::extract::{Checked, Input, write_once};
 use super::{Answer, App, Failure};
-use crate::cluster::Cluster;
-use crate::intake::NewJob;
-use crate::replies::Key;
-use crate::store::{BriefFacts, Facts, JobRow, ListId, Page, Record, Store};
-use crate::{Manager, blocking, intake, stopping};
+use crate::panics::{blocking, to_completion};
+use crate::{Manager, intake};
+use weir_store::{Detail, JobRow, Page};
 
 /// Of a list of lines. A long one is stored over several turns, so that scheduling goes on.
 const PARTS_IN_A_TURN: usize = 32;
@@ -55,57 +58,49 @@ pub async fn submit(
     } else {
         blocking(check).await
     }?;
-    let Some(list) = job.work.lines else {
-        return write_once(&manager, key, |cluster, store| cluster.submit(job, store)).await;
+    let Some(list) = job.payload.lines else {
+        return write_once(&manager, key, Submit(job)).await;
     };
-    // A task of its own, so that a client that gives up leaves no lines behind.
-    let submitting = tokio::spawn(async move {
-        let answer = submit_with_lines(&manager, job, list, key).await;
+    let submitting = async move {
+        let submitted = submit_with_lines(&manager, job, list, key).await;
         // This does nothing to a list that a job now has.
-        manager
-            .engine
-            .tell(move |cluster| cluster.record(Record::LinesAbandoned(list)))
-            .await;
-        if answer.is_err() {
-            let _ = manager.engine.after_commit(|_| ()).await;
+        let _ = manager.engine.execute(AbandonLines(list)).await;
+        if submitted.is_err() {
             manager.has_more_to_prune.notify_one();
         }
-        answer
-    });
-    submitting.await.map_err(|_| stopping())?
+        submitted
+    };
+    Ok(Json(to_completion(submitting).await?))
 }
 
 async fn submit_with_lines(
     manager: &Manager,
-    job: NewJob,
+    mut job: NewJob,
     list: ListId,
-    key: Option<Key>,
-) -> Answer<Submitted> {
-    let admit = move |cluster: &mut Cluster, store: &Store| {
-        let first_answer = cluster.first_answer(key.as_ref(), store)?;
-        if first_answer.is_none() {
-            cluster.check_limits(&job, store)?;
-        }
-        Ok((first_answer, job, key))
+    key: Option<IdempotencyKey>,
+) -> Result<Submitted, Error> {
+    let check = CheckSubmission {
+        spec: job.spec.clone(),
+        bytes: job.bytes(),
+        key: key.clone(),
     };
-    let (first_answer, mut job, key) = manager.engine.call(admit).await?;
-    if let Some(submitted) = first_answer {
-        return Ok(Json(submitted));
+    if let Some(first_reply) = manager.engine.execute(check).await? {
+        return Ok(first_reply);
     }
     while !job.lines.is_empty() {
-        let parts: Vec<_> = job
+        let lines = job
             .lines
             .drain(..job.lines.len().min(PARTS_IN_A_TURN))
             .collect();
-        let record_parts = move |cluster: &mut Cluster, _: &Store| {
-            parts
-                .into_iter()
-                .for_each(|part| cluster.record(Record::Lines(list, part)));
-            Ok(())
-        };
-        manager.engine.call(record_parts).await?;
+        manager.engine.execute(StoreLines { list, lines }).await?;
     }
-    write_once(manager, key, |cluster, store| cluster.submit(job, store)).await
+    manager
+        .engine
+        .execute(Once {
+            key,
+            command: Submit(job),
+        })
+        .await
 }
 
 /// List jobs, newest first
@@ -126,7 +121,7 @@ pub async fn list(
     let _turn = manager.readers.turn_of(&caller.account.name).await;
     let Page { jobs, next, .. } = manager
         .readers
-        .jobs::<Facts, _>(filter, move |row| view(row, &caller))
+        .jobs(filter, Detail::Full, move |row| view(row, &caller))
         .await?;
     Ok(page(next, async move {
         with_reasons(&manager, jobs, locate).await
@@ -160,7 +155,9 @@ pub async fn stored_briefs(
     let _turn = manager.readers.turn_of(&caller.account.name).await;
     manager
         .readers
-        .jobs::<BriefFacts, _>(filter, move |row| Brief::from(view(row, &caller)))
+        .jobs(filter, Detail::Brief, move |row| {
+            Brief::from(view(row, &caller))
+        })
         .await
 }
 
@@ -225,10 +222,7 @@ pub async fn add_last_refusal(
     else {
         return Ok(());
     };
-    let refusal = manager
-        .engine
-        .call(move |cluster, _| Ok(cluster.batch.last_refusal(id)))
-        .await?;
+    let refusal = manager.engine.execute(LastRefusal(id)).await?;
     reason
         .message
         .extend(refusal.map(|refusal| format!(" ({refusal})")));
@@ -265,40 +259,39 @@ async fn explain(manager: &Manager, mut jobs: Vec<Blanks<'_>>, locate: bool) -> 
         return Ok(());
     }
     let ids: Vec<_> = jobs.iter().map(|&(id, ..)| id).collect();
-    let reasons = manager.engine.call(move |cluster, _| {
-        let mut absences = cluster.broker.absences();
-        let look_up = |id| {
-            let whereabouts = locate
-                .then(|| cluster.batch.whereabouts(id, &cluster.broker))
-                .flatten();
-            (
-                cluster.why(id).or_else(|| absences.remove(&id)),
-                whereabouts.map(Box::new),
-            )
-        };
-        Ok(ids.into_iter().map(look_up).collect::<Vec<_>>())
-    });
-    for ((.., stored, place), (reason, whereabouts)) in jobs.into_iter().zip(reasons.await?) {
-        (*stored, *place) = (reason.or(stored.take()), whereabouts);
+    let statuses = manager
+        .engine
+        .execute(StatusOfJobs {
+            ids,
+            with_whereabouts: locate,
+        })
+        .await?;
+    for ((.., reason, whereabouts), status) in jobs.into_iter().zip(statuses) {
+        *reason = status.reason.or(reason.take());
+        *whereabouts = status.whereabouts;
     }
     Ok(())
 }
 
 /// A command line may have secrets in it, so others see only the job's name.
-pub fn view((id, mut facts, progress): JobRow, caller: &Caller) -> Job {
-    if let Some(wrapped) = facts.wraps.take() {
-        facts.command = wrapped.command;
-        facts.folder = wrapped.folder;
-        facts.output = wrapped.output;
+pub fn view((id, mut spec, progress): JobRow, caller: &Caller) -> Job {
+    if let Some(wrapped) = spec.wraps.take() {
+        spec.run.command = wrapped.command;
+        spec.run.folder = wrapped.folder;
+        spec.run.output = wrapped.output;
     }
-    if !caller.may_read(&facts) {
-        (facts.command, facts.folder, facts.output, facts.memo) = Default::default();
+    if !caller.may_read(&spec) {
+        spec.run = Run {
+            time_limit: spec.run.time_limit,
+            ..Run::default()
+        };
+        spec.memo.clear();
     }
-    let (opened, reason) = (facts.is_opened(), caller.censor(&facts, progress.reason));
+    let (opened, reason) = (spec.kind.is_opened(), caller.censor(&spec, progress.reason));
     let total = if opened {
         progress.next
     } else {
-        facts.task_count()
+        spec.task_count()
     };
     let [total, running, succeeded, failed, cancelled] = [
         total,
@@ -311,9 +304,9 @@ pub fn view((id, mut facts, progress): JobRow, caller: &Caller) -> Job {
     let waiting = total.saturating_sub(running + succeeded + failed + cancelled);
     Job {
         id,
-        name: facts.name,
-        group: facts.group,
-        user: facts.user,
+        name: spec.name,
+        group: spec.group,
+        user: spec.user,
         state: progress.state,
         exit_code: progress.exit_code.filter(|_| progress.state.has_ended()),
         reason,
@@ -325,32 +318,32 @@ pub fn view((id, mut facts, progress): JobRow, caller: &Caller) -> Job {
             failed,
             cancelled,
         },
-        command: facts.command,
-        folder: facts.folder,
-        resources: facts.resources,
-        labels: facts.labels,
-        time_limit: facts.time_limit.map(seconds),
-        array: facts.array.filter(|_| !facts.gang),
-        gang: facts.gang.then_some(total as u32),
-        preemptible: facts.preemptible,
-        after: facts.after,
-        priority: facts.priority,
-        retries: facts.retries,
-        output: facts.output,
-        held: progress.held,
-        held_by_admin: progress.held_by_admin,
-        job_manager: facts.job_manager,
+        command: spec.run.command,
+        folder: spec.run.folder,
+        resources: spec.resources,
+        labels: spec.labels,
+        time_limit: spec.run.time_limit,
+        array: spec.array.filter(|_| !spec.kind.is_gang()),
+        gang: spec.kind.is_gang().then_some(total as u32),
+        preemptible: spec.preemptible,
+        after: spec.after,
+        priority: spec.priority,
+        retries: spec.retries,
+        output: spec.run.output,
+        held: progress.hold.is_some(),
+        held_by_admin: progress.hold == Some(Hold::ByAdmin),
+        job_manager: spec.job_manager,
         opened,
-        parent: facts.parent,
+        parent: spec.kind.parent(),
         usage: progress.usage,
-        submitted_at: seconds(facts.submitted_at),
+        submitted_at: seconds(spec.submitted_at),
         started_at: progress.started_at.map(seconds),
         ended_at: progress.ended_at.map(seconds),
-        gate: facts.gate.map(|gate| *gate),
-        within: facts.within,
-        numbered: facts.numbered,
-        tags: facts.tags,
-        memo: facts.memo,
+        gate: spec.gate.map(|gate| *gate),
+        within: spec.kind.within(),
+        numbered: spec.numbered,
+        tags: spec.tags,
+        memo: spec.memo,
         whereabouts: None,
     }
 }

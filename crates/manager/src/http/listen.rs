@@ -1,12 +1,13 @@
 //! Takes connections from this machine and from the network, and bounds what each caller may have of the manager.
 
+use std::convert::Infallible;
 use std::net::IpAddr;
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::{Arc, Mutex};
 
 use axum::http::header::{CONNECTION, HeaderValue};
 use axum::middleware::map_response;
-use axum::response::Response;
+use axum::response::{IntoResponse, Response};
 use axum::{Extension, Router};
 use futures_util::TryFutureExt;
 use hyper::service::{Service, service_fn};
@@ -19,22 +20,26 @@ use weir_client::serving::{
 };
 use weir_client::{MANAGERS_HEADER, REVISION, REVISION_HEADER, Stream};
 use weir_protocol::limits::*;
-use weir_protocol::{Code, Error};
+use weir_protocol::{Code, Error, JobId};
 
 use super::dashboard;
 use crate::Manager;
 use crate::groups::Account;
 use crate::network::Network;
+use crate::panics::contain_async;
 
 /// What each user has in use.
 pub struct Allowances {
     pub body_bytes: Arc<Tally<String>>,
+    /// The requests that wait for each opened job's events.
+    pub event_streams: Arc<Tally<JobId>>,
 }
 
 impl Default for Allowances {
     fn default() -> Self {
         Self {
             body_bytes: Tally::new(MAX_BODIES_OF_A_USER_BYTES, MAX_BODIES_BYTES),
+            event_streams: Tally::new(MAX_EVENT_STREAMS, usize::MAX),
         }
     }
 }
@@ -107,9 +112,17 @@ async fn serve(stream: impl Stream + 'static, router: Router, origin: Origin, st
     let service = service_fn(move |mut request: hyper::Request<_>| {
         request.extensions_mut().insert(peer.clone());
         dashboard::drop_scope(request.uri_mut());
-        router.call(request).map_ok(add_common_headers)
+        let response = contain_async(router.call(request));
+        async {
+            Ok::<_, Infallible>(add_common_headers(match response.await {
+                Ok(Ok(response)) => response,
+                Err(panic) => super::Failure(panic).into_response(),
+            }))
+        }
     });
-    serve_connection(stream, service).await;
+    // A body that is streamed is made here, after its handler has returned. If that panics, all that
+    // can be done is to close the connection.
+    let _ = contain_async(serve_connection(stream, service)).await;
 }
 
 fn add_common_headers(mut response: Response) -> Response {
@@ -251,4 +264,40 @@ async fn accept_strangers<
         )
     };
     serving::accept_strangers(listener, shake_hands, serve).await;
+}
+
+#[cfg(test)]
+mod tests {
+    use axum::routing::get;
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+    use tokio::net::UnixStream;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_handler_that_panics_fails_its_request_and_the_next_is_served() {
+        async fn panics() {
+            panic!("a planted fault")
+        }
+        let router = Router::new()
+            .route("/panics", get(panics))
+            .route("/works", get(async || "fine"));
+        let (mut client, server) = UnixStream::pair().unwrap();
+        tokio::spawn(serve(
+            server,
+            router,
+            Origin::Machine(Uid::effective()),
+            Standing::Node,
+        ));
+
+        let requests =
+            "GET /panics HTTP/1.1\r\n\r\nGET /works HTTP/1.1\r\nconnection: close\r\n\r\n";
+        client.write_all(requests.as_bytes()).await.unwrap();
+        let mut answers = String::new();
+        client.read_to_string(&mut answers).await.unwrap();
+
+        assert!(answers.starts_with("HTTP/1.1 500"), "{answers}");
+        assert!(answers.contains("a fault in Weir"), "{answers}");
+        assert!(answers.ends_with("fine"), "{answers}");
+    }
 }

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::time::Duration;
+use weir_engine::queries::IsStopping;
 
 use axum::Router;
 use axum::extract::State;
@@ -30,13 +31,13 @@ fn fine() -> impl IntoResponse {
 }
 
 async fn readiness(State(manager): App) -> Result<impl IntoResponse, Failure> {
-    let answer = tokio::time::timeout(
-        SLOWEST_TURN,
-        manager
-            .engine
-            .call(|cluster, store| Ok((cluster.broker.closing, store.is_failing()))),
-    )
-    .await;
+    let ask = async {
+        tokio::try_join!(
+            manager.engine.execute(IsStopping),
+            manager.engine.is_store_failing()
+        )
+    };
+    let answer = tokio::time::timeout(SLOWEST_TURN, ask).await;
     let cause = match answer {
         _ if *manager.phase.borrow() == Phase::Starting => "it is starting",
         Ok(Ok((false, false))) => return Ok(fine()),

@@ -3,6 +3,8 @@
 
 use std::sync::OnceLock;
 use std::time::Duration;
+use weir_engine::commands::{Audit, TakeInput};
+use weir_engine::queries::{IsNodeRemoved, Running};
 
 use axum::body::Body;
 use axum::extract::{Path, Query, State};
@@ -24,9 +26,8 @@ use super::attempts::{Entry, cursor_at, listing};
 use super::extract::{Checked, Input, read_body};
 use super::{Answer, App, Failure};
 use crate::Manager;
-use crate::live::Running;
-use crate::outcome::reason;
-use crate::store::{Attempt, Facts, TaskId};
+use weir_engine::outcome::reason;
+use weir_records::{Attempt, JobSpec, TaskId};
 
 /// A page is closed once it has this much. A node answers with at least as much if it has it.
 const PAGE_BYTES: usize = 512 << 10;
@@ -72,8 +73,8 @@ pub async fn read(
     Checked(Query(wanted)): Checked<Query<OutputQuery>>,
     Checked(Query(cursor)): Checked<Query<Cursor>>,
 ) -> Result<impl IntoResponse, Failure> {
-    let (_, facts, progress) = manager.readers.job(job).await?;
-    check_kept(job, &facts)?;
+    let (_, spec, progress) = manager.readers.job(job).await?;
+    check_kept(job, &spec)?;
     if progress.ended_at.is_some() && !manager.readers.has_output(job).await? {
         let hint = "it is kept for the policy's `keep_output`; use --output to keep it longer";
         return Err(Error::new(
@@ -82,19 +83,20 @@ pub async fn read(
             hint,
         )
         .into());
-    } else if facts.user != caller.account.name {
-        let action = format!("read output of job {job} of {}", facts.user);
+    } else if spec.user != caller.account.name {
+        let action = format!("read output of job {job} of {}", spec.user);
+        let by = caller.account.name.clone();
         manager
             .engine
-            .call(move |cluster, _| {
-                cluster.audit(&caller.account.name, action);
-                Ok(())
+            .execute(Audit {
+                by,
+                actions: vec![action],
             })
             .await?;
     }
     let (first, last) = match wanted.task {
-        Some(index) if facts.is_opened() && index < progress.next => (index, index),
-        Some(index) => position_of(job, &facts, index).map(|position| (position, position))?,
+        Some(index) if spec.kind.is_opened() && index < progress.next => (index, index),
+        Some(index) => position_of(job, &spec, index).map(|position| (position, position))?,
         None => (0, u32::MAX),
     };
     let cursor = cursor.max(Cursor {
@@ -104,7 +106,7 @@ pub async fn read(
     let mut reader = Reader {
         manager: &manager,
         job,
-        facts,
+        spec,
         cursor,
         frames: Vec::new(),
     };
@@ -120,8 +122,8 @@ pub async fn read(
     Ok((AppendHeaders(next), reader.frames))
 }
 
-fn check_kept(job: JobId, facts: &Facts) -> Result<(), Error> {
-    let (fate, hint) = match &facts.output {
+fn check_kept(job: JobId, spec: &JobSpec) -> Result<(), Error> {
+    let (fate, hint) = match &spec.run.output {
         Output::Kept => return Ok(()),
         Output::None => (
             "is thrown away".into(),
@@ -136,8 +138,8 @@ fn check_kept(job: JobId, facts: &Facts) -> Result<(), Error> {
     ))
 }
 
-fn position_of(job: JobId, facts: &Facts, index: u32) -> Result<u32, Error> {
-    facts.position_of(index).ok_or_else(|| {
+fn position_of(job: JobId, spec: &JobSpec, index: u32) -> Result<u32, Error> {
+    spec.position_of(index).ok_or_else(|| {
         Error::new(
             Code::NotFound,
             format!("job {job} has no task {index}"),
@@ -149,7 +151,7 @@ fn position_of(job: JobId, facts: &Facts, index: u32) -> Result<u32, Error> {
 struct Reader<'a> {
     manager: &'a Manager,
     job: JobId,
-    facts: Facts,
+    spec: JobSpec,
     cursor: Cursor,
     frames: Vec<u8>,
 }
@@ -197,7 +199,7 @@ impl Reader<'_> {
             if has_next_page || (frontier.is_some() && !self.frames.is_empty()) {
                 return Ok(true);
             }
-            let Some(mut live) = frontier.and(listing.live) else {
+            let Some(mut watch) = frontier.and(listing.watch) else {
                 return Ok(false);
             };
             let output = async {
@@ -211,7 +213,7 @@ impl Reader<'_> {
             tokio::select! {
                 biased;
                 added = output => added?,
-                _ = live.changes.changed() => {}
+                _ = watch.changed() => {}
             }
             if !self.frames.is_empty() {
                 return Ok(true);
@@ -284,7 +286,7 @@ impl Reader<'_> {
         } = self.cursor;
         let log = LogId {
             job: self.job,
-            index: self.facts.index_at(position),
+            index: self.spec.index_at(position),
             attempt,
         };
         let read = match reader_without_agent(name) {
@@ -297,13 +299,7 @@ impl Reader<'_> {
             }
         };
         // What was on a node that has been removed has gone with it.
-        if read.is_err()
-            && self
-                .manager
-                .engine
-                .call(move |cluster, _| Ok(cluster.broker.node(node).removed))
-                .await?
-        {
+        if read.is_err() && self.manager.engine.execute(IsNodeRemoved(node)).await? {
             return Ok(0);
         }
         let frames = read.map_err(|cause| unreachable_node(name, &cause))?;
@@ -328,8 +324,8 @@ impl Reader<'_> {
             offset,
         } = self.cursor;
         if offset == 0 && !frames.is_empty() {
-            let has_many = self.facts.array.is_some() || self.facts.is_opened();
-            let task = has_many.then(|| format!("task {}", self.facts.index_at(position)));
+            let has_many = self.spec.array.is_some() || self.spec.kind.is_opened();
+            let task = has_many.then(|| format!("task {}", self.spec.index_at(position)));
             let heading: Vec<_> = task
                 .into_iter()
                 .chain((attempt > 1).then(|| format!("attempt {attempt}")))
@@ -378,17 +374,13 @@ pub async fn write(
         )
         .into());
     }
+    if !bytes.is_empty() {
+        manager.engine.execute(TakeInput(job)).await?;
+    }
     loop {
-        let has_bytes = !bytes.is_empty();
-        let live = manager.engine.call(move |cluster, _| {
-            if has_bytes {
-                cluster.batch.take_input(job);
-            }
-            Ok(cluster.live(job, 0, 0))
-        });
-        let Some(mut live) = live
-            .await?
-            .filter(|live| live.frontier.is_some_and(|task| task.attempt == 1))
+        let live = manager.engine.live_tasks(job, 0..=0).await?;
+        let Some((live, mut watch)) =
+            live.filter(|(live, _)| live.frontier.is_some_and(|task| task.attempt == 1))
         else {
             let message = format!("job {job} takes no more input");
             return Err(Error::new(Code::Conflict, message, "only its first attempt does").into());
@@ -407,7 +399,7 @@ pub async fn write(
                 return Ok(());
             }
         }
-        let _ = tokio::time::timeout(LOOK_AGAIN, live.changes.changed()).await;
+        let _ = tokio::time::timeout(LOOK_AGAIN, watch.changed()).await;
     }
 }
 
@@ -423,11 +415,8 @@ pub async fn resize(
     Checked(Path(job)): Checked<Path<JobId>>,
     Input(size, _): Input<TerminalSize>,
 ) -> Answer<Done> {
-    let live = manager
-        .engine
-        .call(move |cluster, _| Ok(cluster.live(job, 0, 0)))
-        .await?;
-    for Running { node, grant, .. } in live.into_iter().flat_map(|live| live.running) {
+    let live = manager.engine.live_tasks(job, 0..=0).await?;
+    for Running { node, grant, .. } in live.into_iter().flat_map(|(live, _)| live.running) {
         manager.links.send(
             node,
             vec![ToAgent::Order {

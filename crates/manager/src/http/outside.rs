@@ -2,63 +2,24 @@
 
 use axum::extract::{Path, State};
 use axum::{Extension, Json};
-use serde::Serialize;
-use serde::de::DeserializeOwned;
+use weir_engine::commands::{
+    AnswerRecall, CloseJob, LaunchTasks, Open, RenewLease, ReturnGrants, SetRequest,
+    StopOpenedTasks,
+};
+use weir_engine::queries::{FindTask, HoldingsOf};
+use weir_protocol::JobId;
 use weir_protocol::grants::*;
 use weir_protocol::limits::MAX_BATCH;
 use weir_protocol::text::shorten;
-use weir_protocol::{Action, Code, Error, JobId, Reason, ReasonCode};
 
 use super::access::{Who, beyond};
 use super::extract::{Checked, Input, write_once};
 use super::{Answer, App};
-use crate::cluster::Cluster;
 use crate::intake::{check_count, check_launches, check_opening, check_request};
-use crate::outside::has_ended;
-use crate::replies::Key;
-use crate::store::{Progress, Store};
-use crate::{Manager, blocking};
+use crate::panics::blocking;
 
 type Id = Checked<Path<JobId>>;
 const MAX_FAILURE_CHARS: usize = 2000;
-
-/// The progress of a job that the engine does not have as an open one, if it once was.
-pub fn ended_job(cluster: &Cluster, store: &Store, id: JobId) -> Result<Progress, Error> {
-    cluster.check_job(id)?;
-    let progress = cluster
-        .outline(id)
-        .is_none()
-        .then(|| store.progress(id))
-        .transpose()?;
-    progress
-        .filter(|progress| progress.dialogue.ending.is_some())
-        .ok_or_else(|| {
-            let message = format!("job {id} was submitted with a command, so Weir manages it");
-            Error::new(
-                Code::Conflict,
-                message,
-                "open a job of your own with POST /v1/jobs/open",
-            )
-        })
-}
-
-/// Acts on an open job. `if_ended` is the answer if the job has ended or is stopping.
-async fn manage<T: Serialize + DeserializeOwned + Send + 'static>(
-    manager: &Manager,
-    (id, key): (JobId, Option<Key>),
-    if_ended: Result<T, Error>,
-    write: impl FnOnce(&mut Cluster, &Store) -> Result<T, Error> + Send + 'static,
-) -> Answer<T> {
-    let write = move |cluster: &mut Cluster, store: &Store| match cluster
-        .outside
-        .hear_from_manager(id, cluster.broker.now)
-    {
-        Some(true) => write(cluster, store),
-        Some(false) => if_ended,
-        None => ended_job(cluster, store, id).and(if_ended),
-    };
-    write_once(manager, key, write).await
-}
 
 /// Open a job, or adopt one
 #[utoipa::path(
@@ -74,21 +35,19 @@ pub async fn open(
     let task = match (caller.task, opening.task_token.take()) {
         // One from another cluster says only that the caller is no task of this one.
         (None, Some(token)) => {
-            manager
-                .engine
-                .call(move |cluster, _| Ok(cluster.broker.task_with(&token)))
-                .await?
+            let task = manager.engine.execute(FindTask(token)).await?;
+            task.map(|task| (task.job, task.grant))
         }
         (task, _) => task,
     };
     let parent = match task {
         Some((job, _)) => Some(manager.readers.job(job).await?)
-            .filter(|(_, facts, _)| facts.user == caller.account.name),
+            .filter(|(_, spec, _)| spec.user == caller.account.name),
         None => None,
     };
-    if let (Some((own, _)), Some((_, facts, _)), Some(group)) =
+    if let (Some((own, _)), Some((_, spec, _)), Some(group)) =
         (caller.task, &parent, &opening.group)
-        && *group != facts.group
+        && *group != spec.group
     {
         return Err(beyond(own).into());
     }
@@ -98,9 +57,15 @@ pub async fn open(
         opening.adopt,
     );
     let job = blocking(move || check_opening(opening, parent, &caller.account, &config)).await?;
-    write_once(&manager, key, move |cluster, store| {
-        cluster.open(job, adopt, task.map(|(_, grant)| grant), store)
-    })
+    write_once(
+        &manager,
+        key,
+        Open {
+            job,
+            adopt,
+            manager: task.map(|(_, grant)| grant),
+        },
+    )
     .await
 }
 
@@ -118,14 +83,8 @@ pub async fn request(
     Checked(Path((id, name))): Checked<Path<(JobId, String)>>,
     Input(request, key): Input<Request>,
 ) -> Answer<Requested> {
-    let row = check_request(name, request, &manager.config())?;
-    manage(
-        &manager,
-        (id, key),
-        Err(has_ended(id)),
-        move |cluster, _| cluster.outside.request(id, row, &mut cluster.broker),
-    )
-    .await
+    let request = check_request(name, request, &manager.config())?;
+    write_once(&manager, key, SetRequest { job: id, request }).await
 }
 
 /// List a job's requests, grants and tasks
@@ -135,16 +94,7 @@ pub async fn request(
     responses((status = OK, description = "Done", body = Holdings)),
 )]
 pub async fn holdings(State(manager): App, Checked(Path(id)): Id) -> Answer<Holdings> {
-    let holdings = manager.engine.call(move |cluster, store| {
-        match cluster.outside.holdings(id, &cluster.broker) {
-            Some(holdings) => Ok(holdings),
-            None => Ok(Holdings {
-                cursor: ended_job(cluster, store, id)?.dialogue.events,
-                ..Holdings::default()
-            }),
-        }
-    });
-    Ok(Json(holdings.await?))
+    Ok(Json(manager.engine.execute(HoldingsOf(id)).await?))
 }
 
 /// Launch tasks into the job's grants
@@ -162,22 +112,7 @@ pub async fn launch(
     Input(Launches { tasks }, key): Input<Launches>,
 ) -> Answer<Launched> {
     let tasks = check_launches(tasks)?;
-    manage(
-        &manager,
-        (id, key),
-        Err(has_ended(id)),
-        move |cluster, store| {
-            cluster
-                .outline(id)
-                .iter()
-                .try_for_each(|job| cluster.storage.check(job.user, 0))?;
-            cluster
-                .outside
-                .launch(id, tasks, &mut cluster.broker, store)
-                .map(|tasks| Launched { tasks })
-        },
-    )
-    .await
+    write_once(&manager, key, LaunchTasks { job: id, tasks }).await
 }
 
 /// Stop tasks, and keep their grants
@@ -193,13 +128,7 @@ pub async fn stop(
     Input(stop, key): Input<StopTasks>,
 ) -> Answer<Done> {
     check_count(stop.tasks.len(), "tasks in one call", MAX_BATCH)?;
-    manage(&manager, (id, key), Ok(Done {}), move |cluster, _| {
-        cluster
-            .outside
-            .stop(id, &stop, &mut cluster.broker)
-            .map(|()| Done {})
-    })
-    .await
+    write_once(&manager, key, StopOpenedTasks { job: id, stop }).await
 }
 
 /// Return grants
@@ -217,13 +146,7 @@ pub async fn give_back(
     Input(returned, key): Input<Return>,
 ) -> Answer<Done> {
     check_count(returned.grants.len(), "grants in one call", MAX_BATCH)?;
-    manage(&manager, (id, key), Ok(Done {}), move |cluster, _| {
-        cluster
-            .outside
-            .give_back(id, &returned, &mut cluster.broker)
-            .map(|()| Done {})
-    })
-    .await
+    write_once(&manager, key, ReturnGrants { job: id, returned }).await
 }
 
 /// Answer a recall with the grants that the job would rather give up
@@ -243,18 +166,7 @@ pub async fn answer_recall(
         "grants in one call",
         MAX_BATCH,
     )?;
-    manage(
-        &manager,
-        (id, key),
-        Err(has_ended(id)),
-        move |cluster, _| {
-            cluster
-                .outside
-                .answer_recall(id, &answer, &mut cluster.broker)
-                .map(|()| Done {})
-        },
-    )
-    .await
+    write_once(&manager, key, AnswerRecall { job: id, answer }).await
 }
 
 /// Renew the job's lease
@@ -266,7 +178,7 @@ pub async fn answer_recall(
     responses((status = OK, description = "Done", body = Done)),
 )]
 pub async fn renew(State(manager): App, Checked(Path(id)): Id) -> Answer<Done> {
-    manage(&manager, (id, None), Err(has_ended(id)), |_, _| Ok(Done {})).await
+    write_once(&manager, None, RenewLease(id)).await
 }
 
 /// End the job
@@ -283,20 +195,8 @@ pub async fn close(
     Checked(Path(id)): Id,
     Input(Closing { failure }, key): Input<Closing>,
 ) -> Answer<Done> {
-    let reason = failure
-        .map(|failure| Reason::new(ReasonCode::JobManager, shorten(&failure, MAX_FAILURE_CHARS)));
-    let state = if reason.is_some() {
-        weir_protocol::State::Failed
-    } else {
-        weir_protocol::State::Succeeded
-    };
-    manage(&manager, (id, key), Ok(Done {}), move |cluster, _| {
-        cluster
-            .outside
-            .close(id, state, reason, Action::Cancel, &mut cluster.broker);
-        Ok(Done {})
-    })
-    .await
+    let failure = failure.map(|failure| shorten(&failure, MAX_FAILURE_CHARS).into());
+    write_once(&manager, key, CloseJob { job: id, failure }).await
 }
 
 /// Make a certificate by which the job's own processes know each other

@@ -1,6 +1,8 @@
 //! Deleting what is kept of jobs that have ended, ahead of its time (R10).
 
 use std::sync::Arc;
+use weir_engine::commands::{Audit, PurgeJobs, not_yours};
+use weir_engine::queries::{JobsNamedByDependencies, SurveyJobs};
 
 use axum::extract::State;
 use axum::{Extension, Json};
@@ -9,12 +11,12 @@ use weir_protocol::agent::ToAgent;
 use weir_protocol::text::count;
 use weir_protocol::{Error, JobId, Purge, Purged, Selection};
 
-use super::access::{Caller, Who, not_yours};
-use super::change::caller_may_select;
+use super::access::{Caller, Who};
 use super::extract::Input;
 use super::{Answer, App};
-use crate::store::{Purgeable, Record};
-use crate::{Manager, stopping};
+use crate::Manager;
+use crate::panics::to_completion;
+use weir_store::Purgeable;
 
 /// Delete the output and the records of jobs that have ended
 ///
@@ -30,22 +32,15 @@ pub async fn purge(
     Input(Purge { jobs, output_only }, _): Input<Purge>,
 ) -> Answer<Purged> {
     caller.check_selection(&manager, &jobs).await?;
-    caller_may_select(&caller, &jobs)?;
-    let awaited = manager
-        .engine
-        .call(|cluster, _| Ok(cluster.batch.jobs_named_by_gates()))
-        .await?;
-    // A task of its own, so that a client that gives up does not leave it half done.
-    let purging = tokio::spawn(
-        Purging {
-            manager,
-            caller,
-            output_only,
-            awaited,
-        }
-        .run(jobs),
-    );
-    Ok(Json(purging.await.map_err(|_| stopping())??))
+    caller.actor().check_may_select(&jobs)?;
+    let awaited = manager.engine.execute(JobsNamedByDependencies).await?;
+    let purging = Purging {
+        manager,
+        caller,
+        output_only,
+        awaited,
+    };
+    Ok(Json(to_completion(purging.run(jobs)).await?))
 }
 
 struct Purging {
@@ -62,15 +57,13 @@ impl Purging {
             Some(owner) => self.purge_all_of(owner).await?,
             None => self.purge_named(&jobs.ids).await?,
         };
-        let caller = self.caller.clone();
-        let unfinished = self.manager.engine.call(move |cluster, store| {
-            // What has been freed counts from the next request on.
-            cluster.measure_storage(store)?;
-            Ok(cluster.unfinished(&jobs, &caller.account.name).len() as u64)
-        });
+        let engine = &self.manager.engine;
+        engine.measure_storage().await?;
+        let user = self.caller.account.name.clone();
+        let survey = engine.execute(SurveyJobs { jobs, user }).await?;
         Ok(Purged {
             jobs: purged,
-            unfinished: unfinished.await?,
+            unfinished: survey.left.unfinished_jobs,
         })
     }
 
@@ -102,11 +95,11 @@ impl Purging {
         let account = &self.caller.account;
         let mut of_others = Vec::new();
         for &id in ids {
-            let (_, facts, progress) = self.manager.readers.job(id).await?;
-            if facts.user != account.name && !account.is_admin {
-                return Err(not_yours(id, &facts.user));
-            } else if facts.user != account.name && progress.state.has_ended() {
-                of_others.push(format!("job {id} of {}", facts.user));
+            let (_, spec, progress) = self.manager.readers.job(id).await?;
+            if spec.user != account.name && !account.is_admin {
+                return Err(not_yours(id, &spec.user));
+            } else if spec.user != account.name && progress.state.has_ended() {
+                of_others.push(format!("job {id} of {}", spec.user));
             }
         }
         let found = self.manager.readers.purgeable_among(ids.into()).await?;
@@ -122,27 +115,16 @@ impl Purging {
             .into_iter()
             .partition(|job| !self.output_only && !self.awaited.contains(job));
         let engine = &self.manager.engine;
-        engine
-            .call(|cluster, _| {
-                cluster.record(Record::Purge {
-                    jobs: whole,
-                    whole: true,
-                });
-                cluster.record(Record::Purge {
-                    jobs: output_only,
-                    whole: false,
-                });
-                Ok(())
-            })
-            .await?;
+        engine.execute(PurgeJobs { whole, output_only }).await?;
         for (node, jobs) in found.by_node {
             self.manager.links.send(node, vec![ToAgent::Forget(jobs)]);
         }
-        while engine
-            .call(|cluster, store| crate::prune(store, cluster.config()).and(store.is_purging()))
-            .await?
-        {}
-        Ok(())
+        loop {
+            engine.prune().await?;
+            if !engine.is_purging().await? {
+                return Ok(());
+            }
+        }
     }
 
     async fn audit(&self, subjects: Vec<String>) -> Result<(), Error> {
@@ -152,12 +134,13 @@ impl Purging {
         } else {
             "purged"
         };
-        let record_all = move |cluster: &mut crate::cluster::Cluster, _: &_| {
-            subjects
-                .iter()
-                .for_each(|subject| cluster.audit(&user, format!("{verb} {subject}")));
-            Ok(())
-        };
-        self.manager.engine.call(record_all).await
+        let actions = subjects
+            .iter()
+            .map(|subject| format!("{verb} {subject}"))
+            .collect();
+        self.manager
+            .engine
+            .execute(Audit { by: user, actions })
+            .await
     }
 }

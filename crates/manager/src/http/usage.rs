@@ -9,8 +9,6 @@ use weir_protocol::usage::{UsageQuery, UsageReport};
 use super::access::Who;
 use super::extract::Checked;
 use super::{Answer, App};
-use crate::cluster::Cluster;
-use crate::store::Recent;
 
 const USUAL_PERIOD: u64 = 30 * 86_400;
 /// The end of the year 9998.
@@ -46,14 +44,11 @@ pub async fn report(
         .into());
     }
     let _turn = manager.readers.turn_of(&caller.account.name).await;
-    let recent = |cluster: &Cluster| Recent {
-        running: cluster.broker.running(),
-        readings: cluster.meter.recent(crate::clock::now()),
-    };
+
     Ok(Json(
         manager
             .readers
-            .books(&manager.engine, recent, move |books| {
+            .books(&manager.engine, true, move |books| {
                 books.usage(&wanted, since..until)
             })
             .await?,

@@ -4,6 +4,8 @@ mod reported;
 
 use std::sync::Arc;
 use std::time::Duration;
+use weir_engine::commands::{Attach, Detach};
+use weir_engine::queries::{Survey, SurveyJobs};
 
 use axum::body::Body;
 use axum::extract::{Path, Query, State};
@@ -21,7 +23,7 @@ use super::extract::{Checked, Input};
 use super::jobs::view;
 use super::{Answer, App, Failure};
 use crate::Manager;
-use crate::store::TaskId;
+use weir_records::TaskId;
 
 /// How long a request waits for news of its job before it looks again. The news is reliable, so this can be long.
 const LOOK_AGAIN: Duration = Duration::from_secs(10);
@@ -77,7 +79,7 @@ pub async fn wait(
             .verdict(judged, user.clone(), show && !jobs.all)
             .await?;
         if let Some(id) = verdict.gone.filter(|_| !jobs.all) {
-            return Err(crate::unknown_job(id).into());
+            return Err(weir_records::unknown_job(id).into());
         }
         if began.is_some() {
             let shown = || verdict.examples.iter().map(reported::Failure::of).collect();
@@ -97,21 +99,17 @@ pub async fn until_ended(
     user: &str,
     deadline: Option<Instant>,
 ) -> Result<Waited, Error> {
-    let jobs = Arc::new(jobs);
     loop {
-        let (jobs, user) = (jobs.clone(), user.to_owned());
-        let survey = manager.engine.call(move |cluster, _| {
-            jobs.ids.iter().try_for_each(|&id| cluster.check_job(id))?;
-            let unfinished = cluster.unfinished(&jobs, &user);
-            // The newest tends to end last, so watching it takes the fewest surveys.
-            let newest = unfinished.last().and_then(|&id| cluster.watch(id));
-            Ok((
-                cluster.work_left(&unfinished),
-                newest,
-                jobs.owner(&user).is_none() && unfinished.len() == 1,
-            ))
-        });
-        let (left, newest, is_last) = survey.await?;
+        let query = SurveyJobs {
+            jobs: jobs.clone(),
+            user: user.into(),
+        };
+        // The newest tends to end last, so watching it takes the fewest surveys.
+        let newest_in = |survey: &Survey| survey.newest_unfinished;
+        let (Survey { left, .. }, newest) =
+            manager.engine.execute_and_watch(query, newest_in).await?;
+        // A user's jobs may be joined by others meanwhile.
+        let is_last = jobs.owner(user).is_none() && left.unfinished_jobs == 1;
         let Some(mut newest) = newest.filter(|_| deadline.is_none_or(|at| Instant::now() < at))
         else {
             return Ok(left);
@@ -165,15 +163,11 @@ async fn until_started(manager: &Manager, id: JobId) -> Result<bool, Error> {
         position: 0,
         attempt: 1,
     };
-    while let Some(mut live) = manager
-        .engine
-        .call(move |cluster, _| Ok(cluster.live(id, 0, 0)))
-        .await?
-    {
+    while let Some((live, mut watch)) = manager.engine.live_tasks(id, 0..=0).await? {
         if !live.running.is_empty() || live.frontier != Some(first_attempt) {
             return Ok(true);
         }
-        let _ = tokio::time::timeout(LOOK_AGAIN, live.changes.changed()).await;
+        let _ = tokio::time::timeout(LOOK_AGAIN, watch.changed()).await;
     }
     Ok(false)
 }
@@ -183,7 +177,7 @@ struct Attached(Arc<Manager>, JobId);
 
 impl Attached {
     async fn new(manager: Arc<Manager>, id: JobId) -> Self {
-        shift(&manager, id, 1).await;
+        manager.engine.tell(Attach(id)).await;
         Self(manager, id)
     }
 }
@@ -191,18 +185,6 @@ impl Attached {
 impl Drop for Attached {
     fn drop(&mut self) {
         let (manager, id) = (self.0.clone(), self.1);
-        tokio::spawn(async move { shift(&manager, id, -1).await });
+        tokio::spawn(async move { manager.engine.tell(Detach(id)).await });
     }
-}
-
-async fn shift(manager: &Manager, id: JobId, change: i32) {
-    manager
-        .engine
-        .tell(move |cluster| {
-            cluster
-                .batch
-                .attachments
-                .shift(id, change, cluster.broker.now)
-        })
-        .await;
 }

@@ -3,16 +3,16 @@
 use axum::extract::{Path, State};
 use axum::{Extension, Json};
 use weir_config::words;
-use weir_core::{Explanation, Policy, Reclaim, Wait, parent_name};
+use weir_core::{Explanation, Reclaim, Wait, parent_name};
+use weir_engine::queries::{Diagnose, Diagnosis, RoomSought};
 use weir_protocol::text::count;
-use weir_protocol::units::{Micros, show_amount, show_micros, show_resource};
+use weir_protocol::units::{show_amount, show_micros, show_resource};
 use weir_protocol::{Group, Holder, JobId, ReasonCode, Resources, Why};
 
 use super::access::Who;
 use super::extract::Checked;
 use super::{Answer, App};
-use crate::clock::seconds;
-use crate::store::Facts;
+use weir_records::JobSpec;
 
 /// How many holders, and how many groups beside each of the job's own, are listed.
 const LISTED: usize = 8;
@@ -28,32 +28,18 @@ pub async fn explain(
     Extension(caller): Who,
     Checked(Path(id)): Checked<Path<JobId>>,
 ) -> Answer<Why> {
-    let (_, facts, progress) = manager.readers.job(id).await?;
-    let found = manager.engine.call(move |cluster, _| {
-        let reason = cluster
-            .why(id)
-            .or_else(|| cluster.broker.absences().remove(&id));
-        let books = cluster
-            .waiting_request(id)
-            .map(|part| cluster.broker.explain(part));
-        let books = books.map(|(explanation, each)| Books {
-            explanation,
-            each,
-            groups: cluster.groups(),
-            capacity: cluster.broker.capacity(),
-            policy: cluster.config().rules.policy.clone(),
-            now: cluster.broker.now,
-        });
-        Ok((reason, books))
-    });
-    let (reason, books) = found.await?;
+    let (_, spec, progress) = manager.readers.job(id).await?;
+    let Diagnosis {
+        reason,
+        room_sought,
+    } = manager.engine.execute(Diagnose(id)).await?;
     let mut why = Why {
         id,
         state: progress.state,
-        reason: reason.or(caller.censor(&facts, progress.reason)),
+        reason: reason.or(caller.censor(&spec, progress.reason)),
         ..Why::default()
     };
-    if caller.may_read(&facts) {
+    if caller.may_read(&spec) {
         super::jobs::add_last_refusal(&manager, id, &mut why.reason).await?;
     }
     // The quotas are beside the point for a job that keeps off the nodes which have room.
@@ -61,8 +47,8 @@ pub async fn explain(
         .reason
         .as_ref()
         .is_some_and(|reason| reason.code == ReasonCode::OtherNode);
-    match books.filter(|_| !avoids_nodes) {
-        Some(books) => books.fill_in(&mut why, &facts),
+    match room_sought.filter(|_| !avoids_nodes) {
+        Some(room) => Explainer(room).fill_in(&mut why, &spec),
         None => why.advice.extend(
             why.reason
                 .as_ref()
@@ -91,25 +77,19 @@ fn own_remedy(code: ReasonCode, id: JobId) -> Option<String> {
     }
 }
 
-struct Books {
-    explanation: Explanation,
-    /// What each of its grants needs.
-    each: Resources,
-    groups: Vec<Group>,
-    capacity: Resources,
-    policy: Policy,
-    now: Micros,
-}
+/// Words the wait of a job that the scheduler has yet to find room for.
+struct Explainer(RoomSought);
 
-impl Books {
-    fn fill_in(self, why: &mut Why, facts: &Facts) {
-        let tasks = if facts.gang {
-            facts.task_count().into()
+impl Explainer {
+    fn fill_in(self, why: &mut Why, spec: &JobSpec) {
+        let tasks = if spec.kind.is_gang() {
+            spec.task_count().into()
         } else {
             1
         };
         let need = Resources(
-            self.each
+            self.0
+                .each
                 .0
                 .iter()
                 .map(|(name, each)| (name.clone(), each.saturating_mul(tasks)))
@@ -117,14 +97,14 @@ impl Books {
         );
         why.details.push(format!(
             "it needs {need}{}",
-            if facts.gang {
+            if spec.kind.is_gang() {
                 format!(" at once, as {}", count(tasks, "task"))
             } else {
                 String::new()
             }
         ));
         let mut lineage: Vec<_> =
-            std::iter::successors(Some(facts.group.as_str()), |name| parent_name(name)).collect();
+            std::iter::successors(Some(spec.group.as_str()), |name| parent_name(name)).collect();
         lineage.reverse();
         for group in lineage.iter().filter_map(|name| self.group(name)) {
             let is_rival = |other: &&Group| {
@@ -132,7 +112,7 @@ impl Books {
                     && other.name != group.name
                     && need.0.keys().any(|resource| other.demand.get(resource) > 0)
             };
-            let mut rivals: Vec<_> = self.groups.iter().filter(is_rival).collect();
+            let mut rivals: Vec<_> = self.0.groups.iter().filter(is_rival).collect();
             why.details.extend(
                 need.in_order()
                     .into_iter()
@@ -162,20 +142,21 @@ impl Books {
                 .chain(self.reclaim())
                 .chain(self.ageing()),
         );
-        why.advice = self.advice(facts);
+        why.advice = self.advice(spec);
 
+        let now = self.0.now;
         let Explanation {
             wait,
             holders,
             room_at,
             ..
-        } = self.explanation;
+        } = self.0.explanation;
         *(if matches!(wait, Wait::Reserved { .. }) {
             &mut why.starts_by
         } else {
             &mut why.room_by
-        }) = room_at.map(seconds);
-        (why.capacity, why.holder_count) = (self.capacity, holders.len() as u64);
+        }) = room_at.map(|at| now.wall_seconds(at));
+        (why.capacity, why.holder_count) = (self.0.capacity, holders.len() as u64);
         why.holders
             .extend(holders.into_iter().take(LISTED).map(|holder| Holder {
                 job: holder.request,
@@ -183,21 +164,21 @@ impl Books {
                 user: holder.user,
                 tasks: holder.grants,
                 holds: Resources(holder.resources),
-                ends_by: holder.ends.map(seconds),
+                ends_by: holder.ends.map(|at| now.wall_seconds(at)),
                 protected: holder.protected,
                 stopping: holder.stopping,
             }));
     }
 
     fn group(&self, name: &str) -> Option<&Group> {
-        self.groups.iter().find(|group| group.name == name)
+        self.0.groups.iter().find(|group| group.name == name)
     }
 
     /// Which term of R1 sets the group's quota.
     fn arithmetic(&self, group: &Group, rivals: &[&Group], resource: &str) -> String {
         let whole = parent_name(&group.name)
             .and_then(|name| self.group(name))
-            .map_or(&self.capacity, |parent| &parent.quota);
+            .map_or(&self.0.capacity, |parent| &parent.quota);
         let (quota, demand) = (group.quota.get(resource), group.demand.get(resource));
         let cause = if quota == demand {
             "all that it demands".into()
@@ -232,7 +213,7 @@ impl Books {
             groups_ahead,
             own_ahead,
             ..
-        } = &self.explanation;
+        } = &self.0.explanation;
         let mut ahead: Vec<_> = groups_ahead
             .iter()
             .take(LISTED)
@@ -250,7 +231,7 @@ impl Books {
     }
 
     fn reclaim(&self) -> Option<String> {
-        let holders = &self.explanation.holders;
+        let holders = &self.0.explanation.holders;
         let protected: Vec<_> = holders
             .iter()
             .filter(|holder| holder.protected)
@@ -262,7 +243,7 @@ impl Books {
             if protected.len() == 1 { "" } else { "s" },
             protected.join(", ")
         );
-        Some(match self.explanation.reclaim {
+        Some(match self.0.explanation.reclaim {
             Reclaim::BesideThePoint => return None,
             Reclaim::AboveQuota => {
                 "it cannot reclaim room, as starting would take its group above its quota".into()
@@ -271,7 +252,10 @@ impl Books {
                 "it cannot reclaim room, as nothing in its way may be stopped".into()
             }
             Reclaim::NotBefore(at) => {
-                format!("it may reclaim room in {}", show_micros(at - self.now))
+                format!(
+                    "it may reclaim room in {}",
+                    show_micros(at.saturating_sub(self.0.now.steady))
+                )
             }
             Reclaim::NoVictims if protected.is_empty() => {
                 "it cannot reclaim room, as too little is held above quota".into()
@@ -283,21 +267,21 @@ impl Books {
     }
 
     fn ageing(&self) -> Option<String> {
-        Some(match self.explanation.overdue_at?.checked_sub(self.now) {
+        Some(match self.0.explanation.overdue_at?.checked_sub(self.0.now.steady) {
             Some(span) => format!(
                 "if smaller jobs keep passing it, it is overdue in {}, and room can then be reserved for it",
                 show_micros(span)
             ),
-            None if self.explanation.lapses > 0 => {
+            None if self.0.explanation.lapses > 0 => {
                 "its reservation lapsed, as tasks in its way kept running; it reserves again where they have ended".into()
             }
             None => "it is overdue, so if smaller jobs pass it, it is in line for a reservation".into(),
         })
     }
 
-    fn advice(&self, facts: &Facts) -> Vec<String> {
+    fn advice(&self, spec: &JobSpec) -> Vec<String> {
         let mut advice = Vec::new();
-        match &self.explanation.wait {
+        match &self.0.explanation.wait {
             Wait::Impossible(refusal) => {
                 advice.push(words::refusal(refusal).hint.replace(", or add --park to queue it anyway", ""))
             }
@@ -313,16 +297,15 @@ impl Books {
             Wait::Guaranteed { .. } => {
                 advice.push(format!(
                     "submit it with --preemptible or a --time within {}, and it may borrow that",
-                    show_micros(self.policy.loan)
+                    show_micros(self.0.policy.loan)
                 ));
             }
-            Wait::ReservedFor(_) if self.explanation.backfill_within.is_some() || !facts.preemptible => {
-                let within = self
-                    .explanation
+            Wait::ReservedFor(_) if self.0.explanation.backfill_within.is_some() || !spec.preemptible => {
+                let within = self.0.explanation
                     .backfill_within
                     .map(|span| format!("a --time within {}", show_micros(span)));
                 let ways: Vec<_> =
-                    within.into_iter().chain((!facts.preemptible).then(|| "--preemptible".into())).collect();
+                    within.into_iter().chain((!spec.preemptible).then(|| "--preemptible".into())).collect();
                 advice
                     .push(format!("submit it with {}, and it may use the reserved room", ways.join(" or ")));
             }
@@ -330,8 +313,7 @@ impl Books {
             Wait::NoRoom { .. } | Wait::ReservedFor(_) => {
                 advice.push("ask for less, if it can do with less".into());
                 advice.extend(
-                    facts
-                        .time_limit
+                    spec.run.time_limit
                         .is_none()
                         .then(|| "give it a --time, so that it can fill gaps before large jobs".into()),
                 );
@@ -342,7 +324,7 @@ impl Books {
             Wait::Reclaiming | Wait::Next => {}
         }
         advice.extend(
-            (self.explanation.own_ahead > 0)
+            (self.0.explanation.own_ahead > 0)
                 .then(|| "a higher --priority would put it before your other jobs".into()),
         );
         advice

@@ -4,7 +4,7 @@ mod fields;
 mod outside;
 
 use std::path::Path;
-use std::sync::Arc;
+use weir_engine::NewJob;
 
 use weir_config::Config;
 use weir_protocol::limits::*;
@@ -15,38 +15,9 @@ use weir_protocol::{
 
 pub use self::fields::check_count;
 use self::fields::*;
-pub use self::outside::{NewTask, check_launches, check_opening, check_request};
+pub use self::outside::{check_launches, check_opening, check_request};
 use crate::groups::Account;
-use crate::store::{Environment, Facts, JOB_BYTES, Lines, Work};
-
-/// As in `1234567,`.
-const BYTES_IN_A_RANGE: usize = 8;
-
-pub struct NewJob {
-    pub facts: Arc<Facts>,
-    pub work: Arc<Work>,
-    /// They are to be stored before the job is.
-    pub lines: Vec<Lines>,
-    pub hold: bool,
-    pub park: bool,
-    pub may_make_group: bool,
-}
-
-impl NewJob {
-    /// About how much it will add to the store, if its environment is a new one.
-    pub fn bytes(&self) -> u64 {
-        let facts = &self.facts;
-        let command: usize = facts.command.iter().map(|argument| argument.0.len()).sum();
-        let lines: usize = self.lines.iter().map(|part| part.text.len()).sum();
-        let ranges = facts.array.as_ref().map_or(0, Array::range_count) * BYTES_IN_A_RANGE;
-        (JOB_BYTES
-            + command
-            + facts.memo.len()
-            + ranges
-            + lines
-            + self.work.environment.block.len()) as u64
-    }
-}
+use weir_records::{Environment, JobKind, JobSpec, Lines, Payload};
 
 /// A step is in the group of the job that it is within.
 pub fn check(
@@ -87,57 +58,57 @@ pub fn check(
 
     job.after.sort_unstable();
     job.after.dedup();
-    let facts = Facts {
-        terminal: job.run.terminal,
+    let kind = match (job.within, job.gang) {
+        (Some(within), _) => JobKind::Step(within),
+        (None, Some(_)) => JobKind::Gang {
+            has_leader: job.led,
+        },
+        (None, None) => JobKind::Batch,
+    };
+    let array = array(job.array.or(ranks), line_count, job.at_once)?;
+    let resources = match kind.is_step() {
+        true => step_resources(job.resources)?,
+        false => task_resources(job.resources, config)?,
+    };
+    job.run.set_time_limit(time_limit(job.run.time_limit)?);
+    let preemptible = job
+        .preemptible
+        .unwrap_or_else(|| config.is_preemptible(&group));
+    let spec = JobSpec {
+        kind,
         user: account.name.clone(),
-        array: array(job.array.or(ranks), line_count, job.at_once)?,
-        gang: job.gang.is_some(),
-        preemptible: job.within.is_none()
-            && job
-                .preemptible
-                .unwrap_or_else(|| config.is_preemptible(&group)),
-        one_stream: job.run.one_stream,
         group,
         name,
-        resources: if job.within.is_some() {
-            step_resources(job.resources)?
-        } else {
-            task_resources(job.resources, config)?
-        },
-        time_limit: time_limit(job.run.time_limit)?,
-        command: job.run.command,
-        folder: job.run.folder,
-        umask: job.run.umask,
+        submitted_at: units::now(),
+        run: job.run,
+        wraps: job.wraps.map(Box::new),
+        array,
+        resources,
         labels: job.labels,
-        after: job.after,
+        nodes: job.nodes,
         priority: job.priority,
         retries: job.retries,
-        output: job.run.output,
-        attached: job.attached,
-        submitted_at: units::now(),
-        job_manager: job.job_manager,
-        lease: None,
-        parent: None,
-        nodes: job.nodes,
-        led: job.led && job.gang.is_some(),
-        numbered: job.number_tasks,
+        // A step goes only with its host.
+        preemptible: preemptible && !kind.is_step(),
+        no_requeue: job.no_requeue,
+        after: job.after,
         gate: job
             .gate
             .filter(|gate| *gate != Gate::default())
             .map(Box::new),
-        within: job.within,
+        attached: job.attached,
+        job_manager: job.job_manager,
+        numbered: job.number_tasks,
         tags: job.tags,
         memo: job.memo,
-        no_requeue: job.no_requeue,
-        wraps: job.wraps.map(Box::new),
     };
-    let work = Work {
+    let payload = Payload {
         environment,
         lines: line_count.map(|_| fastrand::u64(..1 << 63)),
     };
     Ok(NewJob {
-        facts: facts.into(),
-        work: work.into(),
+        spec,
+        payload: payload.into(),
         lines: lines.unwrap_or_default(),
         hold: job.hold,
         park: job.park,

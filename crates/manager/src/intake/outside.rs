@@ -2,22 +2,20 @@
 
 use weir_config::Config;
 use weir_core::SECOND;
-use weir_protocol::agent::{GrantId, OwnCommand};
+use weir_engine::NewJob;
+use weir_engine::commands::NewTask;
+use weir_protocol::Run;
+use weir_protocol::agent::OwnCommand;
 use weir_protocol::grants::{Launch, Opening, Request};
 use weir_protocol::limits::{MAX_BATCH, MAX_GRANTS_IN_A_REQUEST, MAX_NAMED_NODES};
 use weir_protocol::text::check_length;
 use weir_protocol::{Error, units};
+use weir_records::JobKind;
 
-use super::NewJob;
 use super::fields::*;
 use crate::groups::Account;
-use crate::store::{Environment, Facts, JobRow, RequestRow, Work};
-
-pub struct NewTask {
-    pub grant: GrantId,
-    pub name: Option<String>,
-    pub own: OwnCommand,
-}
+use weir_records::{Environment, JobSpec, Payload, RequestRecord};
+use weir_store::JobRow;
 
 /// `parent` is the job in which the job manager runs.
 pub fn check_opening(
@@ -32,8 +30,8 @@ pub fn check_opening(
             "add a name",
         ));
     }
-    let (parent, inherited) = parent.map(|(id, facts, _)| (id, facts)).unzip();
-    let (group, priority) = inherited.map(|facts| (facts.group, facts.priority)).unzip();
+    let (parent, inherited) = parent.map(|(id, spec, _)| (id, spec)).unzip();
+    let (group, priority) = inherited.map(|spec| (spec.group, spec.priority)).unzip();
     let (name, folder) = (
         job.name.unwrap_or_else(|| "opened".into()),
         job.folder.unwrap_or_else(|| "/".into()),
@@ -54,29 +52,34 @@ pub fn check_opening(
             "use a longer one",
         ));
     }
-    let facts = Facts {
+    let spec = JobSpec {
         user: account.name.clone(),
         preemptible: job
             .preemptible
             .unwrap_or_else(|| config.is_preemptible(&group)),
         group,
         name,
-        folder,
-        umask: job.umask,
+        run: Run {
+            folder,
+            umask: job.umask,
+            output: job.output,
+            ..Run::default()
+        },
         priority: job.priority.or(priority).unwrap_or(0),
-        output: job.output,
         submitted_at: units::now(),
-        lease: Some(lease.unwrap_or(config.lease.max(SECOND))),
-        parent,
-        ..Facts::default()
+        kind: JobKind::Opened {
+            lease: lease.unwrap_or(config.lease.max(SECOND)),
+            parent,
+        },
+        ..JobSpec::default()
     };
-    let work = Work {
+    let payload = Payload {
         environment: Environment::new(check_environment(job.environment)?),
         lines: None,
     };
     Ok(NewJob {
-        facts: facts.into(),
-        work: work.into(),
+        spec,
+        payload: payload.into(),
         lines: Vec::new(),
         hold: false,
         park: false,
@@ -84,7 +87,11 @@ pub fn check_opening(
     })
 }
 
-pub fn check_request(name: String, request: Request, config: &Config) -> Result<RequestRow, Error> {
+pub fn check_request(
+    name: String,
+    request: Request,
+    config: &Config,
+) -> Result<RequestRecord, Error> {
     check_length("request name", &name)?;
     check_count(
         request.count as usize,
@@ -98,7 +105,7 @@ pub fn check_request(name: String, request: Request, config: &Config) -> Result<
     )?;
     check_labels(&request.labels)?;
     time_limit(request.time_limit)?;
-    Ok(RequestRow {
+    Ok(RequestRecord {
         name,
         request: Request {
             resources: task_resources(request.resources, config)?,

@@ -6,12 +6,11 @@ use maud::{Markup, html};
 use weir_core::{SECOND, parent_name};
 use weir_protocol::units::{self, CPU, Micros, scale, seconds, show_amount};
 use weir_protocol::{Error, Resources};
+use weir_store::Books;
 
 use super::layout::{self, given, href, tabs};
 use super::sharing::View;
 use crate::Manager;
-use crate::cluster::Cluster;
-use crate::store::{Books, Recent};
 
 const COLUMNS: u64 = 60;
 const MOST_CHARTS: usize = 12;
@@ -32,13 +31,9 @@ fn read(
     parent: Option<String>,
     resource: &str,
     width: Micros,
-) -> rusqlite::Result<Vec<(String, Series)>> {
+) -> Result<Vec<(String, Series)>, Error> {
     // Columns keep their edges from one look to the next, so the last is still filling.
-    let now = books
-        .recent
-        .readings
-        .last()
-        .map_or_else(units::now, |reading| reading.at);
+    let now = books.latest_reading_at().unwrap_or_else(units::now);
     let edge = |column: u64| (now.next_multiple_of(width) - (COLUMNS - column) * width).min(now);
     let (mut all, mut before) = (
         BTreeMap::<String, Series>::new(),
@@ -83,15 +78,11 @@ pub async fn section(
         given(&view.resource).unwrap_or(CPU.into()),
         given(&view.group),
     );
-    let recent = |cluster: &Cluster| Recent {
-        readings: cluster.meter.recent(crate::clock::now()),
-        ..Recent::default()
-    };
     let name = resource.clone();
     let mut groups = manager
         .readers
-        .books(&manager.engine, recent, move |books| {
-            read(&books, parent, &name, length * SECOND / COLUMNS)
+        .books(&manager.engine, false, move |books| {
+            read(books, parent, &name, length * SECOND / COLUMNS)
         })
         .await?;
     let count = groups.len();

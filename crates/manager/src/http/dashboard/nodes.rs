@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::time::Duration;
+use weir_engine::queries::{NodeCard, NodePage, SearchNodes};
 
 use axum::Extension;
 use axum::extract::{Path, Query, State};
@@ -15,7 +16,6 @@ use weir_protocol::units::{GPU, show_amount};
 use weir_protocol::{JobId, Node};
 
 use super::layout::{self, Frame, Page, empty, field, given, href, menu, pager, percent, sentence};
-use crate::cluster::Cluster;
 use crate::http::extract::Checked;
 use crate::http::{App, cluster};
 
@@ -41,57 +41,28 @@ struct Card {
     gpus: BTreeMap<String, JobId>,
 }
 
-/// One page, and how many match in all.
-fn look_up(cluster: &Cluster, view: &View) -> (Vec<Card>, usize) {
-    let (broker, search) = (&cluster.broker, view.search.trim().to_lowercase());
-    let is_wanted = |&id: &_| {
-        let row = broker.node(id);
-        given(&view.state).is_none_or(|state| state == broker.node_state(id).name())
-            && (search.is_empty()
-                || format!("{} {}", row.name, show_labels(&row.labels))
-                    .to_lowercase()
-                    .contains(&search))
-    };
-    let mut ids: Vec<_> = broker.node_ids().filter(is_wanted).collect();
-    // So that n9 comes before n10.
-    ids.sort_by_key(|&id| {
-        let name = broker.node(id).name.as_str();
-        (
-            name.trim_end_matches(|c: char| c.is_ascii_digit()),
-            name.len(),
-            name,
-        )
-    });
-    let card = |&id| {
-        let jobs = broker
-            .grants_on(id)
-            .filter_map(|(_, job)| Some((job, cluster.outline(job)?.user.into())));
-        Card {
-            node: broker.node_view(id),
-            jobs: jobs.collect(),
-            gpus: BTreeMap::new(),
-        }
-    };
-    (
-        ids.iter()
-            .skip(view.from.unwrap_or(0))
-            .take(PAGE)
-            .map(card)
-            .collect(),
-        ids.len(),
-    )
-}
-
 pub async fn page(
     State(manager): App,
     Extension(frame): Extension<Frame>,
     Checked(Query(view)): Checked<Query<View>>,
 ) -> Page {
-    let wanted = view.clone();
-    let ((mut cards, matching), states) = manager
-        .engine
-        .call(move |cluster, _| Ok((look_up(cluster, &wanted), cluster.broker.count_nodes())))
-        .await?;
+    let search = SearchNodes {
+        text: view.search.clone(),
+        state: given(&view.state),
+        skip: view.from.unwrap_or(0),
+        limit: PAGE,
+    };
+    let NodePage {
+        cards,
+        matching,
+        states,
+    } = manager.engine.execute(search).await?;
+    let card = |NodeCard { node, jobs }| Card {
+        node,
+        jobs,
+        gpus: BTreeMap::new(),
+    };
+    let mut cards: Vec<_> = cards.into_iter().map(card).collect();
     join_all(
         cards
             .iter_mut()

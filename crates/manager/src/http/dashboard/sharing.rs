@@ -1,6 +1,7 @@
 //! The first page: who is due what, now and over time.
 
 use std::collections::BTreeSet;
+use weir_engine::queries::{Census, TakeCensus};
 
 use axum::Extension;
 use axum::extract::{Query, State};
@@ -15,7 +16,6 @@ use super::layout::{self, Frame, Page, empty, given, href};
 use super::vessels::{self, MOST_DRAWN, Vessel, group_link};
 use crate::http::App;
 use crate::http::extract::Checked;
-use crate::metrics::Census;
 
 const ROWS_IN_VIEW: usize = 8;
 
@@ -34,10 +34,7 @@ pub async fn page(
     Checked(Query(view)): Checked<Query<View>>,
 ) -> Page {
     let (census, parent) = (
-        manager
-            .engine
-            .call(|cluster, _| Ok(cluster.census()))
-            .await?,
+        manager.engine.execute(TakeCensus).await?,
         given(&view.group),
     );
     let siblings = census

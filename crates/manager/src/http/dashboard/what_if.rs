@@ -1,6 +1,7 @@
 //! The quotas that other weights and minimums would give. It changes nothing.
 
 use std::collections::BTreeMap;
+use weir_engine::queries::{Capacity, Groups};
 
 use axum::Extension;
 use axum::extract::{Query, State};
@@ -131,10 +132,10 @@ pub async fn page(
     Extension(frame): Extension<Frame>,
     Checked(Query(fields)): Checked<Query<Fields>>,
 ) -> Page {
-    let (groups, capacity) = manager
-        .engine
-        .call(|cluster, _| Ok((cluster.groups(), cluster.broker.capacity())))
-        .await?;
+    let (groups, capacity) = tokio::try_join!(
+        manager.engine.execute(Groups),
+        manager.engine.execute(Capacity)
+    )?;
     let is_idle = groups
         .iter()
         .all(|group| group.demand.0.values().all(|&amount| amount == 0));

@@ -12,8 +12,9 @@ use weir_client::write_private;
 use weir_protocol::units::{self, Micros, seconds};
 use weir_protocol::{Error, JobFilter, JobId, State};
 
-use crate::store::{Facts, JobRow};
-use crate::{Manager, blocking};
+use crate::Manager;
+use crate::panics::blocking;
+use weir_store::{Detail, JobRow};
 
 const FILE: &str = "reported.json";
 /// How many of a user's notes of each kind are kept. A forgotten one costs one more report.
@@ -64,7 +65,7 @@ async fn latest_submission(manager: &Manager, user: &str) -> Result<Micros, Erro
     };
     let page = manager
         .readers
-        .jobs::<Facts, _>(newest, |(_, facts, _)| facts.submitted_at)
+        .jobs(newest, Detail::Full, |(_, spec, _)| spec.submitted_at)
         .await?;
     Ok(page.jobs.first().copied().unwrap_or_default())
 }
@@ -107,7 +108,7 @@ pub async fn unreported(
             let view = |row: JobRow| (Failure::of(&row), row.1.attached);
             let page = manager
                 .readers
-                .jobs::<Facts, _>(filter.clone(), view)
+                .jobs(filter.clone(), Detail::Full, view)
                 .await?;
             for (failure, is_attached) in page.jobs {
                 // The exit code of its `weir run` reported it.
