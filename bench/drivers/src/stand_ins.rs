@@ -156,9 +156,9 @@ impl StandIn {
     }
 
     fn hello(&self) -> FromAgent {
-        let state = |(&id, grant): (&GrantId, &Grant)| GrantState {
+        let state = |(&id, grant): (&GrantId, &Grant)| GrantReport {
             running: grant.running.map(|(launch, _)| launch),
-            ..GrantState::untouched(id)
+            ..GrantReport::untouched(id)
         };
         FromAgent::Hello(Box::new(Hello {
             version: env!("CARGO_PKG_VERSION").into(),

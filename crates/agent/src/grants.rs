@@ -15,7 +15,7 @@ use tokio::sync::mpsc;
 use tokio::task::{JoinSet, spawn_blocking};
 use weir_protocol::NodeGrant;
 use weir_protocol::agent::{
-    CallId, Condition, FromAgent, GrantId, GrantState, Launch, Order, Program, TaskSpec, Terms,
+    CallId, Condition, FromAgent, GrantId, GrantReport, Launch, Order, Program, TaskSpec, Terms,
     ToAgent, decode, encode,
 };
 use weir_protocol::units::{GPU, scale};
@@ -272,7 +272,7 @@ impl<'a> Grants<'a> {
             .await?
             .map(|replay| replay.state)
             .filter(|state| state.grant == id);
-        let state = state.unwrap_or(GrantState::untouched(id));
+        let state = state.unwrap_or(GrantReport::untouched(id));
         ended.retain(|&launch| Some(launch) != state.running);
         if let Some(grant) = self.grants.get_mut(&id) {
             grant.open.extend(state.running);

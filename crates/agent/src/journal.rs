@@ -6,7 +6,7 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
-use weir_protocol::agent::{Exit, GrantState, Launch, Outcome, encode};
+use weir_protocol::agent::{Exit, GrantReport, Launch, Outcome, encode};
 use weir_protocol::units::Micros;
 
 use crate::link::Binding;
@@ -129,7 +129,7 @@ pub fn draft_path(path: &Path) -> PathBuf {
 pub struct Replay {
     pub binding: Box<Binding>,
     pub supervisor: ProcessId,
-    pub state: GrantState,
+    pub state: GrantReport,
     pub started: Micros,
 }
 
@@ -142,7 +142,7 @@ impl Replay {
         let Some(Entry::Bound(binding, supervisor)) = entries.next() else {
             return Ok(None);
         };
-        let state = GrantState::untouched(binding.grant);
+        let state = GrantReport::untouched(binding.grant);
         let mut replay = Self {
             binding,
             supervisor,

@@ -167,7 +167,7 @@ pub async fn run(
     }
 }
 
-fn hello(agent: &Agent, condition: Condition, grants: Vec<GrantState>) -> FromAgent {
+fn hello(agent: &Agent, condition: Condition, grants: Vec<GrantReport>) -> FromAgent {
     FromAgent::Hello(Box::new(Hello {
         version: env!("CARGO_PKG_VERSION").into(),
         name: agent.name.clone(),

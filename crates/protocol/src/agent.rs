@@ -421,7 +421,7 @@ impl Exit {
 
 /// All that a node knows of a grant. A launch that is neither here nor running never started.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct GrantState {
+pub struct GrantReport {
     pub grant: GrantId,
     pub exits: Vec<Exit>,
     pub running: Option<Launch>,
@@ -431,7 +431,7 @@ pub struct GrantState {
     pub is_stuck: bool,
 }
 
-impl GrantState {
+impl GrantReport {
     pub fn untouched(grant: GrantId) -> Self {
         Self {
             grant,
@@ -453,7 +453,7 @@ pub struct Hello {
     pub only_user: Option<String>,
     pub enforced: Vec<String>,
     pub condition: Condition,
-    pub grants: Vec<GrantState>,
+    pub grants: Vec<GrantReport>,
     #[serde(default)]
     pub takes_program_pieces: bool,
 }
@@ -493,7 +493,7 @@ pub enum FromAgent {
         refused: bool,
     },
     /// The grant's supervisor died, or was stuck and has moved again.
-    Broken(GrantState),
+    Broken(GrantReport),
     Answer {
         call: CallId,
         result: Result<Bytes, String>,

@@ -5,7 +5,7 @@ use std::io;
 use tokio::sync::mpsc;
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, timeout_at};
-use weir_protocol::agent::GrantState;
+use weir_protocol::agent::GrantReport;
 
 use super::{Grant, Grants, STUCK_AFTER};
 use crate::Agent;
@@ -17,7 +17,7 @@ impl<'a> Grants<'a> {
     pub async fn recover(
         agent: &'a Agent,
         events: mpsc::Sender<Event>,
-    ) -> io::Result<(Self, Vec<GrantState>)> {
+    ) -> io::Result<(Self, Vec<GrantReport>)> {
         let mut this = Self::new(agent, events);
         let mut dialled = Vec::new();
         for id in agent.folder.slots()? {
@@ -46,7 +46,7 @@ impl<'a> Grants<'a> {
                 refuses_launches: false,
             };
             this.grants.insert(state.grant, grant);
-            states.push(GrantState { is_stuck, ..state });
+            states.push(GrantReport { is_stuck, ..state });
         }
         this.survey_gpus().await;
         Ok((this, states))

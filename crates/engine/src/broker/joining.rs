@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashMap;
 use weir_core::NodeId;
-use weir_protocol::agent::{GrantState, Hello, ToAgent};
+use weir_protocol::agent::{GrantReport, Hello, ToAgent};
 use weir_protocol::{Code, Error};
 use weir_records::{NodeRecord, RecallCause, Record};
 
@@ -137,7 +137,7 @@ impl Broker {
                 .any(|id| !self.grants[id].record.fenced.is_empty())
     }
 
-    fn compare_grants(&mut self, node: NodeId, reported: Vec<GrantState>, remembers: bool) {
+    fn compare_grants(&mut self, node: NodeId, reported: Vec<GrantReport>, remembers: bool) {
         let ours = self.grants_on(node).clone();
         let mut theirs = FxHashMap::default();
         for state in reported {
@@ -150,7 +150,7 @@ impl Broker {
         for grant in ours {
             let state = theirs
                 .remove(&grant)
-                .unwrap_or(GrantState::untouched(grant));
+                .unwrap_or(GrantReport::untouched(grant));
             self.reconcile(state, remembers);
             if self.grants[&grant].record.request.is_of_opened_job() {
                 // An outside job manager keeps its grants, which the node may never have heard of.

@@ -1,7 +1,7 @@
 //! What agents report of their grants, and what is made of their silence.
 
 use weir_core::{NodeId, SECOND};
-use weir_protocol::agent::{Exit, FromAgent, GrantId, GrantState, Launch, Outcome};
+use weir_protocol::agent::{Exit, FromAgent, GrantId, GrantReport, Launch, Outcome};
 use weir_protocol::text::shorten;
 use weir_protocol::units::Micros;
 use weir_records::RecallCause;
@@ -73,7 +73,7 @@ impl Broker {
 
     /// Takes in all that a node knows of a grant. A launch that the node knows nothing of never
     /// started, if the node `remembers` what it did. After a reboot, it may have.
-    pub(super) fn reconcile(&mut self, state: GrantState, remembers: bool) {
+    pub(super) fn reconcile(&mut self, state: GrantReport, remembers: bool) {
         let id = state.grant;
         for exit in state.exits {
             self.note_exit(id, exit);
