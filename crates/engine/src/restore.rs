@@ -83,6 +83,7 @@ impl Engine {
     pub fn roll_back(self, now: Now, storage: &dyn Storage) -> Result<Self, Error> {
         let mut engine = Self::restore(self.settings, now, storage)?;
         engine.broker.closing = self.broker.closing;
+        engine.broker.newest_links = self.broker.newest_links;
         engine.attachments.keep_clients_of(self.attachments);
         engine.tokens.of_managers = self.tokens.of_managers;
         Ok(engine)

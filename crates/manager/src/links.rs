@@ -38,12 +38,17 @@ impl Links {
         self.0.lock().expect("no holder panics")
     }
 
-    /// Numbers a new connection. The receiver gives what is to be sent on it.
-    pub fn offer(&self) -> (LinkId, mpsc::Receiver<Vec<ToAgent>>) {
-        let (batches, receiver) = mpsc::channel(MAX_UNSENT_BATCHES);
+    /// Numbers a connection. This must be done before the agent can send anything on it.
+    pub fn next_id(&self) -> LinkId {
         let mut table = self.table();
         table.last_id += 1;
-        let id = table.last_id;
+        table.last_id
+    }
+
+    /// Returns what gives the messages to send on the connection, once the engine has taken it.
+    pub fn offer(&self, id: LinkId) -> mpsc::Receiver<Vec<ToAgent>> {
+        let (batches, receiver) = mpsc::channel(MAX_UNSENT_BATCHES);
+        let mut table = self.table();
         table.offered.insert(
             id,
             Link {
@@ -52,7 +57,7 @@ impl Links {
                 calls: FxHashMap::default(),
             },
         );
-        (id, receiver)
+        receiver
     }
 
     /// For a connection that the engine did not take.

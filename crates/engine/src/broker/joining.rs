@@ -65,6 +65,19 @@ impl Broker {
         link: LinkId,
     ) -> Result<NodeId, Error> {
         hello.condition.resources.check_names()?;
+        // A hello that was long on its way knows nothing of the launches since, which would be taken
+        // for never started, and run again.
+        if self
+            .newest_links
+            .get(&hello.name)
+            .is_some_and(|&newest| link < newest)
+        {
+            let message = format!(
+                "node {} has connected again since this was sent",
+                hello.name
+            );
+            return Err(Error::new(Code::Busy, message, "dial again"));
+        }
         let old = self.find_node(&hello.name);
         let remembers = old.is_some_and(|old| old.record.incarnation == hello.incarnation);
         if !remembers
@@ -103,6 +116,7 @@ impl Broker {
         };
         let has_changed = old.is_none_or(|old| old.record != record);
         let id = self.set_node(record.clone(), Some(link))?;
+        self.newest_links.insert(record.name.clone(), link);
         // A node that brings nothing new can come back while the store's disk is full.
         if has_changed {
             self.records.push(Record::Node(id, record));
@@ -130,7 +144,7 @@ impl Broker {
         let old_machine = machine_of(&old.record.incarnation);
         old_machine.is_some()
             && old_machine != machine_of(&hello.incarnation)
-            && self.now.steady < old.last_heard + old.record.fence
+            && self.fences.get(&self.node_ids[&hello.name]).is_some()
             && old
                 .grants
                 .iter()

@@ -35,7 +35,7 @@ use crate::tokens::Signer;
 /// Recent use changes with every grant, so it is stored no more often than this, and when a job ends.
 const USE_STORED_EVERY: Micros = SECOND;
 
-/// Tells one connection of a node from the next.
+/// Tells one connection of a node from the next. A connection that was made later has a higher id.
 pub type LinkId = u64;
 
 /// What has happened to a grant.
@@ -68,6 +68,8 @@ pub struct Broker {
 
     nodes: Vec<Node>,
     node_ids: FxHashMap<String, NodeId>,
+    /// The latest connection by which each node was taken in, by its name.
+    pub newest_links: FxHashMap<String, LinkId>,
     terms: Terms,
     max_tasks_on_a_node: u32,
     /// When each silent node's tasks that may run again are sure to be dead.
@@ -121,6 +123,7 @@ impl Broker {
             use_stored_at: 0,
             nodes: Vec::new(),
             node_ids: FxHashMap::default(),
+            newest_links: FxHashMap::default(),
             terms: Terms::default(),
             max_tasks_on_a_node: u32::MAX,
             fences: Alarms::default(),

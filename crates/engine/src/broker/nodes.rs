@@ -105,7 +105,7 @@ impl Broker {
 
     /// A node from the store is known, but is down until its agent says otherwise. The last manager
     /// may have renewed its lease until this moment.
-    pub fn restore_node(&mut self, mut record: NodeRecord) -> Result<(), Error> {
+    pub fn restore_node(&mut self, record: NodeRecord) -> Result<(), Error> {
         if self.node_ids.contains_key(&record.name) {
             return Err(Error::new(
                 Code::Conflict,
@@ -113,7 +113,6 @@ impl Broker {
                 "",
             ));
         }
-        record.fence = record.fence.max(self.fence());
         let id = self.set_node(record, None)?;
         self.start_fence(id, self.now.steady);
         Ok(())
@@ -256,10 +255,12 @@ impl Broker {
         }
     }
 
+    /// A node that could not be taken in, as the store was failing, may have been given the present
+    /// lease all the same.
     fn start_fence(&mut self, id: NodeId, last_heard: Micros) {
-        let node = &mut self.nodes[id as usize];
-        node.last_heard = last_heard;
-        self.fences.set(id, last_heard + node.record.fence);
+        self.nodes[id as usize].last_heard = last_heard;
+        let fence = self.node(id).fence.max(self.fence());
+        self.fences.set(id, last_heard + fence);
     }
 
     /// Writes off the tasks that silent nodes must by now have stopped, so that they can run elsewhere.

@@ -17,7 +17,7 @@ pub struct Connect {
     pub hello: Hello,
     /// Where other nodes reach it.
     pub host: String,
-    /// The caller numbers connections, from 1.
+    /// The caller numbers connections from 1, as they are made and before it reads from them.
     pub link: LinkId,
     /// The digest of its token, unless it is the manager's own agent.
     pub token: Option<String>,

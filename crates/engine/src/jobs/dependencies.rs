@@ -70,8 +70,8 @@ impl Dependencies {
         for (&place, condition) in &own.conditions {
             self.unwatch(condition.job, (id, Part::Condition(place)));
         }
-        for &paired in &own.paired_jobs {
-            self.unwatch(paired, (id, Part::TaskForTask));
+        for (&place, pairing) in &own.pairings {
+            self.unwatch(pairing.job, (id, Part::TaskForTask(place)));
         }
         if let Some(namesake) = own.namesake {
             self.unwatch(namesake, (id, Part::Namesakes));
@@ -190,7 +190,9 @@ impl Engine {
     ) -> Result<(), Error> {
         match part {
             Part::Condition(place) => return self.check_condition(id, place, dependency, storage),
-            Part::TaskForTask => return self.check_task_for_task(id, dependency, storage),
+            Part::TaskForTask(place) => {
+                return self.check_task_for_task(id, place, dependency, storage);
+            }
             Part::Namesakes => self.check_namesakes(id, dependency),
             Part::NotBefore => self.check_not_before(id, dependency),
         }
@@ -293,39 +295,34 @@ impl Engine {
     fn check_task_for_task(
         &mut self,
         id: JobId,
+        place: u32,
         dependency: &mut Dependency,
         storage: &dyn Storage,
     ) -> Result<(), Error> {
-        let position = dependency.paired_below;
+        let Some(pairing) = dependency.pairings.get_mut(&place) else {
+            return Ok(());
+        };
+        let check = (id, Part::TaskForTask(place));
+        let position = pairing.settled_below;
         let job = &self.jobs[id];
         if position == job.total || dependency.is_never_satisfied {
-            dependency.paired_jobs.clear();
+            dependency.pairings.remove(&place);
             return Ok(());
         }
         let index = job.array.as_ref().map(|array| array.index_at(position));
-        for &paired in &dependency.paired_jobs {
-            match self
-                .stage(paired, index, storage)?
-                .meets(Milestone::SucceededTaskForTask)
-            {
-                Some(true) => {}
-                Some(false) => {
-                    if self.jobs[id].cancel_unlaunched(position) {
-                        self.jobs.mark_changed(id);
-                    }
-                }
-                None => {
-                    self.dependencies.watches.insert((
-                        paired,
-                        Interest::AnyChange,
-                        (id, Part::TaskForTask),
-                    ));
-                    return Ok(());
-                }
-            }
+        let stage = self.stage(pairing.job, index, storage)?;
+        let Some(has_succeeded) = stage.meets(Milestone::SucceededTaskForTask) else {
+            self.dependencies
+                .watches
+                .insert((pairing.job, Interest::AnyChange, check));
+            return Ok(());
+        };
+        if !has_succeeded {
+            self.jobs[id].cancel_unlaunched(position);
+            self.jobs.mark_changed(id);
         }
-        dependency.paired_below += 1;
-        self.dependencies.to_check.insert((id, Part::TaskForTask));
+        pairing.settled_below += 1;
+        self.dependencies.to_check.insert(check);
         Ok(())
     }
 

@@ -12,8 +12,8 @@ use weir_protocol::{Condition, Gate, JobId, Milestone, Reason, ReasonCode};
 pub enum Part {
     /// The condition at this place in the gate, or past the gate's end in `after`.
     Condition(u32),
-    /// The conditions by which each task waits for the one with its index.
-    TaskForTask,
+    /// The condition at this place by which each task waits for the one with its index.
+    TaskForTask(u32),
     /// The user's earlier jobs of the same name.
     Namesakes,
     NotBefore,
@@ -31,10 +31,8 @@ pub struct Dependency {
     /// The job is cancelled if the gate can never open. Otherwise it stays waiting.
     pub gives_up: bool,
     pub is_never_satisfied: bool,
-    /// The jobs whose tasks this job's wait for, one for one.
-    pub paired_jobs: Vec<JobId>,
-    /// The tasks at positions below this are no longer kept waiting by those.
-    pub paired_below: u32,
+    /// The conditions that go task for task and are not settled yet, by their places.
+    pub pairings: BTreeMap<u32, Pairing>,
     pub waits_for_namesakes: bool,
     /// The latest of them, once it has been looked for.
     pub namesake: Option<JobId>,
@@ -42,6 +40,13 @@ pub struct Dependency {
     pub not_before: Option<Micros>,
     /// Every job that the gate names. A purge leaves their records alone.
     pub named_jobs: Vec<JobId>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Pairing {
+    pub job: JobId,
+    /// The waiting job's tasks at positions below this have been let through or cancelled.
+    pub settled_below: u32,
 }
 
 impl Dependency {
@@ -70,7 +75,13 @@ impl Dependency {
         for (place, &condition) in (0..).zip(&gate.conditions) {
             dependency.named_jobs.push(condition.job);
             if condition.has == Milestone::SucceededTaskForTask {
-                dependency.paired_jobs.push(condition.job);
+                dependency.pairings.insert(
+                    place,
+                    Pairing {
+                        job: condition.job,
+                        settled_below: 0,
+                    },
+                );
             } else {
                 dependency.conditions.insert(place, condition);
             }
@@ -80,12 +91,14 @@ impl Dependency {
 
     pub fn unsettled_parts(&self) -> impl Iterator<Item = Part> {
         let others = [
-            (!self.paired_jobs.is_empty()).then_some(Part::TaskForTask),
             self.waits_for_namesakes.then_some(Part::Namesakes),
             self.not_before.map(|_| Part::NotBefore),
         ];
         let conditions = self.conditions.keys().map(|&place| Part::Condition(place));
-        conditions.chain(others.into_iter().flatten())
+        let pairings = self.pairings.keys().map(|&place| Part::TaskForTask(place));
+        conditions
+            .chain(pairings)
+            .chain(others.into_iter().flatten())
     }
 
     pub fn is_satisfied(&self) -> bool {
@@ -98,12 +111,16 @@ impl Dependency {
 
     /// The tasks at positions below this may start.
     pub fn open_below(&self) -> u32 {
-        let only_pairs_are_left = self.unsettled_parts().all(|part| part == Part::TaskForTask);
-        if only_pairs_are_left && !self.is_never_satisfied {
-            self.paired_below
-        } else {
-            0
+        let waits_as_a_whole =
+            !self.conditions.is_empty() || self.waits_for_namesakes || self.not_before.is_some();
+        if waits_as_a_whole || self.is_never_satisfied {
+            return 0;
         }
+        self.pairings
+            .values()
+            .map(|pairing| pairing.settled_below)
+            .min()
+            .unwrap_or(0)
     }
 
     pub fn why(&self) -> Reason {
@@ -120,12 +137,13 @@ impl Dependency {
             .values()
             .next()
             .map(|condition| condition.job);
+        let first_pairing = self.pairings.values().next().map(|pairing| pairing.job);
         if self.is_never_satisfied {
             Reason::new(
                 ReasonCode::DependencyNever,
                 "what it waits for can no longer happen",
             )
-        } else if let Some(job) = first_condition.or(self.paired_jobs.first().copied()) {
+        } else if let Some(job) = first_condition.or(first_pairing) {
             waits(format!("it waits for job {job}"))
         } else if self.waits_for_namesakes {
             waits("it waits for your earlier jobs of the same name".into())

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 use weir_engine::commands::{Connect, Disconnect, Report};
-use weir_engine::node_terms;
+use weir_engine::{LinkId, node_terms};
 
 use axum::Extension;
 use axum::extract::State;
@@ -44,12 +44,13 @@ pub async fn connect(
         )
         .into());
     }
+    let link = manager.links.next_id();
     let upgrade = upgrade
         .read_buffer_size(READ_BUFFER_BYTES)
         .max_message_size(MAX_MESSAGE_BYTES);
     Ok(upgrade
         .max_frame_size(MAX_MESSAGE_BYTES)
-        .on_upgrade(|socket| serve(manager, machine, socket)))
+        .on_upgrade(move |socket| serve(manager, machine, link, socket)))
 }
 
 /// `None` once the connection is of no more use.
@@ -69,7 +70,7 @@ async fn receive(
     }
 }
 
-async fn serve(manager: Arc<Manager>, machine: Machine, mut socket: WebSocket) {
+async fn serve(manager: Arc<Manager>, machine: Machine, link: LinkId, mut socket: WebSocket) {
     let Some(FromAgent::Hello(hello)) =
         receive(&mut socket).await.and_then(|mut batch| batch.pop())
     else {
@@ -77,7 +78,7 @@ async fn serve(manager: Arc<Manager>, machine: Machine, mut socket: WebSocket) {
     };
     let mut piece_sender = PieceSender::new(&manager.encodings, hello.takes_program_pieces);
     let is_own = machine.token.is_none();
-    let (link, mut batches) = manager.links.offer();
+    let mut batches = manager.links.offer(link);
     let connect = Connect {
         hello: *hello,
         host: manager.hosts_of(machine.address).remove(0),

@@ -273,7 +273,12 @@ impl Engine {
                 !hosts.is_empty()
             }
         };
-        if !has_host && self.jobs[id].progress.stop.is_none() {
+        // A task may catch an interrupt and go on.
+        let is_stopping = matches!(
+            self.jobs[id].progress.stop,
+            Some(Action::Cancel | Action::Kill)
+        );
+        if !has_host && !is_stopping {
             let reason = Reason::new(
                 ReasonCode::Cancelled,
                 "the task that it ran beside has ended",
