@@ -1,4 +1,5 @@
-//! Whether PodDisruptionBudgets allow several pods to be evicted together. The Eviction API answers only for one.
+//! Whether PodDisruptionBudgets allow several pods to be evicted together. The Eviction API answers
+//! only for one.
 
 use std::collections::BTreeSet;
 
@@ -9,7 +10,7 @@ use kube::core::Selector;
 use kube::{Api, Client, ResourceExt};
 use weir_manager::pods::Uid;
 
-use crate::orders::Target;
+use crate::pod_api::Target;
 
 /// Evicting a pod that is not ready, or is already going, takes nothing from a budget.
 fn is_healthy(pod: &Pod) -> bool {
@@ -20,7 +21,7 @@ fn is_healthy(pod: &Pod) -> bool {
         .conditions
         .iter()
         .flatten()
-        .any(|it| it.type_ == "Ready" && it.status == "True");
+        .any(|condition| condition.type_ == "Ready" && condition.status == "True");
     is_ready
         && status.phase.as_deref() == Some("Running")
         && pod.metadata.deletion_timestamp.is_none()
@@ -32,15 +33,16 @@ pub async fn find_protected(client: &Client, victims: &[Target]) -> kube::Result
     for namespace in namespaces {
         let budgets = Api::<PodDisruptionBudget>::namespaced(client.clone(), namespace);
         for budget in budgets.list(&ListParams::default()).await? {
-            let allowed = budget
-                .status
-                .map_or(0, |status| status.disruptions_allowed.max(0))
-                as usize;
+            let allowed = budget.status.map_or(0, |status| status.disruptions_allowed);
+            let allowed = allowed.max(0) as usize;
+            if allowed >= victims.len() {
+                continue;
+            }
             // A budget with no selector covers no pod, and one with an empty selector covers all.
             let selector = budget
                 .spec
                 .and_then(|spec| Selector::try_from(spec.selector?).ok());
-            let Some(selector) = selector.filter(|_| allowed < victims.len()) else {
+            let Some(selector) = selector else {
                 continue;
             };
             let pods = Api::<Pod>::namespaced(client.clone(), namespace);

@@ -9,18 +9,20 @@ use weir_protocol::units::GPU;
 
 use crate::objects::{Device, ResourceClaimTemplate, ResourceSlice};
 use crate::requests::GPU_NAMES;
-use crate::sites::Node;
+use crate::sites::NodeInfo;
 
-/// The drivers that serve [`GPU_NAMES`], in the same order. Each has a DeviceClass of its own name for whole GPUs.
+/// The drivers that serve [`GPU_NAMES`], in the same order. Each has a DeviceClass of its own name
+/// for whole GPUs.
 const GPU_DRIVERS: [&str; 2] = ["gpu.nvidia.com", "gpu.amd.com"];
-/// What those drivers give as the `type` of a whole GPU. They also list partitions, and GPUs for virtual machines.
+/// What those drivers give as the `type` of a whole GPU. They also list partitions, and GPUs for
+/// virtual machines.
 const WHOLE_GPU_TYPES: [&str; 2] = ["gpu", "amdgpu"];
 /// Weir counts GPUs in thousandths.
 const ONE_GPU: u64 = 1000;
 
 fn gpu_name_of(driver: &str) -> Option<&'static str> {
-    let place = GPU_DRIVERS.iter().position(|&known| known == driver)?;
-    Some(GPU_NAMES[place])
+    let index = GPU_DRIVERS.iter().position(|&known| known == driver)?;
+    Some(GPU_NAMES[index])
 }
 
 /// The GPUs in one ResourceSlice.
@@ -77,8 +79,8 @@ pub struct Devices {
     slices_of_node: FxHashMap<Uid, BTreeSet<Uid>>,
     /// By namespace and name. Templates with no GPUs are left out.
     gpus_of_template: FxHashMap<Uid, u64>,
-    /// What some node has offered since the controller started. Nothing is forgotten, so that pods do not flood past
-    /// the gate while a device plugin restarts.
+    /// The resources that some node has offered since the controller started. Nothing is forgotten,
+    /// so that pods do not flood past the gate while a device plugin restarts.
     listed: BTreeSet<String>,
 }
 
@@ -106,26 +108,25 @@ impl Devices {
     }
 
     pub fn set_template(&mut self, key: Uid, gpus: u64) {
-        match gpus {
-            0 => self.gpus_of_template.remove(&key),
-            _ => self.gpus_of_template.insert(key, gpus),
-        };
+        if gpus == 0 {
+            self.gpus_of_template.remove(&key);
+        } else {
+            self.gpus_of_template.insert(key, gpus);
+        }
     }
 
     pub fn gpus_of_template(&self, key: &str) -> u64 {
         self.gpus_of_template.get(key).copied().unwrap_or(0)
     }
 
-    /// Adds a node's GPUs from DRA to what it lists itself. Where a device plugin lists them too, they count once.
-    pub fn with_dra_gpus(&self, node: &Node) -> Node {
+    /// Adds a node's GPUs from DRA to what it lists itself. Where a device plugin lists them too,
+    /// they count once.
+    pub fn with_dra_gpus(&self, node: &NodeInfo) -> NodeInfo {
         let mut pools = BTreeMap::<_, BTreeMap<i64, u64>>::new();
         for name in self.slices_of_node.get(&*node.name).into_iter().flatten() {
             let slice = &self.slices[name];
-            *pools
-                .entry((slice.gpu_name, &slice.pool))
-                .or_default()
-                .entry(slice.generation)
-                .or_default() += slice.count;
+            let generations = pools.entry((slice.gpu_name, &slice.pool)).or_default();
+            *generations.entry(slice.generation).or_default() += slice.count;
         }
         let mut completed = node.clone();
         for ((gpu_name, _), generations) in pools {
@@ -139,8 +140,8 @@ impl Devices {
         completed
     }
 
-    /// Says whether the node has something that none had before.
-    pub fn note_listed(&mut self, node: &Node) -> bool {
+    /// Records the node's resources, and returns whether it has one that no node had before.
+    pub fn note_listed(&mut self, node: &NodeInfo) -> bool {
         let before = self.listed.len();
         self.listed.extend(node.allocatable.0.keys().cloned());
         self.listed
@@ -152,8 +153,9 @@ impl Devices {
         self.listed.contains(name)
     }
 
-    /// What a pod is charged for. That includes the GPUs that it claims by DRA. It leaves out extended resources that
-    /// no node lists, as a scheduler or its extender may serve them all the same, and only that can tell.
+    /// What a pod is charged for, including the GPUs that it claims by DRA. The charge leaves out
+    /// extended resources that no node lists, as a scheduler or its extender may serve them all the
+    /// same, and only that can tell.
     pub fn charged(
         &self,
         requested: &Resources,

@@ -1,8 +1,9 @@
-//! One replica leads, by a Lease. Each judges its age by its own clock, from when it last saw it change.
+//! Leader election by a Lease. Each replica judges the Lease's age by its own clock, from when it
+//! last saw the Lease change.
 
 use std::time::{Duration, Instant};
 
-use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
+use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use k8s_openapi::jiff::Timestamp;
 use kube::api::PostParams;
@@ -10,12 +11,32 @@ use kube::{Api, Client};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
-use crate::{NAME, describe};
+use crate::errors::describe;
+use crate::names::NAME;
 
-const LASTS_SECONDS: i32 = 15;
-/// A leader that has not renewed it for this long does nothing more until it has.
-const TRUSTED_FOR: Duration = Duration::from_secs(8);
-const TRY_EVERY: Duration = Duration::from_secs(2);
+/// How long other replicas wait for a leader that has stopped renewing. This is also the default of
+/// Kubernetes' own controllers.
+const LEASE_DURATION_SECONDS: i32 = 15;
+/// A leader that has not renewed for this long does nothing more until it has. This is well short
+/// of the Lease's duration, so that two replicas never act at once.
+const RENEW_DEADLINE: Duration = Duration::from_secs(8);
+/// The pause between tries, and the limit on each, which leaves room for a retry before the
+/// deadline.
+const RETRY_PERIOD: Duration = Duration::from_secs(2);
+
+/// The Lease's latest resource version, and when this replica first saw it.
+struct Observed {
+    version: Option<String>,
+    at: Instant,
+}
+
+/// This replica's latest renewal of the Lease.
+#[derive(Clone, Copy)]
+struct Renewal {
+    /// How often the Lease had changed hands.
+    term: i32,
+    at: Instant,
+}
 
 pub struct Election {
     leases: Api<Lease>,
@@ -37,82 +58,86 @@ impl Election {
         self.leading.subscribe()
     }
 
-    /// Returns how often the Lease has changed hands, if we now hold it.
-    async fn try_to_hold(&self, seen: &mut (Option<String>, Instant)) -> kube::Result<Option<i32>> {
+    /// Returns how often the Lease has changed hands, if this replica now holds it.
+    async fn try_acquire_or_renew(&self, observed: &mut Observed) -> kube::Result<Option<i32>> {
         let mut lease = self.leases.get(NAME).await?;
-        if seen.0 != lease.metadata.resource_version {
-            *seen = (lease.metadata.resource_version.clone(), Instant::now());
+        if observed.version != lease.metadata.resource_version {
+            observed.version = lease.metadata.resource_version.clone();
+            observed.at = Instant::now();
         }
-        let (spec, now) = (
-            lease.spec.get_or_insert_default(),
-            Some(MicroTime(Timestamp::now())),
-        );
+        let spec = lease.spec.get_or_insert_default();
+        let now = MicroTime(Timestamp::now());
         if spec.holder_identity.as_ref() != Some(&self.identity) {
-            if spec.holder_identity.is_some()
-                && seen.1.elapsed().as_secs() < spec.lease_duration_seconds.unwrap_or(0) as u64
-            {
+            let duration = spec.lease_duration_seconds.unwrap_or(0) as u64;
+            let has_expired = observed.at.elapsed().as_secs() >= duration;
+            if spec.holder_identity.is_some() && !has_expired {
                 return Ok(None);
             }
-            (spec.acquire_time, spec.lease_transitions) =
-                (now.clone(), Some(spec.lease_transitions.unwrap_or(0) + 1));
+            spec.acquire_time = Some(now.clone());
+            spec.lease_transitions = Some(spec.lease_transitions.unwrap_or(0) + 1);
         }
-        (
-            spec.holder_identity,
-            spec.lease_duration_seconds,
-            spec.renew_time,
-        ) = (Some(self.identity.clone()), Some(LASTS_SECONDS), now);
-        // It carries the version that was read, so of two rivals one gets a conflict.
-        Ok(Some(
-            self.leases
-                .replace(NAME, &PostParams::default(), &lease)
-                .await?
-                .spec
-                .and_then(|spec| spec.lease_transitions)
-                .unwrap_or(0),
-        ))
+        spec.holder_identity = Some(self.identity.clone());
+        spec.lease_duration_seconds = Some(LEASE_DURATION_SECONDS);
+        spec.renew_time = Some(now);
+        let written = self.replace(&lease).await?;
+        let transitions = written.spec.and_then(|spec| spec.lease_transitions);
+        Ok(Some(transitions.unwrap_or(0)))
     }
 
-    /// Returns only when another has led since this one did, as its books are then out of date.
+    /// The Lease carries the resource version that was read, so of two rivals one gets a conflict.
+    async fn replace(&self, lease: &Lease) -> kube::Result<Lease> {
+        self.leases
+            .replace(NAME, &PostParams::default(), lease)
+            .await
+    }
+
+    /// Returns only when another replica has led since this one did, as this one's state is then
+    /// out of date.
     pub async fn run(&self) {
-        let (mut seen, mut held, mut is_failing) =
-            ((None, Instant::now()), None::<(i32, Instant)>, false);
+        let mut observed = Observed {
+            version: None,
+            at: Instant::now(),
+        };
+        let mut renewal: Option<Renewal> = None;
+        let mut is_failing = false;
         loop {
-            let asked = Instant::now();
-            match timeout(TRY_EVERY, self.try_to_hold(&mut seen))
+            let asked_at = Instant::now();
+            let result = timeout(RETRY_PERIOD, self.try_acquire_or_renew(&mut observed))
                 .await
-                .unwrap_or_else(|elapsed| Err(kube::Error::Service(elapsed.into())))
-            {
-                Ok(term) if held.is_some_and(|(ours, _)| term != Some(ours)) => return,
-                Ok(term) => (held, is_failing) = (term.map(|term| (term, asked)), false),
-                Err(error) if !std::mem::replace(&mut is_failing, true) => {
-                    tracing::warn!(error = describe(&error), "the Lease cannot be held")
+                .unwrap_or_else(|elapsed| Err(kube::Error::Service(elapsed.into())));
+            match result {
+                Ok(term) if renewal.is_some_and(|last| term != Some(last.term)) => return,
+                Ok(term) => {
+                    renewal = term.map(|term| Renewal { term, at: asked_at });
+                    is_failing = false;
                 }
-                Err(_) => {}
+                Err(error) => {
+                    if !is_failing {
+                        tracing::warn!(error = describe(&error), "the Lease cannot be held");
+                    }
+                    is_failing = true;
+                }
             }
-            self.leading
-                .send_replace(held.is_some_and(|(_, at)| at.elapsed() < TRUSTED_FOR));
-            sleep(TRY_EVERY).await;
+            let leads = renewal.is_some_and(|last| last.at.elapsed() < RENEW_DEADLINE);
+            self.leading.send_replace(leads);
+            sleep(RETRY_PERIOD).await;
         }
     }
 
-    /// So that another need not wait for it to run out.
+    /// Releases the Lease, so that another replica need not wait for it to expire.
     pub async fn resign(&self) {
         self.leading.send_replace(false);
-        let resign = async {
-            let mut lease = self.leases.get(NAME).await.ok()?;
-            let spec = lease
-                .spec
-                .take()
-                .filter(|spec| spec.holder_identity.as_ref() == Some(&self.identity))?;
-            lease.spec = Some(LeaseSpec {
-                holder_identity: None,
-                ..spec
-            });
-            self.leases
-                .replace(NAME, &PostParams::default(), &lease)
-                .await
-                .ok()
-        };
-        let _ = timeout(TRY_EVERY, resign).await;
+        let _ = timeout(RETRY_PERIOD, self.release()).await;
+    }
+
+    async fn release(&self) -> kube::Result<()> {
+        let mut lease = self.leases.get(NAME).await?;
+        if let Some(spec) = &mut lease.spec
+            && spec.holder_identity.as_ref() == Some(&self.identity)
+        {
+            spec.holder_identity = None;
+            self.replace(&lease).await?;
+        }
+        Ok(())
     }
 }

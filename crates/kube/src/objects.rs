@@ -1,5 +1,5 @@
-//! Kinds of object with fields that are newer than the oldest Kubernetes that Weir supports, and so are not in the
-//! library's types.
+//! Kinds of object with fields that are newer than the oldest Kubernetes that Weir supports, and so
+//! are not in the library's types.
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
@@ -70,7 +70,7 @@ pub struct Pod {
 pub struct PodSpec {
     /// Kubernetes' own gangs, from 1.36.
     pub scheduling_group: Option<SchedulingGroup>,
-    /// The same in 1.35.
+    /// Kubernetes' own gangs in 1.35.
     pub workload_ref: Option<WorkloadReference>,
     #[serde(flatten)]
     pub rest: api::PodSpec,

@@ -1,59 +1,33 @@
-//! A pod as the manager is told of it.
+//! Reads a pod into what the manager is told of it.
 
 use k8s_openapi::api::core::v1::{self as api, PreferredSchedulingTerm};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference, Time};
-use weir_manager::pods::{Needs, Phase, Pod, Uid};
+use weir_manager::pods::{Needs, Phase, Pod, Site, Uid};
+use weir_protocol::Resources;
 use weir_protocol::units::{self, Micros};
 
-use crate::gangs::{Reference, marked_gang_of, pod_group_of};
+use crate::gangs::{GangRef, labelled_gang_of, pod_group_of};
+use crate::metadata::{controller_of, is_yes, label_or_annotation, namespaced_key};
+use crate::names::{GATE, PREEMPTIBLE};
 use crate::objects;
 use crate::requests::requested;
 use crate::sites::{Constraints, fingerprint};
-use crate::{GATE, PREEMPTIBLE};
-
-/// A label, or else an annotation.
-pub fn mark_text<'a>(metadata: &'a ObjectMeta, name: &str) -> Option<&'a str> {
-    let mut marks = [&metadata.labels, &metadata.annotations]
-        .into_iter()
-        .flatten();
-    marks
-        .find_map(|marks| marks.get(name))
-        .map(|value| value.trim())
-}
-
-pub fn is_yes(value: &str) -> bool {
-    ["true", "yes", "1"]
-        .iter()
-        .any(|yes| value.eq_ignore_ascii_case(yes))
-}
-
-pub fn controller_of(metadata: &ObjectMeta) -> Option<&OwnerReference> {
-    metadata
-        .owner_references
-        .iter()
-        .flatten()
-        .find(|owner| owner.controller == Some(true))
-}
-
-/// For something in the same namespace as an object.
-pub fn owner_key(beside: &ObjectMeta, uid: &str) -> String {
-    format!("{}/{uid}", beside.namespace.as_deref().unwrap_or_default())
-}
 
 fn micros(Time(at): &Time) -> Micros {
     at.as_microsecond().max(0) as Micros
 }
 
+/// What the cache keeps of a pod.
 #[derive(PartialEq)]
-pub struct Seen {
+pub struct PodInfo {
     pub pod: Pod,
-    /// Its own wishes, to which more may be added as it is let through.
+    /// The pod's own preferred node affinity, to which terms may be added when its gate is lifted.
     pub preferred: Vec<PreferredSchedulingTerm>,
     pub grace_seconds: i64,
-    pub gangs: Vec<Reference>,
-    /// The kinds of GPU that it requests, by their names in Kubernetes.
+    pub gangs: Vec<GangRef>,
+    /// The kinds of GPU that the pod requests, by their names in Kubernetes.
     pub gpu_names: Vec<&'static str>,
-    /// The keys of the ResourceClaimTemplates from which it gets devices.
+    /// The keys of the ResourceClaimTemplates from which the pod gets devices.
     pub claim_templates: Vec<Uid>,
 }
 
@@ -63,24 +37,22 @@ fn phase(spec: &api::PodSpec, status: &api::PodStatus) -> Phase {
         .iter()
         .flatten()
         .find(|condition| condition.type_ == "PodScheduled");
-    let ends = status
+    let terminations = status
         .container_statuses
         .iter()
         .flatten()
         .filter_map(|container| container.state.as_ref()?.terminated.as_ref());
-    let at = ends
+    let at = terminations
         .clone()
         .filter_map(|end| end.finished_at.as_ref())
         .map(micros)
         .max();
     let gates = spec.scheduling_gates.as_deref().unwrap_or_default();
-    match (
-        status.phase.as_deref(),
-        spec.node_name.clone().filter(|name| !name.is_empty()),
-    ) {
+    let node = spec.node_name.clone().filter(|name| !name.is_empty());
+    match (status.phase.as_deref(), node) {
         (Some("Succeeded"), _) => Phase::Ended { exit_code: 0, at },
         (Some("Failed"), _) => Phase::Ended {
-            exit_code: ends
+            exit_code: terminations
                 .map(|end| end.exit_code)
                 .find(|&code| code != 0)
                 .unwrap_or(1),
@@ -108,7 +80,54 @@ fn phase(spec: &api::PodSpec, status: &api::PodStatus) -> Phase {
     }
 }
 
-pub fn read(pod: objects::Pod) -> (Seen, Constraints) {
+fn controller_of_kind<'a>(
+    metadata: &'a ObjectMeta,
+    api_version: &str,
+    kind: &str,
+) -> Option<&'a OwnerReference> {
+    controller_of(metadata).filter(|owner| owner.api_version == api_version && owner.kind == kind)
+}
+
+/// A hash of what Kubernetes' scheduler looks at, which is the same for pods that it would place
+/// alike.
+fn equivalence_hash(
+    metadata: &ObjectMeta,
+    spec: &api::PodSpec,
+    resources: &Resources,
+    site: Site,
+) -> u64 {
+    let volumes: Vec<_> = spec
+        .volumes
+        .iter()
+        .flatten()
+        .map(|volume| (&volume.persistent_volume_claim, &volume.ephemeral))
+        .filter(|claims| *claims != (&None, &None))
+        .collect();
+    let host_ports: Vec<_> = spec
+        .containers
+        .iter()
+        .flat_map(|container| container.ports.iter().flatten())
+        .filter_map(|port| port.host_port)
+        .collect();
+    let affinity = spec.affinity.as_ref();
+    let topology = (
+        affinity.and_then(|affinity| affinity.pod_affinity.as_ref()),
+        affinity.and_then(|affinity| affinity.pod_anti_affinity.as_ref()),
+        &spec.topology_spread_constraints,
+    );
+    fingerprint(&(
+        &metadata.namespace,
+        resources,
+        site,
+        volumes,
+        host_ports,
+        topology,
+        &spec.scheduler_name,
+        &spec.resource_claims,
+    ))
+}
+
+pub fn read(pod: objects::Pod) -> (PodInfo, Constraints) {
     let objects::Pod {
         metadata,
         spec,
@@ -118,18 +137,14 @@ pub fn read(pod: objects::Pod) -> (Seen, Constraints) {
     let spec = spec.rest;
     let (resources, gpu_names) = requested(&spec, &status);
     let phase = phase(&spec, &status);
-    let controller_of_kind = |api_version: &str, kind: &str| {
-        controller_of(&metadata)
-            .filter(|owner| owner.api_version == api_version && owner.kind == kind)
-    };
 
-    let job = controller_of_kind("batch/v1", "Job");
+    let job = controller_of_kind(&metadata, "batch/v1", "Job");
     let gangs: Vec<_> = pod_group
         .into_iter()
-        .chain(marked_gang_of(&metadata, job.is_some()))
+        .chain(labelled_gang_of(&metadata, job.is_some()))
         .collect();
     let mut owners: Vec<Uid> = gangs.iter().map(|gang| gang.key.clone()).collect();
-    owners.extend(job.map(|job| owner_key(&metadata, &job.uid).into()));
+    owners.extend(job.map(|job| namespaced_key(&metadata, &job.uid).into()));
 
     let templates = spec
         .resource_claims
@@ -137,11 +152,12 @@ pub fn read(pod: objects::Pod) -> (Seen, Constraints) {
         .flatten()
         .flat_map(|claim| &claim.resource_claim_template_name);
     let claim_templates: Vec<Uid> = templates
-        .map(|name| owner_key(&metadata, name).into())
+        .map(|name| namespaced_key(&metadata, name).into())
         .collect();
-    // A pod with devices is work and not part of its node, so it takes its turn even if a DaemonSet has made it.
+    // A pod with devices is work and not part of its node, so it waits for its share even if a
+    // DaemonSet has made it.
     let has_devices = !gpu_names.is_empty() || !claim_templates.is_empty();
-    let is_daemon = controller_of_kind("apps/v1", "DaemonSet").is_some() && !has_devices;
+    let is_daemon = controller_of_kind(&metadata, "apps/v1", "DaemonSet").is_some() && !has_devices;
     // Each of a DaemonSet's pods names its node, which would make as many sites as there are nodes.
     let constraints = if is_daemon {
         Constraints::none()
@@ -149,36 +165,8 @@ pub fn read(pod: objects::Pod) -> (Seen, Constraints) {
         Constraints::of(&spec, gpu_names.clone())
     };
     let site = fingerprint(&constraints);
-    let affinity = spec.affinity.unwrap_or_default();
-    let volumes: Vec<_> = spec
-        .volumes
-        .iter()
-        .flatten()
-        .map(|volume| (&volume.persistent_volume_claim, &volume.ephemeral))
-        .filter(|claims| *claims != (&None, &None))
-        .collect();
-    let ports: Vec<_> = spec
-        .containers
-        .iter()
-        .flat_map(|container| container.ports.iter().flatten())
-        .filter_map(|port| port.host_port)
-        .collect();
-    let neighbours = (
-        &affinity.pod_affinity,
-        &affinity.pod_anti_affinity,
-        &spec.topology_spread_constraints,
-    );
     let needs = Needs {
-        likeness: fingerprint(&(
-            &metadata.namespace,
-            &resources,
-            site,
-            volumes,
-            ports,
-            neighbours,
-            &spec.scheduler_name,
-            &spec.resource_claims,
-        )),
+        likeness: equivalence_hash(&metadata, &spec, &resources, site),
         resources,
         site,
         priority: spec.priority.unwrap_or(0),
@@ -186,7 +174,7 @@ pub fn read(pod: objects::Pod) -> (Seen, Constraints) {
         preemptible: if is_daemon {
             Some(false)
         } else {
-            mark_text(&metadata, PREEMPTIBLE).map(is_yes)
+            label_or_annotation(&metadata, PREEMPTIBLE).map(is_yes)
         },
         time_limit: spec
             .active_deadline_seconds
@@ -194,10 +182,8 @@ pub fn read(pod: objects::Pod) -> (Seen, Constraints) {
         owners: if is_daemon { Vec::new() } else { owners },
         is_daemon,
     };
-    let (created, is_terminating) = (
-        metadata.creation_timestamp.as_ref().map_or(0, micros),
-        metadata.deletion_timestamp.is_some(),
-    );
+    let created = metadata.creation_timestamp.as_ref().map_or(0, micros);
+    let is_terminating = metadata.deletion_timestamp.is_some();
     let pod = Pod {
         namespace: metadata.namespace.unwrap_or_default(),
         name: metadata.name.unwrap_or_default(),
@@ -206,18 +192,16 @@ pub fn read(pod: objects::Pod) -> (Seen, Constraints) {
         phase,
         is_terminating,
     };
-    let preferred = affinity
-        .node_affinity
+    let node_affinity = spec.affinity.and_then(|affinity| affinity.node_affinity);
+    let preferred = node_affinity
         .and_then(|affinity| affinity.preferred_during_scheduling_ignored_during_execution);
-    (
-        Seen {
-            pod,
-            preferred: preferred.unwrap_or_default(),
-            grace_seconds: spec.termination_grace_period_seconds.unwrap_or(i64::MAX),
-            gangs,
-            gpu_names,
-            claim_templates,
-        },
-        constraints,
-    )
+    let info = PodInfo {
+        pod,
+        preferred: preferred.unwrap_or_default(),
+        grace_seconds: spec.termination_grace_period_seconds.unwrap_or(i64::MAX),
+        gangs,
+        gpu_names,
+        claim_templates,
+    };
+    (info, constraints)
 }

@@ -7,45 +7,49 @@ use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use weir_protocol::Resources;
 use weir_protocol::units::{GPU, MEM};
 
+/// The extended resources that Weir counts as GPUs.
 pub const GPU_NAMES: [&str; 2] = ["nvidia.com/gpu", "amd.com/gpu"];
 /// More than any node has, and little enough to add up and to multiply by a gang's size.
-const MOST: u128 = 1 << 48;
+const MAX_AMOUNT: u128 = 1 << 48;
 const MIB: u128 = 1 << 20;
 
 /// In thousandths, by Kubernetes' names.
 type Amounts = BTreeMap<String, u128>;
 
-/// In thousandths, rounded up. The API server has checked its form.
+/// The powers of two and of ten that a quantity's suffix stands for.
+fn exponents(suffix: &str) -> (i32, i32) {
+    if let Some(Ok(exponent)) = suffix.strip_prefix(['e', 'E']).map(str::parse::<i32>) {
+        return (0, exponent.clamp(-99, 99));
+    }
+    // In each list of prefixes, a space stands for none.
+    let prefix = suffix.get(..1).unwrap_or(" ");
+    if suffix.ends_with('i') {
+        let steps = " KMGTPE".find(prefix).unwrap_or(0) as i32;
+        (10 * steps, 0)
+    } else {
+        let steps = "num kMGTPE"
+            .find(prefix)
+            .map_or(0, |index| index as i32 - 3);
+        (0, 3 * steps)
+    }
+}
+
+/// The quantity in thousandths, rounded up. The API server has checked its form.
 fn thousandths(Quantity(text): &Quantity) -> u128 {
-    let (number, suffix) = text.split_at(
-        text.find(|c: char| c.is_ascii_alphabetic())
-            .unwrap_or(text.len()),
-    );
+    let suffix_start = text.find(|c: char| c.is_ascii_alphabetic());
+    let (number, suffix) = text.split_at(suffix_start.unwrap_or(text.len()));
     let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
-    let place = |letters: &str| {
-        letters
-            .find(suffix.get(..1).unwrap_or(" "))
-            .map(|place| place as i32)
-    };
-    let (twos, tens) = match suffix {
-        _ if let Some(Ok(exponent)) = suffix.strip_prefix(['e', 'E']).map(str::parse::<i32>) => {
-            (0, exponent.clamp(-99, 99))
-        }
-        _ if suffix.ends_with('i') => (10 * place(" KMGTPE").unwrap_or(0), 0),
-        _ => (0, 3 * place("num kMGTPE").map_or(0, |place| place - 3)),
-    };
-    let digits = format!("{whole}{fraction}")
-        .parse::<u128>()
-        .unwrap_or(0)
-        .saturating_mul(1 << twos);
+    let (twos, tens) = exponents(suffix);
+    let digits: u128 = format!("{whole}{fraction}").parse().unwrap_or(0);
+    let scaled = digits.saturating_mul(1 << twos);
     let tens = tens + 3 - fraction.len() as i32;
     let power = 10u128.saturating_pow(tens.unsigned_abs());
-    if tens < 0 {
-        digits.div_ceil(power)
+    let amount = if tens < 0 {
+        scaled.div_ceil(power)
     } else {
-        digits.saturating_mul(power)
-    }
-    .min(u64::MAX.into())
+        scaled.saturating_mul(power)
+    };
+    amount.min(u64::MAX.into())
 }
 
 fn amounts(list: Option<&BTreeMap<String, Quantity>>) -> Amounts {
@@ -64,7 +68,7 @@ fn merge(mut into: Amounts, other: &Amounts, join: fn(u128, u128) -> u128) -> Am
 }
 
 /// `round` divides, up for what is asked and down for what is offered.
-fn in_our_terms(amounts: Amounts, round: fn(u128, u128) -> u128) -> Resources {
+fn to_resources(amounts: Amounts, round: fn(u128, u128) -> u128) -> Resources {
     let mut resources = BTreeMap::new();
     for (name, amount) in amounts.into_iter().filter(|&(_, amount)| amount > 0) {
         let (name, amount) = match name.as_str() {
@@ -78,19 +82,20 @@ fn in_our_terms(amounts: Amounts, round: fn(u128, u128) -> u128) -> Resources {
                 amount,
             ),
         };
-        *resources.entry(name).or_default() += amount.min(MOST) as u64;
+        *resources.entry(name).or_default() += amount.min(MAX_AMOUNT) as u64;
     }
     Resources(resources)
 }
 
 pub fn offered(allocatable: Option<&BTreeMap<String, Quantity>>) -> Resources {
-    in_our_terms(amounts(allocatable), |amount, by| amount / by)
+    to_resources(amounts(allocatable), |amount, by| amount / by)
 }
 
-/// Also the kinds of GPU that it names, as the nodes' differ.
+/// The pod's effective requests, and the kinds of GPU that it names, as nodes differ in those.
 pub fn requested(spec: &PodSpec, status: &PodStatus) -> (Resources, Vec<&'static str>) {
-    let (sum, most) = (|a, b| a + b, u128::max);
-    let of = |resources: Option<&ResourceRequirements>| {
+    let sum = |a, b| a + b;
+    let max = u128::max;
+    let requests_in = |resources: Option<&ResourceRequirements>| {
         amounts(resources.and_then(|resources| resources.requests.as_ref()))
     };
     let statuses = [&status.container_statuses, &status.init_container_statuses]
@@ -98,41 +103,46 @@ pub fn requested(spec: &PodSpec, status: &PodStatus) -> (Resources, Vec<&'static
         .flatten()
         .flatten();
     let mut conditions = status.conditions.iter().flatten();
-    let is_infeasible = conditions
-        .any(|it| it.type_ == "PodResizePending" && it.reason.as_deref() == Some("Infeasible"));
-    // One that is being resized has the larger amount until that is done, unless it never can be.
+    let is_infeasible = conditions.any(|condition| {
+        condition.type_ == "PodResizePending" && condition.reason.as_deref() == Some("Infeasible")
+    });
+    // A container that is being resized has the larger amount until that is done, unless it never
+    // can be.
     let of_container = |container: &Container| {
         let actual = statuses
             .clone()
             .find(|status| status.name == container.name)
             .and_then(|status| status.resources.as_ref());
         merge(
-            of(container.resources.as_ref().filter(|_| !is_infeasible)),
-            &of(actual),
-            most,
+            requests_in(container.resources.as_ref().filter(|_| !is_infeasible)),
+            &requests_in(actual),
+            max,
         )
     };
     // Each init container runs alone, but for the sidecars that started before it.
-    let (mut sidecars, mut starting) = (Amounts::new(), Amounts::new());
+    let mut sidecars = Amounts::new();
+    let mut starting = Amounts::new();
     for container in spec.init_containers.iter().flatten() {
         let with_it = merge(sidecars.clone(), &of_container(container), sum);
-        starting = merge(starting, &with_it, most);
+        starting = merge(starting, &with_it, max);
         if container.restart_policy.as_deref() == Some("Always") {
             sidecars = with_it;
         }
     }
-    let running = spec.containers.iter().fold(sidecars, |all, container| {
-        merge(all, &of_container(container), sum)
-    });
-    let mut all = merge(running, &starting, most);
-    all.extend(of(spec.resources.as_ref()));
+    let mut running = sidecars;
+    for container in &spec.containers {
+        running = merge(running, &of_container(container), sum);
+    }
+    let mut all = merge(running, &starting, max);
+    // Requests of the pod as a whole take the place of its containers'.
+    all.extend(requests_in(spec.resources.as_ref()));
     all = merge(all, &amounts(spec.overhead.as_ref()), sum);
     all.insert("pods".into(), 1000);
     let gpus = GPU_NAMES
         .into_iter()
         .filter(|&name| all.get(name).is_some_and(|&count| count > 0))
         .collect();
-    (in_our_terms(all, u128::div_ceil), gpus)
+    (to_resources(all, u128::div_ceil), gpus)
 }
 
 #[cfg(test)]
@@ -176,7 +186,12 @@ mod tests {
                 { "name": "sidecar", "restartPolicy": "Always", "resources": asks("1", "1Gi") },
                 { "name": "second", "resources": asks("2500m", "1Mi") },
             ],
-            "containers": [{ "name": "a", "resources": asks("1", "2Gi") }, { "name": "b", "resources": { "requests": { "nvidia.com/gpu": "2", "example.org/Dongle": "1" } } }],
+            "containers": [
+                { "name": "a", "resources": asks("1", "2Gi") },
+                { "name": "b", "resources": {
+                    "requests": { "nvidia.com/gpu": "2", "example.org/Dongle": "1" },
+                } },
+            ],
             "overhead": { "cpu": "100m" },
         } });
         let read = |pod: &serde_json::Value| {
@@ -188,7 +203,12 @@ mod tests {
             json!({ "cpu": 3.6, "mem": 3u64 << 30, "gpu": 2, "example.org/dongle": 1, "pods": 1 })
         );
         let mut resized = pod.clone();
-        resized["status"] = json!({ "conditions": [{ "type": "PodResizePending", "status": "True", "reason": "Infeasible" }], "containerStatuses": [{ "name": "a", "resources": asks("1", "1Gi") }] });
+        resized["status"] = json!({
+            "conditions": [
+                { "type": "PodResizePending", "status": "True", "reason": "Infeasible" },
+            ],
+            "containerStatuses": [{ "name": "a", "resources": asks("1", "1Gi") }],
+        });
         assert_eq!(read(&resized)["cpu"], 1.1);
         pod["spec"]["resources"] = json!({ "requests": { "cpu": "8" } });
         assert_eq!(read(&pod)["cpu"], 8.1);

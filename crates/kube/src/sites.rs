@@ -1,4 +1,5 @@
-//! Which nodes a pod may use: its selectors, its required affinity and its tolerations.
+//! Which nodes a pod may use: its selectors, its required affinity and its tolerations. Pods with
+//! the same constraints share a *site*, which is the fingerprint of those constraints.
 
 use std::collections::BTreeMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -21,23 +22,21 @@ pub fn fingerprint(value: &impl Serialize) -> u64 {
 
 /// As much of a node as matters here, so that its heartbeats change nothing.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Node {
+pub struct NodeInfo {
     pub name: String,
     pub allocatable: Resources,
     pub is_ready: bool,
     pub is_cordoned: bool,
     labels: BTreeMap<String, String>,
     taints: Vec<Taint>,
-    /// The kinds that it has, by their names in Kubernetes.
+    /// The kinds of GPU that the node has, by their names in Kubernetes.
     pub gpus: Vec<&'static str>,
 }
 
-impl From<api::Node> for Node {
+impl From<api::Node> for NodeInfo {
     fn from(node: api::Node) -> Self {
-        let (spec, status) = (
-            node.spec.unwrap_or_default(),
-            node.status.unwrap_or_default(),
-        );
+        let spec = node.spec.unwrap_or_default();
+        let status = node.status.unwrap_or_default();
         let has = |name: &&str| {
             status
                 .allocatable
@@ -71,19 +70,17 @@ pub struct Constraints {
     selector: Option<BTreeMap<String, String>>,
     affinity: Option<NodeSelector>,
     tolerations: Vec<Toleration>,
-    /// The kinds that the pod asks for. [`Self::allow`] leaves them out, as a node may have its GPUs by DRA.
+    /// The kinds that the pod asks for. [`Self::allow`] leaves them out, as a node may have its
+    /// GPUs by DRA.
     pub gpus: Vec<&'static str>,
 }
 
 fn is_met(requirement: &NodeSelectorRequirement, value: Option<&String>) -> bool {
     let values = requirement.values.as_deref().unwrap_or_default();
     let order = || {
-        Some(
-            value?
-                .parse::<i64>()
-                .ok()?
-                .cmp(&values.first()?.parse().ok()?),
-        )
+        let actual: i64 = value?.parse().ok()?;
+        let bound: i64 = values.first()?.parse().ok()?;
+        Some(actual.cmp(&bound))
     };
     match requirement.operator.as_str() {
         "In" => value.is_some_and(|value| values.contains(value)),
@@ -93,6 +90,21 @@ fn is_met(requirement: &NodeSelectorRequirement, value: Option<&String>) -> bool
         "Gt" => order().is_some_and(|order| order.is_gt()),
         _ => order().is_some_and(|order| order.is_lt()),
     }
+}
+
+/// A term with no requirements matches no node.
+fn matches_term(term: &api::NodeSelectorTerm, node: &NodeInfo) -> bool {
+    let on_labels = term.match_expressions.as_deref().unwrap_or_default();
+    let on_fields = term.match_fields.as_deref().unwrap_or_default();
+    if on_labels.is_empty() && on_fields.is_empty() {
+        return false;
+    }
+    on_labels
+        .iter()
+        .all(|requirement| is_met(requirement, node.labels.get(&requirement.key)))
+        && on_fields
+            .iter()
+            .all(|requirement| is_met(requirement, Some(&node.name)))
 }
 
 fn tolerates(toleration: &Toleration, taint: &Taint) -> bool {
@@ -142,36 +154,28 @@ impl Constraints {
         }
     }
 
-    pub fn allow(&self, node: &Node) -> bool {
-        let is_term_met = |term: &api::NodeSelectorTerm| {
-            let by_label = term
-                .match_expressions
-                .iter()
-                .flatten()
-                .map(|each| is_met(each, node.labels.get(&each.key)));
-            let mut all = by_label
-                .chain(
-                    term.match_fields
-                        .iter()
-                        .flatten()
-                        .map(|each| is_met(each, Some(&node.name))),
-                )
-                .peekable();
-            all.peek().is_some() && all.all(|is_met| is_met)
+    pub fn allow(&self, node: &NodeInfo) -> bool {
+        self.selector_matches(node) && self.affinity_matches(node) && self.tolerates_taints(node)
+    }
+
+    fn selector_matches(&self, node: &NodeInfo) -> bool {
+        let mut wanted = self.selector.iter().flatten();
+        wanted.all(|(key, value)| node.labels.get(key) == Some(value))
+    }
+
+    fn affinity_matches(&self, node: &NodeInfo) -> bool {
+        let Some(affinity) = &self.affinity else {
+            return true;
         };
-        self.selector
-            .iter()
-            .flatten()
-            .all(|(key, value)| node.labels.get(key) == Some(value))
-            && self
-                .affinity
-                .iter()
-                .all(|affinity| affinity.node_selector_terms.iter().any(is_term_met))
-            && node.taints.iter().all(|taint| {
-                self.tolerations
-                    .iter()
-                    .any(|toleration| tolerates(toleration, taint))
-            })
+        let mut terms = affinity.node_selector_terms.iter();
+        terms.any(|term| matches_term(term, node))
+    }
+
+    fn tolerates_taints(&self, node: &NodeInfo) -> bool {
+        node.taints.iter().all(|taint| {
+            let mut tolerations = self.tolerations.iter();
+            tolerations.any(|toleration| tolerates(toleration, taint))
+        })
     }
 }
 
@@ -183,36 +187,40 @@ mod tests {
 
     #[test]
     fn selectors_affinity_and_taints_bound_where_a_pod_may_go() {
-        let taints = json!([{ "key": "gpu", "value": "yes", "effect": "NoSchedule" }, { "key": "old", "effect": "PreferNoSchedule" }]);
-        let node: api::Node = from_value(json!({ "metadata": { "name": "n", "labels": { "zone": "a", "rack": "7" } }, "spec": { "taints": taints } })).unwrap();
-        let node = Node::from(node);
+        let node = json!({
+            "metadata": { "name": "n", "labels": { "zone": "a", "rack": "7" } },
+            "spec": { "taints": [
+                { "key": "gpu", "value": "yes", "effect": "NoSchedule" },
+                { "key": "old", "effect": "PreferNoSchedule" },
+            ] },
+        });
+        let node = NodeInfo::from(from_value::<api::Node>(node).unwrap());
         let allows = |mut spec: Value, toleration: Value| {
-            (spec["containers"], spec["tolerations"]) = (json!([]), json!([toleration]));
+            spec["containers"] = json!([]);
+            spec["tolerations"] = json!([toleration]);
             Constraints::of(&from_value(spec).unwrap(), Vec::new()).allow(&node)
         };
         let any = || json!({ "operator": "Exists" });
-        let requires = |terms: Value| json!({ "affinity": { "nodeAffinity": { "requiredDuringSchedulingIgnoredDuringExecution": { "nodeSelectorTerms": terms } } } });
-        let label = |key, operator, value| json!({ "matchExpressions": [{ "key": key, "operator": operator, "values": [value] }] });
-        assert!(allows(
-            json!({ "nodeSelector": { "zone": "a" } }),
-            json!({ "key": "gpu", "value": "yes" })
-        ));
-        assert!(
-            !allows(json!({}), json!({ "key": "gpu", "value": "no" }))
-                && !allows(
-                    json!({}),
-                    json!({ "operator": "Exists", "effect": "NoExecute" })
-                )
-        );
-        assert!(
-            !allows(json!({ "nodeSelector": { "zone": "b" } }), any())
-                && !allows(requires(json!([{}, label("rack", "Lt", "7")])), any())
-        );
-        assert!(
-            allows(
-                requires(json!([label("zone", "In", "b"), label("rack", "Gt", "6")])),
-                any()
-            ) && allows(requires(json!([label("x", "NotIn", "y")])), any())
-        );
+        let in_zone = |zone| json!({ "nodeSelector": { "zone": zone } });
+        let gpu = |value| json!({ "key": "gpu", "value": value });
+        let requires = |terms: Value| {
+            json!({ "affinity": { "nodeAffinity": {
+                "requiredDuringSchedulingIgnoredDuringExecution": { "nodeSelectorTerms": terms },
+            } } })
+        };
+        let label = |key, operator, value| {
+            let requirement = json!({ "key": key, "operator": operator, "values": [value] });
+            json!({ "matchExpressions": [requirement] })
+        };
+        assert!(allows(in_zone("a"), gpu("yes")));
+        assert!(!allows(json!({}), gpu("no")));
+        let other_effect = json!({ "operator": "Exists", "effect": "NoExecute" });
+        assert!(!allows(json!({}), other_effect));
+        assert!(!allows(in_zone("b"), any()));
+        let neither = json!([{}, label("rack", "Lt", "7")]);
+        assert!(!allows(requires(neither), any()));
+        let the_second = json!([label("zone", "In", "b"), label("rack", "Gt", "6")]);
+        assert!(allows(requires(the_second), any()));
+        assert!(allows(requires(json!([label("x", "NotIn", "y")])), any()));
     }
 }
