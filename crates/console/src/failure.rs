@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use weir_protocol::Error;
 use weir_protocol::text::printable;
 
-/// The exit code.
+/// A command's exit code, or why it failed.
 pub type Outcome = Result<u8, Failure>;
 
 #[derive(Debug)]
@@ -16,6 +16,7 @@ pub enum Failure {
 }
 
 impl Failure {
+    /// Prints the error, and returns the exit code.
     pub fn report(self) -> u8 {
         let Self::Error(error) = self else {
             return 128 + nix::libc::SIGPIPE as u8;

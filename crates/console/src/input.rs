@@ -11,31 +11,31 @@ use nix::sys::signal::{SigSet, Signal};
 use tokio::signal::unix::{self, SignalKind};
 use weir_client::Client;
 use weir_protocol::limits::MAX_INPUT_CHUNK_BYTES;
-use weir_protocol::{InputQuery, JobId};
+use weir_protocol::{Error, InputQuery, JobId};
 
 use crate::{note, patiently, terminal};
 
-const UNHEARD_AFTER: Duration = Duration::from_secs(5);
+/// A raw terminal sends Ctrl-C to the task, so the terminal is restored when the task has taken no
+/// input for this long.
+const INPUT_STALL_TIMEOUT: Duration = Duration::from_secs(5);
+/// A process in the background cannot read its terminal, so it tries this often until it can.
+const FOREGROUND_POLL_INTERVAL: Duration = Duration::from_millis(200);
 
-/// Each job gets all of it. A terminal is for the first.
+/// Sends all of the input to each job. A terminal belongs to the first job.
 pub async fn forward_input(
     mut client: Client,
     mut jobs: Vec<JobId>,
     no_input: bool,
     has_terminal: bool,
 ) {
-    // Until the task runs, Ctrl-C must still cancel the job.
-    if has_terminal
-        && patiently(async || {
-            client
-                .input(jobs[0], &InputQuery::default(), Bytes::new())
-                .await
-        })
-        .await
-        .is_ok()
-    {
-        terminal::make_raw();
-        tokio::task::spawn_local(forward_size(client.clone(), jobs[0]));
+    if has_terminal {
+        // Until the task runs, Ctrl-C must still cancel the job. An empty write waits for that.
+        let empty = InputQuery::default();
+        let probe = patiently(async || client.input(jobs[0], &empty, Bytes::new()).await).await;
+        if probe.is_ok() {
+            terminal::make_raw();
+            tokio::task::spawn_local(forward_size(client.clone(), jobs[0]));
+        }
     }
     let mut offset = 0;
     while !jobs.is_empty() {
@@ -45,30 +45,44 @@ pub async fn forward_input(
             tokio::task::spawn_blocking(read_input).await
         };
         let bytes = read.unwrap_or_default();
-        let place = InputQuery {
+        let position = InputQuery {
             offset,
             end: bytes.is_empty(),
         };
         offset += bytes.len() as u64;
         for id in std::mem::take(&mut jobs) {
-            // An error means that the task has ended, or the cluster has gone, and the caller hears of both.
-            let mut sent = pin!(patiently(async || client
-                .input(id, &place, bytes.clone())
-                .await));
-            let sent = match tokio::time::timeout(UNHEARD_AFTER, &mut sent).await {
-                Ok(sent) => sent,
-                // With its node away, no key would get the user out.
-                Err(_) if has_terminal => {
-                    note("the task is not taking input; until it does, Ctrl-C twice kills the job");
-                    terminal::restore();
-                    sent.await.inspect(|()| terminal::make_raw())
-                }
-                Err(_) => sent.await,
-            };
-            jobs.extend((sent.is_ok() && !place.end).then_some(id));
+            let sent = send(&mut client, id, &position, &bytes, has_terminal).await;
+            // An error means that the task has ended, or the cluster has gone, and the caller hears
+            // of both.
+            if sent.is_ok() && !position.end {
+                jobs.push(id);
+            }
         }
     }
     terminal::restore();
+}
+
+async fn send(
+    client: &mut Client,
+    id: JobId,
+    position: &InputQuery,
+    bytes: &Bytes,
+    has_terminal: bool,
+) -> Result<(), Error> {
+    let request = async || client.input(id, position, bytes.clone()).await;
+    let mut sending = pin!(patiently(request));
+    match tokio::time::timeout(INPUT_STALL_TIMEOUT, &mut sending).await {
+        Ok(sent) => sent,
+        // With the task's node away, no key would get the user out of a raw terminal.
+        Err(_) if has_terminal => {
+            note("the task is not taking input; until it does, Ctrl-C twice kills the job");
+            terminal::restore();
+            sending.await?;
+            terminal::make_raw();
+            Ok(())
+        }
+        Err(_) => sending.await,
+    }
 }
 
 async fn forward_size(mut client: Client, id: JobId) {
@@ -82,9 +96,10 @@ async fn forward_size(mut client: Client, id: JobId) {
     }
 }
 
-/// Empty at the end of the input.
+/// Reads the next chunk, which is empty at the end of the input.
 fn read_input() -> Bytes {
-    // In the background, reading a terminal then fails instead of stopping us, until we are in front again.
+    // In the background, reading a terminal then fails instead of stopping us, until we are in
+    // front again.
     let _ = SigSet::from(Signal::SIGTTIN).thread_block();
     let mut buffer = vec![0; MAX_INPUT_CHUNK_BYTES];
     loop {
@@ -98,7 +113,7 @@ fn read_input() -> Bytes {
                     PollTimeout::NONE,
                 );
             }
-            Err(_) if io::stdin().is_terminal() => std::thread::sleep(Duration::from_millis(200)),
+            Err(_) if io::stdin().is_terminal() => std::thread::sleep(FOREGROUND_POLL_INTERVAL),
             Err(cause) => {
                 note(&format!(
                     "the job's input ends here, as it cannot be read: {cause}"

@@ -12,12 +12,13 @@ use weir_client::Patience;
 use weir_protocol::Error;
 use weir_protocol::text::printable;
 
-/// A remark beside the output proper. It is not worth failing for.
+/// Prints a remark on standard error. A remark is not worth failing for, so errors are ignored.
 pub fn note(text: &str) {
-    let _ = io::stderr()
-        .write_all(format!("weir: {}{}", printable(text), terminal::line_end()).as_bytes());
+    let line = format!("weir: {}{}", printable(text), terminal::line_end());
+    let _ = io::stderr().write_all(line.as_bytes());
 }
 
+/// Runs a command's work on this thread.
 pub fn block_on<T>(work: impl Future<Output = T>) -> Result<T, Error> {
     weir_client::report_silence_with(|error| note(&format!("{}; still waiting", error.message)));
     let runtime = tokio::runtime::Builder::new_current_thread()
@@ -30,8 +31,9 @@ pub fn block_on<T>(work: impl Future<Output = T>) -> Result<T, Error> {
     Ok(outcome)
 }
 
-/// Commands that stay for a job's whole life ride out a restart of the cluster. Inside a task they ride out any
-/// outage, as the task does: an `srun` that gave up would end a job that may have run for days.
+/// Retries a request through an outage. Commands that stay for a job's whole life ride out a
+/// restart of the cluster. Inside a task they ride out any outage, as the task does: an `srun` that
+/// gave up would end a job that may have run for days.
 pub async fn patiently<T>(request: impl AsyncFnMut() -> Result<T, Error>) -> Result<T, Error> {
     let (patience, how_long) = match std::env::var_os("WEIR_JOB") {
         Some(_) => (Patience::UntilManagerIsBack, ""),

@@ -12,13 +12,13 @@ use crate::{patiently, terminal};
 
 #[derive(Clone, Copy)]
 pub enum Destination {
-    /// Each stream to ours of the same name.
+    /// Each of the task's streams goes to our stream of the same name.
     Own,
-    /// To standard output, with the tasks' headings if that is a terminal.
+    /// Both go to standard output, with the tasks' headings if that is a terminal.
     Stdout { only: Option<Kind> },
 }
 
-/// As after `2>&1`, or on a terminal.
+/// Whether standard output and standard error are one file, as after `2>&1` or on a terminal.
 pub fn streams_are_one() -> bool {
     let identity = |stream: std::os::fd::BorrowedFd| {
         nix::sys::stat::fstat(stream)
@@ -40,17 +40,19 @@ pub async fn copy_output(
             return Ok::<_, Failure>(None);
         };
         let mut request = async || client.output(id, wanted, cursor).await;
-        Ok(Some(if wanted.follow {
-            patiently(request).await
+        let page = if wanted.follow {
+            patiently(request).await?
         } else {
-            request().await
-        }?))
+            request().await?
+        };
+        Ok(Some(page))
     };
     let mut next = fetch(Some(Cursor::default())).await?;
     while let Some(page) = next {
         let written = async {
             if !page.frames.is_empty() {
-                // On a thread of its own, so that a full pipe does not keep Ctrl-C from being heard.
+                // The write has a thread of its own, so that a full pipe does not keep Ctrl-C from
+                // being heard.
                 tokio::task::spawn_blocking(move || write(&page.frames, to))
                     .await
                     .map_err(io::Error::from)??;
@@ -69,14 +71,12 @@ fn write(page: &[u8], to: Destination) -> io::Result<()> {
         match (to, kind) {
             // A task with a terminal has only one stream, so these are Weir's own words.
             (Destination::Own, Kind::Stderr) if terminal::line_end() != "\n" => {
-                out.write_all(
-                    String::from_utf8_lossy(bytes)
-                        .replace('\n', terminal::line_end())
-                        .as_bytes(),
-                )?;
+                let text = String::from_utf8_lossy(bytes).replace('\n', terminal::line_end());
+                out.write_all(text.as_bytes())?;
             }
             (Destination::Own, Kind::Stderr) => {
-                out.flush().and_then(|()| io::stderr().write_all(bytes))?
+                out.flush()?;
+                io::stderr().write_all(bytes)?;
             }
             (Destination::Stdout { .. }, Kind::Heading) if headings => {
                 writeln!(out, "==> {} <==", String::from_utf8_lossy(bytes))?;

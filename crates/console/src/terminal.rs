@@ -6,9 +6,16 @@ use std::sync::Mutex;
 use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetpgrp, tcgetwinsize, tcsetattr};
 use weir_protocol::TerminalSize;
 
-static USUAL: Mutex<Option<Termios>> = Mutex::new(None);
+/// The settings to restore, while the terminal is raw.
+static SAVED_SETTINGS: Mutex<Option<Termios>> = Mutex::new(None);
 
-/// All three streams are a terminal, and we are in its foreground.
+/// The traditional size, for a terminal that reports none.
+const DEFAULT_SIZE: TerminalSize = TerminalSize {
+    rows: 24,
+    columns: 80,
+};
+
+/// Whether all three streams are a terminal, and we are in its foreground.
 pub fn is_ours() -> bool {
     io::stdout().is_terminal()
         && io::stderr().is_terminal()
@@ -16,45 +23,38 @@ pub fn is_ours() -> bool {
 }
 
 pub fn size() -> TerminalSize {
-    let size = tcgetwinsize(io::stdin())
-        .ok()
-        .filter(|size| size.ws_col > 0);
-    size.map_or(
-        TerminalSize {
-            rows: 24,
-            columns: 80,
-        },
-        |size| TerminalSize {
+    match tcgetwinsize(io::stdin()) {
+        Ok(size) if size.ws_col > 0 => TerminalSize {
             rows: size.ws_row,
             columns: size.ws_col,
         },
-    )
+        _ => DEFAULT_SIZE,
+    }
 }
 
-/// Every key then goes to the task, whose own terminal acts on it.
+/// In raw mode every key goes to the task, whose own terminal acts on it.
 pub fn make_raw() {
-    let Ok(usual) = tcgetattr(io::stdin()) else {
+    let Ok(saved) = tcgetattr(io::stdin()) else {
         return;
     };
-    let mut raw = usual.clone();
+    let mut raw = saved.clone();
     raw.make_raw();
     if tcsetattr(io::stdin(), OptionalActions::Drain, &raw).is_ok() {
-        *USUAL.lock().expect("no holder panics") = Some(usual);
+        *SAVED_SETTINGS.lock().expect("no holder panics") = Some(saved);
     }
 }
 
 pub fn restore() {
-    // It may have been hung up.
-    let _ = USUAL
-        .lock()
-        .expect("no holder panics")
-        .take()
-        .map(|usual| tcsetattr(io::stdin(), OptionalActions::Drain, &usual));
+    let mut saved = SAVED_SETTINGS.lock().expect("no holder panics");
+    if let Some(settings) = saved.take() {
+        // The terminal may have been hung up.
+        let _ = tcsetattr(io::stdin(), OptionalActions::Drain, &settings);
+    }
 }
 
 /// What ends a line of our own.
 pub fn line_end() -> &'static str {
-    if USUAL.lock().expect("no holder panics").is_some() {
+    if SAVED_SETTINGS.lock().expect("no holder panics").is_some() {
         "\r\n"
     } else {
         "\n"
