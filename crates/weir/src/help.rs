@@ -1,15 +1,13 @@
 //! The page that `weir --help` prints.
 //!
-//! A subcommand's options and description are built only when it is used, so that every command starts quickly. This
-//! page needs them all, and clap cannot put subcommands in groups, so their list is made here.
+//! A subcommand's options and description are built only when it is used, so that every command
+//! starts quickly. This page needs them all, and clap cannot put subcommands in groups, so their
+//! list is made here.
 
 use std::ffi::OsString;
 use std::fmt::Write;
 
-use clap::CommandFactory;
-
-use crate::Arguments;
-
+/// Each heading of the page, with its commands in the order shown.
 const GROUPS: [(&str, &[&str]); 6] = [
     (
         "Run jobs",
@@ -46,8 +44,8 @@ pub fn is_wanted(arguments: &[OsString]) -> bool {
 }
 
 /// The command line, with the grouped list in its help.
-pub fn command() -> clap::Command {
-    let mut built = Arguments::command();
+pub fn with_grouped_commands(command_line: clap::Command) -> clap::Command {
+    let mut built = command_line.clone();
     built.build();
     let heading = built.get_styles().get_header();
     let literal = built.get_styles().get_literal();
@@ -71,12 +69,12 @@ pub fn command() -> clap::Command {
         list.push('\n');
     }
     let options = format!("{heading}Options:{heading:#}\n{{options}}");
-    Arguments::command().help_template(format!(
+    command_line.help_template(format!(
         "{{about}}\n\n{{usage-heading}} {{usage}}\n\n{list}{options}{{after-help}}"
     ))
 }
 
-/// The first sentence of its description.
+/// The first sentence of the command's description.
 fn summary(command: &clap::Command) -> String {
     let about = command
         .get_about()
@@ -87,7 +85,9 @@ fn summary(command: &clap::Command) -> String {
 
 #[test]
 fn every_command_is_in_a_group() {
-    for command in Arguments::command().get_subcommands() {
+    use clap::CommandFactory;
+
+    for command in crate::Arguments::command().get_subcommands() {
         assert!(
             GROUPS
                 .iter()

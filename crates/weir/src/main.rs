@@ -4,11 +4,14 @@ mod commands;
 mod daemon;
 mod help;
 mod job_options;
+mod resource_options;
+mod selection;
 mod show;
+mod submitting;
 
 use std::process::ExitCode;
 
-use clap::{FromArgMatches, Parser};
+use clap::{CommandFactory, FromArgMatches, Parser};
 use weir_agent::supervisor;
 
 use crate::commands::Command;
@@ -35,21 +38,22 @@ fn parse_arguments() -> Arguments {
     if !help::is_wanted(&first_two) {
         return Arguments::parse();
     }
-    Arguments::from_arg_matches(&help::command().get_matches()).unwrap_or_else(|error| error.exit())
+    let matches = help::with_grouped_commands(Arguments::command()).get_matches();
+    Arguments::from_arg_matches(&matches).unwrap_or_else(|error| error.exit())
 }
 
 fn main() -> ExitCode {
     weir_manager::abort_on_panics_outside_requests();
-    let result = if std::env::args_os()
-        .next()
-        .is_some_and(|name| name == supervisor::NAME)
-    {
+    // The same binary is also the supervisor and each of Slurm's commands, by the name that it is
+    // run as.
+    let program_name = std::env::args_os().next();
+    let result = if program_name.is_some_and(|name| name == supervisor::NAME) {
         let Err(cause) = supervisor::run();
         Err(weir_protocol::Error::system("supervise", cause).into())
     } else if let Some(code) = weir_slurm::run_by_name() {
         Ok(code)
     } else {
-        parse_arguments().command.run()
+        parse_arguments().command.run(Arguments::command)
     };
     result
         .unwrap_or_else(weir_console::failure::Failure::report)

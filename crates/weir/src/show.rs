@@ -10,6 +10,11 @@ pub use weir_protocol::describe::elapsed;
 use weir_protocol::text::printable;
 pub use weir_protocol::units::{show_instant as instant, show_seconds as span};
 
+/// The spaces between one column of a table and the next.
+const COLUMN_GAP: usize = 2;
+/// A table can have a row for every job in the history, so it is written in large pieces.
+const TABLE_BUFFER_BYTES: usize = 64 << 10;
+
 #[derive(clap::Args)]
 pub struct Format {
     /// Print JSON: CPUs in cores, memory in bytes, times in seconds
@@ -32,11 +37,6 @@ pub fn table<const N: usize>(
     header: Option<[&str; N]>,
     rows: impl IntoIterator<Item = [String; N]>,
 ) -> io::Result<()> {
-    let escape = |cell: &mut String| {
-        if let Cow::Owned(escaped) = printable(cell) {
-            *cell = escaped;
-        }
-    };
     let width = |cell: &String| {
         if cell.is_ascii() {
             cell.len()
@@ -44,25 +44,28 @@ pub fn table<const N: usize>(
             cell.width()
         }
     };
-    let (header, mut rows) = (
-        header.map(|header| header.map(String::from)),
-        rows.into_iter().collect::<Vec<_>>(),
-    );
-    rows.iter_mut().flatten().for_each(escape);
-    let rows = header.iter().chain(&rows);
-    let widths = rows.clone().fold([0; N], |widths, row| {
-        std::array::from_fn(|at| width(&row[at]).max(widths[at]))
-    });
-    let (mut out, mut text) = (
-        BufWriter::with_capacity(1 << 16, io::stdout().lock()),
-        String::new(),
-    );
-    let spaces = " ".repeat(widths.into_iter().max().unwrap_or(0) + 2);
-    for row in rows {
+    let mut rows: Vec<_> = rows.into_iter().collect();
+    for cell in rows.iter_mut().flatten() {
+        if let Cow::Owned(escaped) = printable(cell) {
+            *cell = escaped;
+        }
+    }
+    let header = header.map(|header| header.map(String::from));
+    let mut widths = [0; N];
+    for row in header.iter().chain(&rows) {
+        for (cell, widest) in row.iter().zip(&mut widths) {
+            *widest = width(cell).max(*widest);
+        }
+    }
+
+    let spaces = " ".repeat(widths.into_iter().max().unwrap_or(0) + COLUMN_GAP);
+    let mut out = BufWriter::with_capacity(TABLE_BUFFER_BYTES, io::stdout().lock());
+    let mut text = String::new();
+    for row in header.iter().chain(&rows) {
         text.clear();
         for (cell, widest) in row.iter().zip(widths) {
             text.push_str(cell);
-            text.push_str(&spaces[width(cell)..widest + 2]);
+            text.push_str(&spaces[width(cell)..widest + COLUMN_GAP]);
         }
         writeln!(out, "{}", text.trim_end_matches(' '))?;
     }

@@ -2,13 +2,15 @@ use std::fs::DirBuilder;
 use std::os::unix::fs::DirBuilderExt;
 
 use weir_client::{Client, Home, Remote, digest, new_secret, users, write_private};
+use weir_console::block_on;
 use weir_console::failure::Outcome;
 use weir_protocol::admin::Join;
 use weir_protocol::{Code, Error};
 
 use super::login::read_token;
-use crate::daemon::{AGENT_FOLDER, CREDENTIALS, Options, Role, Start, files};
-use crate::job_options::ResourceOptions;
+use crate::daemon::files::{self, AGENT_FOLDER, CREDENTIALS};
+use crate::daemon::{Options, Role, Start, lock};
+use crate::resource_options::ResourceOptions;
 use crate::show;
 
 /// Make this machine a node of a cluster. As root, it runs each task as its user
@@ -45,13 +47,11 @@ impl Agent {
         let Some(token) = self.join else {
             return self.start.run(Role::Agent, &home, given);
         };
-        let (invitation, options) = (
-            read_token(&token)?,
-            self.start.options(Role::Agent, &home, given),
-        );
+        let invitation = read_token(&token)?;
+        let options = self.start.options(Role::Agent, &home, given);
         files::prepare(&home)?;
-        let lock = files::lock(Role::Agent, &home)?;
-        super::block_on(join(&home, invitation, self.name))??;
+        let lock = lock::acquire(Role::Agent, &home)?;
+        block_on(join(&home, invitation, self.name))??;
         write_private(&Role::Agent.options_file(&home), &options.to_json()?)?;
         drop(lock);
         if self.only_join {
@@ -62,10 +62,12 @@ impl Agent {
     }
 }
 
-/// Exchanges the token for credentials of the node's own. One that has joined already keeps those that it has.
+/// Exchanges the token for credentials of the node's own. A node that has joined already keeps
+/// those that it has.
 async fn join(home: &Home, mut invitation: Remote, name: Option<String>) -> Result<(), Error> {
     invitation.meet().await?;
-    let (folder, path) = (home.file(AGENT_FOLDER), home.file(CREDENTIALS));
+    let folder = home.file(AGENT_FOLDER);
+    let path = home.file(CREDENTIALS);
     let mut old_name = std::fs::read_to_string(folder.join("name")).ok();
     if let Some(old) = Remote::load(&path)? {
         let kept = Remote {
@@ -91,11 +93,9 @@ async fn join(home: &Home, mut invitation: Remote, name: Option<String>) -> Resu
                 hint,
             ));
         } else if !is_same_cluster {
-            // Its jobs' numbers would be taken for those of the new cluster.
-            let aside = home.file(&format!(
-                "agent.before-{}",
-                weir_protocol::units::now() / 1_000_000
-            ));
+            // The old cluster's job ids would be taken for those of the new cluster.
+            let now_seconds = weir_protocol::units::now() / 1_000_000;
+            let aside = home.file(&format!("agent.before-{now_seconds}"));
             std::fs::rename(&folder, &aside)
                 .map_err(|cause| Error::file("move", &folder, cause))?;
             show::note(&format!(
@@ -105,7 +105,8 @@ async fn join(home: &Home, mut invitation: Remote, name: Option<String>) -> Resu
             old_name = None;
         }
     }
-    let (secret, uid) = (new_secret(), nix::unistd::geteuid());
+    let secret = new_secret();
+    let uid = nix::unistd::geteuid();
     let host = || {
         nix::unistd::gethostname()
             .unwrap_or_default()
@@ -125,11 +126,11 @@ async fn join(home: &Home, mut invitation: Remote, name: Option<String>) -> Resu
         .create(&folder)
         .map_err(|cause| Error::file("create", &folder, cause))?;
     weir_agent::set_name(&folder, &joined.name)?;
-    Remote {
+    let credentials = Remote {
         secret,
         ..invitation
-    }
-    .save(&path)?;
+    };
+    credentials.save(&path)?;
     show::note(&format!("joined as node {}", joined.name));
     Ok(())
 }

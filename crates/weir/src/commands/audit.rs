@@ -18,11 +18,8 @@ impl Audit {
     pub async fn run(self, mut client: Client) -> Outcome {
         let mut entries = Vec::<AuditEntry>::new();
         loop {
-            let page = client
-                .audit(&AuditQuery {
-                    after: entries.last().map(|entry| entry.number),
-                })
-                .await?;
+            let after = entries.last().map(|entry| entry.number);
+            let page = client.audit(&AuditQuery { after }).await?;
             let is_last = page.len() < MAX_PAGE;
             entries.extend(page);
             if is_last {
@@ -30,12 +27,11 @@ impl Audit {
             }
         }
         let row = |entry: AuditEntry| [show::instant(entry.at), entry.user, entry.action];
-        match self.format.json {
-            true => show::json(&entries)?,
-            false => show::table(
-                Some(["TIME", "USER", "ACTION"]),
-                entries.into_iter().map(row),
-            )?,
+        if self.format.json {
+            show::json(&entries)?;
+        } else {
+            let header = ["TIME", "USER", "ACTION"];
+            show::table(Some(header), entries.into_iter().map(row))?;
         }
         Ok(0)
     }

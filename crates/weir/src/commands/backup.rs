@@ -6,13 +6,14 @@ use weir_console::failure::Outcome;
 use weir_protocol::Error;
 use weir_protocol::text::count;
 
-use crate::daemon::{Role, files};
+use crate::daemon::{Role, files, lock};
 use crate::show;
 
 /// Copy the store to a file, while the cluster goes on
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
-  weir backup /backups/weir.db      keep it private: it has users' environments and the cluster's keys")]
+  weir backup /backups/weir.db      keep it private: it has users' environments and the \
+      cluster's keys")]
 pub struct Backup {
     file: PathBuf,
 }
@@ -27,33 +28,27 @@ pub struct Restore {
 
 impl Backup {
     pub async fn run(self, mut client: Client) -> Outcome {
-        let cannot = |cause| Error::file("write", &self.file, cause);
-        let path = std::path::absolute(&self.file).map_err(cannot)?;
+        let cannot_write = |cause| Error::file("write", &self.file, cause);
+        let path = std::path::absolute(&self.file).map_err(cannot_write)?;
         let folder = path.parent().unwrap_or(Path::new("/"));
-        if folder.join("weir.lock").exists() && path.file_stem().is_some_and(|stem| stem == "weir")
-        {
-            return Err(Error::invalid(
-                format!("{} is one of the cluster's own files", path.display()),
-                "name another",
-            )
-            .into());
-        } else if path.exists() && !path.is_file() {
-            return Err(Error::invalid(
-                format!("{} is not a plain file", path.display()),
-                "name the file to write",
-            )
-            .into());
+        let is_home = folder.join("weir.lock").exists();
+        if is_home && path.file_stem().is_some_and(|stem| stem == "weir") {
+            let message = format!("{} is one of the cluster's own files", path.display());
+            return Err(Error::invalid(message, "name another").into());
+        }
+        if path.exists() && !path.is_file() {
+            let message = format!("{} is not a plain file", path.display());
+            return Err(Error::invalid(message, "name the file to write").into());
         }
         // An earlier backup of that name stays until this one is whole.
-        let mut draft = tempfile::NamedTempFile::new_in(folder).map_err(cannot)?;
+        let mut draft = tempfile::NamedTempFile::new_in(folder).map_err(cannot_write)?;
         client
-            .backup(|bytes| draft.write_all(bytes).map_err(cannot))
+            .backup(|bytes| draft.write_all(bytes).map_err(cannot_write))
             .await?;
+        draft.as_file().sync_all().map_err(cannot_write)?;
         draft
-            .as_file()
-            .sync_all()
-            .and_then(|()| Ok(draft.persist(&path)?))
-            .map_err(cannot)?;
+            .persist(&path)
+            .map_err(|error| cannot_write(error.error))?;
         Ok(0)
     }
 }
@@ -62,7 +57,7 @@ impl Restore {
     pub fn run(self) -> Outcome {
         let home = Home::from_env()?;
         files::prepare(&home)?;
-        let _lock = files::lock(Role::Manager, &home)?;
+        let _lock = lock::acquire(Role::Manager, &home)?;
         match weir_manager::restore(&home.path, &self.file)? {
             0 => show::note("restored"),
             held => note_held(held),

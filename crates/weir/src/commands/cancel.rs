@@ -3,7 +3,7 @@ use weir_console::failure::Outcome;
 use weir_protocol::text::count;
 use weir_protocol::{Action, Change, WaitFor};
 
-use super::ChosenJobs;
+use crate::selection::ChosenJobs;
 use crate::show;
 
 /// Most tasks end at once, and then the next command should find their jobs cancelled.
@@ -30,23 +30,22 @@ impl Cancel {
         } else {
             Action::Cancel
         };
-        let changed = client
-            .change(&Change {
-                jobs: self.jobs.selection(),
-                action,
-            })
-            .await?;
-        changed
-            .already_ended
-            .iter()
-            .for_each(|id| show::note(&format!("job {id} had already ended")));
+        let change = Change {
+            jobs: self.jobs.selection(),
+            action,
+        };
+        let changed = client.change(&change).await?;
+        for id in &changed.already_ended {
+            show::note(&format!("job {id} had already ended"));
+        }
         self.jobs.note_if_none(changed.changed);
         let linger = WaitFor {
             jobs: self.jobs.selection(),
             timeout: Some(LINGER_SECONDS),
             show: false,
         };
-        // The jobs are cancelled, even if this wait is refused, as it is for a user who has too many.
+        // The jobs are cancelled, even if this wait is refused, as it is for a user who has too
+        // many.
         let Ok(waited) = client.wait(&linger).await else {
             return Ok(0);
         };

@@ -6,14 +6,20 @@ use rustix::process::{Signal, pidfd_send_signal};
 use weir_client::{Client, Home};
 use weir_console::failure::Outcome;
 use weir_protocol::text::count;
-use weir_protocol::{Action, Change, Cluster, Code, Error, Selection, Stop, WaitFor};
+use weir_protocol::{Action, Change, Code, Error, Selection, Stop, WaitFor};
 
-use crate::daemon::lock::{self, Process};
-use crate::daemon::{AGENT_FOLDER, Options, Role, unmark_as_member};
+use crate::daemon::files::AGENT_FOLDER;
+use crate::daemon::process::{self, Process};
+use crate::daemon::{Options, Role, lock, unmark_as_member};
 use crate::show;
 
 /// A daemon that has been told to stop only has to finish a commit.
-const SLOWEST_EXIT_MILLISECONDS: u16 = 60_000;
+const EXIT_TIMEOUT_MILLISECONDS: u16 = 60_000;
+/// A manager that cannot describe its cluster this soon is stopped by a signal, as a standby is.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(1);
+/// The agent must stay up to report its cancelled tasks' ends, but is stopped anyway after this
+/// long.
+const CANCEL_TIMEOUT_SECONDS: f64 = 60.0;
 
 /// Stop the manager or the agent on this machine. Waiting jobs stay queued for the next start
 #[derive(clap::Args)]
@@ -29,20 +35,13 @@ pub struct Down {
 /// The home is free for the next start only once the process has gone.
 fn await_exit(process: &Process) -> Result<(), Error> {
     let exited = PollFd::new(process.handle.as_fd(), PollFlags::POLLIN);
-    if poll(&mut [exited], PollTimeout::from(SLOWEST_EXIT_MILLISECONDS)) != Ok(0) {
+    if poll(&mut [exited], PollTimeout::from(EXIT_TIMEOUT_MILLISECONDS)) != Ok(0) {
         return Ok(());
     }
-    Err(Error::new(
-        Code::Unavailable,
-        format!(
-            "process {} was told to stop, but is still there",
-            process.pid
-        ),
-        format!(
-            "check the disk of its home; `kill -KILL {}` loses no job",
-            process.pid
-        ),
-    ))
+    let pid = process.pid;
+    let message = format!("process {pid} was told to stop, but is still there");
+    let hint = format!("check the disk of its home; `kill -KILL {pid}` loses no job");
+    Err(Error::new(Code::Unavailable, message, hint))
 }
 
 fn terminate(process: &Process, role: &str) -> Result<(), Error> {
@@ -67,7 +66,7 @@ fn leave_cluster(home: &Home, absence: Error) -> Outcome {
 impl Down {
     pub async fn run(self, mut client: Client) -> Outcome {
         let home = Home::from_env()?;
-        let own_daemon = |role| lock::running(role, &home).filter(Process::may_be_signalled);
+        let own_daemon = |role| process::find(role, &home).filter(Process::may_be_signalled);
         let agent = own_daemon(Role::Agent);
         match (&agent, own_daemon(Role::Manager)) {
             (_, Some(manager))
@@ -79,14 +78,11 @@ impl Down {
             }
             (Some(_), None) => self.empty_node(&mut client, &home).await?,
             (None, None) if self.cancel && home.daemon() == Some("agent") => {
-                let _lock = lock::lock(Role::Agent, &home)?;
-                weir_agent::Agent::new(
-                    &home.file(AGENT_FOLDER),
-                    Default::default(),
-                    Default::default(),
-                )?
-                .kill_tasks()
-                .await?;
+                let _lock = lock::acquire(Role::Agent, &home)?;
+                let folder = home.file(AGENT_FOLDER);
+                let agent =
+                    weir_agent::Agent::new(&folder, Default::default(), Default::default())?;
+                agent.kill_tasks().await?;
                 show::note("the agent was not running; any tasks that it had left are killed");
             }
             _ => match self.stop_manager(&mut client).await {
@@ -103,19 +99,15 @@ impl Down {
 
     /// Whether this manager is a standby, or has one to hand over to.
     async fn leaves_the_cluster_up(&self, client: &mut Client, home: &Home, pid: i32) -> bool {
-        if Options::last_used(Role::Manager, home)
-            .etcd
-            .access()
-            .is_none()
-        {
+        let options = Options::last_used(Role::Manager, home);
+        if options.etcd.access().is_none() {
             return false;
         }
-        let is_last = |cluster: Cluster| {
-            cluster.pid == pid as u32 && (cluster.managers.len() < 2 || self.cancel)
-        };
-        !tokio::time::timeout(Duration::from_secs(1), client.cluster())
-            .await
-            .is_ok_and(|cluster| cluster.is_ok_and(is_last))
+        let answer = tokio::time::timeout(ANSWER_TIMEOUT, client.cluster()).await;
+        let Ok(Ok(cluster)) = answer else { return true };
+        let leads = cluster.pid == pid as u32;
+        let hands_over = cluster.managers.len() > 1 && !self.cancel;
+        !leads || hands_over
     }
 
     async fn stop_manager(&self, client: &mut Client) -> Result<(), Error> {
@@ -125,7 +117,7 @@ impl Down {
             chosen: true,
         };
         let process =
-            lock::running(Role::Manager, &home).filter(|process| process.pid as u32 == cluster.pid);
+            process::find(Role::Manager, &home).filter(|process| process.pid as u32 == cluster.pid);
         if process.is_none() && cluster.is_admin && !cluster.addresses.is_empty() {
             let message = format!(
                 "the manager runs on another machine, {}",
@@ -137,21 +129,21 @@ impl Down {
                 "stop it there; to stop an agent, use its WEIR_HOME",
             ));
         }
-        let stopped = client
-            .stop(&Stop {
-                cancel: self.cancel,
-            })
-            .await?;
-        process.iter().try_for_each(await_exit)?;
-        let jobs = [
-            (stopped.cancelled_jobs, "cancelled"),
-            (stopped.queued_jobs, "left in the queue"),
-        ];
-        let jobs = jobs
-            .iter()
-            .filter(|(number, _)| *number > 0)
-            .map(|(n, fate)| format!("; {} {fate}", count(*n, "job")));
-        show::note(&format!("the cluster is down{}", jobs.collect::<String>()));
+        let stop = Stop {
+            cancel: self.cancel,
+        };
+        let stopped = client.stop(&stop).await?;
+        if let Some(process) = &process {
+            await_exit(process)?;
+        }
+        let mut message = "the cluster is down".to_owned();
+        if stopped.cancelled_jobs > 0 {
+            message += &format!("; {} cancelled", count(stopped.cancelled_jobs, "job"));
+        }
+        if stopped.queued_jobs > 0 {
+            message += &format!("; {} left in the queue", count(stopped.queued_jobs, "job"));
+        }
+        show::note(&message);
         Ok(())
     }
 
@@ -174,26 +166,21 @@ impl Down {
             ));
         }
         let jobs = Selection::of(grants.into_iter().filter_map(|grant| grant.job).collect());
-        if let cancelled @ 1.. = client
-            .change(&Change {
-                jobs: jobs.clone(),
-                action: Action::Cancel,
-            })
-            .await?
-            .changed
-        {
-            show::note(&format!(
-                "cancelled {}, on every node",
-                count(cancelled, "job")
-            ));
+        let change = Change {
+            jobs: jobs.clone(),
+            action: Action::Cancel,
+        };
+        let cancelled = client.change(&change).await?.changed;
+        if cancelled > 0 {
+            let cancelled = count(cancelled, "job");
+            show::note(&format!("cancelled {cancelled}, on every node"));
         }
-        client
-            .wait(&WaitFor {
-                jobs,
-                timeout: Some(60.0),
-                show: false,
-            })
-            .await
-            .map(drop)
+        let wait = WaitFor {
+            jobs,
+            timeout: Some(CANCEL_TIMEOUT_SECONDS),
+            show: false,
+        };
+        client.wait(&wait).await?;
+        Ok(())
     }
 }

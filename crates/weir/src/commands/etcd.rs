@@ -1,25 +1,27 @@
 use weir_client::{Home, write_private};
 use weir_console::block_on;
 use weir_console::failure::Outcome;
-use weir_manager::failover::{self, Key};
+use weir_manager::failover::{self, Access, Key};
 use weir_protocol::{Code, Error};
 
-use crate::daemon::{Options, Role, files};
+use crate::daemon::{DEFAULT_ETCD_PREFIX, Options, Role, lock};
 use crate::show;
 
-/// Add a standby to a cluster that has failover, or take the cluster off etcd. Run it on a manager's machine
+/// Add a standby to a cluster that has failover, or take the cluster off etcd. Run it on a
+/// manager's machine
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   weir etcd key | ssh standby 'weir manager --etcd URLS --join - --detach'
   weir etcd leave && weir manager --detach")]
 pub struct Etcd {
     #[command(subcommand)]
-    verb: Verb,
+    subcommand: Subcommand,
 }
 
 #[derive(clap::Subcommand)]
-enum Verb {
-    /// Print the line that adds a standby. Whoever has its key can read and do anything in the cluster
+enum Subcommand {
+    /// Print the line that adds a standby. Whoever has its key can read and do anything in the
+    /// cluster
     Key,
     /// With every manager stopped, make this one the only one, and remove the cluster from etcd
     Leave {
@@ -38,48 +40,38 @@ impl Etcd {
                 "no manager with failover has its home in {}",
                 home.path.display()
             );
-            return Err(Error::new(
-                Code::Conflict,
-                message,
-                "check WEIR_HOME, or start one with `weir manager --etcd URLS`",
-            )
-            .into());
+            let hint = "check WEIR_HOME, or start one with `weir manager --etcd URLS`";
+            return Err(Error::new(Code::Conflict, message, hint).into());
         };
-        let Verb::Leave { force } = self.verb else {
-            let prefix = if access.prefix == "/weir" {
-                String::new()
-            } else {
-                format!(" --etcd-prefix {}", access.prefix)
-            };
-            show::note(
-                "keep this secret; add the same --config, and any options for etcd's TLS and user",
-            );
-            show::line(&format!(
-                "weir manager --etcd {}{prefix} --join {}",
-                access.urls.join(","),
-                key.text()
-            ))?;
-            return Ok(0);
-        };
-        let _lock = files::lock(Role::Manager, &home)?;
-        let held = block_on(failover::leave(
-            &home.path,
-            Some(&access).filter(|_| !force),
-        ))??;
-        write_private(
-            &Role::Manager.options_file(&home),
-            &Options {
-                etcd: Default::default(),
-                ..options
-            }
-            .to_json()?,
-        )?;
-        if held > 0 {
-            super::backup::note_held(held);
+        match self.subcommand {
+            Subcommand::Key => print_key(&key, &access),
+            Subcommand::Leave { force } => leave(&home, options, &access, force),
         }
-        show::note(
-            "this is now the cluster's only manager; start it with `weir manager`, and never the others",
-        );
-        Ok(0)
     }
+}
+
+fn print_key(key: &Key, access: &Access) -> Outcome {
+    let mut line = format!("weir manager --etcd {}", access.urls.join(","));
+    if access.prefix != DEFAULT_ETCD_PREFIX {
+        line += &format!(" --etcd-prefix {}", access.prefix);
+    }
+    show::note("keep this secret; add the same --config, and any options for etcd's TLS and user");
+    show::line(&format!("{line} --join {}", key.text()))?;
+    Ok(0)
+}
+
+fn leave(home: &Home, mut options: Options, access: &Access, force: bool) -> Outcome {
+    let _lock = lock::acquire(Role::Manager, home)?;
+    let access = if force { None } else { Some(access) };
+    let held_jobs = block_on(failover::leave(&home.path, access))??;
+    options.etcd = Default::default();
+    write_private(&Role::Manager.options_file(home), &options.to_json()?)?;
+    if held_jobs > 0 {
+        super::backup::note_held(held_jobs);
+    }
+    show::note(
+        "this is now the cluster's only manager; start it with `weir manager`, and never the \
+         others",
+    );
+    Ok(0)
 }

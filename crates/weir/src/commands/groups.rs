@@ -7,7 +7,9 @@ use weir_protocol::{Group, Resources};
 
 use crate::show::{self, Format};
 
+/// Wide enough to show a share, and narrow enough to leave a terminal room for the other columns.
 const BAR_CELLS: u64 = 24;
+/// What the cells of a [`bar`] mean.
 pub const LEGEND: &str = "█ held   ▓ held above quota   ▒ quota not held   ░ demand above quota";
 
 /// Show each group's demand, quota and held resources
@@ -53,73 +55,57 @@ pub fn print(groups: &[Group], capacity: &Resources, format: &Format) -> io::Res
     show::line(LEGEND)
 }
 
+/// One row for each resource that the group asks for or has a bound on, and always at least one.
 fn rows(group: &Group, capacity: &Resources) -> Vec<[String; 8]> {
-    let mut resources = group.demand.clone();
-    resources.0.retain(|_, demand| *demand > 0);
-    resources.0.extend(
-        group
-            .min
-            .0
-            .keys()
-            .chain(group.max.0.keys())
-            .map(|name| (name.clone(), 0)),
-    );
-    if resources.0.is_empty() {
-        resources.0.insert(
-            capacity
-                .in_order()
-                .first()
-                .map_or(CPU, |(name, _)| name)
-                .into(),
-            0,
-        );
+    let mut shown = group.demand.clone();
+    shown.0.retain(|_, demand| *demand > 0);
+    for name in group.min.0.keys().chain(group.max.0.keys()) {
+        shown.0.insert(name.clone(), 0);
     }
-    let row = |(line, (resource, _)): (usize, (&str, u64))| {
-        let [demand, quota, held] =
-            [&group.demand, &group.quota, &group.held].map(|amounts| amounts.get(resource));
-        let bound = |name, amounts: &Resources| {
-            Some(format!(
-                "{name} {}",
-                show_amount(resource, *amounts.0.get(resource)?)
-            ))
-        };
-        let unmet = group
-            .unmet_min
-            .iter()
-            .any(|name| name == resource)
-            .then(|| "guarantees exceed capacity".into());
-        let bounds: Vec<_> = [bound("min", &group.min), bound("max", &group.max), unmet]
-            .into_iter()
-            .flatten()
-            .collect();
-        let once = |text: String| if line == 0 { text } else { String::new() };
-        let [shown_demand, shown_quota, shown_held] =
-            [demand, quota, held].map(|amount| show_amount(resource, amount));
-        let bar = bar(demand, quota, held, capacity.get(resource));
-        let (name, weight) = (once(group.name.clone()), once(group.weight.to_string()));
-        [
-            name,
-            weight,
+    if shown.0.is_empty() {
+        let first = capacity.in_order().first().map_or(CPU, |(name, _)| name);
+        shown.0.insert(first.into(), 0);
+    }
+    let mut rows = Vec::new();
+    for (resource, _) in shown.in_order() {
+        let demand = group.demand.get(resource);
+        let quota = group.quota.get(resource);
+        let held = group.held.get(resource);
+        let on_first_row = |text: String| if rows.is_empty() { text } else { String::new() };
+        let row = [
+            on_first_row(group.name.clone()),
+            on_first_row(group.weight.to_string()),
             resource.into(),
-            shown_demand,
-            shown_quota,
-            shown_held,
-            bar,
-            bounds.join(", "),
-        ]
-    };
-    resources
-        .in_order()
-        .into_iter()
-        .enumerate()
-        .map(row)
-        .collect()
+            show_amount(resource, demand),
+            show_amount(resource, quota),
+            show_amount(resource, held),
+            bar(demand, quota, held, capacity.get(resource)),
+            bounds(group, resource),
+        ];
+        rows.push(row);
+    }
+    rows
+}
+
+fn bounds(group: &Group, resource: &str) -> String {
+    let mut bounds = Vec::new();
+    for (name, amounts) in [("min", &group.min), ("max", &group.max)] {
+        if let Some(&amount) = amounts.0.get(resource) {
+            bounds.push(format!("{name} {}", show_amount(resource, amount)));
+        }
+    }
+    if group.unmet_min.iter().any(|name| name == resource) {
+        bounds.push("guarantees exceed capacity".into());
+    }
+    bounds.join(", ")
 }
 
 pub fn bar(demand: u64, quota: u64, held: u64, capacity: u64) -> String {
     let cells = |amount: u64| {
-        ((amount as f64 / capacity.max(1) as f64 * BAR_CELLS as f64).round() as u64)
-            .max(amount.min(1))
+        let share = amount as f64 / capacity.max(1) as f64;
+        let cells = (share * BAR_CELLS as f64).round() as u64;
+        // Any amount above zero gets a cell.
+        cells.max(amount.min(1))
     };
     let cell = |at| match (at < cells(held), at < cells(quota)) {
         (true, true) => '█',

@@ -2,7 +2,7 @@ use weir_client::Client;
 use weir_console::failure::Outcome;
 use weir_protocol::{Action, Change, Code, Error};
 
-use super::ChosenJobs;
+use crate::selection::ChosenJobs;
 
 /// Start no more of these jobs' tasks. Those that are running go on
 #[derive(clap::Args)]
@@ -37,20 +37,16 @@ impl Release {
 }
 
 async fn change(mut client: Client, jobs: &ChosenJobs, action: Action) -> Outcome {
-    let changed = client
-        .change(&Change {
-            jobs: jobs.selection(),
-            action,
-        })
-        .await?;
+    let change = Change {
+        jobs: jobs.selection(),
+        action,
+    };
+    let changed = client.change(&change).await?;
     jobs.note_if_none(changed.changed);
-    match changed.already_ended.first() {
-        Some(id) => Err(Error::new(
-            Code::Conflict,
-            format!("job {id} has already ended"),
-            format!("see `weir job {id}`"),
-        )
-        .into()),
-        None => Ok(0),
+    if let Some(id) = changed.already_ended.first() {
+        let message = format!("job {id} has already ended");
+        let hint = format!("see `weir job {id}`");
+        return Err(Error::new(Code::Conflict, message, hint).into());
     }
+    Ok(0)
 }

@@ -3,6 +3,7 @@ use weir_console::failure::Outcome;
 use weir_protocol::grants::Requested;
 use weir_protocol::{Cursor, JobId, Task, describe};
 
+use crate::selection::job_id;
 use crate::show::{self, Format};
 
 /// Show one job
@@ -12,7 +13,7 @@ use crate::show::{self, Format};
   weir job 7 --tasks | grep failed
   weir job 7 --json | jq .state")]
 pub struct Job {
-    #[arg(value_parser = crate::job_options::job_id)]
+    #[arg(value_parser = job_id)]
     id: JobId,
     /// List each attempt at each task instead
     #[arg(long)]
@@ -37,13 +38,14 @@ impl Job {
         } else {
             Vec::new()
         };
-        let facts = describe::facts(job).map(|(name, value)| [name.into(), value]);
-        show::table(None, facts.chain(requests.into_iter().map(request)))?;
+        let fields = describe::facts(job).map(|(name, value)| [name.into(), value]);
+        show::table(None, fields.chain(requests.into_iter().map(request_row)))?;
         Ok(0)
     }
 
     async fn list_tasks(&self, mut client: Client) -> Outcome {
-        let (mut tasks, mut next) = (Vec::new(), Some(Cursor::default()));
+        let mut tasks = Vec::new();
+        let mut next = Some(Cursor::default());
         while let Some(cursor) = next {
             let page = client.tasks(self.id, cursor).await?;
             tasks.extend(page.tasks);
@@ -61,30 +63,24 @@ impl Job {
                 reason,
             ]
         };
-        match self.format.json {
-            true => show::json(&tasks)?,
-            false => show::table(
-                Some(["TASK", "ATTEMPT", "NODE", "STATE", "TIME", "REASON"]),
-                tasks.into_iter().map(row),
-            )?,
+        if self.format.json {
+            show::json(&tasks)?;
+        } else {
+            let header = ["TASK", "ATTEMPT", "NODE", "STATE", "TIME", "REASON"];
+            show::table(Some(header), tasks.into_iter().map(row))?;
         }
         Ok(0)
     }
 }
 
-fn request(
-    Requested {
+fn request_row(requested: Requested) -> [String; 2] {
+    let Requested {
         name,
         request,
         held,
         waiting,
-    }: Requested,
-) -> [String; 2] {
-    [
-        "request".into(),
-        format!(
-            "{name}: {held} held and {waiting} waiting, each of {}",
-            request.resources
-        ),
-    ]
+    } = requested;
+    let each = request.resources;
+    let text = format!("{name}: {held} held and {waiting} waiting, each of {each}");
+    ["request".into(), text]
 }

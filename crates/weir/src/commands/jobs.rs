@@ -5,7 +5,11 @@ use weir_protocol::{Brief, JobFilter, State};
 
 use crate::show::{self, Format};
 
+/// How many ended jobs are listed by default, as the help says.
 const RECENT: usize = 20;
+/// Names and reasons are shortened, so that one long one does not widen the whole table.
+const MAX_NAME_CHARS: usize = 30;
+const MAX_REASON_CHARS: usize = 70;
 
 /// List jobs: all that have not ended, and the 20 newest that have
 #[derive(clap::Args)]
@@ -18,7 +22,7 @@ pub struct Jobs {
     #[arg(long, short)]
     all: bool,
     /// waiting, running, succeeded, failed or cancelled
-    #[arg(long, value_parser = |text: &str| serde_json::from_value::<State>(text.to_lowercase().into()))]
+    #[arg(long, value_parser = parse_state)]
     state: Option<State>,
     /// Only this group and those below it
     #[arg(long, short)]
@@ -32,6 +36,10 @@ pub struct Jobs {
     format: Format,
 }
 
+fn parse_state(text: &str) -> serde_json::Result<State> {
+    serde_json::from_value(text.to_lowercase().into())
+}
+
 impl Jobs {
     pub async fn run(self, mut client: Client) -> Outcome {
         let filter = JobFilter {
@@ -42,40 +50,29 @@ impl Jobs {
             ..JobFilter::default()
         };
         if self.format.json {
-            show::json(
-                &client
-                    .jobs(&filter)
-                    .await?
-                    .into_iter()
-                    .rev()
-                    .collect::<Vec<_>>(),
-            )?;
+            let mut jobs = client.jobs(&filter).await?;
+            jobs.reverse();
+            show::json(&jobs)?;
             return Ok(0);
         }
-        let (everything, view) = (self.all || self.state.is_some(), |job: Brief| {
-            (job.id, row(job))
-        });
-        let mut jobs = client
-            .briefs(
-                &JobFilter {
-                    ended: (!everything).then_some(false),
-                    ..filter.clone()
-                },
-                view,
-            )
-            .await?;
+        let with_id = |job: Brief| (job.id, row(job));
+        let mut jobs;
         let mut has_older = false;
-        if !everything {
-            let recent = client
-                .briefs(
-                    &JobFilter {
-                        ended: Some(true),
-                        limit: Some(RECENT + 1),
-                        ..filter
-                    },
-                    view,
-                )
-                .await?;
+        if self.all || self.state.is_some() {
+            jobs = client.briefs(&filter, with_id).await?;
+        } else {
+            let unfinished = JobFilter {
+                ended: Some(false),
+                ..filter.clone()
+            };
+            jobs = client.briefs(&unfinished, with_id).await?;
+            // One more than is shown tells whether there are older ones.
+            let ended = JobFilter {
+                ended: Some(true),
+                limit: Some(RECENT + 1),
+                ..filter
+            };
+            let recent = client.briefs(&ended, with_id).await?;
             has_older = recent.len() > RECENT;
             jobs.extend(recent.into_iter().take(RECENT));
         }
@@ -87,12 +84,10 @@ impl Jobs {
         if jobs.is_empty() {
             show::note("no jobs");
         } else {
-            show::table(
-                Some([
-                    "ID", "NAME", "USER", "GROUP", "STATE", "TASKS", "TIME", "REASON",
-                ]),
-                jobs.into_iter().map(|(_, row)| row),
-            )?;
+            let header = [
+                "ID", "NAME", "USER", "GROUP", "STATE", "TASKS", "TIME", "REASON",
+            ];
+            show::table(Some(header), jobs.into_iter().map(|(_, row)| row))?;
         }
         if has_older {
             show::note("older jobs are not shown; use --all");
@@ -113,13 +108,14 @@ fn row(job: Brief) -> [String; 8] {
     let progress = weir_protocol::describe::progress(&job);
     [
         job.id.to_string(),
-        cut(job.name, 30),
+        cut(job.name, MAX_NAME_CHARS),
         job.user,
         job.group,
         job.state.name().into(),
         progress,
         show::elapsed(job.since, job.ended_at),
-        job.reason
-            .map_or(String::new(), |reason| cut(reason.message, 70)),
+        job.reason.map_or(String::new(), |reason| {
+            cut(reason.message, MAX_REASON_CHARS)
+        }),
     ]
 }

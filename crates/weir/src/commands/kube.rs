@@ -22,8 +22,10 @@ pub struct Kube {
 impl Kube {
     pub fn run(self) -> Outcome {
         if self.lift_gates {
-            let lifted =
-                block_on(async { weir_kube::lift_every_gate(weir_kube::connect().await?).await })??;
+            let lifted = block_on(async {
+                let client = weir_kube::connect().await?;
+                weir_kube::lift_every_gate(client).await
+            })??;
             show::note(&format!("lifted {}", count(lifted, "gate")));
         } else {
             serve(&Home::from_env()?, &self.options)?;

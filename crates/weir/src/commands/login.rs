@@ -5,9 +5,10 @@ use weir_client::{Client, Home, Remote};
 use weir_console::failure::Outcome;
 use weir_protocol::{Code, Error, text};
 
-use crate::daemon::{Role, files, lock};
+use crate::daemon::{Role, files, process};
 use crate::show;
 
+/// Far more than any token, and a bound on what is read from a file that was given by mistake.
 const MAX_TOKEN_BYTES: usize = 64 << 10;
 
 /// Use a cluster from a machine that is not part of it
@@ -33,13 +34,8 @@ pub fn read_secret(argument: &str) -> Result<String, Error> {
     }
     let source: Box<dyn Read> = if io::stdin().is_terminal() {
         show::note("paste the token, and press Enter");
-        Box::new(io::Cursor::new(
-            io::stdin()
-                .lines()
-                .next()
-                .and_then(Result::ok)
-                .unwrap_or_default(),
-        ))
+        let line = io::stdin().lines().next().and_then(Result::ok);
+        Box::new(io::Cursor::new(line.unwrap_or_default()))
     } else {
         Box::new(io::stdin())
     };
@@ -48,30 +44,22 @@ pub fn read_secret(argument: &str) -> Result<String, Error> {
 
 pub fn read_token(argument: &str) -> Result<Remote, Error> {
     let text = read_secret(argument)?;
-    // It may be the whole line that was printed.
+    // The user may have pasted the whole line that was printed.
     Remote::from_token(text.split_once("--join").map_or(&text, |(_, token)| token))
 }
 
 impl Login {
     pub async fn run(self) -> Outcome {
-        let (home, mut remote) = (
-            Home::from_env()?,
-            read_token(self.token.as_deref().unwrap_or("-"))?,
-        );
-        if [Role::Both, Role::Agent]
-            .into_iter()
-            .any(|role| lock::running(role, &home).is_some())
-        {
+        let home = Home::from_env()?;
+        let mut remote = read_token(self.token.as_deref().unwrap_or("-"))?;
+        let is_running = |role| process::find(role, &home).is_some();
+        if is_running(Role::Both) || is_running(Role::Agent) {
             let message = format!(
                 "commands would go to the cluster that runs in {}",
                 home.path.display()
             );
-            return Err(Error::new(
-                Code::Conflict,
-                message,
-                "stop it with `weir down`, or set WEIR_HOME",
-            )
-            .into());
+            let hint = "stop it with `weir down`, or set WEIR_HOME";
+            return Err(Error::new(Code::Conflict, message, hint).into());
         }
         remote.meet().await?;
         let cluster = Client::remote(remote.clone()).cluster().await?;

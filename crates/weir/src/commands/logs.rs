@@ -14,8 +14,11 @@ use weir_protocol::text::printable;
 use weir_protocol::{Code, Error, Job, JobId, OutputQuery};
 use weir_slurm::LogFile;
 
-/// How often `--follow` looks at the files of a job of sbatch's. On NFS nothing tells of a write by another machine.
-const LOOK_EVERY: Duration = Duration::from_secs(1);
+use crate::selection::job_id;
+
+/// How often `--follow` looks at the files of a job of sbatch's. On NFS nothing tells of a write by
+/// another machine.
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Print a job's output: both streams, task after task
 #[derive(clap::Args)]
@@ -24,7 +27,7 @@ const LOOK_EVERY: Duration = Duration::from_secs(1);
   weir logs -f 7
   weir logs 7 --task 42 --stderr")]
 pub struct Logs {
-    #[arg(value_parser = crate::job_options::job_id)]
+    #[arg(value_parser = job_id)]
     id: JobId,
     /// Keep printing until the job ends
     #[arg(long, short)]
@@ -42,12 +45,15 @@ pub struct Logs {
 
 impl Logs {
     pub async fn run(self, mut client: Client) -> Outcome {
-        // Fails at once if there is no cluster, which following would wait for.
+        // This call fails at once if there is no cluster, which following would wait for.
         let job = client.job(self.id).await?;
-        let only = self
-            .stdout
-            .then_some(Kind::Stdout)
-            .or(self.stderr.then_some(Kind::Stderr));
+        let only = if self.stdout {
+            Some(Kind::Stdout)
+        } else if self.stderr {
+            Some(Kind::Stderr)
+        } else {
+            None
+        };
         if let Some(files) = weir_slurm::log_files(&mut client, &job, self.task, only).await? {
             return self.print_files(client, job, files, only).await;
         }
@@ -59,7 +65,8 @@ impl Logs {
         Ok(0)
     }
 
-    /// A script of sbatch's writes to files of its own, which are read as the caller, on this machine.
+    /// A script of sbatch's writes to files of its own, which are read as the caller, on this
+    /// machine.
     async fn print_files(
         &self,
         mut client: Client,
@@ -73,31 +80,29 @@ impl Logs {
             let mut first_failure = None;
             for file in &files {
                 match open(&file.path) {
-                    Ok(opened) => print_rest(
-                        opened,
-                        file,
-                        files.len() > 1,
-                        printed.entry(file.path.clone()).or_default(),
-                    )?,
+                    Ok(opened) => {
+                        let printed = printed.entry(file.path.clone()).or_default();
+                        print_rest(opened, file, files.len() > 1, printed)?;
+                    }
                     Err(cause) => {
-                        first_failure = first_failure.or(Some(unreadable(&job, file, &cause)))
+                        first_failure.get_or_insert_with(|| unreadable(&job, file, &cause));
                     }
                 }
             }
             if is_last_look {
                 return first_failure.map_or(Ok(0), |error| Err(error.into()));
             }
-            tokio::time::sleep(LOOK_EVERY).await;
+            tokio::time::sleep(POLL_INTERVAL).await;
             job = patiently(async || client.job(self.id).await).await?;
-            files =
-                patiently(async || weir_slurm::log_files(&mut client, &job, self.task, only).await)
-                    .await?
-                    .unwrap_or_default();
+            let list_files =
+                async || weir_slurm::log_files(&mut client, &job, self.task, only).await;
+            files = patiently(list_files).await?.unwrap_or_default();
         }
     }
 }
 
-/// The job's owner chose the path, so it may be a FIFO or a device, which must not hang the command.
+/// The job's owner chose the path, so it may be a FIFO or a device, which must not hang the
+/// command.
 fn open(path: &Path) -> io::Result<File> {
     let file = File::options()
         .read(true)

@@ -3,7 +3,7 @@ use weir_console::failure::Outcome;
 use weir_manager::failover::Key;
 
 use super::login::read_secret;
-use crate::daemon::{EtcdOptions, ManagerOptions, Options, Role, Start, files};
+use crate::daemon::{EtcdOptions, ManagerOptions, Options, Role, Start, files, lock};
 
 /// Start the manager of a cluster of many machines, and print the line that adds one
 #[derive(clap::Args)]
@@ -18,7 +18,8 @@ pub struct Manager {
     options: ManagerOptions,
     #[command(flatten, next_help_heading = "Failover")]
     etcd: EtcdOptions,
-    /// Be a standby of the cluster whose key `weir etcd key` prints; `-` reads it from standard input
+    /// Be a standby of the cluster whose key `weir etcd key` prints; `-` reads it from standard
+    /// input
     #[arg(long, value_name = "KEY", requires = "etcd")]
     join: Option<String>,
     /// Keep the options and any key, and exit, for a service to start the manager
@@ -28,24 +29,24 @@ pub struct Manager {
 
 impl Manager {
     pub fn run(self) -> Outcome {
-        let (home, options) = (
-            Home::from_env()?,
-            Options {
-                manager: self.options,
-                etcd: self.etcd,
-                ..Options::default()
-            },
-        );
+        let home = Home::from_env()?;
+        let options = Options {
+            manager: self.options,
+            etcd: self.etcd,
+            ..Options::default()
+        };
         if self.join.is_none() && !self.only_join {
             return self.start.run(Role::Manager, &home, options);
         }
-        let key = self
-            .join
-            .map(|key| Key::parse(&read_secret(&key)?))
-            .transpose()?;
+        let key = match &self.join {
+            Some(argument) => Some(Key::parse(&read_secret(argument)?)?),
+            None => None,
+        };
         files::prepare(&home)?;
-        let lock = files::lock(Role::Manager, &home)?;
-        key.iter().try_for_each(|key| key.save(&home.path))?;
+        let lock = lock::acquire(Role::Manager, &home)?;
+        if let Some(key) = key {
+            key.save(&home.path)?;
+        }
         write_private(&Role::Manager.options_file(&home), &options.to_json()?)?;
         drop(lock);
         if self.only_join {

@@ -1,11 +1,10 @@
 use std::io::Write;
 use std::path::PathBuf;
 
-use clap::CommandFactory;
 use weir_console::failure::Outcome;
 use weir_protocol::Error;
 
-use crate::{Arguments, show};
+use crate::show;
 
 /// Print a script that completes weir's commands and options in a shell
 #[derive(clap::Args)]
@@ -25,28 +24,33 @@ pub struct Man {
     folder: PathBuf,
 }
 
-/// With every subcommand's options, which are otherwise made only when they are needed.
-fn commands() -> clap::Command {
-    let mut commands = Arguments::command().disable_help_subcommand(true);
+/// Builds every subcommand's options, which are otherwise made only when they are needed.
+fn build_all(command_line: clap::Command) -> clap::Command {
+    let mut commands = command_line.disable_help_subcommand(true);
     commands.build();
     commands
 }
 
 impl Completions {
-    pub fn run(self) -> Outcome {
+    pub fn run(self, command_line: clap::Command) -> Outcome {
         // The library panics if its output is closed.
         let mut script = Vec::new();
-        clap_complete::generate(self.shell, &mut commands(), "weir", &mut script);
+        clap_complete::generate(
+            self.shell,
+            &mut build_all(command_line),
+            "weir",
+            &mut script,
+        );
         std::io::stdout().write_all(&script)?;
         Ok(0)
     }
 }
 
 impl Man {
-    pub fn run(self) -> Outcome {
-        let written = std::fs::create_dir_all(&self.folder)
-            .and_then(|()| clap_mangen::generate_to(commands(), &self.folder));
-        written.map_err(|cause| Error::file("write to", &self.folder, cause))?;
+    pub fn run(self, command_line: clap::Command) -> Outcome {
+        let cannot_write = |cause| Error::file("write to", &self.folder, cause);
+        std::fs::create_dir_all(&self.folder).map_err(cannot_write)?;
+        clap_mangen::generate_to(build_all(command_line), &self.folder).map_err(cannot_write)?;
         show::note(&format!("the pages are in {}", self.folder.display()));
         Ok(0)
     }

@@ -39,7 +39,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use weir_client::{Client, Home};
 use weir_console::block_on;
 use weir_console::failure::Outcome;
-use weir_protocol::{Error, JobId, Selection};
+use weir_protocol::Error;
 
 use crate::daemon::StoppedCluster;
 use crate::show;
@@ -88,7 +88,8 @@ pub enum Command {
 }
 
 impl Command {
-    pub fn run(self) -> Outcome {
+    /// `command_line` builds the definition of every command, for those that document it.
+    pub fn run(self, command_line: fn() -> clap::Command) -> Outcome {
         match self {
             Self::Run(command) => with_client(|client| command.run(client)),
             Self::Submit(command) => with_client(|client| command.run(client)),
@@ -107,8 +108,8 @@ impl Command {
             Self::Top(command) => with_client(|client| command.run(client)),
             Self::Ui(command) => with_client(|client| command.run(client)),
             Self::Metrics(command) => with_client(|client| command.run(client)),
-            Self::Completions(command) => command.run(),
-            Self::Man(command) => command.run(),
+            Self::Completions(command) => command.run(command_line()),
+            Self::Man(command) => command.run(command_line()),
             Self::Etcd(command) => command.run(),
             #[cfg(feature = "kube")]
             Self::Kube(command) => command.run(),
@@ -144,52 +145,23 @@ fn with_history<F: Future<Output = Outcome>>(command: impl FnOnce(Client) -> F) 
             return command(Client::new(home)).await;
         };
         show::note(&format!(
-            "no cluster is running in {}, so this is as it was left; `weir up --detach` starts it again",
+            "no cluster is running in {}, so this is as it was left; `weir up --detach` starts \
+             it again",
             home.path.display()
         ));
         // Dying of a signal would leave the copy of the store behind.
         tokio::select! {
             outcome = command(Client::new(stopped.home())) => outcome,
-            outcome = exit_code_at(SignalKind::interrupt()) => outcome,
-            outcome = exit_code_at(SignalKind::terminate()) => outcome,
+            outcome = exit_on_signal(SignalKind::interrupt()) => outcome,
+            outcome = exit_on_signal(SignalKind::terminate()) => outcome,
         }
     })?
 }
 
-async fn exit_code_at(kind: SignalKind) -> Outcome {
+async fn exit_on_signal(kind: SignalKind) -> Outcome {
     signal(kind)
         .map_err(|cause| Error::system("catch signals", cause))?
         .recv()
         .await;
     Ok(128 + kind.as_raw_value() as u8)
-}
-
-#[derive(clap::Args)]
-#[group(required = true, multiple = false)]
-pub struct ChosenJobs {
-    #[arg(value_name = "ID", value_parser = crate::job_options::job_id)]
-    ids: Vec<JobId>,
-    /// All your jobs
-    #[arg(long)]
-    all: bool,
-    /// All the jobs of this user. Only an administrator may change another's
-    #[arg(long, short, value_name = "USER")]
-    user: Option<String>,
-}
-
-impl ChosenJobs {
-    fn selection(&self) -> Selection {
-        Selection {
-            ids: self.ids.clone(),
-            all: self.all,
-            user: self.user.clone(),
-        }
-    }
-
-    /// A name that is mistyped would otherwise look like success.
-    fn note_if_none(&self, changed: u64) {
-        if let Some(user) = self.user.as_ref().filter(|_| changed == 0) {
-            show::note(&format!("user {user} has no unfinished job"));
-        }
-    }
 }

@@ -10,9 +10,10 @@ use crate::show;
 #[command(after_help = "Examples:
   weir node drain gpu3 --reason 'new fan'     its tasks finish, and it gets no more
   weir node resume gpu3
-  weir node remove gpu3                       it is gone for good: its tasks are lost, its credentials void")]
+  weir node remove gpu3                       it is gone for good: its tasks are lost, its \
+      credentials void")]
 pub struct Node {
-    #[arg(value_name = "drain|resume|remove", value_parser = |text: &str| serde_json::from_value::<NodeAction>(text.into()))]
+    #[arg(value_name = "drain|resume|remove", value_parser = parse_action)]
     action: NodeAction,
     #[arg(value_name = "NODE", required = true)]
     nodes: Vec<String>,
@@ -21,9 +22,13 @@ pub struct Node {
     reason: Option<String>,
 }
 
+fn parse_action(text: &str) -> serde_json::Result<NodeAction> {
+    serde_json::from_value(text.into())
+}
+
 impl Node {
     pub async fn run(self, mut client: Client) -> Outcome {
-        let done = if self.action == NodeAction::Drain {
+        let consequence = if self.action == NodeAction::Drain {
             "; it gets no new tasks"
         } else {
             ""
@@ -35,7 +40,7 @@ impl Node {
         };
         for node in client.change_nodes(&change).await? {
             show::note(&format!(
-                "node {} is {}, with {}{done}",
+                "node {} is {}, with {}{consequence}",
                 node.name,
                 node.state.name(),
                 count(node.grants, "grant")

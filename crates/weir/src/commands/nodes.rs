@@ -19,20 +19,19 @@ pub struct Nodes {
 impl Nodes {
     pub async fn run(self, mut client: Client) -> Outcome {
         let nodes = client.nodes().await?;
-        match self.format.json {
-            true => show::json(&nodes)?,
-            false => show::table(
-                Some([
-                    "NODE",
-                    "STATE",
-                    "GRANTS",
-                    "HELD/OFFERED",
-                    "ENFORCES",
-                    "LABELS",
-                    "NOTE",
-                ]),
-                nodes.into_iter().map(row),
-            )?,
+        if self.format.json {
+            show::json(&nodes)?;
+        } else {
+            let header = [
+                "NODE",
+                "STATE",
+                "GRANTS",
+                "HELD/OFFERED",
+                "ENFORCES",
+                "LABELS",
+                "NOTE",
+            ];
+            show::table(Some(header), nodes.into_iter().map(row))?;
         }
         Ok(0)
     }

@@ -3,10 +3,11 @@ use weir_console::failure::Outcome;
 use weir_protocol::text::count;
 use weir_protocol::{Code, Error};
 
-use super::ChosenJobs;
+use crate::selection::ChosenJobs;
 use crate::show;
 
-/// Delete the output and records of jobs that have ended. What they used still counts in `weir usage`
+/// Delete the output and records of jobs that have ended. What they used still counts in `weir
+/// usage`
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   weir purge 7 8
@@ -41,11 +42,7 @@ impl Purge {
             show::note(&left);
             return Ok(0);
         }
-        Err(Error::new(
-            Code::Conflict,
-            left,
-            "only a job that has ended is purged, so cancel it first",
-        )
-        .into())
+        let hint = "only a job that has ended is purged, so cancel it first";
+        Err(Error::new(Code::Conflict, left, hint).into())
     }
 }

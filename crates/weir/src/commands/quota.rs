@@ -29,11 +29,8 @@ impl Quota {
             capacity,
             demands,
         } = QuotaFile::load(&self.file)?;
-        let groups = words::groups(
-            weir_core::quotas(&rules, &capacity, &demands),
-            &rules,
-            &capacity,
-        );
+        let quotas = weir_core::quotas(&rules, &capacity, &demands);
+        let groups = words::groups(quotas, &rules, &capacity);
         super::groups::print(&groups, &Resources(capacity), &self.format)?;
         Ok(0)
     }

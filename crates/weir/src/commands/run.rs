@@ -12,17 +12,22 @@ use weir_console::input::forward_input;
 use weir_console::output::{Destination, copy_output, streams_are_one};
 use weir_console::terminal;
 use weir_protocol::{
-    Action, Change, Error, Job, JobId, Output, OutputQuery, ReasonCode, Selection, State,
+    Action, Change, Code, Error, Job, JobId, Output, OutputQuery, ReasonCode, Selection, State,
+    Submission,
 };
 
-use crate::job_options::{JobOptions, submit};
+use crate::job_options::JobOptions;
 use crate::show;
+use crate::submitting::submit;
 
 /// After a signal, how long the rest of the output may take to be read.
-const LAST_WORDS: Duration = Duration::from_secs(1);
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
+/// The exit code that a shell gives a command that died of SIGINT.
 const EXIT_INTERRUPTED: u8 = 130;
 /// A second Ctrl-C this soon after the first kills the job.
-const INSISTENCE: Duration = Duration::from_secs(2);
+const DOUBLE_INTERRUPT_WINDOW: Duration = Duration::from_secs(2);
+/// Most jobs start at once, so a wait is explained only after this long.
+const EXPLAIN_WAIT_AFTER: Duration = Duration::from_secs(1);
 
 /// Run a command in the cluster as if it ran here: its streams, its exit code, Ctrl-C
 #[derive(clap::Args)]
@@ -51,20 +56,14 @@ impl Run {
         submission.attached = true;
         submission.run.one_stream = streams_are_one();
         let is_kept = submission.run.output == Output::Kept;
-        let is_single = submission.gang.is_none_or(|size| size == 1)
-            && submission
-                .array
-                .as_ref()
-                .map_or(submission.lines.is_none(), |array| array.count() == 1);
-        if self.pty && !(is_single && is_kept) {
-            return Err(Error::invalid(
-                "a terminal is for one task whose output is shown",
-                "leave out --pty",
-            )
-            .into());
+        let is_single = is_single_task(&submission);
+        let can_have_terminal = is_single && is_kept;
+        if self.pty && !can_have_terminal {
+            let message = "a terminal is for one task whose output is shown";
+            return Err(Error::invalid(message, "leave out --pty").into());
         }
         let has_terminal = self.pty
-            || (is_single && is_kept && !self.no_pty && !self.no_input && terminal::is_ours());
+            || (can_have_terminal && !self.no_pty && !self.no_input && terminal::is_ours());
         submission.run.terminal = has_terminal.then(terminal::size);
         let mut signals = Signals::catch()?;
         let id = submit(&mut client, &submission).await?;
@@ -82,60 +81,23 @@ impl Run {
             tokio::task::spawn_local(explain_wait(client.clone(), id));
         }
 
-        let (mut reader, mut controller) = (client.clone(), client.clone());
+        let mut controller = client.clone();
         let was_signalled = Notify::new();
-        let follow = async {
-            let wanted = OutputQuery {
-                task: None,
-                follow: true,
-            };
-            let output = async {
-                let has_output = is_kept && start.reached().await;
-                if has_output {
-                    copy_output(&mut reader, id, &wanted, Destination::Own).await
-                } else {
-                    Ok(())
-                }
-            };
-            let end = async { Ok::<_, Failure>(attach(&mut client, id, &start).await?) };
-            let (mut end, mut output) = (pin!(end), pin!(output));
-            let job = tokio::select! {
-                job = &mut end => job?,
-                copied = &mut output => {
-                    copied?;
-                    return end.await;
-                }
-            };
-            let impatience = async {
-                was_signalled.notified().await;
-                tokio::time::sleep(LAST_WORDS).await;
-            };
-            tokio::select! {
-                copied = output => copied.map(|()| job),
-                () = impatience => Ok(job),
-            }
-        };
         let followed = tokio::select! {
-            followed = follow => followed,
+            followed = follow(client, id, &start, is_kept, &was_signalled) => followed,
             error = signals.forward(&mut controller, id, &was_signalled) => Err(error.into()),
         };
         terminal::restore();
         match followed {
             Ok(job) => {
                 // The task's own terminal turned Ctrl-C into the signal.
-                let by_key = has_terminal
-                    && job
-                        .reason
-                        .as_ref()
-                        .is_some_and(|reason| reason.code == ReasonCode::Signal)
-                    && job.exit_code == Some(EXIT_INTERRUPTED.into());
-                Ok(conclude(
-                    &job,
-                    signals
-                        .last
-                        .map(|(action, _)| action)
-                        .or(by_key.then_some(Action::Interrupt)),
-                ))
+                let interrupted_by_key = has_terminal && died_of_sigint(&job);
+                let signalled = match signals.last {
+                    Some((action, _)) => Some(action),
+                    None if interrupted_by_key => Some(Action::Interrupt),
+                    None => None,
+                };
+                Ok(conclude(&job, signalled))
             }
             Err(failure) => {
                 // If this fails too, the manager cancels the job once it misses us.
@@ -146,14 +108,64 @@ impl Run {
     }
 }
 
+fn is_single_task(submission: &Submission) -> bool {
+    let has_one_index = match &submission.array {
+        Some(array) => array.count() == 1,
+        None => submission.lines.is_none(),
+    };
+    has_one_index && submission.gang.is_none_or(|size| size == 1)
+}
+
+fn died_of_sigint(job: &Job) -> bool {
+    let code = job.reason.as_ref().map(|reason| reason.code);
+    code == Some(ReasonCode::Signal) && job.exit_code == Some(EXIT_INTERRUPTED.into())
+}
+
+/// Copies the job's output if Weir keeps it, and returns the job once it has ended.
+async fn follow(
+    mut client: Client,
+    id: JobId,
+    start: &Start,
+    is_output_kept: bool,
+    was_signalled: &Notify,
+) -> Result<Job, Failure> {
+    let mut reader = client.clone();
+    let output = async {
+        if !is_output_kept || !start.reached().await {
+            return Ok(());
+        }
+        let wanted = OutputQuery {
+            task: None,
+            follow: true,
+        };
+        copy_output(&mut reader, id, &wanted, Destination::Own).await
+    };
+    let mut output = pin!(output);
+    let mut end = pin!(attach(&mut client, id, start));
+    let job = tokio::select! {
+        job = &mut end => job?,
+        copied = &mut output => {
+            copied?;
+            return Ok(end.await?);
+        }
+    };
+    let drain_deadline = async {
+        was_signalled.notified().await;
+        tokio::time::sleep(DRAIN_TIMEOUT).await;
+    };
+    tokio::select! {
+        copied = output => copied.map(|()| job),
+        () = drain_deadline => Ok(job),
+    }
+}
+
 async fn stop(client: &mut Client, id: JobId, action: Action) -> Result<(), Error> {
-    client
-        .change(&Change {
-            jobs: Selection::of(vec![id]),
-            action,
-        })
-        .await
-        .map(drop)
+    let change = Change {
+        jobs: Selection::of(vec![id]),
+        action,
+    };
+    client.change(&change).await?;
+    Ok(())
 }
 
 struct Signals {
@@ -174,31 +186,29 @@ impl Signals {
     }
 
     /// Passes signals on to the job. Returns only if that fails.
-    async fn forward(&mut self, client: &mut Client, id: JobId, heard: &Notify) -> Error {
+    async fn forward(&mut self, client: &mut Client, id: JobId, was_signalled: &Notify) -> Error {
         loop {
             let action = tokio::select! {
                 _ = self.interrupt.recv() => Action::Interrupt,
                 _ = self.terminate.recv() => Action::Cancel,
             };
-            let insists = action == Action::Interrupt
-                && self.last.is_some_and(|(_, at)| at.elapsed() < INSISTENCE);
+            let is_repeated = action == Action::Interrupt
+                && self
+                    .last
+                    .is_some_and(|(_, at)| at.elapsed() < DOUBLE_INTERRUPT_WINDOW);
             self.last = Some((action, Instant::now()));
-            heard.notify_one();
-            if let Err(error) = stop(client, id, if insists { Action::Kill } else { action }).await
-            {
+            was_signalled.notify_one();
+            let action = if is_repeated { Action::Kill } else { action };
+            if let Err(error) = stop(client, id, action).await {
                 return error;
-            } else if insists
-                && let Ok(Job {
-                    reason: Some(reason),
-                    ..
-                }) = client.job(id).await
+            }
+            if is_repeated
+                && let Ok(job) = client.job(id).await
+                && let Some(reason) = job.reason
                 && reason.code == ReasonCode::NodeAway
             {
-                return Error::new(
-                    weir_protocol::Code::Unavailable,
-                    format!("job {id} is cancelled, but {}", reason.message),
-                    "",
-                );
+                let message = format!("job {id} is cancelled, but {}", reason.message);
+                return Error::new(Code::Unavailable, message, "");
             }
         }
     }
@@ -206,16 +216,16 @@ impl Signals {
 
 /// Says what the output has not, and gives the exit code.
 fn conclude(job: &Job, signalled: Option<Action>) -> u8 {
-    let reason = job
-        .reason
-        .as_ref()
-        .filter(|reason| !reason.is_the_commands_own() && signalled.is_none());
-    if let Some(reason) = reason.filter(|reason| {
-        reason.code == ReasonCode::InputGone
+    if let Some(reason) = &job.reason
+        && !reason.is_the_commands_own()
+        && signalled.is_none()
+    {
+        let is_missing_from_output = reason.code == ReasonCode::InputGone
             || job.state == State::Cancelled
-            || job.output != Output::Kept
-    }) {
-        show::note(&format!("job {}: {}", job.id, reason.message));
+            || job.output != Output::Kept;
+        if is_missing_from_output {
+            show::note(&format!("job {}: {}", job.id, reason.message));
+        }
     }
     let code = match (job.exit_code, signalled) {
         (Some(code), _) => code as u8,
@@ -234,7 +244,7 @@ fn conclude(job: &Job, signalled: Option<Action>) -> u8 {
 }
 
 async fn explain_wait(mut client: Client, id: JobId) {
-    tokio::time::sleep(Duration::from_secs(1)).await;
+    tokio::time::sleep(EXPLAIN_WAIT_AFTER).await;
     if let Ok(Job {
         started_at: None,
         ended_at: None,

@@ -2,6 +2,7 @@ use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
@@ -13,6 +14,12 @@ use weir_sim::trace::{self, Contents, GroupBy};
 use weir_sim::{JobResult, Policy, Simulation, Summary, Workload};
 
 use crate::show::{self, Format};
+
+/// The bar reads the clock, which costs as much as a quiet instant, so it is updated only once in
+/// this many.
+const INSTANTS_PER_BAR_UPDATE: u64 = 64;
+/// Often enough for the spinner to look alive.
+const SPINNER_INTERVAL: Duration = Duration::from_millis(100);
 
 /// Replay a scenario or a workload log in virtual time. Needs no cluster
 #[derive(clap::Args)]
@@ -51,9 +58,10 @@ pub struct Simulate {
 
 fn machine_size(text: &str) -> Result<u64, Error> {
     let cpus = units::parse_amount(CPU, text)?;
-    (cpus >= units::scale(CPU))
-        .then_some(cpus)
-        .ok_or(Error::invalid("no job would fit", "use 1 or more"))
+    if cpus < units::scale(CPU) {
+        return Err(Error::invalid("no job would fit", "use 1 or more"));
+    }
+    Ok(cpus)
 }
 
 fn group_by() -> impl TypedValueParser<Value = GroupBy> {
@@ -70,8 +78,11 @@ impl Simulate {
     pub fn run(self) -> Outcome {
         self.check_outputs()?;
         let (workload, notes) = self.load()?;
-        notes.iter().for_each(|note| show::note(note));
-        // Both are made now, so that a bad path shows before a long run.
+        for note in &notes {
+            show::note(note);
+        }
+        // Both files are made now, so that a bad path shows before a long run. The check is
+        // repeated between them, as the report's path may be a link to the events' new file.
         let mut events = self.events.as_deref().map(Output::create).transpose()?;
         self.check_outputs()?;
         let page = self.report.as_deref().map(Output::create).transpose()?;
@@ -88,21 +99,19 @@ impl Simulate {
                 }
                 let title = self.file.file_name().unwrap_or_default().to_string_lossy();
                 let html = report::page(&title, &workload, &notes, &runs);
-                page.write(|out| out.write_all(html.as_bytes()).and_then(|()| out.flush()))?;
+                page.write(|out| out.write_all(html.as_bytes()))?;
+                page.write(Write::flush)?;
                 runs.into_iter()
                     .find(|run| run.policy == self.policy)
                     .expect("every policy has run")
                     .summary
             }
         };
+        let mut outputs = self.events.iter().chain(&self.report);
+        let is_stdout_taken = outputs.any(|path| is_stdout(path));
         if self.format.json {
             show::json(&summary)?;
-        } else if !self
-            .events
-            .iter()
-            .chain(&self.report)
-            .any(|path| is_stdout(path))
-        {
+        } else if !is_stdout_taken {
             print(&summary, &workload)?;
         }
         Ok(0)
@@ -113,12 +122,10 @@ impl Simulate {
         let scenario = match trace::open(&self.file)? {
             Contents::Scenario(scenario) => scenario,
             Contents::Trace(trace) => {
-                let described = self
-                    .config
-                    .as_deref()
-                    .map(weir_config::load_for_replay)
-                    .transpose()?;
-                let (config, nodes) = described.unwrap_or_default();
+                let (config, nodes) = match &self.config {
+                    Some(path) => weir_config::load_for_replay(path)?,
+                    None => Default::default(),
+                };
                 if self.cpus.is_some() && !nodes.is_empty() {
                     let message =
                         "both --cpus and the configuration's [[nodes]] describe the machine";
@@ -227,7 +234,7 @@ fn progress(jobs: Option<usize>, doing: &str) -> ProgressBar {
         .with_message(doing.to_owned())
         .with_finish(ProgressFinish::AndClear);
     if jobs.is_none() {
-        bar.enable_steady_tick(std::time::Duration::from_millis(100));
+        bar.enable_steady_tick(SPINNER_INTERVAL);
     }
     bar
 }
@@ -240,8 +247,8 @@ fn play(
 ) -> Result<(Summary, Vec<JobResult>), Failure> {
     let mut simulation = Simulation::new(workload, policy)?;
     // A bar would be drawn over the events.
-    let prints = output.as_ref().is_some_and(|output| is_stdout(output.path));
-    let bar = if prints {
+    let prints_events = output.as_ref().is_some_and(|output| is_stdout(output.path));
+    let bar = if prints_events {
         ProgressBar::hidden()
     } else {
         progress(Some(workload.jobs.len()), &policy.to_string())
@@ -250,22 +257,24 @@ fn play(
     while let Some(events) = simulation.advance() {
         if let Some(output) = &mut output {
             output.write(|out| {
-                events.iter().try_for_each(|event| {
+                for event in events.iter() {
                     serde_json::to_writer(&mut *out, event)?;
-                    writeln!(out)
-                })
+                    writeln!(out)?;
+                }
+                Ok(())
             })?;
         }
         if let Some(recorder) = &mut recorder {
             recorder.observe(&mut simulation);
         }
-        // The bar reads the clock, which costs as much as a quiet instant.
         instants += 1;
-        if instants.is_multiple_of(64) {
+        if instants.is_multiple_of(INSTANTS_PER_BAR_UPDATE) {
             bar.set_position(simulation.jobs_done() as u64);
         }
     }
-    output.map_or(Ok(()), |output| output.write(Write::flush))?;
+    if let Some(output) = output {
+        output.write(Write::flush)?;
+    }
     Ok(simulation.finish())
 }
 
@@ -284,10 +293,9 @@ fn print(summary: &Summary, workload: &Workload) -> io::Result<()> {
         ("Jobs", report::number(summary.jobs) + &unfinished),
         ("Skipped", report::number(summary.skipped)),
     ];
-    let causes = summary.skipped_by_cause.iter();
-    rows.extend(
-        causes.map(|(cause, &count)| ("", format!("  {}: {cause}", report::number(count)))),
-    );
+    for (cause, &count) in &summary.skipped_by_cause {
+        rows.push(("", format!("  {}: {cause}", report::number(count))));
+    }
     rows.extend([
         ("Duration", report::span(summary.duration)),
         (

@@ -8,14 +8,15 @@ use crate::show;
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   weir slurm install ~/.local/bin && sbatch job.sh
-  sacctmgr dump CLUSTER file=accounts.cfg && weir slurm import /etc/slurm/slurm.conf accounts.cfg > weir.toml")]
+  sacctmgr dump CLUSTER file=accounts.cfg && weir slurm import /etc/slurm/slurm.conf \
+      accounts.cfg > weir.toml")]
 pub struct Slurm {
     #[command(subcommand)]
-    verb: Verb,
+    subcommand: Subcommand,
 }
 
 #[derive(clap::Subcommand)]
-enum Verb {
+enum Subcommand {
     /// Put sbatch, srun, squeue and the rest in a folder, as links to this program
     Install { folder: PathBuf },
     /// Print a configuration made from a slurm.conf, a dump of sacctmgr, or both
@@ -27,17 +28,19 @@ enum Verb {
 
 impl Slurm {
     pub fn run(self) -> Outcome {
-        match self.verb {
-            Verb::Install { folder } => {
+        match self.subcommand {
+            Subcommand::Install { folder } => {
                 weir_slurm::install(&folder)?;
                 show::note(&format!(
                     "Slurm's commands are in {}; put it in PATH",
                     folder.display()
                 ));
             }
-            Verb::Import { files } => weir_slurm::import(&files)?
-                .lines()
-                .try_for_each(show::line)?,
+            Subcommand::Import { files } => {
+                for line in weir_slurm::import(&files)?.lines() {
+                    show::line(line)?;
+                }
+            }
         }
         Ok(0)
     }

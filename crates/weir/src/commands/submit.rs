@@ -1,8 +1,9 @@
 use weir_client::Client;
 use weir_console::failure::Outcome;
 
-use crate::job_options::{JobOptions, submit};
+use crate::job_options::JobOptions;
 use crate::show::{self, Format};
+use crate::submitting::submit;
 
 /// Queue a job, and print its id
 #[derive(clap::Args)]
@@ -21,9 +22,10 @@ pub struct Submit {
 impl Submit {
     pub async fn run(self, mut client: Client) -> Outcome {
         let id = submit(&mut client, &self.job.submission()?).await?;
-        match self.format.json {
-            true => show::json(&serde_json::json!({ "id": id }))?,
-            false => show::line(&id.to_string())?,
+        if self.format.json {
+            show::json(&serde_json::json!({ "id": id }))?;
+        } else {
+            show::line(&id.to_string())?;
         }
         Ok(0)
     }

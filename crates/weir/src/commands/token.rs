@@ -13,11 +13,11 @@ use crate::show::{self, Format};
   weir token revoke 3fa85f6457b2")]
 pub struct Token {
     #[command(subcommand)]
-    verb: Verb,
+    subcommand: Subcommand,
 }
 
 #[derive(clap::Subcommand)]
-enum Verb {
+enum Subcommand {
     /// Print a line that adds machines. Whoever has it can act as any user
     Join {
         /// The machines serve only this user, and vouch for nobody else
@@ -53,52 +53,64 @@ enum Verb {
 
 impl Token {
     pub async fn run(self, mut client: Client) -> Outcome {
-        let (join, user, valid_for, format) = match self.verb {
-            Verb::Join {
+        match self.subcommand {
+            Subcommand::Join {
                 user,
                 valid_for,
                 format,
-            } => (true, user, valid_for, format),
-            Verb::Issue {
+            } => {
+                let request = Issue {
+                    join: true,
+                    user,
+                    valid_for: valid_for.map(units::seconds),
+                };
+                issue(&mut client, &request, &format).await
+            }
+            Subcommand::Issue {
                 user,
                 valid_for,
                 format,
-            } => (false, Some(user), valid_for, format),
-            Verb::List { format } => return list(client.tokens().await?, &format),
-            Verb::Revoke { id } => return Ok(client.revoke_token(&id).await.map(|_| 0)?),
-        };
-        let issued = client
-            .issue_token(&Issue {
-                join,
-                user,
-                valid_for: valid_for.map(units::seconds),
-            })
-            .await?;
-        if format.json {
-            show::json(&issued)?;
-        } else {
-            let until = issued
-                .about
-                .expires_at
-                .map(show::instant)
-                .unwrap_or_default();
-            show::note(&format!("token {} is valid until {until}", issued.about.id));
-            show::line(&format!(
-                "{}{}",
-                if join { "weir agent --join " } else { "" },
-                issued.token
-            ))?;
+            } => {
+                let request = Issue {
+                    join: false,
+                    user: Some(user),
+                    valid_for: valid_for.map(units::seconds),
+                };
+                issue(&mut client, &request, &format).await
+            }
+            Subcommand::List { format } => list(client.tokens().await?, &format),
+            Subcommand::Revoke { id } => {
+                client.revoke_token(&id).await?;
+                Ok(0)
+            }
         }
-        Ok(0)
     }
+}
+
+async fn issue(client: &mut Client, request: &Issue, format: &Format) -> Outcome {
+    let issued = client.issue_token(request).await?;
+    if format.json {
+        show::json(&issued)?;
+        return Ok(0);
+    }
+    let until = issued
+        .about
+        .expires_at
+        .map(show::instant)
+        .unwrap_or_default();
+    show::note(&format!("token {} is valid until {until}", issued.about.id));
+    if request.join {
+        show::line(&format!("weir agent --join {}", issued.token))?;
+    } else {
+        show::line(&issued.token)?;
+    }
+    Ok(0)
 }
 
 fn list(tokens: Vec<admin::Token>, format: &Format) -> Outcome {
     let row = |token: admin::Token| {
-        let (node, user) = (
-            token.node.unwrap_or_default(),
-            token.user.unwrap_or_default(),
-        );
+        let node = token.node.unwrap_or_default();
+        let user = token.user.unwrap_or_default();
         [
             token.id,
             token.kind.name().into(),
@@ -108,12 +120,11 @@ fn list(tokens: Vec<admin::Token>, format: &Format) -> Outcome {
             token.expires_at.map_or("never".into(), show::instant),
         ]
     };
-    match format.json {
-        true => show::json(&tokens)?,
-        false => show::table(
-            Some(["ID", "KIND", "NODE", "USER", "ISSUED BY", "EXPIRES"]),
-            tokens.into_iter().map(row),
-        )?,
+    if format.json {
+        show::json(&tokens)?;
+    } else {
+        let header = ["ID", "KIND", "NODE", "USER", "ISSUED BY", "EXPIRES"];
+        show::table(Some(header), tokens.into_iter().map(row))?;
     }
     Ok(0)
 }

@@ -19,11 +19,10 @@ pub struct Ui {
 
 impl Ui {
     pub async fn run(self, mut client: Client) -> Outcome {
-        let link = client
-            .dashboard_link(&LinkWanted {
-                network: self.network,
-            })
-            .await?;
+        let wanted = LinkWanted {
+            network: self.network,
+        };
+        let link = client.dashboard_link(&wanted).await?;
         if self.format.json {
             show::json(&link)?;
             return Ok(0);
@@ -36,10 +35,8 @@ impl Ui {
             show::note(&format!(
                 "your browser will not know the certificate; its SHA-256 must be {fingerprint}"
             ));
-        } else if let Some((port, _)) = link
-            .url
-            .strip_prefix("http://127.0.0.1:")
-            .and_then(|rest| rest.split_once('/'))
+        } else if let Some(rest) = link.url.strip_prefix("http://127.0.0.1:")
+            && let Some((port, _)) = rest.split_once('/')
             && std::env::var_os("SSH_CONNECTION").is_some()
         {
             show::note(&format!(

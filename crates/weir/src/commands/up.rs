@@ -2,7 +2,7 @@ use weir_client::Home;
 use weir_console::failure::Outcome;
 
 use crate::daemon::{self, ManagerOptions, Options, Role, Start};
-use crate::job_options::ResourceOptions;
+use crate::resource_options::ResourceOptions;
 
 /// Start a cluster on this machine: a manager and an agent in one
 #[derive(clap::Args)]
@@ -17,7 +17,8 @@ pub struct Up {
     /// As `weir submit` starts one, for other clients to do the same.
     #[arg(long, hide = true)]
     if_private: bool,
-    /// Print, as JSON, the error that a command gives when it finds no cluster, for other clients to give the same.
+    /// Print, as JSON, the error that a command gives when it finds no cluster, for other clients
+    /// to give the same.
     #[arg(long, hide = true)]
     explain_absence: bool,
     #[command(flatten)]
@@ -37,16 +38,14 @@ impl Up {
             return Ok(0);
         }
         if self.if_private {
-            return Ok(daemon::start_private(&home).map(|_| 0)?);
+            daemon::start_private(&home)?;
+            return Ok(0);
         }
-        self.start.run(
-            Role::Both,
-            &home,
-            Options {
-                manager: self.manager,
-                offers: self.offers,
-                ..Options::default()
-            },
-        )
+        let options = Options {
+            manager: self.manager,
+            offers: self.offers,
+            ..Options::default()
+        };
+        self.start.run(Role::Both, &home, options)
     }
 }

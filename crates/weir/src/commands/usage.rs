@@ -2,12 +2,16 @@ use std::io::{self, Write};
 
 use weir_client::Client;
 use weir_console::failure::Outcome;
+use weir_protocol::Error;
 use weir_protocol::text::shorten;
 use weir_protocol::usage::{By, UsageQuery, UsageReport, UsageRow, csv, parse_edge};
 
 use crate::show::{self, Format};
 
+/// How many jobs are listed by default, as the help of `--all` says.
 const NEWEST_JOBS: usize = 50;
+/// A job's name is shortened, so that one long one does not widen the whole table.
+const MAX_NAME_CHARS: usize = 30;
 
 /// Show CPU, GPU and memory hours over a period, against the quota that each was due
 #[derive(clap::Args)]
@@ -17,13 +21,13 @@ const NEWEST_JOBS: usize = 50;
   weir usage --by job --user ana --since 7d")]
 pub struct Usage {
     /// group, user or job
-    #[arg(long, default_value = "group", value_parser = |text: &str| serde_json::from_value::<By>(text.to_lowercase().into()))]
+    #[arg(long, default_value = "group", value_parser = parse_by)]
     by: By,
     /// A day, a month, a time, or how long ago [default: 30 days before the end]
-    #[arg(long, alias = "from", value_name = "WHEN", value_parser = |text: &str| parse_edge(text, false))]
+    #[arg(long, alias = "from", value_name = "WHEN", value_parser = parse_since)]
     since: Option<u64>,
     /// The same. A day or a month is counted whole [default: now]
-    #[arg(long, alias = "to", value_name = "WHEN", value_parser = |text: &str| parse_edge(text, true))]
+    #[arg(long, alias = "to", value_name = "WHEN", value_parser = parse_until)]
     until: Option<u64>,
     /// Only this group and those below it
     #[arg(long, short)]
@@ -38,6 +42,18 @@ pub struct Usage {
     csv: bool,
     #[command(flatten)]
     format: Format,
+}
+
+fn parse_by(text: &str) -> serde_json::Result<By> {
+    serde_json::from_value(text.to_lowercase().into())
+}
+
+fn parse_since(text: &str) -> Result<u64, Error> {
+    parse_edge(text, false)
+}
+
+fn parse_until(text: &str) -> Result<u64, Error> {
+    parse_edge(text, true)
 }
 
 impl Usage {
@@ -62,15 +78,13 @@ impl Usage {
         };
         let mut report = client.usage(&wanted).await?;
         while report.next.is_some() && limit.is_none() {
-            let (since, until) = (Some(report.since), Some(report.until));
-            let page = client
-                .usage(&UsageQuery {
-                    since,
-                    until,
-                    before: report.next,
-                    ..wanted.clone()
-                })
-                .await?;
+            let next_page = UsageQuery {
+                since: Some(report.since),
+                until: Some(report.until),
+                before: report.next,
+                ..wanted.clone()
+            };
+            let page = client.usage(&next_page).await?;
             report.rows.extend(page.rows);
             report.next = page.next;
         }
@@ -83,11 +97,13 @@ impl Usage {
                 show::instant(report.since as f64)
             ));
         }
-        match (self.format.json, self.csv) {
-            (true, _) => show::json(&report.rows),
-            (_, true) => io::stdout().write_all(&csv(by, &report.rows)),
-            _ => print(by, &report),
-        }?;
+        if self.format.json {
+            show::json(&report.rows)?;
+        } else if self.csv {
+            io::stdout().write_all(&csv(by, &report.rows))?;
+        } else {
+            print(by, &report)?;
+        }
         Ok(0)
     }
 }
@@ -107,7 +123,12 @@ fn print(by: By, report: &UsageReport) -> io::Result<()> {
         [(); 12].map(|()| cells.next().expect("there are as many"))
     };
     let name = |row: &UsageRow| match &row.job {
-        Some(job) => format!("{} {} ({})", job.id, shorten(&row.name, 30), job.user),
+        Some(job) => format!(
+            "{} {} ({})",
+            job.id,
+            shorten(&row.name, MAX_NAME_CHARS),
+            job.user
+        ),
         None => row.name.clone(),
     };
     let header = line(
@@ -121,7 +142,8 @@ fn print(by: By, report: &UsageReport) -> io::Result<()> {
         .map(|row| line(name(row), row.cells()));
     show::table(None, [header].into_iter().chain(rows))?;
     show::note(&format!(
-        "{period}; DUE is the quota over that time, and USED how much of what was asked for was used"
+        "{period}; DUE is the quota over that time, and USED how much of what was asked for was \
+         used"
     ));
     if report.next.is_some() {
         show::note("older jobs are in the total, and not shown; use --all");

@@ -7,16 +7,18 @@ use weir_console::failure::Outcome;
 use weir_console::patiently;
 use weir_protocol::{Error, Selection, WaitFor, Waited};
 
-use super::ChosenJobs;
+use crate::selection::ChosenJobs;
 use crate::show::{self, Format};
 
+/// On a terminal the wait is renewed this often, so that the progress bar keeps moving.
 const REDRAW_SECONDS: f64 = 0.2;
 
 /// Wait for jobs to end. Exits 0 only if all succeeded
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   weir wait 7 8
-  weir wait --all && echo done      an earlier failure counts, until you have been told of it and submit more")]
+  weir wait --all && echo done      an earlier failure counts, until you have been told of it \
+      and submit more")]
 pub struct Wait {
     #[command(flatten)]
     jobs: ChosenJobs,
@@ -28,9 +30,10 @@ impl Wait {
     pub async fn run(self, mut client: Client) -> Outcome {
         let waited = until_ended(&mut client, self.jobs.selection()).await?;
         if self.format.json {
-            show::json(
-                &serde_json::json!({ "unsuccessful": waited.unsuccessful, "examples": waited.examples }),
-            )?;
+            show::json(&serde_json::json!({
+                "unsuccessful": waited.unsuccessful,
+                "examples": waited.examples,
+            }))?;
         }
         for job in waited.examples.iter().rev() {
             let reason = job
@@ -48,7 +51,8 @@ impl Wait {
                 job.state.name()
             ));
         }
-        if let more @ 1.. = waited.unsuccessful - waited.examples.len() as u64 {
+        let more = waited.unsuccessful - waited.examples.len() as u64;
+        if more > 0 {
             show::note(&format!(
                 "and {more} more; see `weir jobs --state failed` and `--state cancelled`"
             ));

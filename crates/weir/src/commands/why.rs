@@ -2,8 +2,9 @@ use std::io;
 
 use weir_client::Client;
 use weir_console::failure::Outcome;
-use weir_protocol::{Holder, JobId, State, describe};
+use weir_protocol::{Holder, JobId, State, describe, units};
 
+use crate::selection::job_id;
 use crate::show::{self, Format};
 
 /// Explain why a job waits, and what would help
@@ -12,7 +13,7 @@ use crate::show::{self, Format};
   weir why 7
   weir why 7 --json | jq .reason.code")]
 pub struct Why {
-    #[arg(value_parser = crate::job_options::job_id)]
+    #[arg(value_parser = job_id)]
     id: JobId,
     #[command(flatten)]
     format: Format,
@@ -64,12 +65,10 @@ fn print(why: &weir_protocol::Why, format: &Format) -> io::Result<()> {
             why.holders.len(),
             why.holder_count
         ))?;
-        show::table(
-            Some([
-                "JOB", "GROUP", "USER", "TASKS", "HOLDS", "ENDS BY", "RECLAIM",
-            ]),
-            why.holders.iter().map(row),
-        )?;
+        let header = [
+            "JOB", "GROUP", "USER", "TASKS", "HOLDS", "ENDS BY", "RECLAIM",
+        ];
+        show::table(Some(header), why.holders.iter().map(row))?;
     }
     list("What you can do:", &why.advice)
 }
@@ -79,28 +78,27 @@ fn print_script(mut job: weir_protocol::Job) -> io::Result<()> {
     if !weir_slurm::show_as_submitted(&mut job) {
         return Ok(());
     }
-    let facts =
+    let fields =
         describe::facts(job).filter(|(name, _)| ["command", "folder", "output"].contains(name));
     show::line("")?;
-    show::table(None, facts.map(|(name, value)| [name.into(), value]))
+    show::table(None, fields.map(|(name, value)| [name.into(), value]))
 }
 
 fn list(title: &str, items: &[String]) -> io::Result<()> {
-    if !items.is_empty() {
-        show::line("")?;
-        show::line(title)?;
+    if items.is_empty() {
+        return Ok(());
     }
-    items
-        .iter()
-        .try_for_each(|item| show::line(&format!("- {item}")))
+    show::line("")?;
+    show::line(title)?;
+    for item in items {
+        show::line(&format!("- {item}"))?;
+    }
+    Ok(())
 }
 
 fn moment(at: f64) -> String {
-    format!(
-        "{} (in {})",
-        show::instant(at),
-        show::span(at - weir_protocol::units::seconds(weir_protocol::units::now()))
-    )
+    let now = units::seconds(units::now());
+    format!("{} (in {})", show::instant(at), show::span(at - now))
 }
 
 fn row(holder: &Holder) -> [String; 7] {
@@ -110,12 +108,11 @@ fn row(holder: &Holder) -> [String; 7] {
         (false, false) => "preemptible",
     };
     let ends = holder.ends_by.map_or("no limit".into(), show::instant);
-    let (job, tasks) = (holder.job.to_string(), holder.tasks.to_string());
     [
-        job,
+        holder.job.to_string(),
         holder.group.clone(),
         holder.user.clone(),
-        tasks,
+        holder.tasks.to_string(),
         holder.holds.to_string(),
         ends,
         reclaim.into(),

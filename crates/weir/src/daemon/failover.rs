@@ -1,5 +1,5 @@
-//! A manager that stands by and leads in turn. Each round has a runtime of its own, so that a former leader is left with
-//! no connection and no task.
+//! A manager that stands by and leads in turn. Each round has a runtime of its own, so that a
+//! former leader is left with no connection and no task.
 
 use std::os::unix::net::UnixListener;
 use std::sync::Arc;
@@ -13,16 +13,23 @@ use weir_manager::failover::{Access, News, Peer, Quota};
 use weir_manager::{Manager, Settings};
 use weir_protocol::Error;
 
-use super::{
-    Options, Role, Started, catch_signals, claim_machine, claim_machine_later, describe, network,
-    new_runtime, reload, settle_in,
-};
+use super::machine::{claim_machine, claim_machine_later};
+use super::options::{Options, Role};
+use super::runtime::{DRAIN_DELAY, catch_signals, new_runtime, raise_open_files, reload};
+use super::started::{self, Started};
+use super::{files, network};
+
+/// News that finds the channel full is dropped, so there is room for many changes of role.
+const NEWS_CAPACITY: usize = 16;
+/// A task of the last round that is blocked must not keep the manager from standing by again.
+const ROUND_SHUTDOWN_TIMEOUT: Duration = Duration::from_millis(500);
 
 fn cannot_listen(cause: std::io::Error) -> Error {
     Error::system("listen", cause)
 }
 
-fn copies(sockets: &[UnixListener]) -> Result<Vec<tokio::net::UnixListener>, Error> {
+/// Second handles on the sockets, which belong to the current runtime and end with it.
+fn duplicates(sockets: &[UnixListener]) -> Result<Vec<tokio::net::UnixListener>, Error> {
     sockets
         .iter()
         .map(|socket| socket.try_clone()?.try_into())
@@ -37,8 +44,7 @@ pub fn run(
     access: &Access,
     on_ready: impl FnOnce(&Started),
 ) -> Result<(), Error> {
-    weir_agent::raise_open_files()
-        .map_err(|cause| Error::system("raise the limit on open files", cause))?;
+    raise_open_files()?;
     let (listener, reach) = outer.block_on(async { network::listen(home, &options.manager) })?;
     let settings = Settings {
         config: options.manager.config.clone(),
@@ -47,22 +53,15 @@ pub fn run(
         orders: None,
     };
     let listener = listener.into_std().map_err(cannot_listen)?;
-    let peer = Arc::new(Peer::new(
-        &home.path,
-        settings,
-        listener,
-        access,
-        Quota::new(options.etcd.etcd_quota),
-    )?);
+    let quota = Quota::new(options.etcd.etcd_quota);
+    let peer = Arc::new(Peer::new(&home.path, settings, listener, access, quota)?);
     // The sockets stay open from round to round, so that no command finds the cluster gone.
     let mut sockets = Vec::new();
     let machine_socket = outer.block_on(claim_machine(Role::Manager, home, None))?;
     let mut wants_machine = machine_socket.is_none();
     let [mut hangup, mut interrupt, mut terminate] = outer.block_on(async {
-        for socket in machine_socket
-            .into_iter()
-            .chain([settle_in(Role::Manager, home, options)?])
-        {
+        let home_socket = files::occupy(Role::Manager, home, options)?;
+        for socket in machine_socket.into_iter().chain([home_socket]) {
             sockets.push(socket.into_std().map_err(cannot_listen)?);
         }
         catch_signals()
@@ -70,24 +69,33 @@ pub fn run(
     let mut on_ready = Some(on_ready);
     loop {
         let round = new_runtime()?;
-        let (tell, mut news) = mpsc::channel(16);
+        let (sender, mut news) = mpsc::channel(NEWS_CAPACITY);
         let mut leading: Option<Arc<Manager>> = None;
         let mut serving = round.spawn({
             let peer = peer.clone();
-            async move { peer.serve(|news| _ = tell.try_send(news)).await }
+            async move { peer.serve(|news| _ = sender.try_send(news)).await }
         });
-        let again = round.block_on(async {
+        let starts_another_round = round.block_on(async {
             let relay = |socket| weir_agent::relay::serve(socket, peer.route.clone());
-            let mut relays: JoinSet<_> = copies(&sockets)?.into_iter().map(relay).collect();
-            let again = loop {
+            let mut relays: JoinSet<_> = duplicates(&sockets)?.into_iter().map(relay).collect();
+            let starts_another_round = loop {
                 tokio::select! {
                     Some(news) = news.recv() => match news {
-                        News::StandingBy(trouble) => on_ready.take().into_iter().for_each(|on_ready| on_ready(&Started::Standby(trouble.clone()))),
+                        News::StandingBy(trouble) => {
+                            if let Some(on_ready) = on_ready.take() {
+                                on_ready(&Started::Standby(trouble));
+                            }
+                        }
                         News::Leading(manager) => {
                             relays.shutdown().await;
-                            copies(&sockets)?.into_iter().for_each(|socket| manager.serve(socket));
+                            for socket in duplicates(&sockets)? {
+                                manager.serve(socket);
+                            }
                             if let Some(on_ready) = on_ready.take() {
-                                on_ready(&describe(&manager, home).await.unwrap_or_else(|error| Started::Standby(Some(error))));
+                                match started::when_ready(&manager, home).await {
+                                    Ok(started) => on_ready(&started),
+                                    Err(error) => on_ready(&Started::Standby(Some(error))),
+                                }
                             }
                             leading = Some(manager);
                         }
@@ -95,7 +103,7 @@ pub fn run(
                     socket = claim_machine_later(home), if wants_machine => {
                         wants_machine = false;
                         let socket = [socket.into_std().map_err(cannot_listen)?];
-                        for copy in copies(&socket)? {
+                        for copy in duplicates(&socket)? {
                             match &leading {
                                 Some(manager) => manager.serve(copy),
                                 None => _ = relays.spawn(relay(copy)),
@@ -107,20 +115,24 @@ pub fn run(
                     _ = hangup.recv() => reload(leading.as_ref()).await,
                     _ = interrupt.recv() => break false,
                     _ = terminate.recv() => break false,
-                    ended = &mut serving => break ended.map_err(|cause| Error::system("run the manager", cause))??,
+                    ended = &mut serving => {
+                        break ended.map_err(|cause| Error::system("run the manager", cause))??;
+                    }
                 }
             };
-            if let Some(manager) = leading.take().filter(|_| !again) {
+            let leader = leading.take();
+            if let Some(manager) = leader
+                && !starts_another_round
+            {
                 manager.finish().await;
             }
-            // Time for the last answers to reach their clients.
-            tokio::time::sleep(Duration::from_millis(50)).await;
-            Ok::<_, Error>(again)
+            tokio::time::sleep(DRAIN_DELAY).await;
+            Ok::<_, Error>(starts_another_round)
         });
         drop((news, leading));
-        round.shutdown_timeout(Duration::from_millis(500));
+        round.shutdown_timeout(ROUND_SHUTDOWN_TIMEOUT);
         peer.wind_up();
-        if !again? {
+        if !starts_another_round? {
             return Ok(());
         }
     }

@@ -9,10 +9,12 @@ use weir_protocol::Error;
 
 use super::files::open_private;
 
-/// A log file of this size becomes the one older copy that is kept. It is months of ordinary events.
+/// A log file of this size becomes the one older copy that is kept. That size holds months of
+/// ordinary events.
 const ROTATE_AT_BYTES: i64 = 16 << 20;
 
-/// The file that standard error is, in a daemon that is detached. Any other's log is its starter's to keep.
+/// The file that standard error is, in a daemon that is detached. The log of any other daemon is
+/// left to whoever started it.
 static OWN_FILE: OnceLock<Mutex<PathBuf>> = OnceLock::new();
 
 pub fn keep_bounded(path: PathBuf) {
@@ -24,10 +26,14 @@ fn writer() -> io::Stderr {
     if let Some(path) = OWN_FILE.get() {
         let path = path.lock().expect("no holder panics");
         let is_full =
-            nix::sys::stat::fstat(io::stderr()).is_ok_and(|about| about.st_size >= ROTATE_AT_BYTES);
-        if is_full && rotate(&path).is_err() {
-            // With no room for a new file, it is better to lose the old lines than to fill the disk.
-            let _ = nix::unistd::ftruncate(io::stderr(), 0);
+            nix::sys::stat::fstat(io::stderr()).is_ok_and(|stat| stat.st_size >= ROTATE_AT_BYTES);
+        if is_full {
+            let rotated = rotate(&path);
+            if rotated.is_err() {
+                // With no room for a new file, it is better to lose the old lines than to fill the
+                // disk.
+                let _ = nix::unistd::ftruncate(io::stderr(), 0);
+            }
         }
     }
     io::stderr()

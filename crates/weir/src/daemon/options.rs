@@ -7,9 +7,11 @@ use serde::{Deserialize, Serialize};
 use weir_client::{Daemon, Home};
 use weir_manager::failover::Access;
 use weir_protocol::Error;
-use weir_protocol::units::{self, MEM};
 
-use crate::job_options::ResourceOptions;
+use crate::resource_options::{ResourceOptions, parse_size};
+
+/// What a cluster's keys in etcd begin with, as the help of `--etcd-prefix` says.
+pub const DEFAULT_ETCD_PREFIX: &str = "/weir";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
@@ -36,7 +38,7 @@ impl Role {
         }
     }
 
-    /// Its file in the home with this ending. A manager and an agent can share a home.
+    /// The daemon's file in the home with this ending. A manager and an agent can share a home.
     pub fn file(self, home: &Home, ending: &str) -> PathBuf {
         self.daemon().file(home, ending)
     }
@@ -64,17 +66,32 @@ pub struct ManagerOptions {
     /// Groups and policy [default: weir.toml in the cluster's home, if it is there]
     #[arg(long, value_name = "FILE", value_parser = absolute())]
     pub config: Option<PathBuf>,
-    /// Where agents and logins connect: an address, a port, or both. `weir manager` uses every address, and port 7477
+    /// Where agents and logins connect: an address, a port, or both. `weir manager` uses every
+    /// address, and port 7477
     #[arg(long, value_name = "ADDRESS[:PORT]", help_heading = "Network")]
     pub listen: Option<String>,
-    /// The name or address by which others reach this machine; may be repeated [default: all that it has]
+    /// The name or address by which others reach this machine; may be repeated [default: all that
+    /// it has]
     #[arg(long, value_name = "HOST", help_heading = "Network")]
     pub advertise: Vec<String>,
-    /// Your own certificate, followed by those that vouch for it, in PEM [default: one that Weir makes]
-    #[arg(long, value_name = "FILE", value_parser = absolute(), requires = "key", help_heading = "Network")]
+    /// Your own certificate, followed by those that vouch for it, in PEM [default: one that Weir
+    /// makes]
+    #[arg(
+        long,
+        value_name = "FILE",
+        value_parser = absolute(),
+        requires = "key",
+        help_heading = "Network"
+    )]
     pub cert: Option<PathBuf>,
     /// Its key
-    #[arg(long, value_name = "FILE", value_parser = absolute(), requires = "cert", help_heading = "Network")]
+    #[arg(
+        long,
+        value_name = "FILE",
+        value_parser = absolute(),
+        requires = "cert",
+        help_heading = "Network"
+    )]
     pub key: Option<PathBuf>,
 }
 
@@ -88,7 +105,8 @@ impl ManagerOptions {
 #[derive(clap::Args, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct EtcdOptions {
-    /// The members of an etcd cluster, with commas between. With it, managers take over from each other
+    /// The members of an etcd cluster, with commas between. With it, managers take over from each
+    /// other
     #[arg(long, value_name = "URLS", value_delimiter = ',')]
     pub etcd: Vec<String>,
     /// What the cluster's keys there begin with [default: /weir]
@@ -98,7 +116,12 @@ pub struct EtcdOptions {
     #[arg(long, value_name = "FILE", value_parser = absolute(), requires = "etcd")]
     etcd_ca: Option<PathBuf>,
     /// A certificate to show etcd
-    #[arg(long, value_name = "FILE", value_parser = absolute(), requires_all = ["etcd", "etcd_key"])]
+    #[arg(
+        long,
+        value_name = "FILE",
+        value_parser = absolute(),
+        requires_all = ["etcd", "etcd_key"]
+    )]
     etcd_cert: Option<PathBuf>,
     /// Its key
     #[arg(long, value_name = "FILE", value_parser = absolute(), requires = "etcd_cert")]
@@ -109,29 +132,24 @@ pub struct EtcdOptions {
     /// Has that user's password
     #[arg(long, value_name = "FILE", value_parser = absolute(), requires = "etcd_user")]
     etcd_password_file: Option<PathBuf>,
-    /// The --quota-backend-bytes of etcd, of which the cluster uses at most half [default: 2G, as etcd's]
-    #[arg(long, value_name = "SIZE", requires = "etcd", value_parser = |text: &str| units::parse_amount(MEM, text))]
+    /// The --quota-backend-bytes of etcd, of which the cluster uses at most half [default: 2G, as
+    /// etcd's]
+    #[arg(long, value_name = "SIZE", requires = "etcd", value_parser = parse_size)]
     pub etcd_quota: Option<u64>,
 }
 
 impl EtcdOptions {
     pub fn access(&self) -> Option<Access> {
-        let Self {
-            etcd,
-            etcd_prefix,
-            etcd_ca,
-            etcd_cert,
-            etcd_key,
-            etcd_user,
-            etcd_password_file,
-            ..
-        } = self.clone();
-        (!etcd.is_empty()).then(|| Access {
-            urls: etcd.iter().map(|url| url.trim().into()).collect(),
-            prefix: etcd_prefix.unwrap_or("/weir".into()),
-            authority: etcd_ca,
-            identity: etcd_cert.zip(etcd_key),
-            user: etcd_user.zip(etcd_password_file),
+        if self.etcd.is_empty() {
+            return None;
+        }
+        let options = self.clone();
+        Some(Access {
+            urls: options.etcd.iter().map(|url| url.trim().into()).collect(),
+            prefix: options.etcd_prefix.unwrap_or(DEFAULT_ETCD_PREFIX.into()),
+            authority: options.etcd_ca,
+            identity: options.etcd_cert.zip(options.etcd_key),
+            user: options.etcd_user.zip(options.etcd_password_file),
         })
     }
 }
@@ -145,47 +163,45 @@ pub struct Options {
 }
 
 impl Options {
-    /// A daemon that is started with no options comes back as it last was, so that its queue keeps its rules.
+    /// A daemon that is started with no options comes back as it last was, so that its queue keeps
+    /// its rules.
     pub fn last_used(role: Role, home: &Home) -> Self {
-        // A cluster may grow from one machine to many.
-        let earlier = |cause| {
-            if role == Role::Manager {
-                std::fs::read(Role::Both.options_file(home))
-            } else {
-                Err(cause)
-            }
+        let mut saved = std::fs::read(role.options_file(home));
+        if saved.is_err() && role == Role::Manager {
+            // A cluster may grow from one machine to many.
+            saved = std::fs::read(Role::Both.options_file(home));
+        }
+        let Ok(json) = saved else {
+            return Self::default();
         };
-        std::fs::read(role.options_file(home))
-            .or_else(earlier)
-            .ok()
-            .and_then(|json| serde_json::from_slice(&json).ok())
-            .unwrap_or_default()
+        serde_json::from_slice(&json).unwrap_or_default()
     }
 
-    /// The options that it has and `other` has not.
+    /// The names of the options that are set here and not in `other`.
     pub fn missing_from(&self, other: &Self) -> Vec<String> {
-        let given = |options: &Self| {
-            let all = [
-                serde_json::to_value(&options.manager),
-                serde_json::to_value(&options.offers),
-                serde_json::to_value(&options.etcd),
-            ];
-            let fields = all
-                .into_iter()
-                .flatten()
-                .flat_map(|fields| fields.as_object().cloned().unwrap_or_default());
-            let is_set = |value: &serde_json::Value| {
-                !value.is_null() && value.as_array().is_none_or(|list| !list.is_empty())
-            };
-            fields
-                .filter(|(_, value)| is_set(value))
-                .map(|(name, _)| format!("--{}", name.replace('_', "-")))
-                .collect::<Vec<_>>()
-        };
-        given(self)
-            .into_iter()
-            .filter(|name| !given(other).contains(name))
-            .collect()
+        let others = other.names_given();
+        let mut names = self.names_given();
+        names.retain(|name| !others.contains(name));
+        names
+    }
+
+    /// The options that are set, as they are spelt on the command line.
+    fn names_given(&self) -> Vec<String> {
+        let sections = [
+            serde_json::to_value(&self.manager),
+            serde_json::to_value(&self.offers),
+            serde_json::to_value(&self.etcd),
+        ];
+        let mut names = Vec::new();
+        for section in sections.iter().flatten() {
+            for (field, value) in section.as_object().into_iter().flatten() {
+                let is_unset = value.is_null() || value.as_array().is_some_and(Vec::is_empty);
+                if !is_unset {
+                    names.push(format!("--{}", field.replace('_', "-")));
+                }
+            }
+        }
+        names
     }
 
     pub fn to_json(&self) -> Result<Vec<u8>, Error> {

@@ -1,15 +1,17 @@
-//! Starting a daemon, in the foreground or detached, and saying that it is up.
+//! Starting a daemon, in the foreground or detached.
 
 use std::io::{self, BufRead, BufReader, Write};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
-use serde::{Deserialize, Serialize};
 use weir_client::Home;
 use weir_console::failure::Outcome;
-use weir_protocol::{Cluster, Code, Error};
+use weir_protocol::{Code, Error};
 
-use super::{Options, Role, files, log, serve};
+use super::options::{Options, Role};
+use super::serve::serve;
+use super::started::{Started, announce};
+use super::{files, log};
 use crate::show;
 
 /// The options that `up`, `manager` and `agent` share.
@@ -23,17 +25,6 @@ pub struct Start {
     afresh: bool,
     #[arg(long, hide = true)]
     background: bool,
-}
-
-#[derive(Serialize, Deserialize)]
-pub enum Started {
-    /// With a join token, if this is its first start on the network.
-    Cluster(Box<Cluster>, Option<String>),
-    Agent {
-        is_connected: bool,
-    },
-    /// With why it cannot follow the leader, if it cannot.
-    Standby(Option<Error>),
 }
 
 impl Start {
@@ -56,33 +47,33 @@ impl Start {
         given
     }
 
-    /// For options that have been saved. Every user can read a process's arguments, so a secret must not stay among them.
+    /// Runs with options that have been saved. Every user can read a process's arguments, so a
+    /// secret must not stay among them.
     pub fn run_without_secret(&self, role: Role, home: &Home, options: Options) -> Outcome {
         if self.detach {
             return self.run(role, home, options);
         }
         let program =
             std::env::current_exe().map_err(|cause| Error::system("find this program", cause))?;
-        Err(Error::system("start", Command::new(program).arg(role.command()).exec()).into())
+        let cause = Command::new(program).arg(role.command()).exec();
+        Err(Error::system("start", cause).into())
     }
 
     pub fn run(&self, role: Role, home: &Home, given: Options) -> Outcome {
-        if let Some(daemon) = home
-            .daemon()
-            .filter(|_| role == Role::Both && !self.afresh && !self.background)
+        if let Some(daemon) = home.daemon()
+            && role == Role::Both
+            && !self.afresh
+            && !self.background
         {
             let hint = format!(
-                "start it with `weir {daemon} --detach`, or add --afresh to make a cluster of this machine alone"
+                "start it with `weir {daemon} --detach`, or add --afresh to make a cluster of \
+                 this machine alone"
             );
-            return Err(Error::new(
-                Code::Conflict,
-                format!(
-                    "{} is the home of a cluster's {daemon}",
-                    home.path.display()
-                ),
-                hint,
-            )
-            .into());
+            let message = format!(
+                "{} is the home of a cluster's {daemon}",
+                home.path.display()
+            );
+            return Err(Error::new(Code::Conflict, message, hint).into());
         }
         let options = self.options(role, home, given);
         if self.background {
@@ -96,51 +87,8 @@ impl Start {
     }
 }
 
-fn announce(started: &Started) {
-    match started {
-        Started::Cluster(cluster, token) => {
-            let config = cluster
-                .config
-                .as_ref()
-                .map_or(String::new(), |path| format!(", configured by {path}"));
-            let at = cluster
-                .addresses
-                .first()
-                .map_or(String::new(), |address| format!(" at {address}"));
-            let with = if cluster.capacity.0.is_empty() {
-                String::new()
-            } else {
-                format!(" with {}", cluster.capacity)
-            };
-            show::note(&format!(
-                "the cluster in {} is up{at}{with}{config}",
-                cluster.home
-            ));
-            if !cluster.managers.is_empty() {
-                show::note("it leads; `weir etcd key` prints the line that adds a standby");
-            }
-            if let Some(token) = token {
-                show::note(
-                    "for a day, this adds a machine; keep it secret, and run it there as root:",
-                );
-                // The cluster is up whether or not anyone reads this.
-                let _ = show::line(&format!("weir agent --join {token}"));
-            } else if !cluster.addresses.is_empty() {
-                show::note("`weir token join` prints the line that adds a machine");
-            }
-        }
-        Started::Standby(None) => show::note("this manager is standing by"),
-        Started::Standby(Some(error)) => show::note(&format!(
-            "this manager is up, but cannot stand by yet: {error}"
-        )),
-        Started::Agent { is_connected: true } => show::note("the agent is up"),
-        Started::Agent {
-            is_connected: false,
-        } => show::note("the agent is up, and is trying to reach the manager"),
-    }
-}
-
-/// Starts a private cluster for a client that found none, unless the real one is only away for the moment.
+/// Starts a private cluster for a client that found none, unless the real one is only away for the
+/// moment.
 pub fn start_private(home: &Home) -> Result<Started, Error> {
     if let Some(error) = home.bar_to_private_cluster() {
         return Err(error);
@@ -151,41 +99,35 @@ pub fn start_private(home: &Home) -> Result<Started, Error> {
 /// Starts a process of its own, and returns when that is ready.
 fn detach(role: Role, home: &Home, options: &Options) -> Result<Started, Error> {
     files::prepare(home)?;
-    let (log, options) = (
-        files::open_private(&role.file(home, "log"))?,
-        options.to_json()?,
-    );
+    let log_path = role.file(home, "log");
+    let log = files::open_private(&log_path)?;
+    let options = options.to_json()?;
     let start = || {
-        let mut command = Command::new(std::env::current_exe()?);
-        let mut child = command
+        let mut child = Command::new(std::env::current_exe()?)
             .args([role.command(), "--background"])
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .stderr(log)
             .spawn()?;
-        child
-            .stdin
-            .take()
-            .expect("it is piped")
-            .write_all(&options)?;
-        BufReader::new(child.stdout.take().expect("it is piped"))
-            .lines()
-            .next()
-            .transpose()
+        let mut stdin = child.stdin.take().expect("it is piped");
+        stdin.write_all(&options)?;
+        // The daemon reads its options to the end of its input.
+        drop(stdin);
+        let stdout = child.stdout.take().expect("it is piped");
+        BufReader::new(stdout).lines().next().transpose()
     };
     let report = start().map_err(|cause| Error::system("start", cause))?;
-    report
-        .and_then(|report| serde_json::from_str(&report).ok())
-        .unwrap_or_else(|| {
-            Err(Error::new(
-                Code::System,
-                "it stopped as it started",
-                format!("see {}", role.file(home, "log").display()),
-            ))
-        })
+    if let Some(report) = report
+        && let Ok(result) = serde_json::from_str(&report)
+    {
+        return result;
+    }
+    let hint = format!("see {}", log_path.display());
+    Err(Error::new(Code::System, "it stopped as it started", hint))
 }
 
-/// The other end of [`detach`]: options come on standard input, and the first news goes to standard output.
+/// The other end of [`detach`]: options come on standard input, and the first report goes to
+/// standard output.
 fn background(role: Role, home: &Home) -> Result<(), Error> {
     let leave = || {
         weir_agent::close_inherited_files()?;

@@ -1,7 +1,8 @@
 //! Shows the jobs of a private cluster that is not running.
 //!
-//! Starting the cluster would run its queue, which a listing must not do. So the command runs a manager of its own,
-//! with no node, on a copy of the store. The home is only read, and the real cluster can start at any moment.
+//! Starting the cluster would run its queue, which a listing must not do. So the command runs a
+//! manager of its own, with no node, on a copy of the store. The home is only read, and the real
+//! cluster can start at any moment.
 
 use std::fs;
 use std::io::{self, ErrorKind};
@@ -14,7 +15,9 @@ use weir_manager::{Manager, Settings};
 use weir_protocol::agent::LogId;
 use weir_protocol::{Code, Error};
 
-use super::{NODE_FOLDER, Options, Role, files, lock};
+use super::files::{self, NODE_FOLDER};
+use super::options::{Options, Role};
+use super::process;
 
 /// The write-ahead log has the latest commits after a crash.
 const STORE_FILES: [&str; 2] = ["weir.db", "weir.db-wal"];
@@ -36,7 +39,7 @@ impl StoppedCluster {
             .connect()
             .await
             .is_err_and(|error| error.code == Code::NoCluster);
-        let is_starting = || lock::running(Role::Both, home).is_some();
+        let is_starting = || process::find(Role::Both, home).is_some();
         if !is_absent || home.bar_to_private_cluster().is_some() || is_starting() {
             return Ok(None);
         }
@@ -105,6 +108,6 @@ fn sizes_and_times(home: &Path) -> Vec<(u64, Option<SystemTime>)> {
         .iter()
         .filter_map(|name| home.join(name).metadata().ok());
     files
-        .map(|about| (about.len(), about.modified().ok()))
+        .map(|metadata| (metadata.len(), metadata.modified().ok()))
         .collect()
 }

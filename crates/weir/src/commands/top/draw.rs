@@ -11,9 +11,21 @@ use weir_protocol::text::printable;
 use weir_protocol::units::show_amount;
 use weir_protocol::{NodeState, State};
 
-use super::{JOBS_SHOWN, Place, Sight};
+use super::snapshot::{JOBS_SHOWN, Snapshot};
 use crate::commands::groups::{LEGEND, bar};
 use crate::commands::nodes::held_of_offered;
+
+/// The screen has a list each for sharing, jobs and nodes.
+pub const LISTS: usize = 3;
+/// The rows of a list that its title and its column headings take.
+const HEADER_ROWS: u16 = 2;
+
+/// Which list has the keys, and how far each is scrolled.
+#[derive(Default)]
+pub struct View {
+    pub focus: usize,
+    pub offsets: [usize; LISTS],
+}
 
 struct List {
     title: String,
@@ -26,15 +38,15 @@ fn text(text: &str) -> Line<'static> {
     printable(text).into_owned().into()
 }
 
-fn sharing(sight: &Sight) -> List {
+fn sharing(snapshot: &Snapshot) -> List {
     let mut rows = Vec::new();
-    for (resource, capacity) in sight.capacity.in_order() {
-        for group in sight
+    for (resource, capacity) in snapshot.capacity.in_order() {
+        for group in snapshot
             .groups
             .iter()
             .filter(|group| group.demand.get(resource) > 0)
         {
-            let amounts =
+            let amounts @ [demand, quota, held] =
                 [&group.demand, &group.quota, &group.held].map(|amounts| amounts.get(resource));
             let cell = |cell: char| {
                 Span::from(cell.to_string()).fg(match cell {
@@ -43,7 +55,7 @@ fn sharing(sight: &Sight) -> List {
                     _ => Color::DarkGray,
                 })
             };
-            let bar: Line = bar(amounts[0], amounts[1], amounts[2], capacity)
+            let bar: Line = bar(demand, quota, held, capacity)
                 .chars()
                 .map(cell)
                 .collect();
@@ -72,18 +84,16 @@ fn sharing(sight: &Sight) -> List {
     }
 }
 
-fn jobs(sight: &Sight) -> List {
-    let rows = sight.jobs.iter().map(|job| {
+fn jobs(snapshot: &Snapshot) -> List {
+    let rows = snapshot.jobs.iter().map(|job| {
         let state = text(job.state.name()).fg(if job.state == State::Running {
             Color::Green
         } else {
             Color::Yellow
         });
-        let (tasks, time, reason) = (
-            progress(job),
-            elapsed(job.since, None),
-            job.reason.as_ref().map_or("", |reason| &reason.message),
-        );
+        let tasks = progress(job);
+        let time = elapsed(job.since, None);
+        let reason = job.reason.as_ref().map_or("", |reason| &reason.message);
         Row::new([
             text(&job.id.to_string()),
             text(&job.name),
@@ -105,7 +115,7 @@ fn jobs(sight: &Sight) -> List {
         ("TIME", Length(7)),
         ("REASON", Fill(5)),
     ];
-    let title = if sight.jobs.len() < JOBS_SHOWN {
+    let title = if snapshot.jobs.len() < JOBS_SHOWN {
         "Jobs".into()
     } else {
         format!("The newest {JOBS_SHOWN} jobs")
@@ -118,8 +128,8 @@ fn jobs(sight: &Sight) -> List {
     }
 }
 
-fn nodes(sight: &Sight) -> List {
-    let mut nodes: Vec<_> = sight.nodes.iter().collect();
+fn nodes(snapshot: &Snapshot) -> List {
+    let mut nodes: Vec<_> = snapshot.nodes.iter().collect();
     nodes.sort_by_key(|node| node.state == NodeState::Up);
     let rows = nodes.into_iter().map(|node| {
         let state = text(node.state.name()).fg(if node.state == NodeState::Up {
@@ -148,19 +158,19 @@ fn nodes(sight: &Sight) -> List {
     }
 }
 
-fn headline(sight: &Sight) -> Line<'static> {
-    if let Some(trouble) = &sight.trouble {
+fn headline(snapshot: &Snapshot) -> Line<'static> {
+    if let Some(trouble) = &snapshot.trouble {
         return text(&format!("Out of date: {trouble}. Trying again."))
             .red()
             .bold();
     }
-    let up = sight
+    let up = snapshot
         .nodes
         .iter()
         .filter(|node| node.state == NodeState::Up)
         .count();
-    let held = |name| sight.nodes.iter().map(|node| node.held.get(name)).sum();
-    let each = sight.capacity.in_order().into_iter().map(|(name, all)| {
+    let held = |name| snapshot.nodes.iter().map(|node| node.held.get(name)).sum();
+    let each = snapshot.capacity.in_order().into_iter().map(|(name, all)| {
         format!(
             "   {name} {}/{}",
             show_amount(name, held(name)),
@@ -169,16 +179,19 @@ fn headline(sight: &Sight) -> Line<'static> {
     });
     text(&format!(
         "weir   {up} of {} nodes up{}",
-        sight.nodes.len(),
+        snapshot.nodes.len(),
         each.collect::<String>()
     ))
     .bold()
 }
 
-pub fn draw(frame: &mut Frame, sight: &Sight, place: &mut Place) {
-    let lists = [sharing(sight), jobs(sight), nodes(sight)];
+pub fn draw(frame: &mut Frame, snapshot: &Snapshot, view: &mut View) {
+    let lists = [sharing(snapshot), jobs(snapshot), nodes(snapshot)];
+    // A list is as high as its rows need, up to a part of the screen, and shows at least one row.
     let height = |list: &List, part: u16| {
-        Length((list.rows.len().clamp(1, 999) as u16 + 2).min((frame.area().height / part).max(3)))
+        let wanted = list.rows.len().clamp(1, 999) as u16 + HEADER_ROWS;
+        let allowed = (frame.area().height / part).max(HEADER_ROWS + 1);
+        Length(wanted.min(allowed))
     };
     let [top, areas @ .., keys] = Layout::vertical([
         Length(1),
@@ -188,10 +201,10 @@ pub fn draw(frame: &mut Frame, sight: &Sight, place: &mut Place) {
         Length(1),
     ])
     .areas::<5>(frame.area());
-    frame.render_widget(headline(sight), top);
+    frame.render_widget(headline(snapshot), top);
     frame.render_widget(text("Tab next list   ↑↓ scroll   q quit").dim(), keys);
     for (number, (list, area)) in lists.into_iter().zip(areas).enumerate() {
-        let edge = if number == place.list {
+        let edge = if number == view.focus {
             Style::new().cyan()
         } else {
             Style::new().dim()
@@ -204,18 +217,14 @@ pub fn draw(frame: &mut Frame, sight: &Sight, place: &mut Place) {
             frame.render_widget(Paragraph::new(list.if_empty).block(block), area);
             continue;
         }
-        let offset = &mut place.offsets[number];
-        *offset = (*offset).min(
-            list.rows
-                .len()
-                .saturating_sub(area.height.saturating_sub(2).into()),
-        );
+        let offset = &mut view.offsets[number];
+        let visible_rows = area.height.saturating_sub(HEADER_ROWS);
+        let last_offset = list.rows.len().saturating_sub(visible_rows.into());
+        *offset = last_offset.min(*offset);
         let (headings, widths): (Vec<_>, Vec<_>) = list.columns.into_iter().unzip();
-        frame.render_widget(
-            Table::new(list.rows.into_iter().skip(*offset), widths)
-                .header(Row::new(headings).bold())
-                .block(block),
-            area,
-        );
+        let table = Table::new(list.rows.into_iter().skip(*offset), widths)
+            .header(Row::new(headings).bold())
+            .block(block);
+        frame.render_widget(table, area);
     }
 }

@@ -1,7 +1,7 @@
 mod draw;
+mod snapshot;
 
 use std::io::IsTerminal;
-use std::time::{Duration, Instant};
 
 use ratatui::DefaultTerminal;
 use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
@@ -9,10 +9,15 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{mpsc, watch};
 use weir_client::Client;
 use weir_console::failure::Outcome;
-use weir_protocol::{Brief, Code, Error, Group, JobFilter, Node, Resources};
+use weir_protocol::Error;
 
-const JOBS_SHOWN: usize = 200;
-const PATIENCE: Duration = Duration::from_secs(5);
+use self::draw::{LISTS, View};
+use self::snapshot::{Snapshot, fetch, keep_fetching};
+
+/// How far Page Up and Page Down scroll, which is about the height of one list.
+const PAGE_ROWS: usize = 10;
+/// Keys that wait while a screen is drawn. Beyond this many they wait in the terminal.
+const MAX_QUEUED_EVENTS: usize = 16;
 
 /// Watch the sharing, the jobs and the nodes in the terminal
 #[derive(clap::Args)]
@@ -20,113 +25,52 @@ const PATIENCE: Duration = Duration::from_secs(5);
   weir top                  Tab moves between the lists, the arrows scroll, and q quits")]
 pub struct Top {}
 
-#[derive(Default)]
-struct Sight {
-    capacity: Resources,
-    groups: Vec<Group>,
-    jobs: Vec<Brief>,
-    nodes: Vec<Node>,
-    /// Why it is out of date.
-    trouble: Option<String>,
-}
-
-/// Which of the three lists has the keys, and how far each is scrolled.
-#[derive(Default)]
-struct Place {
-    list: usize,
-    offsets: [usize; 3],
-}
-
-async fn look(client: &mut Client) -> Result<Sight, Error> {
-    let filter = JobFilter {
-        ended: Some(false),
-        within: Some(0),
-        limit: Some(JOBS_SHOWN),
-        ..JobFilter::default()
-    };
-    let look = async {
-        let (capacity, groups, nodes) = (
-            client.cluster().await?.capacity,
-            client.groups().await?,
-            client.nodes().await?,
-        );
-        Ok(Sight {
-            capacity,
-            groups,
-            nodes,
-            jobs: client.briefs(&filter, |job| job).await?,
-            trouble: None,
-        })
-    };
-    tokio::time::timeout(PATIENCE, look)
-        .await
-        .unwrap_or_else(|_| {
-            Err(Error::new(
-                Code::Unavailable,
-                "the manager does not answer",
-                "try again",
-            ))
-        })
-}
-
-async fn keep_looking(mut client: Client, sights: watch::Sender<Sight>) {
-    let mut took = Duration::ZERO;
-    loop {
-        // A large cluster is asked less often.
-        tokio::time::sleep((took * 20).clamp(Duration::from_secs(1), PATIENCE)).await;
-        let began = Instant::now();
-        match look(&mut client).await {
-            Ok(sight) => _ = sights.send_replace(sight),
-            Err(error) => sights.send_modify(|sight| sight.trouble = Some(error.message)),
-        }
-        took = began.elapsed();
-    }
-}
-
 impl Top {
     pub async fn run(self, mut client: Client) -> Outcome {
         if !std::io::stdout().is_terminal() {
-            return Err(Error::invalid(
-                "`weir top` needs a terminal",
-                "use `weir groups`, `weir jobs` and `weir nodes`",
-            )
-            .into());
+            let hint = "use `weir groups`, `weir jobs` and `weir nodes`";
+            return Err(Error::invalid("`weir top` needs a terminal", hint).into());
         }
-        let (sender, sights) = watch::channel(look(&mut client).await?);
-        tokio::task::spawn_local(keep_looking(client, sender));
-        let outcome = show(&mut ratatui::try_init()?, sights).await;
+        let (sender, snapshots) = watch::channel(fetch(&mut client).await?);
+        tokio::task::spawn_local(keep_fetching(client, sender));
+        let outcome = show(&mut ratatui::try_init()?, snapshots).await;
         ratatui::try_restore()?;
         outcome
     }
 }
 
-async fn show(terminal: &mut DefaultTerminal, mut sights: watch::Receiver<Sight>) -> Outcome {
-    let ((sender, mut events), mut place) = (mpsc::channel(16), Place::default());
+async fn show(terminal: &mut DefaultTerminal, mut snapshots: watch::Receiver<Snapshot>) -> Outcome {
+    let (sender, mut events) = mpsc::channel(MAX_QUEUED_EVENTS);
     std::thread::spawn(move || {
-        while event::read().is_ok_and(|event| sender.blocking_send(event).is_ok()) {}
+        while let Ok(event) = event::read() {
+            if sender.blocking_send(event).is_err() {
+                return;
+            }
+        }
     });
+    let mut view = View::default();
     let mut terminate = signal(SignalKind::terminate())?;
     loop {
-        terminal.draw(|frame| draw::draw(frame, &sights.borrow(), &mut place))?;
+        terminal.draw(|frame| draw::draw(frame, &snapshots.borrow(), &mut view))?;
         let key = tokio::select! {
             event = events.recv() => match event {
                 Some(Event::Key(key)) => key,
                 Some(_) => continue,
                 None => return Ok(0),
             },
-            _ = sights.changed() => continue,
+            _ = snapshots.changed() => continue,
             _ = terminate.recv() => return Ok(0),
         };
-        let offset = &mut place.offsets[place.list];
+        let offset = &mut view.offsets[view.focus];
         match key.code {
             KeyCode::Char('c') if key.modifiers == KeyModifiers::CONTROL => return Ok(0),
             KeyCode::Char('q' | 'Q') | KeyCode::Esc => return Ok(0),
-            KeyCode::Tab => place.list = (place.list + 1) % 3,
-            KeyCode::BackTab => place.list = (place.list + 2) % 3,
+            KeyCode::Tab => view.focus = (view.focus + 1) % LISTS,
+            KeyCode::BackTab => view.focus = (view.focus + LISTS - 1) % LISTS,
             KeyCode::Down | KeyCode::Char('j') => *offset += 1,
             KeyCode::Up | KeyCode::Char('k') => *offset = offset.saturating_sub(1),
-            KeyCode::PageDown => *offset += 10,
-            KeyCode::PageUp => *offset = offset.saturating_sub(10),
+            KeyCode::PageDown => *offset += PAGE_ROWS,
+            KeyCode::PageUp => *offset = offset.saturating_sub(PAGE_ROWS),
             KeyCode::Home => *offset = 0,
             _ => {}
         }
