@@ -2,15 +2,20 @@ use std::error::Error;
 use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
-use weir_core::*;
+use weir_core::{
+    Ask, Effect, Effects, GrantId, GroupRules, Input, Labels, Policy, RequestId, Rules, SECOND,
+    Scheduler, Time, UNIT_WEIGHT,
+};
 
 const GIB: u64 = 1 << 30;
+/// Jobs are small enough that opening and closing them is part of what is measured.
 const TASKS_IN_A_JOB: u64 = 100;
-/// Each with each makes 100 shapes.
+/// Each amount of CPU with each amount of memory makes 100 shapes.
 const MILLI_CPUS: [u64; 10] = [500, 1000, 1500, 2000, 3000, 4000, 5000, 6000, 7000, 8000];
 const MEMORY_GIB: [u64; 10] = [1, 2, 3, 4, 6, 8, 12, 16, 20, 24];
 
-/// Keep the scheduler's cluster full and its queue steady while tasks end at random, and count its grants
+/// Keep the scheduler's cluster full and its queue steady while tasks end at random, and count its
+/// grants
 #[derive(clap::Args)]
 pub struct Options {
     #[arg(long)]
@@ -28,7 +33,7 @@ pub struct Options {
     seed: u64,
 }
 
-/// Ten to a level: departments, labs and teams.
+/// Groups nest ten to a level: departments, labs and teams.
 fn group_name(group: usize) -> String {
     format!("d{}/l{}/t{}", group / 100, group / 10 % 10, group % 10)
 }
@@ -53,10 +58,8 @@ impl Load {
     }
 
     fn submit(&mut self, group: usize) {
-        let (cpu, mem) = (
-            MILLI_CPUS[self.random.usize(..10)],
-            MEMORY_GIB[self.random.usize(..10)] * GIB,
-        );
+        let cpu = MILLI_CPUS[self.random.usize(..MILLI_CPUS.len())];
+        let mem = MEMORY_GIB[self.random.usize(..MEMORY_GIB.len())] * GIB;
         let ask = Ask {
             group: group_name(group),
             user: "user".into(),
@@ -90,7 +93,8 @@ impl Load {
         }
     }
 
-    /// A group submits a job for each job's worth of tasks that it starts. Returns how many started.
+    /// A group submits a job for each job's worth of tasks that it starts. Returns how many
+    /// started.
     fn tick(&mut self) -> usize {
         self.step(Input::Tick);
         let before = self.running.len();
@@ -109,10 +113,14 @@ impl Load {
     }
 
     fn grants_per_second(&mut self, batch: usize, span: Duration) -> f64 {
-        let (began, from, mut grants) = (Instant::now(), self.now, 0);
+        let began = Instant::now();
+        let from = self.now;
+        let mut grants = 0;
         while began.elapsed() < span {
             self.now = from + began.elapsed().as_micros() as Time;
-            (0..batch.min(self.running.len())).for_each(|_| self.end_a_task());
+            for _ in 0..batch.min(self.running.len()) {
+                self.end_a_task();
+            }
             grants += self.tick();
         }
         grants as f64 / began.elapsed().as_secs_f64()
@@ -122,30 +130,23 @@ impl Load {
 pub fn run(options: &Options) -> Result<(), Box<dyn Error>> {
     let mut random = fastrand::Rng::with_seed(options.seed);
     let weighted = |group| {
-        (
-            group_name(group),
-            GroupRules {
-                weight: random.u64(1..=3) * UNIT_WEIGHT,
-                ..GroupRules::default()
-            },
-        )
+        let rules = GroupRules {
+            weight: random.u64(1..=3) * UNIT_WEIGHT,
+            ..GroupRules::default()
+        };
+        (group_name(group), rules)
     };
-    let rules = Rules::new(
-        Policy::default(),
-        (0..options.groups).map(weighted).collect(),
-    )
-    .expect("they have no bounds");
-    let (effects, jobs, running) = Default::default();
-    let (scheduler, grants_by_group) = (Scheduler::new(&rules, 1), vec![0; options.groups]);
+    let groups = (0..options.groups).map(weighted).collect();
+    let rules = Rules::new(Policy::default(), groups).expect("they have no bounds");
     let mut load = Load {
-        scheduler,
-        effects,
+        scheduler: Scheduler::new(&rules, 1),
+        effects: Effects::default(),
         random,
         now: SECOND,
-        jobs,
+        jobs: FxHashMap::default(),
         last_job: 0,
-        running,
-        grants_by_group,
+        running: Vec::new(),
+        grants_by_group: vec![0; options.groups],
     };
     for id in 0..options.nodes {
         let capacity = [("cpu".into(), 32_000), ("mem".into(), 128 * GIB)].into();
@@ -156,18 +157,22 @@ pub fn run(options: &Options) -> Result<(), Box<dyn Error>> {
             up: true,
         });
     }
-    (0..(options.waiting / TASKS_IN_A_JOB) as usize)
-        .for_each(|job| load.submit(job % options.groups));
+    for job in 0..(options.waiting / TASKS_IN_A_JOB) as usize {
+        load.submit(job % options.groups);
+    }
     while load.tick() > 0 {}
 
+    // The first second is a warm-up.
     load.grants_per_second(options.batch, Duration::from_secs(1));
     let rate = load.grants_per_second(options.batch, Duration::from_secs(options.seconds));
     load.scheduler.audit()?;
     let waiting =
         load.jobs.values().map(|&(_, left)| left).sum::<u64>() - load.running.len() as u64;
-    println!(
-        "{}",
-        serde_json::json!({ "grants_per_s": rate, "running": load.running.len(), "waiting": waiting })
-    );
+    let result = serde_json::json!({
+        "grants_per_s": rate,
+        "running": load.running.len(),
+        "waiting": waiting,
+    });
+    println!("{result}");
     Ok(())
 }

@@ -12,15 +12,19 @@ use weir_client::{Client, Connector, Remote, digest, new_secret};
 use weir_protocol::admin::Join;
 use weir_protocol::agent::*;
 use weir_protocol::limits::MAX_STRANGERS_FROM_AN_ADDRESS;
-use weir_protocol::units::{self, CPU, MEM, Micros};
+use weir_protocol::text::OsText;
+use weir_protocol::units::{self, CPU, GPU, MEM, Micros};
 use weir_protocol::{NodeGrant, Resources};
 
+/// Many stand-ins join at once, so that their joins share the manager's commits.
 const JOINING_AT_ONCE: usize = 128;
-/// They share one address, from which the manager takes only so many strangers.
+/// The stand-ins share one address, from which the manager takes only so many connections that have
+/// not yet shown credentials.
 static DIALLING: Semaphore = Semaphore::const_new(MAX_STRANGERS_FROM_AN_ADDRESS - JOINING_AT_ONCE);
 
-/// Be many agents, each with its own credentials and TLS connection, that start no process. A task ends at once,
-/// unless its command is `sleep`: then it lasts until it is stopped. `past AGO LENGTH` reports those times. Prints a line whenever all are connected
+/// Be many agents, each with its own credentials and TLS connection, that start no process. A task
+/// ends at once, unless its command is `sleep`: then it lasts until it is stopped. `past AGO
+/// LENGTH` reports those times. Prints a line whenever all are connected
 #[derive(clap::Args)]
 pub struct Options {
     #[arg(long)]
@@ -35,11 +39,49 @@ pub struct Options {
 
 #[derive(Default)]
 struct Grant {
-    lasts: bool,
-    /// How long ago its tasks say that they began, and how long they took.
-    past: (Micros, Micros),
+    runs_until_stopped: bool,
+    /// How long ago the grant's tasks say that they began, and how long they say that they took.
+    reported_age: Micros,
+    reported_length: Micros,
+    /// The task that is running, and when it started.
     running: Option<(Launch, Micros)>,
     has_gpu: bool,
+}
+
+impl Grant {
+    fn set_command(&mut self, command: &[OsText]) {
+        let number = |index: usize| {
+            if command[0].0 != b"past" {
+                return None;
+            }
+            command.get(index)?.lossy().parse().ok()
+        };
+        self.runs_until_stopped = command[0].0 == b"sleep";
+        self.reported_age = number(1).unwrap_or(0);
+        self.reported_length = number(2).unwrap_or(0);
+    }
+
+    fn launch(&mut self, id: GrantId, tasks: Vec<TaskSpec>, reports: &mut Vec<FromAgent>) {
+        let now = units::now();
+        let started = now - self.reported_age;
+        for TaskSpec { launch, .. } in tasks {
+            if !self.runs_until_stopped {
+                let exit = Exit {
+                    ended: started + self.reported_length,
+                    ..Exit::bare(launch, started, Outcome::Exited(0))
+                };
+                reports.push(FromAgent::Exit { grant: id, exit });
+            } else if self.running.is_none() {
+                self.running = Some((launch, now));
+            } else {
+                reports.push(FromAgent::Unstarted {
+                    grant: id,
+                    launches: vec![launch],
+                    refused: false,
+                });
+            }
+        }
+    }
 }
 
 struct StandIn {
@@ -47,108 +89,104 @@ struct StandIn {
     resources: Resources,
     manager: Connector,
     grants: FxHashMap<GrantId, Grant>,
-    /// How many of them all are not connected.
+    /// How many of all the stand-ins are not connected.
     absent: Arc<AtomicUsize>,
-    is_welcome: bool,
+    is_connected: bool,
 }
 
 pub fn run(options: Options) -> Result<(), Box<dyn Error>> {
     weir_agent::raise_open_files()?;
-    let (invitation, absent) = (
-        Remote::from_token(&options.join)?,
-        Arc::new(AtomicUsize::new(options.nodes)),
-    );
+    let invitation = Remote::from_token(&options.join)?;
+    let absent = Arc::new(AtomicUsize::new(options.nodes));
     let join_some = async |first: usize| {
         let mut client = Client::remote(invitation.clone());
         for number in (first..options.nodes).step_by(JOINING_AT_ONCE) {
-            let (name, secret) = (format!("n{number}"), new_secret());
-            client
-                .join(&Join {
-                    name: name.clone(),
-                    may_rename: false,
-                    only_user: None,
-                    digest: digest(&secret),
-                })
-                .await?;
-            // The first has a resource of its own, for a task that must start while the cluster is full.
-            let offers = [
-                (CPU, options.cpus * 1000),
-                (MEM, options.cpus << 32),
-                ("gpu", options.gpus * 1000),
-                ("probe", if number == 0 { 1000 } else { 0 }),
-            ];
-            let resources = Resources(
-                offers
-                    .into_iter()
-                    .filter(|offer| offer.1 > 0)
-                    .map(|(name, amount)| (name.into(), amount))
-                    .collect(),
-            );
-            let manager = Connector::remote(Remote {
+            let name = format!("n{number}");
+            let secret = new_secret();
+            let join = Join {
+                name: name.clone(),
+                may_rename: false,
+                only_user: None,
+                digest: digest(&secret),
+            };
+            client.join(&join).await?;
+            let credentials = Remote {
                 secret,
                 ..invitation.clone()
-            });
-            tokio::spawn(
-                StandIn {
-                    name,
-                    resources,
-                    manager,
-                    grants: FxHashMap::default(),
-                    absent: absent.clone(),
-                    is_welcome: false,
-                }
-                .live(),
-            );
+            };
+            let stand_in = StandIn {
+                name,
+                resources: resources_of(&options, number),
+                manager: Connector::remote(credentials),
+                grants: FxHashMap::default(),
+                absent: absent.clone(),
+                is_connected: false,
+            };
+            tokio::spawn(stand_in.stay_connected());
         }
         Ok::<_, weir_protocol::Error>(())
     };
-    tokio::runtime::Builder::new_current_thread()
+    let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
-        .build()?
-        .block_on(async {
-            future::try_join_all((0..JOINING_AT_ONCE).map(join_some)).await?;
-            future::pending().await
-        })
+        .build()?;
+    runtime.block_on(async {
+        future::try_join_all((0..JOINING_AT_ONCE).map(join_some)).await?;
+        future::pending().await
+    })
+}
+
+fn resources_of(options: &Options, number: usize) -> Resources {
+    // The first node has a resource of its own, for a task that must start while the cluster is
+    // full.
+    let probes = if number == 0 { 1000 } else { 0 };
+    let offers = [
+        (CPU.into(), options.cpus * 1000),
+        (MEM.into(), options.cpus << 32),
+        (GPU.into(), options.gpus * 1000),
+        ("probe".into(), probes),
+    ];
+    let mut resources = Resources(offers.into());
+    resources.0.retain(|_, amount| *amount > 0);
+    resources
 }
 
 impl StandIn {
-    async fn live(mut self) {
+    async fn stay_connected(mut self) {
         loop {
             self.serve().await;
-            self.absent.fetch_add(
-                std::mem::take(&mut self.is_welcome).into(),
-                Ordering::Relaxed,
-            );
+            if self.is_connected {
+                self.is_connected = false;
+                self.absent.fetch_add(1, Ordering::Relaxed);
+            }
             sleep(weir_agent::pause_before_dialling()).await;
         }
     }
 
     /// Returns when the connection breaks.
     async fn serve(&mut self) -> Option<()> {
-        let turn = DIALLING.acquire().await;
+        let permit = DIALLING.acquire().await;
         let (mut socket, _) = Box::pin(weir_agent::dial(&self.manager)).await.ok()?;
-        drop(turn);
-        let (mut reports, mut terms) = (vec![self.hello()], Terms::default());
-        let mut beat = pin!(sleep(LONGEST_SILENCE));
+        drop(permit);
+        let mut reports = vec![self.hello()];
+        let mut terms = Terms::default();
+        let mut heartbeat = pin!(sleep(LONGEST_SILENCE));
         loop {
             if !reports.is_empty() {
-                socket
-                    .send(Message::binary(encode(&std::mem::take(&mut reports))))
-                    .await
-                    .ok()?;
+                let batch = encode(&std::mem::take(&mut reports));
+                socket.send(Message::binary(batch)).await.ok()?;
             }
             tokio::select! {
                 message = socket.next() => {
                     for message in decode(&message?.ok()?.into_data()).unwrap_or(Vec::new()) {
                         if let ToAgent::Welcome(welcome) = &message {
                             terms = welcome.clone().ok()?;
-                            beat.set(sleep(terms.heartbeat()));
+                            heartbeat.set(sleep(terms.heartbeat()));
                         }
-                        self.obey(message, &mut reports);
+                        self.handle(message, &mut reports);
                     }
                 }
-                () = &mut beat => {
-                    beat.set(sleep_until(Instant::now() + terms.heartbeat()));
+                () = &mut heartbeat => {
+                    heartbeat.set(sleep_until(Instant::now() + terms.heartbeat()));
                     reports.push(FromAgent::Ping(units::uptime()));
                 }
             }
@@ -176,107 +214,72 @@ impl StandIn {
         }))
     }
 
-    fn obey(&mut self, message: ToAgent, reports: &mut Vec<FromAgent>) {
+    fn handle(&mut self, message: ToAgent, reports: &mut Vec<FromAgent>) {
         match message {
-            ToAgent::Welcome(_) if !self.is_welcome => {
-                self.is_welcome = true;
-                if self.absent.fetch_sub(1, Ordering::Relaxed) == 1 {
+            ToAgent::Welcome(_) if !self.is_connected => {
+                self.is_connected = true;
+                let absent_before = self.absent.fetch_sub(1, Ordering::Relaxed);
+                if absent_before == 1 {
                     println!("all connected");
                 }
             }
-            ToAgent::Release { grant } => _ = self.grants.remove(&grant),
+            ToAgent::Release { grant } => {
+                self.grants.remove(&grant);
+            }
             // Only a large program comes in pieces, and its tasks end at once.
-            ToAgent::LaunchSentProgram {
-                grant,
-                tasks,
-                first_open,
-            } => {
-                let order = Order::Launch {
-                    program: None,
-                    tasks,
-                    first_open,
-                };
-                self.obey(ToAgent::Order { grant, order }, reports);
+            ToAgent::LaunchSentProgram { grant, tasks, .. } => {
+                self.grants
+                    .entry(grant)
+                    .or_default()
+                    .launch(grant, tasks, reports);
             }
             ToAgent::Order {
                 grant: id,
                 order: Order::Launch { program, tasks, .. },
             } => {
-                let (grant, now) = (self.grants.entry(id).or_default(), units::now());
+                let grant = self.grants.entry(id).or_default();
                 if let Some(program) = program {
-                    let number = |at: usize| {
-                        program
-                            .run
-                            .command
-                            .get(at)
-                            .and_then(|text| text.lossy().parse().ok())
-                            .unwrap_or(0)
-                    };
-                    grant.lasts = program.run.command[0].0 == b"sleep";
-                    grant.past = if program.run.command[0].0 == b"past" {
-                        (number(1), number(2))
-                    } else {
-                        (0, 0)
-                    };
+                    grant.set_command(&program.run.command);
                 }
-                let started = now - grant.past.0;
-                for TaskSpec { launch, .. } in tasks {
-                    match grant.lasts {
-                        true if grant.running.is_none() => grant.running = Some((launch, now)),
-                        true => reports.push(FromAgent::Unstarted {
-                            grant: id,
-                            launches: vec![launch],
-                            refused: false,
-                        }),
-                        false => reports.push(FromAgent::Exit {
-                            grant: id,
-                            exit: Exit {
-                                ended: started + grant.past.1,
-                                ..Exit::bare(launch, started, Outcome::Exited(0))
-                            },
-                        }),
-                    }
-                }
+                grant.launch(id, tasks, reports);
             }
             ToAgent::Order {
-                grant,
+                grant: id,
                 order: Order::Stop { signal, .. },
             } => {
-                if let Some((launch, started)) = self
+                let running = self
                     .grants
-                    .get_mut(&grant)
-                    .and_then(|grant| grant.running.take())
-                {
+                    .get_mut(&id)
+                    .and_then(|grant| grant.running.take());
+                if let Some((launch, started)) = running {
                     let exit = Exit {
                         stopped: true,
                         ..Exit::bare(launch, started, Outcome::Signalled(signal))
                     };
-                    reports.push(FromAgent::Exit { grant, exit });
+                    reports.push(FromAgent::Exit { grant: id, exit });
                 }
             }
             ToAgent::Grant {
                 grant, resources, ..
-            } if resources.get("gpu") > 0 => self.grants.entry(grant).or_default().has_gpu = true,
+            } if resources.get(GPU) > 0 => self.grants.entry(grant).or_default().has_gpu = true,
             ToAgent::List { call } => {
-                let held = self
-                    .grants
-                    .iter()
-                    .filter(|(_, grant)| grant.has_gpu)
-                    .enumerate();
-                let list: Vec<_> = held
-                    .map(|(gpu, (&id, _))| NodeGrant {
-                        id,
-                        job: None,
-                        gpus: vec![gpu.to_string()],
-                        tasks: 1,
-                    })
-                    .collect();
-                reports.push(FromAgent::Answer {
-                    call,
-                    result: Ok(encode(&list).into()),
-                });
+                let result = Ok(encode(&self.gpu_grants()).into());
+                reports.push(FromAgent::Answer { call, result });
             }
             _ => {}
         }
+    }
+
+    fn gpu_grants(&self) -> Vec<NodeGrant> {
+        let with_gpu = self.grants.iter().filter(|(_, grant)| grant.has_gpu);
+        with_gpu
+            .enumerate()
+            .map(|(gpu, (&id, _))| NodeGrant {
+                id,
+                job: None,
+                gpus: vec![gpu.to_string()],
+                tasks: 1,
+            })
+            .collect()
     }
 }

@@ -5,7 +5,8 @@ use weir_core::Rule;
 use weir_sim::trace::{self, Contents};
 use weir_sim::{Policy, Simulation};
 
-/// Play a scenario or a log under Weir, and under Weir without each rule. Prints a line of JSON for each
+/// Play a scenario or a log under Weir, and under Weir without each rule. Prints a line of JSON for
+/// each
 #[derive(clap::Args)]
 pub struct Options {
     file: PathBuf,
@@ -13,6 +14,7 @@ pub struct Options {
     cpus: Option<u64>,
 }
 
+/// The scheduler's rules that can be switched off, to measure what each is worth.
 const RULES: [Rule; 6] = [
     Rule::EarlyReservations,
     Rule::Prediction,
@@ -27,11 +29,12 @@ pub fn run(options: &Options) -> Result<(), Box<dyn Error>> {
         Contents::Scenario(scenario) => (*scenario).into(),
         Contents::Trace(log) => {
             let cpus = options.cpus.map(|cpus| cpus * 1000);
-            log.read(trace::Options {
+            let options = trace::Options {
                 cpus,
                 ..trace::Options::default()
-            })?
-            .0
+            };
+            let (workload, _notes) = log.read(options)?;
+            workload
         }
     };
     for without in [None].into_iter().chain(RULES.map(Some)) {
@@ -39,10 +42,9 @@ pub fn run(options: &Options) -> Result<(), Box<dyn Error>> {
         let mut simulation = Simulation::new(&workload, Policy::Weir)?;
         while simulation.advance().is_some() {}
         let without = without.map(|rule| format!("{rule:?}"));
-        println!(
-            "{}",
-            serde_json::json!({ "without": without, "summary": simulation.finish().0 })
-        );
+        let (summary, _) = simulation.finish();
+        let result = serde_json::json!({ "without": without, "summary": summary });
+        println!("{result}");
     }
     Ok(())
 }
