@@ -19,14 +19,22 @@ fn option(resource: &str, amount: u64) -> String {
     }
 }
 
+/// Why a job or a request is refused.
 pub fn refusal(refusal: &Refusal) -> Error {
-    let cannot_fit = |message: String, hint: &str| {
-        Error::new(
-            Code::CannotFit,
-            message,
-            format!("{hint}, or add --park to queue it anyway"),
-        )
-    };
+    let mut error = describe_refusal(refusal);
+    if error.code == Code::CannotFit {
+        error.hint += ", or add --park to queue it anyway";
+    }
+    error
+}
+
+/// What to do about a job that is in the queue already, but cannot run.
+pub fn remedy(refusal: &Refusal) -> String {
+    describe_refusal(refusal).hint
+}
+
+fn describe_refusal(refusal: &Refusal) -> Error {
+    let cannot_fit = |message: String, hint: &str| Error::new(Code::CannotFit, message, hint);
     match refusal {
         Refusal::AsksForNothing => Error::invalid(
             "the tasks ask for no resources",

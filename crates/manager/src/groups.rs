@@ -13,16 +13,15 @@ pub struct Account {
 }
 
 impl Account {
-    /// `founder` is whoever started the cluster. Root could act as anyone in any case.
-    pub fn new(name: String, unix_groups: Vec<String>, founder: &str, config: &Config) -> Self {
-        let mut account = Self {
+    /// The cluster's `owner` is an administrator. So is root, who could act as anyone in any case.
+    pub fn new(name: String, unix_groups: Vec<String>, owner: &str, config: &Config) -> Self {
+        let is_in = |group: &str| unix_groups.iter().any(|own| own == group);
+        let is_admin = name == owner || name == "root" || config.is_admin(&name, is_in);
+        Self {
             name,
-            is_admin: false,
+            is_admin,
             unix_groups,
-        };
-        account.is_admin = [founder, "root"].contains(&account.name.as_str())
-            || config.is_admin(&account.name, |group| account.is_in(group));
-        account
+        }
     }
 
     fn is_in(&self, unix_group: &str) -> bool {

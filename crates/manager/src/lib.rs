@@ -8,6 +8,7 @@ mod groups;
 mod http;
 mod intake;
 mod links;
+mod maintenance;
 mod metrics;
 mod network;
 mod panics;
@@ -17,25 +18,26 @@ use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, RwLock};
-use std::time::Duration;
-use weir_engine::commands::{ChangePods, Configure};
-pub use weir_engine::pods;
-use weir_engine::queries::{Capacity, Nodes};
-use weir_engine::{Engine, Mode};
-pub use weir_store::restore;
 
 use nix::unistd::Uid;
 use tokio::net::{TcpListener, UnixListener};
-use tokio::sync::{Notify, mpsc, watch};
+use tokio::sync::{Notify, OnceCell, mpsc, watch};
 use weir_client::users;
 use weir_config::Config;
+use weir_engine::commands::{ChangePods, Configure};
+pub use weir_engine::pods;
+use weir_engine::queries::{Capacity, Nodes, TakeCensus};
+use weir_engine::{Engine, Mode};
 use weir_protocol::{Code, Error};
+use weir_store::Store;
+pub use weir_store::restore;
 
 use crate::engine_thread::{EngineThread, Outlets, Worker};
 use crate::groups::Account;
 pub use crate::http::openapi;
 use crate::http::{Allowances, Encodings, Logins};
 use crate::links::Links;
+use crate::maintenance::prune;
 pub use crate::metrics::CONTENT_TYPE as METRICS_TYPE;
 use crate::metrics::Counts;
 use crate::network::Network;
@@ -43,18 +45,13 @@ pub use crate::network::{Reach, new_identity, server_config};
 pub use crate::panics::abort_on_panics_outside_requests;
 use crate::panics::blocking;
 use crate::readers::Readers;
-use weir_store::Store;
 
 /// The file in a cluster's home that is its configuration, unless another is named.
 const DEFAULT_CONFIG: &str = "weir.toml";
-const POSTING_PAUSE: Duration = Duration::from_secs(1);
-/// The busiest manager adds a few megabytes to its log in this time.
-const LOG_CHECK_PAUSE: Duration = Duration::from_millis(200);
-const LONGEST_PRUNING_PAUSE: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Debug, PartialEq)]
 enum Phase {
-    /// Its own node has not joined yet, so a job would be refused for want of one.
+    /// The manager's own node has not joined yet, so a job would be refused for want of one.
     Starting,
     Ready,
     Stopped(Result<(), Error>),
@@ -63,11 +60,17 @@ enum Phase {
 #[derive(Clone)]
 pub struct Settings {
     pub config: Option<PathBuf>,
-    /// An agent runs beside it, and clients wait for that.
+    /// An agent runs beside the manager, and clients wait for it to join.
     pub has_own_node: bool,
     pub reach: Option<Reach>,
-    /// For Kubernetes mode, where what is to be done to pods goes.
+    /// In Kubernetes mode, where the orders for pods are sent.
     pub orders: Option<mpsc::UnboundedSender<pods::Order>>,
+}
+
+/// The user who started the cluster.
+struct Owner {
+    uid: Uid,
+    name: String,
 }
 
 pub struct Manager {
@@ -75,8 +78,7 @@ pub struct Manager {
     named_config: Option<PathBuf>,
     config: RwLock<Arc<Config>>,
     reloading: tokio::sync::Mutex<()>,
-    /// Whoever started the cluster.
-    founder: (Uid, String),
+    owner: Owner,
     network: Option<Arc<Network>>,
     engine: EngineThread,
     readers: Readers,
@@ -86,18 +88,23 @@ pub struct Manager {
     allowances: Allowances,
     counts: Counts,
     logins: Logins,
+    /// Where the dashboard listens on 127.0.0.1, once somebody has wanted it.
+    loopback_port: OnceCell<u16>,
+    /// Whether this is Kubernetes mode.
     has_pods: bool,
     /// With failover, the addresses of each manager that runs, this one's first.
     managers: watch::Receiver<Vec<Vec<String>>>,
+    /// When any node was last heard from, by the steady clock.
     heard_from_a_node: AtomicU64,
-    /// Each copy of the store that is on its way holds a clone.
-    copies: Arc<()>,
+    /// Each backup, or standby's snapshot, that is being sent holds a clone.
+    backups_under_way: Arc<()>,
     /// Wakes the pruning ahead of its time.
     has_more_to_prune: Notify,
 }
 
 impl Manager {
-    /// Opens the store in `home`, which the caller has locked, and takes up where the last run left off.
+    /// Opens the store in `home`, which the caller has locked, and takes up where the last run left
+    /// off.
     pub fn start(home: &Path, settings: Settings) -> Result<Arc<Self>, Error> {
         let config = Arc::new(load_config(home, settings.config.as_deref())?);
         let store = Store::open(&home.join(weir_store::FILE))?;
@@ -153,11 +160,15 @@ impl Manager {
             named_config: settings.config,
             config: config.into(),
             reloading: Default::default(),
-            founder: (Uid::effective(), users::name_of(Uid::effective())),
+            owner: Owner {
+                uid: Uid::effective(),
+                name: users::name_of(Uid::effective()),
+            },
+            loopback_port: OnceCell::new(),
             readers: Readers::new(home.join(weir_store::FILE)),
             managers,
             heard_from_a_node: clock::steady().into(),
-            copies: Arc::default(),
+            backups_under_way: Arc::default(),
             encodings: Encodings::default(),
             has_more_to_prune: Notify::new(),
             allowances: Allowances::default(),
@@ -165,9 +176,7 @@ impl Manager {
             links,
             phase,
         });
-        tokio::spawn(manager.clone().keep_pruning());
-        tokio::spawn(manager.clone().keep_books());
-        tokio::spawn(manager.clone().keep_log_short());
+        maintenance::start(&manager);
         Ok(manager)
     }
 
@@ -181,40 +190,9 @@ impl Manager {
         tokio::spawn(http::serve_network(self.clone(), listener));
     }
 
-    async fn keep_log_short(self: Arc<Self>) {
-        loop {
-            tokio::time::sleep(LOG_CHECK_PAUSE).await;
-            self.readers.empty_log_if_long(&self.engine).await;
-        }
-    }
-
-    async fn keep_books(self: Arc<Self>) {
-        loop {
-            if self.engine.post_accounts(false).await != Ok(true) {
-                tokio::time::sleep(POSTING_PAUSE).await;
-            }
-        }
-    }
-
     /// Stores what would otherwise be lost by stopping now.
     pub async fn finish(&self) {
         let _ = self.engine.post_accounts(true).await;
-    }
-
-    async fn keep_pruning(self: Arc<Self>) {
-        loop {
-            let config = self.config();
-            match self.engine.prune().await {
-                // The engine has other calls to answer.
-                Ok(true) => tokio::time::sleep(Duration::from_millis(20)).await,
-                Ok(false) | Err(_) => {
-                    let shortest =
-                        Duration::from_micros(config.keep_output.min(config.keep_history));
-                    let pause = (shortest / 2).min(LONGEST_PRUNING_PAUSE);
-                    let _ = tokio::time::timeout(pause, self.has_more_to_prune.notified()).await;
-                }
-            }
-        }
     }
 
     /// Where nodes may reach a caller, given the address that it called from.
@@ -231,18 +209,21 @@ impl Manager {
 
     /// Returns once a node has joined.
     pub async fn ready(&self) {
-        self.reach(|phase| *phase != Phase::Starting).await;
+        self.wait_for_phase(|phase| *phase != Phase::Starting).await;
     }
 
     /// Returns once `weir down` has been obeyed, or the store has failed for good.
     pub async fn stopped(&self) -> Result<(), Error> {
-        match self.reach(|phase| matches!(phase, Phase::Stopped(_))).await {
+        match self
+            .wait_for_phase(|phase| matches!(phase, Phase::Stopped(_)))
+            .await
+        {
             Phase::Stopped(result) => result,
             Phase::Starting | Phase::Ready => Ok(()),
         }
     }
 
-    async fn reach(&self, is_reached: impl Fn(&Phase) -> bool) -> Phase {
+    async fn wait_for_phase(&self, is_reached: impl Fn(&Phase) -> bool) -> Phase {
         self.phase
             .subscribe()
             .wait_for(is_reached)
@@ -253,9 +234,9 @@ impl Manager {
 
     /// Reads the configuration again. A bad one leaves the old in force.
     pub async fn reload(self: &Arc<Self>, by: String) -> Result<(), Error> {
-        self.network
-            .iter()
-            .try_for_each(|network| network.reload())?;
+        if let Some(network) = &self.network {
+            network.reload()?;
+        }
         let manager = self.clone();
         let config =
             blocking(move || load_config(&manager.home, manager.named_config.as_deref())).await;
@@ -272,13 +253,9 @@ impl Manager {
     }
 
     pub async fn status(&self) -> Result<weir_protocol::Cluster, Error> {
-        self.status_for(&Account::new(
-            self.founder.1.clone(),
-            Vec::new(),
-            &self.founder.1,
-            &self.config(),
-        ))
-        .await
+        let name = &self.owner.name;
+        let owner = Account::new(name.clone(), Vec::new(), name, &self.config());
+        self.status_for(&owner).await
     }
 
     async fn status_for(&self, account: &Account) -> Result<weir_protocol::Cluster, Error> {
@@ -311,6 +288,13 @@ impl Manager {
         Ok(nodes.into_iter().map(|node| node.name).collect())
     }
 
+    /// The metrics, in OpenMetrics text.
+    pub async fn metrics(&self) -> Result<String, Error> {
+        let counts = self.counts.clone();
+        let census = self.engine.execute(TakeCensus).await?;
+        blocking(move || Ok(metrics::render(counts, &census))).await
+    }
+
     /// See [`ChangePods`].
     pub async fn change_pods(&self, changes: Vec<pods::Change>) -> Result<(), Error> {
         self.engine.execute(ChangePods(changes)).await
@@ -326,40 +310,26 @@ fn restore_engine(store: &Store, config: Arc<Config>, has_pods: bool) -> Result<
     let mut mode = Mode::Agents;
     if has_pods {
         let stopped_at = store.last_reading()?.at;
-        store.commit(&pods::end_unfinished_jobs(
-            store,
-            stopped_at,
-            clock::now().wall,
-        )?)?;
+        let records = pods::end_unfinished_jobs(store, stopped_at, clock::now().wall)?;
+        store.commit(&records)?;
         mode = Mode::Kubernetes { stopped_at };
     }
     let own_user = Some(Uid::effective())
         .filter(|uid| !uid.is_root())
         .map(users::name_of);
-    Engine::restore(
-        weir_engine::Settings {
-            config,
-            mode,
-            own_user,
-        },
-        clock::now(),
-        store,
-    )
-}
-
-/// Says whether there may be more to drop.
-fn prune(store: &Store, config: &Config) -> Result<bool, Error> {
-    store.prune(
-        config.keep_output.min(config.keep_history),
-        config.keep_history,
-        clock::steady(),
-    )
+    let settings = weir_engine::Settings {
+        config,
+        mode,
+        own_user,
+    };
+    Engine::restore(settings, clock::now(), store)
 }
 
 fn config_path(home: &Path, named: Option<&Path>) -> Option<PathBuf> {
-    named
-        .map(PathBuf::from)
-        .or_else(|| Some(home.join(DEFAULT_CONFIG)).filter(|path| path.exists()))
+    match named {
+        Some(path) => Some(path.into()),
+        None => Some(home.join(DEFAULT_CONFIG)).filter(|path| path.exists()),
+    }
 }
 
 pub fn load_config(home: &Path, named: Option<&Path>) -> Result<Config, Error> {

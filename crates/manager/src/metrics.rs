@@ -1,17 +1,18 @@
 //! Metrics for Prometheus. None is labelled by job or by node, so their number stays small.
 
+use std::sync::atomic::AtomicU64;
 use std::time::Duration;
-use weir_engine::queries::{Census, TakeCensus};
 
 use prometheus_client::encoding::text::encode;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
-use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::{Registry, Unit};
+use weir_engine::queries::Census;
+use weir_protocol::agent::Outcome;
 use weir_protocol::units::scale;
 use weir_protocol::{Group, Resources};
-
 use weir_records::Record;
 
 pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
@@ -32,17 +33,16 @@ pub struct Counts {
 
 impl Default for Counts {
     fn default() -> Self {
-        let [deciding, committing] =
-            [(); 2].map(|()| Histogram::new(exponential_buckets(0.0001, 4.0, 9)));
-        let (submitted, jobs_ended, tasks_ended, evicted, failed_commits) = Default::default();
+        // The buckets go from 0.1 ms to 6.5 s.
+        let durations = || Histogram::new(exponential_buckets(0.0001, 4.0, 9));
         Self {
-            submitted,
-            jobs_ended,
-            tasks_ended,
-            evicted,
-            failed_commits,
-            deciding,
-            committing,
+            submitted: Counter::default(),
+            jobs_ended: Family::default(),
+            tasks_ended: Family::default(),
+            evicted: Counter::default(),
+            failed_commits: Counter::default(),
+            deciding: durations(),
+            committing: durations(),
         }
     }
 }
@@ -58,7 +58,8 @@ impl Counts {
         if !is_stored {
             self.failed_commits.inc();
             return;
-        } else if !records.is_empty() {
+        }
+        if !records.is_empty() {
             self.deciding.observe(deciding.as_secs_f64());
             self.committing.observe(committing.as_secs_f64());
         }
@@ -83,8 +84,9 @@ impl Counts {
                     self.tasks_ended
                         .get_or_create(&[("state", attempt.state.name())])
                         .inc();
-                    self.evicted
-                        .inc_by((attempt.outcome == weir_protocol::agent::Outcome::Evicted).into());
+                    if attempt.outcome == Outcome::Evicted {
+                        self.evicted.inc();
+                    }
                 }
                 _ => {}
             }
@@ -93,35 +95,34 @@ impl Counts {
 }
 
 fn amounts(resources: &Resources, group: Option<&Group>) -> Vec<(Labels, f64)> {
-    let sample = |(name, &amount): (&String, &u64)| {
-        (
-            group
-                .map(|group| ("group", group.name.clone()))
-                .into_iter()
-                .chain([("resource", name.clone())])
-                .collect(),
-            amount as f64 / scale(name) as f64,
-        )
-    };
-    resources.0.iter().map(sample).collect()
-}
-
-impl crate::Manager {
-    /// In OpenMetrics text.
-    pub async fn metrics(&self) -> Result<String, weir_protocol::Error> {
-        let counts = self.counts.clone();
-        let census = self.engine.execute(TakeCensus).await?;
-        crate::panics::blocking(move || Ok(render(counts, &census))).await
+    let mut samples = Vec::new();
+    for (name, &amount) in &resources.0 {
+        let mut labels = Labels::new();
+        if let Some(group) = group {
+            labels.push(("group", group.name.clone()));
+        }
+        labels.push(("resource", name.clone()));
+        samples.push((labels, amount as f64 / scale(name) as f64));
     }
+    samples
 }
 
-fn render(counts: Counts, census: &Census) -> String {
+/// All the metrics, in OpenMetrics text.
+pub fn render(counts: Counts, census: &Census) -> String {
     let mut registry = Registry::with_prefix("weir");
+    register_census(&mut registry, census);
+    register_counts(&mut registry, counts);
+    let mut text = String::new();
+    encode(&mut text, &registry).expect("memory takes any write");
+    text
+}
+
+fn register_census(registry: &mut Registry, census: &Census) {
     let mut gauge = |name: &str, help: &str, samples: Vec<(Labels, f64)>| {
-        let family = Family::<Labels, Gauge<f64, std::sync::atomic::AtomicU64>>::default();
-        samples
-            .into_iter()
-            .for_each(|(labels, value)| _ = family.get_or_create(&labels).set(value));
+        let family = Family::<Labels, Gauge<f64, AtomicU64>>::default();
+        for (labels, value) in samples {
+            family.get_or_create(&labels).set(value);
+        }
         registry.register(name, help, family);
     };
     let of_groups = |part: fn(&Group) -> &Resources| {
@@ -180,8 +181,11 @@ fn render(counts: Counts, census: &Census) -> String {
     registry.register(
         "jobs",
         "Jobs that have not ended",
-        prometheus_client::metrics::gauge::ConstGauge::new(census.jobs),
+        ConstGauge::new(census.jobs),
     );
+}
+
+fn register_counts(registry: &mut Registry, counts: Counts) {
     registry.register("jobs_submitted", "Jobs submitted", counts.submitted);
     registry.register("jobs_ended", "Jobs that have ended", counts.jobs_ended);
     registry.register(
@@ -207,7 +211,4 @@ fn render(counts: Counts, census: &Census) -> String {
         Unit::Seconds,
         counts.committing,
     );
-    let mut text = String::new();
-    encode(&mut text, &registry).expect("memory takes any write");
-    text
 }

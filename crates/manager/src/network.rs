@@ -1,25 +1,26 @@
-//! The manager's side of TLS: its certificates, and what a token must say for a client to find and know it.
+//! The manager's side of TLS: its certificates, and what a token must say for a client to find and
+//! know it.
 
 use std::net::{IpAddr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, RwLock};
 
 use rustls::ServerConfig;
+use rustls::client::verify_server_name;
 use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
-use rustls::server::{ClientHello, ResolvesServerCert};
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
+use rustls::server::{ClientHello, ParsedCertificate, ResolvesServerCert};
 use rustls::sign::CertifiedKey;
 use tokio_rustls::TlsAcceptor;
 use weir_client::{BUILT_IN_NAME, Remote, digest, tls_provider};
 use weir_protocol::Error;
-
 use weir_store::Store;
 
 /// How the manager is reached over the network.
 #[derive(Clone, Debug)]
 pub struct Reach {
     pub bound: SocketAddr,
-    /// Its names and addresses, as others know them.
+    /// The manager's names and addresses, as others know them.
     pub hosts: Vec<String>,
     /// An administrator's own certificate chain, and its key.
     pub own: Option<(PathBuf, PathBuf)>,
@@ -49,22 +50,33 @@ pub fn new_identity(names: Vec<String>) -> Result<String, Error> {
     let make = || {
         // With the library's own choice, P-384, a handshake takes several times as long.
         let key = rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
-        Ok(rcgen::CertificateParams::new(names)?
-            .self_signed(&key)?
-            .pem()
-            + &key.serialize_pem())
+        let certificate = rcgen::CertificateParams::new(names)?.self_signed(&key)?;
+        Ok(certificate.pem() + &key.serialize_pem())
     };
     make().map_err(|cause: rcgen::Error| Error::system("make a certificate", cause))
 }
 
-fn certified(chain: &[u8], key: &[u8]) -> Result<Arc<CertifiedKey>, Box<dyn std::error::Error>> {
+fn certified_key(
+    chain: &[u8],
+    key: &[u8],
+) -> Result<Arc<CertifiedKey>, Box<dyn std::error::Error>> {
     let chain = CertificateDer::pem_slice_iter(chain).collect::<Result<Vec<_>, _>>()?;
     let key = PrivateKeyDer::from_pem_slice(key)
         .map_err(|cause| format!("no private key in PEM ({cause})"))?;
     Ok(CertifiedKey::from_der(chain, key, &tls_provider())?.into())
 }
 
-fn configured(certificates: Arc<dyn ResolvesServerCert>) -> ServerConfig {
+fn is_for_host(certificate: &CertificateDer, host: &str) -> bool {
+    match (
+        ParsedCertificate::try_from(certificate),
+        ServerName::try_from(host),
+    ) {
+        (Ok(certificate), Ok(name)) => verify_server_name(&certificate, &name).is_ok(),
+        _ => false,
+    }
+}
+
+fn tls_config(certificates: Arc<dyn ResolvesServerCert>) -> ServerConfig {
     let config =
         ServerConfig::builder_with_provider(tls_provider()).with_safe_default_protocol_versions();
     config
@@ -73,11 +85,12 @@ fn configured(certificates: Arc<dyn ResolvesServerCert>) -> ServerConfig {
         .with_cert_resolver(certificates)
 }
 
-/// For a server that always shows the same certificate, which has its key after it in PEM.
+/// The configuration of a server that always shows the same certificate, which has its key after it
+/// in `pem`.
 pub fn server_config(pem: &[u8]) -> Result<ServerConfig, Error> {
     let certified =
-        certified(pem, pem).map_err(|cause| Error::system("read the certificate", cause))?;
-    Ok(configured(Arc::new(rustls::sign::SingleCertAndKey::from(
+        certified_key(pem, pem).map_err(|cause| Error::system("read the certificate", cause))?;
+    Ok(tls_config(Arc::new(rustls::sign::SingleCertAndKey::from(
         certified,
     ))))
 }
@@ -85,14 +98,11 @@ pub fn server_config(pem: &[u8]) -> Result<ServerConfig, Error> {
 impl Network {
     pub fn new(reach: Reach, store: &Store, home: &Path) -> Result<Self, Error> {
         let pem = store.identity(|| {
-            new_identity(
-                [BUILT_IN_NAME.into()]
-                    .into_iter()
-                    .chain(reach.hosts.clone())
-                    .collect(),
-            )
+            let mut names = vec![BUILT_IN_NAME.into()];
+            names.extend(reach.hosts.iter().cloned());
+            new_identity(names)
         })?;
-        let built_in = certified(pem.as_bytes(), pem.as_bytes())
+        let built_in = certified_key(pem.as_bytes(), pem.as_bytes())
             .map_err(|cause| Error::system("read the certificate", cause))?;
         let public = pem
             .split_inclusive("-----END CERTIFICATE-----\n")
@@ -104,7 +114,8 @@ impl Network {
             built_in,
             own: RwLock::new(None),
         };
-        network.reload().map(|()| network)
+        network.reload()?;
+        Ok(network)
     }
 
     /// Reads the administrator's certificate again, as after a renewal.
@@ -113,7 +124,7 @@ impl Network {
             return Ok(());
         };
         let read = |path| std::fs::read(path).map_err(|cause| Error::file("read", path, cause));
-        let own = certified(&read(chain)?, &read(key)?).map_err(|cause| {
+        let own = certified_key(&read(chain)?, &read(key)?).map_err(|cause| {
             let message = format!(
                 "cannot use {} with {}: {cause}",
                 chain.display(),
@@ -124,18 +135,9 @@ impl Network {
                 "give a certificate chain and its unencrypted key, both in PEM",
             )
         })?;
-        let host = rustls::pki_types::ServerName::try_from(self.reach.hosts[0].as_str()).ok();
-        let leaf = rustls::server::ParsedCertificate::try_from(&own.cert[0]).ok();
-        if own.cert.len() > 1
-            && leaf.zip(host).is_none_or(|(leaf, host)| {
-                rustls::client::verify_server_name(&leaf, &host).is_err()
-            })
-        {
-            let message = format!(
-                "{} is not a certificate for {}",
-                chain.display(),
-                self.reach.hosts[0]
-            );
+        let host = &self.reach.hosts[0];
+        if own.cert.len() > 1 && !is_for_host(&own.cert[0], host) {
+            let message = format!("{} is not a certificate for {host}", chain.display());
             return Err(Error::invalid(
                 message,
                 "give one of its names with --advertise",
@@ -149,13 +151,19 @@ impl Network {
         self.own.read().expect("no holder panics").clone()
     }
 
-    /// A standby names its protocol, and so turns away those who ask for the leader's.
-    pub fn acceptor(self: Arc<Self>, is_standby: bool) -> TlsAcceptor {
-        let mut config = configured(self);
-        config
-            .alpn_protocols
-            .extend(is_standby.then(|| b"http/1.1".into()));
-        // No client resumes.
+    pub fn acceptor(self: Arc<Self>) -> TlsAcceptor {
+        self.acceptor_for(Vec::new())
+    }
+
+    /// A standby names its protocol, and so turns away the clients that ask for the leader's.
+    pub fn standby_acceptor(self: Arc<Self>) -> TlsAcceptor {
+        self.acceptor_for(vec![b"http/1.1".into()])
+    }
+
+    fn acceptor_for(self: Arc<Self>, protocols: Vec<Vec<u8>>) -> TlsAcceptor {
+        let mut config = tls_config(self);
+        config.alpn_protocols = protocols;
+        // No client resumes a session, so tickets would be wasted.
         config.send_tls13_tickets = 0;
         Arc::new(config).into()
     }
@@ -165,18 +173,19 @@ impl Network {
         digest(&self.built_in.cert[0])
     }
 
-    /// Of the certificate that browsers are shown, unless that is an administrator's.
+    /// The fingerprint of the certificate that browsers are shown, unless that is an
+    /// administrator's.
     pub fn fingerprint(&self) -> Option<String> {
         self.own().is_none().then(|| self.built_in_pin())
     }
 
-    /// It pins the last of the chain, so that a certificate can be renewed by the same authority.
+    /// What a token tells its client. The last certificate of the chain is pinned, so that the
+    /// first can be renewed by the same authority.
     pub fn remote(&self, secret: String) -> Remote {
-        let (name, certified) = self
-            .own()
-            .map_or((BUILT_IN_NAME, self.built_in.clone()), |own| {
-                (&self.reach.hosts[0], own)
-            });
+        let (name, certified) = match self.own() {
+            Some(own) => (self.reach.hosts[0].as_str(), own),
+            None => (BUILT_IN_NAME, self.built_in.clone()),
+        };
         let pin = digest(certified.cert.last().expect("a chain is not empty"));
         Remote {
             addresses: self.reach.addresses(),
@@ -189,12 +198,12 @@ impl Network {
 }
 
 impl ResolvesServerCert for Network {
-    /// Nodes that joined before an administrator brought a certificate go on asking for the old one.
+    /// Nodes that joined before an administrator brought a certificate go on asking for the old
+    /// one.
     fn resolve(&self, hello: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
-        Some(
-            self.own()
-                .filter(|_| hello.server_name() != Some(BUILT_IN_NAME))
-                .unwrap_or_else(|| self.built_in.clone()),
-        )
+        match self.own() {
+            Some(own) if hello.server_name() != Some(BUILT_IN_NAME) => Some(own),
+            _ => Some(self.built_in.clone()),
+        }
     }
 }

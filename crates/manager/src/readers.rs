@@ -43,7 +43,7 @@ impl Readers {
     }
 
     /// Whoever asks a question that grows with the history holds this while it is answered.
-    pub async fn turn_of(&self, user: &str) -> OwnedSemaphorePermit {
+    pub async fn long_read_permit(&self, user: &str) -> OwnedSemaphorePermit {
         let permits = {
             let mut by_user = self.permits_of_users.lock().expect("no holder panics");
             by_user
@@ -135,7 +135,7 @@ impl Readers {
 
     /// Reads the store as it is at the moment when the engine says what the store lacks, so that no
     /// task counts twice. `with_running` asks the engine for the tasks that still run.
-    pub async fn books<T: Send + 'static>(
+    pub async fn accounting<T: Send + 'static>(
         &self,
         engine: &EngineThread,
         with_running: bool,

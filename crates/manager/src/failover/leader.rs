@@ -212,7 +212,7 @@ pub async fn watch(peer: &Peer, manager: &Manager, reign: &Reign) -> bool {
             );
             let is_cut_off = silence > FAILOVER_SILENCE && !manager.engine.is_backed_up();
             let stored = reign.stored.load(Relaxed);
-            if Arc::strong_count(&manager.copies) > 1 {
+            if Arc::strong_count(&manager.backups_under_way) > 1 {
                 held_until = Instant::now() + TIME_TO_OPEN_A_SNAPSHOT;
             }
             if view.leader != Some(reign.lease.id) {

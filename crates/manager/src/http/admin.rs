@@ -16,32 +16,40 @@ use weir_protocol::text::check_length;
 use weir_protocol::units::{self, duration_from_seconds, seconds};
 use weir_protocol::{Code, Error, Node};
 
-use super::access::{Machine, Who};
-use super::extract::{Checked, Input, write_once};
-use super::{Answer, App, Failure};
+use super::App;
+use super::authenticate::Machine;
+use super::caller::Authenticated;
+use super::error::{ApiError, JsonResult};
+use super::extract::{Checked, JsonBody, write_once};
 use crate::intake::check_count;
 
-const DAY: f64 = 86_400.0;
+const SECONDS_IN_A_DAY: f64 = 86_400.0;
+/// A join token is needed only while nodes are being set up.
+const JOIN_TOKEN_SECONDS: f64 = SECONDS_IN_A_DAY;
+/// A user's token is in daily use, so it lasts much longer.
+const USER_TOKEN_SECONDS: f64 = 90.0 * SECONDS_IN_A_DAY;
+/// Each read of a file is handed to another thread, so a backup is read in large pieces.
+const BACKUP_PIECE_BYTES: usize = 1 << 20;
 
-/// Names go into host lists and paths.
-fn check_name(what: &str, name: &str, extra: &str) -> Result<(), Error> {
+/// Names go into host lists and paths, so they have only letters, digits and `punctuation`.
+fn check_name(what: &str, name: &str, punctuation: &str) -> Result<(), Error> {
     check_length(what, name)?;
-    if !name.starts_with(|c: char| c.is_alphanumeric() || c == '_')
-        || !name
-            .chars()
-            .all(|c| c.is_alphanumeric() || extra.contains(c))
-    {
+    let starts_well = name.starts_with(|c: char| c.is_alphanumeric() || c == '_');
+    let is_allowed = |c: char| c.is_alphanumeric() || punctuation.contains(c);
+    if !starts_well || !name.chars().all(is_allowed) {
         return Err(Error::invalid(
             format!("`{name}` is not a {what}"),
-            format!("use letters, digits and `{extra}`"),
+            format!("use letters, digits and `{punctuation}`"),
         ));
     }
     Ok(())
 }
 
 fn check_user(name: &Option<String>) -> Result<(), Error> {
-    name.iter()
-        .try_for_each(|name| check_name("user name", name, "-_.@$\\"))
+    match name {
+        Some(name) => check_name("user name", name, "-_.@$\\"),
+        None => Ok(()),
+    }
 }
 
 /// Drain, resume or remove nodes
@@ -52,9 +60,9 @@ fn check_user(name: &Option<String>) -> Result<(), Error> {
 )]
 pub async fn change_nodes(
     State(manager): App,
-    Extension(caller): Who,
-    Input(change, key): Input<NodeChange>,
-) -> Answer<Vec<Node>> {
+    Extension(caller): Authenticated,
+    JsonBody(change, key): JsonBody<NodeChange>,
+) -> JsonResult<Vec<Node>> {
     check_count(change.nodes.len(), "nodes", MAX_NAMED_NODES)?;
     if let Some(reason) = &change.reason {
         check_length("reason", reason)?;
@@ -74,33 +82,22 @@ pub async fn change_nodes(
 pub async fn join(
     State(manager): App,
     Extension(machine): Extension<Machine>,
-    Input(join, _): Input<Join>,
-) -> Answer<Joined> {
+    JsonBody(join, _): JsonBody<Join>,
+) -> JsonResult<Joined> {
     let (_, invitation) = machine.token.expect("joining takes a token");
     check_name("node name", &join.name, "-_.")?;
     check_user(&join.only_user)?;
-    if join.digest.len() != 64
-        || !join
-            .digest
-            .bytes()
-            .all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
-    {
-        return Err(Error::invalid(
-            "the digest is not a SHA-256",
-            "write it as 64 hexadecimal digits",
-        )
-        .into());
+    let is_hex_digit = |byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f');
+    if join.digest.len() != 64 || !join.digest.bytes().all(is_hex_digit) {
+        let hint = "write it as 64 hexadecimal digits";
+        return Err(Error::invalid("the digest is not a SHA-256", hint).into());
     }
-    write_once(
-        &manager,
-        None,
-        Enroll {
-            join,
-            invitation,
-            address: machine.address,
-        },
-    )
-    .await
+    let command = Enroll {
+        join,
+        invitation,
+        address: machine.address,
+    };
+    write_once(&manager, None, command).await
 }
 
 /// List the valid tokens
@@ -108,7 +105,7 @@ pub async fn join(
     get, path = "/v1/tokens", operation_id = "tokens", tag = "administration",
     responses((status = OK, description = "Done", body = Vec<Token>)),
 )]
-pub async fn tokens(State(manager): App) -> Answer<Vec<Token>> {
+pub async fn tokens(State(manager): App) -> JsonResult<Vec<Token>> {
     Ok(Json(manager.engine.execute(ValidTokens).await?))
 }
 
@@ -122,56 +119,45 @@ pub async fn tokens(State(manager): App) -> Answer<Vec<Token>> {
 )]
 pub async fn issue(
     State(manager): App,
-    Extension(caller): Who,
-    Input(
-        Issue {
-            join,
-            user,
-            valid_for,
-        },
-        _,
-    ): Input<Issue>,
-) -> Answer<Issued> {
-    check_user(&user)?;
-    let valid_for =
-        duration_from_seconds(valid_for.unwrap_or(if join { DAY } else { 90.0 * DAY }))?;
-    if !join && user.is_none() {
+    Extension(caller): Authenticated,
+    JsonBody(wanted, _): JsonBody<Issue>,
+) -> JsonResult<Issued> {
+    check_user(&wanted.user)?;
+    let (kind, default_seconds) = if wanted.join {
+        (TokenKind::Join, JOIN_TOKEN_SECONDS)
+    } else {
+        (TokenKind::User, USER_TOKEN_SECONDS)
+    };
+    let valid_for = duration_from_seconds(wanted.valid_for.unwrap_or(default_seconds))?;
+    if !wanted.join && wanted.user.is_none() {
         return Err(Error::invalid("the token is for nobody", "name a user, or set `join`").into());
     }
     let Some(network) = &manager.network else {
+        let message = "this cluster is not on the network, so a token would be of no use";
         let hint = "start it with `weir manager`, or `weir up --listen 0.0.0.0`";
-        return Err(Error::new(
-            Code::Conflict,
-            "this cluster is not on the network, so a token would be of no use",
-            hint,
-        )
-        .into());
+        return Err(Error::new(Code::Conflict, message, hint).into());
     };
-    let (secret, now, issued_by) = (new_secret(), units::now(), caller.account.name.clone());
-    let (digest, kind) = (
-        digest(&secret),
-        if join {
-            TokenKind::Join
-        } else {
-            TokenKind::User
-        },
-    );
+    let now = units::now();
     let token = Token {
         id: String::new(),
         kind,
-        user,
+        user: wanted.user,
         node: None,
-        issued_by,
+        issued_by: caller.account.name.clone(),
         issued_at: seconds(now),
         expires_at: Some(seconds(now + valid_for)),
     };
-    let about = manager.engine.execute(IssueToken { digest, token });
-    let (mut remote, managers) = (network.remote(secret), manager.managers.borrow().concat());
+    let secret = new_secret();
+    let digest = digest(&secret);
+    let mut remote = network.remote(secret);
+    let managers = manager.managers.borrow().concat();
     if !managers.is_empty() {
-        (remote.addresses, remote.failover) = (managers, true);
+        remote.addresses = managers;
+        remote.failover = true;
     }
+    let about = manager.engine.execute(IssueToken { digest, token }).await?;
     Ok(Json(Issued {
-        about: about.await?,
+        about,
         token: remote.to_token(),
     }))
 }
@@ -187,10 +173,10 @@ pub async fn issue(
 )]
 pub async fn revoke(
     State(manager): App,
-    Extension(caller): Who,
+    Extension(caller): Authenticated,
     Checked(Path(id)): Checked<Path<String>>,
-    Input(_, key): Input<weir_protocol::grants::Done>,
-) -> Answer<Token> {
+    JsonBody(_, key): JsonBody<weir_protocol::grants::Done>,
+) -> JsonResult<Token> {
     let by = caller.account.name.clone();
     write_once(&manager, key, RevokeToken { by, id }).await
 }
@@ -204,7 +190,7 @@ pub async fn revoke(
 pub async fn audit(
     State(manager): App,
     Checked(Query(wanted)): Checked<Query<AuditQuery>>,
-) -> Answer<Vec<AuditEntry>> {
+) -> JsonResult<Vec<AuditEntry>> {
     Ok(Json(
         manager.readers.audit(wanted.after.unwrap_or(0)).await?,
     ))
@@ -213,39 +199,36 @@ pub async fn audit(
 /// Get a copy of the store, as of one moment
 #[utoipa::path(
     get, path = "/v1/cluster/backup", operation_id = "backup", tag = "administration",
-    responses((status = OK, description = "An SQLite file", content_type = "application/octet-stream")),
+    responses((
+        status = OK, description = "An SQLite file", content_type = "application/octet-stream",
+    )),
 )]
 pub async fn backup(
     State(manager): App,
-    Extension(caller): Who,
-) -> Result<impl IntoResponse, Failure> {
+    Extension(caller): Authenticated,
+) -> Result<impl IntoResponse, ApiError> {
     let cannot = |cause| Error::file("copy the store in", &manager.home, cause);
     let draft = tempfile::Builder::new()
         .prefix("backup-")
         .tempfile_in(&manager.home)
         .map_err(cannot)?;
-    let under_way = manager.copies.clone();
+    let under_way = manager.backups_under_way.clone();
     manager.readers.copy_to(draft.path().into()).await?;
-    manager
-        .engine
-        .tell(Audit {
-            by: caller.account.name.clone(),
-            actions: vec!["took a backup".into()],
-        })
-        .await;
+    let audit = Audit {
+        by: caller.account.name.clone(),
+        actions: vec!["took a backup".into()],
+    };
+    manager.engine.tell(audit).await;
     let file = draft.into_file();
+    let length = file.metadata().map_err(cannot)?.len();
     let headers = [
         (header::CONTENT_TYPE, "application/octet-stream".into()),
-        (
-            header::CONTENT_LENGTH,
-            file.metadata().map_err(cannot)?.len().to_string(),
-        ),
+        (header::CONTENT_LENGTH, length.to_string()),
     ];
-    let pieces = ReaderStream::with_capacity(tokio::fs::File::from_std(file), 1 << 20);
-    Ok((
-        headers,
-        Body::from_stream(pieces.inspect(move |_| {
-            let _held = &under_way;
-        })),
-    ))
+    let pieces = ReaderStream::with_capacity(tokio::fs::File::from_std(file), BACKUP_PIECE_BYTES);
+    // The backup counts as under way until its stream is dropped.
+    let pieces = pieces.inspect(move |_| {
+        let _kept = &under_way;
+    });
+    Ok((headers, Body::from_stream(pieces)))
 }

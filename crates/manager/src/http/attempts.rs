@@ -1,24 +1,28 @@
-//! A job's attempts in order: the finished ones from the store, and the running ones from the engine.
+//! A job's attempts in order: the finished ones from the store, and the running ones from the
+//! engine.
 
 use std::collections::BTreeMap;
-use weir_engine::queries::{LiveTasks, Running};
 
 use axum::extract::{Path, Query, State};
 use axum::{Extension, Json};
+use weir_engine::outcome::{exit_code, reason};
+use weir_engine::queries::{LiveTasks, Running};
 use weir_protocol::units::seconds;
 use weir_protocol::{Cursor, Error, JobId, Task, TaskPage};
+use weir_records::{Attempt, JobSpec, TaskId};
 
-use super::access::Who;
+use super::App;
+use super::caller::{Authenticated, Caller};
+use super::error::JsonResult;
 use super::extract::Checked;
-use super::{Answer, App};
 use crate::Manager;
 use crate::engine_thread::JobWatch;
-use weir_engine::outcome::{exit_code, reason};
-use weir_records::{Attempt, TaskId};
 
-const PAGE: usize = 2000;
+/// Bounds the memory and the time that one request takes.
+const ENDED_IN_A_PAGE: usize = 2000;
 
 pub enum Entry {
+    /// The attempt, and the name of its node.
     Ended(Attempt, String),
     Running(Running),
 }
@@ -27,7 +31,7 @@ pub struct Listing {
     pub entries: BTreeMap<TaskId, Entry>,
     /// Where the next page starts, if there is one.
     pub next: Option<TaskId>,
-    /// These two are set unless the job has ended.
+    /// `live` and `watch` are set unless the job has ended.
     pub live: Option<LiveTasks>,
     pub watch: Option<JobWatch>,
 }
@@ -40,7 +44,8 @@ pub fn cursor_at(task: TaskId) -> Cursor {
     }
 }
 
-/// A follower is given nothing past the first task that has not ended.
+/// Lists a page of the attempts up to the position `last`. A follower is given nothing past the
+/// first task that has not ended.
 pub async fn listing(
     manager: &Manager,
     job: JobId,
@@ -52,34 +57,30 @@ pub async fn listing(
         position: from.position,
         attempt: from.attempt,
     };
-    // The engine first: an attempt that ends in between is then seen twice, which is harmless, and not never.
-    let (live, watch) = manager
-        .engine
-        .live_tasks(job, from.position..=last)
-        .await?
-        .unzip();
-    let last = live
-        .as_ref()
-        .and_then(|live| live.frontier)
-        .filter(|_| follow)
-        .map_or(last, |frontier| frontier.position);
-    let mut ended = manager.readers.attempts(job, from, last, PAGE + 1).await?;
-    let next = ended
-        .drain(PAGE.min(ended.len())..)
-        .next()
-        .map(|(attempt, _)| attempt.task);
-    let running = live
-        .iter()
-        .flat_map(|live| &live.running)
-        .filter(|r| r.task >= from && next.is_none_or(|next| r.task < next));
-    let mut entries: BTreeMap<_, _> = running
-        .map(|running| (running.task, Entry::Running(running.clone())))
-        .collect();
-    entries.extend(
-        ended
-            .into_iter()
-            .map(|(attempt, node)| (attempt.task, Entry::Ended(attempt, node))),
-    );
+    // The engine is asked first. An attempt that ends in between is then seen twice, which is
+    // harmless. In the other order it would be missed.
+    let live_tasks = manager.engine.live_tasks(job, from.position..=last).await?;
+    let (live, watch) = live_tasks.unzip();
+    let last = match live.as_ref().and_then(|live| live.frontier) {
+        Some(frontier) if follow => frontier.position,
+        _ => last,
+    };
+    let mut ended = manager
+        .readers
+        .attempts(job, from, last, ENDED_IN_A_PAGE + 1)
+        .await?;
+    let next = ended.get(ENDED_IN_A_PAGE).map(|(attempt, _)| attempt.task);
+    ended.truncate(ENDED_IN_A_PAGE);
+
+    let mut entries = BTreeMap::new();
+    for running in live.iter().flat_map(|live| &live.running) {
+        if running.task >= from && next.is_none_or(|next| running.task < next) {
+            entries.insert(running.task, Entry::Running(running.clone()));
+        }
+    }
+    for (attempt, node) in ended {
+        entries.insert(attempt.task, Entry::Ended(attempt, node));
+    }
     Ok(Listing {
         entries,
         next,
@@ -96,62 +97,54 @@ pub async fn listing(
 )]
 pub async fn list(
     State(manager): App,
-    Extension(caller): Who,
+    Extension(caller): Authenticated,
     Checked(Path(id)): Checked<Path<JobId>>,
     Checked(Query(from)): Checked<Query<Cursor>>,
-) -> Answer<TaskPage> {
-    let (_, spec, _) = manager.readers.job(id).await?;
-    let listing = listing(&manager, id, from, u32::MAX, false).await?;
-    let view = |(id, entry): (TaskId, Entry)| {
-        let (task, attempt) = (spec.index_at(id.position), id.attempt);
-        match entry {
-            Entry::Running(Running {
-                node_name: node,
-                since,
-                ..
-            }) => {
-                let state = weir_protocol::State::Running;
-                Task {
-                    task,
-                    attempt,
-                    node,
-                    state,
-                    exit_code: None,
-                    reason: None,
-                    started_at: seconds(since),
-                    ended_at: None,
-                    usage: None,
-                }
-            }
-            Entry::Ended(
-                Attempt {
-                    state,
-                    outcome,
-                    started,
-                    ended,
-                    usage,
-                    ..
-                },
-                node,
-            ) => {
-                let (exit_code, reason) =
-                    (exit_code(&outcome), caller.censor(&spec, reason(&outcome)));
-                Task {
-                    task,
-                    attempt,
-                    node,
-                    state,
-                    exit_code,
-                    reason,
-                    started_at: seconds(started),
-                    ended_at: Some(seconds(ended)),
-                    usage: Some(usage),
-                }
-            }
-        }
-    };
-    Ok(Json(TaskPage {
-        tasks: listing.entries.into_iter().map(view).collect(),
+) -> JsonResult<TaskPage> {
+    Ok(Json(task_page(&manager, &caller, id, from).await?))
+}
+
+pub async fn task_page(
+    manager: &Manager,
+    caller: &Caller,
+    job: JobId,
+    from: Cursor,
+) -> Result<TaskPage, Error> {
+    let (_, spec, _) = manager.readers.job(job).await?;
+    let listing = listing(manager, job, from, u32::MAX, false).await?;
+    let entries = listing.entries.into_iter();
+    Ok(TaskPage {
+        tasks: entries
+            .map(|(id, entry)| view(id, entry, &spec, caller))
+            .collect(),
         next: listing.next.map(cursor_at),
-    }))
+    })
+}
+
+fn view(id: TaskId, entry: Entry, spec: &JobSpec, caller: &Caller) -> Task {
+    let task = spec.index_at(id.position);
+    match entry {
+        Entry::Running(running) => Task {
+            task,
+            attempt: id.attempt,
+            node: running.node_name,
+            state: weir_protocol::State::Running,
+            exit_code: None,
+            reason: None,
+            started_at: seconds(running.since),
+            ended_at: None,
+            usage: None,
+        },
+        Entry::Ended(ended, node) => Task {
+            task,
+            attempt: id.attempt,
+            node,
+            state: ended.state,
+            exit_code: exit_code(&ended.outcome),
+            reason: caller.redact(spec, reason(&ended.outcome)),
+            started_at: seconds(ended.started),
+            ended_at: Some(seconds(ended.ended)),
+            usage: Some(ended.usage),
+        },
+    }
 }

@@ -6,9 +6,10 @@ use weir_engine::commands::{ChangeJobs, ChangeProgress, ChangeTasks};
 use weir_protocol::limits::MAX_NAMED_TASKS;
 use weir_protocol::{Array, Change, Changed, JobId, TaskChange, TasksChanged};
 
-use super::access::Who;
-use super::extract::{Checked, Input, write_once};
-use super::{Answer, App};
+use super::App;
+use super::caller::Authenticated;
+use super::error::JsonResult;
+use super::extract::{Checked, JsonBody, write_once};
 use crate::intake::check_count;
 use crate::panics::to_completion;
 
@@ -20,9 +21,9 @@ use crate::panics::to_completion;
 )]
 pub async fn change(
     State(manager): App,
-    Extension(caller): Who,
-    Input(change, key): Input<Change>,
-) -> Answer<Changed> {
+    Extension(caller): Authenticated,
+    JsonBody(change, key): JsonBody<Change>,
+) -> JsonResult<Changed> {
     caller.check_selection(&manager, &change.jobs).await?;
     let command = ChangeJobs {
         actor: caller.actor(),
@@ -50,20 +51,16 @@ pub async fn change(
 )]
 pub async fn change_tasks(
     State(manager): App,
-    Extension(caller): Who,
+    Extension(caller): Authenticated,
     Checked(Path(id)): Checked<Path<JobId>>,
-    Input(change, key): Input<TaskChange>,
-) -> Answer<TasksChanged> {
+    JsonBody(change, key): JsonBody<TaskChange>,
+) -> JsonResult<TasksChanged> {
     let named = change.tasks.as_ref().map_or(0, Array::count);
     check_count(named as usize, "tasks in one change", MAX_NAMED_TASKS)?;
-    write_once(
-        &manager,
-        key,
-        ChangeTasks {
-            actor: caller.actor(),
-            job: id,
-            change,
-        },
-    )
-    .await
+    let command = ChangeTasks {
+        actor: caller.actor(),
+        job: id,
+        change,
+    };
+    write_once(&manager, key, command).await
 }

@@ -1,30 +1,31 @@
 //! Requests about the cluster as a whole.
 
-use axum::{Extension, Json};
 use std::time::Duration;
-use weir_engine::commands::StopCluster;
-use weir_engine::queries::{CountUnfinished, FindNode, Groups, JobsOfGrants, Nodes};
 
 use axum::extract::{Path, Query, State};
+use axum::{Extension, Json};
 use tokio::time::Instant;
+use weir_engine::commands::StopCluster;
+use weir_engine::queries::{CountUnfinished, FindNode, Groups, JobsOfGrants, Nodes};
 use weir_protocol::agent::{LONGEST_SILENCE, ToAgent, decode};
 use weir_protocol::{
     Cluster, Code, Error, Group, Node, NodeGrant, NodeQuery, Selection, Stop, Stopped,
 };
 
-use super::access::Who;
-use super::extract::{Checked, Input};
+use super::App;
+use super::caller::Authenticated;
+use super::error::JsonResult;
+use super::extract::{Checked, JsonBody};
 use super::wait::until_ended;
-use super::{Answer, App};
-use crate::Phase;
-use crate::panics::to_completion;
+use crate::panics::{blocking, to_completion};
+use crate::{Manager, Phase};
 
 /// Show the cluster
 #[utoipa::path(
     get, path = "/v1/cluster", operation_id = "cluster", tag = "cluster",
     responses((status = OK, description = "Done", body = Cluster)),
 )]
-pub async fn status(State(manager): App, Extension(caller): Who) -> Answer<Cluster> {
+pub async fn status(State(manager): App, Extension(caller): Authenticated) -> JsonResult<Cluster> {
     Ok(Json(manager.status_for(&caller.account).await?))
 }
 
@@ -35,7 +36,7 @@ pub async fn status(State(manager): App, Extension(caller): Who) -> Answer<Clust
     post, path = "/v1/cluster/reload", operation_id = "reload", tag = "cluster",
     responses((status = OK, description = "Done", body = Cluster)),
 )]
-pub async fn reload(State(manager): App, Extension(caller): Who) -> Answer<Cluster> {
+pub async fn reload(State(manager): App, Extension(caller): Authenticated) -> JsonResult<Cluster> {
     manager.reload(caller.account.name.clone()).await?;
     Ok(Json(manager.status_for(&caller.account).await?))
 }
@@ -45,15 +46,19 @@ pub async fn reload(State(manager): App, Extension(caller): Who) -> Answer<Clust
     get, path = "/v1/groups", operation_id = "groups", tag = "cluster",
     responses((status = OK, description = "Done", body = Vec<Group>)),
 )]
-pub async fn groups(State(manager): App, Extension(caller): Who) -> Answer<Vec<Group>> {
-    let (mut groups, config) = (manager.engine.execute(Groups).await?, manager.config());
+pub async fn groups(
+    State(manager): App,
+    Extension(caller): Authenticated,
+) -> JsonResult<Vec<Group>> {
+    let mut groups = manager.engine.execute(Groups).await?;
+    let config = manager.config();
     let mark = move || {
-        groups.iter_mut().for_each(|group| {
-            group.may_submit = Some(caller.account.may_use(&group.name, &config))
-        });
+        for group in &mut groups {
+            group.may_submit = Some(caller.account.may_use(&group.name, &config));
+        }
         Ok(groups)
     };
-    Ok(Json(crate::panics::blocking(mark).await?))
+    Ok(Json(blocking(mark).await?))
 }
 
 /// List the nodes
@@ -65,15 +70,11 @@ pub async fn groups(State(manager): App, Extension(caller): Who) -> Answer<Vec<G
 pub async fn nodes(
     State(manager): App,
     Checked(Query(wanted)): Checked<Query<NodeQuery>>,
-) -> Answer<Vec<Node>> {
-    Ok(Json(
-        manager
-            .engine
-            .execute(Nodes {
-                one_of_each: wanted.one_of_each,
-            })
-            .await?,
-    ))
+) -> JsonResult<Vec<Node>> {
+    let query = Nodes {
+        one_of_each: wanted.one_of_each,
+    };
+    Ok(Json(manager.engine.execute(query).await?))
 }
 
 /// List a node's grants, as its agent has them
@@ -85,27 +86,29 @@ pub async fn nodes(
 pub async fn node_grants(
     State(manager): App,
     Checked(Path(name)): Checked<Path<String>>,
-) -> Answer<Vec<NodeGrant>> {
-    let unreachable = format!("node {name} cannot list its grants");
-    let node = manager.engine.execute(FindNode(name)).await?;
+) -> JsonResult<Vec<NodeGrant>> {
+    Ok(Json(grants_on_node(&manager, &name).await?))
+}
+
+pub async fn grants_on_node(manager: &Manager, name: &str) -> Result<Vec<NodeGrant>, Error> {
+    let unavailable = |cause: String| {
+        let message = format!("node {name} cannot list its grants: {cause}");
+        Error::new(Code::Unavailable, message, "see `weir nodes`")
+    };
+    let node = manager.engine.execute(FindNode(name.into())).await?;
     let answer = manager
         .links
         .call(node, |call| ToAgent::List { call })
         .await;
-    let grants = answer.and_then(|bytes| decode(&bytes).map_err(|cause| cause.to_string()));
-    let mut grants: Vec<NodeGrant> = grants.map_err(|cause| {
-        Error::new(
-            Code::Unavailable,
-            format!("{unreachable}: {cause}"),
-            "see `weir nodes`",
-        )
-    })?;
+    let bytes = answer.map_err(unavailable)?;
+    let mut grants: Vec<NodeGrant> =
+        decode(&bytes).map_err(|cause| unavailable(cause.to_string()))?;
     let ids = grants.iter().map(|grant| grant.id).collect();
     let jobs = manager.engine.execute(JobsOfGrants(ids)).await?;
     for (grant, job) in grants.iter_mut().zip(jobs) {
         grant.job = job;
     }
-    Ok(Json(grants))
+    Ok(grants)
 }
 
 /// Stop the cluster
@@ -116,18 +119,15 @@ pub async fn node_grants(
 )]
 pub async fn stop(
     State(manager): App,
-    Extension(caller): Who,
-    Input(stop, _): Input<Stop>,
-) -> Answer<Stopped> {
-    let closing = async move {
-        let by = caller.account.name.clone();
-        let ids = manager
-            .engine
-            .execute(StopCluster {
-                by,
-                cancel: stop.cancel,
-            })
-            .await?;
+    Extension(caller): Authenticated,
+    JsonBody(stop, _): JsonBody<Stop>,
+) -> JsonResult<Stopped> {
+    let stopping = async move {
+        let command = StopCluster {
+            by: caller.account.name.clone(),
+            cancel: stop.cancel,
+        };
+        let ids = manager.engine.execute(command).await?;
         // Tasks on a node that is away end when it is back, after the next start.
         let deadline =
             Instant::now() + Duration::from_micros(manager.config().grace) + LONGEST_SILENCE;
@@ -141,5 +141,5 @@ pub async fn stop(
             queued_jobs: unfinished?.saturating_sub(still_stopping),
         })
     };
-    Ok(Json(to_completion(closing).await?))
+    Ok(Json(to_completion(stopping).await?))
 }

@@ -10,9 +10,12 @@ use weir_protocol::{Error, Run};
 
 #[derive(utoipa::OpenApi)]
 #[openapi(
-    info(title = "Weir", description = "Served on `weir.sock` in the cluster's home, where the kernel says who is calling, \
-            and by TLS, where a token does. A job manager that runs as a task sends its `WEIR_TOKEN`. \
-            Durations are seconds, and instants are seconds since the Unix epoch."),
+    info(
+        title = "Weir",
+        description = "Served on `weir.sock` in the cluster's home, where the kernel says who is \
+            calling, and by TLS, where a token does. A job manager that runs as a task sends its \
+            `WEIR_TOKEN`. Durations are seconds, and instants are seconds since the Unix epoch.",
+    ),
     components(schemas(Error, Run)),
     tags(
         (name = "cluster", description = "The cluster, its groups and its nodes"),
@@ -23,6 +26,7 @@ use weir_protocol::{Error, Run};
 )]
 struct Document;
 
+/// Any call may fail with these statuses. Each comes with the codes of its errors.
 const ERRORS: [(&str, &str); 9] = [
     ("400", "`malformed`"),
     ("401", "`unauthorized`"),
@@ -50,14 +54,13 @@ pub fn openapi() -> Value {
         SecurityRequirement::new("token", [""; 0]),
     ]);
     for item in document.paths.paths.values_mut() {
-        [&mut item.post, &mut item.put]
-            .into_iter()
-            .flatten()
-            .for_each(add_key);
-        [&mut item.get, &mut item.post, &mut item.put]
-            .into_iter()
-            .flatten()
-            .for_each(add_errors);
+        for write in [&mut item.post, &mut item.put].into_iter().flatten() {
+            add_idempotency_key(write);
+            add_errors(write);
+        }
+        if let Some(read) = &mut item.get {
+            add_errors(read);
+        }
     }
     let mut document = serde_json::to_value(document).expect("the document is JSON");
     bound_integers(&mut document);
@@ -77,24 +80,25 @@ fn flatten_run(components: &mut Components) {
     submission.required.extend(run.required);
 }
 
-/// Gives unsigned formats the names that OpenAPI registers, and spells out their bounds, as few tools know them.
+/// Gives unsigned formats the names that OpenAPI registers, and spells out their bounds, as few
+/// tools know them.
 fn bound_integers(value: &mut Value) {
     match value {
         Value::Array(items) => items.iter_mut().for_each(bound_integers),
         Value::Object(fields) => {
-            let (format, most) = match fields.get("format").and_then(Value::as_str) {
+            let (format, maximum) = match fields.get("format").and_then(Value::as_str) {
                 Some("u-int32") => ("uint32", u32::MAX.into()),
                 Some("u-int64") => ("uint64", u64::MAX),
                 _ => return fields.values_mut().for_each(bound_integers),
             };
             fields.insert("format".into(), format.into());
-            fields.entry("maximum").or_insert(most.into());
+            fields.entry("maximum").or_insert(maximum.into());
         }
         _ => {}
     }
 }
 
-fn add_key(operation: &mut Operation) {
+fn add_idempotency_key(operation: &mut Operation) {
     let text = Object::builder()
         .schema_type(Type::String)
         .pattern(Some("^[!-~]([ -~\\t]*[!-~])?$"))
@@ -102,15 +106,16 @@ fn add_key(operation: &mut Operation) {
     let key = ParameterBuilder::new()
         .name("Idempotency-Key")
         .parameter_in(ParameterIn::Header)
-        .schema(Some(text));
-    let key = key.description(Some(
-        "A repeat with the same key, within a day, changes nothing and gets the first answer.",
-    ));
-    operation.parameters.get_or_insert_default().push(
-        key.required(utoipa::openapi::Required::False)
-            .build()
-            .into(),
-    );
+        .schema(Some(text))
+        .description(Some(
+            "A repeat with the same key, within a day, changes nothing and gets the first answer.",
+        ))
+        .required(utoipa::openapi::Required::False)
+        .build();
+    operation
+        .parameters
+        .get_or_insert_default()
+        .push(key.into());
 }
 
 fn add_errors(operation: &mut Operation) {
@@ -127,7 +132,10 @@ fn add_errors(operation: &mut Operation) {
 }
 
 /// This document
-#[utoipa::path(get, path = "/v1/openapi.json", tag = "cluster", responses((status = OK, description = "OpenAPI 3.1", body = Object)))]
+#[utoipa::path(
+    get, path = "/v1/openapi.json", tag = "cluster",
+    responses((status = OK, description = "OpenAPI 3.1", body = Object)),
+)]
 pub async fn describe() -> Json<Value> {
     Json(openapi())
 }

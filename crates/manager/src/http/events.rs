@@ -1,17 +1,18 @@
 //! A job manager's events, read by a cursor that survives reconnects and restarts.
 
 use std::time::Duration;
-use weir_engine::commands::{EventLog, ReadEventLog};
 
 use axum::Json;
 use axum::extract::{Path, Query, State};
 use tokio::time::{Instant, timeout_at};
+use weir_engine::commands::{EventLog, ReadEventLog};
 use weir_protocol::grants::{EventQuery, Events};
 use weir_protocol::limits::{MAX_EVENT_STREAMS, MAX_EVENT_WAIT_SECONDS};
 use weir_protocol::{Code, Error, JobId};
 
+use super::App;
+use super::error::JsonResult;
 use super::extract::Checked;
-use super::{Answer, App};
 
 /// Read a job's events
 ///
@@ -25,20 +26,17 @@ pub async fn read(
     State(manager): App,
     Checked(Path(id)): Checked<Path<JobId>>,
     Checked(Query(wanted)): Checked<Query<EventQuery>>,
-) -> Answer<Events> {
-    let (cursor, wait) = (wanted.cursor.unwrap_or(0), wanted.wait.unwrap_or(0.0));
+) -> JsonResult<Events> {
+    let cursor = wanted.cursor.unwrap_or(0);
+    let wait = wanted.wait.unwrap_or(0.0);
     if wait.is_nan() || wait < 0.0 {
-        return Err(Error::invalid(
-            format!("{wait} is not a time to wait"),
-            "use a number of seconds",
-        )
-        .into());
+        let message = format!("{wait} is not a time to wait");
+        return Err(Error::invalid(message, "use a number of seconds").into());
     }
-    let (began, wait) = (
-        Instant::now(),
-        Duration::from_secs_f64(wait.min(MAX_EVENT_WAIT_SECONDS)),
-    );
-    let mut stream = None;
+    let wait = Duration::from_secs_f64(wait.min(MAX_EVENT_WAIT_SECONDS));
+    let began = Instant::now();
+    // A request that waits counts against its job's allowance until it returns.
+    let mut share = None;
     loop {
         let if_open = move |log: &EventLog| log.lease.map(|_| id);
         let (EventLog { length, lease }, watch) = manager
@@ -48,12 +46,8 @@ pub async fn read(
         if cursor > length {
             let message =
                 format!("the cursor is {cursor}, but job {id} has had only {length} events");
-            return Err(Error::new(
-                Code::Conflict,
-                message,
-                "use the cursor from the last answer, or 0",
-            )
-            .into());
+            let hint = "use the cursor from the last answer, or 0";
+            return Err(Error::new(Code::Conflict, message, hint).into());
         }
         let has_ended = lease.is_none();
         let Some((lease, mut watch)) = lease.zip(watch).filter(|_| cursor == length) else {
@@ -65,14 +59,9 @@ pub async fn read(
                 ended: has_ended && cursor == length,
             }));
         };
-        if stream.is_none() && !wait.is_zero() {
-            stream = Some(
-                manager
-                    .allowances
-                    .event_streams
-                    .take(id, 1)
-                    .ok_or_else(|| too_many_streams(id))?,
-            );
+        if share.is_none() && !wait.is_zero() {
+            let taken = manager.allowances.event_streams.take(id, 1);
+            share = Some(taken.ok_or_else(|| too_many_streams(id))?);
         }
         // Only calls renew the lease, so the next must come in time.
         let deadline = began + wait.min(Duration::from_micros(lease / 2));

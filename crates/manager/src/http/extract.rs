@@ -1,38 +1,50 @@
 //! Reads the parts of a request, within the limits, and with errors in the form of every other.
 
-use ring::digest;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
-use weir_engine::{Command, IdempotencyKey, Once};
 
 use axum::body::{Body, Bytes, HttpBody};
 use axum::extract::{FromRequest, FromRequestParts, Request};
 use axum::http::request::Parts;
+use ring::digest;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::time::{Instant, timeout_at};
 use weir_client::KEY_HEADER;
+use weir_client::serving::Tally;
+use weir_engine::{Command, IdempotencyKey, Once};
 use weir_protocol::limits::*;
 use weir_protocol::text::shorten;
 use weir_protocol::units::show_size;
-use weir_protocol::{Code, Error};
+use weir_protocol::{Code, Error, JobId};
 
-use super::access::Caller;
-use super::{Answer, Failure};
-use crate::{Manager, blocking};
+use super::caller::Caller;
+use super::error::{ApiError, JsonResult, malformed};
+use crate::Manager;
+use crate::intake::check_count;
+use crate::panics::blocking;
 
 /// A larger body is parsed where it holds up no other request.
 const PARSED_IN_PLACE_BYTES: usize = 64 << 10;
-/// This much of a body counts against no allowance, so that large ones cannot keep ordinary ones out.
+/// This much of a body counts against no allowance, so that large ones cannot keep ordinary ones
+/// out.
 const FREE_BYTES: usize = 32 << 10;
 
-pub fn malformed(cause: impl std::fmt::Display) -> Error {
-    let message = format!(
-        "the request is malformed: {}",
-        shorten(&cause.to_string(), 500)
-    );
-    Error::new(Code::Malformed, message, "correct it and send it again")
+/// What each user has in use (R10).
+pub struct Allowances {
+    pub body_bytes: Arc<Tally<String>>,
+    /// The requests that wait for each opened job's events.
+    pub event_streams: Arc<Tally<JobId>>,
+}
+
+impl Default for Allowances {
+    fn default() -> Self {
+        Self {
+            body_bytes: Tally::new(MAX_BODIES_OF_A_USER_BYTES, MAX_BODIES_BYTES),
+            event_streams: Tally::new(MAX_EVENT_STREAMS, usize::MAX),
+        }
+    }
 }
 
 /// A caller with no account is a machine that is joining.
@@ -50,52 +62,58 @@ pub async fn read_body(
     if body.size_hint().lower() > limit as u64 {
         return Err(too_large());
     }
-    let (began, mut bytes, mut paid) = (Instant::now(), Vec::new(), FREE_BYTES);
+    let began = Instant::now();
+    let mut bytes = Vec::new();
+    let mut allowed = FREE_BYTES;
     loop {
+        // Each byte earns a microsecond, so a body must come at a megabyte a second.
         let deadline = began + SLOWEST_HEAD + Duration::from_micros(bytes.len() as u64);
-        let frame = timeout_at(
-            deadline,
-            std::future::poll_fn(|context| Pin::new(&mut body).poll_frame(context)),
-        )
-        .await;
-        let Some(frame) = frame.map_err(|_| malformed("its body came too slowly"))? else {
-            return Ok(bytes.into());
+        let next_frame = std::future::poll_fn(|context| Pin::new(&mut body).poll_frame(context));
+        let frame = match timeout_at(deadline, next_frame).await {
+            Ok(Some(frame)) => frame.map_err(malformed)?,
+            Ok(None) => return Ok(bytes.into()),
+            Err(_) => return Err(malformed("its body came too slowly")),
         };
-        bytes.extend_from_slice(&frame.map_err(malformed)?.into_data().unwrap_or_default());
+        bytes.extend_from_slice(&frame.into_data().unwrap_or_default());
         if bytes.len() > limit {
             return Err(too_large());
-        } else if let Some(caller) = caller.filter(|_| bytes.len() > paid) {
-            let more = (bytes.len() - paid).next_multiple_of(FREE_BYTES);
-            let share = manager
-                .allowances
-                .body_bytes
-                .take(caller.account.name.clone(), more);
-            let busy = || {
-                Error::new(
-                    Code::Busy,
-                    "too many large requests are being read",
-                    "try again in a moment",
-                )
-            };
-            caller
-                .shares
-                .lock()
-                .expect("no holder panics")
-                .push(share.ok_or_else(busy)?);
-            paid += more;
+        }
+        if bytes.len() > allowed
+            && let Some(caller) = caller
+        {
+            let more = (bytes.len() - allowed).next_multiple_of(FREE_BYTES);
+            take_allowance(manager, caller, more)?;
+            allowed += more;
         }
     }
 }
 
+/// Counts bytes against the caller's user until the request ends.
+fn take_allowance(manager: &Manager, caller: &Caller, bytes: usize) -> Result<(), Error> {
+    let user = caller.account.name.clone();
+    let Some(share) = manager.allowances.body_bytes.take(user, bytes) else {
+        let message = "too many large requests are being read";
+        return Err(Error::new(Code::Busy, message, "try again in a moment"));
+    };
+    caller.shares.lock().expect("no holder panics").push(share);
+    Ok(())
+}
+
 /// Counts the commas outside strings.
 fn count_items(json: &[u8]) -> usize {
-    let (mut in_string, mut is_escaped) = (false, false);
-    let is_comma = |&&byte: &&u8| {
-        in_string ^= byte == b'"' && !is_escaped;
+    let mut commas = 0;
+    let mut in_string = false;
+    let mut is_escaped = false;
+    for &byte in json {
+        if byte == b'"' && !is_escaped {
+            in_string = !in_string;
+        }
+        if byte == b',' && !in_string {
+            commas += 1;
+        }
         is_escaped = byte == b'\\' && !is_escaped;
-        byte == b',' && !in_string
-    };
-    json.iter().filter(is_comma).count()
+    }
+    commas
 }
 
 /// An empty body stands for `{}`.
@@ -110,7 +128,7 @@ fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T, Error> {
         return Err(malformed("its body is not a JSON object"));
     }
     if body.len() > MAX_ITEMS_IN_A_BODY {
-        crate::intake::check_count(
+        check_count(
             count_items(body),
             "items in one request",
             MAX_ITEMS_IN_A_BODY,
@@ -118,32 +136,33 @@ fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T, Error> {
     }
     let mut reader = serde_json::Deserializer::from_slice(body);
     let value = serde_path_to_error::deserialize(&mut reader).map_err(|cause| {
-        match cause.inner().is_data() {
-            true => Error::invalid(
-                shorten(&cause.to_string(), 500),
-                "see /v1/openapi.json for the fields",
-            ),
-            false => malformed(cause.inner()),
+        if cause.inner().is_data() {
+            let hint = "see /v1/openapi.json for the fields";
+            Error::invalid(shorten(&cause.to_string(), 500), hint)
+        } else {
+            malformed(cause.inner())
         }
     })?;
-    reader.end().map(|()| value).map_err(malformed)
+    reader.end().map_err(malformed)?;
+    Ok(value)
 }
 
 /// A JSON body, and the idempotency key that came with it.
-pub struct Input<T, const LIMIT: usize = MAX_SMALL_BODY_BYTES>(pub T, pub Option<IdempotencyKey>);
+pub struct JsonBody<T, const LIMIT: usize = MAX_SMALL_BODY_BYTES>(
+    pub T,
+    pub Option<IdempotencyKey>,
+);
 
 impl<T: DeserializeOwned + Send + 'static, const LIMIT: usize> FromRequest<Arc<Manager>>
-    for Input<T, LIMIT>
+    for JsonBody<T, LIMIT>
 {
-    type Rejection = Failure;
+    type Rejection = ApiError;
 
-    async fn from_request(request: Request, manager: &Arc<Manager>) -> Result<Self, Failure> {
+    async fn from_request(request: Request, manager: &Arc<Manager>) -> Result<Self, ApiError> {
         let (parts, body) = request.into_parts();
         let caller = parts.extensions.get::<Arc<Caller>>().map(Arc::as_ref);
-        let (key, body) = (
-            key_in(&parts)?,
-            read_body(body, LIMIT, manager, caller).await?,
-        );
+        let key = idempotency_key(&parts)?;
+        let body = read_body(body, LIMIT, manager, caller).await?;
         let is_small = body.len() <= PARSED_IN_PLACE_BYTES;
         let read = move || {
             let key = key.map(|text| IdempotencyKey {
@@ -152,35 +171,29 @@ impl<T: DeserializeOwned + Send + 'static, const LIMIT: usize> FromRequest<Arc<M
             });
             Ok(Self(parse(&body)?, key))
         };
-        Ok(if is_small {
-            read()
+        if is_small {
+            Ok(read()?)
         } else {
-            blocking(read).await
-        }?)
+            Ok(blocking(read).await?)
+        }
     }
 }
 
-pub fn key_in(parts: &Parts) -> Result<Option<String>, Error> {
-    let Some(key) = parts.headers.get(KEY_HEADER) else {
+/// A request's idempotency key, prefixed so that no two users or jobs share one.
+pub fn idempotency_key(parts: &Parts) -> Result<Option<String>, Error> {
+    let Some(header) = parts.headers.get(KEY_HEADER) else {
         return Ok(None);
     };
-    let key = key
-        .to_str()
-        .ok()
-        .filter(|key| (1..=MAX_NAME_BYTES).contains(&key.len()));
-    let key = key.ok_or_else(|| {
-        malformed(format!(
-            "an idempotency key has 1 to {MAX_NAME_BYTES} ASCII characters"
-        ))
-    })?;
-    let caller = parts.extensions.get::<Arc<Caller>>();
-    Ok(caller.map(|caller| {
-        format!(
-            "{}\n{}\n{key}",
-            caller.account.name,
-            caller.task.map_or(0, |(job, _)| job)
-        )
-    }))
+    let key = header.to_str().unwrap_or_default();
+    if !(1..=MAX_NAME_BYTES).contains(&key.len()) {
+        let rule = format!("an idempotency key has 1 to {MAX_NAME_BYTES} ASCII characters");
+        return Err(malformed(rule));
+    }
+    let Some(caller) = parts.extensions.get::<Arc<Caller>>() else {
+        return Ok(None);
+    };
+    let job = caller.task.map_or(0, |(job, _)| job);
+    Ok(Some(format!("{}\n{job}\n{key}", caller.account.name)))
 }
 
 /// Tells a repeat of a request from another request with the same key.
@@ -200,7 +213,7 @@ pub async fn write_once<C>(
     manager: &Manager,
     key: Option<IdempotencyKey>,
     command: C,
-) -> Answer<C::Reply>
+) -> JsonResult<C::Reply>
 where
     C: Command<Reply: Serialize + DeserializeOwned + Send> + Send + 'static,
 {
@@ -208,19 +221,16 @@ where
     Ok(axum::Json(reply))
 }
 
-/// One of axum's extractors.
+/// Wraps one of axum's extractors, so that its rejection has the form of every other error.
 pub struct Checked<E>(pub E);
 
 impl<S: Sync, E: FromRequestParts<S, Rejection: std::fmt::Display>> FromRequestParts<S>
     for Checked<E>
 {
-    type Rejection = Failure;
+    type Rejection = ApiError;
 
-    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, Failure> {
-        Ok(Self(
-            E::from_request_parts(parts, state)
-                .await
-                .map_err(malformed)?,
-        ))
+    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, ApiError> {
+        let extracted = E::from_request_parts(parts, state).await;
+        Ok(Self(extracted.map_err(malformed)?))
     }
 }

@@ -1,38 +1,34 @@
-//! Relays tasks' output and input between clients and nodes. The client pulls page after page by a cursor,
-//! so it sets the pace, and can go on after a restart.
+//! Relays tasks' output from nodes to clients. The client pulls page after page by a cursor, so it
+//! sets the pace, and can go on after a restart.
 
 use std::sync::OnceLock;
 use std::time::Duration;
-use weir_engine::commands::{Audit, TakeInput};
-use weir_engine::queries::{IsNodeRemoved, Running};
 
-use axum::body::Body;
+use axum::Extension;
 use axum::extract::{Path, Query, State};
 use axum::response::{AppendHeaders, IntoResponse};
-use axum::{Extension, Json};
 use bytes::Bytes;
 use weir_core::NodeId;
+use weir_engine::commands::Audit;
+use weir_engine::outcome::reason;
+use weir_engine::queries::{IsNodeRemoved, Running};
 use weir_protocol::agent::{KeptOutput, LogId, Order, Outcome, ToAgent};
-use weir_protocol::grants::Done;
-use weir_protocol::limits::MAX_INPUT_CHUNK_BYTES;
 use weir_protocol::output::{CUT_NOTICE, Kind, NEXT_HEADER, push_frame};
 use weir_protocol::text::printable;
-use weir_protocol::{
-    Code, Cursor, Error, InputQuery, JobId, Output, OutputQuery, Reason, TerminalSize,
-};
-
-use super::access::Who;
-use super::attempts::{Entry, cursor_at, listing};
-use super::extract::{Checked, Input, read_body};
-use super::{Answer, App, Failure};
-use crate::Manager;
-use weir_engine::outcome::reason;
+use weir_protocol::{Code, Cursor, Error, JobId, Output, OutputQuery};
 use weir_records::{Attempt, JobSpec, TaskId};
+
+use super::App;
+use super::attempts::{Entry, cursor_at, listing};
+use super::caller::Authenticated;
+use super::error::ApiError;
+use super::extract::Checked;
+use crate::Manager;
 
 /// A page is closed once it has this much. A node answers with at least as much if it has it.
 const PAGE_BYTES: usize = 512 << 10;
 /// How long a follower waits before it looks again, in case a node dropped its question.
-const LOOK_AGAIN: Duration = Duration::from_secs(5);
+const POLL_INTERVAL: Duration = Duration::from_secs(5);
 
 /// Reads the frames at an offset in one file of a node's output.
 type ReadLog = Box<dyn Fn(LogId, u64) -> std::io::Result<Bytes> + Send + Sync>;
@@ -63,47 +59,46 @@ fn reader_without_agent(node: &str) -> Option<&'static ReadLog> {
     params(("id" = u64, Path, minimum = 1), OutputQuery, Cursor),
     responses((
         status = OK, description = "Frames", content_type = "application/octet-stream",
-        headers(("weir-next" = String, description = "The next page's cursor, as a query. The last has none.")),
+        headers((
+            "weir-next" = String,
+            description = "The next page's cursor, as a query. The last has none."
+        )),
     )),
 )]
 pub async fn read(
     State(manager): App,
-    Extension(caller): Who,
+    Extension(caller): Authenticated,
     Checked(Path(job)): Checked<Path<JobId>>,
     Checked(Query(wanted)): Checked<Query<OutputQuery>>,
     Checked(Query(cursor)): Checked<Query<Cursor>>,
-) -> Result<impl IntoResponse, Failure> {
+) -> Result<impl IntoResponse, ApiError> {
     let (_, spec, progress) = manager.readers.job(job).await?;
     check_kept(job, &spec)?;
     if progress.ended_at.is_some() && !manager.readers.has_output(job).await? {
         let hint = "it is kept for the policy's `keep_output`; use --output to keep it longer";
-        return Err(Error::new(
-            Code::NotFound,
-            format!("the output of job {job} has expired, or was purged"),
-            hint,
-        )
-        .into());
-    } else if spec.user != caller.account.name {
-        let action = format!("read output of job {job} of {}", spec.user);
-        let by = caller.account.name.clone();
-        manager
-            .engine
-            .execute(Audit {
-                by,
-                actions: vec![action],
-            })
-            .await?;
+        let message = format!("the output of job {job} has expired, or was purged");
+        return Err(Error::new(Code::NotFound, message, hint).into());
+    }
+    if spec.user != caller.account.name {
+        let audit = Audit {
+            by: caller.account.name.clone(),
+            actions: vec![format!("read output of job {job} of {}", spec.user)],
+        };
+        manager.engine.execute(audit).await?;
     }
     let (first, last) = match wanted.task {
         Some(index) if spec.kind.is_opened() && index < progress.next => (index, index),
-        Some(index) => position_of(job, &spec, index).map(|position| (position, position))?,
+        Some(index) => {
+            let position = position_of(job, &spec, index)?;
+            (position, position)
+        }
         None => (0, u32::MAX),
     };
     let cursor = cursor.max(Cursor {
         position: first,
         ..Cursor::default()
     });
-    let mut reader = Reader {
+    let mut page = PageBuilder {
         manager: &manager,
         job,
         spec,
@@ -112,14 +107,12 @@ pub async fn read(
     };
     // A stopped cluster has no more output to wait for.
     let follow = wanted.follow && NODE_WITHOUT_AGENT.get().is_none();
-    let more = reader.fill(last, follow).await?;
-    let next = more.then(|| {
-        (
-            NEXT_HEADER,
-            serde_urlencoded::to_string(reader.cursor).expect("a cursor is flat"),
-        )
+    let has_more = page.fill(last, follow).await?;
+    let next = has_more.then(|| {
+        let query = serde_urlencoded::to_string(page.cursor).expect("a cursor is flat");
+        (NEXT_HEADER, query)
     });
-    Ok((AppendHeaders(next), reader.frames))
+    Ok((AppendHeaders(next), page.frames))
 }
 
 fn check_kept(job: JobId, spec: &JobSpec) -> Result<(), Error> {
@@ -148,7 +141,8 @@ fn position_of(job: JobId, spec: &JobSpec, index: u32) -> Result<u32, Error> {
     })
 }
 
-struct Reader<'a> {
+/// Gathers one page of output.
+struct PageBuilder<'a> {
     manager: &'a Manager,
     job: JobId,
     spec: JobSpec,
@@ -156,8 +150,9 @@ struct Reader<'a> {
     frames: Vec<u8>,
 }
 
-impl Reader<'_> {
-    /// Fills the page, and says whether another follows. A follower's page is not empty, unless it is the last.
+impl PageBuilder<'_> {
+    /// Fills the page, and says whether another follows. A follower's page is not empty, unless it
+    /// is the last.
     async fn fill(&mut self, last: u32, follow: bool) -> Result<bool, Error> {
         loop {
             let listing = listing(self.manager, self.job, self.cursor, last, follow).await?;
@@ -203,16 +198,18 @@ impl Reader<'_> {
                 return Ok(false);
             };
             let output = async {
-                match awaited {
-                    // A node that is away may come back, and a follower is in no hurry.
-                    Some(running) if self.add_running(&running, true).await.unwrap_or(0) > 0 => {}
-                    _ => tokio::time::sleep(LOOK_AGAIN).await,
+                // A node that is away may come back, and a follower is in no hurry.
+                let added = match awaited {
+                    Some(running) => self.add_running(&running, true).await.unwrap_or(0),
+                    None => 0,
+                };
+                if added == 0 {
+                    tokio::time::sleep(POLL_INTERVAL).await;
                 }
-                Ok::<_, Error>(())
             };
             tokio::select! {
                 biased;
-                added = output => added?,
+                () = output => {}
                 _ = watch.changed() => {}
             }
             if !self.frames.is_empty() {
@@ -238,30 +235,31 @@ impl Reader<'_> {
                 }
             }
             // Nobody was there to say how much a lost task had written.
-            None if matches!(attempt.outcome, Outcome::Lost | Outcome::CutOff)
-                && self.add_from_file(attempt.node, node).await.unwrap_or(0) > 0 =>
-            {
-                return Ok(false);
+            None if matches!(attempt.outcome, Outcome::Lost | Outcome::CutOff) => {
+                let added = self.add_from_file(attempt.node, node).await.unwrap_or(0);
+                if added > 0 {
+                    return Ok(false);
+                }
             }
             _ => {}
         }
-        let reason = reason(&attempt.outcome).filter(|reason| !reason.is_the_commands_own());
-        reason
-            .iter()
-            .for_each(|Reason { message, .. }| self.add_notice(message));
+        if let Some(reason) = reason(&attempt.outcome)
+            && !reason.is_the_commands_own()
+        {
+            self.add_notice(&reason.message);
+        }
         Ok(true)
     }
 
+    /// Returns how many bytes it added. With `wait`, the node answers only when there are some.
     async fn add_running(&mut self, running: &Running, wait: bool) -> Result<usize, Error> {
-        let (
-            &Running {
-                grant,
-                launch,
-                node,
-                ..
-            },
-            offset,
-        ) = (running, self.cursor.offset);
+        let Running {
+            grant,
+            launch,
+            node,
+            ..
+        } = *running;
+        let offset = self.cursor.offset;
         let flush = |call| ToAgent::Order {
             grant,
             order: Order::Flush {
@@ -278,6 +276,7 @@ impl Reader<'_> {
         self.add_from_file(node, &running.node_name).await
     }
 
+    /// Returns how many bytes it added.
     async fn add_from_file(&mut self, node: NodeId, name: &str) -> Result<usize, Error> {
         let Cursor {
             position,
@@ -308,36 +307,31 @@ impl Reader<'_> {
     }
 
     fn add_notice(&mut self, notice: &str) {
+        let line = format!("weir: {}\n", printable(notice));
         let mut frame = Vec::new();
-        push_frame(
-            &mut frame,
-            Kind::Stderr,
-            format!("weir: {}\n", printable(notice)).as_bytes(),
-        );
+        push_frame(&mut frame, Kind::Stderr, line.as_bytes());
         self.add(&frame);
     }
 
     fn add(&mut self, frames: &[u8]) {
-        let Cursor {
-            position,
-            attempt,
-            offset,
-        } = self.cursor;
-        if offset == 0 && !frames.is_empty() {
-            let has_many = self.spec.array.is_some() || self.spec.kind.is_opened();
-            let task = has_many.then(|| format!("task {}", self.spec.index_at(position)));
-            let heading: Vec<_> = task
-                .into_iter()
-                .chain((attempt > 1).then(|| format!("attempt {attempt}")))
-                .collect();
-            push_frame(
-                &mut self.frames,
-                Kind::Heading,
-                heading.join(", ").as_bytes(),
-            );
+        if self.cursor.offset == 0 && !frames.is_empty() {
+            let heading = self.heading();
+            push_frame(&mut self.frames, Kind::Heading, heading.as_bytes());
         }
         self.frames.extend_from_slice(frames);
         self.cursor.offset += frames.len() as u64;
+    }
+
+    /// Names the attempt at the cursor. It is empty for the first attempt at a job's only task.
+    fn heading(&self) -> String {
+        let mut parts = Vec::new();
+        if self.spec.array.is_some() || self.spec.kind.is_opened() {
+            parts.push(format!("task {}", self.spec.index_at(self.cursor.position)));
+        }
+        if self.cursor.attempt > 1 {
+            parts.push(format!("attempt {}", self.cursor.attempt));
+        }
+        parts.join(", ")
     }
 }
 
@@ -347,83 +341,4 @@ fn unreachable_node(name: &str, cause: &str) -> Error {
         format!("node {name} cannot give the output: {cause}"),
         "see `weir nodes`, and try again",
     )
-}
-
-/// Feed an attached job's task its input
-///
-/// The answer comes when the task has taken the bytes. The offset makes it safe to repeat.
-#[utoipa::path(
-    post, path = "/v1/jobs/{id}/input", operation_id = "input", tag = "jobs",
-    params(("id" = u64, Path, minimum = 1), InputQuery),
-    request_body(content_type = "application/octet-stream"),
-    responses((status = OK, description = "Taken")),
-)]
-pub async fn write(
-    State(manager): App,
-    Extension(caller): Who,
-    Checked(Path(job)): Checked<Path<JobId>>,
-    Checked(Query(InputQuery { offset, end })): Checked<Query<InputQuery>>,
-    body: Body,
-) -> Result<(), Failure> {
-    let bytes: Bytes = read_body(body, MAX_INPUT_CHUNK_BYTES, &manager, Some(&caller)).await?;
-    if !manager.readers.job(job).await?.1.attached {
-        return Err(Error::new(
-            Code::Conflict,
-            format!("job {job} takes no input"),
-            "submit it as attached",
-        )
-        .into());
-    }
-    if !bytes.is_empty() {
-        manager.engine.execute(TakeInput(job)).await?;
-    }
-    loop {
-        let live = manager.engine.live_tasks(job, 0..=0).await?;
-        let Some((live, mut watch)) =
-            live.filter(|(live, _)| live.frontier.is_some_and(|task| task.attempt == 1))
-        else {
-            let message = format!("job {job} takes no more input");
-            return Err(Error::new(Code::Conflict, message, "only its first attempt does").into());
-        };
-        if let Some(&Running { node, grant, .. }) = live.running.first() {
-            let input = |call| ToAgent::Order {
-                grant,
-                order: Order::Input {
-                    call,
-                    offset,
-                    bytes: bytes.clone(),
-                    end,
-                },
-            };
-            if manager.links.call(node, input).await.is_ok() {
-                return Ok(());
-            }
-        }
-        let _ = tokio::time::timeout(LOOK_AGAIN, watch.changed()).await;
-    }
-}
-
-/// Tell an attached job's terminal its new size
-#[utoipa::path(
-    post, path = "/v1/jobs/{id}/resize", operation_id = "resize", tag = "jobs",
-    params(("id" = u64, Path, minimum = 1)),
-    request_body = TerminalSize,
-    responses((status = OK, description = "Done", body = Done)),
-)]
-pub async fn resize(
-    State(manager): App,
-    Checked(Path(job)): Checked<Path<JobId>>,
-    Input(size, _): Input<TerminalSize>,
-) -> Answer<Done> {
-    let live = manager.engine.live_tasks(job, 0..=0).await?;
-    for Running { node, grant, .. } in live.into_iter().flat_map(|(live, _)| live.running) {
-        manager.links.send(
-            node,
-            vec![ToAgent::Order {
-                grant,
-                order: Order::Resize(size),
-            }],
-        );
-    }
-    Ok(Json(Done {}))
 }

@@ -12,13 +12,17 @@ use weir_protocol::grants::*;
 use weir_protocol::limits::MAX_BATCH;
 use weir_protocol::text::shorten;
 
-use super::access::{Who, beyond};
-use super::extract::{Checked, Input, write_once};
-use super::{Answer, App};
+use super::App;
+use super::caller::{Authenticated, only_for_job};
+use super::error::JsonResult;
+use super::extract::{Checked, JsonBody, write_once};
 use crate::intake::{check_count, check_launches, check_opening, check_request};
+use crate::network::new_identity;
 use crate::panics::blocking;
 
-type Id = Checked<Path<JobId>>;
+type JobInPath = Checked<Path<JobId>>;
+
+/// A job manager's account of a failure is stored with the job, so it is cut short (R10).
 const MAX_FAILURE_CHARS: usize = 2000;
 
 /// Open a job, or adopt one
@@ -29,44 +33,43 @@ const MAX_FAILURE_CHARS: usize = 2000;
 )]
 pub async fn open(
     State(manager): App,
-    Extension(caller): Who,
-    Input(mut opening, key): Input<Opening>,
-) -> Answer<Opened> {
+    Extension(caller): Authenticated,
+    JsonBody(mut opening, key): JsonBody<Opening>,
+) -> JsonResult<Opened> {
     let task = match (caller.task, opening.task_token.take()) {
-        // One from another cluster says only that the caller is no task of this one.
+        // A token from another cluster says only that the caller is no task of this one.
         (None, Some(token)) => {
             let task = manager.engine.execute(FindTask(token)).await?;
             task.map(|task| (task.job, task.grant))
         }
         (task, _) => task,
     };
-    let parent = match task {
-        Some((job, _)) => Some(manager.readers.job(job).await?)
-            .filter(|(_, spec, _)| spec.user == caller.account.name),
-        None => None,
-    };
-    if let (Some((own, _)), Some((_, spec, _)), Some(group)) =
-        (caller.task, &parent, &opening.group)
-        && *group != spec.group
-    {
-        return Err(beyond(own).into());
+    // The job in which the job manager runs is the new job's parent, if it is the same user's.
+    let mut parent = None;
+    let mut manager_grant = None;
+    if let Some((job, grant)) = task {
+        let (job, spec, progress) = manager.readers.job(job).await?;
+        if spec.user == caller.account.name {
+            let names_another_group = opening
+                .group
+                .as_ref()
+                .is_some_and(|group| *group != spec.group);
+            if caller.task.is_some() && names_another_group {
+                return Err(only_for_job(job).into());
+            }
+            parent = Some((job, spec, progress));
+            manager_grant = Some(grant);
+        }
     }
-    let (task, config, adopt) = (
-        task.filter(|_| parent.is_some()),
-        manager.config(),
-        opening.adopt,
-    );
+    let config = manager.config();
+    let adopt = opening.adopt;
     let job = blocking(move || check_opening(opening, parent, &caller.account, &config)).await?;
-    write_once(
-        &manager,
-        key,
-        Open {
-            job,
-            adopt,
-            manager: task.map(|(_, grant)| grant),
-        },
-    )
-    .await
+    let command = Open {
+        job,
+        adopt,
+        manager: manager_grant,
+    };
+    write_once(&manager, key, command).await
 }
 
 /// Make, raise or lower a request
@@ -81,8 +84,8 @@ pub async fn open(
 pub async fn request(
     State(manager): App,
     Checked(Path((id, name))): Checked<Path<(JobId, String)>>,
-    Input(request, key): Input<Request>,
-) -> Answer<Requested> {
+    JsonBody(request, key): JsonBody<Request>,
+) -> JsonResult<Requested> {
     let request = check_request(name, request, &manager.config())?;
     write_once(&manager, key, SetRequest { job: id, request }).await
 }
@@ -93,7 +96,7 @@ pub async fn request(
     params(("id" = u64, Path, minimum = 1)),
     responses((status = OK, description = "Done", body = Holdings)),
 )]
-pub async fn holdings(State(manager): App, Checked(Path(id)): Id) -> Answer<Holdings> {
+pub async fn holdings(State(manager): App, Checked(Path(id)): JobInPath) -> JsonResult<Holdings> {
     Ok(Json(manager.engine.execute(HoldingsOf(id)).await?))
 }
 
@@ -108,9 +111,9 @@ pub async fn holdings(State(manager): App, Checked(Path(id)): Id) -> Answer<Hold
 )]
 pub async fn launch(
     State(manager): App,
-    Checked(Path(id)): Id,
-    Input(Launches { tasks }, key): Input<Launches>,
-) -> Answer<Launched> {
+    Checked(Path(id)): JobInPath,
+    JsonBody(Launches { tasks }, key): JsonBody<Launches>,
+) -> JsonResult<Launched> {
     let tasks = check_launches(tasks)?;
     write_once(&manager, key, LaunchTasks { job: id, tasks }).await
 }
@@ -124,9 +127,9 @@ pub async fn launch(
 )]
 pub async fn stop(
     State(manager): App,
-    Checked(Path(id)): Id,
-    Input(stop, key): Input<StopTasks>,
-) -> Answer<Done> {
+    Checked(Path(id)): JobInPath,
+    JsonBody(stop, key): JsonBody<StopTasks>,
+) -> JsonResult<Done> {
     check_count(stop.tasks.len(), "tasks in one call", MAX_BATCH)?;
     write_once(&manager, key, StopOpenedTasks { job: id, stop }).await
 }
@@ -142,9 +145,9 @@ pub async fn stop(
 )]
 pub async fn give_back(
     State(manager): App,
-    Checked(Path(id)): Id,
-    Input(returned, key): Input<Return>,
-) -> Answer<Done> {
+    Checked(Path(id)): JobInPath,
+    JsonBody(returned, key): JsonBody<Return>,
+) -> JsonResult<Done> {
     check_count(returned.grants.len(), "grants in one call", MAX_BATCH)?;
     write_once(&manager, key, ReturnGrants { job: id, returned }).await
 }
@@ -158,9 +161,9 @@ pub async fn give_back(
 )]
 pub async fn answer_recall(
     State(manager): App,
-    Checked(Path(id)): Id,
-    Input(answer, key): Input<RecallAnswer>,
-) -> Answer<Done> {
+    Checked(Path(id)): JobInPath,
+    JsonBody(answer, key): JsonBody<RecallAnswer>,
+) -> JsonResult<Done> {
     check_count(
         answer.keep.len().max(answer.give_up.len()),
         "grants in one call",
@@ -177,7 +180,7 @@ pub async fn answer_recall(
     params(("id" = u64, Path, minimum = 1)),
     responses((status = OK, description = "Done", body = Done)),
 )]
-pub async fn renew(State(manager): App, Checked(Path(id)): Id) -> Answer<Done> {
+pub async fn renew(State(manager): App, Checked(Path(id)): JobInPath) -> JsonResult<Done> {
     write_once(&manager, None, RenewLease(id)).await
 }
 
@@ -192,9 +195,9 @@ pub async fn renew(State(manager): App, Checked(Path(id)): Id) -> Answer<Done> {
 )]
 pub async fn close(
     State(manager): App,
-    Checked(Path(id)): Id,
-    Input(Closing { failure }, key): Input<Closing>,
-) -> Answer<Done> {
+    Checked(Path(id)): JobInPath,
+    JsonBody(Closing { failure }, key): JsonBody<Closing>,
+) -> JsonResult<Done> {
     let failure = failure.map(|failure| shorten(&failure, MAX_FAILURE_CHARS).into());
     write_once(&manager, key, CloseJob { job: id, failure }).await
 }
@@ -207,11 +210,10 @@ pub async fn close(
 )]
 pub async fn identity(
     State(manager): App,
-    Extension(caller): Who,
-    Checked(Path(id)): Id,
-) -> Answer<Identity> {
-    let pem =
-        blocking(move || crate::network::new_identity(vec![format!("job-{id}.invalid")])).await?;
+    Extension(caller): Authenticated,
+    Checked(Path(id)): JobInPath,
+) -> JsonResult<Identity> {
+    let pem = blocking(move || new_identity(vec![format!("job-{id}.invalid")])).await?;
     Ok(Json(Identity {
         pem,
         hosts: manager.hosts_of(caller.address),

@@ -1,5 +1,6 @@
-//! Sends a large program to a node once, in pieces, and not whole with each of its grants. One array with a large
-//! environment would otherwise cost the manager its size times the number of cores in the cluster (R10).
+//! Sends a large program to a node once, in pieces, and not whole with each of its grants. One
+//! array with a large environment would otherwise cost the manager its size times the number of
+//! cores in the cluster (R10).
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, Weak};
@@ -11,7 +12,8 @@ use weir_protocol::agent::{Order, Program, ToAgent, encode};
 const LARGE_BYTES: usize = 16 << 10;
 /// A connection keeps a buffer as large as the largest message that it has sent.
 const PIECE_BYTES: usize = 32 << 10;
-/// The jobs that start in one turn go to all their nodes at about the same time, so few need be remembered.
+/// The jobs that start in one turn go to all their nodes at about the same time, so few need be
+/// remembered.
 const ENCODINGS_KEPT: usize = 16;
 
 /// The latest large programs, encoded. Every connection sends slices of the same bytes.
@@ -46,10 +48,10 @@ fn is_large(program: &Program) -> bool {
     command + program.environment.len() > LARGE_BYTES
 }
 
-/// One connection's side of it.
+/// Sends programs over one agent's connection.
 pub struct PieceSender<'a> {
     encodings: &'a Encodings,
-    /// The agent of the first release does not.
+    /// The agent of the first release takes only whole programs.
     takes_pieces: bool,
     /// The program that the agent has.
     sent: Weak<Program>,
@@ -64,10 +66,10 @@ impl<'a> PieceSender<'a> {
         }
     }
 
-    /// Takes messages until one brings a new large program, and returns what is to be sent in their place. So only one
-    /// such program is being sent at a time, however many the batch has.
-    pub fn next_run(&mut self, batch: &mut impl Iterator<Item = ToAgent>) -> Vec<ToAgent> {
-        let mut run = Vec::new();
+    /// Takes messages until one brings a new large program, and returns what is to be sent in their
+    /// place. So only one such program is being sent at a time, however many the batch has.
+    pub fn next_messages(&mut self, batch: &mut impl Iterator<Item = ToAgent>) -> Vec<ToAgent> {
+        let mut messages = Vec::new();
         for message in batch {
             match message {
                 ToAgent::Order {
@@ -81,10 +83,10 @@ impl<'a> PieceSender<'a> {
                 } if self.takes_pieces && is_large(&program) => {
                     let is_new = !is_same(&self.sent, &program);
                     if is_new {
-                        run.extend(pieces(self.encodings.of(&program)));
+                        messages.extend(pieces(self.encodings.of(&program)));
                         self.sent = Arc::downgrade(&program);
                     }
-                    run.push(ToAgent::LaunchSentProgram {
+                    messages.push(ToAgent::LaunchSentProgram {
                         grant,
                         tasks,
                         first_open,
@@ -93,10 +95,10 @@ impl<'a> PieceSender<'a> {
                         break;
                     }
                 }
-                message => run.push(message),
+                message => messages.push(message),
             }
         }
-        run
+        messages
     }
 }
 

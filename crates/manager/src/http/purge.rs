@@ -1,36 +1,37 @@
 //! Deleting what is kept of jobs that have ended, ahead of its time (R10).
 
 use std::sync::Arc;
-use weir_engine::commands::{Audit, PurgeJobs, not_yours};
-use weir_engine::queries::{JobsNamedByDependencies, SurveyJobs};
 
 use axum::extract::State;
 use axum::{Extension, Json};
 use rustc_hash::FxHashSet;
+use weir_engine::commands::{Audit, PurgeJobs, not_yours};
+use weir_engine::queries::{JobsNamedByDependencies, SurveyJobs};
 use weir_protocol::agent::ToAgent;
 use weir_protocol::text::count;
 use weir_protocol::{Error, JobId, Purge, Purged, Selection};
-
-use super::access::{Caller, Who};
-use super::extract::Input;
-use super::{Answer, App};
-use crate::Manager;
-use crate::panics::to_completion;
 use weir_store::Purgeable;
 
+use super::App;
+use super::caller::{Authenticated, Caller};
+use super::error::JsonResult;
+use super::extract::JsonBody;
+use crate::Manager;
+use crate::panics::to_completion;
+
 /// Delete the output and the records of jobs that have ended
-///
-/// Their steps go with them. One that a waiting job depends on loses only its output. What they used still counts for their users and groups. It is safe to repeat.
 #[utoipa::path(
     post, path = "/v1/jobs/purge", operation_id = "purge", tag = "jobs",
+    description = "Their steps go with them. One that a waiting job depends on loses only its \
+        output. What they used still counts for their users and groups. It is safe to repeat.",
     request_body = Purge,
     responses((status = OK, description = "Done", body = Purged)),
 )]
 pub async fn purge(
     State(manager): App,
-    Extension(caller): Who,
-    Input(Purge { jobs, output_only }, _): Input<Purge>,
-) -> Answer<Purged> {
+    Extension(caller): Authenticated,
+    JsonBody(Purge { jobs, output_only }, _): JsonBody<Purge>,
+) -> JsonResult<Purged> {
     caller.check_selection(&manager, &jobs).await?;
     caller.actor().check_may_select(&jobs)?;
     let awaited = manager.engine.execute(JobsNamedByDependencies).await?;
@@ -96,9 +97,13 @@ impl Purging {
         let mut of_others = Vec::new();
         for &id in ids {
             let (_, spec, progress) = self.manager.readers.job(id).await?;
-            if spec.user != account.name && !account.is_admin {
+            if spec.user == account.name {
+                continue;
+            }
+            if !account.is_admin {
                 return Err(not_yours(id, &spec.user));
-            } else if spec.user != account.name && progress.state.has_ended() {
+            }
+            if progress.state.has_ended() {
                 of_others.push(format!("job {id} of {}", spec.user));
             }
         }

@@ -4,8 +4,6 @@ mod reported;
 
 use std::sync::Arc;
 use std::time::Duration;
-use weir_engine::commands::{Attach, Detach};
-use weir_engine::queries::{Survey, SurveyJobs};
 
 use axum::body::Body;
 use axum::extract::{Path, Query, State};
@@ -15,18 +13,22 @@ use axum::{Extension, Json};
 use futures_util::{TryFutureExt, stream};
 use tokio::time::Instant;
 use weir_client::{AttachQuery, WaitQuery};
-use weir_protocol::units::{self, duration_from_seconds};
+use weir_engine::commands::{Attach, Detach};
+use weir_engine::queries::{Survey, SurveyJobs};
+use weir_protocol::units::{self, Micros, duration_from_seconds};
 use weir_protocol::{Error, Job, JobId, Selection, WaitFor, Waited};
-
-use super::access::Who;
-use super::extract::{Checked, Input};
-use super::jobs::view;
-use super::{Answer, App, Failure};
-use crate::Manager;
 use weir_records::TaskId;
 
-/// How long a request waits for news of its job before it looks again. The news is reliable, so this can be long.
-const LOOK_AGAIN: Duration = Duration::from_secs(10);
+use super::App;
+use super::caller::{Authenticated, Caller};
+use super::error::{ApiError, JsonResult};
+use super::extract::{Checked, JsonBody};
+use super::job_views::view;
+use crate::Manager;
+
+/// How long a request waits for a change to its job before it looks again. The engine tells of
+/// every change, so this can be long.
+const POLL_INTERVAL: Duration = Duration::from_secs(10);
 
 /// Wait for jobs to end
 #[utoipa::path(
@@ -37,59 +39,56 @@ const LOOK_AGAIN: Duration = Duration::from_secs(10);
 )]
 pub async fn wait(
     State(manager): App,
-    Extension(caller): Who,
-    Checked(Query(WaitQuery { began_ago })): Checked<Query<WaitQuery>>,
-    Input(
-        WaitFor {
-            jobs,
-            timeout,
-            show,
-        },
-        _,
-    ): Input<WaitFor>,
-) -> Answer<Waited> {
-    let began = began_ago
-        .map(duration_from_seconds)
-        .transpose()?
-        .map(|ago| units::now().saturating_sub(ago));
-    caller.check_selection(&manager, &jobs).await?;
-    let timeout = timeout
-        .map(duration_from_seconds)
-        .transpose()?
-        .map(Duration::from_micros);
-    let mut waited = until_ended(
-        &manager,
-        jobs.clone(),
-        &caller.account.name,
-        timeout.map(|timeout| Instant::now() + timeout),
-    )
-    .await?;
+    Extension(caller): Authenticated,
+    Checked(Query(query)): Checked<Query<WaitQuery>>,
+    JsonBody(wanted, _): JsonBody<WaitFor>,
+) -> JsonResult<Waited> {
+    let began_ago = query.began_ago.map(duration_from_seconds).transpose()?;
+    let began = began_ago.map(|ago| units::now().saturating_sub(ago));
+    caller.check_selection(&manager, &wanted.jobs).await?;
+    let timeout = wanted.timeout.map(duration_from_seconds).transpose()?;
+    let deadline = timeout.map(|timeout| Instant::now() + Duration::from_micros(timeout));
+    let user = &caller.account.name;
+    let mut waited = until_ended(&manager, wanted.jobs.clone(), user, deadline).await?;
     if waited.unfinished_jobs == 0 {
-        let user = &caller.account.name;
-        let unreported = match began {
-            Some(began) if jobs.all => Some(reported::unreported(&manager, user, began).await?),
-            _ => None,
-        };
-        let judged = match &unreported {
-            Some(failures) => Selection::of(failures.iter().map(|failure| failure.job).collect()),
-            None => jobs.clone(),
-        };
-        let verdict = manager
-            .readers
-            .verdict(judged, user.clone(), show && !jobs.all)
-            .await?;
-        if let Some(id) = verdict.gone.filter(|_| !jobs.all) {
-            return Err(weir_records::unknown_job(id).into());
-        }
-        if began.is_some() {
-            let shown = || verdict.examples.iter().map(reported::Failure::of).collect();
-            reported::note(&manager, user, unreported.unwrap_or_else(shown), jobs.all).await;
-        }
-        waited.unsuccessful = verdict.unsuccessful;
-        [waited.examples, waited.jobs] = [verdict.examples, verdict.jobs]
-            .map(|rows| rows.into_iter().map(|row| view(row, &caller)).collect());
+        add_verdict(&manager, &caller, &wanted, began, &mut waited).await?;
     }
     Ok(Json(waited))
+}
+
+/// Adds how the jobs ended. A client that says when its wait `began` has the failures noted as
+/// [`reported`].
+async fn add_verdict(
+    manager: &Manager,
+    caller: &Caller,
+    wanted: &WaitFor,
+    began: Option<Micros>,
+    waited: &mut Waited,
+) -> Result<(), Error> {
+    let user = &caller.account.name;
+    let is_for_all = wanted.jobs.all;
+    let unreported = match began {
+        Some(began) if is_for_all => Some(reported::unreported(manager, user, began).await?),
+        _ => None,
+    };
+    let judged = match &unreported {
+        Some(failures) => Selection::of(failures.iter().map(|failure| failure.job).collect()),
+        None => wanted.jobs.clone(),
+    };
+    let show = wanted.show && !is_for_all;
+    let verdict = manager.readers.verdict(judged, user.clone(), show).await?;
+    if !is_for_all && let Some(id) = verdict.gone {
+        return Err(weir_records::unknown_job(id));
+    }
+    if began.is_some() {
+        let shown = || verdict.examples.iter().map(reported::Failure::of).collect();
+        reported::note(manager, user, unreported.unwrap_or_else(shown), is_for_all).await;
+    }
+    let views = |rows: Vec<_>| rows.into_iter().map(|row| view(row, caller)).collect();
+    waited.unsuccessful = verdict.unsuccessful;
+    waited.examples = views(verdict.examples);
+    waited.jobs = views(verdict.jobs);
+    Ok(())
 }
 
 /// Returns what is left to do when the jobs have ended or the deadline has passed.
@@ -135,12 +134,15 @@ pub async fn until_ended(
 )]
 pub async fn attach(
     State(manager): App,
-    Extension(caller): Who,
+    Extension(caller): Authenticated,
     Checked(Path(id)): Checked<Path<JobId>>,
     Checked(Query(wanted)): Checked<Query<AttachQuery>>,
-) -> Result<Response, Failure> {
+) -> Result<Response, ApiError> {
     let client = Attached::new(manager.clone(), id).await;
-    let is_running = wanted.announce_start && until_started(&manager, id).await?;
+    let mut is_running = false;
+    if wanted.announce_start {
+        is_running = until_started(&manager, id).await?;
+    }
     let job = async move {
         let _client = client;
         until_ended(&manager, Selection::of(vec![id]), "", None).await?;
@@ -149,12 +151,10 @@ pub async fn attach(
     if !is_running {
         return Ok(Json(job.await?).into_response());
     }
-    let body = job.map_ok(|job| serde_json::to_vec(&job).expect("its keys are text"));
-    Ok((
-        [(CONTENT_TYPE, "application/json")],
-        Body::from_stream(stream::once(body)),
-    )
-        .into_response())
+    // The head of the response announces the start, and its body follows when the job ends.
+    let json = job.map_ok(|job| serde_json::to_vec(&job).expect("its keys are text"));
+    let body = Body::from_stream(stream::once(json));
+    Ok(([(CONTENT_TYPE, "application/json")], body).into_response())
 }
 
 /// Returns when the job's first task has started, or with false when the job has ended.
@@ -167,24 +167,28 @@ async fn until_started(manager: &Manager, id: JobId) -> Result<bool, Error> {
         if !live.running.is_empty() || live.frontier != Some(first_attempt) {
             return Ok(true);
         }
-        let _ = tokio::time::timeout(LOOK_AGAIN, watch.changed()).await;
+        let _ = tokio::time::timeout(POLL_INTERVAL, watch.changed()).await;
     }
     Ok(false)
 }
 
 /// Counts as a client of the job until it is dropped, as it is when the connection closes.
-struct Attached(Arc<Manager>, JobId);
+struct Attached {
+    manager: Arc<Manager>,
+    id: JobId,
+}
 
 impl Attached {
     async fn new(manager: Arc<Manager>, id: JobId) -> Self {
         manager.engine.tell(Attach(id)).await;
-        Self(manager, id)
+        Self { manager, id }
     }
 }
 
 impl Drop for Attached {
     fn drop(&mut self) {
-        let (manager, id) = (self.0.clone(), self.1);
+        let manager = self.manager.clone();
+        let id = self.id;
         tokio::spawn(async move { manager.engine.tell(Detach(id)).await });
     }
 }

@@ -68,7 +68,8 @@ pub fn check_command(command: &[OsText]) -> Result<(), Error> {
         .try_for_each(|(number, argument)| check_text(|| format!("argument {number}"), &argument.0))
 }
 
-/// Leaves out the submitter's own tokens, group and step, which are neither to be stored nor passed on.
+/// Leaves out the submitter's own tokens, group and step, which are neither to be stored nor passed
+/// on.
 pub fn check_environment(mut entries: Vec<OsText>) -> Result<Vec<OsText>, Error> {
     entries.retain(|entry| {
         ![

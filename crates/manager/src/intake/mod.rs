@@ -4,20 +4,20 @@ mod fields;
 mod outside;
 
 use std::path::Path;
-use weir_engine::NewJob;
 
 use weir_config::Config;
+use weir_engine::NewJob;
 use weir_protocol::limits::*;
 use weir_protocol::text::{OsText, check_length, shorten};
 use weir_protocol::{
     Array, Code, Error, Gate, LINE_PLACEHOLDER, Milestone, Resources, Submission, units,
 };
+use weir_records::{Environment, JobKind, JobSpec, Lines, Payload};
 
 pub use self::fields::check_count;
 use self::fields::*;
 pub use self::outside::{check_launches, check_opening, check_request};
 use crate::groups::Account;
-use weir_records::{Environment, JobKind, JobSpec, Lines, Payload};
 
 /// A step is in the group of the job that it is within.
 pub fn check(
@@ -165,8 +165,9 @@ fn step_resources(mut resources: Resources) -> Result<Resources, Error> {
     Ok(resources)
 }
 
-/// Everyone sees a job's name, so it is only ever the program's. A whole command line that was quoted by mistake, or
-/// variables that were set as a shell would set them, may have secrets in them.
+/// Everyone sees a job's name, so it is only ever the program's. A whole command line that was
+/// quoted by mistake, or variables that were set as a shell would set them, may have secrets in
+/// them.
 fn default_name(command: &[OsText]) -> String {
     let ends_a_word = |c: char| c.is_whitespace() || ";&|<>()".contains(c);
     let first_word = |argument: &OsText| {

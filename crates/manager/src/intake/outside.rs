@@ -11,11 +11,11 @@ use weir_protocol::limits::{MAX_BATCH, MAX_GRANTS_IN_A_REQUEST, MAX_NAMED_NODES}
 use weir_protocol::text::check_length;
 use weir_protocol::{Error, units};
 use weir_records::JobKind;
+use weir_records::{Environment, JobSpec, Payload, RequestRecord};
+use weir_store::JobRow;
 
 use super::fields::*;
 use crate::groups::Account;
-use weir_records::{Environment, JobSpec, Payload, RequestRecord};
-use weir_store::JobRow;
 
 /// `parent` is the job in which the job manager runs.
 pub fn check_opening(

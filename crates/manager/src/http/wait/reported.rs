@@ -1,7 +1,8 @@
-//! Which failures each user has been told of, so that `weir wait --all` does not fail for ever after one of them.
+//! Which failures each user has been told of, so that `weir wait --all` does not fail for ever
+//! after one of them.
 //!
-//! The notes are a file in the home and not part of the store. If they are lost, as at a failover, old failures are
-//! only reported once more.
+//! The notes are a file in the home and not part of the store. If they are lost, as at a failover,
+//! old failures are only reported once more.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -11,14 +12,14 @@ use tokio::sync::Mutex;
 use weir_client::write_private;
 use weir_protocol::units::{self, Micros, seconds};
 use weir_protocol::{Error, JobFilter, JobId, State};
+use weir_store::{Detail, JobRow};
 
 use crate::Manager;
 use crate::panics::blocking;
-use weir_store::{Detail, JobRow};
 
 const FILE: &str = "reported.json";
 /// How many of a user's notes of each kind are kept. A forgotten one costs one more report.
-const MOST_NOTES: usize = 256;
+const MAX_NOTES: usize = 256;
 
 /// Held from reading the file to writing it.
 static WRITING: Mutex<()> = Mutex::const_new(());
@@ -70,8 +71,9 @@ async fn latest_submission(manager: &Manager, user: &str) -> Result<Micros, Erro
     Ok(page.jobs.first().copied().unwrap_or_default())
 }
 
-/// The user's jobs that failed or were cancelled, less those that the user was told of and has moved on from, by
-/// submitting more. What was told after this wait `began` still counts, so that waits which overlap agree.
+/// The user's jobs that failed or were cancelled, less those that the user was told of and has
+/// moved on from, by submitting more. What was told after this wait `began` still counts, so that
+/// waits which overlap agree.
 pub async fn unreported(
     manager: &Manager,
     user: &str,
@@ -111,10 +113,10 @@ pub async fn unreported(
                 .jobs(filter.clone(), Detail::Full, view)
                 .await?;
             for (failure, is_attached) in page.jobs {
-                // The exit code of its `weir run` reported it.
-                let has_told_itself = is_attached && failure.ended_at < moved_on_at;
+                // The exit code of `weir run` reports an attached job's failure.
+                let was_reported_by_run = is_attached && failure.ended_at < moved_on_at;
                 let is_covered = reported_up_to.is_some_and(|up_to| failure.ended_at <= up_to);
-                if !has_told_itself && !is_covered && !reported_singly.contains(&failure) {
+                if !was_reported_by_run && !is_covered && !reported_singly.contains(&failure) {
                     failures.push(failure);
                 }
             }
@@ -127,7 +129,8 @@ pub async fn unreported(
     Ok(failures)
 }
 
-/// Notes that the user is being told of these failures, which with `are_all` were all that they did not know of.
+/// Notes that the user is being told of these failures, which with `are_all` were all that they did
+/// not know of.
 pub async fn note(manager: &Manager, user: &str, mut failures: Vec<Failure>, are_all: bool) {
     let Some(&latest) = failures.iter().max_by_key(|failure| failure.ended_at) else {
         return;
@@ -152,7 +155,7 @@ pub async fn note(manager: &Manager, user: &str, mut failures: Vec<Failure>, are
             reported_at: units::now(),
             failure,
         }));
-        list.drain(..list.len().saturating_sub(MOST_NOTES));
+        list.drain(..list.len().saturating_sub(MAX_NOTES));
         write_private(
             &home.join(FILE),
             &serde_json::to_vec(&by_user).expect("it is plain data"),

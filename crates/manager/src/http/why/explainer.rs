@@ -1,0 +1,230 @@
+//! Puts into sentences why the scheduler has yet to find room for a job.
+
+use std::cmp::Reverse;
+
+use weir_config::words;
+use weir_core::{Explanation, Reclaim, Wait, parent_name};
+use weir_engine::queries::RoomSought;
+use weir_protocol::text::count;
+use weir_protocol::units::{show_amount, show_micros, show_resource};
+use weir_protocol::{Group, Holder, Resources, Why};
+use weir_records::JobSpec;
+
+/// A list of holders or of groups stops here, so that the answer fits on a screen.
+const MAX_LISTED: usize = 8;
+
+pub fn fill_in(why: &mut Why, room: &RoomSought, spec: &JobSpec) {
+    let explanation = &room.explanation;
+    let mut need = room.each.clone();
+    if spec.kind.is_gang() {
+        let tasks = spec.task_count().into();
+        for amount in need.0.values_mut() {
+            *amount = amount.saturating_mul(tasks);
+        }
+        let tasks = count(tasks, "task");
+        why.details
+            .push(format!("it needs {need} at once, as {tasks}"));
+    } else {
+        why.details.push(format!("it needs {need}"));
+    }
+    add_quotas(why, room, &spec.group, &need);
+    why.details.extend(who_is_ahead(explanation));
+    why.details.extend(reclaim(room));
+    why.details.extend(ageing(room));
+    why.advice = advice(room, spec);
+
+    let room_at = explanation.room_at.map(|at| room.now.wall_seconds(at));
+    match explanation.wait {
+        Wait::Reserved { .. } => why.starts_by = room_at,
+        _ => why.room_by = room_at,
+    }
+    why.capacity = room.capacity.clone();
+    why.holder_count = explanation.holders.len() as u64;
+    for holder in explanation.holders.iter().take(MAX_LISTED) {
+        why.holders.push(Holder {
+            job: holder.request,
+            group: holder.group.clone(),
+            user: holder.user.clone(),
+            tasks: holder.grants,
+            holds: Resources(holder.resources.clone()),
+            ends_by: holder.ends.map(|at| room.now.wall_seconds(at)),
+            protected: holder.protected,
+            stopping: holder.stopping,
+        });
+    }
+}
+
+/// Adds the quota of the job's group and of each group above it, and their largest rivals.
+fn add_quotas(why: &mut Why, room: &RoomSought, own_group: &str, need: &Resources) {
+    let resources: Vec<_> = need.in_order().into_iter().map(|(name, _)| name).collect();
+    let lineage: Vec<_> =
+        std::iter::successors(Some(own_group), |name| parent_name(name)).collect();
+    for group in lineage
+        .iter()
+        .rev()
+        .filter_map(|name| find_group(room, name))
+    {
+        let is_rival = |other: &&Group| {
+            parent_name(&other.name) == parent_name(&group.name)
+                && other.name != group.name
+                && need.0.keys().any(|resource| other.demand.get(resource) > 0)
+        };
+        let mut rivals: Vec<_> = room.groups.iter().filter(is_rival).collect();
+        for resource in &resources {
+            why.details.push(quota(room, group, &rivals, resource));
+        }
+        rivals.sort_by_key(|rival| {
+            let held = resources.iter().rev().map(|name| rival.held.get(name));
+            Reverse(held.collect::<Vec<_>>())
+        });
+        why.groups.push(group.clone());
+        why.groups
+            .extend(rivals.into_iter().take(MAX_LISTED).cloned());
+    }
+    why.groups
+        .sort_by(|a, b| a.name.split('/').cmp(b.name.split('/')));
+}
+
+fn find_group<'a>(room: &'a RoomSought, name: &str) -> Option<&'a Group> {
+    room.groups.iter().find(|group| group.name == name)
+}
+
+/// Says what a group's quota is, and which term of R1 sets it.
+fn quota(room: &RoomSought, group: &Group, rivals: &[&Group], resource: &str) -> String {
+    let parent = parent_name(&group.name).and_then(|name| find_group(room, name));
+    let whole = parent.map_or(&room.capacity, |parent| &parent.quota);
+    let quota = group.quota.get(resource);
+    let cause = if quota == group.demand.get(resource) {
+        "all that it demands".into()
+    } else if group.max.0.get(resource) == Some(&quota) {
+        "its max".into()
+    } else if group.unmet_min.iter().any(|name| name == resource) {
+        "less than its min, as the guarantees exceed the capacity".into()
+    } else if quota == group.min.get(resource) && (quota > 0 || group.weight == 0.0) {
+        "its min".into()
+    } else {
+        let others = rivals.iter().filter(|rival| rival.demand.get(resource) > 0);
+        let others = count(others.count() as u64, "other group");
+        format!("its share at weight {} beside {others}", group.weight)
+    };
+    let name = &group.name;
+    let whole = show_resource(resource, whole.get(resource));
+    let quota = show_amount(resource, quota);
+    let held = show_amount(resource, group.held.get(resource));
+    format!("of {whole}, `{name}` has a quota of {quota} ({cause}) and holds {held}")
+}
+
+fn who_is_ahead(explanation: &Explanation) -> Option<String> {
+    let groups = &explanation.groups_ahead;
+    let listed = groups.iter().take(MAX_LISTED);
+    let mut ahead: Vec<_> = listed.map(|name| format!("group `{name}`")).collect();
+    if groups.len() > MAX_LISTED {
+        ahead.push(count((groups.len() - MAX_LISTED) as u64, "more group"));
+    }
+    if explanation.own_ahead > 0 {
+        ahead.push(format!(
+            "{} of your own",
+            count(explanation.own_ahead, "job")
+        ));
+    }
+    (!ahead.is_empty()).then(|| format!("ahead of it: {}", ahead.join(", ")))
+}
+
+fn reclaim(room: &RoomSought) -> Option<String> {
+    let holders = &room.explanation.holders;
+    let protected: Vec<_> = holders
+        .iter()
+        .filter(|holder| holder.protected)
+        .take(MAX_LISTED)
+        .map(|holder| holder.request.to_string())
+        .collect();
+    Some(match room.explanation.reclaim {
+        Reclaim::BesideThePoint => return None,
+        Reclaim::AboveQuota => {
+            "it cannot reclaim room, as starting would take its group above its quota".into()
+        }
+        _ if holders.iter().all(|holder| holder.protected) => {
+            "it cannot reclaim room, as nothing in its way may be stopped".into()
+        }
+        Reclaim::NotBefore(at) => {
+            let span = show_micros(at.saturating_sub(room.now.steady));
+            format!("it may reclaim room in {span}")
+        }
+        Reclaim::NoVictims if protected.is_empty() => {
+            "it cannot reclaim room, as too little is held above quota".into()
+        }
+        Reclaim::NoVictims => {
+            let jobs = if protected.len() == 1 { "job" } else { "jobs" };
+            let ids = protected.join(", ");
+            format!("it cannot reclaim enough room, as {jobs} {ids} may not be stopped")
+        }
+    })
+}
+
+fn ageing(room: &RoomSought) -> Option<String> {
+    let overdue_at = room.explanation.overdue_at?;
+    Some(match overdue_at.checked_sub(room.now.steady) {
+        Some(span) => format!(
+            "if smaller jobs keep passing it, it is overdue in {}, \
+             and room can then be reserved for it",
+            show_micros(span)
+        ),
+        None if room.explanation.lapses > 0 => String::from(
+            "its reservation lapsed, as tasks in its way kept running; \
+             it reserves again where they have ended",
+        ),
+        None => "it is overdue, so if smaller jobs pass it, it is in line for a reservation".into(),
+    })
+}
+
+fn advice(room: &RoomSought, spec: &JobSpec) -> Vec<String> {
+    let explanation = &room.explanation;
+    let ask_for_less = "ask for less, if it can do with less";
+    let ways_to_backfill = ways_to_backfill(explanation, spec);
+    let mut advice = Vec::new();
+    match &explanation.wait {
+        Wait::Impossible(refusal) => advice.push(words::remedy(refusal)),
+        Wait::NodesDown => advice.push("see `weir nodes`".into()),
+        Wait::AtMax { group, .. } | Wait::AtTaskLimit { group, .. } => advice.push(format!(
+            "cancel other work of `{group}`, or ask an administrator to raise its limit"
+        )),
+        Wait::AtTinyTaskLimit => advice.push(String::from(
+            "ask for --cpus 0.1 or more, or ask an administrator to raise `max_tasks_on_a_node`",
+        )),
+        Wait::Guaranteed { .. } => advice.push(format!(
+            "submit it with --preemptible or a --time within {}, and it may borrow that",
+            show_micros(room.policy.loan)
+        )),
+        Wait::ReservedFor(_) if !ways_to_backfill.is_empty() => advice.push(format!(
+            "submit it with {}, and it may use the reserved room",
+            ways_to_backfill.join(" or ")
+        )),
+        Wait::Reserved { .. } => advice.push(ask_for_less.into()),
+        Wait::NoRoom { .. } | Wait::ReservedFor(_) => {
+            advice.push(ask_for_less.into());
+            if spec.run.time_limit.is_none() {
+                advice.push("give it a --time, so that it can fill gaps before large jobs".into());
+            }
+        }
+        Wait::Managers => {
+            advice.push("ask for less for the job manager itself, such as --cpus 0.1".into())
+        }
+        Wait::Reclaiming | Wait::Next => {}
+    }
+    if explanation.own_ahead > 0 {
+        advice.push("a higher --priority would put it before your other jobs".into());
+    }
+    advice
+}
+
+/// The options that would let a job use room that is reserved for another.
+fn ways_to_backfill(explanation: &Explanation, spec: &JobSpec) -> Vec<String> {
+    let mut ways = Vec::new();
+    if let Some(span) = explanation.backfill_within {
+        ways.push(format!("a --time within {}", show_micros(span)));
+    }
+    if !spec.preemptible {
+        ways.push("--preemptible".into());
+    }
+    ways
+}
