@@ -1,16 +1,20 @@
 //! The key that a cluster's managers share, and etcd never sees.
 
-use ring::hmac;
 use std::path::Path;
 
 use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
-use ring::rand::{SystemRandom, generate};
+use ring::hmac;
+use ring::rand::SystemRandom;
 use weir_client::{new_secret, write_private};
 use weir_protocol::{Code, Error, text};
 
 pub const FILE: &str = "etcd.key";
+/// Marks a key among other words, and leaves room for a later format.
 const PREFIX: &str = "weir-key1.";
+/// Random salts of this length do not repeat, so neither does a cipher key.
 const SALT_BYTES: usize = 24;
+/// A key is one short line, so a larger file is not a key.
+const MAX_FILE_BYTES: usize = 1 << 16;
 
 #[derive(Clone, PartialEq)]
 pub struct Key(String);
@@ -20,7 +24,7 @@ impl Key {
         Self(format!("{PREFIX}{}", new_secret()))
     }
 
-    /// The text may be the whole line that has it.
+    /// Finds a key in a text, which may be the whole command line that has it.
     pub fn parse(text: &str) -> Result<Self, Error> {
         let word = text
             .trim_start_matches('\u{feff}')
@@ -39,13 +43,15 @@ impl Key {
     }
 
     pub fn load(home: &Path) -> Result<Option<Self>, Error> {
-        Some(home.join(FILE))
-            .filter(|path| path.exists())
-            .map(|path| Self::parse(&text::read_file(&path, 1 << 16)?))
-            .transpose()
+        let path = home.join(FILE);
+        if !path.exists() {
+            return Ok(None);
+        }
+        Self::parse(&text::read_file(&path, MAX_FILE_BYTES)?).map(Some)
     }
 
-    /// Refuses to replace one that has a store, which could then never catch up.
+    /// Refuses to replace a key that has a store beside it, as that store could then never catch
+    /// up.
     pub fn save(&self, home: &Path) -> Result<(), Error> {
         if home.join(weir_store::FILE).exists() && Self::load(home)?.is_some_and(|old| old != *self)
         {
@@ -73,9 +79,10 @@ impl Key {
         hex::encode(self.derive(purpose, &[]))
     }
 
-    /// Each message has a cipher key of its own, so there is no limit to how many there are, and no nonce to keep.
-    fn cipher(&self, place: &str, salt: &[u8]) -> (LessSafeKey, Nonce) {
-        let key = UnboundKey::new(&CHACHA20_POLY1305, &self.derive(place, salt))
+    /// Each message has a cipher key of its own, so there is no limit to how many there are, and no
+    /// nonce to keep.
+    fn cipher(&self, context: &str, salt: &[u8]) -> (LessSafeKey, Nonce) {
+        let key = UnboundKey::new(&CHACHA20_POLY1305, &self.derive(context, salt))
             .expect("it has the right length");
         (
             LessSafeKey::new(key),
@@ -83,12 +90,13 @@ impl Key {
         )
     }
 
-    /// It opens only for the same `place`.
-    pub(super) fn seal(&self, place: &str, mut message: Vec<u8>) -> Vec<u8> {
-        let salt: [u8; SALT_BYTES] = generate(&SystemRandom::new())
+    /// Encrypts and authenticates a message. It opens only with the same `context`, which is its
+    /// key in etcd, so it cannot be moved to another key.
+    pub(super) fn seal(&self, context: &str, mut message: Vec<u8>) -> Vec<u8> {
+        let salt: [u8; SALT_BYTES] = ring::rand::generate(&SystemRandom::new())
             .expect("Linux always has random bytes")
             .expose();
-        let (cipher, nonce) = self.cipher(place, &salt);
+        let (cipher, nonce) = self.cipher(context, &salt);
         cipher
             .seal_in_place_append_tag(nonce, Aad::empty(), &mut message)
             .expect("it is not that long");
@@ -96,9 +104,9 @@ impl Key {
         message
     }
 
-    pub(super) fn open(&self, place: &str, mut sealed: Vec<u8>) -> Option<Vec<u8>> {
+    pub(super) fn open(&self, context: &str, mut sealed: Vec<u8>) -> Option<Vec<u8>> {
         let salt = sealed.split_off(sealed.len().checked_sub(SALT_BYTES)?);
-        let (cipher, nonce) = self.cipher(place, &salt);
+        let (cipher, nonce) = self.cipher(context, &salt);
         let length = cipher
             .open_in_place(nonce, Aad::empty(), &mut sealed)
             .ok()?
@@ -117,14 +125,9 @@ mod tests {
         let key = Key::fresh();
         let sealed = key.seal("7", b"secret".into());
         assert_eq!(key.open("7", sealed.clone()), Some(b"secret".into()));
-        assert_eq!(
-            [
-                key.open("8", sealed.clone()),
-                Key::fresh().open("7", sealed.clone()),
-                key.open("7", sealed[1..].into())
-            ],
-            [None, None, None]
-        );
+        assert_eq!(key.open("8", sealed.clone()), None);
+        assert_eq!(Key::fresh().open("7", sealed.clone()), None);
+        assert_eq!(key.open("7", sealed[1..].into()), None);
         assert!(
             Key::parse(&format!("\u{feff}weir manager --join {}\r\n", key.text()))
                 .is_ok_and(|read| read == key)

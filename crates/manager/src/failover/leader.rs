@@ -1,188 +1,86 @@
-//! Leading: writing the journal, keeping it short, and knowing when to stop.
+//! Leading: keeping the journal short, and knowing when to stop.
 
-use std::cell::Cell;
+use std::convert::Infallible;
 use std::path::Path;
-use std::sync::atomic::AtomicU64;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
-use weir_engine::commands::TrustManagers;
 
-use tokio::runtime::Handle;
-use tokio::sync::oneshot;
 use weir_client::digest;
+use weir_engine::commands::TrustManagers;
+use weir_protocol::Error;
 use weir_protocol::admin::{Token, TokenKind};
 use weir_protocol::agent::{FAILOVER_SILENCE, ToAgent};
-use weir_protocol::{Code, Error};
 
-use super::etcd::is_full;
-use super::history::{HOW_TO_COMPACT, Oldest, Quota};
-use super::lease::Lease;
-use super::shelf::{LeaseId, PATIENCE, Shelf};
+use super::compaction::{HOW_TO_COMPACT, OldestRevision};
+use super::etcd::TIMEOUT;
+use super::keyspace::{Keyspace, LeaseId, View};
+use super::leadership::{Leadership, TAKEN_OVER};
 use super::{Peer, RELAY_SECRET, SNAPSHOT_SECRET};
 use crate::{Manager, clock};
-use weir_store::Journal;
 
+/// A standby that has fetched a snapshot needs the journal kept until it has opened that too.
 const TIME_TO_OPEN_A_SNAPSHOT: Duration = Duration::from_secs(3);
-/// How soon a compaction is noticed. It takes one read while there has been none.
+/// How soon a compaction is noticed. The check takes one read while there has been none.
 const MEASURE_HISTORY_EVERY: Duration = Duration::from_secs(2);
 /// Often enough to be seen in the log's last day, and seldom enough not to fill it.
 const WARN_EVERY: Duration = Duration::from_secs(3600);
-pub const LOOK_EVERY: Duration = Duration::from_millis(250);
-const LONGEST_APPEND: Duration = Duration::from_secs(15);
+/// How soon the leader learns of a new standby, or that another manager has taken over.
+pub const POLL_INTERVAL: Duration = Duration::from_millis(250);
 
-/// One spell of leading.
-pub struct Reign {
-    pub lease: Arc<Lease>,
-    pub ended_by: OnceLock<String>,
-    /// The leader's own store has the journal at least this far.
-    pub stored: AtomicU64,
-    /// How many bytes of the journal etcd has, with those that were trimmed but have not been compacted.
-    uncompacted: AtomicU64,
-}
-
-impl Reign {
-    pub fn new(lease: Arc<Lease>) -> Self {
-        Self {
-            lease,
-            ended_by: OnceLock::new(),
-            stored: 0.into(),
-            uncompacted: 0.into(),
-        }
-    }
-
-    pub fn end(&self, cause: &str) -> Error {
-        self.lease.end();
-        let message = format!(
-            "this manager has stopped leading: {}",
-            self.ended_by.get_or_init(|| cause.into())
-        );
-        Error::new(
-            Code::Unavailable,
-            message,
-            "try again; while etcd has no quorum, no manager leads and running tasks go on",
-        )
-    }
-
-    fn check(&self) -> Result<(), Error> {
-        if self.lease.is_alive() {
-            Ok(())
-        } else {
-            Err(self.end("it could not renew its lease on etcd"))
-        }
-    }
-}
-
-pub struct Writer {
-    pub shelf: Arc<Shelf>,
-    pub reign: Arc<Reign>,
-    pub runtime: Handle,
-    pub position: Cell<u64>,
-    pub quota: Quota,
-    /// Dropped with the store, after which the file is free for the standby.
-    pub _in_use: oneshot::Sender<()>,
-}
-
-impl Writer {
-    async fn append_entry(&self, entry: Vec<u8>) -> Result<u64, Error> {
-        let (began, reign) = (Instant::now(), &self.reign);
-        loop {
-            reign.check()?;
-            match self
-                .shelf
-                .append(
-                    reign.lease.id,
-                    self.position.get(),
-                    entry.clone(),
-                    PATIENCE + began.elapsed() / 4,
-                )
-                .await
-            {
-                Ok(next) => return next.ok_or_else(|| reign.end("another manager has taken over")),
-                // Only an administrator can mend a full etcd, so there is no use in trying again.
-                Err(error) if is_full(&error) || began.elapsed() > LONGEST_APPEND => {
-                    return Err(Error {
-                        hint: error.hint,
-                        ..reign.end(&error.message)
-                    });
-                }
-                Err(_) => tokio::time::sleep(PATIENCE / 20).await,
-            }
-        }
-    }
-}
-
-impl Journal for Writer {
-    fn append(&self, commit: Vec<u8>) -> Result<u64, Error> {
-        self.reign.stored.store(self.position.get(), Relaxed);
-        for entry in self.shelf.entries(self.position.get(), commit) {
-            self.position
-                .set(self.runtime.block_on(self.append_entry(entry))?);
-        }
-        Ok(self.position.get())
-    }
-
-    fn check_leading(&self) -> Result<(), Error> {
-        self.reign.check()
-    }
-
-    fn check_room(&self) -> Result<(), Error> {
-        self.quota.check(self.reign.uncompacted.load(Relaxed))
-    }
-
-    fn resign(&self, cause: &str) -> Error {
-        self.reign.end(cause)
-    }
+pub enum StepDown {
+    /// The lease has ended, or the journal could not be written.
+    Forced,
+    /// The nodes reach a standby and not the leader, so the leader lets that one take over.
+    ForStandby,
 }
 
 /// Lets standbys fetch a snapshot, and vouch for their machines' users.
-pub async fn admit_standbys(manager: &Manager, shelf: &Shelf) {
+pub async fn admit_standbys(manager: &Manager, keyspace: &Keyspace) {
+    let token = |purpose, kind, user| {
+        let token = Token {
+            id: String::new(),
+            kind,
+            user,
+            node: None,
+            issued_by: String::new(),
+            issued_at: 0.0,
+            expires_at: None,
+        };
+        (digest(keyspace.key.secret(purpose)), token)
+    };
     let tokens = [
-        (RELAY_SECRET, TokenKind::Node, None),
-        (SNAPSHOT_SECRET, TokenKind::User, Some("root".into())),
-    ]
-    .map(|(purpose, kind, user)| {
-        let (id, node, issued_by, issued_at, expires_at) = Default::default();
-        (
-            digest(shelf.key.secret(purpose)),
-            Token {
-                id,
-                kind,
-                user,
-                node,
-                issued_by,
-                issued_at,
-                expires_at,
-            },
-        )
-    });
+        token(RELAY_SECRET, TokenKind::Node, None),
+        token(SNAPSHOT_SECRET, TokenKind::User, Some("root".into())),
+    ];
     manager.engine.tell(TrustManagers(tokens.into())).await;
 }
 
-async fn trim(shelf: Arc<Shelf>, home: &Path, lease: LeaseId, before: u64) -> Result<(), Error> {
-    // Commits are not synced here while etcd has them.
+/// Drops the journal before a position, and has etcd forget it if that harms nobody.
+async fn trim(keyspace: &Keyspace, home: &Path, lease: LeaseId, before: u64) -> Result<(), Error> {
+    // The store does not sync a commit that etcd has, so it must be synced before etcd drops it.
     let log = home.join(format!("{}-wal", weir_store::FILE));
     let synced = async { tokio::fs::File::open(&log).await?.sync_data().await };
     synced
         .await
         .map_err(|cause| Error::file("sync", &log, cause))?;
-    shelf.trim(lease, before).await
+    let revision = keyspace.trim(lease, before).await?;
+    Ok(keyspace.compact_if_alone(revision).await?)
 }
 
 /// Keeps count of how much of the journal etcd has yet to compact. It never returns.
-pub async fn measure_history(peer: &Peer, reign: &Reign) -> std::convert::Infallible {
-    let mut oldest = Oldest::default();
+pub async fn measure_history(peer: &Peer, leadership: &Leadership) -> Infallible {
+    let mut oldest = OldestRevision::default();
     let mut warn_from = Instant::now();
     loop {
-        if let Ok(view) = peer.shelf.view(None, PATIENCE).await
-            && let Ok(found) = peer.shelf.find_oldest(oldest, view.revision).await
+        if let Ok(view) = peer.keyspace.view(None, TIMEOUT).await
+            && let Ok(found) = peer.keyspace.find_oldest(oldest, view.revision).await
         {
             oldest = found;
             // A compaction leaves what the journal had at that revision.
-            let uncompacted = view
-                .head
-                .saturating_sub(oldest.position.saturating_sub(peer.quota.kept()));
-            reign.uncompacted.store(uncompacted, Relaxed);
+            let compacted = oldest.position.saturating_sub(peer.quota.kept());
+            let uncompacted = view.head.saturating_sub(compacted);
+            leadership.uncompacted.store(uncompacted, Relaxed);
             if peer.quota.is_worth_a_warning(uncompacted) && Instant::now() >= warn_from {
                 tracing::warn!(
                     bytes = uncompacted,
@@ -196,50 +94,64 @@ pub async fn measure_history(peer: &Peer, reign: &Reign) -> std::convert::Infall
     }
 }
 
-/// Returns when the reign has ended, and says whether that was to make way for a standby.
-pub async fn watch(peer: &Peer, manager: &Manager, reign: &Reign) -> bool {
-    let (mut trimmed, mut held_until) = (0, Instant::now());
-    while reign.check().is_ok() {
-        if let Ok(view) = peer.shelf.view(None, PATIENCE / 2).await {
-            if peer.note_members(&view) {
+/// Follows the members and trims the journal, until the leadership ends.
+pub async fn watch(peer: &Peer, manager: &Manager, leadership: &Leadership) -> StepDown {
+    let mut trimmed_to = 0;
+    let mut snapshot_in_use_until = Instant::now();
+    while leadership.check().is_ok() {
+        if let Ok(view) = peer.keyspace.view(None, TIMEOUT / 2).await {
+            let have_members_changed = peer.update_members(&view);
+            if have_members_changed {
                 let addresses = peer.managers.borrow().concat();
                 manager
                     .links
                     .send_to_all(|| ToAgent::Managers(addresses.clone()));
             }
-            let silence = Duration::from_micros(
-                clock::steady().saturating_sub(manager.heard_from_a_node.load(Relaxed)),
-            );
-            let is_cut_off = silence > FAILOVER_SILENCE && !manager.engine.is_backed_up();
-            let stored = reign.stored.load(Relaxed);
+            let stored = leadership.stored.load(Relaxed);
             if Arc::strong_count(&manager.backups_under_way) > 1 {
-                held_until = Instant::now() + TIME_TO_OPEN_A_SNAPSHOT;
+                snapshot_in_use_until = Instant::now() + TIME_TO_OPEN_A_SNAPSHOT;
             }
-            if view.leader != Some(reign.lease.id) {
-                reign.end("another manager has taken over");
-            } else if is_cut_off
-                && view
-                    .members
-                    .iter()
-                    .any(|(lease, member)| *lease != reign.lease.id && member.is_sought)
-                && manager
-                    .node_names()
-                    .await
-                    .is_ok_and(|nodes| !nodes.is_empty())
-            {
-                reign.end("the nodes reach a standby, and not this manager");
-                return true;
-            } else if stored > trimmed + peer.quota.longest_journal(Instant::now() < held_until) {
-                trimmed = stored - peer.quota.kept();
-                let (shelf, home, lease) = (peer.shelf.clone(), peer.home.clone(), reign.lease.id);
-                tokio::spawn(async move {
-                    trim(shelf, &home, lease, trimmed).await.unwrap_or_else(
-                        |error| tracing::warn!(%error, "the journal was not trimmed"),
-                    );
-                });
+            let longest_journal = peer
+                .quota
+                .longest_journal(Instant::now() < snapshot_in_use_until);
+            let lease = leadership.lease.id;
+            if view.leader != Some(lease) {
+                leadership.end(TAKEN_OVER);
+            } else if nodes_reach_only_a_standby(manager, &view, lease).await {
+                leadership.end("the nodes reach a standby, and not this manager");
+                return StepDown::ForStandby;
+            } else if stored > trimmed_to + longest_journal {
+                trimmed_to = stored - peer.quota.kept();
+                start_trim(peer, lease, trimmed_to);
             }
         }
-        tokio::time::sleep(LOOK_EVERY).await;
+        tokio::time::sleep(POLL_INTERVAL).await;
     }
-    false
+    StepDown::Forced
+}
+
+async fn nodes_reach_only_a_standby(manager: &Manager, view: &View, own_lease: LeaseId) -> bool {
+    let last_heard = manager.heard_from_a_node.load(Relaxed);
+    let silence = Duration::from_micros(clock::steady().saturating_sub(last_heard));
+    // While the engine is behind, the nodes' reports are not read, and so silence means nothing.
+    let is_cut_off = silence > FAILOVER_SILENCE && !manager.engine.is_backed_up();
+    let is_a_standby_sought = view
+        .members
+        .iter()
+        .any(|(lease, member)| *lease != own_lease && member.is_sought);
+    if !is_cut_off || !is_a_standby_sought {
+        return false;
+    }
+    let nodes = manager.node_names().await;
+    nodes.is_ok_and(|nodes| !nodes.is_empty())
+}
+
+fn start_trim(peer: &Peer, lease: LeaseId, before: u64) {
+    let keyspace = peer.keyspace.clone();
+    let home = peer.home.clone();
+    tokio::spawn(async move {
+        if let Err(error) = trim(&keyspace, &home, lease, before).await {
+            tracing::warn!(%error, "the journal was not trimmed");
+        }
+    });
 }

@@ -3,124 +3,152 @@
 use std::path::Path;
 
 use weir_protocol::{Code, Error};
-
-use super::etcd::{Access, Etcd};
-use super::key::{self, Key};
-use super::shelf::{PATIENCE, Shelf, View};
-use super::standby::catch_up;
 use weir_store::Store;
 
-pub fn etcd_is_behind() -> Error {
-    let hint = "if etcd has lost its data, run `weir etcd leave --force` on the last leader, and start afresh from there under a new --etcd-prefix";
-    Error::new(
-        Code::Conflict,
-        "etcd does not have the journal that this manager's store follows",
-        hint,
-    )
+use super::etcd::{Access, Etcd, TIMEOUT};
+use super::key::{self, Key};
+use super::keyspace::{Keyspace, View};
+
+fn etcd_is_behind() -> Error {
+    let message = "etcd does not have the journal that this manager's store follows";
+    let hint = "if etcd has lost its data, run `weir etcd leave --force` on the last leader, \
+        and start afresh from there under a new --etcd-prefix";
+    Error::new(Code::Conflict, message, hint)
 }
 
-pub fn check_name(shelf: &Shelf, view: &View) -> Result<(), Error> {
+/// Checks that the cluster in etcd is the one whose key this manager has.
+pub fn check_name(keyspace: &Keyspace, view: &View) -> Result<(), Error> {
     match &view.cluster {
-        Some(name) if *name == shelf.name() => Ok(()),
+        Some(name) if *name == keyspace.name() => Ok(()),
         Some(_) => {
-            let hint = "to join it, give --join what `weir etcd key` prints on one of its managers; or choose another --etcd-prefix";
-            Err(Error::new(
-                Code::Conflict,
-                format!(
-                    "etcd has a cluster under {} whose key this manager lacks",
-                    shelf.prefix
-                ),
-                hint,
-            ))
+            let prefix = &keyspace.prefix;
+            let message = format!("etcd has a cluster under {prefix} whose key this manager lacks");
+            let hint = "to join it, give --join what `weir etcd key` prints \
+                on one of its managers; or choose another --etcd-prefix";
+            Err(Error::new(Code::Conflict, message, hint))
         }
         None => Err(etcd_is_behind()),
     }
 }
 
-/// Tries each member, and more than once.
-async fn look(shelf: &Shelf, access: &Access, from: Option<u64>) -> Result<View, Error> {
+/// Has a store follow the journal as far as the view goes, and returns its position. Returns `None`
+/// if the store needs a snapshot.
+pub fn catch_up(keyspace: &Keyspace, store: &Store, view: &mut View) -> Result<Option<u64>, Error> {
+    let position = store.standing()?.position;
+    if view.head < position {
+        return Err(etcd_is_behind());
+    }
+    let Some((commits, position)) = keyspace.commits(view, position)? else {
+        return Ok(None);
+    };
+    if !commits.is_empty() {
+        store.follow(&commits, position)?;
+    }
+    Ok(Some(position))
+}
+
+/// Tries each of etcd's members twice, and then one more with a longer timeout.
+async fn view_with_retries(
+    keyspace: &Keyspace,
+    access: &Access,
+    from: Option<u64>,
+) -> Result<View, Error> {
+    let timeout = match from {
+        Some(_) => TIMEOUT * 10,
+        None => TIMEOUT,
+    };
     for _ in 0..2 * access.urls.len() {
-        if let Ok(view) = shelf
-            .view(from, PATIENCE * if from.is_some() { 10 } else { 1 })
-            .await
-        {
+        if let Ok(view) = keyspace.view(from, timeout).await {
             return Ok(view);
         }
     }
-    shelf.view(from, PATIENCE * 3).await
+    Ok(keyspace.view(from, TIMEOUT * 3).await?)
 }
 
-/// Makes the home a member, unless it is one. The first founds the cluster, with whatever its store has.
-pub async fn enter(home: &Path, access: &Access) -> Result<Shelf, Error> {
-    let (given, path) = (Key::load(home)?, home.join(weir_store::FILE));
-    let mut shelf = Shelf {
+fn connect(access: &Access, key: Key) -> Result<Keyspace, Error> {
+    Ok(Keyspace {
         etcd: Etcd::new(access)?,
-        key: given.clone().unwrap_or_else(Key::fresh),
+        key,
         prefix: access.prefix.clone(),
+    })
+}
+
+/// Makes the home a member, unless it is one. The first member creates the cluster, with whatever
+/// its store has.
+pub async fn join(home: &Path, access: &Access) -> Result<Keyspace, Error> {
+    let saved_key = Key::load(home)?;
+    let had_key = saved_key.is_some();
+    let mut keyspace = connect(access, saved_key.unwrap_or_else(Key::fresh))?;
+    let path = home.join(weir_store::FILE);
+    let stored = if path.exists() {
+        Some(Store::open(&path)?.standing()?)
+    } else {
+        None
     };
-    let standing = path
-        .exists()
-        .then(|| Store::open(&path)?.standing())
-        .transpose()?;
-    match &standing {
-        // It stands by even while etcd is away.
-        Some(standing) if standing.position > 0 && standing.journal == Some(shelf.name()) => {
-            return Ok(shelf);
+    if let Some(stored) = &stored
+        && stored.position > 0
+    {
+        if stored.journal == Some(keyspace.name()) {
+            // The home is a member already, so it can stand by even while etcd is away.
+            return Ok(keyspace);
         }
-        Some(standing) if standing.position > 0 => {
-            let message = format!(
-                "{} is not the key of the store beside it",
-                home.join(key::FILE).display()
-            );
-            return Err(Error::new(
-                Code::Conflict,
-                message,
-                "delete it, and give --join what `weir etcd key` prints on another manager",
-            ));
-        }
-        _ => {}
+        let key_file = home.join(key::FILE);
+        let message = format!(
+            "{} is not the key of the store beside it",
+            key_file.display()
+        );
+        let hint = "delete it, and give --join what `weir etcd key` prints on another manager";
+        return Err(Error::new(Code::Conflict, message, hint));
     }
-    let mut view = look(&shelf, access, None).await?;
-    if view.cluster.is_none() && given.is_some() && standing.is_none() {
-        let message = format!("etcd has no cluster under {} to join", access.prefix);
-        return Err(Error::new(
-            Code::NotFound,
-            message,
-            "give the same --etcd and --etcd-prefix as the first manager has",
-        ));
-    } else if view.cluster.is_none() {
-        // In this order, so that it can go on from wherever it is cut short.
-        let store = Store::open(&path)?;
-        // A new journal has a new key, so that no store can take it for the one that it followed.
-        if given.is_some() && store.standing()?.journal != Some(shelf.name()) {
-            shelf.key = Key::fresh();
-            forget_key(home)?;
+
+    let mut view = view_with_retries(&keyspace, access, None).await?;
+    if view.cluster.is_none() {
+        if had_key && stored.is_none() {
+            let message = format!("etcd has no cluster under {} to join", access.prefix);
+            let hint = "give the same --etcd and --etcd-prefix as the first manager has";
+            return Err(Error::new(Code::NotFound, message, hint));
         }
-        shelf.key.save(home)?;
-        store.set_journal(Some(&shelf.name()))?;
-        shelf.found().await?;
-        view = look(&shelf, access, None).await?;
-        if view.cluster != Some(shelf.name()) {
-            drop(store);
-            free(home)?;
-        }
-    } else if view.cluster == Some(shelf.name())
-        && standing.is_some_and(|standing| standing.journal != view.cluster)
+        view = create_cluster(home, access, &mut keyspace, had_key).await?;
+    } else if view.cluster == Some(keyspace.name())
+        && stored.is_some_and(|stored| stored.journal != view.cluster)
     {
         let message = format!(
             "{} has a cluster of its own, which joining would replace",
             home.display()
         );
-        return Err(Error::new(
-            Code::Conflict,
-            message,
-            "set WEIR_HOME to a new folder, or move this one away",
-        ));
+        let hint = "set WEIR_HOME to a new folder, or move this one away";
+        return Err(Error::new(Code::Conflict, message, hint));
     }
-    check_name(&shelf, &view).map(|()| shelf)
+    check_name(&keyspace, &view)?;
+    Ok(keyspace)
 }
 
-fn free(home: &Path) -> Result<(), Error> {
+/// Returns what etcd has afterwards, which is another manager's cluster if that was quicker. The
+/// steps are in an order that lets a second try go on from wherever the first was cut short.
+async fn create_cluster(
+    home: &Path,
+    access: &Access,
+    keyspace: &mut Keyspace,
+    had_key: bool,
+) -> Result<View, Error> {
+    let store = Store::open(&home.join(weir_store::FILE))?;
+    // A new journal has a new key, so that no store can take it for the one that it followed.
+    if had_key && store.standing()?.journal != Some(keyspace.name()) {
+        keyspace.key = Key::fresh();
+        forget_key(home)?;
+    }
+    keyspace.key.save(home)?;
+    store.set_journal(Some(&keyspace.name()))?;
+    keyspace.create().await?;
+    let view = view_with_retries(keyspace, access, None).await?;
+    if view.cluster != Some(keyspace.name()) {
+        drop(store);
+        make_standalone(home)?;
+    }
+    Ok(view)
+}
+
+fn make_standalone(home: &Path) -> Result<(), Error> {
     Store::open(&home.join(weir_store::FILE))?.set_journal(None)?;
     forget_key(home)
 }
@@ -130,50 +158,55 @@ fn forget_key(home: &Path) -> Result<(), Error> {
         .map_err(|cause| Error::file("remove the key in", home, cause))
 }
 
-/// Makes a stopped manager's store the cluster's only one. Without `access` the store may be behind, and so is
-/// treated as a backup. Returns how many jobs are held for that reason.
+/// Makes a stopped manager's store the cluster's only one. Without `access` the store may be
+/// behind, and so is treated as a backup. Returns how many jobs are held for that reason.
 pub async fn leave(home: &Path, access: Option<&Access>) -> Result<u64, Error> {
     let path = home.join(weir_store::FILE);
     let Some(key) = Key::load(home)?.filter(|_| path.exists()) else {
-        return Err(Error::new(
-            Code::Conflict,
-            format!("{} has no store that follows etcd", home.display()),
-            "check WEIR_HOME",
-        ));
+        let message = format!("{} has no store that follows etcd", home.display());
+        return Err(Error::new(Code::Conflict, message, "check WEIR_HOME"));
     };
     if let Some(access) = access {
-        let (shelf, store) = (
-            Shelf {
-                etcd: Etcd::new(access)?,
-                key,
-                prefix: access.prefix.clone(),
-            },
-            Store::open(&path)?,
-        );
-        let mut view = look(&shelf, access, Some(store.standing()?.position)).await?;
-        check_name(&shelf, &view)?;
-        let busy = |who: &str| {
-            Error::new(
-                Code::Conflict,
-                format!("{who} is still running"),
-                "stop every manager with `weir down`, and wait 3 s",
-            )
-        };
-        if let Some((_, other)) = view.members.first() {
-            return Err(busy(&format!("the manager at {}", other.addresses[0])));
-        } else if catch_up(&shelf, &store, &mut view)?.is_none() {
-            return Err(Error::new(
-                Code::Conflict,
-                "this manager is too far behind",
-                "do this on the one that led last",
-            ));
-        } else if !shelf.clear(&view).await? {
-            return Err(busy("another manager"));
-        }
-        drop(store);
-        return free(home).map(|()| 0);
+        move_out_of_etcd(&path, access, key).await?;
+        make_standalone(home)?;
+        return Ok(0);
     }
-    // It says how far job ids had got before failover, and not since.
+    // The mark says how far job ids had got before failover, and not since.
     let _ = std::fs::remove_file(path.with_extension("mark"));
-    weir_store::restore(home, &path).and_then(|held| forget_key(home).map(|()| held))
+    let held = weir_store::restore(home, &path)?;
+    forget_key(home)?;
+    Ok(held)
+}
+
+/// Brings the store at `path` up to date, and deletes the cluster from etcd.
+async fn move_out_of_etcd(path: &Path, access: &Access, key: Key) -> Result<(), Error> {
+    let keyspace = connect(access, key)?;
+    let store = Store::open(path)?;
+    let position = store.standing()?.position;
+    let mut view = view_with_retries(&keyspace, access, Some(position)).await?;
+    check_name(&keyspace, &view)?;
+    let still_running = |who: &str| {
+        let hint = "stop every manager with `weir down`, and wait 3 s";
+        Error::new(Code::Conflict, format!("{who} is still running"), hint)
+    };
+    if let Some((_, other)) = view.members.first() {
+        return Err(still_running(&format!(
+            "the manager at {}",
+            other.addresses[0]
+        )));
+    }
+    let caught_up_to = catch_up(&keyspace, &store, &mut view)?;
+    if caught_up_to.is_none() {
+        let hint = "do this on the one that led last";
+        return Err(Error::new(
+            Code::Conflict,
+            "this manager is too far behind",
+            hint,
+        ));
+    }
+    let is_cleared = keyspace.clear(&view).await?;
+    if !is_cleared {
+        return Err(still_running("another manager"));
+    }
+    Ok(())
 }

@@ -3,13 +3,13 @@
 use prost::{Message, Oneof};
 
 #[derive(Clone, PartialEq, Message)]
-pub struct Header {
+pub struct ResponseHeader {
     #[prost(int64, tag = "3")]
     pub revision: i64,
 }
 
 #[derive(Clone, PartialEq, Message)]
-pub struct Pair {
+pub struct KeyValue {
     #[prost(string, tag = "1")]
     pub key: String,
     #[prost(bytes, tag = "5")]
@@ -18,9 +18,10 @@ pub struct Pair {
     pub lease: i64,
 }
 
-/// One key, or with `end` those up to that. Reading and deleting both take one.
+/// One key, or with `end` those before that. In a transaction it stands for both `RangeRequest` and
+/// `DeleteRangeRequest`, whose first fields are the same.
 #[derive(Clone, PartialEq, Message)]
-pub struct Keys {
+pub struct KeyRange {
     #[prost(string, tag = "1")]
     pub first: String,
     #[prost(string, tag = "2")]
@@ -29,12 +30,12 @@ pub struct Keys {
 
 /// A read outside a transaction.
 #[derive(Clone, PartialEq, Message)]
-pub struct Range {
+pub struct RangeRequest {
     #[prost(string, tag = "1")]
     pub first: String,
     #[prost(string, tag = "2")]
     pub end: String,
-    /// 0 for the latest.
+    /// Revision 0 means the latest.
     #[prost(int64, tag = "4")]
     pub revision: i64,
     #[prost(bool, tag = "9")]
@@ -42,7 +43,7 @@ pub struct Range {
 }
 
 #[derive(Clone, PartialEq, Message)]
-pub struct Put {
+pub struct PutRequest {
     #[prost(string, tag = "1")]
     pub key: String,
     #[prost(bytes, tag = "2")]
@@ -52,24 +53,24 @@ pub struct Put {
 }
 
 #[derive(Clone, PartialEq, Oneof)]
-pub enum Verb {
+pub enum Request {
     #[prost(message, tag = "1")]
-    Read(Keys),
+    Read(KeyRange),
     #[prost(message, tag = "2")]
-    Put(Put),
+    Put(PutRequest),
     #[prost(message, tag = "3")]
-    Delete(Keys),
+    Delete(KeyRange),
 }
 
 #[derive(Clone, PartialEq, Message)]
-pub struct Operation {
-    #[prost(oneof = "Verb", tags = "1, 2, 3")]
-    pub verb: Option<Verb>,
+pub struct RequestOp {
+    #[prost(oneof = "Request", tags = "1, 2, 3")]
+    pub request: Option<Request>,
 }
 
 #[derive(Clone, PartialEq, Oneof)]
 pub enum Expected {
-    /// 0 for a key that is not there.
+    /// A key that is not there has version 0.
     #[prost(int64, tag = "4")]
     Version(i64),
     #[prost(bytes, tag = "7")]
@@ -78,7 +79,7 @@ pub enum Expected {
     Lease(i64),
 }
 
-/// Always for equality, which is the default.
+/// A condition of a transaction. It always tests for equality, which is etcd's default.
 #[derive(Clone, PartialEq, Message)]
 pub struct Compare {
     #[prost(int32, tag = "2")]
@@ -91,6 +92,7 @@ pub struct Compare {
 
 impl Compare {
     pub fn new(key: String, expected: Expected) -> Self {
+        // These are the numbers of etcd's `CompareTarget`.
         let target = match expected {
             Expected::Version(_) => 0,
             Expected::Value(_) => 3,
@@ -105,55 +107,57 @@ impl Compare {
 }
 
 #[derive(Clone, PartialEq, Message)]
-pub struct Transaction {
+pub struct TxnRequest {
     #[prost(message, repeated, tag = "1")]
     pub compare: Vec<Compare>,
     #[prost(message, repeated, tag = "2")]
-    pub success: Vec<Operation>,
+    pub success: Vec<RequestOp>,
 }
 
 #[derive(Clone, PartialEq, Message)]
-pub struct Found {
+pub struct RangeResponse {
     #[prost(message, repeated, tag = "2")]
-    pub pairs: Vec<Pair>,
+    pub pairs: Vec<KeyValue>,
     #[prost(int64, tag = "4")]
     pub count: i64,
 }
 
 #[derive(Clone, PartialEq, Message)]
-pub struct Response {
+pub struct ResponseOp {
     #[prost(message, optional, tag = "1")]
-    pub found: Option<Found>,
+    pub range: Option<RangeResponse>,
 }
 
 #[derive(Clone, PartialEq, Message)]
-pub struct Outcome {
+pub struct TxnResponse {
     #[prost(message, optional, tag = "1")]
-    pub header: Option<Header>,
+    pub header: Option<ResponseHeader>,
     #[prost(bool, tag = "2")]
     pub succeeded: bool,
     #[prost(message, repeated, tag = "3")]
-    pub responses: Vec<Response>,
+    pub responses: Vec<ResponseOp>,
 }
 
-/// A new lease's seconds, the id of one to renew or revoke, or the revision to compact to.
+/// Any request whose only field is a number: a new lease's seconds, the id of a lease to renew or
+/// revoke, or the revision to compact to.
 #[derive(Clone, PartialEq, Message)]
-pub struct Number {
+pub struct NumberRequest {
     #[prost(int64, tag = "1")]
     pub value: i64,
 }
 
+/// The response to a grant of a lease, or to its renewal.
 #[derive(Clone, PartialEq, Message)]
-pub struct Leased {
+pub struct LeaseResponse {
     #[prost(int64, tag = "2")]
     pub id: i64,
-    /// Not above 0 if it has expired.
+    /// The lease's time to live, which is not above 0 if it has expired.
     #[prost(int64, tag = "3")]
     pub seconds: i64,
 }
 
 #[derive(Clone, PartialEq, Message)]
-pub struct Password {
+pub struct AuthenticateRequest {
     #[prost(string, tag = "1")]
     pub user: String,
     #[prost(string, tag = "2")]
@@ -161,7 +165,7 @@ pub struct Password {
 }
 
 #[derive(Clone, PartialEq, Message)]
-pub struct Authenticated {
+pub struct AuthenticateResponse {
     #[prost(string, tag = "2")]
     pub token: String,
 }

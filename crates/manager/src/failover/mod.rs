@@ -1,14 +1,16 @@
-//! Failover. etcd has the election and the latest commits; each manager has the whole history in a store of its own.
-//! The leader is an ordinary [`Manager`], whose store commits through the journal.
+//! Failover. etcd has the election and the latest commits; each manager has the whole history in a
+//! store of its own. The leader is an ordinary [`Manager`], whose store commits through the
+//! journal.
 
+mod compaction;
 mod etcd;
-mod history;
 mod key;
+mod keyspace;
 mod leader;
+mod leadership;
 mod lease;
 mod membership;
 mod messages;
-mod shelf;
 mod standby;
 
 use std::path::{Path, PathBuf};
@@ -22,22 +24,26 @@ use weir_client::{BUILT_IN_NAME, Remote, Route};
 use weir_config::Config;
 use weir_protocol::Error;
 
+pub use self::compaction::Quota;
 pub use self::etcd::Access;
-pub use self::history::Quota;
 pub use self::key::Key;
-use self::leader::{Reign, Writer};
+use self::keyspace::{Keyspace, LeaseId, View};
+use self::leader::StepDown;
+use self::leadership::{JournalWriter, Leadership};
 pub use self::membership::leave;
-use self::shelf::{LeaseId, Shelf, View};
 use self::standby::Standby;
 use crate::{Manager, Reach, Settings, load_config};
 
+/// Names the secret with which a standby vouches for its machine's users. See [`Key::secret`].
 const RELAY_SECRET: &str = "relay";
+/// Names the secret with which a standby fetches a snapshot.
 const SNAPSHOT_SECRET: &str = "snapshot";
 /// After making way for a standby, a manager gives that this long to take over.
 const HOLD_BACK: Duration = Duration::from_secs(3);
 
+/// The role that a manager has.
 pub enum News {
-    /// With why it cannot follow, if it cannot. It is told again and again.
+    /// The error says why the standby cannot follow, if it cannot. This is reported at every poll.
     StandingBy(Option<Error>),
     Leading(Arc<Manager>),
 }
@@ -47,17 +53,21 @@ pub struct Peer {
     home: PathBuf,
     settings: Settings,
     listener: std::net::TcpListener,
-    shelf: Arc<Shelf>,
+    keyspace: Arc<Keyspace>,
     quota: Quota,
-    /// For etcd alone, so that no load of requests delays a renewal of the lease.
+    /// This runtime is for etcd alone, so that no load of requests delays a renewal of the lease.
     runtime: Runtime,
     /// The way to the leader, for this machine's users.
     pub route: Arc<Route>,
+    /// The addresses of each manager that runs, the leader's first.
     managers: watch::Sender<Vec<Vec<String>>>,
-    last_lease: Mutex<LeaseId>,
-    /// The reign that is to be wound up, and what says that its store is closed.
-    reign: Mutex<Option<(Arc<Reign>, oneshot::Receiver<()>)>>,
+    /// The lease under which this manager last led.
+    previous_lease: Mutex<LeaseId>,
+    /// The leadership that is to be wound up, and what says that its store is closed.
+    leadership: Mutex<Option<(Arc<Leadership>, oneshot::Receiver<()>)>>,
+    /// How long this manager is to stand by before it tries to lead again.
     hold_back: Mutex<Duration>,
+    /// The last configuration that could be read.
     config: Mutex<Arc<Config>>,
 }
 
@@ -77,33 +87,34 @@ impl Peer {
             .enable_all()
             .build();
         let runtime = runtime.map_err(|cause| Error::system("start", cause))?;
-        let shelf = Arc::new(runtime.block_on(membership::enter(home, access))?);
+        let keyspace = Arc::new(runtime.block_on(membership::join(home, access))?);
         let addresses = settings.reach.iter().flat_map(Reach::addresses).collect();
         let remote = Remote {
             addresses,
             name: BUILT_IN_NAME.into(),
-            secret: shelf.key.secret(RELAY_SECRET),
+            secret: keyspace.key.secret(RELAY_SECRET),
             failover: true,
             ..Remote::default()
         };
-        let (managers, last_lease, reign, hold_back) = Default::default();
+
         Ok(Self {
             home: home.into(),
             settings,
             listener,
-            shelf,
+            keyspace,
             quota,
             runtime,
             route: Route::new(remote, None),
-            managers,
-            last_lease,
-            reign,
-            hold_back,
+            managers: watch::Sender::default(),
+            previous_lease: Mutex::default(),
+            leadership: Mutex::default(),
+            hold_back: Mutex::default(),
             config,
         })
     }
 
-    /// As the file now is. One that has gone bad is no reason to leave the cluster without a leader.
+    /// Reads the configuration again. A file that has gone bad is no reason to leave the cluster
+    /// without a leader.
     fn config(&self) -> Arc<Config> {
         let mut last = self.config.lock().expect("no holder panics");
         match load_config(&self.home, self.settings.config.as_deref()) {
@@ -127,62 +138,72 @@ impl Peer {
             .map_err(|cause| Error::system("listen", cause))
     }
 
-    /// Says whether they have changed.
-    fn note_members(&self, view: &View) -> bool {
-        let mut all = Vec::new();
-        // One that has just restarted is there twice.
+    /// Takes note of the managers that run, and says whether they have changed.
+    fn update_members(&self, view: &View) -> bool {
+        let mut managers = Vec::new();
         for (_, member) in &view.members {
-            all.extend((!all.contains(&member.addresses)).then(|| member.addresses.clone()));
+            // A manager that has just restarted is there twice.
+            if !managers.contains(&member.addresses) {
+                managers.push(member.addresses.clone());
+            }
         }
-        self.route.learn(all.concat());
-        self.managers.send_replace(all.clone()) != all
+        self.route.learn(managers.concat());
+        let old = self.managers.send_replace(managers.clone());
+        old != managers
     }
 
-    /// Stands by, and then leads. It says whether to go round again, and returns `false` after `weir down`. Either way
-    /// the caller must then drop the runtime, so that every connection closes, and call [`Self::wind_up`].
+    fn list_self_first(&self) {
+        let own = self.reach().addresses();
+        self.managers.send_modify(|managers| {
+            managers.retain(|other| *other != own);
+            managers.insert(0, own);
+        });
+    }
+
+    /// Lets another manager take over before this one tries to lead again.
+    fn make_way(&self) {
+        *self.hold_back.lock().expect("no holder panics") = HOLD_BACK;
+    }
+
+    /// Stands by, and then leads. It says whether to go round again, and returns `false` after
+    /// `weir down`. Either way the caller must then drop the runtime, so that every connection
+    /// closes, and call [`Self::wind_up`].
     pub async fn serve(&self, tell: impl Fn(News)) -> Result<bool, Error> {
         let hold_back = std::mem::take(&mut *self.hold_back.lock().expect("no holder panics"));
         let (mut store, lease) = Standby::new(self, hold_back)?.run(&tell).await?;
-        let reign = Arc::new(Reign::new(lease));
+        let leadership = Arc::new(Leadership::new(lease));
         let (in_use, closed) = oneshot::channel();
-        *self.reign.lock().expect("no holder panics") = Some((reign.clone(), closed));
-        let writer = Writer {
-            shelf: self.shelf.clone(),
-            reign: reign.clone(),
+        *self.leadership.lock().expect("no holder panics") = Some((leadership.clone(), closed));
+        let writer = JournalWriter {
+            keyspace: self.keyspace.clone(),
+            leadership: leadership.clone(),
             runtime: self.runtime.handle().clone(),
             position: store.standing()?.position.into(),
             quota: self.quota,
             _in_use: in_use,
         };
-        if block_in_place(|| store.lead(Box::new(writer))).is_err() {
-            *self.hold_back.lock().expect("no holder panics") = HOLD_BACK;
+        let took_over = block_in_place(|| store.lead(Box::new(writer)));
+        if took_over.is_err() {
+            self.make_way();
             return Ok(true);
         }
-        let own = self.reach().addresses();
-        self.managers.send_modify(|all| {
-            *all = [own.clone()]
-                .into_iter()
-                .chain(all.drain(..).filter(|other| *other != own))
-                .collect()
-        });
+        self.list_self_first();
         let manager = block_in_place(|| {
-            Manager::start_on(
-                store,
-                &self.home,
-                self.settings.clone(),
-                self.config(),
-                self.managers.subscribe(),
-            )
+            let settings = self.settings.clone();
+            let managers = self.managers.subscribe();
+            Manager::start_on(store, &self.home, settings, self.config(), managers)
         })?;
-        leader::admit_standbys(&manager, &self.shelf).await;
+        leader::admit_standbys(&manager, &self.keyspace).await;
         manager.serve_network(self.listener()?);
         tracing::info!("this manager leads");
         tell(News::Leading(manager.clone()));
         tokio::select! {
             stopped = manager.stopped() => Ok(stopped.is_err()),
-            never = leader::measure_history(self, &reign) => match never {},
-            made_way = leader::watch(self, &manager, &reign) => {
-                *self.hold_back.lock().expect("no holder panics") = if made_way { HOLD_BACK } else { Duration::ZERO };
+            never = leader::measure_history(self, &leadership) => match never {},
+            step_down = leader::watch(self, &manager, &leadership) => {
+                if matches!(step_down, StepDown::ForStandby) {
+                    self.make_way();
+                }
                 Ok(true)
             }
         }
@@ -190,19 +211,20 @@ impl Peer {
 
     /// Waits for the engine to stop, and lets the next leader in at once.
     pub fn wind_up(&self) {
-        let Some((reign, closed)) = self.reign.lock().expect("no holder panics").take() else {
+        let Some((leadership, closed)) = self.leadership.lock().expect("no holder panics").take()
+        else {
             return;
         };
-        tracing::warn!(
-            cause = reign
-                .ended_by
-                .get()
-                .map_or("it is stopping", String::as_str),
-            "this manager no longer leads"
-        );
-        reign.lease.end();
-        *self.last_lease.lock().expect("no holder panics") = reign.lease.id;
-        self.runtime
-            .block_on(async { tokio::join!(closed, lease::revoke(&self.shelf, reign.lease.id)).1 });
+        let cause = leadership
+            .ended_by
+            .get()
+            .map_or("it is stopping", String::as_str);
+        tracing::warn!(cause, "this manager no longer leads");
+        leadership.lease.end();
+        *self.previous_lease.lock().expect("no holder panics") = leadership.lease.id;
+        let revoked = lease::revoke(&self.keyspace, leadership.lease.id);
+        let _ = self
+            .runtime
+            .block_on(async { tokio::join!(closed, revoked) });
     }
 }

@@ -6,63 +6,65 @@ use std::path::Path;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use tempfile::NamedTempFile;
 use tokio::task::{JoinSet, block_in_place};
 use weir_client::{BUILT_IN_NAME, Client, Remote};
 use weir_protocol::{Code, Error};
-
-use super::etcd::is_full;
-use super::lease::{self, Lease};
-use super::shelf::{LeaseId, Member, PATIENCE, Shelf, View};
-use super::{News, Peer, SNAPSHOT_SECRET, membership};
-use crate::network::Network;
 use weir_store::Store;
 
-const LOOK_EVERY: Duration = Duration::from_millis(150);
+use super::etcd::{EtcdError, TIMEOUT};
+use super::keyspace::{LeaseId, Member, View};
+use super::lease::{self, Lease};
+use super::{News, Peer, SNAPSHOT_SECRET, leader, membership};
+use crate::http::{serve_outage, serve_standby};
+use crate::maintenance::prune;
+use crate::network::Network;
+
+/// A takeover is delayed by up to this long, and a standby's store is up to this far behind.
+const POLL_INTERVAL: Duration = Duration::from_millis(150);
+/// Nobody reads a standby's store, so it need be pruned no more often than an idle leader's.
 const PRUNE_EVERY: Duration = Duration::from_secs(60);
-/// It is sought if it has turned two callers away within this.
-const KNOCKS_WITHIN: Duration = Duration::from_millis(1500);
-const LONGEST_READ: Duration = Duration::from_secs(30);
+/// A standby is sought if it has turned two callers away within this. One alone may just have tried
+/// it before the leader.
+const SOUGHT_WITHIN: Duration = Duration::from_millis(1500);
+/// The timeout of a read grows after this many failures in a row, so that each of etcd's members is
+/// tried first.
+const FAILURES_FOR_EACH_TIMEOUT: u32 = 6;
+/// Bounds how long a member of etcd that hangs can hold the standby up.
+const LONGEST_TIMEOUT: Duration = Duration::from_secs(30);
+/// This many failures in a row are not reported, as the next member of etcd may well answer.
+const UNREPORTED_FAILURES: u32 = 3;
 
 pub struct Standby<'a> {
     peer: &'a Peer,
+    /// A manager that has just joined has no store until it has fetched a snapshot.
     store: Option<Store>,
-    /// With what it has said of itself under it.
+    /// The lease, and what the standby has announced of itself under it.
     lease: Option<(Arc<Lease>, Option<Member>)>,
     network: Option<Arc<Network>>,
-    /// Nobody led when it last looked.
+    /// Nobody led at the last poll.
     is_leaderless: bool,
-    /// Its server tells callers that etcd is full, and does not send them on to the leader.
+    /// The server tells callers that etcd is full, and does not send them on to the leader.
     is_telling_of_outage: bool,
-    knocks: Arc<Mutex<VecDeque<Instant>>>,
+    /// When the last two callers were turned away, the later first.
+    turned_away_at: Arc<Mutex<VecDeque<Instant>>>,
     server: JoinSet<()>,
     may_lead_from: Instant,
     prune_at: Instant,
-    /// By then the leader has heard of it, and so has it in the tokens that it issues.
+    /// By then the leader has heard of this standby, and so names it in the tokens that it issues.
     known_from: Instant,
 }
 
-/// Follows as far as the view goes, and returns the position. `None` if the store needs a snapshot.
-pub fn catch_up(shelf: &Shelf, store: &Store, view: &mut View) -> Result<Option<u64>, Error> {
-    let position = store.standing()?.position;
-    if view.head < position {
-        return Err(membership::etcd_is_behind());
-    }
-    let Some((commits, position)) = shelf.commits(view, position)? else {
-        return Ok(None);
-    };
-    if !commits.is_empty() {
-        store.follow(&commits, position)?;
-    }
-    Ok(Some(position))
-}
-
 impl<'a> Standby<'a> {
+    /// The standby does not try to lead until `hold_back` has passed.
     pub fn new(peer: &'a Peer, hold_back: Duration) -> Result<Self, Error> {
-        let path = Some(peer.home.join(weir_store::FILE)).filter(|path| path.exists());
-        let (store, now) = (
-            path.map(|path| Store::open(&path)).transpose()?,
-            Instant::now(),
-        );
+        let path = peer.home.join(weir_store::FILE);
+        let store = if path.exists() {
+            Some(Store::open(&path)?)
+        } else {
+            None
+        };
+        let now = Instant::now();
         Ok(Self {
             peer,
             store,
@@ -70,7 +72,7 @@ impl<'a> Standby<'a> {
             network: None,
             is_leaderless: false,
             is_telling_of_outage: false,
-            knocks: Default::default(),
+            turned_away_at: Arc::default(),
             server: JoinSet::new(),
             may_lead_from: now + hold_back,
             prune_at: now,
@@ -78,104 +80,115 @@ impl<'a> Standby<'a> {
         })
     }
 
-    /// Returns once it has won the election. It gives up only if trying again cannot help.
+    /// Returns once this manager has won the election. It gives up only if trying again cannot
+    /// help.
     pub async fn run(mut self, tell: &impl Fn(News)) -> Result<(Store, Arc<Lease>), Error> {
-        let (mut trouble, mut failures) = (None, 0);
+        let mut last_kind_of_failure = None;
+        let mut failures = 0;
         loop {
-            // Each failure gives the next read longer, as it may be a long one, and makes a round of the members first.
-            let patience = (PATIENCE * (1 + failures / 6)).min(LONGEST_READ);
-            let outcome = self.look(patience, tell).await;
+            // A read that keeps failing gets longer, as it may be a long one.
+            let timeout = TIMEOUT * (1 + failures / FAILURES_FOR_EACH_TIMEOUT);
+            let outcome = self.poll(timeout.min(LONGEST_TIMEOUT), tell).await;
+            let is_full = outcome.as_ref().is_err_and(EtcdError::is_full);
+            let outcome = outcome.map_err(Error::from);
             let outage = outcome
                 .as_ref()
                 .err()
-                .filter(|error| is_full(error) && self.is_leaderless);
+                .filter(|_| is_full && self.is_leaderless);
             if outage.is_some() != self.is_telling_of_outage {
                 self.start_server(outage)?;
             }
             match outcome {
                 Ok(true) => {
-                    return Ok((
-                        self.store.expect("it has caught up"),
-                        self.lease.expect("it has won").0,
-                    ));
+                    let (lease, _) = self.lease.expect("the winner has a lease");
+                    return Ok((self.store.expect("the winner has caught up"), lease));
                 }
-                Ok(false) => (trouble, failures) = (None, 0),
+                Ok(false) => {
+                    last_kind_of_failure = None;
+                    failures = 0;
+                }
                 Err(error) if error.code == Code::Conflict => return Err(error),
                 Err(error) => {
                     failures += 1;
-                    // An outage is told once, and not at every try.
-                    let kind = (error.code, is_full(&error));
-                    if trouble.replace(kind) != Some(kind) {
+                    // An outage is logged once, and not at every try.
+                    let kind = Some((error.code, is_full));
+                    if kind != last_kind_of_failure {
                         tracing::warn!(%error, "this standby cannot follow");
+                        last_kind_of_failure = kind;
                     }
-                    if failures > 3 {
+                    if failures > UNREPORTED_FAILURES {
                         tell(News::StandingBy(Some(error)));
                     }
                 }
             }
-            tokio::time::sleep(LOOK_EVERY).await;
+            tokio::time::sleep(POLL_INTERVAL).await;
         }
     }
 
-    /// Says whether it now leads.
-    async fn look(&mut self, patience: Duration, tell: &impl Fn(News)) -> Result<bool, Error> {
-        let shelf = &self.peer.shelf;
+    /// Catches up with etcd, and takes over if nobody leads. Says whether this manager now leads.
+    async fn poll(&mut self, timeout: Duration, tell: &impl Fn(News)) -> Result<bool, EtcdError> {
+        let keyspace = &self.peer.keyspace;
         self.join_network()?;
-        let from = self
-            .store
-            .as_ref()
-            .map(Store::standing)
-            .transpose()?
-            .map(|standing| standing.position);
-        let mut view = shelf.view(from, patience).await?;
-        membership::check_name(shelf, &view)?;
-        self.peer.note_members(&view);
-        self.is_leaderless = view.leader.is_none();
-        let position = self
-            .store
-            .as_ref()
-            .map(|store| block_in_place(|| catch_up(shelf, store, &mut view)))
-            .transpose()?;
-        let Some(position) = position.flatten() else {
-            self.lease = None;
-            return self.fetch_snapshot(&view).await.map(|()| false);
+        let from = match &self.store {
+            Some(store) => Some(store.standing()?.position),
+            None => None,
         };
+        let mut view = keyspace.view(from, timeout).await?;
+        membership::check_name(keyspace, &view)?;
+        self.peer.update_members(&view);
+        self.is_leaderless = view.leader.is_none();
+        let position = match &self.store {
+            Some(store) => block_in_place(|| membership::catch_up(keyspace, store, &mut view))?,
+            None => None,
+        };
+        let Some(position) = position else {
+            self.lease = None;
+            self.fetch_snapshot(&view).await?;
+            return Ok(false);
+        };
+
         let lease = self.announce(&view).await?;
-        if view.leader == Some(lease) {
-            return Ok(true);
-        } else if view.leader.is_none() && Instant::now() >= self.may_lead_from {
-            return shelf.claim(lease, &view, position).await;
-        } else if view
-            .leader
-            .is_some_and(|leader| leader == *self.peer.last_lease.lock().expect("no holder panics"))
-        {
-            lease::revoke(shelf, view.leader.unwrap_or_default()).await;
-        } else if Instant::now() >= self.known_from
-            && view
-                .members
-                .first()
-                .is_some_and(|(_, leader)| leader.addresses != self.peer.reach().addresses())
-        {
-            tell(News::StandingBy(None));
-        }
-        let store = self.store.as_ref().expect("it has caught up");
-        let is_due = Instant::now() >= self.prune_at;
-        if !block_in_place(|| {
-            if is_due {
-                crate::prune(store, &self.peer.config())
-            } else {
-                store.post()
+        let previous_lease = *self.peer.previous_lease.lock().expect("no holder panics");
+        match view.leader {
+            // An earlier campaign was won, though its answer was lost.
+            Some(leader) if leader == lease => return Ok(true),
+            None if Instant::now() >= self.may_lead_from => {
+                return keyspace.campaign(lease, &view, position).await;
             }
-        })? && is_due
-        {
-            self.prune_at = Instant::now() + PRUNE_EVERY;
+            // This manager has stepped down, but could not tell etcd at the time.
+            Some(leader) if leader == previous_lease => lease::revoke(keyspace, leader).await,
+            _ if self.is_known_to_leader(&view) => tell(News::StandingBy(None)),
+            _ => {}
         }
+        block_in_place(|| self.maintain_store())?;
         Ok(false)
     }
 
-    /// It has no certificate to answer with until it has a store.
+    /// A first member at this manager's own addresses is itself, or an earlier run of itself.
+    fn is_known_to_leader(&self, view: &View) -> bool {
+        let Some((_, leader)) = view.members.first() else {
+            return false;
+        };
+        Instant::now() >= self.known_from && leader.addresses != self.peer.reach().addresses()
+    }
+
+    /// Prunes the store when that is due, and otherwise posts its accounts.
+    fn maintain_store(&mut self) -> Result<(), Error> {
+        let store = self.store.as_ref().expect("the standby has caught up");
+        if Instant::now() < self.prune_at {
+            store.post()?;
+            return Ok(());
+        }
+        let has_more = prune(store, &self.peer.config())?;
+        if !has_more {
+            self.prune_at = Instant::now() + PRUNE_EVERY;
+        }
+        Ok(())
+    }
+
+    /// Starts the server once there is a store, which has the certificate to answer with.
     fn join_network(&mut self) -> Result<(), Error> {
-        let Some(store) = self.store.as_ref().filter(|_| self.network.is_none()) else {
+        let (Some(store), None) = (&self.store, &self.network) else {
             return Ok(());
         };
         let network = Network::new(self.peer.reach().clone(), store, &self.peer.home)?;
@@ -184,8 +197,8 @@ impl<'a> Standby<'a> {
         self.start_server(None)
     }
 
-    /// Replaces the server. With the cause of an outage it answers in the leader's place, as callers would otherwise
-    /// learn only that nobody leads.
+    /// Replaces the server. With the cause of an outage it answers in the leader's place, as
+    /// callers would otherwise learn only that nobody leads.
     fn start_server(&mut self, outage: Option<&Error>) -> Result<(), Error> {
         let Some(network) = self.network.clone() else {
             return Ok(());
@@ -195,86 +208,72 @@ impl<'a> Standby<'a> {
         self.server = JoinSet::new();
         self.is_telling_of_outage = outage.is_some();
         if let Some(cause) = outage {
-            // Clients know by its first words that their request was not taken.
-            let message = format!("no manager is leading: {}", cause.message);
-            self.server.spawn(crate::http::serve_outage(
-                network,
-                listener,
-                Error {
-                    message,
-                    ..cause.clone()
-                },
-            ));
+            // Clients know by the message's first words that their request was not taken.
+            let mut refusal = cause.clone();
+            refusal.message = format!("no manager is leading: {}", cause.message);
+            self.server.spawn(serve_outage(network, listener, refusal));
             return Ok(());
         }
-        let knocks = self.knocks.clone();
-        let on_knock = move || {
-            let mut knocks = knocks.lock().expect("no holder panics");
-            knocks.push_front(Instant::now());
-            knocks.truncate(2);
+        let turned_away_at = self.turned_away_at.clone();
+        let on_turned_away = move || {
+            let mut times = turned_away_at.lock().expect("no holder panics");
+            times.push_front(Instant::now());
+            times.truncate(2);
         };
-        self.server.spawn(crate::http::serve_standby(
-            network,
-            listener,
-            self.peer.managers.subscribe(),
-            on_knock,
-        ));
+        let managers = self.peer.managers.subscribe();
+        self.server
+            .spawn(serve_standby(network, listener, managers, on_turned_away));
         Ok(())
     }
 
-    /// Takes a lease if it has none, and keeps what it says of itself up to date.
-    async fn announce(&mut self, view: &View) -> Result<LeaseId, Error> {
-        let shelf = &self.peer.shelf;
-        let (lease, said) = match self.lease.take().filter(|(lease, _)| lease.is_alive()) {
-            Some(held) => self.lease.insert(held),
-            None => self
-                .lease
-                .insert((Lease::take(shelf, self.peer.runtime.handle()).await?, None)),
+    fn is_sought(&self) -> bool {
+        let times = self.turned_away_at.lock().expect("no holder panics");
+        times.get(1).is_some_and(|at| at.elapsed() < SOUGHT_WITHIN)
+    }
+
+    /// Takes a lease if the standby has none, and keeps what etcd says of it up to date.
+    async fn announce(&mut self, view: &View) -> Result<LeaseId, EtcdError> {
+        let keyspace = &self.peer.keyspace;
+        let held = match self.lease.take() {
+            Some((lease, announced)) if lease.is_alive() => (lease, announced),
+            _ => (
+                Lease::take(keyspace, self.peer.runtime.handle()).await?,
+                None,
+            ),
         };
-        let is_sought = self
-            .knocks
-            .lock()
-            .expect("no holder panics")
-            .get(1)
-            .is_some_and(|at| at.elapsed() < KNOCKS_WITHIN);
-        let (addresses, config_digest) = (
-            self.peer.reach().addresses(),
-            match said {
-                Some(said) => said.config_digest.clone(),
-                None => weir_client::digest(format!("{:?}", self.peer.config())),
-            },
-        );
-        let pin = self
-            .network
-            .as_ref()
-            .map(|network| network.built_in_pin())
-            .unwrap_or_default();
+        let is_sought = self.is_sought();
+        let (lease, announced) = self.lease.insert(held);
+        let config_digest = match announced {
+            Some(announced) => announced.config_digest.clone(),
+            None => weir_client::digest(format!("{:?}", self.peer.config())),
+        };
+        let pin = self.network.as_deref().map(Network::built_in_pin);
         let member = Member {
-            addresses,
-            pin,
+            addresses: self.peer.reach().addresses(),
+            pin: pin.unwrap_or_default(),
             is_sought,
             config_digest,
         };
-        if said.is_none()
-            && view
-                .members
-                .first()
-                .is_some_and(|(_, leader)| leader.config_digest != member.config_digest)
+        let is_first = announced.is_none();
+        if is_first
+            && let Some((_, leader)) = view.members.first()
+            && leader.config_digest != member.config_digest
         {
             tracing::warn!(
                 "this standby's configuration is not the one that the leader started with"
             );
         }
-        if said.as_ref() != Some(&member) {
-            shelf.announce(lease.id, &member).await?;
-            if said.replace(member).is_none() {
-                self.known_from = Instant::now() + 3 * super::leader::LOOK_EVERY;
+        if announced.as_ref() != Some(&member) {
+            keyspace.announce(lease.id, &member).await?;
+            *announced = Some(member);
+            if is_first {
+                self.known_from = Instant::now() + 3 * leader::POLL_INTERVAL;
             }
         }
         Ok(lease.id)
     }
 
-    /// From the leader and not from etcd, as it has the whole history.
+    /// Replaces the store with a copy of the leader's, as only a manager has the whole history.
     async fn fetch_snapshot(&mut self, view: &View) -> Result<(), Error> {
         let Some((_, leader)) = view
             .members
@@ -288,7 +287,8 @@ impl<'a> Standby<'a> {
                 hint,
             ));
         };
-        let (home, secret) = (&self.peer.home, self.peer.shelf.key.secret(SNAPSHOT_SECRET));
+        let home = &self.peer.home;
+        let secret = self.peer.keyspace.key.secret(SNAPSHOT_SECRET);
         let remote = Remote {
             addresses: leader.addresses.clone(),
             name: BUILT_IN_NAME.into(),
@@ -307,20 +307,20 @@ impl<'a> Standby<'a> {
             .backup(|bytes| draft.write_all(bytes).map_err(cannot))
             .await?;
         self.store = None;
-        let path = home.join(weir_store::FILE);
         block_in_place(|| {
-            let put_in_place = || {
-                draft.as_file().sync_all()?;
-                // The old store's log would be taken for the new one's.
-                ["-wal", "-shm"].iter().for_each(|ending| {
-                    _ = std::fs::remove_file(home.join(format!("{}{ending}", weir_store::FILE)))
-                });
-                draft.persist(&path)?;
-                std::fs::File::open(Path::new(home))?.sync_all()
-            };
-            put_in_place().map_err(cannot)?;
-            self.store = Some(Store::open(&path)?);
+            replace_store_file(home, draft).map_err(cannot)?;
+            self.store = Some(Store::open(&home.join(weir_store::FILE))?);
             Ok(())
         })
     }
+}
+
+fn replace_store_file(home: &Path, snapshot: NamedTempFile) -> std::io::Result<()> {
+    snapshot.as_file().sync_all()?;
+    // The old store's log would be taken for the new one's.
+    for ending in ["-wal", "-shm"] {
+        let _ = std::fs::remove_file(home.join(format!("{}{ending}", weir_store::FILE)));
+    }
+    snapshot.persist(home.join(weir_store::FILE))?;
+    std::fs::File::open(home)?.sync_all()
 }

@@ -51,11 +51,10 @@ fn reader_without_agent(node: &str) -> Option<&'static ReadLog> {
 }
 
 /// Read a page of a job's output
-///
-/// The page is a run of frames: a kind byte (1 standard output, 2 standard error, 3 a task's heading), a
-/// big-endian length of four bytes, and that many bytes.
 #[utoipa::path(
     get, path = "/v1/jobs/{id}/output", operation_id = "output", tag = "jobs",
+    description = "The page is a run of frames: a kind byte (1 standard output, 2 standard error, \
+        3 a task's heading), a\nbig-endian length of four bytes, and that many bytes.",
     params(("id" = u64, Path, minimum = 1), OutputQuery, Cursor),
     responses((
         status = OK, description = "Frames", content_type = "application/octet-stream",

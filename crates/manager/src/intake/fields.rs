@@ -9,7 +9,25 @@ use weir_protocol::{
     Code, Error, Labels, Output, PatternValues, Resources, Wrapped, expand_pattern,
 };
 
-pub fn too_large(what: &str, bytes: usize, limit: usize, hint: &str) -> Result<(), Error> {
+/// Each argument or variable also costs the kernel a terminator and a pointer.
+const OVERHEAD_OF_A_TEXT: usize = 9;
+/// These are about the submitter's own process, and are neither to be stored nor passed on.
+const OWN_VARIABLES: [&str; 4] = [
+    TOKEN_VARIABLE,
+    TASK_TOKEN_VARIABLE,
+    GROUP_VARIABLE,
+    STEP_VARIABLE,
+];
+/// These paths would mean something else to a task than to its submitter.
+const PATHS_OF_A_PROCESS: [&str; 5] = [
+    "/dev/stdin",
+    "/dev/stdout",
+    "/dev/stderr",
+    "/dev/fd/",
+    "/proc/self/",
+];
+
+pub fn check_bytes(what: &str, bytes: usize, limit: usize, hint: &str) -> Result<(), Error> {
     if bytes > limit {
         let message = format!(
             "{what} is {bytes} bytes long, and the limit is {}",
@@ -20,7 +38,7 @@ pub fn too_large(what: &str, bytes: usize, limit: usize, hint: &str) -> Result<(
     Ok(())
 }
 
-/// Refuses what the kernel would.
+/// Refuses an argument, a variable or a path that the kernel would refuse.
 pub fn check_text(what: impl Fn() -> String, text: &[u8]) -> Result<(), Error> {
     if text.contains(&0) {
         return Err(Error::invalid(
@@ -29,7 +47,7 @@ pub fn check_text(what: impl Fn() -> String, text: &[u8]) -> Result<(), Error> {
         ));
     }
     if text.len() > MAX_ARGUMENT_BYTES {
-        too_large(
+        check_bytes(
             &what(),
             text.len(),
             MAX_ARGUMENT_BYTES,
@@ -39,14 +57,9 @@ pub fn check_text(what: impl Fn() -> String, text: &[u8]) -> Result<(), Error> {
     Ok(())
 }
 
-fn check_size(what: &str, texts: &[OsText], limit: usize, hint: &str) -> Result<(), Error> {
-    // Each also costs the kernel a terminator and a pointer.
-    too_large(
-        what,
-        texts.iter().map(|text| text.0.len() + 9).sum(),
-        limit,
-        hint,
-    )
+fn check_total_size(what: &str, texts: &[OsText], limit: usize, hint: &str) -> Result<(), Error> {
+    let sizes = texts.iter().map(|text| text.0.len() + OVERHEAD_OF_A_TEXT);
+    check_bytes(what, sizes.sum(), limit, hint)
 }
 
 pub fn check_command(command: &[OsText]) -> Result<(), Error> {
@@ -56,32 +69,27 @@ pub fn check_command(command: &[OsText]) -> Result<(), Error> {
             "put one after `--`, as in `weir run -- hostname`",
         ));
     }
-    check_size(
+    check_total_size(
         "the command",
         command,
         MAX_COMMAND_BYTES,
         "put the arguments in a file, or use --each-line",
     )?;
-    command
-        .iter()
-        .enumerate()
-        .try_for_each(|(number, argument)| check_text(|| format!("argument {number}"), &argument.0))
+    for (number, argument) in command.iter().enumerate() {
+        check_text(|| format!("argument {number}"), &argument.0)?;
+    }
+    Ok(())
 }
 
-/// Leaves out the submitter's own tokens, group and step, which are neither to be stored nor passed
-/// on.
+/// Returns the environment without [`OWN_VARIABLES`].
 pub fn check_environment(mut entries: Vec<OsText>) -> Result<Vec<OsText>, Error> {
-    entries.retain(|entry| {
-        ![
-            TOKEN_VARIABLE,
-            TASK_TOKEN_VARIABLE,
-            GROUP_VARIABLE,
-            STEP_VARIABLE,
-        ]
-        .iter()
-        .any(|name| entry.variable() == name.as_bytes())
-    });
-    check_size(
+    let is_own = |entry: &OsText| {
+        OWN_VARIABLES
+            .iter()
+            .any(|name| entry.variable() == name.as_bytes())
+    };
+    entries.retain(|entry| !is_own(entry));
+    check_total_size(
         "the environment",
         &entries,
         MAX_ENVIRONMENT_BYTES,
@@ -105,7 +113,7 @@ pub fn check_environment(mut entries: Vec<OsText>) -> Result<Vec<OsText>, Error>
     Ok(entries)
 }
 
-pub fn check_place(folder: &OsText, output: &Output) -> Result<(), Error> {
+pub fn check_folder_and_output(folder: &OsText, output: &Output) -> Result<(), Error> {
     check_text(|| "the folder".into(), &folder.0)?;
     if !folder.0.starts_with(b"/") {
         let message = format!(
@@ -117,20 +125,9 @@ pub fn check_place(folder: &OsText, output: &Output) -> Result<(), Error> {
     if let Output::File(pattern) = output {
         check_text(|| "the output pattern".into(), &pattern.0)?;
         expand_pattern(pattern, &PatternValues::default())?;
-        if [
-            "/dev/stdin",
-            "/dev/stdout",
-            "/dev/stderr",
-            "/dev/fd/",
-            "/proc/self/",
-        ]
-        .iter()
-        .any(|own| pattern.lossy().starts_with(own))
-        {
-            let message = format!(
-                "{} exists only for the command that submits",
-                pattern.lossy()
-            );
+        let path = pattern.lossy();
+        if PATHS_OF_A_PROCESS.iter().any(|own| path.starts_with(own)) {
+            let message = format!("{path} exists only for the command that submits");
             return Err(Error::invalid(
                 message,
                 "name a file, or pipe the output of `weir run`",
@@ -153,10 +150,11 @@ pub fn check_count(number: usize, what: &str, limit: usize) -> Result<(), Error>
 
 pub fn check_labels(labels: &Labels) -> Result<(), Error> {
     check_count(labels.len(), "labels", MAX_LABELS)?;
-    labels
-        .iter()
-        .flat_map(|(key, value)| [key, value])
-        .try_for_each(|text| check_length("label", text))
+    for (key, value) in labels {
+        check_length("label", key)?;
+        check_length("label", value)?;
+    }
+    Ok(())
 }
 
 pub fn check_resources(resources: &Resources) -> Result<(), Error> {
@@ -169,9 +167,9 @@ pub fn check_resources(resources: &Resources) -> Result<(), Error> {
     resources.whole_gpus().map(drop)
 }
 
-/// It is only shown, so only its size matters.
+/// A wrapped command is only shown, so only its size matters.
 pub fn check_wrapped(wrapped: &Wrapped) -> Result<(), Error> {
-    check_size(
+    check_total_size(
         "the wrapped command",
         &wrapped.command,
         MAX_COMMAND_BYTES,
@@ -184,9 +182,10 @@ pub fn check_wrapped(wrapped: &Wrapped) -> Result<(), Error> {
     }
 }
 
+/// A task gets one CPU and the default memory, unless it asks for other amounts.
 pub fn task_resources(mut resources: Resources, config: &Config) -> Result<Resources, Error> {
     check_resources(&resources)?;
-    resources.0.entry(CPU.into()).or_insert(1000);
+    resources.0.entry(CPU.into()).or_insert(units::scale(CPU));
     resources.0.entry(MEM.into()).or_insert(config.default_mem);
     resources.0.retain(|_, amount| *amount > 0);
     Ok(resources)

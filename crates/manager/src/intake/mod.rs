@@ -2,6 +2,7 @@
 
 mod fields;
 mod outside;
+mod tasks;
 
 use std::path::Path;
 
@@ -9,17 +10,16 @@ use weir_config::Config;
 use weir_engine::NewJob;
 use weir_protocol::limits::*;
 use weir_protocol::text::{OsText, check_length, shorten};
-use weir_protocol::{
-    Array, Code, Error, Gate, LINE_PLACEHOLDER, Milestone, Resources, Submission, units,
-};
-use weir_records::{Environment, JobKind, JobSpec, Lines, Payload};
+use weir_protocol::{Error, Gate, Milestone, Resources, Submission, units};
+use weir_records::{Environment, JobKind, JobSpec, Payload};
 
 pub use self::fields::check_count;
 use self::fields::*;
 pub use self::outside::{check_launches, check_opening, check_request};
+use self::tasks::{array, check_lines, command_for_lines, ranks};
 use crate::groups::Account;
 
-/// A step is in the group of the job that it is within.
+/// For a step, `host_group` is the group of the job that it runs within, and so also its own.
 pub fn check(
     mut job: Submission,
     host_group: Option<String>,
@@ -37,20 +37,13 @@ pub fn check(
         job.run.command = command_for_lines(job.run.command)?;
     }
     check_command(&job.run.command)?;
-    check_place(&job.run.folder, &job.run.output)?;
+    check_folder_and_output(&job.run.folder, &job.run.output)?;
     let environment = Environment::new(check_environment(job.environment)?);
     check_count(job.retries as usize, "retries", MAX_RETRIES as usize)?;
     check_count(job.after.len(), "dependencies", MAX_DEPENDENCIES)?;
     check_labels(&job.labels)?;
-    let ranks = job
-        .gang
-        .map(|size| {
-            ranks(
-                size,
-                job.array.is_some() || job.at_once.is_some() || lines.is_some(),
-            )
-        })
-        .transpose()?;
+    let is_array = job.array.is_some() || job.at_once.is_some() || lines.is_some();
+    let ranks = job.gang.map(|size| ranks(size, is_array)).transpose()?;
     let (group, may_make_group) = match host_group {
         Some(group) => (group, false),
         None => account.choose_group(job.group, config)?,
@@ -66,9 +59,10 @@ pub fn check(
         (None, None) => JobKind::Batch,
     };
     let array = array(job.array.or(ranks), line_count, job.at_once)?;
-    let resources = match kind.is_step() {
-        true => step_resources(job.resources)?,
-        false => task_resources(job.resources, config)?,
+    let resources = if kind.is_step() {
+        step_resources(job.resources)?
+    } else {
+        task_resources(job.resources, config)?
     };
     job.run.set_time_limit(time_limit(job.run.time_limit)?);
     let preemptible = job
@@ -104,6 +98,7 @@ pub fn check(
     };
     let payload = Payload {
         environment,
+        // A list's id must fit in one of SQLite's integers, which are signed.
         lines: line_count.map(|_| fastrand::u64(..1 << 63)),
     };
     Ok(NewJob {
@@ -118,17 +113,17 @@ pub fn check(
 
 fn check_extras(job: &Submission) -> Result<(), Error> {
     check_count(job.nodes.len(), "nodes", MAX_NAMED_NODES)?;
-    job.nodes
-        .iter()
-        .try_for_each(|name| check_length("node name", name))?;
-    job.array
-        .iter()
-        .try_for_each(Array::check_no_index_repeats)?;
+    for name in &job.nodes {
+        check_length("node name", name)?;
+    }
+    if let Some(array) = &job.array {
+        array.check_no_index_repeats()?;
+    }
     if let Some(wrapped) = &job.wraps {
         check_wrapped(wrapped)?;
     }
     check_labels(&job.tags)?;
-    too_large("the memo", job.memo.len(), MAX_MEMO_BYTES, "shorten it")?;
+    check_bytes("the memo", job.memo.len(), MAX_MEMO_BYTES, "shorten it")?;
     if let Some(gate) = &job.gate {
         check_count(gate.conditions.len(), "conditions", MAX_DEPENDENCIES)?;
         let has_pairs = gate
@@ -156,7 +151,7 @@ fn check_extras(job: &Submission) -> Result<(), Error> {
     Ok(())
 }
 
-/// It has only what it asks for, and shares its host's memory.
+/// A step has only what it asks for, and shares its host's memory.
 fn step_resources(mut resources: Resources) -> Result<Resources, Error> {
     check_resources(&resources)?;
     resources
@@ -187,124 +182,4 @@ fn default_name(command: &[OsText]) -> String {
     name.map_or("sh".into(), |name| {
         shorten(&name.to_string_lossy(), 60).into()
     })
-}
-
-/// Takes them however they end, and without the blank ones. Also says how many there are.
-fn check_lines(text: String) -> Result<(u32, Vec<Lines>), Error> {
-    too_large(
-        "the list of lines",
-        text.len(),
-        MAX_LINES_BYTES,
-        "split it into several jobs",
-    )?;
-    let (mut count, mut fault) = (0, Ok(()));
-    let lines = text
-        .lines()
-        .flat_map(|line| line.split('\r'))
-        .filter(|line| !line.trim().is_empty());
-    let parts = Lines::in_parts(lines.take_while(|line| {
-        count += 1;
-        fault = check_text(|| format!("the line of task {count}"), line.as_bytes());
-        fault.is_ok()
-    }));
-    match count {
-        0 => Err(Error::invalid(
-            "the list of lines is empty",
-            "give it one line for each task",
-        )),
-        1..=MAX_TASKS => fault.map(|()| (count as u32, parts)),
-        _ => Err(Error::new(
-            Code::TooLarge,
-            format!("{count} lines are too many"),
-            format!("split them into jobs of at most {MAX_TASKS}"),
-        )),
-    }
-}
-
-/// A line is only ever a whole argument, so that it cannot become part of a script.
-fn command_for_lines(mut command: Vec<OsText>) -> Result<Vec<OsText>, Error> {
-    if command.is_empty() {
-        command = vec!["/bin/sh".into(), "-c".into(), "--".into()];
-    }
-    if let count @ 1.. = command
-        .iter()
-        .filter(|argument| argument.lossy() == LINE_PLACEHOLDER)
-        .count()
-    {
-        return check_count(count, "arguments that are `{}`", MAX_PLACEHOLDERS).map(|()| command);
-    }
-    if let Some(argument) = command
-        .iter()
-        .map(OsText::lossy)
-        .find(|argument| argument.contains(LINE_PLACEHOLDER))
-    {
-        let message = format!(
-            "`{{}}` is inside the argument `{}`, where it is not replaced",
-            shorten(&argument, 60)
-        );
-        return Err(Error::invalid(
-            message,
-            "make it an argument of its own, or use \"$WEIR_LINE\" inside sh -c '...'",
-        ));
-    }
-    command.push(LINE_PLACEHOLDER.into());
-    Ok(command)
-}
-
-fn ranks(size: u32, is_array_too: bool) -> Result<Array, Error> {
-    if is_array_too {
-        return Err(Error::invalid(
-            "--gang does not go with --array, --each-line or --at-once",
-            "submit each gang as a job",
-        ));
-    } else if !(1..=MAX_GANG).contains(&size) {
-        return Err(Error::invalid(
-            format!("a gang cannot have {size} tasks"),
-            format!("use 1 to {MAX_GANG}"),
-        ));
-    }
-    format!("0-{}", size - 1).parse()
-}
-
-fn array(
-    given: Option<Array>,
-    lines: Option<u32>,
-    at_once: Option<u32>,
-) -> Result<Option<Array>, Error> {
-    let all_lines = lines
-        .map(|lines| format!("1-{lines}").parse())
-        .transpose()?;
-    let mut array: Option<Array> = given.or(all_lines);
-    if let Some((array, lines)) = array.as_ref().zip(lines) {
-        let (low, high) = array.bounds();
-        if low == 0 || high > lines {
-            let message = format!(
-                "the array asks for line {}",
-                if low == 0 { low } else { high }
-            );
-            return Err(Error::invalid(
-                message,
-                format!("the lines are numbered 1 to {lines}"),
-            ));
-        }
-    }
-    match (&mut array, at_once) {
-        (_, None) => {}
-        (_, Some(0)) => {
-            return Err(Error::invalid(
-                "0 tasks at once would let nothing run",
-                "use 1 or more, or --hold",
-            ));
-        }
-        (None, Some(_)) => {
-            return Err(Error::invalid(
-                "--at-once needs many tasks",
-                "add --array or --each-line",
-            ));
-        }
-        (Some(array), Some(at_once)) => {
-            array.limit = Some(array.limit.map_or(at_once, |limit| limit.min(at_once)))
-        }
-    }
-    Ok(array)
 }

@@ -32,11 +32,9 @@ pub fn check_opening(
     }
     let (parent, inherited) = parent.map(|(id, spec, _)| (id, spec)).unzip();
     let (group, priority) = inherited.map(|spec| (spec.group, spec.priority)).unzip();
-    let (name, folder) = (
-        job.name.unwrap_or_else(|| "opened".into()),
-        job.folder.unwrap_or_else(|| "/".into()),
-    );
-    // A task was let into its group where its user's Unix groups were known.
+    let name = job.name.unwrap_or_else(|| "opened".into());
+    let folder = job.folder.unwrap_or_else(|| "/".into());
+    // The parent's group needs no check. It was checked where the user's Unix groups were known.
     let (group, may_make_group) =
         match group.filter(|group| job.group.as_ref().is_none_or(|named| named == group)) {
             Some(inherited) => (inherited, false),
@@ -44,7 +42,7 @@ pub fn check_opening(
         };
     check_length("job name", &name)?;
 
-    check_place(&folder, &job.output)?;
+    check_folder_and_output(&folder, &job.output)?;
     let lease = job.lease.map(units::duration_from_seconds).transpose()?;
     if lease.is_some_and(|lease| lease < SECOND) {
         return Err(Error::invalid(
@@ -118,13 +116,11 @@ pub fn check_launches(tasks: Vec<Launch>) -> Result<Vec<NewTask>, Error> {
     check_count(tasks.len(), "launches in one call", MAX_BATCH)?;
     let check = |task: Launch| {
         check_command(&task.command)?;
-        task.name
-            .iter()
-            .try_for_each(|name| check_length("task name", name))?;
-        let (environment, time_limit) = (
-            check_environment(task.environment)?,
-            time_limit(task.time_limit)?,
-        );
+        if let Some(name) = &task.name {
+            check_length("task name", name)?;
+        }
+        let environment = check_environment(task.environment)?;
+        let time_limit = time_limit(task.time_limit)?;
         Ok(NewTask {
             grant: task.grant,
             name: task.name,
