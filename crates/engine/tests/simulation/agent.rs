@@ -170,6 +170,12 @@ impl Agent {
                     context.oracle.note_kill_by_release(running.run);
                 }
             }
+            ToAgent::Order {
+                grant,
+                order: Order::Launch { .. },
+            } if !self.grants.contains_key(&grant) => {
+                panic!("{} was never told of grant {grant}", self.name);
+            }
             ToAgent::Order { grant, order } => {
                 match self.grants.get_mut(&grant).filter(|it| !it.is_dead) {
                     Some(supervisor) => self.reports.extend(supervisor.obey(grant, order, context)),
