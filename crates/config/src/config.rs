@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 use std::num::NonZeroU32;
 use std::path::Path;
+use weir_core::lineage;
 
-use weir_core::{Rules, SECOND, parent_name};
+use weir_core::{Rules, SECOND};
 use weir_protocol::Error;
 use weir_protocol::units::{MEM, Micros};
 
@@ -179,11 +180,6 @@ impl Config {
             default_mem: size(&table.default_mem)?.unwrap_or(defaults.default_mem),
         })
     }
-}
-
-/// A group's name, and then those of its ancestors.
-fn lineage(group: &str) -> impl Iterator<Item = &str> {
-    std::iter::successors(Some(group), |name| parent_name(name))
 }
 
 /// Whether a list of users and `@` Unix groups takes in a user.

@@ -60,7 +60,7 @@ mod waits;
 
 pub use explain::{Explanation, Holder, Reclaim};
 pub use quota::quotas;
-pub use rules::{GroupRules, Policy, Rule, Rules, RulesFault, UNIT_WEIGHT, parent_name};
+pub use rules::{GroupRules, Policy, Rule, Rules, RulesFault, UNIT_WEIGHT, lineage, parent_name};
 pub use scheduler::Scheduler;
 pub use types::*;
 pub use usage::{PastUse, UseOf};

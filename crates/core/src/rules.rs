@@ -116,6 +116,11 @@ pub fn parent_name(group: &str) -> Option<&str> {
     group.rsplit_once('/').map(|(parent, _)| parent)
 }
 
+/// A group, and then each group above it.
+pub fn lineage(group: &str) -> impl Iterator<Item = &str> {
+    std::iter::successors(Some(group), |name| parent_name(name))
+}
+
 impl Rules {
     /// Adds the parents that `groups` only imply, and gives each parent its children's minimums
     /// (R1).

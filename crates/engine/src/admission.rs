@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use weir_core::parent_name;
+use weir_core::lineage;
 use weir_protocol::limits::MAX_GROUPS;
 use weir_protocol::{Array, Code, Error, JobId, Milestone, State};
 use weir_records::{JOB_BYTES, JobSpec, Lines, Payload, Record, Storage, unknown_job};
@@ -127,11 +127,10 @@ impl Engine {
         group: &str,
         may_make_group: bool,
     ) -> Result<Vec<String>, Error> {
-        if self.broker.closing {
+        if self.broker.is_stopping {
             return Err(stopping());
         }
-        let lineage = std::iter::successors(Some(group), |name| parent_name(name));
-        let new_groups: Vec<_> = lineage
+        let new_groups: Vec<_> = lineage(group)
             .filter(|name| !self.has_group(name))
             .map(String::from)
             .collect();

@@ -20,12 +20,31 @@ use crate::storage_limits::StorageLimits;
 use crate::time::Now;
 use crate::tokens::Tokens;
 
-/// Something to do or to find out. One that fails has changed nothing, except that every call of an
-/// outside job manager renews its lease.
+/// Something to do. A command that is refused has changed nothing, except that any call of an
+/// outside job manager shows that its job has one, and renews its lease.
 pub trait Command {
     type Reply;
+    /// Whether it only reads, so that there is nothing to undo if it panics.
+    const IS_QUERY: bool = false;
 
     fn apply(self, engine: &mut Engine, storage: &dyn Storage) -> Result<Self::Reply, Error>;
+}
+
+/// Something to find out. It needs the engine mutably only because the scheduler brings its sums up
+/// to date when it is asked.
+pub trait Query {
+    type Answer;
+
+    fn answer(self, engine: &mut Engine, storage: &dyn Storage) -> Result<Self::Answer, Error>;
+}
+
+impl<Q: Query> Command for Q {
+    type Reply = Q::Answer;
+    const IS_QUERY: bool = true;
+
+    fn apply(self, engine: &mut Engine, storage: &dyn Storage) -> Result<Q::Answer, Error> {
+        self.answer(engine, storage)
+    }
 }
 
 /// What an engine is started with, besides what is in the store.
@@ -136,7 +155,8 @@ impl Engine {
         self.settings.mode
     }
 
-    /// Whether the caller should measure the store, and say so by [`crate::commands::StorageMeasured`].
+    /// Whether the caller should measure the store, and say so by
+    /// [`crate::commands::StorageMeasured`].
     pub fn needs_storage_measured(&self) -> bool {
         self.storage_limits.is_due(self.now())
     }

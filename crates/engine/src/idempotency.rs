@@ -1,5 +1,5 @@
-//! Idempotency keys. The answer to a write is stored in the commit that has its effects, so a repeat
-//! finds both or neither.
+//! Idempotency keys. The answer to a write is stored in the commit that has its effects, so a
+//! repeat finds both or neither.
 
 use std::collections::BTreeMap;
 
@@ -18,7 +18,8 @@ pub struct IdempotencyKey {
     pub digest: [u8; 32],
 }
 
-/// Applies a command, unless its key shows that it has been applied. A refusal leaves the key unused.
+/// Applies a command, unless its key shows that it has been applied. A refusal leaves the key
+/// unused.
 pub struct Once<C> {
     pub key: Option<IdempotencyKey>,
     pub command: C,

@@ -25,12 +25,13 @@ mod snapshot;
 mod storage_limits;
 mod time;
 mod tokens;
+mod work_queue;
 
 pub use admission::{NewJob, stopping};
 pub use broker::{LinkId, node_terms};
 pub use decision::{Decision, LinkChange};
 pub use drivers::pods;
-pub use engine::{Command, Engine, Mode, Settings};
+pub use engine::{Command, Engine, Mode, Query, Settings};
 pub use idempotency::{IdempotencyKey, Once};
 pub use snapshot::Snapshot;
 pub use time::Now;

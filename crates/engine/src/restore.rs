@@ -69,6 +69,9 @@ impl Engine {
         storage.each_unfinished_job(&mut |id, stored| engine.restore_job(id, stored, storage))?;
         engine.restore_grants(saved.grants);
         engine.bind_opened_jobs_to_managers();
+        for set_aside in engine.jobs.ids_ended_in_this_turn() {
+            engine.cancel_jobs_opened_by(set_aside);
+        }
         // The jobs were restored after the nodes, so their requests already allow for these users.
         engine.broker.new_owners.clear();
         for past_use in saved.past_use {
@@ -78,11 +81,11 @@ impl Engine {
         Ok(engine)
     }
 
-    /// Goes back to what is on disk. The caller must close the agents' connections, so that they dial
-    /// again and repeat their reports.
+    /// Goes back to what is on disk. The caller must close the agents' connections, so that they
+    /// dial again and repeat their reports.
     pub fn roll_back(self, now: Now, storage: &dyn Storage) -> Result<Self, Error> {
         let mut engine = Self::restore(self.settings, now, storage)?;
-        engine.broker.closing = self.broker.closing;
+        engine.broker.is_stopping = self.broker.is_stopping;
         engine.broker.newest_links = self.broker.newest_links;
         engine.attachments.keep_clients_of(self.attachments);
         engine.tokens.of_managers = self.tokens.of_managers;
@@ -130,8 +133,8 @@ impl Engine {
                     })
             });
             let Err(unreadable) = restored else { continue };
-            // The history names nodes by their ids, so this one keeps its place. If it keeps its name
-            // too, its agent tells the rest when it connects, and its tasks go on.
+            // The history names nodes by their ids, so this one keeps its place. If it keeps its
+            // name too, its agent tells the rest when it connects, and its tasks go on.
             let name = unreadable
                 .name
                 .clone()

@@ -10,7 +10,8 @@ use weir_records::{Counters, GrantRecord, NodeRecord, Progress, RequestKey};
 use crate::engine::Engine;
 use crate::jobs::Driver;
 
-/// All that a restart must bring back. Connections, deadlines and avoided nodes start afresh.
+/// What a restart must bring back as it was. Dependencies are worked out again from the jobs'
+/// progress, and the scheduler's waits and recent use are not compared.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Snapshot {
     pub counters: Counters,
@@ -60,7 +61,7 @@ impl Engine {
         }
     }
 
-    /// Checks, between turns, that the scheduler, the broker and the jobs agree.
+    /// Checks that the scheduler, the broker and the jobs agree.
     pub fn check_books(&mut self) -> Result<(), String> {
         self.broker.audit_scheduler()?;
         for (id, grant) in self.broker.grants() {

@@ -1,5 +1,6 @@
-//! Whose work the store may still take (R10). Each user has a bound of their own. Below the floor of free disk, each
-//! also has a ration of what is left, so whoever writes most is stopped first and the others go on.
+//! Whose work the store may still take (R10). Each user has a bound of their own. Below the floor
+//! of free disk, each also has a ration of what is left, so whoever writes most is stopped first
+//! and the others go on.
 
 use rustc_hash::FxHashMap;
 use weir_config::Config;
@@ -8,12 +9,14 @@ use weir_protocol::units::{Micros, show_size};
 use weir_protocol::{Code, Error, Reason, ReasonCode};
 use weir_records::DiskRoom;
 
-/// Submissions are charged as they come, so the disk need not be measured at every turn while it has room.
+/// Submissions are charged as they come, so the disk need not be measured at every turn while it
+/// has room.
 const MEASURED_EVERY: Micros = SECOND / 10;
-/// A job's record grows by about this much when it ends. Room is kept for that, so that any queue can be cancelled.
+/// A job's record grows by about this much when it ends. Room is kept for that, so that any queue
+/// can be cancelled.
 const BYTES_TO_END_A_JOB: u64 = 256;
-/// Below the floor a user may add one part in this many of what is left. As that shrinks so does the next user's
-/// ration, so no number of users can fill the disk.
+/// Below the floor a user may add one part in this many of what is left. As that shrinks so does
+/// the next user's ration, so no number of users can fill the disk.
 const RATIONS: u64 = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -100,8 +103,8 @@ impl StorageLimits {
         has_changed
     }
 
-    /// The limit that the user would be past with `more` bytes. One who has been stopped must get well below it, or
-    /// their whole queue would stop and start with every small change.
+    /// The limit that the user would be past with `more` bytes. One who has been stopped must get
+    /// well below it, or their whole queue would stop and start with every small change.
     fn limit_reached(&self, user: &str, more: u64) -> Option<Limit> {
         let with_margin = |limit: u64| {
             if self.stopped.contains_key(user) {
@@ -166,7 +169,8 @@ impl StorageLimits {
         })
     }
 
-    /// Counts bytes that are on their way to the store, until the next measurement finds them there.
+    /// Counts bytes that are on their way to the store, until the next measurement finds them
+    /// there.
     pub fn charge(&mut self, user: &str, bytes: u64) {
         *self.stored.entry(user.into()).or_default() += bytes;
         self.room.free = self.room.free.saturating_sub(bytes);

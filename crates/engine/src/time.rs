@@ -15,7 +15,8 @@ pub struct Now {
 impl Now {
     /// An instant of the steady clock, as users' clocks now have it.
     pub fn on_the_wall(self, at: Micros) -> Micros {
-        // The difference is rounded to whole seconds, so that the same instant reads the same twice.
+        // The difference is rounded to whole seconds, so that the same instant reads the same
+        // twice.
         let difference = (self.wall as f64 - self.steady as f64) / SECOND as f64;
         at.saturating_add_signed(difference.round() as i64 * SECOND as i64)
     }

@@ -1,5 +1,5 @@
-//! The connections to the agents, shared by the engine's thread and by the requests that relay input
-//! and output.
+//! The connections to the agents, shared by the engine's thread and by the requests that relay
+//! input and output.
 
 use std::sync::{Mutex, MutexGuard};
 

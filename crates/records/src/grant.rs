@@ -76,7 +76,7 @@ pub struct GrantRecord {
     pub step: Option<Box<StepPlacement>>,
 }
 
-/// Only an active grant takes new tasks. `docs/architecture.md` has the diagram.
+/// Only an active grant takes further tasks. `docs/architecture.md` has the diagram.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum GrantState {
     #[default]
@@ -86,7 +86,8 @@ pub enum GrantState {
     /// An opened job's grant, which is released as soon as it is empty.
     Closing(ReleaseCause),
     /// The room has been reclaimed for another job, so the grant's tasks are being stopped (R6).
-    Evicted,
+    /// If the grant was closing already, that stays the cause of its release.
+    Evicted(ReleaseCause),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

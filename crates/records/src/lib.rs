@@ -1,4 +1,5 @@
-//! What the engine decides and the store keeps. Both depend on this crate, so neither knows the other.
+//! What the engine decides and the store keeps. Both depend on this crate, so neither knows the
+//! other.
 //!
 //! None of these types is a format. The store has row types of its own, and converts.
 

@@ -41,7 +41,8 @@ pub struct Progress {
     pub cancelled: u32,
     pub hold: Option<Hold>,
     pub dependency: DependencyProgress,
-    /// How often each unfinished task has been evicted, as that uses up no retry. A gang counts at 0.
+    /// How often each unfinished task has been evicted, as that uses up no retry. A gang counts at
+    /// 0.
     pub evictions: BTreeMap<u32, u32>,
     /// Input cannot be given twice, so a task that has had any does not run again.
     pub took_input: bool,
@@ -57,7 +58,8 @@ pub struct Progress {
 }
 
 impl Progress {
-    /// Whether a submitted job of this many tasks could have got here. The engine's sums count on it.
+    /// Whether a submitted job of this many tasks could have got here. The engine's sums count on
+    /// it.
     pub fn is_possible_with(&self, tasks: u32) -> bool {
         let ended = u64::from(self.succeeded) + u64::from(self.failed) + u64::from(self.cancelled);
         let is_a_task = |task: &TaskId| task.position < tasks && task.attempt > 0;

@@ -1,6 +1,9 @@
 //! Whatever is committed can be read back. Each property sends records through the journal's
 //! encoding and a real store.
 
+// A field that is added to `Run` has its default here, until somebody makes up values for it.
+#![allow(clippy::needless_update)]
+
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -171,7 +174,7 @@ prop_compose! {
         time_limit in time_limit(),
     ) -> Run {
         let terminal = terminal.map(|(rows, columns)| TerminalSize { rows, columns });
-        Run { command, folder, umask, output, one_stream, time_limit, terminal }
+        Run { command, folder, umask, output, one_stream, time_limit, terminal, ..Run::default() }
     }
 }
 
@@ -278,7 +281,11 @@ fn every_grant_state() -> Vec<GrantState> {
     let recalled = [Fairness, Hold, Node, Reconnection, Steps, Journal].map(GrantState::Recalled);
     let closing = [Returned, Recalled, Evicted, Idle, TimeLimit, JobEnded].map(GrantState::Closing);
     [
-        &[GrantState::Active, GrantState::Evicted][..],
+        &[
+            GrantState::Active,
+            GrantState::Evicted(Evicted),
+            GrantState::Evicted(Returned),
+        ][..],
         &recalled,
         &closing,
     ]

@@ -2,9 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
+use weir_core::lineage;
 
 use rusqlite::{Connection, OptionalExtension, Row};
-use weir_core::{SECOND, parent_name};
+use weir_core::SECOND;
 use weir_protocol::limits::MAX_PAGE;
 use weir_protocol::units::{CPU, GPU, MEM, Micros, seconds};
 use weir_protocol::usage::{By, JobLabel, ResourceSeconds, UsageQuery, UsageReport, UsageRow};
@@ -100,10 +101,6 @@ fn resource_seconds([cpu, mem, gpu]: [f64; 3]) -> ResourceSeconds {
         mem: mem.round().max(0.0),
         gpu: whole(gpu),
     }
-}
-
-fn lineage(group: &str) -> impl Iterator<Item = &str> {
-    std::iter::successors(Some(group), |name| parent_name(name))
 }
 
 impl Books {

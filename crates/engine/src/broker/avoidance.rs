@@ -29,8 +29,8 @@ impl Broker {
             .has_room_without(RequestKey::sole(job).into(), nodes)
     }
 
-    /// Whether nodes other than these could run the job once they are back. A node that has been down
-    /// for longer than the lease is not counted on.
+    /// Whether nodes other than these could run the job once they are back. A node that has been
+    /// down for longer than the lease is not counted on.
     pub fn could_run_later_without(&self, job: JobId, nodes: &[NodeId]) -> bool {
         let mut ruled_out = nodes.to_vec();
         for (id, node) in (0..).zip(&self.nodes) {

@@ -13,6 +13,7 @@ const NO_AGENT: LinkId = 0;
 
 impl Broker {
     pub fn set_foreign_node(&mut self, record: NodeRecord, is_ready: bool) -> Result<(), Error> {
+        let name = record.name.clone();
         let link = is_ready.then_some(NO_AGENT);
         let is_unchanged = self
             .find_node(&record.name)
@@ -20,6 +21,10 @@ impl Broker {
         if !is_unchanged {
             let id = self.set_node(record.clone(), link)?;
             self.records.push(Record::Node(id, record));
+        }
+        // Such a node has no lease. Kubernetes says when its pods have gone.
+        if let Some(id) = self.node_ever_named(&name) {
+            self.fences.cancel(&id);
         }
         Ok(())
     }
@@ -54,7 +59,8 @@ impl Broker {
         self.nodes[to as usize].grants.insert(id);
     }
 
-    /// Undoes an eviction that could not be carried out. The grant is not chosen again before `until`.
+    /// Undoes an eviction that could not be carried out. The grant is not chosen again before
+    /// `until`.
     pub fn spare(&mut self, id: GrantId, until: Micros) {
         self.step(Input::Spare { grant: id, until });
         self.set_state(id, GrantState::Active);

@@ -33,7 +33,7 @@ impl Grant {
     }
 
     pub fn is_evicted(&self) -> bool {
-        self.record.state == GrantState::Evicted
+        matches!(self.record.state, GrantState::Evicted(_))
     }
 
     /// The first task, which runs unless the node has yet to hear of it.
@@ -197,7 +197,7 @@ impl Broker {
                 node: record.node,
                 since: record.since,
                 safe_until: record.safe_until,
-                evicted: record.state == GrantState::Evicted,
+                evicted: matches!(record.state, GrantState::Evicted(_)),
             });
         }
         self.insert_grant(id, record);
@@ -245,7 +245,8 @@ impl Broker {
         );
     }
 
-    /// Asks for a grant back. If that has been done, a cause that allows no trade replaces one that does.
+    /// Asks for a grant back. If that has been done, a cause that allows no trade replaces one that
+    /// does.
     pub fn recall(&mut self, id: GrantId, cause: RecallCause) {
         let record = &self.grants[&id].record;
         match record.state {
@@ -262,7 +263,8 @@ impl Broker {
         }
     }
 
-    /// Recalls `given` in place of `kept`, which is active again and passes on its cause and deadline.
+    /// Recalls `given` in place of `kept`, which is active again and passes on its cause and
+    /// deadline.
     pub fn trade(&mut self, kept: GrantId, given: GrantId) {
         let GrantState::Recalled(cause) = self.grants[&kept].record.state else {
             panic!("grant {kept} has not been recalled");
@@ -291,7 +293,11 @@ impl Broker {
     }
 
     pub(super) fn evict(&mut self, id: GrantId, claimant: RequestKey) {
-        self.set_state(id, GrantState::Evicted);
+        let cause = match self.grants[&id].record.state {
+            GrantState::Closing(cause) => cause,
+            _ => ReleaseCause::Evicted,
+        };
+        self.set_state(id, GrantState::Evicted(cause));
         self.events.push_back((id, GrantEvent::Evicted(claimant)));
     }
 

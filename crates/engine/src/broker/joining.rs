@@ -19,8 +19,8 @@ fn machine_of(incarnation: &str) -> Option<&str> {
 }
 
 impl Broker {
-    /// Keeps a name for a machine that is joining. The name of a removed node is free once its grants
-    /// have gone, and a node whose token was revoked can join again as it was.
+    /// Keeps a name for a machine that is joining. The name of a removed node is free once its
+    /// grants have gone, and a node whose token was revoked can join again as it was.
     pub fn reserve_name(&mut self, wanted: &str, may_rename: bool) -> Result<String, Error> {
         let is_free = |name: &str| {
             self.find_node(name).is_none_or(|node| {
@@ -65,8 +65,8 @@ impl Broker {
         link: LinkId,
     ) -> Result<NodeId, Error> {
         hello.condition.resources.check_names()?;
-        // A hello that was long on its way knows nothing of the launches since, which would be taken
-        // for never started, and run again.
+        // A hello that was long on its way knows nothing of the launches since, which would be
+        // taken for never started, and run again.
         if self
             .newest_links
             .get(&hello.name)
@@ -169,6 +169,10 @@ impl Broker {
             if self.grants[&grant].record.request.is_of_opened_job() {
                 // An outside job manager keeps its grants, which the node may never have heard of.
                 self.send_grant(grant);
+                // Format 1 did not store why a grant was recalled.
+                if self.node(node).drained.is_some() {
+                    self.recall(grant, RecallCause::Node);
+                }
             } else {
                 // Any other job loses nothing by asking again.
                 self.recall(grant, RecallCause::Reconnection);

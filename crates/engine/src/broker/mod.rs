@@ -32,7 +32,8 @@ use crate::decision::{Decision, LinkChange};
 use crate::time::Now;
 use crate::tokens::Signer;
 
-/// Recent use changes with every grant, so it is stored no more often than this, and when a job ends.
+/// Recent use changes with every grant, so it is stored no more often than this, and when a job
+/// ends.
 const USE_STORED_EVERY: Micros = SECOND;
 
 /// Tells one connection of a node from the next. A connection that was made later has a higher id.
@@ -59,7 +60,7 @@ pub enum GrantEvent {
 pub struct Broker {
     pub now: Now,
     /// The cluster is going down, so nothing more is granted.
-    pub closing: bool,
+    pub is_stopping: bool,
     scheduler: Scheduler,
     effects: Effects,
     /// The scheduler has heard something since its last tick.
@@ -116,7 +117,7 @@ impl Broker {
     ) -> Self {
         Self {
             now,
-            closing: false,
+            is_stopping: false,
             scheduler: Scheduler::new(rules, first_grant),
             effects: Effects::default(),
             must_tick: false,
@@ -200,7 +201,7 @@ impl Broker {
     }
 
     fn next_tick(&self) -> Option<Micros> {
-        if self.closing {
+        if self.is_stopping {
             None
         } else if self.must_tick {
             Some(0)

@@ -16,8 +16,8 @@ use crate::decision::LinkChange;
 const FENCE_MARGIN: Micros = 2 * SECOND;
 /// A node's clock is taken to run slow by at most one part in this many.
 const CLOCK_DRIFT: u64 = 1000;
-/// A task takes at least three process ids with its supervisor. So this leaves others over half of a
-/// node's ids when one user runs all the tiny tasks and steps that they may.
+/// A task takes at least three process ids with its supervisor. So this leaves others over half of
+/// a node's ids when one user runs all the tiny tasks and steps that they may.
 const PROCESS_IDS_FOR_A_TINY_TASK: u64 = 16;
 
 #[derive(Debug, Default)]
@@ -263,7 +263,8 @@ impl Broker {
         self.fences.set(id, last_heard + fence);
     }
 
-    /// Writes off the tasks that silent nodes must by now have stopped, so that they can run elsewhere.
+    /// Writes off the tasks that silent nodes must by now have stopped, so that they can run
+    /// elsewhere.
     pub fn pass_fences(&mut self) {
         while let Some(id) = self.fences.pop_due(self.now.steady) {
             for grant in self.grants_on(id).clone() {

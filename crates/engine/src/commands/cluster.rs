@@ -47,7 +47,7 @@ impl Command for StopCluster {
                 "wait with `weir wait --all`, or use `weir down --cancel`",
             ));
         }
-        engine.broker.closing = true;
+        engine.broker.is_stopping = true;
         let jobs = engine.jobs.ids_where(Job::needs_cluster_up);
         for &id in &jobs {
             engine.stop_job(
@@ -100,7 +100,8 @@ impl Command for PurgeJobs {
     }
 }
 
-/// Stops the queues of users who have stored too much, and lets go on those of users who no longer have.
+/// Stops the queues of users who have stored too much, and lets go on those of users who no longer
+/// have.
 pub struct StorageMeasured {
     pub bytes_by_user: FxHashMap<String, u64>,
     pub room: DiskRoom,
@@ -122,8 +123,8 @@ impl Command for StorageMeasured {
         if !has_changed {
             return Ok(());
         }
-        // A step that has been accepted is part of a task that runs, and a job manager's launches are
-        // refused one by one.
+        // A step that has been accepted is part of a task that runs, and a job manager's launches
+        // are refused one by one.
         let is_outdated = |job: &Job| {
             job.is_queued_by_user() && job.storage_limit != limits.stopped_by(&job.user)
         };

@@ -16,8 +16,8 @@ use crate::idempotency::IdempotencyKey;
 /// More jobs than this are changed over several turns, so that scheduling goes on.
 const JOBS_IN_A_TURN: usize = 4_000;
 
-/// The whole is refused if any job is not the actor's to change. The key is used only once every job
-/// has been changed, so this command does not go in [`crate::Once`].
+/// The whole is refused if any job is not the actor's to change. The key is used only once every
+/// job has been changed, so this command does not go in [`crate::Once`].
 pub struct ChangeJobs {
     pub actor: Actor,
     pub change: Change,
@@ -62,7 +62,8 @@ impl Command for ChangeJobs {
 
         let mut left = engine.jobs.select(&jobs, &actor.user);
         let is_barred = |&id: &JobId| is_barred_by_hold(engine, id, &actor, action);
-        // Releasing all one's jobs passes over those that an administrator holds. Naming one is refused.
+        // Releasing all one's jobs passes over those that an administrator holds. Naming one is
+        // refused.
         if let Some(id) = left
             .iter()
             .copied()

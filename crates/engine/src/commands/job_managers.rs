@@ -19,7 +19,8 @@ impl Engine {
             .is_some_and(|job| matches!(job.driver, Driver::Opened(_)))
     }
 
-    /// For an id that is not an open job's. Returns the progress of the opened job that once had it.
+    /// For an id that is not an open job's. Returns the progress of the opened job that once had
+    /// it.
     pub(crate) fn ended_opened_job(
         &self,
         id: JobId,

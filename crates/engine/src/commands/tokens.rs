@@ -1,4 +1,5 @@
-//! Issuing and revoking tokens. The caller makes the secrets, and the engine sees only their digests.
+//! Issuing and revoking tokens. The caller makes the secrets, and the engine sees only their
+//! digests.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;

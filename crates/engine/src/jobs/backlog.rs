@@ -1,4 +1,5 @@
-//! How much each user has that has not ended (R10). The engine keeps all of it in memory, and reads it back at each start.
+//! How much each user has that has not ended (R10). The engine keeps all of it in memory, and reads
+//! it back at each start.
 
 use rustc_hash::FxHashMap;
 use weir_protocol::limits::{

@@ -1,5 +1,5 @@
-//! Settles dependencies as the jobs that they name move on. A part that cannot be settled yet watches
-//! the job that it waits for, and is checked again when that changes.
+//! Settles dependencies as the jobs that they name move on. A part that cannot be settled yet
+//! watches the job that it waits for, and is checked again when that changes.
 
 use std::collections::BTreeSet;
 
@@ -15,9 +15,12 @@ use super::stage::Stage;
 use crate::alarms::Alarms;
 use crate::engine::Engine;
 use crate::outcome::past_tense;
+use crate::work_queue::WorkQueue;
 
 /// A check may read the store, so this bounds how long a turn takes. The rest wait for the next.
 const CHECKS_IN_A_TURN: u32 = 4_000;
+/// Looking through this many jobs for a namesake takes about as long as any other check.
+const JOBS_SCANNED_IN_A_CHECK: u64 = 250;
 /// A wait for a time of day is checked this often, as the machine's clock may be set meanwhile.
 const LONGEST_SLEEP: Micros = 60 * SECOND;
 
@@ -32,7 +35,7 @@ enum Interest {
 
 #[derive(Default)]
 pub struct Dependencies {
-    to_check: BTreeSet<Check>,
+    to_check: WorkQueue<Check>,
     checks_left: u32,
     /// By the job that is watched.
     watches: BTreeSet<(JobId, Interest, Check)>,
@@ -66,8 +69,9 @@ impl Dependencies {
         self.wake_watchers(id, Interest::End);
         self.wake_watchers(id, Interest::AnyChange);
         let Some(own) = own else { return };
-        // Or jobs that were cancelled would pile up here for as long as the one that they waited for.
-        for (&place, condition) in &own.conditions {
+        // Or jobs that were cancelled would pile up here for as long as the one that they waited
+        // for.
+        for &(place, condition) in &own.conditions {
             self.unwatch(condition.job, (id, Part::Condition(place)));
         }
         for (&place, pairing) in &own.pairings {
@@ -131,8 +135,8 @@ impl Engine {
             named.extend(
                 dependency
                     .conditions
-                    .values()
-                    .map(|condition| condition.job),
+                    .iter()
+                    .map(|(_, condition)| condition.job),
             );
             if !dependency.is_never_satisfied {
                 named.extend(&dependency.named_jobs);
@@ -145,7 +149,7 @@ impl Engine {
     pub(crate) fn begin_checking_dependencies(&mut self, storage: &dyn Storage) {
         self.dependencies.checks_left = CHECKS_IN_A_TURN;
         while let Some(check) = self.dependencies.alarms.pop_due(self.now()) {
-            self.dependencies.to_check.insert(check);
+            self.dependencies.to_check.push(check);
         }
         self.check_dependencies(storage);
     }
@@ -156,7 +160,7 @@ impl Engine {
             let (id, part) = self
                 .dependencies
                 .to_check
-                .pop_first()
+                .pop()
                 .expect("there is more to check");
             let Some(mut dependency) = self.jobs.get_mut(id).and_then(|job| job.dependency.take())
             else {
@@ -206,9 +210,13 @@ impl Engine {
         dependency: &mut Dependency,
         storage: &dyn Storage,
     ) -> Result<(), Error> {
-        let Some(&condition) = dependency.conditions.get(&place) else {
+        let Ok(index) = dependency
+            .conditions
+            .binary_search_by_key(&place, |&(place, _)| place)
+        else {
             return Ok(());
         };
+        let (_, condition) = dependency.conditions[index];
         let is_of_gate = place < dependency.first_after;
         let is_known_unsuccessful = is_of_gate
             && self.jobs[id]
@@ -228,7 +236,7 @@ impl Engine {
             ));
             return Ok(());
         };
-        dependency.conditions.remove(&place);
+        dependency.conditions.remove(index);
         let unsuccessful_state = match stage {
             Stage::Ended(state) if state != State::Succeeded => Some(state),
             _ => None,
@@ -259,7 +267,7 @@ impl Engine {
     }
 
     fn settle_gate_condition(&mut self, id: JobId, is_met: bool, dependency: &mut Dependency) {
-        let has_another_chance = dependency.needs_any && dependency.has_gate_conditions();
+        let has_another_chance = dependency.needs_any && dependency.gate_conditions_left() > 0;
         if is_met && dependency.needs_any {
             self.drop_gate_conditions(id, dependency);
         } else if !is_met && !has_another_chance {
@@ -274,10 +282,8 @@ impl Engine {
     }
 
     fn drop_gate_conditions(&mut self, id: JobId, dependency: &mut Dependency) {
-        for (place, condition) in dependency
-            .conditions
-            .extract_if(..dependency.first_after, |_, _| true)
-        {
+        let count = dependency.gate_conditions_left();
+        for (place, condition) in dependency.conditions.drain(..count) {
             self.dependencies
                 .unwatch(condition.job, (id, Part::Condition(place)));
         }
@@ -322,11 +328,13 @@ impl Engine {
             self.jobs.mark_changed(id);
         }
         pairing.settled_below += 1;
-        self.dependencies.to_check.insert(check);
+        self.dependencies.to_check.push(check);
         Ok(())
     }
 
     fn check_namesakes(&mut self, id: JobId, dependency: &mut Dependency) {
+        let cost = (self.jobs.count() / JOBS_SCANNED_IN_A_CHECK) as u32;
+        self.dependencies.checks_left = self.dependencies.checks_left.saturating_sub(cost);
         let own = &self.jobs[id];
         let is_namesake =
             |job: &Job| job.name == own.name && job.user == own.user && job.is_queued_by_user();

@@ -21,8 +21,9 @@ pub enum Part {
 
 #[derive(Debug, Default)]
 pub struct Dependency {
-    /// The conditions that are not settled yet, by their places.
-    pub conditions: BTreeMap<u32, Condition>,
+    /// The conditions that are not settled yet, in order and with their places. Most jobs have one,
+    /// for which a map would take ten times the memory.
+    pub conditions: Vec<(u32, Condition)>,
     /// The conditions from this place on came from `after`. All of those must be met whatever the
     /// gate says, and the job is cancelled if one cannot be.
     pub first_after: u32,
@@ -58,8 +59,9 @@ impl Dependency {
                 task: None,
                 has: Milestone::Succeeded,
             };
-            dependency.conditions.insert(place, condition);
+            dependency.conditions.push((place, condition));
         }
+        dependency.conditions.shrink_to_fit();
         dependency
     }
 
@@ -83,7 +85,7 @@ impl Dependency {
                     },
                 );
             } else {
-                dependency.conditions.insert(place, condition);
+                dependency.conditions.push((place, condition));
             }
         }
         dependency
@@ -94,7 +96,10 @@ impl Dependency {
             self.waits_for_namesakes.then_some(Part::Namesakes),
             self.not_before.map(|_| Part::NotBefore),
         ];
-        let conditions = self.conditions.keys().map(|&place| Part::Condition(place));
+        let conditions = self
+            .conditions
+            .iter()
+            .map(|&(place, _)| Part::Condition(place));
         let pairings = self.pairings.keys().map(|&place| Part::TaskForTask(place));
         conditions
             .chain(pairings)
@@ -105,8 +110,10 @@ impl Dependency {
         !self.is_never_satisfied && self.unsettled_parts().next().is_none()
     }
 
-    pub fn has_gate_conditions(&self) -> bool {
-        self.conditions.range(..self.first_after).next().is_some()
+    /// How many of `conditions` are the gate's. They come first.
+    pub fn gate_conditions_left(&self) -> usize {
+        self.conditions
+            .partition_point(|&(place, _)| place < self.first_after)
     }
 
     /// The tasks at positions below this may start.
@@ -125,18 +132,14 @@ impl Dependency {
 
     pub fn why(&self) -> Reason {
         let waits = |message: String| Reason::new(ReasonCode::Dependency, message);
-        let mut after = self.conditions.range(self.first_after..);
+        let mut after = self.conditions[self.gate_conditions_left()..].iter();
         if let Some((_, first)) = after.next() {
             return waits(match after.count() {
                 0 => format!("it runs after job {}", first.job),
                 more => format!("it runs after job {} and {more} more", first.job),
             });
         }
-        let first_condition = self
-            .conditions
-            .values()
-            .next()
-            .map(|condition| condition.job);
+        let first_condition = self.conditions.first().map(|(_, condition)| condition.job);
         let first_pairing = self.pairings.values().next().map(|pairing| pairing.job);
         if self.is_never_satisfied {
             Reason::new(

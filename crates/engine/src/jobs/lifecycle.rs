@@ -1,5 +1,5 @@
-//! The life of a job of any kind: it is added, hears of its grants, may be held or stopped, and ends.
-//! Wherever the kinds differ, this file asks the job's driver.
+//! The life of a job of any kind: it is added, hears of its grants, may be held or stopped, and
+//! ends. Wherever the kinds differ, this file asks the job's driver.
 
 use std::sync::Arc;
 

@@ -50,7 +50,8 @@ impl Engine {
         storage: &dyn Storage,
     ) -> Result<Stage, Error> {
         if let Some(job) = self.jobs.get(id) {
-            // Only these kinds have tasks that start and end on their own, and were there from the start.
+            // Only these kinds have tasks that start and end on their own, and were there from the
+            // start.
             let has_own_tasks = matches!(job.driver, Driver::Batch | Driver::Step(_));
             return match task.and_then(|index| job.position_of(index)) {
                 Some(position) if has_own_tasks => self.stage_of_task(id, job, position, storage),

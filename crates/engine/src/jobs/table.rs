@@ -58,6 +58,10 @@ impl JobTable {
         self.ended.get(&id)
     }
 
+    pub fn ids_ended_in_this_turn(&self) -> Vec<JobId> {
+        self.ended.keys().copied().collect()
+    }
+
     pub fn take_changes(&mut self, decision: &mut Decision) {
         for id in take(&mut self.changed) {
             let progress = match self.jobs.get_mut(&id) {

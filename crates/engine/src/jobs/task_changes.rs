@@ -62,7 +62,8 @@ fn check_action(id: JobId, job: &Job, names_tasks: bool, action: TaskAction) -> 
 }
 
 impl Engine {
-    /// With no `indices`, every running task is meant. Says how many tasks were there to be changed.
+    /// With no `indices`, every running task is meant. Says how many tasks were there to be
+    /// changed.
     pub(crate) fn change_tasks(
         &mut self,
         id: JobId,

@@ -5,7 +5,7 @@ use weir_core::{GroupStatus, UserQuota};
 use weir_protocol::{Error, Group, NodeState, Resources};
 use weir_records::Storage;
 
-use crate::engine::{Command, Engine};
+use crate::engine::{Engine, Query};
 
 impl Engine {
     /// A group that has left the configuration is shown until its work is done.
@@ -18,10 +18,10 @@ impl Engine {
 
 pub struct Groups;
 
-impl Command for Groups {
-    type Reply = Vec<Group>;
+impl Query for Groups {
+    type Answer = Vec<Group>;
 
-    fn apply(self, engine: &mut Engine, _: &dyn Storage) -> Result<Vec<Group>, Error> {
+    fn answer(self, engine: &mut Engine, _: &dyn Storage) -> Result<Vec<Group>, Error> {
         Ok(engine.group_views())
     }
 }
@@ -29,21 +29,21 @@ impl Command for Groups {
 /// What the nodes that are up offer.
 pub struct Capacity;
 
-impl Command for Capacity {
-    type Reply = Resources;
+impl Query for Capacity {
+    type Answer = Resources;
 
-    fn apply(self, engine: &mut Engine, _: &dyn Storage) -> Result<Resources, Error> {
+    fn answer(self, engine: &mut Engine, _: &dyn Storage) -> Result<Resources, Error> {
         Ok(engine.broker.capacity())
     }
 }
 
 pub struct IsStopping;
 
-impl Command for IsStopping {
-    type Reply = bool;
+impl Query for IsStopping {
+    type Answer = bool;
 
-    fn apply(self, engine: &mut Engine, _: &dyn Storage) -> Result<bool, Error> {
-        Ok(engine.broker.closing)
+    fn answer(self, engine: &mut Engine, _: &dyn Storage) -> Result<bool, Error> {
+        Ok(engine.broker.is_stopping)
     }
 }
 
@@ -55,10 +55,10 @@ pub struct Shares {
     pub users: Vec<UserQuota>,
 }
 
-impl Command for GroupShares {
-    type Reply = Shares;
+impl Query for GroupShares {
+    type Answer = Shares;
 
-    fn apply(self, engine: &mut Engine, _: &dyn Storage) -> Result<Shares, Error> {
+    fn answer(self, engine: &mut Engine, _: &dyn Storage) -> Result<Shares, Error> {
         Ok(Shares {
             groups: engine.broker.groups(),
             users: engine.broker.user_quotas(),
@@ -78,10 +78,10 @@ pub struct Census {
     pub waiting_tasks: u64,
 }
 
-impl Command for TakeCensus {
-    type Reply = Census;
+impl Query for TakeCensus {
+    type Answer = Census;
 
-    fn apply(self, engine: &mut Engine, _: &dyn Storage) -> Result<Census, Error> {
+    fn answer(self, engine: &mut Engine, _: &dyn Storage) -> Result<Census, Error> {
         let mut unfinished_tasks: u64 = 0;
         let mut running_tasks = 0;
         for (_, job) in engine.jobs.iter() {

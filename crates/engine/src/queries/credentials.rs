@@ -5,7 +5,7 @@ use weir_protocol::agent::GrantId;
 use weir_protocol::{Error, JobId};
 use weir_records::Storage;
 
-use crate::engine::{Command, Engine};
+use crate::engine::{Engine, Query};
 
 /// Fails unless the token with this digest is of this kind, and is valid.
 pub struct CheckToken {
@@ -13,10 +13,10 @@ pub struct CheckToken {
     pub kind: TokenKind,
 }
 
-impl Command for CheckToken {
-    type Reply = Token;
+impl Query for CheckToken {
+    type Answer = Token;
 
-    fn apply(self, engine: &mut Engine, _: &dyn Storage) -> Result<Token, Error> {
+    fn answer(self, engine: &mut Engine, _: &dyn Storage) -> Result<Token, Error> {
         engine
             .tokens
             .check(&self.digest, self.kind, engine.broker.now.wall)
@@ -26,10 +26,10 @@ impl Command for CheckToken {
 /// Oldest first.
 pub struct ValidTokens;
 
-impl Command for ValidTokens {
-    type Reply = Vec<Token>;
+impl Query for ValidTokens {
+    type Answer = Vec<Token>;
 
-    fn apply(self, engine: &mut Engine, _: &dyn Storage) -> Result<Vec<Token>, Error> {
+    fn answer(self, engine: &mut Engine, _: &dyn Storage) -> Result<Vec<Token>, Error> {
         Ok(engine.tokens.valid(engine.broker.now.wall))
     }
 }
@@ -43,10 +43,10 @@ pub struct TaskCaller {
     pub user: String,
 }
 
-impl Command for FindTask {
-    type Reply = Option<TaskCaller>;
+impl Query for FindTask {
+    type Answer = Option<TaskCaller>;
 
-    fn apply(self, engine: &mut Engine, _: &dyn Storage) -> Result<Self::Reply, Error> {
+    fn answer(self, engine: &mut Engine, _: &dyn Storage) -> Result<Self::Answer, Error> {
         let Some(grant) = engine.broker.grant_with_token(&self.0) else {
             return Ok(None);
         };

@@ -5,7 +5,7 @@ use weir_core::{Explanation, Policy};
 use weir_protocol::{Error, Group, JobId, Reason, Resources, Selection, Waited, Whereabouts};
 use weir_records::Storage;
 
-use crate::engine::{Command, Engine};
+use crate::engine::{Engine, Query};
 use crate::time::Now;
 
 /// Fails if a job that is named never existed.
@@ -21,10 +21,10 @@ pub struct Survey {
     pub newest_unfinished: Option<JobId>,
 }
 
-impl Command for SurveyJobs {
-    type Reply = Survey;
+impl Query for SurveyJobs {
+    type Answer = Survey;
 
-    fn apply(self, engine: &mut Engine, _: &dyn Storage) -> Result<Survey, Error> {
+    fn answer(self, engine: &mut Engine, _: &dyn Storage) -> Result<Survey, Error> {
         for &id in &self.jobs.ids {
             engine.check_job_id(id)?;
         }
@@ -47,10 +47,10 @@ impl Command for SurveyJobs {
 /// Everyone's jobs together.
 pub struct CountUnfinished;
 
-impl Command for CountUnfinished {
-    type Reply = u64;
+impl Query for CountUnfinished {
+    type Answer = u64;
 
-    fn apply(self, engine: &mut Engine, _: &dyn Storage) -> Result<u64, Error> {
+    fn answer(self, engine: &mut Engine, _: &dyn Storage) -> Result<u64, Error> {
         Ok(engine.jobs.count())
     }
 }
@@ -58,15 +58,15 @@ impl Command for CountUnfinished {
 /// The jobs whose results others still wait on.
 pub struct JobsNamedByDependencies;
 
-impl Command for JobsNamedByDependencies {
-    type Reply = FxHashSet<JobId>;
+impl Query for JobsNamedByDependencies {
+    type Answer = FxHashSet<JobId>;
 
-    fn apply(self, engine: &mut Engine, _: &dyn Storage) -> Result<Self::Reply, Error> {
+    fn answer(self, engine: &mut Engine, _: &dyn Storage) -> Result<Self::Answer, Error> {
         Ok(engine.jobs_named_by_dependencies())
     }
 }
 
-/// What a list adds to each job's stored record. The reply is in the order of the ids.
+/// What a list adds to each job's stored record. The answer is in the order of the ids.
 pub struct StatusOfJobs {
     pub ids: Vec<JobId>,
     pub with_whereabouts: bool,
@@ -77,10 +77,10 @@ pub struct JobStatus {
     pub whereabouts: Option<Box<Whereabouts>>,
 }
 
-impl Command for StatusOfJobs {
-    type Reply = Vec<JobStatus>;
+impl Query for StatusOfJobs {
+    type Answer = Vec<JobStatus>;
 
-    fn apply(self, engine: &mut Engine, _: &dyn Storage) -> Result<Vec<JobStatus>, Error> {
+    fn answer(self, engine: &mut Engine, _: &dyn Storage) -> Result<Vec<JobStatus>, Error> {
         let mut absences = engine.broker.absences();
         let mut statuses = Vec::with_capacity(self.ids.len());
         for id in self.ids {
@@ -103,10 +103,10 @@ impl Command for StatusOfJobs {
 /// job's owner may see it.
 pub struct LastRefusal(pub JobId);
 
-impl Command for LastRefusal {
-    type Reply = Option<String>;
+impl Query for LastRefusal {
+    type Answer = Option<String>;
 
-    fn apply(self, engine: &mut Engine, _: &dyn Storage) -> Result<Option<String>, Error> {
+    fn answer(self, engine: &mut Engine, _: &dyn Storage) -> Result<Option<String>, Error> {
         Ok(engine.jobs.get(self.0).and_then(|job| job.last_refusal()))
     }
 }
@@ -130,10 +130,10 @@ pub struct RoomSought {
     pub now: Now,
 }
 
-impl Command for Diagnose {
-    type Reply = Diagnosis;
+impl Query for Diagnose {
+    type Answer = Diagnosis;
 
-    fn apply(self, engine: &mut Engine, _: &dyn Storage) -> Result<Diagnosis, Error> {
+    fn answer(self, engine: &mut Engine, _: &dyn Storage) -> Result<Diagnosis, Error> {
         let id = self.0;
         let reason = engine
             .why_job_waits(id)

@@ -1,5 +1,4 @@
-//! What only the engine knows. A query is executed as a command is, and changes nothing that matters:
-//! it needs the engine mutably only because the scheduler brings its sums up to date when asked.
+//! What only the engine knows. Each [`crate::Query`] is executed as a command is.
 
 mod cluster;
 mod credentials;

@@ -8,17 +8,17 @@ use weir_protocol::describe::show_labels;
 use weir_protocol::{Error, JobId, Node, NodeState};
 use weir_records::Storage;
 
-use crate::engine::{Command, Engine};
+use crate::engine::{Engine, Query};
 
 pub struct Nodes {
     /// Only the first of those that are alike.
     pub one_of_each: bool,
 }
 
-impl Command for Nodes {
-    type Reply = Vec<Node>;
+impl Query for Nodes {
+    type Answer = Vec<Node>;
 
-    fn apply(self, engine: &mut Engine, _: &dyn Storage) -> Result<Vec<Node>, Error> {
+    fn answer(self, engine: &mut Engine, _: &dyn Storage) -> Result<Vec<Node>, Error> {
         let broker = &engine.broker;
         let view = |id| broker.node_view(id);
         Ok(match self.one_of_each {
@@ -30,20 +30,20 @@ impl Command for Nodes {
 
 pub struct FindNode(pub String);
 
-impl Command for FindNode {
-    type Reply = NodeId;
+impl Query for FindNode {
+    type Answer = NodeId;
 
-    fn apply(self, engine: &mut Engine, _: &dyn Storage) -> Result<NodeId, Error> {
+    fn answer(self, engine: &mut Engine, _: &dyn Storage) -> Result<NodeId, Error> {
         engine.broker.node_named(&self.0)
     }
 }
 
 pub struct IsNodeRemoved(pub NodeId);
 
-impl Command for IsNodeRemoved {
-    type Reply = bool;
+impl Query for IsNodeRemoved {
+    type Answer = bool;
 
-    fn apply(self, engine: &mut Engine, _: &dyn Storage) -> Result<bool, Error> {
+    fn answer(self, engine: &mut Engine, _: &dyn Storage) -> Result<bool, Error> {
         Ok(engine.broker.node(self.0).removed)
     }
 }
@@ -51,10 +51,10 @@ impl Command for IsNodeRemoved {
 /// The job of each grant, in order, or `None` for a grant that has gone.
 pub struct JobsOfGrants(pub Vec<GrantId>);
 
-impl Command for JobsOfGrants {
-    type Reply = Vec<Option<JobId>>;
+impl Query for JobsOfGrants {
+    type Answer = Vec<Option<JobId>>;
 
-    fn apply(self, engine: &mut Engine, _: &dyn Storage) -> Result<Self::Reply, Error> {
+    fn answer(self, engine: &mut Engine, _: &dyn Storage) -> Result<Self::Answer, Error> {
         let job_of = |id| Some(engine.broker.find_grant(id)?.job());
         Ok(self.0.into_iter().map(job_of).collect())
     }
@@ -84,10 +84,10 @@ pub struct NodeCard {
     pub jobs: BTreeMap<JobId, String>,
 }
 
-impl Command for SearchNodes {
-    type Reply = NodePage;
+impl Query for SearchNodes {
+    type Answer = NodePage;
 
-    fn apply(self, engine: &mut Engine, _: &dyn Storage) -> Result<NodePage, Error> {
+    fn answer(self, engine: &mut Engine, _: &dyn Storage) -> Result<NodePage, Error> {
         let broker = &engine.broker;
         let text = self.text.trim().to_lowercase();
         let has_state = |id| {

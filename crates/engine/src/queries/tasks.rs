@@ -10,10 +10,10 @@ use weir_protocol::units::Micros;
 use weir_protocol::{Error, JobId, Placed, Whereabouts};
 use weir_records::{Span, Storage, TaskId};
 
-use crate::engine::{Command, Engine};
+use crate::engine::{Engine, Query};
 use crate::jobs::{Driver, Job};
 
-/// The reply is `None` if the job has ended.
+/// The answer is `None` if the job has ended.
 pub struct LiveTasksOf {
     pub job: JobId,
     pub positions: RangeInclusive<u32>,
@@ -37,10 +37,10 @@ pub struct Running {
     pub since: Micros,
 }
 
-impl Command for LiveTasksOf {
-    type Reply = Option<LiveTasks>;
+impl Query for LiveTasksOf {
+    type Answer = Option<LiveTasks>;
 
-    fn apply(self, engine: &mut Engine, _: &dyn Storage) -> Result<Self::Reply, Error> {
+    fn answer(self, engine: &mut Engine, _: &dyn Storage) -> Result<Self::Answer, Error> {
         let Some(job) = engine.jobs.get(self.job) else {
             return Ok(None);
         };
@@ -71,7 +71,8 @@ impl Command for LiveTasksOf {
     }
 }
 
-/// The attempts that may yet be launched. Of a run of fresh tasks it has the first from `position` on.
+/// The attempts that may yet be launched. Of a run of fresh tasks it has the first from `position`
+/// on.
 fn attempts_to_come(job: &Job, position: u32) -> impl Iterator<Item = TaskId> {
     let attempt = job.progress.gang.earlier_attempts + 1;
     let fresh = TaskId {
@@ -97,7 +98,8 @@ fn attempts_to_come(job: &Job, position: u32) -> impl Iterator<Item = TaskId> {
 }
 
 impl Engine {
-    /// Nothing is said of a lone task that waits, or of a job that was not submitted with a command.
+    /// Nothing is said of a lone task that waits, or of a job that was not submitted with a
+    /// command.
     pub(super) fn whereabouts(&self, id: JobId) -> Option<Whereabouts> {
         let job = self
             .jobs
@@ -136,10 +138,10 @@ impl Engine {
 /// An opened job's requests, grants and tasks.
 pub struct HoldingsOf(pub JobId);
 
-impl Command for HoldingsOf {
-    type Reply = Holdings;
+impl Query for HoldingsOf {
+    type Answer = Holdings;
 
-    fn apply(self, engine: &mut Engine, storage: &dyn Storage) -> Result<Holdings, Error> {
+    fn answer(self, engine: &mut Engine, storage: &dyn Storage) -> Result<Holdings, Error> {
         if !engine.is_open_job(self.0) {
             let cursor = engine.ended_opened_job(self.0, storage)?.opened.events;
             return Ok(Holdings {
@@ -168,10 +170,10 @@ impl Command for HoldingsOf {
 /// Every task that runs, as if it ended now.
 pub struct RunningSpans;
 
-impl Command for RunningSpans {
-    type Reply = Vec<Span>;
+impl Query for RunningSpans {
+    type Answer = Vec<Span>;
 
-    fn apply(self, engine: &mut Engine, _: &dyn Storage) -> Result<Vec<Span>, Error> {
+    fn answer(self, engine: &mut Engine, _: &dyn Storage) -> Result<Vec<Span>, Error> {
         let now = engine.broker.now;
         let mut spans = Vec::new();
         for (_, grant) in engine.broker.grants() {

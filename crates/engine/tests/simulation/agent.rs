@@ -1,5 +1,5 @@
-//! A model of a node: its agent, its supervisors and their journals. Tasks run on whether or not the
-//! node is connected, except that fenced ones are stopped when its lease ends.
+//! A model of a node: its agent, its supervisors and their journals. Tasks run on whether or not
+//! the node is connected, except that fenced ones are stopped when its lease ends.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::mem::take;

@@ -1,5 +1,5 @@
-//! The calls that users and job managers make. A call is repeated with the same key until its caller
-//! has had an answer, as Weir's clients do.
+//! The calls that users and job managers make. A call is repeated with the same key until its
+//! caller has had an answer, as Weir's clients do.
 
 use std::collections::BTreeSet;
 
@@ -36,7 +36,7 @@ pub struct Clients {
     /// The calls that have had no answer, each with the number that is its key.
     unanswered: Vec<(u64, Call)>,
     last_key: u64,
-    /// The names of the jobs that their users have been told are accepted.
+    /// The memos of the jobs that their users have been told are accepted.
     pub accepted: Vec<String>,
     /// The jobs that their users have been told are cancelled.
     pub cancelled: BTreeSet<JobId>,
@@ -92,7 +92,7 @@ impl Clients {
             match (call, result) {
                 (_, Err(_)) => manager.count("refused call"),
                 (Call::StoreLines(.., job), _) => self.call(Call::Submit(job)),
-                (Call::Submit(job) | Call::Open(job, _), _) => self.accepted.push(job.spec.name),
+                (Call::Submit(job) | Call::Open(job, _), _) => self.accepted.push(job.spec.memo),
                 (Call::Change(job, Action::Cancel | Action::Kill), _) => {
                     self.cancelled.insert(job);
                 }

@@ -21,7 +21,7 @@ use crate::job_manager::JobManager;
 use crate::manager::{Manager, START};
 use crate::network::Connection;
 use crate::oracle::Oracle;
-use crate::{Tally, workload};
+use crate::{Detail, Tally, workload};
 
 /// Several leases and fences fit in this.
 const FAULTS_LAST: Micros = 45 * SECOND;
@@ -46,8 +46,8 @@ struct Cluster {
     jobs_made: u64,
 }
 
-pub fn run(seed: u64, is_verbose: bool) -> Tally {
-    let mut cluster = Cluster::new(seed, is_verbose);
+pub fn run(seed: u64, detail: Detail) -> Tally {
+    let mut cluster = Cluster::new(seed, detail);
     while cluster.time < START + FAULTS_LAST {
         cluster.act_as_users();
         cluster.inject_faults();
@@ -70,7 +70,7 @@ pub fn run(seed: u64, is_verbose: bool) -> Tally {
 }
 
 impl Cluster {
-    fn new(seed: u64, is_verbose: bool) -> Self {
+    fn new(seed: u64, detail: Detail) -> Self {
         let mut dice = Dice::new(seed);
         let agents = (0..dice.within(2..5))
             .map(|number| Agent::new(format!("n{number}"), dice.within(2..4)));
@@ -78,7 +78,7 @@ impl Cluster {
         Self {
             time: START,
             faults: Some(FaultRates::new(&mut dice)),
-            manager: Manager::new(workload::config(&mut dice, false), is_verbose),
+            manager: Manager::new(workload::config(&mut dice, false), detail),
             restart_at: START,
             agents,
             connections: Vec::new(),
@@ -138,8 +138,8 @@ impl Cluster {
         self.check_no_launch_on_drained_nodes(&decision);
         if !decision.records.is_empty() {
             self.commit(&decision.records);
-            self.manager.check_restored_equals_live();
         }
+        self.manager.check_restored_equals_live();
         self.deliver(decision);
         if let Some(results) = results {
             let is_lost = || self.faults.is_some() && self.dice.one_in(8);
@@ -150,6 +150,10 @@ impl Cluster {
     fn commit(&mut self, records: &[Record]) {
         self.manager.commit(records);
         let store = &self.manager.store;
+        self.oracle.latest_wall = self
+            .oracle
+            .latest_wall
+            .max(self.manager.clock(self.time).wall);
         self.oracle.check_commit(records, store, |node| {
             self.clients.removed_nodes.contains(node)
         });
@@ -223,7 +227,11 @@ impl Cluster {
         self.oracle.check_history(store);
         assert_eq!(store.grants, BTreeMap::new());
         for name in &self.clients.accepted {
-            assert_eq!(store.jobs_named(name).len(), 1, "{name} was accepted once");
+            assert_eq!(
+                store.jobs_with_memo(name).len(),
+                1,
+                "{name} was accepted once"
+            );
         }
         self.job_managers
             .values()

@@ -10,10 +10,10 @@ use weir_engine::pods::{Change, Gang, Needs, Node, Order, Phase, Pod, Uid, end_u
 use weir_engine::queries::Diagnose;
 use weir_protocol::units::{CPU, Micros};
 
-use crate::Tally;
 use crate::dice::Dice;
 use crate::manager::{Manager, START};
 use crate::workload::{self, USERS, cpus};
+use crate::{Detail, Tally};
 
 /// Longer than a pod that Kubernetes says nothing of keeps its grant.
 const FAULTS_LAST: Micros = 45 * SECOND;
@@ -38,12 +38,12 @@ struct Kubernetes {
     unheard: Vec<Change>,
 }
 
-pub fn run(seed: u64, is_verbose: bool) -> Tally {
+pub fn run(seed: u64, detail: Detail) -> Tally {
     let mut dice = Dice::new(seed);
     let mut cluster = Kubernetes {
         time: START,
         has_faults: true,
-        manager: Manager::new(workload::config(&mut dice, false), is_verbose),
+        manager: Manager::new(workload::config(&mut dice, false), detail),
         nodes: NODES.map(|name| (name.into(), ready_node())).into(),
         owners: BTreeMap::new(),
         pods: BTreeMap::new(),

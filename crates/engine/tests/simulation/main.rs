@@ -1,10 +1,11 @@
 //! Deterministic simulation of the engine. One seed drives the users, the agents, the network, the
 //! store's failures and the manager's crashes, so any failure can be replayed.
 //!
-//! A run has two phases. While faults last, every commit is checked for safety. Then the faults stop,
-//! and every job must end.
+//! A run has two phases. While faults last, every commit is checked for safety. Then the faults
+//! stop, and every job must end.
 //!
-//! `WEIR_TEST_SEEDS=100000` tries more seeds. `WEIR_TEST_SEED=N` replays one, and prints each commit.
+//! `WEIR_TEST_SEEDS=100000` tries more seeds. `WEIR_TEST_SEED=N` replays one, and prints each
+//! commit.
 
 mod agent;
 mod clients;
@@ -67,11 +68,18 @@ fn number_from_environment(name: &str) -> Option<u64> {
         .map(|text| text.parse().expect("it is a number"))
 }
 
-fn run(seed: u64) -> Tally {
-    let is_verbose = number_from_environment("WEIR_TEST_SEED").is_some();
+/// What is done with the records of each commit. Writing them out takes longer than all the rest.
+#[derive(Clone, Copy, PartialEq)]
+enum Detail {
+    None,
+    Hashed,
+    Printed,
+}
+
+fn run(seed: u64, detail: Detail) -> Tally {
     match seed.is_multiple_of(KUBERNETES_ONE_IN) {
-        true => kubernetes::run(seed, is_verbose),
-        false => cluster::run(seed, is_verbose),
+        true => kubernetes::run(seed, detail),
+        false => cluster::run(seed, detail),
     }
 }
 
@@ -86,7 +94,7 @@ fn run_all(seeds: impl Iterator<Item = u64>) -> (Tally, Vec<u64>) {
     let mut total = Tally::new();
     let mut failed = Vec::new();
     for seed in seeds {
-        match catch_unwind(|| run(seed)) {
+        match catch_unwind(|| run(seed, Detail::None)) {
             Ok(tally) => add(&mut total, tally),
             Err(_) => {
                 eprintln!("replay this failure with WEIR_TEST_SEED={seed}");
@@ -103,7 +111,7 @@ fn run_all(seeds: impl Iterator<Item = u64>) -> (Tally, Vec<u64>) {
 #[test]
 fn every_commit_is_safe_and_every_job_ends() {
     if let Some(seed) = number_from_environment("WEIR_TEST_SEED") {
-        run(seed);
+        run(seed, Detail::Printed);
         return;
     }
     let seeds = number_from_environment("WEIR_TEST_SEEDS").unwrap_or(USUAL_SEEDS);
@@ -127,8 +135,8 @@ fn every_commit_is_safe_and_every_job_ends() {
 #[test]
 fn a_seed_gives_the_same_commits_each_time() {
     for seed in 0..10 {
-        let first = run(seed);
+        let first = run(seed, Detail::Hashed);
         assert!(first["checksum of commits"] > 0);
-        assert_eq!(first, run(seed), "seed {seed}");
+        assert_eq!(first, run(seed, Detail::Hashed), "seed {seed}");
     }
 }

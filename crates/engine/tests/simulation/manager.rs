@@ -12,9 +12,9 @@ use weir_protocol::units::Micros;
 use weir_protocol::{Error, State};
 use weir_records::{DiskRoom, Record};
 
-use crate::Tally;
 use crate::dice::Dice;
 use crate::memory_store::MemoryStore;
+use crate::{Detail, Tally};
 
 /// When every run begins. Any time of day would do.
 pub const START: Micros = 1_800_000_000 * SECOND;
@@ -28,11 +28,13 @@ pub struct Manager {
     pub config: Arc<Config>,
     /// A user who has stored more than they may.
     pub user_over_limit: Option<&'static str>,
-    /// How far this manager's clocks are ahead of true time. Each manager's differ.
+    /// How far the machine's clock is ahead of true time. It may be set at any moment.
+    pub wall_skew: Micros,
+    /// What that was when this manager started, which its steady clock goes by.
     skew: Micros,
     now: Now,
     turns_at_this_instant: u32,
-    is_verbose: bool,
+    detail: Detail,
     pub tally: Tally,
 }
 
@@ -45,16 +47,17 @@ fn variant(value: impl std::fmt::Debug) -> String {
 }
 
 impl Manager {
-    pub fn new(config: Config, is_verbose: bool) -> Self {
+    pub fn new(config: Config, detail: Detail) -> Self {
         Self {
             engine: None,
             store: MemoryStore::default(),
             config: config.into(),
             user_over_limit: None,
+            wall_skew: 0,
             skew: 0,
             now: Now::default(),
             turns_at_this_instant: 0,
-            is_verbose,
+            detail,
             tally: Tally::new(),
         }
     }
@@ -66,7 +69,7 @@ impl Manager {
     }
 
     pub fn log(&self, line: impl FnOnce() -> String) {
-        if self.is_verbose {
+        if self.detail == Detail::Printed {
             let seconds = self.now.steady.saturating_sub(START + self.skew) as f64 / 1e6;
             println!("{seconds:9.3} {}", line());
         }
@@ -80,7 +83,7 @@ impl Manager {
     pub fn clock(&self, time: Micros) -> Now {
         Now {
             steady: time + self.skew,
-            wall: time + self.skew,
+            wall: time + self.wall_skew,
         }
     }
 
@@ -90,7 +93,8 @@ impl Manager {
     }
 
     pub fn start(&mut self, time: Micros, mode: Mode, dice: &mut Dice) {
-        self.skew = dice.milliseconds(0..3_000);
+        self.wall_skew = dice.milliseconds(0..3_000);
+        self.skew = self.wall_skew;
         self.now = self.clock(time);
         self.engine = Some(self.restored(mode));
     }
@@ -166,7 +170,10 @@ impl Manager {
         }
         let checksum = self.tally.entry("checksum of commits".into()).or_default();
         let mut hasher = DefaultHasher::new();
-        (*checksum, self.now.steady, records.len()).hash(&mut hasher);
+        checksum.hash(&mut hasher);
+        if self.detail != Detail::None {
+            format!("{records:?}").hash(&mut hasher);
+        }
         // It is cut short so that the sum over all seeds cannot overflow.
         *checksum = u64::from(hasher.finish() as u32);
     }

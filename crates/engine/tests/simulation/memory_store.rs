@@ -117,11 +117,11 @@ impl MemoryStore {
         unfinished.map(|(&id, progress)| (id, progress))
     }
 
-    pub fn jobs_named(&self, name: &str) -> Vec<JobId> {
+    pub fn jobs_with_memo(&self, memo: &str) -> Vec<JobId> {
         self.specs
             .keys()
             .copied()
-            .filter(|&id| self.spec(id).name == name)
+            .filter(|&id| self.spec(id).memo == memo)
             .collect()
     }
 

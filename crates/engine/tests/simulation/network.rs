@@ -1,5 +1,5 @@
-//! A model of an agent's connection. Messages keep their order, as on TCP, but may be slow, and either
-//! end may give up while the other still listens.
+//! A model of an agent's connection. Messages keep their order, as on TCP, but may be slow, and
+//! either end may give up while the other still listens.
 
 use std::collections::VecDeque;
 

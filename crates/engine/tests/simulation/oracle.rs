@@ -1,6 +1,7 @@
 //! Knows what really ran, and holds the engine's decisions against that (R8).
 
 use std::collections::{BTreeMap, BTreeSet};
+use weir_protocol::units::{Micros, seconds};
 
 use weir_protocol::agent::Outcome;
 use weir_protocol::{Condition, JobId, Milestone, ReasonCode, State};
@@ -22,8 +23,12 @@ pub struct Oracle {
     ended: BTreeMap<TaskRun, Outcome>,
     /// The tasks that were given up for lost while they ran, as their node was removed.
     written_off: BTreeSet<TaskRun>,
-    /// The jobs that have ever launched a task or had a grant to launch into.
-    launched: BTreeSet<JobId>,
+    /// The jobs that have ever had a grant.
+    granted: BTreeSet<JobId>,
+    /// The tasks that have ever been launched, by job and position.
+    launched: BTreeSet<(JobId, u32)>,
+    /// The latest time of day that any manager has gone by.
+    pub latest_wall: Micros,
 }
 
 impl Oracle {
@@ -58,7 +63,10 @@ impl Oracle {
     ) {
         for record in records {
             if let Record::Grant(_, grant) = record {
-                self.launched.insert(grant.request.job);
+                let job = grant.request.job;
+                self.granted.insert(job);
+                self.launched
+                    .extend(grant.tasks.iter().map(|(_, task)| (job, task.position)));
             }
         }
         for record in records {
@@ -119,6 +127,21 @@ impl Oracle {
                 );
             }
             let Some(gate) = &spec.gate else { continue };
+            assert!(
+                gate.not_before.unwrap_or(0.0) <= seconds(self.latest_wall + 1),
+                "job {job} is early"
+            );
+            let is_namesake = |other: JobId| {
+                let other = store.spec(other);
+                other.name == spec.name
+                    && other.user == spec.user
+                    && !other.kind.is_step()
+                    && !other.kind.is_opened()
+            };
+            let has_namesake = store
+                .unfinished()
+                .any(|(other, _)| other < job && is_namesake(other));
+            assert!(!(gate.alone && has_namesake), "job {job} is not alone");
             let mut verdicts = gate.conditions.iter().map(|condition| {
                 let index = spec
                     .array
@@ -194,10 +217,12 @@ impl Oracle {
             Some(position) => self.has_task_succeeded(job, position, store),
             None => state.has_ended().then_some(state == State::Succeeded),
         };
+        let has_started = match position {
+            Some(position) => self.launched.contains(&(job, position)),
+            None => self.granted.contains(&job),
+        };
         match condition.has {
-            Milestone::Started => {
-                (has_succeeded.is_some() || self.launched.contains(&job)).then_some(true)
-            }
+            Milestone::Started => (has_succeeded.is_some() || has_started).then_some(true),
             Milestone::Ended => has_succeeded.map(|_| true),
             Milestone::Succeeded | Milestone::SucceededTaskForTask => has_succeeded,
             Milestone::NotSucceeded => has_succeeded.map(|it| !it),
@@ -227,7 +252,8 @@ impl Oracle {
         )
     }
 
-    /// Once every job has ended, whatever ran is in the history, and no task is missing from its job.
+    /// Once every job has ended, whatever ran is in the history, and no task is missing from its
+    /// job.
     pub fn check_history(&self, store: &MemoryStore) {
         assert_eq!(self.running, BTreeSet::new());
         for run in self.ended.keys() {

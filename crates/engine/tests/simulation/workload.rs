@@ -53,10 +53,11 @@ pub fn runs_until_stopped(run: &Run) -> bool {
     run.command == [OsText::from(ENDLESS)]
 }
 
-pub fn new_job(name: String, kind: JobKind, user: &str, time: Micros) -> NewJob {
+/// The memo tells the job from every other.
+pub fn new_job(memo: String, kind: JobKind, user: &str, time: Micros) -> NewJob {
     let spec = JobSpec {
         kind,
-        name,
+        memo,
         user: user.into(),
         group: user.into(),
         submitted_at: time,
@@ -102,6 +103,7 @@ pub fn queued_job(number: u64, time: Micros, store: &MemoryStore, dice: &mut Dic
         }
     }
     spec.resources = cpus(dice.of([1, 1, 1, 2]));
+    spec.name = dice.of(["train", "test"]).into();
     spec.retries = dice.of([0, 0, 1, 3]);
     spec.preemptible = dice.one_in(3);
     spec.no_requeue = dice.one_in(6);
@@ -165,7 +167,7 @@ fn add_dependencies(spec: &mut JobSpec, store: &MemoryStore, dice: &mut Dice) {
     let mut gate = Gate {
         any: dice.one_in(3),
         give_up: dice.one_in(2),
-        alone: dice.one_in(8),
+        alone: dice.one_in(4),
         ..Gate::default()
     };
     if dice.one_in(4) {

@@ -1,4 +1,5 @@
-//! Follows each group's demand, quota and allocation through time, for accounting and the dashboard.
+//! Follows each group's demand, quota and allocation through time, for accounting and the
+//! dashboard.
 
 use weir_core::{GroupStatus, SECOND};
 use weir_engine::Now;
@@ -28,7 +29,8 @@ pub struct Meter {
     are_rates_stale: bool,
     next_rates_at: Micros,
     stored_at: Micros,
-    /// The readings at which the cluster became busy or idle, and which the store does not have yet.
+    /// The readings at which the cluster became busy or idle, and which the store does not have
+    /// yet.
     unstored: Vec<Reading>,
 }
 

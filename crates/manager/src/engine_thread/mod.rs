@@ -1,5 +1,6 @@
-//! The handle by which requests reach the engine. One thread, in `worker.rs`, owns the engine and the
-//! store's writing connection. Every reply comes once all that it saw or changed is on disk (R8).
+//! The handle by which requests reach the engine. One thread, in `worker.rs`, owns the engine and
+//! the store's writing connection. Every reply comes once all that it saw or changed is on disk
+//! (R8).
 
 mod meter;
 #[cfg(test)]
@@ -64,7 +65,8 @@ impl EngineThread {
         self.call(|worker| worker.execute(command)).await
     }
 
-    /// The same, and watches the job that `job_in` finds in the reply. No change can come between the two.
+    /// The same, and watches the job that `job_in` finds in the reply. No change can come between
+    /// the two.
     pub async fn execute_and_watch<C>(
         &self,
         command: C,
@@ -156,10 +158,16 @@ impl EngineThread {
     ) -> Result<T, Error> {
         let (reply, answer) = oneshot::channel();
         let call: Call = Box::new(|worker| {
-            let result = worker.contain_panic(work);
-            Box::new(|_, committed| {
-                // A call that panicked is told so, and not only that its turn was undone.
-                let _ = reply.send(result.and_then(|result| committed.and(result)));
+            let had_panicked = worker.has_panicked;
+            let result = work(worker);
+            // The call that panicked is told so, and not only that its turn was undone.
+            let is_to_blame = worker.has_panicked && !had_panicked;
+            Box::new(move |_, committed| {
+                let _ = reply.send(if is_to_blame {
+                    result
+                } else {
+                    committed.and(result)
+                });
             })
         });
         self.queue(&self.room_for_calls, 1, call).await;
@@ -179,7 +187,7 @@ impl EngineThread {
 
 fn unanswered(command: impl Command<Reply = ()> + Send + 'static) -> Call {
     Box::new(|worker| {
-        let _ = worker.contain_panic(|worker| worker.execute(command));
+        let _ = worker.execute(command);
         Box::new(|_, _| ())
     })
 }

@@ -1,16 +1,18 @@
 //! A panic on the engine's thread, against a real store.
 
 use std::sync::Arc;
+use tempfile::TempDir;
 
 use weir_engine::commands::{IssueToken, RevokeToken};
 use weir_engine::queries::ValidTokens;
-use weir_engine::{Command, Engine, Mode, Settings};
+use weir_engine::{Command, Engine, LinkChange, Mode, Query, Settings};
 use weir_protocol::admin::{Token, TokenKind};
 use weir_protocol::{Code, Error};
 use weir_records::Storage;
 use weir_store::Store;
 
 use super::{EngineThread, Outlets, Worker};
+use crate::links::Links;
 use crate::{clock, panics};
 
 /// Makes a change, and panics before it has finished.
@@ -25,9 +27,17 @@ impl Command for PanicsAfter {
     }
 }
 
-#[tokio::test]
-async fn a_command_that_panics_fails_alone_and_is_undone() {
-    let home = tempfile::tempdir().unwrap();
+struct Panics;
+
+impl Query for Panics {
+    type Answer = ();
+
+    fn answer(self, _: &mut Engine, _: &dyn Storage) -> Result<(), Error> {
+        panic!("a planted fault");
+    }
+}
+
+fn start(home: &TempDir, links: Arc<Links>) -> EngineThread {
     let store = Store::open(&home.path().join(weir_store::FILE)).unwrap();
     let settings = Settings {
         config: Arc::default(),
@@ -36,11 +46,33 @@ async fn a_command_that_panics_fails_alone_and_is_undone() {
     };
     let engine = Engine::restore(settings, clock::now(), &store).unwrap();
     let outlets = Outlets {
-        links: Arc::default(),
+        links,
         kubernetes: None,
         counts: Default::default(),
     };
-    let thread = EngineThread::start(Worker::new(engine, store, outlets).unwrap(), drop).unwrap();
+    EngineThread::start(Worker::new(engine, store, outlets).unwrap(), drop).unwrap()
+}
+
+#[tokio::test]
+async fn a_query_that_panics_cuts_no_agent_off() {
+    let home = TempDir::new().unwrap();
+    let links = Arc::new(Links::default());
+    let thread = start(&home, links.clone());
+    let link = links.next_id();
+    let to_agent = links.offer(link);
+    links.change(LinkChange::Attach(0, link));
+
+    let error = thread.execute(Panics).await.unwrap_err();
+
+    assert_eq!(error.code, Code::System);
+    assert_eq!(thread.execute(ValidTokens).await, Ok(Vec::new()));
+    assert!(!to_agent.is_closed());
+}
+
+#[tokio::test]
+async fn a_command_that_panics_fails_and_is_undone() {
+    let home = TempDir::new().unwrap();
+    let thread = start(&home, Arc::default());
     let token = Token {
         id: String::new(),
         kind: TokenKind::Join,

@@ -41,7 +41,7 @@ pub struct Worker {
     meter: Meter,
     outlets: Outlets,
     /// A call of this turn has panicked, so the engine's state cannot be trusted.
-    has_panicked: bool,
+    pub(super) has_panicked: bool,
 }
 
 impl Worker {
@@ -82,8 +82,8 @@ impl Worker {
         Ok(())
     }
 
-    /// Waits for a call or for a deadline. The calls are taken all at once, so that none comes in for
-    /// the room that another has just left.
+    /// Waits for a call or for a deadline. The calls are taken all at once, so that none comes in
+    /// for the room that another has just left.
     fn next_batch(&self, inbox: &mpsc::Receiver<Queued>) -> Option<Vec<Queued>> {
         let deadline = self
             .engine
@@ -173,29 +173,24 @@ impl Worker {
         self.engine.mode() == Mode::Agents && (self.has_panicked || !self.store.has_failover())
     }
 
-    /// Nobody has heard of the turn, so going back to what is on disk undoes it. The agents are made
-    /// to dial again, and so to repeat their reports.
+    /// Nobody has heard of the turn, so going back to what is on disk undoes it. The agents are
+    /// made to dial again, and so to repeat their reports.
     fn roll_back(self) -> Result<Self, Error> {
         self.outlets.links.close_all();
         let engine = self.engine.roll_back(clock::now(), &self.store)?;
         Self::new(engine, self.store, self.outlets)
     }
 
-    /// The outer error is for a panic. The turn is then undone, so later calls in it are not made.
-    pub(super) fn contain_panic<T>(
-        &mut self,
-        call: impl FnOnce(&mut Self) -> T,
-    ) -> Result<T, Error> {
-        if self.has_panicked {
-            return Err(undone());
-        }
-        let result = panics::contain(|| call(self));
-        self.has_panicked = result.is_err();
-        result
-    }
-
+    /// After a panic the turn is undone, but its other commands are still applied, as a count of a
+    /// job's clients outlasts that. A query that panics leaves the turn alone if the books are
+    /// sound, so that a user who repeats it does not have every agent dial again.
     pub(super) fn execute<C: Command>(&mut self, command: C) -> Result<C::Reply, Error> {
-        self.engine.execute(command, &self.store)
+        panics::contain(|| self.engine.execute(command, &self.store)).unwrap_or_else(|panic| {
+            let is_sound =
+                C::IS_QUERY && panics::contain(|| self.engine.check_books()) == Ok(Ok(()));
+            self.has_panicked |= !is_sound;
+            Err(panic)
+        })
     }
 
     pub(super) fn measure_storage(&mut self) -> Result<(), Error> {

@@ -1,6 +1,9 @@
 //! Holds the format still. Each test has a row as format 1 wrote it, with every field set, and the
 //! row as it is written today. A sample of format 1 must never change.
 
+// A field that is added to `Run` has its default in these samples, and needs no edit here.
+#![allow(clippy::needless_update)]
+
 use std::fmt::Debug;
 use std::sync::Arc;
 
@@ -89,6 +92,7 @@ fn spec() -> JobSpec {
                 rows: 24,
                 columns: 80,
             }),
+            ..Run::default()
         },
         array: Some("0-9:3,20%2".parse().unwrap()),
         resources: resources(),
@@ -279,7 +283,7 @@ fn grant() -> GrantRecord {
     GrantRecord {
         request: REQUEST_KEY,
         node: 2,
-        state: GrantState::Evicted,
+        state: GrantState::Evicted(ReleaseCause::TimeLimit),
         tasks: [(4, task(5, 1))].into(),
         fenced: [4].into(),
         since: 100,
@@ -305,8 +309,8 @@ fn grant() -> GrantRecord {
 fn a_grant() {
     assert_reads(GRANT_1, &grant());
     let today = r#"{
-        "part": 844424930131975, "node": 2, "state": "evicted", "tasks": [[4, [5, 1]]],
-        "fenced": [4], "since": 100, "safe_until": 200, "launches": 6,
+        "part": 844424930131975, "node": 2, "state": {"evicted": "time_limit"},
+        "tasks": [[4, [5, 1]]], "fenced": [4], "since": 100, "safe_until": 200, "launches": 6,
         "notes": {
             "ends_at": 300, "recall_by": 400, "uncounted": true, "names": {"5": "five"},
             "stopping": {"5": "cancel"}
@@ -335,10 +339,7 @@ fn a_grant_with_no_state_has_the_one_that_its_fields_imply() {
     row["evicted"] = false.into();
     assert_eq!(state_of(&row), GrantState::Closing(ReleaseCause::TimeLimit));
     row["notes"]["fate"] = Value::Null;
-    assert_eq!(
-        state_of(&row),
-        GrantState::Recalled(RecallCause::Reconnection)
-    );
+    assert_eq!(state_of(&row), GrantState::Recalled(RecallCause::Fairness));
     row["notes"]["recall_by"] = Value::Null;
     assert_eq!(state_of(&row), GrantState::Recalled(RecallCause::Steps));
     row["guest"] = Value::Null;

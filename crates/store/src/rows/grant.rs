@@ -60,11 +60,15 @@ impl GrantRow<'_> {
     fn implied_state(&self) -> GrantState {
         let notes = self.notes.as_ref();
         if self.evicted {
-            GrantState::Evicted
+            GrantState::Evicted(
+                notes
+                    .and_then(|notes| notes.fate)
+                    .unwrap_or(ReleaseCause::Evicted),
+            )
         } else if let Some(cause) = notes.and_then(|notes| notes.fate) {
             GrantState::Closing(cause)
         } else if notes.is_some_and(|notes| notes.recall_by.is_some()) {
-            GrantState::Recalled(RecallCause::Reconnection)
+            GrantState::Recalled(RecallCause::Fairness)
         } else if self.guest.is_some() {
             GrantState::Recalled(RecallCause::Steps)
         } else {
@@ -169,7 +173,7 @@ enum GrantStateRow {
     Active,
     Recalled(#[serde(with = "format")] RecallCause),
     Closing(#[serde(with = "format")] ReleaseCause),
-    Evicted,
+    Evicted(#[serde(with = "format")] ReleaseCause),
 }
 
 #[derive(Serialize, Deserialize)]

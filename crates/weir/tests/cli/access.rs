@@ -3,7 +3,8 @@ use std::os::unix::fs::PermissionsExt;
 
 use crate::harness::*;
 
-/// Runs a script where no other test's cluster has claimed the machine. `other` acts as another user.
+/// Runs a script where no other test's cluster has claimed the machine. `other` acts as another
+/// user.
 fn on_an_empty_machine(script: &str) -> (String, String) {
     let lab = Lab::new();
     set_permissions(lab.path(""), Permissions::from_mode(0o777)).unwrap();

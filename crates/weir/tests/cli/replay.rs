@@ -166,7 +166,8 @@ fn what_cannot_be_replayed_on_nodes_is_named() {
     lab.fails("simulate log.swf --config lab.toml", &["SWF", "--cpus"]);
 }
 
-/// A change that moves these figures is a change of policy. Run `bench/run labs` and `traces` before accepting it.
+/// A change that moves these figures is a change of policy. Run `bench/run labs` and `traces`
+/// before accepting it.
 #[test]
 fn weirs_own_results_on_a_lab_and_a_log_are_pinned() {
     let figures = |summary: Value| {

@@ -1,8 +1,8 @@
 //! Keeping a job off the nodes that fail it. A broken node is always the one with room, so without
 //! this it would take and fail a whole queue.
 //!
-//! A node is given only the tasks that do not shun it. When the job has none for it, the job *avoids*
-//! the node for a while, which means that the scheduler grants it nothing there.
+//! A node is given only the tasks that do not shun it. When the job has none for it, the job
+//! *avoids* the node for a while, which means that the scheduler grants it nothing there.
 
 use weir_core::{NodeId, SECOND};
 use weir_protocol::units::Micros;
@@ -88,7 +88,8 @@ impl Job {
 }
 
 impl Engine {
-    /// Notes where a task failed that is to run again. `ran` is how long it ran, if its end is known.
+    /// Notes where a task failed that is to run again. `ran` is how long it ran, if its end is
+    /// known.
     pub(super) fn note_failure(
         &mut self,
         id: JobId,
@@ -227,7 +228,8 @@ impl Engine {
         }
     }
 
-    /// Stops avoiding the nodes on which tasks have failed, once the retries that shun them are gone.
+    /// Stops avoiding the nodes on which tasks have failed, once the retries that shun them are
+    /// gone.
     pub(super) fn review_avoidance(&mut self, id: JobId) {
         let job = &self.jobs[id];
         let Some(setbacks) = &job.setbacks else {
@@ -256,7 +258,8 @@ impl Engine {
                 continue;
             };
             if avoided.cause == Cause::Failure && avoided.has_launched_elsewhere {
-                // Other nodes are working through the retries, so these need not go back to this one.
+                // Other nodes are working through the retries, so these need not go back to this
+                // one.
                 self.avoid(id, node, Cause::Failure, FIRST_AVOIDANCE);
                 continue;
             }

@@ -1,5 +1,5 @@
-//! Keeps grants busy. A grant runs its job's tasks one after another for as long as R3 would grant it
-//! again, and short tasks are sent ahead so that the node never waits for the manager.
+//! Keeps grants busy. A grant runs its job's tasks one after another for as long as R3 would grant
+//! it again, and short tasks are sent ahead so that the node never waits for the manager.
 
 use std::mem::take;
 
@@ -68,7 +68,8 @@ impl Engine {
         }
     }
 
-    /// Gives more tasks to the grants that may have them, and gives back those that are left with none.
+    /// Gives more tasks to the grants that may have them, and gives back those that are left with
+    /// none.
     pub(crate) fn feed_grants(&mut self, storage: &dyn Storage) {
         let mut due = take(&mut self.batch.to_feed);
         let mut to_renew = Vec::new();
@@ -99,7 +100,8 @@ impl Engine {
         let job = &self.jobs[id];
         let ready = job.ready();
         let most_ahead = (MAX_AHEAD_IN_ALL / self.broker.grants().len()) as u32;
-        // Near the end, what is left is shared out, so that no grant idles while another has a queue.
+        // Near the end, what is left is shared out, so that no grant idles while another has a
+        // queue.
         let fair_part = ready / job.grants.len() as u32;
         let ahead = job.task_length.tasks_ahead().min(most_ahead).min(fair_part);
         let in_hand = self.broker.grant(grant).record.tasks.len() as u32;

@@ -1,5 +1,5 @@
-//! Gangs (R5). Their tasks start together. If one fails or is evicted the rest are stopped, and they
-//! start over together.
+//! Gangs (R5). Their tasks start together. If one fails or is evicted the rest are stopped, and
+//! they start over together.
 
 use std::hash::BuildHasher;
 
@@ -79,8 +79,8 @@ impl Job {
         }
     }
 
-    /// Has a gang start over at no cost in retries. One that had already failed gets no free attempt
-    /// by being evicted as it stops.
+    /// Has a gang start over at no cost in retries. One that had already failed gets no free
+    /// attempt by being evicted as it stops.
     pub(super) fn break_gang_freely(&mut self) {
         if self.is_gang() && !self.progress.gang.is_broken {
             self.progress.gang.is_broken = true;

@@ -66,7 +66,8 @@ impl Engine {
         }
     }
 
-    /// A node has come that runs only this user's tasks, which their waiting requests do not allow for.
+    /// A node has come that runs only this user's tasks, which their waiting requests do not allow
+    /// for.
     pub(crate) fn reopen_requests_of(&mut self, user: &str, storage: &dyn Storage) {
         let waiting = self.jobs.ids_where(|job| {
             &*job.user == user && job.grants.is_empty() && job.is_queued_by_user()

@@ -42,8 +42,8 @@ impl Job {
         if !self.is_gang() {
             return true;
         }
-        // A gang starts over as a whole, which runs again whatever had begun. In a gang with a leader,
-        // only that does the work.
+        // A gang starts over as a whole, which runs again whatever had begun. In a gang with a
+        // leader, only that does the work.
         let would_repeat_work = !self.is_leader(task);
         progress.failed == 0
             && progress.gang.leader.is_none()
@@ -86,7 +86,8 @@ impl Job {
 }
 
 impl Engine {
-    /// Acts on a node's refusal of a task. If the verdict is to give up, the caller records the failure.
+    /// Acts on a node's refusal of a task. If the verdict is to give up, the caller records the
+    /// failure.
     pub(super) fn hear_of_refusal(
         &mut self,
         grant: GrantId,
@@ -117,7 +118,8 @@ impl Engine {
                 self.hand_back(grant, task);
             }
             Verdict::GiveUp(_) => {
-                // A gang may have been about to start over, for the refusal of another of its tasks.
+                // A gang may have been about to start over, for the refusal of another of its
+                // tasks.
                 self.jobs[id].progress.gang.restarts_freely = false;
                 self.stop_avoiding(id, |_, avoided| avoided.cause == Cause::Refusal);
             }
@@ -164,7 +166,8 @@ impl Engine {
     }
 
     /// Queues the task again at no cost in retries. One refusal may be for that task's own output
-    /// file or program, so an array keeps off the node only after it has refused two tasks in a row.
+    /// file or program, so an array keeps off the node only after it has refused two tasks in a
+    /// row.
     fn hand_back(&mut self, grant: GrantId, task: TaskId) {
         let id = self.broker.grant(grant).job();
         let node = self.broker.grant(grant).record.node;

@@ -1,7 +1,9 @@
-//! What has gone wrong for a job on which nodes. None of it is stored: after a restart the job finds out again.
+//! What has gone wrong for a job on which nodes. None of it is stored: after a restart the job
+//! finds out again.
 //!
-//! A node *refuses* a task when it cannot start it, as when the folder is missing there. A task *fails* on a node when it
-//! starts there and does not succeed. Either way the task then *shuns* that node, and is not given to it.
+//! A node *refuses* a task when it cannot start it, as when the folder is missing there. A task
+//! *fails* on a node when it starts there and does not succeed. Either way the task then *shuns*
+//! that node, and is not given to it.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -10,7 +12,8 @@ use rustc_hash::FxHashMap;
 use weir_core::{NodeId, SECOND};
 use weir_protocol::units::Micros;
 
-/// A node is avoided for this long at first, and four times as long after each further setback, up to the longest.
+/// A node is avoided for this long at first, and four times as long after each further setback, up
+/// to the longest.
 pub const FIRST_AVOIDANCE: Micros = 30 * SECOND;
 const LONGEST_AVOIDANCE: Micros = 3600 * SECOND;
 
@@ -21,7 +24,8 @@ pub struct Setbacks {
     /// The nodes on which the scheduler grants the job nothing.
     pub avoided: BTreeMap<NodeId, Avoided>,
     pub refusers: FxHashMap<NodeId, Refuser>,
-    /// The gist of the cause for which the whole job is taken to be at fault, and until when that holds.
+    /// The gist of the cause for which the whole job is taken to be at fault, and until when that
+    /// holds.
     pub own_fault: Option<(String, Micros)>,
     /// Since when nodes have been refusing it for an outage, with no task starting.
     pub outage_since: Option<Micros>,
@@ -112,8 +116,8 @@ impl TaskSetbacks {
         }
     }
 
-    /// What most nodes said, followed by what one of the others did. A mistyped program must not be blamed on the one
-    /// node that also lacks the folder.
+    /// What most nodes said, followed by what one of the others did. A mistyped program must not be
+    /// blamed on the one node that also lacks the folder.
     pub fn summary(mut self) -> Refusal {
         self.complaints
             .sort_by_key(|(refusal, nodes)| Reverse((*nodes, refusal.code)));

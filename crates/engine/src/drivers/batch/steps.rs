@@ -23,18 +23,18 @@ type Host = (JobId, Option<u32>);
 #[derive(Default)]
 pub struct Steps {
     unfinished: BTreeSet<(Host, JobId)>,
-    /// The steps that wait only for room, in a line for each host and size. If the first of a line
-    /// cannot start then none can, so one step's end wakes only the first of each.
-    lines: BTreeMap<(Host, Amounts), BTreeSet<JobId>>,
-    /// By node and user. Steps that ask for nothing fit in any grant, and yet each has a supervisor,
-    /// so steps have a limit of their own (R10).
+    /// The steps that wait only for room, in a queue for each host and size. If the first of a
+    /// queue cannot start then none can, so one step's end wakes only the first of each.
+    queues: BTreeMap<(Host, Amounts), BTreeSet<JobId>>,
+    /// By node and user. Steps that ask for nothing fit in any grant, and yet each has a
+    /// supervisor, so steps have a limit of their own (R10).
     slots: BTreeMap<(NodeId, Box<str>), Slots>,
 }
 
 #[derive(Default)]
 struct Slots {
     taken: u64,
-    /// The first steps of the lines that have found them all taken.
+    /// The first steps of the queues that have found them all taken.
     waiting: BTreeSet<JobId>,
 }
 
@@ -51,29 +51,29 @@ impl Step {
         (self.within.job, self.within.task)
     }
 
-    fn line(&self) -> (Host, Amounts) {
+    fn queue(&self) -> (Host, Amounts) {
         (self.host(), self.resources.0.clone())
     }
 }
 
 impl Steps {
-    /// Returns the step that has thereby become the first of the line.
-    fn leave_line(&mut self, id: JobId, step: &Step) -> Option<JobId> {
-        let key = step.line();
-        let line = self.lines.get_mut(&key)?;
-        let was_first = line.first() == Some(&id);
-        line.remove(&id);
-        let first = line.first().copied();
+    /// Returns the step that has thereby become the first of the queue.
+    fn leave_queue(&mut self, id: JobId, step: &Step) -> Option<JobId> {
+        let key = step.queue();
+        let queue = self.queues.get_mut(&key)?;
+        let was_first = queue.first() == Some(&id);
+        queue.remove(&id);
+        let first = queue.first().copied();
         if first.is_none() {
-            self.lines.remove(&key);
+            self.queues.remove(&key);
         }
         first.filter(|_| was_first)
     }
 
-    fn firsts_of_lines(&self, host: Host) -> impl Iterator<Item = JobId> {
-        let lines = self.lines.range((host, Amounts::new())..);
-        let lines = lines.take_while(move |((other, _), _)| *other == host);
-        lines.filter_map(|(_, line)| line.first().copied())
+    fn firsts_of_queues(&self, host: Host) -> impl Iterator<Item = JobId> {
+        let queues = self.queues.range((host, Amounts::new())..);
+        let queues = queues.take_while(move |((other, _), _)| *other == host);
+        queues.filter_map(|(_, queue)| queue.first().copied())
     }
 }
 
@@ -176,7 +176,7 @@ impl Engine {
         self.batch.steps.unfinished.remove(&(step.host(), id));
         self.jobs
             .to_review
-            .extend(self.batch.steps.leave_line(id, step));
+            .extend(self.batch.steps.leave_queue(id, step));
     }
 
     pub(crate) fn restore_step_grant(&mut self, grant: GrantId) {
@@ -232,7 +232,7 @@ impl Engine {
         for host in self.hosts_that_mean(host_job, placement.beside) {
             self.jobs
                 .to_review
-                .extend(self.batch.steps.firsts_of_lines(host));
+                .extend(self.batch.steps.firsts_of_queues(host));
         }
         let key = (record.node, self.jobs[record.request.job].user.clone());
         let slots = self
@@ -290,11 +290,16 @@ impl Engine {
     fn try_to_start_step(&mut self, id: JobId, hosts: &[(GrantId, TaskId)]) {
         let job = &self.jobs[id];
         if job.ready() == 0 {
-            return self.take_step_out_of_line(id);
+            return self.take_step_out_of_queue(id);
         }
-        let line = self.batch.steps.lines.entry(job.step().line()).or_default();
-        line.insert(id);
-        if line.first() != Some(&id) {
+        let queue = self
+            .batch
+            .steps
+            .queues
+            .entry(job.step().queue())
+            .or_default();
+        queue.insert(id);
+        if queue.first() != Some(&id) {
             return;
         }
         for &(host, beside) in hosts {
@@ -311,7 +316,7 @@ impl Engine {
     }
 
     fn start_step(&mut self, id: JobId, host: GrantId, beside: TaskId) {
-        self.take_step_out_of_line(id);
+        self.take_step_out_of_queue(id);
         let node = self.broker.grant(host).record.node;
         let is_fenced = self.jobs[self.broker.grant(host).job()].is_fenced(beside);
         let job = &mut self.jobs[id];
@@ -333,8 +338,8 @@ impl Engine {
         );
     }
 
-    fn take_step_out_of_line(&mut self, id: JobId) {
-        let new_first = self.batch.steps.leave_line(id, self.jobs[id].step());
+    fn take_step_out_of_queue(&mut self, id: JobId) {
+        let new_first = self.batch.steps.leave_queue(id, self.jobs[id].step());
         self.jobs.to_review.extend(new_first);
     }
 }

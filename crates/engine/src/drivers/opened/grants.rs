@@ -13,11 +13,13 @@ use weir_records::{GrantState, RecallCause, RequestKey, Storage, TaskId};
 use crate::broker::{Grant, GrantEvent};
 use crate::engine::Engine;
 
-/// A grant's journal on the node grows until the grant is returned.
+/// A grant's journal on the node grows until the grant is returned. A job manager is told of each
+/// recall, so this is higher than for other jobs.
 const MAX_LAUNCHES_IN_A_GRANT: Launch = 65_536;
 
 impl Engine {
-    /// The error is the same for another job's grant as for none, so nothing is learnt of other jobs.
+    /// The error is the same for another job's grant as for none, so nothing is learnt of other
+    /// jobs.
     pub(super) fn own_grant(&self, job: JobId, id: GrantId) -> Result<&Grant, Error> {
         self.broker
             .find_grant(id)
@@ -106,7 +108,7 @@ impl Engine {
             deadline: opened.deadline.map(|at| now.wall_seconds(at)),
             returned: matches!(
                 grant.record.state,
-                GrantState::Closing(_) | GrantState::Evicted
+                GrantState::Closing(_) | GrantState::Evicted(_)
             ),
             tasks: grant.tasks().map(view_task).collect(),
         }
@@ -302,8 +304,9 @@ impl Engine {
         job.opened_mut().busy_grants.remove(&id);
         let idle_at = grant.record.since.max(self.opened.restored_at) + idle_after;
         let (mut at, mut cause) = match grant.record.state {
-            GrantState::Closing(cause) => return self.release_grant(id, cause),
-            GrantState::Evicted => return self.release_grant(id, ReleaseCause::Evicted),
+            GrantState::Closing(cause) | GrantState::Evicted(cause) => {
+                return self.release_grant(id, cause);
+            }
             _ if job.progress.opened.is_orphaned => {
                 return self.release_grant(id, ReleaseCause::Recalled);
             }

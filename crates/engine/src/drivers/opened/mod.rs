@@ -1,5 +1,6 @@
 //! Drives the jobs that outside job managers open. It turns their calls into the broker's verbs and
-//! the broker's events into a log that they read by cursor, and acts for one that is slow or has gone.
+//! the broker's events into a log that they read by cursor, and acts for one that is slow or has
+//! gone.
 
 mod grants;
 mod requests;
@@ -76,7 +77,8 @@ pub struct OpenedDriver {
     /// An outage of the manager does not count as a grant's idle time.
     restored_at: Micros,
     grants_to_review: BTreeSet<GrantId>,
-    /// The recalls that job managers are yet to be told of, by request and by whether they are forced.
+    /// The recalls that job managers are yet to be told of, by request and by whether they are
+    /// forced.
     untold_recalls: BTreeMap<(RequestKey, bool), Vec<GrantId>>,
 }
 
@@ -208,8 +210,8 @@ impl Engine {
         self.jobs.mark_changed(id);
     }
 
-    /// Stops the job's tasks and takes back its grants. It then ends in `state`, unless it was ending
-    /// already.
+    /// Stops the job's tasks and takes back its grants. It then ends in `state`, unless it was
+    /// ending already.
     pub(crate) fn close_opened_job(
         &mut self,
         id: JobId,
@@ -274,8 +276,8 @@ impl Engine {
         self.close_opened_job(id, State::Failed, Some(reason), Action::Cancel);
     }
 
-    /// Until another attempt adopts them, the jobs of a task that has ended keep only the grants that
-    /// have tasks.
+    /// Until another attempt adopts them, the jobs of a task that has ended keep only the grants
+    /// that have tasks.
     fn orphan_jobs_of(&mut self, managers: &FxHashSet<GrantId>) {
         for &(_, id) in &self.opened.jobs {
             let job = &mut self.jobs[id];

@@ -183,7 +183,8 @@ impl Engine {
         }
     }
 
-    /// The node may have missed the order. Only a running task is left in a grant after a reconnection.
+    /// The node may have missed the order. Only a running task is left in a grant after a
+    /// reconnection.
     pub(super) fn repeat_opened_stop(&mut self, id: GrantId) {
         let grant = self.broker.grant(id);
         if let Some((launch, task)) = grant.running_task()

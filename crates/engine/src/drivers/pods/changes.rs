@@ -30,8 +30,8 @@ pub struct Needs {
     pub priority: i32,
     pub preemptible: Option<bool>,
     pub time_limit: Option<Micros>,
-    /// The keys of what may make it part of a gang, such as its PodGroup and its Job. The first that is a gang counts.
-    /// Each includes the namespace, as a pod may name any owner.
+    /// The keys of what may make it part of a gang, such as its PodGroup and its Job. The first
+    /// that is a gang counts. Each includes the namespace, as a pod may name any owner.
     pub owners: Vec<Uid>,
     /// It belongs to a DaemonSet, and so does not wait for room.
     pub is_daemon: bool,
@@ -98,6 +98,7 @@ pub struct Gang {
     pub name: String,
     /// How many pods must run at once, if anything says so.
     pub size: Option<u32>,
-    /// Pods that have succeeded, and that `size` still counts. They may never be made again, or may be of an earlier run.
+    /// Pods that have succeeded, and that `size` still counts. They may never be made again, or may
+    /// be of an earlier run.
     pub succeeded: u32,
 }

@@ -1,8 +1,8 @@
 //! Gangs: which pods go through the gate together, and when.
 //!
-//! The scheduler grants a gang's tasks all at once, but they must all be of one size. So a gang whose pods differ, such
-//! as a launcher and its workers, is split into parts. Each part is a job, the parts ask for room one after another,
-//! and no gate is lifted until every part has its room.
+//! The scheduler grants a gang's tasks all at once, but they must all be of one size. So a gang
+//! whose pods differ, such as a launcher and its workers, is split into parts. Each part is a job,
+//! the parts ask for room one after another, and no gate is lifted until every part has its room.
 
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
@@ -17,10 +17,11 @@ use super::maxima::group_over_max;
 use super::{Gang, Needs, Phase, PodDriver, TrackedPod, Uid};
 use crate::engine::Engine;
 
-/// A gang of unknown size counts as whole once no pod has joined it for this long. Operators make several a second.
+/// A gang of unknown size counts as whole once no pod has joined it for this long. Operators make
+/// several a second.
 const WHOLE_AFTER: Micros = 3 * SECOND;
-/// One gang at a time may keep the room of some parts this long while it waits for the rest. Two that did could each
-/// wait for the room that the other has.
+/// One gang at a time may keep the room of some parts this long while it waits for the rest. Two
+/// that did could each wait for the room that the other has.
 const LONG_WAIT: PartialWait = PartialWait {
     lasts: 600 * SECOND,
     pause: 600 * SECOND,
@@ -57,7 +58,8 @@ pub enum Membership<'a> {
     Unknown,
 }
 
-/// Whether two pods can be tasks of one job. They may still differ in what only Kubernetes sees, such as volumes.
+/// Whether two pods can be tasks of one job. They may still differ in what only Kubernetes sees,
+/// such as volumes.
 fn are_interchangeable(first: &Needs, second: &Needs) -> bool {
     *first
         == Needs {
@@ -86,8 +88,8 @@ impl PodDriver {
         Reason::new(ReasonCode::Gang, cause)
     }
 
-    /// Gives jobs to a gang's pods. As many gated pods go together as the gang lacks, so a replacement goes alone, and
-    /// so does each pod beyond the gang's size.
+    /// Gives jobs to a gang's pods. As many gated pods go together as the gang lacks, so a
+    /// replacement goes alone, and so does each pod beyond the gang's size.
     pub(super) fn form_gang(&mut self, key: &Uid, engine: &mut Engine) {
         let Some(Some(gang)) = self.owners.get(key).cloned() else {
             self.assemblies.remove(key);
@@ -136,7 +138,8 @@ impl PodDriver {
         self.assemble(key, &gang, &parts, lift, engine);
     }
 
-    /// The pods that are to go through next, in parts and with the largest part first. The error says why none may.
+    /// The pods that are to go through next, in parts and with the largest part first. The error
+    /// says why none may.
     fn next_parts(
         &mut self,
         key: &Uid,

@@ -127,7 +127,8 @@ fn spec_of(pod: &Pod, size: usize, name: &str, config: &Config) -> JobSpec {
 }
 
 impl PodDriver {
-    /// Gives a pod a job if it is ready for one. `formed` has the gangs that have just been reviewed.
+    /// Gives a pod a job if it is ready for one. `formed` has the gangs that have just been
+    /// reviewed.
     pub(super) fn find_job(&mut self, uid: &Uid, formed: &mut FxHashSet<Uid>, engine: &mut Engine) {
         let Some(tracked) = self.pods.get(uid) else {
             return;

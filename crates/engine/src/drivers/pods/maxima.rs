@@ -1,10 +1,11 @@
 //! Keeping to each group's `max` with pods that are past the gate and have no grant.
 //!
-//! A gate cannot be put back, so Kubernetes may place such a pod at any time. The pod holds no room, which other groups
-//! may use. But the scheduler is given a `max` that is lower by what the pod asks for, so that its group is still within
-//! the real one when the pod starts.
+//! A gate cannot be put back, so Kubernetes may place such a pod at any time. The pod holds no
+//! room, which other groups may use. But the scheduler is given a `max` that is lower by what the
+//! pod asks for, so that its group is still within the real one when the pod starts.
 
 use std::collections::BTreeMap;
+use weir_core::lineage;
 
 use weir_core::{Amounts, GroupRules, GroupStatus, Rules, parent_name};
 use weir_protocol::{JobId, Reason, ReasonCode, Resources};
@@ -29,12 +30,8 @@ impl Unplaced {
     }
 }
 
-/// A group, and each group above it.
-fn lineage(group: &str) -> impl Iterator<Item = &str> {
-    std::iter::successors(Some(group), |name| parent_name(name))
-}
-
-/// The group and the resource whose `max` would be passed if `more` were added to what `statuses` says that each holds.
+/// The group and the resource whose `max` would be passed if `more` were added to what `statuses`
+/// says that each holds.
 pub fn group_over_max(
     rules: &Rules,
     group: &str,
@@ -61,7 +58,8 @@ pub fn group_over_max(
     None
 }
 
-/// Lowers minimums until none is above its group's `max`, and no group's children have more than it has.
+/// Lowers minimums until none is above its group's `max`, and no group's children have more than it
+/// has.
 fn fit_minimums(groups: &mut BTreeMap<String, GroupRules>) {
     let mut left_for_children = BTreeMap::<String, Amounts>::new();
     // A parent's name sorts before its children's.
@@ -132,8 +130,8 @@ impl PodDriver {
         }
     }
 
-    /// A DaemonSet's pod can run only on its own node, even a cordoned or a full one, so it does not wait for room.
-    /// It waits only while its group is at its `max`.
+    /// A DaemonSet's pod can run only on its own node, even a cordoned or a full one, so it does
+    /// not wait for room. It waits only while its group is at its `max`.
     pub(super) fn lift_daemons(&mut self, engine: &mut Engine) {
         if self.gated_daemons.is_empty() {
             return;

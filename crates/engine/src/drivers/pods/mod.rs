@@ -1,5 +1,6 @@
-//! Drives the jobs of Kubernetes mode. A pod is a job, and so are the pods of a gang that go together.
-//! A grant lifts a pod's scheduling gate. Kubernetes then places the pod, and the grant follows it.
+//! Drives the jobs of Kubernetes mode. A pod is a job, and so are the pods of a gang that go
+//! together. A grant lifts a pod's scheduling gate. Kubernetes then places the pod, and the grant
+//! follows it.
 
 mod changes;
 mod gangs;
@@ -30,7 +31,8 @@ use crate::alarms::Alarms;
 use crate::engine::Engine;
 use crate::jobs::Driver;
 
-/// When a pod was made, which is known only to the second, and then how many were heard of before it.
+/// When a pod was made, which is known only to the second, and then how many were heard of before
+/// it.
 type Rank = (Micros, u64);
 
 struct TrackedPod {
@@ -186,7 +188,8 @@ impl PodDriver {
 }
 
 impl Engine {
-    /// Lends the driver the rest of the engine. Does nothing unless the cluster is in Kubernetes mode.
+    /// Lends the driver the rest of the engine. Does nothing unless the cluster is in Kubernetes
+    /// mode.
     pub(crate) fn with_pods(&mut self, act: impl FnOnce(&mut PodDriver, &mut Self)) {
         if let Some(mut pods) = self.pods.take() {
             act(&mut pods, self);

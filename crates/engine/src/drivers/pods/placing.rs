@@ -111,7 +111,8 @@ impl PodDriver {
         }
     }
 
-    /// Brings a pod's grant into line with the pod. Returns the node, if it has just been bound there.
+    /// Brings a pod's grant into line with the pod. Returns the node, if it has just been bound
+    /// there.
     pub(super) fn place(&mut self, uid: &Uid, engine: &mut Engine) -> Option<NodeId> {
         let tracked = self.pods.get(uid)?;
         let id = tracked.job?;

@@ -13,8 +13,8 @@ use crate::engine::Engine;
 const MOST_KINDS_STUCK: usize = 20;
 
 impl PodDriver {
-    /// A gated job is demand, unless a pod like its own is stuck. The rest of a gang is demand all the
-    /// same, as the gang's scheduler may be waiting for just those pods.
+    /// A gated job is demand, unless a pod like its own is stuck. The rest of a gang is demand all
+    /// the same, as the gang's scheduler may be waiting for just those pods.
     pub(super) fn update_demand(&self, id: JobId, engine: &mut Engine) {
         let job = &mut engine.jobs[id];
         let pods = job.pods();

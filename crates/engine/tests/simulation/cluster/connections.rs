@@ -191,7 +191,8 @@ impl Cluster {
                 .iter_mut()
                 .filter(|it| it.node == Some(node))
             {
-                // The manager stops writing to the node's old connection, and may still read from it.
+                // The manager stops writing to the node's old connection, and may still read from
+                // it.
                 connection.is_abandoned |= connection.is_attached;
                 connection.is_attached = change == LinkChange::Attach(node, connection.link);
             }

@@ -54,6 +54,10 @@ impl Cluster {
             faults.forgetting,
         ]
         .map(|rate| self.dice.one_in(rate));
+        if self.dice.one_in(60) {
+            // The clock is set, by more than any lease.
+            self.manager.wall_skew = self.dice.milliseconds(0..30_000);
+        }
         if forgetting {
             self.forget_a_job();
         }
@@ -143,8 +147,8 @@ impl Cluster {
         }
     }
 
-    /// A job leaves the history, as after `keep_history`. That is always longer than the engine takes
-    /// to act on the job's end.
+    /// A job leaves the history, as after `keep_history`. That is always longer than the engine
+    /// takes to act on the job's end.
     fn forget_a_job(&mut self) {
         let is_settled =
             self.manager.is_up() && self.manager.wake_at().is_none_or(|at| at > self.time);

@@ -159,8 +159,8 @@ impl Cluster {
         self.manager.execute(TakeCensus).unwrap();
     }
 
-    /// Undoes what users and administrators did to keep jobs waiting or running for ever. A job whose
-    /// cancel has been answered is not cancelled again, as the engine must see that through.
+    /// Undoes what users and administrators did to keep jobs waiting or running for ever. A job
+    /// whose cancel has been answered is not cancelled again, as the engine must see that through.
     pub(super) fn clear_the_way(&mut self) {
         if self.clients.are_waiting() {
             return;

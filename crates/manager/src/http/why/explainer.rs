@@ -57,8 +57,7 @@ pub fn fill_in(why: &mut Why, room: &RoomSought, spec: &JobSpec) {
 /// Adds the quota of the job's group and of each group above it, and their largest rivals.
 fn add_quotas(why: &mut Why, room: &RoomSought, own_group: &str, need: &Resources) {
     let resources: Vec<_> = need.in_order().into_iter().map(|(name, _)| name).collect();
-    let lineage: Vec<_> =
-        std::iter::successors(Some(own_group), |name| parent_name(name)).collect();
+    let lineage: Vec<_> = weir_core::lineage(own_group).collect();
     for group in lineage
         .iter()
         .rev()
