@@ -332,3 +332,33 @@ def test_jobs_run_between_this_release_and_the_last(lab, slurm, released, old_pa
     assert lab.weir("logs", 1) == "0: 0\n1: 1\n"
     assert facts(lab.weir("job", 1))["folder"] == str(lab.folder)
     assert json.loads(lab.weir("job", 1, "--json"))["state"] == "succeeded"
+
+
+def test_steps_wait_for_their_own_manager_and_not_for_another_on_the_machine(site):
+    host = site.add("host")
+    script = """
+        set -e
+        weir slurm install bin
+        export PATH=$PWD/bin:$PATH
+        WEIR_HOME=$PWD/first weir up --detach --cpus 2
+        WEIR_HOME=$PWD/first weir submit -- sleep 600
+        export WEIR_HOME=$PWD/own
+        weir up --detach --cpus 2
+        sbatch -n2 --wrap '
+            srun -n1 sh -c "touch began; until [ -e back ]; do sleep 0.05; done" &
+            until [ -e down ]; do sleep 0.05; done
+            srun -n1 true && wait $!'
+        until [ -e began ]; do sleep 0.05; done
+        kill -9 $(cat own/weir.pid)
+        touch down
+        sleep 2
+        weir up --detach
+        touch back
+        weir wait 1 || cat slurm-1.out >&2
+        weir job 1 --json > own.json
+        WEIR_HOME=$PWD/first weir jobs --json > first.json
+    """
+    done = host.attempt("sh", "-c", f"PATH={site.program.parent}:$PATH; {script}")
+    assert done.returncode == 0, done
+    assert json.loads((site.folder / "own.json").read_text())["state"] == "succeeded", done
+    assert len(json.loads((site.folder / "first.json").read_text())) == 1

@@ -1,5 +1,6 @@
 //! The client, with a method for each call of the API. [`JobManager`] has those of a job manager.
 
+use crate::connection::leads_to_a_cluster;
 use std::time::Instant;
 
 use bytes::Bytes;
@@ -69,6 +70,28 @@ impl Clone for Client {
 impl Client {
     pub fn new(home: Home) -> Self {
         Self(Connection::new(Connector::Home(home)))
+    }
+
+    /// A client for a program that may run in a task. There `WEIR_HOME` is the submitter's, and on
+    /// another node may lead nowhere, so the machine's cluster is used instead. That must be the task's
+    /// own, though: a home also leads nowhere while its manager restarts.
+    pub async fn from_within_a_task(home: Home) -> Self {
+        let Ok(token) = std::env::var(agent::TASK_TOKEN_VARIABLE) else {
+            return Self::new(home);
+        };
+        if !home.chosen || leads_to_a_cluster(&home).await {
+            return Self::new(home);
+        }
+        let or_the_machines = Home {
+            chosen: false,
+            ..home.clone()
+        };
+        let mut as_the_task = Self::new(or_the_machines.clone());
+        as_the_task.0.own_token = Some(token);
+        match as_the_task.get::<Cluster>("/v1/cluster").await {
+            Err(error) if error.code == Code::Unauthorized => Self::new(home),
+            _ => Self::new(or_the_machines),
+        }
     }
 
     pub fn remote(remote: Remote) -> Self {

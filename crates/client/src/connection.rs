@@ -133,6 +133,11 @@ async fn find(home: &Home) -> Result<Found, Error> {
     Err(home.explain_absence())
 }
 
+/// Whether a manager or an agent listens in the home, or it has a login.
+pub async fn leads_to_a_cluster(home: &Home) -> bool {
+    find(home).await.is_ok()
+}
+
 /// Checks who listens on a socket. Returns `None` if nothing does.
 fn checked(connected: io::Result<UnixStream>, home: &Home) -> Result<Option<UnixStream>, Error> {
     let stream = match connected {
@@ -168,6 +173,8 @@ pub struct Connection {
     open: Option<OpenConnection>,
     /// The revision of the manager that answered last.
     pub revision: u32,
+    /// Presented in place of any other token.
+    pub own_token: Option<String>,
 }
 
 #[derive(Debug)]
@@ -233,6 +240,7 @@ impl Connection {
             connector,
             open: None,
             revision: 0,
+            own_token: None,
         }
     }
 
@@ -242,6 +250,7 @@ impl Connection {
             connector: self.connector.clone(),
             open: None,
             revision: self.revision,
+            own_token: self.own_token.clone(),
         }
     }
 
@@ -284,6 +293,9 @@ impl Connection {
 
     /// The token to present: for a home that of the environment, and otherwise that of the route.
     fn token(&self, reached: Option<&Reached>) -> Option<String> {
+        if self.own_token.is_some() {
+            return self.own_token.clone();
+        }
         if matches!(self.connector, Connector::Home(_))
             && let Ok(token) = std::env::var(TOKEN_VARIABLE)
             && !token.is_empty()

@@ -60,7 +60,7 @@ pub fn run_by_name() -> Option<u8> {
 }
 
 async fn run(name: &str, arguments: Vec<OsString>) -> Result<u8, SlurmError> {
-    let client = connect()?;
+    let client = connect().await?;
     let with_users_code = |error: SlurmError| error.with_code_from("SLURM_EXIT_ERROR");
     match name {
         "sbatch" => sbatch::run(client, arguments)
@@ -80,14 +80,8 @@ async fn run(name: &str, arguments: Vec<OsString>) -> Result<u8, SlurmError> {
     }
 }
 
-/// Makes a client. Inside a task, `WEIR_HOME` is only a hint: it is the submitter's, and on another
-/// node may lead nowhere.
-fn connect() -> Result<Client, Error> {
-    let home = Home::from_env()?;
-    Ok(Client::new(Home {
-        chosen: home.chosen && std::env::var_os("WEIR_JOB").is_none(),
-        ..home
-    }))
+async fn connect() -> Result<Client, Error> {
+    Ok(Client::from_within_a_task(Home::from_env()?).await)
 }
 
 /// Links each command's name in a folder to this program. Another program of that name is left

@@ -78,6 +78,8 @@ impl Engine {
                 .filter_map(|index| job.position_of(index))
                 .collect()
         });
+        // A task that was sent ahead may have started by now. One that a job manager queued has not.
+        let is_for_running_only = matches!(job.driver, Driver::Opened(_)) && !is_cancel(action);
         let mut changed = 0;
         if is_cancel(action) {
             for &position in chosen.iter().flatten() {
@@ -86,10 +88,11 @@ impl Engine {
         }
         for grant in job.grants.clone() {
             let mut launched = self.broker.grant(grant).record.tasks.clone();
-            match &chosen {
-                Some(chosen) => launched.retain(|(_, task)| chosen.contains(&task.position)),
-                // The tasks that were sent ahead are not running, as far as is known.
-                None => launched.truncate(1),
+            if is_for_running_only || chosen.is_none() {
+                launched.truncate(1);
+            }
+            if let Some(chosen) = &chosen {
+                launched.retain(|(_, task)| chosen.contains(&task.position));
             }
             for (launch, task) in launched {
                 self.note_task_action(grant, task, action);

@@ -64,11 +64,8 @@ pub fn env_var<T: FromStr>(name: &str) -> Option<T> {
 /// Returns `None` if the manager does not answer soon, or answers with an error.
 fn ask_manager<T>(question: impl AsyncFnOnce(&mut Client) -> Result<T, Error>) -> Option<T> {
     let answer = weir_console::block_on(async {
-        let mut client = crate::connect().ok()?;
-        tokio::time::timeout(MANAGER_TIMEOUT, question(&mut client))
-            .await
-            .ok()?
-            .ok()
+        let ask = async { question(&mut crate::connect().await?).await };
+        tokio::time::timeout(MANAGER_TIMEOUT, ask).await.ok()?.ok()
     });
     answer.ok().flatten()
 }

@@ -45,7 +45,7 @@ impl Warner {
             std::thread::sleep(wait.max(MIN_DELAY));
             let for_script = warner.warn(|signal| {
                 let _ = weir_console::block_on(async {
-                    let mut client = crate::connect()?;
+                    let mut client = crate::connect().await?;
                     weir_console::patiently(async || warner.signal_steps(&mut client, signal).await)
                         .await
                 });
