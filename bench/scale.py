@@ -7,28 +7,38 @@ import argparse
 import json
 import statistics
 
-from harness.clusters import drive, group_name, memory_mib, seconds, with_stand_ins
+from harness.clusters import (
+    THIS_BUILD,
+    Build,
+    drive,
+    group_name,
+    memory_mib,
+    seconds,
+    with_stand_ins,
+)
 
 NODES, GROUPS, TASKS = 10_000, 1_000, 1_000_000
 
 
-def core_grants_per_s(divisor: int, batch: int, runs: int) -> float:
+def core_grants_per_s(divisor: int, batch: int, runs: int, build: Build = THIS_BUILD) -> float:
     size = [
         f"--nodes={NODES // divisor}",
         f"--groups={GROUPS // divisor}",
         f"--waiting={TASKS // divisor}",
     ]
     rates = (
-        drive("core", *size, f"--batch={batch}", f"--seed={seed}")["grants_per_s"]
+        drive("core", *size, f"--batch={batch}", f"--seed={seed}", build=build)["grants_per_s"]
         for seed in range(runs)
     )
     return float(statistics.median(rates))
 
 
-def manager_tasks_per_s(divisor: int, cpus: int, tasks: int) -> tuple[float, float]:
+def manager_tasks_per_s(
+    divisor: int, cpus: int, tasks: int, build: Build = THIS_BUILD
+) -> tuple[float, float]:
     """With the most memory that it took, in MiB."""
     groups, each = GROUPS // divisor, tasks // GROUPS
-    with with_stand_ins(NODES // divisor, cpus, groups) as (weir, _):
+    with with_stand_ins(NODES // divisor, cpus, groups, build=build) as (weir, _):
         for group in range(groups):
             weir(
                 "submit",

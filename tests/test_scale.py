@@ -9,10 +9,9 @@ from harness.hosts import eventually
 
 
 @pytest.fixture
-def stand_ins(monkeypatch):
-    monkeypatch.setattr(clusters, "WEIR", WEIR)
-    monkeypatch.setattr(clusters, "DRIVERS", REPOSITORY / "target/debug/weir-bench")
-    with clusters.with_stand_ins(nodes=200, cpus=4, groups=30) as (weir, _):
+def stand_ins():
+    build = clusters.Build(WEIR, REPOSITORY / "target/debug/weir-bench")
+    with clusters.with_stand_ins(nodes=200, cpus=4, groups=30, build=build) as (weir, _):
         yield weir
 
 

@@ -26,8 +26,19 @@ def memory_mib(pid: int, field: str = "VmRSS") -> float:
     return next(int(line.split()[1]) / 1024 for line in lines if line.startswith(field))
 
 
-def drive(*arguments: object) -> Any:
-    return json.loads(subprocess.check_output([DRIVERS, *map(str, arguments)]))
+@dataclass(frozen=True)
+class Build:
+    """A `weir`, and the `weir-bench` that was built from the same source."""
+
+    program: Path
+    drivers: Path
+
+
+THIS_BUILD = Build(WEIR, DRIVERS)
+
+
+def drive(*arguments: object, build: Build = THIS_BUILD) -> Any:
+    return json.loads(subprocess.check_output([build.drivers, *map(str, arguments)]))
 
 
 @dataclass
@@ -74,16 +85,19 @@ def group_name(group: int) -> str:
 
 @contextmanager
 def with_stand_ins(
-    nodes: int, cpus: int, groups: int, config: str = "", gpus: int = 0
+    nodes: int, cpus: int, groups: int, config: str = "", gpus: int = 0, build: Build = THIS_BUILD
 ) -> Iterator[tuple[Weir, Callable[[], object]]]:
     """A manager whose agents start no process, and a function that waits until all are back."""
     config += "".join(
         f'[groups."{group_name(group)}"]\nweight = {1 + group % 3}\n' for group in range(groups)
     )
-    with started("manager", "--listen", "127.0.0.1:0", config=config) as weir:
+    with started(
+        "manager", "--listen", "127.0.0.1:0", config=config, program=build.program
+    ) as weir:
         token = weir.json("token", "join")["token"]
-        command = [str(DRIVERS), "agents", f"--join={token}", f"--nodes={nodes}", f"--cpus={cpus}"]
-        with subprocess.Popen([*command, f"--gpus={gpus}"], stdout=subprocess.PIPE) as agents:
+        size = [f"--nodes={nodes}", f"--cpus={cpus}", f"--gpus={gpus}"]
+        command = [str(build.drivers), "agents", f"--join={token}", *size]
+        with subprocess.Popen(command, stdout=subprocess.PIPE) as agents:
 
             def all_connected() -> None:
                 if not (agents.stdout and agents.stdout.readline()):
