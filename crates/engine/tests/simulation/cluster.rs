@@ -120,8 +120,16 @@ impl Cluster {
         }
     }
 
-    fn take_turn(&mut self, with_calls: bool) {
+    /// A turn that stores nothing may still see that a job's time has come, before the clock is set
+    /// back.
+    fn begin_turn(&mut self) {
         self.manager.begin_turn(self.time);
+        let wall = self.manager.clock(self.time).wall;
+        self.oracle.latest_wall = self.oracle.latest_wall.max(wall);
+    }
+
+    fn take_turn(&mut self, with_calls: bool) {
+        self.begin_turn();
         let calls_come_first = self.dice.one_in(2);
         if !calls_come_first {
             self.hear_agents();
@@ -150,10 +158,6 @@ impl Cluster {
     fn commit(&mut self, records: &[Record]) {
         self.manager.commit(records);
         let store = &self.manager.store;
-        self.oracle.latest_wall = self
-            .oracle
-            .latest_wall
-            .max(self.manager.clock(self.time).wall);
         self.oracle.check_commit(records, store, |node| {
             self.clients.removed_nodes.contains(node)
         });

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use weir_protocol::units::{Micros, seconds};
 
 use weir_protocol::agent::Outcome;
+use weir_protocol::grants::Event;
 use weir_protocol::{Condition, JobId, Milestone, ReasonCode, State};
 use weir_records::{Attempt, DependencyState, GrantRecord, JobKind, Record, TaskId};
 
@@ -67,6 +68,10 @@ impl Oracle {
                 self.granted.insert(job);
                 self.launched
                     .extend(grant.tasks.iter().map(|(_, task)| (job, task.position)));
+            }
+            // A grant that is made and taken back within one turn leaves only its events.
+            if let Record::Event(job, _, Event::Granted(_)) = record {
+                self.granted.insert(*job);
             }
         }
         for record in records {

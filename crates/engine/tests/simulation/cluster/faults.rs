@@ -169,7 +169,7 @@ impl Cluster {
     pub(super) fn reconfigure(&mut self, has_max: bool) {
         self.manager.config = workload::config(&mut self.dice, has_max).into();
         if self.manager.is_up() {
-            self.manager.begin_turn(self.time);
+            self.begin_turn();
             self.manager
                 .execute(Configure {
                     by: "root".into(),
