@@ -32,8 +32,10 @@ def eventually(holds: Callable[[], T], seconds: float = 30) -> T:
 
 
 def is_alive(pid: int) -> bool:
+    """A killed process shows as a zombie while its other threads still have its sockets open."""
     with contextlib.suppress(OSError):
-        return ") Z " not in Path(f"/proc/{pid}/stat").read_text()
+        has_other_threads = len(os.listdir(f"/proc/{pid}/task")) > 1
+        return has_other_threads or ") Z " not in Path(f"/proc/{pid}/stat").read_text()
     return False
 
 
